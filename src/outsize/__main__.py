@@ -1,0 +1,3 @@
+from outsize.cli.main import main
+
+main()

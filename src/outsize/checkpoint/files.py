@@ -1,0 +1,134 @@
+"""Reads byte ranges of weight files, through the page cache or past it."""
+
+import contextlib
+import ctypes
+import errno
+import io
+import os
+import sys
+import threading
+from collections.abc import Iterable
+from typing import Self
+
+import torch
+
+from outsize.checkpoint.slabs import cut
+from outsize.checkpoint.stored import Extent, StoredTensor
+from outsize.errors import OutsizeError
+from outsize.units import MiB
+
+ALIGNMENT = 4096
+
+
+def read_error(path: str, error: OSError) -> OutsizeError:
+    return OutsizeError(f"Cannot read {path}: {error.strerror}. Was it changed, or its disk removed?")
+
+
+class WeightFile:
+    """An open file. Any thread may read."""
+
+    def __init__(self, path: str, file: io.FileIO | None = None) -> None:
+        self.path = path
+        try:
+            self._file = file or io.FileIO(path)
+        except OSError as error:
+            raise read_error(path, error) from None
+        self.descriptor = self._file.fileno()
+        self._direct = self._open_direct()
+        self._seeking = threading.Lock()
+
+    def _open_direct(self) -> io.FileIO | None:
+        """None where the file system refuses direct reads, as some network and overlay ones do."""
+        with contextlib.suppress(OSError):
+            if sys.platform == "linux":
+                return io.FileIO(os.open(f"/proc/self/fd/{self.descriptor}", os.O_RDONLY | os.O_DIRECT))
+            if sys.platform == "darwin":
+                import fcntl
+
+                file = io.FileIO(self.path)
+                fcntl.fcntl(file, fcntl.F_NOCACHE, 1)
+                return file
+        return None
+
+    def read(self, offset: int, target: torch.Tensor) -> None:
+        """Fills `target`, a run of bytes, through the page cache."""
+        try:
+            self._read(self._file, offset, target, len(target))
+        except OSError as error:
+            raise read_error(self.path, error) from None
+
+    def read_direct(self, extent: Extent, buffer: torch.Tensor) -> torch.Tensor:
+        """Returns the extent's bytes, somewhere in `buffer`: page-aligned memory with 2 * ALIGNMENT to spare."""
+        lead, num_bytes = extent.offset % ALIGNMENT, extent.num_bytes
+        if direct := self._direct:
+            try:
+                whole_pages = buffer[: -(-(lead + num_bytes) // ALIGNMENT) * ALIGNMENT]
+                self._read(direct, extent.offset - lead, whole_pages, lead + num_bytes)
+            except OSError as error:
+                if error.errno != errno.EINVAL:
+                    raise read_error(self.path, error) from None
+                self._direct = None
+            else:
+                if lead % extent.dtype.itemsize == 0:
+                    return buffer[lead : lead + num_bytes]
+                ctypes.memmove(buffer.data_ptr(), buffer.data_ptr() + lead, num_bytes)
+                return buffer[:num_bytes]
+        self.read(extent.offset, buffer[:num_bytes])
+        return buffer[:num_bytes]
+
+    def _read(self, file: io.FileIO, offset: int, target: torch.Tensor, needed_bytes: int) -> None:
+        view, done = target.numpy().data, 0
+        while done < needed_bytes:
+            if hasattr(os, "preadv"):
+                count = os.preadv(file.fileno(), [view[done:]], offset + done)
+            else:
+                with self._seeking:
+                    file.seek(offset + done)
+                    count = file.readinto(view[done:]) or 0
+            done += count
+            if count == 0 or (done < needed_bytes and os.fstat(file.fileno()).st_size < offset + needed_bytes):
+                raise OSError(errno.EIO, "the file ends early")
+
+    def is_cached(self, offset: int) -> bool:
+        """Whether this byte is in the page cache. Where the system cannot say, it is taken to be."""
+        if sys.platform == "linux":
+            try:
+                os.preadv(self.descriptor, [bytearray(1)], offset, os.RWF_NOWAIT)
+            except OSError as error:
+                return error.errno != errno.EAGAIN
+        return True
+
+    def close(self) -> None:
+        self._file.close()
+        if self._direct:
+            self._direct.close()
+
+
+class Files:
+    """The open files of one checkpoint. Holding them keeps a run safe from a download that replaces them."""
+
+    def __init__(self, paths: Iterable[str] = ()) -> None:
+        self._files = {path: WeightFile(path) for path in paths}
+
+    def __getitem__(self, path: str) -> WeightFile:
+        return self._files[path]
+
+    def read(self, extent: Extent, target: torch.Tensor) -> None:
+        self._files[extent.file].read(extent.offset, target[: extent.num_bytes])
+
+    def load(self, stored: StoredTensor, target: torch.Tensor) -> None:
+        """Copies a stored tensor into one of any type and device, a little at a time."""
+        for whole in stored.extents:
+            for extent in cut(whole, MiB):
+                if extent.num_bytes:
+                    data = torch.empty(extent.num_bytes, dtype=torch.uint8)
+                    self.read(extent, data)
+                    place = tuple(slice(at, at + size) for at, size in zip(extent.origin, extent.shape, strict=True))
+                    target[place] = extent.view(data)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for file in self._files.values():
+            file.close()

@@ -1,0 +1,144 @@
+"""A checkpoint in a folder: which files hold its weights, and what is in them."""
+
+import fnmatch
+import json
+from collections.abc import Collection
+from pathlib import Path
+from typing import IO, Any
+
+from outsize.checkpoint.pickles import index_pickle
+from outsize.checkpoint.safetensors import index_safetensors
+from outsize.checkpoint.stored import Extent
+from outsize.errors import InputError
+from outsize.units import MiB, format_size
+
+FORMATS = "safetensors and pytorch_model*.bin"
+_ENTRY_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_OTHER_FORMATS = {
+    ".gguf": "GGUF", ".ggml": "GGML", ".onnx": "ONNX", ".h5": "TensorFlow", ".msgpack": "Flax", ".npz": "NumPy",
+    ".pth": "raw PyTorch", ".pt": "raw PyTorch", ".ckpt": "Lightning or TensorFlow",
+}  # fmt: skip
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def refuse_lfs_pointer(name: str | Path, head: bytes) -> None:
+    if head.startswith(_LFS_POINTER):
+        raise InputError(f"{name} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.")
+
+
+def refuse_other_formats(model: str, names: Collection[str]) -> None:
+    for name in sorted(names):
+        if kind := _OTHER_FORMATS.get(Path(name).suffix):
+            raise InputError(f"{model} is in {kind} format ({name}). outsize reads {FORMATS}.")
+
+
+def read_json(path: Path, most_bytes: int = 4 * MiB) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(most_bytes + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    refuse_lfs_pointer(path, data)
+    if len(data) > most_bytes:
+        raise InputError(f"{path} is larger than {format_size(most_bytes)}, which no real one is.")
+    try:
+        value = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(value, dict):
+        raise InputError(f"{path} does not hold a JSON object.")
+    return value
+
+
+class Folder:
+    """`path` holds the config and tokenizer. `only` names the one weight file that the user pointed at."""
+
+    def __init__(self, name: str, path: Path, only: str | None = None) -> None:
+        self.name, self.path, self._only = name, path, only
+
+    def names(self) -> Collection[str]:
+        try:
+            return {entry.name for entry in self.path.iterdir()}
+        except OSError as error:
+            raise InputError(f"Cannot read {self.path}: {error.strerror}.") from None
+
+    def weight_files(self) -> list[str]:
+        """Empty when there is only a config."""
+        names = self.names()
+        entry = self._only or next((name for name in _ENTRY_FILES if name in names), None)
+        if entry is None:
+            for pattern in (
+                "[!.]*.safetensors",
+                "pytorch_model*.bin",
+            ):  # shards that lost their index, or renamed files
+                if files := sorted(fnmatch.filter(names, pattern)):
+                    return files
+            refuse_other_formats(self.name, names)
+            return []
+        if not entry.endswith(".json"):
+            return [entry]
+        shards = read_json(self.path / entry, 32 * MiB).get("weight_map")
+        if not isinstance(shards, dict) or not shards or not all(isinstance(name, str) for name in shards.values()):
+            raise InputError(f"{self.path / entry} has no weight_map of tensor names to files.")
+        files = sorted(set(shards.values()))
+        for name in files:
+            inside = not Path(name).is_absolute() and ".." not in Path(name).parts
+            if not inside or not (name in names or (self.path / name).is_file()):
+                raise InputError(f"{self.name} lacks {name}, which {entry} lists. Download it again.")
+        return files
+
+    def index(self) -> dict[str, Extent]:
+        """Every stored tensor, from the files' headers alone."""
+        tensors: dict[str, Extent] = {}
+        for name in self.weight_files():
+            for key, extent in self._index_file(name).items():
+                if tensors.setdefault(key, extent) is not extent and not self._has_index_file():
+                    raise InputError(
+                        f"{self.name} has {key} in both {Path(tensors[key].file).name} and {name}. "
+                        "Give the path of the weight file to use."
+                    )
+        return tensors
+
+    def _has_index_file(self) -> bool:
+        return any(name in self.names() for name in _ENTRY_FILES if name.endswith(".json"))
+
+    def _index_file(self, name: str) -> dict[str, Extent]:
+        path = str(self.path / name)
+        try:
+            with self._open(name) as file:
+                file_bytes = file.seek(0, 2)
+                file.seek(0)
+                refuse_lfs_pointer(path, file.read(len(_LFS_POINTER)))
+                file.seek(0)
+                if name.endswith(".safetensors"):
+                    tensors = index_safetensors(path, file, file_bytes)
+                else:
+                    tensors = index_pickle(path, file, file_bytes, sizes_only=not Path(path).exists())
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+        needed_bytes = max((extent.offset + extent.num_bytes for extent in tensors.values()), default=0)
+        if needed_bytes > file_bytes:
+            raise InputError(
+                f"{path} is truncated: it has {file_bytes:,} bytes, and its header needs {needed_bytes:,}. "
+                "Download it again."
+            )
+        return tensors
+
+    def _open(self, name: str) -> IO[bytes]:
+        return (self.path / name).open("rb")
+
+    def download_bytes(self) -> int:
+        """What `download` has yet to fetch."""
+        return 0
+
+    def check_space(self) -> None:
+        """Raises if the disk has no room for `download`."""
+
+    def download(self) -> bool:
+        """Makes every weight file local, and says whether any was not."""
+        return False

@@ -1,0 +1,72 @@
+"""Random weights, for trying a model's size and speed without downloading it."""
+
+import io
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import torch
+
+from outsize.checkpoint.files import Files, WeightFile
+from outsize.checkpoint.remote import write_through
+from outsize.checkpoint.stored import Extent, StoredTensor
+from outsize.errors import OutsizeError
+from outsize.reporter import Reporter
+from outsize.units import MiB
+
+RANDOM_FILE = "the random weights"
+_PERIOD = 524_287  # values before the pattern repeats: a prime, so that rows differ
+
+
+def random_layout(shapes: Mapping[str, Sequence[int]], dtype: torch.dtype) -> dict[str, StoredTensor]:
+    """Places tensors one after another in an imaginary file."""
+    tensors, offset = {}, 0
+    for name, shape in shapes.items():
+        extent = Extent.dense(RANDOM_FILE, offset, dtype, shape)
+        tensors[name] = StoredTensor.of(extent)
+        offset += extent.num_bytes
+    return tensors
+
+
+class RandomFiles(Files):
+    """Each byte depends only on its offset, so every budget gives the same model."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        values = torch.randn(_PERIOD, generator=torch.Generator().manual_seed(0)) * 0.02
+        self._pattern = values.to(dtype).view(torch.uint8)
+
+    def read(self, extent: Extent, target: torch.Tensor) -> None:
+        self._fill(extent.offset, target[: extent.num_bytes])
+
+    def _fill(self, offset: int, target: torch.Tensor) -> None:
+        while len(target):
+            piece = self._pattern[offset % len(self._pattern) :][: len(target)]
+            target[: len(piece)] = piece
+            target, offset = target[len(piece) :], offset + len(piece)
+
+    def write(self, slabs: Sequence[Extent], scratch: Path, reporter: Reporter) -> None:
+        """Puts the streamed slabs on disk, so that reading them costs what real ones would.
+
+        The file is sparse and has no name, so it vanishes however the process ends.
+        """
+        buffer = torch.empty(MiB, dtype=torch.uint8)
+        try:
+            with (
+                tempfile.TemporaryFile(dir=scratch) as file,
+                reporter.progress("Writing random weights", sum(slab.num_bytes for slab in slabs)) as advance,
+            ):
+                for index, slab in enumerate(sorted(slabs, key=lambda slab: slab.offset)):
+                    file.seek(slab.offset)
+                    for start in range(0, slab.num_bytes, MiB):
+                        piece = buffer[: slab.num_bytes - start]
+                        self._fill(slab.offset + start, piece)
+                        file.write(piece.numpy().data)
+                    if index % 8 == 7:
+                        write_through(file)
+                    advance(slab.num_bytes)
+                write_through(file)
+                self._files[RANDOM_FILE] = WeightFile(RANDOM_FILE, io.FileIO(os.dup(file.fileno())))
+        except OSError as error:
+            raise OutsizeError(f"Cannot write to {scratch}: {error.strerror}. Choose another --scratch.") from None

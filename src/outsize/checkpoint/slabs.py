@@ -1,0 +1,55 @@
+"""Cuts weights into slabs: the unit that is placed, read and multiplied."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from outsize.checkpoint.stored import Extent, StoredTensor
+
+_ROW_MULTIPLE = 16  # keeps slab edges on whole vectors and tensor-core tiles
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Matrix:
+    """A 2-D weight, or one expert of a 3-D one. Each slab is an extent that one read can fetch."""
+
+    shape: tuple[int, int]
+    slabs: tuple[Extent, ...]
+
+
+def cut(extent: Extent, slab_bytes: int) -> Iterator[Extent]:
+    """Even parts of at most `slab_bytes` (or one stored row), in file order."""
+    if extent.num_bytes <= slab_bytes or max(extent.shape, default=1) == 1:
+        yield extent
+        return
+    dim = max((d for d, size in enumerate(extent.shape) if size > 1), key=extent.strides.__getitem__)
+    size = extent.shape[dim]
+    most = max(1, slab_bytes // (extent.strides[dim] * extent.dtype.itemsize))
+    multiple = _ROW_MULTIPLE if most >= _ROW_MULTIPLE else 1
+    count = -(-size // (most // multiple * multiple))
+    step = -(-size // (count * multiple)) * multiple
+    for start in range(0, size, step):
+        part = extent.narrow(dim, start, min(step, size - start))
+        yield from cut(part, slab_bytes) if step == 1 and len(part.shape) > 2 else [part]
+
+
+def matrices(tensor: StoredTensor, slab_bytes: int) -> tuple[Matrix, ...]:
+    """The one matrix of a 2-D tensor, or one for each index of a 3-D tensor's first dimension."""
+    groups = [list(tensor.extents)]
+    if len(tensor.shape) == 3:
+        groups = [[] for _ in range(tensor.shape[0])]
+        for extent in tensor.extents:
+            for index in range(extent.shape[0]):
+                groups[extent.origin[0] + index].append(extent.select(index))
+    shape = tensor.shape[-2], tensor.shape[-1]
+    return tuple(Matrix(shape, tuple(slab for extent in group for slab in cut(extent, slab_bytes))) for group in groups)
+
+
+def join(first: Extent, second: Extent) -> Extent | None:
+    """One extent for two slabs of a matrix, if `second` takes up exactly where `first` ends."""
+    if second.offset == first.offset + first.num_bytes:
+        for dim in range(2):
+            shape = (first.shape[0] + second.shape[0] * (1 - dim), first.shape[1] + second.shape[1] * dim)
+            joined = replace(first, shape=shape)
+            if joined.narrow(dim, first.shape[dim], second.shape[dim]) == second:
+                return joined
+    return None

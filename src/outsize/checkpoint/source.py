@@ -1,0 +1,33 @@
+"""Works out what the user means by MODEL."""
+
+import re
+from pathlib import Path
+
+from huggingface_hub import constants
+
+from outsize.checkpoint.folder import FORMATS, Folder, refuse_other_formats
+from outsize.checkpoint.hub import HubFolder
+from outsize.errors import InputError
+from outsize.reporter import Reporter
+
+_HUB_ID = re.compile(r"(?!.*(--|\.\.))(\w[\w.-]{0,95}/)?\w([\w.-]{0,94}\w)?", re.ASCII)
+
+
+def open_source(model: str | Path, download_dir: str | Path | None, reporter: Reporter) -> Folder:
+    """A folder, a file in one, or a hub id."""
+    name, path = str(model), Path(model).expanduser()
+    if not name.strip():
+        raise InputError("The model's name is empty. Give a hub id or a folder.")
+    if path.is_dir():
+        return Folder(name, path.absolute())
+    if path.exists():
+        if path.name == "config.json" or re.search(r"\.index\.json$|-\d+-of-\d+\.(safetensors|bin)$", path.name):
+            return Folder(name, path.absolute().parent)
+        if path.suffix in (".safetensors", ".bin"):
+            return Folder(name, path.absolute().parent, only=path.name)
+        refuse_other_formats(name, [path.name])
+        raise InputError(f"{name} is not a checkpoint. outsize reads {FORMATS}, beside a config.json.")
+    repo = re.sub(r"^https://(huggingface\.co|hf\.co)/", "", name).rstrip("/")
+    if isinstance(model, Path) or not _HUB_ID.fullmatch(repo):
+        raise InputError(f"{name} does not exist, and is not a hub id such as HuggingFaceTB/SmolLM2-135M-Instruct.")
+    return HubFolder(repo, Path(download_dir or constants.HF_HUB_CACHE).expanduser().absolute(), reporter)

@@ -1,0 +1,1 @@
+"""The `outsize` command. Each verb has a module, imported only when it runs."""

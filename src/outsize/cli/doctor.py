@@ -1,0 +1,54 @@
+"""`outsize doctor`: the machine as outsize sees it, and a check of the kernels that it would use."""
+
+import json
+import platform
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+from huggingface_hub import constants
+
+from outsize.cli.terminal import Terminal, make_console
+from outsize.device import host
+from outsize.device.choose import choose_accelerator
+from outsize.errors import OutsizeError
+from outsize.hardware.probe import cpu_kernels, probe, ram_total_and_free
+from outsize.kernels.check import check_kernels
+from outsize.kernels.portable import PortableKernels
+from outsize.units import format_size
+
+
+def doctor(*, as_json: bool) -> None:
+    terminal, runtime_bytes = Terminal(), host.resident_bytes()
+    gpu = choose_accelerator("auto", ram_total_and_free()[1], terminal)
+    cache = Path(constants.HF_HUB_CACHE)
+    hardware = probe(gpu, next(folder for folder in (cache, *cache.parents) if folder.exists()), remeasure=True)
+    checks = {
+        f"cpu {name}": ok for name, ok in check_kernels(cpu_kernels(hardware.threads), torch.device("cpu")).items()
+    }
+    if gpu:
+        checks |= {f"gpu {name}": ok for name, ok in check_kernels(PortableKernels(), gpu.torch_device).items()}
+    versions = {"python": platform.python_version()} | {
+        name: version(name) for name in ("outsize", "torch", "transformers")
+    }
+    if as_json:
+        print(json.dumps({"format": 1, "versions": versions, **asdict(hardware), "checks": checks}))
+    else:
+        cpu, card = hardware.cpu, hardware.gpu
+        kernels = f"{hardware.kernels} kernels" if hardware.kernels else "no native kernels (the slower path)"
+        lines = {
+            "Software": ", ".join(f"{name} {number}" for name, number in versions.items()),
+            "CPU": f"{cpu.name}, {hardware.threads} threads, {kernels}, {cpu.flop_rate / 1e9:.0f} GFLOP/s",
+            "RAM": f"{format_size(cpu.free_bytes)} free of {format_size(cpu.total_bytes)}, {cpu.memory_rate / 1e9:.0f} GB/s; "
+            f"Python and torch take {format_size(runtime_bytes)}",
+            "Disk": f"{hardware.disk_rate / 1e9:.2f} GB/s at {cache}",
+            "GPU": "none in use" if card is None else
+            f"{card.name}, {format_size(card.free_bytes)} free of {format_size(card.total_bytes)}, "
+            f"{card.flop_rate / 1e12:.0f} TFLOP/s, link {card.feed_rate / 1e9:.0f} GB/s",
+            "Checks": ", ".join(f"{name} {'ok' if ok else 'FAILED'}" for name, ok in checks.items()),
+        }  # fmt: skip
+        for label, line in lines.items():
+            make_console(stderr=False).print(f"{label:10}{line}")
+    if failed := [name for name, ok in checks.items() if not ok]:
+        raise OutsizeError(f"Wrong results from: {', '.join(failed)}. Please report this, with the output above.")

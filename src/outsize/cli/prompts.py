@@ -1,0 +1,50 @@
+"""Reads a prompt from a file or a pipe, as editors and shells save it."""
+
+import codecs
+import io
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+from outsize.errors import InputError
+
+_PIECE_BYTES = 8192
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"),
+)  # fmt: skip
+
+
+def open_prompt(path: Path) -> IO[bytes]:
+    try:
+        return sys.stdin.buffer if str(path) == "-" else path.open("rb")
+    except OSError as error:
+        raise InputError(f"Cannot read the prompt from {path}: {error.strerror}.") from None
+
+
+def read_pieces(file: IO[bytes], name: str) -> Iterator[str]:
+    """The text a little at a time, without its byte order mark, and with every line ending as `\\n`."""
+    data = file.read(_PIECE_BYTES)
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(_encoding_of(data))(), translate=True)
+    while True:
+        try:
+            text = decoder.decode(data, final=not data)
+        except UnicodeError:
+            text = "\0"
+        if "\0" in text:
+            raise InputError(f"{name} is not UTF-8 or UTF-16 text. Save it as UTF-8.")
+        yield text
+        if not data:
+            return
+        data = file.read(_PIECE_BYTES)
+
+
+def _encoding_of(head: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if head.startswith(mark):
+            return encoding
+    even_zeros, odd_zeros = head[::2].count(0), head[1::2].count(0)
+    if abs(even_zeros - odd_zeros) > len(head) // 20:  # UTF-16 with no mark: spaces and Latin letters have a zero half
+        return "utf-16-be" if even_zeros > odd_zeros else "utf-16-le"
+    return "utf-8-sig"

@@ -1,0 +1,43 @@
+"""Progress bars and warnings. They go to standard error, so that standard output holds only the result."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich import progress
+from rich.console import Console
+
+from outsize.reporter import Advance, Reporter
+from outsize.units import GiB, format_size
+
+
+def make_console(*, stderr: bool) -> Console:
+    """Names and messages are shown as they are, never read as markup."""
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+class Terminal(Reporter):
+    def __init__(self) -> None:
+        self.console = make_console(stderr=True)
+        self._warned: set[str] = set()
+
+    def warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            self.console.print(f"warning: {message}", style="yellow")
+
+    @contextmanager
+    def progress(self, label: str, total: int, unit: str = "bytes") -> Iterator[Advance]:
+        if not self.console.is_terminal:
+            if total >= (GiB if unit == "bytes" else 256):
+                self.console.print(f"{label}: {format_size(total) if unit == 'bytes' else f'{total:,} {unit}'}")
+            yield lambda amount: None
+            return
+        amounts: list[progress.ProgressColumn] = [progress.TextColumn(f"{{task.completed:,.0f}}/{total:,} {unit}")]
+        if unit == "bytes":
+            amounts = [progress.DownloadColumn(binary_units=True), progress.TransferSpeedColumn()]
+        columns = label, progress.BarColumn(), *amounts, progress.TimeRemainingColumn()
+        with progress.Progress(
+            *columns, console=self.console, transient=True, refresh_per_second=4, redirect_stdout=False
+        ) as bar:
+            task = bar.add_task(label, total=total)
+            yield lambda amount: bar.advance(task, amount)

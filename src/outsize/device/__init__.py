@@ -1,0 +1,1 @@
+"""CPU and CUDA behind one thin interface: allocate, copy, wait."""

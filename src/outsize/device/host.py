@@ -1,0 +1,88 @@
+"""RAM: buffers that the OS sees exactly as planned, and the process's own footprint."""
+
+import contextlib
+import ctypes
+import mmap
+import sys
+from pathlib import Path
+
+import psutil
+import torch
+
+from outsize.units import KiB
+
+_M_MMAP_THRESHOLD, _M_TRIM_THRESHOLD, _M_ARENA_MAX = -3, -1, -8
+
+
+class HostBuffer:
+    """Page-aligned bytes, as direct reads need. They return to the OS when the last view of `tensor` is gone."""
+
+    def __init__(self, num_bytes: int) -> None:
+        if sys.platform == "win32":
+            self._pages = mmap.mmap(-1, max(num_bytes, 1))
+        else:
+            self._pages = mmap.mmap(-1, max(num_bytes, 1), flags=mmap.MAP_PRIVATE)
+        self._advise("MADV_HUGEPAGE")
+        self._advise("MADV_DONTFORK")  # a fork during a direct read could otherwise divert it to the child's copy
+        self.tensor = torch.frombuffer(self._pages, dtype=torch.uint8)[:num_bytes]
+
+    def give_back(self, start: int, num_bytes: int) -> None:
+        """Returns the whole pages of a range to the OS. Their contents are lost."""
+        first = -(-start // mmap.PAGESIZE) * mmap.PAGESIZE
+        length = (start + num_bytes - first) // mmap.PAGESIZE * mmap.PAGESIZE
+        if length > 0:
+            self._advise("MADV_NOHUGEPAGE")  # or the kernel fills the hole again
+            self._advise("MADV_DONTNEED", first, length)
+
+    def _advise(self, advice: str, *span: int) -> None:
+        with contextlib.suppress(AttributeError, OSError):
+            self._pages.madvise(getattr(mmap, advice), *span)
+
+
+def allocate_host(num_bytes: int) -> torch.Tensor:
+    """Zeroed bytes, claimed now: Linux grants RAM it does not have, and would otherwise find out mid-answer."""
+    return HostBuffer(num_bytes).tensor.zero_()
+
+
+def steady_allocator() -> None:
+    """Makes glibc hand large blocks straight back, so that a peak repeats from run to run."""
+    if libc := _glibc():
+        libc.mallopt(_M_MMAP_THRESHOLD, 256 * KiB)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2048 * KiB)
+        libc.mallopt(_M_ARENA_MAX, 2)
+
+
+def trim_heap() -> None:
+    if libc := _glibc():
+        libc.malloc_trim(0)
+
+
+def _glibc() -> ctypes.CDLL | None:
+    if sys.platform != "linux":
+        return None
+    libc = ctypes.CDLL(None)
+    return libc if hasattr(libc, "gnu_get_libc_version") else None
+
+
+def resident_bytes() -> int:
+    return psutil.Process().memory_info().rss
+
+
+def private_bytes() -> int:
+    """Resident memory without mapped files, which the OS counts as available already."""
+    memory = psutil.Process().memory_info()
+    return memory.rss - int(getattr(memory, "shared", 0))
+
+
+def peak_resident_bytes() -> int:
+    if sys.platform == "linux":  # ru_maxrss would start at the parent's peak
+        for line in Path("/proc/self/status").read_text().splitlines():
+            if line.startswith("VmHWM:"):
+                return int(line.split()[1]) * KiB
+        return resident_bytes()
+    elif sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    else:
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -1,0 +1,25 @@
+"""The failures that a user can act on. Each carries the exit code of the command."""
+
+
+class OutsizeError(Exception):
+    """A job could not go on, for a reason that the message names."""
+
+    exit_code = 1
+
+
+class InputError(OutsizeError, ValueError):
+    """A model, file, prompt or option cannot be used as given."""
+
+    exit_code = 2
+
+
+class BudgetError(OutsizeError):
+    """The job cannot fit. Raised before any weight is read or downloaded."""
+
+    exit_code = 3
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, cut to fit inside one of our messages."""
+    text = " ".join(str(error).split("\n\n")[0].split())
+    return text[:300] or type(error).__name__

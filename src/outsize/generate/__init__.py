@@ -1,0 +1,1 @@
+"""From text to tokens to text: the engine, sampling and stopping."""

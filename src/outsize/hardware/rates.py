@@ -1,0 +1,83 @@
+"""Short measurements of speed, small enough to run inside the least budget."""
+
+import statistics
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+
+from outsize.checkpoint.files import ALIGNMENT, Files
+from outsize.checkpoint.stored import Extent
+from outsize.device.base import Accelerator
+from outsize.device.host import allocate_host
+from outsize.kernels.base import Kernels
+from outsize.kernels.compiled import CompiledKernels
+from outsize.units import MiB
+
+_WIDTH = 2048
+_READ_BYTES = 4 * MiB
+
+
+def _seconds(work: Callable[[], object], repeats: int, before: Callable[[], object] = lambda: None) -> float:
+    times = []
+    for _ in range(repeats):
+        before()
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def _matmul_seconds(
+    kernels: Kernels, weight: torch.Tensor, num_tokens: int, repeats: int, wait: Callable[[], object]
+) -> float:
+    x, out = weight.new_ones((num_tokens, weight.shape[1])), weight.new_empty((num_tokens, len(weight)))
+    prepared = kernels.prepare(weight)
+
+    def multiply() -> None:
+        kernels.matmul(x, prepared, out, None, False)
+        wait()
+
+    if isinstance(kernels, CompiledKernels):
+        return _seconds(multiply, repeats, before=lambda: kernels.evict(weight))
+    return _seconds(multiply, repeats)
+
+
+def cpu_rates(kernels: Kernels) -> list[float]:
+    """`flop_rate`, `memory_rate` and `feed_rate`."""
+    weight = allocate_host(8 * MiB).view(torch.bfloat16).view(-1, _WIDTH).fill_(1)
+    flop_rate = 2 * 256 * weight.numel() / _matmul_seconds(kernels, weight, 256, 5, lambda: None)
+    memory_rate = weight.nbytes / _matmul_seconds(kernels, weight, 1, 15, lambda: None)
+    return [flop_rate, memory_rate, memory_rate / 2]  # from the page cache, each byte is copied first
+
+
+def gpu_rates(gpu: Accelerator, kernels: Kernels) -> list[float]:
+    """`flop_rate`, `memory_rate` and `feed_rate`."""
+    data, host = gpu.allocate(96 * MiB), allocate_host(16 * MiB)
+    weight = data.view(torch.float16).view(-1, 4 * _WIDTH).fill_(0.01)
+    compute, memory = (_matmul_seconds(kernels, weight, n, 5, lambda: gpu.fence().synchronize()) for n in (512, 1))
+    gpu.pin(host)
+    copy = _seconds(lambda: gpu.copy(data[: len(host)], host).synchronize(), 5)
+    return [2 * 512 * weight.numel() / compute, weight.nbytes / memory, len(host) / copy]
+
+
+def disk_rate(path: Path) -> float | None:
+    """Direct reads from the start of a file, two at a time. None if it is too small to tell."""
+    count = min(path.stat().st_size // _READ_BYTES, 32) // 2 * 2
+    if count < 8:
+        return None
+    deadline = time.perf_counter() + 1
+
+    def read_half(half: int) -> int:
+        buffer, done = allocate_host(_READ_BYTES + 2 * ALIGNMENT), 0
+        while done < count // 2 and (done == 0 or time.perf_counter() < deadline):
+            extent = Extent.dense(str(path), (2 * done + half) * _READ_BYTES, torch.uint8, [_READ_BYTES])
+            files[extent.file].read_direct(extent, buffer)
+            done += 1
+        return done
+
+    with Files([str(path)]) as files, ThreadPoolExecutor(2) as pool:
+        start = time.perf_counter()
+        return sum(pool.map(read_half, (0, 1))) * _READ_BYTES / (time.perf_counter() - start)

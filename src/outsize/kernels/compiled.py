@@ -1,0 +1,123 @@
+"""The native CPU kernels, on tensors."""
+
+import errno
+import os
+import sys
+from ctypes import addressof
+from pathlib import Path
+
+import torch
+
+from outsize.device.host import allocate_host
+from outsize.kernels import library
+from outsize.kernels.base import Scoring, Visibility
+from outsize.kernels.library import DTYPES, Weight
+from outsize.kernels.portable import PortableKernels
+
+
+def workspace_bytes(threads: int) -> int:
+    return library.SHARED_BYTES + threads * library.THREAD_BYTES
+
+
+def _address(tensor: torch.Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
+
+
+class CompiledKernels:
+    """Implements `Kernels`, with a few fused steps besides. Calls share one workspace, so only one may run at a time."""
+
+    reads_files = sys.platform != "win32"
+
+    def __init__(self, build: Path, threads: int) -> None:
+        self._library = library.open_library(build)
+        self._memory = allocate_host(workspace_bytes(threads))
+        self._workspace = library.Workspace(self._memory.data_ptr(), threads)
+        self._space = addressof(self._workspace)
+        self._portable = PortableKernels()
+
+    def prepare(self, weight: torch.Tensor) -> Weight | torch.Tensor:
+        if weight.dtype not in DTYPES or 1 not in weight.stride():
+            return weight
+        if weight.shape[1] > 2 * library.MOST_INPUTS:
+            return weight
+        prepared = Weight(weight.data_ptr(), DTYPES[weight.dtype], *weight.shape, *weight.stride())
+        prepared.owner = weight
+        return prepared
+
+    @staticmethod
+    def prepare_in_file(descriptor: int, offset: int, dtype: torch.dtype, outputs: int, inputs: int) -> Weight:
+        """A dense row-major weight that `matmul` reads as it goes, for at most `FEW_TOKENS` rows of `x`."""
+        assert inputs <= library.MOST_INPUTS
+        return Weight(None, DTYPES[dtype], outputs, inputs, inputs, 1, descriptor, offset)
+
+    def matmul(
+        self, x: torch.Tensor, weight: Weight | torch.Tensor, out: torch.Tensor, bias: torch.Tensor | None, add: bool
+    ) -> None:
+        if type(weight) is not Weight:
+            assert isinstance(weight, torch.Tensor)
+            return self._portable.matmul(x, weight, out, bias, add)
+        error = self._library.outsize_matmul(
+            self._space, addressof(weight),
+            x.data_ptr(), DTYPES[x.dtype], x.stride(0), x.shape[0],
+            out.data_ptr(), DTYPES[out.dtype], out.stride(0), _address(bias), add,
+        )  # fmt: skip
+        if error:
+            raise OSError(error, os.strerror(error)) if error > 0 else OSError(errno.EIO, "the file ends early")
+
+    def attend(
+        self,
+        queries: torch.Tensor,
+        keys: torch.Tensor,
+        values: torch.Tensor,
+        visibility: Visibility,
+        scoring: Scoring,
+        log_sums: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        heads, num_tokens, key_dim = queries.shape
+        kv_heads, _, value_dim = values.shape
+        q, k, v = queries.stride(), keys.stride(), values.stride()
+        dense = q[2] == k[2] == v[2] == 1 and queries.dtype == keys.dtype == values.dtype
+        if not dense or max(key_dim, value_dim) > library.MOST_HEAD_DIM:
+            return self._portable.attend(queries, keys, values, visibility, scoring, log_sums)
+        out = queries.new_empty((num_tokens, heads, value_dim))
+        arguments = library.Attention(
+            queries.data_ptr(), keys.data_ptr(), values.data_ptr(), out.data_ptr(),
+            _address(log_sums), _address(scoring.slopes),
+            visibility.first_keys.data_ptr(), visibility.last_keys.data_ptr(),
+            visibility.span_starts.data_ptr(), visibility.pages.data_ptr(),
+            DTYPES[queries.dtype], *visibility.pages.shape, visibility.page_shift, heads, kv_heads, key_dim, value_dim,
+            q[0], q[1], k[0], k[1], v[0], v[1], scoring.scale, scoring.softcap or 0.0,
+        )  # fmt: skip
+        self._library.outsize_attention(self._space, addressof(arguments))
+        return out
+
+    def rms_norm(self, x: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
+        """`x` and `weight` are contiguous, and of one dtype."""
+        out, width = torch.empty_like(x), x.shape[-1]
+        self._library.outsize_rms_norm(
+            self._space, DTYPES[x.dtype], x.data_ptr(), weight.data_ptr(), out.data_ptr(),
+            x.numel() // width, width, epsilon,
+        )  # fmt: skip
+        return out
+
+    def rotate(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+        """RoPE on [1, heads, tokens, dim], laid out token by token. `cos` and `sin` are contiguous [1, tokens, dim]."""
+        out = torch.empty_like(x)
+        _, heads, num_tokens, dim = x.shape
+        self._library.outsize_rotate(
+            self._space, DTYPES[x.dtype], x.data_ptr(), cos.data_ptr(), sin.data_ptr(), out.data_ptr(),
+            num_tokens, heads, dim,
+        )  # fmt: skip
+        return out
+
+    def silu_gate(self, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+        """Overwrites `gate` with `silu(gate) * up`. Both are contiguous, and of one shape and dtype."""
+        width = gate.shape[-1]
+        self._library.outsize_silu_gate(
+            self._space, DTYPES[gate.dtype], gate.data_ptr(), up.data_ptr(), gate.numel() // width, width
+        )
+        return gate
+
+    def evict(self, buffer: torch.Tensor) -> None:
+        """Drops a contiguous tensor from the processor's caches."""
+        self._library.outsize_evict(buffer.data_ptr(), buffer.nbytes)

@@ -1,0 +1,34 @@
+// Questions about the processor itself.
+#include "simd.h"
+
+#if defined(__x86_64__)
+#include <emmintrin.h>
+#endif
+
+// How many of the builds avx2, avx512, avx512bf16 this processor can run. Asked of the baseline build.
+EXPORT i64 outsize_x86_level() {
+#if defined(__x86_64__)
+    __builtin_cpu_init();
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
+    if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512vl") ||
+        !__builtin_cpu_supports("avx512dq"))
+        return 1;
+#if defined(HAVE_AVX512BF16)
+    if (__builtin_cpu_supports("avx512bf16")) return 3;
+#endif
+    return 2;
+#else
+    return 0;
+#endif
+}
+
+// Empties the caches of a buffer, so that a small one can measure the speed of RAM.
+EXPORT void outsize_evict(const char* data, i64 bytes) {
+    for (i64 i = 0; i < bytes; i += 64) {
+#if defined(__x86_64__)
+        _mm_clflush(data + i);
+#elif defined(__aarch64__) && defined(__linux__)
+        asm volatile("dc civac, %0" : : "r"(data + i) : "memory");
+#endif
+    }
+}

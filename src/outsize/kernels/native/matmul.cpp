@@ -1,0 +1,246 @@
+// out[t][n] = sum over k of x[t][k] * weight[n][k], on weights as stored, summed in fp32.
+#include <cerrno>
+
+#include "threads.h"
+#include "tile.h"
+
+#if !defined(_WIN32)
+#include <unistd.h>
+#endif
+
+// Mirrored in library.py. Strides count elements, and one of the two is 1.
+struct Weight {
+    const char* data;  // null: read it from `file`, which only a row-major weight and few tokens may
+    i64 dtype, outputs, inputs, output_stride, input_stride, file, file_offset;
+};
+
+namespace {
+
+constexpr i64 FEW_TOKENS = 8;  // up to here, memory is the limit, and weights go straight to registers
+constexpr i64 PANEL_BYTES = 128 << 10;
+constexpr i64 DEPTH = 256;  // of one step of the tiled product: a packed tile of tokens stays in L1
+constexpr i64 PANEL_ROWS = 96;
+constexpr i64 BLOCK_TOKENS = 512;
+
+struct Output {
+    char* data;
+    i64 dtype, stride;
+    const char* bias;  // of the same dtype, or null
+    bool add;
+
+    INLINE void write(i64 token, i64 column, vec values, i64 count) const {
+        with_type(dtype, [&](auto type) {
+            using T = decltype(type);
+            T* at = (T*)data + token * stride + column;
+            if (bias) values += load((const T*)bias + column, count);
+            store(at, add ? values + load(at, count) : values, count);
+        });
+    }
+};
+
+// sums[t][r] for Tokens tokens and Rows weight rows.
+template <int Rows, int Tokens, class W>
+INLINE void dot(const W* w, i64 stride, const float* x, i64 x_stride, i64 depth, float* sums, i64 sums_stride) {
+    constexpr i64 LINE = std::max<i64>(64 / sizeof(W), LANES);
+    vec total[Rows][Tokens] = {};
+    auto step = [&](i64 k, i64 count) {
+        UNROLL for (int r = 0; r < Rows; r++) {
+            vec weights = load(w + r * stride + k, count);
+            UNROLL for (int t = 0; t < Tokens; t++) total[r][t] += weights * load(x + t * x_stride + k);
+        }
+    };
+    i64 k = 0;
+    for (; k + LINE <= depth; k += LINE) {
+        // A row is too short for the hardware's prefetcher to get up to speed, so ask for the next ones.
+        UNROLL for (int r = 0; r < Rows; r++) __builtin_prefetch(w + (Rows + r) * stride + k, 0, 3);
+        UNROLL for (int i = 0; i < LINE; i += LANES) step(k + i, LANES);
+    }
+    for (; k < depth; k += LANES) step(k, depth - k);
+    UNROLL for (int r = 0; r < Rows; r++)
+        UNROLL for (int t = 0; t < Tokens; t++) sums[t * sums_stride + r] = sum(total[r][t]);
+}
+
+template <int Rows, class W>
+INLINE void dot_all_tokens(const W* w, i64 stride, const float* x, i64 tokens, i64 depth, float* sums, i64 width) {
+    i64 x_stride = round_up(depth, LANES), t = 0;
+    for (; t + 2 <= tokens; t += 2) dot<Rows, 2>(w, stride, x + t * x_stride, x_stride, depth, sums + t * width, width);
+    if (t < tokens) dot<Rows, 1>(w, stride, x + t * x_stride, x_stride, depth, sums + t * width, width);
+}
+
+// Returns 0, an errno, or -1 at the end of the file.
+int read_fully(i64 file, char* to, i64 count, i64 offset) {
+#if defined(_WIN32)
+    return ENOSYS;
+#else
+    while (count > 0) {
+        i64 got = pread(file, to, count, offset);
+        if (got == 0) return -1;
+        if (got < 0 && errno != EINTR) return errno;
+        if (got > 0) to += got, offset += got, count -= got;
+    }
+    return 0;
+#endif
+}
+
+// Few tokens, row-major weights. From a file, each thread reads a panel into its own cache and uses it there.
+template <class W> int multiply_rows(const Workspace& space, const Weight& w, i64 tokens, const Output& out) {
+    constexpr i64 MOST_ROWS = 512;
+    i64 row_bytes = w.output_stride * sizeof(W);
+    i64 panel_bytes = w.data ? 2 * PANEL_BYTES : PANEL_BYTES;
+    i64 rows = std::clamp<i64>(panel_bytes / std::max<i64>(row_bytes, 1) / 4 * 4, 4, MOST_ROWS);
+    std::atomic<int> failure{0};
+    space.run(ceil_div(w.outputs, rows), [&](i64 panel, float* sums) {
+        i64 first = panel * rows, count = std::min(rows, w.outputs - first);
+        const W* weights = (W*)(sums + FEW_TOKENS * MOST_ROWS);
+        if (w.data) {
+            weights = (const W*)(w.data + first * row_bytes);
+        } else {
+            i64 bytes = (count - 1) * row_bytes + w.inputs * sizeof(W);
+            if (int error = read_fully(w.file, (char*)weights, bytes, w.file_offset + first * row_bytes)) {
+                failure = error;
+                return;
+            }
+        }
+        i64 r = 0, stride = w.output_stride;
+        for (; r + 4 <= count; r += 4)
+            dot_all_tokens<4>(weights + r * stride, stride, space.shared(), tokens, w.inputs, sums + r, MOST_ROWS);
+        for (; r < count; r++)
+            dot_all_tokens<1>(weights + r * stride, stride, space.shared(), tokens, w.inputs, sums + r, MOST_ROWS);
+        for (i64 t = 0; t < tokens; t++)
+            for (r = 0; r < count; r += LANES) out.write(t, first + r, load(sums + t * MOST_ROWS + r), count - r);
+    });
+    return failure;
+}
+
+// Few tokens, weights stored as [inputs][outputs].
+template <class W> void multiply_columns(const Workspace& space, const Weight& w, i64 tokens, const Output& out) {
+    constexpr i64 ROWS = 4;
+    i64 width = std::min<i64>(round_up(ceil_div(w.outputs, space.threads), 64), 2048);
+    i64 x_stride = round_up(w.inputs, LANES);
+    space.run(ceil_div(w.outputs, width), [&](i64 panel, float* sums) {
+        i64 first = panel * width, count = std::min(width, w.outputs - first);
+        std::fill_n(sums, tokens * width, 0.f);
+        for (i64 k = 0; k < w.inputs; k += ROWS) {
+            const W* rows[ROWS];  // past the end, the last row again: its inputs are zero
+            for (int r = 0; r < ROWS; r++)
+                rows[r] = (const W*)w.data + std::min(k + r, w.inputs - 1) * w.input_stride + first;
+            for (i64 t = 0; t < tokens; t++) {
+                vec x[ROWS];
+                UNROLL for (int r = 0; r < ROWS; r++) x[r] = splat(space.shared()[t * x_stride + k + r]);
+                for (i64 n = 0; n < count; n += LANES) {
+                    vec total = load(sums + t * width + n);
+                    UNROLL for (int r = 0; r < ROWS; r++) {
+                        __builtin_prefetch(rows[r] + ROWS * w.input_stride + n);
+                        total += x[r] * load(rows[r] + n, count - n);
+                    }
+                    store(sums + t * width + n, total);
+                }
+            }
+        }
+        for (i64 t = 0; t < tokens; t++)
+            for (i64 n = 0; n < count; n += LANES) out.write(t, first + n, load(sums + t * width + n), count - n);
+    });
+}
+
+// One thread's share of the tiled product: some weight rows times some packed tiles of tokens.
+template <class W, bool Pairs>
+void multiply_panel(const Weight& w, i64 first, i64 rows, const float* packed, i64 first_token, i64 tokens,
+                    const Output& out, float* scratch) {
+    constexpr i64 PITCH = DEPTH + 16;  // keeps the rows of a tile in different cache sets
+    constexpr i64 SUMS = PANEL_ROWS * TILE_TOKENS;
+    float *panel = scratch, *sums = scratch + PANEL_ROWS * PITCH;
+    const W* weights = (const W*)w.data + first * w.output_stride;
+    i64 tiles = ceil_div(tokens, TILE_TOKENS), tile_floats = round_up(w.inputs, LANES) * TILE_TOKENS;
+    for (i64 k = 0; k < w.inputs; k += DEPTH) {
+        i64 depth = std::min(DEPTH, w.inputs - k);
+        if (w.input_stride == 1) {
+            for (i64 r = 0; r < rows; r++) widen(panel + r * PITCH, weights + r * w.output_stride + k, depth);
+        } else {
+            for (i64 i = 0; i < depth; i++) widen(panel + i * PANEL_ROWS, weights + (k + i) * w.input_stride, rows);
+        }
+        for (i64 t = 0; t < tiles; t++) {
+            const float* b = packed + t * tile_floats + k * TILE_TOKENS;
+            for (i64 r = 0; r < rows; r += TILE_ROWS) {
+                float* c = sums + t * SUMS + r * TILE_TOKENS;
+                if (w.input_stride != 1) {
+                    tile(panel + r, 1, PANEL_ROWS, b, depth, c, k > 0);
+                    continue;
+                }
+                // Each tile of tokens fetches its share of the next step's weights, behind the arithmetic.
+                for (i64 row = r + t; row < r + TILE_ROWS; row += tiles)
+                    for (i64 i = 0; i < DEPTH; i += 64 / sizeof(W))
+                        __builtin_prefetch(weights + row * w.output_stride + k + DEPTH + i, 0, 2);
+                tile<Pairs>(panel + r * PITCH, PITCH, 1, b, depth, c, k > 0);
+            }
+        }
+    }
+    for (i64 t = 0; t < tiles; t++)
+        unpack_tokens(sums + t * SUMS, std::min<i64>(TILE_TOKENS, tokens - t * TILE_TOKENS), rows,
+                      [&](i64 token, i64 r, vec values) {
+                          out.write(first_token + t * TILE_TOKENS + token, first + r, values, rows - r);
+                      });
+}
+
+// Many tokens: pack a block of them once, and let the threads share out the weight rows.
+template <class W, bool Pairs>
+void multiply_tiles(const Workspace& space, const Weight& w, const char* x, i64 x_dtype, i64 x_stride, i64 tokens,
+                    const Output& out) {
+    i64 tile_floats = round_up(w.inputs, LANES) * TILE_TOKENS;
+    i64 most_tiles = std::min(BLOCK_TOKENS / TILE_TOKENS, SHARED_BYTES / (tile_floats * 4));
+    i64 all_tiles = ceil_div(tokens, TILE_TOKENS);
+    i64 block = ceil_div(all_tiles, ceil_div(all_tiles, most_tiles)) * TILE_TOKENS;
+    i64 even_panels = round_up(ceil_div(w.outputs, PANEL_ROWS), space.threads);
+    i64 rows = std::max<i64>(round_up(ceil_div(w.outputs, even_panels), TILE_ROWS), 24);
+    i64 panels = ceil_div(w.outputs, rows);
+    for (i64 start = 0; start < tokens; start += block) {
+        i64 count = std::min(block, tokens - start), tiles = ceil_div(count, TILE_TOKENS);
+        space.run(tiles, [&](i64 t, float*) {
+            with_type(x_dtype, [&](auto type) {
+                auto* from = (const decltype(type)*)x + (start + t * TILE_TOKENS) * x_stride;
+                pack_tokens(space.shared() + t * tile_floats, count - t * TILE_TOKENS, w.inputs,
+                            [&](i64 token) { return from + token * x_stride; });
+            });
+        });
+        i64 share = ceil_div(tiles, ceil_div(space.threads, panels));  // with few rows, share out the tokens too
+        space.run(panels * ceil_div(tiles, share), [&](i64 task, float* scratch) {
+            i64 first = task % panels * rows, t = task / panels * share;
+            multiply_panel<W, Pairs>(w, first, std::min(rows, w.outputs - first), space.shared() + t * tile_floats,
+                                     start + t * TILE_TOKENS, std::min(share * TILE_TOKENS, count - t * TILE_TOKENS),
+                                     out, scratch);
+        });
+    }
+}
+
+}  // namespace
+
+// Fills out[:, :outputs], or adds to it. Returns what read_fully does.
+EXPORT i64 outsize_matmul(const Workspace* space, const Weight* weight, const char* x, i64 x_dtype, i64 x_stride,
+                          i64 tokens, char* out, i64 out_dtype, i64 out_stride, const char* bias, i64 add) {
+    const Weight& w = *weight;
+    Output output{out, out_dtype, out_stride, bias, add != 0};
+    int error = 0;
+    if (tokens <= FEW_TOKENS) {
+        with_type(x_dtype, [&](auto type) {
+            for (i64 t = 0; t < tokens; t++)
+                widen(space->shared() + t * round_up(w.inputs, LANES), (const decltype(type)*)x + t * x_stride, w.inputs);
+        });
+        with_type(w.dtype, [&](auto type) {
+            if (w.input_stride == 1) error = multiply_rows<decltype(type)>(*space, w, tokens, output);
+            else multiply_columns<decltype(type)>(*space, w, tokens, output);
+        });
+        return error;
+    }
+    if constexpr (HAS_PAIRS) {
+        bool even = (w.inputs | w.output_stride | x_stride) % 2 == 0;
+        if (w.dtype == BFLOAT16 && x_dtype == BFLOAT16 && w.input_stride == 1 && even) {
+            Weight pairs = w;  // two bf16 values travel as the bits of one float
+            pairs.inputs /= 2, pairs.output_stride /= 2;
+            multiply_tiles<float, true>(*space, pairs, x, FLOAT32, x_stride / 2, tokens, output);
+            return 0;
+        }
+    }
+    with_type(w.dtype, [&](auto type) {
+        multiply_tiles<decltype(type), false>(*space, w, x, x_dtype, x_stride, tokens, output);
+    });
+    return 0;
+}

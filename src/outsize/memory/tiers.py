@@ -1,0 +1,118 @@
+"""Gives each slab its home, and brings it to the processor when asked."""
+
+from collections.abc import Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
+from itertools import accumulate
+
+import torch
+
+from outsize.checkpoint.files import Files
+from outsize.checkpoint.stored import Extent
+from outsize.device.base import Accelerator
+from outsize.device.host import HostBuffer, allocate_host
+from outsize.memory.disk import DiskStream
+from outsize.memory.ring import Ring, Slot
+from outsize.planner.plan import Layout, Tier
+from outsize.planner.planner import RING_SLOTS, padded
+from outsize.reporter import Advance
+
+
+def _share_out(arena: torch.Tensor, slabs: Sequence[Extent]) -> dict[Extent, torch.Tensor]:
+    starts = accumulate((padded(slab.num_bytes) for slab in slabs), initial=0)
+    return {slab: arena[start : start + slab.num_bytes] for slab, start in zip(slabs, starts, strict=False)}
+
+
+class Tiers:
+    """Allocates everything that the layout names for weights, once. `cycle` is the order in which a pass multiplies."""
+
+    def __init__(
+        self,
+        files: Files,
+        homes: Mapping[Extent, Tier],
+        cycle: Sequence[Extent],
+        layout: Layout,
+        gpu: Accelerator | None,
+    ) -> None:
+        self.files, self._cycle, self._layout, self._gpu = files, cycle, layout, gpu
+        in_ram, in_vram = ([slab for slab in homes if homes[slab] is tier] for tier in (Tier.RAM, Tier.VRAM))
+        self._arena = HostBuffer(sum(padded(slab.num_bytes) for slab in in_ram))
+        self.in_ram = _share_out(self._arena.tensor, in_ram)
+        self.resident = self.in_ram
+        """The slabs that are beside the processor already."""
+        staging = allocate_host(layout.ram_slots * layout.slot_bytes)
+        self._ram_slots = staging.view(-1, layout.slot_bytes).unbind()
+        self._stream_from_disk([slab for slab in cycle if homes[slab] is Tier.DISK])
+        if gpu:
+            gpu.pin(self._arena.tensor)
+            gpu.pin(staging)
+            self.resident = _share_out(gpu.allocate(sum(padded(slab.num_bytes) for slab in in_vram)), in_vram)
+            slots = gpu.allocate(layout.vram_slots * layout.slot_bytes).view(-1, layout.slot_bytes).unbind()
+            self.ring = Ring([slab for slab in cycle if slab not in self.resident], slots, self._copy, 1, gpu.fence)
+
+    def _stream_from_disk(self, cycle: Sequence[Extent]) -> None:
+        self.disk = DiskStream(self.files, cycle, self._ram_slots, self._layout.io)
+        self.ring = self.disk.ring
+
+    @property
+    def streams(self) -> bool:
+        return bool(self._layout.vram_slots if self._gpu else self._ram_slots)
+
+    def load(self, advance: Advance) -> None:
+        """Reads the resident slabs. It takes no memory beyond the layout's."""
+        pool = ThreadPoolExecutor(3)
+        try:
+            reads = pool.map(self.files.read, self.in_ram, self.in_ram.values())
+            for slab, _ in zip(self.in_ram, reads, strict=True):
+                advance(slab.num_bytes)
+        finally:
+            pool.shutdown(cancel_futures=True)
+        if self._gpu:
+            staging = self._ram_slots[0]
+            for slab, data in self.resident.items():
+                for start in range(0, len(data), len(staging)):  # a table that is read by row can exceed a slot
+                    piece = data[start : start + len(staging)]
+                    self.files.read(Extent.dense(slab.file, slab.offset + start, torch.uint8, piece.shape), staging)
+                    self._gpu.copy(piece, staging[: len(piece)]).synchronize()
+                advance(slab.num_bytes)
+
+    def _copy(self, slab: Extent, slot: Slot) -> torch.Tensor:
+        assert self._gpu
+        data, from_disk = slot.buffer[: slab.num_bytes], slab not in self.in_ram
+        source = self.disk.ring.acquire(slab) if from_disk else self.in_ram[slab]
+        self._gpu.copy(data, source, after=slot.last_use).synchronize()
+        if from_disk:
+            self.disk.ring.release()
+        return data
+
+    def holding(self, slabs: Sequence[Extent]) -> AbstractContextManager[None]:
+        streamed = [slab for slab in dict.fromkeys(slabs) if slab not in self.resident]
+        return self.ring.holding(streamed) if streamed else nullcontext()
+
+    def skip(self, slabs: Collection[Extent]) -> None:
+        self.ring.unwanted = self.disk.ring.unwanted = slabs
+
+    def shed(self, num_bytes: int) -> int:
+        """Streams about this much more from disk, and returns the RAM. Call it between passes, with no GPU."""
+        slabs = [slab for slab in self.in_ram if slab.num_bytes < self._layout.slot_bytes]
+        ring_bytes = 0 if self._ram_slots else RING_SLOTS * self._layout.slot_bytes
+        total_bytes = sum(slab.num_bytes for slab in slabs)
+        if total_bytes <= 2 * ring_bytes:
+            return 0
+        freed_bytes = seen_bytes = 0
+        for slab in slabs:  # evenly over the pass
+            seen_bytes += slab.num_bytes
+            if freed_bytes * total_bytes < seen_bytes * (num_bytes + ring_bytes):
+                self._arena.give_back(self.in_ram.pop(slab).storage_offset(), slab.num_bytes)
+                freed_bytes += slab.num_bytes
+        self.disk.ring.close()
+        if ring_bytes:
+            self._ram_slots = allocate_host(ring_bytes).view(RING_SLOTS, -1).unbind()
+        bytes_read = self.disk.bytes_read
+        self._stream_from_disk([slab for slab in self._cycle if slab not in self.in_ram])
+        self.disk.count(bytes_read)
+        return freed_bytes - ring_bytes
+
+    def close(self) -> None:
+        self.ring.close()
+        self.disk.ring.close()

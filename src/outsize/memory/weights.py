@@ -1,0 +1,148 @@
+"""Multiplies by a matrix, or looks up its rows, wherever its slabs live."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from outsize.checkpoint.files import read_error
+from outsize.checkpoint.slabs import Matrix, join
+from outsize.checkpoint.stored import Extent
+from outsize.kernels import library
+from outsize.kernels.base import Kernels
+from outsize.kernels.compiled import CompiledKernels
+from outsize.memory.tiers import Tiers
+
+
+class _Step(NamedTuple):
+    slab: Extent
+    outputs: slice
+    inputs: slice
+    ready: Any
+    """What the kernel takes, or None if the slab has to come through the ring."""
+    file_bytes: int = 0
+    """What the kernel reads from the file itself."""
+
+
+def _fits_kernel_reads(slab: Extent) -> bool:
+    dense = slab.strides == (slab.shape[1], 1)
+    return dense and slab.dtype in library.DTYPES and slab.shape[1] <= library.MOST_INPUTS
+
+
+class Weights:
+    def __init__(self, tiers: Tiers, kernels: Kernels) -> None:
+        self.tiers, self._kernels = tiers, kernels
+        self._steps: dict[tuple[Matrix, bool, bool], list[_Step]] = {}
+        self._from_cache = False
+
+    def begin_pass(self, num_tokens: int) -> None:
+        """With few tokens and a warm page cache, the kernel's threads read for themselves, which saves a trip to RAM."""
+        self.tiers.disk.begin_pass()
+        can_read = isinstance(self._kernels, CompiledKernels) and self._kernels.reads_files
+        self._from_cache = can_read and num_tokens <= library.FEW_TOKENS and self.tiers.disk.is_warm
+
+    def skip(self, matrices: Sequence[Matrix]) -> None:
+        """Says that this pass will not need these, so that they are not read ahead."""
+        if self.tiers.streams:
+            self.tiers.skip({slab for matrix in matrices for slab in matrix.slabs})
+
+    def shed(self, num_bytes: int) -> int:
+        self._steps.clear()
+        return self.tiers.shed(num_bytes)
+
+    def linear(self, x: torch.Tensor, matrix: Matrix, transposed: bool, bias: torch.Tensor | None) -> torch.Tensor:
+        """`x @ matrix.T + bias`, or `x @ matrix + bias` if `transposed`, in the dtype of `x`."""
+        *lead, num_inputs = x.shape
+        num_outputs = matrix.shape[transposed]
+        assert num_inputs == matrix.shape[not transposed]
+        rows = x.contiguous().view(-1, num_inputs)
+        num_rows = rows.shape[0]
+        if not num_rows:
+            return x.new_empty((*lead, num_outputs))
+        key = matrix, transposed, self._from_cache and num_rows <= library.FEW_TOKENS
+        steps = self._steps.get(key) or self._steps.setdefault(key, list(self._make_steps(*key)))
+        if bias is not None:
+            bias = bias.to(x.dtype).contiguous()
+        if len(steps) == 1:
+            out = x.new_empty((num_rows, num_outputs))
+            self._multiply(rows, steps[0], transposed, out, bias, False)
+        elif all(step.inputs == slice(0, num_inputs) for step in steps):
+            out = x.new_empty((num_rows, num_outputs))
+            for step in steps:
+                step_bias = None if bias is None else bias[step.outputs]
+                self._multiply(rows, step, transposed, out[:, step.outputs], step_bias, False)
+        else:  # each slab gives a part of every sum
+            out = x.new_zeros((num_rows, num_outputs), dtype=torch.float32)
+            for step in steps:
+                self._multiply(rows[:, step.inputs], step, transposed, out[:, step.outputs], None, True)
+            out = (out if bias is None else out.add_(bias)).to(x.dtype)
+        return out.view(*lead, num_outputs)
+
+    def _multiply(
+        self, x: torch.Tensor, step: _Step, transposed: bool, out: torch.Tensor, bias: torch.Tensor | None, add: bool
+    ) -> None:
+        if step.ready is None:
+            weight = step.slab.view(self.tiers.ring.acquire(step.slab))
+            self._kernels.matmul(x, self._kernels.prepare(weight.T if transposed else weight), out, bias, add)
+            self.tiers.ring.release()
+            return
+        try:
+            self._kernels.matmul(x, step.ready, out, bias, add)
+        except OSError as error:
+            raise read_error(step.slab.file, error) from None
+        if step.file_bytes:
+            self.tiers.disk.count(step.file_bytes)
+
+    def _make_steps(self, matrix: Matrix, transposed: bool, from_cache: bool) -> Iterator[_Step]:
+        in_file = from_cache and not transposed and all(map(_fits_kernel_reads, matrix.slabs))
+        for slab, data in self._runs(matrix.slabs, in_file):
+            rows, columns = (slice(at, at + size) for at, size in zip(slab.origin, slab.shape, strict=True))
+            place = (columns, rows) if transposed else (rows, columns)
+            if data is not None:
+                yield _Step(slab, *place, self._kernels.prepare(slab.view(data).T if transposed else slab.view(data)))
+            elif in_file:
+                descriptor = self.tiers.files[slab.file].descriptor
+                ready = CompiledKernels.prepare_in_file(descriptor, slab.offset, slab.dtype, *slab.shape)
+                yield _Step(slab, *place, ready, slab.num_bytes)
+            else:
+                yield _Step(slab, *place, None)
+
+    def _runs(self, slabs: Sequence[Extent], join_streamed: bool) -> list[tuple[Extent, torch.Tensor | None]]:
+        """Each slab with its resident bytes, if it has any. Neighbours that one call can take are joined."""
+        runs: list[tuple[Extent, torch.Tensor | None]] = []
+        for slab in slabs:
+            data = self.tiers.resident.get(slab)
+            if runs and (joined := join(runs[-1][0], slab)):
+                before = runs[-1][1]
+                if before is None and data is None and join_streamed:
+                    runs[-1] = joined, None
+                    continue
+                if before is not None and data is not None and before.data_ptr() + len(before) == data.data_ptr():
+                    runs[-1] = joined, before.as_strided((joined.num_bytes,), (1,))
+                    continue
+            runs.append((slab, data))
+        return runs
+
+    def lookup(self, ids: torch.Tensor, matrix: Matrix, dtype: torch.dtype) -> torch.Tensor:
+        """`matrix[ids]`. Of a slab on disk, only those rows are read."""
+        numbers = ids.flatten().tolist()
+        if numbers and not 0 <= min(numbers) <= max(numbers) < matrix.shape[0]:
+            raise IndexError(f"row {max(numbers)} of a table with {matrix.shape[0]}")
+        out = torch.empty((len(numbers), matrix.shape[1]), dtype=dtype, device=ids.device)
+        for slab in matrix.slabs:
+            (top, left), (height, width) = slab.origin, slab.shape
+            if places := [place for place, number in enumerate(numbers) if top <= number < top + height]:
+                out[places, left : left + width] = self._rows(slab, [numbers[p] - top for p in places]).to(out)
+        return out.view(*ids.shape, matrix.shape[1])
+
+    def _rows(self, slab: Extent, rows: list[int]) -> torch.Tensor:
+        data = self.tiers.resident.get(slab, self.tiers.in_ram.get(slab))
+        if data is not None:
+            return slab.view(data)[rows]
+        out = torch.empty((len(rows), slab.shape[1]), dtype=slab.dtype)
+        data = torch.empty(slab.select(0).num_bytes, dtype=torch.uint8)
+        for place, row in enumerate(rows):
+            self.tiers.files.read(slab.select(row), data)
+            out[place] = slab.select(row).view(data)
+        self.tiers.disk.count(len(data) * len(rows))
+        return out

@@ -1,0 +1,1 @@
+"""A transformers model on the meta device, with our seams. The only user of transformers' internals."""

@@ -1,0 +1,94 @@
+"""Reads config.json, and refuses what is not a causal language model that we can run."""
+
+import re
+from typing import Any
+
+import torch
+import transformers
+from transformers import CONFIG_MAPPING, PreTrainedConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from outsize.checkpoint.folder import Folder, read_json, refuse_other_formats
+from outsize.errors import InputError, first_line
+from outsize.model.routes import census
+
+_OTHER_TASKS = re.compile(r"For(MaskedLM|PreTraining|QuestionAnswering|MultipleChoice|\w+Classification)$")
+_MOST_LAYERS = 2000
+
+
+def read_config(source: Folder) -> PreTrainedConfig:
+    """Always one of transformers' own classes: `auto_map` is never followed."""
+    names = source.names()
+    if "config.json" not in names:
+        refuse_other_formats(source.name, names)
+        if "adapter_config.json" in names:
+            raise InputError(f"{source.name} is an adapter, not a whole model. Merge it into its base model first.")
+        raise InputError(f"{source.name} has no config.json, so it is not a Hugging Face model.")
+    fields = read_json(source.path / "config.json")
+    _check_fields(source.name, fields)
+    fields.pop("auto_map", None)
+    try:
+        config: PreTrainedConfig = CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
+    except Exception as error:  # each config class validates in its own way
+        raise InputError(f"The config.json of {source.name} is not valid: {first_line(error)}") from None
+    text = config.get_text_config(decoder=True)
+    only_encodes = getattr(text, "is_decoder", None) is False and "bert" in str(type(text)).lower()
+    looks_ahead = getattr(text, "use_bidirectional_attention", None) in (True, "all") or not getattr(
+        text, "is_causal", True
+    )
+    if only_encodes or looks_ahead or config.is_encoder_decoder:
+        raise _not_causal(source.name, config.model_type)
+    return config
+
+
+def _check_fields(name: str, fields: dict[str, Any]) -> None:
+    model_type = fields.get("model_type")
+    if not isinstance(model_type, str):
+        raise InputError(f"The config.json of {name} names no model_type.")
+    if model_type not in CONFIG_MAPPING:
+        raise InputError(
+            f"{name} is of type {model_type!r}, which transformers {transformers.__version__} does not have. "
+            "outsize never runs code from a checkpoint."
+        )
+    if model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and model_type not in census():
+        raise _not_causal(name, model_type)
+    for architecture in fields.get("architectures") or []:
+        if _OTHER_TASKS.search(str(architecture)):
+            raise _not_causal(name, architecture)
+    if quantization := fields.get("quantization_config") or fields.get("quantization"):
+        method = quantization.get("quant_method", "unnamed method") if isinstance(quantization, dict) else quantization
+        raise InputError(f"{name} is quantized ({method}). outsize reads float32, float16 and bfloat16 weights.")
+    for part in (fields, fields.get("text_config")):
+        for key in ("num_hidden_layers", "n_layer", "n_layers", "num_layers"):
+            if isinstance(part, dict) and isinstance(part.get(key), int) and not 0 < part[key] <= _MOST_LAYERS:
+                raise InputError(f"The config.json of {name} is not valid: {key} is {part[key]:,}.")
+
+
+def _not_causal(name: str, kind: str) -> InputError:
+    return InputError(f"{name} is not a causal language model (it is {kind}), so outsize cannot generate with it.")
+
+
+def context_limit(config: PreTrainedConfig) -> int | None:
+    """The longest sequence that the model was made for. Recurrent and ALiBi models may state none."""
+    text = config.get_text_config(decoder=True)
+    for name in ("max_position_embeddings", "max_seq_len", "max_target_positions"):
+        if isinstance(limit := getattr(text, name, None), int) and limit > 0:
+            rope = getattr(text, "rope_parameters", None) or {}
+            if rope.get("rope_type") in ("dynamic", "yarn"):  # these may stretch it without restating it
+                trained = rope.get("original_max_position_embeddings") or limit
+                return max(limit, int(trained * (rope.get("factor") or 1)))
+            return limit
+    return None
+
+
+def stretch_context(config: PreTrainedConfig, num_tokens: int) -> None:
+    """For random weights, whose position tables can be any size."""
+    text = config.get_text_config(decoder=True)
+    for name in ("max_position_embeddings", "max_seq_len"):
+        if isinstance(getattr(text, name, None), int) and 0 < getattr(text, name) < num_tokens:
+            setattr(text, name, num_tokens)
+
+
+def stated_dtype(config: PreTrainedConfig) -> torch.dtype | None:
+    dtype = config.dtype or config.get_text_config(decoder=True).dtype
+    return dtype if dtype in (torch.float32, torch.float16, torch.bfloat16) else None

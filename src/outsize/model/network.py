@@ -1,0 +1,83 @@
+"""Runs a chunk through a model's own forward, with our seams in place."""
+
+import inspect
+from collections.abc import Collection
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
+from transformers.integrations.moe import ExpertsInterface
+
+from outsize.model import rope
+from outsize.model.attention import attention, make_mask, mpt_attention
+from outsize.model.caches import PagedCache, view_from
+from outsize.model.chunk import Chunk, History
+from outsize.model.experts import experts
+from outsize.model.routes import Route
+from outsize.model.seams import Handle, Seams, Unsupported
+from outsize.model.skeleton import Skeleton
+
+_OURS = "outsize"
+
+
+class Network:
+    """Takes over a skeleton. The caller fills in every tensor that is used and not `streamed`."""
+
+    def __init__(
+        self, skeleton: Skeleton, route: Route, seams: Seams, streamed: Collection[str], device: torch.device
+    ) -> None:
+        self.route, self.seams, self.blocks, self.device = route, seams, skeleton.blocks, device
+        self._model = model = skeleton.model
+        self._accepts = inspect.signature(model.forward).parameters.keys()
+        self._cache_argument = next((name for name in ("cache", "past_key_values") if name in self._accepts), "")
+        if not self._cache_argument:
+            raise Unsupported("The model keeps no cache that transformers' generation could use.")
+        seams.attach(model)
+        for name in streamed:
+            place = skeleton.places[name]
+            place.put(Handle(seams, name, place.meta.shape, skeleton.dtype_of(name), device))
+        self._register()
+        ropes = rope.length_dependent_ropes(model)
+        for module in ropes:
+            rope.compute_per_sequence(module)
+        self.depends_on_length = bool(ropes)
+        """Whether a prefix's keys differ with the length of the prompt that they were part of."""
+        recomputes = ropes and "original_max_position" in inspect.getsource(model.prepare_inputs_for_generation)
+        self.recompute_past: int | None = model.config.original_max_position_embeddings if recomputes else None
+        """Phi-3 and its kin compute their whole cache again when a sequence grows past this length."""
+
+    def _register(self) -> None:
+        AttentionInterface.register(_OURS, attention)
+        AttentionMaskInterface.register(_OURS, make_mask)
+        ExpertsInterface.register(_OURS, experts)
+        ours = self.route in (Route.PACKED, Route.GENERAL)
+        for module in self._model.modules():
+            if config := module.__dict__.get("config"):
+                config._experts_implementation_internal = _OURS
+                if ours:
+                    config._attn_implementation_internal = _OURS
+            if ours and type(module).__name__ == "MptAttention":
+                module.forward = partial(mpt_attention, module)
+
+    def new_history(self) -> History:
+        own_cache = self.route in (Route.GENERAL, Route.OWN_ATTENTION)
+        return History(cache=DynamicCache(config=self._model.config) if own_cache else None)
+
+    def forward(self, chunk: Chunk, *, alone: bool = True) -> torch.Tensor:
+        """The logits that the spans ask for, [rows, vocabulary]. `alone`: no other chunk is under way."""
+        self.seams.chunk, span = chunk, chunk.spans[0]
+        rows = torch.tensor(chunk.logit_rows(), dtype=torch.long, device=self.device)
+        arguments: dict[str, Any] = {"input_ids": torch.tensor([chunk.token_ids()], device=self.device)}
+        if self.route is Route.PACKED:
+            arguments["position_ids"] = torch.tensor([chunk.positions()], device=self.device)
+            arguments[self._cache_argument] = PagedCache(self.seams, self.device)
+        else:
+            arguments[self._cache_argument] = span.history.cache if alone else view_from(span.history.cache, span)
+        if "logits_to_keep" in self._accepts:
+            arguments["logits_to_keep"] = rows
+        output = self._model(**arguments, use_cache=True, return_dict=True)
+        if self.route is Route.UNCHUNKED:
+            span.history.cache = output[self._cache_argument]
+        logits: torch.Tensor = output.logits[0]
+        return logits if "logits_to_keep" in self._accepts else logits[rows]

@@ -1,0 +1,227 @@
+"""Runs a model on fake tensors, to learn which weights a pass uses and how much memory a chunk takes.
+
+Blocks that are built and called alike behave alike, so only the first of each kind is run.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+from transformers import PreTrainedConfig
+
+from outsize.kernels.base import Scoring
+from outsize.memory.pages import KVShape, pages_for
+from outsize.model.chunk import Chunk, History, Span
+from outsize.model.network import Network
+from outsize.model.routes import Route
+from outsize.model.seams import Handle, NeedsValues, Seams
+from outsize.model.skeleton import Skeleton
+from outsize.model.tracker import Tracker
+from outsize.planner.inputs import ChunkShape
+
+_CPU = torch.device("cpu")
+
+
+class Use(NamedTuple):
+    name: str
+    kind: str  # "product", "lookup" or "whole"
+    expert: int = 0
+    share: float = 1.0
+
+
+@dataclass
+class Usage:
+    """What one pass does."""
+
+    uses: list[Use] = field(default_factory=list)
+    blocks: list[tuple[str, slice]] = field(default_factory=list)
+    """Each call of a block, with its stretch of `uses`."""
+    kv: dict[int, KVShape] = field(default_factory=dict)
+
+
+class _Twin(NamedTuple):
+    """The first block of its kind, and what running it did."""
+
+    name: str
+    uses: list[Use]
+    kv: dict[int, KVShape]
+    output: Any
+    kept_bytes: int
+    extra_bytes: int
+
+
+@dataclass(frozen=True)
+class _Blank:
+    shape: torch.Size
+    dtype: torch.dtype
+
+
+class Tracer(Seams):
+    def __init__(self, config: PreTrainedConfig, dtype: torch.dtype, route: Route) -> None:
+        self._skeleton = skeleton = Skeleton(config, dtype)
+        self._fake = FakeTensorMode(allow_non_fake_inputs=True)
+        self._tracker = Tracker(self._note_input)
+        self._names: dict[int, str] = {}
+        self._routed: set[str] = set()
+        self._twins: dict[Any, _Twin] = {}
+        self._usage, self._start_bytes, self._paused_bytes = Usage(), 0, 0
+        self._streamed = {
+            name
+            for name, place in skeleton.places.items()
+            if place.is_parameter
+            and place.meta.ndim in (2, 3)
+            and place.meta.is_floating_point()
+            and place.meta.numel()
+        }
+        self._network = Network(skeleton, route, self, self._streamed, _CPU)
+        for name in skeleton.places.keys() - self._streamed:
+            self._make_whole(name)
+        for name, block in skeleton.blocks.items():
+            block.forward = partial(self._run_block, name, _build_of(name, block), block.forward)
+
+    def usage(self) -> Usage:
+        """Prefill's uses in order, then any that only decode has."""
+        while True:
+            try:
+                with self._tracing():
+                    history = self._network.new_history()
+                    prefill, decode = self._run(history, 0, 3), self._run(history, 3, 1)
+            except NeedsValues as error:
+                alike = re.compile(re.sub(r"\d+", r"\\d+", re.escape(error.name)))
+                for name in [name for name in self._streamed if alike.fullmatch(name)]:
+                    self._streamed.remove(name)
+                    self._make_whole(name)
+            else:
+                seen = set(prefill.uses)
+                prefill.uses += [use for use in decode.uses if use not in seen]
+                return prefill
+
+    def measure(self, chunk_tokens: int, context_tokens: int) -> tuple[ChunkShape, int]:
+        """The memory of a chunk that ends the context, and the bytes then in the model's own cache."""
+        with self._tracing() as tracker:
+            history, start = self._network.new_history(), context_tokens - chunk_tokens
+            if self._network.route is Route.UNCHUNKED:
+                start = 0
+            elif self._network.route is not Route.PACKED:
+                # A sliding layer keeps a view of its last call's keys, so that call has to be of the usual size.
+                middle = max(0, start - chunk_tokens)
+                for first, stop in ((0, middle), (middle, start)):
+                    if stop > first:
+                        self._run(history, first, stop - first)
+            tracker.peak_bytes = tracker.live_bytes
+            self._run(history, start, chunk_tokens)
+            peak_bytes, paused_bytes = tracker.peak_bytes, self._paused_bytes
+            if start + chunk_tokens < context_tokens:  # the answer then grows the cache
+                prompt_bytes, grown_bytes = tracker.live_bytes, self.measure(context_tokens, context_tokens)[1]
+                peak_bytes += max(0, grown_bytes - prompt_bytes) * 5 // 4
+                return ChunkShape(chunk_tokens, max(0, peak_bytes - grown_bytes), paused_bytes), grown_bytes
+            return ChunkShape(chunk_tokens, peak_bytes - tracker.live_bytes, paused_bytes), tracker.live_bytes
+
+    @contextmanager
+    def _tracing(self) -> Iterator[Tracker]:
+        self._tracker = Tracker(self._note_input)
+        with torch.no_grad(), self._fake, self._tracker:
+            yield self._tracker
+
+    def _run(self, history: History, start: int, num_tokens: int) -> Usage:
+        self._usage, self._twins, self._paused_bytes = Usage(), {}, 0
+        self._start_bytes = self._tracker.live_bytes
+        history.pages = [0] * pages_for(start + num_tokens)
+        self._network.forward(Chunk((Span(history, [0] * num_tokens, start, start + num_tokens, 1),)))
+        return self._usage
+
+    def _make_whole(self, name: str) -> None:
+        place = self._skeleton.places[name]
+        with self._fake:
+            tensor = torch.empty(place.meta.shape, dtype=self._skeleton.dtype_of(name))
+        place.put(tensor)
+        self._names[id(tensor)] = name
+
+    def _note_input(self, tensor: torch.Tensor) -> None:
+        if name := self._names.get(id(tensor)):
+            self._usage.uses.append(Use(name, "whole"))
+
+    def _run_block(self, name: str, build: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        tracker, usage = self._tracker, self._usage
+        if len(usage.blocks) < 2:  # by the second block, a waiting chunk holds all that it will
+            self._paused_bytes = max(self._paused_bytes, tracker.live_bytes - self._start_bytes)
+        first_use, layers, live_bytes = len(usage.uses), set(usage.kv), tracker.live_bytes
+        call = tuple(v.shape if isinstance(v, torch.Tensor) else type(v) for v in tree_leaves((args, kwargs)))
+        twin = self._twins.get((build, call))
+        if twin and twin.name != name:
+            output = self._repeat(twin, name)
+        else:
+            earlier_peak, tracker.peak_bytes = tracker.peak_bytes, live_bytes
+            output = forward(*args, **kwargs)
+            blank = tree_map_only(torch.Tensor, lambda tensor: _Blank(tensor.shape, tensor.dtype), output)
+            kv = {layer: shape for layer, shape in usage.kv.items() if layer not in layers}
+            kept_bytes, extra_bytes = tracker.live_bytes - live_bytes, tracker.peak_bytes - live_bytes
+            self._twins[build, call] = _Twin(name, usage.uses[first_use:], kv, blank, kept_bytes, extra_bytes)
+            tracker.peak_bytes = max(tracker.peak_bytes, earlier_peak)
+        usage.blocks.append((name, slice(first_use, len(usage.uses))))
+        return output
+
+    def _repeat(self, twin: _Twin, name: str) -> Any:
+        tracker, live_bytes = self._tracker, self._tracker.live_bytes
+        for use in twin.uses:
+            own = use.name.startswith(twin.name + ".")
+            self._usage.uses.append(use._replace(name=name + use.name.removeprefix(twin.name)) if own else use)
+        shift = int(name.rpartition(".")[2]) - int(twin.name.rpartition(".")[2])
+        self._usage.kv |= {layer + shift * len(twin.kv): shape for layer, shape in twin.kv.items()}
+        tracker.peak_bytes = max(tracker.peak_bytes, live_bytes + twin.extra_bytes)
+        output = tree_map_only(_Blank, lambda blank: torch.empty(blank.shape, dtype=blank.dtype), twin.output)
+        tracker.add(live_bytes + twin.kept_bytes - tracker.live_bytes)  # what the block would have put in its cache
+        return output
+
+    def linear(self, x: torch.Tensor, weight: Handle, bias: torch.Tensor | None) -> torch.Tensor:
+        if bias is not None:
+            self._note_input(bias)
+        if weight.name not in self._routed:
+            self._usage.uses.append(Use(weight.name, "product", weight.expert))
+        out = x.contiguous().new_empty((*x.shape[:-1], weight.shape[0]))
+        if weight.transposed:  # its slabs each give a part of every sum, which are added up in float32
+            torch.empty_like(out, dtype=torch.float32)
+        return out
+
+    def lookup(self, ids: torch.Tensor, weight: Handle) -> torch.Tensor:
+        self._usage.uses.append(Use(weight.name, "lookup", weight.expert, 0.0))
+        return torch.empty((*ids.shape, weight.shape[1]), dtype=torch.float32).to(weight.dtype, copy=True)
+
+    def route(self, choices: torch.Tensor, weights: Sequence[Handle]) -> list[int]:
+        """The worst case: every token on one expert."""
+        for expert in range(weights[0].shape[0] if weights else 0):
+            share = min(1.0, choices.shape[1] / weights[0].shape[0])
+            self._usage.uses += [Use(weight.name, "product", expert, share) for weight in weights]
+        self._routed |= {weight.name for weight in weights}
+        return [len(choices)]
+
+    def append(self, layer: int, keys: torch.Tensor, values: torch.Tensor, slots: torch.Tensor) -> Any:
+        self._usage.kv[layer] = KVShape(len(keys), keys.shape[2], values.shape[2], keys.dtype)
+        return keys, values
+
+    def attend(
+        self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, mask: Any, scoring: Scoring,
+        log_sums: torch.Tensor | None,
+    ) -> torch.Tensor:  # fmt: skip
+        return queries.new_empty((queries.shape[1], len(queries), values.shape[2]))
+
+
+def _build_of(name: str, block: nn.Module) -> tuple[Any, ...]:
+    """Everything about a block that could make it behave unlike its neighbours, but its number."""
+    traits: list[Any] = [name.rpartition(".")[0]]
+    for path, module in block.named_modules():
+        settings = [
+            (key, value)
+            for key, value in module.__dict__.items()
+            if isinstance(value, bool | str | None) or (isinstance(value, int) and not re.search("layer|id|index", key))
+        ]
+        shapes = [(key, value.shape) for key, value in module._parameters.items() if value is not None]
+        traits.append((path, type(module), *settings, *shapes))
+    return tuple(traits)

@@ -1,0 +1,35 @@
+"""Says why a job does not fit, and what would make it."""
+
+from outsize.planner.plan import Plan, Tier
+from outsize.units import format_size, size_flag
+
+
+def describe_shortfall(model: str, plan: Plan) -> str:
+    peak, budget, least = plan.planned_peak, plan.budget, plan.minimum
+    if peak.ram > budget.ram:
+        tier, needed_bytes, budget_bytes = Tier.RAM, least.ram, budget.ram
+    elif peak.vram and peak.vram[0] > budget.vram[0]:
+        tier, needed_bytes, budget_bytes = Tier.VRAM, least.vram[0], budget.vram[0]
+    else:
+        return (
+            f"{model} needs {format_size(peak.disk)} of scratch disk for its random weights; "
+            f"{format_size(budget.disk)} may be used. Give it --disk {size_flag(peak.disk)}, "
+            "a --scratch folder with that much free, or more --ram."
+        )
+    sizes = {part.name: part.num_bytes for part in plan.parts if part.tier is tier}
+    runtime_bytes, kv_bytes = sizes.get("runtime", 0), sizes.get("KV cache", 0)
+    shares = [f"{format_size(runtime_bytes)} for {'CUDA' if tier is Tier.VRAM else 'Python and torch'}"]
+    if kv_bytes:
+        shares.append(f"{format_size(kv_bytes)} for a context of {plan.context_tokens:,} tokens")
+    shares.append(f"{format_size(needed_bytes - runtime_bytes - kv_bytes)} for buffers")
+    ways = [f"--{tier} {size_flag(needed_bytes)}"]
+    if kv_bytes > needed_bytes - budget_bytes and plan.kv_bytes_per_token:
+        num_tokens = (plan.context_tokens - (needed_bytes - budget_bytes) // plan.kv_bytes_per_token - 1) // 32 * 32
+        if num_tokens > 0:
+            ways.append(f"--context {num_tokens} if that holds the prompt and its answer")
+    if peak.vram:
+        ways.append("--device cpu")
+    return (
+        f"{model} needs at least {format_size(needed_bytes)} of {tier.name} ({', '.join(shares)}); "
+        f"the budget is {format_size(budget_bytes)}. Use {', or '.join(ways)}."
+    )

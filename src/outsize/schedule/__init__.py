@@ -1,0 +1,1 @@
+"""Drives chunks through the model."""
