@@ -1,0 +1,1 @@
+"""Ratios beside peers, and peaks measured from outside. Linux only; see docs/benchmarks.md."""

@@ -1,0 +1,68 @@
+"""Writes random bf16 checkpoints of Llama's layout, of any size, in a few MiB of RAM."""
+
+import json
+import os
+import random
+from collections.abc import Sequence
+from math import prod
+from pathlib import Path
+
+LLAMA_2_13B = {
+    "hidden_size": 5120, "intermediate_size": 13824, "num_hidden_layers": 40, "num_attention_heads": 40,
+    "num_key_value_heads": 40, "vocab_size": 32000,
+}  # fmt: skip
+LLAMA_3_8B = {
+    "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32,
+    "num_key_value_heads": 8, "vocab_size": 128256,
+}  # fmt: skip
+LLAMA_3_70B_TWO_LAYERS = {
+    "hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 2, "num_attention_heads": 64,
+    "num_key_value_heads": 8, "vocab_size": 128256,
+}  # fmt: skip
+
+
+def _shapes(config: dict[str, int]) -> dict[str, list[int]]:
+    hidden, wide, vocabulary = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
+    keys = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
+    block = {
+        "input_layernorm": [hidden], "self_attn.q_proj": [hidden, hidden], "self_attn.k_proj": [keys, hidden],
+        "self_attn.v_proj": [keys, hidden], "self_attn.o_proj": [hidden, hidden], "post_attention_layernorm": [hidden],
+        "mlp.gate_proj": [wide, hidden], "mlp.up_proj": [wide, hidden], "mlp.down_proj": [hidden, wide],
+    }  # fmt: skip
+    layers = {
+        f"model.layers.{n}.{name}": shape for n in range(config["num_hidden_layers"]) for name, shape in block.items()
+    }
+    return {
+        "model.embed_tokens": [vocabulary, hidden],
+        **layers,
+        "model.norm": [hidden],
+        "lm_head": [vocabulary, hidden],
+    }
+
+
+def write_random_llama(folder: Path, config: dict[str, int]) -> None:
+    fields = {"model_type": "llama", "dtype": "bfloat16", "max_position_embeddings": 8192, "tie_word_embeddings": False}
+    (folder / "config.json").write_text(json.dumps(fields | config))
+    header, num_bytes = {}, 0
+    for name, shape in _shapes(config).items():
+        stop = num_bytes + 2 * prod(shape)
+        header[f"{name}.weight"], num_bytes = {"dtype": "BF16", "shape": shape, "data_offsets": [num_bytes, stop]}, stop
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    values = bytearray(random.Random(0).randbytes(2 * 4_194_301))
+    values[1::2] = bytes(0x3C | high & 0x80 for high in values[1::2])  # either sign, from 1/128 to 1/32
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for index, start in enumerate(range(0, num_bytes, len(values))):
+            file.write(values[: num_bytes - start])
+            if index % 32 == 31:
+                os.fdatasync(file.fileno())
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def write_word_tokenizer(folder: Path, words: Sequence[str]) -> None:
+    vocabulary = {word: number for number, word in enumerate(dict.fromkeys(["?", *words]))}
+    model = {"type": "WordLevel", "vocab": vocabulary, "unk_token": "?"}
+    tokenizer = {"version": "1.0", "added_tokens": [], "pre_tokenizer": {"type": "Whitespace"}, "model": model}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "TokenizersBackend"}))

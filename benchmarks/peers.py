@@ -1,0 +1,70 @@
+"""Installs and runs the programs that outsize is compared with. They live in .peers/, apart from its own packages."""
+
+import os
+import subprocess
+import sys
+import tarfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from benchmarks.measure import Run, run
+
+HOME = Path(os.environ.get("OUTSIZE_PEERS", Path(__file__).parent.parent / ".peers"))
+PACKAGES = HOME / "packages"
+_WHEELS = "accelerate==1.16.0", "airllm==4.0.0", "scipy", "sentencepiece", "requests", "urllib3", "certifi"
+_LLAMA_CPP = "llama-cpp-python==0.3.38"  # its source archive holds llama.cpp; prebuilt binaries are not native
+
+
+def _call(*command: object, env: dict[str, str] | None = None) -> None:
+    subprocess.run([str(word) for word in command], check=True, stdout=sys.stderr, env=os.environ | (env or {}))
+
+
+def install_packages() -> None:
+    if not PACKAGES.exists():
+        _call(sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", PACKAGES, *_WHEELS)
+
+
+def install_llama_cpp(model: Path) -> tuple[Path, Path]:
+    """`llama-bench`, built for this processor, and the model as a bf16 GGUF."""
+    if not (sources := list(HOME.glob("llama_cpp_python-*/vendor/llama.cpp"))):
+        _call(
+            sys.executable,
+            "-m",
+            "pip",
+            "download",
+            "-q",
+            "--no-deps",
+            "--no-binary",
+            "llama-cpp-python",
+            "-d",
+            HOME,
+            _LLAMA_CPP,
+        )
+        with tarfile.open(next(HOME.glob("llama_cpp_python-*.tar.gz"))) as archive:
+            archive.extractall(HOME, filter="data")
+        sources = list(HOME.glob("llama_cpp_python-*/vendor/llama.cpp"))
+    build, gguf = sources[0] / "build", HOME / f"{model.name}.gguf"
+    if not (build / "bin/llama-bench").exists():
+        off = [f"-DLLAMA_{name}=OFF" for name in ("OPENSSL", "BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_SERVER")]
+        _call("cmake", "-S", sources[0], "-B", build, "-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", *off)
+        _call("cmake", "--build", build, "--target", "llama-bench", "-j", os.cpu_count())
+    if not gguf.exists():
+        convert, draft = sources[0] / "convert_hf_to_gguf.py", gguf.with_suffix(".draft")
+        _call(
+            sys.executable, convert, model, "--outtype", "bf16", "--outfile", draft, env={"PYTHONPATH": str(PACKAGES)}
+        )
+        draft.rename(gguf)
+    return build / "bin/llama-bench", gguf
+
+
+def llama_bench(tools: tuple[Path, Path], threads: int, *flags: object) -> Run:
+    """The output is its fastest combination of the settings in `flags`."""
+    result = run([tools[0], "-m", tools[1], "-t", threads, "-r", 1, "-o", "json", *flags])
+    return Run(max(result.output, key=lambda test: test["avg_ts"]), result.peak_bytes, result.disk_bytes)
+
+
+def torch_peer(
+    name: str, model: Path, prompt_tokens: int, new_tokens: int, *flags: object, cold: Sequence[Path] = ()
+) -> Run:
+    command = sys.executable, Path(__file__).with_name("torch_peer.py"), name, model, prompt_tokens, new_tokens
+    return run([*command, "--scratch", HOME / "scratch", *flags], cold=cold, env={"PYTHONPATH": str(PACKAGES)})

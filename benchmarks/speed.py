@@ -1,0 +1,148 @@
+"""outsize beside its peers on the CPU. Each round runs both sides back to back, and a row shows the median round."""
+
+import argparse
+import shutil
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
+from typing import NamedTuple
+
+from benchmarks import measure, peers
+from benchmarks.measure import MiB, Run, decode_rate, prefill_rate
+
+_BUDGET = "--ram", "1GiB"
+
+
+class Side(NamedTuple):
+    rate: float
+    peak_bytes: int | None
+
+
+class Row(NamedTuple):
+    case: str
+    peer: str
+    unit: str
+    target: float
+    ours: Side
+    theirs: Side
+
+    @property
+    def ratio(self) -> float:
+        return self.ours.rate / self.theirs.rate
+
+
+def _decode(result: Run) -> Side:
+    return Side(decode_rate(result), result.peak_bytes)
+
+
+class Cases:
+    def __init__(self) -> None:
+        peers.install_packages()
+        self.folder = measure.model_folder()
+        self.machine = measure.run([sys.executable, "-m", "outsize", "doctor", "--json"]).output
+        self._llama_cpp = peers.install_llama_cpp(self.folder)
+        self._best_llama_flags: dict[tuple[object, ...], tuple[object, ...]] = {}
+
+    def _outsize(self, prompt_tokens: int, new_tokens: int, *flags: object, cold: bool = False) -> Run:
+        folders = [self.folder] if cold else []
+        return measure.outsize(self.folder, prompt_tokens, new_tokens, "--device", "cpu", *flags, cold=folders)
+
+    @cached_property
+    def _accelerate(self) -> Callable[..., Run]:
+        """With the largest `max_memory` whose measured peak stays inside outsize's budget."""
+        for mebibytes in range(832, 0, -64):
+            start = partial(peers.torch_peer, "accelerate", self.folder, 32, 8, "--ram", f"{mebibytes}MiB")
+            if start().peak_bytes <= 1024 * MiB:
+                return start
+        raise SystemExit("Accelerate does not fit in 1 GiB with this build of torch.")
+
+    def _warm(self, start: Callable[[], Run]) -> Run:
+        """A run that went to the disk was not warm, and is thrown away."""
+        for _ in range(4):
+            measure.warm([self.folder, peers.HOME / "scratch"])
+            if (result := start()).disk_bytes < 256 * MiB:
+                return result
+        raise SystemExit("The page cache does not hold the model on this machine.")
+
+    def _llama(self, *test: object) -> Side:
+        """The first round tries each way of loading and of attending, and later ones keep the best."""
+        flags = self._best_llama_flags.get(test, ("-lm", "mmap,none", "-fa", "on,off"))
+        result = peers.llama_bench(self._llama_cpp, self.machine["threads"], *test, *flags)
+        best = result.output
+        self._best_llama_flags[test] = "-lm", best["load_mode"], "-fa", "on" if best["flash_attn"] else "off"
+        return Side(best["avg_ts"], result.peak_bytes)
+
+    def cold(self) -> Iterator[Row]:
+        accelerate = self._accelerate(cold=[self.folder, peers.HOME / "scratch"])
+        disk = Side(measure.direct_read_rate(self.folder / "model.safetensors") / 1e9, None)
+        ours = self._outsize(32, 12, *_BUDGET, cold=True)
+        read = Side(ours.output["decode_bytes_read"] / ours.output["decode_seconds"] / 1e9, ours.peak_bytes)
+        yield Row("decode at 1 GiB, cold", "the disk's direct reads", "GB/s", 0.9, read, disk)
+        yield Row("decode at 1 GiB, cold", "Accelerate", "tokens/s", 1, _decode(ours), _decode(accelerate))
+
+    def warm(self) -> Iterator[Row]:
+        row = partial(Row, "decode at 1 GiB, warm")
+        accelerate = _decode(self._warm(self._accelerate))
+        ours = _decode(self._warm(partial(self._outsize, 32, 32, *_BUDGET)))
+        yield row("Accelerate", "tokens/s", 2, ours, accelerate)
+        if not (peers.HOME / "scratch/airllm").exists():  # its first run writes a second copy of the model
+            peers.torch_peer("airllm", self.folder, 8, 1)
+        airllm = self._warm(partial(peers.torch_peer, "airllm", self.folder, 32, 3))
+        yield row("AirLLM", "tokens/s", 8, ours, _decode(airllm))
+
+    def resident(self) -> Iterator[Row]:
+        for context in (64, 1024):
+            row = partial(Row, f"decode, resident, context {context:,}")
+            llama = self._llama("-p", 0, "-n", 48, "-d", context)
+            ours = _decode(self._outsize(context, 49, "--ram", "5GiB"))
+            yield row("llama.cpp", "tokens/s", 0.9, ours, llama)
+            yield row(
+                "transformers", "tokens/s", 2, ours, _decode(peers.torch_peer("transformers", self.folder, context, 17))
+            )
+
+    def prefill(self) -> Iterator[Row]:
+        llama = self._llama("-p", 512, "-n", 0)
+        for case, ram, cold in (("resident", "5GiB", False), ("at 1 GiB, cold", "1GiB", True)):
+            ours = self._outsize(512, 1, "--ram", ram, cold=cold)
+            yield Row(
+                f"prefill of 512, {case}", "llama.cpp", "tokens/s", 1, Side(prefill_rate(ours), ours.peak_bytes), llama
+            )
+
+
+def _cell(side: Side, unit: str) -> str:
+    return f"{side.rate:.3g} {unit}" + (f", {side.peak_bytes / MiB:,.0f} MiB" if side.peak_bytes else "")
+
+
+def main() -> None:
+    names = ["cold", "warm", "resident", "prefill"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=names, default=names)
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments, cases = parser.parse_args(), Cases()
+    rounds: dict[tuple[str, str], list[Row]] = defaultdict(list)
+    try:
+        for name in arguments.only:
+            for _ in range(arguments.rounds):
+                for row in getattr(cases, name)():
+                    print(f"{row.case}, {row.peer}: {row.ours.rate:.3g} / {row.theirs.rate:.3g}", file=sys.stderr)
+                    rounds[row.case, row.peer].append(row)
+    finally:
+        shutil.rmtree(peers.HOME / "scratch", ignore_errors=True)
+    machine, table = cases.machine, []
+    print(
+        f"{measure.MODEL} on {machine['cpu']['name']}, {machine['threads']} threads, {machine['kernels']}; {machine['versions']}\n"
+    )
+    for rows in rounds.values():
+        rows.sort(key=lambda row: row.ratio)
+        row = rows[(len(rows) - 1) // 2]
+        ratio = f"**{row.ratio:.2f}x** ({rows[0].ratio:.2f} to {rows[-1].ratio:.2f})"
+        target = f"{row.target:g}x" + ("" if row.ratio >= row.target else ", missed")
+        table.append((row.case, _cell(row.ours, row.unit), row.peer, _cell(row.theirs, row.unit), ratio, target))
+    measure.print_table(
+        ("Case", "outsize, and its peak", "Peer", "Peer, and its peak", "Ratio (range)", "Target"), table
+    )
+
+
+if __name__ == "__main__":
+    main()

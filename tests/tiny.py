@@ -1,0 +1,140 @@
+"""Tiny random models of any type, made by shrinking the type's default config.
+
+Every window and RoPE threshold ends up below the length of the test prompts, and the weights are large enough for a
+mistake to show in the logits.
+"""
+
+import dataclasses
+
+import torch
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+VOCABULARY = 160
+LAYERS = 4
+
+_LAYER_COUNTS = "num_hidden_layers n_layer n_layers num_layers decoder_layers num_decoder_layers num_blocks"
+_SIZES = {
+    64: "hidden_size n_embd d_model emb_dim embedding_size embedding_dim word_embed_proj_dim input_embedding_size "
+    "output_embedding_size attention_hidden_size lru_width out_hidden_size",
+    96: "intermediate_size ffn_dim n_inner d_ff dff decoder_ffn_dim ffn_hidden_size intermediate_size_mlp "
+    "dense_intermediate_size dim_ff d_inner prefix_dense_intermediate_size",
+    32: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size "
+    "moe_shared_expert_intermediate_size q_lora_rank kv_lora_rank o_lora_rank router_hidden_size",
+    4: "num_attention_heads n_head n_heads num_heads decoder_attention_heads attention_heads linear_num_value_heads "
+    "num_decoder_attention_heads linear_num_heads swa_num_attention_heads index_n_heads",
+    2: "num_key_value_heads num_kv_heads kv_n_heads linear_num_key_heads num_experts_per_tok moe_topk moe_k top_k_experts "
+    "moe_top_k num_experts_per_token n_group n_groups mamba_n_groups swa_num_key_value_heads o_groups "
+    "num_global_key_value_heads depth encoder_layers",
+    16: "head_dim d_head dim_head kv_channels v_head_dim linear_key_head_dim linear_value_head_dim linear_head_dim "
+    "swa_head_dim index_head_dim global_head_dim hidden_size_per_layer_input mamba_d_head mamba_head_dim",
+    8: "num_experts num_local_experts n_routed_experts moe_num_experts qk_rope_head_dim qk_nope_head_dim rotary_dim "
+    "state_size mamba_d_state ssm_state_size mamba_n_heads mamba_num_heads chunk_size mamba_chunk_size time_step_rank "
+    "mamba_dt_rank laurel_rank floor_scale",
+    1: "topk_group first_k_dense_replace num_dense_layers",
+    7: "sliding_window window_size attention_window_size attention_chunk_size sliding_window_size",
+    14: "local_attention index_topk",
+    128: "max_position_embeddings n_positions max_seq_len max_target_positions",
+    VOCABULARY: "vocab_size vocab_size_per_layer_input decoder_vocab_size",
+}
+_SHRUNK = {name: size for size, names in [*_SIZES.items(), (LAYERS, _LAYER_COUNTS)] for name in names.split()}
+
+_LONG_ROPE = {
+    "original_max_position_embeddings": 40,
+    "rope_parameters": {
+        "rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 40, "factor": 3.2,
+        "short_factor": [1.0] * 8, "long_factor": [1.0 + n for n in range(8)],
+    },
+}  # fmt: skip
+_WINDOWS = {"use_sliding_window": True, "max_window_layers": 2}
+_MAMBA2 = {"mamba_expand": 2, "mamba_d_ssm": 128}
+_SHARED_KV = {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2}
+
+# What the general rules do not get right, and features that are off by default. None drops a field.
+_OVERRIDES = {
+    "phi3": _LONG_ROPE,
+    "qwen2": _WINDOWS,
+    "qwen3": _WINDOWS,
+    "qwen2_moe": _WINDOWS,
+    "qwen3_moe": {"use_sliding_window": True},
+    "gemma2": {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0, "query_pre_attn_scalar": 9},
+    "gemma3n_text": _SHARED_KV | {"activation_sparsity_pattern": [0.95, 0.0, 0.0, 0.0]},
+    "gemma4_text": _SHARED_KV | {"enable_moe_block": True, "per_layer_config": None},
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "opt": {"word_embed_proj_dim": 32},
+    "falcon": {"num_kv_heads": None},
+    "mamba2": {"num_heads": 8},
+    "falcon_h1": _MAMBA2,
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "bamba": {"attn_layer_indices": [1, 3]},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
+    "dots1": {"n_shared_experts": 1},
+    "xmod": {"default_language": "en_XX"},
+}
+
+
+def _fields(config_class):
+    defaults = {}
+    for field in dataclasses.fields(config_class):
+        defaults[field.name] = field.default_factory() if callable(field.default_factory) else field.default
+    try:
+        built = config_class()
+    except Exception:
+        return defaults, {}
+    return defaults, vars(built) | {"num_hidden_layers": getattr(built, "num_hidden_layers", None)}
+
+
+def tiny_fields(config_class):
+    defaults, built = _fields(config_class)
+    fields = {name: _SHRUNK[name] for name in defaults if name in _SHRUNK}
+    if "kv_lora_rank" in fields:  # latent attention derives these
+        fields.pop("head_dim", None)
+        fields["num_key_value_heads"] = fields["num_attention_heads"]
+    num_layers = built.get("num_hidden_layers")
+    for name, default in defaults.items():
+        value = built.get(name, default)
+        if name.endswith(("_token_id", "_token_index")) and value is not None:
+            fields[name] = 0 if name.startswith("pad") else VOCABULARY - 1 - len(name) % 7
+        elif isinstance(value, list | tuple) and len(value) == num_layers and name not in fields:
+            kinds = [_SHRUNK["num_attention_heads"]] if "heads" in name else list(dict.fromkeys(value))
+            fields[name] = (kinds * LAYERS)[:LAYERS]
+        elif name in config_class.sub_configs and dataclasses.is_dataclass(value):
+            fields[name] = tiny_fields(type(value)) | {"model_type": value.model_type}
+        elif name == "rope_parameters" and isinstance(value, dict) and "original_max_position_embeddings" in value:
+            fields[name] = value | {"original_max_position_embeddings": 16}
+    flags = {"is_decoder": True, "is_encoder_decoder": False, "causal": True}
+    fields |= {name: value for name, value in flags.items() if name in defaults}
+    return {k: v for k, v in (fields | _OVERRIDES.get(config_class.model_type, {})).items() if v is not None}
+
+
+def model_factory(model_type):
+    return AutoModelForCausalLM if model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES else AutoModelForImageTextToText
+
+
+def tiny_model(model_type, **changes):
+    config_class = CONFIG_MAPPING[model_type]
+    config = config_class(**tiny_fields(config_class) | changes)
+    with torch.device("meta"):
+        size = sum(p.numel() for p in model_factory(model_type).from_config(config).parameters())
+    assert size < 100e6, f"shrinking left {size:,} parameters"
+    torch.manual_seed(0)
+    model = model_factory(model_type).from_config(config, dtype=torch.float32).eval()
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if name.endswith("A_log"):  # by default a recurrent state is gone within a token, and rounding runs wild
+                parameter.uniform_(-4, -2)
+            elif parameter.ndim > 1:
+                parameter.normal_(std=0.12)
+            elif parameter.is_floating_point():
+                parameter.add_(0.1 * torch.randn_like(parameter))
+    return model
+
+
+def save_tiny(model_type, folder, **changes):
+    """Saves in the layout of the type's published checkpoints, and returns what transformers loads from it."""
+    model = tiny_model(model_type, **changes)
+    model.save_pretrained(folder)
+    return model_factory(model_type).from_pretrained(folder, dtype=torch.float32).eval()
