@@ -130,9 +130,8 @@ def main() -> None:
     finally:
         shutil.rmtree(peers.HOME / "scratch", ignore_errors=True)
     machine, table = cases.machine, []
-    print(
-        f"{measure.MODEL} on {machine['cpu']['name']}, {machine['threads']} threads, {machine['kernels']}; {machine['versions']}\n"
-    )
+    print(f"{measure.MODEL} on {machine['cpu']['name']}, {machine['threads']} threads, {machine['kernels']}")
+    print(*(f"{name} {number}" for name, number in machine["versions"].items()), sep=", ", end="\n\n")
     for rows in rounds.values():
         rows.sort(key=lambda row: row.ratio)
         row = rows[(len(rows) - 1) // 2]

@@ -12,7 +12,6 @@ import tempfile
 import textwrap
 import traceback
 import warnings
-from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 from unittest import mock
@@ -88,8 +87,8 @@ def as_markdown(results):
 def main(chosen):
     types = chosen or sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *MULTIMODAL})
     results = census() if chosen else {}
-    with ProcessPoolExecutor(min(os.cpu_count(), 8), get_context("spawn"), max_tasks_per_child=40) as pool:
-        for model_type, (result, reasons) in zip(types, pool.map(examine, types), strict=True):
+    with get_context("spawn").Pool(min(os.cpu_count(), 8), maxtasksperchild=40) as pool:
+        for model_type, (result, reasons) in zip(types, pool.imap(examine, types), strict=True):
             results[model_type] = result
             print(f"{model_type}: {result}", *reasons, sep="\n    ", flush=True)
     results = dict(sorted(results.items()))

@@ -6,7 +6,7 @@ from itertools import cycle, islice
 from unittest import mock
 
 import torch
-from transformers import GenerationConfig
+from transformers import AutoModelForCausalLM, GenerationConfig
 
 from outsize.job import Preparation
 from outsize.model.chunk import Chunk, Span
@@ -117,3 +117,8 @@ def assert_packs(preparation, references):
                 kept.append(part)
     for prompt, kept, (_, expected) in zip(prompts, rows, references[::2], strict=True):
         assert_close(torch.cat(kept), expected[: len(prompt)])
+
+
+def assert_folder_matches(folder):
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    assert_parity(prepare(folder), [reference(model, prompt) for prompt in PROMPTS])

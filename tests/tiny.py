@@ -5,15 +5,19 @@ mistake to show in the logits.
 """
 
 import dataclasses
+import json
 
+import tokenizers
 import torch
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 VOCABULARY = 160
 LAYERS = 4
 
-_LAYER_COUNTS = "num_hidden_layers n_layer n_layers num_layers decoder_layers num_decoder_layers num_blocks"
+_LAYER_COUNTS = (
+    "num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers num_decoder_layers num_blocks"
+)
 _SIZES = {
     64: "hidden_size n_embd d_model emb_dim embedding_size embedding_dim word_embed_proj_dim input_embedding_size "
     "output_embedding_size attention_hidden_size lru_width out_hidden_size",
@@ -23,9 +27,9 @@ _SIZES = {
     "moe_shared_expert_intermediate_size q_lora_rank kv_lora_rank o_lora_rank router_hidden_size",
     4: "num_attention_heads n_head n_heads num_heads decoder_attention_heads attention_heads linear_num_value_heads "
     "num_decoder_attention_heads linear_num_heads swa_num_attention_heads index_n_heads",
-    2: "num_key_value_heads num_kv_heads kv_n_heads linear_num_key_heads num_experts_per_tok moe_topk moe_k top_k_experts "
-    "moe_top_k num_experts_per_token n_group n_groups mamba_n_groups swa_num_key_value_heads o_groups "
-    "num_global_key_value_heads depth encoder_layers",
+    2: "num_key_value_heads num_kv_heads kv_n_heads linear_num_key_heads num_experts_per_tok moe_topk moe_k "
+    "top_k_experts moe_top_k num_experts_per_token n_group n_groups mamba_n_groups swa_num_key_value_heads "
+    "o_groups num_global_key_value_heads depth",
     16: "head_dim d_head dim_head kv_channels v_head_dim linear_key_head_dim linear_value_head_dim linear_head_dim "
     "swa_head_dim index_head_dim global_head_dim hidden_size_per_layer_input mamba_d_head mamba_head_dim",
     8: "num_experts num_local_experts n_routed_experts moe_num_experts qk_rope_head_dim qk_nope_head_dim rotary_dim "
@@ -71,6 +75,7 @@ _OVERRIDES = {
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "bamba": {"attn_layer_indices": [1, 3]},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
+    "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "dots1": {"n_shared_experts": 1},
     "xmod": {"default_language": "en_XX"},
 }
@@ -138,3 +143,18 @@ def save_tiny(model_type, folder, **changes):
     model = tiny_model(model_type, **changes)
     model.save_pretrained(folder)
     return model_factory(model_type).from_pretrained(folder, dtype=torch.float32).eval()
+
+
+def save_tokenizer(folder):
+    """A token for each byte, then <user> and <end>."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({letter: i for i, letter in enumerate(alphabet)}, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.add_special_tokens(["<user>", "<end>"])
+    template = "{% for m in messages %}{% if m.role == 'user' %}<user>{% endif %}{{ m.content }}<end>{% endfor %}"
+    PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>", chat_template=template).save_pretrained(folder)
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))

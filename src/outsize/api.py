@@ -68,7 +68,7 @@ class Model:
         self._engine: Engine | None = preparation.start(plan)
 
     @overload
-    def generate(self, prompt: Prompt, *, raw: bool = False, **settings: Any) -> Result: ...  # type: ignore[overload-overlap]
+    def generate(self, prompt: Prompt, *, raw: bool = False, **settings: Any) -> Result: ...
     @overload
     def generate(
         self, prompt: Sequence[str] | Sequence[Messages], *, raw: bool = False, **settings: Any

@@ -4,7 +4,7 @@ import re
 
 from outsize.errors import InputError
 
-KiB, MiB, GiB, TiB = (1024**power for power in range(1, 5))
+KiB, MiB, GiB, TiB = 1 << 10, 1 << 20, 1 << 30, 1 << 40
 
 _SIZE = re.compile(r"(\d{1,18}\.?\d*|\.\d+)\s*(%|b|[kmgt](?:i?b|i)?)?")
 

@@ -40,8 +40,8 @@ def doctor(*, as_json: bool) -> None:
         lines = {
             "Software": ", ".join(f"{name} {number}" for name, number in versions.items()),
             "CPU": f"{cpu.name}, {hardware.threads} threads, {kernels}, {cpu.flop_rate / 1e9:.0f} GFLOP/s",
-            "RAM": f"{format_size(cpu.free_bytes)} free of {format_size(cpu.total_bytes)}, {cpu.memory_rate / 1e9:.0f} GB/s; "
-            f"Python and torch take {format_size(runtime_bytes)}",
+            "RAM": f"{format_size(cpu.free_bytes)} free of {format_size(cpu.total_bytes)}, "
+            f"{cpu.memory_rate / 1e9:.0f} GB/s; Python and torch take {format_size(runtime_bytes)}",
             "Disk": f"{hardware.disk_rate / 1e9:.2f} GB/s at {cache}",
             "GPU": "none in use" if card is None else
             f"{card.name}, {format_size(card.free_bytes)} free of {format_size(card.total_bytes)}, "

@@ -35,7 +35,7 @@ class Terminal(Reporter):
         amounts: list[progress.ProgressColumn] = [progress.TextColumn(f"{{task.completed:,.0f}}/{total:,} {unit}")]
         if unit == "bytes":
             amounts = [progress.DownloadColumn(binary_units=True), progress.TransferSpeedColumn()]
-        columns = label, progress.BarColumn(), *amounts, progress.TimeRemainingColumn()
+        columns = [progress.TextColumn(label), progress.BarColumn(), *amounts, progress.TimeRemainingColumn()]
         with progress.Progress(
             *columns, console=self.console, transient=True, refresh_per_second=4, redirect_stdout=False
         ) as bar:

@@ -94,10 +94,7 @@ class Engine:
         if self._pages:
             self._pages.resize(self._history.pages, len(token_ids))
         chunks = self._chunks(token_ids, start, num_logits)
-        if len(token_ids) - start == 1:
-            logits = self._scheduler.run(chunks)
-        else:
-            logits = self._prefill(chunks)
+        logits = self._scheduler.run(chunks) if len(token_ids) - start == 1 else self._prefill(chunks)
         self._known = list(token_ids)
         return torch.cat(logits).to("cpu", torch.float32)
 

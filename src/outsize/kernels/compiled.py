@@ -24,7 +24,7 @@ def _address(tensor: torch.Tensor | None) -> int | None:
 
 
 class CompiledKernels:
-    """Implements `Kernels`, with a few fused steps besides. Calls share one workspace, so only one may run at a time."""
+    """Implements `Kernels`, with a few fused steps besides. Calls share one workspace, so one may run at a time."""
 
     reads_files = sys.platform != "win32"
 

@@ -36,7 +36,7 @@ class Weights:
         self._from_cache = False
 
     def begin_pass(self, num_tokens: int) -> None:
-        """With few tokens and a warm page cache, the kernel's threads read for themselves, which saves a trip to RAM."""
+        """With few tokens and a warm page cache, the kernel's threads read for themselves, saving a trip to RAM."""
         self.tiers.disk.begin_pass()
         can_read = isinstance(self._kernels, CompiledKernels) and self._kernels.reads_files
         self._from_cache = can_read and num_tokens <= library.FEW_TOKENS and self.tiers.disk.is_warm

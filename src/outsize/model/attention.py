@@ -31,7 +31,7 @@ class Paged(NamedTuple):
 class Mask:
     """transformers' mask as the rule it is built from. Some models state their window nowhere else."""
 
-    rule: Callable[..., torch.Tensor]
+    rule: Callable[..., Any]
     query_offset: int
     key_offset: int
     _visibility: Visibility | None = None

@@ -26,7 +26,10 @@ def read_config(source: Folder) -> PreTrainedConfig:
         raise InputError(f"{source.name} has no config.json, so it is not a Hugging Face model.")
     fields = read_json(source.path / "config.json")
     _check_fields(source.name, fields)
+    fields = PreTrainedConfig._decode_special_floats(fields)
     fields.pop("auto_map", None)
+    if fields["model_type"] == "mistral" and "layer_types" in fields:  # as AutoConfig has it
+        fields["model_type"] = "ministral"
     try:
         config: PreTrainedConfig = CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
     except Exception as error:  # each config class validates in its own way

@@ -43,7 +43,8 @@ class Network:
             rope.compute_per_sequence(module)
         self.depends_on_length = bool(ropes)
         """Whether a prefix's keys differ with the length of the prompt that they were part of."""
-        recomputes = ropes and "original_max_position" in inspect.getsource(model.prepare_inputs_for_generation)
+        prepare: Any = model.prepare_inputs_for_generation
+        recomputes = ropes and "original_max_position" in inspect.getsource(prepare)
         self.recompute_past: int | None = model.config.original_max_position_embeddings if recomputes else None
         """Phi-3 and its kin compute their whole cache again when a sequence grows past this length."""
 

@@ -27,6 +27,7 @@ def call_linears_directly(model: nn.Module, weights: Weights, matrices: Mapping[
 
 
 def fuse(model: nn.Module, kernels: CompiledKernels) -> None:
+    module: Any
     for module in model.modules():
         forward = inspect.unwrap(type(module).forward)
         if "forward" in module.__dict__ or not isinstance(forward, FunctionType):

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -35,7 +35,7 @@ class Place(NamedTuple):
 class Skeleton:
     def __init__(self, config: PreTrainedConfig, dtype: torch.dtype) -> None:
         causal = config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-        factory = AutoModelForCausalLM if causal else AutoModelForImageTextToText
+        factory: Any = AutoModelForCausalLM if causal else AutoModelForImageTextToText
         config = copy.deepcopy(config)
         config._attn_implementation = None  # a config may name a kernel to fetch from the hub
         config._experts_implementation = None

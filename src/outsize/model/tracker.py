@@ -14,7 +14,7 @@ class Tracker(TorchDispatchMode):
     """Sees only what is made while it is active. Asked for a fake tensor's value, it answers zero."""
 
     def __init__(self, on_input: Callable[[torch.Tensor], None] = lambda tensor: None) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.live_bytes = self.peak_bytes = 0
         self._known: set[int] = set()
         self._on_input = on_input

@@ -1,0 +1,36 @@
+# Every target sets up what it needs in .venv/. Pass options to a script with ARGS="...".
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+INSTALLED := .venv/.installed
+export PATH := $(BIN):$(PATH)
+
+.PHONY: demo test lint census bench bounds gpu-check
+
+$(INSTALLED): pyproject.toml constraints.txt CMakeLists.txt $(wildcard src/outsize/kernels/native/*)
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: $(INSTALLED)
+	$(BIN)/outsize run HuggingFaceTB/SmolLM2-1.7B-Instruct "Why is the sky blue?" --ram 1GiB
+
+test: $(INSTALLED)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+census: $(INSTALLED)
+	$(BIN)/python -m tests.census $(ARGS)
+
+bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+bounds: $(INSTALLED)
+	$(BIN)/python -m benchmarks.bounds $(ARGS)
+
+gpu-check: $(INSTALLED)
+	$(BIN)/python -m benchmarks.gpu $(ARGS)

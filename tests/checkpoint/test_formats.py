@@ -1,0 +1,176 @@
+"""Every layout of files that we read gives transformers' results, and every broken one is named."""
+
+import json
+import os
+import struct
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import outsize
+from outsize.errors import InputError
+from tests import parity, tiny
+
+
+def take_tensors(folder):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    (folder / "model.safetensors").unlink()
+    return tensors
+
+
+def save_shards(tensors, folder, stem, suffix, save):
+    files = {name: f"{stem}-0000{number % 3 + 1}-of-00003.{suffix}" for number, name in enumerate(tensors)}
+    for file in set(files.values()):
+        save({name: tensors[name] for name in files if files[name] == file}, folder / file)
+    (folder / f"{stem}.{suffix}.index.json").write_text(json.dumps({"weight_map": files}))
+
+
+def save_legacy(tensors, path):
+    torch.save(tensors, path, _use_new_zipfile_serialization=False)
+
+
+def as_views(tensors):
+    """Column-major, with gaps between columns, and all in one storage."""
+    storage, views, start = torch.zeros(3 * sum(tensor.numel() for tensor in tensors.values())), {}, 5
+    for name, tensor in tensors.items():
+        strides = (1, len(tensor) + 3) if tensor.ndim == 2 else (2,)
+        views[name] = storage.as_strided(tensor.shape, strides, start).copy_(tensor)
+        start += 2 * tensor.numel()
+    return views
+
+
+def save_unaligned(tensors, path):
+    save_file(tensors, path)
+    data = path.read_bytes()
+    end = 8 + int.from_bytes(data[:8], "little")
+    path.write_bytes(struct.pack("<Q", end - 7) + data[8:end] + b" " + data[end:])
+
+
+LAYOUTS = {
+    "sharded safetensors": lambda tensors, folder: save_shards(tensors, folder, "model", "safetensors", save_file),
+    "unaligned safetensors": lambda tensors, folder: save_unaligned(tensors, folder / "model.safetensors"),
+    "zipped pickle": lambda tensors, folder: torch.save(tensors, folder / "pytorch_model.bin"),
+    "legacy pickle": lambda tensors, folder: save_legacy(tensors, folder / "pytorch_model.bin"),
+    "sharded pickles": lambda tensors, folder: save_shards(tensors, folder, "pytorch_model", "bin", torch.save),
+    "strided views": lambda tensors, folder: torch.save(as_views(tensors), folder / "pytorch_model.bin"),
+    "legacy views": lambda tensors, folder: save_legacy(as_views(tensors), folder / "pytorch_model.bin"),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_file_layouts(copy_of_llama, llama_references, layout):
+    LAYOUTS[layout](take_tensors(copy_of_llama), copy_of_llama)
+    parity.assert_parity(parity.prepare(copy_of_llama), llama_references)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_files_compute_exactly_in_float32(tmp_path, dtype):
+    tiny.tiny_model("llama").to(dtype).save_pretrained(tmp_path)
+    parity.assert_folder_matches(tmp_path)
+
+
+@pytest.mark.parametrize(("model_type", "prefix"), [("gpt2", "transformer."), ("opt", "model.")])
+def test_old_key_layouts(tmp_path, model_type, prefix):
+    model = tiny.save_tiny(model_type, tmp_path)
+    tensors = {name.removeprefix(prefix): tensor for name, tensor in take_tensors(tmp_path).items()}
+    save_legacy(tensors | {"h.0.attn.bias": torch.ones(1, 1, 8, 8, dtype=torch.bool)}, tmp_path / "pytorch_model.bin")
+    parity.assert_parity(parity.prepare(tmp_path), [parity.reference(model, prompt) for prompt in parity.PROMPTS])
+
+
+def test_the_head_may_be_the_stored_side_of_a_tie(tmp_path):
+    model = tiny.save_tiny("llama", tmp_path, tie_word_embeddings=True)
+    tensors = take_tensors(tmp_path)
+    tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+    save_file(tensors, tmp_path / "model.safetensors")
+    parity.assert_parity(parity.prepare(tmp_path), [parity.reference(model, prompt) for prompt in parity.PROMPTS])
+
+
+class Payload:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+@pytest.mark.parametrize("save", [torch.save, save_legacy])
+def test_a_pickle_cannot_run_code(copy_of_llama, save):
+    save(take_tensors(copy_of_llama) | {"x": Payload(copy_of_llama / "ran")}, copy_of_llama / "pytorch_model.bin")
+    with pytest.raises(InputError, match="mkdir"):
+        outsize.load(copy_of_llama)
+    assert not (copy_of_llama / "ran").exists()
+
+
+def test_auto_map_is_never_followed(copy_of_llama, llama_references):
+    (copy_of_llama / "own.py").write_text("raise SystemExit('ran the code of a checkpoint')")
+    tiny.edit_json(copy_of_llama / "config.json", auto_map={"AutoConfig": "own.C", "AutoModelForCausalLM": "own.M"})
+    tiny.edit_json(
+        copy_of_llama / "tokenizer_config.json", tokenizer_class="T", auto_map={"AutoTokenizer": ["own.T", None]}
+    )
+    preparation = parity.prepare(copy_of_llama)
+    parity.assert_parity(preparation, llama_references, [parity.RESIDENT])
+    assert preparation.tokenizer.decode(preparation.tokenizer.encode("Hi", raw=True, most_tokens=9)) == "Hi"
+
+
+def rewrite(folder, change):
+    save_file(change(take_tensors(folder)), folder / "model.safetensors")
+
+
+def write_header(folder, **entry):
+    header = json.dumps({"lm_head.weight": {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]} | entry}).encode()
+    (folder / "model.safetensors").write_bytes(struct.pack("<Q", len(header)) + header + bytes(4))
+
+
+def cut_pickle(folder, save):
+    save(take_tensors(folder), folder / "pytorch_model.bin")
+    os.truncate(folder / "pytorch_model.bin", 200_000)
+
+
+def lose_shard(folder):
+    save_shards(take_tensors(folder), folder, "model", "safetensors", save_file)
+    (folder / "model-00002-of-00003.safetensors").unlink()
+
+
+def configure(**changes):
+    return lambda folder: tiny.edit_json(folder / "config.json", **changes)
+
+
+def overwrite(name, data):
+    return lambda folder: (folder / name).write_bytes(data)
+
+
+POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
+NORM = "model.norm.weight"
+DAMAGE = {
+    r"model\.safetensors is truncated": lambda folder: os.truncate(folder / "model.safetensors", 200_000),
+    r"ends inside its header": lambda folder: os.truncate(folder / "model.safetensors", 100),
+    r"pytorch_model\.bin is truncated or damaged": lambda folder: cut_pickle(folder, torch.save),
+    r"pytorch_model\.bin is truncated:": lambda folder: cut_pickle(folder, save_legacy),
+    r"lacks model-00002-of-00003": lose_shard,
+    r"model\.safetensors is a Git LFS pointer": overwrite("model.safetensors", POINTER),
+    r"tokenizer\.json is a Git LFS pointer": overwrite("tokenizer.json", POINTER),
+    r"lacks the tensor model\.norm\.weight": lambda f: rewrite(f, lambda t: {n: t[n] for n in t if n != NORM}),
+    r"has shape \[96, 64\].*calls for \[128, 64\]": configure(intermediate_size=128),
+    r"stores model\.norm\.weight as torch\.int8": lambda f: rewrite(f, lambda t: t | {NORM: t[NORM].char()}),
+    r"claims a header of 9,223": overwrite("model.safetensors", struct.pack("<Q", 2**63) + b"{}"),
+    r"but the header gives it 4": lambda folder: write_header(folder, shape=[2**40, 2**40]),
+    r"no valid shape": lambda folder: write_header(folder, shape=[-1]),
+    r"as F8_E4M3": lambda folder: write_header(folder, dtype="F8_E4M3"),
+    r"GGUF format": lambda folder: (folder / "model.safetensors").rename(folder / "model.gguf"),
+    r"has no weights.*--random-weights": take_tensors,
+    r"quantized \(awq\)": configure(quantization_config={"quant_method": "awq"}),
+    r"not a causal language model \(it is t5\)": configure(model_type="t5"),
+    r"not a causal language model \(it is LlamaForSeq": configure(architectures=["LlamaForSequenceClassification"]),
+    r"'homemade', which transformers .* does not have": configure(model_type="homemade"),
+    r"num_hidden_layers is 1,000,000": configure(num_hidden_layers=10**6),
+    r"config\.json is not valid JSON": overwrite("config.json", b"{"),
+    r"has no config\.json": lambda folder: (folder / "config.json").unlink(),
+}
+
+
+@pytest.mark.parametrize("message", DAMAGE)
+def test_a_broken_checkpoint_is_refused_with_its_cause(copy_of_llama, message):
+    DAMAGE[message](copy_of_llama)
+    with pytest.raises(InputError, match=message):
+        outsize.load(copy_of_llama)

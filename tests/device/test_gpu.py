@@ -1,0 +1,114 @@
+"""The GPU path: on the test double everywhere, and on a real card where there is one."""
+
+import contextlib
+from unittest import mock
+
+import pytest
+import torch
+
+import outsize
+from outsize.device import choose, cuda
+from outsize.errors import BudgetError, InputError
+from outsize.planner.plan import Tier
+from outsize.units import GiB
+from tests import parity, tiny
+from tests.gpu_double import GpuDouble, OnGpu
+from tests.parity import Placement
+
+PLACEMENTS = (
+    Placement((Tier.VRAM,)),
+    Placement((Tier.RAM,)),
+    Placement((Tier.DISK,), chunk_tokens=9),
+    Placement((Tier.DISK, Tier.RAM, Tier.VRAM, Tier.DISK), chunk_tokens=9, chunks_per_pass=3, io="cached"),
+)
+
+
+@pytest.fixture(params=["double", pytest.param("cuda", marks=pytest.mark.gpu)])
+def gpu(request):
+    """A context manager that gives the accelerator."""
+    with mock.patch("outsize.hardware.rates.gpu_rates", return_value=[1e14, 1e12, 2e10]):
+        yield GpuDouble() if request.param == "double" else contextlib.nullcontext(cuda.Cuda())
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt2", "mpt", "gemma2", "gpt_oss", "phi3", "qwen3_next", "bloom"])
+def test_every_placement_matches_transformers(gpu, model_type, tmp_path):
+    model = tiny.save_tiny(model_type, tmp_path)
+    references = [parity.reference(model, prompt) for prompt in parity.PROMPTS]
+    preparation = parity.prepare(tmp_path, gpu=getattr(gpu, "enter_result", gpu))
+    with gpu:
+        parity.assert_parity(preparation, references, PLACEMENTS)
+
+
+def test_the_least_vram_holds_and_gives_the_same_answer(gpu, llama, llama_references):
+    accelerator = getattr(gpu, "enter_result", gpu)
+    least = parity.prepare(llama, gpu=accelerator).plan().minimum
+    preparation = parity.prepare(llama, gpu=accelerator, vram=least.vram[0])
+    plan = preparation.plan()
+    with gpu, contextlib.closing(preparation.start(plan)) as engine:
+        assert parity.greedy(engine, parity.PROMPTS[0])[0] == llama_references[0][0]
+        assert accelerator.peak_bytes() <= plan.planned_peak.vram[0] <= least.vram[0]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_half_precision_stays_near_float32(llama, llama_references, dtype):
+    preparation = parity.prepare(llama, gpu=cuda.Cuda(), dtype=dtype)
+    with parity.start(preparation, preparation.plan(), PLACEMENTS[-1]) as engine:
+        prompt = parity.PROMPTS[0]
+        parity.assert_close(engine.logits(prompt, len(prompt)), llama_references[0][1][: len(prompt)], 0.25)
+
+
+@pytest.mark.gpu
+def test_auto_picks_the_gpu(llama):
+    with outsize.load(llama) as model:
+        result = model.generate("Hello", max_new_tokens=4)
+    assert 0 < result.measured_peak.vram[0] <= result.planned_peak.vram[0]
+
+
+@mock.patch("outsize.hardware.rates.gpu_rates", return_value=[1e14, 1e12, 2e10])
+class TestTheDoubleNotices:
+    def run(self, llama, references, gpu):
+        preparation = parity.prepare(llama, gpu=gpu)
+        with gpu:
+            parity.assert_parity(preparation, references, PLACEMENTS[1:2])
+
+    def test_a_slot_refilled_while_in_use(self, _, llama, llama_references):
+        gpu = GpuDouble()
+        gpu.fence = lambda: None
+        with pytest.raises(AssertionError, match="in use"):
+            self.run(llama, llama_references, gpu)
+
+    def test_a_copy_that_nobody_waits_for(self, _, llama, llama_references):
+        gpu = GpuDouble()
+        copy = gpu.copy
+        gpu.copy = lambda *args, **kwargs: copy(*args, **kwargs) and mock.Mock()
+        with pytest.raises(AssertionError, match="differ"):
+            self.run(llama, llama_references, gpu)
+
+    def test_a_tensor_left_on_the_cpu(self, _):
+        with GpuDouble() as gpu, pytest.raises(AssertionError, match="both devices"):
+            assert isinstance(ones := torch.ones(2, device=gpu.torch_device), OnGpu)
+            ones + torch.ones(2)
+
+
+class TestChoice:
+    @pytest.fixture(autouse=True)
+    def _a_card(self, monkeypatch):
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        monkeypatch.setattr(cuda, "installed_gpus", lambda: ["Tesla T4"])
+        monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+        self.reporter = mock.Mock()
+
+    def test_a_cpu_build_warns_of_the_idle_card(self, monkeypatch):
+        monkeypatch.setattr(torch.version, "cuda", None)
+        assert choose.choose_accelerator("auto", 64 * GiB, self.reporter) is None
+        assert "not the Tesla T4" in (warning := self.reporter.warn.call_args[0][0]) and "without CUDA" in warning
+        with pytest.raises(InputError, match="without CUDA"):
+            choose.choose_accelerator("cuda", 64 * GiB, self.reporter)
+
+    def test_too_little_ram_for_cuda_falls_back(self, monkeypatch):
+        monkeypatch.setattr(torch.version, "cuda", "13.0")
+        assert choose.choose_accelerator("auto", GiB, self.reporter) is None
+        assert "CUDA's runtime" in self.reporter.warn.call_args[0][0]
+        with pytest.raises(BudgetError, match="--ram"):
+            choose.choose_accelerator("cuda", GiB, self.reporter)
