@@ -75,8 +75,9 @@ class Cases:
 
     def cold(self) -> Iterator[Row]:
         accelerate = self._accelerate(cold=[self.folder, peers.HOME / "scratch"])
-        disk = Side(measure.direct_read_rate(self.folder / "model.safetensors") / 1e9, None)
-        ours = self._outsize(32, 12, *_BUDGET, cold=True)
+        disk_rate = partial(measure.direct_read_rate, self.folder / "model.safetensors")
+        before, ours, after = disk_rate(), self._outsize(32, 12, *_BUDGET, cold=True), disk_rate()
+        disk = Side((before + after) / 2e9, None)
         read = Side(ours.output["decode_bytes_read"] / ours.output["decode_seconds"] / 1e9, ours.peak_bytes)
         yield Row("decode at 1 GiB, cold", "the disk's direct reads", "GB/s", 0.9, read, disk)
         yield Row("decode at 1 GiB, cold", "Accelerate", "tokens/s", 1, _decode(ours), _decode(accelerate))

@@ -39,7 +39,7 @@ _SIZES = {
     7: "sliding_window window_size attention_window_size attention_chunk_size sliding_window_size",
     14: "local_attention index_topk",
     128: "max_position_embeddings n_positions max_seq_len max_target_positions",
-    VOCABULARY: "vocab_size vocab_size_per_layer_input decoder_vocab_size",
+    VOCABULARY: "vocab_size vocab_size_per_layer_input decoder_vocab_size unpadded_vocab_size",
 }
 _SHRUNK = {name: size for size, names in [*_SIZES.items(), (LAYERS, _LAYER_COUNTS)] for name in names.split()}
 
@@ -50,6 +50,7 @@ _LONG_ROPE = {
         "short_factor": [1.0] * 8, "long_factor": [1.0 + n for n in range(8)],
     },
 }  # fmt: skip
+_SHORT_MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}}
 _WINDOWS = {"use_sliding_window": True, "max_window_layers": 2}
 _MAMBA2 = {"mamba_expand": 2, "mamba_d_ssm": 128}
 _SHARED_KV = {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2}
@@ -76,6 +77,10 @@ _OVERRIDES = {
     "bamba": {"attn_layer_indices": [1, 3]},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "qwen2_vl_text": _SHORT_MROPE,
+    "qwen2_5_vl_text": _SHORT_MROPE,
+    "zaya": {"num_experts_per_tok": 1},
+    "longcat_flash": {"head_dim": 8, "qk_head_dim": 16},
     "dots1": {"n_shared_experts": 1},
     "xmod": {"default_language": "en_XX"},
 }

@@ -64,6 +64,15 @@ def test_matmul_on_the_widest_rows(kernels, num_tokens):
     assert (out - x.double() @ weight.double().T).abs().max() < 0.01 * out.abs().max()
 
 
+@pytest.mark.parametrize("num_tokens", [3, 40, 600])
+def test_matmul_with_the_same_x_and_weights_of_any_type(kernels, num_tokens):
+    x, out = torch.randn(num_tokens, 64).bfloat16(), torch.empty(num_tokens, 30)
+    for index, dtype in enumerate([torch.float64, torch.bfloat16, torch.bfloat16, torch.float16, torch.bfloat16]):
+        weight = torch.randn(30, 64).to(dtype)
+        kernels.matmul(x, kernels.prepare(weight), out, None, False, same_x=index > 0)
+        assert_rounds_to(out.bfloat16(), x.double() @ weight.double().T)
+
+
 def test_matmul_reads_a_file_and_reports_its_end(native, tmp_path):
     x, weight, out = torch.randn(2, 300), torch.randn(700, 300).bfloat16(), torch.empty(2, 700)
     (tmp_path / "weights").write_bytes(b"odd" + weight.view(torch.uint8).numpy().tobytes())

@@ -115,7 +115,7 @@ def test_a_worked_example():
     )
     hardware = Hardware(Processor("CPU", GiB, GiB, 1e11, 2e10, 1e10), 2, "avx2", 1000 * MiB)
     problem = shapes, Job(16, 8, "direct"), hardware, Overheads(300 * MiB, 0)
-    plan = plan_with(problem, 533 * MiB, 0)
+    plan = plan_with(problem, 565 * MiB, 0)  # 300 for the runtime, and 64 for the ring
     assert (plan.bottleneck, round(1 / plan.tokens_per_second, 6)) == ("disk", 0.6)
     for start in range(0, 100, 20):  # spread evenly, so that the disk never idles
         assert 4 <= plan.layout.homes[start : start + 20].count(Tier.RAM) <= 6

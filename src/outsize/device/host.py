@@ -4,30 +4,36 @@ import contextlib
 import ctypes
 import mmap
 import sys
+from math import prod
 from pathlib import Path
 
 import psutil
 import torch
 
-from outsize.units import KiB
+from outsize.units import KiB, MiB
 
 _M_MMAP_THRESHOLD, _M_TRIM_THRESHOLD, _M_ARENA_MAX = -3, -1, -8
+_HUGE_PAGE_BYTES = 2 * MiB
 
 
 class HostBuffer:
     """Page-aligned bytes, as direct reads need. They return to the OS when the last view of `tensor` is gone."""
 
     def __init__(self, num_bytes: int) -> None:
+        mapped_bytes = num_bytes + _HUGE_PAGE_BYTES  # to start on a huge page; the rest is never touched
         if sys.platform == "win32":
-            self._pages = mmap.mmap(-1, max(num_bytes, 1))
+            self._pages = mmap.mmap(-1, mapped_bytes)
         else:
-            self._pages = mmap.mmap(-1, max(num_bytes, 1), flags=mmap.MAP_PRIVATE)
-        self._advise("MADV_HUGEPAGE")
+            self._pages = mmap.mmap(-1, mapped_bytes, flags=mmap.MAP_PRIVATE)
+        mapped = torch.frombuffer(self._pages, dtype=torch.uint8)
+        start = -mapped.data_ptr() % _HUGE_PAGE_BYTES
+        self._advise("MADV_HUGEPAGE", start, num_bytes)
         self._advise("MADV_DONTFORK")  # a fork during a direct read could otherwise divert it to the child's copy
-        self.tensor = torch.frombuffer(self._pages, dtype=torch.uint8)[:num_bytes]
+        self.tensor = mapped[start : start + num_bytes]
 
-    def give_back(self, start: int, num_bytes: int) -> None:
-        """Returns the whole pages of a range to the OS. Their contents are lost."""
+    def give_back(self, part: torch.Tensor) -> None:
+        """Returns the whole pages of a slice of `tensor` to the OS. Their contents are lost."""
+        start, num_bytes = int(part.storage_offset()), len(part)
         first = -(-start // mmap.PAGESIZE) * mmap.PAGESIZE
         length = (start + num_bytes - first) // mmap.PAGESIZE * mmap.PAGESIZE
         if length > 0:
@@ -42,6 +48,14 @@ class HostBuffer:
 def allocate_host(num_bytes: int) -> torch.Tensor:
     """Zeroed bytes, claimed now: Linux grants RAM it does not have, and would otherwise find out mid-answer."""
     return HostBuffer(num_bytes).tensor.zero_()
+
+
+def new_empty(like: torch.Tensor, *shape: int) -> torch.Tensor:
+    """`like.new_empty(shape)`, on huge pages if it is large: faults on small ones take a tenth of prefill's time."""
+    num_bytes = prod(shape) * like.itemsize
+    if num_bytes < _HUGE_PAGE_BYTES or not like.is_cpu:
+        return like.new_empty(shape)
+    return HostBuffer(num_bytes).tensor.view(like.dtype).view(shape)
 
 
 def steady_allocator() -> None:

@@ -34,8 +34,19 @@ class Kernels(Protocol):
     def prepare(self, weight: torch.Tensor) -> Any:
         """What `matmul` takes for a weight of [outputs, inputs], in any layout and float type. It shares the memory."""
 
-    def matmul(self, x: torch.Tensor, weight: Any, out: torch.Tensor, bias: torch.Tensor | None, add: bool) -> None:
-        """Writes `x @ weight.T + bias` into `out`, or adds it. The rows of `x` and `out` are contiguous."""
+    def matmul(
+        self,
+        x: torch.Tensor,
+        weight: Any,
+        out: torch.Tensor,
+        bias: torch.Tensor | None,
+        add: bool,
+        same_x: bool = False,
+    ) -> None:
+        """Writes `x @ weight.T + bias` into `out`, or adds it. The rows of `x` and `out` are contiguous.
+
+        `same_x` promises that the last call had this very `x`, which then need not be laid out again.
+        """
 
     def attend(
         self,

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from outsize.device.host import allocate_host
+from outsize.device.host import allocate_host, new_empty
 from outsize.kernels import library
 from outsize.kernels.base import Scoring, Visibility
 from outsize.kernels.library import DTYPES, Weight
@@ -51,15 +51,17 @@ class CompiledKernels:
         return Weight(None, DTYPES[dtype], outputs, inputs, inputs, 1, descriptor, offset)
 
     def matmul(
-        self, x: torch.Tensor, weight: Weight | torch.Tensor, out: torch.Tensor, bias: torch.Tensor | None, add: bool
-    ) -> None:
+        self, x: torch.Tensor, weight: Weight | torch.Tensor, out: torch.Tensor, bias: torch.Tensor | None, add: bool,
+        same_x: bool = False,
+    ) -> None:  # fmt: skip
         if type(weight) is not Weight:
             assert isinstance(weight, torch.Tensor)
+            self._workspace.packed = 0
             return self._portable.matmul(x, weight, out, bias, add)
         error = self._library.outsize_matmul(
             self._space, addressof(weight),
             x.data_ptr(), DTYPES[x.dtype], x.stride(0), x.shape[0],
-            out.data_ptr(), DTYPES[out.dtype], out.stride(0), _address(bias), add,
+            out.data_ptr(), DTYPES[out.dtype], out.stride(0), _address(bias), add, same_x,
         )  # fmt: skip
         if error:
             raise OSError(error, os.strerror(error)) if error > 0 else OSError(errno.EIO, "the file ends early")
@@ -79,7 +81,7 @@ class CompiledKernels:
         dense = q[2] == k[2] == v[2] == 1 and queries.dtype == keys.dtype == values.dtype
         if not dense or max(key_dim, value_dim) > library.MOST_HEAD_DIM:
             return self._portable.attend(queries, keys, values, visibility, scoring, log_sums)
-        out = queries.new_empty((num_tokens, heads, value_dim))
+        out = new_empty(queries, num_tokens, heads, value_dim)
         arguments = library.Attention(
             queries.data_ptr(), keys.data_ptr(), values.data_ptr(), out.data_ptr(),
             _address(log_sums), _address(scoring.slopes),
@@ -93,7 +95,7 @@ class CompiledKernels:
 
     def rms_norm(self, x: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
         """`x` and `weight` are contiguous, and of one dtype."""
-        out, width = torch.empty_like(x), x.shape[-1]
+        out, width = new_empty(x, *x.shape), x.shape[-1]
         self._library.outsize_rms_norm(
             self._space, DTYPES[x.dtype], x.data_ptr(), weight.data_ptr(), out.data_ptr(),
             x.numel() // width, width, epsilon,
@@ -102,8 +104,8 @@ class CompiledKernels:
 
     def rotate(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
         """RoPE on [1, heads, tokens, dim], laid out token by token. `cos` and `sin` are contiguous [1, tokens, dim]."""
-        out = torch.empty_like(x)
         _, heads, num_tokens, dim = x.shape
+        out = new_empty(x, 1, num_tokens, heads, dim).transpose(1, 2)
         self._library.outsize_rotate(
             self._space, DTYPES[x.dtype], x.data_ptr(), cos.data_ptr(), sin.data_ptr(), out.data_ptr(),
             num_tokens, heads, dim,

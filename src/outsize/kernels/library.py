@@ -25,7 +25,7 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
 
 
 class Workspace(ctypes.Structure):
-    _fields_ = _fields(c_void_p, "memory") + _fields(c_int64, "threads")
+    _fields_ = _fields(c_void_p, "memory") + _fields(c_int64, "threads packed")
 
 
 class Weight(ctypes.Structure):
@@ -47,7 +47,7 @@ def open_library(path: Path) -> ctypes.CDLL:
     library = ctypes.CDLL(str(path))
     kinds = {"p": c_void_p, "i": c_int64, "d": c_double}
     signatures = {
-        "matmul": "pppiiipiipi",
+        "matmul": "pppiiipiipii",
         "attention": "pp",
         "rms_norm": "pipppiid",
         "rotate": "pippppiii",

@@ -67,8 +67,9 @@ class PortableKernels:
         return weight
 
     def matmul(
-        self, x: torch.Tensor, weight: torch.Tensor, out: torch.Tensor, bias: torch.Tensor | None, add: bool
-    ) -> None:
+        self, x: torch.Tensor, weight: torch.Tensor, out: torch.Tensor, bias: torch.Tensor | None, add: bool,
+        same_x: bool = False,
+    ) -> None:  # fmt: skip
         # Most CPUs multiply many 16-bit rows several times faster after widening, and then need no oneDNN cache.
         dtype = torch.float32 if x.is_cpu and (len(x) > 1 or weight.dtype != x.dtype) else x.dtype
         if not add and weight.dtype == x.dtype == out.dtype == dtype and out.is_contiguous():

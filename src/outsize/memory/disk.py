@@ -9,7 +9,7 @@ from outsize.checkpoint.files import Files
 from outsize.checkpoint.stored import Extent
 from outsize.memory.ring import Ring, Slot
 
-_READERS = 3  # several reads in flight keep the disk busy while a reader waits for the interpreter
+_READERS = 4  # several reads in flight keep the disk busy while a reader waits for the interpreter
 _SAMPLES = 16
 
 

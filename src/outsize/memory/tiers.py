@@ -103,7 +103,7 @@ class Tiers:
         for slab in slabs:  # evenly over the pass
             seen_bytes += slab.num_bytes
             if freed_bytes * total_bytes < seen_bytes * (num_bytes + ring_bytes):
-                self._arena.give_back(int(self.in_ram.pop(slab).storage_offset()), slab.num_bytes)
+                self._arena.give_back(self.in_ram.pop(slab))
                 freed_bytes += slab.num_bytes
         self.disk.ring.close()
         if ring_bytes:

@@ -8,6 +8,7 @@ import torch
 from outsize.checkpoint.files import read_error
 from outsize.checkpoint.slabs import Matrix, join
 from outsize.checkpoint.stored import Extent
+from outsize.device.host import new_empty
 from outsize.kernels import library
 from outsize.kernels.base import Kernels
 from outsize.kernels.compiled import CompiledKernels
@@ -64,13 +65,13 @@ class Weights:
         if bias is not None:
             bias = bias.to(x.dtype).contiguous()
         if len(steps) == 1:
-            out = x.new_empty((num_rows, num_outputs))
+            out = new_empty(x, num_rows, num_outputs)
             self._multiply(rows, steps[0], transposed, out, bias, False)
         elif all(step.inputs == slice(0, num_inputs) for step in steps):
-            out = x.new_empty((num_rows, num_outputs))
+            out = new_empty(x, num_rows, num_outputs)
             for step in steps:
                 step_bias = None if bias is None else bias[step.outputs]
-                self._multiply(rows, step, transposed, out[:, step.outputs], step_bias, False)
+                self._multiply(rows, step, transposed, out[:, step.outputs], step_bias, False, step is not steps[0])
         else:  # each slab gives a part of every sum
             out = x.new_zeros((num_rows, num_outputs), dtype=torch.float32)
             for step in steps:
@@ -79,15 +80,16 @@ class Weights:
         return out.view(*lead, num_outputs)
 
     def _multiply(
-        self, x: torch.Tensor, step: _Step, transposed: bool, out: torch.Tensor, bias: torch.Tensor | None, add: bool
-    ) -> None:
+        self, x: torch.Tensor, step: _Step, transposed: bool, out: torch.Tensor, bias: torch.Tensor | None, add: bool,
+        same_x: bool = False,
+    ) -> None:  # fmt: skip
         if step.ready is None:
             weight = step.slab.view(self.tiers.ring.acquire(step.slab))
-            self._kernels.matmul(x, self._kernels.prepare(weight.T if transposed else weight), out, bias, add)
+            self._kernels.matmul(x, self._kernels.prepare(weight.T if transposed else weight), out, bias, add, same_x)
             self.tiers.ring.release()
             return
         try:
-            self._kernels.matmul(x, step.ready, out, bias, add)
+            self._kernels.matmul(x, step.ready, out, bias, add, same_x)
         except OSError as error:
             raise read_error(step.slab.file, error) from None
         if step.file_bytes:

@@ -70,8 +70,9 @@ class Network:
         self.seams.chunk, span = chunk, chunk.spans[0]
         rows = torch.tensor(chunk.logit_rows(), dtype=torch.long, device=self.device)
         arguments: dict[str, Any] = {"input_ids": torch.tensor([chunk.token_ids()], device=self.device)}
-        if self.route is Route.PACKED:
+        if self.route is Route.PACKED or "position_ids" in self._accepts:
             arguments["position_ids"] = torch.tensor([chunk.positions()], device=self.device)
+        if self.route is Route.PACKED:
             arguments[self._cache_argument] = PagedCache(self.seams, self.device)
         else:
             arguments[self._cache_argument] = span.history.cache if alone else view_from(span.history.cache, span)

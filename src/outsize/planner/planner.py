@@ -17,6 +17,7 @@ RING_SLOTS = 4
 _PAGE_BYTES = 4 * KiB
 _SLAB_ALIGNMENT = 256
 _PREFILL_SHARE = 1 / 3
+_DEEPER_SHARE = 1 / 8  # of spare RAM, for up to RING_SLOTS more: a fast disk needs a longer queue to stay busy
 _NEAR_ENOUGH = 1.01
 # The measured runtime differs a little between processes, and a stated minimum has to work in the next one.
 _JITTER_BYTES = 4 * MiB
@@ -111,10 +112,14 @@ def make_plan(shapes: Shapes, job: Job, hardware: Hardware, overheads: Overheads
     ample_bytes = ample.num_bytes - prefills[0].num_bytes
     prefill_bytes = min(int(spare[near] * _PREFILL_SHARE), ample_bytes)
 
+    deeper_bytes = min(int(spare[Tier.RAM] * _DEEPER_SHARE), ring_bytes)
+
     homes = [Tier.DISK] * len(slabs)
-    _fill(homes, slabs, near, spare[near] - prefill_bytes, ring_bytes)
     if hardware.gpu:
-        _fill(homes, slabs, Tier.RAM, spare[Tier.RAM], 0)
+        _fill(homes, slabs, Tier.VRAM, spare[Tier.VRAM] - prefill_bytes, ring_bytes)
+        _fill(homes, slabs, Tier.RAM, spare[Tier.RAM] - deeper_bytes, deeper_bytes)
+    else:
+        _fill(homes, slabs, Tier.RAM, spare[Tier.RAM] - prefill_bytes - deeper_bytes, ring_bytes + deeper_bytes)
     streams = {home for slab, home in zip(slabs, homes, strict=True) if slab.share and home is not near}
 
     # The page cache can keep the streamed weights if RAM could have held the whole job.
@@ -128,6 +133,7 @@ def make_plan(shapes: Shapes, job: Job, hardware: Hardware, overheads: Overheads
     slots = dict.fromkeys((Tier.RAM, Tier.VRAM), 0)
     slots[Tier.RAM] = RING_SLOTS if hardware.gpu else 0  # a GPU loads through them even when nothing streams
     slots[near] = prefill.slots if streams else 0
+    slots[Tier.RAM] += deeper_bytes // slot_bytes if Tier.DISK in streams else 0
     parts.append(Part(near, "working", prefill.working_bytes))
     parts += [Part(tier, "read-ahead", count * slot_bytes) for tier, count in slots.items()]
     parts += [Part(home, "weights", padded(slab.num_bytes)) for slab, home in zip(slabs, homes, strict=True)]

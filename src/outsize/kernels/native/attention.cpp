@@ -76,8 +76,8 @@ template <class T> void attend_one(const Head<T>& kv, i64 token, i64 head, float
             const T* key = kv.key(slot);
             values[j] = kv.value(slot);
             for (i64 d = 0; d < a.key_dim; d += 64 / sizeof(T)) {
-                __builtin_prefetch(key + BLOCK_KEYS * a.key_stride + d);
-                __builtin_prefetch(values[j] + BLOCK_KEYS * a.value_stride + d);
+                prefetch(key + BLOCK_KEYS * a.key_stride + d);
+                prefetch(values[j] + BLOCK_KEYS * a.value_stride + d);
             }
             vec even = {}, odd = {};
             i64 d = 0;

@@ -17,7 +17,8 @@ struct Weight {
 namespace {
 
 constexpr i64 FEW_TOKENS = 8;  // up to here, memory is the limit, and weights go straight to registers
-constexpr i64 PANEL_BYTES = 128 << 10;
+constexpr i64 PANEL_BYTES = 512 << 10;
+constexpr i64 MOST_ROWS = 512;  // in such a panel
 constexpr i64 DEPTH = 256;  // of one step of the tiled product: a packed tile of tokens stays in L1
 constexpr i64 PANEL_ROWS = 96;
 constexpr i64 BLOCK_TOKENS = 512;
@@ -38,33 +39,35 @@ struct Output {
     }
 };
 
-// sums[t][r] for Tokens tokens and Rows weight rows.
-template <int Rows, int Tokens, class W>
-INLINE void dot(const W* w, i64 stride, const float* x, i64 x_stride, i64 depth, float* sums, i64 sums_stride) {
+// sums[t][r * gap] for Tokens tokens, and Rows weight rows that lie `gap` rows apart.
+template <int Rows, int Tokens, bool Pairs, class W>
+INLINE void dot(const W* w, i64 stride, i64 gap, const float* x, i64 depth, float* sums) {
     constexpr i64 LINE = std::max<i64>(64 / sizeof(W), LANES);
+    i64 x_stride = round_up(depth, LANES), k = 0;
     vec total[Rows][Tokens] = {};
-    auto step = [&](i64 k, i64 count) {
+    auto step = [&](i64 at, i64 count) {
         UNROLL for (int r = 0; r < Rows; r++) {
-            vec weights = load(w + r * stride + k, count);
-            UNROLL for (int t = 0; t < Tokens; t++) total[r][t] += weights * load(x + t * x_stride + k);
+            vec weights = load(w + r * gap * stride + at, count);
+            UNROLL for (int t = 0; t < Tokens; t++)
+                total[r][t] = multiply_add<Pairs>(total[r][t], weights, load(x + t * x_stride + at));
         }
     };
-    i64 k = 0;
     for (; k + LINE <= depth; k += LINE) {
-        // A row is too short for the hardware's prefetcher to get up to speed, so ask for the next ones.
-        UNROLL for (int r = 0; r < Rows; r++) __builtin_prefetch(w + (Rows + r) * stride + k, 0, 3);
+        UNROLL for (int r = 0; r < Rows; r++) prefetch(w + r * gap * stride + k + 2048 / sizeof(W));
         UNROLL for (int i = 0; i < LINE; i += LANES) step(k + i, LANES);
     }
     for (; k < depth; k += LANES) step(k, depth - k);
     UNROLL for (int r = 0; r < Rows; r++)
-        UNROLL for (int t = 0; t < Tokens; t++) sums[t * sums_stride + r] = sum(total[r][t]);
+        UNROLL for (int t = 0; t < Tokens; t++) sums[t * MOST_ROWS + r * gap] = sum(total[r][t]);
 }
 
-template <int Rows, class W>
-INLINE void dot_all_tokens(const W* w, i64 stride, const float* x, i64 tokens, i64 depth, float* sums, i64 width) {
+template <int Rows, bool Pairs, class W>
+INLINE void dot_all_tokens(const W* w, i64 stride, i64 gap, const float* x, i64 tokens, i64 depth, float* sums) {
+    constexpr int MOST = LANES == 16 ? 4 : 2;  // that the registers hold
     i64 x_stride = round_up(depth, LANES), t = 0;
-    for (; t + 2 <= tokens; t += 2) dot<Rows, 2>(w, stride, x + t * x_stride, x_stride, depth, sums + t * width, width);
-    if (t < tokens) dot<Rows, 1>(w, stride, x + t * x_stride, x_stride, depth, sums + t * width, width);
+    for (; t + MOST <= tokens; t += MOST)
+        dot<Rows, MOST, Pairs>(w, stride, gap, x + t * x_stride, depth, sums + t * MOST_ROWS);
+    for (; t < tokens; t++) dot<Rows, 1, Pairs>(w, stride, gap, x + t * x_stride, depth, sums + t * MOST_ROWS);
 }
 
 // Returns 0, an errno, or -1 at the end of the file.
@@ -83,14 +86,14 @@ int read_fully(i64 file, char* to, i64 count, i64 offset) {
 }
 
 // Few tokens, row-major weights. From a file, each thread reads a panel into its own cache and uses it there.
-template <class W> int multiply_rows(const Workspace& space, const Weight& w, i64 tokens, const Output& out) {
-    constexpr i64 MOST_ROWS = 512;
+template <class W, bool Pairs>
+int multiply_rows(const Workspace& space, const Weight& w, i64 tokens, const Output& out) {
     i64 row_bytes = w.output_stride * sizeof(W);
-    i64 panel_bytes = w.data ? 2 * PANEL_BYTES : PANEL_BYTES;
-    i64 rows = std::clamp<i64>(panel_bytes / std::max<i64>(row_bytes, 1) / 4 * 4, 4, MOST_ROWS);
+    i64 rows = std::clamp<i64>(PANEL_BYTES / std::max<i64>(row_bytes, 1) / 4 * 4, 4, MOST_ROWS);
     std::atomic<int> failure{0};
-    space.run(ceil_div(w.outputs, rows), [&](i64 panel, float* sums) {
-        i64 first = panel * rows, count = std::min(rows, w.outputs - first);
+    auto cuts = space.cuts(w.outputs, round_up(rows / 4, 4), rows, 4);
+    space.run(cuts.size() - 1, [&](i64 panel, float* sums) {
+        i64 first = cuts[panel], count = cuts[panel + 1] - first;
         const W* weights = (W*)(sums + FEW_TOKENS * MOST_ROWS);
         if (w.data) {
             weights = (const W*)(w.data + first * row_bytes);
@@ -101,11 +104,12 @@ template <class W> int multiply_rows(const Workspace& space, const Weight& w, i6
                 return;
             }
         }
-        i64 r = 0, stride = w.output_stride;
-        for (; r + 4 <= count; r += 4)
-            dot_all_tokens<4>(weights + r * stride, stride, space.shared(), tokens, w.inputs, sums + r, MOST_ROWS);
-        for (; r < count; r++)
-            dot_all_tokens<1>(weights + r * stride, stride, space.shared(), tokens, w.inputs, sums + r, MOST_ROWS);
+        // The panel's quarters are four long streams. Four neighbouring rows would be too short for the prefetcher.
+        i64 r, stride = w.output_stride, gap = count / 4;
+        for (r = 0; r < gap; r++)
+            dot_all_tokens<4, Pairs>(weights + r * stride, stride, gap, space.shared(), tokens, w.inputs, sums + r);
+        for (r = 4 * gap; r < count; r++)
+            dot_all_tokens<1, Pairs>(weights + r * stride, stride, 0, space.shared(), tokens, w.inputs, sums + r);
         for (i64 t = 0; t < tokens; t++)
             for (r = 0; r < count; r += LANES) out.write(t, first + r, load(sums + t * MOST_ROWS + r), count - r);
     });
@@ -130,7 +134,7 @@ template <class W> void multiply_columns(const Workspace& space, const Weight& w
                 for (i64 n = 0; n < count; n += LANES) {
                     vec total = load(sums + t * width + n);
                     UNROLL for (int r = 0; r < ROWS; r++) {
-                        __builtin_prefetch(rows[r] + ROWS * w.input_stride + n);
+                        prefetch(rows[r] + ROWS * w.input_stride + n);
                         total += x[r] * load(rows[r] + n, count - n);
                     }
                     store(sums + t * width + n, total);
@@ -169,7 +173,7 @@ void multiply_panel(const Weight& w, i64 first, i64 rows, const float* packed, i
                 // Each tile of tokens fetches its share of the next step's weights, behind the arithmetic.
                 for (i64 row = r + t; row < r + TILE_ROWS; row += tiles)
                     for (i64 i = 0; i < DEPTH; i += 64 / sizeof(W))
-                        __builtin_prefetch(weights + row * w.output_stride + k + DEPTH + i, 0, 2);
+                        prefetch(weights + row * w.output_stride + k + DEPTH + i);
                 tile<Pairs>(panel + r * PITCH, PITCH, 1, b, depth, c, k > 0);
             }
         }
@@ -189,12 +193,13 @@ void multiply_tiles(const Workspace& space, const Weight& w, const char* x, i64 
     i64 most_tiles = std::min(BLOCK_TOKENS / TILE_TOKENS, SHARED_BYTES / (tile_floats * 4));
     i64 all_tiles = ceil_div(tokens, TILE_TOKENS);
     i64 block = ceil_div(all_tiles, ceil_div(all_tiles, most_tiles)) * TILE_TOKENS;
-    i64 even_panels = round_up(ceil_div(w.outputs, PANEL_ROWS), space.threads);
-    i64 rows = std::max<i64>(round_up(ceil_div(w.outputs, even_panels), TILE_ROWS), 24);
-    i64 panels = ceil_div(w.outputs, rows);
+    auto cuts = space.cuts(w.outputs, 24, PANEL_ROWS, TILE_ROWS);
+    i64 panels = cuts.size() - 1;
     for (i64 start = 0; start < tokens; start += block) {
         i64 count = std::min(block, tokens - start), tiles = ceil_div(count, TILE_TOKENS);
-        space.run(tiles, [&](i64 t, float*) {
+        bool still_packed = count == tokens && space.packed == 1 + Pairs;
+        space.packed = 1 + Pairs;
+        space.run(still_packed ? 0 : tiles, [&](i64 t, float*) {
             with_type(x_dtype, [&](auto type) {
                 auto* from = (const decltype(type)*)x + (start + t * TILE_TOKENS) * x_stride;
                 pack_tokens(space.shared() + t * tile_floats, count - t * TILE_TOKENS, w.inputs,
@@ -203,44 +208,45 @@ void multiply_tiles(const Workspace& space, const Weight& w, const char* x, i64 
         });
         i64 share = ceil_div(tiles, ceil_div(space.threads, panels));  // with few rows, share out the tokens too
         space.run(panels * ceil_div(tiles, share), [&](i64 task, float* scratch) {
-            i64 first = task % panels * rows, t = task / panels * share;
-            multiply_panel<W, Pairs>(w, first, std::min(rows, w.outputs - first), space.shared() + t * tile_floats,
+            i64 first = cuts[task % panels], t = task / panels * share;
+            multiply_panel<W, Pairs>(w, first, cuts[task % panels + 1] - first, space.shared() + t * tile_floats,
                                      start + t * TILE_TOKENS, std::min(share * TILE_TOKENS, count - t * TILE_TOKENS),
                                      out, scratch);
         });
     }
 }
 
+template <class W, bool Pairs>
+int multiply(const Workspace& space, const Weight& w, const char* x, i64 x_dtype, i64 x_stride, i64 tokens,
+             const Output& out) {
+    if (tokens > FEW_TOKENS) return multiply_tiles<W, Pairs>(space, w, x, x_dtype, x_stride, tokens, out), 0;
+    with_type(x_dtype, [&](auto type) {
+        for (i64 t = 0; t < tokens; t++)
+            widen(space.shared() + t * round_up(w.inputs, LANES), (const decltype(type)*)x + t * x_stride, w.inputs);
+    });
+    if (w.input_stride == 1) return multiply_rows<W, Pairs>(space, w, tokens, out);
+    return multiply_columns<W>(space, w, tokens, out), 0;
+}
+
 }  // namespace
 
 // Fills out[:, :outputs], or adds to it. Returns what read_fully does.
 EXPORT i64 outsize_matmul(const Workspace* space, const Weight* weight, const char* x, i64 x_dtype, i64 x_stride,
-                          i64 tokens, char* out, i64 out_dtype, i64 out_stride, const char* bias, i64 add) {
-    const Weight& w = *weight;
+                          i64 tokens, char* out, i64 out_dtype, i64 out_stride, const char* bias, i64 add,
+                          i64 same_x) {
+    Weight w = *weight;
+    if (!same_x) space->packed = 0;
     Output output{out, out_dtype, out_stride, bias, add != 0};
-    int error = 0;
-    if (tokens <= FEW_TOKENS) {
-        with_type(x_dtype, [&](auto type) {
-            for (i64 t = 0; t < tokens; t++)
-                widen(space->shared() + t * round_up(w.inputs, LANES), (const decltype(type)*)x + t * x_stride, w.inputs);
-        });
-        with_type(w.dtype, [&](auto type) {
-            if (w.input_stride == 1) error = multiply_rows<decltype(type)>(*space, w, tokens, output);
-            else multiply_columns<decltype(type)>(*space, w, tokens, output);
-        });
-        return error;
-    }
     if constexpr (HAS_PAIRS) {
         bool even = (w.inputs | w.output_stride | x_stride) % 2 == 0;
         if (w.dtype == BFLOAT16 && x_dtype == BFLOAT16 && w.input_stride == 1 && even) {
-            Weight pairs = w;  // two bf16 values travel as the bits of one float
-            pairs.inputs /= 2, pairs.output_stride /= 2;
-            multiply_tiles<float, true>(*space, pairs, x, FLOAT32, x_stride / 2, tokens, output);
-            return 0;
+            w.inputs /= 2, w.output_stride /= 2;  // two bf16 values travel as the bits of one float
+            return multiply<float, true>(*space, w, x, FLOAT32, x_stride / 2, tokens, output);
         }
     }
+    int error = 0;
     with_type(w.dtype, [&](auto type) {
-        multiply_tiles<decltype(type), false>(*space, w, x, x_dtype, x_stride, tokens, output);
+        error = multiply<decltype(type), false>(*space, w, x, x_dtype, x_stride, tokens, output);
     });
-    return 0;
+    return error;
 }

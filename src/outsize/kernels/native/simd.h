@@ -54,6 +54,9 @@ template <class V> INLINE V read_unaligned(const void* p) {
     return v;
 }
 
+// Into L2: requests for L1 have few buffers, and hold up the loads behind them.
+INLINE void prefetch(const void* p) { __builtin_prefetch(p, 0, 2); }
+
 INLINE vec splat(float x) { return x - vec{}; }
 INLINE vec select(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
 INLINE vec max(vec a, vec b) { return select(a > b, a, b); }

@@ -1,6 +1,7 @@
 // Runs tasks on torch's own OpenMP threads, in a workspace that the caller planned.
 #pragma once
 #include <atomic>
+#include <vector>
 
 #include "simd.h"
 
@@ -17,8 +18,17 @@ constexpr i64 THREAD_BYTES = 1 << 20;
 struct Workspace {
     char* memory;  // SHARED_BYTES, then THREAD_BYTES for each thread
     i64 threads;
+    mutable i64 packed;  // how the last matmul left its tokens in the shared part, or 0
 
     float* shared() const { return (float*)memory; }
+
+    // Where to cut `count` rows into tasks. They shrink toward the end, since every thread waits for the last one.
+    std::vector<i64> cuts(i64 count, i64 least, i64 most, i64 multiple) const {
+        std::vector<i64> at{0};
+        while (i64 left = count - at.back())
+            at.push_back(at.back() + std::min(left, std::clamp(round_up(left / (2 * threads), multiple), least, most)));
+        return at;
+    }
 
     // Calls task(index, the thread's scratch) for each index. Threads claim tasks one by one,
     // so a core that a disk reader has taken holds nobody up.
@@ -28,7 +38,7 @@ struct Workspace {
             float* scratch = (float*)(memory + SHARED_BYTES + thread * THREAD_BYTES);
             for (i64 i; (i = next.fetch_add(1, std::memory_order_relaxed)) < count;) task(i, scratch);
         };
-        if (count == 1 || threads == 1) return work(0);
+        if (count <= 1 || threads == 1) return work(0);
 #if defined(_OPENMP)
 #pragma omp parallel num_threads(threads)
         work(omp_get_thread_num());

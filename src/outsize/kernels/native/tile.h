@@ -20,16 +20,15 @@ constexpr bool HAS_PAIRS = false;
 #endif
 
 // With Pairs, each 32-bit lane of a and b holds two bf16 values, and both products are added.
-template <bool Pairs> INLINE vec multiply_add(vec total, const float* a, vec b) {
+template <bool Pairs> INLINE vec multiply_add(vec total, vec a, vec b) {
     if constexpr (!Pairs) {
-        return total + splat(*a) * b;
+        return total + a * b;
     } else {
-        uvec pair = uvec{} + read_unaligned<uint32_t>(a);
 #if defined(__AVX512BF16__)
-        return (vec)_mm512_dpbf16_ps((__m512)total, (__m512bh)pair, (__m512bh)b);
+        return (vec)_mm512_dpbf16_ps((__m512)total, (__m512bh)a, (__m512bh)b);
 #else
-        total += (vec)(pair << 16) * (vec)((uvec)b << 16);
-        return total + (vec)(pair & 0xffff0000) * (vec)((uvec)b & 0xffff0000);
+        total += (vec)((uvec)a << 16) * (vec)((uvec)b << 16);
+        return total + (vec)((uvec)a & 0xffff0000) * (vec)((uvec)b & 0xffff0000);
 #endif
     }
 }
@@ -42,9 +41,10 @@ INLINE void tile(const float* a, i64 a_row, i64 a_step, const float* b, i64 dept
     for (i64 k = 0; k < depth; k++, a += a_step, b += TILE_TOKENS) {
         vec tokens[TILE_VECS];
         UNROLL for (int v = 0; v < TILE_VECS; v++) tokens[v] = load(b + v * LANES);
-        UNROLL for (int r = 0; r < TILE_ROWS; r++)
-            UNROLL for (int v = 0; v < TILE_VECS; v++)
-                total[r][v] = multiply_add<Pairs>(total[r][v], a + r * a_row, tokens[v]);
+        UNROLL for (int r = 0; r < TILE_ROWS; r++) {
+            vec weight = Pairs ? (vec)(uvec{} + read_unaligned<uint32_t>(a + r * a_row)) : splat(a[r * a_row]);
+            UNROLL for (int v = 0; v < TILE_VECS; v++) total[r][v] = multiply_add<Pairs>(total[r][v], weight, tokens[v]);
+        }
     }
     UNROLL for (int r = 0; r < TILE_ROWS; r++)
         UNROLL for (int v = 0; v < TILE_VECS; v++) {
