@@ -1,6 +1,5 @@
 """Short measurements of speed, small enough to run inside the least budget."""
 
-import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -27,7 +26,7 @@ def _seconds(work: Callable[[], object], repeats: int, before: Callable[[], obje
         start = time.perf_counter()
         work()
         times.append(time.perf_counter() - start)
-    return statistics.median(times)
+    return sorted(times)[repeats // 5]  # other work on the machine only ever adds time
 
 
 def _matmul_seconds(
@@ -48,8 +47,8 @@ def _matmul_seconds(
 def cpu_rates(kernels: Kernels) -> list[float]:
     """`flop_rate`, `memory_rate` and `feed_rate`."""
     weight = allocate_host(8 * MiB).view(torch.bfloat16).view(-1, _WIDTH).fill_(1)
-    flop_rate = 2 * 256 * weight.numel() / _matmul_seconds(kernels, weight, 256, 5, lambda: None)
-    memory_rate = weight.nbytes / _matmul_seconds(kernels, weight, 1, 15, lambda: None)
+    flop_rate = 2 * 256 * weight.numel() / _matmul_seconds(kernels, weight, 256, 10, lambda: None)
+    memory_rate = weight.nbytes / _matmul_seconds(kernels, weight, 1, 40, lambda: None)
     return [flop_rate, memory_rate, memory_rate / 2]  # from the page cache, each byte is copied first
 
 
