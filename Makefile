@@ -4,7 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 INSTALLED := .venv/.installed
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint census bench bounds gpu-check
+.PHONY: demo test lint census bench bench-batch bounds gpu-check
 
 $(INSTALLED): pyproject.toml constraints.txt CMakeLists.txt $(wildcard src/outsize/kernels/native/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -28,6 +28,9 @@ census: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+bench-batch: $(INSTALLED)
+	$(BIN)/python -m benchmarks.batch $(ARGS)
 
 bounds: $(INSTALLED)
 	$(BIN)/python -m benchmarks.bounds $(ARGS)

@@ -1,9 +1,10 @@
 """The GPU check: the tests that need a GPU, then outsize beside Accelerate. Offline, and on random weights.
 
-Each part takes under ten minutes. Accelerate has to be importable, or in .peers/packages.
+Each part but h2o should take under ten minutes. Accelerate has to be importable, or in .peers/packages.
 """
 
 import argparse
+import json
 import subprocess
 import sys
 import tempfile
@@ -45,19 +46,33 @@ def _compare(part: str, folder: Path) -> bool:
     return bool(ours.peak_bytes <= planned["ram"] and measured["vram"][0] <= planned["vram"][0])
 
 
+def _large_batch() -> bool:
+    """The job that H2O's repository logged at 1,161 tokens/s and 75.7 GiB, on an A100 of 80 GB."""
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / "config.json").write_text(json.dumps(checkpoints.OPT_6_7B))
+        flags = "--device", "cuda", "--random-weights", "--context", 4096, "--kv-keep", 0.4
+        result = measure.outsize_batch(folder, 64, 2048, 2048, *flags)
+    planned, measured = (result.output[peak]["vram"][0] for peak in ("planned_peak", "measured_peak"))
+    rows = [("tokens/s", f"{measure.batch_rate(result):,.0f}", "1,161"), ("VRAM, GiB", f"{measured / 2**30:.1f}", 75.7)]
+    measure.print_table(("OPT-6.7B, 64 x (2,048 + 2,048)", "outsize", "H2O, as published"), rows)
+    return bool(measured <= planned)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=["tests", *_BUDGETS], default=["tests", *_BUDGETS])
+    names = ["tests", *_BUDGETS, "h2o"]
+    parser.add_argument("--only", nargs="+", choices=names, default=names)
     parts = parser.parse_args().only
-    if not measure.run([sys.executable, "-m", "outsize", "doctor", "--json"]).output["gpu"]:
+    if not measure.machine()["gpu"]:
         raise SystemExit("There is no GPU that this torch can use.")
     passed = "tests" not in parts or subprocess.call([sys.executable, "-m", "pytest", "-q", "-m", "gpu"]) == 0
-    if comparisons := [part for part in parts if part != "tests"]:
+    if comparisons := [part for part in parts if part in _BUDGETS]:
         peers.HOME.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=peers.HOME) as folder:
             checkpoints.write_random_llama(Path(folder), checkpoints.LLAMA_3_8B)
             checkpoints.write_word_tokenizer(Path(folder), measure.WORDS)
             passed &= all([_compare(part, Path(folder)) for part in comparisons])  # noqa: C419  (every part runs)
+    passed &= "h2o" not in parts or _large_batch()
     sys.exit(not passed)
 
 

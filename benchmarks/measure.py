@@ -94,6 +94,23 @@ def outsize(
     return run([python or sys.executable, "-m", "outsize", "run", model, prompt, *answer, *flags], cold=cold)
 
 
+def outsize_batch(
+    model: object, rows: int, prompt_tokens: int, new_tokens: int, *flags: object, cold: Sequence[Path] = ()
+) -> Run:
+    lengths = "--synthetic", rows, "--prompt-tokens", prompt_tokens, "--max-new-tokens", new_tokens
+    with tempfile.TemporaryDirectory() as folder:
+        answer = "-o", Path(folder) / "out.jsonl", "--ignore-eos", "--temperature", 0, "--json"
+        return run([sys.executable, "-m", "outsize", "batch", model, *lengths, *answer, *flags], cold=cold)
+
+
+def machine() -> Any:
+    return run([sys.executable, "-m", "outsize", "doctor", "--json"]).output
+
+
+def batch_rate(result: Run) -> float:
+    return result.output["new_tokens"] / result.output["seconds"]
+
+
 def decode_rate(result: Run) -> float:
     return (len(result.output["token_ids"]) - 1) / result.output["decode_seconds"]
 

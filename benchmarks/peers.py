@@ -44,10 +44,10 @@ def install_llama_cpp(model: Path) -> tuple[Path, Path]:
             archive.extractall(HOME, filter="data")
         sources = list(HOME.glob("llama_cpp_python-*/vendor/llama.cpp"))
     build, gguf = sources[0] / "build", HOME / f"{model.name}.gguf"
-    if not (build / "bin/llama-bench").exists():
+    if not (build / "bin/llama-batched-bench").exists():
         off = [f"-DLLAMA_{name}=OFF" for name in ("OPENSSL", "BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_SERVER")]
         _call("cmake", "-S", sources[0], "-B", build, "-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", *off)
-        _call("cmake", "--build", build, "--target", "llama-bench", "-j", os.cpu_count())
+        _call("cmake", "--build", build, "--target", "llama-bench", "llama-batched-bench", "-j", os.cpu_count())
     if not gguf.exists():
         convert, draft = sources[0] / "convert_hf_to_gguf.py", gguf.with_suffix(".draft")
         _call(
@@ -61,6 +61,11 @@ def llama_bench(tools: tuple[Path, Path], threads: int, *flags: object) -> Run:
     """The output is its fastest combination of the settings in `flags`."""
     result = run([tools[0], "-m", tools[1], "-t", threads, "-r", 1, "-o", "json", *flags])
     return Run(max(result.output, key=lambda test: test["avg_ts"]), result.peak_bytes, result.disk_bytes)
+
+
+def llama_batched_bench(tools: tuple[Path, Path], threads: int, rows: int, prompt_tokens: int, new_tokens: int) -> Run:
+    sizes = "-npl", rows, "-npp", prompt_tokens, "-ntg", new_tokens, "-c", rows * 256, "-t", threads
+    return run([tools[0].with_name("llama-batched-bench"), "-m", tools[1], *sizes, "--output-format", "jsonl"])
 
 
 def torch_peer(

@@ -31,6 +31,10 @@ class Row(NamedTuple):
     def ratio(self) -> float:
         return self.ours.rate / self.theirs.rate
 
+    def logged(self) -> "Row":
+        print(f"{self.case}, {self.peer}: {self.ours.rate:.3g} / {self.theirs.rate:.3g}", file=sys.stderr)
+        return self
+
 
 def _decode(result: Run) -> Side:
     return Side(decode_rate(result), result.peak_bytes)
@@ -40,7 +44,7 @@ class Cases:
     def __init__(self) -> None:
         peers.install_packages()
         self.folder = measure.model_folder()
-        self.machine = measure.run([sys.executable, "-m", "outsize", "doctor", "--json"]).output
+        self.machine = measure.machine()
         self._llama_cpp = peers.install_llama_cpp(self.folder)
         self._best_llama_flags: dict[tuple[object, ...], tuple[object, ...]] = {}
 
@@ -115,6 +119,20 @@ def _cell(side: Side, unit: str) -> str:
     return f"{side.rate:.3g} {unit}" + (f", {side.peak_bytes / MiB:,.0f} MiB" if side.peak_bytes else "")
 
 
+def print_rows(cases: list[list[Row]]) -> None:
+    """Each case has a row for each round."""
+    machine, table = measure.machine(), []
+    print(f"{measure.MODEL} on {machine['cpu']['name']}, {machine['threads']} threads, {machine['kernels']}")
+    print(*(f"{name} {number}" for name, number in machine["versions"].items()), sep=", ", end="\n\n")
+    for rows in cases:
+        rows.sort(key=lambda row: row.ratio)
+        row = rows[(len(rows) - 1) // 2]
+        ratio = f"**{row.ratio:.2f}x**" + (f" ({rows[0].ratio:.2f} to {rows[-1].ratio:.2f})" if rows[1:] else "")
+        target = f"{row.target:g}x" + ("" if row.ratio >= row.target else ", missed")
+        table.append((row.case, _cell(row.ours, row.unit), row.peer, _cell(row.theirs, row.unit), ratio, target))
+    measure.print_table(("Case", "outsize, and its peak", "Peer", "Peer, and its peak", "Ratio", "Target"), table)
+
+
 def main() -> None:
     names = ["cold", "warm", "resident", "prefill"]
     parser = argparse.ArgumentParser(description=__doc__)
@@ -126,22 +144,10 @@ def main() -> None:
         for name in arguments.only:
             for _ in range(arguments.rounds):
                 for row in getattr(cases, name)():
-                    print(f"{row.case}, {row.peer}: {row.ours.rate:.3g} / {row.theirs.rate:.3g}", file=sys.stderr)
-                    rounds[row.case, row.peer].append(row)
+                    rounds[row.case, row.peer].append(row.logged())
     finally:
         shutil.rmtree(peers.HOME / "scratch", ignore_errors=True)
-    machine, table = cases.machine, []
-    print(f"{measure.MODEL} on {machine['cpu']['name']}, {machine['threads']} threads, {machine['kernels']}")
-    print(*(f"{name} {number}" for name, number in machine["versions"].items()), sep=", ", end="\n\n")
-    for rows in rounds.values():
-        rows.sort(key=lambda row: row.ratio)
-        row = rows[(len(rows) - 1) // 2]
-        ratio = f"**{row.ratio:.2f}x** ({rows[0].ratio:.2f} to {rows[-1].ratio:.2f})"
-        target = f"{row.target:g}x" + ("" if row.ratio >= row.target else ", missed")
-        table.append((row.case, _cell(row.ours, row.unit), row.peer, _cell(row.theirs, row.unit), ratio, target))
-    measure.print_table(
-        ("Case", "outsize, and its peak", "Peer", "Peer, and its peak", "Ratio (range)", "Target"), table
-    )
+    print_rows(list(rounds.values()))
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ class Clock(StoppingCriteria):
     def __call__(self, input_ids: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
         input_ids[0, -1].item()  # waits for a GPU
         self.times.append(time.perf_counter())
-        return torch.zeros(1, dtype=torch.bool, device=input_ids.device)
+        return torch.zeros(len(input_ids), dtype=torch.bool, device=input_ids.device)
 
 
 def load(arguments: argparse.Namespace) -> Any:
@@ -50,12 +50,16 @@ def main() -> None:
     parser.add_argument("new_tokens", type=int)
     parser.add_argument("--scratch", type=Path, required=True)
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--rows", type=int, default=1)
     parser.add_argument("--ram")
     parser.add_argument("--vram")
     arguments = parser.parse_args()
     with contextlib.redirect_stdout(sys.stderr):
         model, count = load(arguments), arguments.new_tokens
-        prompt, clock = torch.randint(100, 10_000, (1, arguments.prompt_tokens), device=arguments.device), Clock()
+        prompt, clock = (
+            torch.randint(100, 10_000, (arguments.rows, arguments.prompt_tokens), device=arguments.device),
+            Clock(),
+        )
         output = model.generate(
             prompt,
             do_sample=False,

@@ -33,8 +33,7 @@ MULTIMODAL = ["llava", "mistral3", "qwen2_5_vl", "qwen2_vl", "qwen3_vl", "qwen3_
 def check_route(folder, references):
     preparation = parity.prepare(folder)
     parity.assert_parity(preparation, references)
-    if preparation.blueprint.route is Route.PACKED:
-        parity.assert_packs(preparation, references)
+    parity.assert_batches(preparation, references)
     return preparation.blueprint.route
 
 

@@ -21,6 +21,9 @@ class OnGpu(torch.Tensor):
 
     device, is_cpu, is_cuda = DEVICE, False, True
 
+    def __deepcopy__(self, memo):
+        return self.clone()
+
     @classmethod
     def __torch_function__(cls, function, types, args=(), kwargs=None):
         name, kwargs = function.__name__, kwargs or {}

@@ -8,12 +8,13 @@ from unittest import mock
 import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
+from outsize.generate.request import Request
 from outsize.job import Preparation
-from outsize.model.chunk import Chunk, Span
 from outsize.options import Options
 from outsize.planner.plan import Tier
 from outsize.planner.planner import RING_SLOTS
 from outsize.reporter import Reporter
+from outsize.workload import Workload
 
 TOLERANCE = 1e-4
 NEW_TOKENS = 6
@@ -30,13 +31,35 @@ class Placement:
     chunk_tokens: int = CONTEXT
     chunks_per_pass: int = 1
     io: str = "direct"
+    kv_tiers: tuple[Tier, ...] = ()  # and these to the KV cache's layers
+    attends_on_cpu: bool = False
 
 
 RESIDENT = Placement()
 STREAMED = Placement((Tier.DISK,))
 CHUNKED = Placement((Tier.DISK, Tier.RAM, Tier.DISK), chunk_tokens=9, io="cached")
-LAYER_MAJOR = Placement((Tier.DISK, Tier.DISK, Tier.RAM), chunk_tokens=9, chunks_per_pass=3)
+LAYER_MAJOR = Placement((Tier.DISK, Tier.DISK, Tier.RAM), 9, 3, kv_tiers=(Tier.DISK, Tier.RAM, Tier.DISK))
+SPILLED = Placement((Tier.DISK, Tier.RAM), chunk_tokens=24, kv_tiers=(Tier.DISK,))
 PLACEMENTS = RESIDENT, STREAMED, CHUNKED, LAYER_MAJOR
+
+
+class Recorder(Request):
+    """Decodes greedily, and keeps the logits after every token from `first_logit` on."""
+
+    def __init__(self, prompt, new_tokens=NEW_TOKENS, first_logit=0):
+        super().__init__(prompt, first_logit % len(prompt), len(prompt) + new_tokens - 1)
+        self.logits = torch.empty(0)
+
+    def take(self, logits):
+        self.logits = torch.cat([self.logits, logits.to("cpu", torch.float32)])
+        self.first_logit += len(logits)
+        if self.first_logit == len(self.token_ids):
+            self.token_ids.append(int(self.logits[-1].argmax()))
+            self.is_done = len(self.token_ids) > self.most_tokens
+
+    @property
+    def answer(self):
+        return self.token_ids[self.prompt_tokens :]
 
 
 def prepare(folder, gpu=None, slab_bytes=13_000, **options):
@@ -49,18 +72,35 @@ def prepare(folder, gpu=None, slab_bytes=13_000, **options):
         return Preparation(folder, options, Reporter())
 
 
-def start(preparation, plan, placement):
+def start(preparation, placement, rows=1, batch=None):
+    """An engine for any `rows` prompts, of which `batch` run at once."""
+    workload = replace(Workload.any_prompt(preparation.options.context), rows=rows)
+    with mock.patch("outsize.planner.planner._BATCHES", (batch or rows,)):
+        plan = preparation.plan(workload)
     slots = RING_SLOTS + max(map(len, preparation.blueprint.block_slabs.values())) * (placement.chunks_per_pass > 1)
+    kv = plan.layout.kv
+    kv_homes = tuple(islice(cycle(placement.kv_tiers or kv.homes), len(kv.homes)))
     layout = replace(
         plan.layout,
         homes=tuple(islice(cycle(placement.tiers), len(plan.layout.homes))),
         chunk_tokens=placement.chunk_tokens,
         chunks_per_pass=placement.chunks_per_pass,
+        pass_tokens=placement.chunk_tokens * placement.chunks_per_pass,
         ram_slots=RING_SLOTS if preparation.gpu else slots,
         vram_slots=slots if preparation.gpu else 0,
         io=placement.io,
+        kv=replace(kv, homes=kv_homes, block_pages=min(rows, 3), attends_on_cpu=placement.attends_on_cpu),
     )
     return contextlib.closing(preparation.start(replace(plan, layout=layout)))
+
+
+def run(engine, *requests):
+    for request in requests:
+        engine.submit(request)
+    while not engine.batcher.is_idle:
+        engine.step()
+    assert not any(request.error for request in requests)
+    return requests[0] if len(requests) == 1 else requests
 
 
 @torch.no_grad()
@@ -76,47 +116,33 @@ def reference(model, prompt):
     return output.sequences[0, len(prompt) :].tolist(), torch.cat([logits[:-1], *output.logits])
 
 
-def greedy(engine, prompt):
-    tokens, logits = list(prompt), [engine.logits(prompt, len(prompt))]
-    for _ in range(NEW_TOKENS - 1):
-        tokens.append(int(logits[-1][-1].argmax()))
-        logits.append(engine.logits(tokens))
-    return [*tokens[len(prompt) :], int(logits[-1][-1].argmax())], torch.cat(logits)
-
-
 def assert_close(logits, expected, tolerance=TOLERANCE):
     error = float((logits - expected).abs().max())
     assert error <= tolerance, f"logits differ from transformers' by {error:.1e}"
 
 
+def assert_matches(recorder, reference):
+    assert_close(recorder.logits, reference[1][-len(recorder.logits) :])
+    assert recorder.answer == reference[0]
+
+
 def assert_parity(preparation, references, placements=PLACEMENTS):
     """All the prompts go through the last engine, so that anything left over from an earlier one shows."""
-    plan = preparation.plan()
     for placement in placements:
-        with start(preparation, plan, placement) as engine:
+        with start(preparation, placement) as engine:
             prompts = PROMPTS if placement is placements[-1] else PROMPTS[:1]
-            for prompt, (expected_tokens, expected_logits) in zip(prompts, references, strict=False):
-                tokens, logits = greedy(engine, prompt)
-                assert_close(logits, expected_logits)
-                assert tokens == expected_tokens
+            for prompt, expected in zip(prompts, references, strict=False):
+                assert_matches(run(engine, Recorder(prompt)), expected)
 
 
-def assert_packs(preparation, references):
-    """Two sequences at different positions share each chunk, on pages that interleave."""
-    prompts, cuts = (PROMPTS[0], PROMPTS[2]), (20, 3)
-    with start(preparation, preparation.plan(), STREAMED) as engine:
-        histories, rows = [engine._network.new_history() for _ in prompts], [[], []]
-        for second_half in (False, True):
-            spans = []
-            for prompt, cut, history in zip(prompts, cuts, histories, strict=True):
-                first, stop = (cut, len(prompt)) if second_half else (0, cut)
-                engine._pages.resize(history.pages, stop)
-                spans.append(Span(history, prompt[first:stop], first, len(prompt), stop - first))
-            [logits] = engine._scheduler.run([Chunk(tuple(spans))])
-            for kept, part in zip(rows, logits.split([span.num_logits for span in spans]), strict=True):
-                kept.append(part)
-    for prompt, kept, (_, expected) in zip(prompts, rows, references[::2], strict=True):
-        assert_close(torch.cat(kept), expected[: len(prompt)])
+def assert_batches(preparation, references, placement=SPILLED):
+    """Sequences at different positions share each chunk. The last two can start from the first's prefix."""
+    with start(preparation, placement, rows=5, batch=3) as engine:
+        recorders = [Recorder(PROMPTS[index]) for index in (2, 1, 0)] + [
+            Recorder(PROMPTS[0], first_logit=-1) for _ in "ab"
+        ]
+        for recorder, index in zip(run(engine, *recorders), (2, 1, 0, 0, 0), strict=True):
+            assert_matches(recorder, references[index])
 
 
 def assert_folder_matches(folder):

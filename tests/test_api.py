@@ -124,12 +124,16 @@ def test_a_config_is_enough_to_plan(tmp_path):
     assert sum(part.num_bytes for part in plan.parts if part.tier == "ram" and part.name != "runtime") < 128 * MiB
 
 
-def test_random_weights_need_only_a_config_and_leave_nothing(llama, tmp_path):
+def test_random_weights_need_only_a_config_and_are_the_same_on_disk(llama, tmp_path, monkeypatch):
     shutil.copy(llama / "config.json", tmp_path)
-    with outsize.load(tmp_path, random_weights=True, context=4000, scratch=tmp_path / "scratch") as model:
+    with outsize.load(tmp_path, random_weights=True, context=4000, scratch=tmp_path) as model:
         result = model.generate([5] * 3000, max_new_tokens=3, ignore_eos=True)
     assert result.text == "".join(f"<{token}>" for token in result.token_ids) and len(result.token_ids) == 3
-    assert not list((tmp_path / "scratch").iterdir())
+    monkeypatch.setattr("outsize.planner.placement._move", lambda *_: 0)
+    with outsize.load(tmp_path, random_weights=True, context=4000, scratch=tmp_path) as model:
+        streamed = model.generate([5] * 3000, max_new_tokens=3, ignore_eos=True)
+        assert [path.name for path in tmp_path.iterdir()] == ["config.json"]
+    assert streamed.token_ids == result.token_ids and 0 < streamed.measured_peak.disk <= streamed.planned_peak.disk
 
 
 def test_without_the_native_kernels_it_runs_and_says_so(llama, monkeypatch, caplog):

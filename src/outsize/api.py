@@ -1,55 +1,55 @@
 """The Python interface: `plan`, `load` and the model that it returns."""
 
 import threading
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
-from typing import Any, Self, overload
+from typing import Any, Self, TypeVar, overload
 
-from outsize.errors import InputError, OutsizeError
-from outsize.generate.answer import Result, Step, write_answer
+from outsize.errors import OutsizeError
+from outsize.generate.answer import Answer, Result
 from outsize.generate.engine import Engine
-from outsize.generate.sampling import Sampling
-from outsize.generate.text import TextStream
+from outsize.generate.request import Likelihood, Request
 from outsize.generate.tokenizer import Messages, Prompt
-from outsize.job import Preparation
-from outsize.options import Options, require_positive
+from outsize.job import DEFAULT_NEW_TOKENS, Preparation
+from outsize.options import Options
+from outsize.planner.inputs import Footprint
 from outsize.planner.plan import Plan
 from outsize.reporter import Reporter
+from outsize.workload import Workload
 
-DEFAULT_NEW_TOKENS = 512
+AnyRequest = TypeVar("AnyRequest", bound=Request)
 
 
 def plan(
-    model: str | Path, *, prompt_tokens: int | None = None, max_new_tokens: int | None = None, **options: Any
+    model: str | Path,
+    *,
+    prompt_tokens: int | None = None,
+    max_new_tokens: int | None = None,
+    batch: int | None = None,
+    **options: Any,
 ) -> Plan:
-    """What `load` would do with these options or, given `prompt_tokens`, what one answer to such a prompt takes.
+    """What `load` would do with these options or, given lengths, what answering `batch` such prompts takes.
 
     It reads no weights, and does not raise when the job is too large: see `Plan.fits`.
     """
     preparation = Preparation(model, Options(**options), Reporter(), planning_only=True)
-    if prompt_tokens is None and max_new_tokens is None:
-        return preparation.plan()
-    return plan_answer(preparation, prompt_tokens, max_new_tokens)
-
-
-def plan_answer(preparation: Preparation, prompt_tokens: int | None, max_new_tokens: int | None) -> Plan:
-    require_positive("prompt_tokens", prompt_tokens)
-    require_positive("max_new_tokens", max_new_tokens)
-    limit = preparation.context_limit
-    if prompt_tokens and prompt_tokens >= limit:
-        raise InputError(f"--prompt-tokens is {prompt_tokens:,}, and the context is {limit:,} with the answer.")
-    new_tokens = max_new_tokens or preparation.sampling.max_new_tokens or DEFAULT_NEW_TOKENS
-    return preparation.plan(prompt_tokens or min(64, max(1, limit - 1)), new_tokens)
+    if prompt_tokens is None and max_new_tokens is None and batch is None:
+        return preparation.plan(preparation.open_workload())
+    return preparation.plan(preparation.workload(prompt_tokens, max_new_tokens, batch))
 
 
 def load(model: str | Path, **options: Any) -> "Model":
     """Downloads a model if need be, and readies it inside a budget.
 
     The options are the command line's: `ram`, `vram`, `disk`, `scratch`, `device`, `dtype`, `io`, `context`,
-    `tokenizer`, `download_dir` and `random_weights`. `ram` bounds the whole process, with what it holds already.
+    `tokenizer`, `download_dir`, `random_weights`, `kv_dtype`, `kv_evict` and `kv_keep`. `ram` bounds the whole process,
+    with what it holds already.
     """
     preparation = Preparation(model, Options(**options), Reporter())
-    return Model(preparation, preparation.plan())
+    workload = preparation.open_workload()
+    return Model(preparation, workload, preparation.plan(workload))
 
 
 class Model:
@@ -60,11 +60,11 @@ class Model:
     and `ignore_eos`, with the model's own as defaults.
     """
 
-    def __init__(self, preparation: Preparation, plan: Plan, *, may_grow: bool = True) -> None:
+    def __init__(self, preparation: Preparation, workload: Workload, plan: Plan) -> None:
         self.plan = plan
-        """The plan in force. With no `context` option, a longer sequence replaces it, inside the same budget."""
-        self._preparation, self._lock = preparation, threading.Lock()
-        self._most_context = preparation.context_limit if may_grow else plan.context_tokens
+        """The plan in force. A longer sequence, a list of prompts or `score` may replace it, inside the same budget."""
+        self._preparation, self._workload, self._lock = preparation, workload, threading.Lock()
+        self._most_context = preparation.context_limit if workload.is_open else plan.context_tokens
         self._engine: Engine | None = preparation.start(plan)
 
     @overload
@@ -74,53 +74,107 @@ class Model:
         self, prompt: Sequence[str] | Sequence[Messages], *, raw: bool = False, **settings: Any
     ) -> list[Result]: ...
     def generate(self, prompt: Any, *, raw: bool = False, **settings: Any) -> Result | list[Result]:
-        """The whole answer to a prompt, or a list of answers to a list of prompts."""
-        if isinstance(prompt, list | tuple) and all(isinstance(item, str | list | tuple) for item in prompt):
-            streams = [self.stream(item, raw=raw, **settings) for item in prompt]  # every prompt is checked first
-            return [_finish(stream) for stream in streams]
-        return _finish(self.stream(prompt, raw=raw, **settings))
+        """The whole answer to a prompt, or the answers to a list of prompts, which share their passes."""
+        if not isinstance(prompt, list | tuple) or not all(isinstance(item, str | list | tuple) for item in prompt):
+            stream = self.stream(prompt, raw=raw, **settings)
+            while True:
+                try:
+                    next(stream)
+                except StopIteration as end:
+                    result: Result = end.value
+                    return result
+        sampling = self._preparation.sampling.overridden(settings)
+        answers = [self._preparation.answer(item, raw, sampling) for item in prompt]
+        if answers:
+            workload = Workload.of((a.prompt_tokens, a.most_new_tokens) for a in answers)
+            self._make_room(replace(workload, held_bytes=workload.result_bytes()))
+            list(self._run(answers))
+        peaks = self.plan.planned_peak, self._measured_peak()
+        return [answer.result(*peaks) for answer in answers]
 
     def stream(self, prompt: Prompt, *, raw: bool = False, **settings: Any) -> Generator[str, None, Result]:
         """Yields the answer's text as it is written. The generator's return value is the `Result`."""
-        preparation, tokenizer = self._preparation, self._preparation.tokenizer
-        sampling = preparation.sampling.overridden(settings)
-        token_ids = tokenizer.encode(prompt, raw=raw, most_tokens=self._most_context - 1)
-        continues = isinstance(prompt[0], int) or (isinstance(prompt, str) and (raw or not tokenizer.has_chat_template))
-        text = TextStream(tokenizer.decode, sampling.stop_strings, token_ids[-4:] if continues else ())
-        return self._answer(token_ids, sampling, text)
+        sampling = self._preparation.sampling.overridden(settings)
+        least_tokens = sampling.max_new_tokens or DEFAULT_NEW_TOKENS // 2
+        answer = self._preparation.answer(
+            prompt, raw, replace(sampling, max_new_tokens=least_tokens), self._most_context
+        )
+        return self._stream(answer, may_fill_context=sampling.max_new_tokens is None)
 
-    def _answer(self, token_ids: list[int], sampling: Sampling, text: TextStream) -> Generator[str, None, Result]:
-        preparation = self._preparation
+    def _stream(self, answer: Answer, may_fill_context: bool) -> Generator[str, None, Result]:
+        self._make_room_for(answer.prompt_tokens, answer.most_tokens + 1, scores=False)
+        answer.most_tokens = self.plan.context_tokens - 1 if may_fill_context else answer.most_tokens
+        answer.shows_progress, shown = True, 0
         with self._lock:
-            self._make_room(len(token_ids), sampling.max_new_tokens or DEFAULT_NEW_TOKENS // 2)
-        room = self.plan.context_tokens - len(token_ids)
-        return (
-            yield from write_answer(
-                self._step, token_ids, sampling, min(room, sampling.max_new_tokens or room), preparation.eos_ids, text,
-                lambda: (self.plan.planned_peak, preparation.measured_peak(self.plan)),
-            )
-        )  # fmt: skip
-
-    def _step(self, token_ids: list[int]) -> Step:
-        with self._lock:
-            engine = self._open_engine()
-            passes, bytes_read = engine.passes, engine.bytes_read
-            return Step(engine.logits(token_ids)[0], engine.passes - passes, engine.bytes_read - bytes_read)
-
-    def _make_room(self, prompt_tokens: int, new_tokens: int) -> None:
-        """Trades resident weights for KV cache when a sequence outgrows the plan."""
-        engine, needed = self._open_engine(), min(prompt_tokens + new_tokens, self._most_context)
-        if needed <= self.plan.context_tokens:
-            return
-        engine.close()
-        self._engine = None
+            self._open_engine().submit(answer)
         try:
-            roomy = self._preparation.plan_context(min(needed * 3 // 2, self._most_context))
-            plan = roomy if roomy.fits else self._preparation.plan_context(needed)
-            self._preparation.require(plan)
-            self.plan = plan
+            while not answer.is_done or shown < len(answer.pieces):
+                if shown < len(answer.pieces):
+                    yield answer.pieces[shown]
+                    shown += 1
+                    continue
+                with self._lock:
+                    self._open_engine().step()
         finally:
-            self._engine = self._preparation.start(self.plan)
+            answer.is_done = True
+        return answer.result(self.plan.planned_peak, self._measured_peak())
+
+    def score(self, context: Prompt, continuation: str | Sequence[int]) -> list[float]:
+        """The natural log-probability of each token of `continuation`. Only messages go into the chat template."""
+        token_ids, num_given = self._preparation.tokenizer.encode_pair(context, continuation, self._most_context)
+        self._make_room_for(len(token_ids) - 1, len(token_ids), scores=True)
+        [likelihood] = self._run([Likelihood(token_ids, num_given)])
+        if likelihood.error:
+            raise likelihood.error
+        return likelihood.logprobs
+
+    def _run(self, requests: Iterable[AnyRequest], on_pass: Callable[[], None] = lambda: None) -> Iterator[AnyRequest]:
+        """Yields each as it ends, taking no more from `requests` than the next pass could start."""
+        source, unfinished = iter(requests), list[AnyRequest]()
+        try:
+            while True:
+                fresh = list(islice(source, self.plan.batch + 1 - len(unfinished)))
+                unfinished += fresh
+                if not unfinished:
+                    return
+                with self._lock:
+                    for request in fresh:
+                        self._open_engine().submit(request)
+                    self._open_engine().step()
+                on_pass()
+                for request in [request for request in unfinished if request.is_done]:
+                    unfinished.remove(request)
+                    yield request
+        finally:
+            for request in unfinished:
+                request.is_done = True
+
+    def _make_room_for(self, prompt_tokens: int, context_tokens: int, scores: bool) -> None:
+        if not self._workload.holds(Workload(context_tokens, prompt_tokens, prompt_tokens, scores=scores)):
+            roomy = min(max(context_tokens * 3 // 2, self.plan.context_tokens), self._most_context)
+            self._make_room(*(Workload.any_prompt(size, scores=scores) for size in (roomy, context_tokens)))
+
+    def _make_room(self, *choices: Workload) -> None:
+        """Plans again for the first that fits, which trades resident weights for KV cache or the other way."""
+        with self._lock:
+            engine, preparation = self._open_engine(), self._preparation
+            if self._workload.holds(choices[-1]):
+                return
+            while not engine.batcher.is_idle:  # streams that are still open keep their text
+                engine.step()
+            engine.close()
+            self._engine = None
+            try:
+                for workload in choices:
+                    if (plan := preparation.plan(workload)).fits:
+                        break
+                preparation.require(plan)
+                self._workload, self.plan = workload, plan
+            finally:
+                self._engine = preparation.start(self.plan)
+
+    def _measured_peak(self) -> Footprint:
+        return self._preparation.measured_peak(self._open_engine())
 
     def _open_engine(self) -> Engine:
         if self._engine is None:
@@ -139,12 +193,3 @@ class Model:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def _finish(stream: Generator[str, None, Result]) -> Result:
-    while True:
-        try:
-            next(stream)
-        except StopIteration as end:
-            result: Result = end.value
-            return result

@@ -1,46 +1,49 @@
 """Gathers what the planner needs from the checkpoint and the machine, and starts the engine on its plan."""
 
 import gc
+import hashlib
+import os
 import shlex
 import shutil
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from outsize.checkpoint.files import Files
 from outsize.checkpoint.folder import FORMATS, read_json
 from outsize.checkpoint.source import open_source
 from outsize.device import host
 from outsize.device.choose import choose_accelerator
 from outsize.errors import BudgetError, InputError
-from outsize.generate.engine import Engine
-from outsize.generate.sampling import BYTES_PER_VOCABULARY_ENTRY, Sampling
-from outsize.generate.tokenizer import BYTES_PER_PROMPT_TOKEN, Tokenizer
+from outsize.generate.answer import Answer
+from outsize.generate.engine import Engine, Machine
+from outsize.generate.sampling import Sampling
+from outsize.generate.text import TextStream
+from outsize.generate.tokenizer import Prompt, Tokenizer
 from outsize.hardware import limits
 from outsize.hardware.probe import cache_folder, cpu_kernels, probe, ram_total_and_free
-from outsize.kernels import compiled, portable
+from outsize.kernels.portable import PortableKernels
 from outsize.model import config as configs
 from outsize.model.blueprint import Blueprint
 from outsize.model.routes import Route, routes_for
-from outsize.options import Options
-from outsize.planner.inputs import Footprint, Job, Overheads
+from outsize.options import Options, require_positive
+from outsize.planner.inputs import Footprint, Job
+from outsize.planner.kv import EVICTION_STEP
 from outsize.planner.plan import Plan
 from outsize.planner.planner import make_plan, slab_bytes
 from outsize.planner.shortfall import describe_shortfall
 from outsize.reporter import Reporter
-from outsize.units import GiB, KiB, MiB, format_size, parse_size
+from outsize.units import GiB, format_size, parse_size
+from outsize.workload import Workload, measure_overheads
 
+DEFAULT_NEW_TOKENS = 512
+_SMALLEST_CHUNK = 64
+_UNTELLING = "_", "transformers_version"
 _UNSTATED_CONTEXT = 1 << 20
 _OPEN_CONTEXTS = range(512, 8192)  # where the context starts when no prompt or option sets it
-
-# What a run adds to the process that tracing cannot see, measured with benchmarks/bounds.py.
-_CODE_BYTES = 14 * MiB  # pages of torch's libraries that are first touched, small objects, reader threads
-_THREAD_BYTES = 256 * KiB
-_MODULE_BYTES = 256 * KiB  # for each block's Python objects
-_SLAB_BYTES = 2 * KiB
-_GENERAL_PATH_BYTES = 32 * MiB  # the scratch and caches of torch's own matmul, convolution and attention
-_CUDA_CODE_BYTES = 256 * MiB  # kernels are loaded on first use, into RAM and VRAM alike
 
 
 class Preparation:
@@ -64,9 +67,10 @@ class Preparation:
         self.gpu = choose_accelerator(options.device, self._asked_ram_bytes, reporter)
         if options.vram is not None and not self.gpu:
             reporter.warn("--vram is ignored, since the job runs on the CPU.")
-        self._scratch = self._scratch_folder() if options.random_weights else None
+        self._scratch = Path(options.scratch or cache_folder()).expanduser().absolute()
         weight_file = Path(next(iter(index.values())).file) if index else None
-        local = weight_file if weight_file and weight_file.exists() else self._scratch or self.source.path
+        folder = _nearest_folder(self._scratch) if options.random_weights else self.source.path
+        local = weight_file if weight_file and weight_file.exists() else folder
         self.hardware = probe(self.gpu, local)
         if not self.gpu and not self.hardware.kernels:
             reporter.warn(
@@ -77,6 +81,7 @@ class Preparation:
             stored[extent.dtype] += extent.num_bytes
         dtype = self._choose_dtype(max(stored, key=stored.__getitem__, default=None))
         self.blueprint = Blueprint(self.source.name, self.config, index, dtype, routes, slab_bytes(self.hardware))
+        self._check_lossy_options()
         peak_bytes = host.peak_resident_bytes()
         self._startup_peak = peak_bytes if peak_bytes > self._earlier_peak else 0  # else it is the caller's own
 
@@ -109,19 +114,10 @@ class Preparation:
         except (InputError, TypeError) as error:
             raise InputError(f"{path} is not valid: {error}") from None
         text = self.config.get_text_config(decoder=True)
-        self.vocabulary_size: int = text.vocab_size
         stated = settings.get("eos_token_id", getattr(self.config, "eos_token_id", getattr(text, "eos_token_id", None)))
         self.eos_ids = {*(stated if isinstance(stated, list) else [stated])} - {None}
         if self.tokenizer.eos_id is not None and (self.tokenizer.has_chat_template or not self.eos_ids):
             self.eos_ids.add(self.tokenizer.eos_id)  # a chat model's config often names only the base model's
-
-    def _scratch_folder(self) -> Path:
-        folder = Path(self.options.scratch or cache_folder()).expanduser()
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(f"Cannot use {folder} as --scratch: {error.strerror}.") from None
-        return folder
 
     def _choose_dtype(self, stored: torch.dtype | None) -> torch.dtype:
         if self.options.dtype != "auto":
@@ -136,31 +132,72 @@ class Preparation:
             return torch.float32
         return dtype
 
-    def plan(self, prompt_tokens: int | None = None, new_tokens: int | None = None) -> Plan:
-        """For one prompt and answer of these lengths or, with neither, for whatever prompts may come."""
-        if prompt_tokens is None:
-            context_tokens = self.options.context or self._open_context()
-            return self.plan_context(context_tokens)
-        context_tokens = self.options.context or min(self.context_limit, prompt_tokens + (new_tokens or 1))
-        return self._plan(context_tokens, prompt_tokens, text_tokens=0)
+    def _check_lossy_options(self) -> None:
+        options, usage, name = self.options, self.blueprint.usage, self.config.model_type
+        if options.is_lossy and self.blueprint.route is not Route.PACKED:
+            raise InputError(f"{name} models keep a cache of their own, so --kv-dtype and --kv-keep cannot be used.")
+        if options.evicts and (usage.has_alibi or usage.shares_kv):
+            reason = "use ALiBi" if usage.has_alibi else "share keys between layers"
+            raise InputError(f"{name} models {reason}, so --kv-evict and --kv-keep cannot be used.")
 
-    def plan_context(self, context_tokens: int) -> Plan:
-        return self._plan(context_tokens, max(1, context_tokens - 1), text_tokens=context_tokens)
+    def answer(self, prompt: Prompt, raw: bool, sampling: Sampling, context_tokens: int | None = None) -> Answer:
+        """A request whose answer ends at the context, if not before."""
+        tokenizer, context_tokens = self.tokenizer, context_tokens or self.context_limit
+        token_ids = tokenizer.encode(prompt, raw=raw, most_tokens=context_tokens - 1)
+        continues = isinstance(prompt[0], int) or (isinstance(prompt, str) and (raw or not tokenizer.has_chat_template))
+        text = TextStream(tokenizer.decode, sampling.stop_strings, token_ids[-4:] if continues else ())
+        new_tokens = min(sampling.max_new_tokens or DEFAULT_NEW_TOKENS, context_tokens - len(token_ids))
+        return Answer(token_ids, new_tokens, sampling, self.eos_ids, text)
 
-    def _open_context(self) -> int:
-        """The KV cache gets a quarter of the spare memory, or all that the weights leave."""
-        shortest = self.plan_context(min(self.context_limit, _OPEN_CONTEXTS.start))
+    def workload(self, prompt_tokens: int | None, new_tokens: int | None, rows: int | None = None) -> Workload:
+        """Prompts and answers of these lengths."""
+        for name, value in {"prompt_tokens": prompt_tokens, "max_new_tokens": new_tokens, "batch": rows}.items():
+            require_positive(name, value)
+        limit = self.context_limit
+        if prompt_tokens and prompt_tokens >= limit:
+            raise InputError(f"--prompt-tokens is {prompt_tokens:,}, and the context is {limit:,} with the answer.")
+        prompt_tokens = prompt_tokens or min(64, max(1, limit - 1))
+        new_tokens = max(
+            1, min(new_tokens or self.sampling.max_new_tokens or DEFAULT_NEW_TOKENS, limit - prompt_tokens)
+        )
+        context_tokens = self.options.context or prompt_tokens + new_tokens
+        return Workload(context_tokens, prompt_tokens, prompt_tokens, new_tokens, rows or 1)
+
+    def open_workload(self) -> Workload:
+        """Whatever prompts may come. The KV cache gets a quarter of what is spare, or half what the weights leave."""
+        if self.options.context:
+            return Workload.any_prompt(self.options.context)
+        shortest = self.plan(Workload.any_prompt(min(self.context_limit, _OPEN_CONTEXTS.start)))
         budget, least = shortest.budget, shortest.minimum
         spare_bytes = budget.vram[0] - least.vram[0] if self.gpu else budget.ram - least.ram
         kv_bytes = max(0, spare_bytes // 4, (spare_bytes - shortest.weights_bytes) // 2)
         num_tokens = _OPEN_CONTEXTS.start + kv_bytes // max(1, shortest.kv_bytes_per_token) // 64 * 64
-        return min(num_tokens, _OPEN_CONTEXTS.stop, self.context_limit)
+        return Workload.any_prompt(min(num_tokens, _OPEN_CONTEXTS.stop, self.context_limit))
 
-    def _plan(self, context_tokens: int, prompt_tokens: int, text_tokens: int) -> Plan:
-        shapes = self.blueprint.shapes(context_tokens, prompt_tokens, most_chunk_tokens=2048 if self.gpu else 1024)
-        job = Job(context_tokens, prompt_tokens, self.options.io, uses_scratch=self._scratch is not None)
-        download_bytes = 0 if self._is_random else self.source.download_bytes()
-        overheads, budget = self._overheads(text_tokens), self._budget()
+    def _chunk_sizes(self, workload: Workload) -> range:
+        route, most = self.blueprint.route, 2048 if self.gpu else 1024
+        if route is Route.UNCHUNKED:
+            return range(workload.longest_prompt, workload.longest_prompt + 1)
+        if workload.rows == 1:
+            most = min(workload.longest_prompt, EVICTION_STEP if self.options.evicts else most)
+        elif route is not Route.PACKED:
+            most = min(workload.context_tokens, most)
+        return range(min(most, EVICTION_STEP if self.options.evicts else _SMALLEST_CHUNK), most + 1)
+
+    def plan(self, workload: Workload) -> Plan:
+        options, blueprint, batched = self.options, self.blueprint, workload.rows > 1
+        context_tokens, sizes = workload.context_tokens, self._chunk_sizes(workload)
+        shapes = blueprint.shapes(context_tokens, sizes, options, batched=batched, scores=workload.scores)
+        most_kept, usually_kept = map(options.kept_tokens, (workload.longest_prompt, workload.usual_prompt))
+        if options.evicts and not any(layer.tally_bytes for layer in shapes.kv_layers):
+            self._reporter.warn("--kv-keep has no effect, since every layer keeps only its window anyway.")
+        job = Job(
+            context_tokens, workload.usual_prompt, options.io, options.random_weights, workload.usual_answer,
+            workload.rows, kept_tokens=(most_kept, usually_kept) if most_kept and usually_kept else None,
+            snapshots=blueprint.route in (Route.GENERAL, Route.OWN_ATTENTION) and (batched or workload.is_open),
+        )  # fmt: skip
+        download_bytes, budget = 0 if self._is_random else self.source.download_bytes(), self._budget()
+        overheads = measure_overheads(workload, blueprint, options, self.hardware, self.gpu, self._startup_peak)
         plan = make_plan(shapes, job, self.hardware, overheads, budget)
         free = Footprint(self.hardware.cpu.free_bytes, (self.gpu.free_bytes,) if self.gpu else (), budget.disk)
         if plan.fits and not plan.planned_peak.within(free):
@@ -170,61 +207,71 @@ class Preparation:
                 vram = tuple(min(asked, there * 15 // 16) for asked, there in zip(budget.vram, free.vram, strict=True))
                 budget = Footprint(min(budget.ram, free.ram * 15 // 16), vram, budget.disk)
                 plan = make_plan(shapes, job, self.hardware, overheads, budget)
-        command = f"outsize run {shlex.quote(self.source.name)} {self.options.flags()}".rstrip()
-        if self._is_random and not self.options.random_weights:
-            command += " --random-weights"
+        name = shlex.quote(self.source.name)
+        command = f"outsize batch {name} prompts.jsonl -o answers.jsonl" if batched else f"outsize run {name}"
+        command += f" {options.flags()}".rstrip() + " --random-weights" * (self._is_random > options.random_weights)
         return replace(plan, download_bytes=download_bytes, command=command)
-
-    def _overheads(self, text_tokens: int) -> Overheads:
-        gc.collect()
-        host.trim_heap()
-        blueprint, threads = self.blueprint, self.hardware.threads
-        runtime_bytes = host.resident_bytes() + _CODE_BYTES + threads * _THREAD_BYTES
-        runtime_bytes += len(blueprint.usage.blocks) * _MODULE_BYTES + len(blueprint.shares) * _SLAB_BYTES
-        runtime_bytes += self.vocabulary_size * BYTES_PER_VOCABULARY_ENTRY + text_tokens * BYTES_PER_PROMPT_TOKEN
-        if self.gpu:
-            context_bytes = self.gpu.context_bytes + _CUDA_CODE_BYTES
-            # As much again for torch's allocator, which rounds sizes up and splits blocks.
-            workspace_bytes = 2 * portable.workspace_bytes(on_gpu=True)
-            return Overheads(runtime_bytes + _CUDA_CODE_BYTES, workspace_bytes, context_bytes, self._startup_peak)
-        native = self.hardware.kernels is not None
-        workspace_bytes = compiled.workspace_bytes(threads) if native else portable.workspace_bytes(on_gpu=False)
-        workspace_bytes += 0 if blueprint.route is Route.PACKED else _GENERAL_PATH_BYTES
-        return Overheads(runtime_bytes, workspace_bytes, 0, self._startup_peak)
 
     def _budget(self) -> Footprint:
         options, vram = self.options, []
         if gpu := self.gpu:
-            usual = gpu.free_bytes - min(gpu.free_bytes // 32, GiB)
-            vram = [
-                parse_size(
-                    usual if options.vram is None else options.vram, option="--vram", total_bytes=gpu.total_bytes
-                )
-            ]
-        disk = shutil.disk_usage(self._scratch or self.source.path)
-        disk_bytes = 0 if self._scratch and limits.is_in_ram(self._scratch) else max(0, disk.free - GiB)
+            asked = gpu.free_bytes - min(gpu.free_bytes // 32, GiB) if options.vram is None else options.vram
+            vram = [parse_size(asked, option="--vram", total_bytes=gpu.total_bytes)]
+        folder = _nearest_folder(self._scratch)
+        disk = shutil.disk_usage(folder)
+        disk_bytes = 0 if limits.is_in_ram(folder) else max(0, disk.free - GiB)
+        if not self._is_random and folder.stat().st_dev == self.source.path.stat().st_dev:
+            disk_bytes = max(0, disk_bytes - self.source.download_bytes())
         if options.disk is not None:
             disk_bytes = min(disk_bytes, parse_size(options.disk, option="--disk", total_bytes=disk.total))
         return Footprint(self._asked_ram_bytes, tuple(vram), disk_bytes)
 
     def require(self, plan: Plan) -> None:
         """Raises unless the plan can be carried out."""
+        lacks_only_disk = replace(plan.planned_peak, disk=0).within(plan.budget)
+        if not plan.fits and lacks_only_disk and limits.is_in_ram(_nearest_folder(self._scratch)):
+            raise BudgetError(f"Files in {self._scratch} are kept in RAM. Give --scratch a folder on a disk.")
         if not plan.fits:
-            if plan.planned_peak.disk and self._scratch and limits.is_in_ram(self._scratch):
-                raise BudgetError(f"Files in {self._scratch} are kept in RAM. Give --scratch a folder on a disk.")
             raise BudgetError(describe_shortfall(self.source.name, plan))
         if plan.download_bytes:
             self.source.check_space()
+        if plan.planned_peak.disk and not os.access(_nearest_folder(self._scratch), os.W_OK):
+            raise InputError(f"Cannot write to {self._scratch}. Choose another --scratch.")
 
-    def start(self, plan: Plan) -> Engine:
-        self.require(plan)
+    def download(self) -> None:
         if not self._is_random and self.source.download():
             self.blueprint.locate(self.source.index())
             gc.collect()
             host.trim_heap()
-        kernels = portable.PortableKernels() if self.gpu else cpu_kernels(self.hardware.threads)
-        return Engine(self.blueprint, plan, kernels, self.gpu, self._scratch, self._reporter)
 
-    def measured_peak(self, plan: Plan) -> Footprint:
+    def identity(self) -> list[Any]:
+        """What tells this model from another, wherever it lies: its config, tokenizer and a little of each tensor."""
+        config = {k: v for k, v in read_json(self.source.path / "config.json").items() if not k.startswith(_UNTELLING)}
+        samples, data = hashlib.sha256(), torch.empty(64, dtype=torch.uint8)
+        extents = [] if self._is_random else [extent for _, extent in sorted(self.source.index().items())]
+        with Files({extent.file for extent in extents}) as files:
+            for extent in extents:
+                sample = data[: (extent.num_bytes + 1) // 2]
+                files[extent.file].read(extent.offset + extent.num_bytes // 2, sample)
+                samples.update(sample.numpy().data)
+        return [config, self.tokenizer.identity(), samples.hexdigest()]
+
+    def start(self, plan: Plan) -> Engine:
+        self.require(plan)
+        self.download()
+        on_cpu = cpu_kernels(self.hardware.threads) if not self.gpu or plan.layout.kv.attends_on_cpu else None
+        kernels = on_cpu if on_cpu and not self.gpu else PortableKernels()
+        machine = Machine(kernels, on_cpu if self.gpu else None, self.gpu, self._scratch)
+        return Engine(self.blueprint, plan, self.options, machine, self._reporter)
+
+    def measured_peak(self, engine: Engine) -> Footprint:
         vram = (self.gpu.peak_bytes(),) if self.gpu else ()
-        return Footprint(host.peak_resident_bytes(), vram, plan.planned_peak.disk)
+        return Footprint(host.peak_resident_bytes(), vram, engine.disk_bytes())
+
+
+def _nearest_folder(path: Path) -> Path:
+    """The scratch folder is made only if it is needed."""
+    found = next(folder for folder in (path, *path.parents) if folder.exists())
+    if not found.is_dir():
+        raise InputError(f"Cannot use {path} as --scratch: {found} is not a folder.")
+    return found

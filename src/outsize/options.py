@@ -1,15 +1,20 @@
 """What the user asks for. The command line's flags and the Python API's keywords both end up here."""
 
+import re
 import shlex
 from dataclasses import dataclass, fields
+from fractions import Fraction
 from pathlib import Path
 
 from outsize.errors import InputError
 
+_USUAL_KEPT_SHARE = 0.4
 CHOICES = {
     "device": ("auto", "cpu", "cuda"),
     "dtype": ("auto", "float32", "float16", "bfloat16"),
     "io": ("auto", "direct", "cached"),
+    "kv_dtype": ("auto", "int8"),
+    "kv_evict": ("none", "h2o"),
 }
 
 
@@ -37,12 +42,38 @@ class Options:
     tokenizer: str | Path | None = None
     download_dir: str | Path | None = None
     random_weights: bool = False
+    kv_dtype: str = "auto"
+    kv_evict: str = "none"
+    kv_keep: str | float | None = None
+    """A share of the prompt's length (0.4, "40%") or a whole number of tokens. It turns eviction on."""
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
             if getattr(self, name) not in choices:
                 raise InputError(f"{flag(name)} is {getattr(self, name)!r}, and must be one of {', '.join(choices)}.")
         require_positive("context", self.context)
+        self.kept_tokens(1)
+
+    @property
+    def evicts(self) -> bool:
+        return self.kv_evict == "h2o" or self.kv_keep is not None
+
+    @property
+    def is_lossy(self) -> bool:
+        return self.evicts or self.kv_dtype != "auto"
+
+    def kept_tokens(self, prompt_tokens: int) -> int | None:
+        """The slots, heavy and recent together, of a sequence with such a prompt."""
+        if not self.evicts:
+            return None
+        text = str(_USUAL_KEPT_SHARE if self.kv_keep is None else self.kv_keep).strip()
+        if re.fullmatch(r"\d{1,9}", text) and int(text) >= 2:
+            return int(text)
+        if re.fullmatch(r"\d*\.\d+|\d+(\.\d+)?%", text):
+            share = Fraction(text.rstrip("%")) / (100 if text.endswith("%") else 1)
+            if 0 < share <= 1:
+                return max(2, int(share * prompt_tokens))
+        raise InputError(f"--kv-keep is {text}. Give a share of the prompt, such as 0.4, or 2 or more tokens.")
 
     def flags(self) -> str:
         """These options as they would be typed, defaults left out."""
@@ -52,6 +83,6 @@ class Options:
             if value is True:
                 words.append(flag(field.name))
             elif value != field.default:
-                in_bytes = isinstance(value, int) and field.name != "context"
+                in_bytes = isinstance(value, int) and field.name in ("ram", "vram", "disk")
                 words += [flag(field.name), f"{value}B" if in_bytes else str(value)]
         return shlex.join(words)

@@ -11,16 +11,19 @@ from outsize.device import choose, cuda
 from outsize.errors import BudgetError, InputError
 from outsize.planner.plan import Tier
 from outsize.units import GiB
+from outsize.workload import Workload
 from tests import parity, tiny
-from tests.gpu_double import GpuDouble, OnGpu
-from tests.parity import Placement
+from tests.gpu_double import GpuDouble
+from tests.parity import Placement, Recorder
 
 PLACEMENTS = (
     Placement((Tier.VRAM,)),
     Placement((Tier.RAM,)),
     Placement((Tier.DISK,), chunk_tokens=9),
     Placement((Tier.DISK, Tier.RAM, Tier.VRAM, Tier.DISK), chunk_tokens=9, chunks_per_pass=3, io="cached"),
+    Placement((Tier.RAM,), 9, 2, kv_tiers=(Tier.RAM, Tier.DISK, Tier.VRAM)),
 )
+ATTENDS_ON_CPU = Placement((Tier.VRAM,), 24, kv_tiers=(Tier.RAM, Tier.DISK), attends_on_cpu=True)
 
 
 @pytest.fixture(params=["double", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -36,16 +39,26 @@ def test_every_placement_matches_transformers(gpu, model_type, tmp_path):
     references = [parity.reference(model, prompt) for prompt in parity.PROMPTS]
     preparation = parity.prepare(tmp_path, gpu=getattr(gpu, "enter_result", gpu))
     with gpu:
-        parity.assert_parity(preparation, references, PLACEMENTS)
+        parity.assert_parity(preparation, references, PLACEMENTS[1:])
+        parity.assert_batches(preparation, references, ATTENDS_ON_CPU)
+
+
+@pytest.mark.parametrize("lossy", [{"kv_dtype": "int8"}, {"kv_keep": 12}])
+def test_lossy_options_give_what_they_do_on_the_cpu(gpu, llama, lossy):
+    with parity.start(parity.prepare(llama, **lossy), parity.RESIDENT) as engine:
+        expected = parity.run(engine, Recorder(parity.PROMPTS[0]))
+    preparation = parity.prepare(llama, gpu=getattr(gpu, "enter_result", gpu), **lossy)
+    with gpu, parity.start(preparation, Placement(kv_tiers=(Tier.VRAM, Tier.RAM, Tier.DISK))) as engine:
+        parity.assert_close(parity.run(engine, Recorder(parity.PROMPTS[0])).logits, expected.logits, 0.05)
 
 
 def test_the_least_vram_holds_and_gives_the_same_answer(gpu, llama, llama_references):
     accelerator = getattr(gpu, "enter_result", gpu)
-    least = parity.prepare(llama, gpu=accelerator).plan().minimum
+    least = parity.prepare(llama, gpu=accelerator).plan(Workload.any_prompt(parity.CONTEXT)).minimum
     preparation = parity.prepare(llama, gpu=accelerator, vram=least.vram[0])
-    plan = preparation.plan()
+    plan = preparation.plan(Workload.any_prompt(parity.CONTEXT))
     with gpu, contextlib.closing(preparation.start(plan)) as engine:
-        assert parity.greedy(engine, parity.PROMPTS[0])[0] == llama_references[0][0]
+        parity.assert_matches(parity.run(engine, Recorder(parity.PROMPTS[0])), llama_references[0])
         assert accelerator.peak_bytes() <= plan.planned_peak.vram[0] <= least.vram[0]
 
 
@@ -53,9 +66,9 @@ def test_the_least_vram_holds_and_gives_the_same_answer(gpu, llama, llama_refere
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_half_precision_stays_near_float32(llama, llama_references, dtype):
     preparation = parity.prepare(llama, gpu=cuda.Cuda(), dtype=dtype)
-    with parity.start(preparation, preparation.plan(), PLACEMENTS[-1]) as engine:
+    with parity.start(preparation, PLACEMENTS[-1]) as engine:
         prompt = parity.PROMPTS[0]
-        parity.assert_close(engine.logits(prompt, len(prompt)), llama_references[0][1][: len(prompt)], 0.25)
+        parity.assert_close(parity.run(engine, Recorder(prompt, 1)).logits, llama_references[0][1][: len(prompt)], 0.25)
 
 
 @pytest.mark.gpu
@@ -87,8 +100,7 @@ class TestTheDoubleNotices:
 
     def test_a_tensor_left_on_the_cpu(self, _):
         with GpuDouble() as gpu, pytest.raises(AssertionError, match="both devices"):
-            assert isinstance(ones := torch.ones(2, device=gpu.torch_device), OnGpu)
-            ones + torch.ones(2)
+            torch.ones(2, device=gpu.torch_device) + torch.ones(2)
 
 
 class TestChoice:

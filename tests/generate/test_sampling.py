@@ -9,10 +9,10 @@ LOGITS = torch.randn(200, generator=torch.Generator().manual_seed(0)) * 2
 
 
 def transformers_distribution(seen, temperature, top_k, top_p, min_p, repetition_penalty):
-    steps = transformers.LogitsProcessorList([
-        transformers.RepetitionPenaltyLogitsProcessor(repetition_penalty), transformers.TemperatureLogitsWarper(temperature),
-        transformers.TopKLogitsWarper(top_k or 999), transformers.TopPLogitsWarper(top_p), transformers.MinPLogitsWarper(min_p),
-    ])  # fmt: skip
+    steps = transformers.LogitsProcessorList()
+    steps.append(transformers.RepetitionPenaltyLogitsProcessor(repetition_penalty))
+    steps += [transformers.TemperatureLogitsWarper(temperature), transformers.TopKLogitsWarper(top_k or 999)]
+    steps += [transformers.TopPLogitsWarper(top_p), transformers.MinPLogitsWarper(min_p)]
     return steps(torch.tensor([seen]), LOGITS[None].clone())[0].softmax(0)
 
 

@@ -6,7 +6,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from outsize.checkpoint.stored import Extent
-from outsize.memory.pages import KVShape, PagePool
 from outsize.memory.ring import Ring
 
 SLABS = [Extent.dense("file", number, torch.uint8, [1]) for number in range(10)]
@@ -51,13 +50,3 @@ def test_unwanted_slabs_are_not_read():
             ring.acquire(SLABS[number])
             ring.release()
     assert {0, 1, 4, 5} <= set(reads) <= {0, 1, 4, 5, 6, 7}
-
-
-def test_pages_are_reused_lowest_first():
-    pool = PagePool({0: KVShape(2, 8, 4, torch.float16)}, 128, lambda n: torch.empty(n, dtype=torch.uint8))
-    first, second = [], []
-    pool.resize(first, 65)
-    pool.resize(second, 1)
-    pool.resize(first, 32)
-    pool.resize(second, 96)
-    assert (first, second) == ([0], [3, 1, 2])

@@ -1,13 +1,18 @@
 """The census's check, on the most used types and on configs that differ from its own."""
 
+import contextlib
+from unittest import mock
+
 import pytest
 import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import outsize
 from outsize.errors import InputError
+from outsize.kernels.compiled import CompiledKernels
 from outsize.model.routes import Route, census
 from outsize.model.tracker import Tracker
+from outsize.planner.plan import Tier
 from tests import parity, tiny
 from tests.census import ROOT, as_markdown, check_route
 
@@ -61,16 +66,12 @@ def test_the_routes_to_fall_back_on(model_type, route, tmp_path, monkeypatch):
 def test_the_trace_bounds_the_tensors_of_a_real_pass(model_type, tmp_path):
     tiny.save_tiny(model_type, tmp_path)
     preparation, prompt = parity.prepare(tmp_path), [7] * (parity.CONTEXT - 1)
-    shapes = preparation.blueprint.shapes(parity.CONTEXT, len(prompt), most_chunk_tokens=32)
-    planned_bytes = shapes.chunks[-1].working_bytes + shapes.kv_bytes * (
-        preparation.blueprint.route is not Route.PACKED
-    )
-    with (
-        parity.start(preparation, preparation.plan(), parity.Placement(chunk_tokens=32)) as engine,
-        Tracker() as tracker,
-    ):
-        engine.logits(prompt)
-    assert 0.5 * planned_bytes <= tracker.peak_bytes <= 1.05 * planned_bytes
+    shapes = preparation.blueprint.shapes(parity.CONTEXT, range(32, 33), preparation.options)
+    cache_bytes = shapes.unspilled_bytes + sum(layer.sequence_bytes for layer in shapes.kv_layers)
+    placement = parity.Placement(chunk_tokens=32, kv_tiers=(Tier.RAM,))
+    with parity.start(preparation, placement) as engine, Tracker() as tracker:
+        parity.run(engine, parity.Recorder(prompt, 1, first_logit=-1))
+    assert 0.5 <= tracker.peak_bytes / (shapes.chunks[0].working_bytes + cache_bytes) <= 1.05
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -79,9 +80,21 @@ def test_half_precision_is_as_near_float32_as_transformers_own(tmp_path, dtype):
     model.save_pretrained(tmp_path)
     theirs, exact = (parity.reference(model.to(kind), prompt)[1][: len(prompt)] for kind in (dtype, torch.float32))
     preparation = parity.prepare(tmp_path, dtype="auto")
-    with parity.start(preparation, preparation.plan(), parity.LAYER_MAJOR) as engine:
-        ours = engine.logits(prompt, len(prompt))
+    with parity.start(preparation, parity.LAYER_MAJOR) as engine:
+        ours = parity.run(engine, parity.Recorder(prompt, 1)).logits
     assert 0 < (ours - exact).norm() <= 1.2 * (theirs - exact).norm()
+
+
+def test_llama_takes_every_fused_step(llama):
+    with contextlib.ExitStack() as stack:
+        steps = [
+            stack.enter_context(
+                mock.patch.object(CompiledKernels, n, autospec=True, side_effect=getattr(CompiledKernels, n))
+            )
+            for n in ("rms_norm", "rotate", "silu_gate")
+        ]
+        parity.run(stack.enter_context(parity.start(parity.prepare(llama), parity.RESIDENT)), parity.Recorder([5], 1))
+    assert [step.call_count for step in steps] == [2 * tiny.LAYERS + 1, 2 * tiny.LAYERS, tiny.LAYERS]
 
 
 def test_the_census_covers_transformers_and_the_docs_list_it():

@@ -89,6 +89,10 @@ class WeightFile:
             if count == 0 or (done < needed_bytes and os.fstat(file.fileno()).st_size < offset + needed_bytes):
                 raise OSError(errno.EIO, "the file ends early")
 
+    def will_read(self, offset: int, num_bytes: int) -> None:
+        if sys.platform == "linux":
+            os.posix_fadvise(self.descriptor, offset, num_bytes, os.POSIX_FADV_WILLNEED)
+
     def is_cached(self, offset: int) -> bool:
         """Whether this byte is in the page cache. Where the system cannot say, it is taken to be."""
         if sys.platform == "linux":

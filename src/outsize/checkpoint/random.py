@@ -1,17 +1,13 @@
 """Random weights, for trying a model's size and speed without downloading it."""
 
-import io
-import os
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
 
-from outsize.checkpoint.files import Files, WeightFile
-from outsize.checkpoint.remote import write_through
+from outsize.checkpoint.files import Files
+from outsize.checkpoint.scratch import ScratchFile
 from outsize.checkpoint.stored import Extent, StoredTensor
-from outsize.errors import OutsizeError
 from outsize.reporter import Reporter
 from outsize.units import MiB
 
@@ -46,27 +42,16 @@ class RandomFiles(Files):
             target[: len(piece)] = piece
             target, offset = target[len(piece) :], offset + len(piece)
 
-    def write(self, slabs: Sequence[Extent], scratch: Path, reporter: Reporter) -> None:
-        """Puts the streamed slabs on disk, so that reading them costs what real ones would.
-
-        The file is sparse and has no name, so it vanishes however the process ends.
-        """
+    def write(self, slabs: Sequence[Extent], scratch: Path, reporter: Reporter) -> ScratchFile:
+        """Puts the streamed slabs on disk, so that reading them costs what real ones would."""
         buffer = torch.empty(MiB, dtype=torch.uint8)
-        try:
-            with (
-                tempfile.TemporaryFile(dir=scratch) as file,
-                reporter.progress("Writing random weights", sum(slab.num_bytes for slab in slabs)) as advance,
-            ):
-                for index, slab in enumerate(sorted(slabs, key=lambda slab: slab.offset)):
-                    file.seek(slab.offset)
-                    for start in range(0, slab.num_bytes, MiB):
-                        piece = buffer[: slab.num_bytes - start]
-                        self._fill(slab.offset + start, piece)
-                        file.write(piece.numpy().data)
-                    if index % 8 == 7:
-                        write_through(file)
-                    advance(slab.num_bytes)
-                write_through(file)
-                self._files[RANDOM_FILE] = WeightFile(RANDOM_FILE, io.FileIO(os.dup(file.fileno())))
-        except OSError as error:
-            raise OutsizeError(f"Cannot write to {scratch}: {error.strerror}. Choose another --scratch.") from None
+        file = self._files[RANDOM_FILE] = ScratchFile(scratch, max(slab.offset + slab.num_bytes for slab in slabs))
+        with reporter.progress("Writing random weights", sum(slab.num_bytes for slab in slabs)) as advance:
+            for slab in sorted(slabs, key=lambda slab: slab.offset):
+                for start in range(0, slab.num_bytes, MiB):
+                    piece = buffer[: slab.num_bytes - start]
+                    self._fill(slab.offset + start, piece)
+                    file.write(slab.offset + start, piece)
+                advance(slab.num_bytes)
+        file.flush()
+        return file

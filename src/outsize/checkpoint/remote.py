@@ -94,14 +94,14 @@ class RemoteFile:
                 advance(len(piece))
                 if file.tell() - flushed >= _DIRTY_BYTES:
                     flushed = file.tell()
-                    write_through(file)
-            write_through(file)
+                    _write_through(file)
+            _write_through(file)
         if len(self.etag) == 64 and digest.hexdigest() != self.etag:  # a small file's tag is not a SHA-256
             partial.unlink()
             raise OutsizeError(f"{self.name} arrived damaged (its checksum is wrong). Run the command again.")
 
 
-def write_through(file: IO[bytes]) -> None:
+def _write_through(file: IO[bytes]) -> None:
     """Writes a file's pages out and drops them, since a container's limit counts the dirty ones."""
     file.flush()
     os.fsync(file.fileno())

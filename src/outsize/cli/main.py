@@ -5,52 +5,17 @@ import os
 import signal
 import sys
 import traceback
-from dataclasses import fields
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, NoReturn
 
 import typer
 from typer import Argument, Option
 
+from outsize.cli.flags import AnswerFlags, JobFlags, Json, MaxNewTokens, ModelName, Raw, Yes, option, with_groups
 from outsize.errors import InputError, OutsizeError
-from outsize.options import Options, flag
-from outsize.units import parse_size
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-
-
-def _option(panel: str, text: str, metavar: str | None = None, *names: str) -> Any:
-    return Option(*names, help=text, metavar=metavar, rich_help_panel=panel, show_default=False)
-
-
-ModelName = Annotated[str, Argument(metavar="MODEL", help="A hub id, a folder or a weight file.", show_default=False)]
-Ram = Annotated[
-    str | None, _option("Budget", "The whole process's peak, as 1GiB or 80%. Default: what is free.", "SIZE")
-]
-Vram = Annotated[str | None, _option("Budget", "GPU memory, CUDA's context included. Default: what is free.", "SIZE")]
-Disk = Annotated[str | None, _option("Budget", "Scratch space. Default: what is free.", "SIZE")]
-Scratch = Annotated[Path | None, _option("Budget", "Where scratch files go. Default: ~/.cache/outsize.", "DIR")]
-Context = Annotated[int | None, _option("Budget", "The longest prompt and answer, in tokens, to plan for.", "N")]
-Device = Annotated[str, _option("Model", "auto uses a GPU if it can.", "auto|cpu|cuda")]
-Dtype = Annotated[str, _option("Model", "auto, float32, float16 or bfloat16. Weights stay as stored.", "DTYPE")]
-Io = Annotated[str, _option("Model", "auto uses the page cache only if the weights stay in it.", "auto|direct|cached")]
-TokenizerName = Annotated[str | None, _option("Model", "Take the tokenizer from another model or folder.", "NAME")]
-DownloadDir = Annotated[Path | None, _option("Model", "Default: the Hugging Face cache.", "DIR")]
-RandomWeights = Annotated[
-    bool, _option("Model", "Use random weights; only a config is needed.", None, "--random-weights")
-]
-MaxNewTokens = Annotated[int | None, _option("Answer", "Default: the model's, or 512, or what --context leaves.", "N")]
-Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask before a very slow job.")]
-Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
-
-
-def _options(arguments: dict[str, Any]) -> Options:
-    """Checks what it can before torch is imported."""
-    for name in ("ram", "vram", "disk"):
-        if arguments[name] is not None:
-            parse_size(arguments[name], option=flag(name), total_bytes=0)
-    return Options(**{field.name: arguments[field.name] for field in fields(Options)})
 
 
 @app.callback(invoke_without_command=True)
@@ -62,73 +27,81 @@ def _root(show_version: Annotated[bool, Option("--version", help="Print the vers
 
 
 @app.command()
+@with_groups
 def run(
     model: ModelName,
+    flags: JobFlags,
+    answer: AnswerFlags,
     prompt: Annotated[str | None, Argument(metavar="[PROMPT]", help="Without one: standard input, or a chat.")] = None,
-    ram: Ram = None,
-    vram: Vram = None,
-    disk: Disk = None,
-    scratch: Scratch = None,
-    context: Context = None,
-    device: Device = "auto",
-    dtype: Dtype = "auto",
-    io: Io = "auto",
-    tokenizer: TokenizerName = None,
-    download_dir: DownloadDir = None,
-    random_weights: RandomWeights = False,
-    prompt_file: Annotated[
-        Path | None, _option("Answer", "Read the prompt from a file; - is standard input.", "F")
-    ] = None,
-    raw: Annotated[bool, _option("Answer", "Skip the chat template.", None, "--raw")] = False,
-    max_new_tokens: MaxNewTokens = None,
-    temperature: Annotated[float | None, _option("Answer", "0 is greedy. Default: the model's.", "T")] = None,
-    top_p: Annotated[float | None, _option("Answer", "Sample from the likeliest tokens that sum to P.", "P")] = None,
-    top_k: Annotated[int | None, _option("Answer", "Sample from the K likeliest tokens; 0 is all.", "K")] = None,
-    min_p: Annotated[float | None, _option("Answer", "Drop tokens under P times the likeliest.", "P")] = None,
-    repetition_penalty: Annotated[float | None, _option("Answer", "1 is none. Default: the model's.", "X")] = None,
-    seed: Annotated[int | None, _option("Answer", "Makes sampling repeat.", "N")] = None,
-    stop: Annotated[list[str] | None, _option("Answer", "End before this text. May be given again.", "TEXT")] = None,
-    ignore_eos: Annotated[bool, _option("Answer", "Go on past the end-of-text token.", None, "--ignore-eos")] = False,
+    prompt_file: Annotated[Path | None, option("Answer", "Read the prompt from a file, or - for a pipe.", "F")] = None,
+    raw: Raw = False,
     yes: Yes = False,
     as_json: Json = False,
 ) -> None:
     """Answer a prompt, or chat."""
-    arguments = dict(locals())
-    options = _options(arguments)
-    from outsize.cli.run import Request, run
-    from outsize.generate.sampling import Sampling
+    options = flags.options()
+    from outsize.cli.run import Question, run
 
-    settings = {field.name: arguments[field.name] for field in fields(Sampling)} | {"stop": stop or None}
-    run(model, options, Request(prompt, prompt_file, raw, settings), yes=yes, as_json=as_json)
+    run(model, options, Question(prompt, prompt_file, raw, answer.settings()), yes=yes, as_json=as_json)
 
 
 @app.command()
+@with_groups
+def batch(
+    model: ModelName,
+    flags: JobFlags,
+    answer: AnswerFlags,
+    out: Annotated[Path, Option("--out", "-o", metavar="OUT.jsonl", help="The results. An unfinished one continues.")],
+    prompts: Annotated[Path | None, Argument(metavar="IN", help="JSON Lines, CSV, or a prompt on each line.")] = None,
+    synthetic: Annotated[int | None, option("Answer", "N rows of random tokens in place of a file.", "N")] = None,
+    prompt_tokens: Annotated[int | None, option("Answer", "The length of those rows. Default: 64.", "N")] = None,
+    raw: Raw = False,
+    yes: Yes = False,
+    as_json: Json = False,
+) -> None:
+    """Answer a file of prompts, as fast as the budget allows."""
+    options = flags.options()
+    from outsize.cli.batch import Input, batch
+
+    source = Input(prompts, synthetic, prompt_tokens)
+    batch(model, options, source, out, raw, answer.settings(), yes=yes, as_json=as_json)
+
+
+@app.command("eval")
+@with_groups
+def evaluate(
+    model: ModelName,
+    flags: JobFlags,
+    text_file: Annotated[Path, Argument(metavar="TEXT_FILE", help="Scored in windows of --context, or 2,048 tokens.")],
+    yes: Yes = False,
+    as_json: Json = False,
+) -> None:
+    """Measure perplexity, and what a lossy option costs."""
+    options = flags.options()
+    from outsize.cli.evaluate import evaluate
+
+    evaluate(model, text_file, options, yes=yes, as_json=as_json)
+
+
+@app.command()
+@with_groups
 def plan(
     model: ModelName,
-    ram: Ram = None,
-    vram: Vram = None,
-    disk: Disk = None,
-    scratch: Scratch = None,
-    context: Context = None,
-    device: Device = "auto",
-    dtype: Dtype = "auto",
-    io: Io = "auto",
-    tokenizer: TokenizerName = None,
-    download_dir: DownloadDir = None,
-    random_weights: RandomWeights = False,
-    prompt_tokens: Annotated[int | None, _option("Answer", "The prompt's length. Default: 64.", "N")] = None,
+    flags: JobFlags,
+    prompt_tokens: Annotated[int | None, option("Answer", "The prompt's length. Default: 64.", "N")] = None,
     max_new_tokens: MaxNewTokens = None,
+    rows: Annotated[int | None, option("Answer", "Plan `batch` for N such prompts.", "N", "--batch")] = None,
     job: Annotated[str, Option(metavar="run", help="The job to plan.", show_default=False)] = "run",
     yes: Yes = False,
     as_json: Json = False,
 ) -> None:
-    """Show what `run` would do, without reading or downloading weights."""
-    options = _options(locals())
+    """Show what a job would do, without reading or downloading weights."""
+    options = flags.options()
     if job != "run":
         raise InputError(f"--job is {job!r}, and the only job is run.")
     from outsize.cli.plan import plan
 
-    plan(model, options, prompt_tokens, max_new_tokens, as_json=as_json)
+    plan(model, options, prompt_tokens, max_new_tokens, rows, as_json=as_json)
 
 
 @app.command()

@@ -1,18 +1,26 @@
-"""`outsize plan`, and the picture of a plan that `run` shows too."""
+"""`outsize plan`, and the picture of a plan that every job shows before it starts."""
 
 import json
+import sys
 from dataclasses import asdict, replace
 
 from rich.console import Console
 from rich.text import Text
 
-from outsize.api import plan_answer
+from outsize.api import Model
 from outsize.cli.terminal import Terminal, make_console
+from outsize.errors import OutsizeError
 from outsize.job import Preparation
 from outsize.options import Options
+from outsize.planner.inputs import Footprint
 from outsize.planner.plan import Plan, Tier
-from outsize.units import format_seconds, format_size, size_flag
+from outsize.units import GiB, format_seconds, format_size, size_flag
+from outsize.workload import Workload
 
+_SLOW_FIRST_TOKEN_SECONDS = 600
+_SLOW_TOKEN_SECONDS = 10
+_SLOW_BATCH_SECONDS = 12 * 3600
+_LARGE_DOWNLOAD_BYTES = 50 * GiB
 _BAR_WIDTH = 40
 _LOOKS = {
     "runtime": ("▒", "bright_black"),
@@ -23,9 +31,13 @@ _LOOKS = {
 }
 
 
-def plan(model: str, options: Options, prompt_tokens: int | None, max_new_tokens: int | None, *, as_json: bool) -> None:
+def plan(
+    model: str, options: Options, prompt_tokens: int | None, max_new_tokens: int | None, rows: int | None, *,
+    as_json: bool,
+) -> None:  # fmt: skip
     preparation = Preparation(model, options, Terminal(), planning_only=True)
-    plan = plan_answer(preparation, prompt_tokens, max_new_tokens)
+    workload = preparation.workload(prompt_tokens, max_new_tokens, rows)
+    plan = preparation.plan(workload)
     if max_new_tokens:
         plan = replace(plan, command=f"{plan.command} --max-new-tokens {max_new_tokens}")
     if as_json:
@@ -34,12 +46,42 @@ def plan(model: str, options: Options, prompt_tokens: int | None, max_new_tokens
         print(json.dumps(fields | {"parts": [{"tier": t, "name": name, "bytes": n} for t, name, n in plan.parts]}))
     elif plan.fits:
         console = make_console(stderr=False)
-        show_plan(console, preparation, plan)
+        _show_plan(console, preparation, workload, plan)
         console.print(f"Run    {plan.command}")
     preparation.require(plan)
 
 
-def show_plan(console: Console, preparation: Preparation, plan: Plan) -> None:
+def start_model(preparation: Preparation, workload: Workload, terminal: Terminal, yes: bool) -> Model:
+    """Shows the plan and, at a terminal, asks before a very slow job."""
+    plan, worry = preparation.plan(workload), None
+    preparation.require(plan)
+    _show_plan(terminal.console, preparation, workload, plan)
+    terminal.console.print()
+    if workload.rows > 1 and (seconds := _batch_seconds(workload, plan)) > _SLOW_BATCH_SECONDS:
+        worry = f"This will take up to {format_seconds(seconds)}."
+    elif workload.rows == 1 and plan.tokens_per_second < 1 / _SLOW_TOKEN_SECONDS and not workload.scores:
+        worry = f"Each token will take about {format_seconds(1 / plan.tokens_per_second)}."
+    elif plan.first_token_seconds > _SLOW_FIRST_TOKEN_SECONDS and not workload.is_open:
+        worry = f"The first token will take about {format_seconds(plan.first_token_seconds)}."
+    elif plan.download_bytes > _LARGE_DOWNLOAD_BYTES:
+        worry = f"The download is {format_size(plan.download_bytes)}."
+    if worry and not yes and sys.stdin.isatty() and terminal.console.is_terminal:
+        terminal.console.print(f"{worry} Go on? [y/N] ", end="")
+        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+            raise OutsizeError("Stopped before any weights were read.")
+    return Model(preparation, workload, plan)
+
+
+def _batch_seconds(workload: Workload, plan: Plan) -> float:
+    return workload.rows * workload.usual_answer / plan.tokens_per_second
+
+
+def describe_peaks(planned: Footprint, measured: Footprint) -> str:
+    tiers = zip(("RAM", "VRAM"), (measured.ram, *measured.vram), (planned.ram, *planned.vram), strict=False)
+    return ", ".join(f"peak {tier} {format_size(used)} of {format_size(most)} planned" for tier, used, most in tiers)
+
+
+def _show_plan(console: Console, preparation: Preparation, workload: Workload, plan: Plan) -> None:
     hardware, dtype = preparation.hardware, str(preparation.blueprint.dtype).removeprefix("torch.")
     processor = (
         hardware.gpu.name if hardware.gpu else f"{hardware.threads} CPU threads ({hardware.kernels or 'PyTorch'})"
@@ -51,13 +93,20 @@ def show_plan(console: Console, preparation: Preparation, plan: Plan) -> None:
         _show_tier(console, plan, Tier.VRAM, budget_bytes, f"{format_size(vram_bytes)} of {format_size(budget_bytes)}")
     ram_caption = f"{format_size(plan.planned_peak.ram)} of {format_size(plan.budget.ram)}"
     _show_tier(console, plan, Tier.RAM, plan.budget.ram, ram_caption)
-    if disk_bytes := sum(part.num_bytes for part in plan.parts if part.tier is Tier.DISK):
-        _show_tier(console, plan, Tier.DISK, plan.weights_bytes, f"{format_size(disk_bytes)} of the weights, streamed")
+    if on_disk := {part.name: part.num_bytes for part in plan.parts if part.tier is Tier.DISK}:
+        caption = ", ".join(f"{format_size(num_bytes)} of {name}" for name, num_bytes in on_disk.items())
+        _show_tier(console, plan, Tier.DISK, plan.weights_bytes + on_disk.get("KV cache", 0), f"{caption}, streamed")
     least = " ".join([f"--ram {size_flag(plan.minimum.ram)}", *(f"--vram {size_flag(n)}" for n in plan.minimum.vram)])
-    console.print(f"\nSpeed  about {format_rate(plan.tokens_per_second)}, limited by {plan.bottleneck}")
-    console.print(
-        f"First  token after about {format_seconds(plan.first_token_seconds)} ({plan.prompt_tokens:,} prompt tokens)"
-    )
+    first = format_seconds(plan.first_token_seconds)
+    if workload.scores:
+        console.print(f"\nSpeed  about {first} for each {plan.prompt_tokens:,} tokens")
+    else:
+        console.print(f"\nSpeed  about {format_rate(plan.tokens_per_second)}, limited by {plan.bottleneck}")
+    if workload.rows > 1:
+        time = format_seconds(_batch_seconds(workload, plan))
+        console.print(f"Batch  {plan.batch} of {workload.rows:,} rows at once; up to {time} in all")
+    elif not workload.scores:
+        console.print(f"First  token after about {first} ({plan.prompt_tokens:,} prompt tokens)")
     console.print(f"Least  {least}, for a context of {plan.context_tokens:,} tokens")
     if plan.download_bytes:
         console.print(f"Fetch  {format_size(plan.download_bytes)} to download first")

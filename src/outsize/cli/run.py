@@ -8,82 +8,61 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from outsize.api import Model, plan_answer
-from outsize.cli.plan import format_rate, show_plan
-from outsize.cli.prompts import open_prompt, read_pieces
+from outsize.api import Model
+from outsize.cli.plan import describe_peaks, format_rate, start_model
 from outsize.cli.terminal import Terminal
-from outsize.errors import BudgetError, InputError, OutsizeError
+from outsize.errors import BudgetError, InputError
 from outsize.generate.answer import Result
 from outsize.generate.sampling import Sampling
 from outsize.generate.tokenizer import PromptTooLong
 from outsize.job import Preparation
 from outsize.options import Options
 from outsize.planner.plan import Plan
-from outsize.units import GiB, format_seconds, format_size
-
-_SLOW_FIRST_TOKEN_SECONDS = 600
-_SLOW_TOKEN_SECONDS = 10
-_LARGE_DOWNLOAD_BYTES = 50 * GiB
+from outsize.text_files import open_text, read_pieces
+from outsize.units import format_seconds
 
 
 @dataclass(frozen=True)
-class Request:
+class Question:
     prompt: str | None
     prompt_file: Path | None
     raw: bool
     settings: dict[str, Any]
 
 
-def run(model: str, options: Options, request: Request, *, yes: bool, as_json: bool) -> None:
-    Sampling().overridden(request.settings)
-    if request.prompt is not None and request.prompt_file:
+def run(model: str, options: Options, question: Question, *, yes: bool, as_json: bool) -> None:
+    Sampling().overridden(question.settings)
+    if question.prompt is not None and question.prompt_file:
         raise InputError("There is both a PROMPT and a --prompt-file. Give one.")
-    is_chat = request.prompt is None and not request.prompt_file and sys.stdin.isatty()
+    is_chat = question.prompt is None and not question.prompt_file and sys.stdin.isatty()
     if is_chat and as_json:
         raise InputError("--json prints one answer, so it needs a prompt.")
-    file = None if is_chat or request.prompt is not None else open_prompt(request.prompt_file or Path("-"))
+    file = None if is_chat or question.prompt is not None else open_text(question.prompt_file or Path("-"))
     terminal = Terminal()
     with terminal.console.status("Planning"):
         preparation = Preparation(model, options, terminal)
     if is_chat:
-        with _start(preparation, preparation.plan(), terminal, yes, may_grow=True) as loaded:
-            _chat(loaded, request, preparation.tokenizer.has_chat_template and not request.raw, terminal)
+        with start_model(preparation, preparation.open_workload(), terminal, yes) as loaded:
+            _chat(loaded, question, preparation.tokenizer.has_chat_template and not question.raw, terminal)
         return
 
-    tokenizer, most_tokens, prompt = preparation.tokenizer, preparation.context_limit - 1, request.prompt or ""
+    tokenizer, most_tokens, prompt = preparation.tokenizer, preparation.context_limit - 1, question.prompt or ""
     if file:
-        prompt = tokenizer.gather(read_pieces(file, str(request.prompt_file or "Standard input")), most_tokens)
-        prompt = prompt if request.raw else prompt.rstrip("\n")  # an editor's last newline is no part of a question
-    num_tokens = len(tokenizer.encode(prompt, raw=request.raw, most_tokens=most_tokens))
-    plan = plan_answer(preparation, num_tokens, request.settings["max_new_tokens"])
-    with _start(preparation, plan, terminal, yes, may_grow=False) as loaded:
-        result = _drain(loaded.stream(prompt, raw=request.raw, **request.settings), show=not as_json)
+        prompt = tokenizer.gather(read_pieces(file, str(question.prompt_file or "Standard input")), most_tokens)
+        prompt = prompt if question.raw else prompt.rstrip("\n")  # an editor's last newline is no part of a question
+    num_tokens = len(tokenizer.encode(prompt, raw=question.raw, most_tokens=most_tokens))
+    workload = preparation.workload(num_tokens, question.settings["max_new_tokens"])
+    with start_model(preparation, workload, terminal, yes) as loaded:
+        plan = loaded.plan
+        result = _drain(loaded.stream(prompt, raw=question.raw, **question.settings), show=not as_json)
         if as_json:
             print(json.dumps(asdict(result)), flush=True)
         _show_closing_line(terminal, result, plan)
-        if result.finish_reason == "length" and len(result.token_ids) != request.settings["max_new_tokens"]:
+        if result.finish_reason == "length" and len(result.token_ids) != question.settings["max_new_tokens"]:
             at_limit = plan.context_tokens == preparation.context_limit
             terminal.warn(
                 "The answer filled the context." if at_limit else "For a longer answer, raise --max-new-tokens."
             )
-
-
-def _start(preparation: Preparation, plan: Plan, terminal: Terminal, yes: bool, may_grow: bool) -> Model:
-    preparation.require(plan)
-    show_plan(terminal.console, preparation, plan)
-    terminal.console.print()
-    worry = None
-    if plan.tokens_per_second < 1 / _SLOW_TOKEN_SECONDS:
-        worry = f"Each token will take about {format_seconds(1 / plan.tokens_per_second)}."
-    elif plan.first_token_seconds > _SLOW_FIRST_TOKEN_SECONDS and not may_grow:
-        worry = f"The first token will take about {format_seconds(plan.first_token_seconds)}."
-    elif plan.download_bytes > _LARGE_DOWNLOAD_BYTES:
-        worry = f"The download is {format_size(plan.download_bytes)}."
-    if worry and not yes and sys.stdin.isatty() and terminal.console.is_terminal:
-        terminal.console.print(f"{worry} Go on? [y/N] ", end="")
-        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
-            raise OutsizeError("Stopped before any weights were read.")
-    return Model(preparation, plan, may_grow=may_grow)
 
 
 def _drain(stream: Generator[str, None, Result], show: bool) -> Result:
@@ -102,7 +81,7 @@ def _drain(stream: Generator[str, None, Result], show: bool) -> Result:
             print(flush=True)
 
 
-def _chat(model: Model, request: Request, with_template: bool, terminal: Terminal) -> None:
+def _chat(model: Model, question: Question, with_template: bool, terminal: Terminal) -> None:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  (gives `input` line editing and history)
     terminal.console.print("Type a message. /clear forgets the chat, and Ctrl-D ends it.", style="bright_black")
@@ -120,18 +99,18 @@ def _chat(model: Model, request: Request, with_template: bool, terminal: Termina
         if line == "/clear":
             turns.clear()
         elif line:
-            _take_turn(model, request, turns, line, with_template, terminal)
+            _take_turn(model, question, turns, line, with_template, terminal)
 
 
 def _take_turn(
-    model: Model, request: Request, turns: list[dict[str, str]], line: str, with_template: bool, terminal: Terminal
+    model: Model, question: Question, turns: list[dict[str, str]], line: str, with_template: bool, terminal: Terminal
 ) -> None:
     """Adds an exchange to `turns`, forgetting the oldest ones if the context or the budget cannot hold them."""
     for first in range(0, len(turns) + 1, 2):
         kept = [*turns[first:], {"role": "user", "content": line}]
         prompt = kept if with_template else "".join(turn["content"] for turn in kept)
         try:
-            result = _drain(model.stream(prompt, raw=request.raw, **request.settings), show=True)
+            result = _drain(model.stream(prompt, raw=question.raw, **question.settings), show=True)
         except (PromptTooLong, BudgetError) as error:
             problem = str(error)
         else:
@@ -149,9 +128,5 @@ def _show_closing_line(terminal: Terminal, result: Result, plan: Plan) -> None:
         streamed = any(part.name == "read-ahead" for part in plan.parts) and result.decode_bytes_read
         byte_rate = result.decode_bytes_read / result.decode_seconds if streamed else plan.active_bytes * rate
         words += [format_rate(rate), f"{byte_rate / 1e9:.2f} GB/s {'streamed' if streamed else 'from memory'}"]
-    measured, planned = result.measured_peak, result.planned_peak
-    for tier, used, allowed in zip(
-        ("RAM", "VRAM"), (measured.ram, *measured.vram), (planned.ram, *planned.vram), strict=False
-    ):
-        words.append(f"peak {tier} {format_size(used)} of {format_size(allowed)} planned")
+    words.append(describe_peaks(result.planned_peak, result.measured_peak))
     terminal.console.print("\n" + ", ".join(words), style="bright_black")

@@ -1,5 +1,6 @@
 """Progress bars and warnings. They go to standard error, so that standard output holds only the result."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -7,7 +8,9 @@ from rich import progress
 from rich.console import Console
 
 from outsize.reporter import Advance, Reporter
-from outsize.units import GiB, format_size
+from outsize.units import GiB, format_seconds, format_size
+
+_PLAIN_SECONDS = 30
 
 
 def make_console(*, stderr: bool) -> Console:
@@ -30,14 +33,29 @@ class Terminal(Reporter):
         if not self.console.is_terminal:
             if total >= (GiB if unit == "bytes" else 256):
                 self.console.print(f"{label}: {format_size(total) if unit == 'bytes' else f'{total:,} {unit}'}")
-            yield lambda amount: None
+            yield self._plain_progress(total, unit) if unit != "bytes" else lambda amount: None
             return
         amounts: list[progress.ProgressColumn] = [progress.TextColumn(f"{{task.completed:,.0f}}/{total:,} {unit}")]
         if unit == "bytes":
             amounts = [progress.DownloadColumn(binary_units=True), progress.TransferSpeedColumn()]
         columns = [progress.TextColumn(label), progress.BarColumn(), *amounts, progress.TimeRemainingColumn()]
         with progress.Progress(
-            *columns, console=self.console, transient=True, refresh_per_second=4, redirect_stdout=False
-        ) as bar:
+            *columns, console=self.console, transient=True, refresh_per_second=4, redirect_stdout=False,
+            speed_estimate_period=600,
+        ) as bar:  # fmt: skip
             task = bar.add_task(label, total=total)
             yield lambda amount: bar.advance(task, amount)
+
+    def _plain_progress(self, total: int, unit: str) -> Advance:
+        """For a log file: a line now and then."""
+        start = shown_at = time.monotonic()
+        done = 0.0
+
+        def advance(amount: float) -> None:
+            nonlocal done, shown_at
+            done, now = done + amount, time.monotonic()
+            if now - shown_at > _PLAIN_SECONDS and 0 < done < total:
+                shown_at, left = now, format_seconds((now - start) * (total - done) / done)
+                self.console.print(f"{done:,.0f} of {total:,} {unit}, about {left} left")
+
+        return advance

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import mmap
+import os
 import sys
 from math import prod
 from pathlib import Path
@@ -56,6 +57,13 @@ def new_empty(like: torch.Tensor, *shape: int) -> torch.Tensor:
     if num_bytes < _HUGE_PAGE_BYTES or not like.is_cpu:
         return like.new_empty(shape)
     return HostBuffer(num_bytes).tensor.view(like.dtype).view(shape)
+
+
+def yield_to_arithmetic() -> None:
+    """Stops this thread from taking the core of the one that wakes it, while the other cores wait for that one."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def steady_allocator() -> None:

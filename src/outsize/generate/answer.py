@@ -1,12 +1,11 @@
-"""The loop that writes one answer."""
+"""One answer, as it is written."""
 
-import time
-from collections.abc import Callable, Collection, Generator
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 
+from outsize.generate.request import Request
 from outsize.generate.sampling import Sampler, Sampling
 from outsize.generate.text import TextStream
 from outsize.planner.inputs import Footprint
@@ -26,7 +25,7 @@ class Result:
     """For the tokens after the first."""
     passes: int
     bytes_read: int
-    """Of streamed weights, in prefill and decode. Loading the resident ones is not counted."""
+    """Of streamed weights and KV cache, in the passes that it shared. Loading resident weights is not counted."""
     decode_bytes_read: int
     planned_peak: Footprint
     measured_peak: Footprint
@@ -36,45 +35,45 @@ class Result:
         return (len(self.token_ids) - 1) / self.decode_seconds if len(self.token_ids) > 1 else None
 
 
-class Step(NamedTuple):
-    """The logits after some tokens, and what they cost."""
+class Answer(Request):
+    """Samples up to `new_tokens`, and gathers their text in `pieces`."""
 
-    logits: torch.Tensor
-    passes: int
-    bytes_read: int
+    def __init__(
+        self, prompt: list[int], new_tokens: int, sampling: Sampling, eos_ids: Collection[int], text: TextStream
+    ) -> None:
+        super().__init__(prompt, len(prompt) - 1, len(prompt) + new_tokens - 1)  # the last token is never run
+        self.most_new_tokens = new_tokens
+        self._sampler, self._text = Sampler(sampling), text
+        self._eos_ids = () if sampling.ignore_eos else eos_ids
+        self._seconds, self._bytes_read, self._passes = [0.0, 0.0], [0, 0], 0  # of prefill and of decode
+        self._stopped = False
+        self.pieces: list[str] = []
 
+    def take(self, logits: torch.Tensor) -> None:
+        token = self._sampler.choose(logits[-1].to("cpu", torch.float32), self.token_ids)
+        self.token_ids.append(token)
+        self.first_logit += 1
+        piece = "" if token in self._eos_ids else self._text.add(token)
+        self.is_done = token in self._eos_ids or self._text.stopped or len(self.token_ids) > self.most_tokens
+        piece += self._text.finish() if self.is_done else ""
+        self._stopped = token in self._eos_ids or self._text.stopped
+        self.pieces += [piece] if piece else []
 
-def write_answer(
-    step: Callable[[list[int]], Step],
-    prompt: list[int],
-    sampling: Sampling,
-    most_tokens: int,
-    eos_ids: Collection[int],
-    text: TextStream,
-    peaks: Callable[[], tuple[Footprint, Footprint]],
-) -> Generator[str, None, Result]:
-    """Yields the answer's text piece by piece. Time spent by the caller between pieces is not counted."""
-    sampler, token_ids, pieces = Sampler(sampling), list(prompt), []
-    seconds, bytes_read, passes = [0.0, 0.0], [0, 0], 0  # of prefill and of decode
-    stopped = False
-    while not stopped and len(token_ids) < len(prompt) + most_tokens:
-        decoding, start = len(token_ids) > len(prompt), time.perf_counter()
-        outcome = step(token_ids)
-        token = sampler.choose(outcome.logits, token_ids)
-        token_ids.append(token)
-        at_end = token in eos_ids and not sampling.ignore_eos
-        piece = "" if at_end else text.add(token)
-        stopped = at_end or text.stopped
-        seconds[decoding] += time.perf_counter() - start
-        bytes_read[decoding] += outcome.bytes_read
-        passes += outcome.passes
-        if piece:
-            pieces.append(piece)
-            yield piece
-    if piece := text.finish():
-        pieces.append(piece)
-        yield piece
-    return Result(
-        "".join(pieces), token_ids[len(prompt) :], len(prompt), "stop" if stopped or text.stopped else "length",
-        seconds[0], seconds[1], passes, sum(bytes_read), bytes_read[1], *peaks(),
-    )  # fmt: skip
+    def account(self, seconds: float, bytes_read: int) -> None:
+        decoding = len(self.token_ids) > self.prompt_tokens + 1
+        self._seconds[decoding] += seconds
+        self._bytes_read[decoding] += bytes_read
+        self._passes += 1
+
+    @property
+    def finish_reason(self) -> str:
+        return "stop" if self._stopped else "length"
+
+    def result(self, planned_peak: Footprint, measured_peak: Footprint) -> Result:
+        if self.error:
+            raise self.error
+        return Result(
+            "".join(self.pieces), self.token_ids[self.prompt_tokens :], self.prompt_tokens, self.finish_reason,
+            self._seconds[0], self._seconds[1], self._passes, sum(self._bytes_read), self._bytes_read[1],
+            planned_peak, measured_peak,
+        )  # fmt: skip

@@ -37,7 +37,9 @@ class Sampling:
                 raise InputError(f"{flag(name)} is {value!r}, and must be a number {wanted}.")
         if self.repetition_penalty == 0:
             raise InputError("--repetition-penalty is 0, and must be more. 1 turns it off.")
-        if not all(isinstance(stop, str) and stop for stop in self.stop_strings):
+        if not isinstance(self.seed, int | None) or not isinstance(self.ignore_eos, bool):
+            raise InputError("--seed must be a whole number, and --ignore-eos true or false.")
+        if not isinstance(self.stop, Sequence) or not all(isinstance(stop, str) and stop for stop in self.stop_strings):
             raise InputError("--stop must be text, and not empty.")
 
     @property

@@ -1,6 +1,8 @@
 """Prompts to token ids and back, in bounded memory."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, takewhile
 from typing import Any
 
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerFast
@@ -14,6 +16,7 @@ Prompt = str | Messages | Sequence[int]
 BYTES_PER_PROMPT_TOKEN = 768  # while it is being tokenized
 _PIECE_CHARACTERS = 8192
 _MOST_CHARACTERS_PER_TOKEN = 256
+_LAST_SPACE = re.compile(r".*\S(?= \S)", re.DOTALL)
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model", "spiece.model")
 
 
@@ -41,6 +44,10 @@ class Tokenizer:
     def has_chat_template(self) -> bool:
         return self.exists and bool(self._backend.chat_template)
 
+    def identity(self) -> list[Any]:
+        sample = self._tokenize("Outsize's 1,024 naïve 语 tests.\n", special_tokens=True) if self.exists else None
+        return [sample, self._backend.chat_template if self.exists else None]
+
     def encode(self, prompt: Prompt, *, raw: bool, most_tokens: int) -> list[int]:
         """Text becomes a user's turn, unless `raw` or the model has no chat template."""
         if not isinstance(prompt, Sequence) or isinstance(prompt, bytes):
@@ -51,7 +58,7 @@ class Tokenizer:
             raise InputError("The prompt is empty.")
         if isinstance(prompt, str) and (raw or not self.has_chat_template):
             token_ids = self._encode_text(prompt, most_tokens, special_tokens=True)
-        elif all(isinstance(item, int) for item in prompt):
+        elif all(type(item) is int for item in prompt):
             token_ids = list(prompt)  # type: ignore[arg-type]
         else:
             messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
@@ -65,6 +72,46 @@ class Tokenizer:
                 f"The prompt has token {bad[0]}, and the model has {self._vocabulary_size:,}. Is the tokenizer its own?"
             )
         return token_ids
+
+    def encode_pair(
+        self, context: Prompt, continuation: str | Sequence[int], most_tokens: int
+    ) -> tuple[list[int], int]:
+        """The tokens of both, and how many are the context's. A token that spans the join is the continuation's."""
+        if not continuation:
+            raise InputError("The continuation is empty.")
+        given = self.encode(context, raw=True, most_tokens=most_tokens) if context else []
+        if not isinstance(continuation, str):
+            token_ids = [*given, *continuation]
+        elif isinstance(context, str):
+            token_ids = self._encode_text(context + continuation, most_tokens, special_tokens=True)
+            given = given or self._tokenize("", special_tokens=True)
+        else:
+            token_ids = given + self._encode_text(continuation, most_tokens, special_tokens=False)
+        num_given = len(list(takewhile(lambda pair: pair[0] == pair[1], zip(given, token_ids[:-1], strict=False))))
+        if not num_given:  # the first token needs something before it
+            if not self.exists or self.eos_id is None:
+                raise InputError(f"The context is empty, and {self._name} has no token that starts a text.")
+            start = self._backend.bos_token_id
+            token_ids, num_given = [self.eos_id if start is None else start, *token_ids], 1
+        return self.encode(token_ids, raw=True, most_tokens=most_tokens), num_given
+
+    def encode_stream(self, pieces: Iterable[str]) -> Iterator[int]:
+        """A text of any length. It is cut only before a lone space between words, where tokenizers cut it too."""
+        held, is_first = "", True
+        for piece in chain(pieces, [None]):
+            held += piece or ""
+            between_words = _LAST_SPACE.match(held)
+            at = (
+                len(held)
+                if piece is None or len(held) > 8 * _PIECE_CHARACTERS
+                else between_words and between_words.end()
+            )
+            if at:
+                # After a word, since some tokenizers mark the start of a text. Those tokens are dropped again.
+                lead = [] if is_first else self._tokenize("a", special_tokens=False)
+                tokens = self._tokenize("a" * bool(lead) + held[:at], special_tokens=is_first)
+                yield from tokens[len(lead) :] if tokens[: len(lead)] == lead else self._tokenize(held[:at], False)
+                held, is_first = held[at:], False
 
     def gather(self, pieces: Iterable[str], most_tokens: int) -> str:
         """Joins a text's pieces, giving up as soon as it is certainly too long, however much more there is."""
@@ -88,7 +135,7 @@ class Tokenizer:
         try:
             data = text.encode()
         except UnicodeEncodeError:
-            raise InputError("The prompt is not valid Unicode. Is the terminal set to UTF-8?") from None
+            raise InputError("The prompt is not valid Unicode. Is its file or terminal set to UTF-8?") from None
         if self.exists:
             return list(self._backend.encode(text, add_special_tokens=special_tokens, verbose=False))
         if self._takes_bytes:

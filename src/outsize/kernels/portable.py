@@ -1,7 +1,7 @@
 """The kernels in plain PyTorch, for GPUs and for a CPU install without the native library."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -132,23 +132,45 @@ def _attend_in_blocks(
     queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, part: _Queries, scoring: Scoring
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """A running softmax in fp32. Returns the output and the log-sum-exp."""
+    kv_heads, num_queries, _ = queries.shape
+    best = queries.new_full((kv_heads, num_queries, 1), -1e30, dtype=torch.float32)
+    weight_sum, total = torch.zeros_like(best), best.new_zeros((kv_heads, num_queries, values.shape[2]))
+    for block, scores in _scores_in_blocks(queries, keys, part, scoring):
+        earlier, best = best, torch.maximum(best, scores.amax(-1, keepdim=True))
+        weights, keep = scores.sub_(best).exp_(), (earlier - best).exp_()
+        weight_sum = weight_sum * keep + weights.sum(-1, keepdim=True)
+        total.mul_(keep).baddbmm_(weights, values[:, part.slots(block)].float())
+    return total / weight_sum, best + weight_sum.log()
+
+
+def _scores_in_blocks(
+    queries: torch.Tensor, keys: torch.Tensor, part: _Queries, scoring: Scoring
+) -> Iterator[tuple[range, torch.Tensor]]:
+    """Some keys, and their masked [kv_heads, queries, keys] scores in fp32."""
     kv_heads, num_queries, key_dim = queries.shape
     queries = queries.float() * scoring.scale
-    best = queries.new_full((kv_heads, num_queries, 1), -1e30)
-    weight_sum, total = torch.zeros_like(best), queries.new_zeros((kv_heads, num_queries, values.shape[2]))
     step = max(16, _block(queries) // (kv_heads * max(num_queries, key_dim)))
     for start in range(0, len(part.keys), step):
         block = part.keys[start : start + step]
-        slots, (behind, seen) = part.slots(block), part.distances(block, queries.device)
-        scores = queries @ keys[:, slots].float().mT
+        behind, seen = part.distances(block, queries.device)
+        scores = queries @ keys[:, part.slots(block)].float().mT
         if scoring.softcap:
             scores.div_(scoring.softcap).tanh_().mul_(scoring.softcap)
         by_head = scores.view(-1, *seen.shape)
         if scoring.slopes is not None:
             by_head.addcmul_(scoring.slopes[:, None, None], behind.float(), value=-1)
         by_head.masked_fill_(~seen, -torch.inf)
-        earlier, best = best, torch.maximum(best, scores.amax(-1, keepdim=True))
-        weights, keep = scores.sub_(best).exp_(), (earlier - best).exp_()
-        weight_sum = weight_sum * keep + weights.sum(-1, keepdim=True)
-        total.mul_(keep).baddbmm_(weights, values[:, slots].float())
-    return total / weight_sum, best + weight_sum.log()
+        yield block, scores
+
+
+def add_key_weights(
+    queries: torch.Tensor, keys: torch.Tensor, visibility: Visibility, scoring: Scoring, log_sums: torch.Tensor,
+    totals: torch.Tensor, total_pages: torch.Tensor,
+) -> None:  # fmt: skip
+    """Adds the attention that each key receives to `totals`, which is [kv_heads, slots] with its own page table."""
+    places = _split(replace(visibility, pages=total_pages), _BLOCK_QUERIES)
+    for part, place in zip(_split(visibility, _BLOCK_QUERIES), places, strict=True):
+        grouped = queries[:, part.tokens].reshape(len(keys), -1, queries.shape[2])
+        sums = log_sums[part.tokens].T.reshape(len(keys), -1, 1)
+        for block, scores in _scores_in_blocks(grouped, keys, part, scoring):
+            totals[:, place.slots(block)] += scores.sub_(sums).exp_().sum(1)

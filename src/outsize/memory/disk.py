@@ -9,7 +9,7 @@ from outsize.checkpoint.files import Files
 from outsize.checkpoint.stored import Extent
 from outsize.memory.ring import Ring, Slot
 
-_READERS = 4  # several reads in flight keep the disk busy while a reader waits for the interpreter
+_READERS = range(3, 8)  # several reads in flight keep the disk busy while a reader waits for the interpreter
 _SAMPLES = 16
 
 
@@ -17,7 +17,7 @@ class DiskStream:
     """A ring fed from files, through the page cache for as long as the slabs stay in it."""
 
     def __init__(self, files: Files, cycle: Sequence[Extent], buffers: Sequence[torch.Tensor], io: str) -> None:
-        self.ring = Ring(cycle, buffers, self._fill, _READERS)
+        self.ring = Ring(cycle, buffers, self._fill, min(max(_READERS.start, len(buffers) // 2), _READERS.stop))
         self.bytes_read = 0
         self.is_warm = False
         """Whether the slabs were in the page cache when this pass began."""

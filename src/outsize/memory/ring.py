@@ -12,6 +12,7 @@ import torch
 
 from outsize.checkpoint.stored import Extent
 from outsize.device.base import Fence
+from outsize.device.host import yield_to_arithmetic
 
 
 @dataclass
@@ -46,7 +47,7 @@ class Ring:
         self._window: deque[_Entry] = deque()
         self._next = 0
         self._held: dict[Extent, _Entry] = {}
-        self._workers = ThreadPoolExecutor(workers, thread_name_prefix="outsize-ring")
+        self._workers = ThreadPoolExecutor(workers, "outsize-ring", yield_to_arithmetic)
         self.unwanted: Collection[Extent] = ()
         """Slabs not to fetch ahead, such as the experts that no token chose. Any thread may set it."""
 

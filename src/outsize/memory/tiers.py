@@ -13,8 +13,9 @@ from outsize.device.base import Accelerator
 from outsize.device.host import HostBuffer, allocate_host
 from outsize.memory.disk import DiskStream
 from outsize.memory.ring import Ring, Slot
+from outsize.planner.placement import padded
 from outsize.planner.plan import Layout, Tier
-from outsize.planner.planner import RING_SLOTS, padded
+from outsize.planner.planner import RING_SLOTS
 from outsize.reporter import Advance
 
 

@@ -141,10 +141,15 @@ class Weights:
         data = self.tiers.resident.get(slab, self.tiers.in_ram.get(slab))
         if data is not None:
             return slab.view(data)[rows]
-        out = torch.empty((len(rows), slab.shape[1]), dtype=slab.dtype)
-        data = torch.empty(slab.select(0).num_bytes, dtype=torch.uint8)
-        for place, row in enumerate(rows):
-            self.tiers.files.read(slab.select(row), data)
-            out[place] = slab.select(row).view(data)
-        self.tiers.disk.count(len(data) * len(rows))
-        return out
+        file, first, places = self.tiers.files[slab.file], slab.select(0), dict.fromkeys(rows, 0)
+        offsets = [slab.offset + row * slab.strides[0] * slab.dtype.itemsize for row in places]
+        for offset in offsets[1:]:
+            file.will_read(offset, first.num_bytes)
+        out = torch.empty((len(places), slab.shape[1]), dtype=slab.dtype)
+        data = torch.empty(first.num_bytes, dtype=torch.uint8)
+        values = first.view(data)
+        for place, (row, offset) in enumerate(zip(places, offsets, strict=True)):
+            file.read(offset, data)
+            out[place], places[row] = values, place
+        self.tiers.disk.count(len(data) * len(places))
+        return out[[places[row] for row in rows]]

@@ -1,7 +1,7 @@
 """Our attention function, and the mask that tells it which keys a query sees."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -9,19 +9,23 @@ from torch import nn
 from transformers.masking_utils import causal_mask_function
 
 from outsize.kernels.base import Scoring, Visibility
-from outsize.memory.pages import PAGE_SHIFT
-from outsize.model.chunk import Chunk
+from outsize.memory.pages import Window
+from outsize.model.chunk import Chunk, page_table
 from outsize.model.seams import Unsupported, seams_of
+from outsize.planner.kv import PAGE_SHIFT
 
 # These say nothing that the mask does not. Any other argument with a value could change the answer.
 _HARMLESS = {"dropout", "position_ids", "sliding_window", "use_cache", "return_dict", "logits_to_keep"}
-_ONE_PAGE_SHIFT = 30
+ONE_PAGE_SHIFT = 30
 
 
 class Paged(NamedTuple):
     """A layer's pool of keys or of values. It is no tensor, so a model that reworks its cache fails loudly."""
 
     pool: torch.Tensor
+    layer: int
+    rows: torch.Tensor | None = None
+    """Given when the layer is kept in rows, and `pool` then holds only the chunk's own tokens."""
 
     def to(self, *_: Any, **__: Any) -> Self:
         return self
@@ -34,26 +38,30 @@ class Mask:
     rule: Callable[..., Any]
     query_offset: int
     key_offset: int
-    _visibility: Visibility | None = None
+    window: Window
+    _visibilities: dict[Window, Visibility] = field(default_factory=dict)
 
     def to(self, *_: Any, **__: Any) -> Self:
         return self
 
-    def visibility(self, chunk: Chunk, cached_keys: int | None) -> Visibility:
-        """`cached_keys` is how many the model's own cache gave for this layer, or None on the packed path."""
-        if cached_keys is not None and cached_keys != self.query_offset + chunk.num_tokens - self.key_offset:
+    def paged(self, chunk: Chunk, window: Window) -> Visibility:
+        """Over each span's pages in the pool of this window."""
+        if window not in self._visibilities:
+            starts, last = (torch.tensor(values, dtype=torch.int32) for values in (chunk.starts, chunk.positions()))
+            pages = page_table([span.history.pages[window] for span in chunk.spans])
+            self._visibilities[window] = Visibility(self._first_keys(last), last, starts, pages, PAGE_SHIFT)
+        return self._visibilities[window]
+
+    def cached(self, chunk: Chunk, num_keys: int) -> Visibility:
+        """Over the keys that the model's own cache gave."""
+        if num_keys != self.query_offset + chunk.num_tokens - self.key_offset:
             raise Unsupported("The model's cache and its mask disagree.")
-        if self._visibility is None:
-            starts = torch.tensor(chunk.starts, dtype=torch.int32)
-            if cached_keys is None:
-                last = torch.tensor(chunk.positions(), dtype=torch.int32)
-                self._visibility = Visibility(self._first_keys(last), last, starts, chunk.page_table(), PAGE_SHIFT)
-            else:
-                last = torch.arange(chunk.num_tokens, dtype=torch.int32) + int(self.query_offset)
-                first = (self._first_keys(last) - self.key_offset).clamp(min=0)
-                page = torch.zeros((1, 1), dtype=torch.int32)
-                self._visibility = Visibility(first, last - self.key_offset, starts, page, _ONE_PAGE_SHIFT)
-        return self._visibility
+        if not self._visibilities:
+            starts, page = torch.tensor(chunk.starts, dtype=torch.int32), torch.zeros((1, 1), dtype=torch.int32)
+            last = torch.arange(chunk.num_tokens, dtype=torch.int32) + int(self.query_offset)
+            first = (self._first_keys(last) - self.key_offset).clamp(min=0)
+            self._visibilities[None] = Visibility(first, last - self.key_offset, starts, page, ONE_PAGE_SHIFT)
+        return self._visibilities[None]
 
     def _first_keys(self, positions: torch.Tensor) -> torch.Tensor:
         """Bisects the rule. Causal, sliding and chunked masks all show a query one run of keys that ends at itself."""
@@ -71,8 +79,10 @@ class Mask:
         return high
 
 
-def make_mask(*, mask_function: Callable[..., torch.Tensor], q_offset: int = 0, kv_offset: int = 0, **_: Any) -> Mask:
-    return Mask(mask_function, q_offset, kv_offset)
+def make_mask(
+    *, mask_function: Callable[..., Any], q_offset: int = 0, kv_offset: int = 0, local_size: Window = None, **_: Any
+) -> Mask:
+    return Mask(mask_function, q_offset, kv_offset, local_size)
 
 
 def attention(
@@ -99,7 +109,7 @@ def attention(
         raise Unsupported("The model's heads do not share keys evenly.")
     scoring = Scoring(dim**-0.5 if scaling is None else scaling, softcap, slopes)
     log_sums = None if s_aux is None else query.new_empty((num_tokens, heads), dtype=torch.float32)
-    out = seams.attend(query[0], keys, values, attention_mask, scoring, log_sums)
+    out = seams.attend(query[0], key, value, attention_mask, scoring, log_sums)
     if s_aux is not None and log_sums is not None:  # a sink is one more score, whose value is zero
         out.mul_(torch.sigmoid(log_sums - s_aux.float().view(-1))[..., None])
     return out[None], None

@@ -1,7 +1,8 @@
 """A model and its checkpoint, matched and traced: all that is known before a weight is read."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from math import prod
+from dataclasses import replace
+from math import inf, prod
 
 import torch
 from transformers import PreTrainedConfig
@@ -10,14 +11,17 @@ from outsize.checkpoint.random import random_layout
 from outsize.checkpoint.slabs import Matrix, matrices
 from outsize.checkpoint.stored import Extent, StoredTensor
 from outsize.errors import InputError, first_line
-from outsize.memory.pages import PAGE_TOKENS, pages_for
+from outsize.memory.cells import KVShape
+from outsize.memory.kv import TALLY_BYTES
 from outsize.model.naming import match_tensors
 from outsize.model.routes import Route
 from outsize.model.skeleton import Skeleton
-from outsize.model.trace import Tracer, Usage, Use
-from outsize.planner.inputs import ChunkShape, Shapes, SlabShape
+from outsize.model.trace import Measurement, Tracer, Usage, Use
+from outsize.options import Options
+from outsize.planner.inputs import ChunkShape, KVLayer, Shapes, SlabShape
+from outsize.units import KiB
 
-SMALLEST_CHUNK = 64
+_FORWARD_BYTES = 256 * KiB  # the frames and cache objects of a paused forward
 
 
 class Blueprint:
@@ -74,18 +78,35 @@ class Blueprint:
     def _multiplied(self, uses: Iterable[Use]) -> list[Extent]:
         return [slab for use in uses if use.kind == "product" for slab in self.matrices[use.name][use.expert].slabs]
 
-    def kv_bytes_per_token(self) -> int:
-        if self.route is Route.PACKED:
-            return sum(shape.num_bytes for shape in self.usage.kv.values())
-        short, long = (self._tracer.measure(num_tokens, num_tokens)[1] for num_tokens in (4, 8))
-        return (long - short) // 4
+    @property
+    def vocabulary_size(self) -> int:
+        return int(self.config.get_text_config(decoder=True).vocab_size)
 
-    def shapes(self, context_tokens: int, prompt_tokens: int, most_chunk_tokens: int) -> Shapes:
-        skeleton, per_token = self._skeleton, self.kv_bytes_per_token()
-        chunks, kv_bytes = self._chunks(context_tokens, prompt_tokens, most_chunk_tokens)
-        if self.route is Route.PACKED:
-            kv_bytes += per_token * pages_for(context_tokens) * PAGE_TOKENS
-        fixed_bytes = sum(skeleton.bytes_of(name) for name in self.whole)
+    def kv_shapes(self, context_tokens: int, int8: bool) -> dict[int, KVShape]:
+        """Of each layer on the packed path. A window that no sequence fills is as good as none."""
+        return {
+            layer: shape._replace(int8=int8, window=shape.window if (shape.window or inf) < context_tokens else None)
+            for layer, shape in self.usage.kv.items()
+        }
+
+    def shapes(
+        self, context_tokens: int, chunk_tokens: range, options: Options, *, batched: bool = False, scores: bool = False
+    ) -> Shapes:
+        """`chunk_tokens` has the sizes that a chunk may be."""
+        skeleton, packed = self._skeleton, self.route is Route.PACKED
+        chunks, largest = self._chunks(context_tokens, chunk_tokens, scores)
+        sequence_bytes = 12 * self.vocabulary_size  # its logits, which some heads rework in float32
+        if packed:
+            layers = self._paged_layers(context_tokens, options)
+            per_token = sum(layer.token_bytes for layer in layers)
+        else:
+            layers = [KVLayer(sequence_bytes=num_bytes) for num_bytes in largest.layer_bytes]
+            short, long = (self._tracer.measure(num_tokens, num_tokens).cache_bytes for num_tokens in (4, 8))
+            per_token = (long - short) // 4
+        if batched and not packed:  # each sequence has its own forward, and their rows are copied together
+            alone = self._tracer.measure(1, 1 if self.route is Route.UNCHUNKED else context_tokens).chunk
+            sequence_bytes += 2 * alone.working_bytes + _FORWARD_BYTES
+            chunks = tuple(replace(chunk, working_bytes=2 * chunk.working_bytes) for chunk in chunks)
         text = self.config.get_text_config(decoder=True)
         return Shapes(
             parameters=sum(parameter.numel() for parameter in skeleton.model.parameters()),
@@ -93,31 +114,34 @@ class Blueprint:
             + sum(skeleton.bytes_of(name) for name in self.whole if skeleton.places[name].is_parameter),
             slabs=tuple(SlabShape(slab.num_bytes, prod(slab.shape), share) for slab, share in self.shares.items()),
             block_slabs=tuple(len(set(self.block_slabs[name])) for name, _ in self.usage.blocks),
-            fixed_bytes=fixed_bytes,
+            fixed_bytes=sum(skeleton.bytes_of(name) for name in self.whole),
             kv_bytes_per_token=per_token,
-            kv_bytes=kv_bytes,
+            kv_layers=tuple(layers),
             chunks=chunks,
             attention_flops=4 * getattr(text, "hidden_size", 0) * len(self.usage.blocks) if per_token else 0,
+            unspilled_bytes=max(0, largest.cache_bytes - sum(layer.sequence_bytes for layer in layers)),
+            sequence_bytes=sequence_bytes,
+            layer_major=packed or not batched,
         )
 
-    def _chunks(self, context_tokens: int, prompt_tokens: int, most: int) -> tuple[tuple[ChunkShape, ...], int]:
+    def _paged_layers(self, context_tokens: int, options: Options) -> list[KVLayer]:
+        layers = []
+        for shape in self.kv_shapes(context_tokens, options.kv_dtype == "int8").values():
+            evicts = options.evicts and shape.window is None
+            token_bytes = shape.row_bytes if evicts or shape.int8 else shape.num_bytes
+            layers.append(KVLayer(token_bytes, shape.row_bytes, shape.window, evicts * shape.heads * TALLY_BYTES))
+        return layers
+
+    def _chunks(self, context_tokens: int, allowed: range, scores: bool) -> tuple[tuple[ChunkShape, ...], Measurement]:
         """Traces the smallest and largest size. Memory is convex in the size, so the line between them bounds it."""
-        if self.route is Route.UNCHUNKED:
-            sizes = [prompt_tokens]
-        else:
-            largest = min(prompt_tokens, most)
-            sizes = [size for power in range(16) if (size := SMALLEST_CHUNK << power) < largest] + [largest]
-        high, cache_bytes = self._tracer.measure(sizes[-1], context_tokens)
+        sizes = [size for power in range(16) if (size := allowed[0] << power) < allowed[-1]] + [allowed[-1]]
+        largest = self._tracer.measure(sizes[-1], context_tokens, scores)
         if len(sizes) == 1:
-            return (high,), cache_bytes
-        low, low_cache_bytes = self._tracer.measure(sizes[0], context_tokens)
-        high_bytes = high.working_bytes + cache_bytes - low_cache_bytes
+            return (largest.chunk,), largest
+        low, high = self._tracer.measure(sizes[0], context_tokens, scores).chunk, largest.chunk
 
         def between(size: int, at_low: int, at_high: int) -> int:
             return at_low + -(-max(0, at_high - at_low) * (size - sizes[0]) // (sizes[-1] - sizes[0]))
 
-        chunks = (
-            ChunkShape(n, between(n, low.working_bytes, high_bytes), between(n, low.paused_bytes, high.paused_bytes))
-            for n in sizes
-        )
-        return tuple(chunks), low_cache_bytes
+        working, paused = (low.working_bytes, high.working_bytes), (low.paused_bytes, high.paused_bytes)
+        return tuple(ChunkShape(size, between(size, *working), between(size, *paused)) for size in sizes), largest

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from transformers.cache_utils import Cache, CacheLayerMixin
 
-from outsize.model.attention import Paged
 from outsize.model.chunk import Span
 from outsize.model.seams import Seams, Unsupported
 
@@ -14,18 +13,17 @@ from outsize.model.seams import Seams, Unsupported
 class PagedCache(Cache):
     """The packed path: keys and values go to the chunk's pages."""
 
-    def __init__(self, seams: Seams, device: torch.device) -> None:
+    def __init__(self, seams: Seams) -> None:
         super().__init__(layers=[])
         self._seams, self._start = seams, seams.chunk.spans[0].start
-        self._slots = torch.tensor(seams.chunk.slots(), device=device)
+        self._num_tokens = seams.chunk.num_tokens
         self._written: set[int] = set()
 
     def update(self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *_: Any, **__: Any) -> Any:
-        if layer_idx in self._written or key_states.ndim != 4 or key_states.shape[2] != self._slots.shape[0]:
+        if layer_idx in self._written or key_states.ndim != 4 or key_states.shape[2] != self._num_tokens:
             raise Unsupported("The model does not cache one key for each token and layer.")
         self._written.add(layer_idx)
-        keys, values = self._seams.append(layer_idx, key_states[0], value_states[0], self._slots)
-        return Paged(keys), Paged(values)
+        return self._seams.append(layer_idx, key_states[0], value_states[0])
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return self._start

@@ -1,21 +1,14 @@
-"""The tokens of one forward call, and what their sequences keep between calls."""
+"""The tokens of one forward call."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
-from typing import Any
 
 import torch
 
-from outsize.memory.pages import PAGE_SHIFT, PAGE_TOKENS
-
-
-@dataclass(eq=False)
-class History:
-    """What the model keeps of a sequence: pages on the packed path, and its own cache on the general one."""
-
-    pages: list[int] = field(default_factory=list)
-    cache: Any = None
+from outsize.memory.pages import History, Window
+from outsize.planner.kv import PAGE_SHIFT, PAGE_TOKENS
 
 
 @dataclass(frozen=True)
@@ -35,9 +28,9 @@ class Span:
         return range(self.start, self.start + len(self.token_ids))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Chunk:
-    """Only the packed path takes more than one span."""
+    """At most one span of each sequence."""
 
     spans: tuple[Span, ...]
 
@@ -62,15 +55,15 @@ class Chunk:
             row for span, stop in zip(self.spans, stops, strict=True) for row in range(stop - span.num_logits, stop)
         ]
 
-    def slots(self) -> list[int]:
+    def slots(self, window: Window) -> list[int]:
         """Where each token's keys and values go."""
         return [
-            span.history.pages[position >> PAGE_SHIFT] * PAGE_TOKENS + position % PAGE_TOKENS
+            span.history.pages[window][position >> PAGE_SHIFT] * PAGE_TOKENS + position % PAGE_TOKENS
             for span in self.spans
             for position in span.positions
         ]
 
-    def page_table(self) -> torch.Tensor:
-        rows = [span.history.pages for span in self.spans]
-        width = max(map(len, rows))
-        return torch.tensor([row + [0] * (width - len(row)) for row in rows], dtype=torch.int32)
+
+def page_table(rows: Sequence[list[int]]) -> torch.Tensor:
+    width = max(map(len, rows))
+    return torch.tensor([row + [0] * (width - len(row)) for row in rows], dtype=torch.int32)

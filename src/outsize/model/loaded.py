@@ -1,6 +1,7 @@
 """Puts real weights, pages and kernels behind a blueprint's seams."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,22 +9,27 @@ import torch
 from outsize.checkpoint.files import Files
 from outsize.kernels.base import Kernels, Scoring
 from outsize.kernels.compiled import CompiledKernels
-from outsize.memory.pages import PagePool
+from outsize.memory.parking import Parking
 from outsize.memory.weights import Weights
 from outsize.model import shortcuts
 from outsize.model.attention import Mask
 from outsize.model.blueprint import Blueprint
+from outsize.model.chunk import Chunk
+from outsize.model.joining import Joiner
 from outsize.model.network import Network
+from outsize.model.paged import PagedAttention
 from outsize.model.seams import Handle, Seams
 from outsize.model.skeleton import Skeleton
 
 
 class LoadedSeams(Seams):
-    def __init__(self, blueprint: Blueprint, weights: Weights, pages: PagePool | None, kernels: Kernels) -> None:
-        self._matrices, self._weights, self._pages, self._kernels = blueprint.matrices, weights, pages, kernels
+    def __init__(self, blueprint: Blueprint, weights: Weights, paged: PagedAttention | None, kernels: Kernels) -> None:
+        self._matrices, self._weights, self._paged, self._kernels = blueprint.matrices, weights, paged, kernels
+        self._joiner = Joiner(weights, blueprint.cycle)
+        self.multiply = weights.linear if paged else self._joiner.linear
 
     def linear(self, x: torch.Tensor, weight: Handle, bias: torch.Tensor | None) -> torch.Tensor:
-        return self._weights.linear(x, self._matrices[weight.name][weight.expert], weight.transposed, bias)
+        return self.multiply(x, self._matrices[weight.name][weight.expert], weight.transposed, bias)
 
     def lookup(self, ids: torch.Tensor, weight: Handle) -> torch.Tensor:
         return self._weights.lookup(ids, self._matrices[weight.name][weight.expert], weight.dtype)
@@ -32,34 +38,48 @@ class LoadedSeams(Seams):
         num_experts = weights[0].shape[0] if weights else None
         counts: list[int] = torch.bincount(choices.flatten(), minlength=num_experts or 0)[:num_experts].tolist()
         idle = [self._matrices[w.name][expert] for expert, count in enumerate(counts) if not count for w in weights]
-        self._weights.skip(idle)
+        self._joiner.skip(idle)
         return counts
 
-    def append(self, layer: int, keys: torch.Tensor, values: torch.Tensor, slots: torch.Tensor) -> Any:
-        assert self._pages
-        key_pool, value_pool = self._pages.layers[layer]
-        return key_pool.index_copy_(1, slots, keys), value_pool.index_copy_(1, slots, values.to(keys.dtype))
+    def append(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> Any:
+        assert self._paged
+        return self._paged.append(self.chunk, layer, keys, values)
 
     def attend(
-        self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, mask: Mask, scoring: Scoring,
-        log_sums: torch.Tensor | None,
-    ) -> torch.Tensor:  # fmt: skip
-        visibility = mask.visibility(self.chunk, None if self._pages else keys.shape[1])
-        return self._kernels.attend(queries, keys, values, visibility, scoring, log_sums)
+        self, queries: torch.Tensor, keys: Any, values: Any, mask: Mask, scoring: Scoring, log_sums: torch.Tensor | None
+    ) -> torch.Tensor:
+        if self._paged:
+            return self._paged.attend(self.chunk, queries, keys, values, mask, scoring, log_sums)
+        visibility = mask.cached(self.chunk, keys.shape[2])
+        return self._kernels.attend(queries, keys[0], values[0], visibility, scoring, log_sums)
+
+    def join(self, chunks: Sequence[Chunk], forward: Callable[[Chunk], torch.Tensor]) -> list[torch.Tensor]:
+        return self._joiner.run([(partial(setattr, self, "chunk", c), partial(forward, c)) for c in chunks])
 
 
 def load_network(
-    blueprint: Blueprint, files: Files, weights: Weights, pages: PagePool | None, kernels: Kernels, device: torch.device
+    blueprint: Blueprint, weights: Weights, paged: PagedAttention | None, kernels: Kernels, device: torch.device
 ) -> Network:
-    skeleton = Skeleton(blueprint.config, blueprint.dtype)
-    _load_whole_tensors(skeleton, blueprint, files, device)
-    network = Network(
-        skeleton, blueprint.route, LoadedSeams(blueprint, weights, pages, kernels), blueprint.streamed, device
-    )
-    shortcuts.call_linears_directly(skeleton.model, weights, blueprint.matrices)
+    skeleton, seams = Skeleton(blueprint.config, blueprint.dtype), LoadedSeams(blueprint, weights, paged, kernels)
+    _load_whole_tensors(skeleton, blueprint, weights.tiers.files, device)
+    network = Network(skeleton, blueprint.route, seams, blueprint.streamed, device)
+    shortcuts.call_linears_directly(skeleton.model, seams.multiply, blueprint.matrices)
     if isinstance(kernels, CompiledKernels):
         shortcuts.fuse(skeleton.model, kernels)
     return network
+
+
+def park_between_blocks(network: Network, parking: Parking) -> None:
+    def run(layer: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        history = network.seams.chunk.spans[0].history
+        parking.fetch(history, layer)
+        output = forward(*args, **kwargs)
+        parking.park(history, layer)
+        return output
+
+    for layer, block in enumerate(network.blocks.values()):
+        if layer in parking.layers:
+            block.forward = partial(run, layer, block.forward)
 
 
 def _load_whole_tensors(skeleton: Skeleton, blueprint: Blueprint, files: Files, device: torch.device) -> None:

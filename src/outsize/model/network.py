@@ -9,10 +9,11 @@ import torch
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
 from transformers.integrations.moe import ExpertsInterface
 
+from outsize.memory.pages import History
 from outsize.model import rope
 from outsize.model.attention import attention, make_mask, mpt_attention
 from outsize.model.caches import PagedCache, view_from
-from outsize.model.chunk import Chunk, History
+from outsize.model.chunk import Chunk
 from outsize.model.experts import experts
 from outsize.model.routes import Route
 from outsize.model.seams import Handle, Seams, Unsupported
@@ -67,13 +68,15 @@ class Network:
 
     def forward(self, chunk: Chunk, *, alone: bool = True) -> torch.Tensor:
         """The logits that the spans ask for, [rows, vocabulary]. `alone`: no other chunk is under way."""
+        if len(chunk.spans) > 1 and self.route is not Route.PACKED:
+            return torch.cat(self.seams.join([Chunk((span,)) for span in chunk.spans], self.forward))
         self.seams.chunk, span = chunk, chunk.spans[0]
         rows = torch.tensor(chunk.logit_rows(), dtype=torch.long, device=self.device)
         arguments: dict[str, Any] = {"input_ids": torch.tensor([chunk.token_ids()], device=self.device)}
         if self.route is Route.PACKED or "position_ids" in self._accepts:
             arguments["position_ids"] = torch.tensor([chunk.positions()], device=self.device)
         if self.route is Route.PACKED:
-            arguments[self._cache_argument] = PagedCache(self.seams, self.device)
+            arguments[self._cache_argument] = PagedCache(self.seams)
         else:
             arguments[self._cache_argument] = span.history.cache if alone else view_from(span.history.cache, span)
         if "logits_to_keep" in self._accepts:

@@ -43,15 +43,18 @@ class Seams(ABC):
         """How many of `choices` ([tokens, top_k]) fall on each expert of these weights."""
 
     @abstractmethod
-    def append(self, layer: int, keys: torch.Tensor, values: torch.Tensor, slots: torch.Tensor) -> Any:
-        """Stores a chunk's [heads, tokens, dim] keys and values, and returns the layer's pools."""
+    def append(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> Any:
+        """Stores a chunk's [heads, tokens, dim] keys and values, and returns a `Paged` for each."""
 
     @abstractmethod
     def attend(
-        self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, mask: Any, scoring: Scoring,
-        log_sums: torch.Tensor | None,
-    ) -> torch.Tensor:  # fmt: skip
-        """`Kernels.attend`, with a `Mask` in place of its `Visibility`."""
+        self, queries: torch.Tensor, keys: Any, values: Any, mask: Any, scoring: Scoring, log_sums: torch.Tensor | None
+    ) -> torch.Tensor:
+        """`Kernels.attend`, with a `Mask`, and keys and values that are `Paged` or from the model's own cache."""
+
+    def join(self, chunks: Sequence[Chunk], forward: Callable[[Chunk], torch.Tensor]) -> list[torch.Tensor]:
+        """The forwards of different sequences' chunks, sharing what they can."""
+        return [forward(chunk) for chunk in chunks]
 
     def attach(self, model: nn.Module) -> None:
         """transformers gives its attention and experts functions only the module, so each module points here."""

@@ -6,7 +6,7 @@ A module is fused only if its code is instruction for instruction Llama's, as th
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -15,14 +15,15 @@ from transformers.models.llama import modeling_llama as llama
 
 from outsize.checkpoint.slabs import Matrix
 from outsize.kernels.compiled import CompiledKernels
-from outsize.memory.weights import Weights
 from outsize.model.seams import Handle
 
 
-def call_linears_directly(model: nn.Module, weights: Weights, matrices: Mapping[str, Sequence[Matrix]]) -> None:
+def call_linears_directly(
+    model: nn.Module, linear: Callable[..., Any], matrices: Mapping[str, Sequence[Matrix]]
+) -> None:
     for module in model.modules():
         if type(module) is nn.Linear and isinstance(handle := module._parameters["weight"], Handle):
-            direct = partial(weights.linear, matrix=matrices[handle.name][0], transposed=False, bias=module.bias)
+            direct = partial(linear, matrix=matrices[handle.name][0], transposed=False, bias=module.bias)
             module.forward = module._compiled_call_impl = direct
 
 
@@ -45,10 +46,15 @@ def fuse(model: nn.Module, kernels: CompiledKernels) -> None:
             module.forward = partial(fused, module)
 
 
+def _code_of(function: Any) -> CodeType | None:
+    """With the `kernels` package installed, transformers wraps some functions in a module whose forward calls them."""
+    if isinstance(function, nn.Module):
+        function = inspect.getclosurevars(type(function).forward).nonlocals.get("func", object())
+    return getattr(inspect.unwrap(function), "__code__", None)
+
+
 def _same(ours: Any, theirs: Any) -> bool:
-    if not callable(ours):
-        return False
-    first, second = (getattr(inspect.unwrap(function), "__code__", None) for function in (ours, theirs))
+    first, second = _code_of(ours), _code_of(theirs)
     if first is None or second is None:
         return False
     same_constants = first.co_consts[1:] == second.co_consts[1:]  # the first is the docstring

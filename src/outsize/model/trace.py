@@ -17,8 +17,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import PreTrainedConfig
 
 from outsize.kernels.base import Scoring
-from outsize.memory.pages import KVShape, pages_for
-from outsize.model.chunk import Chunk, History, Span
+from outsize.memory.cells import KVShape
+from outsize.memory.pages import History
+from outsize.model.attention import Mask, Paged
+from outsize.model.chunk import Chunk, Span
 from outsize.model.network import Network
 from outsize.model.routes import Route
 from outsize.model.seams import Handle, NeedsValues, Seams
@@ -44,6 +46,17 @@ class Usage:
     blocks: list[tuple[str, slice]] = field(default_factory=list)
     """Each call of a block, with its stretch of `uses`."""
     kv: dict[int, KVShape] = field(default_factory=dict)
+    shares_kv: bool = False
+    """Whether any layer attends to another's keys."""
+    has_alibi: bool = False
+
+
+class Measurement(NamedTuple):
+    chunk: ChunkShape
+    cache_bytes: int
+    """In the model's own cache, once the chunk is through."""
+    layer_bytes: list[int]
+    """The same for each block, if the cache has one layer for each."""
 
 
 class _Twin(NamedTuple):
@@ -69,6 +82,7 @@ class Tracer(Seams):
         self._fake = FakeTensorMode(allow_non_fake_inputs=True)
         self._tracker = Tracker(self._note_input)
         self._names: dict[int, str] = {}
+        self._appended: int | None = None
         self._routed: set[str] = set()
         self._twins: dict[Any, _Twin] = {}
         self._usage, self._start_bytes, self._paused_bytes = Usage(), 0, 0
@@ -103,10 +117,10 @@ class Tracer(Seams):
                 prefill.uses += [use for use in decode.uses if use not in seen]
                 return prefill
 
-    def measure(self, chunk_tokens: int, context_tokens: int) -> tuple[ChunkShape, int]:
-        """The memory of a chunk that ends the context, and the bytes then in the model's own cache."""
+    def measure(self, chunk_tokens: int, context_tokens: int, all_logits: bool = False) -> Measurement:
+        """A chunk that ends the context."""
         with self._tracing() as tracker:
-            history, start = self._network.new_history(), context_tokens - chunk_tokens
+            history, start = self._network.new_history(), max(0, context_tokens - chunk_tokens)
             if self._network.route is Route.UNCHUNKED:
                 start = 0
             elif self._network.route is not Route.PACKED:
@@ -116,25 +130,28 @@ class Tracer(Seams):
                     if stop > first:
                         self._run(history, first, stop - first)
             tracker.peak_bytes = tracker.live_bytes
-            self._run(history, start, chunk_tokens)
-            peak_bytes, paused_bytes = tracker.peak_bytes, self._paused_bytes
+            self._run(history, start, chunk_tokens, all_logits)
+            peak_bytes, paused_bytes, cache_bytes = tracker.peak_bytes, self._paused_bytes, tracker.live_bytes
+            by_block = len(getattr(history.cache, "layers", ())) == len(self._cached_bytes)
+            layers = [max(0, num_bytes) for num_bytes in self._cached_bytes.values()] if by_block else []
             if start + chunk_tokens < context_tokens:  # the answer then grows the cache
-                prompt_bytes, grown_bytes = tracker.live_bytes, self.measure(context_tokens, context_tokens)[1]
-                peak_bytes += max(0, grown_bytes - prompt_bytes) * 5 // 4
-                return ChunkShape(chunk_tokens, max(0, peak_bytes - grown_bytes), paused_bytes), grown_bytes
-            return ChunkShape(chunk_tokens, peak_bytes - tracker.live_bytes, paused_bytes), tracker.live_bytes
+                grown_bytes = self.measure(context_tokens, context_tokens).cache_bytes
+                peak_bytes, cache_bytes = peak_bytes + max(0, grown_bytes - cache_bytes) * 5 // 4, grown_bytes
+            chunk = ChunkShape(chunk_tokens, max(0, peak_bytes - cache_bytes), paused_bytes)
+            return Measurement(chunk, cache_bytes, [] if self._network.route is Route.UNCHUNKED else layers)
 
     @contextmanager
     def _tracing(self) -> Iterator[Tracker]:
         self._tracker = Tracker(self._note_input)
+        self._cached_bytes = dict.fromkeys(self._skeleton.blocks, 0)
         with torch.no_grad(), self._fake, self._tracker:
             yield self._tracker
 
-    def _run(self, history: History, start: int, num_tokens: int) -> Usage:
+    def _run(self, history: History, start: int, num_tokens: int, all_logits: bool = False) -> Usage:
         self._usage, self._twins, self._paused_bytes = Usage(), {}, 0
         self._start_bytes = self._tracker.live_bytes
-        history.pages = [0] * pages_for(start + num_tokens)
-        self._network.forward(Chunk((Span(history, [0] * num_tokens, start, start + num_tokens, 1),)))
+        span = Span(history, [0] * num_tokens, start, start + num_tokens, num_tokens if all_logits else 1)
+        self._network.forward(Chunk((span,)))
         return self._usage
 
     def _make_whole(self, name: str) -> None:
@@ -153,7 +170,7 @@ class Tracer(Seams):
         if len(usage.blocks) < 2:  # by the second block, a waiting chunk holds all that it will
             self._paused_bytes = max(self._paused_bytes, tracker.live_bytes - self._start_bytes)
         first_use, layers, live_bytes = len(usage.uses), set(usage.kv), tracker.live_bytes
-        call = tuple(v.shape if isinstance(v, torch.Tensor) else type(v) for v in tree_leaves((args, kwargs)))
+        call = tuple(map(_kind_of, tree_leaves((args, kwargs))))
         twin = self._twins.get((build, call))
         if twin and twin.name != name:
             output = self._repeat(twin, name)
@@ -165,6 +182,8 @@ class Tracer(Seams):
             kept_bytes, extra_bytes = tracker.live_bytes - live_bytes, tracker.peak_bytes - live_bytes
             self._twins[build, call] = _Twin(name, usage.uses[first_use:], kv, blank, kept_bytes, extra_bytes)
             tracker.peak_bytes = max(tracker.peak_bytes, earlier_peak)
+        output_bytes = sum(leaf.nbytes for leaf in tree_leaves(output) if isinstance(leaf, torch.Tensor))
+        self._cached_bytes[name] += tracker.live_bytes - live_bytes - output_bytes
         usage.blocks.append((name, slice(first_use, len(usage.uses))))
         return output
 
@@ -202,15 +221,31 @@ class Tracer(Seams):
         self._routed |= {weight.name for weight in weights}
         return [len(choices)]
 
-    def append(self, layer: int, keys: torch.Tensor, values: torch.Tensor, slots: torch.Tensor) -> Any:
+    def append(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> Any:
         self._usage.kv[layer] = KVShape(len(keys), keys.shape[2], values.shape[2], keys.dtype)
-        return keys, values
+        self._appended = layer
+        return Paged(keys, layer), Paged(values, layer)
 
     def attend(
-        self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, mask: Any, scoring: Scoring,
-        log_sums: torch.Tensor | None,
-    ) -> torch.Tensor:  # fmt: skip
-        return queries.new_empty((queries.shape[1], len(queries), values.shape[2]))
+        self, queries: torch.Tensor, keys: Any, values: Any, mask: Mask, scoring: Scoring, log_sums: torch.Tensor | None
+    ) -> torch.Tensor:
+        if not isinstance(keys, Paged):
+            return queries.new_empty((queries.shape[1], len(queries), values.shape[3]))
+        usage, shape = self._usage, self._usage.kv[keys.layer]
+        is_own, self._appended = self._appended == keys.layer, None
+        usage.kv[keys.layer] = shape._replace(window=mask.window if is_own or mask.window == shape.window else None)
+        usage.shares_kv |= not is_own
+        usage.has_alibi |= scoring.slopes is not None
+        out = queries.new_empty((queries.shape[1], len(queries), shape.value_dim))
+        # A layer that is kept in rows takes those, and two parts in float32 to merge.
+        torch.empty(len(out) * shape.row_bytes + (8 + out.itemsize) * out.numel(), dtype=torch.uint8)
+        return out
+
+
+def _kind_of(argument: Any) -> Any:
+    if isinstance(argument, Mask):
+        return Mask, argument.window
+    return argument.shape if isinstance(argument, torch.Tensor) else type(argument)
 
 
 def _build_of(name: str, block: nn.Module) -> tuple[Any, ...]:

@@ -22,6 +22,19 @@ class ChunkShape:
 
 
 @dataclass(frozen=True)
+class KVLayer:
+    """One layer's cache: pages on the packed path, and `sequence_bytes` of the model's own on the others."""
+
+    token_bytes: int = 0
+    row_bytes: int = 0
+    """What a token takes away from the processor."""
+    window: int | None = None
+    tally_bytes: int = 0
+    """What eviction keeps beside the processor for each token."""
+    sequence_bytes: int = 0
+
+
+@dataclass(frozen=True)
 class Shapes:
     """A model, for one context length."""
 
@@ -34,20 +47,35 @@ class Shapes:
     fixed_bytes: int
     """Norms, biases and other tensors that stay beside the processor whole."""
     kv_bytes_per_token: int
-    kv_bytes: int
+    kv_layers: tuple[KVLayer, ...]
     chunks: tuple[ChunkShape, ...]
     """The sizes to choose from, smallest first."""
     attention_flops: int
     """For one token looking at one earlier token, over all blocks."""
+    unspilled_bytes: int = 0
+    """Of each sequence's cache, that no layer accounts for."""
+    sequence_bytes: int = 0
+    """Working memory for each further sequence in a chunk."""
+    layer_major: bool = True
+    """Whether a pass can have several chunks."""
 
 
 @dataclass(frozen=True)
 class Job:
     context_tokens: int
+    """Of the longest sequence. The other lengths are of a usual one."""
     prompt_tokens: int
     io: str = "auto"
     uses_scratch: bool = False
     """Whether streamed weights have to be written to scratch space first."""
+    new_tokens: int = 1
+    rows: int = 1
+    batch: int = 1
+    """How many rows run at once. The planner chooses it."""
+    kept_tokens: tuple[int, int] | None = None
+    """With eviction, the most that any sequence keeps, and what a usual one does."""
+    snapshots: bool = False
+    """Whether to keep a copy of one cache, for prompts that start alike."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +89,8 @@ class Overheads:
     gpu_context_bytes: int = 0
     startup_peak_bytes: int = 0
     """The most RAM that getting this far has taken."""
+    sequence_bytes: int = 0
+    """RAM for each running sequence's tokens and text."""
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,27 @@ class Part(NamedTuple):
     num_bytes: int
 
 
+class Pool(NamedTuple):
+    """The KV pages of the layers that have one window."""
+
+    num_pages: int
+    drops: bool
+    """Whether pages are freed as the window passes them."""
+
+
+@dataclass(frozen=True)
+class KVLayout:
+    homes: tuple[Tier, ...]
+    """Of each layer."""
+    pools: dict[int | None, Pool]
+    block_pages: int
+    """How many spilled pages attention takes at a time."""
+    parked_bytes: int
+    """The largest layer of one sequence's own cache."""
+    attends_on_cpu: bool
+    snapshots: bool
+
+
 @dataclass(frozen=True)
 class Layout:
     """The decisions that the job carries out."""
@@ -28,11 +49,14 @@ class Layout:
     chunk_tokens: int
     chunks_per_pass: int
     """With more than one, a block's weights are held until every chunk has passed it."""
+    pass_tokens: int
+    """The tokens that a pass is filled up to, when there are answers in it."""
     ram_slots: int
     vram_slots: int
     slot_bytes: int
     io: str
     """`auto` starts with the page cache, and leaves it if the weights do not stay there."""
+    kv: KVLayout = field(repr=False)
 
 
 @dataclass(frozen=True)
@@ -47,11 +71,14 @@ class Plan:
     kv_bytes_per_token: int
     context_tokens: int
     prompt_tokens: int
+    batch: int
+    """How many sequences run at once."""
     budget: Footprint
     planned_peak: Footprint
     minimum: Footprint
     first_token_seconds: float
     tokens_per_second: float
+    """Of one answer once it has begun or, for several, of the whole job with its prompts."""
     bottleneck: str
     parts: tuple[Part, ...]
     layout: Layout

@@ -1,26 +1,30 @@
-"""Shares a budget between weights that stay and the memory that makes prefill fast.
+"""Shares a budget between the KV cache, weights that stay, and the memory that makes prefill fast.
 
 More memory never plans slower, because every share below only grows with the budget: prefill gets a fixed fraction of
-what is spare until it has all it can use, and slabs become resident in one fixed order.
+what is spare until it has all it can use, and KV layers and then slabs become resident in one fixed order.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from outsize.hardware.spec import Hardware
-from outsize.planner.inputs import ChunkShape, Footprint, Job, Overheads, Shapes, SlabShape
-from outsize.planner.plan import Layout, Part, Plan, Tier
+from outsize.planner.inputs import ChunkShape, Footprint, Job, Overheads, Shapes
+from outsize.planner.kv import EVICTION_STEP, WINDOW_PASS_TOKENS, KVSizes
+from outsize.planner.placement import Placement
+from outsize.planner.plan import KVLayout, Layout, Part, Plan, Tier
 from outsize.planner.speed import Speed
 from outsize.units import KiB, MiB
 
 RING_SLOTS = 4
 _PAGE_BYTES = 4 * KiB
-_SLAB_ALIGNMENT = 256
 _PREFILL_SHARE = 1 / 3
-_DEEPER_SHARE = 1 / 8  # of spare RAM, for up to RING_SLOTS more: a fast disk needs a longer queue to stay busy
+_DEEPER_SHARE = 1 / 6  # of spare RAM, for a longer ring
+_QUEUE_SECONDS = 0.035  # of reads, that keep a fast disk busy when it answers in bursts
 _NEAR_ENOUGH = 1.01
-# The measured runtime differs a little between processes, and a stated minimum has to work in the next one.
-_JITTER_BYTES = 4 * MiB
+_BATCHES = (1, 2, 4, 6, 8, 12, 16, 20, 24, 32, 40, 48, 64, 96, 128, 192, 256)
+_PASS_TOKENS = (64, 96, 128, 160, 192, 256, 384, 512, 1024)
+# How much of torch's libraries a process maps depends on the page cache, and a stated minimum has to work next time.
+_JITTER_SHARE = 0.03
 
 
 def slab_bytes(hardware: Hardware) -> int:
@@ -28,9 +32,18 @@ def slab_bytes(hardware: Hardware) -> int:
     return 32 * MiB if hardware.gpu or hardware.threads > 16 else 8 * MiB
 
 
-def padded(num_bytes: int) -> int:
-    """What a resident slab takes."""
-    return -(-num_bytes // _SLAB_ALIGNMENT) * _SLAB_ALIGNMENT
+def make_plan(shapes: Shapes, job: Job, hardware: Hardware, overheads: Overheads, budget: Footprint) -> Plan:
+    """For several rows, it plans each size of batch, and takes the smallest that is about as fast as any."""
+    most = min(job.rows, max(1, shapes.chunks[-1].num_tokens // 2), _BATCHES[-1])
+    plans = []
+    for batch in (*(batch for batch in _BATCHES if batch < most), most):
+        problem = shapes, replace(job, batch=batch), hardware, overheads, budget
+        plan = _plan(*problem, may_spill=True)
+        if plan.planned_peak.disk > budget.disk and (unspilled := _plan(*problem, may_spill=False)).fits:
+            plan = unspilled
+        plans.append(plan)
+    fastest = max((plan.tokens_per_second for plan in plans if plan.fits), default=0)
+    return next((plan for plan in plans if plan.fits and plan.tokens_per_second * _NEAR_ENOUGH >= fastest), plans[0])
 
 
 @dataclass(frozen=True)
@@ -48,106 +61,107 @@ class _Prefill:
     def num_bytes(self) -> int:
         return self.working_bytes + self.slots * self.slot_bytes
 
-    def seconds(self, speed: Speed, job: Job) -> float:
-        return speed.prefill(job.prompt_tokens, self.chunk.num_tokens, self.chunks_per_pass)
+    def best(self, speed: Speed, job: Job) -> tuple[float, int]:
+        """The job's seconds, and the tokens in a pass that give them."""
+        size, most = self.chunk.num_tokens, self.chunk.num_tokens * self.chunks_per_pass
+        if job.rows == 1:
+            return speed.prefill(size, self.chunks_per_pass), most
+        choices = [*(n for n in _PASS_TOKENS if _least_chunk(job) <= n < most), most]
+        return min((speed.batch(size, pass_tokens)[0], pass_tokens) for pass_tokens in choices)
 
 
-def _prefills(shapes: Shapes, job: Job, slot_bytes: int) -> Iterator[_Prefill]:
+def _least_chunk(job: Job) -> int:
+    """A token for each sequence, and as many again for prompts."""
+    return 2 * (job.batch - 1) + (EVICTION_STEP if job.kept_tokens else 0)
+
+
+def _prefills(shapes: Shapes, job: Job, slot_bytes: int, most_tokens: int) -> Iterator[_Prefill]:
     holding_slots = max(shapes.block_slabs, default=0) + RING_SLOTS
-    for chunk in shapes.chunks:
+    for chunk in [chunk for chunk in shapes.chunks if chunk.num_tokens >= _least_chunk(job)] or shapes.chunks[-1:]:
         yield _Prefill(chunk, 1, RING_SLOTS, slot_bytes)
-        count, most = 1, -(-job.prompt_tokens // chunk.num_tokens)
-        while count < min(most, 256):
+        count, most = (
+            1,
+            min(-(-job.prompt_tokens * job.batch // chunk.num_tokens), most_tokens // chunk.num_tokens, 256),
+        )
+        while count < most and shapes.layer_major:
             count = min(2 * count, most)
             yield _Prefill(chunk, count, holding_slots, slot_bytes)
-
-
-def _residence_order(slabs: Sequence[SlabShape]) -> list[int]:
-    """The most used first. Any prefix is spread evenly over a pass, so that the disk never idles."""
-    return sorted(range(len(slabs)), key=lambda index: (-slabs[index].share, index * 0.6180339887498949 % 1))
-
-
-def _fill(homes: list[Tier], slabs: Sequence[SlabShape], tier: Tier, room_bytes: int, ring_bytes: int) -> None:
-    """Moves slabs from disk to `tier`. If the ring's room would let all that stream stay, no ring is needed."""
-    order = [index for index in _residence_order(slabs) if homes[index] is Tier.DISK]
-    if sum(padded(slabs[index].num_bytes) for index in order if slabs[index].share) <= room_bytes + ring_bytes:
-        room_bytes += ring_bytes
-    for index in order:
-        room_bytes -= padded(slabs[index].num_bytes)
-        if room_bytes < 0:
-            break
-        homes[index] = tier
 
 
 def _total(parts: Sequence[Part], tier: Tier) -> int:
     return sum(part.num_bytes for part in parts if part.tier is tier)
 
 
-def _essentials(shapes: Shapes, overheads: Overheads, near: Tier) -> list[Part]:
+def _essentials(shapes: Shapes, job: Job, kv: KVSizes, overheads: Overheads, near: Tier) -> list[Part]:
     return [
-        Part(Tier.RAM, "runtime", overheads.runtime_bytes),
+        Part(Tier.RAM, "runtime", overheads.runtime_bytes + job.batch * overheads.sequence_bytes),
         Part(Tier.VRAM, "runtime", overheads.gpu_context_bytes),
         Part(near, "weights", shapes.fixed_bytes),
-        Part(near, "KV cache", shapes.kv_bytes),
-        Part(near, "working", overheads.workspace_bytes),
+        Part(near, "KV cache", kv.tally_bytes + (job.batch + job.snapshots) * shapes.unspilled_bytes),
+        Part(near, "working", overheads.workspace_bytes + (job.batch - 1) * shapes.sequence_bytes),
     ]
 
 
-def make_plan(shapes: Shapes, job: Job, hardware: Hardware, overheads: Overheads, budget: Footprint) -> Plan:
-    slabs, near = shapes.slabs, Tier.VRAM if hardware.gpu else Tier.RAM
+def _plan(
+    shapes: Shapes, job: Job, hardware: Hardware, overheads: Overheads, budget: Footprint, may_spill: bool
+) -> Plan:
+    slabs, near, gpu = shapes.slabs, Tier.VRAM if hardware.gpu else Tier.RAM, hardware.gpu
+    kv = KVSizes.of(shapes, job, slab_bytes(hardware))
     # A direct read starts and ends on a page, and a slab does neither.
     slot_bytes = (max((slab.num_bytes for slab in slabs if slab.share), default=0) // _PAGE_BYTES + 3) * _PAGE_BYTES
     ring_bytes = RING_SLOTS * slot_bytes
-    prefills = sorted(_prefills(shapes, job, slot_bytes), key=lambda prefill: prefill.num_bytes)
-    parts = _essentials(shapes, overheads, near)
-    least = {tier: _total(parts, tier) for tier in (Tier.RAM, Tier.VRAM)}
+    most_tokens = WINDOW_PASS_TOKENS if any(pool.drops for pool in kv.pools.values()) else 1 << 30
+    prefills = sorted(_prefills(shapes, job, slot_bytes, most_tokens), key=lambda prefill: prefill.num_bytes)
+    parts = _essentials(shapes, job, kv, overheads, near)
+    placement = Placement(slabs, kv, near, may_spill)
+    least = {tier: _total(parts, tier) + placement.least_bytes(tier) for tier in (Tier.RAM, Tier.VRAM)}
     least[near] += prefills[0].num_bytes
-    least[Tier.RAM] += ring_bytes if hardware.gpu else 0
-    limits = {Tier.RAM: budget.ram, Tier.VRAM: budget.vram[0] if hardware.gpu else 0}
+    least[Tier.RAM] += ring_bytes if gpu else 0
+    least_disk_bytes = placement.disk_bytes(job.uses_scratch)
+    limits = {Tier.RAM: budget.ram, Tier.VRAM: budget.vram[0] if gpu else 0}
     spare = {tier: max(0, limits[tier] - least[tier]) for tier in least}
 
-    streamed = Speed(shapes, hardware, [Tier.DISK] * len(slabs), cached=False)
-    fastest = min(prefill.seconds(streamed, job) for prefill in prefills)
-    ample = next(prefill for prefill in prefills if prefill.seconds(streamed, job) <= fastest * _NEAR_ENOUGH)
+    streamed = Speed(shapes, job, hardware, placement, cached=False)
+    seconds = [prefill.best(streamed, job)[0] for prefill in prefills]
+    ample = next(prefill for prefill, own in zip(prefills, seconds, strict=True) if own <= min(seconds) * _NEAR_ENOUGH)
     ample_bytes = ample.num_bytes - prefills[0].num_bytes
     prefill_bytes = min(int(spare[near] * _PREFILL_SHARE), ample_bytes)
-
-    deeper_bytes = min(int(spare[Tier.RAM] * _DEEPER_SHARE), ring_bytes)
-
-    homes = [Tier.DISK] * len(slabs)
-    if hardware.gpu:
-        _fill(homes, slabs, Tier.VRAM, spare[Tier.VRAM] - prefill_bytes, ring_bytes)
-        _fill(homes, slabs, Tier.RAM, spare[Tier.RAM] - deeper_bytes, deeper_bytes)
+    queue_bytes = min(int(hardware.disk_rate * _QUEUE_SECONDS), (4 if job.rows == 1 else 2) * ring_bytes)
+    deeper_bytes = min(int(spare[Tier.RAM] * _DEEPER_SHARE), max(0, queue_bytes - ring_bytes))
+    if gpu:
+        placement.fill(Tier.VRAM, spare[Tier.VRAM] - prefill_bytes, ring_bytes)
+        placement.fill(Tier.RAM, spare[Tier.RAM] - deeper_bytes, deeper_bytes)
     else:
-        _fill(homes, slabs, Tier.RAM, spare[Tier.RAM] - prefill_bytes - deeper_bytes, ring_bytes + deeper_bytes)
-    streams = {home for slab, home in zip(slabs, homes, strict=True) if slab.share and home is not near}
+        placement.fill(Tier.RAM, spare[Tier.RAM] - prefill_bytes - deeper_bytes, ring_bytes + deeper_bytes)
+    streams = {home for slab, home in zip(slabs, placement.homes, strict=True) if slab.share and home is not near}
 
-    # The page cache can keep the streamed weights if RAM could have held the whole job.
-    needed_bytes = least[Tier.RAM] + sum(slab.num_bytes for slab in slabs if slab.share)
-    needed_bytes += -(spare[Tier.VRAM] - prefill_bytes) if hardware.gpu else ample_bytes
+    # The page cache can keep what streams if RAM could have held the whole job.
+    needed_bytes = least[Tier.RAM] + sum(slab.num_bytes for slab in slabs if slab.share) + sum(kv.far_bytes)
+    needed_bytes += -(spare[Tier.VRAM] - prefill_bytes) if gpu else ample_bytes
     io = "direct" if job.io == "auto" and needed_bytes > 0.95 * hardware.cpu.free_bytes else job.io
-    speed = Speed(shapes, hardware, homes, cached=io != "direct")
+    speed = Speed(shapes, job, hardware, placement, cached=io != "direct")
     affordable = [prefill for prefill in prefills if prefill.num_bytes <= prefills[0].num_bytes + prefill_bytes]
-    prefill = min(affordable, key=lambda prefill: prefill.seconds(speed, job))
+    prefill = min(affordable, key=lambda prefill: prefill.best(speed, job)[0])
+    chunk_tokens, pass_tokens = prefill.chunk.num_tokens, prefill.best(speed, job)[1]
 
     slots = dict.fromkeys((Tier.RAM, Tier.VRAM), 0)
-    slots[Tier.RAM] = RING_SLOTS if hardware.gpu else 0  # a GPU loads through them even when nothing streams
+    slots[Tier.RAM] = RING_SLOTS if gpu else 0  # a GPU loads through them even when nothing streams
     slots[near] = prefill.slots if streams else 0
     slots[Tier.RAM] += deeper_bytes // slot_bytes if Tier.DISK in streams else 0
     parts.append(Part(near, "working", prefill.working_bytes))
     parts += [Part(tier, "read-ahead", count * slot_bytes) for tier, count in slots.items()]
-    parts += [Part(home, "weights", padded(slab.num_bytes)) for slab, home in zip(slabs, homes, strict=True)]
+    parts += placement.parts()
 
     def footprint(ram_bytes: int, vram_bytes: int, disk_bytes: int) -> Footprint:
-        ram_bytes = max(ram_bytes, overheads.startup_peak_bytes)
-        return Footprint(ram_bytes, (vram_bytes,) if hardware.gpu else (), disk_bytes if job.uses_scratch else 0)
+        return Footprint(max(ram_bytes, overheads.startup_peak_bytes), (vram_bytes,) if gpu else (), disk_bytes)
 
     def steady(num_bytes: int) -> int:
-        return -(-(num_bytes + _JITTER_BYTES) // MiB) * MiB
+        return -(-(num_bytes + int(_JITTER_SHARE * overheads.runtime_bytes)) // MiB) * MiB
 
-    peak = footprint(_total(parts, Tier.RAM), _total(parts, Tier.VRAM), _total(parts, Tier.DISK))
+    peak = footprint(_total(parts, Tier.RAM), _total(parts, Tier.VRAM), placement.disk_bytes(job.uses_scratch))
     least_ram_bytes = max(least[Tier.RAM], overheads.startup_peak_bytes)
-    decode_seconds, bottleneck = speed.decode(job.prompt_tokens)
+    token_seconds, bottleneck = speed.decode() if job.rows == 1 else speed.batch(chunk_tokens, pass_tokens)
+    attends_on_cpu = speed.attends_on_cpu and any(home is not near for home in placement.kv_homes)
     return Plan(
         fits=peak.within(budget),
         parameters=shapes.parameters,
@@ -156,16 +170,20 @@ def make_plan(shapes: Shapes, job: Job, hardware: Hardware, overheads: Overheads
         kv_bytes_per_token=shapes.kv_bytes_per_token,
         context_tokens=job.context_tokens,
         prompt_tokens=job.prompt_tokens,
+        batch=job.batch,
         budget=budget,
         planned_peak=peak,
-        minimum=footprint(steady(least_ram_bytes), steady(least[Tier.VRAM]), sum(padded(s.num_bytes) for s in slabs)),
-        first_token_seconds=prefill.seconds(speed, job),
-        tokens_per_second=1 / decode_seconds,
+        minimum=footprint(steady(least_ram_bytes), steady(least[Tier.VRAM]), least_disk_bytes),
+        first_token_seconds=speed.prefill(chunk_tokens, prefill.chunks_per_pass),
+        tokens_per_second=1 / token_seconds,
         bottleneck=bottleneck,
         parts=_merged(parts),
         layout=Layout(
-            tuple(homes), prefill.chunk.num_tokens, prefill.chunks_per_pass,
+            tuple(placement.homes), chunk_tokens, prefill.chunks_per_pass, pass_tokens,
             slots[Tier.RAM], slots[Tier.VRAM], slot_bytes, io,
+            KVLayout(
+                tuple(placement.kv_homes), kv.pools, kv.block_pages, kv.parked_bytes, attends_on_cpu, job.snapshots
+            ),
         ),
     )  # fmt: skip
 

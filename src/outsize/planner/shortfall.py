@@ -11,8 +11,10 @@ def describe_shortfall(model: str, plan: Plan) -> str:
     elif peak.vram and peak.vram[0] > budget.vram[0]:
         tier, needed_bytes, budget_bytes = Tier.VRAM, least.vram[0], budget.vram[0]
     else:
+        kv_bytes = sum(part.num_bytes for part in plan.parts if part[:2] == (Tier.DISK, "KV cache"))
+        spilled = "KV cache" if 2 * kv_bytes > peak.disk else "random weights"
         return (
-            f"{model} needs {format_size(peak.disk)} of scratch disk for its random weights; "
+            f"{model} needs {format_size(peak.disk)} of scratch disk for the {spilled} that RAM cannot hold; "
             f"{format_size(budget.disk)} may be used. Give it --disk {size_flag(peak.disk)}, "
             "a --scratch folder with that much free, or more --ram."
         )

@@ -1,66 +1,108 @@
-"""How long a pass over the weights takes, given where they live."""
+"""How long passes over the weights take, given where the weights and the KV cache live."""
 
 from collections import Counter
-from collections.abc import Sequence
 
 from outsize.hardware.spec import Hardware
-from outsize.planner.inputs import Shapes
+from outsize.planner.inputs import Job, Shapes
+from outsize.planner.placement import Placement
 from outsize.planner.plan import Tier
 
 _PYTHON_SECONDS_PER_BLOCK = 4e-4
+_FAR = Tier.RAM, Tier.DISK
 
 
 class Speed:
     """Reads, copies and arithmetic overlap, so a pass takes as long as the slowest of them."""
 
-    def __init__(self, shapes: Shapes, hardware: Hardware, homes: Sequence[Tier], cached: bool) -> None:
-        self._shapes, self._hardware, self._cached = shapes, hardware, cached
+    def __init__(self, shapes: Shapes, job: Job, hardware: Hardware, placement: Placement, cached: bool) -> None:
+        self._shapes, self._job, self._hardware, self._cached = shapes, job, hardware, cached
         self._processor = hardware.gpu or hardware.cpu
         self._python_seconds = _PYTHON_SECONDS_PER_BLOCK * len(shapes.block_slabs)
         self._flops_per_token = sum(2 * slab.num_weights * slab.share for slab in shapes.slabs)
+        self._layers = Counter(zip(placement.kv_homes, shapes.kv_layers, strict=True))
         self._bytes: Counter[tuple[Tier, float]] = Counter()
-        for slab, home in zip(shapes.slabs, homes, strict=True):
+        for slab, home in zip(shapes.slabs, placement.homes, strict=True):
             self._bytes[home, slab.share] += slab.num_bytes
+        paged = any(layer.token_bytes for layer in shapes.kv_layers) and not job.kept_tokens
+        self.attends_on_cpu = bool(paged and hardware.gpu and hardware.cpu.memory_rate > hardware.gpu.feed_rate)
+        """Whether decode reads spilled pages where they are, rather than send them over the GPU's link."""
 
-    def _touched_bytes(self, num_tokens: int, *tiers: Tier) -> float:
+    def _touched_bytes(self, num_tokens: float, *tiers: Tier) -> float:
         return sum(
             num_bytes * (1 - (1 - share) ** num_tokens)
             for (tier, share), num_bytes in self._bytes.items()
             if tier in tiers
         )
 
-    def _feed_seconds(self, num_tokens: int, cached: bool) -> dict[str, float]:
-        hardware, disk_bytes = self._hardware, self._touched_bytes(num_tokens, Tier.DISK)
-        if cached:
-            seconds = {"page cache": disk_bytes / hardware.cpu.feed_rate}
-        else:
-            seconds = {"disk": disk_bytes / hardware.disk_rate}
-        if hardware.gpu:
-            seconds["GPU link"] = self._touched_bytes(num_tokens, Tier.RAM, Tier.DISK) / hardware.gpu.feed_rate
-        return seconds
+    def _kv_bytes(self, length: float, *tiers: Tier) -> float:
+        """That one sequence's attention reads."""
+        kept = self._job.kept_tokens[1] if self._job.kept_tokens else length
+        return sum(
+            count * (layer.sequence_bytes + layer.token_bytes * min(length, layer.window or kept))
+            for (tier, layer), count in self._layers.items()
+            if tier in tiers
+        )
 
-    def decode(self, context_tokens: int) -> tuple[float, str]:
-        """Seconds for a token, and what limits them."""
-        read_bytes = self._touched_bytes(1, *Tier) + self._shapes.kv_bytes_per_token * context_tokens
-        seconds = self._feed_seconds(1, self._cached)
-        compute = read_bytes / self._processor.memory_rate + self._python_seconds
-        if self._cached and not self._hardware.gpu:  # the same threads copy and multiply
-            copying = seconds["page cache"]
-            compute += max(0.0, copying - self._touched_bytes(1, Tier.DISK) / self._processor.memory_rate)
-            return compute, "page cache" if 2 * copying > compute else "memory bandwidth"
-        seconds["memory bandwidth"] = compute
+    def _pass(
+        self, num_tokens: float, num_chunks: float, decoding: float, length: float, cached: bool
+    ) -> tuple[float, str]:
+        """Seconds and their limit. `decoding` sequences of about `length` tokens take one each, prompts the rest."""
+        hardware, processor, prompt_tokens = self._hardware, self._processor, self._job.prompt_tokens
+        prefilling = num_chunks * (num_tokens > decoding)
+
+        def kv_bytes(*tiers: Tier, decodes: float = decoding) -> float:
+            return decodes * self._kv_bytes(length, *tiers) + prefilling * self._kv_bytes(prompt_tokens / 2, *tiers)
+
+        flops = (num_tokens - 1) * self._flops_per_token
+        flops += (num_tokens - decoding) * self._shapes.attention_flops * prompt_tokens / 2
+        reading = num_chunks * self._touched_bytes(num_tokens / num_chunks, *Tier) + kv_bytes(*Tier)
+        parts = {"arithmetic": flops / processor.flop_rate, "memory bandwidth": reading / processor.memory_rate}
+        compute = num_chunks * self._python_seconds + sum(parts.values())
+        disk_bytes = self._touched_bytes(num_tokens, Tier.DISK) + kv_bytes(Tier.DISK)
+        source = "page cache" if cached else "disk"
+        seconds = {source: disk_bytes / (hardware.cpu.feed_rate if cached else hardware.disk_rate)}
+        if hardware.gpu:
+            link_bytes = kv_bytes(*_FAR, decodes=0 if self.attends_on_cpu else decoding)
+            seconds["GPU link"] = (self._touched_bytes(num_tokens, *_FAR) + link_bytes) / hardware.gpu.feed_rate
+            compute += self.attends_on_cpu * decoding * self._kv_bytes(length, *_FAR) / hardware.cpu.memory_rate
+        elif cached:  # the same threads copy and multiply
+            compute += max(0.0, seconds[source] - disk_bytes / processor.memory_rate)
+            parts[source] = 2 * seconds.pop(source)
+        seconds[max(parts, key=parts.__getitem__)] = compute
         limit = max(seconds, key=seconds.__getitem__)
         return seconds[limit], limit
 
-    def prefill(self, prompt_tokens: int, chunk_tokens: int, chunks_per_pass: int) -> float:
+    def decode(self) -> tuple[float, str]:
+        """Seconds for a lone sequence's token, and what limits them."""
+        return self._pass(1, 1, 1, self._job.prompt_tokens, self._cached)
+
+    def prefill(self, chunk_tokens: int, chunks_per_pass: int) -> float:
         """Seconds to the first token. The first pass is taken to find the page cache empty."""
-        full_passes, rest = divmod(prompt_tokens, chunk_tokens * chunks_per_pass)
-        passes = [chunk_tokens * chunks_per_pass] * full_passes + [rest] * bool(rest)
-        flops_per_token = self._flops_per_token + self._shapes.attention_flops * prompt_tokens / 2
-        chunk_seconds = self._touched_bytes(chunk_tokens, *Tier) / self._processor.memory_rate + self._python_seconds
-        total = 0.0
-        for index, num_tokens in enumerate(passes):
-            compute = num_tokens * flops_per_token / self._processor.flop_rate
-            compute += -(-num_tokens // chunk_tokens) * chunk_seconds
-            total += max(compute, *self._feed_seconds(num_tokens, self._cached and index > 0).values())
-        return total
+
+        def seconds(num_tokens: int, cached: bool) -> float:
+            return self._pass(num_tokens, -(-num_tokens // chunk_tokens), 0, 0, cached)[0] if num_tokens else 0
+
+        size = min(chunk_tokens * chunks_per_pass, self._job.prompt_tokens)
+        full_passes, rest = divmod(self._job.prompt_tokens - size, size)
+        total = max(seconds(size, False), seconds(size, self._cached)) + seconds(rest, self._cached)
+        return total + full_passes * seconds(size, self._cached)
+
+    def batch(self, chunk_tokens: int, pass_tokens: int) -> tuple[float, str]:
+        """Seconds for each new token of the whole job, and what limits them.
+
+        Passes mix prompts and answers until the last prompt is in, and then its answer takes a pass for each token.
+        """
+        job, answer = self._job, self._job.new_tokens
+        row_tokens, length = job.prompt_tokens + answer, job.prompt_tokens + answer / 2
+        live = job.batch if job.rows <= job.batch else min(job.batch, max(1, answer * pass_tokens / row_tokens))
+        staggered = min(1.0, live * job.prompt_tokens / pass_tokens / answer)
+        last = max(1.0, min(live, answer * pass_tokens / job.prompt_tokens) * (1 - staggered / 2))
+        mixed_tokens = job.rows * row_tokens - last * answer
+        passes = max(mixed_tokens / pass_tokens, (-(-job.rows // job.batch) - 1) * answer, 1)
+        num_tokens, decoding = mixed_tokens / passes, (job.rows - last) * answer / passes
+        mixed, ending = (
+            self._pass(max(1, num_tokens), -(-num_tokens // chunk_tokens), decoding, length, self._cached),
+            self._pass(last, 1, last, length, self._cached),
+        )
+        limit = max((passes * mixed[0], mixed[1]), (answer * ending[0], ending[1]))[1]
+        return (passes * mixed[0] + answer * ending[0]) / (job.rows * answer), limit

@@ -12,6 +12,7 @@ from outsize.checkpoint.stored import Extent
 from outsize.memory.weights import Weights
 from outsize.model.chunk import Chunk
 from outsize.model.network import Network
+from outsize.model.paged import PagedAttention
 
 
 class Scheduler:
@@ -22,19 +23,34 @@ class Scheduler:
     ones' keys and state.
     """
 
-    def __init__(self, network: Network, weights: Weights, block_slabs: Mapping[str, Sequence[Extent]]) -> None:
-        self._network, self._weights, self._block_slabs = network, weights, block_slabs
+    def __init__(
+        self, network: Network, weights: Weights, block_slabs: Mapping[str, Sequence[Extent]],
+        paged: PagedAttention | None,
+    ) -> None:  # fmt: skip
+        self._network, self._weights, self._block_slabs, self._paged = network, weights, block_slabs, paged
         self.passes = 0
 
     @torch.inference_mode()
-    def run(self, chunks: Sequence[Chunk], on_block: Callable[[], None] | None = None) -> list[torch.Tensor]:
-        """Each chunk's logits. If it raises, the chunks' histories are no longer usable."""
+    def run(
+        self, chunks: Sequence[Chunk], on_logits: Callable[[Chunk, torch.Tensor], None],
+        on_block: Callable[[], None] | None = None,
+    ) -> None:  # fmt: skip
+        """Each chunk's logits are handed over, and gone, before the next's exist.
+
+        If it raises, the chunks' histories are no longer usable.
+        """
         self.passes += 1
         self._weights.begin_pass(sum(chunk.num_tokens for chunk in chunks))
+        if self._paged:
+            self._paged.begin_pass(chunks)
         alone = len(chunks) == 1
+
+        def forward(chunk: Chunk) -> None:
+            on_logits(chunk, self._network.forward(chunk, alone=alone))
+
         if alone and on_block is None:
-            return [self._network.forward(chunks[0])]
-        forwards = [greenlet(partial(self._network.forward, chunk, alone=alone)) for chunk in chunks]
+            return forward(chunks[0])
+        forwards = [greenlet(partial(forward, chunk)) for chunk in chunks]
         with self._pausing(forwards):
             stops = self._advance(chunks, forwards)
             while not forwards[0].dead:
@@ -44,10 +60,9 @@ class Scheduler:
                 if on_block:
                     on_block()
                 stops = self._advance(chunks, forwards)
-        return stops
 
     def _advance(self, chunks: Sequence[Chunk], forwards: Sequence[greenlet]) -> list[Any]:
-        """Runs each chunk to its next pause. Returns the name of the block ahead of each or, at the end, its logits."""
+        """Runs each chunk to its next pause. Returns the name of the block ahead of each."""
         stops = []
         for chunk, forward in zip(chunks, forwards, strict=True):
             self._network.seams.chunk = chunk

@@ -1,4 +1,5 @@
 // Attention over paged keys and values, a block of keys at a time, so no score matrix is built.
+#include <type_traits>
 #include <vector>
 
 #include "threads.h"
@@ -75,9 +76,10 @@ template <class T> void attend_one(const Head<T>& kv, i64 token, i64 head, float
             i64 slot = kv.slot(first + j);
             const T* key = kv.key(slot);
             values[j] = kv.value(slot);
+            i64 ahead = kv.slot(std::min(first + j + 24, last));
             for (i64 d = 0; d < a.key_dim; d += 64 / sizeof(T)) {
-                prefetch(key + BLOCK_KEYS * a.key_stride + d);
-                prefetch(values[j] + BLOCK_KEYS * a.value_stride + d);
+                prefetch(kv.key(ahead) + d);
+                prefetch(values[j] + d);
             }
             vec even = {}, odd = {};
             i64 d = 0;
@@ -117,26 +119,35 @@ template <class T> void attend_one(const Head<T>& kv, i64 token, i64 head, float
 struct Softmax {
     vec first[TILE_VECS], last[TILE_VECS], slope[TILE_VECS], best[TILE_VECS], weight_sum[TILE_VECS];
     i64 lowest = INT32_MAX, highest = -1;  // of the keys that any query sees
+    i64 all_from = 0, all_to = INT32_MAX;  // and that every query does
 
     // Turns products[count][TILE_TOKENS] into weights, and rescales total[dim][TILE_TOKENS] to match.
+    // With Pairs, the weights of each two keys end up as bf16 in one line.
+    template <bool Pairs>
     INLINE void add_block(const Attention& a, i64 first_key, i64 count, float* products, float* total) {
+        bool plain = !a.softcap && !a.slopes && a.scale > 0 && first_key >= all_from && first_key + count - 1 <= all_to;
+        float scale = plain ? a.scale : 1;
         UNROLL for (int v = 0; v < TILE_VECS; v++) {
             float* column = products + v * LANES;
-            vec high = best[v], weights = {};
-            for (i64 j = 0; j < count; j++) {
+            vec high = splat(2 * NO_SCORE), weights = {};
+            for (i64 j = 0; plain && j < count; j++) high = max(high, load(column + j * TILE_TOKENS));
+            for (i64 j = 0; !plain && j < count; j++) {
                 vec key = splat(first_key + j);
                 vec s = finish_scores(a, load(column + j * TILE_TOKENS), slope[v], last[v] - key);
                 s = select((key >= first[v]) & (key <= last[v]), s, splat(2 * NO_SCORE));
                 high = max(high, s);
                 store(column + j * TILE_TOKENS, s);
             }
-            for (i64 j = 0; j < count; j++) {
-                vec w = exp(load(column + j * TILE_TOKENS) - high);
-                weights += w;
-                store(column + j * TILE_TOKENS, w);
+            high = max(best[v], high * scale);
+            auto weight = [&](i64 j) { return exp(load(column + j * TILE_TOKENS) * scale - high); };
+            for (i64 j = 0; j < count; j += 1 + Pairs) {
+                vec w = weight(j), next = Pairs && j + 1 < count ? weight(j + 1) : vec{};
+                weights += w + next;
+                store(column + (j >> Pairs) * TILE_TOKENS, Pairs ? round_to_pair(w, next) : w);
             }
             vec keep = exp(best[v] - high);
             best[v] = high, weight_sum[v] = weight_sum[v] * keep + weights;
+            if (sum(1.f - keep) == 0) continue;
             for (float* at = total + v * LANES; at < total + a.value_dim * TILE_TOKENS; at += TILE_TOKENS)
                 store(at, load(at) * keep);
         }
@@ -144,12 +155,15 @@ struct Softmax {
 };
 
 // Queries [start, start + count) of a span, numbered token by token through the heads that share `kv`.
-template <class T> void attend_tiles(const Head<T>& kv, i64 start, i64 count, float* scratch) {
+// With Pairs, two bf16 values travel as one float: along the head for keys, and from two keys for values.
+template <bool Pairs, class T> void attend_tiles(const Head<T>& kv, i64 start, i64 count, float* scratch) {
+    using Unit = std::conditional_t<Pairs, float, T>;
     const Attention& a = kv.a;
     i64 group = a.heads / a.kv_heads, tiles = ceil_div(count, TILE_TOKENS);
     auto token_of = [&](i64 q) { return a.span_starts[kv.span] + (start + q) / group; };
     auto head_of = [&](i64 q) { return kv.kv_head * group + (start + q) % group; };
-    i64 key_pitch = round_up(a.key_dim, LANES), value_pitch = round_up(a.value_dim + TILE_ROWS, LANES);
+    i64 key_units = a.key_dim >> Pairs, key_pitch = round_up(key_units, LANES);
+    i64 value_pitch = round_up(a.value_dim + TILE_ROWS, LANES);
     float *keys = scratch, *values = keys + BLOCK_KEYS * key_pitch, *products = values + BLOCK_KEYS * value_pitch;
     float *queries = products + BLOCK_KEYS * TILE_TOKENS, *totals = queries + tiles * key_pitch * TILE_TOKENS;
     std::fill(keys, products, 0.f);
@@ -160,33 +174,39 @@ template <class T> void attend_tiles(const Head<T>& kv, i64 start, i64 count, fl
     for (i64 t = 0; t < tiles; t++) {
         Softmax& s = softmax[t];
         i64 base = t * TILE_TOKENS;
-        pack_tokens(queries + base * key_pitch, count - base, a.key_dim,
-                    [&](i64 i) { return kv.query(token_of(base + i), head_of(base + i)); });
+        pack_tokens(queries + base * key_pitch, count - base, key_units,
+                    [&](i64 i) { return (const Unit*)kv.query(token_of(base + i), head_of(base + i)); });
         for (int i = 0; i < TILE_TOKENS; i++) {
             i64 q = std::min(base + i, count - 1), first = a.first_keys[token_of(q)], last = a.last_keys[token_of(q)];
             int v = i / LANES, lane = i % LANES;
             s.first[v][lane] = first, s.last[v][lane] = last, s.slope[v][lane] = a.slopes ? a.slopes[head_of(q)] : 0;
             s.best[v][lane] = NO_SCORE, s.weight_sum[v][lane] = 0;
             s.lowest = std::min(s.lowest, first), s.highest = std::max(s.highest, last);
+            s.all_from = std::max(s.all_from, first), s.all_to = std::min(s.all_to, last);
         }
         lowest = std::min(lowest, s.lowest), highest = std::max(highest, s.highest);
     }
 
     for (i64 first = lowest; first <= highest; first += BLOCK_KEYS) {
         for (i64 j = 0; j < std::min(BLOCK_KEYS, highest + 1 - first); j++) {
-            i64 slot = kv.slot(first + j);
-            widen(keys + j * key_pitch, kv.key(slot), a.key_dim);
-            widen(values + j * value_pitch, kv.value(slot), a.value_dim);
+            i64 slot = kv.slot(first + j), ahead = kv.slot(std::min(first + j + 16, highest));
+            for (i64 d = 0; d < a.key_dim; d += 64 / sizeof(T)) prefetch(kv.key(ahead) + d), prefetch(kv.value(ahead) + d);
+            widen(keys + j * key_pitch, (const Unit*)kv.key(slot), key_units);
+            float* line = values + (j >> Pairs) * value_pitch;
+            for (i64 d = 0; d < a.value_dim; d += LANES) {
+                uvec bits = (uvec)load(kv.value(slot) + d, a.value_dim - d);
+                store(line + d, (vec)(!Pairs ? bits : j % 2 ? bits | (uvec)load(line + d) : bits >> 16));
+            }
         }
         for (i64 t = 0; t < tiles; t++) {
             i64 seen = std::min(BLOCK_KEYS, softmax[t].highest + 1 - first);
             if (seen <= 0 || first + seen <= softmax[t].lowest) continue;
             float *packed = queries + t * TILE_TOKENS * key_pitch, *total = totals + t * TILE_TOKENS * value_pitch;
             for (i64 j = 0; j < seen; j += TILE_ROWS)
-                tile(keys + j * key_pitch, key_pitch, 1, packed, a.key_dim, products + j * TILE_TOKENS, false);
-            softmax[t].add_block(a, first, seen, products, total);
+                tile<Pairs>(keys + j * key_pitch, key_pitch, 1, packed, key_units, products + j * TILE_TOKENS, false);
+            softmax[t].template add_block<Pairs>(a, first, seen, products, total);
             for (i64 d = 0; d < a.value_dim; d += TILE_ROWS)
-                tile(values + d, 1, value_pitch, products, seen, total + d * TILE_TOKENS, true);
+                tile<Pairs>(values + d, 1, value_pitch, products, (seen + Pairs) >> Pairs, total + d * TILE_TOKENS, true);
         }
     }
 
@@ -218,8 +238,11 @@ EXPORT void outsize_attention(const Workspace* space, const Attention* attention
         space->run(tasks.size(), [&](i64 i, float* scratch) {
             auto [span, kv_head, start, count] = tasks[i];
             Head<decltype(type)> kv{a, span, kv_head};
-            if (count > 1) attend_tiles(kv, start, count, scratch);
-            else attend_one(kv, a.span_starts[span] + start / group, kv_head * group + start % group, scratch);
+            if (count == 1)
+                return attend_one(kv, a.span_starts[span] + start / group, kv_head * group + start % group, scratch);
+            if constexpr (HAS_PAIRS && std::is_same_v<decltype(type), bf16>)
+                if (a.key_dim % 2 == 0) return attend_tiles<true>(kv, start, count, scratch);
+            attend_tiles<false>(kv, start, count, scratch);
         });
     });
 }

@@ -59,7 +59,7 @@ INLINE void prefetch(const void* p) { __builtin_prefetch(p, 0, 2); }
 
 INLINE vec splat(float x) { return x - vec{}; }
 INLINE vec select(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
-INLINE vec max(vec a, vec b) { return select(a > b, a, b); }
+INLINE vec max(vec a, vec b) { return a > b ? a : b; }
 
 INLINE uvec load_halves(const void* p) {
 #if defined(__AVX512F__)
@@ -154,7 +154,7 @@ INLINE vec exp(vec x) {
     vec r = x - n * 0.693359375f + n * 2.12194440e-4f;
     vec series = splat(1.f / 720);
     for (float term : {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) series = series * r + term;
-    return select(x < -87.f, vec{}, series * (vec)(((uvec)shifted + 127) << 23));
+    return x < -87.f ? vec{} : series * (vec)(((uvec)shifted + 127) << 23);
 }
 
 INLINE vec tanh(vec x) {

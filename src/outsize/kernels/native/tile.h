@@ -33,6 +33,9 @@ template <bool Pairs> INLINE vec multiply_add(vec total, vec a, vec b) {
     }
 }
 
+// Two finite numbers in each lane, as bf16.
+INLINE vec round_to_pair(vec low, vec high) { return (vec)(((uvec)low + 0x8000) >> 16 | (((uvec)high + 0x8000) & 0xffff0000)); }
+
 // c[r][t] (+)= sum over k of a[r * a_row + k * a_step] * b[k][t], for TILE_ROWS r and TILE_TOKENS t.
 template <bool Pairs = false>
 INLINE void tile(const float* a, i64 a_row, i64 a_step, const float* b, i64 depth, float* c, bool add) {

@@ -3,8 +3,8 @@ import io
 
 import pytest
 
-from outsize.cli.prompts import read_pieces
 from outsize.errors import InputError
+from outsize.text_files import read_pieces
 
 TEXT = "Why is the sky blue?\n¿Por qué? 空 🙂\n" * 400
 

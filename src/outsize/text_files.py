@@ -1,4 +1,4 @@
-"""Reads a prompt from a file or a pipe, as editors and shells save it."""
+"""Reads text from a file or a pipe, as editors and shells save it."""
 
 import codecs
 import io
@@ -16,17 +16,21 @@ _MARKS = (
 )  # fmt: skip
 
 
-def open_prompt(path: Path) -> IO[bytes]:
+def open_text(path: Path) -> IO[bytes]:
     try:
         return sys.stdin.buffer if str(path) == "-" else path.open("rb")
     except OSError as error:
-        raise InputError(f"Cannot read the prompt from {path}: {error.strerror}.") from None
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def read_pieces(file: IO[bytes], name: str) -> Iterator[str]:
-    """The text a little at a time, without its byte order mark, and with every line ending as `\\n`."""
+def read_pieces(file: IO[bytes], name: str, *, keep_bad_bytes: bool = False) -> Iterator[str]:
+    """The text a little at a time, without its byte order mark, and with every line ending as `\\n`.
+
+    Bad bytes that are kept become lone surrogates, which a tokenizer refuses, so they spoil only their own line.
+    """
     data = file.read(_PIECE_BYTES)
-    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(_encoding_of(data))(), translate=True)
+    characters = codecs.getincrementaldecoder(_encoding_of(data))("surrogateescape" if keep_bad_bytes else "strict")
+    decoder = io.IncrementalNewlineDecoder(characters, translate=True)
     while True:
         try:
             text = decoder.decode(data, final=not data)

@@ -1,0 +1,1 @@
+"""Pushes a file of prompts through a model, into a file of results that a later run can continue."""

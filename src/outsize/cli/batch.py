@@ -1,0 +1,94 @@
+"""`outsize batch`: a file of prompts to a file of results."""
+
+import json
+import time
+from collections.abc import Iterable
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from outsize.batch.job import BatchJob
+from outsize.batch.records import read_records
+from outsize.batch.results import Results
+from outsize.batch.rows import Row, make_row, synthetic_rows
+from outsize.cli.plan import describe_peaks, format_rate, start_model
+from outsize.cli.terminal import Terminal
+from outsize.device import host
+from outsize.errors import InputError, OutsizeError
+from outsize.generate.sampling import Sampling
+from outsize.job import Preparation
+from outsize.options import Options, require_positive
+from outsize.planner.inputs import Footprint
+from outsize.text_files import open_text
+from outsize.units import MiB, format_seconds
+
+_CHARACTERS_PER_TOKEN = 16  # a row with more is too long for any tokenizer
+
+
+@dataclass(frozen=True)
+class Input:
+    path: Path | None
+    synthetic: int | None
+    prompt_tokens: int | None
+
+    def __post_init__(self) -> None:
+        require_positive("synthetic", self.synthetic)
+        if (self.path is None) == (self.synthetic is None):
+            raise InputError("Give either a file of prompts or --synthetic N.")
+        if self.path and self.prompt_tokens is not None:
+            raise InputError("--prompt-tokens goes with --synthetic, not with a file.")
+        if self.path and not self.path.exists():
+            open_text(self.path).close()
+
+    def rows(self, preparation: Preparation) -> Iterable[Row]:
+        if self.path:
+            most_characters = min(_CHARACTERS_PER_TOKEN * preparation.context_limit + 65536, 4 * MiB)
+            return map(make_row, read_records(self.path, most_characters))
+        prompt_tokens = preparation.workload(self.prompt_tokens, 1).longest_prompt
+        return synthetic_rows(self.synthetic or 0, prompt_tokens, preparation.blueprint.vocabulary_size)
+
+
+def batch(
+    model: str, options: Options, source: Input, out: Path, raw: bool, settings: dict[str, Any], *, yes: bool,
+    as_json: bool,
+) -> None:  # fmt: skip
+    Sampling().overridden(settings)
+    terminal = Terminal()
+    with Results(out) as results:
+        with terminal.console.status("Planning"):
+            preparation = Preparation(model, options, terminal)
+            job = BatchJob(preparation, lambda: source.rows(preparation), results, raw, settings)
+            workload, earlier = job.survey(), results.completed + results.failed
+        if not job.num_rows:
+            raise InputError(f"{source.path} has no prompts.")
+        if earlier:
+            terminal.console.print(f"{out} has {earlier:,} of the {job.num_rows:,} rows already.")
+        if earlier or not workload.rows:
+            preparation.download()
+            job.begin()
+        with start_model(preparation, workload, terminal, yes) if workload.rows else nullcontext() as loaded:
+            job.begin()
+            start = time.perf_counter()
+            try:
+                with terminal.progress("Answering", workload.rows, "rows") as advance:
+                    job.run(loaded, advance)
+            except OutsizeError as error:
+                saved = (
+                    f"{results.completed + results.failed:,} rows are safe in {out}, and the same command continues."
+                )
+                raise OutsizeError(f"{error} {saved}") from None
+            seconds = time.perf_counter() - start
+            measured = loaded._measured_peak() if loaded else Footprint(host.peak_resident_bytes())
+            planned = loaded.plan.planned_peak if loaded else measured
+    if as_json:
+        counts = {"completed": results.completed, "failed": results.failed, "resumed": earlier}
+        peaks = {"planned_peak": asdict(planned), "measured_peak": asdict(measured)}
+        print(json.dumps(counts | {"new_tokens": job.new_tokens, "seconds": seconds} | peaks))
+    words = [f"{results.completed:,} rows answered", f"{results.failed:,} failed"]
+    if job.new_tokens:
+        words += [f"{job.new_tokens:,} tokens in {format_seconds(seconds)}", format_rate(job.new_tokens / seconds)]
+        words.append(describe_peaks(planned, measured))
+    terminal.console.print(", ".join(words), style="bright_black")
+    if results.failed:
+        terminal.warn(f'The lines of {out} that have an "error" say why their rows failed.')

@@ -1,0 +1,77 @@
+"""`outsize eval`: the perplexity of a text file, and what a lossy option costs."""
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from outsize.cli.plan import describe_peaks, start_model
+from outsize.cli.terminal import Terminal
+from outsize.errors import InputError
+from outsize.generate.request import Likelihood
+from outsize.job import Preparation
+from outsize.options import Options
+from outsize.text_files import open_text, read_pieces
+from outsize.units import MiB
+from outsize.workload import Workload
+
+_USUAL_CONTEXT = 2048
+_TEXT_BYTES = 4 * MiB  # to tokenize a piece of the file
+
+
+def evaluate(model: str, path: Path, options: Options, *, yes: bool, as_json: bool) -> None:
+    if not path.is_file():
+        raise InputError(f"{path} is not a file." if path.exists() else f"{path} does not exist.")
+    terminal = Terminal()
+    with terminal.console.status("Planning"):
+        preparation = Preparation(model, options, terminal)
+        size = options.context or min(preparation.context_limit, _USUAL_CONTEXT)
+        lengths = Workload.of((len(window) - 1, 1) for window in _windows(preparation, path, size))
+    if not lengths.rows:
+        raise InputError(f"{path} has fewer than two tokens, so there is nothing to predict.")
+    workload = replace(Workload.any_prompt(lengths.context_tokens, scores=True), held_bytes=_TEXT_BYTES)
+    if options.is_lossy:
+        preparation.options = replace(options, kv_dtype="auto", kv_evict="none", kv_keep=None)
+        preparation.require(preparation.plan(workload))  # so that the second run cannot fail after the first
+        exact_options, preparation.options = preparation.options, options
+    report = _measure(preparation, workload, path, lengths.rows, terminal, yes)
+    line = f"Perplexity {report['perplexity']:.4f} over {report['tokens']:,} tokens"
+    if options.is_lossy:
+        preparation.options = exact_options
+        exact = _measure(preparation, workload, path, lengths.rows, terminal, yes=True)
+        planned = {
+            tier: max(report["planned_peak"][tier], exact["planned_peak"][tier]) for tier in exact["planned_peak"]
+        }
+        report |= {"exact_perplexity": exact["perplexity"], "change": report["perplexity"] / exact["perplexity"] - 1}
+        report |= {"planned_peak": planned, "measured_peak": exact["measured_peak"]}
+        line += f", {report['change']:+.2%} from the exact {exact['perplexity']:.4f}"
+    print(json.dumps(report) if as_json else line)
+
+
+def _windows(preparation: Preparation, path: Path, size: int) -> Iterator[list[int]]:
+    """Each starts with the last token of the one before, so that every token but the text's first is predicted once."""
+    with open_text(path) as file:
+        tokens = preparation.tokenizer.encode_stream(read_pieces(file, str(path)))
+        window = list(islice(tokens, 1))
+        while len(window := window[-1:] + list(islice(tokens, size - 1))) > 1:
+            yield preparation.tokenizer.encode(window, raw=True, most_tokens=size)
+
+
+def _measure(
+    preparation: Preparation, workload: Workload, path: Path, count: int, terminal: Terminal, yes: bool
+) -> dict[str, Any]:
+    total, num_tokens = 0.0, 0
+    with start_model(preparation, workload, terminal, yes) as model:
+        with terminal.progress("Scoring", count, "windows") as advance:
+            for done in model._run(Likelihood(ids, 1) for ids in _windows(preparation, path, workload.context_tokens)):
+                if done.error:
+                    raise done.error
+                total, num_tokens = total + math.fsum(done.logprobs), num_tokens + len(done.logprobs)
+                advance(1)
+        planned, measured = model.plan.planned_peak, model._measured_peak()
+    terminal.console.print(describe_peaks(planned, measured), style="bright_black")
+    peaks = {"planned_peak": asdict(planned), "measured_peak": asdict(measured)}
+    return {"perplexity": math.exp(min(700, -total / num_tokens)), "tokens": num_tokens} | peaks

@@ -1,0 +1,155 @@
+"""Decides which tokens go into each pass. New requests join as others end, and nothing is padded."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+
+from outsize.errors import OutsizeError
+from outsize.generate.histories import Histories
+from outsize.generate.request import Request
+from outsize.model.chunk import Chunk, Span
+from outsize.model.network import Network
+from outsize.model.routes import Route
+from outsize.planner.kv import EVICTION_STEP
+from outsize.planner.plan import Plan
+from outsize.reporter import Reporter
+from outsize.schedule.passes import Scheduler
+
+
+class Batcher:
+    """Each pass gives every answer one token, and spends the rest of the plan's `pass_tokens` on prompts.
+
+    Requests start in the order given. Each must fit the plan's context. One thread at a time may use it.
+    """
+
+    def __init__(
+        self, plan: Plan, network: Network, scheduler: Scheduler, histories: Histories, bytes_read: Callable[[], int],
+        reporter: Reporter,
+    ) -> None:  # fmt: skip
+        self.layout, self._batch = plan.layout, plan.batch
+        self._network, self._scheduler, self._histories = network, scheduler, histories
+        self._bytes_read, self._reporter = bytes_read, reporter
+        self.waiting: deque[Request] = deque()
+        self.running: list[Request] = []
+        self.tokens_run = 0
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.waiting or self.running)
+
+    def step(self) -> list[Request]:
+        """Runs a pass, or all those of a lone prompt. Returns the requests that ended, well or with an `error`."""
+        ended = self._retire()
+        while self.waiting and len(self.running) < self._batch:
+            if self.waiting[0].is_done:
+                ended.append(self.waiting.popleft())
+            elif self._histories.start(self.waiting[0], self.running):
+                self.running.append(self.waiting.popleft())
+            else:
+                assert self.running, "the plan has room for any one request"
+                break
+        try:
+            self._run_passes()
+        except BaseException as error:  # the histories are half written
+            for request in self.running:
+                request.error = error if isinstance(error, OutsizeError) else OutsizeError("The answer was cut off.")
+                request.is_done = True
+            self._retire()
+            raise
+        return ended + self._retire()
+
+    def _retire(self) -> list[Request]:
+        ended = [request for request in self.running if request.is_done]
+        self.running = [request for request in self.running if not request.is_done]
+        for request in ended:
+            self._histories.finish(request)
+        return ended
+
+    def _run_passes(self) -> None:
+        for request in self.running:
+            if request.computed == self._network.recompute_past and request.computed >= request.prompt_tokens:
+                self._histories.restart(request)
+        match self.running:
+            case [request] if request.shows_progress and (left := len(request.token_ids) - request.computed) > 1:
+                stop = len(request.token_ids)
+                with self._reporter.progress("Reading the prompt", left, "tokens") as advance:
+                    while request.computed < stop and not request.is_done:
+                        self._run_pass(advance)
+            case [_, *_]:
+                self._run_pass(None)
+
+    def _run_pass(self, advance: Callable[[float], None] | None) -> None:
+        start, bytes_read = time.perf_counter(), self._bytes_read()
+        owners = {request.history: request for request in self.running}
+        chunks = self._fill_chunks()
+        stops = {owners[span.history]: span.positions.stop for chunk in chunks for span in chunk.spans}
+        for request, stop in stops.items():
+            self._histories.before_pass(request, stop)
+
+        def hand_out(chunk: Chunk, logits: torch.Tensor) -> None:
+            for span, rows in zip(chunk.spans, logits.split([span.num_logits for span in chunk.spans]), strict=True):
+                if span.num_logits and not (request := owners[span.history]).is_done:
+                    try:
+                        request.take(rows)
+                    except OutsizeError as error:
+                        request.error, request.is_done = error, True
+
+        num_tokens = sum(chunk.num_tokens for chunk in chunks)
+        on_block = advance and partial(advance, num_tokens / max(1, len(self._network.blocks)))
+        self._scheduler.run(chunks, hand_out, on_block)
+        self.tokens_run += num_tokens
+        for request, stop in stops.items():
+            request.computed = stop
+            self._histories.after_pass(request)
+            request.account(time.perf_counter() - start, self._bytes_read() - bytes_read)
+
+    def _fill_chunks(self) -> list[Chunk]:
+        layout = self.layout
+        decoding = [request for request in self.running if len(request.token_ids) - request.computed == 1]
+        prompts = [request for request in self.running if len(request.token_ids) - request.computed > 1]
+        chunks, room = (
+            [[_span(request, request.computed, 1) for request in decoding]],
+            layout.pass_tokens - len(decoding),
+        )
+        if not decoding:  # with no answer to keep company, nothing is gained by holding a prompt back
+            room = max(room, len(prompts[0].token_ids) - prompts[0].computed)
+        for request in prompts:
+            at, stop = request.computed, request.snapshot_at or len(request.token_ids)
+            while at < stop and room > 0:
+                size = self._next_size(request, at, stop, room, chunks[-1])
+                if size:
+                    chunks[-1].append(_span(request, at, size))
+                    at, room = at + size, room - size
+                elif self._may_add_chunk(request, chunks):
+                    chunks.append([])
+                else:
+                    room = 0
+            if len(chunks) > 1 and self._network.route is not Route.PACKED:
+                break
+        return [Chunk(tuple(spans)) for spans in chunks if spans]
+
+    def _next_size(self, request: Request, at: int, stop: int, room: int, spans: Sequence[Span]) -> int:
+        """How many of its tokens the chunk takes."""
+        free = self.layout.chunk_tokens - sum(len(span.token_ids) for span in spans)
+        if spans and spans[-1].history is request.history:
+            return 0
+        if self._network.route is Route.UNCHUNKED:
+            size = stop - at
+        elif request.history.kept_tokens:
+            size = min(stop - at, EVICTION_STEP)
+        else:
+            return max(0, min(stop - at, room, free))
+        return size if size <= free or not spans else 0
+
+    def _may_add_chunk(self, request: Request, chunks: Sequence[Sequence[Span]]) -> bool:
+        """Sequences with their own caches either share one chunk, or one of them has the pass to itself."""
+        alone = all(span.history is request.history for span in chunks[0])
+        return len(chunks) < self.layout.chunks_per_pass and (alone or self._network.route is Route.PACKED)
+
+
+def _span(request: Request, start: int, size: int) -> Span:
+    num_logits = min(size, max(0, start + size - request.first_logit))
+    return Span(request.history, request.token_ids[start : start + size], start, len(request.token_ids), num_logits)

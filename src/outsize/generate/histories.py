@@ -1,0 +1,156 @@
+"""Gives each request its history, starting from a prefix that another has computed where that is exact."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from outsize.generate.request import Request
+from outsize.memory.pages import History, PagePool
+from outsize.memory.parking import Parking
+from outsize.model.network import Network
+from outsize.planner.kv import PAGE_TOKENS
+
+_WORTH_A_WAIT_TOKENS = 32
+
+
+class _Kept(NamedTuple):
+    token_ids: list[int]
+    history: History
+
+
+def _common(first: list[int], second: list[int], most: int) -> int:
+    most = min(len(first), len(second), most)
+    return most if first[:most] == second[:most] else next(i for i in range(most) if first[i] != second[i])
+
+
+class Histories(ABC):
+    """The history of the last request to end is kept until the next one starts, which is often its chat's next turn."""
+
+    def __init__(self, may_reuse: bool) -> None:
+        self._may_reuse = may_reuse
+        self._last: _Kept | None = None
+
+    @abstractmethod
+    def start(self, request: Request, running: Sequence[Request]) -> bool:
+        """Sets its history and what that has `computed`, unless it has to wait for memory or for a prefix."""
+
+    @abstractmethod
+    def release(self, history: History) -> None: ...
+
+    def before_pass(self, request: Request, num_tokens: int) -> None:  # noqa: B027
+        """`num_tokens` is what it will have computed."""
+
+    def after_pass(self, request: Request) -> None:  # noqa: B027
+        """Called once `computed` is up to date."""
+
+    def restart(self, request: Request) -> None:
+        self.release(request.history)
+        request.computed = 0
+        started = self.start(request, [])
+        assert started, "it takes what it gave back"
+
+    def finish(self, request: Request) -> None:
+        self._forget_last()
+        if self._may_reuse and request.computed and not request.error:
+            self._last = _Kept(request.token_ids[: request.computed], request.history)
+        else:
+            self.release(request.history)
+
+    def _forget_last(self) -> None:
+        if self._last:
+            self.release(self._last.history)
+            self._last = None
+
+
+class PagedHistories(Histories):
+    """Sequences with equal prefixes share whole pages."""
+
+    def __init__(self, pool: PagePool, may_reuse: bool) -> None:
+        super().__init__(may_reuse)
+        self._pool = pool
+
+    def start(self, request: Request, running: Sequence[Request]) -> bool:
+        pool, history, tokens = self._pool, request.history, request.token_ids
+        offers, promised = [(0, History())], 0
+        for other in running if self._may_reuse else ():
+            common = _common(other.token_ids, tokens, request.first_logit)
+            offers.append((min(common, other.computed) // PAGE_TOKENS * PAGE_TOKENS, other.history))
+            promised = max(promised, common // PAGE_TOKENS * PAGE_TOKENS * (other.computed < common))
+        if self._last:
+            offers.append((_common(self._last.token_ids, tokens, request.first_logit), self._last.history))
+        shared, donor = max((o for o in offers if pool.holds_prefix(o[1], o[0])), key=lambda offer: offer[0])
+        if promised >= shared + _WORTH_A_WAIT_TOKENS:
+            return False
+        pool.share(donor, history, shared)
+        self._forget_last()
+        request.computed = pool.make_private(history, shared)
+        if has_room := pool.reserve(history, request.most_tokens):
+            return True
+        pool.release(history)
+        return has_room
+
+    def release(self, history: History) -> None:
+        self._pool.release(history)
+
+    def before_pass(self, request: Request, num_tokens: int) -> None:
+        self._pool.extend(request.history, num_tokens)
+
+    def after_pass(self, request: Request) -> None:
+        self._pool.drop_unseen(request.history, request.computed)
+
+
+class OwnHistories(Histories):
+    """A model's own cache cannot be cut short, so a snapshot is taken where a prompt parts from the one before it."""
+
+    def __init__(self, network: Network, parking: Parking, may_reuse: bool, snapshots: bool) -> None:
+        super().__init__(may_reuse)
+        self._network, self._parking, self._snapshots = network, parking, snapshots and may_reuse
+        self._snapshot: _Kept | None = None
+        self._last_prompt: list[int] = []
+
+    def start(self, request: Request, running: Sequence[Request]) -> bool:
+        tokens, most = request.token_ids, request.first_logit
+
+        def reach(prefix: list[int]) -> int:
+            return len(prefix) * (_common(prefix, tokens, most) == len(prefix))
+
+        by_last, by_snapshot = (reach(kept.token_ids) if kept else 0 for kept in (self._last, self._snapshot))
+        request.computed = max(by_last, by_snapshot)
+        if any(reach(other.token_ids[: other.snapshot_at or 0]) > request.computed for other in running):
+            return False
+        if self._last and by_last and by_last >= by_snapshot:
+            request.history, self._last = self._last.history, None
+        else:
+            self._forget_last()
+            request.history = self._copy(self._snapshot.history) if self._snapshot and by_snapshot else self._new()
+        common, self._last_prompt = _common(self._last_prompt, tokens, most), list(tokens)
+        if self._snapshots and common >= request.computed + _WORTH_A_WAIT_TOKENS:
+            request.snapshot_at = common
+        return True
+
+    def _new(self) -> History:
+        return self._network.new_history()
+
+    def after_pass(self, request: Request) -> None:
+        if request.snapshot_at == request.computed:
+            if self._snapshot:
+                self.release(self._snapshot.history)
+            self._snapshot = _Kept(request.token_ids[: request.computed], self._copy(request.history))
+            request.snapshot_at = None
+
+    @torch.inference_mode()
+    def _copy(self, history: History) -> History:
+        twin = History(cache=copy.deepcopy(history.cache))
+        for layer in self._parking.layers:
+            self._parking.fetch(history, layer)
+            twin.cache.layers[layer] = copy.deepcopy(history.cache.layers[layer])
+            self._parking.park(history, layer)
+            self._parking.park(twin, layer)
+        return twin
+
+    def release(self, history: History) -> None:
+        self._parking.release(history)
+        history.cache = None

@@ -1,0 +1,162 @@
+"""Attention over the KV cache's pages.
+
+A plain layer beside the processor takes one kernel call. For any other, a chunk attends to its own keys, and then to
+its sequences' earlier ones a block at a time, and the parts are merged by their log-sum-exp. So earlier keys can be
+fetched ahead, without waiting for the new ones to be written.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import accumulate
+
+import torch
+
+from outsize.kernels.base import Kernels, Scoring, Visibility
+from outsize.kernels.portable import add_key_weights
+from outsize.memory.kv import KVCache
+from outsize.memory.pages import History, Window
+from outsize.memory.staging import Block, Piece
+from outsize.memory.stores import PlainStore
+from outsize.model.attention import ONE_PAGE_SHIFT, Mask, Paged
+from outsize.model.chunk import Chunk, page_table
+from outsize.model.eviction import keep_heavy_hitters
+from outsize.planner.kv import PAGE_SHIFT, PAGE_TOKENS, pages_for
+
+
+class PagedAttention:
+    """`cpu_kernels` serve the blocks that the plan leaves in RAM when there is a GPU."""
+
+    def __init__(self, cache: KVCache, kernels: Kernels, cpu_kernels: Kernels | None) -> None:
+        self._cache, self._kernels, self._cpu_kernels = cache, kernels, cpu_kernels
+        shapes = cache.shapes.items()
+        self._windows = {shape.window for layer, shape in shapes if not isinstance(cache.stores[layer], PlainStore)}
+        self._blocks: dict[tuple[Chunk, Window], list[Block]] = {}
+        self._slots: dict[tuple[Chunk, Window, torch.device], torch.Tensor] = {}
+
+    def begin_pass(self, chunks: Sequence[Chunk]) -> None:
+        self._blocks.clear()
+        self._slots.clear()
+        firsts: dict[History, int] = {}
+        for chunk in chunks:
+            firsts = {span.history: span.start for span in chunk.spans} | firsts
+            for window in self._windows:
+                self._blocks[chunk, window] = list(self._cut(chunk, window, firsts))
+        self._cache.expect({w: [block for chunk in chunks for block in self._blocks[chunk, w]] for w in self._windows})
+
+    def _cut(self, chunk: Chunk, window: Window, firsts: dict[History, int]) -> Iterator[Block]:
+        """`firsts` has where each sequence stood when the pass began."""
+        block, room = None, 0
+        for index, span in enumerate(chunk.spans):
+            count, on_cpu = span.history.num_slots(window, span.start), len(span.token_ids) == 1
+            on_cpu &= self._cpu_kernels is not None
+            page = max(0, span.start - window + 1) >> PAGE_SHIFT if window else 0
+            while page * PAGE_TOKENS < count:
+                if not block or not room or block.on_cpu != on_cpu or block.pieces[-1].span != index - 1:
+                    yield from [block] if block else []
+                    block, room = Block(chunk, on_cpu, []), self._cache.layout.block_pages
+                stop = min(page + room, pages_for(count))
+                keys = range(page * PAGE_TOKENS, min(count, stop * PAGE_TOKENS))
+                block.pieces.append(Piece(index, keys, span.history.pages[window][page:stop]))
+                changed_from = 0 if count < span.start else firsts[span.history]  # eviction writes anywhere
+                block.is_fresh |= span.start > firsts[span.history] and keys.stop > changed_from
+                page, room = stop, room - (stop - page)
+        yield from [block] if block else []
+
+    def append(self, chunk: Chunk, layer: int, keys: torch.Tensor, values: torch.Tensor) -> tuple[Paged, Paged]:
+        """Stores [heads, tokens, dim] keys and values. With eviction, that waits until they have their scores."""
+        store, shape = self._cache.stores[layer], self._cache.shapes[layer]
+        if isinstance(store, PlainStore):
+            if (slots := self._slots.get(key := (chunk, shape.window, keys.device))) is None:
+                slots = self._slots[key] = torch.tensor(chunk.slots(shape.window), device=keys.device)
+            keys, values = (
+                store.keys.index_copy_(1, slots, keys),
+                store.values.index_copy_(1, slots, values.to(keys.dtype)),
+            )
+            return Paged(keys, layer), Paged(values, layer)
+        rows = shape.encode(keys, values)
+        if layer not in self._cache.tallies:
+            store.write(chunk.slots(shape.window), rows)
+        keys, values = shape.decode(rows)  # so that a key counts the same in its own chunk as in later ones
+        return Paged(keys, layer, rows), Paged(values, layer)
+
+    def attend(
+        self, chunk: Chunk, queries: torch.Tensor, keys: Paged, values: Paged, mask: Mask, scoring: Scoring,
+        log_sums: torch.Tensor | None,
+    ) -> torch.Tensor:  # fmt: skip
+        layer, window = keys.layer, self._cache.shapes[keys.layer].window
+        whole = mask.paged(chunk, window)
+        if keys.rows is None:
+            return self._kernels.attend(queries, keys.pool, values.pool, whole, scoring, log_sums)
+        sums = queries.new_empty((chunk.num_tokens, len(queries)), dtype=torch.float32)
+        own = _own_keys(whole)
+        out = self._kernels.attend(queries, keys.pool, values.pool, own, scoring, sums)
+        total = out.float() if self._blocks[chunk, window] else out
+        for block in self._blocks[chunk, window]:
+            self._add_block(chunk, layer, block, queries, whole, scoring, total, sums)
+        if layer in self._cache.tallies:
+            self._evict(chunk, queries, keys, own, whole, scoring, sums)
+        if log_sums is not None:
+            log_sums.copy_(sums)
+        return out.copy_(total)
+
+    def _add_block(
+        self, chunk: Chunk, layer: int, block: Block, queries: torch.Tensor, whole: Visibility, scoring: Scoring,
+        total: torch.Tensor, total_sums: torch.Tensor,
+    ) -> None:  # fmt: skip
+        kernels, device, slopes = self._kernels, queries.device, scoring.slopes
+        if block.on_cpu and self._cpu_kernels and self._cache.is_far(layer):
+            kernels, device = self._cpu_kernels, torch.device("cpu")
+            scoring = replace(scoring, slopes=None if slopes is None else slopes.cpu())
+        with self._cache.reading(layer, block) as (keys, values, pages):
+            tokens, visibility, gaps, unseen = _block_keys(chunk, block, pages, whole)
+            part = queries[:, tokens].to(device)
+            sums = part.new_empty((part.shape[1], len(part)), dtype=torch.float32)
+            out = kernels.attend(part, keys, values, visibility, scoring, sums).to(total)
+        sums = sums.to(total.device)
+        if slopes is not None:
+            sums -= gaps.to(sums)[:, None] * slopes
+        if unseen.any():
+            sums.masked_fill_(unseen.to(sums.device)[:, None], -torch.inf)
+        total[tokens].lerp_(out, torch.sigmoid(sums - total_sums[tokens])[..., None])
+        total_sums[tokens] = torch.logaddexp(total_sums[tokens], sums)
+
+    def _evict(
+        self, chunk: Chunk, queries: torch.Tensor, keys: Paged, own: Visibility, whole: Visibility, scoring: Scoring,
+        log_sums: torch.Tensor,
+    ) -> None:  # fmt: skip
+        """Goes over the keys again, now that each softmax's sum is known, to tally the attention that they received."""
+        cache, layer, scores = self._cache, keys.layer, self._cache.tallies[keys.layer][0]
+        new_scores = scores.new_zeros(keys.pool.shape[:2])
+        add_key_weights(queries, keys.pool, own, scoring, log_sums, new_scores, own.pages)
+        for block in self._blocks[chunk, None]:
+            with cache.reading(layer, block) as (old_keys, _, pages):
+                tokens, visibility, _, _ = _block_keys(chunk, block, pages, whole)
+                homes = page_table([piece.pages for piece in block.pieces])
+                add_key_weights(queries[:, tokens], old_keys, visibility, scoring, log_sums[tokens], scores, homes)
+        assert keys.rows is not None
+        for span, start, stop in zip(chunk.spans, chunk.starts, chunk.starts[1:], strict=False):
+            keep_heavy_hitters(cache, layer, span, keys.rows[start:stop], new_scores[:, start:stop])
+
+
+def _own_keys(whole: Visibility) -> Visibility:
+    """Over the chunk's own keys, counted along the chunk."""
+    starts = whole.span_starts
+    last = torch.arange(len(whole.last_keys), dtype=torch.int32)
+    first = torch.maximum(last - whole.last_keys + whole.first_keys, starts[:-1].repeat_interleave(starts.diff()))
+    return Visibility(first, last, starts, starts.new_zeros((len(starts) - 1, 1)), ONE_PAGE_SHIFT)
+
+
+def _block_keys(
+    chunk: Chunk, block: Block, pages: list[int], whole: Visibility
+) -> tuple[slice, Visibility, torch.Tensor, torch.Tensor]:
+    """The block's tokens and what they see, how far each is past its piece's last key, and which see none of it."""
+    pieces = block.pieces
+    starts = whole.span_starts[pieces[0].span : pieces[-1].span + 2]
+    tokens = slice(chunk.starts[pieces[0].span], chunk.starts[pieces[-1].span + 1])
+    bounds = torch.tensor([(piece.keys.start, len(piece.keys) - 1) for piece in pieces], dtype=torch.int32)
+    offsets, last = bounds.repeat_interleave(starts.diff(), 0).T.contiguous()
+    first = whole.first_keys[tokens] - offsets
+    places = accumulate((len(piece.pages) for piece in pieces), initial=0)
+    table = page_table([pages[at : at + len(piece.pages)] for piece, at in zip(pieces, places, strict=False)])
+    visibility = Visibility(first.clamp(min=0).minimum(last), last, starts - starts[0], table, PAGE_SHIFT)
+    return tokens, visibility, whole.last_keys[tokens] - offsets - last, first > last

@@ -1,0 +1,171 @@
+import errno
+import fcntl
+import json
+import shutil
+import subprocess
+import sys
+import time
+from unittest import mock
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+import outsize
+from benchmarks.checkpoints import OPT_6_7B
+from outsize.checkpoint import scratch
+from outsize.cli.main import app
+from outsize.errors import BudgetError, InputError, OutsizeError
+from outsize.planner import planner
+
+PROMPTS = [f"Question {number}: " + "why " * (number % 7) for number in range(12)]
+
+
+@pytest.fixture(scope="module")
+def answers(llama):
+    with outsize.load(llama) as model:
+        return [model.generate(prompt, max_new_tokens=6) for prompt in PROMPTS]
+
+
+@pytest.fixture
+def batch(llama, tmp_path, capsys, monkeypatch):
+    """Runs the command on in.jsonl, and returns its summary."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "in.jsonl").write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in PROMPTS))
+
+    def call(*flags, model=llama):
+        words = "batch", model, "in.jsonl", "-o", "out.jsonl", "--max-new-tokens", 6, "--json", *flags
+        app(list(map(str, words)), standalone_mode=False)
+        return json.loads(capsys.readouterr().out)
+
+    return call
+
+
+def results(folder):
+    return sorted(map(json.loads, (folder / "out.jsonl").read_text().splitlines()), key=lambda result: result["row"])
+
+
+def assert_answered(folder, answers):
+    found = [(line["id"], line["text"], line["token_ids"], line["finish_reason"]) for line in results(folder)]
+    assert found == [(n, answer.text, answer.token_ids, answer.finish_reason) for n, answer in enumerate(answers, 1)]
+
+
+def test_each_row_gets_the_answer_that_it_would_alone(batch, tmp_path, answers):
+    summary = batch()
+    assert_answered(tmp_path, answers)
+    assert (summary["completed"], summary["failed"]) == (12, 0) and summary["seconds"] > 0
+    assert summary["new_tokens"] == sum(len(answer.token_ids) for answer in answers)
+
+
+def test_bad_rows_get_an_error_and_the_rest_go_on(batch, tmp_path, answers):
+    lines = [
+        b"{",
+        json.dumps({"prompt": "x" * 3000}).encode(),
+        b'{"prompt": "caf\xe9"}',
+        b'{"prompt": "a", "top_p": 7}',
+    ]
+    lines += [b'{"prompt": 5}', b'{"prompt": "a", "stop": 5}', b'{"prompt": [true]}']
+    lines += [json.dumps({"id": "good", "prompt": PROMPTS[0], "max_new_tokens": 2}).encode()]
+    (tmp_path / "in.jsonl").write_bytes(b"\n".join(lines))
+    assert [batch()[count] for count in ("completed", "failed")] == [1, 7]
+    *bad, good = results(tmp_path)
+    causes = "JSON", "3,002 tokens", "Unicode", "--top-p", "not int", "--stop", "message"
+    for number, (result, cause) in enumerate(zip(bad, causes, strict=True), 1):
+        assert result["id"] == number and result["error"].startswith(f"Row {number}: ") and cause in result["error"]
+    assert (good["id"], good["token_ids"]) == ("good", answers[0].token_ids[:2])
+
+
+@pytest.mark.parametrize("extra_bytes", [0, 3, 40, -1])
+def test_it_continues_from_any_cut(batch, tmp_path, answers, extra_bytes):
+    batch()
+    lines = (tmp_path / "out.jsonl").read_bytes().splitlines(keepends=True)
+    (tmp_path / "out.jsonl").write_bytes(b"".join(lines[:5]) + lines[5][:extra_bytes])
+    assert batch("--ram", "90%")["resumed"] == 5 + (extra_bytes == -1)
+    assert_answered(tmp_path, answers)
+    assert batch()["new_tokens"] == 0
+
+
+def test_results_of_format_1_can_be_continued(batch, tmp_path, answers):
+    """A line as the first release wrote it. The model's digest is left open, since the test makes its weights."""
+    line = '{"id": 2, "text": "kept", "token_ids": [1], "finish_reason": "stop", "row": 2, "job": "1-3c568764-1e82b0d1-%s"}\n'
+    batch()
+    (tmp_path / "out.jsonl").write_text(line % results(tmp_path)[0]["job"].rpartition("-")[2])
+    assert batch()["resumed"] == 1
+    assert [result["text"] for result in results(tmp_path)] == [answers[0].text, "kept", *(a.text for a in answers[2:])]
+
+
+def test_it_continues_after_a_kill_and_leaves_no_scratch(llama, tmp_path):
+    spilling = """if True:
+        from outsize.planner import placement, planner
+        placement._move, planner.slab_bytes, planner._BATCHES = lambda *_: 0, lambda _: 99999, (8,)
+        from outsize.cli.main import main
+        main()"""
+    flags = "--synthetic 300 --prompt-tokens 200 --max-new-tokens 3 --ignore-eos -o out.jsonl --scratch scratch --json"
+    out, words = tmp_path / "out.jsonl", ["batch", llama, *flags.split()]
+    with subprocess.Popen([sys.executable, "-c", spilling, *words], cwd=tmp_path, stderr=subprocess.DEVNULL) as process:
+        while process.poll() is None and not (out.exists() and out.stat().st_size > 2000):
+            time.sleep(0.01)
+        process.kill()
+    assert not list((tmp_path / "scratch").iterdir())
+    summary = json.loads(subprocess.check_output([sys.executable, "-m", "outsize", *words], cwd=tmp_path))
+    assert 0 < summary["resumed"] < 300
+    assert [result["id"] for result in results(tmp_path)] == list(range(1, 301))
+
+
+def test_it_refuses_to_mix_jobs_and_loses_nothing(batch, tmp_path, llama):
+    batch()
+    (tmp_path / "out.jsonl").write_bytes(before := (tmp_path / "out.jsonl").read_bytes()[:-150])
+    tuned = shutil.copytree(llama, tmp_path / "tuned")
+    tensors = load_file(llama / "model.safetensors")
+    tensors["model.layers.2.self_attn.v_proj.weight"] += 0.001
+    save_file(tensors, tuned / "model.safetensors")
+    with pytest.raises(InputError, match="from another model"):
+        batch(model=tuned)
+    for flags in (["--temperature", 1], ["--raw"], ["--kv-keep", 0.5], ["--kv-dtype", "int8"]):
+        with pytest.raises(InputError, match="from other settings"):
+            batch(*flags)
+    (tmp_path / "in.jsonl").write_text((tmp_path / "in.jsonl").read_text().replace("Question 11", "Question 12"))
+    with pytest.raises(InputError, match="from another input"):
+        batch()
+    assert (tmp_path / "out.jsonl").read_bytes() == before
+
+
+@pytest.mark.parametrize("text", ["my notes", '{"id": 1, "prompt": "a"}', '{"id": 1, "row": 1, "job": "2-a"}\n'])
+def test_it_never_writes_into_another_file(batch, tmp_path, text):
+    (tmp_path / "out.jsonl").write_text(text)
+    with pytest.raises(InputError, match=r"no result of this job|newer outsize"):
+        batch()
+    assert (tmp_path / "out.jsonl").read_text() == text
+
+
+def test_two_runs_cannot_share_a_file(batch, tmp_path):
+    with (tmp_path / "out.jsonl").open("w") as file, pytest.raises(InputError, match="Another process"):
+        fcntl.flock(file, fcntl.LOCK_EX)
+        batch()
+
+
+def test_a_full_scratch_disk_is_foreseen(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(OPT_6_7B))
+    lengths = {"device": "cpu", "prompt_tokens": 2000, "max_new_tokens": 8}
+    least = outsize.plan(tmp_path, **lengths).minimum
+    assert least.disk > 2008 * 2**19
+    with pytest.raises(BudgetError, match="of scratch disk for the KV cache"):
+        flags = f"--device cpu --prompt-tokens 2000 --max-new-tokens 8 --ram {least.ram}B --disk 100MiB"
+        app(["plan", str(tmp_path), *flags.split()], standalone_mode=False)
+
+
+def test_finished_rows_are_safe_if_the_scratch_disk_fills_anyway(batch, tmp_path, answers):
+    def fill_up(file):
+        if (tmp_path / "out.jsonl").stat().st_size:
+            with file._writing():
+                raise OSError(errno.ENOSPC, "No space left on device")
+
+    with (
+        mock.patch("outsize.planner.placement._move", return_value=0),
+        mock.patch.multiple(planner, slab_bytes=lambda _: 1, _BATCHES=(2,)),
+        mock.patch.multiple(scratch, _DIRTY_BYTES=0),
+        mock.patch.object(scratch.ScratchFile, "flush", fill_up),
+        pytest.raises(OutsizeError, match=r"No space left on device.* [12] rows are safe in out\.jsonl"),
+    ):
+        batch()
+    assert batch()["resumed"] in (1, 2)
+    assert_answered(tmp_path, answers)
