@@ -22,7 +22,7 @@ def _checked(result: Run) -> Run:
 
 def _accelerate_rows() -> int:
     """The largest batch whose peak stays in 1 GiB. Rows pay far more than resident weights, so those get the least."""
-    for rows in (12, 10, 8, 6, 4):
+    for rows in range(10, 0, -1):
         flags = *_LEAST_WEIGHTS, "--rows", rows
         trial = peers.torch_peer("accelerate", measure.model_folder(), _PROMPT_TOKENS + _NEW_TOKENS // 2, 2, *flags)
         print(f"Accelerate with {rows} rows: {trial.peak_bytes // MiB} MiB", file=sys.stderr)

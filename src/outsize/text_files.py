@@ -37,7 +37,7 @@ def read_pieces(file: IO[bytes], name: str, *, keep_bad_bytes: bool = False) -> 
         except UnicodeError:
             text = "\0"
         if "\0" in text:
-            raise InputError(f"{name} is not UTF-8 or UTF-16 text. Save it as UTF-8.")
+            raise InputError(f"{name} is not UTF-8 or UTF-16 text, or has NUL characters. Save it as UTF-8.")
         yield text
         if not data:
             return

@@ -20,7 +20,7 @@ FILES = {
     "no_ending": "\n".join(map(json.dumps, OBJECTS)),
     "plain.txt": "\n\n".join(PROMPTS) + "\n",
     "one_column.csv": "prompt\n" + "\n".join(QUOTED),
-    "commas.csv": "topic,prompt\n" + "".join(f"x,{cell}\n,\n" for cell in QUOTED),
+    "commas.csv": "topic,prompt\n" + "".join(f"x, {cell}\n,\n" for cell in QUOTED),
     "titled.csv": "My prompts, March;;\n\nTopic; Prompt ;\n" + "".join(f"x;{cell};\n" for cell in QUOTED),
     "tabs.tsv": "prompt\ttopic\n" + "".join(f"{cell}\tx\n" for cell in QUOTED),
 }

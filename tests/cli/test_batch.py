@@ -86,7 +86,8 @@ def test_it_continues_from_any_cut(batch, tmp_path, answers, extra_bytes):
 
 def test_results_of_format_1_can_be_continued(batch, tmp_path, answers):
     """A line as the first release wrote it. The model's digest is left open, since the test makes its weights."""
-    line = '{"id": 2, "text": "kept", "token_ids": [1], "finish_reason": "stop", "row": 2, "job": "1-3c568764-1e82b0d1-%s"}\n'
+    line = '{"id": 2, "text": "kept", "token_ids": [1], "finish_reason": "stop", "row": 2, '
+    line += '"job": "1-3c568764-1e82b0d1-%s"}\n'
     batch()
     (tmp_path / "out.jsonl").write_text(line % results(tmp_path)[0]["job"].rpartition("-")[2])
     assert batch()["resumed"] == 1

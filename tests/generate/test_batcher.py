@@ -72,6 +72,13 @@ def test_a_sliding_layer_keeps_only_its_window(kv_tiers, tmp_path, monkeypatch):
         check(model, parity.run(engine, *map(last_only, prompts)))
 
 
+def test_phi3_computes_its_cache_again_once_as_it_passes_its_threshold(tmp_path):
+    model = tiny.save_tiny("phi3", tmp_path)  # the threshold is 40, where a pass ends too
+    with parity.start(parity.prepare(tmp_path), Placement(chunk_tokens=10)) as engine:
+        check(model, [parity.run(engine, last_only(PROMPTS[0]))])
+        assert engine.batcher.tokens_run == 40 + 42
+
+
 def test_new_sequences_join_as_others_end(llama):
     """Two at a time: one answer of 12 tokens beside four of 3 takes 12 passes, with no token of padding."""
     with parity.start(parity.prepare(llama), parity.RESIDENT, rows=5, batch=2) as engine:

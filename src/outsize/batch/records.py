@@ -108,7 +108,10 @@ def _csv_records(path: Path, lines: Iterator[str], most_characters: int) -> Iter
     if names.count("prompt") > 1:
         raise InputError(f"{path} has {names.count('prompt')} columns named prompt. Rename all but one.")
     csv.field_size_limit(max(csv.field_size_limit(), 2 * most_characters))
-    reader, number = csv.reader((line + "\n" for line in lines), delimiter=delimiter, strict=True), 0
+    reader, number = (
+        csv.reader((line + "\n" for line in lines), delimiter=delimiter, skipinitialspace=True, strict=True),
+        0,
+    )
     while True:
         first_line = len(above) + 2 + reader.line_num
         try:

@@ -39,7 +39,9 @@ def make_row(record: Record) -> Row:
     prompts = [given[key] for key in ("prompt", "messages") if given.get(key) is not None]
     if not problem and len(prompts) != 1:
         found = f"Its fields are {', '.join(map(str, given))[:200]}" if given else "It is empty"
-        problem = "It has both a prompt and messages." if prompts else f"It has no prompt or messages. {found}."
+        problem = (
+            "It has both a prompt and messages." if prompts else f"It has no value for prompt or messages. {found}."
+        )
     for key, harmless in _UNSUPPORTED.items():
         if given.get(key) not in (None, harmless):
             problem = problem or f"It asks for {key}, which outsize does not support."

@@ -70,8 +70,9 @@ class Batcher:
 
     def _run_passes(self) -> None:
         for request in self.running:
-            if request.computed == self._network.recompute_past and request.computed >= request.prompt_tokens:
+            if 0 < request.length_when_run <= (self._network.recompute_past or 0) < len(request.token_ids):
                 self._histories.restart(request)
+            request.length_when_run = len(request.token_ids)
         match self.running:
             case [request] if request.shows_progress and (left := len(request.token_ids) - request.computed) > 1:
                 stop = len(request.token_ids)

@@ -87,9 +87,9 @@ class PagedHistories(Histories):
         pool.share(donor, history, shared)
         self._forget_last()
         request.computed = pool.make_private(history, shared)
-        if has_room := pool.reserve(history, request.most_tokens):
-            return True
-        pool.release(history)
+        has_room = pool.reserve(history, request.most_tokens)
+        if not has_room:
+            pool.release(history)
         return has_room
 
     def release(self, history: History) -> None:
@@ -125,14 +125,12 @@ class OwnHistories(Histories):
             request.history, self._last = self._last.history, None
         else:
             self._forget_last()
-            request.history = self._copy(self._snapshot.history) if self._snapshot and by_snapshot else self._new()
+            source = self._snapshot if by_snapshot else None
+            request.history = self._copy(source.history) if source else self._network.new_history()
         common, self._last_prompt = _common(self._last_prompt, tokens, most), list(tokens)
         if self._snapshots and common >= request.computed + _WORTH_A_WAIT_TOKENS:
             request.snapshot_at = common
         return True
-
-    def _new(self) -> History:
-        return self._network.new_history()
 
     def after_pass(self, request: Request) -> None:
         if request.snapshot_at == request.computed:

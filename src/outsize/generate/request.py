@@ -22,6 +22,7 @@ class Request(ABC):
         # The batcher's own:
         self.history = History()
         self.computed = 0
+        self.length_when_run = 0
         self.snapshot_at: int | None = None
 
     @abstractmethod
