@@ -64,11 +64,13 @@ def batch(
             raise InputError(f"{source.path} has no prompts.")
         if earlier:
             terminal.console.print(f"{out} has {earlier:,} of the {job.num_rows:,} rows already.")
-        if earlier or not workload.rows:
+        begins_early = earlier or not workload.rows  # so that another model's results are refused before loading
+        if begins_early:
             preparation.download()
             job.begin()
         with start_model(preparation, workload, terminal, yes) if workload.rows else nullcontext() as loaded:
-            job.begin()
+            if not begins_early:
+                job.begin()
             start = time.perf_counter()
             try:
                 with terminal.progress("Answering", workload.rows, "rows") as advance:

@@ -33,10 +33,11 @@ def evaluate(model: str, path: Path, options: Options, *, yes: bool, as_json: bo
     if not lengths.rows:
         raise InputError(f"{path} has fewer than two tokens, so there is nothing to predict.")
     workload = replace(Workload.any_prompt(lengths.context_tokens, scores=True), held_bytes=_TEXT_BYTES)
+    exact_options = replace(options, kv_dtype="auto", kv_evict="none", kv_keep=None)
     if options.is_lossy:
-        preparation.options = replace(options, kv_dtype="auto", kv_evict="none", kv_keep=None)
+        preparation.options = exact_options
         preparation.require(preparation.plan(workload))  # so that the second run cannot fail after the first
-        exact_options, preparation.options = preparation.options, options
+        preparation.options = options
     report = _measure(preparation, workload, path, lengths.rows, terminal, yes)
     line = f"Perplexity {report['perplexity']:.4f} over {report['tokens']:,} tokens"
     if options.is_lossy:

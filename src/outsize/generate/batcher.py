@@ -108,13 +108,10 @@ class Batcher:
             request.account(time.perf_counter() - start, self._bytes_read() - bytes_read)
 
     def _fill_chunks(self) -> list[Chunk]:
-        layout = self.layout
         decoding = [request for request in self.running if len(request.token_ids) - request.computed == 1]
         prompts = [request for request in self.running if len(request.token_ids) - request.computed > 1]
-        chunks, room = (
-            [[_span(request, request.computed, 1) for request in decoding]],
-            layout.pass_tokens - len(decoding),
-        )
+        chunks = [[_span(request, request.computed, 1) for request in decoding]]
+        room = self.layout.pass_tokens - len(decoding)
         if not decoding:  # with no answer to keep company, nothing is gained by holding a prompt back
             room = max(room, len(prompts[0].token_ids) - prompts[0].computed)
         for request in prompts:
