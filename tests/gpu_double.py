@@ -1,5 +1,6 @@
 """A GPU made of CPU tensors, on which a missing wait, a tensor on the wrong device or a miscounted byte fails."""
 
+import contextlib
 import weakref
 from unittest import mock
 
@@ -125,6 +126,9 @@ class GpuDouble:
         target.fill_(_POISON)
         self.copied_bytes += target.nbytes
         return _Fence(lambda: target.copy_(source))
+
+    def lane(self):
+        return contextlib.nullcontext()
 
     def peak_bytes(self):
         return self.context_bytes + self._peak_bytes

@@ -19,6 +19,14 @@ class BudgetError(OutsizeError):
     exit_code = 3
 
 
+class Reported(OutsizeError):
+    """A failure whose message another rank has printed."""
+
+    def __init__(self, exit_code: int) -> None:
+        super().__init__("Another rank has said why the job ended.")
+        self.exit_code = exit_code
+
+
 def first_line(error: BaseException) -> str:
     """Another library's error, cut to fit inside one of our messages."""
     text = " ".join(str(error).split("\n\n")[0].split())

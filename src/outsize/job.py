@@ -25,7 +25,7 @@ from outsize.generate.text import TextStream
 from outsize.generate.tokenizer import Prompt, Tokenizer
 from outsize.hardware import limits
 from outsize.hardware.probe import cache_folder, cpu_kernels, probe, ram_total_and_free
-from outsize.kernels.portable import PortableKernels
+from outsize.kernels.choose import gpu_kernels
 from outsize.model import config as configs
 from outsize.model.blueprint import Blueprint
 from outsize.model.routes import Route, routes_for
@@ -259,9 +259,9 @@ class Preparation:
     def start(self, plan: Plan) -> Engine:
         self.require(plan)
         self.download()
-        on_cpu = cpu_kernels(self.hardware.threads) if not self.gpu or plan.layout.kv.attends_on_cpu else None
-        kernels = on_cpu if on_cpu and not self.gpu else PortableKernels()
-        machine = Machine(kernels, on_cpu if self.gpu else None, self.gpu, self._scratch)
+        gpu, threads = self.gpu, self.hardware.threads
+        beside_gpu = cpu_kernels(threads) if gpu and plan.layout.kv.attends_on_cpu else None
+        machine = Machine(gpu_kernels(gpu) if gpu else cpu_kernels(threads), beside_gpu, gpu, self._scratch)
         return Engine(self.blueprint, plan, self.options, machine, self._reporter)
 
     def measured_peak(self, engine: Engine) -> Footprint:

@@ -13,7 +13,7 @@ import typer
 from typer import Argument, Option
 
 from outsize.cli.flags import AnswerFlags, JobFlags, Json, MaxNewTokens, ModelName, Raw, Yes, option, with_groups
-from outsize.errors import InputError, OutsizeError
+from outsize.errors import InputError, OutsizeError, Reported
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -138,6 +138,8 @@ def main() -> NoReturn:
         app(prog_name="outsize")
     except SystemExit as end:
         _exit(end.code if isinstance(end.code, int) else 1)
+    except Reported as error:
+        _exit(error.exit_code)
     except OutsizeError as error:
         print(f"error: {error}", file=sys.stderr)
         _exit(error.exit_code)

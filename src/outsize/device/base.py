@@ -1,5 +1,6 @@
 """What the rest of outsize may ask of an accelerator. On the CPU alone there is none."""
 
+from contextlib import AbstractContextManager
 from typing import Protocol
 
 import torch
@@ -38,6 +39,9 @@ class Accelerator(Protocol):
 
     def copy(self, target: torch.Tensor, source: torch.Tensor, after: Fence | None = None) -> Fence:
         """Copies beside the arithmetic, once `after` has passed. Neither tensor is safe to use until the result has."""
+
+    def lane(self) -> AbstractContextManager[None]:
+        """What this thread queues in the block runs beside the arithmetic, and has finished when the block ends."""
 
     def peak_bytes(self) -> int:
         """The most that the process has been charged."""

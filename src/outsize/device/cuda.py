@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import threading
+from collections.abc import Iterator
 
 import pynvml
 import torch
@@ -21,6 +23,7 @@ class Cuda:
         self._uuid = f"GPU-{properties.uuid}"
         self._copies = torch.cuda.Stream(self.torch_device)
         self._compute = torch.cuda.current_stream(self.torch_device)
+        self._lanes = threading.local()
         self._pinned: list[torch.Tensor] = []
         free_at_start, self.total_bytes = torch.cuda.mem_get_info(self.torch_device)
         self._load_libraries()
@@ -70,6 +73,15 @@ class Cuda:
         with torch.cuda.stream(self._copies):
             target.copy_(source, non_blocking=True)
         return self._record(self._copies)
+
+    @contextlib.contextmanager
+    def lane(self) -> Iterator[None]:
+        if not hasattr(self._lanes, "stream"):
+            torch.cuda.set_device(self.torch_device)
+            self._lanes.stream = torch.cuda.Stream(self.torch_device, priority=-1)
+        with torch.cuda.stream(self._lanes.stream):
+            yield
+        self._record(self._lanes.stream).synchronize()
 
     @staticmethod
     def _record(stream: torch.cuda.Stream) -> Fence:
