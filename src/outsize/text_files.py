@@ -2,14 +2,17 @@
 
 import codecs
 import io
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
 from outsize.errors import InputError
 
+SURROGATE = re.compile(r"[\ud800-\udfff]")  # what a bad byte becomes
 _PIECE_BYTES = 8192
+_LAST_SPACE = re.compile(r".*\S(?= \S)", re.DOTALL)
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"),
@@ -23,13 +26,16 @@ def open_text(path: Path) -> IO[bytes]:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def read_pieces(file: IO[bytes], name: str, *, keep_bad_bytes: bool = False) -> Iterator[str]:
+def read_pieces(
+    file: IO[bytes], name: str, *, keep_bad_bytes: bool = False, encoding: str | None = None
+) -> Iterator[str]:
     """The text a little at a time, without its byte order mark, and with every line ending as `\\n`.
 
     Bad bytes that are kept become lone surrogates, which a tokenizer refuses, so they spoil only their own line.
     """
     data = file.read(_PIECE_BYTES)
-    characters = codecs.getincrementaldecoder(_encoding_of(data))("surrogateescape" if keep_bad_bytes else "strict")
+    errors = "surrogateescape" if keep_bad_bytes else "strict"
+    characters = codecs.getincrementaldecoder(encoding or encoding_of(data))(errors)
     decoder = io.IncrementalNewlineDecoder(characters, translate=True)
     while True:
         try:
@@ -44,7 +50,21 @@ def read_pieces(file: IO[bytes], name: str, *, keep_bad_bytes: bool = False) -> 
         data = file.read(_PIECE_BYTES)
 
 
-def _encoding_of(head: bytes) -> str:
+def cut_between_words(pieces: Iterable[str], most_characters: int) -> Iterator[str]:
+    """The same text, cut where it can be before a lone space between words, since tokenizers cut it there too."""
+    held = ""
+    for piece in pieces:
+        held, start = held + piece, 0
+        while len(held) - start > most_characters:
+            between_words = _LAST_SPACE.match(held, start, start + most_characters)
+            stop = between_words.end() if between_words else start + most_characters
+            yield held[start:stop]
+            start = stop
+        held = held[start:]
+    yield from [held] if held else []
+
+
+def encoding_of(head: bytes) -> str:
     for mark, encoding in _MARKS:
         if head.startswith(mark):
             return encoding

@@ -1,22 +1,26 @@
 """Prompts to token ids and back, in bounded memory."""
 
-import re
+from bisect import bisect_left
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain, takewhile
+from contextlib import suppress
+from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerFast
 
 from outsize.checkpoint.folder import Folder, refuse_lfs_pointer
 from outsize.errors import InputError, first_line
+from outsize.text_files import SURROGATE, cut_between_words
 
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Messages | Sequence[int]
 
 BYTES_PER_PROMPT_TOKEN = 768  # while it is being tokenized
+PASSAGE_CHARACTERS = 2048  # the most of a stream that is tokenized at once
 _PIECE_CHARACTERS = 8192
 _MOST_CHARACTERS_PER_TOKEN = 256
-_LAST_SPACE = re.compile(r".*\S(?= \S)", re.DOTALL)
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model", "spiece.model")
 
 
@@ -95,23 +99,88 @@ class Tokenizer:
             token_ids, num_given = [self.eos_id if start is None else start, *token_ids], 1
         return self.encode(token_ids, raw=True, most_tokens=most_tokens), num_given
 
-    def encode_stream(self, pieces: Iterable[str]) -> Iterator[int]:
-        """A text of any length. It is cut only before a lone space between words, where tokenizers cut it too."""
-        held, is_first = "", True
-        for piece in chain(pieces, [None]):
-            held += piece or ""
-            between_words = _LAST_SPACE.match(held)
-            at = (
-                len(held)
-                if piece is None or len(held) > 8 * _PIECE_CHARACTERS
-                else between_words and between_words.end()
-            )
-            if at:
+    def encode_stream(self, pieces: Iterable[str], *, starts: bool = True) -> Iterator[int]:
+        """A text of any length or, unless it `starts` here, the rest of one."""
+        for number, passage in enumerate(cut_between_words(pieces, PASSAGE_CHARACTERS)):
+            if starts and not number:
+                yield from self._tokenize(passage, special_tokens=True)
+            else:
                 # After a word, since some tokenizers mark the start of a text. Those tokens are dropped again.
-                lead = [] if is_first else self._tokenize("a", special_tokens=False)
-                tokens = self._tokenize("a" * bool(lead) + held[:at], special_tokens=is_first)
-                yield from tokens[len(lead) :] if tokens[: len(lead)] == lead else self._tokenize(held[:at], False)
-                held, is_first = held[at:], False
+                lead, tokens = self._tokenize("a", False), self._tokenize("a" + passage, False)
+                yield from tokens[len(lead) :] if tokens[: len(lead)] == lead else self._tokenize(passage, False)
+
+    def encode_conversation(self, messages: Messages, tools: Any = None) -> Iterator[tuple[int, bool]]:
+        """Each token, and whether the assistant says it: so the token that ends its turn, but not its header."""
+        text = self._render(messages, to_answer=False, tools=tools)
+        if SURROGATE.search(text):
+            raise InputError("It is not valid Unicode. Save the file as UTF-8.")
+        turns = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
+        spans = deque(span for at in turns if (span := self._span_of_turn(messages, at, tools, text)))
+        is_open = False  # the assistant's words are over, and only blanks have followed them
+        for token, start, stop in self._located_tokens(text):
+            while spans and start >= spans[0][1]:
+                spans.popleft()
+            if spans and stop > spans[0][0]:
+                is_open = stop <= spans[0][1] or token not in self._added_ids
+                yield token, True
+            elif is_open and (token in self._added_ids or text[start:stop].strip()):
+                is_open = False
+                yield token, token in self._added_ids
+            else:
+                yield token, is_open
+        if is_open and self.eos_id is not None:
+            yield self.eos_id, True
+
+    def _span_of_turn(self, messages: Messages, at: int, tools: Any, text: str) -> tuple[int, int] | None:
+        """What changes in the text when the turn does. Few templates mark turns, and many rewrite the earlier ones."""
+        blank = {"role": "assistant", "content": "\ue000"}
+        other = self._render([*messages[:at], blank, *messages[at + 1 :]], to_answer=False, tools=tools)
+        if other == text:
+            return None
+        start = _num_shared(text, other, 1)
+        stop = max(start, len(text) - _num_shared(text, other, -1))
+        del other
+        prompt = self._render(messages[:at], tools=tools) if at else text
+        return min(start, len(prompt)) if text.startswith(prompt) else start, stop
+
+    def _located_tokens(self, text: str) -> Iterator[tuple[int, int, int]]:
+        """Each token, and the range of characters that it covers."""
+        at = 0
+        for passage in self._cut_around_added_tokens(text):
+            lead = "a" if at and passage.startswith(" ") else ""
+            found = self._backend(lead + passage, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+            for token, (start, stop) in zip(found["input_ids"], found["offset_mapping"], strict=True):
+                if stop > len(lead) or not lead:
+                    yield token, at + start - len(lead), at + stop - len(lead)
+            at += len(passage)
+
+    def _cut_around_added_tokens(self, text: str) -> Iterator[str]:
+        """Text with no spaces is cut anywhere, which must not be inside a marker such as `<|im_end|>`."""
+        start = stop = 0
+        for passage in cut_between_words([text], PASSAGE_CHARACTERS):
+            stop += len(passage)
+            cut = stop
+            if not text.startswith(" ", stop):
+                for marker in self._added_ids.values():
+                    found = text.find(marker, max(start, stop - len(marker) + 1), stop + len(marker) - 1)
+                    cut = cut if found < 0 else min(cut, found)
+            yield text[start:cut]
+            start = cut
+
+    @cached_property
+    def _added_ids(self) -> dict[int, str]:
+        added = self._backend.added_tokens_decoder
+        return {token: each.content for token, each in added.items() if each.content.strip()}
+
+    def warm_up(self) -> None:
+        """Loads the code that tokenizing needs, so that it is there when the process's memory is measured."""
+        with suppress(InputError):
+            list(self.encode_stream(["Hello, world."]))
+            list(self.encode_conversation([{"role": role, "content": "Hello"} for role in ("user", "assistant")]))
+
+    def require_chat_template(self) -> None:
+        if not self.has_chat_template:
+            raise InputError(f"{self._name} has no chat template, so it cannot take messages. Give it plain text.")
 
     def gather(self, pieces: Iterable[str], most_tokens: int) -> str:
         """Joins a text's pieces, giving up as soon as it is certainly too long, however much more there is."""
@@ -142,13 +211,13 @@ class Tokenizer:
             return [byte % self._vocabulary_size for byte in data]
         raise InputError(f"{self._name} has no tokenizer files. Name a model or folder that does with --tokenizer.")
 
-    def _render(self, messages: Sequence[Any]) -> str:
+    def _render(self, messages: Sequence[Any], *, to_answer: bool = True, tools: Any = None) -> str:
         if not all(isinstance(message, Mapping) and "role" in message for message in messages):
             raise InputError('Each message must be a dictionary such as {"role": "user", "content": "Hello"}.')
-        if not self.has_chat_template:
-            raise InputError(f"{self._name} has no chat template, so it cannot take messages. Give it plain text.")
+        self.require_chat_template()
+        render = self._backend.apply_chat_template
         try:
-            return str(self._backend.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=True))
+            return str(render(list(messages), tools=tools, tokenize=False, add_generation_prompt=to_answer))
         except Exception as error:  # a template is a program, run in Jinja's sandbox
             raise InputError(f"The chat template of {self._name} refused the messages: {first_line(error)}") from None
 
@@ -164,6 +233,15 @@ class PromptTooLong(InputError):
             f"The prompt has {length} tokens, and the context is {most_tokens + 1:,} with the answer. "
             "Shorten it, or raise --context if the model allows."
         )
+
+
+def _num_shared(one: str, other: str, direction: int) -> int:
+    """How many characters two texts have in common at their start (1) or end (-1)."""
+
+    def differ(length: int) -> bool:
+        return not (one.startswith(other[:length]) if direction > 0 else one.endswith(other[-length:]))
+
+    return bisect_left(range(1, len(other) + 1), True, key=differ)
 
 
 def _load(source: Folder, config: PreTrainedConfig | None) -> Any:

@@ -1,0 +1,1 @@
+"""From files and datasets to shuffled rows of tokens for training, in bounded memory."""
