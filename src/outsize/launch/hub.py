@@ -1,0 +1,137 @@
+"""A thread of rank 0 that hears from every rank's watchdog, and gives them all one verdict."""
+
+import secrets
+import selectors
+import socket
+import threading
+import time
+from dataclasses import asdict, dataclass, replace
+
+from outsize.launch import line as lines
+from outsize.launch.failure import Failure
+from outsize.launch.line import Line, Message, Pulse
+from outsize.launch.place import Place
+
+# After an exception: to learn whether all ranks share it, or whether it came of losing a peer.
+SETTLE_SECONDS = 3.0
+_LINGER_SECONDS = 2.0
+
+
+@dataclass
+class Member:
+    rank: int
+    host: str
+    pid: int
+    calls: int = 0  # how many of the group's collectives it has entered
+    has_left: bool = False
+
+    def lost(self) -> Failure:
+        cause = "ended without a word: it was killed, or crashed."
+        return Failure("lost", self.rank, cause, host=self.host, pid=self.pid)
+
+    def silent(self) -> Failure:
+        cause = f"has not answered for {lines.SILENCE_SECONDS:g} s: it is stopped or frozen, or its network is down."
+        return Failure("silent", self.rank, cause, host=self.host, pid=self.pid)
+
+
+class Hub:
+    def __init__(self, place: Place) -> None:
+        self._world_size = place.world_size
+        self._listener = lines.listen(place)
+        self.port: int = self._listener.getsockname()[1]
+        self.token = secrets.token_hex(16)  # so that a port scan cannot end a job
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(self._listener, selectors.EVENT_READ)
+        self._lines: set[Line] = set()
+        self._members: dict[Line, Member] = {}
+        self._failures: dict[int, Failure] = {}  # each rank's first, in the order heard
+        self._deadline = float("inf")
+        self.thread = threading.Thread(target=self._run, name="outsize-hub", daemon=True)
+        self.thread.start()
+
+    def _run(self) -> None:
+        pulse = Pulse()
+        while not self._is_over():
+            self._listen(min(pulse.seconds_left(), max(0.0, self._deadline - time.monotonic())))
+            if pulse.is_due():
+                self._beat()
+        verdict = self._verdict()
+        for line in self._members:
+            line.send(verdict=verdict and asdict(verdict))
+        # Closing first could reset a connection before the verdict has crossed it.
+        deadline = time.monotonic() + _LINGER_SECONDS
+        while self._lines and time.monotonic() < deadline:
+            self._listen(0.1)
+        for resource in (self._selector, self._listener, *(line.socket for line in self._lines)):
+            resource.close()
+
+    def _listen(self, seconds: float) -> None:
+        for key, _ in self._selector.select(seconds):
+            if key.data is None:
+                self._accept()
+            elif (messages := key.data.receive()) is None:
+                self._drop(key.data)
+            else:
+                for message in messages:
+                    self._hear(key.data, message)
+
+    def _accept(self) -> None:
+        try:
+            line = Line(self._listener.accept()[0])
+        except OSError:
+            return
+        self._lines.add(line)
+        self._selector.register(line.socket, selectors.EVENT_READ, line)
+
+    def _drop(self, line: Line) -> None:
+        self._lines.remove(line)
+        self._selector.unregister(line.socket)
+        line.socket.close()
+        if member := self._members.get(line):
+            self._note(member.lost())
+
+    def _hear(self, line: Line, message: Message) -> None:
+        if member := self._members.get(line):
+            member.calls = max(member.calls, message.get("calls", 0))
+            member.has_left |= message.get("has_left", False)
+            if "failure" in message:
+                self._note(Failure(**message["failure"]))
+        elif message.get("token") == self.token:
+            member = Member(**message["member"])
+            if any(member.rank == other.rank for other in self._members.values()):
+                cause = f"Two processes say that they are rank {member.rank}. Give each job a MASTER_PORT of its own."
+                line.send(verdict=asdict(Failure("late", member.rank, cause, shared=True)))
+            else:
+                self._members[line] = member
+
+    def _beat(self) -> None:
+        calls = max((member.calls for member in self._members.values()), default=0)
+        for line in list(self._lines):
+            member = self._members.get(line)
+            if line.stayed_silent():
+                self._note(member.silent()) if member else self._drop(line)
+            elif member and member.has_left and member.calls < calls:
+                self._note(Failure("raised", member.rank, "it finished while others wait for it.", host=member.host))
+            elif member:
+                line.send()
+
+    def _note(self, failure: Failure) -> None:
+        self._failures.setdefault(failure.rank, failure)
+        self._deadline = min(self._deadline, time.monotonic() + (SETTLE_SECONDS if failure.kind == "raised" else 0))
+
+    def _is_over(self) -> bool:
+        ended = {member.rank for member in self._members.values() if member.has_left} | set(self._failures)
+        return len(ended) == self._world_size or time.monotonic() >= self._deadline
+
+    def _verdict(self) -> Failure | None:
+        failures = sorted(self._failures.values(), key=lambda failure: (failure.kind == "raised", not failure.cause))
+        if not failures:
+            return None
+        first = failures[0]
+        missing = sorted(set(range(self._world_size)) - {member.rank for member in self._members.values()})
+        if first.kind == "late" and missing:
+            names = ", ".join(map(str, missing[:16])) + (", ..." if missing[16:] else "")
+            who = f"Rank{'s' if missing[1:] else ''} {names} of {self._world_size} never came to {socket.gethostname()}"
+            return replace(first, shared=True, cause=f"{who}. Check that every node started, and can reach that host.")
+        same = len(failures) == self._world_size and all(other.cause in (first.cause, "") for other in failures)
+        return replace(first, shared=True) if same and first.kind == "raised" else first
