@@ -18,30 +18,21 @@ CPU = torch.device("cpu")
 
 
 def collectives(place):
-    for _ in range(2):
-        with Group(place, CPU) as group:
-            ranks = range(place.world_size)
-            assert group.gather({"rank": place.rank}) == [{"rank": rank} for rank in ranks]
-            assert group.sum(place.rank, 1 + 2**-40) == [sum(ranks), len(ranks) * (1 + 2**-40)]
-            dist.all_reduce(ones := torch.ones(1))
-            assert ones.item() == place.world_size
-        assert not dist.is_initialized()
-    print(launcher_bytes())
-
-
-def own_group(place):
-    dist.init_process_group("gloo")
+    assert 0 < launcher_bytes() < 40 << 20
     with Group(place, CPU) as group:
-        assert group.gather(place.rank) == [0, 1]
-    dist.barrier()
-
-
-def slow_rank(place):
-    with Group(place, CPU) as group:
-        ready(place)
-        while place.rank == 0 and not Path(sys.argv[2], "go").exists():
+        ranks = range(place.world_size)
+        assert group.gather({"rank": place.rank}) == [{"rank": rank} for rank in ranks]
+        assert group.sum(place.rank, 1 + 2**-40) == [sum(ranks), len(ranks) * (1 + 2**-40)]
+        deadline = time.monotonic() + min(2, line.SILENCE_SECONDS + 0.5)
+        while place.rank == 0 and time.monotonic() < deadline:
             sum(range(100_000))
         group.barrier()
+    assert not dist.is_initialized()
+    with Group(place, CPU):
+        with Group(place, CPU) as inner:
+            inner.barrier()
+        dist.all_reduce(ones := torch.ones(1))  # the inner one left the default group alone
+        assert ones.item() == place.world_size
 
 
 def train(place):
@@ -66,6 +57,7 @@ def one_error(place):
 
 
 def one_bug(place):
+    dist.init_process_group("gloo")
     with Group(place, CPU) as group:
         group.sum(1 / (place.rank - 1))
 
@@ -77,9 +69,7 @@ def early_finish(place):
 
 
 def ready(place):
-    draft = Path(sys.argv[2], f"draft{place.rank}")
-    draft.write_text(str(os.getpid()))
-    draft.rename(draft.with_name(f"{place.rank}.pid"))
+    Path(sys.argv[2], f"{place.rank}.pid").write_text(str(os.getpid()))
 
 
 def main():

@@ -62,8 +62,9 @@ class Hub:
         deadline = time.monotonic() + _LINGER_SECONDS
         while self._lines and time.monotonic() < deadline:
             self._listen(0.1)
-        for resource in (self._selector, self._listener, *(line.socket for line in self._lines)):
-            resource.close()
+        self._selector.close()
+        for connection in (self._listener, *(line.socket for line in self._lines)):
+            connection.close()
 
     def _listen(self, seconds: float) -> None:
         for key, _ in self._selector.select(seconds):

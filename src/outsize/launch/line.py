@@ -47,19 +47,25 @@ class Line:
 
     def receive(self) -> list[Message] | None:
         """Call it when the socket is readable. None when the other end has gone, or speaks something else."""
-        self._silent_seconds = 0.0
         try:
             data = self.socket.recv(65536)
             *lines, self._unread = (self._unread + data).split(b"\n")
             messages = [dict(json.loads(line)) for line in lines]
         except (OSError, ValueError, TypeError, RecursionError):
             return None
-        return messages if data and len(self._unread) < _LONGEST_BYTES else None
+        if not data or len(self._unread) > _LONGEST_BYTES:
+            return None
+        self._silent_seconds = 0.0
+        return messages
 
     def stayed_silent(self) -> bool:
         """Call it once a beat. Counting beats leaves out the time that this process was itself starved or suspended."""
         self._silent_seconds += BEAT_SECONDS
         return self._silent_seconds > SILENCE_SECONDS
+
+    @property
+    def is_overdue(self) -> bool:
+        return self._silent_seconds > SILENCE_SECONDS / 2
 
 
 class Pulse:

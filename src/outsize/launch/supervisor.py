@@ -147,7 +147,7 @@ class _Job:
             codes = [rank.code for rank in self._ranks]
             if None not in codes or any(code and code < 0 for code in codes) or time.monotonic() > deadline:
                 first = first or next((rank for rank in self._ranks if rank.code), None)
-                return first and self._explain(first)
+                return self._explain(first) if first else None
             time.sleep(_POLL_SECONDS)
         return Failure("raised", 0, "", INTERRUPTED)
 

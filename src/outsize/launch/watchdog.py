@@ -31,6 +31,7 @@ class Watchdog:
         self.calls = 0  # the group counts its collectives here
         self._place = place
         self._started_at = time.time()
+        self._joining_seconds = 0.0  # counted in beats, so that a suspended job keeps its time
         self._oom = OomCounter()
         self._hub: Hub | None = None
         self._line: Line | None = None
@@ -104,8 +105,8 @@ class Watchdog:
             selector.register(line.socket, selectors.EVENT_READ)
             while True:
                 if selector.select(pulse.seconds_left()):
-                    if (messages := line.receive()) is None:
-                        return self._rank_0.lost()
+                    if (messages := line.receive()) is None:  # a rank whose patience ran out first may have killed it
+                        return self._rank_0.silent() if line.is_overdue else self._rank_0.lost()
                     for message in messages:
                         if "verdict" in message:
                             return Failure(**message["verdict"]) if message["verdict"] else None
@@ -120,7 +121,8 @@ class Watchdog:
         place = self._place
         if place.launcher_pid and not _is_alive(self._launcher):
             return Failure("orphaned", place.rank, f"lost its launcher: process {place.launcher_pid} was killed.")
-        if not self.is_joining or time.time() - self._started_at < JOIN_SECONDS:
+        self._joining_seconds += lines.BEAT_SECONDS
+        if not self.is_joining or self._joining_seconds < JOIN_SECONDS:
             return None
         if self._line:
             cause = "If a host has several networks, name the right one in GLOO_SOCKET_IFNAME."
