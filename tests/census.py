@@ -54,7 +54,7 @@ def examine(model_type):
         reasons = []
         for route in Route:
             with (
-                mock.patch("outsize.job.routes_for", return_value=[route]),
+                mock.patch("outsize.basis.routes_for", return_value=[route]),
                 mock.patch("outsize.model.config.census", return_value=MULTIMODAL),
             ):
                 try:

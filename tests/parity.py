@@ -66,8 +66,8 @@ def prepare(folder, gpu=None, slab_bytes=13_000, **options):
     """Slabs are made small enough to cut every matrix of a tiny model."""
     options = Options(**{"dtype": "float32", "context": CONTEXT} | options)
     with (
-        mock.patch("outsize.job.slab_bytes", return_value=slab_bytes),
-        mock.patch("outsize.job.choose_accelerator", return_value=gpu),
+        mock.patch("outsize.basis.slab_bytes", return_value=slab_bytes),
+        mock.patch("outsize.basis.choose_accelerator", return_value=gpu),
     ):
         return Preparation(folder, options, Reporter())
 

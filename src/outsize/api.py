@@ -44,8 +44,8 @@ def load(model: str | Path, **options: Any) -> "Model":
     """Downloads a model if need be, and readies it inside a budget.
 
     The options are the command line's: `ram`, `vram`, `disk`, `scratch`, `device`, `dtype`, `io`, `context`,
-    `tokenizer`, `download_dir`, `random_weights`, `kv_dtype`, `kv_evict` and `kv_keep`. `ram` bounds the whole process,
-    with what it holds already.
+    `tokenizer`, `download_dir`, `random_weights`, `adapter`, `kv_dtype`, `kv_evict` and `kv_keep`. `ram` bounds the
+    whole process, with what it holds already.
     """
     preparation = Preparation(model, Options(**options), Reporter())
     workload = preparation.open_workload()

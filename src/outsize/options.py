@@ -42,6 +42,7 @@ class Options:
     tokenizer: str | Path | None = None
     download_dir: str | Path | None = None
     random_weights: bool = False
+    adapter: str | Path | None = None
     kv_dtype: str = "auto"
     kv_evict: str = "none"
     kv_keep: str | float | None = None
@@ -53,6 +54,8 @@ class Options:
                 raise InputError(f"{flag(name)} is {getattr(self, name)!r}, and must be one of {', '.join(choices)}.")
         require_positive("context", self.context)
         self.kept_tokens(1)
+        if self.adapter and self.random_weights:
+            raise InputError("--adapter needs the weights that it was trained on, so it cannot go with random ones.")
 
     @property
     def evicts(self) -> bool:

@@ -56,6 +56,15 @@ def test_matmul(kernels, weight_dtype, dtype, transposed):
         assert around[:, :20].equal(before[:, :20]) and around[:, -20:].equal(before[:, -20:])
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_matmul_adds_a_weights_gradient_in_float32(kernels, dtype):
+    for num_tokens, inputs, outputs in [(1, 1, 1), (2, 5, 3), (37, 33, 200), (64, 100, 7), (1100, 98, 530)]:
+        x, slopes = torch.randn(num_tokens, inputs).to(dtype), torch.randn(num_tokens, outputs).to(dtype)
+        before = torch.randn(outputs, inputs)
+        kernels.matmul(slopes.T, kernels.prepare(x.T), out := before.clone(), None, True)
+        assert_rounds_to(out, before + slopes.double().T @ x.double(), steps=1 if outputs > 1 else 400)
+
+
 @pytest.mark.parametrize("num_tokens", [2, 70])
 def test_matmul_on_the_widest_rows(kernels, num_tokens):
     x, weight = torch.randn(num_tokens, 53248).bfloat16(), torch.randn(30, 53248).bfloat16()

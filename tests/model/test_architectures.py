@@ -58,7 +58,7 @@ def test_other_configs_match_too(variant, tmp_path):
 @pytest.mark.parametrize("model_type", ["llama", "gemma3_text", "mixtral", "gpt2"])
 @pytest.mark.parametrize("route", [Route.GENERAL, Route.OWN_ATTENTION, Route.UNCHUNKED])
 def test_the_routes_to_fall_back_on(model_type, route, tmp_path, monkeypatch):
-    monkeypatch.setattr("outsize.job.routes_for", lambda _: [route])
+    monkeypatch.setattr("outsize.basis.routes_for", lambda _: [route])
     assert check_route(tmp_path, references_for(tiny.save_tiny(model_type, tmp_path))) is route
 
 

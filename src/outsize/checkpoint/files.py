@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterable
-from typing import Self
+from typing import IO, Any, Self
 
 import torch
 
@@ -22,6 +22,14 @@ ALIGNMENT = 4096
 
 def read_error(path: str, error: OSError) -> OutsizeError:
     return OutsizeError(f"Cannot read {path}: {error.strerror}. Was it changed, or its disk removed?")
+
+
+def write_through(file: IO[Any], *, keep_cached: bool = False) -> None:
+    """Writes a file's pages out and drops them, since a container's limit counts the dirty ones."""
+    file.flush()
+    os.fsync(file.fileno())
+    if sys.platform == "linux" and not keep_cached:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 class WeightFile:
@@ -41,11 +49,12 @@ class WeightFile:
         """None where the file system refuses direct reads, as some network and overlay ones do."""
         with contextlib.suppress(OSError):
             if sys.platform == "linux":
-                return io.FileIO(os.open(f"/proc/self/fd/{self.descriptor}", os.O_RDONLY | os.O_DIRECT))
+                mode, access = ("r+", os.O_RDWR) if self._file.writable() else ("r", os.O_RDONLY)
+                return io.FileIO(os.open(f"/proc/self/fd/{self.descriptor}", access | os.O_DIRECT), mode)
             if sys.platform == "darwin":
                 import fcntl
 
-                file = io.FileIO(self.path)
+                file = io.FileIO(self.path, "r+" if self._file.writable() else "r")
                 fcntl.fcntl(file, fcntl.F_NOCACHE, 1)
                 return file
         return None
@@ -127,8 +136,12 @@ class Files:
                 if extent.num_bytes:
                     data = torch.empty(extent.num_bytes, dtype=torch.uint8)
                     self.read(extent, data)
-                    place = tuple(slice(at, at + size) for at, size in zip(extent.origin, extent.shape, strict=True))
-                    target[place] = extent.view(data)
+                    target[extent.place] = extent.view(data)
+
+    def load_run(self, stored: StoredTensor, first: int, target: torch.Tensor) -> None:
+        """Fills a flat `target` with the values from number `first` on, counted row by row."""
+        for box, run in stored.boxes(first, len(target)):
+            self.load(box, target[run].view(box.shape))
 
     def __enter__(self) -> Self:
         return self

@@ -67,6 +67,10 @@ class Folder:
         except OSError as error:
             raise InputError(f"Cannot read {self.path}: {error.strerror}.") from None
 
+    def choose(self, name: str) -> None:
+        """Makes this the only weight file."""
+        self._only = name
+
     def weight_files(self) -> list[str]:
         """Empty when there is only a config."""
         names = self.names()

@@ -6,9 +6,7 @@ ever. So only its session and its cache layout are used here.
 
 import hashlib
 import io
-import os
 import re
-import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,6 +17,7 @@ import httpx2
 from huggingface_hub import get_hf_file_metadata, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
 
+from outsize.checkpoint.files import write_through
 from outsize.errors import InputError, OutsizeError, first_line
 from outsize.reporter import Advance
 from outsize.units import GiB, MiB
@@ -94,19 +93,11 @@ class RemoteFile:
                 advance(len(piece))
                 if file.tell() - flushed >= _DIRTY_BYTES:
                     flushed = file.tell()
-                    _write_through(file)
-            _write_through(file)
+                    write_through(file)
+            write_through(file)
         if len(self.etag) == 64 and digest.hexdigest() != self.etag:  # a small file's tag is not a SHA-256
             partial.unlink()
             raise OutsizeError(f"{self.name} arrived damaged (its checksum is wrong). Run the command again.")
-
-
-def _write_through(file: IO[bytes]) -> None:
-    """Writes a file's pages out and drops them, since a container's limit counts the dirty ones."""
-    file.flush()
-    os.fsync(file.fileno())
-    if sys.platform == "linux":
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 class _RangeReader(io.RawIOBase):

@@ -11,7 +11,7 @@ from outsize.units import MiB, format_size
 
 MOST_HEADER_BYTES = 16 * MiB  # about 100,000 tensors; parsing takes many times this in RAM
 
-_DTYPES = {
+DTYPES = {
     "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16,
     "I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8, "BOOL": torch.bool,
 }  # fmt: skip
@@ -40,9 +40,9 @@ def _extent(name: str, key: str, entry: Any, data_offset: int) -> Extent:
             raise ValueError
     except (KeyError, TypeError, ValueError):
         raise InputError(f"{name} is damaged: its header has no valid shape and offsets for {key}.") from None
-    if dtype not in _DTYPES:
+    if dtype not in DTYPES:
         raise InputError(f"{name} stores {key} as {dtype}. outsize reads float32, float16 and bfloat16 weights.")
-    extent = Extent.dense(name, data_offset + start, _DTYPES[dtype], shape)
+    extent = Extent.dense(name, data_offset + start, DTYPES[dtype], shape)
     if extent.num_bytes != stop - start:
         raise InputError(
             f"{name} is damaged: {key} has shape {shape}, which takes {extent.num_bytes:,} bytes, "

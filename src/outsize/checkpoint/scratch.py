@@ -1,5 +1,6 @@
 """A file for what does not fit in memory."""
 
+import errno
 import io
 import os
 import sys
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from outsize.checkpoint.files import WeightFile
+from outsize.checkpoint.files import WeightFile, write_through
 from outsize.errors import OutsizeError
 from outsize.units import MiB
 
@@ -18,15 +19,23 @@ _DIRTY_BYTES = 32 * MiB
 
 
 class ScratchFile(WeightFile):
-    """It is sparse and has no name, so it vanishes however the process ends. Any thread may read, and one may write."""
+    """It is sparse and, unless given a `name`, vanishes however the process ends. Any thread may read and write."""
 
-    def __init__(self, folder: Path, num_bytes: int, *, keep_cached: bool = False) -> None:
+    def __init__(self, folder: Path, num_bytes: int, *, keep_cached: bool = False, name: str | None = None) -> None:
         self._folder, self._keep_cached, self._dirty_bytes = folder, keep_cached, 0
+        self.location = folder / name if name else None
         with self._writing():
             folder.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryFile(dir=folder) as file:
+            with self.location.open("w+b") if self.location else tempfile.TemporaryFile(dir=folder) as file:
                 file.truncate(num_bytes)
-                super().__init__(f"a scratch file in {folder}", io.FileIO(os.dup(file.fileno()), "r+"))
+                path = str(self.location or f"a scratch file in {folder}")
+                super().__init__(path, io.FileIO(os.dup(file.fileno()), "r+"))
+
+    def reserve(self, offset: int, num_bytes: int) -> None:
+        """Takes the space now, so that a full disk shows early, and direct writes need not wait for each other."""
+        if sys.platform == "linux" and num_bytes and self._direct:
+            with self._writing():
+                os.posix_fallocate(self.descriptor, offset, num_bytes)
 
     def write(self, offset: int, data: torch.Tensor) -> None:
         """`data` is a run of bytes."""
@@ -39,13 +48,23 @@ class ScratchFile(WeightFile):
         if self._dirty_bytes >= _DIRTY_BYTES:
             self.flush()
 
+    def write_direct(self, offset: int, data: torch.Tensor) -> None:
+        """Whole pages, from page-aligned memory, past the page cache where the file system allows."""
+        done = 0
+        if direct := self._direct:
+            with self._writing():
+                try:
+                    done = os.pwrite(direct.fileno(), data.numpy().data, offset)
+                except OSError as error:
+                    if error.errno != errno.EINVAL:
+                        raise
+        if done < len(data):
+            self.write(offset + done, data[done:])
+
     def flush(self) -> None:
-        """A container's limit counts dirty pages, so they must not pile up."""
         self._dirty_bytes = 0
         with self._writing():
-            os.fsync(self.descriptor)
-            if sys.platform == "linux" and not self._keep_cached:
-                os.posix_fadvise(self.descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+            write_through(self._file, keep_cached=self._keep_cached)
 
     def disk_bytes(self) -> int:
         status = os.fstat(self.descriptor)
@@ -56,4 +75,5 @@ class ScratchFile(WeightFile):
         try:
             yield
         except OSError as error:
-            raise OutsizeError(f"Cannot write to {self._folder}: {error.strerror}. Choose another --scratch.") from None
+            advice = "" if self.location else " Choose another --scratch."
+            raise OutsizeError(f"Cannot write to {self._folder}: {error.strerror}.{advice}") from None

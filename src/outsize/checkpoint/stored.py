@@ -1,6 +1,6 @@
 """Tensors that stay in their files, and the rearranging that can be done without reading them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
@@ -39,6 +39,11 @@ class Extent:
         """From the first byte to the last, gaps included."""
         last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
         return 0 if 0 in self.shape else (last + 1) * self.dtype.itemsize
+
+    @property
+    def place(self) -> tuple[slice, ...]:
+        """An index of this part in the whole tensor."""
+        return tuple(slice(at, at + size) for at, size in zip(self.origin, self.shape, strict=True))
 
     def narrow(self, dim: int, start: int, length: int) -> "Extent":
         """Like `Tensor.narrow`. The part keeps its place in the whole tensor."""
@@ -116,6 +121,22 @@ class StoredTensor:
             if first < stop:
                 extents.append(extent.narrow(dim, first - extent.origin[dim], stop - first).moved(dim, -start))
         return StoredTensor(_put(self.shape, dim, length), tuple(extents))
+
+    def boxes(self, first: int, count: int) -> Iterator[tuple["StoredTensor", slice]]:
+        """A run of values, counted row by row, as a few rectangular parts, each with its stretch of the run."""
+        done = 0
+        while done < count:
+            box, size = self, 1
+            for dim in range(len(self.shape)):
+                size = prod(self.shape[dim + 1 :])
+                index, rest = divmod((first + done) % (size * self.shape[dim]), size)
+                length = 0 if rest else min((count - done) // size, self.shape[dim] - index)
+                box = box.narrow(dim, index, max(1, length))
+                if length:
+                    size *= length
+                    break
+            yield box, slice(done, done + size)
+            done += size
 
     def split(self, sizes: Sequence[int], dim: int = 0) -> list["StoredTensor"]:
         if sum(sizes) != self.shape[dim]:

@@ -43,6 +43,7 @@ class JobFlags:
     tokenizer: Annotated[str | None, option("Model", "Take the tokenizer from another model or folder.", "NAME")] = None
     download_dir: Annotated[Path | None, option("Model", "Default: the Hugging Face cache.", "DIR")] = None
     random_weights: Annotated[bool, option("Model", "Only a config is needed.", None, "--random-weights")] = False
+    adapter: Annotated[str | None, option("Model", "A LoRA adapter in PEFT's format.", "DIR")] = None
     kv_dtype: Annotated[str, option("Lossy", "int8 halves the KV cache.", "auto|int8")] = "auto"
     kv_evict: Annotated[str, option("Lossy", "h2o keeps only recent and much-attended keys.", "none|h2o")] = "none"
     kv_keep: Annotated[str | None, option("Lossy", "A share of the prompt (default 0.4) or tokens.", "0.4|N")] = None

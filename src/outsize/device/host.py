@@ -66,6 +66,14 @@ def yield_to_arithmetic() -> None:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
+def compute_alone() -> None:
+    """For a thread that works beside the arithmetic: its torch operations start no team of threads of their own."""
+    yield_to_arithmetic()
+    torch.get_num_threads()  # or the thread's first operation would undo what follows
+    with contextlib.suppress(AttributeError, OSError, TypeError):
+        ctypes.CDLL(None).omp_set_num_threads(1)
+
+
 def steady_allocator() -> None:
     """Makes glibc hand large blocks straight back, so that a peak repeats from run to run."""
     if libc := _glibc():

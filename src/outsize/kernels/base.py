@@ -43,7 +43,8 @@ class Kernels(Protocol):
         add: bool,
         same_x: bool = False,
     ) -> None:
-        """Writes `x @ weight.T + bias` into `out`, or adds it. The rows of `x` and `out` are contiguous.
+        """Writes `x @ weight.T + bias` into `out`, or adds it. The rows of `out` are contiguous, and so are the rows
+        or the columns of `x`.
 
         `same_x` promises that the last call had this very `x`, which then need not be laid out again.
         """

@@ -60,7 +60,7 @@ class CompiledKernels:
             return self._portable.matmul(x, weight, out, bias, add)
         error = self._library.outsize_matmul(
             self._space, addressof(weight),
-            x.data_ptr(), DTYPES[x.dtype], x.stride(0), x.shape[0],
+            x.data_ptr(), DTYPES[x.dtype], *x.stride(), x.shape[0],
             out.data_ptr(), DTYPES[out.dtype], out.stride(0), _address(bias), add, same_x,
         )  # fmt: skip
         if error:

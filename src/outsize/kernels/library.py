@@ -47,7 +47,7 @@ def open_library(path: Path) -> ctypes.CDLL:
     library = ctypes.CDLL(str(path))
     kinds = {"p": c_void_p, "i": c_int64, "d": c_double}
     signatures = {
-        "matmul": "pppiiipiipii",
+        "matmul": "pppiiiipiipii",
         "attention": "pp",
         "rms_norm": "pipppiid",
         "rotate": "pippppiii",

@@ -13,6 +13,7 @@ from outsize.checkpoint.stored import Extent, StoredTensor
 from outsize.errors import InputError, first_line
 from outsize.memory.cells import KVShape
 from outsize.memory.kv import TALLY_BYTES
+from outsize.model.lora import Lora
 from outsize.model.naming import match_tensors
 from outsize.model.routes import Route
 from outsize.model.skeleton import Skeleton
@@ -35,9 +36,10 @@ class Blueprint:
         dtype: torch.dtype,
         routes: Sequence[Route],
         slab_bytes: int,
+        lora: Lora | None = None,
     ) -> None:
         self.name, self.config, self.dtype, self._slab_bytes = name, config, dtype, slab_bytes
-        self._skeleton = Skeleton(config, dtype)
+        self.lora, self._skeleton = lora, Skeleton(config, dtype, lora)
         self.route, self._tracer, self.usage = self._trace(routes)
         self.streamed = list(dict.fromkeys(use.name for use in self.usage.uses if use.kind != "whole"))
         used = {use.name for use in self.usage.uses if use.kind == "whole"}
@@ -48,7 +50,7 @@ class Blueprint:
     def _trace(self, routes: Sequence[Route]) -> tuple[Route, Tracer, Usage]:
         for route in routes:
             try:
-                tracer = Tracer(self.config, self.dtype, route)
+                tracer = Tracer(self.config, self.dtype, route, self.lora)
                 return route, tracer, tracer.usage()
             except Exception as error:  # the model's own code met a seam that it cannot use
                 failure = error

@@ -3,8 +3,17 @@
 from typing import Any
 
 import torch
+from torch import nn
+from transformers.integrations.moe import ExpertsInterface
 
 from outsize.model.seams import Handle, seams_of
+
+
+def use_our_experts(model: nn.Module) -> None:
+    ExpertsInterface.register("outsize", experts)
+    for module in model.modules():
+        if config := module.__dict__.get("config"):
+            config._experts_implementation_internal = "outsize"
 
 
 def experts(module: Any, hidden_states: torch.Tensor, choices: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:

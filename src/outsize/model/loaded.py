@@ -1,12 +1,13 @@
 """Puts real weights, pages and kernels behind a blueprint's seams."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
 from outsize.checkpoint.files import Files
+from outsize.checkpoint.stored import StoredTensor
 from outsize.kernels.base import Kernels, Scoring
 from outsize.kernels.compiled import CompiledKernels
 from outsize.memory.parking import Parking
@@ -60,8 +61,9 @@ class LoadedSeams(Seams):
 def load_network(
     blueprint: Blueprint, weights: Weights, paged: PagedAttention | None, kernels: Kernels, device: torch.device
 ) -> Network:
-    skeleton, seams = Skeleton(blueprint.config, blueprint.dtype), LoadedSeams(blueprint, weights, paged, kernels)
-    _load_whole_tensors(skeleton, blueprint, weights.tiers.files, device)
+    skeleton = Skeleton(blueprint.config, blueprint.dtype, blueprint.lora)
+    seams = LoadedSeams(blueprint, weights, paged, kernels)
+    load_whole_tensors(skeleton, blueprint.whole, blueprint.stored, weights.tiers.files, device)
     network = Network(skeleton, blueprint.route, seams, blueprint.streamed, device)
     shortcuts.call_linears_directly(skeleton.model, seams.multiply, blueprint.matrices)
     if isinstance(kernels, CompiledKernels):
@@ -82,13 +84,15 @@ def park_between_blocks(network: Network, parking: Parking) -> None:
             block.forward = partial(run, layer, block.forward)
 
 
-def _load_whole_tensors(skeleton: Skeleton, blueprint: Blueprint, files: Files, device: torch.device) -> None:
+def load_whole_tensors(
+    skeleton: Skeleton, names: Sequence[str], stored: Mapping[str, StoredTensor], files: Files, device: torch.device
+) -> None:
     """The model's own initialiser fills in what no checkpoint holds, such as RoPE's frequencies."""
     tensors = {
         name: torch.zeros(skeleton.places[name].meta.shape, dtype=skeleton.dtype_of(name), device=device)
-        for name in blueprint.whole
+        for name in names
     }
-    unsaved = [name for name in tensors if name not in blueprint.stored]
+    unsaved = [name for name in tensors if name not in stored]
     for name in unsaved:
         skeleton.places[name].put(tensors[name])
     owners = {skeleton.places[name].module for name in unsaved}
@@ -98,6 +102,6 @@ def _load_whole_tensors(skeleton: Skeleton, blueprint: Blueprint, files: Files, 
         torch.default_generator.manual_seed(0)
         skeleton.model.initialize_weights()
     for name, tensor in tensors.items():
-        if name in blueprint.stored:
-            files.load(blueprint.stored[name], tensor)
+        if name in stored:
+            files.load(stored[name], tensor)
             skeleton.places[name].put(tensor)

@@ -7,14 +7,13 @@ from typing import Any
 
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
-from transformers.integrations.moe import ExpertsInterface
 
 from outsize.memory.pages import History
 from outsize.model import rope
 from outsize.model.attention import attention, make_mask, mpt_attention
 from outsize.model.caches import PagedCache, view_from
 from outsize.model.chunk import Chunk
-from outsize.model.experts import experts
+from outsize.model.experts import use_our_experts
 from outsize.model.routes import Route
 from outsize.model.seams import Handle, Seams, Unsupported
 from outsize.model.skeleton import Skeleton
@@ -52,13 +51,11 @@ class Network:
     def _register(self) -> None:
         AttentionInterface.register(_OURS, attention)
         AttentionMaskInterface.register(_OURS, make_mask)
-        ExpertsInterface.register(_OURS, experts)
+        use_our_experts(self._model)
         ours = self.route in (Route.PACKED, Route.GENERAL)
         for module in self._model.modules():
-            if config := module.__dict__.get("config"):
-                config._experts_implementation_internal = _OURS
-                if ours:
-                    config._attn_implementation_internal = _OURS
+            if ours and (config := module.__dict__.get("config")):
+                config._attn_implementation_internal = _OURS
             if ours and type(module).__name__ == "MptAttention":
                 module.forward = partial(mpt_attention, module)
 

@@ -24,11 +24,8 @@ class NeedsValues(Unsupported):
         self.name = name
 
 
-class Seams(ABC):
+class WeightSeams(ABC):
     """A run carries these out; a trace only takes note of them."""
-
-    chunk: Chunk
-    """The one whose forward is running."""
 
     @abstractmethod
     def linear(self, x: torch.Tensor, weight: "Handle", bias: torch.Tensor | None) -> torch.Tensor:
@@ -41,6 +38,18 @@ class Seams(ABC):
     @abstractmethod
     def route(self, choices: torch.Tensor, weights: Sequence["Handle"]) -> list[int]:
         """How many of `choices` ([tokens, top_k]) fall on each expert of these weights."""
+
+    def attach(self, model: nn.Module) -> None:
+        """transformers gives its attention and experts functions only the module, so each module points here."""
+        for module in model.modules():
+            module.__dict__["outsize_seams"] = self
+
+
+class Seams(WeightSeams):
+    """Generation takes over the cache and attention too."""
+
+    chunk: Chunk
+    """The one whose forward is running."""
 
     @abstractmethod
     def append(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> Any:
@@ -55,11 +64,6 @@ class Seams(ABC):
     def join(self, chunks: Sequence[Chunk], forward: Callable[[Chunk], torch.Tensor]) -> list[torch.Tensor]:
         """The forwards of different sequences' chunks, sharing what they can."""
         return [forward(chunk) for chunk in chunks]
-
-    def attach(self, model: nn.Module) -> None:
-        """transformers gives its attention and experts functions only the module, so each module points here."""
-        for module in model.modules():
-            module.__dict__["outsize_seams"] = self
 
 
 def seams_of(module: nn.Module) -> Seams:
@@ -77,7 +81,7 @@ class Handle:
     requires_grad = False
 
     def __init__(
-        self, seams: Seams, name: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device,
+        self, seams: WeightSeams, name: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device,
         expert: int = 0, transposed: bool = False,
     ) -> None:  # fmt: skip
         self.seams, self.name, self.shape, self.dtype, self.device = seams, name, torch.Size(shape), dtype, device

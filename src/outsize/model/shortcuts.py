@@ -22,7 +22,8 @@ def call_linears_directly(
     model: nn.Module, linear: Callable[..., Any], matrices: Mapping[str, Sequence[Matrix]]
 ) -> None:
     for module in model.modules():
-        if type(module) is nn.Linear and isinstance(handle := module._parameters["weight"], Handle):
+        is_plain = type(module) is nn.Linear and not module._forward_hooks
+        if is_plain and isinstance(handle := module._parameters["weight"], Handle):
             direct = partial(linear, matrix=matrices[handle.name][0], transposed=False, bias=module.bias)
             module.forward = module._compiled_call_impl = direct
 

@@ -11,6 +11,7 @@ from transformers.core_model_loading import build_glob_alternation
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from outsize.errors import InputError, first_line
+from outsize.model.lora import Lora
 
 
 class Place(NamedTuple):
@@ -33,7 +34,7 @@ class Place(NamedTuple):
 
 
 class Skeleton:
-    def __init__(self, config: PreTrainedConfig, dtype: torch.dtype) -> None:
+    def __init__(self, config: PreTrainedConfig, dtype: torch.dtype, lora: Lora | None = None) -> None:
         causal = config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
         factory: Any = AutoModelForCausalLM if causal else AutoModelForImageTextToText
         config = copy.deepcopy(config)
@@ -44,6 +45,8 @@ class Skeleton:
                 self.model: PreTrainedModel = factory.from_config(config, dtype=dtype, trust_remote_code=False).eval()
         except Exception as error:  # a bad config can fail anywhere in a constructor
             raise InputError(f"transformers cannot build this {config.model_type} model: {first_line(error)}") from None
+        if lora:
+            lora.attach(self.model, dtype)
         self.places = dict(self._find_places())
         self._full_precision = list(self.model._get_dtype_plan(dtype))
         self._full_precision_pattern = build_glob_alternation(self._full_precision)[0] if self._full_precision else None

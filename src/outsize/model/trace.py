@@ -21,6 +21,7 @@ from outsize.memory.cells import KVShape
 from outsize.memory.pages import History
 from outsize.model.attention import Mask, Paged
 from outsize.model.chunk import Chunk, Span
+from outsize.model.lora import Lora
 from outsize.model.network import Network
 from outsize.model.routes import Route
 from outsize.model.seams import Handle, NeedsValues, Seams
@@ -77,8 +78,8 @@ class _Blank:
 
 
 class Tracer(Seams):
-    def __init__(self, config: PreTrainedConfig, dtype: torch.dtype, route: Route) -> None:
-        self._skeleton = skeleton = Skeleton(config, dtype)
+    def __init__(self, config: PreTrainedConfig, dtype: torch.dtype, route: Route, lora: Lora | None) -> None:
+        self._skeleton = skeleton = Skeleton(config, dtype, lora)
         self._fake = FakeTensorMode(allow_non_fake_inputs=True)
         self._tracker = Tracker(self._note_input)
         self._names: dict[int, str] = {}
@@ -98,7 +99,7 @@ class Tracer(Seams):
         for name in skeleton.places.keys() - self._streamed:
             self._make_whole(name)
         for name, block in skeleton.blocks.items():
-            block.forward = partial(self._run_block, name, _build_of(name, block), block.forward)
+            block.forward = partial(self._run_block, name, build_of(name, block), block.forward)
 
     def usage(self) -> Usage:
         """Prefill's uses in order, then any that only decode has."""
@@ -248,7 +249,7 @@ def _kind_of(argument: Any) -> Any:
     return argument.shape if isinstance(argument, torch.Tensor) else type(argument)
 
 
-def _build_of(name: str, block: nn.Module) -> tuple[Any, ...]:
+def build_of(name: str, block: nn.Module) -> tuple[Any, ...]:
     """Everything about a block that could make it behave unlike its neighbours, but its number."""
     traits: list[Any] = [name.rpartition(".")[0]]
     for path, module in block.named_modules():

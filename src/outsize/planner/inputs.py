@@ -2,6 +2,11 @@
 
 from dataclasses import dataclass
 
+from outsize.units import MiB
+
+# How much of torch's libraries a process maps depends on the page cache, and a stated minimum has to work next time.
+_JITTER_SHARE = 0.03
+
 
 @dataclass(frozen=True, slots=True)
 class SlabShape:
@@ -91,6 +96,10 @@ class Overheads:
     """The most RAM that getting this far has taken."""
     sequence_bytes: int = 0
     """RAM for each running sequence's tokens and text."""
+
+    def steady(self, least_bytes: int) -> int:
+        """A minimum that can be stated."""
+        return -(-(least_bytes + int(_JITTER_SHARE * self.runtime_bytes)) // MiB) * MiB
 
 
 @dataclass(frozen=True)

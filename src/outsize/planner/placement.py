@@ -15,7 +15,7 @@ def padded(num_bytes: int) -> int:
     return -(-num_bytes // _SLAB_ALIGNMENT) * _SLAB_ALIGNMENT
 
 
-def _spread(index: int) -> float:
+def spread(index: int) -> float:
     """Sorted by this, any first few lie evenly over a pass, so that the disk never idles."""
     return index * 0.6180339887498949 % 1
 
@@ -39,14 +39,14 @@ class Placement:
         """Moves what it can from disk to `tier`. Where all that streams could stay, its buffers' room is used too."""
         if self._spills:
             sizes = self._kv.near_bytes if tier is self._near else self._kv.far_bytes
-            layers = sorted((index for index, home in enumerate(self.kv_homes) if home is Tier.DISK), key=_spread)
+            layers = sorted((index for index, home in enumerate(self.kv_homes) if home is Tier.DISK), key=spread)
             if sum(sizes[index] for index in layers) <= room_bytes + self._kv.staging_bytes:
                 room_bytes += self._kv.staging_bytes
             room_bytes = _move(self.kv_homes, [(index, sizes[index]) for index in layers], tier, room_bytes)
             if Tier.DISK in self.kv_homes:
                 return
         slabs = self._slabs
-        order = sorted(range(len(slabs)), key=lambda index: (-slabs[index].share, _spread(index)))
+        order = sorted(range(len(slabs)), key=lambda index: (-slabs[index].share, spread(index)))
         waiting = [(index, padded(slabs[index].num_bytes)) for index in order if self.homes[index] is Tier.DISK]
         if sum(num_bytes for index, num_bytes in waiting if slabs[index].share) <= room_bytes + ring_bytes:
             room_bytes += ring_bytes

@@ -1,5 +1,6 @@
 """What the planner decides."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
@@ -17,6 +18,17 @@ class Part(NamedTuple):
     tier: Tier
     name: str
     num_bytes: int
+
+
+def total(parts: Sequence[Part], tier: Tier) -> int:
+    return sum(part.num_bytes for part in parts if part.tier is tier)
+
+
+def merged(parts: Sequence[Part]) -> tuple[Part, ...]:
+    totals: dict[tuple[Tier, str], int] = {}
+    for tier, name, num_bytes in parts:
+        totals[tier, name] = totals.get((tier, name), 0) + num_bytes
+    return tuple(Part(*key, num_bytes) for key, num_bytes in totals.items() if num_bytes)
 
 
 class Pool(NamedTuple):

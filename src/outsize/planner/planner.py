@@ -4,14 +4,14 @@ More memory never plans slower, because every share below only grows with the bu
 what is spare until it has all it can use, and KV layers and then slabs become resident in one fixed order.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from outsize.hardware.spec import Hardware
 from outsize.planner.inputs import ChunkShape, Footprint, Job, Overheads, Shapes
 from outsize.planner.kv import EVICTION_STEP, WINDOW_PASS_TOKENS, KVSizes
 from outsize.planner.placement import Placement
-from outsize.planner.plan import KVLayout, Layout, Part, Plan, Tier
+from outsize.planner.plan import KVLayout, Layout, Part, Plan, Tier, merged, total
 from outsize.planner.speed import Speed
 from outsize.units import KiB, MiB
 
@@ -23,8 +23,6 @@ _QUEUE_SECONDS = 0.035  # of reads, that keep a fast disk busy when it answers i
 _NEAR_ENOUGH = 1.01
 _BATCHES = (1, 2, 4, 6, 8, 12, 16, 20, 24, 32, 40, 48, 64, 96, 128, 192, 256)
 _PASS_TOKENS = (64, 96, 128, 160, 192, 256, 384, 512, 1024)
-# How much of torch's libraries a process maps depends on the page cache, and a stated minimum has to work next time.
-_JITTER_SHARE = 0.03
 
 
 def slab_bytes(hardware: Hardware) -> int:
@@ -88,10 +86,6 @@ def _prefills(shapes: Shapes, job: Job, slot_bytes: int, most_tokens: int) -> It
             yield _Prefill(chunk, count, holding_slots, slot_bytes)
 
 
-def _total(parts: Sequence[Part], tier: Tier) -> int:
-    return sum(part.num_bytes for part in parts if part.tier is tier)
-
-
 def _essentials(shapes: Shapes, job: Job, kv: KVSizes, overheads: Overheads, near: Tier) -> list[Part]:
     return [
         Part(Tier.RAM, "runtime", overheads.runtime_bytes + job.batch * overheads.sequence_bytes),
@@ -114,7 +108,7 @@ def _plan(
     prefills = sorted(_prefills(shapes, job, slot_bytes, most_tokens), key=lambda prefill: prefill.num_bytes)
     parts = _essentials(shapes, job, kv, overheads, near)
     placement = Placement(slabs, kv, near, may_spill)
-    least = {tier: _total(parts, tier) + placement.least_bytes(tier) for tier in (Tier.RAM, Tier.VRAM)}
+    least = {tier: total(parts, tier) + placement.least_bytes(tier) for tier in (Tier.RAM, Tier.VRAM)}
     least[near] += prefills[0].num_bytes
     least[Tier.RAM] += ring_bytes if gpu else 0
     least_disk_bytes = placement.disk_bytes(job.uses_scratch)
@@ -155,10 +149,7 @@ def _plan(
     def footprint(ram_bytes: int, vram_bytes: int, disk_bytes: int) -> Footprint:
         return Footprint(max(ram_bytes, overheads.startup_peak_bytes), (vram_bytes,) if gpu else (), disk_bytes)
 
-    def steady(num_bytes: int) -> int:
-        return -(-(num_bytes + int(_JITTER_SHARE * overheads.runtime_bytes)) // MiB) * MiB
-
-    peak = footprint(_total(parts, Tier.RAM), _total(parts, Tier.VRAM), placement.disk_bytes(job.uses_scratch))
+    peak = footprint(total(parts, Tier.RAM), total(parts, Tier.VRAM), placement.disk_bytes(job.uses_scratch))
     least_ram_bytes = max(least[Tier.RAM], overheads.startup_peak_bytes)
     token_seconds, bottleneck = speed.decode() if job.rows == 1 else speed.batch(chunk_tokens, pass_tokens)
     attends_on_cpu = speed.attends_on_cpu and any(home is not near for home in placement.kv_homes)
@@ -173,11 +164,11 @@ def _plan(
         batch=job.batch,
         budget=budget,
         planned_peak=peak,
-        minimum=footprint(steady(least_ram_bytes), steady(least[Tier.VRAM]), least_disk_bytes),
+        minimum=footprint(overheads.steady(least_ram_bytes), overheads.steady(least[Tier.VRAM]), least_disk_bytes),
         first_token_seconds=speed.prefill(chunk_tokens, prefill.chunks_per_pass),
         tokens_per_second=1 / token_seconds,
         bottleneck=bottleneck,
-        parts=_merged(parts),
+        parts=merged(parts),
         layout=Layout(
             tuple(placement.homes), chunk_tokens, prefill.chunks_per_pass, pass_tokens,
             slots[Tier.RAM], slots[Tier.VRAM], slot_bytes, io,
@@ -186,10 +177,3 @@ def _plan(
             ),
         ),
     )  # fmt: skip
-
-
-def _merged(parts: Sequence[Part]) -> tuple[Part, ...]:
-    totals: dict[tuple[Tier, str], int] = {}
-    for tier, name, num_bytes in parts:
-        totals[tier, name] = totals.get((tier, name), 0) + num_bytes
-    return tuple(Part(*key, num_bytes) for key, num_bytes in totals.items() if num_bytes)

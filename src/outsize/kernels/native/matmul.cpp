@@ -1,5 +1,6 @@
 // out[t][n] = sum over k of x[t][k] * weight[n][k], on weights as stored, summed in fp32.
 #include <cerrno>
+#include <type_traits>
 
 #include "threads.h"
 #include "tile.h"
@@ -22,6 +23,11 @@ constexpr i64 MOST_ROWS = 512;  // in such a panel
 constexpr i64 DEPTH = 256;  // of one step of the tiled product: a packed tile of tokens stays in L1
 constexpr i64 PANEL_ROWS = 96;
 constexpr i64 BLOCK_TOKENS = 512;
+
+struct Input {
+    const char* data;
+    i64 dtype, stride, step;  // between tokens and between inputs, in elements; one of the two is 1
+};
 
 struct Output {
     char* data;
@@ -153,24 +159,32 @@ void multiply_panel(const Weight& w, i64 first, i64 rows, const float* packed, i
     constexpr i64 PITCH = DEPTH + 16;  // keeps the rows of a tile in different cache sets
     constexpr i64 SUMS = PANEL_ROWS * TILE_TOKENS;
     float *panel = scratch, *sums = scratch + PANEL_ROWS * PITCH;
+    using Stored = std::conditional_t<Pairs, bf16, W>;
     const W* weights = (const W*)w.data + first * w.output_stride;
+    const Stored* columns = (const Stored*)w.data + first;
     i64 tiles = ceil_div(tokens, TILE_TOKENS), tile_floats = round_up(w.inputs, LANES) * TILE_TOKENS;
     for (i64 k = 0; k < w.inputs; k += DEPTH) {
         i64 depth = std::min(DEPTH, w.inputs - k);
         if (w.input_stride == 1) {
             for (i64 r = 0; r < rows; r++) widen(panel + r * PITCH, weights + r * w.output_stride + k, depth);
         } else {
-            for (i64 i = 0; i < depth; i++) widen(panel + i * PANEL_ROWS, weights + (k + i) * w.input_stride, rows);
+            for (i64 i = 0; i < depth; i++)
+                for (i64 r = 0; r < rows; r += LANES)
+                    store(panel + i * PANEL_ROWS + r, load_step<Pairs>(columns + r, w.input_stride, k + i, rows - r));
         }
         for (i64 t = 0; t < tiles; t++) {
             const float* b = packed + t * tile_floats + k * TILE_TOKENS;
             for (i64 r = 0; r < rows; r += TILE_ROWS) {
                 float* c = sums + t * SUMS + r * TILE_TOKENS;
+                // Each tile of tokens fetches its share of the next step's weights, behind the arithmetic.
                 if (w.input_stride != 1) {
-                    tile(panel + r, 1, PANEL_ROWS, b, depth, c, k > 0);
+                    constexpr i64 LINES = DEPTH << Pairs, SHARE = LINES * TILE_ROWS / PANEL_ROWS;
+                    for (i64 line = r / TILE_ROWS * SHARE + t, n = t; n < SHARE; line += tiles, n += tiles)
+                        for (i64 i = 0; i < rows + 64 / (i64)sizeof(Stored); i += 64 / sizeof(Stored))
+                            prefetch(columns + (((k + DEPTH) << Pairs) + line) * w.input_stride + i);
+                    tile<Pairs>(panel + r, 1, PANEL_ROWS, b, depth, c, k > 0);
                     continue;
                 }
-                // Each tile of tokens fetches its share of the next step's weights, behind the arithmetic.
                 for (i64 row = r + t; row < r + TILE_ROWS; row += tiles)
                     for (i64 i = 0; i < DEPTH; i += 64 / sizeof(W))
                         prefetch(weights + row * w.output_stride + k + DEPTH + i);
@@ -185,10 +199,32 @@ void multiply_panel(const Weight& w, i64 first, i64 rows, const float* packed, i
                       });
 }
 
+// Lays `count` tokens, from `start`, into tiles in the shared workspace.
+template <bool Pairs> void pack(const Workspace& space, const Input& x, i64 start, i64 count, i64 depth) {
+    constexpr i64 STEPS = 16;
+    i64 tile_floats = round_up(depth, LANES) * TILE_TOKENS;
+    with_type(x.dtype, [&](auto type) {
+        using T = decltype(type);
+        if (x.step == 1) {
+            return space.run(ceil_div(count, TILE_TOKENS), [&](i64 t, float*) {
+                const T* from = (const T*)x.data + (start + t * TILE_TOKENS) * x.stride;
+                pack_tokens(space.shared() + t * tile_floats, count - t * TILE_TOKENS, depth,
+                            [&](i64 token) { return from + token * x.stride; });
+            });
+        }
+        auto* from = (const std::conditional_t<Pairs, bf16, T>*)x.data + start;
+        space.run(ceil_div(depth, STEPS), [&](i64 task, float*) {
+            for (i64 t = 0; t < round_up(count, TILE_TOKENS); t += LANES)
+                for (i64 k = task * STEPS; k < std::min(depth, (task + 1) * STEPS); k++)
+                    store(space.shared() + t / TILE_TOKENS * tile_floats + k * TILE_TOKENS + t % TILE_TOKENS,
+                          load_step<Pairs>(from + t, x.step, k, count - t));
+        });
+    });
+}
+
 // Many tokens: pack a block of them once, and let the threads share out the weight rows.
 template <class W, bool Pairs>
-void multiply_tiles(const Workspace& space, const Weight& w, const char* x, i64 x_dtype, i64 x_stride, i64 tokens,
-                    const Output& out) {
+void multiply_tiles(const Workspace& space, const Weight& w, const Input& x, i64 tokens, const Output& out) {
     i64 tile_floats = round_up(w.inputs, LANES) * TILE_TOKENS;
     i64 most_tiles = std::min(BLOCK_TOKENS / TILE_TOKENS, SHARED_BYTES / (tile_floats * 4));
     i64 all_tiles = ceil_div(tokens, TILE_TOKENS);
@@ -199,13 +235,7 @@ void multiply_tiles(const Workspace& space, const Weight& w, const char* x, i64 
         i64 count = std::min(block, tokens - start), tiles = ceil_div(count, TILE_TOKENS);
         bool still_packed = count == tokens && space.packed == 1 + Pairs;
         space.packed = 1 + Pairs;
-        space.run(still_packed ? 0 : tiles, [&](i64 t, float*) {
-            with_type(x_dtype, [&](auto type) {
-                auto* from = (const decltype(type)*)x + (start + t * TILE_TOKENS) * x_stride;
-                pack_tokens(space.shared() + t * tile_floats, count - t * TILE_TOKENS, w.inputs,
-                            [&](i64 token) { return from + token * x_stride; });
-            });
-        });
+        if (!still_packed) pack<Pairs>(space, x, start, count, w.inputs);
         i64 share = ceil_div(tiles, ceil_div(space.threads, panels));  // with few rows, share out the tokens too
         space.run(panels * ceil_div(tiles, share), [&](i64 task, float* scratch) {
             i64 first = cuts[task % panels], t = task / panels * share;
@@ -217,12 +247,12 @@ void multiply_tiles(const Workspace& space, const Weight& w, const char* x, i64 
 }
 
 template <class W, bool Pairs>
-int multiply(const Workspace& space, const Weight& w, const char* x, i64 x_dtype, i64 x_stride, i64 tokens,
-             const Output& out) {
-    if (tokens > FEW_TOKENS) return multiply_tiles<W, Pairs>(space, w, x, x_dtype, x_stride, tokens, out), 0;
-    with_type(x_dtype, [&](auto type) {
+int multiply(const Workspace& space, const Weight& w, const Input& x, i64 tokens, const Output& out) {
+    if (tokens > FEW_TOKENS || x.step != 1) return multiply_tiles<W, Pairs>(space, w, x, tokens, out), 0;
+    with_type(x.dtype, [&](auto type) {
+        auto* from = (const decltype(type)*)x.data;
         for (i64 t = 0; t < tokens; t++)
-            widen(space.shared() + t * round_up(w.inputs, LANES), (const decltype(type)*)x + t * x_stride, w.inputs);
+            widen(space.shared() + t * round_up(w.inputs, LANES), from + t * x.stride, w.inputs);
     });
     if (w.input_stride == 1) return multiply_rows<W, Pairs>(space, w, tokens, out);
     return multiply_columns<W>(space, w, tokens, out), 0;
@@ -232,21 +262,23 @@ int multiply(const Workspace& space, const Weight& w, const char* x, i64 x_dtype
 
 // Fills out[:, :outputs], or adds to it. Returns what read_fully does.
 EXPORT i64 outsize_matmul(const Workspace* space, const Weight* weight, const char* x, i64 x_dtype, i64 x_stride,
-                          i64 tokens, char* out, i64 out_dtype, i64 out_stride, const char* bias, i64 add,
+                          i64 x_step, i64 tokens, char* out, i64 out_dtype, i64 out_stride, const char* bias, i64 add,
                           i64 same_x) {
     Weight w = *weight;
+    Input input{x, x_dtype, x_stride, x_step};
     if (!same_x) space->packed = 0;
     Output output{out, out_dtype, out_stride, bias, add != 0};
     if constexpr (HAS_PAIRS) {
-        bool even = (w.inputs | w.output_stride | x_stride) % 2 == 0;
-        if (w.dtype == BFLOAT16 && x_dtype == BFLOAT16 && w.input_stride == 1 && even) {
+        bool weight_pairs = w.input_stride == 1 ? w.output_stride % 2 == 0 : tokens > FEW_TOKENS;
+        bool x_pairs = x_step != 1 || x_stride % 2 == 0;
+        if (w.dtype == BFLOAT16 && x_dtype == BFLOAT16 && w.inputs % 2 == 0 && weight_pairs && x_pairs) {
             w.inputs /= 2, w.output_stride /= 2;  // two bf16 values travel as the bits of one float
-            return multiply<float, true>(*space, w, x, FLOAT32, x_stride / 2, tokens, output);
+            return multiply<float, true>(*space, w, {x, FLOAT32, x_stride / 2, x_step}, tokens, output);
         }
     }
     int error = 0;
     with_type(w.dtype, [&](auto type) {
-        error = multiply<decltype(type), false>(*space, w, x, x_dtype, x_stride, tokens, output);
+        error = multiply<decltype(type), false>(*space, w, input, tokens, output);
     });
     return error;
 }

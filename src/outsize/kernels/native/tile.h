@@ -71,7 +71,17 @@ template <class Row> INLINE void pack_tokens(float* packed, i64 count, i64 depth
     }
 }
 
-// The inverse: calls emit(t, k, packed[k .. k + LANES][t]). Reads round_up(depth, LANES) lines.
+// Step k of a matrix that is stored step by step, `stride` apart. With Pairs, a step is two such lines of bf16.
+template <bool Pairs, class T> INLINE vec load_step(const T* first, i64 stride, i64 k, i64 count) {
+    if constexpr (Pairs) {
+        const bf16* low = (const bf16*)first + 2 * k * stride;
+        return (vec)((uvec)load(low, count) >> 16 | (uvec)load(low + stride, count));
+    } else {
+        return load(first + k * stride, count);
+    }
+}
+
+// The inverse of pack_tokens: calls emit(t, k, packed[k .. k + LANES][t]). Reads round_up(depth, LANES) lines.
 template <class Emit> INLINE void unpack_tokens(const float* packed, i64 count, i64 depth, Emit emit) {
     for (i64 t = 0; t < count; t += LANES)
         for (i64 k = 0; k < depth; k += LANES) {
