@@ -1,18 +1,34 @@
 """Decides what kind of data a name stands for."""
 
+import os
+import re
 from pathlib import Path
 
+from outsize.data.chunks import Chunks, is_chunk_index
 from outsize.data.files import Files
+from outsize.data.hub import DATASET_ID, HubDataset
 from outsize.data.source import Source
 from outsize.data.synthetic import Synthetic
 from outsize.errors import InputError
 from outsize.reporter import Reporter
 
+_FILE_NAME = re.compile(r".*\.(txt|md|json|jsonl|ndjson|parquet|gz|csv)", re.IGNORECASE)
+
 
 def open_source(name: str | Path | int, vocabulary_size: int, seq_len: int, seed: int, reporter: Reporter) -> Source:
     if isinstance(name, int):
         return Synthetic(name, vocabulary_size, seq_len, seed)
-    path = Path(name).expanduser()
-    if not path.exists():
-        raise InputError(f"{name} does not exist.")
-    return Files(path, seq_len, reporter)
+    if not str(name).strip():
+        raise InputError("The data's name is empty. Give a file, a folder or a hub dataset's id.")
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 - Path's own raises for an unknown user
+    try:
+        if is_chunk_index(path) or is_chunk_index(path / "index.json"):
+            return Chunks(path if path.is_dir() else path.parent, seq_len)
+        if path.exists():
+            return Files(path, seq_len, reporter)
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
+    dataset_id = DATASET_ID.fullmatch(name if isinstance(name, str) else name.as_posix())
+    if not dataset_id or _FILE_NAME.fullmatch(path.name):
+        raise InputError(f"{name} does not exist, and is not a hub dataset's id such as roneneldan/TinyStories.")
+    return HubDataset(dataset_id, seq_len)

@@ -27,7 +27,7 @@ _WINDOW_TOKENS = 2**20
 _FEWEST_WINDOW_ROWS = 16
 _FEWEST_VALIDATION_BUNDLES = 16
 _PACKING_BYTES_PER_TOKEN = 160  # a few rows as Python's lists, and as tensors
-_TOKENIZER_BYTES = 4 * MiB  # one passage, and the cache of words
+_TOKENIZER_BYTES = 7 * MiB  # one passage, and the cache of words
 
 
 class Row(NamedTuple):

@@ -1,25 +1,27 @@
 """A file, or a folder of them, as one source."""
 
-import hashlib
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from pathlib import Path
 
+from outsize.data.chunks import is_chunk_index
+from outsize.data.fingerprint import fingerprint
+from outsize.data.parquet import RowGroups, row_groups_of
 from outsize.data.source import RECORD_BYTES, Bundle, Document, bundle_bytes, bundled, num_sweeps
 from outsize.data.text import TextFile, Unusable
 from outsize.errors import InputError
 from outsize.reporter import Reporter
-from outsize.units import KiB, MiB
+from outsize.units import MiB
 
-_SAMPLE_BYTES = 64 * KiB
-_HASHED_BYTES = 64 * MiB
+_SMALL_BYTES = 128 * MiB  # read in a fraction of a second
 
 
 class Files:
     def __init__(self, path: Path, seq_len: int, reporter: Reporter) -> None:
         self._paths: list[Path] = []
         texts: list[TextFile] = []
+        tables: list[RowGroups] = []
         skipped: list[str] = []
         for each in _walk(path, skipped, set()) if path.is_dir() else [path]:
             try:
@@ -27,26 +29,35 @@ class Files:
                     raise Unusable("not a file that can be read again each epoch")
                 if not each.stat().st_size:
                     continue
-                texts.append(TextFile.inspect(each))
+                if is_chunk_index(each):
+                    raise InputError(f"{each.parent} holds litdata chunks. Give one such folder itself, not {path}.")
+                if each == path and each.suffix.lower() in (".csv", ".tsv"):
+                    raise Unusable("a table. Save it as JSON Lines or Parquet, or name it .txt to train on it as it is")
+                if _is_parquet(each):
+                    tables += row_groups_of(each, seq_len)
+                else:
+                    texts.append(TextFile.inspect(each))
                 self._paths.append(each)
-            except OSError as error:
-                raise InputError(f"Cannot read {each}: {error.strerror}.") from None
             except Unusable as error:
                 if each == path:
                     raise InputError(f"{path} is {error}.") from None
                 skipped.append(f"{each.relative_to(path)} ({error})")
         listed = ", ".join(skipped[:5]) + (f" and {len(skipped) - 5:,} more" if skipped[5:] else "")
-        if not self._paths:
+        if not texts and not tables:
             raise InputError(f"{path} has no file to train on. Skipped: {listed}." if skipped else f"{path} is empty.")
         if skipped:
             reporter.warn(f"Skipped in {path}: {listed}.")
-        self._groups = [
+        self._groups: list[_Ranges | _Swept | RowGroups] = [
             _Ranges([file for file in texts if file.can_seek], seq_len),
             *(_Swept(file, seq_len) for file in texts if not file.can_seek),
+            *tables,
         ]
         self._starts = [0, *accumulate(group.num_parts for group in self._groups)]
         self.num_parts, self.num_bundles = self._starts[-1], sum(group.num_bundles for group in self._groups)
-        self.held_bytes = RECORD_BYTES if any(file.layout for file in texts) else MiB
+        look = sum(file.num_bytes for file in texts if file.layout) <= _SMALL_BYTES
+        self.held_bytes = MiB + max([RECORD_BYTES if tables else 0, *(file.record_bytes(look=look) for file in texts)])
+        if tables:  # validation opens a second reader
+            self.held_bytes += 2 * max(tables, key=lambda groups: groups.num_bytes).reader_bytes()
 
     def bundles(self, part: int) -> Iterator[Bundle]:
         at = bisect_right(self._starts, part) - 1
@@ -81,30 +92,15 @@ class _Swept:
         return bundled(self._file.documents(), self._seq_len, part, self.num_parts)
 
 
-def fingerprint(paths: Sequence[Path]) -> str:
-    """Of every size, and of every byte in small data. Large data is sampled evenly."""
-    try:
-        sizes, digest = [path.stat().st_size for path in paths], hashlib.sha256()
-        step = _SAMPLE_BYTES * (1 + sum(sizes) // _HASHED_BYTES)
-        for path, size in zip(paths, sizes, strict=True):
-            digest.update(size.to_bytes(8))
-            with path.open("rb") as file:
-                for start in range(0, size, step):
-                    file.seek(start)
-                    digest.update(file.read(_SAMPLE_BYTES))
-    except OSError as error:
-        raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
-    return digest.hexdigest()
+def _is_parquet(path: Path) -> bool:
+    with path.open("rb") as file:
+        return path.suffix.lower() == ".parquet" or file.read(5) == b"PAR1\x15"
 
 
 def _walk(folder: Path, skipped: list[str], seen: set[Path]) -> Iterator[Path]:
     """In the same order on every system. Links are followed, and no folder is entered twice."""
     seen.add(folder.resolve())
-    try:
-        names = sorted(path.name for path in folder.iterdir())
-    except OSError as error:
-        raise InputError(f"Cannot read {folder}: {error.strerror}.") from None
-    for name in names:
+    for name in sorted(path.name for path in folder.iterdir()):
         path = folder / name
         if name.startswith("."):
             skipped.append(f"{name} (hidden)")

@@ -13,11 +13,13 @@ from numpy.typing import NDArray
 
 from outsize.data.records import Record, key_of
 from outsize.generate.tokenizer import Messages
-from outsize.units import KiB, MiB
+from outsize.units import KiB
 
+COLUMNS = ("text", "messages", "tools")
 ROWS_PER_BUNDLE = 32  # roughly. Only the last is padded.
 MOST_RECORD_CHARACTERS = 500_000
-RECORD_BYTES = 8 * MiB  # the longest record, as a line, parsed, and rendered by a chat template
+BYTES_PER_RECORD_CHARACTER = 24  # as a line, parsed, and rendered by a chat template, with an emoji to widen it
+RECORD_BYTES = BYTES_PER_RECORD_CHARACTER * MOST_RECORD_CHARACTERS
 _MOST_SWEEPS = 16
 
 Tokens = NDArray[np.int32]
@@ -99,6 +101,8 @@ def document_of(record: Record, place: Place) -> Document:
         return Bad(f"It has no text and no messages. Its fields are: {names}.", place)
     if not isinstance(fields["text"], str):
         return Bad(f"Its text is {type(fields['text']).__name__}, and must be a string.", place)
+    if len(fields["text"]) > MOST_RECORD_CHARACTERS:
+        return Bad(f"It has more than {MOST_RECORD_CHARACTERS:,} characters.", place)
     return Text(fields["text"], place)
 
 

@@ -26,4 +26,4 @@ class Synthetic:
 
     def _row(self, number: int) -> Tokens:
         words = np.frombuffer(random_bytes(4 * self._seq_len, "synthetic", self._seed, number), "<u4")
-        return (words % self._vocabulary_size).astype(np.int32)
+        return np.array(words % self._vocabulary_size, np.int32)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO, Any, cast
 
 from outsize.data.records import json_layout, json_values, line_records
-from outsize.data.source import MOST_RECORD_CHARACTERS, Bad, Document, Text, document_of
+from outsize.data.source import BYTES_PER_RECORD_CHARACTER, MOST_RECORD_CHARACTERS, Bad, Document, Text, document_of
 from outsize.errors import InputError, first_line
 from outsize.generate.tokenizer import PASSAGE_CHARACTERS
 from outsize.text_files import SURROGATE, cut_between_words, encoding_of, open_text, read_pieces
@@ -57,6 +57,16 @@ class TextFile:
         layout = json_layout(head, Path(path.name.lower().removesuffix(".gz")).suffix)
         can_seek = not is_compressed and encoding == "utf-8-sig" and layout != "values"
         return cls(path, path.stat().st_size, is_compressed, can_seek, layout)
+
+    def record_bytes(self, *, look: bool) -> int:
+        """The RAM that its longest record can take. To `look` is to read the whole file for a tighter bound."""
+        if not self.layout:
+            return 0
+        longest = MOST_RECORD_CHARACTERS if self.is_compressed else min(self.num_bytes, MOST_RECORD_CHARACTERS)
+        if look and self.can_seek:
+            with self._open() as file:
+                longest = max(map(len, iter(partial(file.readline, longest), b"")))
+        return BYTES_PER_RECORD_CHARACTER * longest * (2 if self.layout == "values" else 1)  # which reads ahead
 
     def documents(self) -> Iterator[Document]:
         with self._open() as file, gzip.open(file) if self.is_compressed else file as unpacked:

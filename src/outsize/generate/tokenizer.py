@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from itertools import takewhile
+from itertools import islice, takewhile
 from typing import Any
 
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerFast
@@ -119,7 +119,7 @@ class Tokenizer:
         is_open = False  # the assistant's words are over, and only blanks have followed them
         for token, start, stop in self._located_tokens(text):
             while spans and start >= spans[0][1]:
-                spans.popleft()
+                is_open |= not range(*spans.popleft())  # an empty turn has only its end
             if spans and stop > spans[0][0]:
                 is_open = stop <= spans[0][1] or token not in self._added_ids
                 yield token, True
@@ -149,9 +149,11 @@ class Tokenizer:
         for passage in self._cut_around_added_tokens(text):
             lead = "a" if at and passage.startswith(" ") else ""
             found = self._backend(lead + passage, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-            for token, (start, stop) in zip(found["input_ids"], found["offset_mapping"], strict=True):
-                if stop > len(lead) or not lead:
-                    yield token, at + start - len(lead), at + stop - len(lead)
+            if "offset_mapping" not in found:
+                raise InputError(f"The tokenizer of {self._name} cannot tell which tokens are the assistant's.")
+            located = zip(found["input_ids"], found["offset_mapping"], strict=True)
+            for token, (start, stop) in islice(located, len(self._tokenize(lead, False)) if lead else 0, None):
+                yield token, at + start - len(lead), at + stop - len(lead)
             at += len(passage)
 
     def _cut_around_added_tokens(self, text: str) -> Iterator[str]:
