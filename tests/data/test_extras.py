@@ -3,6 +3,7 @@
 import sys
 from collections import Counter
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -59,6 +60,8 @@ def test_litdata_chunks_give_every_token_in_order(corpus_of, tmp_path, kind):
     rows = epoch(corpus_of(tmp_path, seq_len=8, vocabulary_size=5050))
     runs = sorted(row.labels[row.labels >= 0].tolist() for row in rows)
     assert [token for run in runs for token in run] == list(range(5050))
+    if sys.platform == "linux":  # a chunk that stays mapped counts against the budget
+        assert str(tmp_path) not in Path("/proc/self/maps").read_text()
     with pytest.raises(InputError, match="the model has 5,049"):
         corpus_of(tmp_path, vocabulary_size=5049).count()
 

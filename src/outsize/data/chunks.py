@@ -77,11 +77,14 @@ class Chunks:
             yield from self._blocks(chunk, 1, range(num_whole * self._seq_len, chunk["dim"]))
 
     def _blocks(self, chunk: dict[str, Any], length: int, numbers: range) -> Iterator[Tokens]:
-        """With a loader of their own, since the pages that one has mapped count as this process's memory."""
+        """Their loader is closed after them, since the pages that it has mapped count as this process's memory."""
         path, loader = self._folder / chunk["filename"], self._loader_class(block_size=length)
         loader.setup(self._config, [chunk], self._serializers)
-        for number in numbers:
-            tokens = np.asarray(loader.load_item_from_chunk(number, 0, str(path), 0, chunk["chunk_bytes"]))
-            if tokens.dtype.kind not in "iu" or tokens.min() < 0:
-                raise InputError(f"{path} has the value {tokens.min()}, which is not a token id.")
-            yield tokens
+        try:
+            for number in numbers:
+                tokens = np.asarray(loader.load_item_from_chunk(number, 0, str(path), 0, chunk["chunk_bytes"]))
+                if tokens.dtype.kind not in "iu" or tokens.min() < 0:
+                    raise InputError(f"{path} has the value {tokens.min()}, which is not a token id.")
+                yield tokens
+        finally:
+            loader.close(0)

@@ -103,7 +103,8 @@ class Tokenizer:
         """A text of any length or, unless it `starts` here, the rest of one."""
         for number, passage in enumerate(cut_between_words(pieces, PASSAGE_CHARACTERS)):
             if starts and not number:
-                yield from self._tokenize(passage, special_tokens=True)
+                tokens = self._tokenize(passage, special_tokens=True)
+                yield from tokens[:-1] if self._appends_eos else tokens  # the text may go on
             else:
                 # After a word, since some tokenizers mark the start of a text. Those tokens are dropped again.
                 lead, tokens = self._tokenize("a", False), self._tokenize("a" + passage, False)
@@ -168,6 +169,10 @@ class Tokenizer:
                     cut = cut if found < 0 else min(cut, found)
             yield text[start:cut]
             start = cut
+
+    @cached_property
+    def _appends_eos(self) -> bool:
+        return self._tokenize("a", special_tokens=True)[-1:] == [self.eos_id]
 
     @cached_property
     def _added_ids(self) -> dict[int, str]:
