@@ -16,22 +16,28 @@ from benchmarks.measure import MiB, decode_rate, prefill_rate
 # For a model of 15 GiB: (VRAM, RAM) in GiB, or None for all there is.
 _BUDGETS = {"resident": (None, None), "ram": (6, 16), "disk": (6, 6)}
 _PROMPT_TOKENS, _NEW_TOKENS = 512, 12
+_RESIDENT_NEW_TOKENS = 128  # twelve would be over in a fifth of a second
+
+
+def _peer_limits(folder: Path, budget: tuple[str, ...]) -> tuple[str, ...]:
+    """Accelerate's limits count weights alone, so it gets as many bytes of weights as the plan kept in each tier."""
+    lengths = "--prompt-tokens", _PROMPT_TOKENS, "--max-new-tokens", _NEW_TOKENS
+    plan = measure.run(
+        [sys.executable, "-m", "outsize", "plan", folder, "--device", "cuda", *budget, *lengths, "--json"]
+    )
+    kept = {"ram": 0} | {p["tier"]: p["bytes"] for p in plan.output["parts"] if p["name"] == "weights"}
+    return "--vram", f"{kept['vram'] // MiB + 1024}MiB", "--ram", f"{kept['ram'] // MiB + 1024}MiB"
 
 
 def _compare(part: str, folder: Path) -> bool:
     vram, ram = _BUDGETS[part]
     budget = ("--vram", f"{vram}GiB", "--ram", f"{ram}GiB") if vram else ()
     cold = [folder, peers.HOME / "scratch"] if part == "disk" else []
-    ours = measure.outsize(folder, _PROMPT_TOKENS, _NEW_TOKENS, "--device", "cuda", *budget, cold=cold)
-    # Accelerate's limits count weights alone, so it gets as many bytes of weights as the plan kept in each tier.
-    lengths = "--prompt-tokens", _PROMPT_TOKENS, "--max-new-tokens", _NEW_TOKENS
-    plan = measure.run(
-        [sys.executable, "-m", "outsize", "plan", folder, "--device", "cuda", *budget, *lengths, "--json"]
-    )
-    kept = {"ram": 0} | {p["tier"]: p["bytes"] for p in plan.output["parts"] if p["name"] == "weights"}
-    limits = ("--vram", f"{kept['vram'] // MiB + 1024}MiB", "--ram", f"{kept['ram'] // MiB + 1024}MiB") if vram else ()
+    lengths = _PROMPT_TOKENS, _NEW_TOKENS if vram else _RESIDENT_NEW_TOKENS
+    ours = measure.outsize(folder, *lengths, "--device", "cuda", *budget, cold=cold)
+    limits = _peer_limits(folder, budget) if vram else ()
     peer = "accelerate" if vram else "transformers"
-    theirs = peers.torch_peer(peer, folder, _PROMPT_TOKENS, _NEW_TOKENS, "--device", "cuda", *limits, cold=cold)
+    theirs = peers.torch_peer(peer, folder, *lengths, "--device", "cuda", *limits, cold=cold)
 
     planned, measured = ours.output["planned_peak"], ours.output["measured_peak"]
     rates = [(name, rate(ours), rate(theirs)) for name, rate in (("prefill", prefill_rate), ("decode", decode_rate))]
@@ -52,10 +58,14 @@ def _large_batch() -> bool:
         (Path(folder) / "config.json").write_text(json.dumps(checkpoints.OPT_6_7B))
         flags = "--device", "cuda", "--random-weights", "--context", 4096, "--kv-keep", 0.4
         result = measure.outsize_batch(folder, 64, 2048, 2048, *flags)
-    planned, measured = (result.output[peak]["vram"][0] for peak in ("planned_peak", "measured_peak"))
-    rows = [("tokens/s", f"{measure.batch_rate(result):,.0f}", "1,161"), ("VRAM, GiB", f"{measured / 2**30:.1f}", 75.7)]
-    measure.print_table(("OPT-6.7B, 64 x (2,048 + 2,048)", "outsize", "H2O, as published"), rows)
-    return bool(measured <= planned)
+    planned, measured = result.output["planned_peak"], result.output["measured_peak"]
+    rows = [
+        ("tokens/s", f"{measure.batch_rate(result):,.0f}", "1,161", ""),
+        ("RAM, MiB", result.peak_bytes // MiB, "", f"planned {planned['ram'] // MiB}"),
+        ("VRAM, MiB", measured["vram"][0] // MiB, round(75.7 * 1024), f"planned {planned['vram'][0] // MiB}"),
+    ]
+    measure.print_table(("OPT-6.7B, 64 x (2,048 + 2,048)", "outsize", "H2O, as published", ""), rows)
+    return bool(result.peak_bytes <= planned["ram"] and measured["vram"][0] <= planned["vram"][0])
 
 
 def main() -> None:

@@ -12,6 +12,7 @@ from outsize.generate.sampling import BYTES_PER_VOCABULARY_ENTRY
 from outsize.generate.tokenizer import BYTES_PER_PROMPT_TOKEN
 from outsize.hardware.spec import Hardware
 from outsize.kernels import compiled, portable
+from outsize.kernels.choose import uses_triton
 from outsize.model.blueprint import Blueprint
 from outsize.model.eviction import BYTES_PER_KEY
 from outsize.model.routes import Route
@@ -30,6 +31,7 @@ _SEQUENCE_BYTES = 16 * KiB
 _HELD_TOKEN_BYTES = 128  # its number and its piece of text, as Python objects
 _GENERAL_PATH_BYTES = 32 * MiB  # the scratch and caches of torch's own matmul, convolution and attention
 _CUDA_CODE_BYTES = 256 * MiB  # kernels are loaded on first use, into RAM and VRAM alike
+_TRITON_BYTES = 256 * MiB  # of RAM, for its compiler and the programs that it starts. Its kernels are small
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,7 @@ def measure_overheads(
         # As much again for torch's allocator, which rounds sizes up and splits blocks.
         workspace_bytes = 2 * (workspace_bytes + portable.workspace_bytes(on_gpu=True))
         runtime_bytes += _CUDA_CODE_BYTES + cpu_bytes + _lossy_bytes(workload, blueprint, options, hardware)
+        runtime_bytes += uses_triton(gpu) * _TRITON_BYTES
         context_bytes = gpu.context_bytes + _CUDA_CODE_BYTES
         return Overheads(runtime_bytes, workspace_bytes, context_bytes, startup_peak_bytes, sequence_bytes)
     workspace_bytes += cpu_bytes + (0 if blueprint.route is Route.PACKED else _GENERAL_PATH_BYTES)

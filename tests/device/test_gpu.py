@@ -1,6 +1,7 @@
 """The GPU path: on the test double everywhere, and on a real card where there is one."""
 
 import contextlib
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 import outsize
 from outsize.device import choose, cuda
 from outsize.errors import BudgetError, InputError
+from outsize.generate.sampling import Sampling
 from outsize.planner.plan import Tier
 from outsize.units import GiB
 from outsize.workload import Workload
@@ -24,6 +26,8 @@ PLACEMENTS = (
     Placement((Tier.RAM,), 9, 2, kv_tiers=(Tier.RAM, Tier.DISK, Tier.VRAM)),
 )
 ATTENDS_ON_CPU = Placement((Tier.VRAM,), 24, kv_tiers=(Tier.RAM, Tier.DISK), attends_on_cpu=True)
+
+pytestmark = pytest.mark.filterwarnings("error:Triton cannot be used")
 
 
 @pytest.fixture(params=["double", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -60,6 +64,16 @@ def test_the_least_vram_holds_and_gives_the_same_answer(gpu, llama, llama_refere
     with gpu, contextlib.closing(preparation.start(plan)) as engine:
         parity.assert_matches(parity.run(engine, Recorder(parity.PROMPTS[0])), llama_references[0])
         assert accelerator.peak_bytes() <= plan.planned_peak.vram[0] <= least.vram[0]
+
+
+def test_greedy_answers_share_one_copy_of_their_tokens(gpu, llama, llama_references):
+    preparation = parity.prepare(llama, gpu=getattr(gpu, "enter_result", gpu))
+    greedy = Sampling(max_new_tokens=parity.NEW_TOKENS, ignore_eos=True)
+    samplings = greedy, replace(greedy, temperature=1.0, top_k=1), greedy
+    answers = [preparation.answer(p, True, sampling) for p, sampling in zip(parity.PROMPTS, samplings, strict=True)]
+    with gpu, parity.start(preparation, Placement((Tier.VRAM,)), rows=3) as engine:
+        parity.run(engine, *answers)
+    assert [answer.token_ids[answer.prompt_tokens :] for answer in answers] == [ids for ids, _ in llama_references]
 
 
 @pytest.mark.gpu

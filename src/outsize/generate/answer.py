@@ -50,7 +50,13 @@ class Answer(Request):
         self.pieces: list[str] = []
 
     def take(self, logits: torch.Tensor) -> None:
-        token = self._sampler.choose(logits[-1].to("cpu", torch.float32), self.token_ids)
+        self.add(self._sampler.choose(logits[-1].to("cpu", torch.float32), self.token_ids))
+
+    @property
+    def takes_the_best(self) -> bool:
+        return self._sampler.takes_the_best
+
+    def add(self, token: int) -> None:
         self.token_ids.append(token)
         self.first_logit += 1
         piece = "" if token in self._eos_ids else self._text.add(token)

@@ -4,10 +4,12 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import accumulate
 
 import torch
 
 from outsize.errors import OutsizeError
+from outsize.generate.answer import Answer
 from outsize.generate.histories import Histories
 from outsize.generate.request import Request
 from outsize.model.chunk import Chunk, Span
@@ -91,12 +93,7 @@ class Batcher:
             self._histories.before_pass(request, stop)
 
         def hand_out(chunk: Chunk, logits: torch.Tensor) -> None:
-            for span, rows in zip(chunk.spans, logits.split([span.num_logits for span in chunk.spans]), strict=True):
-                if span.num_logits and not (request := owners[span.history]).is_done:
-                    try:
-                        request.take(rows)
-                    except OutsizeError as error:
-                        request.error, request.is_done = error, True
+            _hand_out([(owners[span.history], span.num_logits) for span in chunk.spans if span.num_logits], logits)
 
         num_tokens = sum(chunk.num_tokens for chunk in chunks)
         on_block = advance and partial(advance, num_tokens / max(1, len(self._network.blocks)))
@@ -116,13 +113,19 @@ class Batcher:
             room = max(room, len(prompts[0].token_ids) - prompts[0].computed)
         for request in prompts:
             at, stop = request.computed, request.snapshot_at or len(request.token_ids)
+            # With eviction a chunk takes one short step of a prompt, so several prompts go side by side to fill it.
+            in_steps = bool(request.history.kept_tokens)
+            index = 0 if in_steps else len(chunks) - 1
             while at < stop and room > 0:
-                size = self._next_size(request, at, stop, room, chunks[-1])
-                if size:
-                    chunks[-1].append(_span(request, at, size))
+                if size := self._next_size(request, at, stop, room, chunks[index]):
+                    chunks[index].append(_span(request, at, size))
                     at, room = at + size, room - size
+                elif index + 1 < len(chunks):
+                    index += 1
                 elif self._may_add_chunk(request, chunks):
                     chunks.append([])
+                elif in_steps:
+                    break
                 else:
                     room = 0
             if len(chunks) > 1 and self._network.route is not Route.PACKED:
@@ -146,6 +149,24 @@ class Batcher:
         """Sequences with their own caches either share one chunk, or one of them has the pass to itself."""
         alone = all(span.history is request.history for span in chunks[0])
         return len(chunks) < self.layout.chunks_per_pass and (alone or self._network.route is Route.PACKED)
+
+
+def _hand_out(takers: Sequence[tuple[Request, int]], logits: torch.Tensor) -> None:
+    """Gives each request its number of rows. From a GPU, greedy answers get their tokens in one copy, not one each."""
+    best: list[int] = []
+    if not logits.is_cpu and any(isinstance(request, Answer) and request.takes_the_best for request, _ in takers):
+        values, tokens = logits.max(-1)
+        best = tokens.masked_fill_(~values.isfinite(), -1).tolist()
+    for (request, count), stop in zip(takers, accumulate(count for _, count in takers), strict=True):
+        if request.is_done:
+            continue
+        try:
+            if best and best[stop - 1] >= 0 and isinstance(request, Answer) and request.takes_the_best:
+                request.add(best[stop - 1])
+            else:
+                request.take(logits[stop - count : stop])
+        except OutsizeError as error:
+            request.error, request.is_done = error, True
 
 
 def _span(request: Request, start: int, size: int) -> Span:

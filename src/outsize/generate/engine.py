@@ -17,6 +17,7 @@ from outsize.generate.histories import Histories, OwnHistories, PagedHistories
 from outsize.generate.request import Request
 from outsize.hardware import limits
 from outsize.kernels.base import Kernels
+from outsize.kernels.gpu import TritonKernels
 from outsize.memory.kv import KVCache
 from outsize.memory.pages import PagePool
 from outsize.memory.parking import Parking
@@ -77,6 +78,8 @@ class Engine:
             self._start_batcher(blueprint, plan, machine, stack)
             with reporter.progress("Loading", sum(s.num_bytes for s in homes if homes[s] is not Tier.DISK)) as advance:
                 tiers.load(advance)
+                if isinstance(machine.kernels, TritonKernels) and blueprint.route in (Route.PACKED, Route.GENERAL):
+                    machine.kernels.start(machine.device)
             self._resources = stack.pop_all()
 
     def _start_batcher(self, blueprint: Blueprint, plan: Plan, machine: Machine, stack: ExitStack) -> None:

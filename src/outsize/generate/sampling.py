@@ -74,6 +74,11 @@ class Sampler:
         else:
             self._generator.manual_seed(sampling.seed % 2**64)
 
+    @property
+    def takes_the_best(self) -> bool:
+        """Whether `choose` gives the token with the highest logit."""
+        return self._sampling.temperature == 0 and self._sampling.repetition_penalty == 1
+
     def choose(self, logits: torch.Tensor, token_ids: Sequence[int]) -> int:
         logits = self._penalised(logits, token_ids)
         best = logits.max(0)

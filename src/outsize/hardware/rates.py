@@ -3,13 +3,14 @@
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from outsize.checkpoint.files import ALIGNMENT, Files
 from outsize.checkpoint.stored import Extent
-from outsize.device.base import Accelerator
+from outsize.device.base import Accelerator, Fence
 from outsize.device.host import allocate_host
 from outsize.kernels.base import Kernels
 from outsize.kernels.compiled import CompiledKernels
@@ -17,6 +18,7 @@ from outsize.units import MiB
 
 _WIDTH = 2048
 _READ_BYTES = 4 * MiB
+_QUEUED = 16
 
 
 def _seconds(work: Callable[[], object], repeats: int, before: Callable[[], object] = lambda: None) -> float:
@@ -29,16 +31,9 @@ def _seconds(work: Callable[[], object], repeats: int, before: Callable[[], obje
     return sorted(times)[repeats // 5]  # other work on the machine only ever adds time
 
 
-def _matmul_seconds(
-    kernels: Kernels, weight: torch.Tensor, num_tokens: int, repeats: int, wait: Callable[[], object]
-) -> float:
+def _matmul_seconds(kernels: Kernels, weight: torch.Tensor, num_tokens: int, repeats: int) -> float:
     x, out = weight.new_ones((num_tokens, weight.shape[1])), weight.new_empty((num_tokens, len(weight)))
-    prepared = kernels.prepare(weight)
-
-    def multiply() -> None:
-        kernels.matmul(x, prepared, out, None, False)
-        wait()
-
+    multiply = partial(kernels.matmul, x, kernels.prepare(weight), out, None, False)
     if isinstance(kernels, CompiledKernels):
         return _seconds(multiply, repeats, before=lambda: kernels.evict(weight))
     return _seconds(multiply, repeats)
@@ -47,8 +42,8 @@ def _matmul_seconds(
 def cpu_rates(kernels: Kernels) -> list[float]:
     """`flop_rate`, `memory_rate` and `feed_rate`."""
     weight = allocate_host(8 * MiB).view(torch.bfloat16).view(-1, _WIDTH).fill_(1)
-    flop_rate = 2 * 256 * weight.numel() / _matmul_seconds(kernels, weight, 256, 10, lambda: None)
-    memory_rate = weight.nbytes / _matmul_seconds(kernels, weight, 1, 40, lambda: None)
+    flop_rate = 2 * 256 * weight.numel() / _matmul_seconds(kernels, weight, 256, 10)
+    memory_rate = weight.nbytes / _matmul_seconds(kernels, weight, 1, 40)
     return [flop_rate, memory_rate, memory_rate / 2]  # from the page cache, each byte is copied first
 
 
@@ -56,9 +51,18 @@ def gpu_rates(gpu: Accelerator, kernels: Kernels) -> list[float]:
     """`flop_rate`, `memory_rate` and `feed_rate`."""
     data, host = gpu.allocate(96 * MiB), allocate_host(16 * MiB)
     weight = data.view(torch.float16).view(-1, 4 * _WIDTH).fill_(0.01)
-    compute, memory = (_matmul_seconds(kernels, weight, n, 5, lambda: gpu.fence().synchronize()) for n in (512, 1))
+
+    def queued_seconds(work: Callable[[], Fence | None]) -> float:
+        """One call takes less time than waking up after it does, so many are queued for each wait."""
+        return _seconds(lambda: ([work() for _ in range(_QUEUED)][-1] or gpu.fence()).synchronize(), 5) / _QUEUED
+
+    def matmul_seconds(num_tokens: int) -> float:
+        x, out = weight.new_ones((num_tokens, weight.shape[1])), weight.new_empty((num_tokens, len(weight)))
+        return queued_seconds(partial(kernels.matmul, x, kernels.prepare(weight), out, None, False))
+
+    compute, memory = matmul_seconds(512), matmul_seconds(1)
     gpu.pin(host)
-    copy = _seconds(lambda: gpu.copy(data[: len(host)], host).synchronize(), 5)
+    copy = queued_seconds(lambda: gpu.copy(data[: len(host)], host))
     return [2 * 512 * weight.numel() / compute, weight.nbytes / memory, len(host) / copy]
 
 

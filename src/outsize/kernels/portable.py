@@ -1,4 +1,4 @@
-"""The kernels in plain PyTorch, for GPUs and for a CPU install without the native library."""
+"""The kernels in plain PyTorch, for a GPU without Triton, and for a CPU install without the native library."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -72,7 +72,8 @@ class PortableKernels:
     ) -> None:  # fmt: skip
         # Most CPUs multiply many 16-bit rows several times faster after widening, and then need no oneDNN cache.
         dtype = torch.float32 if x.is_cpu and (len(x) > 1 or weight.dtype != x.dtype) else x.dtype
-        if not add and weight.dtype == x.dtype == out.dtype == dtype and out.is_contiguous():
+        # cuBLAS writes rows that lie apart as readily as ones that touch.
+        if not add and weight.dtype == x.dtype == out.dtype == dtype and (not x.is_cpu or out.is_contiguous()):
             if bias is None:
                 torch.mm(x, weight.T, out=out)
             else:

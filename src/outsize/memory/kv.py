@@ -65,6 +65,10 @@ class KVCache:
     def is_far(self, layer: int) -> bool:
         return layer in self._far
 
+    def is_read_in_place(self, layer: int) -> bool:
+        """Whether a block of it takes no memory, and so may be of any size."""
+        return layer not in self._far and not self.shapes[layer].int8
+
     def _is_staged(self, layer: int, block: Block) -> bool:
         return layer in self._far and not (block.on_cpu and isinstance(self._far[layer], RowStore))
 

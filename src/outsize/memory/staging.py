@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -33,7 +34,7 @@ class Block:
     is_fresh: bool = False
     """Whether an earlier chunk of the same pass writes to it, so that it cannot be read before its own chunk's turn."""
 
-    @property
+    @cached_property
     def pages(self) -> list[int]:
         return [page for piece in self.pieces for page in piece.pages]
 

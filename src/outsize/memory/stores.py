@@ -41,9 +41,11 @@ class RowStore:
     rows: torch.Tensor  # [slots, row_bytes]
 
     def write(self, slots: Sequence[int], rows: torch.Tensor) -> None:
-        self.rows.index_copy_(0, torch.tensor(slots, device=self.rows.device), rows.to(self.rows.device))
+        device = self.rows.device
+        self.rows.index_copy_(0, torch.tensor(slots).to(device, non_blocking=True), rows.to(device))
 
     def write_cells(self, slots: torch.Tensor, heads: torch.Tensor, cells: torch.Tensor) -> None:
+        """`slots` and `heads` broadcast. A cell may be named twice, with the same bytes."""
         device = self.rows.device
         self.shape.cells(self.rows)[slots.to(device), heads.to(device)] = cells.to(device)
 
@@ -67,8 +69,9 @@ class DiskStore:
 
     def write_cells(self, slots: torch.Tensor, heads: torch.Tensor, cells: torch.Tensor) -> None:
         offsets = self.offset + slots * self.shape.row_bytes + heads * self.shape.cell_bytes
-        for offset, cell in zip(offsets.tolist(), cells.cpu(), strict=True):
-            self.file.write(offset, cell)
+        cells = cells.cpu().flatten(0, -2)
+        for offset, place in {offset: place for place, offset in enumerate(offsets.flatten().tolist())}.items():
+            self.file.write(offset, cells[place])
 
     def read(self, pages: Sequence[int], target: torch.Tensor) -> None:
         """Fills the start of `target`, which is page-aligned RAM."""

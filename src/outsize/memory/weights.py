@@ -34,6 +34,7 @@ class Weights:
     def __init__(self, tiers: Tiers, kernels: Kernels) -> None:
         self.tiers, self._kernels = tiers, kernels
         self._steps: dict[tuple[Matrix, bool, bool], list[_Step]] = {}
+        self._tables: dict[Matrix, torch.Tensor | None] = {}
         self._from_cache = False
 
     def begin_pass(self, num_tokens: int) -> None:
@@ -49,6 +50,7 @@ class Weights:
 
     def shed(self, num_bytes: int) -> int:
         self._steps.clear()
+        self._tables.clear()
         return self.tiers.shed(num_bytes)
 
     def linear(self, x: torch.Tensor, matrix: Matrix, transposed: bool, bias: torch.Tensor | None) -> torch.Tensor:
@@ -130,12 +132,21 @@ class Weights:
         numbers = ids.flatten().tolist()
         if numbers and not 0 <= min(numbers) <= max(numbers) < matrix.shape[0]:
             raise IndexError(f"row {max(numbers)} of a table with {matrix.shape[0]}")
+        if (table := self._table(matrix)) is not None:
+            return table[ids.flatten()].to(dtype).view(*ids.shape, matrix.shape[1])
         out = torch.empty((len(numbers), matrix.shape[1]), dtype=dtype, device=ids.device)
         for slab in matrix.slabs:
             (top, left), (height, width) = slab.origin, slab.shape
             if places := [place for place, number in enumerate(numbers) if top <= number < top + height]:
                 out[places, left : left + width] = self._rows(slab, [numbers[p] - top for p in places]).to(out)
         return out.view(*ids.shape, matrix.shape[1])
+
+    def _table(self, matrix: Matrix) -> torch.Tensor | None:
+        """The matrix as one tensor, if it is resident and in one piece."""
+        if matrix not in self._tables:
+            (slab, data), *others = self._runs(matrix.slabs, False)
+            self._tables[matrix] = None if others or data is None else slab.view(data)
+        return self._tables[matrix]
 
     def _rows(self, slab: Extent, rows: list[int]) -> torch.Tensor:
         data = self.tiers.resident.get(slab, self.tiers.in_ram.get(slab))

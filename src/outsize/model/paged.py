@@ -5,22 +5,54 @@ its sequences' earlier ones a block at a time, and the parts are merged by their
 fetched ahead, without waiting for the new ones to be written.
 """
 
+import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 
 from outsize.kernels.base import Kernels, Scoring, Visibility
+from outsize.kernels.gpu import TritonKernels
 from outsize.kernels.portable import add_key_weights
+from outsize.memory.cells import KVShape
 from outsize.memory.kv import KVCache
 from outsize.memory.pages import History, Window
 from outsize.memory.staging import Block, Piece
 from outsize.memory.stores import PlainStore
 from outsize.model.attention import ONE_PAGE_SHIFT, Mask, Paged
 from outsize.model.chunk import Chunk, page_table
-from outsize.model.eviction import keep_heavy_hitters
+from outsize.model.eviction import Eviction
 from outsize.planner.kv import PAGE_SHIFT, PAGE_TOKENS, pages_for
+
+
+class _Cutting(NamedTuple):
+    """Layers that agree in this have the same blocks."""
+
+    window: Window
+    in_place: bool
+
+
+class _Sight(NamedTuple):
+    """A block's tokens and what they see of it."""
+
+    tokens: slice
+    visibility: Visibility
+    gaps: torch.Tensor
+    """How far each is past its piece's last key."""
+    unseen: torch.Tensor | None
+    """Which see none of it, if any."""
+
+
+@dataclass
+class _Shared:
+    """What the next layer can use again, if it has the same chunk and mask."""
+
+    whole: Visibility
+    own: Visibility
+    sights: dict[Block, _Sight] = field(default_factory=dict)
+    evictions: dict[KVShape, Eviction] = field(default_factory=dict)
 
 
 class PagedAttention:
@@ -28,32 +60,39 @@ class PagedAttention:
 
     def __init__(self, cache: KVCache, kernels: Kernels, cpu_kernels: Kernels | None) -> None:
         self._cache, self._kernels, self._cpu_kernels = cache, kernels, cpu_kernels
-        shapes = cache.shapes.items()
-        self._windows = {shape.window for layer, shape in shapes if not isinstance(cache.stores[layer], PlainStore)}
-        self._blocks: dict[tuple[Chunk, Window], list[Block]] = {}
+        self._tally = kernels.add_key_weights if isinstance(kernels, TritonKernels) else add_key_weights
+        self._cuttings = {self._cutting(n) for n, store in cache.stores.items() if not isinstance(store, PlainStore)}
+        self._blocks: dict[tuple[Chunk, _Cutting], list[Block]] = {}
+        self._latest: _Shared | None = None
         self._slots: dict[tuple[Chunk, Window, torch.device], torch.Tensor] = {}
 
+    def _cutting(self, layer: int) -> _Cutting:
+        return _Cutting(self._cache.shapes[layer].window, self._cache.is_read_in_place(layer))
+
     def begin_pass(self, chunks: Sequence[Chunk]) -> None:
+        self._latest = None
         self._blocks.clear()
         self._slots.clear()
         firsts: dict[History, int] = {}
         for chunk in chunks:
             firsts = {span.history: span.start for span in chunk.spans} | firsts
-            for window in self._windows:
-                self._blocks[chunk, window] = list(self._cut(chunk, window, firsts))
-        self._cache.expect({w: [block for chunk in chunks for block in self._blocks[chunk, w]] for w in self._windows})
+            for cutting in self._cuttings:
+                self._blocks[chunk, cutting] = list(self._cut(chunk, cutting, firsts))
+        fetched = [cutting for cutting in self._cuttings if not cutting.in_place]
+        self._cache.expect({c.window: [block for chunk in chunks for block in self._blocks[chunk, c]] for c in fetched})
 
-    def _cut(self, chunk: Chunk, window: Window, firsts: dict[History, int]) -> Iterator[Block]:
+    def _cut(self, chunk: Chunk, cutting: _Cutting, firsts: dict[History, int]) -> Iterator[Block]:
         """`firsts` has where each sequence stood when the pass began."""
-        block, room = None, 0
+        block, room, window = None, 0, cutting.window
+        most_pages = sys.maxsize if cutting.in_place else self._cache.layout.block_pages
         for index, span in enumerate(chunk.spans):
             count, on_cpu = span.history.num_slots(window, span.start), len(span.token_ids) == 1
-            on_cpu &= self._cpu_kernels is not None
+            on_cpu &= self._cpu_kernels is not None and not cutting.in_place
             page = max(0, span.start - window + 1) >> PAGE_SHIFT if window else 0
             while page * PAGE_TOKENS < count:
                 if not block or not room or block.on_cpu != on_cpu or block.pieces[-1].span != index - 1:
                     yield from [block] if block else []
-                    block, room = Block(chunk, on_cpu, []), self._cache.layout.block_pages
+                    block, room = Block(chunk, on_cpu, []), most_pages
                 stop = min(page + room, pages_for(count))
                 keys = range(page * PAGE_TOKENS, min(count, stop * PAGE_TOKENS))
                 block.pieces.append(Piece(index, keys, span.history.pages[window][page:stop]))
@@ -67,7 +106,7 @@ class PagedAttention:
         store, shape = self._cache.stores[layer], self._cache.shapes[layer]
         if isinstance(store, PlainStore):
             if (slots := self._slots.get(key := (chunk, shape.window, keys.device))) is None:
-                slots = self._slots[key] = torch.tensor(chunk.slots(shape.window), device=keys.device)
+                slots = self._slots[key] = torch.tensor(chunk.slots(shape.window)).to(keys.device, non_blocking=True)
             keys, values = (
                 store.keys.index_copy_(1, slots, keys),
                 store.values.index_copy_(1, slots, values.to(keys.dtype)),
@@ -87,20 +126,29 @@ class PagedAttention:
         whole = mask.paged(chunk, window)
         if keys.rows is None:
             return self._kernels.attend(queries, keys.pool, values.pool, whole, scoring, log_sums)
+        if not self._latest or self._latest.whole is not whole:
+            self._latest = _Shared(whole, _own_keys(whole))
         sums = queries.new_empty((chunk.num_tokens, len(queries)), dtype=torch.float32)
-        own = _own_keys(whole)
-        out = self._kernels.attend(queries, keys.pool, values.pool, own, scoring, sums)
-        total = out.float() if self._blocks[chunk, window] else out
-        for block in self._blocks[chunk, window]:
-            self._add_block(chunk, layer, block, queries, whole, scoring, total, sums)
+        out = self._kernels.attend(queries, keys.pool, values.pool, self._latest.own, scoring, sums)
+        blocks = self._blocks[chunk, self._cutting(layer)]
+        total = out.float() if blocks else out
+        for block in blocks:
+            self._add_block(chunk, layer, block, queries, self._latest, scoring, total, sums)
         if layer in self._cache.tallies:
-            self._evict(chunk, queries, keys, own, whole, scoring, sums)
+            self._evict(chunk, queries, keys, self._latest, scoring, sums)
         if log_sums is not None:
             log_sums.copy_(sums)
         return out.copy_(total)
 
+    def _sight(self, chunk: Chunk, layer: int, block: Block, pages: list[int], shared: _Shared) -> _Sight:
+        if not self._cache.is_read_in_place(layer):  # such blocks are too many to remember
+            return _block_keys(chunk, block, pages, shared.whole)
+        if block not in shared.sights:
+            shared.sights[block] = _block_keys(chunk, block, pages, shared.whole)
+        return shared.sights[block]
+
     def _add_block(
-        self, chunk: Chunk, layer: int, block: Block, queries: torch.Tensor, whole: Visibility, scoring: Scoring,
+        self, chunk: Chunk, layer: int, block: Block, queries: torch.Tensor, shared: _Shared, scoring: Scoring,
         total: torch.Tensor, total_sums: torch.Tensor,
     ) -> None:  # fmt: skip
         kernels, device, slopes = self._kernels, queries.device, scoring.slopes
@@ -108,34 +156,36 @@ class PagedAttention:
             kernels, device = self._cpu_kernels, torch.device("cpu")
             scoring = replace(scoring, slopes=None if slopes is None else slopes.cpu())
         with self._cache.reading(layer, block) as (keys, values, pages):
-            tokens, visibility, gaps, unseen = _block_keys(chunk, block, pages, whole)
+            tokens, visibility, gaps, unseen = self._sight(chunk, layer, block, pages, shared)
             part = queries[:, tokens].to(device)
             sums = part.new_empty((part.shape[1], len(part)), dtype=torch.float32)
             out = kernels.attend(part, keys, values, visibility, scoring, sums).to(total)
-        sums = sums.to(total.device)
+        sums, earlier_sums = sums.to(total.device), total_sums[tokens]
         if slopes is not None:
             sums -= gaps.to(sums)[:, None] * slopes
-        if unseen.any():
+        if unseen is not None:
             sums.masked_fill_(unseen.to(sums.device)[:, None], -torch.inf)
-        total[tokens].lerp_(out, torch.sigmoid(sums - total_sums[tokens])[..., None])
-        total_sums[tokens] = torch.logaddexp(total_sums[tokens], sums)
+        total[tokens].lerp_(out, torch.sigmoid(sums - earlier_sums)[..., None])
+        torch.logaddexp(earlier_sums, sums, out=earlier_sums)
 
     def _evict(
-        self, chunk: Chunk, queries: torch.Tensor, keys: Paged, own: Visibility, whole: Visibility, scoring: Scoring,
+        self, chunk: Chunk, queries: torch.Tensor, keys: Paged, shared: _Shared, scoring: Scoring,
         log_sums: torch.Tensor,
     ) -> None:  # fmt: skip
         """Goes over the keys again, now that each softmax's sum is known, to tally the attention that they received."""
         cache, layer, scores = self._cache, keys.layer, self._cache.tallies[keys.layer][0]
         new_scores = scores.new_zeros(keys.pool.shape[:2])
-        add_key_weights(queries, keys.pool, own, scoring, log_sums, new_scores, own.pages)
-        for block in self._blocks[chunk, None]:
+        self._tally(queries, keys.pool, shared.own, scoring, log_sums, new_scores, shared.own.pages)
+        for block in self._blocks[chunk, self._cutting(layer)]:
             with cache.reading(layer, block) as (old_keys, _, pages):
-                tokens, visibility, _, _ = _block_keys(chunk, block, pages, whole)
-                homes = page_table([piece.pages for piece in block.pieces])
-                add_key_weights(queries[:, tokens], old_keys, visibility, scoring, log_sums[tokens], scores, homes)
+                tokens, visibility, _, _ = self._sight(chunk, layer, block, pages, shared)
+                in_place = cache.is_read_in_place(layer)
+                homes = visibility.pages if in_place else page_table([piece.pages for piece in block.pieces])
+                self._tally(queries[:, tokens], old_keys, visibility, scoring, log_sums[tokens], scores, homes)
+        if (shape := cache.shapes[layer]) not in shared.evictions:
+            shared.evictions[shape] = Eviction(chunk, shape, scores.device)
         assert keys.rows is not None
-        for span, start, stop in zip(chunk.spans, chunk.starts, chunk.starts[1:], strict=False):
-            keep_heavy_hitters(cache, layer, span, keys.rows[start:stop], new_scores[:, start:stop])
+        shared.evictions[shape].keep_heavy_hitters(cache, layer, keys.rows, new_scores)
 
 
 def _own_keys(whole: Visibility) -> Visibility:
@@ -146,10 +196,7 @@ def _own_keys(whole: Visibility) -> Visibility:
     return Visibility(first, last, starts, starts.new_zeros((len(starts) - 1, 1)), ONE_PAGE_SHIFT)
 
 
-def _block_keys(
-    chunk: Chunk, block: Block, pages: list[int], whole: Visibility
-) -> tuple[slice, Visibility, torch.Tensor, torch.Tensor]:
-    """The block's tokens and what they see, how far each is past its piece's last key, and which see none of it."""
+def _block_keys(chunk: Chunk, block: Block, pages: list[int], whole: Visibility) -> _Sight:
     pieces = block.pieces
     starts = whole.span_starts[pieces[0].span : pieces[-1].span + 2]
     tokens = slice(chunk.starts[pieces[0].span], chunk.starts[pieces[-1].span + 1])
@@ -159,4 +206,5 @@ def _block_keys(
     places = accumulate((len(piece.pages) for piece in pieces), initial=0)
     table = page_table([pages[at : at + len(piece.pages)] for piece, at in zip(pieces, places, strict=False)])
     visibility = Visibility(first.clamp(min=0).minimum(last), last, starts - starts[0], table, PAGE_SHIFT)
-    return tokens, visibility, whole.last_keys[tokens] - offsets - last, first > last
+    unseen = first > last
+    return _Sight(tokens, visibility, whole.last_keys[tokens] - offsets - last, unseen if unseen.any() else None)
