@@ -1,10 +1,14 @@
 """Eviction over many sequences at once, against a plain H2O that takes each alone."""
 
+import os
 import random
+from importlib.util import find_spec
+from unittest import mock
 
 import pytest
 
 from outsize.device import cuda
+from outsize.kernels.gpu import TritonKernels
 from outsize.planner.plan import Tier
 from tests import parity
 from tests.model.test_lossy import CONTEXT, logits_of, plain_h2o, with_attention
@@ -25,4 +29,18 @@ def test_prompts_side_by_side_evict_as_each_does_alone(llama, device, kv_keep, c
         assert engine.scheduler.passes <= 11  # three steps of the longest prompt, and its answer
     for recorder in recorders:
         plain = plain_h2o(recorder.prompt_tokens, preparation.options.kept_tokens(recorder.prompt_tokens))
+        parity.assert_close(recorder.logits, logits_of(with_attention(llama, plain), recorder))
+
+
+@pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1" or not find_spec("triton"), reason="Triton's interpreter")
+@pytest.mark.filterwarnings("error:Triton cannot be used")
+def test_the_triton_kernels_evict_alike(llama):
+    preparation = parity.prepare(llama, context=CONTEXT, kv_keep=33)
+    with (
+        mock.patch("outsize.job.cpu_kernels", return_value=TritonKernels()),
+        parity.start(preparation, Placement((Tier.RAM,), 600, kv_tiers=(Tier.RAM, Tier.DISK)), 3) as engine,
+    ):
+        recorders = parity.run(engine, *(Recorder(prompt, 3) for prompt in PROMPTS[-3:]))
+    for recorder in recorders:
+        plain = plain_h2o(recorder.prompt_tokens, 33)
         parity.assert_close(recorder.logits, logits_of(with_attention(llama, plain), recorder))
