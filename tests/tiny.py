@@ -161,5 +161,9 @@ def save_tokenizer(folder):
     PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>", chat_template=template).save_pretrained(folder)
 
 
+def read_json(path):
+    return json.loads(path.read_text())
+
+
 def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    path.write_text(json.dumps(read_json(path) | changes))

@@ -58,7 +58,7 @@ class Basis:
         self.options, self.reporter, self._planning_only = options, reporter, planning_only
         host.steady_allocator()
         self._earlier_peak = host.peak_resident_bytes()
-        self._asked_ram_bytes = self._ram_budget()
+        self._asked_ram_bytes = self._ram_budget(ram_total_and_free()[1])
         self.source = open_source(model, options.download_dir, reporter)
         self.config = configs.read_config(self.source)
         routes = routes_for(self.config.model_type)
@@ -98,8 +98,8 @@ class Basis:
     def _with_adapter(self, index: dict[str, Extent] | None) -> dict[str, Extent] | None:
         return index | self._adapter.index if index and self._adapter else index
 
-    def _ram_budget(self) -> int:
-        total_bytes, free_bytes = ram_total_and_free()
+    def _ram_budget(self, free_bytes: int) -> int:
+        total_bytes = ram_total_and_free()[0]
         if self.options.ram is None:
             return free_bytes - min(free_bytes // 16, 2 * GiB)
         return parse_size(self.options.ram, option="--ram", total_bytes=total_bytes)
@@ -132,13 +132,16 @@ class Basis:
         if self.tokenizer.eos_id is not None and (self.tokenizer.has_chat_template or not self.eos_ids):
             self.eos_ids.add(self.tokenizer.eos_id)  # a chat model's config often names only the base model's
 
-    def _choose_dtype(self, stored: torch.dtype | None) -> torch.dtype:
+    def _usual_dtype(self, stored: torch.dtype | None) -> torch.dtype:
         if self.options.dtype != "auto":
             asked: torch.dtype = getattr(torch, self.options.dtype)
             return asked
         usable = stored if stored in (torch.bfloat16, torch.float16) else None
-        dtype = configs.stated_dtype(self.config) or usable or torch.float32
-        if dtype is torch.bfloat16 and self.gpu and not self.gpu.supports_bfloat16:
+        return configs.stated_dtype(self.config) or usable or torch.float32
+
+    def _choose_dtype(self, stored: torch.dtype | None) -> torch.dtype:
+        dtype = self._usual_dtype(stored)
+        if self.options.dtype == "auto" and dtype is torch.bfloat16 and self.gpu and not self.gpu.supports_bfloat16:
             self.reporter.warn(
                 f"The {self.gpu.name} has no bfloat16, so it computes in float32, which cannot overflow."
             )

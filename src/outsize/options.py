@@ -5,6 +5,7 @@ import shlex
 from dataclasses import dataclass, fields
 from fractions import Fraction
 from pathlib import Path
+from typing import Any
 
 from outsize.errors import InputError
 
@@ -79,13 +80,20 @@ class Options:
         raise InputError(f"--kv-keep is {text}. Give a share of the prompt, such as 0.4, or 2 or more tokens.")
 
     def flags(self) -> str:
-        """These options as they would be typed, defaults left out."""
-        words = []
-        for field in fields(self):
-            value = getattr(self, field.name)
-            if value is True:
-                words.append(flag(field.name))
-            elif value != field.default:
-                in_bytes = isinstance(value, int) and field.name in ("ram", "vram", "disk")
-                words += [flag(field.name), f"{value}B" if in_bytes else str(value)]
-        return shlex.join(words)
+        return as_flags(self)
+
+
+def as_flags(settings: Any) -> str:
+    """A dataclass's fields as they would be typed, defaults left out."""
+    words = []
+    for field in fields(settings):
+        value = getattr(settings, field.name)
+        if value is True:
+            words.append(flag(field.name))
+        elif value != field.default:
+            in_bytes = isinstance(value, int) and field.name in ("ram", "vram", "disk")
+            words += [
+                flag(field.name),
+                *map(str, value if isinstance(value, tuple) else [f"{value}B" if in_bytes else value]),
+            ]
+    return shlex.join(words)

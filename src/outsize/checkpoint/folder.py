@@ -13,6 +13,10 @@ from outsize.errors import InputError
 from outsize.units import MiB, format_size
 
 FORMATS = "safetensors and pytorch_model*.bin"
+TOKENIZER_FILES = (
+    "tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "vocab.json", "vocab.txt", "merges.txt",
+    "*.model", "chat_template.j*",
+)  # fmt: skip
 _ENTRY_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",

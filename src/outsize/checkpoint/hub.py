@@ -14,7 +14,7 @@ import httpx2
 from filelock import FileLock, Timeout
 from huggingface_hub import HfApi, constants, errors
 
-from outsize.checkpoint.folder import Folder
+from outsize.checkpoint.folder import TOKENIZER_FILES, Folder
 from outsize.checkpoint.remote import TIMEOUT_SECONDS, RemoteFile
 from outsize.errors import BudgetError, InputError, OutsizeError, first_line
 from outsize.reporter import Advance, Reporter
@@ -22,8 +22,7 @@ from outsize.units import MiB, format_size
 
 _SMALL_FILES = (
     "config.json", "generation_config.json", "adapter_config.json", "model.safetensors.index.json",
-    "pytorch_model.bin.index.json", "tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "vocab.json",
-    "vocab.txt", "merges.txt", "*.model", "chat_template.j*",
+    "pytorch_model.bin.index.json", *TOKENIZER_FILES,
 )  # fmt: skip
 _SPARE_DISK_BYTES = 64 * MiB
 _STALLED_SECONDS = 60

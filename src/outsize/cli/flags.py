@@ -2,14 +2,17 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from outsize.options import Options, flag
+from outsize.errors import InputError
+from outsize.launch.place import visible_gpus
+from outsize.options import Options, flag, require_positive
+from outsize.train.recipe import Course, Recipe
 from outsize.units import parse_size
 
 
@@ -72,10 +75,42 @@ class AnswerFlags:
         return asdict(self) | {"stop": self.stop or None}
 
 
+@dataclass(frozen=True)
+class TrainFlags:
+    steps: Annotated[int | None, option("Training", "How many updates. Default: one epoch.", "N")] = None
+    epochs: Annotated[float | None, option("Training", "How many times through the data.", "N")] = None
+    seq_len: Annotated[int | None, option("Training", "The tokens in a row. Default: 512.", "N")] = None
+    lr: Annotated[float | None, option("Training", "Default: 2e-5, with LoRA 2e-4, from scratch 3e-4.", "X")] = None
+    warmup_steps: Annotated[int | None, option("Training", "Then a cosine to a tenth. Default: 5%.", "N")] = None
+    weight_decay: Annotated[float | None, option("Training", "Of matrices. Default: 0.", "X")] = None
+    betas: Annotated[tuple[float, float] | None, option("Training", "Default: 0.9 0.999.", "B1 B2")] = None
+    max_grad_norm: Annotated[float | None, option("Training", "Default: 1. With 0, no clipping.", "X")] = None
+    lora: Annotated[int | None, option("Training", "Train an adapter, and leave the model frozen.", "RANK")] = None
+    lora_alpha: Annotated[float | None, option("Training", "Default: twice the rank.", "X")] = None
+    lora_targets: Annotated[str | None, option("Training", "As q_proj,v_proj. Default: all linear.", "NAMES")] = None
+    from_scratch: Annotated[bool, option("Training", "New weights, from the config.", None, "--from-scratch")] = False
+    validation: Annotated[float | None, option("Training", "The share held out. Default: 0.02.", "SHARE")] = None
+    save_every: Annotated[int | None, option("Training", "Steps between checkpoints. Default: 30 min.", "N")] = None
+    seed: Annotated[int | None, option("Training", "Of shuffling, dropout and new weights. Default: 0.", "N")] = None
+    ranks: Annotated[int | None, option("Training", "Processes on this host. Default: one for each GPU.", "N")] = None
+
+    def settings(self, batch: int | None) -> tuple[Recipe, Course]:
+        require_positive("ranks", self.ranks)
+        given = {name: value for name, value in (asdict(self) | {"batch": batch}).items() if value is not None}
+        recipe, course = ({f.name: given[f.name] for f in fields(kind) if f.name in given} for kind in (Recipe, Course))
+        return Recipe(**recipe), Course(**course)
+
+    def local_ranks(self, device: str) -> int:
+        gpus = 0 if device == "cpu" else visible_gpus()
+        if self.ranks and self.ranks > gpus > 0:
+            raise InputError(f"--ranks is {self.ranks}, and this host has GPUs for {gpus}. Each rank needs its own.")
+        return self.ranks or gpus or 1
+
+
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Shows Typer a group's fields in place of the parameter that takes the group."""
     own = inspect.signature(command).parameters.values()
-    groups = {p.name: p.annotation for p in own if p.annotation in (JobFlags, AnswerFlags)}
+    groups = {p.name: p.annotation for p in own if p.annotation in (JobFlags, AnswerFlags, TrainFlags)}
 
     @wraps(command)
     def flattened(**values: Any) -> None:

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import traceback
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, NoReturn
@@ -12,15 +13,29 @@ from typing import Annotated, NoReturn
 import typer
 from typer import Argument, Option
 
-from outsize.cli.flags import AnswerFlags, JobFlags, Json, MaxNewTokens, ModelName, Raw, Yes, option, with_groups
+from outsize.cli.flags import (
+    AnswerFlags,
+    JobFlags,
+    Json,
+    MaxNewTokens,
+    ModelName,
+    Raw,
+    TrainFlags,
+    Yes,
+    option,
+    with_groups,
+)
 from outsize.errors import InputError, OutsizeError, Reported
+from outsize.launch.place import find_place
+from outsize.launch.supervisor import launch
+from outsize.options import as_flags, require_positive
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 
 @app.callback(invoke_without_command=True)
 def _root(show_version: Annotated[bool, Option("--version", help="Print the version.")] = False) -> None:
-    """Run language models too large for the machine, inside a hard memory budget."""
+    """Run and train language models too large for the machine, inside a hard memory budget."""
     if show_version:
         print(f"outsize {version('outsize')}")
         raise typer.Exit
@@ -85,20 +100,57 @@ def evaluate(
 
 @app.command()
 @with_groups
+def train(
+    model: ModelName,
+    flags: JobFlags,
+    training: TrainFlags,
+    out: Annotated[Path, Option("--out", "-o", metavar="DIR", help="The result. An unfinished run continues.")],
+    data: Annotated[str | None, Option(metavar="PATH", help="Text, JSON Lines, Parquet, litdata or a hub id.")] = None,
+    synthetic: Annotated[int | None, Option(metavar="N", help="N rows of random tokens in place of --data.")] = None,
+    rows: Annotated[
+        int | None, option("Training", "Rows in a step, over all ranks. Default: 8.", "N", "--batch")
+    ] = None,
+    yes: Yes = False,
+    as_json: Json = False,
+) -> None:
+    """Fine-tune a model, or train a new one."""
+    options, (recipe, course), place = flags.options(), training.settings(rows), find_place()
+    require_positive("synthetic", synthetic)
+    if bool(data) == bool(synthetic):
+        raise InputError("Give either --data PATH or --synthetic N.")
+    if place is None and (ranks := training.local_ranks(options.device)) > 1:
+        raise typer.Exit(launch([sys.executable, "-m", "outsize", *sys.argv[1:]], ranks))
+    from outsize.cli.train import train
+
+    train(model, options, recipe, course, data or synthetic or 0, out, place, yes=yes, as_json=as_json)
+
+
+@app.command()
+@with_groups
 def plan(
     model: ModelName,
     flags: JobFlags,
+    training: TrainFlags,
     prompt_tokens: Annotated[int | None, option("Answer", "The prompt's length. Default: 64.", "N")] = None,
     max_new_tokens: MaxNewTokens = None,
-    rows: Annotated[int | None, option("Answer", "Plan `batch` for N such prompts.", "N", "--batch")] = None,
-    job: Annotated[str, Option(metavar="run", help="The job to plan.", show_default=False)] = "run",
+    rows: Annotated[int | None, option("Answer", "N such prompts, or rows a step.", "N", "--batch")] = None,
+    job: Annotated[str, Option(metavar="run|train", help="The job to plan.", show_default=False)] = "run",
     yes: Yes = False,
     as_json: Json = False,
 ) -> None:
     """Show what a job would do, without reading or downloading weights."""
     options = flags.options()
-    if job != "run":
-        raise InputError(f"--job is {job!r}, and the only job is run.")
+    if job not in ("run", "train"):
+        raise InputError(f"--job is {job!r}, and must be run or train.")
+    if job == "train":
+        if prompt_tokens or max_new_tokens:
+            raise InputError("--job train takes --seq-len, not --prompt-tokens or --max-new-tokens.")
+        settings, ranks = training.settings(rows), training.local_ranks(options.device)
+        from outsize.cli import train
+
+        return train.plan(model, options, *settings, ranks, as_json=as_json)
+    if stray := as_flags(replace(training, ranks=None if training.ranks == 1 else training.ranks)):
+        raise InputError(f"{stray.split()[0]} goes with --job train.")
     from outsize.cli.plan import plan
 
     plan(model, options, prompt_tokens, max_new_tokens, rows, as_json=as_json)

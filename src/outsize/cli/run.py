@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from outsize.api import Model
-from outsize.cli.plan import describe_peaks, format_rate, start_model
+from outsize.cli.picture import describe_peaks
+from outsize.cli.plan import format_rate, start_model
 from outsize.cli.terminal import Terminal
 from outsize.errors import BudgetError, InputError
 from outsize.generate.answer import Result

@@ -1,8 +1,8 @@
 """Progress bars and warnings. They go to standard error, so that standard output holds only the result."""
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 
 from rich import progress
 from rich.console import Console
@@ -19,8 +19,9 @@ def make_console(*, stderr: bool) -> Console:
 
 
 class Terminal(Reporter):
-    def __init__(self) -> None:
+    def __init__(self, *, quiet: bool = False) -> None:
         self.console = make_console(stderr=True)
+        self.console.quiet = quiet
         self._warned: set[str] = set()
 
     def warn(self, message: str) -> None:
@@ -45,6 +46,32 @@ class Terminal(Reporter):
         ) as bar:  # fmt: skip
             task = bar.add_task(label, total=total)
             yield lambda amount: bar.advance(task, amount)
+
+    @contextmanager
+    def steps(self, done: int, total: int) -> Iterator[Callable[[int, str], None]]:
+        """Yields a function that takes the step just done, and a few words on it."""
+        start, shown_at = time.monotonic(), -float("inf")
+        columns = progress.TextColumn("Training"), progress.BarColumn(), progress.TextColumn("{task.description}")
+        is_live = self.console.is_terminal
+        with (
+            progress.Progress(*columns, console=self.console, transient=True, auto_refresh=False)
+            if is_live
+            else nullcontext() as bar
+        ):
+            task = bar.add_task(f"{done:,}/{total:,}", total=total, completed=done) if bar else None
+
+            def show(step: int, words: str) -> None:
+                nonlocal shown_at
+                now = time.monotonic()
+                left = format_seconds((now - start) * (total - step) / (step - done))
+                text = f"{step:,}/{total:,}, {words}" + f", about {left} left" * (step < total)
+                if bar and task is not None:
+                    bar.update(task, completed=step, description=text, refresh=True)
+                elif now - shown_at > _PLAIN_SECONDS:
+                    shown_at = now
+                    self.console.print(f"Step {text}")
+
+            yield show
 
     def _plain_progress(self, total: int, unit: str) -> Advance:
         """For a log file: a line now and then."""

@@ -102,7 +102,9 @@ class Initializer:
             except (RuntimeError, NotImplementedError) as error:
                 kind = skeleton.model.config.model_type
                 raise InputError(f"A {kind} model cannot be initialised in pieces: {first_line(error)}") from None
-        large = {n: notes.steps.get(p.meta.untyped_storage()._cdata, []) for n, p in places.items() if n not in self._whole}
+        large = {
+            n: notes.steps.get(p.meta.untyped_storage()._cdata, []) for n, p in places.items() if n not in self._whole
+        }
         self._steps = {name: [step for step in steps if step] for name, steps in large.items()}
         return {name for name, steps in large.items() if None in steps}
 

@@ -20,10 +20,21 @@ class Route(StrEnum):
     """The same, and the prompt goes through in one piece."""
 
 
-def census() -> dict[str, str]:
+def census(name: str = "census.json") -> dict[str, str]:
     """For each model type, its route or `refused: why`."""
-    results: dict[str, str] = json.loads(Path(__file__).with_name("census.json").read_text())
+    results: dict[str, str] = json.loads(Path(__file__).with_name(name).read_text())
     return results
+
+
+def training_census() -> dict[str, str]:
+    """For each model type that runs, `trains` or `refused: why`."""
+    return census("training.json")
+
+
+def require_trainable(model_type: str) -> None:
+    result = training_census().get(model_type, "refused: its gradients have not been compared with transformers'")
+    if result.startswith("refused"):
+        raise InputError(f"outsize does not train models of type {model_type}: {result.partition(': ')[2]}.")
 
 
 def routes_for(model_type: str) -> list[Route]:

@@ -27,6 +27,8 @@ class Student:
         if name is None or type(self.head).forward is not torch.nn.Linear.forward:
             raise Unsupported("Its head is not a plain linear layer.")
         self.head.forward = Logits
+        self.reworks_logits = False
+        """Whether a forward has scaled or capped them."""
         self.head_weight = f"{name}.weight"
         self._arguments = {"use_cache": False, "return_dict": True}
         if "use_cache" not in inspect.signature(self._model.forward).parameters:
@@ -36,6 +38,7 @@ class Student:
         logits = self._model(input_ids=input_ids, **self._arguments).logits
         if not isinstance(logits, Logits) or logits.hidden.shape[:-1] != input_ids.shape:
             raise Unsupported("Its logits do not come straight from its head.")
+        self.reworks_logits = bool(logits.steps)
         return logits
 
     def block_of(self, names: Collection[str]) -> str | None:

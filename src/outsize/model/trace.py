@@ -72,7 +72,7 @@ class _Twin(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Blank:
+class Blank:
     shape: torch.Size
     dtype: torch.dtype
 
@@ -178,7 +178,7 @@ class Tracer(Seams):
         else:
             earlier_peak, tracker.peak_bytes = tracker.peak_bytes, live_bytes
             output = forward(*args, **kwargs)
-            blank = tree_map_only(torch.Tensor, lambda tensor: _Blank(tensor.shape, tensor.dtype), output)
+            blank = tree_map_only(torch.Tensor, lambda tensor: Blank(tensor.shape, tensor.dtype), output)
             kv = {layer: shape for layer, shape in usage.kv.items() if layer not in layers}
             kept_bytes, extra_bytes = tracker.live_bytes - live_bytes, tracker.peak_bytes - live_bytes
             self._twins[build, call] = _Twin(name, usage.uses[first_use:], kv, blank, kept_bytes, extra_bytes)
@@ -196,7 +196,7 @@ class Tracer(Seams):
         shift = int(name.rpartition(".")[2]) - int(twin.name.rpartition(".")[2])
         self._usage.kv |= {layer + shift * len(twin.kv): shape for layer, shape in twin.kv.items()}
         tracker.peak_bytes = max(tracker.peak_bytes, live_bytes + twin.extra_bytes)
-        output = tree_map_only(_Blank, lambda blank: torch.empty(blank.shape, dtype=blank.dtype), twin.output)
+        output = tree_map_only(Blank, lambda blank: torch.empty(blank.shape, dtype=blank.dtype), twin.output)
         tracker.add(live_bytes + twin.kept_bytes - tracker.live_bytes)  # what the block would have put in its cache
         return output
 

@@ -1,6 +1,7 @@
 """Says why a job does not fit, and what would make it."""
 
 from outsize.planner.plan import Plan, Tier
+from outsize.planner.training import TrainPlan
 from outsize.units import format_size, size_flag
 
 
@@ -34,4 +35,26 @@ def describe_shortfall(model: str, plan: Plan) -> str:
     return (
         f"{model} needs at least {format_size(needed_bytes)} of {tier.name} ({', '.join(shares)}); "
         f"the budget is {format_size(budget_bytes)}. Use {', or '.join(ways)}."
+    )
+
+
+def describe_training_shortfall(model: str, plan: TrainPlan) -> str:
+    peak, budget, least = plan.planned_peak, plan.budget, plan.minimum
+    ways = ["a shorter --seq-len", *["--lora 16"] * (plan.trained_parameters == plan.parameters)]
+    ways += ["--ranks 1, which streams what does not fit"] * (plan.ranks > 1)
+    if peak.ram > budget.ram:
+        tier, needed_bytes, budget_bytes = Tier.RAM, least.ram, budget.ram
+    elif peak.vram and peak.vram[0] > budget.vram[0]:
+        tier, needed_bytes, budget_bytes = Tier.VRAM, least.vram[0], budget.vram[0]
+    else:
+        return (
+            f"Training {model} needs {format_size(peak.disk)} of scratch disk for the state that memory cannot hold; "
+            f"{format_size(budget.disk)} may be used. Use --disk {size_flag(peak.disk)}, "
+            f"a --scratch folder with that much free, more --ram, or {ways[-1]}."
+        )
+    shares = ", ".join(f"{format_size(part.num_bytes)} for {part.name}" for part in plan.parts if part.tier is tier)
+    where = f" on each {'GPU' if tier is Tier.VRAM else 'host'}" if plan.ranks > 1 else ""
+    return (
+        f"Training {model} needs at least {format_size(needed_bytes)} of {tier.name}{where} ({shares}); "
+        f"the budget is {format_size(budget_bytes)}. Use --{tier} {size_flag(needed_bytes)}, or {', or '.join(ways)}."
     )

@@ -1,0 +1,163 @@
+"""`outsize train` and `outsize plan --job train`."""
+
+import json
+import os
+import shlex
+import signal
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import typer
+from rich.console import Console
+
+from outsize.cli.picture import ask, describe_peaks, least_flags, plan_as_json, show_memory
+from outsize.cli.terminal import Terminal, make_console
+from outsize.errors import OutsizeError
+from outsize.launch.place import Place
+from outsize.options import Options, as_flags
+from outsize.planner.training import TrainPlan
+from outsize.train.loop import Interrupted, Loop
+from outsize.train.output import OutputFolder, finite
+from outsize.train.preparation import TrainPreparation
+from outsize.train.ranks import joined
+from outsize.train.recipe import Course, Recipe
+from outsize.train.run import Run, Step
+from outsize.units import MiB, TiB, format_seconds, format_size
+
+_USUAL_DATA_BYTES = 16 * MiB
+_SLOW_SECONDS = 24 * 3600
+_WEARING_BYTES = 30 * TiB  # about a twentieth of what an SSD of 1 TB is rated for
+
+
+def plan(model: str, options: Options, recipe: Recipe, course: Course, ranks: int, *, as_json: bool) -> None:
+    preparation = TrainPreparation(model, options, recipe, Terminal(), planning_only=True)
+    plan = preparation.plan(_USUAL_DATA_BYTES, hosts=(1, ranks))
+    flags = [options.flags(), as_flags(recipe), as_flags(course), f"--ranks {ranks}" * (ranks > 1)]
+    plan = replace(
+        plan, command=" ".join([f"outsize train {shlex.quote(model)} --data DATA --out DIR", *filter(None, flags)])
+    )
+    if as_json:
+        print(plan_as_json(plan))
+    elif plan.fits:
+        _show_plan(console := make_console(stderr=False), preparation, plan, course.steps)
+        console.print(f"Run    {plan.command}")
+    preparation.require(plan)
+
+
+def _show_plan(console: Console, preparation: TrainPreparation, plan: TrainPlan, steps: int | None) -> None:
+    show_memory(console, preparation, plan, plan.ranks)
+    recipe, layout = preparation.recipe, plan.layout
+    mode = f"LoRA of rank {recipe.lora}" if recipe.lora else "from scratch" if recipe.from_scratch else "all weights"
+    mode += f", sharded over {plan.ranks} ranks" * (plan.ranks > 1) + ", with CPU offload" * layout.offloads
+    console.print(
+        f"\nTrain  {mode}; {plan.batch} rows of {plan.seq_len:,} tokens a step, {layout.chunk_rows} at a time"
+    )
+    speed = f"about {format_seconds(plan.step_seconds)} a step, limited by {plan.bottleneck}"
+    console.print(
+        f"Speed  {speed}" + (f"; {format_seconds(steps * plan.step_seconds)} for {steps:,} steps" if steps else "")
+    )
+    in_all = f", {format_size(steps * plan.written_bytes_per_step)} in all" if steps else ""
+    wear = f"{format_size(plan.written_bytes_per_step)} written to disk a step{in_all}"
+    checkpoint = f"a checkpoint is {format_size(12 * plan.trained_parameters)}"
+    console.print(f"Wear   {wear if plan.written_bytes_per_step else 'a step writes nothing to disk'}; {checkpoint}")
+    console.print(f"Least  {least_flags(plan)}")
+    if plan.download_bytes:
+        console.print(f"Fetch  {format_size(plan.download_bytes)} to download first")
+
+
+def train(
+    model: str, options: Options, recipe: Recipe, course: Course, data: str | int, out: Path, place: Place | None, *,
+    yes: bool, as_json: bool,
+) -> None:  # fmt: skip
+    folder, terminal = OutputFolder(out), Terminal(quiet=bool(place and place.rank))
+    folder.check()
+    with joined(place, options.device) as ranks:
+        with terminal.console.status("Planning"):
+            preparation = TrainPreparation(model, options, recipe, terminal, ranks)
+        loop = Loop(preparation, data, course, folder)
+        _confirm(terminal, preparation, loop, yes)
+        with folder.claimed(ranks, preparation.source.path):
+            preparation.download()
+            loop.prepare_folder()
+            with closing(Run(preparation, loop.plan, loop.checkpoint, loop.working_folder())) as run:
+                is_finished = _take_steps(loop, run, terminal, out)
+                steps, measured = run.progress.step, run.measured_peak()
+    if not is_finished:
+        raise typer.Exit(130)
+    if as_json and ranks.place.rank == 0:
+        summary = {"steps": steps} | {name: finite(value) for name, value in loop.summary.items()}
+        peaks = {"planned_peak": asdict(loop.plan.planned_peak), "measured_peak": asdict(measured)}
+        print(json.dumps(summary | {"tokens_per_second": loop.tokens_per_second} | peaks))
+    words = [f"{steps:,} steps", *_describe_losses(loop.summary)]
+    words += [f"{loop.tokens_per_second:,.0f} tokens/s"] * bool(loop.tokens_per_second)
+    terminal.console.print(", ".join([*words, describe_peaks(loop.plan.planned_peak, measured)]), style="bright_black")
+    use = shlex.join([model, "--adapter", str(out)] if recipe.lora else [str(out)])
+    terminal.console.print(f"Try it with: outsize run {use}")
+    size = format_size(12 * loop.plan.trained_parameters)
+    terminal.console.print(f"{out / 'checkpoints'} ({size}) is needed only to train further.", style="bright_black")
+
+
+def _describe_losses(summary: dict[str, Any]) -> Iterator[str]:
+    loss, first, last = (summary.get(name) for name in ("loss", "first_validation_loss", "validation_loss"))
+    if loss is not None:
+        yield f"loss {loss:.3f}"
+    if last is not None:
+        yield f"validation loss {last:.3f}" + ("" if first is None else f" from {first:.3f}")
+
+
+def _confirm(terminal: Terminal, preparation: TrainPreparation, loop: Loop, yes: bool) -> None:
+    plan, steps = loop.plan, max(0, loop.steps - loop.saved_step)
+    _show_plan(terminal.console, preparation, plan, steps)
+    terminal.console.print(f"\nResuming after step {loop.saved_step:,}." if loop.saved_step else "")
+    if plan.batch < plan.ranks:
+        terminal.warn(f"--batch is {plan.batch}, so some of the {plan.ranks} ranks have no row to work on.")
+    if yes or plan.ranks > 1:
+        return
+    if steps * plan.written_bytes_per_step > _WEARING_BYTES:
+        ask(terminal, f"This will write {format_size(steps * plan.written_bytes_per_step)}, which wears an SSD.")
+    elif steps * plan.step_seconds > _SLOW_SECONDS:
+        ask(terminal, f"This will take about {format_seconds(steps * plan.step_seconds)}.")
+
+
+def _take_steps(loop: Loop, run: Run, terminal: Terminal, out: Path) -> bool:
+    """Whether it got to the end."""
+
+    def resuming() -> str:
+        return f"Step {loop.saved_step:,} is safe in {out}, and the same command continues." if loop.saved_step else ""
+
+    with _stop_requests(terminal) as requests, terminal.steps(run.progress.step, loop.steps) as show:
+
+        def on_step(step: Step) -> None:
+            show(step.step, f"loss {step.loss:.3f}")
+
+        try:
+            loop.train(run, lambda: bool(requests), on_step)
+        except Interrupted:
+            terminal.console.print(f"Stopped. {resuming()}".strip())
+            return False
+        except OutsizeError as error:
+            raise type(error)(f"{error} {resuming()}".strip()) from None
+    return True
+
+
+@contextmanager
+def _stop_requests(terminal: Terminal) -> Iterator[list[int]]:
+    """The first Ctrl-C or SIGTERM only asks. A second Ctrl-C ends the process at once."""
+    requests, earlier = list[int](), {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+
+    def request(number: int, _: object) -> None:
+        if not requests and not terminal.console.quiet:
+            os.write(2, b"\nSaving first. Press Ctrl-C again to stop at once.\n")
+        requests.append(number)
+        signal.signal(signal.SIGINT, earlier[signal.SIGINT])
+
+    for number in earlier:
+        signal.signal(number, request)
+    try:
+        yield requests
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)

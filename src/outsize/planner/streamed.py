@@ -1,0 +1,139 @@
+"""Plans training on one device: tries each way to split a step, and gives what is left to the state."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from outsize.hardware.spec import Hardware
+from outsize.planner.inputs import Footprint, Overheads
+from outsize.planner.placement import spread
+from outsize.planner.plan import Part, Tier, merged, total
+from outsize.planner.training import (
+    Kind,
+    TrainJob,
+    TrainLayout,
+    TrainPlan,
+    TrainShapes,
+    best_plan,
+    compute_seconds,
+    piece_bytes,
+)
+from outsize.units import MiB
+
+PIECES_PER_WORKER = 4  # a master weight, its two moments and its gradient
+_CONVEYORS = (1, 1), (2, 2), (2, 4)  # bays and workers
+_WRITE_SHARE = 0.6  # of the speed at which a disk reads
+_FORWARD_SHARE = 0.27
+
+Homes = Sequence[Mapping[Kind, Tier]]
+
+
+def plan_streamed(
+    shapes: TrainShapes, job: TrainJob, hardware: Hardware, overheads: Overheads, budget: Footprint
+) -> TrainPlan:
+    layouts = [TrainLayout(*split, (), *conveyor) for split in job.splits() for conveyor in _CONVEYORS]
+    plans = [_plan(shapes, job, hardware, overheads, budget, layout) for layout in layouts]
+    return replace(best_plan(plans, job), minimum=plans[0].minimum)
+
+
+def _essentials(shapes: TrainShapes, hardware: Hardware, overheads: Overheads, layout: TrainLayout) -> list[Part]:
+    near, (outer, *units) = Tier.VRAM if hardware.gpu else Tier.RAM, shapes.units
+    bay_bytes = max(unit.loaded_bytes for unit in units)
+    bay_bytes += sum(max(u.bytes_of(kind, layout.pass_rows) for u in units) for kind in (Kind.GRADIENTS, Kind.INPUTS))
+    staging_bytes = layout.workers * piece_bytes(hardware)
+    return [
+        Part(Tier.RAM, "runtime", overheads.runtime_bytes),
+        Part(Tier.VRAM, "runtime", overheads.gpu_context_bytes),
+        Part(near, "working", overheads.workspace_bytes + shapes.working_bytes(layout.chunk_rows, layout.pass_rows)),
+        Part(near, "working", shapes.fixed_bytes + outer.loaded_bytes + 4 * outer.num_trained),
+        Part(near, "read-ahead", layout.bays * bay_bytes + PIECES_PER_WORKER * staging_bytes),
+        Part(Tier.RAM, "read-ahead", staging_bytes if hardware.gpu else 0),
+    ]
+
+
+def _place(shapes: TrainShapes, pass_rows: int, room: dict[Tier, int]) -> Homes:
+    homes = [dict[Kind, Tier]() for _ in shapes.units]
+    order = sorted(range(len(homes)), key=spread)
+    for kind in Kind:
+        for index in order:
+            num_bytes = shapes.units[index].bytes_of(kind, pass_rows)
+            home = homes[index][kind] = next((tier for tier in room if num_bytes <= room[tier]), Tier.DISK)
+            if home in room:
+                room[home] -= num_bytes
+    return homes
+
+
+def _traffic(shapes: TrainShapes, job: TrainJob, pass_rows: int, homes: Homes) -> Counter[tuple[Tier, str, bool]]:
+    """The bytes that a step reads from and writes to each tier, and whether that is on the way forward."""
+    moved, passes = Counter[tuple[Tier, str, bool]](), -(-job.rows // pass_rows)
+    for unit, own in zip(shapes.units, homes, strict=True):
+        later_loads = (unit.loads - 1) * passes
+        # Reads and writes on the way forward, and then on the way back.
+        counts = {
+            Kind.MASTERS: (passes, 1, later_loads, 0),
+            Kind.MOMENTS: (1, 1, 0, 0),
+            Kind.GRADIENTS: (1, 0, passes - 1, passes),
+            Kind.INPUTS: (0, passes, passes, 0),
+            Kind.FROZEN: (passes, 0, later_loads, 0),
+        }
+        for kind, home in own.items():
+            num_bytes = unit.bytes_of(kind, pass_rows)
+            for index, count in enumerate(counts[kind]):
+                moved[home, ("read", "write")[index % 2], index < 2] += count * num_bytes
+    return moved
+
+
+def _step_seconds(
+    moved: Counter[tuple[Tier, str, bool]], compute: float, hardware: Hardware, layout: TrainLayout
+) -> tuple[float, str]:
+    limits, seconds = Counter[str](), 0.0
+    for forward, share in ((True, _FORWARD_SHARE), (False, 1 - _FORWARD_SHARE)):
+        disk_bytes = moved[Tier.DISK, "read", forward] + moved[Tier.DISK, "write", forward] / _WRITE_SHARE
+        times = {"arithmetic": compute * share, "disk": disk_bytes / hardware.disk_rate * (1 + 1 / layout.workers**2)}
+        if gpu := hardware.gpu:
+            ways = [moved[Tier.RAM, way, forward] + moved[Tier.DISK, way, forward] for way in ("read", "write")]
+            times["the link to the GPU"] = (max(ways) + min(ways) / layout.workers) / gpu.feed_rate
+        limit = max(times, key=times.__getitem__)
+        limits[limit] += round(1000 * times[limit])
+        seconds += times[limit] if layout.bays > 1 else sum(times.values())
+    return seconds, limits.most_common(1)[0][0]
+
+
+def _plan(
+    shapes: TrainShapes, job: TrainJob, hardware: Hardware, overheads: Overheads, budget: Footprint, layout: TrainLayout
+) -> TrainPlan:
+    parts = _essentials(shapes, hardware, overheads, layout)
+    least = {tier: total(parts, tier) for tier in (Tier.VRAM, Tier.RAM)}
+    limits = dict.fromkeys([Tier.VRAM] * len(budget.vram), min(budget.vram, default=0)) | {Tier.RAM: budget.ram}
+    homes = _place(shapes, layout.pass_rows, {tier: max(0, limit - least[tier]) for tier, limit in limits.items()})
+    for unit, own in zip(shapes.units, homes, strict=True):
+        parts += [Part(home, kind.value, unit.bytes_of(kind, layout.pass_rows)) for kind, home in own.items()]
+    disk_bytes = total([part for part in parts if part.name != Kind.FROZEN], Tier.DISK)  # those are read in place
+    disk_bytes += disk_bytes and disk_bytes // 500 + MiB
+    ram_bytes, vram_bytes = max(total(parts, Tier.RAM), overheads.startup_peak_bytes), total(parts, Tier.VRAM)
+    peak = Footprint(ram_bytes, (vram_bytes,) * len(budget.vram), disk_bytes)
+    least_ram_bytes = overheads.steady(max(least[Tier.RAM], overheads.startup_peak_bytes))
+    all_bytes = sum(unit.bytes_of(kind, 1) for unit in shapes.units for kind in Kind if kind is not Kind.FROZEN)
+    moved = _traffic(shapes, job, layout.pass_rows, homes)
+    seconds, limit = _step_seconds(moved, compute_seconds(shapes, job, hardware, layout.chunk_rows), hardware, layout)
+    return TrainPlan(
+        fits=peak.within(budget),
+        parameters=shapes.parameters,
+        trained_parameters=shapes.trained,
+        weights_bytes=shapes.parameters * shapes.dtype_bytes,
+        batch=job.rows,
+        seq_len=job.seq_len,
+        ranks=1,
+        budget=budget,
+        planned_peak=peak,
+        minimum=Footprint(
+            least_ram_bytes, (overheads.steady(least[Tier.VRAM]),) * len(budget.vram), all_bytes * 501 // 500 + MiB
+        ),
+        step_seconds=seconds,
+        tokens_per_second=job.rows * job.seq_len / seconds,
+        written_bytes_per_step=moved[Tier.DISK, "write", True] + moved[Tier.DISK, "write", False],
+        read_bytes_per_step=moved[Tier.DISK, "read", True] + moved[Tier.DISK, "read", False],
+        bottleneck=limit,
+        parts=merged(parts),
+        layout=replace(layout, homes=tuple(homes)),
+    )

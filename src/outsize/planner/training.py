@@ -1,0 +1,165 @@
+"""What the planners of training are told, and what they decide."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from outsize.hardware.spec import Hardware
+from outsize.planner.inputs import Footprint
+from outsize.planner.plan import Part, Tier
+from outsize.units import MiB
+
+PAGE_BYTES = 4096
+_NEAR_ENOUGH = 1.02
+_PADDED_TOKENS = 256
+_PIECE_BYTES = 4 * MiB, 16 * MiB  # on a CPU and on a GPU
+_HALF_SPEED_TOKENS = 32, 512  # a chunk of this size runs a CPU, or a GPU, at half its speed
+_BLOCK_SECONDS = 0.004  # of Python, for a chunk's three trips through a block
+_OTHER_WORK = 1.3  # a step's time over that of its products
+
+
+class Kind(StrEnum):
+    """What a unit keeps between its visits, in the order in which they are given the nearest tier."""
+
+    MASTERS = "weights"
+    MOMENTS = "moments"
+    GRADIENTS = "gradients"
+    INPUTS = "block inputs"
+    FROZEN = "frozen weights"
+
+
+def whole_pages(num_bytes: int) -> int:
+    return -(-num_bytes // PAGE_BYTES) * PAGE_BYTES
+
+
+def piece_bytes(hardware: Hardware) -> int:
+    """How much a worker moves at a time."""
+    return _PIECE_BYTES[bool(hardware.gpu)]
+
+
+@dataclass(frozen=True)
+class UnitShape:
+    """Weights that are loaded together: a block, some rows of an embedding or head, or all that is left over."""
+
+    num_trained: int
+    frozen_bytes: int
+    loaded_bytes: int
+    loads: int
+    """In one pass."""
+    input_bytes: int = 0
+    """That a block saves for one row."""
+
+    def bytes_of(self, kind: Kind, pass_rows: int) -> int:
+        if kind is Kind.INPUTS:
+            return whole_pages(self.input_bytes * pass_rows)
+        return self.frozen_bytes if kind is Kind.FROZEN else (8 if kind is Kind.MOMENTS else 4) * self.num_trained
+
+
+@dataclass(frozen=True)
+class TrainShapes:
+    """A model, for one length of row."""
+
+    parameters: int
+    trained: int
+    dtype_bytes: int
+    units: tuple[UnitShape, ...]
+    """The first stays loaded throughout."""
+    fixed_bytes: int
+    """Buffers and frozen vectors, which stay beside the processor."""
+    pass_row_bytes: int
+    """What each row of a pass holds between blocks."""
+    chunk_row_bytes: int
+    """And what each row of a chunk adds inside one."""
+    loss_bytes: int
+    flops_per_token: float
+
+    def working_bytes(self, chunk_rows: int, pass_rows: int) -> int:
+        return pass_rows * self.pass_row_bytes + max(chunk_rows * self.chunk_row_bytes, self.loss_bytes)
+
+    @property
+    def blocks(self) -> list[UnitShape]:
+        return [unit for unit in self.units if unit.input_bytes]
+
+
+@dataclass(frozen=True)
+class TrainJob:
+    rows: int
+    """Of one step, over all ranks."""
+    seq_len: int
+    ranks: int = 1
+    local_ranks: int = 1
+    split: tuple[int, int] | None = None
+    """The rows of a chunk and of a pass to keep if they fit, since another split rounds and drops out differently."""
+
+    def splits(self) -> list[tuple[int, int]]:
+        """For each number of passes, and of chunks in them, the most even."""
+        rows = -(-self.rows // self.ranks)
+        return [(chunk_rows, pass_rows) for pass_rows in _even_parts(rows) for chunk_rows in _even_parts(pass_rows)]
+
+
+def _even_parts(rows: int) -> list[int]:
+    counts = [count for power in range(rows.bit_length() + 1) for count in (1 << power, 3 << power)]
+    return sorted({-(-rows // count) for count in counts})
+
+
+@dataclass(frozen=True)
+class TrainLayout:
+    chunk_rows: int
+    pass_rows: int
+    homes: tuple[Mapping[Kind, Tier], ...] = field(default=(), repr=False)
+    """Of each unit."""
+    bays: int = 0
+    """With two, one unit is fetched and another put away while the processor works."""
+    workers: int = 0
+    offloads: bool = False
+    """Whether the ranks keep their shards in RAM instead of VRAM."""
+
+
+@dataclass(frozen=True)
+class TrainPlan:
+    """Where every byte of training goes. RAM is a host's, and VRAM a GPU's."""
+
+    fits: bool
+    parameters: int
+    trained_parameters: int
+    weights_bytes: int
+    batch: int
+    seq_len: int
+    ranks: int
+    budget: Footprint
+    planned_peak: Footprint
+    minimum: Footprint
+    step_seconds: float
+    tokens_per_second: float
+    written_bytes_per_step: int
+    read_bytes_per_step: int
+    bottleneck: str
+    parts: tuple[Part, ...]
+    layout: TrainLayout
+    download_bytes: int = 0
+    command: str = ""
+
+    def rows_per_row(self, num_tokens: int) -> int:
+        """How many shorter rows take no more memory than a planned one. Recurrent layers pad theirs."""
+        return max(1, self.seq_len // (-(-num_tokens // _PADDED_TOKENS) * _PADDED_TOKENS))
+
+
+def compute_seconds(shapes: TrainShapes, job: TrainJob, hardware: Hardware, chunk_rows: int) -> float:
+    """Of one rank's step, if it never had to wait."""
+    rows, chunk_tokens = -(-job.rows // job.ranks), chunk_rows * job.seq_len
+    rate = hardware.gpu.flop_rate if hardware.gpu else hardware.cpu.flop_rate / job.local_ranks
+    rate *= chunk_tokens / (chunk_tokens + _HALF_SPEED_TOKENS[bool(hardware.gpu)])
+    products = _OTHER_WORK * shapes.flops_per_token * rows * job.seq_len / rate
+    python = _BLOCK_SECONDS * len(shapes.blocks) * -(-rows // chunk_rows)
+    return max(products, python) if hardware.gpu else products + python
+
+
+def best_plan(plans: list[TrainPlan], job: TrainJob) -> TrainPlan:
+    """Of those about as fast as any, the one that wears the disk least. The first must be the smallest."""
+    fitting = [plan for plan in plans if plan.fits]
+    fitting = [plan for plan in fitting if (plan.layout.chunk_rows, plan.layout.pass_rows) == job.split] or fitting
+    if not fitting:
+        return plans[0]
+    fastest = min(plan.step_seconds for plan in fitting)
+    quick = (plan for plan in fitting if plan.step_seconds <= fastest * _NEAR_ENOUGH)
+    return min(quick, key=lambda plan: (plan.written_bytes_per_step, plan.step_seconds))

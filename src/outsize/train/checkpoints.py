@@ -1,0 +1,152 @@
+"""Checkpoints: complete or absent, and readable on any number of ranks. docs/training.md describes the format."""
+
+import json
+import os
+import re
+import shutil
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from outsize.checkpoint.files import Files, write_through
+from outsize.checkpoint.folder import read_json
+from outsize.checkpoint.stored import Extent
+from outsize.errors import InputError, OutsizeError
+from outsize.train.learner import SECTIONS, Entry, Learner
+from outsize.train.ranks import Ranks
+from outsize.units import MiB
+
+VERSION = 1
+_MANIFEST, _PARTIAL = "checkpoint.json", "partial"
+_NAME = re.compile(r"(\d+)-step-\d+")
+
+
+@contextmanager
+def writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OutsizeError(f"Cannot write to {folder}: {error.strerror}.") from None
+
+
+def sync_folder(folder: Path) -> None:
+    if sys.platform != "win32":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def write_json(path: Path, value: Any, indent: int | None = 1) -> None:
+    """Whole or not at all."""
+    draft = path.with_name(f".{path.name}.draft")
+    with draft.open("w") as file:
+        json.dump(value, file, indent=indent)
+        file.write("\n")
+        write_through(file)
+    draft.replace(path)
+
+
+def require_version(path: Path, fields: Mapping[str, Any]) -> None:
+    if fields.get("version") != VERSION:
+        raise InputError(f"{path} is of version {fields.get('version')}, and this outsize reads {VERSION}. Upgrade it.")
+
+
+class Checkpoint:
+    """One that is complete. `read` works inside `opened`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.fields = path, read_json(path / _MANIFEST, 32 * MiB)
+        require_version(path / _MANIFEST, self.fields)
+        kinds = {"ranks": int, "settings": dict, "progress": dict, "split": list}
+        if lacking := [name for name, kind in kinds.items() if not isinstance(self.fields.get(name), kind)]:
+            raise self._damaged(f"its {_MANIFEST} has no {lacking[0]}")
+        self._runs: dict[str, list[tuple[Entry, str, int]]] = defaultdict(list)
+        self._files = Files()
+
+    def _damaged(self, cause: str) -> InputError:
+        return InputError(f"The checkpoint {self.path} is damaged: {cause}. Restore it, or train into another folder.")
+
+    @contextmanager
+    def opened(self, trained: Mapping[str, torch.Size]) -> Iterator[None]:
+        paths = [self.path / f"rank-{rank}.bin" for rank in range(self.fields["ranks"])]
+        for path in paths:
+            self._index(path)
+        for name, shape in trained.items():
+            spans = sorted((entry.first, entry.first + entry.length) for entry, _, _ in self._runs[name])
+            if [0, *(stop for _, stop in spans)] != [*(first for first, _ in spans), shape.numel()]:
+                raise self._damaged(f"it does not have all of {name}")
+        with Files(map(str, paths)) as self._files:
+            yield
+        self._runs.clear()
+
+    def _index(self, path: Path) -> None:
+        index = read_json(path.with_suffix(".json"), 32 * MiB)
+        try:
+            entries, section_values = [Entry(*entry) for entry in index["entries"]], int(index["section_values"])
+            is_inside = all(
+                0 <= e.position <= e.position + e.length <= section_values and e.first >= 0 for e in entries
+            )
+        except (KeyError, TypeError, ValueError):
+            is_inside = False
+        if not is_inside:
+            raise self._damaged(f"{path.stem}.json is not an index of {path.name}")
+        if not path.is_file() or path.stat().st_size != SECTIONS * 4 * section_values:
+            raise self._damaged(f"{path.name} is missing, or not {SECTIONS * 4 * section_values:,} bytes long")
+        for entry in entries:
+            self._runs[entry.name].append((entry, str(path), section_values))
+
+    def read(self, section: int, name: str, first: int, target: torch.Tensor) -> None:
+        for entry, file, section_values in self._runs[name]:
+            start, stop = max(first, entry.first), min(first + len(target), entry.first + entry.length)
+            if start < stop:
+                offset = 4 * (section * section_values + entry.position + start - entry.first)
+                extent = Extent.dense(file, offset, torch.float32, [stop - start])
+                self._files.read(extent, target[start - first : stop - first].view(torch.uint8))
+
+
+class Checkpoints:
+    """A folder that keeps the latest one. Every rank must see it."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def _complete(self) -> dict[int, Path]:
+        paths = self.folder.iterdir() if self.folder.is_dir() else ()
+        return dict(sorted((int(match[1]), path) for path in paths if (match := _NAME.fullmatch(path.name))))
+
+    def latest(self) -> Checkpoint | None:
+        return next((Checkpoint(path) for path in reversed(self._complete().values())), None)
+
+    def tidy(self) -> None:
+        """Removes all but the latest. An older one loses its name first, so that none is ever half there."""
+        shutil.rmtree(self.folder / _PARTIAL, ignore_errors=True)
+        for path in list(self._complete().values())[:-1]:
+            shutil.rmtree(path.replace(self.folder / _PARTIAL), ignore_errors=True)
+
+    def write(self, learner: Learner, step: int, fields: Mapping[str, Any], ranks: Ranks) -> None:
+        rank, count, partial = ranks.place.rank, ranks.place.world_size, self.folder / _PARTIAL
+        with writing(self.folder):
+            try:
+                if rank == 0:
+                    self.tidy()
+                    partial.mkdir(parents=True)
+                ranks.barrier()
+                entries, section_values = learner.write_state(partial / f"rank-{rank}.bin")
+                write_json(partial / f"rank-{rank}.json", {"section_values": section_values, "entries": entries}, None)
+                ranks.barrier()
+                if rank == 0:
+                    write_json(partial / _MANIFEST, {"version": VERSION, "ranks": count, **fields})
+                    sync_folder(partial)
+                    partial.replace(self.folder / f"{max(self._complete(), default=0) + 1:04}-step-{step}")
+                    sync_folder(self.folder)
+            finally:
+                if rank == 0:
+                    self.tidy()
+        ranks.barrier()

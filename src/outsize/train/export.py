@@ -1,0 +1,130 @@
+"""Writes the trained model as transformers or PEFT would, a few MiB at a time."""
+
+import fnmatch
+import json
+import shutil
+from collections.abc import Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from outsize.checkpoint.folder import TOKENIZER_FILES, read_json
+from outsize.checkpoint.stored import Extent, StoredTensor
+from outsize.checkpoint.writer import Writer
+from outsize.model import adapter
+from outsize.model.lora import linear_modules
+from outsize.model.naming import match_tensors
+from outsize.model.skeleton import Skeleton
+from outsize.train.checkpoints import sync_folder, write_json, writing
+from outsize.train.learner import Values
+from outsize.train.origin import Origin
+from outsize.train.preparation import TrainPreparation
+
+_RUN_VALUES = 1 << 18
+
+
+def export(preparation: TrainPreparation, origin: Origin, masters: Iterator[Values], folder: Path) -> None:
+    """The config goes first and comes back last, so a folder that loads is whole."""
+    draft, skeleton = folder / ".partial", preparation.units.new_student().skeleton
+    with writing(folder):
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir()
+        try:
+            if preparation.units.lora:
+                config_name, config = adapter.CONFIG_FILE, _write_adapter(preparation, skeleton, masters, draft)
+            else:
+                config_name, config = "config.json", _write_model(preparation, origin, skeleton, masters, draft)
+            _copy_files(preparation.tokenizer_source.path, TOKENIZER_FILES, draft)
+            earlier = "config.json", adapter.CONFIG_FILE, adapter.WEIGHTS_FILE, "model*.safetensors*"
+            for path in [path for pattern in earlier for path in folder.glob(pattern)]:
+                path.unlink()
+            for path in list(draft.iterdir()):
+                path.replace(folder / path.name)
+            write_json(folder / config_name, config, 2)
+            sync_folder(folder)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+
+def _copy_files(source: Path, patterns: tuple[str, ...], folder: Path) -> None:
+    names = [path.name for path in source.iterdir() if path.is_file()]
+    for name in {name for pattern in patterns for name in fnmatch.filter(names, pattern)}:
+        shutil.copyfile(source / name, folder / name)
+
+
+def _meta(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def _write_adapter(
+    preparation: TrainPreparation, skeleton: Skeleton, masters: Iterator[Values], folder: Path
+) -> dict[str, Any]:
+    units, recipe, source = preparation.units, preparation.recipe, preparation.source
+    assert units.lora
+    tensors = {adapter.PREFIX + name: _meta(shape, torch.float32) for name, shape in units.trained.items()}
+    with Writer(folder, tensors, adapter.WEIGHTS_FILE) as writer:
+        for name, first, values in masters:
+            writer.write_run(StoredTensor.of(writer.index[adapter.PREFIX + name]), first, values)
+    # PEFT matches a name's end, so a short one will do unless a module that we left alone has it too.
+    others = {n.rpartition(".")[2] for n, _ in skeleton.model.named_modules() if n not in units.lora.modules}
+    targets = {name if (short := name.rpartition(".")[2]) in others else short for name in units.lora.modules}
+    linears = linear_modules(skeleton.model)
+    return {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": str(source.path) if Path(source.name).exists() else source.name,
+        "r": recipe.lora,
+        "lora_alpha": recipe.alpha,
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "target_modules": sorted(targets),
+        "fan_in_fan_out": not any(isinstance(linears[name], torch.nn.Linear) for name in units.lora.modules),
+        "inference_mode": True,
+    }
+
+
+def _write_model(
+    preparation: TrainPreparation, origin: Origin, skeleton: Skeleton, masters: Iterator[Values], folder: Path
+) -> dict[str, Any]:
+    """In the names and layout of the source, so that whatever read that reads this. Untrained tensors are copied."""
+    units, source = preparation.units, preparation.source
+    aliases = [alias for name in units.trained for alias in units.ties[name]]
+
+    def match(index: Mapping[str, Extent]) -> dict[str, StoredTensor]:
+        if origin.initializer:
+            return {name: StoredTensor.of(index[name]) for name in units.trained}
+        return match_tensors(skeleton, index, aliases, source.name)
+
+    saved = {
+        name: place.meta for name, place in skeleton.places.items() if place.is_saved and units.ties[name][0] == name
+    }
+    tensors = {
+        key: _meta(tuple(t.shape), t.dtype) for key, t in (saved if origin.initializer else origin.index).items()
+    }
+    by_key = match({key: Extent.dense(key, 0, tensor.dtype, tensor.shape) for key, tensor in tensors.items()})
+    dtypes = {extent.file: skeleton.dtype_of(name) for name, stored in by_key.items() for extent in stored.extents}
+    with Writer(folder, {key: tensor.to(dtypes.get(key)) for key, tensor in tensors.items()}) as writer:
+        places = match(writer.index)
+        for name, first, values in masters:
+            for stored in {places[alias] for alias in units.ties[name] if alias in places}:
+                writer.write_run(stored, first, values)
+        for key in tensors.keys() - dtypes.keys():
+            if origin.initializer:
+                read = partial(origin.initializer.read, key)
+            else:
+                read = partial(origin.files.load_run, StoredTensor.of(origin.index[key]))
+            for first in range(0, tensors[key].numel(), _RUN_VALUES):
+                values = torch.empty(min(_RUN_VALUES, tensors[key].numel() - first), dtype=tensors[key].dtype)
+                read(first, values)
+                writer.write_run(StoredTensor.of(writer.index[key]), first, values)
+    _copy_files(source.path, ("generation_config.json", "*processor_config.json"), folder)
+    is_stretched = origin.initializer and preparation.options.context
+    config = json.loads(preparation.config.to_json_string()) if is_stretched else read_json(source.path / "config.json")
+    config.pop("auto_map", None)
+    config.setdefault("architectures", [type(skeleton.model).__name__])
+    dtype = str(units.blueprint.dtype).removeprefix("torch.")
+    for part in (config, *(value for value in config.values() if isinstance(value, dict))):
+        part |= {name: dtype for name in ("dtype", "torch_dtype") if name in part}
+    return config | {"dtype": dtype}

@@ -1,0 +1,73 @@
+"""What the processes on a host take besides the model, before training and at its peak."""
+
+import gc
+from typing import NamedTuple
+
+from outsize.device import host
+from outsize.device.base import Accelerator
+from outsize.hardware.spec import Hardware
+from outsize.kernels import compiled, portable
+from outsize.launch.place import launcher_bytes
+from outsize.planner.inputs import Footprint, Overheads
+from outsize.planner.training import TrainJob, TrainShapes
+from outsize.train.ranks import Ranks
+from outsize.units import KiB, MiB
+
+# What training adds that tracing cannot see, measured with benchmarks/train.py and benchmarks/gpu_train.py.
+_CODE_BYTES = 24 * MiB  # pages of torch's libraries that are first touched
+_PROCESS_BYTES = 16 * MiB  # workers, small objects, and pieces on their way into or out of files
+_UNIT_BYTES = 256 * KiB
+_THREAD_BYTES = 2 * MiB  # the scratch of torch's attention
+_TOKEN_BYTES = 64  # ids, labels, places and targets
+_RANK_BYTES = 48 * MiB  # FSDP2's code and objects, and torch's own matmul
+_LAUNCHER_BYTES = 32 * MiB
+_CUDA_RAM_BYTES, _CUDA_VRAM_BYTES = 512 * MiB, 384 * MiB  # kernels are loaded on first use
+_NCCL_BYTES = 1024 * MiB
+
+
+class HostMemory(NamedTuple):
+    """Resident now. Libraries are mapped by every rank, and counted once."""
+
+    private_bytes: int
+    shared_bytes: int
+
+    @classmethod
+    def of(cls, ranks: Ranks, local_ranks: int) -> "HostMemory":
+        gc.collect()
+        host.trim_heap()
+        private = host.private_bytes()
+        own = _on_this_host(ranks, private, host.resident_bytes() - private)
+        imagined_bytes = (local_ranks - len(own)) * private + (local_ranks > len(own)) * _LAUNCHER_BYTES
+        launcher = launcher_bytes() if ranks.place.world_size > 1 else 0
+        return cls(sum(each[0] for each in own) + imagined_bytes + launcher, max(each[1] for each in own))
+
+
+def _on_this_host(ranks: Ranks, *sizes: int) -> list[tuple[int, ...]]:
+    node = ranks.place.node
+    return [theirs for their_node, theirs in ranks.gather((node, sizes)) if their_node == node]
+
+
+def measure_overheads(
+    memory: HostMemory, shapes: TrainShapes, job: TrainJob, hardware: Hardware, gpu: Accelerator | None,
+    held_bytes: int, startup_peak_bytes: int,
+) -> Overheads:  # fmt: skip
+    is_sharded, threads = job.ranks > 1, hardware.threads
+    own_bytes = _PROCESS_BYTES + held_bytes + len(shapes.units) * _UNIT_BYTES + is_sharded * _RANK_BYTES
+    own_bytes += job.rows * job.seq_len * _TOKEN_BYTES + (_CUDA_RAM_BYTES if gpu else threads * _THREAD_BYTES)
+    runtime_bytes = memory.private_bytes + memory.shared_bytes + _CODE_BYTES + job.local_ranks * own_bytes
+    if gpu:
+        context_bytes = gpu.context_bytes + _CUDA_VRAM_BYTES + is_sharded * _NCCL_BYTES
+        return Overheads(
+            runtime_bytes + is_sharded * job.local_ranks * _NCCL_BYTES // 2, 0, context_bytes, startup_peak_bytes
+        )
+    workspace_bytes = compiled.workspace_bytes(threads) if hardware.kernels else portable.workspace_bytes(on_gpu=False)
+    return Overheads(runtime_bytes, 0 if is_sharded else workspace_bytes, 0, startup_peak_bytes)
+
+
+def measured_peak(ranks: Ranks, gpu: Accelerator | None, disk_bytes: int) -> Footprint:
+    """For several ranks it adds up peaks that may have come at different times, so it errs high."""
+    shared_bytes = host.resident_bytes() - host.private_bytes()
+    own = _on_this_host(ranks, host.peak_resident_bytes() - shared_bytes, shared_bytes, gpu.peak_bytes() if gpu else 0)
+    launcher = launcher_bytes() if ranks.place.world_size > 1 else 0
+    ram_bytes = sum(each[0] for each in own) + max(each[1] for each in own) + launcher
+    return Footprint(ram_bytes, tuple(each[2] for each in own) if gpu else (), disk_bytes)

@@ -1,0 +1,68 @@
+"""The three products of a linear layer, on weights that autograd does not own."""
+
+from typing import Any
+
+import torch
+
+from outsize.kernels.base import Kernels
+
+
+class Products:
+    """With no `kernels` it is torch that multiplies, as on a GPU."""
+
+    def __init__(self, kernels: Kernels | None) -> None:
+        self._kernels = kernels
+
+    def linear(
+        self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, dtype: torch.dtype | None = None
+    ) -> torch.Tensor:
+        """`x @ weight.T + bias` for a contiguous 2-D `x`, in `dtype` or that of `x`."""
+        dtype = dtype or x.dtype
+        bias = None if bias is None else bias.to(dtype).contiguous()
+        if self._kernels:
+            out = x.new_empty((len(x), len(weight)), dtype=dtype)
+            if len(x):
+                self._kernels.matmul(x, self._kernels.prepare(weight), out, bias, False)
+            return out
+        if dtype == x.dtype:
+            return torch.nn.functional.linear(x, weight.to(dtype), bias)
+        out = torch.mm(x, weight.T.to(x.dtype), out_dtype=dtype) if x.is_cuda else (x @ weight.T.to(x.dtype)).to(dtype)
+        return out if bias is None else out.add_(bias)
+
+    def accumulate(self, total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
+        """Adds `left @ right` to a float32 `total`, without rounding it first."""
+        if total.stride(1) != 1:
+            total, left, right = total.T, right.T, left.T
+        if self._kernels:
+            if left.numel():
+                self._kernels.matmul(left, self._kernels.prepare(right.T), total, None, True)
+        elif left.dtype == right.dtype == total.dtype:
+            total.addmm_(left, right)
+        elif left.is_cuda:
+            torch.addmm(total, left, right.to(left.dtype), out_dtype=total.dtype, out=total)
+        else:
+            total += left @ right.to(left.dtype)
+
+
+class Linear(torch.autograd.Function):
+    """Adds the weight's gradient to a planned buffer. The bay of both must not be refilled before the way back."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: torch.Tensor, bias: torch.Tensor | None, anchor: torch.Tensor, products: Products,
+        weights: tuple[torch.Tensor, torch.Tensor | None], is_needed: bool,
+    ) -> torch.Tensor:  # fmt: skip
+        ctx.products, (ctx.weight, ctx.gradient), ctx.shape = products, weights, x.shape
+        rows = x.reshape(-1, x.shape[-1]).contiguous()
+        ctx.save_for_backward(None if ctx.gradient is None else rows)
+        out = products.linear(rows, ctx.weight, bias) if is_needed else rows.new_zeros((len(rows), len(ctx.weight)))
+        # Not a view, which the model could not change in place.
+        return torch.ops.aten._unsafe_view(out, (*x.shape[:-1], out.shape[1]))  # type: ignore[no-any-return]
+
+    @staticmethod
+    def backward(ctx: Any, *slopes_of: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        slopes = slopes_of[0].reshape(-1, len(ctx.weight)).contiguous()
+        if ctx.gradient is not None:
+            ctx.products.accumulate(ctx.gradient, slopes.T, ctx.saved_tensors[0])
+        of_x = ctx.products.linear(slopes, ctx.weight.T).view(ctx.shape) if ctx.needs_input_grad[0] else None
+        return of_x, slopes.sum(0) if ctx.needs_input_grad[1] else None, None, None, None, None

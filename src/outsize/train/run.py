@@ -1,0 +1,163 @@
+"""Steps of AdamW on a learner: clipping, loss scaling, and what to do about numbers that are not finite."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, nullcontext
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from outsize.errors import InputError, OutsizeError
+from outsize.options import flag
+from outsize.planner.inputs import Footprint
+from outsize.planner.training import TrainPlan
+from outsize.train.checkpoints import Checkpoint, Checkpoints
+from outsize.train.export import export
+from outsize.train.footprint import measured_peak
+from outsize.train.learner import IGNORED, Batch, Learner, Update
+from outsize.train.origin import Origin
+from outsize.train.preparation import TrainPreparation
+from outsize.train.streamed import StreamedLearner
+
+MOST_SKIPPED = 10
+_FIRST_SCALE = 2.0**16
+_STEPS_TO_RAISE_SCALE = 500
+
+
+@dataclass(frozen=True)
+class Step:
+    """What one step did."""
+
+    step: int
+    loss: float
+    """The mean over the tokens that have labels, before the update."""
+    grad_norm: float
+    """Before clipping."""
+    lr: float
+    skipped: bool
+    """Whether the loss or a gradient was not finite, and so the weights were left as they were."""
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    updates: int = 0
+    skipped_in_a_row: int = 0
+    loss_scale: float = _FIRST_SCALE
+    scaled_at: int = 0
+
+
+def require_same(found: Mapping[str, Any], wanted: Mapping[str, Any], place: Path) -> None:
+    for name, value in wanted.items():
+        if found.get(name, value) != value:
+            earlier, now = (" ".join(map(str, v)) if isinstance(v, list) else v for v in (found[name], value))
+            is_digest = name in ("model", "data", "tokenizer")
+            cause = f"a different {name}".replace("a different data", "different data")
+            cause = cause if is_digest else f"{flag(name)} {earlier}, and this has {now}"
+            raise InputError(f"{place} holds a run with {cause}. Train into another folder, or delete it.")
+
+
+class Run:
+    """The weights must be local. With several ranks, all of them make each call."""
+
+    def __init__(
+        self, preparation: TrainPreparation, plan: TrainPlan, checkpoint: Checkpoint | None, working: Path | None = None
+    ) -> None:
+        self.plan, self._preparation, self._ranks = plan, preparation, preparation.ranks
+        self._settings = preparation.settings()
+        self._scales = preparation.blueprint.dtype is torch.float16
+        self.progress = Progress()
+        if checkpoint:
+            require_same(checkpoint.fields["settings"], self._settings, checkpoint.path)
+            self.progress = Progress(**{name: checkpoint.fields["progress"][name] for name in asdict(self.progress)})
+        with ExitStack() as stack:
+            self._origin = origin = stack.enter_context(Origin(preparation, checkpoint))
+            with checkpoint.opened(preparation.units.trained) if checkpoint else nullcontext():
+                self.learner = stack.enter_context(closing(self._start(origin, working)))
+            self._resources = stack.pop_all()
+
+    def _start(self, origin: Origin, working: Path | None) -> Learner:
+        if self.plan.layout.homes:
+            return StreamedLearner(self._preparation, self.plan, origin, working)
+        from outsize.train.sharded import ShardedLearner  # it takes a second and 20 MiB to import
+
+        return ShardedLearner(self._preparation, self.plan, origin)
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        """Leaves the caller's random numbers as they were."""
+        if not self.learner.is_whole:
+            raise OutsizeError("An earlier failure left an update half done. Resume from the last checkpoint.")
+        device = self._preparation.device
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+
+    def step(self, batch: Batch, lr: float, poll: Callable[[], None] = lambda: None) -> Step:
+        recipe, progress = self._preparation.recipe, self.progress
+        [count] = self._ranks.sum(_count_targets(batch))
+        if not count:
+            raise InputError("No token after the first has a label, so there is nothing to learn.")
+        with self._working():
+            while True:
+                scale = progress.loss_scale if self._scales else 1.0
+                own = self.learner.gradients(batch, scale / count, recipe.seed * 2**32 + progress.step, poll)
+                loss, squares = self._ranks.sum(*own)
+                if math.isfinite(squares) or not math.isfinite(loss) or scale <= 1:
+                    break
+                progress.loss_scale, progress.scaled_at = scale / 4, progress.step  # it overflowed, so try again
+            norm, is_finite = math.sqrt(squares) / scale, math.isfinite(loss + squares)
+            if is_finite:
+                progress.updates += 1
+                excess = max(1.0, (norm + 1e-6) / recipe.max_grad_norm) if recipe.max_grad_norm else 1.0
+                self.learner.update(
+                    Update(progress.updates, lr, recipe.betas, recipe.eps, recipe.weight_decay, scale * excess)
+                )
+        progress.step += 1
+        progress.skipped_in_a_row = 0 if is_finite else progress.skipped_in_a_row + 1
+        if self._scales and progress.step - progress.scaled_at >= _STEPS_TO_RAISE_SCALE:
+            progress.loss_scale, progress.scaled_at = 2 * scale, progress.step
+        if not is_finite:
+            self._report_skip("gradient" if math.isfinite(loss) else "loss")
+        return Step(progress.step, loss / count, norm, lr, not is_finite)
+
+    def _report_skip(self, what: str) -> None:
+        step = self.progress.step
+        if self.progress.skipped_in_a_row >= MOST_SKIPPED:
+            advice = "a lower --lr" + " or --dtype float32" * (self._preparation.blueprint.dtype is not torch.float32)
+            raise OutsizeError(
+                f"The {what} was not finite for {MOST_SKIPPED} steps in a row, up to step {step}. Try {advice}."
+            )
+        self._preparation.reporter.warn(f"The {what} of step {step} is not finite, so that step is skipped.")
+
+    def evaluate(self, batch: Batch) -> float:
+        """The mean loss, without dropout."""
+        with self._working():
+            loss, count = self._ranks.sum(self.learner.loss(batch), _count_targets(batch))
+        return loss / count if count else math.nan
+
+    def save_checkpoint(self, checkpoints: Checkpoints, settings: Mapping[str, Any], **fields: Any) -> None:
+        """`settings` are those that the caller must have to resume, and `fields` whatever else it will need."""
+        split = self.plan.layout.chunk_rows, self.plan.layout.pass_rows
+        fields |= {"settings": self._settings | dict(settings), "progress": asdict(self.progress), "split": split}
+        with self._working():
+            checkpoints.write(self.learner, self.progress.step, fields, self._ranks)
+
+    def export(self, folder: Path) -> None:
+        with self._working():
+            if self._ranks.place.rank == 0:
+                export(self._preparation, self._origin, self.learner.masters(), folder)
+            else:
+                list(self.learner.masters())
+        self._ranks.barrier()
+
+    def measured_peak(self) -> Footprint:
+        return measured_peak(self._ranks, self._preparation.gpu, self.learner.disk_bytes())
+
+    def close(self) -> None:
+        self._resources.close()
+
+
+def _count_targets(batch: Batch) -> int:
+    return int((batch.labels[:, 1:] != IGNORED).sum())

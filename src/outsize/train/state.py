@@ -1,0 +1,192 @@
+"""Everything that training keeps between a unit's visits, each part in the tier that the plan gave it."""
+
+import contextlib
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack
+from itertools import accumulate
+from pathlib import Path
+
+import torch
+
+from outsize.checkpoint.files import ALIGNMENT, Files
+from outsize.checkpoint.scratch import ScratchFile
+from outsize.checkpoint.slabs import cut
+from outsize.checkpoint.stored import Extent
+from outsize.device.base import Accelerator
+from outsize.device.host import allocate_host
+from outsize.planner.plan import Tier
+from outsize.planner.training import Kind, TrainLayout, TrainShapes
+from outsize.train.learner import SECTIONS, Entry, Read, Update, sum_of_squares
+from outsize.train.regions import Bench, DiskRegion, MemoryRegion, Region
+from outsize.train.units import Member, Piece, Unit, Units
+
+WORKING_FILE = "working.bin"
+_SECTION_KINDS = Kind.MASTERS, Kind.MOMENTS, Kind.MOMENTS
+
+
+class State:
+    """Master weights and moments on disk lie where a checkpoint has them, so that their file can become one.
+
+    That file is in `working` if that is given, and is nameless otherwise. Different pieces may be used at once.
+    """
+
+    def __init__(
+        self, units: Units, shapes: TrainShapes, layout: TrainLayout, files: Files, gpu: Accelerator | None,
+        scratch: Path, working: Path | None,
+    ) -> None:  # fmt: skip
+        self._stored, self._files, self._scratch, self._working = units.stored(), files, scratch, working
+        self._starts = dict(zip(units.all, accumulate((u.num_trained for u in units.all), initial=0), strict=False))
+        self.section_values = sum(unit.num_trained for unit in units.all)
+        self._file: ScratchFile | None = None
+        self._saved: list[ScratchFile] = []
+        wanted = [
+            (unit, kind, home, shape.bytes_of(kind, layout.pass_rows))
+            for unit, shape, homes in zip(units.all, shapes.units, layout.homes, strict=True)
+            for kind, home in homes.items()
+        ]
+        sizes = {tier: sum(num_bytes for _, _, home, num_bytes in wanted if home is tier) for tier in Tier}
+        arenas = {Tier.RAM: allocate_host(sizes[Tier.RAM])}
+        if gpu:
+            gpu.pin(arenas[Tier.RAM])
+            arenas[Tier.VRAM] = gpu.allocate(sizes[Tier.VRAM]).zero_()
+        passing_bytes = sum(
+            n for _, kind, home, n in wanted if home is Tier.DISK and kind in (Kind.GRADIENTS, Kind.INPUTS)
+        )
+        self._passing = ScratchFile(scratch, passing_bytes) if passing_bytes else None
+        self.sections: dict[Unit, list[Region]] = {unit: [] for unit in units.all}
+        self.regions: dict[tuple[Unit, Kind], Region] = {}
+        """The other kinds. Frozen weights on disk have none, since they are read in place."""
+        used = dict.fromkeys(Tier, 0)
+        for unit, kind, home, num_bytes in wanted:
+            for _ in range(count := _SECTION_KINDS.count(kind) or 1):
+                size, region = num_bytes // count, None
+                if not size:
+                    continue
+                if home is not Tier.DISK:
+                    region = MemoryRegion(arenas[home][used[home] :][:size], home is Tier.VRAM or not gpu)
+                    used[home] += size
+                elif kind in _SECTION_KINDS:
+                    self._file = self._file or self._new_file()
+                    region = DiskRegion(self._file, self._offset(unit, len(self.sections[unit])), size)
+                elif self._passing and kind is not Kind.FROZEN:
+                    region = DiskRegion(self._passing, used[home], size)
+                    used[home] += size
+                if region and kind in _SECTION_KINDS:
+                    self.sections[unit].append(region)
+                elif region:
+                    self.regions[unit, kind] = region
+
+    def _new_file(self) -> ScratchFile:
+        num_bytes = SECTIONS * 4 * self.section_values
+        return ScratchFile(self._working or self._scratch, num_bytes, name=WORKING_FILE if self._working else None)
+
+    def _offset(self, unit: Unit, section: int) -> int:
+        return 4 * (section * self.section_values + self._starts[unit])
+
+    def fill(self, unit: Unit, piece: Piece, read: Read, sections: int, bench: Bench) -> None:
+        """Moments that are not read start at zero."""
+        data = bench.in_ram[: 4 * piece.length]
+        for section, region in enumerate(self.sections[unit][:sections]):
+            values = data.zero_().view(torch.float32)
+            for member, first, place in piece.overlaps(unit.members):
+                read(section, member.name, first, values[place])
+            with bench.working():
+                region.store(4 * piece.start, bench.spares[0][: len(data)].copy_(data), bench)
+
+    def frozen_slabs(self, unit: Unit, piece_bytes: int) -> Iterator[tuple[Member, Extent]]:
+        for member in unit.members:
+            if member.state_at is None:
+                stored = self._stored[member.name].narrow(0, member.first_row, member.shape[0])
+                slabs = (slab for extent in stored.extents for slab in cut(extent, piece_bytes - 2 * ALIGNMENT))
+                yield from ((member, slab) for slab in slabs)
+
+    def read_frozen(self, member: Member, slab: Extent, loaded: torch.Tensor, bench: Bench) -> None:
+        data = self._files[slab.file].read_direct(slab, bench.in_ram)
+        if loaded.device != data.device:  # so that it is cast and laid out there
+            data = bench.spares[0][: len(data)].copy_(data, non_blocking=True)
+        member.weight(loaded)[slab.place].copy_(slab.view(data))
+
+    def borrow(
+        self, region: Region, piece: Piece, spare: int, bench: Bench, *, changes: bool = False
+    ) -> AbstractContextManager[torch.Tensor]:
+        return region.borrow(4 * piece.start, bench.spares[spare][: 4 * piece.length], bench, changes=changes)
+
+    def load(self, unit: Unit, piece: Piece, update: Update | None, loaded: torch.Tensor | None, bench: Bench) -> None:
+        """Brings a piece up to date, and casts it into its place among the loaded weights."""
+        regions = [*self.sections[unit], self.regions[unit, Kind.GRADIENTS]][: None if update else 1]
+        with ExitStack() as stack:
+            master, *others = (
+                stack.enter_context(self.borrow(region, piece, n, bench, changes=bool(update) and n < SECTIONS))
+                .view(torch.float32)
+                for n, region in enumerate(regions)
+            )  # fmt: skip
+            if update:
+                update.apply(master, others[0], others[1], others[2], piece.decays)
+            if loaded is not None:
+                loaded[piece.loaded_at :][: piece.length * piece.dtype.itemsize].view(piece.dtype).copy_(master)
+
+    def put_gradient(self, unit: Unit, piece: Piece, gradients: torch.Tensor, adds: bool, bench: Bench) -> torch.Tensor:
+        """Leaves zeros behind, and returns the sum of the squares of what the piece now has."""
+        region, values = self.regions[unit, Kind.GRADIENTS], gradients[piece.start :][: piece.length]
+        if adds:
+            with self.borrow(region, piece, 0, bench) as earlier:
+                values += earlier.view(torch.float32)
+        squares = sum_of_squares(values)
+        region.store(4 * piece.start, values.view(torch.uint8), bench)
+        values.zero_()
+        return squares
+
+    def entries(self) -> list[Entry]:
+        return [
+            Entry(member.name, member.first, member.length, start + member.state_at)
+            for unit, start in self._starts.items()
+            for member in unit.members
+            if member.state_at is not None
+        ]
+
+    def begin_saving(self, path: Path) -> ScratchFile:
+        """The file that will become `path`: the working one, if a rename can take it there."""
+        if self._file and self._working and self._working.stat().st_dev == path.parent.stat().st_dev:
+            return self._file
+        return ScratchFile(path.parent, SECTIONS * 4 * self.section_values, name=path.name)
+
+    def save(self, unit: Unit, piece: Piece, file: ScratchFile, bench: Bench) -> None:
+        for section, region in enumerate(self.sections[unit]):
+            is_on_disk = isinstance(region, DiskRegion)
+            if not (isinstance(region, DiskRegion) and region.is_in(file, 4 * piece.start)):
+                with self.borrow(region, piece, 0, bench, changes=is_on_disk and file is self._file) as data:
+                    if not is_on_disk or file is not self._file:
+                        bench.write(file, self._offset(unit, section) + 4 * piece.start, data)
+
+    def end_saving(self, file: ScratchFile, path: Path) -> None:
+        """A working file that became a checkpoint is only read from then on."""
+        file.flush()
+        if file is not self._file:
+            return file.close()
+        assert file.location
+        file.location.replace(path)
+        self.forget_saved()
+        self._file, self._saved = None, [file]
+
+    def prepare_to_update(self) -> None:
+        """After a rename the next generation needs a file. It is made only now, when the last checkpoint has gone."""
+        if self._saved and not self._file:
+            self._file = self._new_file()
+            for region in (region for regions in self.sections.values() for region in regions):
+                if isinstance(region, DiskRegion):
+                    region.move_to(self._file)
+
+    def forget_saved(self) -> None:
+        while self._saved:
+            self._saved.pop().close()
+
+    def disk_bytes(self) -> int:
+        return sum(file.disk_bytes() for file in (self._file, self._passing) if file)
+
+    def close(self) -> None:
+        self.forget_saved()
+        for file in filter(None, (self._file, self._passing)):
+            file.close()
+            if file.location:
+                with contextlib.suppress(OSError):
+                    file.location.unlink()

@@ -1,0 +1,159 @@
+"""`outsize.Trainer`, for those who keep their own loop."""
+
+import tempfile
+from contextlib import ExitStack
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from outsize.errors import InputError, OutsizeError
+from outsize.launch.place import find_place
+from outsize.options import Options
+from outsize.planner.inputs import Footprint
+from outsize.planner.training import TrainPlan
+from outsize.reporter import Reporter
+from outsize.train.checkpoints import Checkpoints
+from outsize.train.learner import IGNORED, Batch
+from outsize.train.output import OutputFolder
+from outsize.train.preparation import TrainPreparation
+from outsize.train.ranks import joined
+from outsize.train.recipe import Recipe, require_number
+from outsize.train.run import Run, Step
+
+
+class Trainer:
+    """AdamW on a model inside its budget. Close it, or use it in a `with` block.
+
+    It takes the options of `load`, and `lr`, `weight_decay`, `betas`, `eps`, `max_grad_norm`, `lora`, `lora_alpha`,
+    `lora_targets`, `from_scratch` and `seed`. `batch` and `seq_len` say what to plan for; other sizes work too.
+    `resume` is a folder from `save_checkpoint` or `outsize train`.
+
+    Under torchrun the state is sharded. Each rank then makes every call, and passes its own rows.
+    """
+
+    def __init__(self, model: str | Path, *, resume: str | Path | None = None, **options: Any) -> None:
+        recipe = Recipe(**{field.name: options.pop(field.name) for field in fields(Recipe) if field.name in options})
+        budget = Options(**options)
+        checkpoint = OutputFolder(resume).checkpoints.latest() if resume else None
+        if resume and not checkpoint:
+            raise InputError(f"{resume} has no checkpoint to resume.")
+        with ExitStack() as stack:
+            ranks = stack.enter_context(joined(find_place(), budget.device))
+            self._preparation = preparation = TrainPreparation(model, budget, recipe, Reporter(), ranks)
+            preparation.require(plan := preparation.plan(split=checkpoint and checkpoint.fields["split"]))
+            preparation.download()
+            self._run: Run | None = Run(preparation, plan, checkpoint)
+            self._resources = stack.pop_all()
+
+    @property
+    def plan(self) -> TrainPlan:
+        """The plan in force. Longer rows may replace it, inside the same budget."""
+        return self._open().plan
+
+    @property
+    def steps(self) -> int:
+        """Taken so far, those before a resume included."""
+        return self._open().progress.step
+
+    def step(self, input_ids: Any, labels: Any = None, *, lr: float | None = None) -> Step:
+        """One update from `input_ids`, which is [rows, tokens], with any padding on the right.
+
+        `labels` are as transformers takes them: not shifted, and -100 where there is no loss. By default they are the
+        ids. `lr` is for this step alone, so a schedule is the caller's.
+        """
+        require_number("lr", lr, 0)
+        batch = self._batch(input_ids, labels)
+        return self._open().step(batch, self._preparation.recipe.peak_lr if lr is None else lr)
+
+    def evaluate(self, input_ids: Any, labels: Any = None) -> float:
+        """The mean loss, with no dropout and no update."""
+        batch = self._batch(input_ids, labels)
+        return self._open().evaluate(batch)
+
+    def save(self, folder: str | Path) -> None:
+        """Writes the model for `from_pretrained` or, with `lora`, the adapter for PEFT."""
+        output, preparation = OutputFolder(folder), self._preparation
+        with output.claimed(preparation.ranks, preparation.source.path):
+            self._open().export(output.path)
+            if preparation.ranks.place.rank == 0:
+                output.note(has_model=True)
+
+    def save_checkpoint(self, folder: str | Path) -> None:
+        """Writes all that `resume` needs, and then removes the folder's earlier checkpoint."""
+        output, preparation = OutputFolder(folder), self._preparation
+        with output.claimed(preparation.ranks, preparation.source.path):
+            self._open().save_checkpoint(output.checkpoints, {})
+
+    def measured_peak(self) -> Footprint:
+        return self._open().measured_peak()
+
+    def _batch(self, input_ids: Any, labels: Any) -> Batch:
+        vocabulary = self._preparation.blueprint.vocabulary_size
+        ids = _as_rows("input_ids", input_ids)
+        batch = Batch(ids, ids if labels is None else _as_rows("labels", labels))
+        if batch.labels.shape != ids.shape:
+            raise InputError(f"labels has shape {list(batch.labels.shape)}, and input_ids {list(ids.shape)}.")
+        for name, values in (("input_ids", ids), ("labels", batch.labels[batch.labels != IGNORED])):
+            if len(bad := values[(values < 0) | (values >= vocabulary)]):
+                raise InputError(f"{name} has token {int(bad[0])}, and the model has {vocabulary:,}.")
+        if ids.shape[1] > self.plan.seq_len:
+            self._make_room(ids.shape[1])
+        return batch
+
+    def _make_room(self, num_tokens: int) -> None:
+        """Plans again, with the state in a checkpoint meanwhile. If the rows cannot fit, the old plan goes on."""
+        preparation, run = self._preparation, self._open()
+        if num_tokens > preparation.context_limit:
+            raise InputError(f"A row has {num_tokens:,} tokens, and the model takes {preparation.context_limit:,}.")
+        if run.plan.ranks > 1:
+            raise InputError(
+                f"A row has {num_tokens:,} tokens, and seq_len is {run.plan.seq_len:,}. Give a larger one."
+            )
+        plan, earlier = run.plan, preparation.seq_len
+        preparation.scratch.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=preparation.scratch) as folder:
+            checkpoints = Checkpoints(Path(folder))
+            if run.progress.step:
+                run.save_checkpoint(checkpoints, {})
+            run.close()
+            self._run = None
+            try:
+                for seq_len in (min(2 * num_tokens, preparation.context_limit), num_tokens):
+                    preparation.seq_len = seq_len
+                    if (larger := preparation.plan()).fits:
+                        break
+                preparation.require(larger)
+                plan, earlier = larger, preparation.seq_len
+            finally:
+                preparation.seq_len = earlier
+                self._run = Run(preparation, plan, checkpoints.latest())
+
+    def _open(self) -> Run:
+        if self._run is None:
+            raise OutsizeError("This trainer is closed.")
+        return self._run
+
+    def close(self) -> None:
+        """Returns the memory, and removes the scratch files. It saves nothing."""
+        self.__exit__(None, None, None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        if self._run:
+            self._run.close()
+            self._run = None
+        self._resources.__exit__(*error)
+
+
+def _as_rows(name: str, values: Any) -> torch.Tensor:
+    try:
+        rows = torch.as_tensor(values)
+    except (TypeError, ValueError, RuntimeError):
+        raise InputError(f"{name} must be rows of token ids, all of one length.") from None
+    if rows.is_floating_point() or rows.ndim not in (1, 2) or not rows.numel():
+        raise InputError(f"{name} must be whole numbers of shape [rows, tokens], not {rows.dtype} {list(rows.shape)}.")
+    return rows.to("cpu", torch.long).reshape(-1, rows.shape[-1])

@@ -1,0 +1,169 @@
+"""Groups a model's weights into units, and lays out each unit's buffers and state."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from math import prod
+from typing import NamedTuple
+
+import torch
+
+from outsize.checkpoint.stored import StoredTensor
+from outsize.model.blueprint import Blueprint
+from outsize.model.lora import Lora
+from outsize.model.seams import Unsupported
+from outsize.model.skeleton import Skeleton
+from outsize.model.student import Student
+from outsize.planner.training import PAGE_BYTES, whole_pages
+
+_ALIGNED_VALUES = 64
+_PAGE_VALUES = PAGE_BYTES // 4
+
+
+class Member(NamedTuple):
+    """A tensor, or some rows of one."""
+
+    name: str
+    first_row: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    loaded_at: int = 0
+    """In bytes."""
+    state_at: int | None = None
+    """In values, or None if it is frozen."""
+
+    @property
+    def first(self) -> int:
+        return self.first_row * prod(self.shape[1:])
+
+    @property
+    def length(self) -> int:
+        return prod(self.shape)
+
+    def weight(self, loaded: torch.Tensor) -> torch.Tensor:
+        return loaded[self.loaded_at :][: self.length * self.dtype.itemsize].view(self.dtype).view(self.shape)
+
+    def gradient(self, gradients: torch.Tensor) -> torch.Tensor | None:
+        return None if self.state_at is None else gradients[self.state_at :][: self.length].view(self.shape)
+
+
+class Piece(NamedTuple):
+    """Whole pages of a unit's state that are alike, and are moved and updated together."""
+
+    start: int
+    length: int
+    loaded_at: int
+    dtype: torch.dtype
+    decays: bool
+
+    def overlaps(self, members: Sequence[Member]) -> Iterator[tuple[Member, int, slice]]:
+        """The members in it, with the number of their first value in it, and where in it they lie."""
+        for member in members:
+            if member.state_at is not None:
+                start = max(self.start, member.state_at)
+                stop = min(self.start + self.length, member.state_at + member.length)
+                if start < stop:
+                    yield member, member.first + start - member.state_at, slice(start - self.start, stop - self.start)
+
+
+@dataclass(eq=False)
+class Unit:
+    """Weights that are loaded together. The frozen ones come first."""
+
+    members: list[Member]
+    pieces: list[Piece]
+    frozen_bytes: int
+    loaded_bytes: int
+    num_trained: int
+
+    @classmethod
+    def of(cls, frozen: Sequence[Member], trained: Sequence[Member], piece_bytes: int) -> "Unit":
+        unit, step = cls([], [], 0, 0, 0), piece_bytes // 4
+        for member in frozen:
+            unit.members.append(member._replace(loaded_at=unit.loaded_bytes))
+            unit.frozen_bytes = unit.loaded_bytes = unit.loaded_bytes + whole_pages(
+                member.length * member.dtype.itemsize
+            )
+
+        def kind(member: Member) -> tuple[int, bool]:
+            return member.dtype.itemsize, len(member.shape) > 1
+
+        for (size, decays), group in groupby(sorted(trained, key=kind), kind):
+            count = 0
+            for member in group:
+                at = {"loaded_at": unit.loaded_bytes + count * size, "state_at": unit.num_trained + count}
+                unit.members.append(member._replace(**at))  # type: ignore[arg-type]
+                count += -(-member.length // _ALIGNED_VALUES) * _ALIGNED_VALUES
+            count = -(-count // _PAGE_VALUES) * _PAGE_VALUES
+            for start in range(0, count, step):
+                place = unit.num_trained + start, min(step, count - start), unit.loaded_bytes + start * size
+                unit.pieces.append(Piece(*place, member.dtype, decays))
+            unit.loaded_bytes, unit.num_trained = unit.loaded_bytes + count * size, unit.num_trained + count
+        return unit
+
+
+class Units:
+    """A unit for each block, several for each embedding and the head, and one, always loaded, for all else.
+
+    Tied tensors go by the first of their names.
+    """
+
+    def __init__(self, blueprint: Blueprint, lora: Lora | None, piece_bytes: int) -> None:
+        self.blueprint, self.lora = blueprint, lora
+        student = self.new_student()
+        places, self.ties = student.skeleton.places, student.skeleton.ties()
+        added = lora.names() if lora else []
+        self.matrices = [*blueprint.streamed, *added]
+        """The names that are given a handle."""
+        vectors = [name for name in blueprint.whole if places[name].is_parameter and places[name].meta.requires_grad]
+        self.vectors = [] if lora else vectors
+        """Those that are trained as plain tensors."""
+        self.fixed = [name for name in blueprint.whole if name not in self.vectors]
+        self.trained = {self.ties[n][0]: places[n].meta.shape for n in added or [*self.matrices, *self.vectors]}
+        self.head = self.ties[student.head_weight][0]
+        members = {
+            name: Member(name, 0, tuple(places[name].meta.shape), student.skeleton.dtype_of(name))
+            for name in (self.ties[name][0] for name in [*self.matrices, *self.vectors])
+        }
+        tables = self._table_names(student)
+        owned: dict[str | None, list[Member]] = defaultdict(list)
+        for name in [name for name in members if name not in tables]:
+            owned[student.block_of(self.ties[name])].append(members[name])
+
+        def unit(own: Sequence[Member]) -> Unit:
+            frozen, trained = ([m for m in own if (m.name in self.trained) == wanted] for wanted in (False, True))
+            return Unit.of(frozen, trained, piece_bytes)
+
+        self.outer = unit(owned[None])
+        self.blocks = {name: unit(owned[name]) for name, _ in blueprint.usage.blocks}
+        if not self.blocks or len(self.blocks) < len(blueprint.usage.blocks):
+            raise Unsupported("It does not go through its blocks once each.")
+        most_bytes = max(block.loaded_bytes for block in self.blocks.values())
+        self.tables = {name: [unit([part]) for part in _cut(members[name], most_bytes)] for name in tables}
+        self.all = [self.outer, *(part for parts in self.tables.values() for part in parts), *self.blocks.values()]
+
+    def stored(self) -> dict[str, StoredTensor]:
+        """Where the files have each tensor, by its own name and by the first that it is tied to."""
+        stored = self.blueprint.stored
+        return {self.ties[name][0]: tensor for name, tensor in stored.items()} | stored
+
+    def new_student(self, dtype: torch.dtype | None = None) -> Student:
+        return Student(Skeleton(self.blueprint.config, dtype or self.blueprint.dtype, self.lora))
+
+    def _table_names(self, student: Student) -> list[str]:
+        usage, ties = self.blueprint.usage, self.ties
+        in_blocks = {ties[use.name][0] for _, stretch in usage.blocks for use in usage.uses[stretch]}
+        products = {ties[u.name][0] for u in usage.uses if u.kind != "lookup" and u.name != student.head_weight}
+        names = [ties[use.name][0] for use in usage.uses if use.kind == "lookup" or use.name == student.head_weight]
+        tables = [name for name in dict.fromkeys(names) if name not in in_blocks | products]
+        if self.head not in tables:
+            raise Unsupported("It uses its head's weight for more than the logits.")
+        return tables
+
+
+def _cut(table: Member, most_bytes: int) -> Iterator[Member]:
+    rows, width = table.shape
+    count = -(-rows // max(16, most_bytes // (width * table.dtype.itemsize) // 16 * 16))
+    step = -(-rows // (16 * count)) * 16
+    return (table._replace(first_row=row, shape=(min(step, rows - row), width)) for row in range(0, rows, step))
