@@ -37,14 +37,18 @@ def check_route(folder, references):
     return preparation.blueprint.route
 
 
-def examine(model_type):
-    """The type's entry, and the reason for each route that failed."""
+def quieten():
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)
     gc.collect()
     gc.freeze()  # or each engine's closing collection walks all of torch and transformers
+
+
+def examine(model_type):
+    """The type's entry, and the reason for each route that failed."""
+    quieten()
     with tempfile.TemporaryDirectory() as folder:
         try:
             model = tiny.save_tiny(model_type, folder)

@@ -19,8 +19,10 @@ from outsize.train.recipe import Recipe
 from outsize.train.run import Run
 from tests import tiny
 
-LR, MAX_NORM, DECAY = 1e-3, 0.3, 0.1
+# A key bias has no true gradient, and AdamW magnifies its rounding noise in any loop. Hard clipping damps that.
+LR, MAX_NORM, DECAY = 1e-3, 0.1, 0.1
 ROWS, TOKENS = 5, 20
+NAMED = ["llama", "qwen3_5", "opt", "mpt", "gpt2", "gemma2", "mixtral"]
 
 
 @dataclass(frozen=True)
@@ -142,7 +144,7 @@ def train(run, preparation, steps, folder, share=slice(None)):
 
 
 def distance(tensors, others, names):
-    return float(torch.cat([(tensors[name] - others[name]).flatten() for name in names]).double().norm())
+    return float(torch.cat([(tensors[name] - others[name]).detach().flatten() for name in names]).double().norm())
 
 
 def assert_matches(outcome, expected, tolerance=1e-4, drift=3e-4):

@@ -26,6 +26,7 @@ from outsize.cli.flags import (
     with_groups,
 )
 from outsize.errors import InputError, OutsizeError, Reported
+from outsize.hardware.limits import core_quota
 from outsize.launch.place import find_place
 from outsize.launch.supervisor import launch
 from outsize.options import as_flags, require_positive
@@ -119,7 +120,7 @@ def train(
     if bool(data) == bool(synthetic):
         raise InputError("Give either --data PATH or --synthetic N.")
     if place is None and (ranks := training.local_ranks(options.device)) > 1:
-        raise typer.Exit(launch([sys.executable, "-m", "outsize", *sys.argv[1:]], ranks))
+        raise typer.Exit(launch([sys.executable, "-m", "outsize", *sys.argv[1:]], ranks, core_quota()))
     from outsize.cli.train import train
 
     train(model, options, recipe, course, data or synthetic or 0, out, place, yes=yes, as_json=as_json)

@@ -73,8 +73,8 @@ def train(
     yes: bool, as_json: bool,
 ) -> None:  # fmt: skip
     folder, terminal = OutputFolder(out), Terminal(quiet=bool(place and place.rank))
-    folder.check()
     with joined(place, options.device) as ranks:
+        folder.check()
         with terminal.console.status("Planning"):
             preparation = TrainPreparation(model, options, recipe, terminal, ranks)
         loop = Loop(preparation, data, course, folder)

@@ -5,6 +5,7 @@ import ctypes
 import mmap
 import os
 import sys
+from collections.abc import Callable, Iterator
 from math import prod
 from pathlib import Path
 
@@ -80,6 +81,30 @@ def steady_allocator() -> None:
         libc.mallopt(_M_MMAP_THRESHOLD, 256 * KiB)
         libc.mallopt(_M_TRIM_THRESHOLD, 2048 * KiB)
         libc.mallopt(_M_ARENA_MAX, 2)
+
+
+@contextlib.contextmanager
+def reusing_memory(most_bytes: int) -> Iterator[Callable[[], None]]:
+    """Keeps freed blocks for a while: faulting them in again takes a third of a training step.
+
+    Holes then pile up, so call what it yields often. That returns them whenever more than `most_bytes` is resident.
+    """
+    if not (libc := _glibc()):
+        yield lambda: None
+        return
+
+    def check() -> None:
+        if int(os.pread(sizes.fileno(), 64, 0).split()[1]) * mmap.PAGESIZE > most_bytes:
+            libc.malloc_trim(0)
+
+    with Path("/proc/self/statm").open("rb", buffering=0) as sizes:
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 * MiB)
+        libc.mallopt(_M_TRIM_THRESHOLD, 1024 * MiB)
+        try:
+            yield check
+        finally:
+            steady_allocator()
+            libc.malloc_trim(0)
 
 
 def trim_heap() -> None:

@@ -52,7 +52,11 @@ def _plan(
     gathered_bytes = _gathered_bytes(shapes, job.ranks, bool(gpu))
     own = [
         Part(Tier.VRAM, "runtime", overheads.gpu_context_bytes),
-        Part(near, "working", overheads.workspace_bytes + shapes.fixed_bytes + shapes.working_bytes(rows, rows)),
+        Part(
+            near,
+            "working",
+            overheads.workspace_bytes + shapes.fixed_bytes + shapes.working_bytes(rows, rows, bool(gpu)),
+        ),
         Part(near, "read-ahead", gathered_bytes),
         Part(Tier.RAM, "read-ahead", layout.offloads * gathered_bytes // job.ranks),
         Part(near, Kind.INPUTS.value, sizes.pop(Kind.INPUTS)),

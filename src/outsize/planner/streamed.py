@@ -40,11 +40,14 @@ def _essentials(shapes: TrainShapes, hardware: Hardware, overheads: Overheads, l
     near, (outer, *units) = Tier.VRAM if hardware.gpu else Tier.RAM, shapes.units
     bay_bytes = max(unit.loaded_bytes for unit in units)
     bay_bytes += sum(max(u.bytes_of(kind, layout.pass_rows) for u in units) for kind in (Kind.GRADIENTS, Kind.INPUTS))
+    working_bytes = shapes.working_bytes(layout.chunk_rows, layout.pass_rows, bool(hardware.gpu))
     staging_bytes = layout.workers * piece_bytes(hardware)
     return [
         Part(Tier.RAM, "runtime", overheads.runtime_bytes),
         Part(Tier.VRAM, "runtime", overheads.gpu_context_bytes),
-        Part(near, "working", overheads.workspace_bytes + shapes.working_bytes(layout.chunk_rows, layout.pass_rows)),
+        Part(near, "working", overheads.workspace_bytes + working_bytes),
+        # The reserve and, in all but the smallest plans, as much again for the holes that reused memory leaves.
+        Part(Tier.RAM, "working", layout.reserve_bytes * layout.bays),
         Part(near, "working", shapes.fixed_bytes + outer.loaded_bytes + 4 * outer.num_trained),
         Part(near, "read-ahead", layout.bays * bay_bytes + PIECES_PER_WORKER * staging_bytes),
         Part(Tier.RAM, "read-ahead", staging_bytes if hardware.gpu else 0),
@@ -102,6 +105,7 @@ def _step_seconds(
 def _plan(
     shapes: TrainShapes, job: TrainJob, hardware: Hardware, overheads: Overheads, budget: Footprint, layout: TrainLayout
 ) -> TrainPlan:
+    layout = replace(layout, reserve_bytes=0 if hardware.gpu else shapes.chunk_bytes(layout.chunk_rows))
     parts = _essentials(shapes, hardware, overheads, layout)
     least = {tier: total(parts, tier) for tier in (Tier.VRAM, Tier.RAM)}
     limits = dict.fromkeys([Tier.VRAM] * len(budget.vram), min(budget.vram, default=0)) | {Tier.RAM: budget.ram}

@@ -11,10 +11,12 @@ from outsize.units import MiB
 
 PAGE_BYTES = 4096
 _NEAR_ENOUGH = 1.02
+_GPU_SLACK = 1.5
 _PADDED_TOKENS = 256
 _PIECE_BYTES = 4 * MiB, 16 * MiB  # on a CPU and on a GPU
 _HALF_SPEED_TOKENS = 32, 512  # a chunk of this size runs a CPU, or a GPU, at half its speed
 _BLOCK_SECONDS = 0.004  # of Python, for a chunk's three trips through a block
+_CPU_CHUNK_TOKENS = 512  # a larger one leaves the caches, and gains nothing
 _OTHER_WORK = 1.3  # a step's time over that of its products
 
 
@@ -73,8 +75,13 @@ class TrainShapes:
     loss_bytes: int
     flops_per_token: float
 
-    def working_bytes(self, chunk_rows: int, pass_rows: int) -> int:
-        return pass_rows * self.pass_row_bytes + max(chunk_rows * self.chunk_row_bytes, self.loss_bytes)
+    def chunk_bytes(self, chunk_rows: int) -> int:
+        return max(chunk_rows * self.chunk_row_bytes, self.loss_bytes)
+
+    def working_bytes(self, chunk_rows: int, pass_rows: int, on_gpu: bool) -> int:
+        """A GPU's allocator rounds sizes up and splits blocks."""
+        num_bytes = pass_rows * self.pass_row_bytes + self.chunk_bytes(chunk_rows)
+        return int(num_bytes * _GPU_SLACK) if on_gpu else num_bytes
 
     @property
     def blocks(self) -> list[UnitShape]:
@@ -111,6 +118,8 @@ class TrainLayout:
     bays: int = 0
     """With two, one unit is fetched and another put away while the processor works."""
     workers: int = 0
+    reserve_bytes: int = 0
+    """Of RAM, that freed memory must leave for the next product."""
     offloads: bool = False
     """Whether the ranks keep their shards in RAM instead of VRAM."""
 
@@ -148,6 +157,7 @@ def compute_seconds(shapes: TrainShapes, job: TrainJob, hardware: Hardware, chun
     """Of one rank's step, if it never had to wait."""
     rows, chunk_tokens = -(-job.rows // job.ranks), chunk_rows * job.seq_len
     rate = hardware.gpu.flop_rate if hardware.gpu else hardware.cpu.flop_rate / job.local_ranks
+    chunk_tokens = chunk_tokens if hardware.gpu else min(chunk_tokens, _CPU_CHUNK_TOKENS)
     rate *= chunk_tokens / (chunk_tokens + _HALF_SPEED_TOKENS[bool(hardware.gpu)])
     products = _OTHER_WORK * shapes.flops_per_token * rows * job.seq_len / rate
     python = _BLOCK_SECONDS * len(shapes.blocks) * -(-rows // chunk_rows)
@@ -162,4 +172,4 @@ def best_plan(plans: list[TrainPlan], job: TrainJob) -> TrainPlan:
         return plans[0]
     fastest = min(plan.step_seconds for plan in fitting)
     quick = (plan for plan in fitting if plan.step_seconds <= fastest * _NEAR_ENOUGH)
-    return min(quick, key=lambda plan: (plan.written_bytes_per_step, plan.step_seconds))
+    return min(quick, key=lambda plan: (plan.written_bytes_per_step >> 26, plan.step_seconds))

@@ -8,6 +8,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +59,15 @@ def require_version(path: Path, fields: Mapping[str, Any]) -> None:
         raise InputError(f"{path} is of version {fields.get('version')}, and this outsize reads {VERSION}. Upgrade it.")
 
 
+@dataclass
+class Progress:
+    step: int = 0
+    updates: int = 0
+    skipped_in_a_row: int = 0
+    loss_scale: float = 2.0**16
+    scaled_at: int = 0
+
+
 class Checkpoint:
     """One that is complete. `read` works inside `opened`."""
 
@@ -67,6 +77,10 @@ class Checkpoint:
         kinds = {"ranks": int, "settings": dict, "progress": dict, "split": list}
         if lacking := [name for name, kind in kinds.items() if not isinstance(self.fields.get(name), kind)]:
             raise self._damaged(f"its {_MANIFEST} has no {lacking[0]}")
+        try:
+            self.progress = Progress(*(self.fields["progress"][field.name] for field in fields(Progress)))
+        except KeyError as error:
+            raise self._damaged(f"its {_MANIFEST} has no {error.args[0]}") from None
         self._runs: dict[str, list[tuple[Entry, str, int]]] = defaultdict(list)
         self._files = Files()
 

@@ -15,7 +15,7 @@ import torch
 
 from outsize.basis import nearest_folder
 from outsize.data.corpus import Corpus, Row
-from outsize.errors import BudgetError
+from outsize.errors import BudgetError, InputError
 from outsize.planner.plan import Tier
 from outsize.planner.training import Kind
 from outsize.train.checkpoints import writing
@@ -42,6 +42,8 @@ class Loop:
     def __init__(self, preparation: TrainPreparation, data: str | int, course: Course, folder: OutputFolder) -> None:
         self._preparation, self._course, self._folder, self._ranks = preparation, course, folder, preparation.ranks
         recipe, validation = preparation.recipe, 0 if isinstance(data, int) else course.validation
+        if isinstance(data, str) and folder.path.resolve().is_relative_to(Path(data).expanduser().resolve()):
+            raise InputError(f"{folder.path} is inside {data}, and would be read as data. Choose another --out.")
         self._corpus = corpus = Corpus(
             data, preparation.tokenizer, preparation.blueprint.vocabulary_size, seq_len=preparation.seq_len,
             seed=recipe.seed, validation=validation, reporter=preparation.reporter,
@@ -50,12 +52,12 @@ class Loop:
         self._settings = {"data": corpus.identity(), "tokenizer": tokenizer, "validation": validation}
         self._settings |= {"batch": recipe.batch, "seq_len": preparation.seq_len, "seed": recipe.seed}
         mark, self.checkpoint = folder.check(), folder.checkpoints.latest()
-        self._saved = saved = self.checkpoint.fields if self.checkpoint else {}
+        saved = self.checkpoint.fields if self.checkpoint else {}
         if self.checkpoint:
             require_same(saved["settings"], self._settings, folder.path)
         elif mark.get("has_model"):
             raise folder.lacks_checkpoint()
-        self.saved_step: int = saved["progress"]["step"] if saved else 0
+        self.saved_step = self.checkpoint.progress.step if self.checkpoint else 0
         self.plan = preparation.plan(corpus.held_bytes, saved.get("split"))
         preparation.require(self.plan)
         self._check_space()

@@ -1,5 +1,6 @@
 """The three products of a linear layer, on weights that autograd does not own."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,11 +13,14 @@ class Products:
 
     def __init__(self, kernels: Kernels | None) -> None:
         self._kernels = kernels
+        self.before: Callable[[], None] = lambda: None
+        """Called ahead of each new output."""
 
     def linear(
         self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, dtype: torch.dtype | None = None
     ) -> torch.Tensor:
         """`x @ weight.T + bias` for a contiguous 2-D `x`, in `dtype` or that of `x`."""
+        self.before()
         dtype = dtype or x.dtype
         bias = None if bias is None else bias.to(dtype).contiguous()
         if self._kernels:

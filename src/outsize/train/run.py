@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from outsize.errors import InputError, OutsizeError
 from outsize.options import flag
 from outsize.planner.inputs import Footprint
 from outsize.planner.training import TrainPlan
-from outsize.train.checkpoints import Checkpoint, Checkpoints
+from outsize.train.checkpoints import Checkpoint, Checkpoints, Progress
 from outsize.train.export import export
 from outsize.train.footprint import measured_peak
 from outsize.train.learner import IGNORED, Batch, Learner, Update
@@ -22,7 +22,7 @@ from outsize.train.preparation import TrainPreparation
 from outsize.train.streamed import StreamedLearner
 
 MOST_SKIPPED = 10
-_FIRST_SCALE = 2.0**16
+_DIGESTS = {"model": "a different model", "data": "different data", "tokenizer": "a different tokenizer"}
 _STEPS_TO_RAISE_SCALE = 500
 
 
@@ -40,22 +40,11 @@ class Step:
     """Whether the loss or a gradient was not finite, and so the weights were left as they were."""
 
 
-@dataclass
-class Progress:
-    step: int = 0
-    updates: int = 0
-    skipped_in_a_row: int = 0
-    loss_scale: float = _FIRST_SCALE
-    scaled_at: int = 0
-
-
 def require_same(found: Mapping[str, Any], wanted: Mapping[str, Any], place: Path) -> None:
     for name, value in wanted.items():
         if found.get(name, value) != value:
             earlier, now = (" ".join(map(str, v)) if isinstance(v, list) else v for v in (found[name], value))
-            is_digest = name in ("model", "data", "tokenizer")
-            cause = f"a different {name}".replace("a different data", "different data")
-            cause = cause if is_digest else f"{flag(name)} {earlier}, and this has {now}"
+            cause = _DIGESTS.get(name) or f"{flag(name)} {earlier}, not {now}"
             raise InputError(f"{place} holds a run with {cause}. Train into another folder, or delete it.")
 
 
@@ -71,7 +60,7 @@ class Run:
         self.progress = Progress()
         if checkpoint:
             require_same(checkpoint.fields["settings"], self._settings, checkpoint.path)
-            self.progress = Progress(**{name: checkpoint.fields["progress"][name] for name in asdict(self.progress)})
+            self.progress = replace(checkpoint.progress)
         with ExitStack() as stack:
             self._origin = origin = stack.enter_context(Origin(preparation, checkpoint))
             with checkpoint.opened(preparation.units.trained) if checkpoint else nullcontext():

@@ -2,12 +2,13 @@
 
 import gc
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from functools import partial
 from pathlib import Path
 
 import torch
 
+from outsize.device import host
 from outsize.hardware.probe import cpu_kernels
 from outsize.model.loaded import load_whole_tensors
 from outsize.planner.training import Kind, TrainPlan, piece_bytes
@@ -41,7 +42,7 @@ class StreamedLearner:
             self._conveyor = stack.enter_context(closing(conveyor))
             student = units.new_student()
             load_whole_tensors(student.skeleton, units.fixed, origin.stored, origin.files, self._device)
-            products = Products(None if gpu else cpu_kernels(preparation.hardware.threads))
+            self._products = products = Products(None if gpu else cpu_kernels(preparation.hardware.threads))
             self._sweep = Sweep(units, student, products, self._device, bool(gpu), self._visit)
             self._sweep.unneeded = trace.unneeded
             tasks = [partial(state.fill, unit, piece, origin.read, origin.sections) for unit, piece in self._pieces()]
@@ -81,9 +82,14 @@ class StreamedLearner:
         order, loss = [visit for visit in self._order if learns or not visit.backward], 0.0
         for first in range(0, num_rows, pass_rows):
             chunks = batch.chunks(chunk_rows, self._device, range(first, min(first + pass_rows, num_rows)))
-            with self._conveyor.passing(order, learns) as outer:
+            with self._reusing_memory() as self._products.before, self._conveyor.passing(order, learns) as outer:
                 loss += float(self._sweep.run(chunks, outer, weight, seed))
         return loss
+
+    def _reusing_memory(self) -> AbstractContextManager[Callable[[], None]]:
+        if self._plan.planned_peak.vram:
+            return nullcontext(lambda: None)
+        return host.reusing_memory(self._plan.planned_peak.ram - self._plan.layout.reserve_bytes)
 
     def gradients(self, batch: Batch, weight: float, seed: int, poll: Callable[[], None]) -> tuple[float, float]:
         self._conveyor.squares.clear()
@@ -127,5 +133,5 @@ class StreamedLearner:
         return self._state.disk_bytes()
 
     def close(self) -> None:
-        del self._state, self._conveyor, self._sweep
+        del self._state, self._conveyor, self._sweep, self._products
         self._resources.close()
