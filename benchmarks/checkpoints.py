@@ -19,6 +19,10 @@ LLAMA_3_70B_TWO_LAYERS = {
     "hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 2, "num_attention_heads": 64,
     "num_key_value_heads": 8, "vocab_size": 128256,
 }  # fmt: skip
+LLAMA_1B = {
+    "hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22, "num_attention_heads": 32,
+    "num_key_value_heads": 4, "vocab_size": 32000,
+}  # fmt: skip
 OPT_6_7B = {
     "model_type": "opt", "dtype": "float16", "hidden_size": 4096, "word_embed_proj_dim": 4096, "ffn_dim": 16384,
     "num_hidden_layers": 32, "num_attention_heads": 32, "vocab_size": 50272, "max_position_embeddings": 2048,

@@ -3,6 +3,7 @@
 Nothing in this process imports torch: a child's peak, as the kernel reports it, starts from its parent's.
 """
 
+import contextlib
 import json
 import mmap
 import os
@@ -53,7 +54,7 @@ def files_under(folders: Sequence[Path]) -> list[Path]:
 
 def evict(folders: Sequence[Path]) -> None:
     for path in files_under(folders):
-        with path.open("rb") as file:
+        with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
@@ -101,6 +102,17 @@ def outsize_batch(
     with tempfile.TemporaryDirectory() as folder:
         answer = "-o", Path(folder) / "out.jsonl", "--ignore-eos", "--temperature", 0, "--json"
         return run([sys.executable, "-m", "outsize", "batch", model, *lengths, *answer, *flags], cold=cold)
+
+
+def outsize_train(
+    model: object, rows: int, tokens: int, steps: int, *flags: object, home: Path, cold: bool = False
+) -> Run:
+    """On synthetic rows. All that it writes goes under `home`, and is removed."""
+    sizes = "--synthetic", rows * steps, "--batch", rows, "--seq-len", tokens, "--steps", steps
+    with tempfile.TemporaryDirectory(dir=home) as folder:
+        places = "--out", Path(folder) / "out", "--scratch", Path(folder) / "scratch", "--json"
+        command = [sys.executable, "-m", "outsize", "train", model, *sizes, *places, *flags]
+        return run(command, cold=[Path(folder), Path(str(model))] if cold else [])
 
 
 def machine() -> Any:

@@ -119,10 +119,10 @@ def _cell(side: Side, unit: str) -> str:
     return f"{side.rate:.3g} {unit}" + (f", {side.peak_bytes / MiB:,.0f} MiB" if side.peak_bytes else "")
 
 
-def print_rows(cases: list[list[Row]]) -> None:
+def print_rows(cases: list[list[Row]], model: str = measure.MODEL) -> None:
     """Each case has a row for each round."""
     machine, table = measure.machine(), []
-    print(f"{measure.MODEL} on {machine['cpu']['name']}, {machine['threads']} threads, {machine['kernels']}")
+    print(f"{model} on {machine['cpu']['name']}, {machine['threads']} threads, {machine['kernels']}")
     print(*(f"{name} {number}" for name, number in machine["versions"].items()), sep=", ", end="\n\n")
     for rows in cases:
         rows.sort(key=lambda row: row.ratio)

@@ -2,11 +2,10 @@
 
 import argparse
 import json
-import os
 import time
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
 
 def main() -> None:
@@ -16,19 +15,19 @@ def main() -> None:
         parser.add_argument(name, type=int)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--float32", action="store_true", help="No autocast to bfloat16.")
-    parser.add_argument("--from-scratch", action="store_true")
     parser.add_argument("--only-load", action="store_true", help="As each rank does before it is sharded.")
+    parser.add_argument("--only-shard", action="store_true", help="As each of outsize's ranks does.")
     arguments = parser.parse_args()
-    with torch.device(arguments.device):
-        if arguments.from_scratch:
-            model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(arguments.model), dtype=torch.float32)
-        else:
-            model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
+    if arguments.only_shard:
+        import outsize
+
+        with outsize.Trainer(arguments.model, device="cpu", batch=arguments.rows, seq_len=arguments.tokens):
+            return time.sleep(2)
+    model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32).to(arguments.device)
     if arguments.only_load:
         torch.distributed.init_process_group("gloo")
         torch.distributed.barrier()
-        time.sleep(1)
-        return print("{}" * (os.environ["RANK"] == "0"))
+        return time.sleep(2)
     model.train().gradient_checkpointing_enable()
     optimizer, times = torch.optim.AdamW(model.parameters(), 2e-5, fused=True), []
     for _ in range(arguments.steps):

@@ -32,9 +32,10 @@ def test_ten_steps_match_in_every_placement(model_type, tmp_path):
         ("gptj", {}),  # a head with a bias
         ("gpt_oss", {}),  # transposed experts with biases
         ("cohere", {}),  # scaled logits
+        ("gemma4_text", {}),  # blocks that share keys
     ],
 )
-def test_other_heads_and_experts(model_type, changes, tmp_path, monkeypatch):
+def test_other_kinds_of_head_and_block(model_type, changes, tmp_path, monkeypatch):
     monkeypatch.setattr("outsize.train.loss._TILES", [(16, 48)] * 2 if not changes else [(32, 512)] * 2)
     expected = training.reference(training.save_tiny(model_type, tmp_path / "model", **changes), 2)
     preparation = training.prepare(tmp_path / "model")

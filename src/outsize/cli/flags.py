@@ -96,7 +96,9 @@ class TrainFlags:
 
     def settings(self, batch: int | None) -> tuple[Recipe, Course]:
         require_positive("ranks", self.ranks)
-        given = {name: value for name, value in (asdict(self) | {"batch": batch}).items() if value is not None}
+        given: dict[str, Any] = {
+            name: value for name, value in (asdict(self) | {"batch": batch}).items() if value is not None
+        }
         recipe, course = ({f.name: given[f.name] for f in fields(kind) if f.name in given} for kind in (Recipe, Course))
         return Recipe(**recipe), Course(**course)
 

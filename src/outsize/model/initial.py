@@ -89,8 +89,8 @@ class Initializer:
             for name, place in places.items()
             if name in real or place.meta.ndim < 2 or not place.is_parameter
         }
-        for name, place in skeleton.places.items():
-            place.put(self._whole.get(ties[name][0], place.meta))
+        for name, place in skeleton.places.items():  # a tied head takes the embedding's values, not its own
+            place.put(self._whole.get(name, place.meta if name in places else torch.empty_like(place.meta)))
         for module in skeleton.model.modules():
             module.__dict__["_is_hf_initialized"] = False
         trunc_normal = partial(notes.trunc_normal, real=TORCH_INIT_FUNCTIONS["trunc_normal_"])

@@ -1,6 +1,5 @@
 """A model's own forward, set up for training."""
 
-import inspect
 from collections.abc import Collection
 from typing import Any
 
@@ -30,12 +29,9 @@ class Student:
         self.reworks_logits = False
         """Whether a forward has scaled or capped them."""
         self.head_weight = f"{name}.weight"
-        self._arguments = {"use_cache": False, "return_dict": True}
-        if "use_cache" not in inspect.signature(self._model.forward).parameters:
-            del self._arguments["use_cache"]
 
     def forward(self, input_ids: torch.Tensor) -> Logits:
-        logits = self._model(input_ids=input_ids, **self._arguments).logits
+        logits = self._model(input_ids=input_ids, use_cache=False, return_dict=True).logits
         if not isinstance(logits, Logits) or logits.hidden.shape[:-1] != input_ids.shape:
             raise Unsupported("Its logits do not come straight from its head.")
         self.reworks_logits = bool(logits.steps)

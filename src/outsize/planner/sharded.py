@@ -33,7 +33,7 @@ def _gathered_bytes(shapes: TrainShapes, ranks: int, on_gpu: bool) -> int:
     """The whole weights and gradients that FSDP2 holds at once, with its buffers for sending them."""
     others = [unit for unit in shapes.units if not unit.input_bytes]
     root_bytes, root_trained = sum(unit.loaded_bytes for unit in others), sum(unit.num_trained for unit in others)
-    block_bytes, trained = (max(getattr(u, name) for u in shapes.blocks) for name in ("loaded_bytes", "num_trained"))
+    block_bytes, trained = max(u.loaded_bytes for u in shapes.blocks), max(u.num_trained for u in shapes.blocks)
     size, copies = shapes.dtype_bytes, 1 if on_gpu else 2  # Gloo copies whatever it sends
     # In the blocks: the root with the head's gradient, this block and the next, and the last one's gradient on its way.
     in_blocks = root_bytes + size * root_trained + (1 + copies) * block_bytes + (size + 4 + 4 * copies) * trained

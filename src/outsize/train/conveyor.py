@@ -66,7 +66,8 @@ class Conveyor:
         for _ in range(layout.workers):
             self._benches.put(Bench(gpu, piece_bytes))
         self._workers = ThreadPoolExecutor(layout.workers, "outsize-train", compute_alone)
-        self._ahead, self._order = deque[tuple[Visit, Bay]](), iter(())
+        self._ahead = deque[tuple[Visit, Bay]]()
+        self._order: Iterator[Visit] = iter(())
         self._busy: dict[Unit, list[Future[Any]]] = {}
         self._input_bytes: dict[Unit, int] = {}
         self.updates: dict[Unit, Update] = {}

@@ -82,9 +82,7 @@ class ShardedLearner:
         self._objective._apply(lambda t: torch.empty_like(t, device=home) if isinstance(t, DTensor) else t)
         places, names = student.skeleton.places, {units.ties[name][0]: None for name in units.matrices + units.vectors}
         self._shards: dict[str, Any] = {name: getattr(places[name].module, places[name].attribute) for name in names}
-        self._moments = {
-            name: [torch.zeros_like(self._local(name)) for _ in range(SECTIONS - 1)] for name in units.trained
-        }
+        self._moments: dict[str, list[torch.Tensor]] = {name: [] for name in units.trained}
         self._load(origin, preparation)
 
     def _shard(self, student: Student) -> nn.Module:
@@ -130,8 +128,9 @@ class ShardedLearner:
         total_bytes, buffer = sum(self._local(name).nbytes for name in self._shards), torch.empty(_RUN_VALUES)
         with preparation.reporter.progress("Loading", total_bytes) as advance:
             for name in self._shards:
-                first, sections = self._span(name, self._ranks.place.rank).start, self._sections(name)
-                for section, values in enumerate(sections[: origin.sections]):
+                first = self._span(name, self._ranks.place.rank).start
+                sections = self._sections(name) if origin.sections > 1 else [self._local(name)]
+                for section, values in enumerate(sections):
                     for start in range(0, len(values), _RUN_VALUES):
                         run = buffer[: len(values) - start]
                         if name in self._moments:
@@ -142,6 +141,9 @@ class ShardedLearner:
                 advance(sections[0].nbytes)
 
     def _sections(self, name: str) -> list[torch.Tensor]:
+        """Moments are made when they are first needed."""
+        if self._moments.get(name) == []:
+            self._moments[name] += [torch.zeros_like(self._local(name)) for _ in range(SECTIONS - 1)]
         return [self._local(name), *self._moments.get(name, ())]
 
     def _chunks(self, batch: Batch) -> list[Chunk]:

@@ -1,10 +1,11 @@
 """Everything that training keeps between a unit's visits, each part in the tier that the plan gave it."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from itertools import accumulate
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -22,6 +23,14 @@ from outsize.train.units import Member, Piece, Unit, Units
 
 WORKING_FILE = "working.bin"
 _SECTION_KINDS = Kind.MASTERS, Kind.MOMENTS, Kind.MOMENTS
+_PASSING_KINDS = Kind.GRADIENTS, Kind.INPUTS
+
+
+class _Wanted(NamedTuple):
+    unit: Unit
+    kind: Kind
+    home: Tier
+    num_bytes: int
 
 
 class State:
@@ -39,42 +48,41 @@ class State:
         self.section_values = sum(unit.num_trained for unit in units.all)
         self._file: ScratchFile | None = None
         self._saved: list[ScratchFile] = []
-        wanted = [
-            (unit, kind, home, shape.bytes_of(kind, layout.pass_rows))
-            for unit, shape, homes in zip(units.all, shapes.units, layout.homes, strict=True)
-            for kind, home in homes.items()
-        ]
-        sizes = {tier: sum(num_bytes for _, _, home, num_bytes in wanted if home is tier) for tier in Tier}
-        arenas = {Tier.RAM: allocate_host(sizes[Tier.RAM])}
-        if gpu:
-            gpu.pin(arenas[Tier.RAM])
-            arenas[Tier.VRAM] = gpu.allocate(sizes[Tier.VRAM]).zero_()
-        passing_bytes = sum(
-            n for _, kind, home, n in wanted if home is Tier.DISK and kind in (Kind.GRADIENTS, Kind.INPUTS)
-        )
-        self._passing = ScratchFile(scratch, passing_bytes) if passing_bytes else None
         self.sections: dict[Unit, list[Region]] = {unit: [] for unit in units.all}
         self.regions: dict[tuple[Unit, Kind], Region] = {}
         """The other kinds. Frozen weights on disk have none, since they are read in place."""
-        used = dict.fromkeys(Tier, 0)
+        wanted = [
+            _Wanted(unit, kind, homes[kind], num_bytes // max(1, _SECTION_KINDS.count(kind)))
+            for unit, shape, homes in zip(units.all, shapes.units, layout.homes, strict=True)
+            for kind in (*_SECTION_KINDS, *_PASSING_KINDS, Kind.FROZEN)
+            if (num_bytes := shape.bytes_of(kind, layout.pass_rows))
+        ]
+        passing_bytes = sum(w.num_bytes for w in wanted if w.home is Tier.DISK and w.kind in _PASSING_KINDS)
+        self._passing = ScratchFile(scratch, passing_bytes) if passing_bytes else None
+        self._allocate(wanted, gpu)
+
+    def _allocate(self, wanted: Sequence[_Wanted], gpu: Accelerator | None) -> None:
+        sizes = {tier: [w.num_bytes for w in wanted if w.home is tier] for tier in Tier}
+        arenas = {Tier.RAM: allocate_host(sum(sizes[Tier.RAM]))}
+        if gpu:
+            gpu.pin(arenas[Tier.RAM])
+            arenas[Tier.VRAM] = gpu.allocate(sum(sizes[Tier.VRAM])).zero_()
+        shares, offset = {tier: iter(arena.split(sizes[tier])) for tier, arena in arenas.items()}, 0
         for unit, kind, home, num_bytes in wanted:
-            for _ in range(count := _SECTION_KINDS.count(kind) or 1):
-                size, region = num_bytes // count, None
-                if not size:
-                    continue
-                if home is not Tier.DISK:
-                    region = MemoryRegion(arenas[home][used[home] :][:size], home is Tier.VRAM or not gpu)
-                    used[home] += size
-                elif kind in _SECTION_KINDS:
-                    self._file = self._file or self._new_file()
-                    region = DiskRegion(self._file, self._offset(unit, len(self.sections[unit])), size)
-                elif self._passing and kind is not Kind.FROZEN:
-                    region = DiskRegion(self._passing, used[home], size)
-                    used[home] += size
-                if region and kind in _SECTION_KINDS:
-                    self.sections[unit].append(region)
-                elif region:
-                    self.regions[unit, kind] = region
+            region: Region
+            if home is not Tier.DISK:
+                region = MemoryRegion(next(shares[home]), is_near=home is Tier.VRAM or not gpu)
+            elif kind in _SECTION_KINDS:
+                self._file = self._file or self._new_file()
+                region = DiskRegion(self._file, self._offset(unit, len(self.sections[unit])), num_bytes)
+            elif self._passing and kind in _PASSING_KINDS:
+                region, offset = DiskRegion(self._passing, offset, num_bytes), offset + num_bytes
+            else:
+                continue
+            if kind in _SECTION_KINDS:
+                self.sections[unit].append(region)
+            else:
+                self.regions[unit, kind] = region
 
     def _new_file(self) -> ScratchFile:
         num_bytes = SECTIONS * 4 * self.section_values
@@ -152,11 +160,13 @@ class State:
 
     def save(self, unit: Unit, piece: Piece, file: ScratchFile, bench: Bench) -> None:
         for section, region in enumerate(self.sections[unit]):
-            is_on_disk = isinstance(region, DiskRegion)
-            if not (isinstance(region, DiskRegion) and region.is_in(file, 4 * piece.start)):
-                with self.borrow(region, piece, 0, bench, changes=is_on_disk and file is self._file) as data:
-                    if not is_on_disk or file is not self._file:
-                        bench.write(file, self._offset(unit, section) + 4 * piece.start, data)
+            start, data = 4 * piece.start, bench.spares[0][: 4 * piece.length]
+            if not isinstance(region, DiskRegion) or file is not self._file:
+                with self.borrow(region, piece, 0, bench) as data:
+                    bench.write(file, self._offset(unit, section) + start, data)
+            elif not region.is_in(file, start):  # no update has brought it here
+                region.fetch(start, data, bench)
+                region.store(start, data, bench)
 
     def end_saving(self, file: ScratchFile, path: Path) -> None:
         """A working file that became a checkpoint is only read from then on."""

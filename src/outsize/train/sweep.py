@@ -5,7 +5,7 @@ then made as one step of one autograd graph, so the way back is layer-major too.
 computed again when its turn comes.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -36,7 +36,7 @@ class Sweep(WeightSeams):
         self._on_gpu, self._places = on_gpu, student.skeleton.places
         self._anchor = torch.zeros((), device=device, requires_grad=True)  # makes autograd visit what has no input
         self._bound: dict[str, tuple[torch.Tensor, torch.Tensor | None]] = {}
-        self._forwards = {name: student.skeleton.blocks[name].forward for name in units.blocks}
+        self._forwards = {name: partial(_with_changes, student.skeleton.blocks[name].forward) for name in units.blocks}
         self._seed, self._skipped = 0, frozenset[str]()
         self.unneeded: frozenset[str] = frozenset()
         """Products that no gradient depends on, such as a block's last, and that are not computed again."""
@@ -46,7 +46,7 @@ class Sweep(WeightSeams):
             place = self._places[name]
             place.put(Handle(self, name, place.meta.shape, student.skeleton.dtype_of(name), device))
         for name in units.blocks:
-            student.skeleton.blocks[name].forward = partial(_pause, name)
+            student.skeleton.blocks[name].forward = partial(_pause_at_block, name)
 
     def run(self, chunks: Sequence[Chunk], outer: Bay, weight: float | None, seed: int) -> torch.Tensor:
         """Returns the summed loss. Given a `weight`, it goes back too, for the gradients of that multiple of it."""
@@ -77,9 +77,7 @@ class Sweep(WeightSeams):
         if name in self._forwards:
             run = partial(self.run_block, name, [chunk.first_row for chunk in chunks])
             return BlockStage(calls, partial(self._visiting, self._units.blocks[name]), run).results(self._anchor)
-        table, padding = self._units.ties[name][0], getattr(self._places[name].module, "padding_idx", None)
-        parts = partial(self._table_parts, table, False)
-        return LookupStage(calls, parts, padding, table in self._units.trained).results(self._anchor)
+        return self._look_up(calls, partial(self._table_parts, self._units.ties[name][0], False))
 
     def run_block(self, name: str, first_rows: Sequence[int], index: int, call: Call, slopes: Any = None) -> Any:
         """One chunk's call. Given the `slopes` of its outputs, it backpropagates them."""
@@ -136,15 +134,20 @@ class Sweep(WeightSeams):
         return out
 
     def lookup(self, ids: torch.Tensor, weight: Handle) -> torch.Tensor:
+        out: torch.Tensor
         if self._units.ties[weight.name][0] in self._units.tables:
-            out: torch.Tensor = _pause(weight.name, ids)
-            return out
-        table, padding = Rows(0, *self._resolve(weight)), getattr(self._places[weight.name].module, "padding_idx", None)
-        stage = LookupStage(
-            [Call(weight.name, (ids,), {})], lambda _: iter([table]), padding, table.gradient is not None
-        )
-        out = stage.results(self._anchor)[0]
+            out = _pause(weight.name, ids)
+        else:
+            table = Rows(0, *self._resolve(weight))
+            [out] = self._look_up([Call(weight.name, (ids,), {})], lambda backward: iter([table]))
         return out
+
+    def _look_up(self, calls: Sequence[Call], parts: Callable[[bool], Iterator[Rows]]) -> list[torch.Tensor]:
+        name = calls[0].name
+        padding = getattr(self._places[name].module, "padding_idx", None)
+        return LookupStage(calls, parts, padding, self._units.ties[name][0] in self._units.trained).results(
+            self._anchor
+        )
 
     def route(self, choices: torch.Tensor, weights: Sequence[Handle]) -> list[int]:
         counts: list[int] = torch.bincount(choices.flatten())[: weights[0].shape[0] if weights else None].tolist()
@@ -155,6 +158,25 @@ def _pause(name: str, /, *args: Any, **kwargs: Any) -> Any:
     scheduler = getcurrent().parent
     assert scheduler
     return scheduler.switch(Call(name, args, kwargs))
+
+
+def _pause_at_block(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Some blocks leave keys for later ones in a dictionary. Its entries become inputs and outputs like any others."""
+    shared = {key: value for key, value in kwargs.items() if isinstance(value, MutableMapping)}
+    kwargs |= {key: dict(value) for key, value in shared.items()}
+    for leaf in tree_leaves((args, kwargs)):
+        if not isinstance(leaf, torch.Tensor | int | float | str | None):
+            raise Unsupported(f"Its blocks take a {type(leaf).__name__}, so they may not be safe to compute twice.")
+    output, changes = _pause(name, *args, **kwargs)
+    for key, value in shared.items():
+        value.update(changes[key])
+    return output
+
+
+def _with_changes(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    before = {key: dict(value) for key, value in kwargs.items() if isinstance(value, dict)}
+    output = forward(*args, **kwargs)
+    return output, {key: {k: v for k, v in kwargs[key].items() if v is not old.get(k)} for key, old in before.items()}
 
 
 def _collect(total: torch.Tensor | None, vector: torch.Tensor) -> None:

@@ -11,6 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from outsize.model.seams import Handle
+from outsize.model.student import Student
 from outsize.model.trace import Blank, build_of
 from outsize.model.tracker import Tracker
 from outsize.planner.training import TrainShapes, UnitShape
@@ -48,8 +49,8 @@ class _Twin(NamedTuple):
 class _Tracer(Sweep):
     """Blocks that are built and called alike behave alike, so only the first of each kind is run."""
 
-    def __init__(self, units: Units, device: torch.device, on_gpu: bool) -> None:
-        self.student, self.tracker = units.new_student(), Tracker()
+    def __init__(self, units: Units, student: Student, device: torch.device, on_gpu: bool) -> None:
+        self.student, self.tracker = student, Tracker()
         skeleton = self.student.skeleton
         self._builds = {name: build_of(name, skeleton.blocks[name]) for name in units.blocks}
         kernels: Any = _NoKernels()
@@ -61,7 +62,7 @@ class _Tracer(Sweep):
         self.bay = Bay(memory, torch.empty(TiB, device=device), torch.empty_like(memory))
         self.order: list[Visit] = []
         self.input_bytes: dict[Unit, int] = {}
-        self.chunk_bytes, self.is_capped = 0, False
+        self.chunk_bytes = 0
         self._twins: dict[Any, _Twin] = {}
         self._last_products: dict[str, str | None] = {}
         self._last_product: str | None = None
@@ -128,13 +129,17 @@ class _Tracer(Sweep):
 
 def trace(units: Units, seq_len: int, device: torch.device, on_gpu: bool) -> Trace:
     """`device` decides which of torch's attention kernels is taken."""
+    student = units.new_student()
     # A real row has one sequence, and so needs no mask. transformers cannot see that in a fake one.
     with (
         FakeTensorMode(allow_non_fake_inputs=True),
         mock.patch("transformers.masking_utils.find_packed_sequence_indices", return_value=None),
         torch.random.fork_rng([device] if device.type == "cuda" else []),
     ):
-        tracer, ids = _Tracer(units, device, on_gpu), torch.zeros((1, seq_len), dtype=torch.long, device=device)
+        tracer, ids = (
+            _Tracer(units, student, device, on_gpu),
+            torch.zeros((1, seq_len), dtype=torch.long, device=device),
+        )
         with tracer.tracker, mock.patch("outsize.train.loss._tiles", _parts_only):
             tracer.run([Chunk(ids.clone(), ids[0].clone(), ids[0].clone(), 0)], tracer.bay, 1.0, 0)
     skeleton, loads = tracer.student.skeleton, Counter(visit.unit for visit in tracer.order if visit.needs_weights)
