@@ -15,7 +15,7 @@ from outsize.device.choose import choose_accelerator
 from outsize.errors import OutsizeError
 from outsize.hardware.probe import cpu_kernels, probe, ram_total_and_free
 from outsize.kernels.check import check_kernels
-from outsize.kernels.portable import PortableKernels
+from outsize.kernels.choose import gpu_kernels
 from outsize.units import format_size
 
 
@@ -28,7 +28,7 @@ def doctor(*, as_json: bool) -> None:
         f"cpu {name}": ok for name, ok in check_kernels(cpu_kernels(hardware.threads), torch.device("cpu")).items()
     }
     if gpu:
-        checks |= {f"gpu {name}": ok for name, ok in check_kernels(PortableKernels(), gpu.torch_device).items()}
+        checks |= {f"gpu {name}": ok for name, ok in check_kernels(gpu_kernels(gpu), gpu.torch_device).items()}
     versions = {"python": platform.python_version()} | {
         name: version(name) for name in ("outsize", "torch", "transformers")
     }

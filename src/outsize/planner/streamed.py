@@ -92,13 +92,14 @@ def _step_seconds(
     limits, seconds = Counter[str](), 0.0
     for forward, share in ((True, _FORWARD_SHARE), (False, 1 - _FORWARD_SHARE)):
         disk_bytes = moved[Tier.DISK, "read", forward] + moved[Tier.DISK, "write", forward] / _WRITE_SHARE
-        times = {"arithmetic": compute * share, "disk": disk_bytes / hardware.disk_rate * (1 + 1 / layout.workers**2)}
+        times = {"arithmetic": compute * share, "disk": disk_bytes / hardware.disk_rate}
         if gpu := hardware.gpu:
             ways = [moved[Tier.RAM, way, forward] + moved[Tier.DISK, way, forward] for way in ("read", "write")]
             times["the link to the GPU"] = (max(ways) + min(ways) / layout.workers) / gpu.feed_rate
         limit = max(times, key=times.__getitem__)
         limits[limit] += round(1000 * times[limit])
-        seconds += times[limit] if layout.bays > 1 else sum(times.values())
+        hidden = 1 - 1 / (2 * layout.workers) if layout.bays > 1 else 0  # the share of the others
+        seconds += sum(times.values()) - hidden * (sum(times.values()) - times[limit])
     return seconds, limits.most_common(1)[0][0]
 
 

@@ -1,11 +1,14 @@
 """The three products of a linear layer, on weights that autograd does not own."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 
 from outsize.kernels.base import Kernels
+from outsize.kernels.compiled import CompiledKernels
+from outsize.train.attention import NativeAttention
 
 
 class Products:
@@ -13,6 +16,7 @@ class Products:
 
     def __init__(self, kernels: Kernels | None) -> None:
         self._kernels = kernels
+        self.attention = NativeAttention(kernels) if isinstance(kernels, CompiledKernels) else nullcontext()
         self.before: Callable[[], None] = lambda: None
         """Called ahead of each new output."""
 

@@ -83,7 +83,7 @@ class Sweep(WeightSeams):
         """One chunk's call. Given the `slopes` of its outputs, it backpropagates them."""
         seed_dropout(self._device, self._seed, first_rows[index], name)
         self._skipped = frozenset() if slopes is None else self.unneeded
-        with torch.set_grad_enabled(slopes is not None):
+        with torch.set_grad_enabled(slopes is not None), self._products.attention:
             output = self._forwards[name](*call.args, **call.kwargs)
         self._skipped = frozenset()
         if slopes is None:
