@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import checkpoints, measure, peers
+from benchmarks import checkpoints, gpu_train, measure, peers
 from benchmarks.measure import MiB, decode_rate, prefill_rate
 
 # For a model of 15 GiB: (VRAM, RAM) in GiB, or None for all there is.
@@ -70,7 +70,7 @@ def _large_batch() -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    names = ["tests", *_BUDGETS, "h2o"]
+    names = ["tests", *_BUDGETS, "h2o", "train"]
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     parts = parser.parse_args().only
     if not measure.machine()["gpu"]:
@@ -83,6 +83,7 @@ def main() -> None:
             checkpoints.write_word_tokenizer(Path(folder), measure.WORDS)
             passed &= all([_compare(part, Path(folder)) for part in comparisons])  # noqa: C419  (every part runs)
     passed &= "h2o" not in parts or _large_batch()
+    passed &= "train" not in parts or gpu_train.compare()
     sys.exit(not passed)
 
 
