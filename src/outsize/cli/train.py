@@ -5,7 +5,7 @@ import os
 import shlex
 import signal
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -73,18 +73,20 @@ def train(
     yes: bool, as_json: bool,
 ) -> None:  # fmt: skip
     folder, terminal = OutputFolder(out), Terminal(quiet=bool(place and place.rank))
-    with joined(place, options.device) as ranks:
-        folder.check()
+    with joined(place, options.device) as ranks, ExitStack() as stack:
+        is_ours = ranks.gather(bool(folder.check()))[0]
         with terminal.console.status("Planning"):
             preparation = TrainPreparation(model, options, recipe, terminal, ranks)
+        if is_ours:  # so that the plan has the disk space that a killed run was using
+            stack.enter_context(folder.claimed(ranks, preparation.source.path))
         loop = Loop(preparation, data, course, folder)
         _confirm(terminal, preparation, loop, yes)
-        with folder.claimed(ranks, preparation.source.path):
-            preparation.download()
-            loop.prepare_folder()
-            with closing(Run(preparation, loop.plan, loop.checkpoint, loop.working_folder())) as run:
-                is_finished = _take_steps(loop, run, terminal, out)
-                steps, measured = run.progress.step, run.measured_peak()
+        if not is_ours:
+            stack.enter_context(folder.claimed(ranks, preparation.source.path, must_be_new=True))
+        preparation.download()
+        with closing(loop.start()) as run:
+            is_finished = _take_steps(loop, run, terminal, out)
+            steps, measured = run.progress.step, run.measured_peak()
     if not is_finished:
         raise typer.Exit(130)
     if as_json and ranks.place.rank == 0:

@@ -35,8 +35,9 @@ def _gathered_bytes(shapes: TrainShapes, ranks: int, on_gpu: bool) -> int:
     root_bytes, root_trained = sum(unit.loaded_bytes for unit in others), sum(unit.num_trained for unit in others)
     block_bytes, trained = max(u.loaded_bytes for u in shapes.blocks), max(u.num_trained for u in shapes.blocks)
     size, copies = shapes.dtype_bytes, 1 if on_gpu else 2  # Gloo copies whatever it sends
-    # In the blocks: the root with the head's gradient, this block and the next, and the last one's gradient on its way.
-    in_blocks = root_bytes + size * root_trained + (1 + copies) * block_bytes + (size + 4 + 4 * copies) * trained
+    # This block and the next, its gradient, and the last block's on its way. A GPU's streams each keep one more.
+    held_bytes = 2 * block_bytes + (size + 4) * trained + on_gpu * (block_bytes + 4 * trained)
+    in_blocks = root_bytes + size * root_trained + max(held_bytes, block_bytes + 4 * copies * trained, 3 * block_bytes)
     # At the start the root is gathered, and at the end its gradient is summed, copied and sent.
     at_root = max((1 + copies) * root_bytes, root_bytes + 3 * size * root_trained, (size + 4 * copies) * root_trained)
     return max(in_blocks, at_root + 4 * trained + block_bytes) + 4 * max(root_trained, trained) // ranks

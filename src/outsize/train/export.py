@@ -22,14 +22,14 @@ from outsize.train.learner import Values
 from outsize.train.origin import Origin
 from outsize.train.preparation import TrainPreparation
 
+DRAFT_FOLDER = ".partial"
 _RUN_VALUES = 1 << 18
 
 
 def export(preparation: TrainPreparation, origin: Origin, masters: Iterator[Values], folder: Path) -> None:
     """The config goes first and comes back last, so a folder that loads is whole."""
-    draft, skeleton = folder / ".partial", preparation.units.new_student().skeleton
+    draft, skeleton = folder / DRAFT_FOLDER, preparation.units.new_student().skeleton
     with writing(folder):
-        shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir()
         try:
             if preparation.units.lora:

@@ -111,7 +111,7 @@ class Learner(Protocol):
         `poll` is called now and then, and may raise. The state is then as it was.
         """
 
-    def loss(self, batch: Batch) -> float:
+    def loss(self, batch: Batch, poll: Callable[[], None]) -> float:
         """Summed, and without dropout."""
 
     def update(self, update: Update) -> None:

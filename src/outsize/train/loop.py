@@ -16,7 +16,7 @@ import torch
 from outsize.basis import nearest_folder
 from outsize.data.corpus import Corpus, Row
 from outsize.errors import BudgetError, InputError
-from outsize.planner.plan import Tier
+from outsize.planner.plan import Tier, total
 from outsize.planner.training import Kind
 from outsize.train.checkpoints import writing
 from outsize.train.learner import Batch
@@ -25,7 +25,6 @@ from outsize.train.plot import loss_plot
 from outsize.train.preparation import TrainPreparation
 from outsize.train.recipe import Course
 from outsize.train.run import Run, Step, require_same
-from outsize.train.state import WORKING_FILE
 from outsize.units import format_size
 
 _SAVE_SECONDS = 1800
@@ -66,39 +65,31 @@ class Loop:
         self._rows = corpus.rows(saved.get("position"))
         self._position = self._rows.position
         self.summary: dict[str, Any] = {"loss": None, "validation_loss": None} | saved.get("summary", {})
-        self._timed_steps, self._seconds = 0, 0.0
+        self._timed_steps, self._seconds, self._saved_at = 0, 0.0, 0.0
 
-    def working_folder(self) -> Path | None:
-        """State on disk goes beside the checkpoints, where a rename can save it, unless --scratch is another disk."""
-        preparation, folder = self._preparation, self._folder.checkpoints.folder
-        same_disk = nearest_folder(preparation.scratch).stat().st_dev == nearest_folder(folder).stat().st_dev
-        return folder if same_disk else None
+    def _shares_disk(self) -> bool:
+        """Whether --scratch is on the disk of --out. The state then lies there, where a rename can save it."""
+        return len({nearest_folder(path).stat().st_dev for path in (self._preparation.scratch, self._folder.path)}) == 1
 
     def _check_space(self) -> None:
         plan, folder = self.plan, self._folder.path
-        state_bytes, is_lora = 12 * plan.trained_parameters, self._preparation.units.lora
-        needed_bytes = (1 if self.checkpoint else 2) * state_bytes + (
-            state_bytes // 3 if is_lora else plan.weights_bytes
-        )
-        if self.working_folder():
-            needed_bytes += sum(
-                n for tier, name, n in plan.parts if tier is Tier.DISK and name in (Kind.GRADIENTS, Kind.INPUTS)
-            )
-        left = self._folder.checkpoints.folder / WORKING_FILE  # by a run that was killed
-        free_bytes = shutil.disk_usage(nearest_folder(folder)).free + (left.stat().st_size if left.exists() else 0)
-        if needed_bytes > free_bytes:
+        result_bytes = 4 * plan.trained_parameters if self._preparation.units.lora else plan.weights_bytes
+        passing = [part for part in plan.parts if part.name in (Kind.GRADIENTS, Kind.INPUTS) and self._shares_disk()]
+        checkpoint_bytes = (1 if self.checkpoint else 2) * 12 * plan.trained_parameters
+        needed_bytes = checkpoint_bytes + result_bytes + total(passing, Tier.DISK)
+        if needed_bytes > (free_bytes := shutil.disk_usage(nearest_folder(folder)).free):
             raise BudgetError(
                 f"Training needs {format_size(needed_bytes)} on the disk of {folder}, for the result and for two "
                 f"checkpoints at a time; it has {format_size(free_bytes)} free. Choose another --out, or use --lora 16."
             )
 
-    def prepare_folder(self) -> None:
+    def start(self) -> Run:
+        """The folder must be claimed, and the weights local."""
+        checkpoints = self._folder.checkpoints.folder
+        run = Run(self._preparation, self.plan, self.checkpoint, checkpoints if self._shares_disk() else None)
         if self._ranks.place.rank == 0:
-            with writing(self._folder.path):
-                self._folder.checkpoints.folder.mkdir(exist_ok=True)
-                (self._folder.checkpoints.folder / WORKING_FILE).unlink(missing_ok=True)
-                self._folder.checkpoints.tidy()
             self._folder.rewind_metrics(self.saved_step)
+        return run
 
     def _own(self, rows: Sequence[Row]) -> Batch:
         place, seq_len = self._ranks.place, self._preparation.seq_len
@@ -106,9 +97,9 @@ class Loop:
         empty = torch.empty(0, dtype=torch.long)
         return Batch(*(torch.cat([empty, *(row[field] for row in own)]).view(len(own), seq_len) for field in (0, 1)))
 
-    def validate(self, run: Run) -> float | None:
+    def _validate(self, run: Run, poll: Callable[[], None]) -> float | None:
         rows = list(self._corpus.validation_rows(max(_VALIDATION_ROWS, self._preparation.recipe.batch)))
-        return run.evaluate(self._own(rows)) if rows else None
+        return run.evaluate(self._own(rows), poll) if rows else None
 
     def train(self, run: Run, should_stop: Callable[[], bool], on_step: Callable[[Step], None]) -> None:
         """Raises `Interrupted` once all that was done is saved."""
@@ -117,25 +108,12 @@ class Loop:
             if self._ranks.sum(should_stop())[0]:
                 raise Interrupted
 
-        recipe, course, saved_at = self._preparation.recipe, self._course, time.monotonic()
         try:
             if not run.progress.step:
-                self.summary["first_validation_loss"] = self.validate(run)
+                self.summary["first_validation_loss"] = self._validate(run, poll)
+            self._saved_at = time.monotonic()
             while run.progress.step < self.steps:
-                start, lr = time.perf_counter(), recipe.peak_lr * course.lr_share(run.progress.step + 1, self.steps)
-                step = run.step(self._own(list(islice(self._rows, recipe.batch))), lr, poll)
-                self._position, seconds = self._rows.position, time.perf_counter() - start
-                self._seconds = seconds + (self._seconds if self._timed_steps > 1 else 0)
-                self._timed_steps += 1
-                is_late = self._ranks.sum(time.monotonic() - saved_at > _SAVE_SECONDS)[0]
-                is_due = step.step == self.steps or (
-                    step.step % course.save_every == 0 if course.save_every else is_late
-                )
-                self._record(run, step, seconds, validates=bool(is_due))
-                on_step(step)
-                if is_due:
-                    self._save(run)
-                    saved_at = time.monotonic()
+                on_step(self._step(run, poll))
         except Interrupted:
             self._save(run)
             raise
@@ -149,26 +127,37 @@ class Loop:
         """The first step has no earlier update to apply, so it counts only while there is no other."""
         return self._seconds and max(1, self._timed_steps - 1) * self.plan.batch * self.plan.seq_len / self._seconds
 
-    def _record(self, run: Run, step: Step, seconds: float, *, validates: bool) -> None:
-        fields = asdict(step) | {"seconds": round(seconds, 4)}
-        if validates and (loss := self.validate(run)) is not None:
-            fields["validation_loss"] = loss
-        self.summary |= {
-            name: fields[name] for name in ("loss", "validation_loss") if name in fields and not step.skipped
-        }
-        if self._ranks.place.rank == 0:
-            self._folder.add_metrics(fields)
+    def _step(self, run: Run, poll: Callable[[], None]) -> Step:
+        recipe, every, start = self._preparation.recipe, self._course.save_every, time.perf_counter()
+        lr = recipe.peak_lr * self._course.lr_share(run.progress.step + 1, self.steps)
+        step = run.step(self._own(list(islice(self._rows, recipe.batch))), lr, poll)
+        self._position, seconds = self._rows.position, time.perf_counter() - start
+        self._seconds = seconds + (self._seconds if self._timed_steps > 1 else 0)
+        self._timed_steps += 1
+        self.summary |= {} if step.skipped else {"loss": step.loss}
+        is_due = (
+            step.step % every == 0 if every else self._ranks.sum(time.monotonic() - self._saved_at > _SAVE_SECONDS)[0]
+        )
+        saves, fields = is_due or step.step == self.steps, asdict(step) | {"seconds": round(seconds, 4)}
+        try:
+            if saves and (loss := self._validate(run, poll)) is not None:
+                fields["validation_loss"] = self.summary["validation_loss"] = loss
+        finally:
+            if self._ranks.place.rank == 0:
+                self._folder.add_metrics(fields)
+        if saves:
+            self._save(run)
+        return step
 
     def _save(self, run: Run) -> None:
         if run.progress.step > self.saved_step:
             fields = {"position": self._position, "epoch_rows": self._num_rows, "summary": self.summary}
             run.save_checkpoint(self._folder.checkpoints, self._settings, **fields)
-            self.saved_step = run.progress.step
+            self.saved_step, self._saved_at = run.progress.step, time.monotonic()
             if self._ranks.place.rank == 0:
                 self._plot()
 
     def _plot(self) -> None:
+        picture = loss_plot(self._folder.metrics(), max(self.steps, self.saved_step))
         with writing(self._folder.path):
-            (self._folder.path / "loss.svg").write_text(
-                loss_plot(self._folder.metrics(), max(self.steps, self.saved_step))
-            )
+            (self._folder.path / "loss.svg").write_text(picture)

@@ -3,6 +3,7 @@
 import json
 import math
 import secrets
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -14,7 +15,9 @@ from outsize.checkpoint.files import write_through
 from outsize.checkpoint.folder import read_json
 from outsize.errors import InputError
 from outsize.train.checkpoints import VERSION, Checkpoints, require_version, write_json, writing
+from outsize.train.export import DRAFT_FOLDER
 from outsize.train.ranks import Ranks
+from outsize.train.state import WORKING_FILE
 
 _MARK, _LOCK = "training.json", ".lock"
 _KIND = "outsize training"
@@ -44,14 +47,15 @@ class OutputFolder:
         return mark
 
     @contextmanager
-    def claimed(self, ranks: Ranks, source: Path) -> Iterator[None]:
-        """For this job alone, and seen by all of its ranks."""
+    def claimed(self, ranks: Ranks, source: Path, *, must_be_new: bool = False) -> Iterator[None]:
+        """For this job alone, seen by all of its ranks, and rid of what a killed one left."""
         token = ranks.gather(secrets.token_hex(8))[0]
         with ExitStack() as stack:
             if self.path.exists() and self.path.samefile(source):
                 raise InputError(f"{self.path} is the model that training starts from, which is never written.")
             if ranks.place.rank == 0:
-                self.check()
+                if self.check() and must_be_new:
+                    raise InputError(f"Another process has begun to train into {self.path}.")
                 try:
                     self.path.mkdir(parents=True, exist_ok=True)
                     stack.enter_context(FileLock(self.path / _LOCK, timeout=0))
@@ -60,6 +64,10 @@ class OutputFolder:
                 except OSError as error:
                     raise InputError(f"Cannot write to {self.path}: {error.strerror}.") from None
                 self.note(token=token)
+                with writing(self.path):
+                    (self.checkpoints.folder / WORKING_FILE).unlink(missing_ok=True)
+                    shutil.rmtree(self.path / DRAFT_FOLDER, ignore_errors=True)
+                    self.checkpoints.tidy()
             ranks.barrier()
             if not (self.path / _MARK).exists() or read_json(self.path / _MARK).get("token") != token:
                 raise InputError(f"{self.path} is not the same folder on every host. Put it on a shared file system.")

@@ -106,11 +106,8 @@ class TrainPreparation(Basis):
             self._asked_ram_bytes = self._ram_budget(free_bytes)
         planner = plan_streamed if isinstance(self.ranks, Alone) and ranks == 1 else plan_sharded
         plan = self._plan_within_what_is_free(partial(planner, shapes, job, self.hardware, overheads))
-        # All must make the same calls, so they follow whichever has least room.
-        plans = self.ranks.gather(plan)
-        plan = min(plans, key=lambda plan: (plan.fits, not plan.layout.offloads, plan.layout.chunk_rows))
-        if any(other.layout != plan.layout for other in plans):
-            plan = replace(plan, layout=replace(plan.layout, chunk_rows=min(p.layout.chunk_rows for p in plans)))
+        # Each rank keeps to its own host's and GPU's plan, but none goes on if one cannot.
+        plan = next((other for other in self.ranks.gather(plan) if not other.fits), plan)
         return replace(plan, download_bytes=self._download_bytes())
 
     def require(self, plan: TrainPlan) -> None:

@@ -19,6 +19,7 @@ from outsize.train.footprint import measured_peak
 from outsize.train.learner import IGNORED, Batch, Learner, Update
 from outsize.train.origin import Origin
 from outsize.train.preparation import TrainPreparation
+from outsize.train.sharded import ShardedLearner
 from outsize.train.streamed import StreamedLearner
 
 MOST_SKIPPED = 10
@@ -70,8 +71,6 @@ class Run:
     def _start(self, origin: Origin, working: Path | None) -> Learner:
         if self.plan.layout.homes:
             return StreamedLearner(self._preparation, self.plan, origin, working)
-        from outsize.train.sharded import ShardedLearner  # it takes a second and 20 MiB to import
-
         return ShardedLearner(self._preparation, self.plan, origin)
 
     @contextmanager
@@ -120,10 +119,10 @@ class Run:
             )
         self._preparation.reporter.warn(f"The {what} of step {step} is not finite, so that step is skipped.")
 
-    def evaluate(self, batch: Batch) -> float:
+    def evaluate(self, batch: Batch, poll: Callable[[], None] = lambda: None) -> float:
         """The mean loss, without dropout."""
         with self._working():
-            loss, count = self._ranks.sum(self.learner.loss(batch), _count_targets(batch))
+            loss, count = self._ranks.sum(self.learner.loss(batch, poll), _count_targets(batch))
         return loss / count if count else math.nan
 
     def save_checkpoint(self, checkpoints: Checkpoints, settings: Mapping[str, Any], **fields: Any) -> None:

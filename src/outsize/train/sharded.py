@@ -14,6 +14,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from outsize.checkpoint.scratch import ScratchFile
@@ -65,6 +66,12 @@ class _Objective(nn.Module):
         return summed_loss(head, weight, self._student.head.bias, [chunk], [logits])
 
 
+def _recomputed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """FSDP2 hooks a block's output, and a view would lose the hook if the model changed it in place."""
+    output = checkpoint(forward, *args, use_reentrant=False, **kwargs)
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.clone() if tensor._is_view() else tensor, output)
+
+
 class ShardedLearner:
     """Implements `Learner`."""
 
@@ -109,7 +116,7 @@ class ShardedLearner:
         }
         for name in units.blocks:
             block = skeleton.blocks[name]
-            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+            block.forward = partial(_recomputed, block.forward)
             shard(block, ignored_params=unloaded | shared)
         shard(objective, ignored_params=unloaded)
         return objective
@@ -172,10 +179,13 @@ class ShardedLearner:
         return ((name, gradient.to_local().view(-1)) for name, gradient in found if gradient is not None)
 
     @torch.no_grad()
-    def loss(self, batch: Batch) -> float:
+    def loss(self, batch: Batch, poll: Callable[[], None]) -> float:
         self._objective.eval()
-        loss = sum(float(self._objective(chunk)) for chunk in self._chunks(batch))
-        self._objective.reshard()
+        loss = 0.0
+        for chunk in self._chunks(batch):
+            poll()
+            loss += float(self._objective(chunk))
+            self._objective.reshard()
         return loss
 
     @torch.no_grad()

@@ -94,14 +94,12 @@ class StreamedLearner:
     def gradients(self, batch: Batch, weight: float, seed: int, poll: Callable[[], None]) -> tuple[float, float]:
         self._conveyor.squares.clear()
         self._poll = poll
-        try:
-            loss = self._run(batch, weight, seed)
-        finally:
-            self._poll = lambda: None
+        loss = self._run(batch, weight, seed)
         squares = [future.result() for futures in self._conveyor.squares.values() for future in futures]
         return loss, float(torch.stack(squares).sum())
 
-    def loss(self, batch: Batch) -> float:
+    def loss(self, batch: Batch, poll: Callable[[], None]) -> float:
+        self._poll = poll
         return self._run(batch, None, 0)
 
     def update(self, update: Update) -> None:
