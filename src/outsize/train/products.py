@@ -10,12 +10,14 @@ from outsize.kernels.base import Kernels
 from outsize.kernels.compiled import CompiledKernels
 from outsize.train.attention import NativeAttention
 
+_BLOCK_VALUES = 1 << 20, 1 << 24  # in the largest temporary, on a CPU and on a GPU
+
 
 class Products:
     """With no `kernels` it is torch that multiplies, as on a GPU."""
 
     def __init__(self, kernels: Kernels | None) -> None:
-        self._kernels = kernels
+        self._kernels, self._can_add_wider = kernels, True
         self.attention = NativeAttention(kernels) if isinstance(kernels, CompiledKernels) else nullcontext()
         self.before: Callable[[], None] = lambda: None
         """Called ahead of each new output."""
@@ -23,7 +25,7 @@ class Products:
     def linear(
         self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, dtype: torch.dtype | None = None
     ) -> torch.Tensor:
-        """`x @ weight.T + bias` for a contiguous 2-D `x`, in `dtype` or that of `x`."""
+        """`x @ weight.T + bias` for a contiguous 2-D `x`, in the dtype of `x` or in float32."""
         self.before()
         dtype = dtype or x.dtype
         bias = None if bias is None else bias.to(dtype).contiguous()
@@ -34,11 +36,11 @@ class Products:
             return out
         if dtype == x.dtype:
             return torch.nn.functional.linear(x, weight.to(dtype), bias)
-        out = torch.mm(x, weight.T.to(x.dtype), out_dtype=dtype) if x.is_cuda else (x @ weight.T.to(x.dtype)).to(dtype)
+        out = _widened(x, weight.T.to(x.dtype))
         return out if bias is None else out.add_(bias)
 
     def accumulate(self, total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
-        """Adds `left @ right` to a float32 `total`, without rounding it first."""
+        """Adds `left @ right` to a float32 `total`."""
         if total.stride(1) != 1:
             total, left, right = total.T, right.T, left.T
         if self._kernels:
@@ -46,10 +48,24 @@ class Products:
                 self._kernels.matmul(left, self._kernels.prepare(right.T), total, None, True)
         elif left.dtype == right.dtype == total.dtype:
             total.addmm_(left, right)
-        elif left.is_cuda:
-            torch.addmm(total, left, right.to(left.dtype), out_dtype=total.dtype, out=total)
-        else:
-            total += left @ right.to(left.dtype)
+        elif not (left.is_cuda and self._add_in_one_call(total, left, right.to(left.dtype))):
+            step, right = max(1, _BLOCK_VALUES[left.is_cuda] // total.shape[1]), right.to(left.dtype)
+            for part, rows in zip(total.split(step), left.split(step), strict=True):
+                part += _widened(rows, right)
+
+    def _add_in_one_call(self, total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> bool:
+        """Older versions of torch refuse a sum that is wider than the factors."""
+        try:
+            if self._can_add_wider:
+                torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+        except RuntimeError:
+            self._can_add_wider = False
+        return self._can_add_wider
+
+
+def _widened(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """A product of 16-bit factors, in float32."""
+    return torch.mm(left, right, out_dtype=torch.float32) if left.is_cuda else (left @ right).float()
 
 
 class Linear(torch.autograd.Function):
