@@ -1,4 +1,4 @@
-"""The GPU check: the tests that need a GPU, then outsize beside Accelerate. Offline, and on random weights.
+"""The GPU check: the tests that need a GPU, then outsize beside its peers. Offline, and on random weights.
 
 Each part but h2o should take under ten minutes. Accelerate has to be importable, or in .peers/packages.
 """

@@ -16,6 +16,7 @@ from filelock import FileLock
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import outsize
 from outsize.checkpoint import scratch
 from outsize.cli.main import app
 from outsize.errors import BudgetError, InputError, OutsizeError
@@ -183,6 +184,35 @@ def test_two_nodes_save_when_terminated_and_end_when_a_rank_dies(train, llama, t
     train("--steps", 60, model=llama, out="whole")
     for ours, theirs in list(zip(metrics(out), metrics(tmp_path / "whole"), strict=True))[:20]:
         assert ours == pytest.approx(theirs, rel=1e-3)
+
+
+def test_a_run_that_diverges_leaves_the_last_good_result(train, tmp_path):
+    train("--steps", 3)
+    before = (tmp_path / "out/model.safetensors").read_bytes()
+    with pytest.raises(OutsizeError, match=r"diverged by step 7, .* Step 3 is safe"):
+        train("--steps", 7, "--lr", 2e20)
+    assert (tmp_path / "out/model.safetensors").read_bytes() == before
+    assert train("--steps", 7)["loss"] < metrics(tmp_path / "out")[0]["loss"]
+
+
+def test_new_weights_take_their_special_tokens_from_the_tokenizer(train, llama, tmp_path):
+    tiny.tiny_model("llama", vocab_size=260).config.save_pretrained(tmp_path / "config")
+    train("--steps", 1, "--from-scratch", "--tokenizer", llama, model=tmp_path / "config")
+    saved = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert (saved.generation_config.eos_token_id, saved.config.pad_token_id) == (257, None)
+
+
+def test_a_trainer_replaces_no_other_runs_work(train, model, tmp_path):
+    train("--steps", 1)
+    with outsize.Trainer(model, seq_len=8, resume="out") as trainer:
+        trainer.save("own")
+        trainer.save_checkpoint("own")
+        with pytest.raises(InputError, match="a run of outsize train"):
+            trainer.save_checkpoint("out")
+    with outsize.Trainer(model, seq_len=8, lora=2) as trainer, pytest.raises(InputError, match="--lora"):
+        trainer.save("own")
+    with pytest.raises(InputError, match=r"a run of outsize\.Trainer"):
+        train("--steps", 2, out="own")
 
 
 def test_ranks_launches_one_host(train, llama, tmp_path):

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 import outsize
 from outsize.errors import BudgetError, InputError, OutsizeError
 from outsize.train.checkpoints import Checkpoints
+from outsize.train.streamed import StreamedLearner
 from tests import tiny, training
 from tests.training import DECAY, LR, MAX_NORM
 
@@ -50,6 +51,37 @@ def test_a_loop_of_ones_own_with_longer_rows_and_a_resume(llama, expected, tmp_p
         (tmp_path / "scratch").iterdir()
     )
     assert (tmp_path / "out/tokenizer.json").read_bytes() == before[llama / "tokenizer.json"]
+
+
+def test_a_new_plan_that_fails_loses_nothing(llama, expected, tmp_path, monkeypatch):
+    batches, longer, real = list(training.batches(4)), [[5] * 100], StreamedLearner._run_all
+    with (
+        outsize.Trainer(llama, seq_len=20, disk="1MiB", **SETTINGS) as trainer,
+        pytest.raises(BudgetError, match="disk"),
+    ):
+        trainer.step(*batches[0])
+        trainer.step(longer)
+    with outsize.Trainer(llama, seq_len=20, scratch=tmp_path, **SETTINGS) as trainer:
+        trainer.step(*batches[0])
+        failures = [KeyboardInterrupt]
+
+        def load(*args):
+            if failures:
+                raise failures.pop()
+            real(*args)
+
+        monkeypatch.setattr(StreamedLearner, "_run_all", load)
+        with pytest.raises(KeyboardInterrupt):
+            trainer.step(longer)
+        with torch.inference_mode():
+            trainer.evaluate(longer)
+        assert trainer.step(*batches[1]).loss == pytest.approx(expected.losses[1], rel=1e-4)
+        failures += [KeyboardInterrupt] * 2
+        with pytest.raises(KeyboardInterrupt):
+            trainer.step([[5] * 500])
+    [kept] = tmp_path.iterdir()
+    with outsize.Trainer(llama, seq_len=20, resume=kept, **SETTINGS) as trainer:
+        assert trainer.step(*batches[2]).loss == pytest.approx(expected.losses[2], rel=1e-4)
 
 
 def test_the_working_file_becomes_the_checkpoint_and_is_never_written_again(llama, expected, tmp_path):

@@ -61,7 +61,7 @@ def show_memory(console: Console, basis: Basis, plan: Plan | TrainPlan, ranks: i
     hardware, dtype = basis.hardware, str(basis.blueprint.dtype).removeprefix("torch.")
     processor = f"{hardware.threads} CPU threads ({hardware.kernels or 'PyTorch'})" if ranks == 1 else "the CPU"
     processor = f"{ranks} x " * (ranks > 1) + hardware.gpu.name if hardware.gpu else processor
-    count = f"{plan.parameters / 1e9:.1f}B" if plan.parameters >= 1e9 else f"{plan.parameters / 1e6:.0f}M"
+    count = f"{plan.parameters / 1e9:.1f}B" if plan.parameters >= 1e9 else f"{round(plan.parameters / 1e6, 2):.3g}M"
     console.print(basis.source.name, style="bold")
     console.print(f"{count} parameters, {format_size(plan.weights_bytes)} of weights, {dtype} on {processor}\n")
     for vram_bytes, budget_bytes in zip(plan.planned_peak.vram, plan.budget.vram, strict=True):

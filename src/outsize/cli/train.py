@@ -113,7 +113,9 @@ def _describe_losses(summary: dict[str, Any]) -> Iterator[str]:
 def _confirm(terminal: Terminal, preparation: TrainPreparation, loop: Loop, yes: bool) -> None:
     plan, steps = loop.plan, max(0, loop.steps - loop.saved_step)
     _show_plan(terminal.console, preparation, plan, steps)
-    terminal.console.print(f"\nResuming after step {loop.saved_step:,}." if loop.saved_step else "")
+    terminal.console.print(f"\nResuming after step {loop.saved_step:,}." if loop.saved_step and steps else "")
+    if not steps:
+        terminal.warn(f"This run has taken {loop.saved_step:,} steps already. To go on, raise --steps or --epochs.")
     if plan.batch < plan.ranks:
         terminal.warn(f"--batch is {plan.batch}, so some of the {plan.ranks} ranks have no row to work on.")
     if yes or plan.ranks > 1:

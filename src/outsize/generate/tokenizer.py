@@ -44,6 +44,11 @@ class Tokenizer:
     def eos_id(self) -> int | None:
         return self._backend.eos_token_id if self.exists else None
 
+    def special_ids(self) -> dict[str, int | None]:
+        """As a config names them."""
+        names = ("bos_token_id", "eos_token_id", "pad_token_id") if self.exists else ()
+        return {name: getattr(self._backend, name) for name in names}
+
     @property
     def has_chat_template(self) -> bool:
         return self.exists and bool(self._backend.chat_template)

@@ -40,7 +40,7 @@ class Adapter:
 
     def _check_settings(self) -> None:
         config = self._config
-        if config.get("peft_type", "LORA") != "LORA":
+        if str(config.get("peft_type", "LORA")).upper() != "LORA":
             raise InputError(f"{self._name} is a {config['peft_type']} adapter, and outsize reads LoRA.")
         unread = [name for name in _UNREAD_SETTINGS if config.get(name)]
         unread += ["init_lora_weights"] * bool(_CHANGES_THE_BASE.match(str(config.get("init_lora_weights"))))

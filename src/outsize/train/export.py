@@ -119,11 +119,13 @@ def _write_model(
                 values = torch.empty(min(_RUN_VALUES, tensors[key].numel() - first), dtype=tensors[key].dtype)
                 read(first, values)
                 writer.write_run(StoredTensor.of(writer.index[key]), first, values)
-    _copy_files(source.path, ("generation_config.json", "*processor_config.json"), folder)
-    is_stretched = origin.initializer and preparation.options.context
-    config = json.loads(preparation.config.to_json_string()) if is_stretched else read_json(source.path / "config.json")
-    config.pop("auto_map", None)
-    config.setdefault("architectures", [type(skeleton.model).__name__])
+    is_changed = origin.initializer and (preparation.options.context or preparation.options.tokenizer)
+    _copy_files(source.path, () if is_changed else ("generation_config.json", "*processor_config.json"), folder)
+    config = (
+        json.loads(preparation.config.to_json_string(False)) if is_changed else read_json(source.path / "config.json")
+    )
+    config = {name: value for name, value in config.items() if name not in ("auto_map", "_name_or_path")}
+    config["architectures"] = config.get("architectures") or [type(skeleton.model).__name__]
     dtype = str(units.blueprint.dtype).removeprefix("torch.")
     for part in (config, *(value for value in config.values() if isinstance(value, dict))):
         part |= {name: dtype for name in ("dtype", "torch_dtype") if name in part}

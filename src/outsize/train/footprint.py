@@ -13,7 +13,7 @@ from outsize.planner.training import TrainJob, TrainShapes
 from outsize.train.ranks import Ranks
 from outsize.units import KiB, MiB
 
-# What training adds that tracing cannot see, measured with benchmarks/train.py and benchmarks/gpu_train.py.
+# What training adds that tracing cannot see, measured with benchmarks/train.py. Those for CUDA and NCCL are estimates.
 _CODE_BYTES = 24 * MiB  # pages of torch's libraries that are first touched
 _PROCESS_BYTES = 16 * MiB  # workers, small objects, and pieces on their way into or out of files
 _UNIT_BYTES = 256 * KiB

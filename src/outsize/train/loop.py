@@ -15,7 +15,7 @@ import torch
 
 from outsize.basis import nearest_folder
 from outsize.data.corpus import Corpus, Row
-from outsize.errors import BudgetError, InputError
+from outsize.errors import BudgetError, InputError, OutsizeError
 from outsize.planner.plan import Tier, total
 from outsize.planner.training import Kind
 from outsize.train.checkpoints import writing
@@ -65,6 +65,7 @@ class Loop:
         self._rows = corpus.rows(saved.get("position"))
         self._position = self._rows.position
         self.summary: dict[str, Any] = {"loss": None, "validation_loss": None} | saved.get("summary", {})
+        self._good_batch: Batch | None = None
         self._timed_steps, self._seconds, self._saved_at = 0, 0.0, 0.0
 
     def _shares_disk(self) -> bool:
@@ -130,7 +131,8 @@ class Loop:
     def _step(self, run: Run, poll: Callable[[], None]) -> Step:
         recipe, every, start = self._preparation.recipe, self._course.save_every, time.perf_counter()
         lr = recipe.peak_lr * self._course.lr_share(run.progress.step + 1, self.steps)
-        step = run.step(self._own(list(islice(self._rows, recipe.batch))), lr, poll)
+        step = run.step(batch := self._own(list(islice(self._rows, recipe.batch))), lr, poll)
+        self._good_batch = self._good_batch if step.skipped else batch
         self._position, seconds = self._rows.position, time.perf_counter() - start
         self._seconds = seconds + (self._seconds if self._timed_steps > 1 else 0)
         self._timed_steps += 1
@@ -149,8 +151,17 @@ class Loop:
             self._save(run)
         return step
 
+    def _require_sound_weights(self, run: Run) -> None:
+        """A loss that is not finite may be the rows' fault. It is the weights' if rows that passed now fail."""
+        in_doubt = run.progress.skipped_in_a_row or not math.isfinite(self.summary["validation_loss"] or 0)
+        if in_doubt and self._good_batch and not math.isfinite(run.evaluate(self._good_batch)):
+            raise OutsizeError(
+                f"Training had diverged by step {run.progress.step}, so that is not saved. Try a lower --lr."
+            )
+
     def _save(self, run: Run) -> None:
         if run.progress.step > self.saved_step:
+            self._require_sound_weights(run)
             fields = {"position": self._position, "epoch_rows": self._num_rows, "summary": self.summary}
             run.save_checkpoint(self._folder.checkpoints, self._settings, **fields)
             self.saved_step, self._saved_at = run.progress.step, time.monotonic()

@@ -27,7 +27,8 @@ _NOT_CONTENT = {_LOCK, f".{_MARK}.draft", ".DS_Store", "lost+found", ".gitkeep"}
 class OutputFolder:
     """It is ours if it has our mark, and free if it is empty. Only the first rank changes it."""
 
-    def __init__(self, path: str | Path) -> None:
+    def __init__(self, path: str | Path, writer: str = "outsize train") -> None:
+        self._writer = writer
         self.path = Path(path).expanduser().absolute()
         self.checkpoints, self._metrics = Checkpoints(self.path / "checkpoints"), self.path / "metrics.jsonl"
 
@@ -44,6 +45,8 @@ class OutputFolder:
             raise InputError(f"{self.path} holds something else ({names[0]}). Choose an empty or new folder.")
         if mark:
             require_version(self.path / _MARK, mark)
+        if (writer := mark.get("writer", self._writer)) != self._writer:
+            raise InputError(f"{self.path} holds a run of {writer}, which this would replace. Choose another folder.")
         return mark
 
     @contextmanager
@@ -81,7 +84,9 @@ class OutputFolder:
 
     def note(self, **fields: Any) -> None:
         with writing(self.path):
-            write_json(self.path / _MARK, self.check() | {"kind": _KIND, "version": VERSION} | fields)
+            write_json(
+                self.path / _MARK, self.check() | {"kind": _KIND, "version": VERSION, "writer": self._writer} | fields
+            )
 
     def metrics(self) -> Iterator[dict[str, Any]]:
         """A line that a crash cut short is left out."""

@@ -52,6 +52,8 @@ class TrainPreparation(Basis):
         self.seq_len = recipe.seq_len or min(DEFAULT_SEQ_LEN, self.context_limit)
         if self.seq_len > self.context_limit:
             raise InputError(f"--seq-len is {self.seq_len:,}, and {model} takes at most {self.context_limit:,} tokens.")
+        if recipe.from_scratch and options.tokenizer:
+            self.config.get_text_config(decoder=True).update(self.tokenizer.special_ids())
         lora = self._choose_lora() if recipe.lora else None
         try:
             self.units = Units(self.blueprint, lora, piece_bytes(self.hardware))

@@ -56,11 +56,11 @@ class Run:
         self, preparation: TrainPreparation, plan: TrainPlan, checkpoint: Checkpoint | None, working: Path | None = None
     ) -> None:
         self.plan, self._preparation, self._ranks = plan, preparation, preparation.ranks
-        self._settings = preparation.settings()
+        self.settings = preparation.settings()
         self._scales = preparation.blueprint.dtype is torch.float16
         self.progress = Progress()
         if checkpoint:
-            require_same(checkpoint.fields["settings"], self._settings, checkpoint.path)
+            require_same(checkpoint.fields["settings"], self.settings, checkpoint.path)
             self.progress = replace(checkpoint.progress)
         with ExitStack() as stack:
             self._origin = origin = stack.enter_context(Origin(preparation, checkpoint))
@@ -79,7 +79,7 @@ class Run:
         if not self.learner.is_whole:
             raise OutsizeError("An earlier failure left an update half done. Resume from the last checkpoint.")
         device = self._preparation.device
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.inference_mode(False):
             yield
 
     def step(self, batch: Batch, lr: float, poll: Callable[[], None] = lambda: None) -> Step:
@@ -88,16 +88,18 @@ class Run:
         if not count:
             raise InputError("No token after the first has a label, so there is nothing to learn.")
         with self._working():
+            scale = progress.loss_scale if self._scales else 1.0
             while True:
-                scale = progress.loss_scale if self._scales else 1.0
                 own = self.learner.gradients(batch, scale / count, recipe.seed * 2**32 + progress.step, poll)
                 loss, squares = self._ranks.sum(*own)
                 if math.isfinite(squares) or not math.isfinite(loss) or scale <= 1:
                     break
-                progress.loss_scale, progress.scaled_at = scale / 4, progress.step  # it overflowed, so try again
+                scale /= 4  # it overflowed, so try again
             norm, is_finite = math.sqrt(squares) / scale, math.isfinite(loss + squares)
             if is_finite:
                 progress.updates += 1
+                if self._scales and scale < progress.loss_scale:
+                    progress.loss_scale, progress.scaled_at = scale, progress.step
                 excess = max(1.0, (norm + 1e-6) / recipe.max_grad_norm) if recipe.max_grad_norm else 1.0
                 self.learner.update(
                     Update(progress.updates, lr, recipe.betas, recipe.eps, recipe.weight_decay, scale * excess)
@@ -105,7 +107,7 @@ class Run:
         progress.step += 1
         progress.skipped_in_a_row = 0 if is_finite else progress.skipped_in_a_row + 1
         if self._scales and progress.step - progress.scaled_at >= _STEPS_TO_RAISE_SCALE:
-            progress.loss_scale, progress.scaled_at = 2 * scale, progress.step
+            progress.loss_scale, progress.scaled_at = 2 * progress.loss_scale, progress.step
         if not is_finite:
             self._report_skip("gradient" if math.isfinite(loss) else "loss")
         return Step(progress.step, loss / count, norm, lr, not is_finite)
@@ -128,7 +130,7 @@ class Run:
     def save_checkpoint(self, checkpoints: Checkpoints, settings: Mapping[str, Any], **fields: Any) -> None:
         """`settings` are those that the caller must have to resume, and `fields` whatever else it will need."""
         split = self.plan.layout.chunk_rows, self.plan.layout.pass_rows
-        fields |= {"settings": self._settings | dict(settings), "progress": asdict(self.progress), "split": split}
+        fields |= {"settings": self.settings | dict(settings), "progress": asdict(self.progress), "split": split}
         with self._working():
             checkpoints.write(self.learner, self.progress.step, fields, self._ranks)
 

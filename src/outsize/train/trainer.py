@@ -1,26 +1,28 @@
 """`outsize.Trainer`, for those who keep their own loop."""
 
+import shutil
 import tempfile
-from contextlib import ExitStack
-from dataclasses import fields
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 
-from outsize.errors import InputError, OutsizeError
+from outsize.errors import BudgetError, InputError, OutsizeError
 from outsize.launch.place import find_place
 from outsize.options import Options
 from outsize.planner.inputs import Footprint
 from outsize.planner.training import TrainPlan
 from outsize.reporter import Reporter
-from outsize.train.checkpoints import Checkpoints
 from outsize.train.learner import IGNORED, Batch
 from outsize.train.output import OutputFolder
 from outsize.train.preparation import TrainPreparation
 from outsize.train.ranks import joined
 from outsize.train.recipe import Recipe, require_number
-from outsize.train.run import Run, Step
+from outsize.train.run import Run, Step, require_same
+from outsize.units import format_size
 
 
 class Trainer:
@@ -74,17 +76,27 @@ class Trainer:
 
     def save(self, folder: str | Path) -> None:
         """Writes the model for `from_pretrained` or, with `lora`, the adapter for PEFT."""
-        output, preparation = OutputFolder(folder), self._preparation
-        with output.claimed(preparation.ranks, preparation.source.path):
+        with self._writing_to(folder) as output:
             self._open().export(output.path)
-            if preparation.ranks.place.rank == 0:
-                output.note(has_model=True)
 
     def save_checkpoint(self, folder: str | Path) -> None:
         """Writes all that `resume` needs, and then removes the folder's earlier checkpoint."""
-        output, preparation = OutputFolder(folder), self._preparation
-        with output.claimed(preparation.ranks, preparation.source.path):
+        with self._writing_to(folder) as output:
             self._open().save_checkpoint(output.checkpoints, {})
+
+    @contextmanager
+    def _writing_to(self, folder: str | Path) -> Iterator[OutputFolder]:
+        """It replaces only what a trainer of the same model and mode wrote."""
+        output, ranks, settings = (
+            OutputFolder(folder, "outsize.Trainer"),
+            self._preparation.ranks,
+            self._open().settings,
+        )
+        with output.claimed(ranks, self._preparation.source.path):
+            require_same(output.check().get("settings", {}), settings, output.path)
+            if ranks.place.rank == 0:
+                output.note(settings=settings)
+            yield output
 
     def measured_peak(self) -> Footprint:
         return self._open().measured_peak()
@@ -99,36 +111,58 @@ class Trainer:
             if len(bad := values[(values < 0) | (values >= vocabulary)]):
                 raise InputError(f"{name} has token {int(bad[0])}, and the model has {vocabulary:,}.")
         if ids.shape[1] > self.plan.seq_len:
-            self._make_room(ids.shape[1])
+            with torch.inference_mode(False):
+                self._make_room(ids.shape[1])
         return batch
 
     def _make_room(self, num_tokens: int) -> None:
-        """Plans again, with the state in a checkpoint meanwhile. If the rows cannot fit, the old plan goes on."""
+        """Plans again, with the state in a checkpoint meanwhile. If that fails, the old plan goes on."""
         preparation, run = self._preparation, self._open()
         if num_tokens > preparation.context_limit:
             raise InputError(f"A row has {num_tokens:,} tokens, and the model takes {preparation.context_limit:,}.")
-        if run.plan.ranks > 1:
-            raise InputError(
-                f"A row has {num_tokens:,} tokens, and seq_len is {run.plan.seq_len:,}. Give a larger one."
+        saved_bytes, plan = 12 * run.plan.trained_parameters * bool(run.progress.step), run.plan
+        too_long = f"A row has {num_tokens:,} tokens, and the plan is for {plan.seq_len:,}"
+        if plan.ranks > 1:
+            raise InputError(f"{too_long}. Give the trainer a larger seq_len.")
+        disk_bytes = plan.budget.disk - saved_bytes
+        if plan.planned_peak.disk > disk_bytes:
+            raise BudgetError(
+                f"{too_long}. A new plan needs {format_size(saved_bytes)} more of scratch disk for a while, which the "
+                "budget does not have. Give the trainer a larger seq_len."
             )
-        plan, earlier = run.plan, preparation.seq_len
         preparation.scratch.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=preparation.scratch) as folder:
-            checkpoints = Checkpoints(Path(folder))
-            if run.progress.step:
-                run.save_checkpoint(checkpoints, {})
-            run.close()
+        aside = OutputFolder(tempfile.mkdtemp(prefix="training-", dir=preparation.scratch))
+        try:
+            if saved_bytes:
+                run.save_checkpoint(aside.checkpoints, {})
             self._run = None
+            run.close()
             try:
-                for seq_len in (min(2 * num_tokens, preparation.context_limit), num_tokens):
-                    preparation.seq_len = seq_len
-                    if (larger := preparation.plan()).fits:
-                        break
-                preparation.require(larger)
-                plan, earlier = larger, preparation.seq_len
-            finally:
-                preparation.seq_len = earlier
-                self._run = Run(preparation, plan, checkpoints.latest())
+                self._run = Run(preparation, self._plan_for(num_tokens, disk_bytes), aside.checkpoints.latest())
+            except BaseException:
+                preparation.seq_len = plan.seq_len
+                self._run = Run(preparation, plan, aside.checkpoints.latest())
+                raise
+        finally:
+            if self._run or not saved_bytes:
+                shutil.rmtree(aside.path)
+            else:
+                preparation.reporter.warn(
+                    f"The trainer could not start again. Give resume={str(aside.path)!r} to go on."
+                )
+
+    def _plan_for(self, num_tokens: int, disk_bytes: int) -> TrainPlan:
+        preparation, options = self._preparation, self._preparation.options
+        preparation.options = replace(options, disk=disk_bytes)
+        try:
+            for seq_len in (min(2 * num_tokens, preparation.context_limit), num_tokens):
+                preparation.seq_len = seq_len
+                if (plan := preparation.plan()).fits:
+                    break
+        finally:
+            preparation.options = options
+        preparation.require(plan)
+        return plan
 
     def _open(self) -> Run:
         if self._run is None:
