@@ -22,7 +22,9 @@ def read_config(source: Folder) -> PreTrainedConfig:
     if "config.json" not in names:
         refuse_other_formats(source.name, names)
         if "adapter_config.json" in names:
-            raise InputError(f"{source.name} is an adapter, not a whole model. To run it, name its base model and add --adapter.")
+            raise InputError(
+                f"{source.name} is an adapter, not a whole model. To run it, name its base model and add --adapter."
+            )
         raise InputError(f"{source.name} has no config.json, so it is not a Hugging Face model.")
     fields = read_json(source.path / "config.json")
     _check_fields(source.name, fields)
