@@ -29,6 +29,7 @@ from outsize.units import format_size
 
 _SAVE_SECONDS = 1800
 _VALIDATION_ROWS = 16
+_WORSE_LOSS = 0.25
 
 
 class Interrupted(Exception):
@@ -154,7 +155,8 @@ class Loop:
     def _require_sound_weights(self, run: Run) -> None:
         """A loss that is not finite may be the rows' fault. It is the weights' if rows that passed now fail."""
         in_doubt = run.progress.skipped_in_a_row or not math.isfinite(self.summary["validation_loss"] or 0)
-        if in_doubt and self._good_batch and not math.isfinite(run.evaluate(self._good_batch)):
+        # Ruined weights can still give a finite loss, so it is compared with the one that those rows had.
+        if in_doubt and self._good_batch and not run.evaluate(self._good_batch) <= self.summary["loss"] + _WORSE_LOSS:
             raise OutsizeError(
                 f"Training had diverged by step {run.progress.step}, so that is not saved. Try a lower --lr."
             )
