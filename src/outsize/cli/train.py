@@ -61,7 +61,7 @@ def _show_plan(console: Console, preparation: TrainPreparation, plan: TrainPlan,
     )
     in_all = f", {format_size(steps * plan.written_bytes_per_step)} in all" if steps else ""
     wear = f"{format_size(plan.written_bytes_per_step)} written to disk a step{in_all}"
-    checkpoint = f"a checkpoint is {format_size(12 * plan.trained_parameters)}"
+    checkpoint = f"a checkpoint is {format_size(plan.checkpoint_bytes)}"
     console.print(f"Wear   {wear if plan.written_bytes_per_step else 'a step writes nothing to disk'}; {checkpoint}")
     console.print(f"Least  {least_flags(plan)}")
     if plan.download_bytes:
@@ -98,7 +98,7 @@ def train(
     terminal.console.print(", ".join([*words, describe_peaks(loop.plan.planned_peak, measured)]), style="bright_black")
     use = shlex.join([model, "--adapter", str(out)] if recipe.lora else [str(out)])
     terminal.console.print(f"Try it with: outsize run {use}")
-    size = format_size(12 * loop.plan.trained_parameters)
+    size = format_size(loop.plan.checkpoint_bytes)
     terminal.console.print(f"{out / 'checkpoints'} ({size}) is needed only to train further.", style="bright_black")
 
 

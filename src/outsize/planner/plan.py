@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from outsize.planner.inputs import Footprint
 
+PAGE_BYTES = 4096  # a direct read or write starts and ends on a multiple of this
+
 
 class Tier(StrEnum):
     VRAM = "vram"

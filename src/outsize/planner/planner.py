@@ -11,12 +11,11 @@ from outsize.hardware.spec import Hardware
 from outsize.planner.inputs import ChunkShape, Footprint, Job, Overheads, Shapes
 from outsize.planner.kv import EVICTION_STEP, WINDOW_PASS_TOKENS, KVSizes
 from outsize.planner.placement import Placement
-from outsize.planner.plan import KVLayout, Layout, Part, Plan, Tier, merged, total
+from outsize.planner.plan import PAGE_BYTES, KVLayout, Layout, Part, Plan, Tier, merged, total
 from outsize.planner.speed import Speed
-from outsize.units import KiB, MiB
+from outsize.units import MiB
 
 RING_SLOTS = 4
-_PAGE_BYTES = 4 * KiB
 _PREFILL_SHARE = 1 / 3
 _DEEPER_SHARE = 1 / 6  # of spare RAM, for a longer ring
 _QUEUE_SECONDS = 0.035  # of reads, that keep a fast disk busy when it answers in bursts
@@ -102,7 +101,7 @@ def _plan(
     slabs, near, gpu = shapes.slabs, Tier.VRAM if hardware.gpu else Tier.RAM, hardware.gpu
     kv = KVSizes.of(shapes, job, slab_bytes(hardware))
     # A direct read starts and ends on a page, and a slab does neither.
-    slot_bytes = (max((slab.num_bytes for slab in slabs if slab.share), default=0) // _PAGE_BYTES + 3) * _PAGE_BYTES
+    slot_bytes = (max((slab.num_bytes for slab in slabs if slab.share), default=0) // PAGE_BYTES + 3) * PAGE_BYTES
     ring_bytes = RING_SLOTS * slot_bytes
     most_tokens = WINDOW_PASS_TOKENS if any(pool.drops for pool in kv.pools.values()) else 1 << 30
     prefills = sorted(_prefills(shapes, job, slot_bytes, most_tokens), key=lambda prefill: prefill.num_bytes)

@@ -79,19 +79,13 @@ def _plan(
     if home is Tier.RAM:
         host_share = job.local_ranks / job.ranks
         seconds += (_UPDATE_BYTES + 12 * chunks) * shapes.trained * host_share / hardware.cpu.memory_rate
-    return TrainPlan(
-        fits=peak.within(budget),
-        parameters=shapes.parameters,
-        trained_parameters=shapes.trained,
-        weights_bytes=shapes.parameters * shapes.dtype_bytes,
-        batch=job.rows,
-        seq_len=job.seq_len,
-        ranks=job.ranks,
-        budget=budget,
-        planned_peak=peak,
+    return TrainPlan.of(
+        shapes,
+        job,
+        budget,
+        peak,
+        seconds,
         minimum=Footprint(overheads.steady(peak.ram), peak.vram),
-        step_seconds=seconds,
-        tokens_per_second=job.rows * job.seq_len / seconds,
         written_bytes_per_step=0,
         read_bytes_per_step=0,
         bottleneck=max(times, key=times.__getitem__),

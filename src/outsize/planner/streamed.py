@@ -121,21 +121,15 @@ def _plan(
     all_bytes = sum(unit.bytes_of(kind, 1) for unit in shapes.units for kind in Kind if kind is not Kind.FROZEN)
     moved = _traffic(shapes, job, layout.pass_rows, homes)
     seconds, limit = _step_seconds(moved, compute_seconds(shapes, job, hardware, layout.chunk_rows), hardware, layout)
-    return TrainPlan(
-        fits=peak.within(budget),
-        parameters=shapes.parameters,
-        trained_parameters=shapes.trained,
-        weights_bytes=shapes.parameters * shapes.dtype_bytes,
-        batch=job.rows,
-        seq_len=job.seq_len,
-        ranks=1,
-        budget=budget,
-        planned_peak=peak,
+    return TrainPlan.of(
+        shapes,
+        job,
+        budget,
+        peak,
+        seconds,
         minimum=Footprint(
             least_ram_bytes, (overheads.steady(least[Tier.VRAM]),) * len(budget.vram), all_bytes * 501 // 500 + MiB
         ),
-        step_seconds=seconds,
-        tokens_per_second=job.rows * job.seq_len / seconds,
         written_bytes_per_step=moved[Tier.DISK, "write", True] + moved[Tier.DISK, "write", False],
         read_bytes_per_step=moved[Tier.DISK, "read", True] + moved[Tier.DISK, "read", False],
         bottleneck=limit,

@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Any, Self
 
 from outsize.hardware.spec import Hardware
 from outsize.planner.inputs import Footprint
-from outsize.planner.plan import Part, Tier
+from outsize.planner.plan import PAGE_BYTES, Part, Tier
 from outsize.units import MiB
 
-PAGE_BYTES = 4096
 _NEAR_ENOUGH = 1.02
 _GPU_SLACK = 1.5
 _PADDED_TOKENS = 256
@@ -147,6 +147,31 @@ class TrainPlan:
     layout: TrainLayout
     download_bytes: int = 0
     command: str = ""
+
+    @classmethod
+    def of(
+        cls, shapes: TrainShapes, job: TrainJob, budget: Footprint, peak: Footprint, seconds: float, **others: Any
+    ) -> Self:
+        """Fills in the fields that follow from these."""
+        return cls(
+            fits=peak.within(budget),
+            parameters=shapes.parameters,
+            trained_parameters=shapes.trained,
+            weights_bytes=shapes.parameters * shapes.dtype_bytes,
+            batch=job.rows,
+            seq_len=job.seq_len,
+            ranks=job.ranks,
+            budget=budget,
+            planned_peak=peak,
+            step_seconds=seconds,
+            tokens_per_second=job.rows * job.seq_len / seconds,
+            **others,
+        )
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        """A master weight and two moments for each trained parameter."""
+        return 12 * self.trained_parameters
 
     def rows_per_row(self, num_tokens: int) -> int:
         """How many shorter rows take no more memory than a planned one. Recurrent layers pad theirs."""

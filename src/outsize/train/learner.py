@@ -8,7 +8,8 @@ from typing import NamedTuple, Protocol, Self
 
 import torch
 
-IGNORED = -100
+from outsize.data.corpus import NO_LOSS
+
 SECTIONS = 3
 """Of the state: master weights, then AdamW's first moments, then its second."""
 
@@ -26,8 +27,8 @@ class Chunk(NamedTuple):
 
     @classmethod
     def of(cls, input_ids: torch.Tensor, labels: torch.Tensor, first_row: int, device: torch.device) -> Self:
-        shifted = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED).flatten()
-        places = (shifted != IGNORED).nonzero()[:, 0]
+        shifted = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=NO_LOSS).flatten()
+        places = (shifted != NO_LOSS).nonzero()[:, 0]
         return cls(input_ids.to(device), places.to(device), shifted[places].to(device), first_row)
 
 

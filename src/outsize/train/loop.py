@@ -77,7 +77,7 @@ class Loop:
         plan, folder = self.plan, self._folder.path
         result_bytes = 4 * plan.trained_parameters if self._preparation.units.lora else plan.weights_bytes
         passing = [part for part in plan.parts if part.name in (Kind.GRADIENTS, Kind.INPUTS) and self._shares_disk()]
-        checkpoint_bytes = (1 if self.checkpoint else 2) * 12 * plan.trained_parameters
+        checkpoint_bytes = (1 if self.checkpoint else 2) * plan.checkpoint_bytes
         needed_bytes = checkpoint_bytes + result_bytes + total(passing, Tier.DISK)
         if needed_bytes > (free_bytes := shutil.disk_usage(nearest_folder(folder)).free):
             raise BudgetError(

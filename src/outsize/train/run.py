@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from outsize.data.corpus import NO_LOSS
 from outsize.errors import InputError, OutsizeError
 from outsize.options import flag
 from outsize.planner.inputs import Footprint
@@ -16,7 +17,7 @@ from outsize.planner.training import TrainPlan
 from outsize.train.checkpoints import Checkpoint, Checkpoints, Progress
 from outsize.train.export import export
 from outsize.train.footprint import measured_peak
-from outsize.train.learner import IGNORED, Batch, Learner, Update
+from outsize.train.learner import Batch, Learner, Update
 from outsize.train.origin import Origin
 from outsize.train.preparation import TrainPreparation
 from outsize.train.sharded import ShardedLearner
@@ -150,4 +151,4 @@ class Run:
 
 
 def _count_targets(batch: Batch) -> int:
-    return int((batch.labels[:, 1:] != IGNORED).sum())
+    return int((batch.labels[:, 1:] != NO_LOSS).sum())

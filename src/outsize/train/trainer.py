@@ -10,13 +10,14 @@ from typing import Any, Self
 
 import torch
 
+from outsize.data.corpus import NO_LOSS
 from outsize.errors import BudgetError, InputError, OutsizeError
 from outsize.launch.place import find_place
 from outsize.options import Options
 from outsize.planner.inputs import Footprint
 from outsize.planner.training import TrainPlan
 from outsize.reporter import Reporter
-from outsize.train.learner import IGNORED, Batch
+from outsize.train.learner import Batch
 from outsize.train.output import OutputFolder
 from outsize.train.preparation import TrainPreparation
 from outsize.train.ranks import joined
@@ -107,7 +108,7 @@ class Trainer:
         batch = Batch(ids, ids if labels is None else _as_rows("labels", labels))
         if batch.labels.shape != ids.shape:
             raise InputError(f"labels has shape {list(batch.labels.shape)}, and input_ids {list(ids.shape)}.")
-        for name, values in (("input_ids", ids), ("labels", batch.labels[batch.labels != IGNORED])):
+        for name, values in (("input_ids", ids), ("labels", batch.labels[batch.labels != NO_LOSS])):
             if len(bad := values[(values < 0) | (values >= vocabulary)]):
                 raise InputError(f"{name} has token {int(bad[0])}, and the model has {vocabulary:,}.")
         if ids.shape[1] > self.plan.seq_len:
@@ -120,7 +121,7 @@ class Trainer:
         preparation, run = self._preparation, self._open()
         if num_tokens > preparation.context_limit:
             raise InputError(f"A row has {num_tokens:,} tokens, and the model takes {preparation.context_limit:,}.")
-        saved_bytes, plan = 12 * run.plan.trained_parameters * bool(run.progress.step), run.plan
+        saved_bytes, plan = run.plan.checkpoint_bytes * bool(run.progress.step), run.plan
         too_long = f"A row has {num_tokens:,} tokens, and the plan is for {plan.seq_len:,}"
         if plan.ranks > 1:
             raise InputError(f"{too_long}. Give the trainer a larger seq_len.")

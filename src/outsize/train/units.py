@@ -15,7 +15,8 @@ from outsize.model.lora import Lora
 from outsize.model.seams import Unsupported
 from outsize.model.skeleton import Skeleton
 from outsize.model.student import Student
-from outsize.planner.training import PAGE_BYTES, whole_pages
+from outsize.planner.plan import PAGE_BYTES
+from outsize.planner.training import whole_pages
 
 _ALIGNED_VALUES = 64
 _PAGE_VALUES = PAGE_BYTES // 4
