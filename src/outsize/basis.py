@@ -15,7 +15,7 @@ import torch
 from outsize.checkpoint.files import Files
 from outsize.checkpoint.folder import FORMATS, read_json
 from outsize.checkpoint.source import open_source
-from outsize.checkpoint.stored import Extent
+from outsize.checkpoint.stored import StoredTensor
 from outsize.device import host
 from outsize.device.choose import choose_accelerator
 from outsize.errors import BudgetError, InputError
@@ -76,7 +76,7 @@ class Basis:
         if options.vram is not None and not self.gpu:
             reporter.warn("--vram is ignored, since the job runs on the CPU.")
         self.scratch = Path(options.scratch or cache_folder()).expanduser().absolute()
-        weight_file = Path(next(iter(index.values())).file) if index else None
+        weight_file = Path(next(iter(index.values())).extents[0].file) if index else None
         folder = nearest_folder(self.scratch) if options.random_weights else self.source.path
         local = weight_file if weight_file and weight_file.exists() else folder
         self.hardware = probe(self.gpu, local)
@@ -85,7 +85,7 @@ class Basis:
                 "The native kernels are not built, so this is the slower path. Reinstall with a C++ compiler."
             )
         stored = Counter[torch.dtype]()
-        for extent in (index or {}).values():
+        for extent in (extent for tensor in (index or {}).values() for extent in tensor.extents):
             stored[extent.dtype] += extent.num_bytes
         dtype = self._choose_dtype(max(stored, key=stored.__getitem__, default=None))
         lora = self._adapter.lora if self._adapter else None
@@ -95,7 +95,7 @@ class Basis:
         peak_bytes = host.peak_resident_bytes()
         self._startup_peak = peak_bytes if peak_bytes > self._earlier_peak else 0  # else it is the caller's own
 
-    def _with_adapter(self, index: dict[str, Extent] | None) -> dict[str, Extent] | None:
+    def _with_adapter(self, index: dict[str, StoredTensor] | None) -> dict[str, StoredTensor] | None:
         return index | self._adapter.index if index and self._adapter else index
 
     def _ram_budget(self, free_bytes: int) -> int:
@@ -197,10 +197,10 @@ class Basis:
 
     def identity(self) -> list[Any]:
         """What tells this model from another, wherever it lies: its config, tokenizer and a little of each tensor."""
-        config = {k: v for k, v in read_json(self.source.path / "config.json").items() if not k.startswith(_UNTELLING)}
+        config = {k: v for k, v in self.source.config_fields().items() if not k.startswith(_UNTELLING)}
         samples, data = hashlib.sha256(), torch.empty(64, dtype=torch.uint8)
         index = {} if self._is_random else self._with_adapter(self.source.index()) or {}
-        extents = [extent for _, extent in sorted(index.items())]
+        extents = [extent for key in sorted(index) for extent in index[key].extents]
         with Files({extent.file for extent in extents}) as files:
             for extent in extents:
                 sample = data[: (extent.num_bytes + 1) // 2]

@@ -8,7 +8,7 @@ from typing import IO, Any
 
 from outsize.checkpoint.pickles import index_pickle
 from outsize.checkpoint.safetensors import index_safetensors
-from outsize.checkpoint.stored import Extent
+from outsize.checkpoint.stored import Extent, StoredTensor
 from outsize.errors import InputError
 from outsize.units import MiB, format_size
 
@@ -71,6 +71,18 @@ class Folder:
         except OSError as error:
             raise InputError(f"Cannot read {self.path}: {error.strerror}.") from None
 
+    def config_fields(self) -> dict[str, Any]:
+        """As a config.json has them."""
+        names = self.names()
+        if "config.json" in names:
+            return read_json(self.path / "config.json")
+        refuse_other_formats(self.name, names)
+        if "adapter_config.json" in names:
+            raise InputError(
+                f"{self.name} is an adapter, not a whole model. To run it, name its base model and add --adapter."
+            )
+        raise InputError(f"{self.name} has no config.json, so it is not a Hugging Face model.")
+
     def choose(self, name: str) -> None:
         """Makes this the only weight file."""
         self._only = name
@@ -100,7 +112,7 @@ class Folder:
                 raise InputError(f"{self.name} lacks {name}, which {entry} lists. Download it again.")
         return files
 
-    def index(self) -> dict[str, Extent]:
+    def index(self) -> dict[str, StoredTensor]:
         """Every stored tensor, from the files' headers alone."""
         tensors: dict[str, Extent] = {}
         for name in self.weight_files():
@@ -110,7 +122,7 @@ class Folder:
                         f"{self.name} has {key} in both {Path(tensors[key].file).name} and {name}. "
                         "Give the path of the weight file to use."
                     )
-        return tensors
+        return {key: StoredTensor.of(extent) for key, extent in tensors.items()}
 
     def _has_index_file(self) -> bool:
         return any(name in self.names() for name in _ENTRY_FILES if name.endswith(".json"))

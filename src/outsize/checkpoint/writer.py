@@ -22,7 +22,7 @@ class Writer:
     """Lays out files for tensors like these meta ones. Several come with transformers' index, unless `one_file`."""
 
     def __init__(self, folder: Path, tensors: Mapping[str, torch.Tensor], one_file: str | None = None) -> None:
-        self.index: dict[str, Extent] = {}
+        self.index: dict[str, StoredTensor] = {}
         self._files: dict[str, ScratchFile] = {}
         shards = [list(tensors)] if one_file else list(_shards(tensors))
         for number, keys in enumerate(shards, 1):
@@ -31,7 +31,7 @@ class Writer:
             self._lay_out(folder, one_file or f"model{part}.safetensors", {key: tensors[key] for key in keys})
         if len(shards) > 1:
             sizes = {"total_size": sum(tensor.nbytes for tensor in tensors.values())}
-            names = {key: Path(extent.file).name for key, extent in sorted(self.index.items())}
+            names = {key: Path(stored.extents[0].file).name for key, stored in sorted(self.index.items())}
             listing = json.dumps({"metadata": sizes, "weight_map": names}, indent=2)
             (folder / "model.safetensors.index.json").write_text(listing + "\n")
 
@@ -48,10 +48,8 @@ class Writer:
         file.write(0, torch.frombuffer(head, dtype=torch.uint8))
         offset = len(head)
         for key, tensor in tensors.items():
-            self.index[key], offset = (
-                Extent.dense(file.path, offset, tensor.dtype, tensor.shape),
-                offset + tensor.nbytes,
-            )
+            self.index[key] = StoredTensor.of(Extent.dense(file.path, offset, tensor.dtype, tensor.shape))
+            offset += tensor.nbytes
 
     def write_run(self, stored: StoredTensor, first: int, values: torch.Tensor) -> None:
         """The inverse of `Files.load_run`, for a tensor that is made of parts of `index`."""

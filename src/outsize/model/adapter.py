@@ -25,13 +25,13 @@ class Adapter:
         self._check_settings()
         source.choose(file)
         source.download()
-        self.index = {key.removeprefix(PREFIX): extent for key, extent in source.index().items()}
+        self.index = {key.removeprefix(PREFIX): stored for key, stored in source.index().items()}
         """Its tensors, by the names that they have in the model."""
         modules = {}
-        for key, extent in self.index.items():
-            if not (match := _FACTOR.fullmatch(key)) or len(extent.shape) != 2 or 0 in extent.shape:
+        for key, stored in self.index.items():
+            if not (match := _FACTOR.fullmatch(key)) or len(stored.shape) != 2 or 0 in stored.shape:
                 raise InputError(f"{source.name} holds {key}. outsize reads adapters of plain LoRA on linear layers.")
-            rank = extent.shape[key.endswith("B.weight")]
+            rank = stored.shape[key.endswith("B.weight")]
             divisor = math.sqrt(rank) if self._config.get("use_rslora") else rank
             modules[match[1]] = Factors(rank, self._alpha(match[1]) / divisor)
         if not modules:

@@ -32,7 +32,7 @@ class Blueprint:
         self,
         name: str,
         config: PreTrainedConfig,
-        index: Mapping[str, Extent] | None,
+        index: Mapping[str, StoredTensor] | None,
         dtype: torch.dtype,
         routes: Sequence[Route],
         slab_bytes: int,
@@ -56,7 +56,7 @@ class Blueprint:
                 failure = error
         raise InputError(f"outsize cannot run this {self.config.model_type} model: {first_line(failure)}") from failure
 
-    def locate(self, index: Mapping[str, Extent] | None) -> None:
+    def locate(self, index: Mapping[str, StoredTensor] | None) -> None:
         """Finds each tensor's bytes. Locating again, once the files are local, leaves `shapes` as it was."""
         if index is None:
             ties, places = self._skeleton.ties(), self._skeleton.places

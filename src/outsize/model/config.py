@@ -8,7 +8,7 @@ import transformers
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from outsize.checkpoint.folder import Folder, read_json, refuse_other_formats
+from outsize.checkpoint.folder import Folder
 from outsize.errors import InputError, first_line
 from outsize.model.routes import census
 
@@ -18,15 +18,7 @@ _MOST_LAYERS = 2000
 
 def read_config(source: Folder) -> PreTrainedConfig:
     """Always one of transformers' own classes: `auto_map` is never followed."""
-    names = source.names()
-    if "config.json" not in names:
-        refuse_other_formats(source.name, names)
-        if "adapter_config.json" in names:
-            raise InputError(
-                f"{source.name} is an adapter, not a whole model. To run it, name its base model and add --adapter."
-            )
-        raise InputError(f"{source.name} has no config.json, so it is not a Hugging Face model.")
-    fields = read_json(source.path / "config.json")
+    fields = source.config_fields()
     _check_fields(source.name, fields)
     fields = PreTrainedConfig._decode_special_floats(fields)
     fields.pop("auto_map", None)

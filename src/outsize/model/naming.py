@@ -8,13 +8,13 @@ from typing import Any
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
-from outsize.checkpoint.stored import Extent, StoredTensor
+from outsize.checkpoint.stored import StoredTensor
 from outsize.errors import InputError, first_line
 from outsize.model.skeleton import Skeleton
 
 
 def match_tensors(
-    skeleton: Skeleton, index: Mapping[str, Extent], needed: Collection[str], model_name: str
+    skeleton: Skeleton, index: Mapping[str, StoredTensor], needed: Collection[str], model_name: str
 ) -> dict[str, StoredTensor]:
     """The stored form of each needed parameter and saved buffer, with its shape checked."""
     found, ties = _convert(skeleton, index, model_name), skeleton.ties()
@@ -44,7 +44,7 @@ def match_tensors(
     return matched
 
 
-def _convert(skeleton: Skeleton, index: Mapping[str, Extent], model_name: str) -> dict[str, StoredTensor]:
+def _convert(skeleton: Skeleton, index: Mapping[str, StoredTensor], model_name: str) -> dict[str, StoredTensor]:
     model = skeleton.model
     rules = get_model_conversion_mapping(model)
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
@@ -59,7 +59,7 @@ def _convert(skeleton: Skeleton, index: Mapping[str, Extent], model_name: str) -
             name, pattern = key, None
         if name not in saved:
             continue
-        stored = StoredTensor.of(index[key])
+        stored = index[key]
         if pattern is None:
             found.setdefault(name, stored)
             continue

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from outsize.checkpoint.folder import TOKENIZER_FILES, read_json
+from outsize.checkpoint.folder import TOKENIZER_FILES
 from outsize.checkpoint.stored import Extent, StoredTensor
 from outsize.checkpoint.writer import Writer
 from outsize.model import adapter
@@ -66,7 +66,7 @@ def _write_adapter(
     tensors = {adapter.PREFIX + name: _meta(shape, torch.float32) for name, shape in units.trained.items()}
     with Writer(folder, tensors, adapter.WEIGHTS_FILE) as writer:
         for name, first, values in masters:
-            writer.write_run(StoredTensor.of(writer.index[adapter.PREFIX + name]), first, values)
+            writer.write_run(writer.index[adapter.PREFIX + name], first, values)
     # PEFT matches a name's end, so a short one will do unless a module that we left alone has it too.
     others = {n.rpartition(".")[2] for n, _ in skeleton.model.named_modules() if n not in units.lora.modules}
     targets = {name if (short := name.rpartition(".")[2]) in others else short for name in units.lora.modules}
@@ -92,18 +92,16 @@ def _write_model(
     units, source = preparation.units, preparation.source
     aliases = [alias for name in units.trained for alias in units.ties[name]]
 
-    def match(index: Mapping[str, Extent]) -> dict[str, StoredTensor]:
+    def match(index: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
         if origin.initializer:
-            return {name: StoredTensor.of(index[name]) for name in units.trained}
+            return {name: index[name] for name in units.trained}
         return match_tensors(skeleton, index, aliases, source.name)
 
     saved = {
         name: place.meta for name, place in skeleton.places.items() if place.is_saved and units.ties[name][0] == name
     }
-    tensors = {
-        key: _meta(tuple(t.shape), t.dtype) for key, t in (saved if origin.initializer else origin.index).items()
-    }
-    by_key = match({key: Extent.dense(key, 0, tensor.dtype, tensor.shape) for key, tensor in tensors.items()})
+    tensors = saved if origin.initializer else {k: _meta(t.shape, t.extents[0].dtype) for k, t in origin.index.items()}
+    by_key = match({key: StoredTensor.of(Extent.dense(key, 0, t.dtype, t.shape)) for key, t in tensors.items()})
     dtypes = {extent.file: skeleton.dtype_of(name) for name, stored in by_key.items() for extent in stored.extents}
     with Writer(folder, {key: tensor.to(dtypes.get(key)) for key, tensor in tensors.items()}) as writer:
         places = match(writer.index)
@@ -114,16 +112,14 @@ def _write_model(
             if origin.initializer:
                 read = partial(origin.initializer.read, key)
             else:
-                read = partial(origin.files.load_run, StoredTensor.of(origin.index[key]))
+                read = partial(origin.files.load_run, origin.index[key])
             for first in range(0, tensors[key].numel(), _RUN_VALUES):
                 values = torch.empty(min(_RUN_VALUES, tensors[key].numel() - first), dtype=tensors[key].dtype)
                 read(first, values)
-                writer.write_run(StoredTensor.of(writer.index[key]), first, values)
+                writer.write_run(writer.index[key], first, values)
     is_changed = origin.initializer and (preparation.options.context or preparation.options.tokenizer)
     _copy_files(source.path, () if is_changed else ("generation_config.json", "*processor_config.json"), folder)
-    config = (
-        json.loads(preparation.config.to_json_string(False)) if is_changed else read_json(source.path / "config.json")
-    )
+    config = json.loads(preparation.config.to_json_string(False)) if is_changed else source.config_fields()
     config = {name: value for name, value in config.items() if name not in ("auto_map", "_name_or_path")}
     config["architectures"] = config.get("architectures") or [type(skeleton.model).__name__]
     dtype = str(units.blueprint.dtype).removeprefix("torch.")

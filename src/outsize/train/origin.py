@@ -26,7 +26,7 @@ class Origin:
         self.sections = SECTIONS if checkpoint else 1
         """How many of the state's sections `read` gives."""
         with ExitStack() as stack:
-            self.files = stack.enter_context(Files({extent.file for extent in self.index.values()}))
+            self.files = stack.enter_context(Files({e.file for stored in self.index.values() for e in stored.extents}))
             self._check_ties(preparation.source.name)
             self._resources = stack.pop_all()
 
