@@ -2,7 +2,8 @@
 
 import fnmatch
 import json
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -12,7 +13,7 @@ from outsize.checkpoint.stored import Extent, StoredTensor
 from outsize.errors import InputError
 from outsize.units import MiB, format_size
 
-FORMATS = "safetensors and pytorch_model*.bin"
+FORMATS = "safetensors, pytorch_model*.bin and metaseq's .pt files"
 TOKENIZER_FILES = (
     "tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "vocab.json", "vocab.txt", "merges.txt",
     "*.model", "chat_template.j*",
@@ -57,6 +58,29 @@ def read_json(path: Path, most_bytes: int = 4 * MiB) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise InputError(f"{path} does not hold a JSON object.")
     return value
+
+
+@contextmanager
+def reading(path: str, open_file: Callable[[], IO[bytes]]) -> Iterator[tuple[IO[bytes], int]]:
+    """A weight file at its start, and its size."""
+    try:
+        with open_file() as file:
+            file_bytes = file.seek(0, 2)
+            file.seek(0)
+            refuse_lfs_pointer(path, file.read(len(_LFS_POINTER)))
+            file.seek(0)
+            yield file, file_bytes
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def refuse_truncated(path: str, tensors: Mapping[str, Extent], file_bytes: int) -> None:
+    needed_bytes = max((extent.offset + extent.num_bytes for extent in tensors.values()), default=0)
+    if needed_bytes > file_bytes:
+        raise InputError(
+            f"{path} is truncated: it has {file_bytes:,} bytes, and its header needs {needed_bytes:,}. "
+            "Download it again."
+        )
 
 
 class Folder:
@@ -129,24 +153,12 @@ class Folder:
 
     def _index_file(self, name: str) -> dict[str, Extent]:
         path = str(self.path / name)
-        try:
-            with self._open(name) as file:
-                file_bytes = file.seek(0, 2)
-                file.seek(0)
-                refuse_lfs_pointer(path, file.read(len(_LFS_POINTER)))
-                file.seek(0)
-                if name.endswith(".safetensors"):
-                    tensors = index_safetensors(path, file, file_bytes)
-                else:
-                    tensors = index_pickle(path, file, file_bytes, sizes_only=not Path(path).exists())
-        except OSError as error:
-            raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-        needed_bytes = max((extent.offset + extent.num_bytes for extent in tensors.values()), default=0)
-        if needed_bytes > file_bytes:
-            raise InputError(
-                f"{path} is truncated: it has {file_bytes:,} bytes, and its header needs {needed_bytes:,}. "
-                "Download it again."
-            )
+        with reading(path, lambda: self._open(name)) as (file, file_bytes):
+            if name.endswith(".safetensors"):
+                tensors = index_safetensors(path, file, file_bytes)
+            else:
+                tensors = index_pickle(path, file, file_bytes, sizes_only=not Path(path).exists())
+        refuse_truncated(path, tensors, file_bytes)
         return tensors
 
     def _open(self, name: str) -> IO[bytes]:

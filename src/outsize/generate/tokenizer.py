@@ -6,12 +6,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import islice, takewhile
+from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerFast
+from transformers import PreTrainedConfig
 
-from outsize.checkpoint.folder import Folder, refuse_lfs_pointer
+from outsize.checkpoint.folder import Folder
 from outsize.errors import InputError, first_line
+from outsize.generate.tokenizer_files import TokenizerFiles
 from outsize.text_files import SURROGATE, cut_between_words
 
 Messages = Sequence[Mapping[str, Any]]
@@ -21,7 +23,6 @@ BYTES_PER_PROMPT_TOKEN = 768  # while it is being tokenized
 PASSAGE_CHARACTERS = 2048  # the most of a stream that is tokenized at once
 _PIECE_CHARACTERS = 8192
 _MOST_CHARACTERS_PER_TOKEN = 256
-_VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model", "spiece.model")
 
 
 class Tokenizer:
@@ -30,11 +31,8 @@ class Tokenizer:
     def __init__(self, source: Folder, config: PreTrainedConfig, *, own: bool, random_weights: bool) -> None:
         self._name, self._takes_bytes = source.name, random_weights
         self._vocabulary_size: int = config.get_text_config(decoder=True).vocab_size
-        files = [source.path / name for name in _VOCABULARY_FILES if (source.path / name).is_file()]
-        for path in files[:1]:
-            with path.open("rb") as file:
-                refuse_lfs_pointer(path, file.read(64))
-        self._backend: Any = _load(source, config if own else None) if files else None
+        self.files = TokenizerFiles(source, config, own=own)
+        self._backend: Any = self.files.load()
 
     @property
     def exists(self) -> bool:
@@ -52,6 +50,9 @@ class Tokenizer:
     @property
     def has_chat_template(self) -> bool:
         return self.exists and bool(self._backend.chat_template)
+
+    def save(self, folder: Path) -> None:
+        self.files.save(self._backend, folder)
 
     def identity(self) -> list[Any]:
         sample = self._tokenize("Outsize's 1,024 naïve 语 tests.\n", special_tokens=True) if self.exists else None
@@ -221,7 +222,7 @@ class Tokenizer:
             return list(self._backend.encode(text, add_special_tokens=special_tokens, verbose=False))
         if self._takes_bytes:
             return [byte % self._vocabulary_size for byte in data]
-        raise InputError(f"{self._name} has no tokenizer files. Name a model or folder that does with --tokenizer.")
+        raise InputError(self.files.absence())
 
     def _render(self, messages: Sequence[Any], *, to_answer: bool = True, tools: Any = None) -> str:
         if not all(isinstance(message, Mapping) and "role" in message for message in messages):
@@ -254,14 +255,3 @@ def _num_shared(one: str, other: str, direction: int) -> int:
         return not (one.startswith(other[:length]) if direction > 0 else one.endswith(other[-length:]))
 
     return bisect_left(range(1, len(other) + 1), True, key=differ)
-
-
-def _load(source: Folder, config: PreTrainedConfig | None) -> Any:
-    try:
-        return AutoTokenizer.from_pretrained(source.path, config=config, trust_remote_code=False, local_files_only=True)
-    except Exception as error:  # the class that the files name may be the checkpoint's own, or gone from transformers
-        try:
-            return PreTrainedTokenizerFast.from_pretrained(source.path, local_files_only=True)
-        except Exception:
-            message = f"Cannot load the tokenizer of {source.name}: {first_line(error).rstrip('.')}."
-            raise InputError(f"{message} Name another with --tokenizer.") from None

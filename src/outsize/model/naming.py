@@ -32,7 +32,7 @@ def match_tensors(
         if stored.shape != tuple(place.meta.shape):
             raise InputError(
                 f"{name} has shape {list(stored.shape)} in {stored.extents[0].file if stored.extents else model_name}, "
-                f"but config.json calls for {list(place.meta.shape)}. Are they from the same model?"
+                f"but the config calls for {list(place.meta.shape)}. Are they from the same model?"
             )
         for extent in stored.extents:
             if place.is_parameter and place.meta.is_floating_point() and not extent.dtype.is_floating_point:
@@ -40,7 +40,7 @@ def match_tensors(
         matched[name] = stored
     if missing:
         others = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
-        raise InputError(f"{model_name} lacks the tensor {missing[0]}{others}, which its config.json calls for.")
+        raise InputError(f"{model_name} lacks the tensor {missing[0]}{others}, which its config calls for.")
     return matched
 
 

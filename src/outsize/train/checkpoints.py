@@ -1,10 +1,7 @@
 """Checkpoints: complete or absent, and readable on any number of ranks. docs/training.md describes the format."""
 
-import json
-import os
 import re
 import shutil
-import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -14,10 +11,11 @@ from typing import Any
 
 import torch
 
-from outsize.checkpoint.files import Files, write_through
+from outsize.checkpoint.durable import sync_folder, write_json, writing
+from outsize.checkpoint.files import Files
 from outsize.checkpoint.folder import read_json
 from outsize.checkpoint.stored import Extent
-from outsize.errors import InputError, OutsizeError
+from outsize.errors import InputError
 from outsize.train.learner import SECTIONS, Entry, Learner
 from outsize.train.ranks import Ranks
 from outsize.units import MiB
@@ -25,33 +23,6 @@ from outsize.units import MiB
 VERSION = 1
 _MANIFEST, _PARTIAL = "checkpoint.json", "partial"
 _NAME = re.compile(r"(\d+)-step-\d+")
-
-
-@contextmanager
-def writing(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise OutsizeError(f"Cannot write to {folder}: {error.strerror}.") from None
-
-
-def sync_folder(folder: Path) -> None:
-    if sys.platform != "win32":
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
-def write_json(path: Path, value: Any, indent: int | None = 1) -> None:
-    """Whole or not at all."""
-    draft = path.with_name(f".{path.name}.draft")
-    with draft.open("w") as file:
-        json.dump(value, file, indent=indent)
-        file.write("\n")
-        write_through(file)
-    draft.replace(path)
 
 
 def require_version(path: Path, fields: Mapping[str, Any]) -> None:

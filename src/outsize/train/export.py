@@ -1,6 +1,5 @@
 """Writes the trained model as transformers or PEFT would, a few MiB at a time."""
 
-import fnmatch
 import json
 import shutil
 from collections.abc import Iterator, Mapping
@@ -10,14 +9,14 @@ from typing import Any
 
 import torch
 
-from outsize.checkpoint.folder import TOKENIZER_FILES
-from outsize.checkpoint.stored import Extent, StoredTensor
+from outsize.checkpoint.durable import copy_files, sync_folder, write_json, writing
+from outsize.checkpoint.stored import StoredTensor
 from outsize.checkpoint.writer import Writer
 from outsize.model import adapter
 from outsize.model.lora import linear_modules
 from outsize.model.naming import match_tensors
+from outsize.model.saving import SIDE_FILES, as_stored, labelled, meta, saved_config
 from outsize.model.skeleton import Skeleton
-from outsize.train.checkpoints import sync_folder, write_json, writing
 from outsize.train.learner import Values
 from outsize.train.origin import Origin
 from outsize.train.preparation import TrainPreparation
@@ -36,7 +35,7 @@ def export(preparation: TrainPreparation, origin: Origin, masters: Iterator[Valu
                 config_name, config = adapter.CONFIG_FILE, _write_adapter(preparation, skeleton, masters, draft)
             else:
                 config_name, config = "config.json", _write_model(preparation, origin, skeleton, masters, draft)
-            _copy_files(preparation.tokenizer_source.path, TOKENIZER_FILES, draft)
+            preparation.tokenizer.save(draft)
             earlier = "config.json", adapter.CONFIG_FILE, adapter.WEIGHTS_FILE, "model*.safetensors*"
             for path in [path for pattern in earlier for path in folder.glob(pattern)]:
                 path.unlink()
@@ -48,22 +47,12 @@ def export(preparation: TrainPreparation, origin: Origin, masters: Iterator[Valu
             shutil.rmtree(draft, ignore_errors=True)
 
 
-def _copy_files(source: Path, patterns: tuple[str, ...], folder: Path) -> None:
-    names = [path.name for path in source.iterdir() if path.is_file()]
-    for name in {name for pattern in patterns for name in fnmatch.filter(names, pattern)}:
-        shutil.copyfile(source / name, folder / name)
-
-
-def _meta(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty(shape, dtype=dtype, device="meta")
-
-
 def _write_adapter(
     preparation: TrainPreparation, skeleton: Skeleton, masters: Iterator[Values], folder: Path
 ) -> dict[str, Any]:
     units, recipe, source = preparation.units, preparation.recipe, preparation.source
     assert units.lora
-    tensors = {adapter.PREFIX + name: _meta(shape, torch.float32) for name, shape in units.trained.items()}
+    tensors = {adapter.PREFIX + name: meta(shape, torch.float32) for name, shape in units.trained.items()}
     with Writer(folder, tensors, adapter.WEIGHTS_FILE) as writer:
         for name, first, values in masters:
             writer.write_run(writer.index[adapter.PREFIX + name], first, values)
@@ -100,8 +89,8 @@ def _write_model(
     saved = {
         name: place.meta for name, place in skeleton.places.items() if place.is_saved and units.ties[name][0] == name
     }
-    tensors = saved if origin.initializer else {k: _meta(t.shape, t.extents[0].dtype) for k, t in origin.index.items()}
-    by_key = match({key: StoredTensor.of(Extent.dense(key, 0, t.dtype, t.shape)) for key, t in tensors.items()})
+    tensors = saved if origin.initializer else as_stored(origin.index)
+    by_key = match(labelled(tensors))
     dtypes = {extent.file: skeleton.dtype_of(name) for name, stored in by_key.items() for extent in stored.extents}
     with Writer(folder, {key: tensor.to(dtypes.get(key)) for key, tensor in tensors.items()}) as writer:
         places = match(writer.index)
@@ -118,11 +107,6 @@ def _write_model(
                 read(first, values)
                 writer.write_run(writer.index[key], first, values)
     is_changed = origin.initializer and (preparation.options.context or preparation.options.tokenizer)
-    _copy_files(source.path, () if is_changed else ("generation_config.json", "*processor_config.json"), folder)
+    copy_files(source.path, () if is_changed else SIDE_FILES, folder)
     config = json.loads(preparation.config.to_json_string(False)) if is_changed else source.config_fields()
-    config = {name: value for name, value in config.items() if name not in ("auto_map", "_name_or_path")}
-    config["architectures"] = config.get("architectures") or [type(skeleton.model).__name__]
-    dtype = str(units.blueprint.dtype).removeprefix("torch.")
-    for part in (config, *(value for value in config.values() if isinstance(value, dict))):
-        part |= {name: dtype for name in ("dtype", "torch_dtype") if name in part}
-    return config | {"dtype": dtype}
+    return saved_config(config, skeleton, units.blueprint.dtype)

@@ -14,11 +14,11 @@ from typing import Any
 import torch
 
 from outsize.basis import nearest_folder
+from outsize.checkpoint.durable import writing
 from outsize.data.corpus import Corpus, Row
 from outsize.errors import BudgetError, InputError, OutsizeError
 from outsize.planner.plan import Tier, total
 from outsize.planner.training import Kind
-from outsize.train.checkpoints import writing
 from outsize.train.learner import Batch
 from outsize.train.output import OutputFolder
 from outsize.train.plot import loss_plot

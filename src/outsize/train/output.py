@@ -11,17 +11,18 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from outsize.checkpoint.durable import NOT_CONTENT, write_json, writing
 from outsize.checkpoint.files import write_through
 from outsize.checkpoint.folder import read_json
 from outsize.errors import InputError
-from outsize.train.checkpoints import VERSION, Checkpoints, require_version, write_json, writing
+from outsize.train.checkpoints import VERSION, Checkpoints, require_version
 from outsize.train.export import DRAFT_FOLDER
 from outsize.train.ranks import Ranks
 from outsize.train.state import WORKING_FILE
 
 _MARK, _LOCK = "training.json", ".lock"
 _KIND = "outsize training"
-_NOT_CONTENT = {_LOCK, f".{_MARK}.draft", ".DS_Store", "lost+found", ".gitkeep"}
+_NOT_CONTENT = {_LOCK, f".{_MARK}.draft", *NOT_CONTENT}
 
 
 class OutputFolder:
