@@ -10,11 +10,15 @@ from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
+import torch
 from huggingface_hub import constants
+from transformers import AutoModelForCausalLM
 
 import outsize
 from outsize.checkpoint import remote
+from outsize.cli.convert import convert
 from outsize.errors import BudgetError, InputError, OutsizeError
+from outsize.options import Options
 from tests import parity
 
 COMMIT = "c0ffee" + "0" * 34
@@ -140,3 +144,12 @@ def test_no_network(hub):
     hub.server_close()
     with pytest.raises(InputError, match="cannot be reached"):
         outsize.plan("org/model", **hub.options)
+
+
+def test_converting_downloads_only_once_it_fits(hub, plain_llama, tmp_path):
+    with pytest.raises(BudgetError):
+        convert("org/model", Options(ram="1MiB", **hub.options), tmp_path / "out", yes=True, as_json=True)
+    assert not list(hub.options["download_dir"].rglob("model.safetensors"))
+    convert("org/model", Options(**hub.options), tmp_path / "out", yes=True, as_json=True)
+    converted = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    torch.testing.assert_close(converted.state_dict(), plain_llama.state_dict(), rtol=0, atol=0)
