@@ -85,6 +85,7 @@ def test_the_tokenizer_is_metaseqs_and_a_prompt_starts_with_token_2(halves, tmp_
     plain = tokenizers.ByteLevelBPETokenizer(str(vocabulary), str(merges))
     if form == "unified":
         plain.save(str(halves / "gpt2-unified.json"))
+    merges.write_bytes(b"\xef\xbb\xbf" + merges.read_bytes().replace(b"\n", b" \r\n") + b"\r\n")
     for path in () if form == "beside" else (vocabulary, merges):
         path.rename(halves / path.name.removeprefix("gpt2-") if form == "renamed" else tmp_path / path.name)
     tokenizer = tokenizer_of(halves, tmp_path / vocabulary.name if form == "elsewhere" else None)

@@ -29,7 +29,7 @@ from outsize.planner.inputs import Footprint
 from outsize.reporter import Reporter
 from outsize.units import KiB, MiB, format_size, parse_size, size_flag
 
-_LATE_BYTES = 48 * MiB  # code that is first run while writing, a download's buffers, and saving a tokenizer
+_LATE_BYTES = 24 * MiB  # code that is first run while writing, a download's buffers, and saving a tokenizer
 _BYTES_PER_EXTENT = 2 * KiB  # its place in each index, and in a header
 _JITTER_BYTES = 8 * MiB  # between one start and the next
 _SPARE_DISK_BYTES = 64 * MiB

@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-import tokenizers
 import transformers
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerFast
 
@@ -14,6 +13,7 @@ from outsize.units import MiB
 
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model", "spiece.model")
 _METASEQ_MERGES = {"gpt2-vocab.json": "gpt2-merges.txt", "gpt2-unified.json": None, "vocab.json": "merges.txt"}
+_MOST_UNMERGED_TOKENS = 1024  # bytes and special tokens
 _METASEQ_IDS = {"bos_token": 2, "pad_token": 1, "eos_token": 2, "unk_token": 3}
 
 
@@ -74,18 +74,24 @@ def _load(folder: Path, config: PreTrainedConfig | None) -> Any:
             raise error from None
 
 
+def _read_metaseq(path: Path) -> tuple[dict[str, int], list[Any]]:
+    fields = read_json(path, 32 * MiB)
+    if not (name := _METASEQ_MERGES[path.name]):
+        return fields["model"]["vocab"], fields["model"]["merges"]
+    if not path.with_name(name).is_file():
+        raise InputError(f"{path.parent} has {path.name} and lacks {name}. Put that there too.")
+    lines = path.with_name(name).read_text(encoding="utf-8-sig").splitlines()
+    merges = [line for line in lines if line.strip() and not line.startswith("#version")]
+    if not merges and len(fields) > _MOST_UNMERGED_TOKENS:
+        raise InputError(f"{path.with_name(name)} is empty. Download it again.")
+    return fields, merges
+
+
 def _load_metaseq(path: Path) -> Any:
     """Its files hold only the vocabulary and merges. The special tokens are in its code, by number."""
-    merges: Any
-    if merges_name := _METASEQ_MERGES[path.name]:
-        if not path.with_name(merges_name).is_file():
-            raise InputError(f"{path.parent} has {path.name} and lacks {merges_name}. Put that there too.")
-        vocabulary, merges = tokenizers.models.BPE.read_file(str(path), str(path.with_name(merges_name)))
-    else:
-        model = read_json(path, 32 * MiB)["model"]
-        vocabulary = model["vocab"]
-        merges = [tuple(pair.split(" ") if isinstance(pair, str) else pair) for pair in model["merges"]]
-    first = {number: token for token, number in vocabulary.items() if number < 4}
+    vocabulary, pairs = _read_metaseq(path)
+    merges: Any = [tuple(pair.split() if isinstance(pair, str) else pair) for pair in pairs]
+    first = {number: token for token, number in vocabulary.items() if number in range(4)}
     if first.get(2) not in ("</s>", "<EOS>"):
         raise InputError(
             f"{path} is not metaseq's vocabulary: its token 2 is {first.get(2)!r}, not '</s>'. "
