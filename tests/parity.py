@@ -62,14 +62,14 @@ class Recorder(Request):
         return self.token_ids[self.prompt_tokens :]
 
 
-def prepare(folder, gpu=None, slab_bytes=13_000, **options):
+def prepare(folder, gpu=None, slab_bytes=13_000, team=None, **options):
     """Slabs are made small enough to cut every matrix of a tiny model."""
-    options = Options(**{"dtype": "float32", "context": CONTEXT} | options)
+    options = Options(**{"dtype": "float32", "context": CONTEXT, "ranks": team and team.place.world_size} | options)
     with (
         mock.patch("outsize.basis.slab_bytes", return_value=slab_bytes),
         mock.patch("outsize.basis.choose_accelerator", return_value=gpu),
     ):
-        return Preparation(folder, options, Reporter())
+        return Preparation(folder, options, Reporter(), team=team)
 
 
 def start(preparation, placement, rows=1, batch=None):
@@ -77,7 +77,16 @@ def start(preparation, placement, rows=1, batch=None):
     workload = replace(Workload.any_prompt(preparation.options.context), rows=rows)
     with mock.patch("outsize.planner.planner._BATCHES", (batch or rows,)):
         plan = preparation.plan(workload)
-    slots = RING_SLOTS + max(map(len, preparation.blueprint.block_slabs.values())) * (placement.chunks_per_pass > 1)
+    members = tuple(
+        member._replace(plan=_placed(member.plan, preparation, placement, rows)) for member in plan.layout.members
+    )
+    plan = _placed(plan, preparation, placement, rows)
+    return contextlib.closing(preparation.start(replace(plan, layout=replace(plan.layout, members=members))))
+
+
+def _placed(plan, preparation, placement, rows):
+    block_slabs = max(map(len, preparation.blueprint.block_slabs.values())) * (2 if preparation.options.ranks else 1)
+    slots = RING_SLOTS + block_slabs * (placement.chunks_per_pass > 1)
     kv = plan.layout.kv
     kv_homes = tuple(islice(cycle(placement.kv_tiers or kv.homes), len(kv.homes)))
     layout = replace(
@@ -91,7 +100,7 @@ def start(preparation, placement, rows=1, batch=None):
         io=placement.io,
         kv=replace(kv, homes=kv_homes, block_pages=min(rows, 3), attends_on_cpu=placement.attends_on_cpu),
     )
-    return contextlib.closing(preparation.start(replace(plan, layout=layout)))
+    return replace(plan, layout=layout)
 
 
 def run(engine, *requests):

@@ -1,7 +1,9 @@
 """The Python interface: `plan`, `load` and the model that it returns."""
 
 import threading
+import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -13,6 +15,8 @@ from outsize.generate.engine import Engine
 from outsize.generate.request import Likelihood, Request
 from outsize.generate.tokenizer import Messages, Prompt
 from outsize.job import DEFAULT_NEW_TOKENS, Preparation
+from outsize.launch.follow import follow
+from outsize.launch.place import shared_place
 from outsize.options import Options
 from outsize.planner.inputs import Footprint
 from outsize.planner.plan import Plan
@@ -34,22 +38,29 @@ def plan(
 
     It reads no weights, and does not raise when the job is too large: see `Plan.fits`.
     """
-    preparation = Preparation(model, Options(**options), Reporter(), planning_only=True)
-    if prompt_tokens is None and max_new_tokens is None and batch is None:
-        return preparation.plan(preparation.open_workload())
-    return preparation.plan(preparation.workload(prompt_tokens, max_new_tokens, batch))
+    with closing(Preparation(model, Options(**options), Reporter(), planning_only=True)) as preparation:
+        if prompt_tokens is None and max_new_tokens is None and batch is None:
+            return preparation.plan(preparation.open_workload())
+        return preparation.plan(preparation.workload(prompt_tokens, max_new_tokens, batch))
 
 
 def load(model: str | Path, **options: Any) -> "Model":
     """Downloads a model if need be, and readies it inside a budget.
 
     The options are the command line's: `ram`, `vram`, `disk`, `scratch`, `device`, `dtype`, `io`, `context`,
-    `tokenizer`, `download_dir`, `random_weights`, `adapter`, `kv_dtype`, `kv_evict` and `kv_keep`. `ram` bounds the
-    whole process, with what it holds already.
+    `tokenizer`, `download_dir`, `random_weights`, `adapter`, `kv_dtype`, `kv_evict`, `kv_keep`, `ranks` and
+    `parallel`. `ram` bounds the whole process, with what it holds already, and the other ranks on its host.
+
+    Under torchrun, `ranks` equal to the world's size shares one model. Only rank 0 returns then: the others serve it,
+    and exit when it closes the model.
     """
-    preparation = Preparation(model, Options(**options), Reporter())
-    workload = preparation.open_workload()
-    return Model(preparation, workload, preparation.plan(workload))
+    settings = Options(**options)
+    if (place := shared_place(settings.ranks, by_default=False)) and place.rank:
+        follow(place)
+    with ExitStack() as stack:
+        preparation = stack.enter_context(closing(Preparation(model, settings, Reporter())))
+        workload = preparation.open_workload()
+        return Model(preparation, workload, preparation.plan(workload), stack)
 
 
 class Model:
@@ -60,12 +71,15 @@ class Model:
     and `ignore_eos`, with the model's own as defaults.
     """
 
-    def __init__(self, preparation: Preparation, workload: Workload, plan: Plan) -> None:
+    def __init__(
+        self, preparation: Preparation, workload: Workload, plan: Plan, owned: ExitStack | None = None
+    ) -> None:
         self.plan = plan
         """The plan in force. A longer sequence, a list of prompts or `score` may replace it, inside the same budget."""
         self._preparation, self._workload, self._lock = preparation, workload, threading.Lock()
         self._most_context = preparation.context_limit if workload.is_open else plan.context_tokens
         self._engine: Engine | None = preparation.start(plan)
+        self._release = weakref.finalize(self, (owned or ExitStack()).pop_all().close)
 
     @overload
     def generate(self, prompt: Prompt, *, raw: bool = False, **settings: Any) -> Result: ...
@@ -174,7 +188,8 @@ class Model:
                 self._engine = preparation.start(self.plan)
 
     def _measured_peak(self) -> Footprint:
-        return self._preparation.measured_peak(self._open_engine())
+        with self._lock:
+            return self._preparation.measured_peak(self._open_engine())
 
     def _open_engine(self) -> Engine:
         if self._engine is None:
@@ -184,9 +199,12 @@ class Model:
     def close(self) -> None:
         """Returns the model's memory, and removes its scratch files."""
         with self._lock:
-            if self._engine:
-                self._engine.close()
-                self._engine = None
+            engine, self._engine = self._engine, None
+            try:
+                if engine:
+                    engine.close()
+            finally:
+                self._release()
 
     def __enter__(self) -> Self:
         return self

@@ -54,8 +54,16 @@ AnyPlan = TypeVar("AnyPlan", bound=_Planned)
 class Basis:
     """Everything short of reading weights. For `planning_only`, a config is enough, and the budget may be imaginary."""
 
-    def __init__(self, model: str | Path, options: Options, reporter: Reporter, *, planning_only: bool = False) -> None:
-        self.options, self.reporter, self._planning_only = options, reporter, planning_only
+    def __init__(
+        self,
+        model: str | Path,
+        options: Options,
+        reporter: Reporter,
+        *,
+        planning_only: bool = False,
+        reads_text: bool = True,
+    ) -> None:
+        self.model, self.options, self.reporter, self._planning_only = model, options, reporter, planning_only
         host.steady_allocator()
         self._earlier_peak = host.peak_resident_bytes()
         self._asked_ram_bytes = self._ram_budget(ram_total_and_free()[1])
@@ -67,7 +75,9 @@ class Basis:
         if index is None and not (options.random_weights or planning_only):
             raise InputError(f"{model} has no weights ({FORMATS}). To try it without them, add --random-weights.")
         self._is_random = index is None
-        self._read_text_files()
+        self._was_remote = bool(self._download_bytes())  # another process may do the downloading
+        if reads_text:
+            self._read_text_files()
         self._adapter = (
             Adapter(open_source(options.adapter, options.download_dir, reporter)) if options.adapter else None
         )
@@ -93,7 +103,7 @@ class Basis:
             self.source.name, self.config, self._with_adapter(index), dtype, routes, slab_bytes(self.hardware), lora
         )
         peak_bytes = host.peak_resident_bytes()
-        self._startup_peak = peak_bytes if peak_bytes > self._earlier_peak else 0  # else it is the caller's own
+        self.startup_peak = peak_bytes if peak_bytes > self._earlier_peak else 0  # else it is the caller's own
 
     def _with_adapter(self, index: dict[str, StoredTensor] | None) -> dict[str, StoredTensor] | None:
         return index | self._adapter.index if index and self._adapter else index
@@ -148,11 +158,12 @@ class Basis:
             return torch.float32
         return dtype
 
-    def _budget(self) -> Footprint:
-        options, vram = self.options, []
-        if gpu := self.gpu:
-            asked = gpu.free_bytes - min(gpu.free_bytes // 32, GiB) if options.vram is None else options.vram
-            vram = [parse_size(asked, option="--vram", total_bytes=gpu.total_bytes)]
+    def vram_budget(self, free_bytes: int, total_bytes: int) -> int:
+        asked = free_bytes - min(free_bytes // 32, GiB) if self.options.vram is None else self.options.vram
+        return parse_size(asked, option="--vram", total_bytes=total_bytes)
+
+    def budget(self) -> Footprint:
+        options, vram = self.options, [self.vram_budget(self.gpu.free_bytes, self.gpu.total_bytes)] if self.gpu else []
         folder = nearest_folder(self.scratch)
         disk = shutil.disk_usage(folder)
         disk_bytes = 0 if limits.is_in_ram(folder) else max(0, disk.free - GiB)
@@ -162,10 +173,14 @@ class Basis:
             disk_bytes = min(disk_bytes, parse_size(options.disk, option="--disk", total_bytes=disk.total))
         return Footprint(self._asked_ram_bytes, tuple(vram), disk_bytes)
 
-    def _plan_within_what_is_free(self, make_plan: Callable[[Footprint], AnyPlan]) -> AnyPlan:
-        plan = make_plan(budget := self._budget())
-        free = Footprint(self.hardware.cpu.free_bytes, (self.gpu.free_bytes,) if self.gpu else (), budget.disk)
-        if plan.fits and not plan.planned_peak.within(free):
+    def free(self) -> Footprint:
+        return Footprint(self.hardware.cpu.free_bytes, (self.gpu.free_bytes,) if self.gpu else ())
+
+    def plan_within_what_is_free(
+        self, make_plan: Callable[[Footprint], AnyPlan], budget: Footprint, free: Footprint
+    ) -> AnyPlan:
+        plan = make_plan(budget)
+        if plan.fits and not plan.planned_peak.within(replace(free, disk=budget.disk)):
             found = f"{format_size(free.ram)} of RAM" + "".join(f" and {format_size(n)} of VRAM" for n in free.vram)
             self.reporter.warn(f"The budget is more than is free here ({found}), and a run keeps to what is.")
             if not self._planning_only:
@@ -189,11 +204,15 @@ class Basis:
         if plan.planned_peak.disk and not os.access(nearest_folder(self.scratch), os.W_OK):
             raise InputError(f"Cannot write to {self.scratch}. Choose another --scratch.")
 
-    def download(self) -> None:
-        if not self._is_random and self.source.download():
-            self.blueprint.locate(self._with_adapter(self.source.index()))
-            gc.collect()
-            host.trim_heap()
+    def download(self) -> bool:
+        """Whether the blueprint has changed, as it has when the files were not all here before."""
+        if self._is_random or not (self.source.download() or self._was_remote):
+            return False
+        self._was_remote = False
+        self.blueprint.locate(self._with_adapter(self.source.index()))
+        gc.collect()
+        host.trim_heap()
+        return True
 
     def identity(self) -> list[Any]:
         """What tells this model from another, wherever it lies: its config, tokenizer and a little of each tensor."""

@@ -1,45 +1,87 @@
 """Plans generation, and starts the engine on its plan."""
 
 import shlex
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import cast
+
+import torch
 
 from outsize.basis import Basis
-from outsize.device import host
+from outsize.crew import Crew
+from outsize.device.cuda import Card, other_cards
 from outsize.errors import InputError
 from outsize.generate.answer import Answer
-from outsize.generate.engine import Engine, Machine
+from outsize.generate.engine import Engine
 from outsize.generate.sampling import Sampling
 from outsize.generate.text import TextStream
 from outsize.generate.tokenizer import Prompt
-from outsize.hardware.probe import cpu_kernels
-from outsize.kernels.choose import gpu_kernels
+from outsize.hardware.limits import core_quota
+from outsize.launch.place import Place, is_launched, shared_place, too_many_ranks
+from outsize.launch.processes import threads_each
+from outsize.launch.team import Team
 from outsize.model.routes import Route
 from outsize.options import Options, require_positive
-from outsize.planner.inputs import Footprint, Job
-from outsize.planner.kv import EVICTION_STEP
+from outsize.peaks import Peak, add_up
+from outsize.planner.inputs import Footprint, Job, Role
 from outsize.planner.plan import Plan
 from outsize.planner.planner import make_plan
 from outsize.planner.shortfall import describe_shortfall
 from outsize.reporter import Reporter
-from outsize.workload import Workload, measure_overheads
+from outsize.splitting import Imagined, Splitter
+from outsize.worker import Worker
+from outsize.workload import Workload
 
 DEFAULT_NEW_TOKENS = 512
-_SMALLEST_CHUNK = 64
 _OPEN_CONTEXTS = range(512, 8192)  # where the context starts when no prompt or option sets it
 
 
 class Preparation(Basis):
-    def __init__(self, model: str | Path, options: Options, reporter: Reporter, *, planning_only: bool = False) -> None:
-        super().__init__(model, options, reporter, planning_only=planning_only)
-        self._check_lossy_options()
+    """On rank 0. Close it, since it may have started other ranks. A `team` that is given stays the caller's."""
+
+    def __init__(
+        self, model: str | Path, options: Options, reporter: Reporter, *, planning_only: bool = False,
+        team: Team | None = None,
+    ) -> None:  # fmt: skip
+        self._team, self._crew = team, cast(Crew | None, None)
+        with ExitStack() as stack:
+            if not (team or planning_only) and (place := shared_place(options.ranks, by_default=False)):
+                self._team = stack.enter_context(closing(Team.join(place, reporter)))
+            elif (options.ranks or 1) > 1:
+                stack.callback(torch.set_num_threads, torch.get_num_threads())
+                torch.set_num_threads(threads_each(options.ranks or 1, core_quota()))
+            super().__init__(model, options, reporter, planning_only=planning_only)
+            self._check_lossy_options()
+            self._worker = Worker(self)
+            self._splitter, self._cards = Splitter(self, self._worker), self._usable_cards()
+            self._count = options.ranks or (None if self._cards else 1)
+            """Of ranks. Left open, the first plan that fits settles it."""
+            self._check_ranks()
+            self._resources = stack.pop_all()
+
+    def _usable_cards(self) -> list[Card]:
+        """Besides our own. Unasked, none that lacks the model's dtype, and none that a launcher gave to others."""
+        if not self.gpu or self._team or (is_launched() and not self.options.ranks):
+            return []
+        needs_bfloat16 = self.blueprint.dtype is torch.bfloat16 and not self.options.ranks
+        return [card for card in other_cards() if card.supports_bfloat16 or not needs_bfloat16]
+
+    def _check_ranks(self) -> None:
+        count, gpus = self._count, len(self._cards) + 1
+        if count and self.gpu and not self._team and count > gpus:
+            raise too_many_ranks(count, gpus)
+        if count and count > 1:
+            self._splitter.require(count)
+        elif count and self.options.parallel != "auto":
+            self.reporter.warn("--parallel is ignored, since there is one rank.")
 
     def _check_lossy_options(self) -> None:
         options, usage, name = self.options, self.blueprint.usage, self.config.model_type
         if options.is_lossy and self.blueprint.route is not Route.PACKED:
             raise InputError(f"{name} models keep a cache of their own, so --kv-dtype and --kv-keep cannot be used.")
-        if options.evicts and (usage.has_alibi or usage.shares_kv):
+        if options.evicts and (usage.has_alibi or usage.lent_layers):
             reason = "use ALiBi" if usage.has_alibi else "share keys between layers"
             raise InputError(f"{name} models {reason}, so --kv-evict and --kv-keep cannot be used.")
 
@@ -72,51 +114,68 @@ class Preparation(Basis):
             return Workload.any_prompt(self.options.context)
         shortest = self.plan(Workload.any_prompt(min(self.context_limit, _OPEN_CONTEXTS.start)))
         budget, least = shortest.budget, shortest.minimum
-        spare_bytes = budget.vram[0] - least.vram[0] if self.gpu else budget.ram - least.ram
+        spare_bytes = sum(budget.vram) - sum(least.vram) if self.gpu else budget.ram - least.ram
         kv_bytes = max(0, spare_bytes // 4, (spare_bytes - shortest.weights_bytes) // 2)
         num_tokens = _OPEN_CONTEXTS.start + kv_bytes // max(1, shortest.kv_bytes_per_token) // 64 * 64
         return Workload.any_prompt(min(num_tokens, _OPEN_CONTEXTS.stop, self.context_limit))
 
-    def _chunk_sizes(self, workload: Workload) -> range:
-        route, most = self.blueprint.route, 2048 if self.gpu else 1024
-        if route is Route.UNCHUNKED:
-            return range(workload.longest_prompt, workload.longest_prompt + 1)
-        if workload.rows == 1:
-            most = min(workload.longest_prompt, EVICTION_STEP if self.options.evicts else most)
-        elif route is not Route.PACKED:
-            most = min(workload.context_tokens, most)
-        return range(min(most, EVICTION_STEP if self.options.evicts else _SMALLEST_CHUNK), most + 1)
-
     def plan(self, workload: Workload) -> Plan:
-        options, blueprint, batched = self.options, self.blueprint, workload.rows > 1
-        context_tokens, sizes = workload.context_tokens, self._chunk_sizes(workload)
-        shapes = blueprint.shapes(context_tokens, sizes, options, batched=batched, scores=workload.scores)
-        most_kept, usually_kept = map(options.kept_tokens, (workload.longest_prompt, workload.usual_prompt))
-        if options.evicts and not any(layer.tally_bytes for layer in shapes.kv_layers):
+        """Unless it is only planning, a plan that fits on several ranks starts them, and is made again with them."""
+        options, name = self.options, shlex.quote(self.source.name)
+        if options.evicts and not any(layer.tally_bytes for layer in self._worker.shapes(Role(), workload).kv_layers):
             self.reporter.warn("--kv-keep has no effect, since every layer keeps only its window anyway.")
-        job = Job(
-            context_tokens, workload.usual_prompt, options.io, options.random_weights, workload.usual_answer,
-            workload.rows, kept_tokens=(most_kept, usually_kept) if most_kept and usually_kept else None,
-            snapshots=blueprint.route in (Route.GENERAL, Route.OWN_ATTENTION) and (batched or workload.is_open),
-        )  # fmt: skip
-        overheads = measure_overheads(workload, blueprint, options, self.hardware, self.gpu, self._startup_peak)
-        plan = self._plan_within_what_is_free(partial(make_plan, shapes, job, self.hardware, overheads))
-        name = shlex.quote(self.source.name)
-        command = f"outsize batch {name} prompts.jsonl -o answers.jsonl" if batched else f"outsize run {name}"
+        job = self._job(workload)
+        plan = None if self._team else self._plan_from_here(workload, job)
+        if plan is None or (plan.ranks > 1 and plan.fits and not self._planning_only):
+            crew = self._crew or self._gather_crew(plan.ranks if plan else 0)
+            plan = self._splitter.plan(crew, crew.count, workload, job)
+        if plan.fits and not self._planning_only:
+            self._count = plan.ranks
+        command = f"outsize batch {name} prompts.jsonl -o answers.jsonl" if job.rows > 1 else f"outsize run {name}"
         command += f" {options.flags()}".rstrip() + " --random-weights" * (self._is_random > options.random_weights)
         return replace(plan, download_bytes=self._download_bytes(), command=command)
+
+    def _job(self, workload: Workload) -> Job:
+        options, batched = self.options, workload.rows > 1
+        most_kept, usually_kept = map(options.kept_tokens, (workload.longest_prompt, workload.usual_prompt))
+        return Job(
+            workload.context_tokens, workload.usual_prompt, options.io, options.random_weights, workload.usual_answer,
+            workload.rows, kept_tokens=(most_kept, usually_kept) if most_kept and usually_kept else None,
+            snapshots=self.blueprint.route in (Route.GENERAL, Route.OWN_ATTENTION) and (batched or workload.is_open),
+        )  # fmt: skip
+
+    def _plan_from_here(self, workload: Workload, job: Job) -> Plan:
+        """Any other ranks are imagined."""
+        count, worker = self._count, self._worker
+        if count and count > 1:
+            return self._splitter.plan(Imagined(self, worker, count, self._cards), count, workload, job)
+        problem = worker.shapes(Role(), workload), job, self.hardware, worker.overheads(workload)
+        alone = self.plan_within_what_is_free(partial(make_plan, *problem), self.budget(), self.free())
+        return alone if count else self._splitter.choose_count(alone, self._cards, workload, job)
+
+    def _gather_crew(self, count: int) -> Crew:
+        gpus = []
+        if not self._team:
+            gpus = [self.gpu.torch_device.index, *(card.number for card in self._cards)] if self.gpu else []
+            self._team = self._resources.enter_context(closing(Team.spawn(count, core_quota(), self.reporter)))
+        self._crew = Crew(self._team, self, self._worker, gpus)
+        return self._crew
 
     def require(self, plan: Plan) -> None:
         self._require(plan, describe_shortfall)
 
     def start(self, plan: Plan) -> Engine:
         self.require(plan)
-        self.download()
-        gpu, threads = self.gpu, self.hardware.threads
-        beside_gpu = cpu_kernels(threads) if gpu and plan.layout.kv.attends_on_cpu else None
-        machine = Machine(gpu_kernels(gpu) if gpu else cpu_kernels(threads), beside_gpu, gpu, self.scratch)
-        return Engine(self.blueprint, plan, self.options, machine, self.reporter)
+        if self._crew:
+            return self._crew.start(plan)
+        self._worker.download()
+        return Engine(self._worker.load(Role(), plan, self.reporter), plan, self.options, self.reporter)
 
     def measured_peak(self, engine: Engine) -> Footprint:
-        vram = (self.gpu.peak_bytes(),) if self.gpu else ()
-        return Footprint(host.peak_resident_bytes(), vram, engine.disk_bytes())
+        if self._crew:
+            return self._crew.measured_peak(engine)
+        return add_up([Peak.own(Place(), self.gpu, engine.runner.disk_bytes())])
+
+    def close(self) -> None:
+        """Ends any other ranks."""
+        self._resources.close()

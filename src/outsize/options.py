@@ -14,6 +14,7 @@ CHOICES = {
     "device": ("auto", "cpu", "cuda"),
     "dtype": ("auto", "float32", "float16", "bfloat16"),
     "io": ("auto", "direct", "cached"),
+    "parallel": ("auto", "tensor", "pipeline"),
     "kv_dtype": ("auto", "int8"),
     "kv_evict": ("none", "h2o"),
 }
@@ -48,12 +49,16 @@ class Options:
     kv_evict: str = "none"
     kv_keep: str | float | None = None
     """A share of the prompt's length (0.4, "40%") or a whole number of tokens. It turns eviction on."""
+    ranks: int | None = None
+    """One for each GPU, or CPU processes. By default, the GPUs that help."""
+    parallel: str = "auto"
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
             if getattr(self, name) not in choices:
                 raise InputError(f"{flag(name)} is {getattr(self, name)!r}, and must be one of {', '.join(choices)}.")
         require_positive("context", self.context)
+        require_positive("ranks", self.ranks)
         self.kept_tokens(1)
         if self.adapter and self.random_weights:
             raise InputError("--adapter needs the weights that it was trained on, so it cannot go with random ones.")

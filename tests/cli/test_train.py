@@ -221,7 +221,9 @@ def test_ranks_launches_one_host(train, llama, tmp_path):
     assert process.returncode == 0 and error.count("sharded over 2 ranks") == 1, error
     assert json.loads(summary)["loss"] == pytest.approx(train("--steps", 3, model=llama, out="alone")["loss"], rel=1e-4)
     ours, theirs = (load_file(tmp_path / name / "model.safetensors") for name in ("out", "alone"))
-    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-4)
+    first = load_file(llama / "model.safetensors")
+    error, change = (torch.cat([(w[name] - theirs[name]).flatten() for name in theirs]).norm() for w in (ours, first))
+    assert error <= 3e-4 * change  # not value by value: Adam magnifies the rounding of a gradient near zero
 
 
 def test_another_run_is_refused_by_what_differs(train, llama, tmp_path):

@@ -83,7 +83,7 @@ def test_new_sequences_join_as_others_end(llama):
     """Two at a time: one answer of 12 tokens beside four of 3 takes 12 passes, with no token of padding."""
     with parity.start(parity.prepare(llama), parity.RESIDENT, rows=5, batch=2) as engine:
         parity.run(engine, Recorder([5, 6], 12), *(Recorder([token, 6, 7], 3) for token in range(10, 14)))
-        assert (engine.scheduler.passes, engine.batcher.tokens_run) == (12, 13 + 4 * 5)
+        assert (engine.runner.scheduler.passes, engine.batcher.tokens_run) == (12, 13 + 4 * 5)
 
 
 def test_a_long_prompt_does_not_hold_up_an_answer(llama):

@@ -18,7 +18,7 @@ def test_layer_major_prefill_reads_the_weights_once(llama):
     for chunks_per_pass in (1, 5):
         with parity.start(preparation, Placement((Tier.DISK,), 9, chunks_per_pass)) as engine:
             parity.run(engine, Recorder(PROMPTS[1], 1, first_logit=-1))
-            reads[engine.scheduler.passes] = engine.bytes_read() / streamed_bytes(preparation)
+            reads[engine.runner.scheduler.passes] = engine.runner.bytes_read() / streamed_bytes(preparation)
     assert 1 <= reads[1] < 1.5 and reads[5] > 4
 
 
@@ -28,8 +28,8 @@ def test_sequences_share_each_read_of_the_weights(model_type, tmp_path):
     preparation = parity.prepare(tmp_path)
     with parity.start(preparation, parity.STREAMED, rows=8) as engine:
         parity.run(engine, *(Recorder([token, 4, 9]) for token in range(10, 18)))
-        assert engine.scheduler.passes == parity.NEW_TOKENS
-        assert engine.bytes_read() < 1.2 * parity.NEW_TOKENS * streamed_bytes(preparation)
+        assert engine.runner.scheduler.passes == parity.NEW_TOKENS
+        assert engine.runner.bytes_read() < 1.2 * parity.NEW_TOKENS * streamed_bytes(preparation)
 
 
 def test_experts_that_no_token_chose_are_not_read(tmp_path):
@@ -37,7 +37,7 @@ def test_experts_that_no_token_chose_are_not_read(tmp_path):
     preparation = parity.prepare(tmp_path)
     with parity.start(preparation, parity.STREAMED) as engine:
         parity.run(engine, Recorder([5], 1))
-        assert engine.bytes_read() < 0.3 * streamed_bytes(preparation)
+        assert engine.runner.bytes_read() < 0.3 * streamed_bytes(preparation)
 
 
 @pytest.mark.parametrize("io", ["direct", "cached"])
@@ -56,4 +56,4 @@ def test_resident_weights_are_shed_when_others_take_the_ram(llama, llama_referen
         monkeypatch.setattr(limits, "ram_total_and_available", lambda: (1 << 30, 0))
         engine._checked_at -= 10
         parity.assert_matches(parity.run(engine, Recorder(PROMPTS[0])), llama_references[0])
-        assert engine.bytes_read() > 5 * streamed_bytes(preparation) and "RAM is running out" in caplog.text
+        assert engine.runner.bytes_read() > 5 * streamed_bytes(preparation) and "RAM is running out" in caplog.text

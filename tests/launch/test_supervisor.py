@@ -63,7 +63,7 @@ def test_the_oom_killer_is_named(monkeypatch, capfd, tmp_path):
     events = tmp_path / "sys/fs/cgroup/job/memory.events"
     events.parent.mkdir(parents=True)
     events.write_text("oom 9\noom_kill 4\n")
-    monkeypatch.setattr(supervisor, "OomCounter", lambda: OomCounter(tmp_path))
+    monkeypatch.setattr("outsize.launch.processes.OomCounter", lambda: OomCounter(tmp_path))
     assert supervisor.launch(["sh", "-c", "kill -9 $$"], 1) == 1
     assert "killed by SIGKILL" in capfd.readouterr().err
     assert supervisor.launch(["sh", "-c", f"echo oom_kill 5 > '{events}'; kill -9 $$"], 1) == 1

@@ -26,7 +26,7 @@ def test_prompts_side_by_side_evict_as_each_does_alone(llama, device, kv_keep, c
     homes = (Tier.VRAM if gpu else Tier.RAM, Tier.DISK)
     with parity.start(preparation, Placement((Tier.RAM,), 600, chunks_per_pass, kv_tiers=homes), 7) as engine:
         recorders = parity.run(engine, *(Recorder(prompt, 8) for prompt in PROMPTS))
-        assert engine.scheduler.passes <= 11  # three steps of the longest prompt, and its answer
+        assert engine.runner.scheduler.passes <= 11  # three steps of the longest prompt, and its answer
     for recorder in recorders:
         plain = plain_h2o(recorder.prompt_tokens, preparation.options.kept_tokens(recorder.prompt_tokens))
         parity.assert_close(recorder.logits, logits_of(with_attention(llama, plain), recorder))

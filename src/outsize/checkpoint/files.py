@@ -62,17 +62,31 @@ class WeightFile:
     def read(self, offset: int, target: torch.Tensor) -> None:
         """Fills `target`, a run of bytes, through the page cache."""
         try:
-            self._read(self._file, offset, target, len(target))
+            self._read(self._file, offset, target.numpy().data, len(target))
         except OSError as error:
             raise read_error(self.path, error) from None
+
+    def read_extent(self, extent: Extent, buffer: torch.Tensor) -> torch.Tensor:
+        """Returns the extent's bytes, at the start of `buffer`."""
+        data = buffer[: extent.num_bytes]
+        if not extent.pitch:
+            self.read(extent.offset, data)
+            return data
+        view, run_bytes = data.numpy().data, max(extent.strides) * extent.dtype.itemsize
+        try:
+            for row, start in enumerate(range(0, len(view), run_bytes)):
+                self._read(self._file, extent.offset + row * extent.pitch, view[start : start + run_bytes], run_bytes)
+        except OSError as error:
+            raise read_error(self.path, error) from None
+        return data
 
     def read_direct(self, extent: Extent, buffer: torch.Tensor) -> torch.Tensor:
         """Returns the extent's bytes, somewhere in `buffer`: page-aligned memory with 2 * ALIGNMENT to spare."""
         lead, num_bytes = extent.offset % ALIGNMENT, extent.num_bytes
-        if direct := self._direct:
+        if (direct := self._direct) and not extent.pitch:
             try:
                 whole_pages = buffer[: -(-(lead + num_bytes) // ALIGNMENT) * ALIGNMENT]
-                self._read(direct, extent.offset - lead, whole_pages, lead + num_bytes)
+                self._read(direct, extent.offset - lead, whole_pages.numpy().data, lead + num_bytes)
             except OSError as error:
                 if error.errno != errno.EINVAL:
                     raise read_error(self.path, error) from None
@@ -82,11 +96,10 @@ class WeightFile:
                     return buffer[lead : lead + num_bytes]
                 ctypes.memmove(buffer.data_ptr(), buffer.data_ptr() + lead, num_bytes)
                 return buffer[:num_bytes]
-        self.read(extent.offset, buffer[:num_bytes])
-        return buffer[:num_bytes]
+        return self.read_extent(extent, buffer)
 
-    def _read(self, file: io.FileIO, offset: int, target: torch.Tensor, needed_bytes: int) -> None:
-        view, done = target.numpy().data, 0
+    def _read(self, file: io.FileIO, offset: int, view: memoryview, needed_bytes: int) -> None:
+        done = 0
         while done < needed_bytes:
             if hasattr(os, "preadv"):
                 count = os.preadv(file.fileno(), [view[done:]], offset + done)
@@ -127,7 +140,7 @@ class Files:
         return self._files[path]
 
     def read(self, extent: Extent, target: torch.Tensor) -> None:
-        self._files[extent.file].read(extent.offset, target[: extent.num_bytes])
+        self._files[extent.file].read_extent(extent, target)
 
     def load(self, stored: StoredTensor, target: torch.Tensor) -> None:
         """Copies a stored tensor into one of any type and device, a little at a time."""

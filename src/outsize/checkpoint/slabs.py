@@ -32,7 +32,17 @@ def cut(extent: Extent, slab_bytes: int) -> Iterator[Extent]:
         yield from cut(part, slab_bytes) if step == 1 and len(part.shape) > 2 else [part]
 
 
-def matrices(tensor: StoredTensor, slab_bytes: int) -> tuple[Matrix, ...]:
+def _cut_without_gaps(extent: Extent, slab_bytes: int) -> Iterator[Extent]:
+    """Some columns of a matrix are a short run from each row, and what lies between is neither read nor held."""
+    outer = int(extent.strides[1] > extent.strides[0])
+    stride, width = extent.strides[outer], extent.shape[1 - outer]
+    if extent.strides[1 - outer] != 1 or stride <= width:
+        return cut(extent, slab_bytes)
+    strides, pitch = (1, width) if outer else (width, 1), stride * extent.dtype.itemsize
+    return (replace(slab, strides=strides, pitch=pitch) for slab in cut(extent, slab_bytes // width * stride))
+
+
+def matrices(tensor: StoredTensor, slab_bytes: int, *, is_slice: bool = False) -> tuple[Matrix, ...]:
     """The one matrix of a 2-D tensor, or one for each index of a 3-D tensor's first dimension."""
     groups = [list(tensor.extents)]
     if len(tensor.shape) == 3:
@@ -40,13 +50,13 @@ def matrices(tensor: StoredTensor, slab_bytes: int) -> tuple[Matrix, ...]:
         for extent in tensor.extents:
             for index in range(extent.shape[0]):
                 groups[extent.origin[0] + index].append(extent.select(index))
-    shape = tensor.shape[-2], tensor.shape[-1]
-    return tuple(Matrix(shape, tuple(slab for extent in group for slab in cut(extent, slab_bytes))) for group in groups)
+    shape, slabs = (tensor.shape[-2], tensor.shape[-1]), _cut_without_gaps if is_slice else cut
+    return tuple(Matrix(shape, tuple(slab for part in group for slab in slabs(part, slab_bytes))) for group in groups)
 
 
 def join(first: Extent, second: Extent) -> Extent | None:
     """One extent for two slabs of a matrix, if `second` takes up exactly where `first` ends."""
-    if second.offset == first.offset + first.num_bytes:
+    if second.offset == first.offset + first.num_bytes and not first.pitch:
         for dim in range(2):
             shape = (first.shape[0] + second.shape[0] * (1 - dim), first.shape[1] + second.shape[1] * dim)
             joined = replace(first, shape=shape)

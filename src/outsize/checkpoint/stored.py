@@ -28,6 +28,8 @@ class Extent:
     shape: Shape
     strides: Shape  # in elements
     origin: Shape
+    pitch: int = 0
+    """Of a slab whose runs are packed together as they are read: the bytes from one to the next in the file."""
 
     @classmethod
     def dense(cls, file: str, offset: int, dtype: torch.dtype, shape: Sequence[int]) -> "Extent":

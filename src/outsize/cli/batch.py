@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import Iterable
-from contextlib import nullcontext
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -56,9 +56,9 @@ def batch(
 ) -> None:  # fmt: skip
     Sampling().overridden(settings)
     terminal = Terminal()
-    with Results(out) as results:
-        with terminal.console.status("Planning"):
-            preparation = Preparation(model, options, terminal)
+    with Results(out) as results, ExitStack() as stack:
+        with terminal.spinning("Planning"):
+            preparation = stack.enter_context(closing(Preparation(model, options, terminal)))
             job = BatchJob(preparation, lambda: source.rows(preparation), results, raw, settings)
             workload, earlier = job.survey(), results.completed + results.failed
         if not job.num_rows:

@@ -17,7 +17,7 @@ _LARGE_DOWNLOAD_BYTES = 50 * GiB
 
 def convert(model: str, options: Options, out: Path, *, yes: bool, as_json: bool) -> None:
     terminal, draft = Terminal(), Draft(out)
-    with terminal.console.status("Planning"):
+    with terminal.spinning("Planning"):
         conversion = Conversion(model, options, terminal)
     with draft.claimed():
         conversion.require(draft.folder)

@@ -1,25 +1,32 @@
-"""`outsize doctor`: the machine as outsize sees it, and a check of the kernels that it would use."""
+"""`outsize doctor`: the machine as outsize sees it, and checks of the kernels and links that it would use."""
 
 import json
 import platform
+from contextlib import closing
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import torch
 from huggingface_hub import constants
 
 from outsize.cli.terminal import Terminal, make_console
 from outsize.device import host
+from outsize.device.base import Accelerator
 from outsize.device.choose import choose_accelerator
+from outsize.device.cuda import Card, other_cards
 from outsize.errors import OutsizeError
 from outsize.hardware.probe import cpu_kernels, probe, ram_total_and_free
 from outsize.kernels.check import check_kernels
 from outsize.kernels.choose import gpu_kernels
+from outsize.launch.connect import connect
+from outsize.launch.place import shared_place, too_many_ranks
+from outsize.launch.team import Team
 from outsize.units import format_size
 
 
-def doctor(*, as_json: bool) -> None:
+def doctor(ranks: int | None, *, as_json: bool) -> None:
     terminal, runtime_bytes = Terminal(), host.resident_bytes()
     gpu = choose_accelerator("auto", ram_total_and_free()[1], terminal)
     cache = Path(constants.HF_HUB_CACHE)
@@ -29,11 +36,13 @@ def doctor(*, as_json: bool) -> None:
     }
     if gpu:
         checks |= {f"gpu {name}": ok for name, ok in check_kernels(gpu_kernels(gpu), gpu.torch_device).items()}
+    cards = other_cards() if gpu else []
+    links = _check_links(ranks or len(cards) + 1, gpu, cards, terminal)
     versions = {"python": platform.python_version()} | {
         name: version(name) for name in ("outsize", "torch", "transformers")
     }
     if as_json:
-        print(json.dumps({"format": 1, "versions": versions, **asdict(hardware), "checks": checks}))
+        print(json.dumps({"format": 1, "versions": versions, **asdict(hardware), "link": links, "checks": checks}))
     else:
         cpu, card = hardware.cpu, hardware.gpu
         kernels = f"{hardware.kernels} kernels" if hardware.kernels else "no native kernels (the slower path)"
@@ -46,9 +55,26 @@ def doctor(*, as_json: bool) -> None:
             "GPU": "none in use" if card is None else
             f"{card.name}, {format_size(card.free_bytes)} free of {format_size(card.total_bytes)}, "
             f"{card.flop_rate / 1e12:.0f} TFLOP/s, link {card.feed_rate / 1e9:.0f} GB/s",
+            "Links": _describe_links(links) if links else "one device; --ranks N checks N processes",
             "Checks": ", ".join(f"{name} {'ok' if ok else 'FAILED'}" for name, ok in checks.items()),
         }  # fmt: skip
         for label, line in lines.items():
             make_console(stderr=False).print(f"{label:10}{line}")
     if failed := [name for name, ok in checks.items() if not ok]:
         raise OutsizeError(f"Wrong results from: {', '.join(failed)}. Please report this, with the output above.")
+
+
+def _check_links(count: int, gpu: Accelerator | None, cards: list[Card], terminal: Terminal) -> dict[str, Any] | None:
+    """As a job does before it loads."""
+    if count == 1:
+        return None
+    place = shared_place(count, by_default=False)
+    if gpu and not place and count > len(cards) + 1:
+        raise too_many_ranks(count, len(cards) + 1)
+    with closing(Team.join(place, terminal) if place else Team.spawn(count, None, terminal)) as team:
+        return {"ranks": count} | connect(team, "cuda" if gpu else "cpu", (), terminal)._asdict()
+
+
+def _describe_links(links: dict[str, Any]) -> str:
+    speed = f"{links['byte_rate'] / 1e9:.1f} GB/s, {links['latency_seconds'] * 1e6:,.0f} µs an exchange"
+    return f"{links['ranks']} ranks over {links['transport']}, values ok, {speed}"

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import asdict, replace
 from itertools import islice
 from pathlib import Path
@@ -27,8 +28,15 @@ def evaluate(model: str, path: Path, options: Options, *, yes: bool, as_json: bo
     if not path.is_file():
         raise InputError(f"{path} is not a file." if path.exists() else f"{path} does not exist.")
     terminal = Terminal()
-    with terminal.console.status("Planning"):
+    with terminal.spinning("Planning"):
         preparation = Preparation(model, options, terminal)
+    with closing(preparation):
+        _evaluate(preparation, path, terminal, yes=yes, as_json=as_json)
+
+
+def _evaluate(preparation: Preparation, path: Path, terminal: Terminal, *, yes: bool, as_json: bool) -> None:
+    options = preparation.options
+    with terminal.spinning("Planning"):
         size = options.context or min(preparation.context_limit, _USUAL_CONTEXT)
         lengths = Workload.of((len(window) - 1, 1) for window in _windows(preparation, path, size))
     if not lengths.rows:

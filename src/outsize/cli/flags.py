@@ -9,9 +9,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from outsize.errors import InputError
-from outsize.launch.place import visible_gpus
-from outsize.options import Options, flag, require_positive
+from outsize.options import Options, flag
 from outsize.train.recipe import Course, Recipe
 from outsize.units import parse_size
 
@@ -29,8 +27,8 @@ Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 @dataclass(frozen=True)
 class JobFlags:
-    ram: Annotated[str | None, option("Budget", "The whole process's peak, as 1GiB or 80%.", "SIZE")] = None
-    vram: Annotated[str | None, option("Budget", "GPU memory, CUDA's context included.", "SIZE")] = None
+    ram: Annotated[str | None, option("Budget", "The peak of all ranks on a host, as 1GiB or 80%.", "SIZE")] = None
+    vram: Annotated[str | None, option("Budget", "On each GPU, CUDA's context included.", "SIZE")] = None
     disk: Annotated[str | None, option("Budget", "Scratch space. Each budget's default is what is free.", "SIZE")] = (
         None
     )
@@ -47,6 +45,8 @@ class JobFlags:
     download_dir: Annotated[Path | None, option("Model", "Default: the Hugging Face cache.", "DIR")] = None
     random_weights: Annotated[bool, option("Model", "Only a config is needed.", None, "--random-weights")] = False
     adapter: Annotated[str | None, option("Model", "A LoRA adapter in PEFT's format.", "DIR")] = None
+    ranks: Annotated[int | None, option("Ranks", "GPUs or CPU processes. Default: the GPUs that help.", "N")] = None
+    parallel: Annotated[str, option("Ranks", "How generation splits a model.", "auto|tensor|pipeline")] = "auto"
     kv_dtype: Annotated[str, option("Lossy", "int8 halves the KV cache.", "auto|int8")] = "auto"
     kv_evict: Annotated[str, option("Lossy", "h2o keeps only recent and much-attended keys.", "none|h2o")] = "none"
     kv_keep: Annotated[str | None, option("Lossy", "A share of the prompt (default 0.4) or tokens.", "0.4|N")] = None
@@ -92,21 +92,13 @@ class TrainFlags:
     validation: Annotated[float | None, option("Training", "The share held out. Default: 0.02.", "SHARE")] = None
     save_every: Annotated[int | None, option("Training", "Steps between checkpoints. Default: 30 min.", "N")] = None
     seed: Annotated[int | None, option("Training", "Of shuffling, dropout and new weights. Default: 0.", "N")] = None
-    ranks: Annotated[int | None, option("Training", "Processes on this host. Default: one for each GPU.", "N")] = None
 
     def settings(self, batch: int | None) -> tuple[Recipe, Course]:
-        require_positive("ranks", self.ranks)
         given: dict[str, Any] = {
             name: value for name, value in (asdict(self) | {"batch": batch}).items() if value is not None
         }
         recipe, course = ({f.name: given[f.name] for f in fields(kind) if f.name in given} for kind in (Recipe, Course))
         return Recipe(**recipe), Course(**course)
-
-    def local_ranks(self, device: str) -> int:
-        gpus = 0 if device == "cpu" else visible_gpus()
-        if self.ranks and self.ranks > gpus > 0:
-            raise InputError(f"--ranks is {self.ranks}, and this host has GPUs for {gpus}. Each rank needs its own.")
-        return self.ranks or gpus or 1
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:

@@ -27,9 +27,9 @@ from outsize.cli.flags import (
 )
 from outsize.errors import InputError, OutsizeError, Reported
 from outsize.hardware.limits import core_quota
-from outsize.launch.place import find_place
+from outsize.launch.place import find_place, shared_place, too_many_ranks, visible_gpus
 from outsize.launch.supervisor import launch
-from outsize.options import as_flags, require_positive
+from outsize.options import Options, as_flags, require_positive
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -55,7 +55,7 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Answer a prompt, or chat."""
-    options = flags.options()
+    options = _lead_or_follow(flags.options())
     from outsize.cli.run import Question, run
 
     run(model, options, Question(prompt, prompt_file, raw, answer.settings()), yes=yes, as_json=as_json)
@@ -76,7 +76,7 @@ def batch(
     as_json: Json = False,
 ) -> None:
     """Answer a file of prompts, as fast as the budget allows."""
-    options = flags.options()
+    options = _lead_or_follow(flags.options())
     from outsize.cli.batch import Input, batch
 
     source = Input(prompts, synthetic, prompt_tokens)
@@ -93,7 +93,7 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Measure perplexity, and what a lossy option costs."""
-    options = flags.options()
+    options = _lead_or_follow(flags.options())
     from outsize.cli.evaluate import evaluate
 
     evaluate(model, text_file, options, yes=yes, as_json=as_json)
@@ -119,7 +119,7 @@ def train(
     require_positive("synthetic", synthetic)
     if bool(data) == bool(synthetic):
         raise InputError("Give either --data PATH or --synthetic N.")
-    if place is None and (ranks := training.local_ranks(options.device)) > 1:
+    if place is None and (ranks := _training_ranks(options)) > 1:
         raise typer.Exit(launch([sys.executable, "-m", "outsize", *sys.argv[1:]], ranks, core_quota()))
     from outsize.cli.train import train
 
@@ -146,11 +146,11 @@ def plan(
     if job == "train":
         if prompt_tokens or max_new_tokens:
             raise InputError("--job train takes --seq-len, not --prompt-tokens or --max-new-tokens.")
-        settings, ranks = training.settings(rows), training.local_ranks(options.device)
+        settings, ranks = training.settings(rows), _training_ranks(options)
         from outsize.cli import train
 
         return train.plan(model, options, *settings, ranks, as_json=as_json)
-    if stray := as_flags(replace(training, ranks=None if training.ranks == 1 else training.ranks)):
+    if stray := as_flags(training):
         raise InputError(f"{stray.split()[0]} goes with --job train.")
     from outsize.cli.plan import plan
 
@@ -158,11 +158,49 @@ def plan(
 
 
 @app.command()
-def doctor(as_json: Json = False) -> None:
-    """Show the machine as outsize sees it, and check the kernels."""
+@with_groups
+def convert(
+    model: ModelName,
+    flags: JobFlags,
+    out: Annotated[Path, Option("--out", "-o", metavar="DIR", help="A new or empty folder.")],
+    yes: Yes = False,
+    as_json: Json = False,
+) -> None:
+    """Write a model as safetensors, with any --adapter merged in."""
+    options = flags.options()
+    from outsize.cli.convert import convert
+
+    convert(model, options, out, yes=yes, as_json=as_json)
+
+
+@app.command()
+def doctor(
+    ranks: Annotated[int | None, Option(metavar="N", help="Check the links between N. Default: all GPUs.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Show the machine as outsize sees it, and check the kernels and the links between ranks."""
+    options = _lead_or_follow(Options(ranks=ranks))
     from outsize.cli.doctor import doctor
 
-    doctor(as_json=as_json)
+    doctor(options.ranks, as_json=as_json)
+
+
+def _lead_or_follow(options: Options) -> Options:
+    """Under torchrun, rank 0 carries out the command, and the others take its orders until it ends."""
+    if not (place := shared_place(options.ranks, by_default=True)):
+        return options
+    if place.rank:
+        from outsize.launch.follow import follow
+
+        follow(place)
+    return replace(options, ranks=place.world_size)
+
+
+def _training_ranks(options: Options) -> int:
+    gpus = 0 if options.device == "cpu" else visible_gpus()
+    if options.ranks and options.ranks > gpus > 0:
+        raise too_many_ranks(options.ranks, gpus)
+    return options.ranks or gpus or 1
 
 
 def _exit(code: int) -> NoReturn:
@@ -194,7 +232,7 @@ def main() -> NoReturn:
     except Reported as error:
         _exit(error.exit_code)
     except OutsizeError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(*getattr(error, "__notes__", ()), f"error: {error}", sep="", file=sys.stderr)
         _exit(error.exit_code)
     except Exception:
         traceback.print_exc()

@@ -47,25 +47,32 @@ def describe_peaks(planned: Footprint, measured: Footprint) -> str:
     tiers = zip(
         ("RAM", "VRAM"),
         (measured.ram, *sorted(measured.vram, reverse=True)),
-        (planned.ram, *planned.vram),
+        (planned.ram, *sorted(planned.vram, reverse=True)),
         strict=False,
     )
     return ", ".join(f"peak {tier} {format_size(used)} of {format_size(most)} planned" for tier, used, most in tiers)
 
 
 def least_flags(plan: Plan | TrainPlan) -> str:
-    return " ".join([f"--ram {size_flag(plan.minimum.ram)}", *(f"--vram {size_flag(n)}" for n in plan.minimum.vram)])
+    return " ".join(
+        [f"--ram {size_flag(plan.minimum.ram)}", *(f"--vram {size_flag(n)}" for n in sorted(plan.minimum.vram)[-1:])]
+    )
 
 
-def show_memory(console: Console, basis: Basis, plan: Plan | TrainPlan, ranks: int = 1) -> None:
+def show_memory(console: Console, basis: Basis, plan: Plan | TrainPlan) -> None:
+    ranks, members = plan.ranks, plan.layout.members if isinstance(plan, Plan) else ()
     hardware, dtype = basis.hardware, str(basis.blueprint.dtype).removeprefix("torch.")
-    processor = f"{hardware.threads} CPU threads ({hardware.kernels or 'PyTorch'})" if ranks == 1 else "the CPU"
+    processor = (
+        f"{hardware.threads} CPU threads ({hardware.kernels or 'PyTorch'})" if ranks == 1 else f"{ranks} CPU ranks"
+    )
     processor = f"{ranks} x " * (ranks > 1) + hardware.gpu.name if hardware.gpu else processor
     count = f"{plan.parameters / 1e9:.1f}B" if plan.parameters >= 1e9 else f"{round(plan.parameters / 1e6, 2):.3g}M"
     console.print(basis.source.name, style="bold")
     console.print(f"{count} parameters, {format_size(plan.weights_bytes)} of weights, {dtype} on {processor}\n")
-    for vram_bytes, budget_bytes in zip(plan.planned_peak.vram, plan.budget.vram, strict=True):
-        _show_tier(console, plan, Tier.VRAM, budget_bytes, f"{format_size(vram_bytes)} of {format_size(budget_bytes)}")
+    plans: list[Plan | TrainPlan] = [member.plan for member in members]
+    for own in plans or [plan]:
+        for vram_bytes, most_bytes in zip(own.planned_peak.vram, own.budget.vram, strict=True):
+            _show_tier(console, own, Tier.VRAM, most_bytes, f"{format_size(vram_bytes)} of {format_size(most_bytes)}")
     ram_caption = f"{format_size(plan.planned_peak.ram)} of {format_size(plan.budget.ram)}"
     _show_tier(console, plan, Tier.RAM, plan.budget.ram, ram_caption)
     if on_disk := {part.name: part.num_bytes for part in plan.parts if part.tier is Tier.DISK}:

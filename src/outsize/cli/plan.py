@@ -1,5 +1,6 @@
 """`outsize plan`, and the start of every job that generates."""
 
+from contextlib import closing
 from dataclasses import replace
 
 from rich.console import Console
@@ -23,9 +24,9 @@ def plan(
     model: str, options: Options, prompt_tokens: int | None, max_new_tokens: int | None, rows: int | None, *,
     as_json: bool,
 ) -> None:  # fmt: skip
-    preparation = Preparation(model, options, Terminal(), planning_only=True)
-    workload = preparation.workload(prompt_tokens, max_new_tokens, rows)
-    plan = preparation.plan(workload)
+    with closing(Preparation(model, options, Terminal(), planning_only=True)) as preparation:
+        workload = preparation.workload(prompt_tokens, max_new_tokens, rows)
+        plan = preparation.plan(workload)
     if max_new_tokens:
         plan = replace(plan, command=f"{plan.command} --max-new-tokens {max_new_tokens}")
     if as_json:
@@ -62,11 +63,14 @@ def _batch_seconds(workload: Workload, plan: Plan) -> float:
 
 def _show_plan(console: Console, preparation: Preparation, workload: Workload, plan: Plan) -> None:
     show_memory(console, preparation, plan)
+    console.print()
+    if plan.ranks > 1:
+        console.print(f"Split  {_describe_split(plan)}")
     first = format_seconds(plan.first_token_seconds)
     if workload.scores:
-        console.print(f"\nSpeed  about {first} for each {plan.prompt_tokens:,} tokens")
+        console.print(f"Speed  about {first} for each {plan.prompt_tokens:,} tokens")
     else:
-        console.print(f"\nSpeed  about {format_rate(plan.tokens_per_second)}, limited by {plan.bottleneck}")
+        console.print(f"Speed  about {format_rate(plan.tokens_per_second)}, limited by {plan.bottleneck}")
     if workload.rows > 1:
         time = format_seconds(_batch_seconds(workload, plan))
         console.print(f"Batch  {plan.batch} of {workload.rows:,} rows at once; up to {time} in all")
@@ -75,6 +79,13 @@ def _show_plan(console: Console, preparation: Preparation, workload: Workload, p
     console.print(f"Least  {least_flags(plan)}, for a context of {plan.context_tokens:,} tokens")
     if plan.download_bytes:
         console.print(f"Fetch  {format_size(plan.download_bytes)} to download first")
+
+
+def _describe_split(plan: Plan) -> str:
+    stages = sorted((role.blocks for role, _, _ in plan.layout.members if role.blocks), key=min)
+    if not stages:
+        return f"every block is sliced {plan.ranks} ways (tensor parallel)"
+    return f"a pipeline of {' + '.join(str(len(blocks)) for blocks in stages)} blocks"
 
 
 def format_rate(tokens_per_second: float) -> str:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Generator
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from outsize.api import Model
 from outsize.cli.picture import describe_peaks
@@ -40,13 +40,25 @@ def run(model: str, options: Options, question: Question, *, yes: bool, as_json:
         raise InputError("--json prints one answer, so it needs a prompt.")
     file = None if is_chat or question.prompt is not None else open_text(question.prompt_file or Path("-"))
     terminal = Terminal()
-    with terminal.console.status("Planning"):
+    with terminal.spinning("Planning"):
         preparation = Preparation(model, options, terminal)
-    if is_chat:
-        with start_model(preparation, preparation.open_workload(), terminal, yes) as loaded:
-            _chat(loaded, question, preparation.tokenizer.has_chat_template and not question.raw, terminal)
-        return
+    with contextlib.closing(preparation):
+        if is_chat:
+            with start_model(preparation, preparation.open_workload(), terminal, yes) as loaded:
+                _chat(loaded, question, preparation.tokenizer.has_chat_template and not question.raw, terminal)
+        else:
+            _answer(preparation, question, file, terminal, yes=yes, as_json=as_json)
 
+
+def _answer(
+    preparation: Preparation,
+    question: Question,
+    file: IO[bytes] | None,
+    terminal: Terminal,
+    *,
+    yes: bool,
+    as_json: bool,
+) -> None:
     tokenizer, most_tokens, prompt = preparation.tokenizer, preparation.context_limit - 1, question.prompt or ""
     if file:
         prompt = tokenizer.gather(read_pieces(file, str(question.prompt_file or "Standard input")), most_tokens)

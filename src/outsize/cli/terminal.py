@@ -1,12 +1,15 @@
 """Progress bars and warnings. They go to standard error, so that standard output holds only the result."""
 
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 
 from rich import progress
 from rich.console import Console
+from rich.status import Status
 
+from outsize.launch.failure import Failure
 from outsize.reporter import Advance, Reporter
 from outsize.units import GiB, format_seconds, format_size
 
@@ -23,11 +26,40 @@ class Terminal(Reporter):
         self.console = make_console(stderr=True)
         self.console.quiet = quiet
         self._warned: set[str] = set()
+        self._spinner: Status | None = None
+        self._phases: set[str] = set()
 
     def warn(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
             self.console.print(f"warning: {message}", style="yellow")
+
+    def give_up(self, message: str, exit_code: int) -> None:
+        Failure("raised", 0, message, shared=True).show()
+        os._exit(exit_code)
+
+    @contextmanager
+    def spinning(self, label: str) -> Iterator[None]:
+        if outer := self._spinner:
+            earlier = outer.status
+            outer.update(label)
+            yield
+            outer.update(earlier)
+            return
+        try:
+            with self.console.status(label) as self._spinner:
+                yield
+        finally:
+            self._spinner = None
+
+    @contextmanager
+    def phase(self, label: str) -> Iterator[None]:
+        """A log file gets a line, the first time."""
+        if not self.console.is_terminal and label not in self._phases:
+            self._phases.add(label)
+            self.console.print(label)
+        with self.spinning(label):
+            yield
 
     @contextmanager
     def progress(self, label: str, total: int, unit: str = "bytes") -> Iterator[Advance]:

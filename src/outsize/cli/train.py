@@ -35,7 +35,7 @@ _WEARING_BYTES = 30 * TiB  # about a twentieth of what an SSD of 1 TB is rated f
 def plan(model: str, options: Options, recipe: Recipe, course: Course, ranks: int, *, as_json: bool) -> None:
     preparation = TrainPreparation(model, options, recipe, Terminal(), planning_only=True)
     plan = preparation.plan(_USUAL_DATA_BYTES, hosts=(1, ranks))
-    flags = [options.flags(), as_flags(recipe), as_flags(course), f"--ranks {ranks}" * (ranks > 1)]
+    flags = [replace(options, ranks=ranks if ranks > 1 else options.ranks).flags(), as_flags(recipe), as_flags(course)]
     plan = replace(
         plan, command=" ".join([f"outsize train {shlex.quote(model)} --data DATA --out DIR", *filter(None, flags)])
     )
@@ -48,7 +48,7 @@ def plan(model: str, options: Options, recipe: Recipe, course: Course, ranks: in
 
 
 def _show_plan(console: Console, preparation: TrainPreparation, plan: TrainPlan, steps: int | None) -> None:
-    show_memory(console, preparation, plan, plan.ranks)
+    show_memory(console, preparation, plan)
     recipe, layout = preparation.recipe, plan.layout
     mode = f"LoRA of rank {recipe.lora}" if recipe.lora else "from scratch" if recipe.from_scratch else "all weights"
     mode += f", sharded over {plan.ranks} ranks" * (plan.ranks > 1) + ", with CPU offload" * layout.offloads
@@ -75,7 +75,7 @@ def train(
     folder, terminal = OutputFolder(out), Terminal(quiet=bool(place and place.rank))
     with joined(place, options.device) as ranks, ExitStack() as stack:
         is_ours = ranks.gather(bool(folder.check()))[0]
-        with terminal.console.status("Planning"):
+        with terminal.spinning("Planning"):
             preparation = TrainPreparation(model, options, recipe, terminal, ranks)
         if is_ours:  # so that the plan has the disk space that a killed run was using
             stack.enter_context(folder.claimed(ranks, preparation.source.path))

@@ -4,6 +4,7 @@ import contextlib
 import os
 import threading
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import pynvml
 import torch
@@ -99,6 +100,30 @@ class Cuda:
             torch.cuda.cudart().cudaHostUnregister(self._pinned.pop().data_ptr())
         torch.cuda.set_per_process_memory_fraction(1.0, self.torch_device)
         torch.cuda.empty_cache()
+
+
+class Card(NamedTuple):
+    number: int
+    name: str
+    total_bytes: int
+    free_bytes: int
+    supports_bfloat16: bool
+
+
+def other_cards() -> list[Card]:
+    """The GPUs that torch sees besides the current one, with the most free first. It takes no memory on them."""
+    cards = []
+    for number in set(range(torch.cuda.device_count())) - {
+        torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+    }:
+        properties = torch.cuda.get_device_properties(number)
+        free_bytes = properties.total_memory
+        with contextlib.suppress(pynvml.NVMLError):
+            pynvml.nvmlInit()
+            handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{properties.uuid}")
+            free_bytes = min(free_bytes, pynvml.nvmlDeviceGetMemoryInfo(handle).free)
+        cards.append(Card(number, properties.name, properties.total_memory, free_bytes, properties.major >= 8))
+    return sorted(cards, key=lambda card: (-card.free_bytes, card.number))
 
 
 def installed_gpus() -> list[str]:

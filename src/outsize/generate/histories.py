@@ -1,16 +1,12 @@
 """Gives each request its history, starting from a prefix that another has computed where that is exact."""
 
-import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
-
+from outsize.generate.own_caches import OwnCaches
 from outsize.generate.request import Request
 from outsize.memory.pages import History, PagePool
-from outsize.memory.parking import Parking
-from outsize.model.network import Network
 from outsize.planner.kv import PAGE_TOKENS
 
 _WORTH_A_WAIT_TOKENS = 32
@@ -105,9 +101,9 @@ class PagedHistories(Histories):
 class OwnHistories(Histories):
     """A model's own cache cannot be cut short, so a snapshot is taken where a prompt parts from the one before it."""
 
-    def __init__(self, network: Network, parking: Parking, may_reuse: bool, snapshots: bool) -> None:
+    def __init__(self, caches: OwnCaches, may_reuse: bool, snapshots: bool) -> None:
         super().__init__(may_reuse)
-        self._network, self._parking, self._snapshots = network, parking, snapshots and may_reuse
+        self._caches, self._snapshots = caches, snapshots and may_reuse
         self._snapshot: _Kept | None = None
         self._last_prompt: list[int] = []
 
@@ -126,7 +122,7 @@ class OwnHistories(Histories):
         else:
             self._forget_last()
             source = self._snapshot if by_snapshot else None
-            request.history = self._copy(source.history) if source else self._network.new_history()
+            request.history = self._caches.copy(source.history) if source else self._caches.new()
         common, self._last_prompt = _common(self._last_prompt, tokens, most), list(tokens)
         if self._snapshots and common >= request.computed + _WORTH_A_WAIT_TOKENS:
             request.snapshot_at = common
@@ -136,19 +132,8 @@ class OwnHistories(Histories):
         if request.snapshot_at == request.computed:
             if self._snapshot:
                 self.release(self._snapshot.history)
-            self._snapshot = _Kept(request.token_ids[: request.computed], self._copy(request.history))
+            self._snapshot = _Kept(request.token_ids[: request.computed], self._caches.copy(request.history))
             request.snapshot_at = None
 
-    @torch.inference_mode()
-    def _copy(self, history: History) -> History:
-        twin = History(cache=copy.deepcopy(history.cache))
-        for layer in self._parking.layers:
-            self._parking.fetch(history, layer)
-            twin.cache.layers[layer] = copy.deepcopy(history.cache.layers[layer])
-            self._parking.park(history, layer)
-            self._parking.park(twin, layer)
-        return twin
-
     def release(self, history: History) -> None:
-        self._parking.release(history)
-        history.cache = None
+        self._caches.release(history)

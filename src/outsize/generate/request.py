@@ -22,8 +22,15 @@ class Request(ABC):
         # The batcher's own:
         self.history = History()
         self.computed = 0
+        self.under_way = 0
+        """Tokens after those, in passes that have begun."""
+        self.accounted_at = 0.0
         self.length_when_run = 0
         self.snapshot_at: int | None = None
+
+    @property
+    def begun(self) -> int:
+        return self.computed + self.under_way
 
     @abstractmethod
     def take(self, logits: torch.Tensor) -> None:

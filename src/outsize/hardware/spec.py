@@ -19,6 +19,14 @@ class Processor:
 
 
 @dataclass(frozen=True)
+class Link:
+    """Between the ranks of a job, as a sum over all of them finds it."""
+
+    latency_seconds: float
+    byte_rate: float
+
+
+@dataclass(frozen=True)
 class Hardware:
     cpu: Processor
     threads: int
@@ -26,3 +34,4 @@ class Hardware:
     """The instruction set of the native kernels, or None without them."""
     disk_rate: float
     gpu: Processor | None = None
+    link: Link | None = None

@@ -19,10 +19,12 @@ from outsize.launch.place import Place
 INTERRUPTED = 130
 SUPERVISOR_PIPE = "OUTSIZE_SUPERVISOR_PIPE"
 
+Kind = Literal["raised", "lost", "silent", "stuck", "orphaned", "late"]
+
 
 @dataclass(frozen=True)
 class Failure:
-    kind: Literal["raised", "lost", "silent", "orphaned", "late"]
+    kind: Kind
     rank: int
     cause: str  # empty when there is nothing to say
     exit_code: int = 1
@@ -30,6 +32,7 @@ class Failure:
     pid: int = field(default_factory=os.getpid)
     trace: str = ""
     shared: bool = False  # the cause is the whole job's, so naming one rank would mislead
+    phase: str = ""
 
     @classmethod
     def of(cls, error: BaseException, rank: int) -> "Failure":
@@ -46,7 +49,8 @@ class Failure:
     def message(self) -> str:
         if self.shared:
             return self.cause
-        return f"rank {self.rank} on {self.host} {'failed: ' if self.kind == 'raised' else ''}{self.cause}"
+        who = f"rank {self.rank} on {self.host}" + f", while {self.phase}," * bool(self.phase)
+        return f"{who} {'failed: ' if self.kind == 'raised' else ''}{self.cause}"
 
     def show(self) -> None:
         """In one write, past `sys.stderr`, whose lock a stuck thread may hold."""

@@ -1,6 +1,5 @@
 """The ranks of a job, joined and watched."""
 
-import json
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -9,6 +8,7 @@ import torch.distributed as dist
 
 from outsize.errors import InputError, Reported
 from outsize.launch.failure import Failure
+from outsize.launch.links import PATIENT_TIMEOUT
 from outsize.launch.place import Place
 from outsize.launch.store import open_store
 from outsize.launch.watchdog import Watchdog
@@ -17,7 +17,6 @@ T = TypeVar("T")
 
 # The watchdog finds dead ranks. This only ends a collective that living ranks disagree about.
 _COLLECTIVE_TIMEOUT = timedelta(hours=2)
-_PATIENT_TIMEOUT = timedelta(days=20)  # as milliseconds, it must fit 31 bits
 
 
 class Group:
@@ -42,7 +41,7 @@ class Group:
             if self._owns_default:
                 self._join(device)
             # Our own, so that it can wait for longer, and has Gloo whatever the default group has.
-            self._gloo = dist.new_group(backend="gloo", timeout=_PATIENT_TIMEOUT)
+            self._gloo = dist.new_group(backend="gloo", timeout=PATIENT_TIMEOUT)
             if not self._owns_default and place.world_size > 1:
                 self._watchdog.connect(self.gather(self._watchdog.invite() if place.rank == 0 else {})[0])
             self.barrier()
@@ -54,9 +53,7 @@ class Group:
     def _join(self, device: torch.device) -> None:
         place, store = self.place, open_store(self.place)
         if place.world_size > 1:  # first, so that the hub can name a rank that never comes
-            if place.rank == 0:
-                store.set("invitation", json.dumps(self._watchdog.invite()))
-            self._watchdog.connect(json.loads(store.get("invitation")))
+            self._watchdog.meet(store)
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(
             backend, store=store, rank=place.rank, world_size=place.world_size, timeout=_COLLECTIVE_TIMEOUT

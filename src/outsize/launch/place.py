@@ -14,6 +14,7 @@ from outsize.errors import InputError
 
 LOOPBACK = "127.0.0.1"
 SUPERVISOR_PID = "OUTSIZE_SUPERVISOR_PID"
+LEADER = "OUTSIZE_LED_BY_RANK_0"  # set for the ranks that rank 0 started
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,11 @@ class Place:
     agent_store: bool = False  # torchrun's agent serves the store, and not rank 0
     launcher_pid: int | None = None  # the process on this node without which the rank is an orphan
 
+    @property
+    def launcher_is_apart(self) -> bool:
+        """Whether a process that is no rank started this one, and takes RAM of its own."""
+        return self.world_size > 1 and self.launcher_pid is not None and LEADER not in os.environ
+
 
 def find_place() -> Place | None:
     """From torchrun's variables or Slurm's. None when nothing launched this process."""
@@ -37,6 +43,28 @@ def find_place() -> Place | None:
     if _number("SLURM_STEP_NUM_TASKS", 0, default=1) > 1:
         return _from_slurm()
     return None
+
+
+def shared_place(ranks: int | None, *, by_default: bool) -> Place | None:
+    """Where this process stands, if it is to share one model with the others that its launcher started.
+
+    That takes `ranks` to be their number or, `by_default`, torchrun's variables. Otherwise each has a model of its own.
+    """
+    is_torchrun = all(os.environ.get(name) for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
+    place = find_place() if (ranks or 0) > 1 or (ranks is None and by_default and is_torchrun) else None
+    if place is None or place.world_size == 1:
+        return None
+    if ranks not in (None, place.world_size):
+        raise InputError(f"--ranks is {ranks}, and the launcher started {place.world_size}. Make them agree.")
+    return place
+
+
+def too_many_ranks(ranks: int, gpus: int) -> InputError:
+    return InputError(f"There are {ranks} ranks on this host, and GPUs for {gpus}. Each needs its own: lower --ranks.")
+
+
+def is_launched() -> bool:
+    return any(os.environ.get(name, "1") != "1" for name in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS"))
 
 
 def _from_torchrun() -> Place:

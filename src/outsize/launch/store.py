@@ -19,7 +19,17 @@ def open_store(place: Place) -> dist.Store:
     """Waits for the store to be served. Its keys are apart from those of any group that these ranks made before."""
     if place.world_size == 1:
         return dist.HashStore()
-    store = _serve(place) if place.rank == 0 and not place.agent_store else _connect(place)
+    return _for_group(_serve(place) if place.rank == 0 and not place.agent_store else connect_store(place), place)
+
+
+def new_local_store(ranks: int) -> tuple[Place, dist.Store]:
+    """Rank 0's, for a job on this host alone, on any free port."""
+    listener = lines.listen(Place())
+    place = Place(world_size=ranks, local_size=ranks, address=LOOPBACK, port=listener.getsockname()[1])
+    return place, _for_group(_serve_on(listener), place)
+
+
+def _for_group(store: dist.Store, place: Place) -> dist.Store:
     return dist.PrefixStore(f"outsize/{store.add(f'outsize/groups/{place.rank}', 1)}", store)
 
 
@@ -32,12 +42,17 @@ def _serve(place: Place) -> dist.Store:
         raise InputError(
             f"Port {place.port} on {socket.gethostname()} {problem}. Set MASTER_PORT to another."
         ) from None
+    return _serve_on(listener)
+
+
+def _serve_on(listener: socket.socket) -> dist.Store:
+    port = listener.getsockname()[1]
     return dist.TCPStore(
-        LOOPBACK, place.port, None, True, _TIMEOUT, wait_for_workers=False, master_listen_fd=listener.detach()
+        LOOPBACK, port, None, True, _TIMEOUT, wait_for_workers=False, master_listen_fd=listener.detach()
     )
 
 
-def _connect(place: Place) -> dist.Store:
+def connect_store(place: Place) -> dist.Store:
     host = lines.host_of_rank_0(place)
     if host is None:
         raise InputError("A job on several hosts needs the address of rank 0. Set MASTER_ADDR.")

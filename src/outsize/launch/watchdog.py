@@ -1,19 +1,23 @@
 """A thread of each rank that ends the process when the job has failed, whatever the main thread is stuck in."""
 
 import contextlib
+import json
 import os
 import selectors
 import socket
 import sys
 import threading
 import time
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
-from typing import NoReturn
+from typing import NoReturn, Protocol
 
 import psutil
+import torch.distributed as dist
 
 from outsize.errors import OutsizeError
 from outsize.launch import line as lines
+from outsize.launch.activity import Activity
 from outsize.launch.failure import Failure, show_once, tell_supervisor
 from outsize.launch.hub import Hub, Member
 from outsize.launch.line import Line, Message, Pulse
@@ -23,11 +27,22 @@ from outsize.launch.place import Place
 JOIN_SECONDS = 300.0  # many ranks may be importing torch on a few cores, or from a network's disk
 
 
-class Watchdog:
-    """Watches the launcher and the deadline for joining from the start, and the other ranks after `connect`."""
+class Owner(Protocol):
+    """A rank 0 that started the other ranks itself. A failure ends them, and not its own process."""
 
-    def __init__(self, place: Place) -> None:
-        self.is_joining = True
+    def find_failure(self) -> Failure | None: ...
+    def end_with(self, verdict: Failure) -> Failure: ...
+
+
+class Watchdog:
+    """Watches the launcher and the deadline for joining from the start, and the other ranks after `connect`.
+
+    One that `trusts_rank_0` lets it be silent: an `Owner` may be suspended, or stopped in a debugger.
+    """
+
+    def __init__(self, place: Place, *, owner: Owner | None = None, trusts_rank_0: bool = False) -> None:
+        self.is_joining, self.activity = True, Activity()
+        self._owner, self._trusts_rank_0 = owner, trusts_rank_0
         self.calls = 0  # the group counts its collectives here
         self._place = place
         self._started_at = time.time()
@@ -44,6 +59,33 @@ class Watchdog:
         tell_supervisor(None)
         self._thread = threading.Thread(target=self._run, name="outsize-watchdog", daemon=True)
         self._thread.start()
+
+    def meet(self, store: dist.Store) -> None:
+        if self._place.rank == 0:
+            store.set("invitation", json.dumps(self.invite()))
+        self.connect(json.loads(store.get("invitation")))
+
+    def wait_for_all(self) -> None:
+        """On rank 0. torch would wait for ever for a rank that has died."""
+        assert self._hub
+        self._hub.settled.wait()
+        if self._hub.is_over():
+            raise OutsizeError("The other ranks did not come.")
+
+    def enter(self, phase: str) -> None:
+        is_new = phase != self.activity.phase
+        self.activity.begin(phase)
+        if is_new and self._line:
+            self._line.send(activity={"phase": phase, "amount_done": 0})
+
+    @contextlib.contextmanager
+    def watching_progress(self, on_progress: Callable[[float], None]) -> Iterator[None]:
+        assert self._hub
+        self._hub.on_progress = on_progress
+        try:
+            yield
+        finally:
+            self._hub.on_progress = None
 
     def invite(self) -> Message:
         """On rank 0: starts the hub, and returns what every rank needs to `connect`."""
@@ -78,18 +120,20 @@ class Watchdog:
         return self._verdict
 
     def _member(self) -> Member:
-        return Member(self._place.rank, socket.gethostname(), os.getpid())
+        return Member(self._place.rank, socket.gethostname(), os.getpid(), phase=self.activity.phase)
 
     def _run(self) -> None:
         verdict = self._watch_alone() or (self._watch_with(self._line) if self._line else self._verdict)
-        if verdict:
+        if verdict and self._owner:
+            verdict = self._owner.end_with(verdict)
+        elif verdict:
             self._announce(verdict)
         if self._line:
             self._line.socket.close()
         if self._hub:
             self._hub.thread.join(5)
         own = self._own
-        if verdict and not (own and verdict.kind == "raised" and own.cause in (verdict.cause, "")):
+        if verdict and not self._owner and not (own and verdict.kind == "raised" and own.cause in (verdict.cause, "")):
             _exit(verdict.exit_code)
         self._verdict = verdict
 
@@ -111,14 +155,18 @@ class Watchdog:
                         if "verdict" in message:
                             return Failure(**message["verdict"]) if message["verdict"] else None
                 if pulse.is_due():
-                    if line.stayed_silent():
+                    if not self._trusts_rank_0 and line.stayed_silent():
                         return self._rank_0.silent()
                     failure = self._check()
-                    line.send(failure=asdict(failure)) if failure else line.send(calls=self.calls)
+                    line.send(failure=asdict(failure)) if failure else line.send(
+                        calls=self.calls, **self.activity.report()
+                    )
 
     def _check(self) -> Failure | None:
         self._oom.poll()
         place = self._place
+        if self._owner and (failure := self._owner.find_failure()):
+            return failure
         if place.launcher_pid and not _is_alive(self._launcher):
             return Failure("orphaned", place.rank, f"lost its launcher: process {place.launcher_pid} was killed.")
         self._joining_seconds += lines.BEAT_SECONDS

@@ -42,10 +42,7 @@ class DiskStream:
             self.bytes_read += num_bytes
 
     def _fill(self, slab: Extent, slot: Slot) -> torch.Tensor:
-        file, data = self._files[slab.file], slot.buffer[: slab.num_bytes]
-        if self._io == "direct":
-            data = file.read_direct(slab, slot.buffer)
-        else:
-            file.read(slab.offset, data)
+        file = self._files[slab.file]
+        data = (file.read_direct if self._io == "direct" else file.read_extent)(slab, slot.buffer)
         self.count(len(data))
         return data

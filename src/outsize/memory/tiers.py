@@ -73,7 +73,8 @@ class Tiers:
             for slab, data in self.resident.items():
                 for start in range(0, len(data), len(staging)):  # a table that is read by row can exceed a slot
                     piece = data[start : start + len(staging)]
-                    self.files.read(Extent.dense(slab.file, slab.offset + start, torch.uint8, piece.shape), staging)
+                    run = Extent.dense(slab.file, slab.offset + start, torch.uint8, piece.shape)
+                    self.files.read(slab if len(piece) == len(data) else run, staging)
                     self._gpu.copy(piece, staging[: len(piece)]).synchronize()
                 advance(slab.num_bytes)
 

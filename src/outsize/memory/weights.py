@@ -26,7 +26,7 @@ class _Step(NamedTuple):
 
 
 def _fits_kernel_reads(slab: Extent) -> bool:
-    dense = slab.strides == (slab.shape[1], 1)
+    dense = slab.strides == (slab.shape[1], 1) and not slab.pitch
     return dense and slab.dtype in library.DTYPES and slab.shape[1] <= library.MOST_INPUTS
 
 
@@ -36,6 +36,7 @@ class Weights:
         self._steps: dict[tuple[Matrix, bool, bool], list[_Step]] = {}
         self._tables: dict[Matrix, torch.Tensor | None] = {}
         self._from_cache = False
+        self.products = 0
 
     def begin_pass(self, num_tokens: int) -> None:
         """With few tokens and a warm page cache, the kernel's threads read for themselves, saving a trip to RAM."""
@@ -55,6 +56,7 @@ class Weights:
 
     def linear(self, x: torch.Tensor, matrix: Matrix, transposed: bool, bias: torch.Tensor | None) -> torch.Tensor:
         """`x @ matrix.T + bias`, or `x @ matrix + bias` if `transposed`, in the dtype of `x`."""
+        self.products += 1
         *lead, num_inputs = x.shape
         num_outputs = matrix.shape[transposed]
         assert num_inputs == matrix.shape[not transposed]

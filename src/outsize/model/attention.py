@@ -124,6 +124,7 @@ def mpt_attention(
         mixed = mixed.clamp(-module.clip_qkv, module.clip_qkv)
     query, key, value = mixed.unflatten(-1, (3, module.n_heads, -1)).permute(2, 0, 3, 1, 4)
     key, value = cache.update(key, value, module.layer_idx)
-    slopes = (position_bias[:, 0, -1] - position_bias[:, 0, -2]).float()
+    own_bias = position_bias.narrow(0, getattr(module, "first_head", 0), module.n_heads)
+    slopes = (own_bias[:, 0, -1] - own_bias[:, 0, -2]).float()
     out, _weights = attention(module, query, key, value, attention_mask, module.softmax_scale, slopes=slopes)
     return module.out_proj(out.flatten(2)), None

@@ -1,8 +1,10 @@
 """A model and its checkpoint, matched and traced: all that is known before a weight is read."""
 
+import copy
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from math import inf, prod
+from typing import Self
 
 import torch
 from transformers import PreTrainedConfig
@@ -17,9 +19,10 @@ from outsize.model.lora import Lora
 from outsize.model.naming import match_tensors
 from outsize.model.routes import Route
 from outsize.model.skeleton import Skeleton
-from outsize.model.trace import Measurement, Tracer, Usage, Use
+from outsize.model.trace import Measurement, Tracer
+from outsize.model.usage import Usage, Use
 from outsize.options import Options
-from outsize.planner.inputs import ChunkShape, KVLayer, Shapes, SlabShape
+from outsize.planner.inputs import ChunkShape, KVLayer, Role, Shapes, SlabShape
 from outsize.units import KiB
 
 _FORWARD_BYTES = 256 * KiB  # the frames and cache objects of a paused forward
@@ -39,18 +42,39 @@ class Blueprint:
         lora: Lora | None = None,
     ) -> None:
         self.name, self.config, self.dtype, self._slab_bytes = name, config, dtype, slab_bytes
-        self.lora, self._skeleton = lora, Skeleton(config, dtype, lora)
-        self.route, self._tracer, self.usage = self._trace(routes)
-        self.streamed = list(dict.fromkeys(use.name for use in self.usage.uses if use.kind != "whole"))
-        used = {use.name for use in self.usage.uses if use.kind == "whole"}
+        self.lora, self.role = lora, Role()
+        self._skeleton = self._unsliced = Skeleton(config, dtype, lora)
+        self.route, self._tracer, usage = self._trace(routes)
+        self.block_names = [name for name, _ in usage.blocks]
+        self._use(usage)
+        self.handled = self.streamed
+        """The weights that a `Handle` stands in for. A stage streams only some of them."""
+        self.locate(index)
+
+    def for_role(self, role: Role, with_embeddings: bool = False) -> Self:
+        """One rank's part of a whole model. `with_embeddings`: whether a later stage's blocks need them."""
+        part = copy.copy(self)
+        part.role = role
+        if role.blocks:
+            part._use(self.usage.of_stage(role.blocks, with_embeddings))
+        else:
+            part._skeleton = Skeleton(self.config, self.dtype, self.lora, role)
+            part._tracer = Tracer(self.config, self.dtype, self.route, self.lora, role)
+            part._use(part._tracer.usage())
+        part._take(self._found)
+        return part
+
+    def _use(self, usage: Usage) -> None:
+        self.usage = usage
+        self.streamed = list(dict.fromkeys(use.name for use in usage.uses if use.kind != "whole"))
+        used = {use.name for use in usage.uses if use.kind == "whole"}
         # A buffer can be read without any operation on it, as by `tolist`, so all that are not saved count as used.
         self.whole = [name for name, place in self._skeleton.places.items() if name in used or not place.is_saved]
-        self.locate(index)
 
     def _trace(self, routes: Sequence[Route]) -> tuple[Route, Tracer, Usage]:
         for route in routes:
             try:
-                tracer = Tracer(self.config, self.dtype, route, self.lora)
+                tracer = Tracer(self.config, self.dtype, route, self.lora, self.role)
                 return route, tracer, tracer.usage()
             except Exception as error:  # the model's own code met a seam that it cannot use
                 failure = error
@@ -58,15 +82,25 @@ class Blueprint:
 
     def locate(self, index: Mapping[str, StoredTensor] | None) -> None:
         """Finds each tensor's bytes. Locating again, once the files are local, leaves `shapes` as it was."""
-        if index is None:
-            ties, places = self._skeleton.ties(), self._skeleton.places
-            layout = random_layout({ties[name][0]: places[name].meta.shape for name in self.streamed}, self.dtype)
+        self._found = index and match_tensors(self._unsliced, index, self.streamed + self.whole, self.name)
+        self._take(self._found)
+
+    def _take(self, found: Mapping[str, StoredTensor] | None) -> None:
+        """This rank's part of the whole model's tensors, as slabs."""
+        places, slicing = self._skeleton.places, self._skeleton.slicing
+        cuts = {name: cut for name in places if slicing and (cut := slicing.cuts.get(id(places[name].meta)))}
+        if found is None:
+            ties = self._skeleton.ties()
+            layout = random_layout({ties[name][0]: places[name].meta.shape for name in self.handled}, self.dtype)
             self.stored = {name: layout[ties[name][0]] for name in self.streamed}
         else:
-            self.stored = match_tensors(self._skeleton, index, self.streamed + self.whole, self.name)
-        cut: dict[StoredTensor, tuple[Matrix, ...]] = {}
+            own = [name for name in self.streamed + self.whole if name in found]
+            self.stored = {name: cuts[name].of(found[name]) if name in cuts else found[name] for name in own}
+        made: dict[StoredTensor, tuple[Matrix, ...]] = {}
         self.matrices = {
-            name: cut.setdefault(self.stored[name], matrices(self.stored[name], self._slab_bytes))
+            name: made.setdefault(
+                self.stored[name], matrices(self.stored[name], self._slab_bytes, is_slice=name in cuts)
+            )
             for name in self.streamed
         }
         self.cycle = self._multiplied(self.usage.uses)
@@ -102,16 +136,20 @@ class Blueprint:
             layers = self._paged_layers(context_tokens, options)
             per_token = sum(layer.token_bytes for layer in layers)
         else:
-            layers = [KVLayer(sequence_bytes=num_bytes) for num_bytes in largest.layer_bytes]
+            sizes = zip(skeleton.blocks, largest.layer_bytes, strict=False)
+            layers = [KVLayer(sequence_bytes=num_bytes * (name in self.block_slabs)) for name, num_bytes in sizes]
             short, long = (self._tracer.measure(num_tokens, num_tokens).cache_bytes for num_tokens in (4, 8))
             per_token = (long - short) // 4
         if batched and not packed:  # each sequence has its own forward, and their rows are copied together
             alone = self._tracer.measure(1, 1 if self.route is Route.UNCHUNKED else context_tokens).chunk
             sequence_bytes += 2 * alone.working_bytes + _FORWARD_BYTES
             chunks = tuple(replace(chunk, working_bytes=2 * chunk.working_bytes) for chunk in chunks)
-        text = self.config.get_text_config(decoder=True)
+        if self.role.blocks:  # one state may be on its way out while the next comes in
+            chunks = tuple(replace(c, working_bytes=c.working_bytes + 2 * c.paused_bytes) for c in chunks)
+        text, widths = self.config.get_text_config(decoder=True), self._exchanges()
+        heads_width = getattr(text, "hidden_size", 0) // (self.role.ranks if self.role.is_slice else 1)
         return Shapes(
-            parameters=sum(parameter.numel() for parameter in skeleton.model.parameters()),
+            parameters=sum(parameter.numel() for parameter in self._unsliced.model.parameters()),
             weights_bytes=sum(slab.num_bytes for slab in self.shares)
             + sum(skeleton.bytes_of(name) for name in self.whole if skeleton.places[name].is_parameter),
             slabs=tuple(SlabShape(slab.num_bytes, prod(slab.shape), share) for slab, share in self.shares.items()),
@@ -120,11 +158,21 @@ class Blueprint:
             kv_bytes_per_token=per_token,
             kv_layers=tuple(layers),
             chunks=chunks,
-            attention_flops=4 * getattr(text, "hidden_size", 0) * len(self.usage.blocks) if per_token else 0,
-            unspilled_bytes=max(0, largest.cache_bytes - sum(layer.sequence_bytes for layer in layers)),
+            attention_flops=4 * heads_width * len(self.usage.blocks) if per_token else 0,
+            unspilled_bytes=max(0, largest.cache_bytes - (0 if packed else sum(largest.layer_bytes))),
             sequence_bytes=sequence_bytes,
             layer_major=packed or not batched,
+            block_bytes=tuple(sum(slab.num_bytes for slab in set(slabs)) for slabs in self.block_slabs.values()),
+            exchanges=len(widths),
+            exchanged_bytes=sum(widths) * self.dtype.itemsize,
         )
+
+    def _exchanges(self) -> list[int]:
+        """The values that each has for a token."""
+        if slicing := self._skeleton.slicing:
+            used = {self._skeleton.places[name].module for name in self.streamed}
+            return [width for module, width in slicing.exchanges.items() if module in used]
+        return [getattr(self.config.get_text_config(decoder=True), "hidden_size", 0)] * (self.role.ranks > 1)
 
     def _paged_layers(self, context_tokens: int, options: Options) -> list[KVLayer]:
         layers = []

@@ -22,6 +22,9 @@ def experts(module: Any, hidden_states: torch.Tensor, choices: torch.Tensor, sha
     names = "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
     handles = [weight for name in names if isinstance(weight := getattr(module, name), Handle)]
 
+    if own := getattr(module, "own_experts", None):  # another rank's become one past the last, and are never run
+        choices = torch.where((choices >= own.start) & (choices < own.stop), choices - own.start, len(own))
+
     def project(x: torch.Tensor, name: str, expert: int) -> torch.Tensor:
         weight = getattr(module, name)[expert]
         bias = getattr(module, f"{name}_bias")[expert] if module.has_bias else None

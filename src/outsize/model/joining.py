@@ -19,6 +19,11 @@ class _Product(NamedTuple):
     bias: torch.Tensor | None
 
 
+class _Exchange(NamedTuple):
+    x: torch.Tensor
+    function: Callable[[torch.Tensor], torch.Tensor]
+
+
 @dataclass
 class _Forward:
     run: greenlet
@@ -40,6 +45,11 @@ class Joiner:
         if not self.is_joining:
             return self._weights.linear(x, matrix, transposed, bias)
         out: torch.Tensor = self._leader.switch(_Product(x, matrix, transposed, bias))
+        return out
+
+    def exchange(self, x: torch.Tensor, function: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+        """With other ranks. It waits for every forward, since each rank's would come to it in another order."""
+        out: torch.Tensor = self._leader.switch(_Exchange(x, function)) if self.is_joining else function(x)
         return out
 
     def skip(self, matrices: Sequence[Matrix]) -> None:
@@ -75,10 +85,19 @@ class Joiner:
             self._weights.skip(list(self._idle))
             self._idle = None
         products = [(f, f.waits_for) for f in waiting if isinstance(f.waits_for, _Product)]
-        first = min(products, key=lambda pair: pair[0].place)[1]
-        alike = [(f, p.x) for f, p in products if p[1:3] == first[1:3] and _same(p, first)]
+        if products:
+            first = min(products, key=lambda pair: pair[0].place)[1]
+            alike = [(f, p.x) for f, p in products if p[1:3] == first[1:3] and _same(p, first)]
+            self._share(alike, lambda rows: self._weights.linear(rows, *first[1:]))
+        else:
+            exchanges = [(f, f.waits_for) for f in waiting if isinstance(f.waits_for, _Exchange)]
+            self._share([(forward, exchange.x) for forward, exchange in exchanges], exchanges[0][1].function)
+
+    def _share(
+        self, alike: Sequence[tuple[_Forward, torch.Tensor]], function: Callable[[torch.Tensor], torch.Tensor]
+    ) -> None:
         rows = [x.reshape(-1, x.shape[-1]) for _, x in alike]
-        out = self._weights.linear(torch.cat(rows), *first[1:])
+        out = function(torch.cat(rows))
         for (forward, x), part in zip(alike, out.split([len(part) for part in rows]), strict=True):
             self._resume(forward, part.view(*x.shape[:-1], out.shape[1]))
 

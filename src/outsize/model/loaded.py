@@ -10,6 +10,7 @@ from outsize.checkpoint.files import Files
 from outsize.checkpoint.stored import StoredTensor
 from outsize.kernels.base import Kernels, Scoring
 from outsize.kernels.compiled import CompiledKernels
+from outsize.launch.links import Links
 from outsize.memory.parking import Parking
 from outsize.memory.weights import Weights
 from outsize.model import shortcuts
@@ -24,15 +25,27 @@ from outsize.model.skeleton import Skeleton
 
 
 class LoadedSeams(Seams):
-    def __init__(self, blueprint: Blueprint, weights: Weights, paged: PagedAttention | None, kernels: Kernels) -> None:
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        weights: Weights,
+        paged: PagedAttention | None,
+        kernels: Kernels,
+        links: Links | None,
+    ) -> None:
+        self._links = links
         self._matrices, self._weights, self._paged, self._kernels = blueprint.matrices, weights, paged, kernels
         self._joiner = Joiner(weights, blueprint.cycle)
         self.multiply = weights.linear if paged else self._joiner.linear
 
     def linear(self, x: torch.Tensor, weight: Handle, bias: torch.Tensor | None) -> torch.Tensor:
+        if weight.name not in self._matrices:
+            return _unneeded(x.shape[:-1], weight.shape[0], x.dtype, x.device)
         return self.multiply(x, self._matrices[weight.name][weight.expert], weight.transposed, bias)
 
     def lookup(self, ids: torch.Tensor, weight: Handle) -> torch.Tensor:
+        if weight.name not in self._matrices:
+            return _unneeded(ids.shape, weight.shape[1], weight.dtype, ids.device)
         return self._weights.lookup(ids, self._matrices[weight.name][weight.expert], weight.dtype)
 
     def route(self, choices: torch.Tensor, weights: Sequence[Handle]) -> list[int]:
@@ -54,24 +67,42 @@ class LoadedSeams(Seams):
         visibility = mask.cached(self.chunk, keys.shape[2])
         return self._kernels.attend(queries, keys[0], values[0], visibility, scoring, log_sums)
 
+    def sum(self, x: torch.Tensor) -> torch.Tensor:
+        assert self._links
+        return self._joiner.exchange(x, self._links.sum)
+
+    def gather(self, x: torch.Tensor, widths: Sequence[int], everywhere: bool) -> torch.Tensor:
+        assert self._links
+        return self._joiner.exchange(x, partial(self._links.gather, widths=widths, everywhere=everywhere))
+
     def join(self, chunks: Sequence[Chunk], forward: Callable[[Chunk], torch.Tensor]) -> list[torch.Tensor]:
         return self._joiner.run([(partial(setattr, self, "chunk", c), partial(forward, c)) for c in chunks])
 
 
+def _unneeded(lead: Sequence[int], width: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """For what a later stage computes before its blocks. If the model used it after all, the logits would say so."""
+    return torch.full((*lead, width), torch.nan, dtype=dtype, device=device)
+
+
 def load_network(
-    blueprint: Blueprint, weights: Weights, paged: PagedAttention | None, kernels: Kernels, device: torch.device
-) -> Network:
-    skeleton = Skeleton(blueprint.config, blueprint.dtype, blueprint.lora)
-    seams = LoadedSeams(blueprint, weights, paged, kernels)
+    blueprint: Blueprint, weights: Weights, paged: PagedAttention | None, kernels: Kernels, device: torch.device,
+    parking: Parking | None, links: Links | None,
+) -> Network:  # fmt: skip
+    skeleton = Skeleton(blueprint.config, blueprint.dtype, blueprint.lora, blueprint.role)
+    seams = LoadedSeams(blueprint, weights, paged, kernels, links)
     load_whole_tensors(skeleton, blueprint.whole, blueprint.stored, weights.tiers.files, device)
-    network = Network(skeleton, blueprint.route, seams, blueprint.streamed, device)
+    network = Network(skeleton, blueprint.route, seams, blueprint.handled, device)
     shortcuts.call_linears_directly(skeleton.model, seams.multiply, blueprint.matrices)
     if isinstance(kernels, CompiledKernels):
         shortcuts.fuse(skeleton.model, kernels)
+    if parking:
+        _park_between_blocks(network, parking)
+    if links and blueprint.role.blocks:
+        network.become_stage(blueprint.block_names, blueprint.role.blocks, links)
     return network
 
 
-def park_between_blocks(network: Network, parking: Parking) -> None:
+def _park_between_blocks(network: Network, parking: Parking) -> None:
     def run(layer: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         history = network.seams.chunk.spans[0].history
         parking.fetch(history, layer)

@@ -1,13 +1,14 @@
 """Runs a chunk through a model's own forward, with our seams in place."""
 
 import inspect
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
 
+from outsize.launch.links import Links
 from outsize.memory.pages import History
 from outsize.model import rope
 from outsize.model.attention import attention, make_mask, mpt_attention
@@ -17,6 +18,7 @@ from outsize.model.experts import use_our_experts
 from outsize.model.routes import Route
 from outsize.model.seams import Handle, Seams, Unsupported
 from outsize.model.skeleton import Skeleton
+from outsize.model.stage import Stage
 
 _OURS = "outsize"
 
@@ -29,6 +31,7 @@ class Network:
     ) -> None:
         self.route, self.seams, self.blocks, self.device = route, seams, skeleton.blocks, device
         self._model = model = skeleton.model
+        self._stage: Stage | None = None
         self._accepts = inspect.signature(model.forward).parameters.keys()
         self._cache_argument = next((name for name in ("cache", "past_key_values") if name in self._accepts), "")
         if not self._cache_argument:
@@ -59,14 +62,32 @@ class Network:
             if ours and type(module).__name__ == "MptAttention":
                 module.forward = partial(mpt_attention, module)
 
+    def become_stage(self, names: Sequence[str], own: range, links: Links) -> None:
+        """Of a pipeline. `names` has every block that a pass calls."""
+        self._stage = Stage([self.blocks[name] for name in names], own, self.seams, links)
+        self.blocks = {name: self.blocks[name] for name in names[own.start : own.stop]}
+
     def new_history(self) -> History:
         own_cache = self.route in (Route.GENERAL, Route.OWN_ATTENTION)
         return History(cache=DynamicCache(config=self._model.config) if own_cache else None)
 
     def forward(self, chunk: Chunk, *, alone: bool = True) -> torch.Tensor:
         """The logits that the spans ask for, [rows, vocabulary]. `alone`: no other chunk is under way."""
-        if len(chunk.spans) > 1 and self.route is not Route.PACKED:
-            return torch.cat(self.seams.join([Chunk((span,)) for span in chunk.spans], self.forward))
+        is_whole = len(chunk.spans) == 1 or self.route is Route.PACKED
+        parts = [chunk] if is_whole else [Chunk((span,)) for span in chunk.spans]
+        # In a later stage the first layers' caches are empty, and so cannot tell a sequence's length.
+        each: Callable[[Chunk], torch.Tensor] = partial(
+            self._forward, alone=(alone or not is_whole) and not self._stage
+        )
+        if self._stage:
+            each = partial(self._stage.through_own_blocks, each)
+
+        def together() -> torch.Tensor:
+            return each(chunk) if is_whole else torch.cat(self.seams.join(parts, each))
+
+        return self._stage.run(parts, together) if self._stage else together()
+
+    def _forward(self, chunk: Chunk, alone: bool) -> torch.Tensor:
         self.seams.chunk, span = chunk, chunk.spans[0]
         rows = torch.tensor(chunk.logit_rows(), dtype=torch.long, device=self.device)
         arguments: dict[str, Any] = {"input_ids": torch.tensor([chunk.token_ids()], device=self.device)}
@@ -75,7 +96,9 @@ class Network:
         if self.route is Route.PACKED:
             arguments[self._cache_argument] = PagedCache(self.seams)
         else:
-            arguments[self._cache_argument] = span.history.cache if alone else view_from(span.history.cache, span)
+            arguments[self._cache_argument] = (
+                span.history.cache if alone or span.history.cache is None else view_from(span.history.cache, span)
+            )
         if "logits_to_keep" in self._accepts:
             arguments["logits_to_keep"] = rows
         output = self._model(**arguments, use_cache=True, return_dict=True)

@@ -3,6 +3,7 @@
 import json
 from enum import StrEnum
 from pathlib import Path
+from typing import NamedTuple, Self
 
 from outsize.errors import InputError
 
@@ -24,6 +25,20 @@ def census(name: str = "census.json") -> dict[str, str]:
     """For each model type, its route or `refused: why`."""
     results: dict[str, str] = json.loads(Path(__file__).with_name(name).read_text())
     return results
+
+
+class Splits(NamedTuple):
+    """The ways in which an architecture matched transformers on several ranks, by `python -m tests.split_census`."""
+
+    tensor: bool
+    pipeline: bool
+    embeddings: bool
+    """Whether every stage of a pipeline needs the tokens' own."""
+
+    @classmethod
+    def of(cls, model_type: str) -> Self:
+        words = census("splits.json").get(model_type, "").split()
+        return cls(*(name in words for name in cls._fields))
 
 
 def training_census() -> dict[str, str]:

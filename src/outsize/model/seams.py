@@ -61,6 +61,14 @@ class Seams(WeightSeams):
     ) -> torch.Tensor:
         """`Kernels.attend`, with a `Mask`, and keys and values that are `Paged` or from the model's own cache."""
 
+    @abstractmethod
+    def sum(self, x: torch.Tensor) -> torch.Tensor:
+        """`Links.sum`."""
+
+    @abstractmethod
+    def gather(self, x: torch.Tensor, widths: Sequence[int], everywhere: bool) -> torch.Tensor:
+        """`Links.gather`."""
+
     def join(self, chunks: Sequence[Chunk], forward: Callable[[Chunk], torch.Tensor]) -> list[torch.Tensor]:
         """The forwards of different sequences' chunks, sharing what they can."""
         return [forward(chunk) for chunk in chunks]

@@ -23,7 +23,7 @@ def call_linears_directly(
 ) -> None:
     for module in model.modules():
         is_plain = type(module) is nn.Linear and not module._forward_hooks
-        if is_plain and isinstance(handle := module._parameters["weight"], Handle):
+        if is_plain and isinstance(handle := module._parameters["weight"], Handle) and handle.name in matrices:
             direct = partial(linear, matrix=matrices[handle.name][0], transposed=False, bias=module.bias)
             module.forward = module._compiled_call_impl = direct
 

@@ -12,6 +12,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from outsize.errors import InputError, first_line
 from outsize.model.lora import Lora
+from outsize.model.slicing import Slicing
+from outsize.planner.inputs import Role
 
 
 class Place(NamedTuple):
@@ -34,7 +36,9 @@ class Place(NamedTuple):
 
 
 class Skeleton:
-    def __init__(self, config: PreTrainedConfig, dtype: torch.dtype, lora: Lora | None = None) -> None:
+    def __init__(
+        self, config: PreTrainedConfig, dtype: torch.dtype, lora: Lora | None = None, role: Role | None = None
+    ) -> None:
         causal = config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
         factory: Any = AutoModelForCausalLM if causal else AutoModelForImageTextToText
         config = copy.deepcopy(config)
@@ -47,6 +51,7 @@ class Skeleton:
             raise InputError(f"transformers cannot build this {config.model_type} model: {first_line(error)}") from None
         if lora:
             lora.attach(self.model, dtype)
+        self.slicing = Slicing(self.model, role.rank, role.ranks) if role and role.is_slice else None
         self.places = dict(self._find_places())
         self._full_precision = list(self.model._get_dtype_plan(dtype))
         self._full_precision_pattern = build_glob_alternation(self._full_precision)[0] if self._full_precision else None

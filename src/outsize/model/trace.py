@@ -6,7 +6,7 @@ Blocks that are built and called alike behave alike, so only the first of each k
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -27,29 +27,10 @@ from outsize.model.routes import Route
 from outsize.model.seams import Handle, NeedsValues, Seams
 from outsize.model.skeleton import Skeleton
 from outsize.model.tracker import Tracker
-from outsize.planner.inputs import ChunkShape
+from outsize.model.usage import Usage, Use
+from outsize.planner.inputs import ChunkShape, Role
 
 _CPU = torch.device("cpu")
-
-
-class Use(NamedTuple):
-    name: str
-    kind: str  # "product", "lookup" or "whole"
-    expert: int = 0
-    share: float = 1.0
-
-
-@dataclass
-class Usage:
-    """What one pass does."""
-
-    uses: list[Use] = field(default_factory=list)
-    blocks: list[tuple[str, slice]] = field(default_factory=list)
-    """Each call of a block, with its stretch of `uses`."""
-    kv: dict[int, KVShape] = field(default_factory=dict)
-    shares_kv: bool = False
-    """Whether any layer attends to another's keys."""
-    has_alibi: bool = False
 
 
 class Measurement(NamedTuple):
@@ -78,8 +59,11 @@ class Blank:
 
 
 class Tracer(Seams):
-    def __init__(self, config: PreTrainedConfig, dtype: torch.dtype, route: Route, lora: Lora | None) -> None:
-        self._skeleton = skeleton = Skeleton(config, dtype, lora)
+    def __init__(
+        self, config: PreTrainedConfig, dtype: torch.dtype, route: Route, lora: Lora | None, role: Role
+    ) -> None:
+        self._skeleton = skeleton = Skeleton(config, dtype, lora, role)
+        self._measurements: dict[tuple[int, int, bool], Measurement] = {}
         self._fake = FakeTensorMode(allow_non_fake_inputs=True)
         self._tracker = Tracker(self._note_input)
         self._names: dict[int, str] = {}
@@ -120,6 +104,11 @@ class Tracer(Seams):
 
     def measure(self, chunk_tokens: int, context_tokens: int, all_logits: bool = False) -> Measurement:
         """A chunk that ends the context."""
+        if (key := (chunk_tokens, context_tokens, all_logits)) not in self._measurements:
+            self._measurements[key] = self._measure(*key)
+        return self._measurements[key]
+
+    def _measure(self, chunk_tokens: int, context_tokens: int, all_logits: bool) -> Measurement:
         with self._tracing() as tracker:
             history, start = self._network.new_history(), max(0, context_tokens - chunk_tokens)
             if self._network.route is Route.UNCHUNKED:
@@ -185,6 +174,7 @@ class Tracer(Seams):
             tracker.peak_bytes = max(tracker.peak_bytes, earlier_peak)
         output_bytes = sum(leaf.nbytes for leaf in tree_leaves(output) if isinstance(leaf, torch.Tensor))
         self._cached_bytes[name] += tracker.live_bytes - live_bytes - output_bytes
+        usage.kv_blocks |= {layer: len(usage.blocks) for layer in usage.kv.keys() - layers}
         usage.blocks.append((name, slice(first_use, len(usage.uses))))
         return output
 
@@ -217,7 +207,8 @@ class Tracer(Seams):
     def route(self, choices: torch.Tensor, weights: Sequence[Handle]) -> list[int]:
         """The worst case: every token on one expert."""
         for expert in range(weights[0].shape[0] if weights else 0):
-            share = min(1.0, choices.shape[1] / weights[0].shape[0])
+            count = getattr(self._skeleton.places[weights[0].name].module, "all_experts", weights[0].shape[0])
+            share = min(1.0, choices.shape[1] / count)
             self._usage.uses += [Use(weight.name, "product", expert, share) for weight in weights]
         self._routed |= {weight.name for weight in weights}
         return [len(choices)]
@@ -235,12 +226,18 @@ class Tracer(Seams):
         usage, shape = self._usage, self._usage.kv[keys.layer]
         is_own, self._appended = self._appended == keys.layer, None
         usage.kv[keys.layer] = shape._replace(window=mask.window if is_own or mask.window == shape.window else None)
-        usage.shares_kv |= not is_own
+        usage.lent_layers |= set() if is_own else {keys.layer}
         usage.has_alibi |= scoring.slopes is not None
         out = queries.new_empty((queries.shape[1], len(queries), shape.value_dim))
         # A layer that is kept in rows takes those, and two parts in float32 to merge.
         torch.empty(len(out) * shape.row_bytes + (8 + out.itemsize) * out.numel(), dtype=torch.uint8)
         return out
+
+    def sum(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.empty_like(x).clone()  # the backend has a buffer too
+
+    def gather(self, x: torch.Tensor, widths: Sequence[int], everywhere: bool) -> torch.Tensor:
+        return x.new_empty((2, *x.shape[:-1], sum(widths)))[0].clone()  # its buffer, the parts, and their join
 
 
 def _kind_of(argument: Any) -> Any:

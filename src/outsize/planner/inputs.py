@@ -40,8 +40,21 @@ class KVLayer:
 
 
 @dataclass(frozen=True)
+class Role:
+    """A rank's part of a model: some `blocks` of a pipeline, or else a slice of every one."""
+
+    rank: int = 0
+    ranks: int = 1
+    blocks: range | None = None
+
+    @property
+    def is_slice(self) -> bool:
+        return self.ranks > 1 and self.blocks is None
+
+
+@dataclass(frozen=True)
 class Shapes:
-    """A model, for one context length."""
+    """A model, or a rank's part of one, for one context length."""
 
     parameters: int
     weights_bytes: int
@@ -63,6 +76,11 @@ class Shapes:
     """Working memory for each further sequence in a chunk."""
     layer_major: bool = True
     """Whether a pass can have several chunks."""
+    exchanges: int = 0
+    """How often a chunk waits for other ranks."""
+    exchanged_bytes: int = 0
+    """In all those, for each token."""
+    block_bytes: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -81,6 +99,8 @@ class Job:
     """With eviction, the most that any sequence keeps, and what a usual one does."""
     snapshots: bool = False
     """Whether to keep a copy of one cache, for prompts that start alike."""
+    depth: int = 1
+    """How many passes are under way at once, in different stages. The planner chooses it."""
 
 
 @dataclass(frozen=True)

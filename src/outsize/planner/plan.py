@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
-from outsize.planner.inputs import Footprint
+from outsize.planner.inputs import Footprint, Role
 
 PAGE_BYTES = 4096  # a direct read or write starts and ends on a multiple of this
 
@@ -71,6 +71,16 @@ class Layout:
     io: str
     """`auto` starts with the page cache, and leaves it if the weights do not stay there."""
     kv: KVLayout = field(repr=False)
+    depth: int = 1
+    """How many passes are under way at once."""
+    members: tuple["Member", ...] = field(default=(), repr=False)
+    """With several ranks, each one's own plan. They agree in how a pass is made up."""
+
+
+class Member(NamedTuple):
+    role: Role
+    host: int
+    plan: "Plan"
 
 
 @dataclass(frozen=True)
@@ -98,3 +108,6 @@ class Plan:
     layout: Layout
     download_bytes: int = 0
     command: str = ""
+    ranks: int = 1
+    parallel: str = "none"
+    """`tensor` or `pipeline` on several ranks. `parts` then has all VRAM, and the fullest host's RAM and disk."""

@@ -4,8 +4,9 @@ More memory never plans slower, because every share below only grows with the bu
 what is spare until it has all it can use, and KV layers and then slabs become resident in one fixed order.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from outsize.hardware.spec import Hardware
 from outsize.planner.inputs import ChunkShape, Footprint, Job, Overheads, Shapes
@@ -30,17 +31,30 @@ def slab_bytes(hardware: Hardware) -> int:
 
 
 def make_plan(shapes: Shapes, job: Job, hardware: Hardware, overheads: Overheads, budget: Footprint) -> Plan:
+    return with_best_batch(
+        shapes, job, partial(plan_batch, shapes, hardware=hardware, overheads=overheads, budget=budget)
+    )
+
+
+def with_best_batch(shapes: Shapes, job: Job, plan_for: Callable[[Job], Plan]) -> Plan:
     """For several rows, it plans each size of batch, and takes the smallest that is about as fast as any."""
     most = min(job.rows, max(1, shapes.chunks[-1].num_tokens // 2), _BATCHES[-1])
-    plans = []
-    for batch in (*(batch for batch in _BATCHES if batch < most), most):
-        problem = shapes, replace(job, batch=batch), hardware, overheads, budget
-        plan = _plan(*problem, may_spill=True)
-        if plan.planned_peak.disk > budget.disk and (unspilled := _plan(*problem, may_spill=False)).fits:
-            plan = unspilled
-        plans.append(plan)
+    batches = *(batch for batch in _BATCHES if batch < most), most
+    return first_fast_enough([plan_for(replace(job, batch=batch)) for batch in batches], _NEAR_ENOUGH)
+
+
+def first_fast_enough(plans: Sequence[Plan], slack: float) -> Plan:
+    """Of those that fit. If none does, the first."""
     fastest = max((plan.tokens_per_second for plan in plans if plan.fits), default=0)
-    return next((plan for plan in plans if plan.fits and plan.tokens_per_second * _NEAR_ENOUGH >= fastest), plans[0])
+    return next((plan for plan in plans if plan.fits and plan.tokens_per_second * slack >= fastest), plans[0])
+
+
+def plan_batch(shapes: Shapes, job: Job, hardware: Hardware, overheads: Overheads, budget: Footprint) -> Plan:
+    plan = _plan(shapes, job, hardware, overheads, budget, may_spill=True)
+    if plan.planned_peak.disk > budget.disk:
+        unspilled = _plan(shapes, job, hardware, overheads, budget, may_spill=False)
+        return unspilled if unspilled.fits else plan
+    return plan
 
 
 @dataclass(frozen=True)
@@ -174,5 +188,6 @@ def _plan(
             KVLayout(
                 tuple(placement.kv_homes), kv.pools, kv.block_pages, kv.parked_bytes, attends_on_cpu, job.snapshots
             ),
+            job.depth,
         ),
     )  # fmt: skip

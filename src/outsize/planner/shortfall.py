@@ -1,5 +1,7 @@
 """Says why a job does not fit, and what would make it."""
 
+from dataclasses import replace
+
 from outsize.planner.plan import Plan, Tier
 from outsize.planner.training import TrainPlan
 from outsize.units import format_size, size_flag
@@ -9,6 +11,8 @@ def describe_shortfall(model: str, plan: Plan) -> str:
     peak, budget, least = plan.planned_peak, plan.budget, plan.minimum
     if peak.ram > budget.ram:
         tier, needed_bytes, budget_bytes = Tier.RAM, least.ram, budget.ram
+    elif short := [own for _, _, own in plan.layout.members if own.planned_peak.vram > own.budget.vram]:
+        return describe_shortfall(model, replace(short[0], budget=replace(short[0].budget, ram=budget.ram)))
     elif peak.vram and peak.vram[0] > budget.vram[0]:
         tier, needed_bytes, budget_bytes = Tier.VRAM, least.vram[0], budget.vram[0]
     else:
@@ -30,6 +34,8 @@ def describe_shortfall(model: str, plan: Plan) -> str:
         num_tokens = (plan.context_tokens - (needed_bytes - budget_bytes) // plan.kv_bytes_per_token - 1) // 32 * 32
         if num_tokens > 0:
             ways.append(f"--context {num_tokens} if that holds the prompt and its answer")
+    if plan.ranks > 1 and tier is Tier.RAM:
+        ways.append(f"fewer than {plan.ranks} --ranks")
     if peak.vram:
         ways.append("--device cpu")
     return (

@@ -1,6 +1,7 @@
 """How long passes over the weights take, given where the weights and the KV cache live."""
 
 from collections import Counter
+from dataclasses import replace
 
 from outsize.hardware.spec import Hardware
 from outsize.planner.inputs import Job, Shapes
@@ -15,7 +16,9 @@ class Speed:
     """Reads, copies and arithmetic overlap, so a pass takes as long as the slowest of them."""
 
     def __init__(self, shapes: Shapes, job: Job, hardware: Hardware, placement: Placement, cached: bool) -> None:
-        self._shapes, self._job, self._hardware, self._cached = shapes, job, hardware, cached
+        # Each of the passes under way has its own sequences, and this rank takes them in turn.
+        self._job = job = replace(job, rows=-(-job.rows // job.depth), batch=-(-job.batch // job.depth))
+        self._shapes, self._hardware, self._cached = shapes, hardware, cached
         self._processor = hardware.gpu or hardware.cpu
         self._python_seconds = _PYTHON_SECONDS_PER_BLOCK * len(shapes.block_slabs)
         self._flops_per_token = sum(2 * slab.num_weights * slab.share for slab in shapes.slabs)
@@ -57,6 +60,9 @@ class Speed:
         flops += (num_tokens - decoding) * self._shapes.attention_flops * prompt_tokens / 2
         reading = num_chunks * self._touched_bytes(num_tokens / num_chunks, *Tier) + kv_bytes(*Tier)
         parts = {"arithmetic": flops / processor.flop_rate, "memory bandwidth": reading / processor.memory_rate}
+        if link := hardware.link:
+            waits = num_chunks * self._shapes.exchanges * link.latency_seconds
+            parts["links between ranks"] = waits + num_tokens * self._shapes.exchanged_bytes / link.byte_rate
         compute = num_chunks * self._python_seconds + sum(parts.values())
         disk_bytes = self._touched_bytes(num_tokens, Tier.DISK) + kv_bytes(Tier.DISK)
         source = "page cache" if cached else "disk"

@@ -1,6 +1,7 @@
 """What the processes on a host take besides the model, before training and at its peak."""
 
 import gc
+from dataclasses import replace
 from typing import NamedTuple
 
 from outsize.device import host
@@ -8,6 +9,7 @@ from outsize.device.base import Accelerator
 from outsize.hardware.spec import Hardware
 from outsize.kernels import compiled, portable
 from outsize.launch.place import launcher_bytes
+from outsize.peaks import Peak, add_up
 from outsize.planner.inputs import Footprint, Overheads
 from outsize.planner.training import TrainJob, TrainShapes
 from outsize.train.ranks import Ranks
@@ -65,9 +67,6 @@ def measure_overheads(
 
 
 def measured_peak(ranks: Ranks, gpu: Accelerator | None, disk_bytes: int) -> Footprint:
-    """For several ranks it adds up peaks that may have come at different times, so it errs high."""
-    shared_bytes = host.resident_bytes() - host.private_bytes()
-    own = _on_this_host(ranks, host.peak_resident_bytes() - shared_bytes, shared_bytes, gpu.peak_bytes() if gpu else 0)
-    launcher = launcher_bytes() if ranks.place.world_size > 1 else 0
-    ram_bytes = sum(each[0] for each in own) + max(each[1] for each in own) + launcher
-    return Footprint(ram_bytes, tuple(each[2] for each in own) if gpu else (), disk_bytes)
+    """Of this host."""
+    peaks = ranks.gather(Peak.own(ranks.place, gpu, 0))
+    return replace(add_up([peak for peak in peaks if peak.node == ranks.place.node]), disk=disk_bytes)

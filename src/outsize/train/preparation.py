@@ -37,6 +37,8 @@ class TrainPreparation(Basis):
     ) -> None:  # fmt: skip
         if options.adapter or options.is_lossy:
             raise InputError("Training takes no --adapter, --kv-dtype, --kv-evict or --kv-keep.")
+        if options.parallel != "auto":
+            raise InputError("--parallel is for generation. Training shards its state over the ranks.")
         self.recipe = recipe = replace(recipe, from_scratch=recipe.from_scratch or options.random_weights)
         self.ranks, self._traces = ranks or Alone(), dict[int, Trace]()
         is_first = self.ranks.place.local_rank == 0
@@ -101,13 +103,15 @@ class TrainPreparation(Basis):
         ranks, local_ranks = (hosts[0] * hosts[1], hosts[1]) if hosts else (place.world_size, place.local_size)
         job = TrainJob(self.recipe.batch, self.seq_len, ranks, local_ranks, split and (split[0], split[1]))
         memory = HostMemory.of(self.ranks, local_ranks)
-        overheads = measure_overheads(memory, shapes, job, self.hardware, self.gpu, held_bytes, self._startup_peak)
+        overheads = measure_overheads(memory, shapes, job, self.hardware, self.gpu, held_bytes, self.startup_peak)
         if place.world_size > 1:  # what the other ranks hold is ours too
             free_bytes = limits.ram_total_and_available()[1] + memory.private_bytes
             self.hardware = replace(self.hardware, cpu=replace(self.hardware.cpu, free_bytes=free_bytes))
             self._asked_ram_bytes = self._ram_budget(free_bytes)
         planner = plan_streamed if isinstance(self.ranks, Alone) and ranks == 1 else plan_sharded
-        plan = self._plan_within_what_is_free(partial(planner, shapes, job, self.hardware, overheads))
+        plan = self.plan_within_what_is_free(
+            partial(planner, shapes, job, self.hardware, overheads), self.budget(), self.free()
+        )
         # Each rank keeps to its own host's and GPU's plan, but none goes on if one cannot.
         plan = next((other for other in self.ranks.gather(plan) if not other.fits), plan)
         return replace(plan, download_bytes=self._download_bytes())

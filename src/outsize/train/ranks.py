@@ -1,6 +1,5 @@
 """The processes that train together, which may be only this one."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Protocol, TypeVar
@@ -8,6 +7,7 @@ from typing import Protocol, TypeVar
 import torch
 
 from outsize.errors import InputError
+from outsize.launch.devices import own_device
 from outsize.launch.place import Place
 
 T = TypeVar("T")
@@ -43,10 +43,10 @@ def joined(place: Place | None, device: str) -> Iterator[Ranks]:
         return
     from outsize.launch.group import Group
 
-    count = 0 if device == "cpu" else torch.cuda.device_count()
-    has_own = count == 1 and "SLURM_GPUS_PER_TASK" in os.environ  # each task then sees only its own
-    index = 0 if has_own else place.local_rank
-    with Group(place, torch.device("cuda", index) if index < count else torch.device("cpu")) as group:
-        if 0 < count < place.local_size and not has_own:
-            raise InputError(f"This host has {place.local_size} ranks, and GPUs for {count}. Each needs its own.")
+    try:
+        own = own_device(place, device)
+    except InputError:
+        with Group(place, torch.device("cpu")):  # so that each host says it once
+            raise
+    with Group(place, own) as group:
         yield group

@@ -12,7 +12,7 @@ import torch
 
 from outsize.data.corpus import NO_LOSS
 from outsize.errors import BudgetError, InputError, OutsizeError
-from outsize.launch.place import find_place
+from outsize.launch.place import Place, find_place
 from outsize.options import Options
 from outsize.planner.inputs import Footprint
 from outsize.planner.training import TrainPlan
@@ -39,6 +39,8 @@ class Trainer:
     def __init__(self, model: str | Path, *, resume: str | Path | None = None, **options: Any) -> None:
         recipe = Recipe(**{field.name: options.pop(field.name) for field in fields(Recipe) if field.name in options})
         budget = Options(**options)
+        if budget.ranks not in (None, (find_place() or Place()).world_size):
+            raise InputError("A Trainer cannot start ranks, since each has to run your loop. Start it with torchrun.")
         checkpoint = OutputFolder(resume).checkpoints.latest() if resume else None
         if resume and not checkpoint:
             raise InputError(f"{resume} has no checkpoint to resume.")

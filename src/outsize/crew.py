@@ -1,0 +1,98 @@
+"""Rank 0's side of a model that is split over several ranks: it starts them, has them load, and leads their passes."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
+
+from outsize.basis import Basis
+from outsize.generate.engine import Engine
+from outsize.generate.own_caches import OwnCaches
+from outsize.generate.runner import Runner
+from outsize.hardware.spec import Link
+from outsize.launch.activity import ActivityReporter
+from outsize.launch.connect import connect
+from outsize.launch.team import Team
+from outsize.model.chunk import Chunk
+from outsize.peaks import Peak, add_up
+from outsize.planner.inputs import Footprint, Role, Shapes
+from outsize.planner.plan import Plan, Tier
+from outsize.worker import Follower, Standing, Worker, watch_work
+from outsize.workload import Workload
+
+
+class Crew:
+    """`gpus` has the card for each local rank, or nothing to take them in order."""
+
+    def __init__(self, team: Team, basis: Basis, worker: Worker, gpus: Sequence[int]) -> None:
+        self._team, self._basis, self._worker, reporter = team, basis, worker, basis.reporter
+        device, dtype = "cuda" if basis.gpu else "cpu", str(basis.blueprint.dtype).removeprefix("torch.")
+        team.connection = team.connection or connect(team, device, gpus, reporter)
+        self.count = team.place.world_size
+        self.link = Link(team.connection.latency_seconds, team.connection.byte_rate)
+        with reporter.phase("Reading the model's layout on each rank"), team.phase("reading the model's layout"):
+            team.ask(Follower, basis.model, replace(basis.options, device=device, dtype=dtype))
+
+    def standings(self, workload: Workload) -> list[Standing]:
+        with self._team.phase("planning"):
+            self._team.tell(Follower.standing, workload, self._basis.options)
+            return [self._worker.standing(self._team.place, workload), *self._team.answers()]
+
+    def shapes(self, roles: Sequence[Role], workload: Workload) -> list[Shapes]:
+        with self._basis.reporter.phase("Planning"), self._team.phase("planning"):
+            self._team.tell(Follower.shapes, roles, workload, self._basis.options)
+            return [self._worker.shapes(roles[0], workload), *self._team.answers()]
+
+    def start(self, plan: Plan) -> Engine:
+        team, basis, members = self._team, self._basis, plan.layout.members
+        self._worker.download()  # first, so that the other ranks of this host find the files there
+        with basis.reporter.phase("Fetching the weights on other hosts"), team.phase("downloading"):
+            team.ask(Follower.download)
+        tiers = set(Tier) if basis.options.random_weights else {Tier.RAM, Tier.VRAM}
+        parts = [part for member in members for part in member.plan.parts if part.name == "weights"]
+        total_bytes = sum(part.num_bytes for part in parts if part.tier in tiers)
+        with ExitStack() as undo:
+            with basis.reporter.progress("Loading", total_bytes) as bar, team.phase("loading"), team.showing(bar):
+                team.tell(Follower.load, plan)
+                reporter = ActivityReporter(team.activity, team.raise_if_ended)
+                runner = self._worker.load(members[0].role, members[0].plan, reporter, team.rank.links)
+                undo.callback(runner.close)
+                team.answers()
+            undo.pop_all()
+        return Engine(runner, plan, basis.options, basis.reporter, _Followers(team, runner, bool(basis.gpu)))
+
+    def measured_peak(self, engine: Engine) -> Footprint:
+        engine.settle()
+        with self._team.phase("generating"):
+            own = Peak.own(self._team.place, self._basis.gpu, engine.runner.disk_bytes())
+            return add_up([own, *self._team.ask(Follower.peak)])
+
+
+class _Followers:
+    """Implements `Followers`."""
+
+    def __init__(self, team: Team, runner: Runner, on_gpu: bool) -> None:
+        self._team, self._caches, self.bytes_read = team, runner.own_caches, 0
+        watch_work(team.rank, runner, on_gpu)
+        if self._caches:
+            self._caches.changes = []
+
+    @property
+    def have_ended(self) -> bool:
+        return self._team.has_ended
+
+    def generating(self) -> AbstractContextManager[None]:
+        return self._team.phase("generating")
+
+    def begin_pass(self, chunks: Sequence[Chunk]) -> None:
+        changes = None
+        if self._caches:
+            chunks, changes, self._caches.changes = list(map(OwnCaches.labelled, chunks)), self._caches.changes, []
+        self._team.tell(Follower.run, chunks, changes)
+
+    def end_pass(self) -> None:
+        self.bytes_read = sum(self._team.answers())
+
+    def unload(self) -> None:
+        watch_work(self._team.rank, None, False)
+        with self._team.phase("unloading"):
+            self._team.ask(Follower.unload)

@@ -1,0 +1,108 @@
+"""One rank's part of a loaded model: it holds the plan's memory, and runs passes."""
+
+import gc
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from outsize.checkpoint.files import Files
+from outsize.checkpoint.random import RandomFiles
+from outsize.checkpoint.scratch import ScratchFile
+from outsize.device.base import Accelerator
+from outsize.generate.own_caches import OwnCaches
+from outsize.kernels.base import Kernels
+from outsize.kernels.gpu import TritonKernels
+from outsize.launch.links import Links
+from outsize.memory.kv import KVCache
+from outsize.memory.parking import Parking
+from outsize.memory.tiers import Tiers
+from outsize.memory.weights import Weights
+from outsize.model.blueprint import Blueprint
+from outsize.model.loaded import load_network
+from outsize.model.paged import PagedAttention
+from outsize.model.routes import Route
+from outsize.options import Options
+from outsize.planner.plan import Plan, Tier
+from outsize.reporter import Reporter
+from outsize.schedule.passes import Scheduler
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What a rank runs on. `cpu_kernels` are for attention in RAM beside a GPU."""
+
+    kernels: Kernels
+    cpu_kernels: Kernels | None
+    gpu: Accelerator | None
+    scratch: Path
+    links: Links | None
+
+    @property
+    def device(self) -> torch.device:
+        return self.gpu.torch_device if self.gpu else torch.device("cpu")
+
+
+class Runner:
+    """One thread at a time may use it."""
+
+    def __init__(
+        self, blueprint: Blueprint, plan: Plan, options: Options, machine: Machine, reporter: Reporter
+    ) -> None:
+        self._scratch_files: list[ScratchFile | None] = []
+        self.can_shed, gpu = not (machine.gpu or machine.links or options.random_weights), machine.gpu
+        homes = dict(zip(blueprint.shares, plan.layout.homes, strict=True))
+        with ExitStack() as stack:
+            stack.callback(gc.collect)  # modules and their seams point at each other
+            if gpu:
+                stack.callback(gpu.release)
+                gpu.limit(plan.budget.vram[0])
+            if options.random_weights:
+                files: Files = stack.enter_context(random := RandomFiles(blueprint.dtype))
+                on_disk = [slab for slab, home in homes.items() if home is Tier.DISK]
+                self._scratch_files.append(random.write(on_disk, machine.scratch, reporter) if on_disk else None)
+            else:
+                paths = {extent.file for tensor in blueprint.stored.values() for extent in tensor.extents}
+                files = stack.enter_context(Files(paths))
+            tiers = stack.enter_context(closing(Tiers(files, homes, blueprint.cycle, plan.layout, gpu)))
+            self.weights = Weights(tiers, machine.kernels)
+            self._start_network(blueprint, plan, options, machine, stack)
+            with reporter.progress("Loading", sum(s.num_bytes for s in homes if homes[s] is not Tier.DISK)) as advance:
+                tiers.load(advance)
+                if isinstance(machine.kernels, TritonKernels) and blueprint.route in (Route.PACKED, Route.GENERAL):
+                    machine.kernels.start(machine.device)
+            self._resources = stack.pop_all()
+
+    def _start_network(
+        self, blueprint: Blueprint, plan: Plan, options: Options, machine: Machine, stack: ExitStack
+    ) -> None:
+        kv, paged, parking = plan.layout.kv, None, None
+        if blueprint.route is Route.PACKED:
+            shapes = blueprint.kv_shapes(plan.context_tokens, options.kv_dtype == "int8")
+            self._cache: KVCache | Parking
+            self._cache = pages = KVCache(shapes, plan.layout, options.evicts, machine.gpu, machine.scratch)
+            paged = PagedAttention(pages, machine.kernels, machine.cpu_kernels)
+        else:
+            far = {n: home for n, home in enumerate(kv.homes) if home is not (Tier.VRAM if machine.gpu else Tier.RAM)}
+            self._cache = parking = Parking(
+                far, kv.parked_bytes, plan.batch + kv.snapshots, machine.device, machine.scratch
+            )
+        stack.callback(self._cache.close)
+        self._scratch_files.append(self._cache.file)
+        self.network = load_network(
+            blueprint, self.weights, paged, machine.kernels, machine.device, parking, machine.links
+        )
+        self.own_caches = OwnCaches(self.network, parking) if parking else None
+        self.scheduler = Scheduler(self.network, self.weights, blueprint.block_slabs, paged)
+
+    def bytes_read(self) -> int:
+        """Streamed from files since loading."""
+        return self.weights.tiers.disk.bytes_read + self._cache.bytes_read
+
+    def disk_bytes(self) -> int:
+        return sum(file.disk_bytes() for file in self._scratch_files if file)
+
+    def close(self) -> None:
+        del self.weights, self.network, self.own_caches, self.scheduler, self._cache
+        self._resources.close()
