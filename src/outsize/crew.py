@@ -1,7 +1,7 @@
 """Rank 0's side of a model that is split over several ranks: it starts them, has them load, and leads their passes."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 
 from outsize.basis import Basis
@@ -45,7 +45,9 @@ class Crew:
     def start(self, plan: Plan) -> Engine:
         team, basis, members = self._team, self._basis, plan.layout.members
         self._worker.download()  # first, so that the other ranks of this host find the files there
-        with basis.reporter.phase("Fetching the weights on other hosts"), team.phase("downloading"):
+        is_spread = len({member.host for member in members}) > 1
+        label = basis.reporter.phase("Finding the weights on the other hosts") if is_spread else nullcontext()
+        with label, team.phase("downloading"):
             team.ask(Follower.download)
         tiers = set(Tier) if basis.options.random_weights else {Tier.RAM, Tier.VRAM}
         parts = [part for member in members for part in member.plan.parts if part.name == "weights"]

@@ -110,5 +110,6 @@ class Speed:
             self._pass(max(1, num_tokens), -(-num_tokens // chunk_tokens), decoding, length, self._cached),
             self._pass(last, 1, last, length, self._cached),
         )
+        passes += 1 - 1 / job.depth  # a stage waits while the first pass reaches it, or the last one leaves
         limit = max((passes * mixed[0], mixed[1]), (answer * ending[0], ending[1]))[1]
         return (passes * mixed[0] + answer * ending[0]) / (job.rows * answer), limit

@@ -1,0 +1,95 @@
+"""Finds the ways in which each architecture that runs matches transformers on two ranks, and records them.
+
+python -m tests.split_census             every type: rewrites splits.json and the lists in docs/ranks.md
+python -m tests.split_census TYPE...     only these
+"""
+
+import contextlib
+import json
+import sys
+import tempfile
+import textwrap
+from unittest import mock
+
+from outsize.model.routes import Splits, census
+from tests import parity, teams, tiny
+from tests.census import LISTS_MARK, ROOT, describe, quieten
+
+
+def allow(_, splits):
+    """On every rank, in place of what the last census found."""
+    Splits.of = lambda _: splits
+
+
+def check(team, folder, references, parallel, embeddings=False):
+    splits = Splits(True, True, embeddings)
+    with team.phase("starting"):
+        team.ask(allow, splits)
+    with mock.patch.object(Splits, "of", return_value=splits):
+        preparation = parity.prepare(folder, team=team, parallel=parallel)
+        for latest in (False, True) if parallel == "pipeline" else (False,):
+
+            def cut(sizes, _, last_cut, latest=latest):
+                return [range(at := last_cut if latest else 1), range(at, len(sizes))]
+
+            with mock.patch("outsize.planner.team.cut_stages", cut):
+                if not latest:
+                    parity.assert_parity(preparation, references[:1], [parity.LAYER_MAJOR])
+                if latest or parallel == "tensor":
+                    parity.assert_batches(preparation, references)
+
+
+class Examiner(contextlib.ExitStack):
+    """A failure inside a pass ends the other rank, so the next check starts a new one."""
+
+    team = None
+
+    def passes(self, *arguments):
+        if not self.team or self.team.has_ended:
+            self.close()
+            self.team = self.enter_context(teams.started(2))
+        try:
+            check(self.team, *arguments)
+        except Exception as error:
+            print(f"    {' '.join(map(str, arguments[2:]))}: {describe(error)}", flush=True)
+            return False
+        return True
+
+    def examine(self, model_type):
+        with tempfile.TemporaryDirectory() as folder:
+            model = tiny.save_tiny(model_type, folder)
+            given = folder, [parity.reference(model, prompt) for prompt in parity.PROMPTS]
+            words = ["tensor"] if self.passes(*given, "tensor") else []
+            if self.passes(*given, "pipeline"):
+                words += ["pipeline"]
+            elif self.passes(*given, "pipeline", True):
+                words += ["pipeline", "embeddings"]
+        return " ".join(words)
+
+
+def as_markdown(results):
+    kinds = {"Either way": (1, 1), "Pipeline only": (0, 1), "Tensor only": (1, 0), "One rank only": (0, 0)}
+    text = ""
+    for title, kind in kinds.items():
+        if names := [name for name, words in results.items() if ("tensor" in words, "pipeline" in words) == kind]:
+            text += f"\n### {title} ({len(names)})\n\n{textwrap.fill(', '.join(names), 120, break_on_hyphens=False)}\n"
+    return text
+
+
+def main(chosen):
+    quieten()
+    results = census("splits.json") if chosen else {}
+    with Examiner() as examiner:
+        for model_type in chosen or [name for name, route in census().items() if not route.startswith("refused")]:
+            results[model_type] = examiner.examine(model_type)
+            print(f"{model_type}: {results[model_type]}", flush=True)
+    results = dict(sorted(results.items()))
+    (ROOT / "src/outsize/model/splits.json").write_text(json.dumps(results, indent=0) + "\n")
+    page = ROOT / "docs/ranks.md"
+    page.write_text(page.read_text().partition(LISTS_MARK)[0] + LISTS_MARK + "\n" + as_markdown(results))
+
+
+if __name__ == "__main__":
+    from tests import split_census  # so that the other rank can import `allow`
+
+    split_census.main(sys.argv[1:])
