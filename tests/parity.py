@@ -98,6 +98,7 @@ def _placed(plan, preparation, placement, rows):
         ram_slots=RING_SLOTS if preparation.gpu else slots,
         vram_slots=slots if preparation.gpu else 0,
         io=placement.io,
+        depth=plan.ranks if plan.parallel == "pipeline" else 1,
         kv=replace(kv, homes=kv_homes, block_pages=min(rows, 3), attends_on_cpu=placement.attends_on_cpu),
     )
     return replace(plan, layout=layout)

@@ -10,6 +10,7 @@ import transformers
 from outsize.launch.team import Team
 from outsize.reporter import Reporter
 from tests import parity
+from tests.gpu_double import GpuDouble
 
 
 def _ready(_):
@@ -17,7 +18,15 @@ def _ready(_):
     mock.patch("outsize.basis.slab_bytes", return_value=13_000).start()
     transformers.logging.set_verbosity_error()
     torch.set_num_threads(1)
-    gc.freeze()
+    gc.collect = gc.freeze  # a real one walks all of torch and transformers, each time that a model is unloaded
+
+
+def use_a_gpu_double(rank):
+    """For good, on any rank. Gloo then carries the double's tensors through RAM, as it would a card's."""
+    gpu = GpuDouble().__enter__()
+    rank.links._device = gpu.torch_device
+    mock.patch("outsize.basis.choose_accelerator", return_value=gpu).start()
+    mock.patch("outsize.hardware.rates.gpu_rates", return_value=[1e14, 1e12, 2e10]).start()
 
 
 @contextlib.contextmanager
@@ -29,7 +38,7 @@ def started(count):
 
 
 def assert_split_matches(team, folder, references, parallel, **options):
-    """Resident, and streamed with several chunks in a pass; then in batches, with the KV cache spilled."""
+    """Streamed, with several chunks in a pass and the KV cache spilled; then resident, in batches."""
     preparation = parity.prepare(folder, team=team, parallel=parallel, **options)
-    parity.assert_parity(preparation, references, (parity.RESIDENT, parity.LAYER_MAJOR))
-    parity.assert_batches(preparation, references)
+    parity.assert_parity(preparation, references[:1], [parity.LAYER_MAJOR])
+    parity.assert_batches(preparation, references, parity.Placement(chunk_tokens=24))

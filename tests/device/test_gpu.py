@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+import transformers
 
 import outsize
 from outsize.device import choose, cuda
@@ -83,6 +84,21 @@ def test_half_precision_stays_near_float32(llama, llama_references, dtype):
     with parity.start(preparation, PLACEMENTS[-1]) as engine:
         prompt = parity.PROMPTS[0]
         parity.assert_close(parity.run(engine, Recorder(prompt, 1)).logits, llama_references[0][1][: len(prompt)], 0.25)
+
+
+def test_bfloat16_weights_do_not_overflow_on_a_card_without_it(gpu, tmp_path, caplog):
+    model = tiny.tiny_model("llama").to(torch.bfloat16)
+    model.model.layers[0].mlp.down_proj.weight.data *= 1e6  # past float16's range, in the weights and the activations
+    model.save_pretrained(tmp_path)
+    accelerator = getattr(gpu, "enter_result", gpu)
+    accelerator.supports_bfloat16 = False
+    expected = parity.reference(
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype="float32"), parity.PROMPTS[2]
+    )
+    preparation = parity.prepare(tmp_path, gpu=accelerator, dtype="auto")
+    with gpu, parity.start(preparation, PLACEMENTS[1]) as engine:
+        parity.assert_matches(parity.run(engine, Recorder(parity.PROMPTS[2])), expected)
+    assert "has no bfloat16" in caplog.text
 
 
 @pytest.mark.gpu

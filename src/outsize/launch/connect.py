@@ -9,17 +9,17 @@ from outsize.launch.devices import own_device
 from outsize.launch.links import WrongValues
 from outsize.launch.rank import Rank
 from outsize.launch.team import Connection, Team
-from outsize.launch.transports import FOR_GPUS, GLOO, Transport, choose_transport
+from outsize.launch.transports import TRANSPORTS, Transport, choose_transport
 from outsize.reporter import Reporter
 
 
 def connect(team: Team, device: str, gpus: Sequence[int], reporter: Reporter) -> Connection:
     """`gpus` has the card for each local rank, or nothing to take them in order."""
-    choices = FOR_GPUS if device == "cuda" else (GLOO,)
+    choices = TRANSPORTS[device]
 
     def fault_of(transport: Transport) -> str:
-        faults: list[str] = team.everyone(_try, transport, device, gpus, secrets.token_hex(8))
-        return next(filter(None, faults), "")
+        faults: list[trial.Fault] = team.everyone(_try, transport, device, gpus, secrets.token_hex(8))
+        return max(faults).text
 
     with reporter.phase("Checking the links"), team.phase("checking the links"):
         transport, fault = choose_transport(choices, fault_of)
@@ -33,7 +33,7 @@ def connect(team: Team, device: str, gpus: Sequence[int], reporter: Reporter) ->
     return connection
 
 
-def _try(rank: Rank, transport: Transport, device: str, gpus: Sequence[int], key: str) -> str:
+def _try(rank: Rank, transport: Transport, device: str, gpus: Sequence[int], key: str) -> trial.Fault:
     return trial.find_fault(rank, transport, own_device(rank.place, device, gpus), key)
 
 

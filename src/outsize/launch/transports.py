@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from outsize.units import GiB, format_size
 
+TRIAL_SECONDS = 15.0  # for a transport to connect and pass its check
 _SHARED_MEMORY = re.compile(r"/dev/shm|shared memory|SIGBUS", re.IGNORECASE)
 _PEER_ACCESS = re.compile(r"peer access", re.IGNORECASE)
 
@@ -21,8 +22,8 @@ class Transport:
     cost: str = ""
 
 
-GLOO = Transport("Gloo", "gloo", cost="every exchange goes through RAM, the CPU and a socket")
-FOR_GPUS = (
+_GLOO = Transport("Gloo", "gloo", cost="every exchange goes through RAM, the CPU and a socket")
+_FOR_GPUS = (
     Transport("NCCL", "nccl"),
     Transport("NCCL without peer access", "nccl", {"NCCL_P2P_DISABLE": "1"}, "every exchange goes through RAM"),
     Transport(
@@ -31,8 +32,9 @@ FOR_GPUS = (
         {"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1"},
         "every exchange goes through RAM and a socket",
     ),
-    GLOO,
+    _GLOO,
 )
+TRANSPORTS = {"cpu": (_GLOO,), "cuda": _FOR_GPUS}
 
 
 def choose_transport(choices: Sequence[Transport], fault_of: Callable[[Transport], str]) -> tuple[Transport, str]:

@@ -1,5 +1,6 @@
 """Tries a transport in a child of each rank. A driver can hang there, or crash, and the job loses nothing."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -7,7 +8,7 @@ import sys
 import threading
 import time
 from dataclasses import asdict
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -18,15 +19,21 @@ from outsize.launch.place import Place
 from outsize.launch.processes import describe_exit, python_command
 from outsize.launch.rank import Rank
 from outsize.launch.store import connect_store
-from outsize.launch.transports import Transport
+from outsize.launch.transports import TRIAL_SECONDS, Transport
 
 START_SECONDS = 120.0  # to import torch and start CUDA
-TRIAL_SECONDS = 15.0
 _POLL_SECONDS = 0.05
+_CRASH_SECONDS = 1.0
 
 
-def find_fault(rank: Rank, transport: Transport, device: torch.device, key: str) -> str:
-    """Every rank calls it with the same new `key`. Empty if this one's trial passed, or was cut short by another's."""
+class Fault(NamedTuple):
+    is_crash: bool
+    text: str
+    """Empty if the trial passed."""
+
+
+def find_fault(rank: Rank, transport: Transport, device: torch.device, key: str) -> Fault:
+    """Every rank calls it with the same new `key`. The greatest of their faults is the likeliest cause."""
     order = json.dumps([asdict(rank.place), asdict(transport), str(device), key])
     command, variables = python_command("outsize.launch.trial")
     oom, deadline = OomCounter(), time.monotonic() + START_SECONDS
@@ -37,12 +44,16 @@ def find_fault(rank: Rank, transport: Transport, device: torch.device, key: str)
         store = dist.PrefixStore(key, connect_store(rank.place))
         while child.poll() is None and time.monotonic() < deadline and not store.check(["fault"]):
             time.sleep(_POLL_SECONDS)
-        code = child.poll()
+        with contextlib.suppress(subprocess.TimeoutExpired):  # a peer sees a crash before the parent can
+            child.wait(_CRASH_SECONDS)
+        code = child.returncode
         child.kill()
-    if code != 0 and not store.check(["fault"]):
-        ending = f"did not start in {START_SECONDS:g} s" if code is None else describe_exit(code, oom).rstrip(".")
-        store.compare_set("fault", "", f"the trial on rank {rank.place.rank} {ending}")
-    return "" if code == 0 else store.get("fault").decode()
+    if code == 0:
+        return Fault(False, "")
+    ending = f"did not start in {START_SECONDS:g} s" if code is None else describe_exit(code, oom).rstrip(".")
+    own = f"the trial on rank {rank.place.rank} {ending}"
+    first = store.compare_set("fault", "", own).decode()
+    return Fault(True, own) if code and code < 0 else Fault(False, first)
 
 
 def _try(place: Place, transport: Transport, device: torch.device, key: str) -> NoReturn:

@@ -35,6 +35,7 @@ def stage_roles(shapes: Shapes, job: Job, seats: Sequence[Seat], budget: Footpri
         hardware, overheads = seats[rank].hardware, seats[rank].overheads
         if gpu := hardware.gpu:
             taken_bytes = overheads.gpu_context_bytes + overheads.workspace_bytes + shapes.chunks[-1].working_bytes
+            taken_bytes += max(shapes.block_bytes)  # which a plan sets aside to stream a long prompt's blocks
             return Capacity(budget.vram[rank] - taken_bytes, gpu.memory_rate, gpu.feed_rate)
         neighbours = [seat for seat in seats if seat.host == seats[rank].host]
         room_bytes = (budget.ram - sum(seat.overheads.runtime_bytes for seat in neighbours)) // len(neighbours)
