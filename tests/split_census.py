@@ -11,9 +11,19 @@ import tempfile
 import textwrap
 from unittest import mock
 
+from transformers import CONFIG_MAPPING
+
 from outsize.model.routes import Splits, census
 from tests import parity, teams, tiny
 from tests.census import LISTS_MARK, ROOT, describe, quieten
+
+# Blocks that share keys stay in one stage, so these need some blocks before those.
+_FIVE = {"num_hidden_layers": 5, "layer_types": ["sliding_attention", *["sliding_attention", "full_attention"] * 2]}
+_DEEPER = {
+    "gemma3n_text": _FIVE | {"activation_sparsity_pattern": [0.95] + [0.0] * 4},
+    "gemma4_text": _FIVE,
+    "gemma4": {"text_config": tiny.tiny_fields(CONFIG_MAPPING["gemma4_text"]) | _FIVE},
+}
 
 
 def allow(_, splits):
@@ -57,7 +67,7 @@ class Examiner(contextlib.ExitStack):
 
     def examine(self, model_type):
         with tempfile.TemporaryDirectory() as folder:
-            model = tiny.save_tiny(model_type, folder)
+            model = tiny.save_tiny(model_type, folder, **_DEEPER.get(model_type, {}))
             given = folder, [parity.reference(model, prompt) for prompt in parity.PROMPTS]
             words = ["tensor"] if self.passes(*given, "tensor") else []
             if self.passes(*given, "pipeline"):

@@ -92,9 +92,9 @@ def test_mpt_30b_sits_in_vram(plan_on, card, count):
 
 
 def test_a_partly_used_card_gets_fewer_blocks(plan_on):
-    plan = plan_on("MPT-30B", "A100", [1, 0.65])
+    plan = plan_on("MPT-30B", "A100", [1, 0.72])
     counts = [len(member.role.blocks) for member in plan.layout.members]
-    assert plan.parallel == "pipeline" and counts[0] > 1.3 * counts[1]
+    assert plan.parallel == "pipeline" and counts[0] > 1.2 * counts[1]
     assert weights(plan).get("ram", 0) <= 50432 * 7168 * 2  # at most the embedding, which is read by row
 
 

@@ -45,7 +45,7 @@ class Blueprint:
         self.lora, self.role = lora, Role()
         self._skeleton = self._unsliced = Skeleton(config, dtype, lora)
         self.route, self._tracer, usage = self._trace(routes)
-        self.block_names = [name for name, _ in usage.blocks]
+        self.stack = [name for name, _ in usage.stack]
         self._use(usage)
         self.handled = self.streamed
         """The weights that a `Handle` stands in for. A stage streams only some of them."""
@@ -162,7 +162,9 @@ class Blueprint:
             unspilled_bytes=max(0, largest.cache_bytes - (0 if packed else sum(largest.layer_bytes))),
             sequence_bytes=sequence_bytes,
             layer_major=packed or not batched,
-            block_bytes=tuple(sum(slab.num_bytes for slab in set(slabs)) for slabs in self.block_slabs.values()),
+            block_bytes=tuple(
+                sum(slab.num_bytes for slab in set(self.block_slabs[name])) for name, _ in self.usage.stack
+            ),
             exchanges=len(widths),
             exchanged_bytes=sum(widths) * self.dtype.itemsize,
         )

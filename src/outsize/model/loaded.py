@@ -98,7 +98,7 @@ def load_network(
     if parking:
         _park_between_blocks(network, parking)
     if links and blueprint.role.blocks:
-        network.become_stage(blueprint.block_names, blueprint.role.blocks, links)
+        network.become_stage(blueprint.stack, blueprint.role.blocks, links)
     return network
 
 

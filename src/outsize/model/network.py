@@ -63,7 +63,7 @@ class Network:
                 module.forward = partial(mpt_attention, module)
 
     def become_stage(self, names: Sequence[str], own: range, links: Links) -> None:
-        """Of a pipeline. `names` has every block that a pass calls."""
+        """Of a pipeline. `names` has the blocks of all stages."""
         self._stage = Stage([self.blocks[name] for name in names], own, self.seams, links)
         self.blocks = {name: self.blocks[name] for name in names[own.start : own.stop]}
 
@@ -93,16 +93,16 @@ class Network:
         arguments: dict[str, Any] = {"input_ids": torch.tensor([chunk.token_ids()], device=self.device)}
         if self.route is Route.PACKED or "position_ids" in self._accepts:
             arguments["position_ids"] = torch.tensor([chunk.positions()], device=self.device)
+        if self._stage and span.history.cache is None and self.route is Route.UNCHUNKED:
+            span.history.cache = DynamicCache(config=self._model.config)  # an early stage never sees one returned
         if self.route is Route.PACKED:
             arguments[self._cache_argument] = PagedCache(self.seams)
         else:
-            arguments[self._cache_argument] = (
-                span.history.cache if alone or span.history.cache is None else view_from(span.history.cache, span)
-            )
+            arguments[self._cache_argument] = span.history.cache if alone else view_from(span.history.cache, span)
         if "logits_to_keep" in self._accepts:
             arguments["logits_to_keep"] = rows
         output = self._model(**arguments, use_cache=True, return_dict=True)
-        if self.route is Route.UNCHUNKED:
+        if self.route is Route.UNCHUNKED and not self._stage:
             span.history.cache = output[self._cache_argument]
         logits: torch.Tensor = output.logits[0]
         return logits if "logits_to_keep" in self._accepts else logits[rows]

@@ -174,7 +174,7 @@ class Tracer(Seams):
             tracker.peak_bytes = max(tracker.peak_bytes, earlier_peak)
         output_bytes = sum(leaf.nbytes for leaf in tree_leaves(output) if isinstance(leaf, torch.Tensor))
         self._cached_bytes[name] += tracker.live_bytes - live_bytes - output_bytes
-        usage.kv_blocks |= {layer: len(usage.blocks) for layer in usage.kv.keys() - layers}
+        usage.kv_blocks |= dict.fromkeys(usage.kv.keys() - layers, name)
         usage.blocks.append((name, slice(first_use, len(usage.uses))))
         return output
 
