@@ -4,7 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 INSTALLED := .venv/.installed
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint census bench bench-batch bench-train bounds gpu-check
+.PHONY: demo test lint census bench bench-batch bench-ranks bench-train bounds gpu-check
 
 $(INSTALLED): pyproject.toml constraints.txt CMakeLists.txt $(wildcard src/outsize/kernels/native/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -25,6 +25,7 @@ lint: $(INSTALLED)
 
 census: $(INSTALLED)
 	$(BIN)/python -m tests.census $(ARGS)
+	$(BIN)/python -m tests.split_census $(ARGS)
 	$(BIN)/python -m tests.training_census $(ARGS)
 
 bench: $(INSTALLED)
@@ -32,6 +33,9 @@ bench: $(INSTALLED)
 
 bench-batch: $(INSTALLED)
 	$(BIN)/python -m benchmarks.batch $(ARGS)
+
+bench-ranks: $(INSTALLED)
+	$(BIN)/python -m benchmarks.ranks $(ARGS)
 
 bench-train: $(INSTALLED)
 	$(BIN)/python -m benchmarks.train $(ARGS)

@@ -2,17 +2,12 @@
 
 import argparse
 import json
-import socket
-import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import psutil
-
-from benchmarks import checkpoints, measure, peers
+from benchmarks import checkpoints, jobs, measure, peers
 from benchmarks.measure import MiB
 from benchmarks.speed import Row, Side, print_rows
 
@@ -64,43 +59,15 @@ def bounds(home: Path, _: int) -> bool:
     return holds
 
 
-def _torchrun(nodes: int, ranks: int, *command: object) -> list[psutil.Popen]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        place = "--nnodes", nodes, "--master-addr", "127.0.0.1", "--master-port", probe.getsockname()[1]
-    launcher = sys.executable, "-m", "torch.distributed.run", *place, "--nproc-per-node", ranks, "--node-rank"
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return [psutil.Popen([str(word) for word in (*launcher, node, *command)], **pipes) for node in range(nodes)]
-
-
-def _watch(agents: Sequence[psutil.Popen], until: Callable[[], bool] = lambda: False) -> int:
-    """The peak of all their processes' proportional set sizes, sampled."""
-    peak_bytes = 0
-    while any(agent.poll() is None for agent in agents) and not until():
-        try:
-            family = [each for agent in agents if agent.poll() is None for each in (agent, *agent.children(True))]
-            peak_bytes = max(peak_bytes, sum(each.memory_full_info().pss for each in family))
-        except psutil.Error:
-            continue
-        time.sleep(0.2)
-    return peak_bytes
-
-
-def _finish(agents: Sequence[psutil.Popen]) -> str:
-    outputs = [agent.communicate() for agent in agents]
-    if any(agent.returncode for agent in agents):
-        raise SystemExit("\n".join(error for _, error in outputs))
-    return outputs[0][0]
-
-
 def ranks(home: Path, _: int) -> bool:
     (home / "config.json").write_text(json.dumps(_OPT_100M))
     sizes = "--synthetic", 64, "--batch", 16, "--seq-len", 128, "--device", "cpu", "--ram", "5GiB", "--json"
     command = "-m", "outsize", "train", home, "--from-scratch", "--out", home / "out", *sizes
-    peak_bytes = _watch(agents := _torchrun(2, 8, *command, "--steps", 2))
-    planned_bytes = 2 * json.loads(_finish(agents))["planned_peak"]["ram"]
+    peak_bytes = jobs.watch(agents := jobs.torchrun(2, 8, *command, "--steps", 2))
+    planned_bytes = 2 * json.loads(jobs.finish(agents))["planned_peak"]["ram"]
 
     metrics = home / "out/metrics.jsonl"
-    _watch(agents := _torchrun(2, 8, *command, "--steps", 50), lambda: metrics.read_text().count("\n") > 2)
+    jobs.watch(agents := jobs.torchrun(2, 8, *command, "--steps", 50), lambda: metrics.read_text().count("\n") > 2)
     workers, start = [rank for agent in agents for rank in agent.children()], time.perf_counter()
     workers[-1].kill()
     errors = [agent.communicate()[1] for agent in agents]
@@ -117,8 +84,8 @@ def loading(home: Path, _: int) -> bool:
     for name in ("HuggingFaceTB/SmolLM2-135M-Instruct", _SMALL_MODEL):
         folder, peaks = measure.model_folder(name), []
         for flag in ("--only-shard", "--only-load"):
-            peaks.append(_watch(agents := _torchrun(1, 4, _PLAIN, folder, 4, 64, 1, flag)))
-            _finish(agents)
+            peaks.append(jobs.watch(agents := jobs.torchrun(1, 4, _PLAIN, folder, 4, 64, 1, flag)))
+            jobs.finish(agents)
         copy_bytes = 2 * (folder / "model.safetensors").stat().st_size
         beyond = f"{(peaks[0] - copy_bytes) / 4 / MiB:.0f}"
         rows.append((name.partition("/")[2], copy_bytes // MiB, peaks[0] // MiB, beyond, peaks[1] // MiB))
