@@ -13,6 +13,14 @@ class InputError(OutsizeError, ValueError):
     exit_code = 2
 
 
+class FieldError(InputError):
+    """A field of a request to the server."""
+
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(f"{field}: {problem}")
+        self.field = field
+
+
 class BudgetError(OutsizeError):
     """The job cannot fit. Raised before any weight is read or downloaded."""
 

@@ -1,0 +1,1 @@
+"""What agents need of a chat: tools, reasoning and structured output."""
