@@ -12,7 +12,8 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from outsize.checkpoint.folder import Folder
-from outsize.errors import InputError, first_line
+from outsize.errors import InputError
+from outsize.generate.template import ChatTemplate
 from outsize.generate.tokenizer_files import TokenizerFiles
 from outsize.text_files import SURROGATE, cut_between_words
 
@@ -32,34 +33,35 @@ class Tokenizer:
         self._name, self._takes_bytes = source.name, random_weights
         self._vocabulary_size: int = config.get_text_config(decoder=True).vocab_size
         self.files = TokenizerFiles(source, config, own=own)
-        self._backend: Any = self.files.load()
+        self.backend: Any = self.files.load()
+        self.template = ChatTemplate(source.name, self.backend)
 
     @property
     def exists(self) -> bool:
-        return self._backend is not None
+        return self.backend is not None
 
     @property
     def eos_id(self) -> int | None:
-        return self._backend.eos_token_id if self.exists else None
+        return self.backend.eos_token_id if self.exists else None
 
     def special_ids(self) -> dict[str, int | None]:
         """As a config names them."""
         names = ("bos_token_id", "eos_token_id", "pad_token_id") if self.exists else ()
-        return {name: getattr(self._backend, name) for name in names}
+        return {name: getattr(self.backend, name) for name in names}
 
     @property
     def has_chat_template(self) -> bool:
-        return self.exists and bool(self._backend.chat_template)
+        return self.template.exists
 
     def save(self, folder: Path) -> None:
-        self.files.save(self._backend, folder)
+        self.files.save(self.backend, folder)
 
     def identity(self) -> list[Any]:
         sample = self._tokenize("Outsize's 1,024 naïve 语 tests.\n", special_tokens=True) if self.exists else None
-        return [sample, self._backend.chat_template if self.exists else None]
+        return [sample, self.backend.chat_template if self.exists else None]
 
-    def encode(self, prompt: Prompt, *, raw: bool, most_tokens: int) -> list[int]:
-        """Text becomes a user's turn, unless `raw` or the model has no chat template."""
+    def encode(self, prompt: Prompt, *, raw: bool, most_tokens: int, think: bool = True) -> list[int]:
+        """Text becomes a user's turn, unless `raw` or the model has no chat template. `think` allows reasoning."""
         if not isinstance(prompt, Sequence) or isinstance(prompt, bytes):
             raise InputError(
                 f"A prompt is text, a list of messages or a list of token ids, not {type(prompt).__name__}."
@@ -72,7 +74,14 @@ class Tokenizer:
             token_ids = list(prompt)  # type: ignore[arg-type]
         else:
             messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            token_ids = self._encode_text(self._render(messages), most_tokens, special_tokens=False)
+            return self.encode_rendered(self.template.render(messages, think=think), most_tokens)
+        return self._checked(token_ids, most_tokens)
+
+    def encode_rendered(self, text: str, most_tokens: int) -> list[int]:
+        """What the chat template wrote, which has its special tokens already."""
+        return self._checked(self._encode_text(text, most_tokens, special_tokens=False), most_tokens)
+
+    def _checked(self, token_ids: list[int], most_tokens: int) -> list[int]:
         if len(token_ids) > most_tokens:
             raise PromptTooLong(f"{len(token_ids):,}", most_tokens)
         if not token_ids:
@@ -101,7 +110,7 @@ class Tokenizer:
         if not num_given:  # the first token needs something before it
             if not self.exists or self.eos_id is None:
                 raise InputError(f"The context is empty, and {self._name} has no token that starts a text.")
-            start = self._backend.bos_token_id
+            start = self.backend.bos_token_id
             token_ids, num_given = [self.eos_id if start is None else start, *token_ids], 1
         return self.encode(token_ids, raw=True, most_tokens=most_tokens), num_given
 
@@ -118,7 +127,7 @@ class Tokenizer:
 
     def encode_conversation(self, messages: Messages, tools: Any = None) -> Iterator[tuple[int, bool]]:
         """Each token, and whether the assistant says it: so the token that ends its turn, but not its header."""
-        text = self._render(messages, to_answer=False, tools=tools)
+        text = self.template.render(messages, to_answer=False, tools=tools)
         if SURROGATE.search(text):
             raise InputError("It is not valid Unicode. Save the file as UTF-8.")
         turns = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
@@ -141,13 +150,13 @@ class Tokenizer:
     def _span_of_turn(self, messages: Messages, at: int, tools: Any, text: str) -> tuple[int, int] | None:
         """What changes in the text when the turn does. Few templates mark turns, and many rewrite the earlier ones."""
         blank = {"role": "assistant", "content": "\ue000"}
-        other = self._render([*messages[:at], blank, *messages[at + 1 :]], to_answer=False, tools=tools)
+        other = self.template.render([*messages[:at], blank, *messages[at + 1 :]], to_answer=False, tools=tools)
         if other == text:
             return None
         start = _num_shared(text, other, 1)
         stop = max(start, len(text) - _num_shared(text, other, -1))
         del other
-        prompt = self._render(messages[:at], tools=tools) if at else text
+        prompt = self.template.render(messages[:at], tools=tools) if at else text
         return min(start, len(prompt)) if text.startswith(prompt) else start, stop
 
     def _located_tokens(self, text: str) -> Iterator[tuple[int, int, int]]:
@@ -155,7 +164,7 @@ class Tokenizer:
         at = 0
         for passage in self._cut_around_added_tokens(text):
             lead = "a" if at and passage.startswith(" ") else ""
-            found = self._backend(lead + passage, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+            found = self.backend(lead + passage, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
             if "offset_mapping" not in found:
                 raise InputError(f"The tokenizer of {self._name} cannot tell which tokens are the assistant's.")
             located = zip(found["input_ids"], found["offset_mapping"], strict=True)
@@ -182,7 +191,7 @@ class Tokenizer:
 
     @cached_property
     def _added_ids(self) -> dict[int, str]:
-        added = self._backend.added_tokens_decoder
+        added = self.backend.added_tokens_decoder
         return {token: each.content for token, each in added.items() if each.content.strip()}
 
     def warm_up(self) -> None:
@@ -192,8 +201,7 @@ class Tokenizer:
             list(self.encode_conversation([{"role": role, "content": "Hello"} for role in ("user", "assistant")]))
 
     def require_chat_template(self) -> None:
-        if not self.has_chat_template:
-            raise InputError(f"{self._name} has no chat template, so it cannot take messages. Give it plain text.")
+        self.template.require()
 
     def gather(self, pieces: Iterable[str], most_tokens: int) -> str:
         """Joins a text's pieces, giving up as soon as it is certainly too long, however much more there is."""
@@ -219,25 +227,15 @@ class Tokenizer:
         except UnicodeEncodeError:
             raise InputError("The prompt is not valid Unicode. Is its file or terminal set to UTF-8?") from None
         if self.exists:
-            return list(self._backend.encode(text, add_special_tokens=special_tokens, verbose=False))
+            return list(self.backend.encode(text, add_special_tokens=special_tokens, verbose=False))
         if self._takes_bytes:
             return [byte % self._vocabulary_size for byte in data]
         raise InputError(self.files.absence())
 
-    def _render(self, messages: Sequence[Any], *, to_answer: bool = True, tools: Any = None) -> str:
-        if not all(isinstance(message, Mapping) and "role" in message for message in messages):
-            raise InputError('Each message must be a dictionary such as {"role": "user", "content": "Hello"}.')
-        self.require_chat_template()
-        render = self._backend.apply_chat_template
-        try:
-            return str(render(list(messages), tools=tools, tokenize=False, add_generation_prompt=to_answer))
-        except Exception as error:  # a template is a program, run in Jinja's sandbox
-            raise InputError(f"The chat template of {self._name} refused the messages: {first_line(error)}") from None
-
     def decode(self, token_ids: Sequence[int]) -> str:
         if not self.exists:
             return "".join(f"<{token}>" for token in token_ids)
-        return str(self._backend.decode(token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+        return str(self.backend.decode(token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
 
 class PromptTooLong(InputError):
