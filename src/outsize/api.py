@@ -67,8 +67,8 @@ class Model:
     """A model inside its budget. Get one from `load`, and close it or use it in a `with` block.
 
     A prompt is text, a list of chat messages or a list of token ids. Text goes into the chat template unless `raw`.
-    The settings are `max_new_tokens`, `temperature`, `top_p`, `top_k`, `min_p`, `repetition_penalty`, `seed`, `stop`
-    and `ignore_eos`, with the model's own as defaults.
+    The settings are `max_new_tokens`, `temperature`, `top_p`, `top_k`, `min_p`, `repetition_penalty`, `seed`, `stop`,
+    `ignore_eos` and `no_think`, with the model's own as defaults.
     """
 
     def __init__(

@@ -18,7 +18,7 @@ class FieldError(InputError):
 
     def __init__(self, field: str, problem: str) -> None:
         super().__init__(f"{field}: {problem}")
-        self.field = field
+        self.field, self.problem = field, problem
 
 
 class BudgetError(OutsizeError):

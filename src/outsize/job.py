@@ -38,6 +38,14 @@ DEFAULT_NEW_TOKENS = 512
 _OPEN_CONTEXTS = range(512, 8192)  # where the context starts when no prompt or option sets it
 
 
+def affordable_kv_tokens(plan: Plan) -> int:
+    """The KV cache gets a quarter of what is spare, or half what the weights leave."""
+    budget, least = plan.budget, plan.minimum
+    spare_bytes = sum(budget.vram) - sum(least.vram) if budget.vram else budget.ram - least.ram
+    kv_bytes = max(0, spare_bytes // 4, (spare_bytes - plan.weights_bytes) // 2)
+    return kv_bytes // max(1, plan.kv_bytes_per_token) // 64 * 64
+
+
 class Preparation(Basis):
     """On rank 0. Close it, since it may have started other ranks. A `team` that is given stays the caller's."""
 
@@ -88,7 +96,7 @@ class Preparation(Basis):
     def answer(self, prompt: Prompt, raw: bool, sampling: Sampling, context_tokens: int | None = None) -> Answer:
         """A request whose answer ends at the context, if not before."""
         tokenizer, context_tokens = self.tokenizer, context_tokens or self.context_limit
-        token_ids = tokenizer.encode(prompt, raw=raw, most_tokens=context_tokens - 1)
+        token_ids = tokenizer.encode(prompt, raw=raw, most_tokens=context_tokens - 1, think=not sampling.no_think)
         continues = isinstance(prompt[0], int) or (isinstance(prompt, str) and (raw or not tokenizer.has_chat_template))
         text = TextStream(tokenizer.decode, sampling.stop_strings, token_ids[-4:] if continues else ())
         new_tokens = min(sampling.max_new_tokens or DEFAULT_NEW_TOKENS, context_tokens - len(token_ids))
@@ -109,14 +117,11 @@ class Preparation(Basis):
         return Workload(context_tokens, prompt_tokens, prompt_tokens, new_tokens, rows or 1)
 
     def open_workload(self) -> Workload:
-        """Whatever prompts may come. The KV cache gets a quarter of what is spare, or half what the weights leave."""
+        """Whatever prompts may come."""
         if self.options.context:
             return Workload.any_prompt(self.options.context)
         shortest = self.plan(Workload.any_prompt(min(self.context_limit, _OPEN_CONTEXTS.start)))
-        budget, least = shortest.budget, shortest.minimum
-        spare_bytes = sum(budget.vram) - sum(least.vram) if self.gpu else budget.ram - least.ram
-        kv_bytes = max(0, spare_bytes // 4, (spare_bytes - shortest.weights_bytes) // 2)
-        num_tokens = _OPEN_CONTEXTS.start + kv_bytes // max(1, shortest.kv_bytes_per_token) // 64 * 64
+        num_tokens = _OPEN_CONTEXTS.start + affordable_kv_tokens(shortest)
         return Workload.any_prompt(min(num_tokens, _OPEN_CONTEXTS.stop, self.context_limit))
 
     def plan(self, workload: Workload) -> Plan:
@@ -142,6 +147,7 @@ class Preparation(Basis):
             workload.context_tokens, workload.usual_prompt, options.io, options.random_weights, workload.usual_answer,
             workload.rows, kept_tokens=(most_kept, usually_kept) if most_kept and usually_kept else None,
             snapshots=self.blueprint.route in (Route.GENERAL, Route.OWN_ATTENTION) and (batched or workload.is_open),
+            is_served=workload.is_served,
         )  # fmt: skip
 
     def _plan_from_here(self, workload: Workload, job: Job) -> Plan:

@@ -48,6 +48,8 @@ class Workload:
     """Whether more prompts will be tokenized once the model is loaded."""
     held_bytes: int = 0
     """RAM that the caller will take for rows and results."""
+    is_served: bool = False
+    """Whether requests come at any time, with `rows` at once at most."""
 
     @classmethod
     def any_prompt(cls, context_tokens: int, *, scores: bool = False) -> Self:

@@ -70,6 +70,7 @@ class AnswerFlags:
     seed: Annotated[int | None, option("Answer", "Makes sampling repeat.", "N")] = None
     stop: Annotated[list[str] | None, option("Answer", "End before this text. May be given again.", "TEXT")] = None
     ignore_eos: Annotated[bool, option("Answer", "Go on past the end-of-text token.", None, "--ignore-eos")] = False
+    no_think: Annotated[bool, option("Answer", "Turn a model's reasoning off.", None, "--no-think")] = False
 
     def settings(self) -> dict[str, Any]:
         return asdict(self) | {"stop": self.stop or None}

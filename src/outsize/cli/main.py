@@ -30,6 +30,7 @@ from outsize.hardware.limits import core_quota
 from outsize.launch.place import find_place, shared_place, too_many_ranks, visible_gpus
 from outsize.launch.supervisor import launch
 from outsize.options import Options, as_flags, require_positive
+from outsize.serve.door import Door
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -81,6 +82,29 @@ def batch(
 
     source = Input(prompts, synthetic, prompt_tokens)
     batch(model, options, source, out, raw, answer.settings(), yes=yes, as_json=as_json)
+
+
+@app.command()
+@with_groups
+def serve(
+    model: ModelName,
+    flags: JobFlags,
+    host: Annotated[str, option("Server", "Default: 127.0.0.1, this machine alone.", "H")] = "127.0.0.1",
+    port: Annotated[int, option("Server", "Default: 8000. With 0, any free one.", "P")] = 8000,
+    api_key: Annotated[str | None, option("Server", "Guards all but /health. Or set OUTSIZE_API_KEY.", "KEY")] = None,
+    queue: Annotated[int, option("Server", "Requests that may wait. Default: 128.", "N")] = 128,
+    yes: Yes = False,
+    as_json: Json = False,
+) -> None:
+    """Serve OpenAI's and metaseq's HTTP APIs, and a page to chat on."""
+    require_positive("queue", queue)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # torchrun sends it to every rank, and rank 0 needs them to drain
+    options = _lead_or_follow(flags.options())
+    signal.signal(signal.SIGTERM, lambda *_: _exit(0))  # until there are requests to finish
+    with Door.open(host, port, api_key if api_key is not None else os.environ.get("OUTSIZE_API_KEY") or None) as door:
+        from outsize.cli.serve import serve
+
+        serve(model, options, door, queue, yes=yes, as_json=as_json)
 
 
 @app.command("eval")

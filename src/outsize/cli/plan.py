@@ -39,6 +39,10 @@ def plan(
 
 
 def start_model(preparation: Preparation, workload: Workload, terminal: Terminal, yes: bool) -> Model:
+    return Model(preparation, workload, confirmed_plan(preparation, workload, terminal, yes))
+
+
+def confirmed_plan(preparation: Preparation, workload: Workload, terminal: Terminal, yes: bool) -> Plan:
     """Shows the plan and, at a terminal, asks before a very slow job."""
     plan, worry = preparation.plan(workload), None
     preparation.require(plan)
@@ -54,7 +58,7 @@ def start_model(preparation: Preparation, workload: Workload, terminal: Terminal
         worry = f"The download is {format_size(plan.download_bytes)}."
     if worry and not yes:
         ask(terminal, worry)
-    return Model(preparation, workload, plan)
+    return plan
 
 
 def _batch_seconds(workload: Workload, plan: Plan) -> float:
@@ -67,11 +71,13 @@ def _show_plan(console: Console, preparation: Preparation, workload: Workload, p
     if plan.ranks > 1:
         console.print(f"Split  {_describe_split(plan)}")
     first = format_seconds(plan.first_token_seconds)
-    if workload.scores:
+    if workload.scores and not workload.is_served:
         console.print(f"Speed  about {first} for each {plan.prompt_tokens:,} tokens")
     else:
         console.print(f"Speed  about {format_rate(plan.tokens_per_second)}, limited by {plan.bottleneck}")
-    if workload.rows > 1:
+    if workload.is_served:
+        console.print(f"Batch  up to {plan.batch} answers at once, which share that speed")
+    elif workload.rows > 1:
         time = format_seconds(_batch_seconds(workload, plan))
         console.print(f"Batch  {plan.batch} of {workload.rows:,} rows at once; up to {time} in all")
     elif not workload.scores:

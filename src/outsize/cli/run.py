@@ -63,7 +63,9 @@ def _answer(
     if file:
         prompt = tokenizer.gather(read_pieces(file, str(question.prompt_file or "Standard input")), most_tokens)
         prompt = prompt if question.raw else prompt.rstrip("\n")  # an editor's last newline is no part of a question
-    num_tokens = len(tokenizer.encode(prompt, raw=question.raw, most_tokens=most_tokens))
+    num_tokens = len(
+        tokenizer.encode(prompt, raw=question.raw, most_tokens=most_tokens, think=not question.settings["no_think"])
+    )
     workload = preparation.workload(num_tokens, question.settings["max_new_tokens"])
     with start_model(preparation, workload, terminal, yes) as loaded:
         plan = loaded.plan

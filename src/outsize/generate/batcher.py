@@ -35,7 +35,7 @@ class Batcher:
     def __init__(
         self, plan: Plan, runner: Runner, followers: Followers | None, histories: Histories, reporter: Reporter
     ) -> None:
-        self.layout, self._batch = plan.layout, plan.batch
+        self.layout, self.batch = plan.layout, plan.batch
         self._runner, self._network, self._followers = runner, runner.network, followers
         self._histories, self._reporter = histories, reporter
         self.flights: deque[_Flight] = deque()
@@ -51,6 +51,10 @@ class Batcher:
         """Streamed from files by all ranks since loading."""
         return self._runner.bytes_read() + (self._followers.bytes_read if self._followers else 0)
 
+    def drop_cancelled(self) -> None:
+        """Of those that wait, wherever they stand in line."""
+        self.waiting = deque(request for request in self.waiting if not request.is_done)
+
     def settle(self) -> None:
         while self.flights:
             self._end_pass()
@@ -58,11 +62,13 @@ class Batcher:
     def step(self) -> list[Request]:
         """Runs a pass, or all those of a lone prompt. Returns the requests that ended, well or with an `error`."""
         ended = self._retire()
-        while self.waiting and len(self.running) < self._batch:
+        self._let_answers_grow()
+        while self.waiting and len(self.running) < self.batch:
             if self.waiting[0].is_done:
                 ended.append(self.waiting.popleft())
             elif self._histories.start(self.waiting[0], self.running):
-                self.running.append(self.waiting.popleft())
+                self.running.append(request := self.waiting.popleft())
+                request.reused_tokens = request.reused_tokens if request.length_when_run else request.computed
             else:
                 assert self.running, "the plan has room for any one request"
                 break
@@ -76,6 +82,17 @@ class Batcher:
             self._retire()
             raise
         return ended + self._retire()
+
+    def _let_answers_grow(self) -> None:
+        """When pages run out, the youngest request gives up its own, and later computes them again."""
+        resting = [request for request in self.running if not request.under_way]
+        for request in resting:
+            while request in self.running and not self._histories.grow(request):
+                youngest = next(other for other in reversed(resting) if other in self.running)
+                self._histories.release(youngest.history)
+                youngest.computed = 0
+                self.running.remove(youngest)
+                self.waiting.appendleft(youngest)
 
     def _retire(self) -> list[Request]:
         ended = [request for request in self.running if request.is_done and not request.under_way]
@@ -107,6 +124,8 @@ class Batcher:
             ready = [r for r in self.running if not r.is_done and r.begun < (r.snapshot_at or len(r.token_ids))]
             if not ready:
                 return
+            if self.layout.is_served:  # so that a long prompt takes turns with the others
+                ready.sort(key=lambda request: request.accounted_at)
             owners = {request.history: request for request in ready[:share]}
             chunks = Packer(self.layout, self._network.route).fill(ready[:share])
             stops = {owners[span.history]: span.positions.stop for chunk in chunks for span in chunk.spans}

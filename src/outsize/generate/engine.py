@@ -31,10 +31,13 @@ class Engine:
         self._options, self._reporter, self._checked_at = options, reporter, time.monotonic()
         network, kv = runner.network, plan.layout.kv
         may_reuse = not (network.depends_on_length or options.evicts or network.route is Route.UNCHUNKED)
+        # A pool that drops pages has none to spare, and eviction would choose otherwise if a sequence started again.
+        chats = plan.batch * (plan.layout.is_served and not any(pool.drops for pool in kv.pools.values()))
         if runner.own_caches:
-            histories: Histories = OwnHistories(runner.own_caches, may_reuse, kv.snapshots)
+            histories: Histories = OwnHistories(runner.own_caches, may_reuse, chats, kv.snapshots)
         else:
-            histories = PagedHistories(PagePool(kv.pools), may_reuse)
+            grow = plan.layout.is_served and not (options.evicts or network.depends_on_length)
+            histories = PagedHistories(PagePool(kv.pools), may_reuse, chats, grow)
         self.batcher = Batcher(plan, runner, followers, histories, reporter)
 
     def submit(self, request: Request) -> None:

@@ -10,11 +10,13 @@ from outsize.memory.pages import History, PagePool
 from outsize.planner.kv import PAGE_TOKENS
 
 _WORTH_A_WAIT_TOKENS = 32
+_FIRST_ANSWER_TOKENS = 64  # that a served request has pages for when it starts
 
 
 class _Kept(NamedTuple):
     token_ids: list[int]
     history: History
+    prompt_tokens: int = 0
 
 
 def _common(first: list[int], second: list[int], most: int) -> int:
@@ -23,11 +25,14 @@ def _common(first: list[int], second: list[int], most: int) -> int:
 
 
 class Histories(ABC):
-    """The history of the last request to end is kept until the next one starts, which is often its chat's next turn."""
+    """The history of a request that has ended is kept for its chat's next turn.
 
-    def __init__(self, may_reuse: bool) -> None:
-        self._may_reuse = may_reuse
-        self._last: _Kept | None = None
+    Up to `chats` are kept for as long as their memory is not needed. With none, the last is kept until the next start.
+    """
+
+    def __init__(self, may_reuse: bool, chats: int) -> None:
+        self._may_reuse, self._chats = may_reuse, chats
+        self._kept: list[_Kept] = []  # oldest first
 
     @abstractmethod
     def start(self, request: Request, running: Sequence[Request]) -> bool:
@@ -35,6 +40,10 @@ class Histories(ABC):
 
     @abstractmethod
     def release(self, history: History) -> None: ...
+
+    def grow(self, request: Request) -> bool:
+        """Whether it has the memory for its next token."""
+        return True
 
     def before_pass(self, request: Request, num_tokens: int) -> None:  # noqa: B027
         """`num_tokens` is what it will have computed."""
@@ -49,24 +58,23 @@ class Histories(ABC):
         assert started, "it takes what it gave back"
 
     def finish(self, request: Request) -> None:
-        self._forget_last()
+        self._keep_at_most(max(0, self._chats - 1))
         if self._may_reuse and request.computed and not request.error:
-            self._last = _Kept(request.token_ids[: request.computed], request.history)
+            self._kept.append(_Kept(request.token_ids[: request.computed], request.history, request.prompt_tokens))
         else:
             self.release(request.history)
 
-    def _forget_last(self) -> None:
-        if self._last:
-            self.release(self._last.history)
-            self._last = None
+    def _keep_at_most(self, count: int) -> None:
+        while len(self._kept) > count:
+            self.release(self._kept.pop(0).history)
 
 
 class PagedHistories(Histories):
-    """Sequences with equal prefixes share whole pages."""
+    """Sequences with equal prefixes share whole pages. Unless they `grow`, they have all theirs from the start."""
 
-    def __init__(self, pool: PagePool, may_reuse: bool) -> None:
-        super().__init__(may_reuse)
-        self._pool = pool
+    def __init__(self, pool: PagePool, may_reuse: bool, chats: int, grow: bool) -> None:
+        super().__init__(may_reuse, chats)
+        self._pool, self._grow = pool, grow
 
     def start(self, request: Request, running: Sequence[Request]) -> bool:
         pool, history, tokens = self._pool, request.history, request.token_ids
@@ -75,18 +83,31 @@ class PagedHistories(Histories):
             common = _common(other.token_ids, tokens, request.first_logit)
             offers.append((min(common, other.computed) // PAGE_TOKENS * PAGE_TOKENS, other.history))
             promised = max(promised, common // PAGE_TOKENS * PAGE_TOKENS * (other.computed < common))
-        if self._last:
-            offers.append((_common(self._last.token_ids, tokens, request.first_logit), self._last.history))
+        offers += [(_common(kept.token_ids, tokens, request.first_logit), kept.history) for kept in self._kept]
         shared, donor = max((o for o in offers if pool.holds_prefix(o[1], o[0])), key=lambda offer: offer[0])
         if promised >= shared + _WORTH_A_WAIT_TOKENS:
             return False
         pool.share(donor, history, shared)
-        self._forget_last()
+        # One whose whole prompt it continues was its own chat's last turn, and so is the first to go.
+        outdated = [kept for kept in self._kept if kept.history is donor and shared >= kept.prompt_tokens]
+        self._kept = outdated + [kept for kept in self._kept if kept not in outdated]
+        self._keep_at_most(len(self._kept) - len(outdated) if self._chats else 0)
         request.computed = pool.make_private(history, shared)
-        has_room = pool.reserve(history, request.most_tokens)
+        num_tokens = len(tokens) + _FIRST_ANSWER_TOKENS if self._grow else request.most_tokens
+        has_room = self._reserve(history, min(num_tokens, request.most_tokens))
         if not has_room:
             pool.release(history)
         return has_room
+
+    def grow(self, request: Request) -> bool:
+        return not self._grow or self._reserve(request.history, len(request.token_ids))
+
+    def _reserve(self, history: History, num_tokens: int) -> bool:
+        while not self._pool.reserve(history, num_tokens):
+            if not self._kept:
+                return False
+            self._keep_at_most(len(self._kept) - 1)
+        return True
 
     def release(self, history: History) -> None:
         self._pool.release(history)
@@ -101,8 +122,8 @@ class PagedHistories(Histories):
 class OwnHistories(Histories):
     """A model's own cache cannot be cut short, so a snapshot is taken where a prompt parts from the one before it."""
 
-    def __init__(self, caches: OwnCaches, may_reuse: bool, snapshots: bool) -> None:
-        super().__init__(may_reuse)
+    def __init__(self, caches: OwnCaches, may_reuse: bool, chats: int, snapshots: bool) -> None:
+        super().__init__(may_reuse, chats)
         self._caches, self._snapshots = caches, snapshots and may_reuse
         self._snapshot: _Kept | None = None
         self._last_prompt: list[int] = []
@@ -113,14 +134,16 @@ class OwnHistories(Histories):
         def reach(prefix: list[int]) -> int:
             return len(prefix) * (_common(prefix, tokens, most) == len(prefix))
 
-        by_last, by_snapshot = (reach(kept.token_ids) if kept else 0 for kept in (self._last, self._snapshot))
+        last = max(self._kept, key=lambda kept: reach(kept.token_ids), default=None)
+        by_last, by_snapshot = (reach(kept.token_ids) if kept else 0 for kept in (last, self._snapshot))
         request.computed = max(by_last, by_snapshot)
         if any(reach(other.token_ids[: other.snapshot_at or 0]) > request.computed for other in running):
             return False
-        if self._last and by_last and by_last >= by_snapshot:
-            request.history, self._last = self._last.history, None
+        if last and by_last and by_last >= by_snapshot:
+            self._kept.remove(last)
+            request.history = last.history
         else:
-            self._forget_last()
+            self._keep_at_most(max(0, self._chats - len(running) - 1))  # each takes a running sequence's place
             source = self._snapshot if by_snapshot else None
             request.history = self._caches.copy(source.history) if source else self._caches.new()
         common, self._last_prompt = _common(self._last_prompt, tokens, most), list(tokens)

@@ -21,7 +21,7 @@ class Packer:
         prompts = [request for request in requests if len(request.token_ids) - request.begun > 1]
         chunks = [[_span(request, request.begun, 1) for request in decoding]]
         room = self.layout.pass_tokens - len(decoding)
-        if not decoding:  # with no answer to keep company, nothing is gained by holding a prompt back
+        if not (decoding or self.layout.is_served):  # with nobody to hold up, a prompt need not be held back
             room = max(room, len(prompts[0].token_ids) - prompts[0].begun)
         for request in prompts:
             at, stop = request.begun, request.snapshot_at or len(request.token_ids)

@@ -7,8 +7,9 @@ import torch
 from outsize.errors import OutsizeError
 from outsize.memory.pages import History
 
-_SCORED_ROWS = 16
-SCORE_BYTES_PER_VOCABULARY_ENTRY = 3 * 4 * _SCORED_ROWS
+NOT_FINITE = "The model's output is not finite. Try --dtype float32, or check the weights."
+SCORED_ROWS = 16
+SCORE_BYTES_PER_VOCABULARY_ENTRY = 3 * 4 * SCORED_ROWS
 
 
 class Request(ABC):
@@ -21,7 +22,7 @@ class Request(ABC):
         self.error: OutsizeError | None = None
         # The batcher's own:
         self.history = History()
-        self.computed = 0
+        self.computed = self.reused_tokens = 0
         self.under_way = 0
         """Tokens after those, in passes that have begun."""
         self.accounted_at = 0.0
@@ -49,10 +50,10 @@ class Likelihood(Request):
         self.logprobs: list[float] = []
 
     def take(self, logits: torch.Tensor) -> None:
-        for rows in logits.split(_SCORED_ROWS):
+        for rows in logits.split(SCORED_ROWS):
             targets = torch.tensor(self._targets[len(self.logprobs) :][: len(rows)], device=rows.device)
             logprobs = rows.float().log_softmax(-1).gather(1, targets[:, None])
             if logprobs.isnan().any():
-                raise OutsizeError("The model's output is not finite. Try --dtype float32, or check the weights.")
+                raise OutsizeError(NOT_FINITE)
             self.logprobs += logprobs.flatten().tolist()
         self.is_done = len(self.logprobs) == len(self._targets)

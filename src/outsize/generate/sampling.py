@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 
 from outsize.errors import InputError, OutsizeError
+from outsize.generate.request import NOT_FINITE
 from outsize.options import flag, require_positive
 
 BYTES_PER_VOCABULARY_ENTRY = 48  # of the logits and the sampler's sorted copies
@@ -26,6 +27,8 @@ class Sampling:
     seed: int | None = None
     stop: str | Sequence[str] = ()
     ignore_eos: bool = False
+    no_think: bool = False
+    """Has the chat template tell a reasoning model to answer at once."""
 
     def __post_init__(self) -> None:
         require_positive("max_new_tokens", self.max_new_tokens)
@@ -37,8 +40,10 @@ class Sampling:
                 raise InputError(f"{flag(name)} is {value!r}, and must be a number {wanted}.")
         if self.repetition_penalty == 0:
             raise InputError("--repetition-penalty is 0, and must be more. 1 turns it off.")
-        if not isinstance(self.seed, int | None) or not isinstance(self.ignore_eos, bool):
-            raise InputError("--seed must be a whole number, and --ignore-eos true or false.")
+        if not isinstance(self.seed, int | None) or not all(
+            isinstance(on, bool) for on in (self.ignore_eos, self.no_think)
+        ):
+            raise InputError("--seed must be a whole number, and --ignore-eos and --no-think true or false.")
         if not isinstance(self.stop, Sequence) or not all(isinstance(stop, str) and stop for stop in self.stop_strings):
             raise InputError("--stop must be text, and not empty.")
 
@@ -83,7 +88,7 @@ class Sampler:
         logits = self._penalised(logits, token_ids)
         best = logits.max(0)
         if not best.values.isfinite():
-            raise OutsizeError("The model's output is not finite. Try --dtype float32, or check the weights.")
+            raise OutsizeError(NOT_FINITE)
         if self._sampling.temperature == 0:
             return int(best.indices)
         weights, tokens = self.candidates(logits)

@@ -99,6 +99,8 @@ class Job:
     """With eviction, the most that any sequence keeps, and what a usual one does."""
     snapshots: bool = False
     """Whether to keep a copy of one cache, for prompts that start alike."""
+    is_served: bool = False
+    """Whether requests come at any time. They then take turns, and take their pages as they grow."""
     depth: int = 1
     """How many passes are under way at once, in different stages. The planner chooses it."""
 

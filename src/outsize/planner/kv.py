@@ -23,6 +23,8 @@ def _pool(window: int | None, job: Job) -> Pool:
     if window is None and job.kept_tokens:
         longest, usual = min(longest, job.kept_tokens[0]), min(usual, job.kept_tokens[1])
     whole = pages_for(longest) + (job.batch - 1) * pages_for(usual)
+    if job.is_served:  # most wait while the longest runs
+        whole = max(job.batch * pages_for(usual), pages_for(longest) + min(2, job.batch - 1) * pages_for(usual))
     sliding = job.batch * (pages_for(window) + 2) + job.depth * pages_for(WINDOW_PASS_TOKENS) if window else whole
     return Pool(min(whole, sliding), drops=sliding < whole)
 

@@ -73,6 +73,7 @@ class Layout:
     kv: KVLayout = field(repr=False)
     depth: int = 1
     """How many passes are under way at once."""
+    is_served: bool = False
     members: tuple["Member", ...] = field(default=(), repr=False)
     """With several ranks, each one's own plan. They agree in how a pass is made up."""
 

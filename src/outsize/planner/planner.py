@@ -40,6 +40,11 @@ def with_best_batch(shapes: Shapes, job: Job, plan_for: Callable[[Job], Plan]) -
     """For several rows, it plans each size of batch, and takes the smallest that is about as fast as any."""
     most = min(job.rows, max(1, shapes.chunks[-1].num_tokens // 2), _BATCHES[-1])
     batches = *(batch for batch in _BATCHES if batch < most), most
+    if job.is_served:  # clients would rather share a pass than wait, so it takes the largest that fits
+        for batch in reversed(batches):
+            if (plan := plan_for(replace(job, batch=batch, rows=batch))).fits:
+                break
+        return plan
     return first_fast_enough([plan_for(replace(job, batch=batch)) for batch in batches], _NEAR_ENOUGH)
 
 
@@ -188,6 +193,6 @@ def _plan(
             KVLayout(
                 tuple(placement.kv_homes), kv.pools, kv.block_pages, kv.parked_bytes, attends_on_cpu, job.snapshots
             ),
-            job.depth,
+            job.depth, job.is_served,
         ),
     )  # fmt: skip

@@ -1,0 +1,66 @@
+"""`outsize serve`."""
+
+import json
+import signal
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import asdict
+from functools import partial
+
+from outsize.cli.picture import describe_peaks
+from outsize.cli.plan import confirmed_plan
+from outsize.cli.terminal import Terminal
+from outsize.job import Preparation
+from outsize.options import Options
+from outsize.planner.plan import Plan
+from outsize.reporter import Advance
+from outsize.serve.app import App
+from outsize.serve.door import Door
+from outsize.serve.server import Server
+
+
+class _Announcer(Terminal):
+    """Also tells `/health` the phase."""
+
+    def __init__(self, app: App) -> None:
+        super().__init__()
+        self._app = app
+
+    @contextmanager
+    def phase(self, label: str) -> Iterator[None]:
+        self._app.phase = label, None
+        with super().phase(label):
+            yield
+
+    @contextmanager
+    def progress(self, label: str, total: int, unit: str = "bytes") -> Iterator[Advance]:
+        def advance(amount: float) -> None:
+            self._app.phase = label, min(1.0, (self._app.phase[1] or 0) + amount / max(1, total))
+            show(amount)
+
+        self._app.phase = label, 0.0
+        with super().progress(label, total, unit) as show:
+            yield advance
+
+
+def serve(model: str, options: Options, door: Door, queue: int, *, yes: bool, as_json: bool) -> None:
+    server = Server(door, queue)
+    terminal, plans = _Announcer(server.app), list[Plan]()
+    if door.is_open_to_all:
+        terminal.warn(f"Anyone who can reach {door.url} can use this model. Set --api-key or OUTSIZE_API_KEY.")
+
+    def on_ready(plan: Plan) -> None:
+        plans.append(plan)
+        signal.signal(signal.SIGTERM, lambda *_: server.drain())
+        terminal.console.print(f"Serving at {door.url}. OpenAI's clients take {door.url}/v1 as their base URL.")
+        if as_json:
+            summary = {"url": door.url, "context_tokens": plan.context_tokens, "batch": plan.batch}
+            print(json.dumps(summary | {"planned_peak": asdict(plan.planned_peak)}), flush=True)
+
+    with server.listening():
+        with terminal.spinning("Planning"):
+            preparation = Preparation(model, options, terminal)
+        with closing(preparation):
+            make_plan = partial(confirmed_plan, preparation, terminal=terminal, yes=yes)
+            measured = server.serve(preparation, make_plan, on_ready)
+    terminal.console.print(f"Stopped, {describe_peaks(plans[0].planned_peak, measured)}", style="bright_black")

@@ -1,0 +1,76 @@
+"""What a server's clients may ask for, and the memory that this takes besides the model's."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+from outsize.chat.grammar import COMPILE_BYTES
+from outsize.job import Preparation, affordable_kv_tokens
+from outsize.units import GiB, KiB, MiB
+from outsize.workload import Workload
+
+MOST_N = 32
+MOST_PROMPTS = 128
+MOST_CHOICES = 256
+MOST_STOPS = 16
+MOST_STOP_CHARACTERS = 256
+MOST_LOGPROBS = 20
+MOST_BIASES = 1024
+PARSED_BYTES_PER_BYTE = 26  # of a body that is all empty lists
+_SPARE_CONNECTIONS = 112  # besides those with a request: idle ones, health checks and the page
+_CONNECTION_BYTES = 48 * KiB
+_CODE_BYTES = 8 * MiB  # of the HTTP stack, first used by a request
+_CONTEXTS = range(2048, 32768)
+_BATCHES = range(16, 64)
+_LEAST_USUAL_TOKENS = 128
+
+
+@dataclass(frozen=True)
+class Limits:
+    context_tokens: int
+    batch: int
+    queue: int
+    answers_bytes: int
+    """For the tokens, text, logprobs and grammars of all requests that have been admitted."""
+
+    @classmethod
+    def of(cls, context_tokens: int, batch: int, queue: int, ram_bytes: int) -> Self:
+        return cls(context_tokens, batch, queue, min(max(ram_bytes // 32, 16 * MiB, context_tokens * KiB), GiB))
+
+    @property
+    def body_bytes(self) -> int:
+        return max(512 * KiB, 16 * self.context_tokens)
+
+    @property
+    def questions_bytes(self) -> int:
+        """For the bodies and prompts of all open requests."""
+        return max(self.answers_bytes // 2, (PARSED_BYTES_PER_BYTE + 3) * self.body_bytes)
+
+    @property
+    def open_requests(self) -> int:
+        return self.batch + self.queue
+
+    @property
+    def connections(self) -> int:
+        return self.open_requests + _SPARE_CONNECTIONS
+
+    @property
+    def held_bytes(self) -> int:
+        """One body at a time is parsed, and one grammar compiled."""
+        reading_bytes = PARSED_BYTES_PER_BYTE * self.body_bytes + COMPILE_BYTES
+        fixed_bytes = _CODE_BYTES + self.connections * _CONNECTION_BYTES
+        return fixed_bytes + reading_bytes + self.questions_bytes + self.answers_bytes
+
+
+def served_workload(preparation: Preparation, queue: int) -> tuple[Workload, Limits]:
+    """The context and the batch grow with the KV cache that the budget affords."""
+
+    def sized(kv_tokens: int) -> tuple[Workload, Limits]:
+        context = preparation.options.context or min(max(kv_tokens, _CONTEXTS.start), _CONTEXTS.stop)
+        context = min(context, preparation.context_limit)
+        batch = min(max(kv_tokens // (2 * _LEAST_USUAL_TOKENS), _BATCHES.start), _BATCHES.stop)
+        half = max(1, min(max(kv_tokens // batch, _LEAST_USUAL_TOKENS), context) // 2)
+        limits = Limits.of(context, batch, queue, preparation.budget().ram)
+        usual = replace(Workload.any_prompt(context, scores=True), usual_prompt=half, usual_answer=half, rows=batch)
+        return replace(usual, held_bytes=limits.held_bytes, is_served=True), limits
+
+    return sized(affordable_kv_tokens(preparation.plan(sized(0)[0])))

@@ -1,0 +1,55 @@
+"""A server from its start to its end: it answers while the model loads, and finishes its requests before it stops."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, closing
+from dataclasses import replace
+from functools import partial
+
+from outsize.chat.turn import Chat
+from outsize.job import Preparation
+from outsize.planner.inputs import Footprint
+from outsize.planner.plan import Plan
+from outsize.serve.app import App
+from outsize.serve.door import Door
+from outsize.serve.exchange import Desk
+from outsize.serve.http import listening
+from outsize.serve.limits import served_workload
+from outsize.serve.order import Served
+from outsize.serve.service import Service
+from outsize.workload import Workload
+
+_CONNECTIONS_WHILE_LOADING = 128
+
+
+class Server:
+    def __init__(self, door: Door, queue: int) -> None:
+        self.app, self._door, self._queue = App(door), door, queue
+
+    def listening(self) -> AbstractContextManager[None]:
+        def most_connections() -> int:
+            return self.app.desk.served.limits.connections if self.app.desk else _CONNECTIONS_WHILE_LOADING
+
+        return listening(self.app, self._door, most_connections)
+
+    def serve(
+        self, preparation: Preparation, make_plan: Callable[[Workload], Plan], on_ready: Callable[[Plan], None]
+    ) -> Footprint:
+        """Loads the model, and runs it on this thread until it has drained. Returns the measured peak."""
+        tokenizer, vocabulary_size = preparation.tokenizer, preparation.blueprint.vocabulary_size
+        chat = Chat(tokenizer, vocabulary_size, preparation.eos_ids)  # before planning, which measures the process
+        workload, limits = served_workload(preparation, self._queue)
+        plan = make_plan(workload)
+        limits = replace(limits, batch=plan.batch)
+        served = Served(
+            preparation.source.name, tokenizer, chat, preparation.sampling, preparation.eos_ids, vocabulary_size, limits
+        )
+        with closing(preparation.start(plan)) as engine:
+            service = Service(engine, measure := partial(preparation.measured_peak, engine))
+            self.app.open(desk := Desk(served, service), plan)
+            on_ready(plan)
+            service.run(lambda: self.app.is_draining and not desk.open_requests)
+            return measure()
+
+    def drain(self) -> None:
+        """Any thread may call it, and so may a signal handler."""
+        self.app.is_draining = True
