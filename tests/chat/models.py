@@ -19,16 +19,19 @@ _HERMES = _TURNS.replace("CALL", '<tool_call>{"name": "{{ f.name }}", "arguments
 _SWITCH = "{% if enable_thinking is false %}<think></think>{% endif %}"
 _XML = "<tool_call><function={{ f.name }}>{% for k in f.arguments %}<parameter={{ k }}>{% endfor %}"
 _TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
+_HARMONY = ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"]
 
 TEMPLATES = {
     "plain": (None, []),
     "hermes": (_HERMES + _SWITCH, []),
     "hermes tokens": (_HERMES + _SWITCH, _TAGS),
+    "hermes added": (_HERMES + _SWITCH, _TAGS),
     "opened": (_HERMES + "<think>\n\n", []),
     "xml": (_TURNS.replace("CALL", _XML), _TAGS),
     "mistral list": (_TURNS.replace("CALL", "[TOOL_CALLS]{{ c.id }}"), ["[TOOL_CALLS]"]),
     "mistral named": (_TURNS.replace("CALL", "[TOOL_CALLS]{{ f.name }}[ARGS]"), ["[TOOL_CALLS]", "[ARGS]"]),
     "llama": (_TURNS.replace("CALL", '<|start_header_id|>"parameters"'), []),
+    "harmony": (_TURNS.replace("CALL", "<|channel|><|message|>") + "<|start|>assistant", _HARMONY),
     "unknown": (_TURNS.replace("CALL", "<invoke>"), []),
 }
 
@@ -37,7 +40,8 @@ class Model:
     def __init__(self, name, source, folder):
         template, markers = TEMPLATES[name]
         self.reference = AutoTokenizer.from_pretrained(source)
-        self.reference.add_tokens([tokenizers.AddedToken(marker, special=True) for marker in markers])
+        special = name not in ("xml", "hermes added")  # as Qwen has them
+        self.reference.add_tokens([tokenizers.AddedToken(marker, special=special) for marker in markers])
         self.reference.chat_template = template or self.reference.chat_template
         self.reference.save_pretrained(folder)
         config = LlamaConfig(vocab_size=VOCABULARY_SIZE)
@@ -46,7 +50,8 @@ class Model:
 
 
 def tool(name, parameters=None, **more):
-    return {"type": "function", "function": {"name": name, "parameters": parameters or {"type": "object"}, **more}}
+    function = {"name": name, "description": "Does it.", "parameters": parameters or {"type": "object"}}
+    return {"type": "function", "function": function | more}
 
 
 def read(turn, pieces):

@@ -57,7 +57,7 @@ def allows(model_of, turn_of):
     return check
 
 
-@pytest.mark.parametrize("name", ["plain", "hermes tokens"])
+@pytest.mark.parametrize("name", ["plain", "hermes tokens", "harmony"])
 def test_random_logits_fit_the_schema(turn_of, name):
     turn = turn_of(name, schema=ORDER)
     for seed in range(4):
@@ -76,7 +76,7 @@ def test_random_logits_make_valid_calls(turn_of, name, choice):
             {"order": Order, "place": Place}[called].model_validate(arguments)
 
 
-@pytest.mark.parametrize("name", ["hermes", "hermes tokens", "opened"])
+@pytest.mark.parametrize("name", ["hermes", "hermes tokens", "hermes added", "opened"])
 def test_a_model_may_think_before_its_json(allows, name):
     thought = "<think>" * (name != "opened") + "Hm, {.</think>\n\n"
     assert allows(name, thought + "{}", schema={"type": "object"})
@@ -104,7 +104,7 @@ def test_a_model_that_may_choose_is_held_to_one_call_or_a_strict_one(allows, nam
         assert allows(name, "No <need>.", **settings) and allows(name, call, **settings)
         assert name == "llama" or allows(name, f"So:\n{call}", **settings)
     assert not allows(name, f"{call}\n{call}", **one)
-    assert name == "llama" or allows(name, f"{call}\n{call}", **strict) or name == "mistral list"
+    assert name in ("llama", "mistral list") or allows(name, f"{call}\n{call}", **strict)
     assert allows(name, call.replace("3", "99"), **one) and not allows(name, call.replace("3", "99"), **strict)
     assert allows(name, call, **one, schema=ORDER) and not allows(name, "No.", **one, schema=ORDER)
 

@@ -12,7 +12,10 @@ CALLS = [("f", {"s": '}"</tool_call>'}), ("g", {})]
 XML = "<tool_call>\n<function=f>\n{}</function>\n</tool_call>"
 PARAMETER = "<parameter={}>\n{}\n</parameter>\n"
 VALUES = (("s", ' a "b"\n'), ("n", 12), ("o", 12), ("other", True))
+THOUGHT = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
 ANSWERS = [
+    ("harmony", THOUGHT + "<|channel|>final<|message|>Yes.", "Hm.", "Yes.", []),
+    ("harmony", THOUGHT + " to=functions.g<|channel|>commentary json<|message|>{}", "Hm.", "", CALLS[1:]),
     ("hermes", f"<think>\nHm.\n</think>\n\nSo:\n<tool_call>\n{F}\n</tool_call>\n<tool_call>{G}\n", "Hm.", "So:", CALLS),
     ("plain", f"<tool_call>[{F}, {G}]</tool_call> Done.", "", " Done.", CALLS),
     ("hermes", '<tool_call>{"arguments": "{\\"n\\": 1}", "name": "f"}</tool_call>', "", "", [("f", {"n": 1})]),

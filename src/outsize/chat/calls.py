@@ -1,12 +1,11 @@
 """Reads tool calls. Nothing is reported until a known tool's name and the start of its arguments are there."""
 
 import json
-import secrets
 from collections.abc import Callable
 from typing import Any
 
 from outsize.chat import xml_values
-from outsize.chat.deltas import CallArguments, CallStart, Delta
+from outsize.chat.deltas import CallArguments, Delta, start_call
 from outsize.chat.formats import ARGUMENTS_MARKER, ID_MARKER, Layout
 from outsize.chat.scanner import Scanner, Step
 from outsize.chat.tools import NAME_CHARACTER
@@ -29,7 +28,7 @@ class CallReader:
         return True
 
     def _start(self, name: str) -> None:
-        self._emit(CallStart(self.num_calls, f"call_{secrets.token_hex(12)}", name))
+        self._emit(start_call(self.num_calls, name))
         self.num_calls += 1
 
     def _write(self, text: str) -> None:

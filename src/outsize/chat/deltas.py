@@ -1,5 +1,6 @@
 """The pieces of an answer, in the order that they are written."""
 
+import secrets
 from dataclasses import dataclass
 
 
@@ -29,3 +30,7 @@ class CallArguments:
 
 
 Delta = Reasoning | Content | CallStart | CallArguments
+
+
+def start_call(index: int, name: str) -> CallStart:
+    return CallStart(index, f"call_{secrets.token_hex(12)}", name)

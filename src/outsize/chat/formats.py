@@ -4,14 +4,15 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
+from outsize.chat import harmony
 from outsize.chat.tools import Tool
 from outsize.generate.template import ThoughtTags
 
 
 @dataclass(frozen=True)
 class CallFormat:
-    body: Literal["object", "list", "named", "xml"]
-    """`{"name": ..., "arguments": ...}`, a list of those, `name[ARGS]{...}`, or `<function=name>...`."""
+    body: Literal["object", "list", "named", "xml", "channels"]
+    """`{"name": ..., "arguments": ...}`, a list of those, `name[ARGS]{...}`, `<function=name>`, or gpt-oss's."""
     opener: str = ""
     """Without one, a call is the whole answer."""
     closer: str = ""
@@ -28,6 +29,7 @@ QWEN_XML = CallFormat("xml", "<tool_call>", "</tool_call>")
 MISTRAL_LIST = CallFormat("list", "[TOOL_CALLS]", short_ids=True)
 MISTRAL_NAMED = CallFormat("named", "[TOOL_CALLS]", inner_markers=(ARGUMENTS_MARKER, ID_MARKER), short_ids=True)
 LLAMA = CallFormat("object", arguments_key="parameters")
+HARMONY = CallFormat("channels")
 
 
 def takes_tools(template: str) -> bool:
@@ -42,6 +44,7 @@ def call_format(template: str) -> CallFormat | None:
         return HERMES
     template = template.replace('\\"', '"')
     signs = (
+        (HARMONY, (harmony.CHANNEL, harmony.MESSAGE)),
         (QWEN_XML, ("<tool_call>", "<function=", "<parameter=")),
         (HERMES, ("<tool_call>", '"arguments"')),
         (MISTRAL_NAMED, ("[TOOL_CALLS]", ARGUMENTS_MARKER)),
@@ -64,5 +67,7 @@ class Layout:
 
     @property
     def markers(self) -> list[str]:
+        if self.calls is HARMONY:
+            return [harmony.START, harmony.CHANNEL, harmony.CONSTRAIN, harmony.MESSAGE, harmony.END]
         of_calls = (self.calls.opener, self.calls.closer, *self.calls.inner_markers) if self.tools else ()
         return [marker for marker in (*(self.thought or ()), *of_calls) if marker]

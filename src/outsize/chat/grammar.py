@@ -1,5 +1,6 @@
 """Holds sampling to a grammar, with llguidance."""
 
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -10,9 +11,10 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from outsize.errors import InputError, OutsizeError, first_line
 from outsize.units import MiB
 
-COMPILE_BYTES = 32 * MiB
+COMPILE_BYTES = 32 * MiB  # the worst schema found within the limits below takes 23
 _MOST_RULE_CHARACTERS = 64 * 1024
-_MOST_LEXER_STATES = 10_000
+_MOST_SYMBOLS = 20_000
+_LEXER_STATES, _MOST_LEXER_STATES, _STATES_PER_COUNTED_CHARACTER = 10_000, 50_000, 4
 
 
 class Grammar:
@@ -56,7 +58,9 @@ class Compiler:
     def compile(self, rules: str) -> Grammar:
         if len(rules) > _MOST_RULE_CHARACTERS:
             raise InputError(f"its grammar has {len(rules):,} characters, and the most is {_MOST_RULE_CHARACTERS:,}")
-        limits = LLParserLimits(max_lexer_states=_MOST_LEXER_STATES, max_grammar_size=50_000, verbose_errors=False)
+        limits = LLParserLimits(
+            max_lexer_states=_lexer_states(rules), max_grammar_size=_MOST_SYMBOLS, verbose_errors=False
+        )
         matcher = LLMatcher(self._vocabulary, LLMatcher.grammar_from_lark(rules), log_level=0, limits=limits)
         if not matcher.is_error():
             matcher.compute_bitmask()
@@ -66,7 +70,15 @@ class Compiler:
 
 
 def grammar_bytes(rules: str, most_tokens: int) -> int:
-    return COMPILE_BYTES
+    """The compiled rules, the lexer's states, which are made as they are met, and the parser's rows."""
+    compiled_bytes = min(COMPILE_BYTES, 8 * MiB + 512 * len(rules))
+    return compiled_bytes + 1024 * _lexer_states(rules) + 256 * most_tokens
+
+
+def _lexer_states(rules: str) -> int:
+    """A string of bounded length needs new ones for each character that it counts."""
+    longest = max(map(int, re.findall(r'"m(?:in|ax)Length": (\d{1,9})', rules)), default=0)
+    return min(_MOST_LEXER_STATES, _LEXER_STATES + _STATES_PER_COUNTED_CHARACTER * longest)
 
 
 def _vocabulary(backend: Any, vocabulary_size: int, eos_ids: Collection[int]) -> LLTokenizer:

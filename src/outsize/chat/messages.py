@@ -34,6 +34,8 @@ def _read_message(given: Mapping[str, Any], field: str, short_ids: bool) -> Mess
         message["tool_calls"] = [
             _read_call(call, f"{field}.tool_calls[{at}]", short_ids) for at, call in enumerate(calls)
         ]
+    if "reasoning_content" in message and not content:
+        message["thinking"] = message["reasoning_content"]  # gpt-oss's name, which it refuses beside content
     return message
 
 

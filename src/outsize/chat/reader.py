@@ -5,7 +5,8 @@ from itertools import groupby
 
 from outsize.chat.calls import CallReader
 from outsize.chat.deltas import CallStart, Content, Delta, Reasoning
-from outsize.chat.formats import Layout
+from outsize.chat.formats import HARMONY, Layout
+from outsize.chat.harmony import ChannelReader
 from outsize.chat.scanner import Scanner, Step
 
 
@@ -16,7 +17,8 @@ class Reader:
         self._layout, self._scanner = layout, Scanner()
         self._deltas: list[Delta] = []
         self._calls = CallReader(self._scanner, layout, self._deltas.append)
-        self._steps = self._read()
+        channels = ChannelReader(self._scanner, {tool.name for tool in layout.tools}, self._deltas.append)
+        self._steps = channels.read() if layout.calls is HARMONY else self._read()
 
     def feed(self, text: str) -> list[Delta]:
         self._scanner.text += text

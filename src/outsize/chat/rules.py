@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from outsize.chat import xml_values
-from outsize.chat.formats import ARGUMENTS_MARKER, ID_MARKER, Layout
+from outsize.chat import harmony, xml_values
+from outsize.chat.formats import ARGUMENTS_MARKER, HARMONY, ID_MARKER, Layout
 from outsize.chat.settings import ChatSettings
 from outsize.chat.tools import Tool
 from outsize.errors import FieldError
@@ -31,8 +31,8 @@ class Rules:
         self._lines: list[str] = []
 
     def write(self) -> str:
-        start = f"start: {self._thought()} ({self._answer()})"
-        return "\n".join([start, *self._lines])
+        start = self._channels() if self._layout.calls is HARMONY else f"{self._thought()} ({self._answer()})"
+        return "\n".join([f"start: {start}", *self._lines])
 
     def _rule(self, body: str, *, name: str = "rule", lazy: bool = False) -> str:
         name += str(len(self._lines))
@@ -92,16 +92,34 @@ class Rules:
         return rf'{call} ("\n"? {self._marker(form.opener)} {call})*' if many else call
 
     def _call(self, tool: Tool) -> str:
-        form, is_enforced = self._layout.calls, tool.strict or self._settings.must_call
+        form = self._layout.calls
         if form.body == "xml":
-            parameters = self._xml_parameters(tool) if is_enforced else self._any_xml_parameters()
+            parameters = self._xml_parameters(tool) if self._is_enforced(tool) else self._any_xml_parameters()
             return rf'{_literal(f"<function={tool.name}>")} "\n" {parameters} "</function>"'
-        arguments = self._json(tool.parameters if is_enforced else {"type": "object"})
+        arguments = self._arguments(tool)
         if form.body == "named":
             call_id = f"({self._marker(ID_MARKER)} /[A-Za-z0-9]{{9}}/)?"
             return f"{_literal(tool.name)} {call_id} {self._marker(ARGUMENTS_MARKER)} {arguments}"
         head = f'{{"name": "{tool.name}", "{form.arguments_key}": '
         return f'{_literal(head)} {arguments} "}}"'
+
+    def _is_enforced(self, tool: Tool) -> bool:
+        return tool.strict or self._settings.must_call
+
+    def _arguments(self, tool: Tool) -> str:
+        return self._json(tool.parameters if self._is_enforced(tool) else {"type": "object"})
+
+    def _channels(self) -> str:
+        start, channel, message = map(self._marker, (harmony.START, harmony.CHANNEL, harmony.MESSAGE))
+        as_json, schema = f'{self._marker(harmony.CONSTRAIN)}? "json" {message}', self._settings.schema
+        answers = [
+            f'"commentary to=functions." {_literal(tool.name)} " " {as_json} {self._arguments(tool)}'
+            for tool in self._layout.tools
+        ]
+        if not self._settings.must_call:
+            answers.append(f'"final" {message} {_ANY if schema is None else self._json(schema)}')
+        thought = f'({channel} "analysis" {message} {self._text_through(harmony.END)} {start} "assistant")?'
+        return f"{thought if self._settings.think else ''} {channel} ({' | '.join(answers)})"
 
     def _any_xml_parameters(self) -> str:
         return rf'(/<parameter=[^>\n]+>\n/ {self._text_through("</parameter>")} "\n")*'

@@ -80,7 +80,7 @@ class Chat:
         if reserved := sorted(settings.template_options.keys() & self._template.reserved_options()):
             raise FieldError("chat_template_kwargs", f"{reserved[0]} cannot be set.")
         messages = read_messages(given, short_ids=bool(self._format and self._format.short_ids))
-        tools = [_without_nulls(tool) for tool in tools]
+        tools = [_for_template(tool) for tool in tools]
         if not self._takes_tools:
             messages, tools = describe_tools(messages, tools), ()
         options = settings.template_options
@@ -118,6 +118,8 @@ class Chat:
         return lambda token_ids: str(decode([token for token in token_ids if token not in dropped]))
 
 
-def _without_nulls(tool: Mapping[str, Any]) -> dict[str, Any]:
-    """A template would print them as None."""
-    return {**tool, "function": {key: value for key, value in tool["function"].items() if value is not None}}
+def _for_template(tool: Mapping[str, Any]) -> dict[str, Any]:
+    """Templates print a null as None, and some fail without a description."""
+    function = {key: value for key, value in tool["function"].items() if value is not None}
+    function.setdefault("description", "")
+    return {**tool, "function": function}

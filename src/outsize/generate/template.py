@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from outsize.errors import InputError, first_line
 
 _SWITCHES_OFF = (("enable_thinking", False), ("thinking", False))
+_HARMONY_HEADER = "<|start|>assistant"  # gpt-oss has no switch, and is given an empty thought
 
 
 class ThoughtTags(NamedTuple):
@@ -76,4 +77,6 @@ class ChatTemplate:
             raise InputError(f"The chat template of {self.model_name} refused the messages: {problem}") from None
         if not think and (tags := self.thought_tags()) and tags.left_open_by(text):
             return f"{text}\n{tags.closer}\n\n"
+        if not think and text.endswith(_HARMONY_HEADER):
+            return f"{text}<|channel|>analysis<|message|><|end|>{_HARMONY_HEADER}"
         return str(text)
