@@ -4,7 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 INSTALLED := .venv/.installed
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint census bench bench-batch bench-ranks bench-train bounds gpu-check
+.PHONY: demo test lint census bench bench-batch bench-ranks bench-serve bench-train bounds gpu-check
 
 $(INSTALLED): pyproject.toml constraints.txt CMakeLists.txt $(wildcard src/outsize/kernels/native/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -36,6 +36,9 @@ bench-batch: $(INSTALLED)
 
 bench-ranks: $(INSTALLED)
 	$(BIN)/python -m benchmarks.ranks $(ARGS)
+
+bench-serve: $(INSTALLED)
+	$(BIN)/python -m benchmarks.serve $(ARGS)
 
 bench-train: $(INSTALLED)
 	$(BIN)/python -m benchmarks.train $(ARGS)

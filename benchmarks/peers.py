@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import sysconfig
 import tarfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,6 +23,16 @@ def _call(*command: object, env: dict[str, str] | None = None) -> None:
 def install_packages() -> None:
     if not PACKAGES.exists():
         _call(sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", PACKAGES, *_WHEELS)
+
+
+def install_harness() -> Path:
+    """lm-evaluation-harness, in an environment that borrows our torch and transformers. Returns its Python."""
+    home = HOME / "harness"
+    if not (home / "bin/lm_eval").exists():
+        _call(sys.executable, "-m", "venv", home)
+        (next(home.glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+        _call(home / "bin/python", "-m", "pip", "install", "--quiet", "lm_eval[api]")
+    return home / "bin/python"
 
 
 def install_llama_cpp(model: Path) -> tuple[Path, Path]:

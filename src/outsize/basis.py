@@ -31,10 +31,11 @@ from outsize.options import Options
 from outsize.planner.inputs import Footprint
 from outsize.planner.planner import slab_bytes
 from outsize.reporter import Reporter
-from outsize.units import GiB, format_size, parse_size
+from outsize.units import GiB, MiB, format_size, parse_size
 
 _UNTELLING = "_", "transformers_version"
 _UNSTATED_CONTEXT = 1 << 20
+_MOST_IMPORTS_BYTES, _MOST_TEXT_IMPORTS_BYTES = 768 * MiB, 64 * MiB
 
 
 class _Planned(Protocol):
@@ -66,6 +67,8 @@ class Basis:
         self.model, self.options, self.reporter, self._planning_only = model, options, reporter, planning_only
         host.steady_allocator()
         self._earlier_peak = host.peak_resident_bytes()
+        self.unshared_bytes = max(0, host.private_bytes() - _MOST_IMPORTS_BYTES)
+        """At least this much of the process is the caller's own, or text that another rank would not load."""
         self._asked_ram_bytes = self._ram_budget(ram_total_and_free()[1])
         self.source = open_source(model, options.download_dir, reporter)
         self.config = configs.read_config(self.source)
@@ -77,7 +80,10 @@ class Basis:
         self._is_random = index is None
         self._was_remote = bool(self._download_bytes())  # another process may do the downloading
         if reads_text:
+            before_bytes = host.private_bytes()
             self._read_text_files()
+            host.trim_heap()
+            self.unshared_bytes += max(0, host.private_bytes() - before_bytes - _MOST_TEXT_IMPORTS_BYTES)
         self._adapter = (
             Adapter(open_source(options.adapter, options.download_dir, reporter)) if options.adapter else None
         )

@@ -1,14 +1,15 @@
 """Rank 0's side of a model that is split over several ranks: it starts them, has them load, and leads their passes."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 
 from outsize.basis import Basis
+from outsize.device import host
 from outsize.generate.engine import Engine
 from outsize.generate.own_caches import OwnCaches
 from outsize.generate.runner import Runner
-from outsize.hardware.spec import Link
+from outsize.hardware.spec import Hardware, Link
 from outsize.launch.activity import ActivityReporter
 from outsize.launch.connect import connect
 from outsize.launch.team import Team
@@ -60,7 +61,7 @@ class Crew:
                 undo.callback(runner.close)
                 team.answers()
             undo.pop_all()
-        return Engine(runner, plan, basis.options, basis.reporter, _Followers(team, runner, bool(basis.gpu)))
+        return Engine(runner, plan, basis.options, basis.reporter, _Followers(team, runner, basis.hardware))
 
     def measured_peak(self, engine: Engine) -> Footprint:
         engine.settle()
@@ -72,9 +73,10 @@ class Crew:
 class _Followers:
     """Implements `Followers`."""
 
-    def __init__(self, team: Team, runner: Runner, on_gpu: bool) -> None:
+    def __init__(self, team: Team, runner: Runner, hardware: Hardware) -> None:
+        self._threads = hardware.threads
         self._team, self._caches, self.bytes_read = team, runner.own_caches, 0
-        watch_work(team.rank, runner, on_gpu)
+        watch_work(team.rank, runner, bool(hardware.gpu))
         if self._caches:
             self._caches.changes = []
 
@@ -82,8 +84,10 @@ class _Followers:
     def have_ended(self) -> bool:
         return self._team.has_ended
 
-    def generating(self) -> AbstractContextManager[None]:
-        return self._team.phase("generating")
+    @contextmanager
+    def generating(self) -> Iterator[None]:
+        with self._team.phase("generating"), host.using_threads(self._threads):
+            yield
 
     def begin_pass(self, chunks: Sequence[Chunk]) -> None:
         changes = None

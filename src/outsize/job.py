@@ -1,7 +1,7 @@
 """Plans generation, and starts the engine on its plan."""
 
 import shlex
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,6 +11,7 @@ import torch
 
 from outsize.basis import Basis
 from outsize.crew import Crew
+from outsize.device import host
 from outsize.device.cuda import Card, other_cards
 from outsize.errors import InputError
 from outsize.generate.answer import Answer
@@ -57,10 +58,9 @@ class Preparation(Basis):
         with ExitStack() as stack:
             if not (team or planning_only) and (place := shared_place(options.ranks, by_default=False)):
                 self._team = stack.enter_context(closing(Team.join(place, reporter)))
-            elif (options.ranks or 1) > 1:
-                stack.callback(torch.set_num_threads, torch.get_num_threads())
-                torch.set_num_threads(threads_each(options.ranks or 1, core_quota()))
-            super().__init__(model, options, reporter, planning_only=planning_only)
+            shares_cores = (options.ranks or 1) > 1 and not self._team
+            with host.using_threads(threads_each(options.ranks or 1, core_quota())) if shares_cores else nullcontext():
+                super().__init__(model, options, reporter, planning_only=planning_only)
             self._check_lossy_options()
             self._worker = Worker(self)
             self._splitter, self._cards = Splitter(self, self._worker), self._usable_cards()
@@ -133,7 +133,9 @@ class Preparation(Basis):
         plan = None if self._team else self._plan_from_here(workload, job)
         if plan is None or (plan.ranks > 1 and plan.fits and not self._planning_only):
             crew = self._crew or self._gather_crew(plan.ranks if plan else 0)
+            to_start_bytes = plan.minimum.ram if plan else 0  # with less, the ranks would not have been started
             plan = self._splitter.plan(crew, crew.count, workload, job)
+            plan = replace(plan, minimum=replace(plan.minimum, ram=max(plan.minimum.ram, to_start_bytes)))
         if plan.fits and not self._planning_only:
             self._count = plan.ranks
         command = f"outsize batch {name} prompts.jsonl -o answers.jsonl" if job.rows > 1 else f"outsize run {name}"

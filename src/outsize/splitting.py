@@ -42,6 +42,9 @@ class Imagined:
 
     def standings(self, workload: Workload) -> list[Standing]:
         first, other = (self._worker.standing(Place(rank, local_rank=rank), workload) for rank in (0, 1))
+        overheads, less = other.seat.overheads, self._basis.unshared_bytes
+        overheads = replace(overheads, runtime_bytes=overheads.runtime_bytes - less, startup_peak_bytes=0)
+        other = other._replace(seat=replace(other.seat, overheads=overheads))
         if not self._basis.gpu:
             return [first, *[other] * (self._count - 1)]
         return [first, *(self._on_card(other, card) for card in self._cards[: self._count - 1])]

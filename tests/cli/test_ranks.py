@@ -51,11 +51,13 @@ def test_a_script_needs_no_main_guard_and_keeps_to_its_plan(llama, expected, tmp
     (script := tmp_path / "script.py").write_text(f"""
 import json, outsize, psutil, torch
 print("started")
+threads = torch.get_num_threads()
 with outsize.load({str(llama)!r}, ranks=2, device="cpu") as model:
     first = model.generate({PROMPTS[0]!r}, max_new_tokens=8)
     results = model.generate({PROMPTS!r}, max_new_tokens=8)
 assert first.measured_peak.ram <= first.planned_peak.ram and model.plan.ranks == 2
-assert not psutil.Process().children() and not torch.distributed.is_initialized()
+assert not psutil.Process().children() and not psutil.Process().net_connections()
+assert torch.get_num_threads() == threads and not torch.distributed.is_initialized()
 print(json.dumps([result.token_ids for result in (first, *results)]))
 """)
     output = subprocess.run([sys.executable, script], check=True, stdout=subprocess.PIPE, text=True, timeout=300).stdout

@@ -188,4 +188,5 @@ def test_the_key_guards_every_route_but_health(server):
         assert server.http.get(path, headers=wrong).status_code == 401
     assert server.http.get("/health", headers=wrong).json() == {"status": "ready"}
     assert server.http.get("/status", auth=("anyone", server.key)).status_code == 200
+    assert server.http.post("/completions", headers={"Sec-Fetch-Site": "cross-site"}).status_code == 403
     assert server.http.get("/nothing").json()["error"]["message"] == "There is no GET /nothing."

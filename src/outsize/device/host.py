@@ -75,6 +75,19 @@ def compute_alone() -> None:
         ctypes.CDLL(None).omp_set_num_threads(1)
 
 
+@contextlib.contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    """For torch's own operations. The process may be a user's, so the setting does not outlast the block."""
+    if (earlier := torch.get_num_threads()) == count:
+        yield
+        return
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(earlier)
+
+
 def steady_allocator() -> None:
     """Makes glibc hand large blocks straight back, so that a peak repeats from run to run."""
     if libc := _glibc():

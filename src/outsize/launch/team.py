@@ -147,6 +147,8 @@ class Team:
             self._ending = self._ending or "The other ranks have ended."
         if self._processes:
             self._processes.close()
+        with contextlib.suppress(AttributeError):
+            del self.rank  # with its threads and ports
 
     def _fail(self, error: BaseException) -> None:
         """Raises the job's first failure in place of `error`, unless that is `error`."""

@@ -64,10 +64,13 @@ class App:
                 self._responses[message["status"]] += 1
             await send(message)
 
-        if scope["path"] == "/health" or self._door.admits(dict(scope["headers"]).get(b"authorization", b"")):
-            await self._router(scope, receive, counting)
-        else:
+        headers = dict(scope["headers"])
+        if scope["path"] != "/health" and not self._door.admits(headers.get(b"authorization", b"")):
             await Reply(counting).refuse(Refusal(401, "Give the server's key, as Authorization: Bearer KEY."))
+        elif scope["method"] == "POST" and headers.get(b"sec-fetch-site") == b"cross-site":  # only browsers send it
+            await Reply(counting).refuse(Refusal(403, "Another site's page may not use this server."))
+        else:
+            await self._router(scope, receive, counting)
 
     def ready_desk(self) -> Desk:
         if not self.desk:
