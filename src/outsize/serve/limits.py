@@ -22,6 +22,7 @@ _CODE_BYTES = 8 * MiB  # of the HTTP stack, first used by a request
 _CONTEXTS = range(2048, 32768)
 _BATCHES = range(16, 64)
 _LEAST_USUAL_TOKENS = 128
+_MOST_UNASKED_TOKENS = 16384  # RAM is other programs' too, and a server keeps what it takes
 
 
 @dataclass(frozen=True)
@@ -73,4 +74,6 @@ def served_workload(preparation: Preparation, queue: int) -> tuple[Workload, Lim
         usual = replace(Workload.any_prompt(context, scores=True), usual_prompt=half, usual_answer=half, rows=batch)
         return replace(usual, held_bytes=limits.held_bytes, is_served=True), limits
 
-    return sized(affordable_kv_tokens(preparation.plan(sized(0)[0])))
+    kv_tokens = affordable_kv_tokens(preparation.plan(sized(0)[0]))
+    is_granted = preparation.gpu or preparation.options.ram is not None
+    return sized(kv_tokens if is_granted else min(kv_tokens, _MOST_UNASKED_TOKENS))
