@@ -18,9 +18,11 @@ struct Weight {
 namespace {
 
 constexpr i64 FEW_TOKENS = 8;  // up to here, memory is the limit, and weights go straight to registers
+constexpr i64 STRIP_TOKENS = 64;  // up to here, it still matters
 constexpr i64 PANEL_BYTES = 512 << 10;
 constexpr i64 MOST_ROWS = 512;  // in such a panel
 constexpr i64 DEPTH = 256;  // of one step of the tiled product: a packed tile of tokens stays in L1
+constexpr i64 PITCH = DEPTH + 16;  // keeps the rows of a tile in different cache sets
 constexpr i64 PANEL_ROWS = 96;
 constexpr i64 BLOCK_TOKENS = 512;
 
@@ -152,13 +154,37 @@ template <class W> void multiply_columns(const Workspace& space, const Weight& w
     });
 }
 
-// One thread's share of the tiled product: some weight rows times some packed tiles of tokens.
+constexpr i64 SUMS = PANEL_ROWS * TILE_TOKENS;  // of one tile of tokens
+
+// With few tiles of tokens, memory must keep up with the arithmetic. So the rows of one tile are read from end to end,
+// as long streams, and widened a little at a time in L1.
 template <class W, bool Pairs>
-void multiply_panel(const Weight& w, i64 first, i64 rows, const float* packed, i64 first_token, i64 tokens,
-                    const Output& out, float* scratch) {
-    constexpr i64 PITCH = DEPTH + 16;  // keeps the rows of a tile in different cache sets
-    constexpr i64 SUMS = PANEL_ROWS * TILE_TOKENS;
-    float *panel = scratch, *sums = scratch + PANEL_ROWS * PITCH;
+void sum_strips(const Weight& w, i64 first, i64 rows, const float* packed, i64 tokens, float* strip, float* sums) {
+    constexpr i64 STEP = 256 / sizeof(W), LINE = 64 / sizeof(W), AHEAD = 512 / sizeof(W);
+    const W* weights = (const W*)w.data + first * w.output_stride;
+    i64 tile_floats = round_up(w.inputs, LANES) * TILE_TOKENS;
+    for (i64 r = 0; r < rows; r += TILE_ROWS)
+        for (i64 k = 0; k < w.inputs; k += STEP) {
+            i64 depth = std::min(STEP, w.inputs - k);
+            i64 ahead = k + AHEAD < w.inputs ? AHEAD : AHEAD - w.inputs + TILE_ROWS * w.output_stride;
+            for (i64 i = 0; i < std::min<i64>(TILE_ROWS, rows - r); i++) {
+                const W* row = weights + (r + i) * w.output_stride + k;
+                UNROLL for (i64 line = 0; line < STEP; line += LINE) prefetch(row + ahead + line);
+                if (depth == STEP) widen(strip + i * STEP, row, STEP);
+                else widen(strip + i * STEP, row, depth);
+            }
+            for (i64 t = 0; t * TILE_TOKENS < tokens; t++) {
+                const float* b = packed + t * tile_floats + k * TILE_TOKENS;
+                float* c = sums + t * SUMS + r * TILE_TOKENS;
+                if (tokens - t * TILE_TOKENS > TILE_TOKENS / 2) tile<Pairs>(strip, STEP, 1, b, depth, c, k > 0);
+                else tile<Pairs, TILE_VECS / 2>(strip, STEP, 1, b, depth, c, k > 0);
+            }
+        }
+}
+
+// With many, all the rows are widened a step at a time, and each step serves every tile.
+template <class W, bool Pairs>
+void sum_steps(const Weight& w, i64 first, i64 rows, const float* packed, i64 tokens, float* panel, float* sums) {
     using Stored = std::conditional_t<Pairs, bf16, W>;
     const W* weights = (const W*)w.data + first * w.output_stride;
     const Stored* columns = (const Stored*)w.data + first;
@@ -192,7 +218,16 @@ void multiply_panel(const Weight& w, i64 first, i64 rows, const float* packed, i
             }
         }
     }
-    for (i64 t = 0; t < tiles; t++)
+}
+
+// One thread's share of the tiled product: some weight rows times some packed tiles of tokens.
+template <class W, bool Pairs>
+void multiply_panel(const Weight& w, i64 first, i64 rows, const float* packed, i64 first_token, i64 tokens,
+                    const Output& out, float* scratch) {
+    float* sums = scratch + PANEL_ROWS * PITCH;
+    auto sum = w.input_stride == 1 && tokens <= STRIP_TOKENS ? sum_strips<W, Pairs> : sum_steps<W, Pairs>;
+    sum(w, first, rows, packed, tokens, scratch, sums);
+    for (i64 t = 0; t * TILE_TOKENS < tokens; t++)
         unpack_tokens(sums + t * SUMS, std::min<i64>(TILE_TOKENS, tokens - t * TILE_TOKENS), rows,
                       [&](i64 token, i64 r, vec values) {
                           out.write(first_token + t * TILE_TOKENS + token, first + r, values, rows - r);

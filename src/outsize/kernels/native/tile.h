@@ -36,21 +36,21 @@ template <bool Pairs> INLINE vec multiply_add(vec total, vec a, vec b) {
 // Two finite numbers in each lane, as bf16.
 INLINE vec round_to_pair(vec low, vec high) { return (vec)(((uvec)low + 0x8000) >> 16 | (((uvec)high + 0x8000) & 0xffff0000)); }
 
-// c[r][t] (+)= sum over k of a[r * a_row + k * a_step] * b[k][t], for TILE_ROWS r and TILE_TOKENS t.
-template <bool Pairs = false>
+// c[r][t] (+)= sum over k of a[r * a_row + k * a_step] * b[k][t], for TILE_ROWS r and the first Vecs * LANES t.
+template <bool Pairs = false, int Vecs = TILE_VECS>
 INLINE void tile(const float* a, i64 a_row, i64 a_step, const float* b, i64 depth, float* c, bool add) {
-    vec total[TILE_ROWS][TILE_VECS] = {};
+    vec total[TILE_ROWS][Vecs] = {};
 #pragma GCC unroll 4
     for (i64 k = 0; k < depth; k++, a += a_step, b += TILE_TOKENS) {
-        vec tokens[TILE_VECS];
-        UNROLL for (int v = 0; v < TILE_VECS; v++) tokens[v] = load(b + v * LANES);
+        vec tokens[Vecs];
+        UNROLL for (int v = 0; v < Vecs; v++) tokens[v] = load(b + v * LANES);
         UNROLL for (int r = 0; r < TILE_ROWS; r++) {
             vec weight = Pairs ? (vec)(uvec{} + read_unaligned<uint32_t>(a + r * a_row)) : splat(a[r * a_row]);
-            UNROLL for (int v = 0; v < TILE_VECS; v++) total[r][v] = multiply_add<Pairs>(total[r][v], weight, tokens[v]);
+            UNROLL for (int v = 0; v < Vecs; v++) total[r][v] = multiply_add<Pairs>(total[r][v], weight, tokens[v]);
         }
     }
     UNROLL for (int r = 0; r < TILE_ROWS; r++)
-        UNROLL for (int v = 0; v < TILE_VECS; v++) {
+        UNROLL for (int v = 0; v < Vecs; v++) {
             float* at = c + r * TILE_TOKENS + v * LANES;
             store(at, add ? total[r][v] + load(at) : total[r][v]);
         }
