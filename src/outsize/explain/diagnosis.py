@@ -39,7 +39,8 @@ def diagnose(
         replace(finding, fixes=(*own_fixes(job, finding.cause), *outsize_fixes(job, finding.cause)))
         for finding in rank(_READERS[job.kind](job))
     )
-    return Diagnosis(findings, _question(job, findings), job.engine, job.model_name, job.machine and job.machine.name)
+    hardware = job.machine.name if job.machine else None
+    return Diagnosis(findings, _question(job, findings[0]), job.engine, job.model_name, hardware)
 
 
 def _no_message(job: Job) -> Iterator[Clue]:
@@ -80,8 +81,7 @@ _READERS: dict[Kind | None, Callable[[Job], Iterable[Clue]]] = {
 }
 
 
-def _question(job: Job, findings: tuple[Finding, ...]) -> str | None:
-    first = findings[0]
+def _question(job: Job, first: Finding) -> str | None:
     if first.confidence == "high":
         return None
     match job.kind:

@@ -89,6 +89,8 @@ def _stated(job: Job, model: Dimensions) -> Iterator[_Shape]:
 
 def _supposed(job: Job, model: Dimensions, request: Request) -> Iterator[_Shape]:
     """For the usual batches and lengths, and for a length that the scores alone would need."""
+    if not job.asks_for_much:  # too many shapes have a small size
+        return
     stated_rows = job.settings.count("rows")
     for rows, length in product([stated_rows] if stated_rows else _USUAL_ROWS, _USUAL_LENGTHS[::-1]):
         if length <= (model.context or length):

@@ -80,6 +80,7 @@ def read_card(text: str) -> Card | None:
     listed = [to_bytes(*size) for size in phrase(rf"process \d+ has {SIZE}").findall(text)]
     listed = [size for size in listed if size <= total]
     # In a container, the process appears under its host's number, as the least that holds all it has reserved.
-    own = find_size(text, "this process has {}") or min((n for n in listed if n >= allocated + idle), default=None)
+    listed.append(find_size(text, "this process has {}") or 0)
+    own = listed[-1] if listed[-1] >= allocated else min((n for n in listed if n >= allocated + idle), default=None)
     others = total - free - (own or allocated + idle + _CONTEXT_BYTES)
     return Card(total, free, allocated, idle, max(0, others), own is not None, find_size(text, "{} allowed"))

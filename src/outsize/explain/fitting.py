@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 from outsize.catalogue.dimensions import Dimensions
 from outsize.engines import vllm
-from outsize.explain.gpu import is_large
 from outsize.explain.job import Job
 
 _USABLE_SHARE = 0.95
@@ -61,7 +60,7 @@ def fewer_rows(job: Job) -> int | None:
     rows = job.settings.count("rows")
     if not rows or rows == 1:
         return None
-    if job.card and job.request and is_large(job):
+    if job.card and job.request and job.asks_for_much:
         return max(1, min(rows // 2, rows * job.card.free_bytes // (2 * job.request.num_bytes)))
     return rows // 2
 
@@ -79,8 +78,7 @@ def vllm_settings(job: Job) -> vllm.Settings | None:
     return None
 
 
-def least_gpus(job: Job) -> int | None:
-    """A power of two on which the weights leave a fifth of each GPU."""
-    if not (job.weights_bytes and job.vram_bytes):
-        return None
-    return 1 << int(job.weights_bytes / (0.8 * job.vram_bytes)).bit_length()
+def more_gpus(job: Job) -> int:
+    """At least twice as many, and a power of two on which the weights leave a fifth of each."""
+    shares = int(job.weights_bytes / (0.8 * job.vram_bytes)) if job.weights_bytes and job.vram_bytes else 0
+    return max(2 * job.split, 1 << shares.bit_length())

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from outsize.explain.figures import find_count
-from outsize.explain.fitting import fewer_rows, least_gpus, read_flexgen, vllm_settings
+from outsize.explain.fitting import fewer_rows, more_gpus, read_flexgen, vllm_settings
 from outsize.explain.frames import Site
 from outsize.explain.job import Job
 from outsize.explain.messages import Kind
@@ -77,7 +77,8 @@ def _vllm_weights(job: Job, utilization: float) -> _Fixes:
     if (settings := vllm_settings(job)) and settings.tensor_ranks > job.split:
         ranks = settings.tensor_ranks
         lacking = f" That takes {ranks} such GPUs." if not job.machine or job.machine.gpus < ranks else ""
-        yield f"split the weights with --tensor-parallel-size {ranks} --max-model-len {settings.context_tokens}.{lacking}"
+        flags = f"--tensor-parallel-size {ranks} --max-model-len {settings.context_tokens}"
+        yield f"split the weights with {flags}.{lacking}"
     else:
         yield "use more GPUs with --tensor-parallel-size, a quantized checkpoint, or host RAM with --cpu-offload-gb."
 
@@ -101,7 +102,7 @@ def _flexgen(job: Job, cause: Cause) -> _Fixes:
 
 def _metaseq(job: Job, cause: Cause) -> _Fixes:
     if cause is Cause.WEIGHTS:
-        gpus = max(least_gpus(job) or 0, 2 * job.split)
+        gpus = more_gpus(job)
         yield (
             f"which cannot offload, use {gpus} such GPUs. Reshard with `python -m metaseq.scripts.reshard_mp"
             f" --num-output-parts {gpus}`, and set MODEL_PARALLEL and TOTAL_WORLD_SIZE to {gpus}."
@@ -112,7 +113,7 @@ def _metaseq(job: Job, cause: Cause) -> _Fixes:
 
 def _colossalai(job: Job, cause: Cause) -> _Fixes:
     if cause in _OF_THE_HOST:
-        yield "build the model inside `with LazyInitContext():`, so that `booster.boost` makes only each rank's shard."
+        yield "build the model inside `with LazyInitContext():`, so that no rank makes a whole copy in RAM."
         yield "if the model is lazy already, lower GeminiPlugin's offload_optim_frac, which keeps optimizer state in RAM."
     elif cause in _OF_THE_MODEL:
         yield "use GeminiPlugin(offload_optim_frac=1.0), and if that is not enough, offload_param_frac=1.0 too."
@@ -169,7 +170,7 @@ def _transformers(job: Job, cause: Cause) -> _Fixes:
 def _llama_cpp(job: Job, cause: Cause) -> _Fixes:
     if cause is Cause.KV_CACHE:
         context = job.settings.count("seq_len")
-        yield f"set --ctx-size {context // 4 if context else 8192}, or shrink the keys with --cache-type-k q8_0 (lossy)."
+        yield f"lower --ctx-size, say to {context // 4 if context else 8192}, or set --cache-type-k q8_0 (lossy)."
     elif cause is Cause.WEIGHTS:
         yield "lower --n-gpu-layers, or take a smaller quantization."
     elif cause in _OF_THE_BATCH:
@@ -181,13 +182,13 @@ def _tgi(job: Job, cause: Cause) -> _Fixes:
         tokens = find_count(job.message, "{} prefill") or job.settings.count("step_tokens") or 4096
         yield f"set --max-batch-prefill-tokens {tokens // 2}, and --max-input-length no higher."
     elif cause is Cause.WEIGHTS:
-        yield f"split the weights with --num-shard {max(least_gpus(job) or 0, 2 * job.split)}, or use --quantize (lossy)."
+        yield f"split the weights with --num-shard {more_gpus(job)}, or use --quantize (lossy)."
 
 
 def _sglang(job: Job, cause: Cause) -> _Fixes:
     if cause is Cause.WEIGHTS:
         share = "set --mem-fraction-static 0.92, or " * (job.kind is Kind.NO_POOL)
-        yield f"{share}split the weights with --tp-size {max(least_gpus(job) or 0, 2 * job.split)}."
+        yield f"{share}split the weights with --tp-size {more_gpus(job)}."
     elif cause in _OF_THE_BATCH:
         yield "set --chunked-prefill-size 2048, or lower --mem-fraction-static."
 

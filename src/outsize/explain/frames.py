@@ -22,33 +22,33 @@ class Site(Enum):
 
 # The first that a frame matches is its site.
 _SITES = {
-    Site.LOGITS: r"logits|lm_head|cross_?entropy|log_softmax|logprobs|log_probs|logps|sampler\.py|dummy_sampler|loss_fct"
-    r"|loss_utils|warming up sampler",
-    Site.KV: r"kv_?cache|cache_engine|_gpu_cache|initialize_cache|init_cache|cache_utils|key_cache|past_key_value\w*[\[.]"
-    r"|layer_past|memory_pool\.py|cat\(\W*past_",
+    Site.LOGITS: r"logits|lm_head|cross_?entropy|log_softmax|logprobs|log_probs|logps|sampler\.py|dummy_sampler"
+    r"|loss_fct|loss_utils|warming up sampler",
+    Site.KV: r"kv_?cache|cache_engine|_gpu_cache|initialize_cache|init_cache|cache_utils|key_cache|layer_past"
+    r"|past_key_values?[\[.]|memory_pool\.py|cat\(\W*past_",
     Site.SCORES: r"softmax|att(n|ention)_(weights|scores|probs)|scaled_dot_product|eager_attention|baddbmm|causal_mask"
     r"|_attn_mask|attn_mask_utils|scores =|matmul\(q",
-    Site.OPTIMIZER: r"exp_avg|optim\w*[./]step|optimizer step|/optim/|adamw?\.py|_init_group|initialize_optimizer"
-    r"|_configure_\w*optimizer|_optim(izer)?\.py.{0,20}in (step|__init__)|stage(3|_1_and_2)\.py.{0,20}in (step|__init__)",
-    Site.SAVE: r"(?<!load_)(?<!from_)state_dict\(\)|state_dict_hook|save_model|save_pretrained|_?save_checkpoint"
+    Site.OPTIMIZER: r"exp_avg|optim(izer)?[._]?step|/optim/|adamw?\.py|_init_group|initialize_optimizer"
+    r"|_configure_\w{0,9}optimizer|(_optim|_optimizer|stage3|stage_1_and_2)\.py.{0,20}in (step|__init__)",
+    Site.SAVE: r"(?<!load_)(?<!from_)state_dict\(\)|state_dict_hook|save_model|save_pretrained|save_checkpoint"
     r"|in state_dict|\W save$",
-    Site.LOAD: r"from_pretrained|load_(model|weights|state_dict|checkpoint|pretrained)|create_weights|get_model|model_loader"
-    r"|set_module_tensor|in _apply|in convert$|parameter\(|model\.(to|cuda|half)\(|torch\.load|loading checkpoint shards"
-    r"|loading (the )?(model|weights)|process_weights|\W load$",
-    Site.GRAPHS: r"capture_model|cuda_?graph",
+    Site.LOAD: r"from_pretrained|load_(model|weights|state_dict|checkpoint|pretrained)|create_weights|get_model"
+    r"|model_loader|set_module_tensor|in _apply|in convert|parameter\(|model\.(to|cuda|half)\(|torch\.load"
+    r"|loading (the )?(model|weights|checkpoint shards)|process_weights|\W load$",
+    Site.GRAPHS: r"capture_model|\.capture\(|graph_capture",
     Site.BACKWARD: r"backward",
     Site.FORWARD: r"forward|prefill",
 }
 _PATTERNS = {site: phrase(pattern) for site, pattern in _SITES.items()}
-_FRAME_START = re.compile(r"""File ["']|\S+\.py(?::\d+)? in |Cell In|File \S+:\d+""")
+_FRAME_START = re.compile(r"""File ["']|\.py(?::\d+)? in |Cell In|File \S{1,300}:\d""")
 _PLUMBING = phrase(r"torch/(nn/modules/(module|linear)|utils/_|_dynamo|_ops|_tensor)|accelerate/hooks|call_impl")
 _EXCEPTION = re.compile(r"(?:\w+\.)*(\w*(?:Error|Exception|Interrupt))(?::|$)")
 # These report another process's end.
 _ECHO = re.compile(
-    r"(?i)memory|childfailed|calledprocess|processexited|signal|sigkill|killed|died|nccl|gloo|connection|broken ?pipe|eof"
-    r"|timed? ?out|actor|initialization failed|failed to start|dead|cancelled|exited|bus error"
+    r"(?i)memory|childfailed|calledprocess|processexited|signal|sigkill|killed|died|nccl|gloo|connection|broken ?pipe"
+    r"|eof|timed? ?out|actor|initialization failed|failed to start|dead|cancelled|exited|bus error"
 )
-_MOST_LINES, _LOOSE_LINES, _INNER_FRAMES = 300, 6, 3
+_MOST_LINES, _LOOSE_LINES, _INNER_FRAMES, _LINE_CHARACTERS = 300, 6, 3, 500
 
 
 @dataclass(frozen=True)
@@ -59,14 +59,21 @@ class Place:
 
 
 def find_place(excerpt: Excerpt) -> Place | None:
-    source = excerpt.after[0].source if excerpt.after else ""
-    lines = [line.text for line in excerpt.before[-8 * _MOST_LINES :] if line.source == source][-_MOST_LINES:]
+    near = excerpt.before[-8 * _MOST_LINES :]
+    sources = [line.source for line in near if _FRAME_START.search(line.text)]
+    own = excerpt.after[0].source if excerpt.after else ""
+    source = own if own in sources or not sources else sources[-1]  # ranks fail alike
+    lines = [line.text for line in near if line.source == source][-_MOST_LINES:]
     start = max((n for n, line in enumerate(lines) if "Traceback (most" in line), default=0)
+    # A traceback that ends in an exception of its own is an earlier one's.
+    start = max(
+        (n + 1 for n, line in enumerate(lines[:-_LOOSE_LINES]) if n > start and _EXCEPTION.match(line)), default=start
+    )
     if frames := _frames(lines[start:]):
         site = _traced_site(frames)
         return site and Place(site, is_traced=True)
     loose = [line.text for line in excerpt.before[-_LOOSE_LINES:] if "--" not in line.text and line.text.count("=") < 2]
-    site = next(filter(None, (_site_of(squeezed(f":{line}")) for line in reversed(loose))), None)
+    site = next(filter(None, (_site_of(squeezed(f":{line[-_LINE_CHARACTERS:]}")) for line in reversed(loose))), None)
     return site and Place(site, is_traced=False)
 
 
@@ -77,7 +84,7 @@ def _frames(lines: list[str]) -> list[str]:
         if _FRAME_START.search(line):
             frames.append("")
         if frames:
-            frames[-1] += squeezed(line)
+            frames[-1] += squeezed(line[-_LINE_CHARACTERS:])
     return frames[::-1]
 
 
@@ -108,4 +115,4 @@ def _traced_site(frames: list[str]) -> Site | None:
 def other_error(excerpt: Excerpt) -> str | None:
     """The first exception near the end that neither speaks of memory nor echoes another process's end."""
     errors = (line.text for line in excerpt.before[-_MOST_LINES:] if _EXCEPTION.match(line.text))
-    return next((error[:200] for error in errors if not _ECHO.search(error)), None)
+    return next((error[:200] for error in errors if not _ECHO.search(error[:_LINE_CHARACTERS])), None)

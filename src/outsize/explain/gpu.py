@@ -25,22 +25,21 @@ _SITES = {
 
 def gpu_clues(job: Job) -> list[Clue]:
     clues = [*site_clues(job), *factor_clues(job)]
-    if job.card and job.request and not is_large(job):
-        clues = [_as_last_straw(clue) for clue in clues]
+    if job.card and job.request and not job.asks_for_much:
+        clues = [_as_last_straw(job, clue) for clue in clues]
     clues += [*size_clues(job), *_guesses(job)]
     if job.card and job.request:
         clues += [*_outside(job.card, job.request.num_bytes), *_fragments(job, job.card, job.request.num_bytes)]
     return clues
 
 
-def is_large(job: Job) -> bool:
-    """Whether the failed tensor matters by itself."""
-    return bool(job.request and job.request.num_bytes >= (job.vram_bytes or 40 * GiB) / 50)
-
-
-def _as_last_straw(clue: Clue) -> Clue:
+def _as_last_straw(job: Job, clue: Clue) -> Clue:
     """Whatever small tensor comes next fails on a full GPU. Weights and optimizer state are made of small ones."""
-    return clue if clue.cause in (Cause.WEIGHTS, Cause.OPTIMIZER_STATE) else clue._replace(weight=clue.weight * 0.6)
+    if clue.cause in (Cause.WEIGHTS, Cause.OPTIMIZER_STATE):
+        return clue
+    # In training, each block's scores are kept for the backward pass, among its other activations.
+    is_kept = job.trains and clue.cause is Cause.ATTENTION_SCORES
+    return Clue(Cause.ACTIVATIONS if is_kept else clue.cause, clue.weight * 0.6, clue.evidence)
 
 
 def site_clues(job: Job) -> Iterator[Clue]:
@@ -72,9 +71,9 @@ def size_clues(job: Job) -> Iterator[Clue]:
         state += f" / {job.split} GPUs" * (job.split > 1)
         evidence = f"Training with Adam holds {state} = {format_size(state_bytes)}, and a GPU has {vram}."
         yield Clue(Cause.OPTIMIZER_STATE, FAIR, evidence)
-    elif job.card and not job.trains and share < job.vram_bytes < 2 * share and job.value_bytes == 2:
-        if job.engine in (None, "transformers") and not job.settings.words("dtype") and not is_loaded:
-            yield Clue(Cause.WEIGHTS, WEAK, f"{weights}, but in float32 they take twice that.")
+    elif job.engine in (None, "transformers") and not (job.trains or is_loaded or job.settings.words("dtype")):
+        doubled = Clue(Cause.WEIGHTS, WEAK, f"{weights}, but loaded in float32 they take twice that.")
+        yield from [doubled] * (2 * share > job.vram_bytes)
 
 
 def _outside(card: Card, request_bytes: int) -> Iterator[Clue]:
@@ -95,13 +94,13 @@ def _outside(card: Card, request_bytes: int) -> Iterator[Clue]:
 
 
 def _fragments(job: Job, card: Card, request_bytes: int) -> Iterator[Clue]:
-    """A few percent always lie idle. To get them back would save a large tensor, but not the next of many small ones."""
+    """A few percent always lie idle. They could save one large tensor, but not the next of many small ones."""
     lacking_bytes, share = request_bytes - card.free_bytes, card.idle_bytes / card.total_bytes
     if card.idle_bytes < 2 * lacking_bytes or card.idle_bytes < card.total_bytes / 50:
         return
     if share > 0.1 and card.idle_bytes > request_bytes:
-        weight = STRONG + WEAK + FAIR * (share > 0.25)
-    elif is_large(job):
+        weight = STRONG if job.asks_for_much else STRONG + WEAK  # never proof: only a second run can give that
+    elif job.asks_for_much:
         weight = FAIR + GUESS
     else:
         return
@@ -116,7 +115,7 @@ def _guesses(job: Job) -> Iterator[Clue]:
     if not request:
         evidence = "The GPU had no memory left, and the message gives no sizes."
         causes = [Cause.ACTIVATIONS if job.trains else Cause.WEIGHTS, Cause.OTHER_PROCESS]
-    elif request.num_bytes >= GiB and is_large(job):
+    elif request.num_bytes >= GiB and job.asks_for_much:
         evidence = f"One tensor of {format_size(request.num_bytes)} is most often one that grows with the tokens."
         causes = [Cause.LOGITS, Cause.ATTENTION_SCORES, Cause.ACTIVATIONS]
         # Heads and lengths are often powers of two, and vocabularies are not. Only a square outgrows the whole GPU.

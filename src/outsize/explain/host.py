@@ -18,9 +18,10 @@ _TENSORS = Cause.KV_CACHE, Cause.ATTENTION_SCORES, Cause.LOGITS
 
 
 def host_clues(job: Job) -> list[Clue]:
-    copies = list(_copies(job))
+    # What a log last spoke of says little of RAM, unless it was a cache that is made all at once.
+    sites = site_clues(job) if job.place and (job.place.is_traced or job.site is Site.KV) else ()
     # The first clue says that RAM ran out, and these say what took it, so each stands on the first.
-    takers = [*copies, *(clue for clue in (*site_clues(job), *factor_clues(job)) if clue.cause in _TENSORS)]
+    takers = [*_copies(job), *(clue for clue in (*sites, *factor_clues(job)) if clue.cause in _TENSORS)]
     first = _shortage(job, is_sure=not takers)
     raised = [clue._replace(weight=clue.weight + WEAK) if clue.weight >= FAIR else clue for clue in takers]
     return [first, *raised, *_stopped(job), *_too_large(job)]
@@ -49,7 +50,7 @@ def _copies(job: Job) -> Iterator[Clue]:
         evidence = f"At least {ranks} ranks share the host, and it died before any step. Each may have loaded a copy."
         yield Clue(Cause.HOST_RAM_DUPLICATE_LOAD, FAIR if job.site else WEAK, evidence)
         return
-    size = job.value_bytes if job.settings.words("dtype") or not job.trains and job.engine else 4
+    size = job.value_bytes if job.settings.words("dtype") or (job.engine and not job.trains) else 4
     copy_bytes = job.model.weights_bytes(size)
     evidence = f"{ranks} ranks x {format_size(copy_bytes)} (the model at {size} B a weight)"
     evidence += f" = {format_size(ranks * copy_bytes)} if each builds its own copy"

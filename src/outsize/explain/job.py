@@ -1,7 +1,7 @@
 """All that is known of the job that died."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 from outsize.catalogue.dimensions import Dimensions
@@ -13,12 +13,14 @@ from outsize.explain.lines import phrase
 from outsize.explain.messages import Kind
 from outsize.explain.names import find_engine, find_named_machine, find_named_model
 from outsize.explain.settings import Settings
+from outsize.units import GiB
 
 SERVERS = ("vLLM", "SGLang", "TGI", "metaseq")
 _TRAINING = (
-    r"trainer|train_?(ing)?_?(step|loop|batch)|train\w*\.py|backward|optimizer|pretrain(?!ed)|fine_?tun|'loss'|fsdp"
+    r"trainer|train_?(ing)?_?(step|loop|batch)|train\w{0,20}\.py|backward(?!s?-? compat)|optimizer|pretrain(?!ed)"
+    r"|fine_?tun(?!ed)|'loss'|fsdp"
 )
-_ON = r"""(?!\w*["']?[=:]["']?(false|none|null|0\b|0[,)}]|\[\]|["']))"""  # follows an option that is not turned off
+_ON = r"""(?!\w{0,24}["']?[=:]["']?(false|none|null|0\b|0[,)}]|\[\]|["']))"""  # the option is not off
 _RAM = re.compile(
     r"(?i)\bMem: +(\d{1,12}(?:\.\d+)?)([GT])|\b(\d{1,5}) ?([GT])i?B? (?:of )?(?:host |system |cpu )?RAM\b"
 )
@@ -40,7 +42,7 @@ class Job:
         settings = Settings(excerpt)
         if name is None:
             name, known = find_named_model(settings.words("model"), excerpt.text)
-            model = known and replace(known.dimensions(), name=name or known.name)
+            model = known.dimensions() if known else None
         machine = machine or find_named_machine(excerpt.text)
         return cls(excerpt, settings, find_engine(excerpt.squeezed), name, model, machine, find_place(excerpt))
 
@@ -49,7 +51,7 @@ class Job:
 
     @property
     def kind(self) -> Kind | None:
-        return self.excerpt.message and self.excerpt.message.kind
+        return self.excerpt.message.kind if self.excerpt.message else None
 
     @property
     def message(self) -> str:
@@ -57,7 +59,7 @@ class Job:
 
     @property
     def site(self) -> Site | None:
-        return self.place and self.place.site
+        return self.place.site if self.place else None
 
     @cached_property
     def request(self) -> Request | None:
@@ -74,6 +76,11 @@ class Job:
             return self.card.total_bytes
         stated = find_size(self.excerpt.squeezed, r"total_gpu_memory [(=] {}")
         return stated or (self.machine.cards[0].total_bytes if self.machine and self.machine.cards else None)
+
+    @property
+    def asks_for_much(self) -> bool:
+        """Whether the failed tensor matters by itself."""
+        return bool(self.request and self.request.num_bytes >= (self.vram_bytes or 40 * GiB) / 50)
 
     @cached_property
     def ram_bytes(self) -> int | None:

@@ -26,7 +26,8 @@ _SPACED_NAME = re.compile(r"(?i)\b[a-z]{3,12}(?: ?\d(?:\.\d)?)? \d{1,3}(?:\.\d)?
 _INSTANCE = re.compile(r"\b[gp]\d[a-z]{0,3}\.\d{0,2}xlarge\b")
 _GPU = re.compile(
     r"(?i)(?:\b(\d{1,2}) ?[x*] ?|\b)(?:nvidia |tesla |geforce )*"
-    r"(gh200|[ahv]100|h200|a10g?|l40s|(?-i:[TL]4)|a6000|rtx[ -]?\d0[69]0)\b(?:[- ](?:sxm\d?|pcie))?(?:[- ](\d\d) ?gi?b?\b)?"
+    r"(gh200|[ahv]100|h200|a10g?|l40s|(?-i:[TL]4)|a6000|rtx[ -]?\d0[69]0)\b"
+    r"(?:[- ](?:sxm\d?|pcie))?(?:[- ](\d\d) ?gi?b?\b)?"
 )
 _LISTED_GPU = re.compile(r"(?m)^(?:GPU (\d{1,2}): |(\d{1,2}) +)(?:NVIDIA|Tesla)")
 _MOST_NAMES = 30
@@ -43,7 +44,7 @@ def find_named_model(stated: list[str], text: str) -> tuple[str | None, KnownMod
         # A model in the hub's cache is in a folder called models--OWNER--NAME.
         for part in reversed(re.sub(r"models--[^/]*?--", "", name).rstrip(".").split("/")):
             if known := find_model(part):
-                return name if stated and "/" in name else known.name if " " not in name else known.entry, known
+                return (name if stated or "/" in name else known.entry), known
     return (stated[0] if stated else None), None
 
 

@@ -19,7 +19,6 @@ _COUNTS = {
     "world": "world_size",
     "hosts": "nnodes num_nodes",
     "lora": "lora_rank lora_r",
-    "gpu_layers": "n_gpu_layers ngl",
     "utilization": "gpu_memory_utilization mem_fraction_static",
     "hh_ratio": "hh_ratio",
     "port": "default_port port",
