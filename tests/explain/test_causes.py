@@ -40,7 +40,7 @@ FORWARD = ("modeling_llama.py", "forward", "outputs = self.model(input_ids, atte
         ("not_memory", "    except torch.cuda.OutOfMemoryError:\nValueError: bad shape"),
         ("not_memory", "KeyError: 'labels'\n" + KILLED),
         ("not_memory", "JOB 12 CANCELLED DUE TO TIME LIMIT\n" + KILLED),
-        ("not_memory", "TypeError: fwd() takes 9 arguments\nRuntimeError: Not enough memory to handle 4096 prefill tokens"),
+        ("not_memory", "TypeError: bad argument\nRuntimeError: Not enough memory to handle 4096 prefill tokens"),
         ("not_memory", "Watchdog caught collective operation timeout: WorkNCCL(SeqNum=1, OpType=ALLREDUCE)"),
     ],
 )  # fmt: skip
@@ -66,9 +66,10 @@ def test_the_request_is_factored(cause, num_bytes, factors):
 
 
 def test_a_length_that_the_log_omits_is_worked_out():
-    finding = first(cuda(f"{32 * 11111**2 * 4 / 2**30:.2f} GiB", free=3, allocated=76), "Llama-2-7b-hf")
+    frames = traceback(("modeling_llama.py", "forward", "weights = softmax(weights, dtype=torch.float32)"))
+    finding = first(frames + cuda(f"{32 * 11115**2 * 4 / 2**30:.2f} GiB", free=3, allocated=76), "Llama-2-7b-hf")
     assert finding.cause == "attention_scores"
-    assert "32 heads x 1111" in finding.evidence[0]
+    assert "32 heads x 1111" in finding.evidence[1]
 
 
 @pytest.mark.parametrize(
@@ -100,7 +101,7 @@ def test_another_process_is_told_from_its_own_under_another_number():
 
 def test_vllm_gets_the_context_that_fits():
     old = "max seq len (32768) is larger than the maximum number of tokens that can be stored in KV cache (16816)."
-    new = "max seq len (4096), (2.00 GiB KV cache is needed, which is larger than the available KV cache memory (1.00 GiB)"
+    new = "max seq len (4096), (2.00 GiB KV cache is needed, larger than the available KV cache memory (1.00 GiB)"
     assert "--max-model-len 16816" in first(f"{old} Try decreasing `max_model_len`").fixes[0]
     assert "--max-model-len 2048" in first(f"vllm: {new}").fixes[0]
 

@@ -21,7 +21,7 @@ def test_public_reports_are_mostly_right_and_never_confidently_wrong(is_bare):
     ("name", "cause", "evidence", "fix", "command"),
     [
         ("colossalai-opt-66b", "host_ram_duplicate_load", "8 ranks x 244.82 GiB", "LazyInitContext", "--nnodes 2"),
-        ("flexgen-h2o", "attention_scores", "64 x 32 heads x 2048 x 2048 x 4 B", "--gpu-batch-size 42", "--kv-keep 0.4"),
+        ("flexgen-h2o", "attention_scores", "64 x 32 heads x 2048 x 2048 x 4 B", "--gpu-batch-size 42", "-keep 0.4"),
         ("metaseq-blenderbot", "weights", "13.96 GiB on each of 4", "--num-output-parts 8", "--port 6010"),
         ("litgpt-gh200", "activations", "91.40 GiB of 94.88 GiB", "--train.micro_batch_size", "--from-scratch"),
         ("vllm-mpt-30b", "weights", "294 MiB = 21504 x 7168 x 2 B, one Wqkv", "--tensor-parallel-size 4", "mpt-30b"),

@@ -88,20 +88,21 @@ def _stated(job: Job, model: Dimensions) -> Iterator[_Shape]:
 
 
 def _supposed(job: Job, model: Dimensions, request: Request) -> Iterator[_Shape]:
-    """For the usual batches and lengths, and for a length that the scores alone would need."""
+    """For the usual batches and lengths, and where the traceback names the tensor, for the length that it implies."""
     if not job.asks_for_much:  # too many shapes have a small size
         return
     stated_rows = job.settings.count("rows")
-    for rows, length in product([stated_rows] if stated_rows else _USUAL_ROWS, _USUAL_LENGTHS[::-1]):
-        if length <= (model.context or length):
-            for shape in _of_a_pass(job, model, rows, length, WEAK):
-                yield shape._replace(name=f"which would be {shape.name}")
-    for size in (2, 4):
-        row_bytes = (stated_rows or 1) * model.heads * size
-        length = isqrt(request.most_bytes // max(1, row_bytes))
-        # Squares are sparse among large sizes: fewer than one in four such sizes is one by chance.
-        if 4 * (request.most_bytes - request.least_bytes) < 2 * length * row_bytes:
-            yield next(_of_a_pass(job, model, stated_rows or 1, length, FAIR))
+    usual = [length for length in reversed(_USUAL_LENGTHS) if length <= (model.context or length)]
+    batches = product([stated_rows] if stated_rows else _USUAL_ROWS, usual)
+    shapes = [shape for rows, length in batches for shape in _of_a_pass(job, model, rows, length, WEAK)]
+    rows, size = stated_rows or 1, 4 if job.mentions(r"float32\)|\.float\(|cross_entropy") else job.value_bytes
+    values = request.num_bytes // rows // size
+    lengths = {Site.SCORES: isqrt(values // max(1, model.heads)), Site.LOGITS: values // model.vocabulary}
+    if job.site in lengths:
+        cause = Cause.LOGITS if job.site is Site.LOGITS else Cause.ATTENTION_SCORES
+        shapes += _of_a_pass(job, model, rows, lengths[job.site], WEAK)
+        shapes = [shape for shape in shapes if shape.cause is cause]
+    yield from (shape._replace(name=f"which would be {shape.name}") for shape in shapes)
 
 
 def _of_a_pass(job: Job, model: Dimensions, rows: int, length: int, weight: float) -> Iterator[_Shape]:

@@ -68,7 +68,7 @@ class Card:
 
 def read_card(text: str) -> Card | None:
     text = "triedtoallocate".join(text.split("triedtoallocate")[:2])  # without the next rank's message
-    total = find_size(text, "total capaci?ty of {}", "{} total capacity", "max allowed: {}", "device limit : {}")
+    total = find_size(text, "total capaci?ty of {}", "{} total capaci?ty", "max allowed: {}", "device limit : {}")
     allocated = find_size(text, "{} (?:already allocated|is allocated by)", "(?:mps|currently) allocated : {}")
     if not total or allocated is None:
         return None

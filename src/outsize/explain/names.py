@@ -17,7 +17,8 @@ _ENGINES = {
     "SGLang": r"sglang|mem-fraction-static",
     "TGI": r"text[-_]generation[-_](server|launcher|inference)|lorax|max-batch-prefill-tokens",
     "llama.cpp": r"ggml_|llama[._]cpp|llama-(server|cli)|llama_(model_load|kv_cache)",
-    "vLLM": r"vllm|gpu[-_ ]memory[-_ ]utilization|llm engine|reserved for kv cache|max[-_]model[-_]len",
+    "vLLM": r"vllm|gpu[-_]memory[-_]utilization|max[-_]model[-_]len|llm engine|desired gpu memory"
+    r"|reserved for kv cache|(stored in|available) kv cache",
     "DeepSpeed": r"deepspeed(?![=:'\"]+(none|null))|exits with return code",
     "transformers": r"transformers|from_pretrained|loading checkpoint shards|per_device_train",
 }
