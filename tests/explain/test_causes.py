@@ -2,6 +2,7 @@ import pytest
 
 from outsize.catalogue.models import find_model
 from outsize.explain.fitting import FlexGenJob
+from outsize.explain.messages import HINTS
 from tests.explain.logs import cuda, explained, first, traceback
 
 KILLED = "torch.distributed.elastic.multiprocessing.api: failed (exitcode: -9) local_rank: 0 (pid: 71)\n"
@@ -46,6 +47,11 @@ FORWARD = ("modeling_llama.py", "forward", "outputs = self.model(input_ids, atte
 )  # fmt: skip
 def test_each_family_of_messages(cause, log):
     assert first(log).cause == cause
+    assert cause == "not_memory" or any(hint in log.lower() for hint in HINTS)  # or a long log would hide it
+
+
+def test_an_empty_log_asks_for_standard_error():
+    assert "2>&1" in explained("\n").question
 
 
 @pytest.mark.parametrize(

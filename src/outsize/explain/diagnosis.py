@@ -44,7 +44,9 @@ def diagnose(
 
 
 def _no_message(job: Job) -> Iterator[Clue]:
-    if error := other_error(job.excerpt):
+    if not job.excerpt.before:
+        yield Clue(Cause.NOT_MEMORY, WEAK, "The log is empty.")
+    elif error := other_error(job.excerpt):
         yield Clue(Cause.NOT_MEMORY, PROOF, f"The log has no memory failure. Its first error is {error}")
     elif job.mentions(_LOST_PEER):
         yield Clue(Cause.NOT_MEMORY, WEAK, "The log has no memory failure, but it lost touch with another process.")
@@ -85,6 +87,8 @@ def _question(job: Job, first: Finding) -> str | None:
     if first.confidence == "high":
         return None
     match job.kind:
+        case None if not job.excerpt.before:
+            return "What did the job write to standard error? Add 2>&1 to its command."
         case None if first.confidence == "low":
             return "What does the log of the first rank to stop say? This one may only have waited for it."
         case Kind.KILLED:

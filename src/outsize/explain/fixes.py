@@ -114,7 +114,7 @@ def _metaseq(job: Job, cause: Cause) -> _Fixes:
 def _colossalai(job: Job, cause: Cause) -> _Fixes:
     if cause in _OF_THE_HOST:
         yield "build the model inside `with LazyInitContext():`, so that no rank makes a whole copy in RAM."
-        yield "if the model is lazy already, lower GeminiPlugin's offload_optim_frac, which keeps optimizer state in RAM."
+        yield "if it is lazy already, lower GeminiPlugin's offload_optim_frac, which puts optimizer state in RAM."
     elif cause in _OF_THE_MODEL:
         yield "use GeminiPlugin(offload_optim_frac=1.0), and if that is not enough, offload_param_frac=1.0 too."
     elif cause in _OF_THE_BATCH:
