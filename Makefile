@@ -4,7 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 INSTALLED := .venv/.installed
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint census bench bench-batch bench-ranks bench-serve bench-train bounds gpu-check
+.PHONY: demo test lint census bench bench-batch bench-ranks bench-serve bench-train bounds estimates gpu-check
 
 $(INSTALLED): pyproject.toml constraints.txt CMakeLists.txt $(wildcard src/outsize/kernels/native/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -45,6 +45,9 @@ bench-train: $(INSTALLED)
 
 bounds: $(INSTALLED)
 	$(BIN)/python -m benchmarks.bounds $(ARGS)
+
+estimates: $(INSTALLED)
+	$(BIN)/python -m benchmarks.estimates $(ARGS)
 
 gpu-check: $(INSTALLED)
 	$(BIN)/python -m benchmarks.gpu $(ARGS)

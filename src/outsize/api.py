@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Self, TypeVar, overload
 
+from outsize.catalogue.machines import find_machine
 from outsize.errors import OutsizeError
 from outsize.generate.answer import Answer, Result
 from outsize.generate.engine import Engine
@@ -32,13 +33,17 @@ def plan(
     prompt_tokens: int | None = None,
     max_new_tokens: int | None = None,
     batch: int | None = None,
+    hardware: str | Path | None = None,
     **options: Any,
 ) -> Plan:
     """What `load` would do with these options or, given lengths, what answering `batch` such prompts takes.
 
-    It reads no weights, and does not raise when the job is too large: see `Plan.fits`.
+    It reads no weights, and does not raise when the job is too large: see `Plan.fits`. `hardware` names another
+    machine to plan for, as `--hardware` does.
     """
-    with closing(Preparation(model, Options(**options), Reporter(), planning_only=True)) as preparation:
+    settings = Options(**options)
+    machine = None if hardware is None else find_machine(hardware, settings.ram)
+    with closing(Preparation(model, settings, Reporter(), planning_only=True, machine=machine)) as preparation:
         if prompt_tokens is None and max_new_tokens is None and batch is None:
             return preparation.plan(preparation.open_workload())
         return preparation.plan(preparation.workload(prompt_tokens, max_new_tokens, batch))

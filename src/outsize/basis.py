@@ -12,11 +12,14 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 
+from outsize.bundled import BundledFolder, open_for_planning
+from outsize.catalogue.machines import Machine
 from outsize.checkpoint.files import Files
 from outsize.checkpoint.folder import FORMATS, read_json
 from outsize.checkpoint.source import open_source
 from outsize.checkpoint.stored import StoredTensor
 from outsize.device import host
+from outsize.device.card import Gpu
 from outsize.device.choose import choose_accelerator
 from outsize.errors import BudgetError, InputError
 from outsize.generate.sampling import Sampling
@@ -53,7 +56,10 @@ AnyPlan = TypeVar("AnyPlan", bound=_Planned)
 
 
 class Basis:
-    """Everything short of reading weights. For `planning_only`, a config is enough, and the budget may be imaginary."""
+    """Everything short of reading weights. For `planning_only`, a config is enough, and the budget may be imaginary.
+
+    So may the `machine`. `card` then describes its first GPU, and `gpu`, which this process would start, is None.
+    """
 
     def __init__(
         self,
@@ -63,15 +69,18 @@ class Basis:
         *,
         planning_only: bool = False,
         reads_text: bool = True,
+        machine: Machine | None = None,
     ) -> None:
         self.model, self.options, self.reporter, self._planning_only = model, options, reporter, planning_only
+        self.machine = machine
         host.steady_allocator()
         self._earlier_peak = host.peak_resident_bytes()
         self.unshared_bytes = max(0, host.private_bytes() - _MOST_IMPORTS_BYTES)
         """At least this much of the process is the caller's own, or text that another rank would not load."""
-        self._asked_ram_bytes = self._ram_budget(ram_total_and_free()[1])
-        self.source = open_source(model, options.download_dir, reporter)
-        self.config = configs.read_config(self.source)
+        self._asked_ram_bytes = self._ram_budget(
+            machine.hardware.cpu.free_bytes if machine else ram_total_and_free()[1]
+        )
+        self._read_config()
         routes = routes_for(self.config.model_type)
         self.context_limit = self._context_limit()
         index = None if options.random_weights else self.source.index() or None
@@ -88,15 +97,18 @@ class Basis:
             Adapter(open_source(options.adapter, options.download_dir, reporter)) if options.adapter else None
         )
 
-        self.gpu = choose_accelerator(options.device, self._asked_ram_bytes, reporter)
-        if options.vram is not None and not self.gpu:
-            reporter.warn("--vram is ignored, since the job runs on the CPU.")
+        self.gpu = None if machine else choose_accelerator(options.device, self._asked_ram_bytes, reporter)
+        self.card: Gpu | None = self.gpu
         self.scratch = Path(options.scratch or cache_folder()).expanduser().absolute()
-        weight_file = Path(next(iter(index.values())).extents[0].file) if index else None
-        folder = nearest_folder(self.scratch) if options.random_weights else self.source.path
-        local = weight_file if weight_file and weight_file.exists() else folder
-        self.hardware = probe(self.gpu, local)
-        if not self.gpu and not self.hardware.kernels:
+        if machine:
+            self.imagine(options, machine)
+        else:
+            weight_file = Path(next(iter(index.values())).extents[0].file) if index else None
+            folder = nearest_folder(self.scratch) if options.random_weights else self.source.path
+            self.hardware = probe(self.gpu, weight_file if weight_file and weight_file.exists() else folder)
+        if options.vram is not None and not self.card:
+            reporter.warn("--vram is ignored, since the job runs on the CPU.")
+        if not self.card and not self.hardware.kernels:
             reporter.warn(
                 "The native kernels are not built, so this is the slower path. Reinstall with a C++ compiler."
             )
@@ -105,17 +117,53 @@ class Basis:
             stored[extent.dtype] += extent.num_bytes
         dtype = self._choose_dtype(max(stored, key=stored.__getitem__, default=None))
         lora = self._adapter.lora if self._adapter else None
+        is_published = (machine or self.is_bundled) and not options.random_weights
         self.blueprint = Blueprint(
-            self.source.name, self.config, self._with_adapter(index), dtype, routes, slab_bytes(self.hardware), lora
-        )
+            self.source.name, self.config, self._with_adapter(index), dtype, routes, slab_bytes(self.hardware), lora,
+            configs.stated_dtype(self.config) if is_published else None,
+        )  # fmt: skip
         peak_bytes = host.peak_resident_bytes()
         self.startup_peak = peak_bytes if peak_bytes > self._earlier_peak else 0  # else it is the caller's own
+
+    def _read_config(self) -> None:
+        model, options, reporter = self.model, self.options, self.reporter
+        if self._planning_only:
+            self.source = open_for_planning(model, options, reporter, is_elsewhere=bool(self.machine))
+        else:
+            self.source = open_source(model, options.download_dir, reporter)
+        self.is_bundled = isinstance(self.source, BundledFolder)
+        is_quantized = self._planning_only and "quantization_config" in self.source.config_fields()
+        if as_unquantized := is_quantized and not self.source.weight_files():
+            reporter.warn(f"{model} is quantized, which outsize does not read. This plan is for unquantized weights.")
+        self.config = configs.read_config(self.source, as_unquantized=as_unquantized)
+
+    def imagine(self, options: Options, machine: Machine | None) -> None:
+        """Later plans are for these. The model stays as it was traced, so they must keep its dtype and device."""
+        self.options, self.machine = options, machine
+        self.context_limit = self._context_limit()
+        if machine:
+            if options.device == "cuda" and not machine.cards:
+                raise InputError(f"--device cuda cannot be used: {machine.name} has no GPU.")
+            self.card = machine.cards[0] if machine.cards and options.device != "cpu" else None
+            self.hardware = machine.hardware if self.card else replace(machine.hardware, gpu=None, link=None)
+        self._asked_ram_bytes = self._ram_budget(self.hardware.cpu.free_bytes)
+
+    def host_ranks(self, ranks: int) -> int:
+        """How many of them a host has."""
+        return min(ranks, len(self.machine.cards)) if self.machine and self.card else ranks
+
+    def launched(self, arguments: str, ranks: int) -> str:
+        """The command that starts a job on its ranks."""
+        if (local := self.host_ranks(ranks)) == ranks:
+            return f"outsize {arguments}"
+        hosts = f"--nnodes {ranks // local} --nproc-per-node {local} --node-rank $NODE --master-addr $FIRST_HOST"
+        return f"torchrun {hosts} -m outsize {arguments}"
 
     def _with_adapter(self, index: dict[str, StoredTensor] | None) -> dict[str, StoredTensor] | None:
         return index | self._adapter.index if index and self._adapter else index
 
     def _ram_budget(self, free_bytes: int) -> int:
-        total_bytes = ram_total_and_free()[0]
+        total_bytes = self.machine.hardware.cpu.total_bytes if self.machine else ram_total_and_free()[0]
         if self.options.ram is None:
             return free_bytes - min(free_bytes // 16, 2 * GiB)
         return parse_size(self.options.ram, option="--ram", total_bytes=total_bytes)
@@ -127,7 +175,12 @@ class Basis:
         limit = configs.context_limit(self.config)
         if asked and limit and asked > limit and not self.options.random_weights:
             raise InputError(f"--context is {asked:,}, and {self.source.name} takes at most {limit:,} tokens.")
-        return asked or limit or _UNSTATED_CONTEXT
+        return asked or self.longest_context
+
+    @property
+    def longest_context(self) -> int:
+        """Whatever --context says."""
+        return configs.context_limit(self.config) or _UNSTATED_CONTEXT
 
     def _read_text_files(self) -> None:
         options, path = self.options, self.source.path / "generation_config.json"
@@ -157,9 +210,9 @@ class Basis:
 
     def _choose_dtype(self, stored: torch.dtype | None) -> torch.dtype:
         dtype = self._usual_dtype(stored)
-        if self.options.dtype == "auto" and dtype is torch.bfloat16 and self.gpu and not self.gpu.supports_bfloat16:
+        if self.options.dtype == "auto" and dtype is torch.bfloat16 and self.card and not self.card.supports_bfloat16:
             self.reporter.warn(
-                f"The {self.gpu.name} has no bfloat16, so it computes in float32, which cannot overflow."
+                f"The {self.card.name} has no bfloat16, so it computes in float32, which cannot overflow."
             )
             return torch.float32
         return dtype
@@ -169,18 +222,22 @@ class Basis:
         return parse_size(asked, option="--vram", total_bytes=total_bytes)
 
     def budget(self) -> Footprint:
-        options, vram = self.options, [self.vram_budget(self.gpu.free_bytes, self.gpu.total_bytes)] if self.gpu else []
+        vram = (self.vram_budget(self.card.free_bytes, self.card.total_bytes),) if self.card else ()
+        total_bytes, disk_bytes = (self.machine.disk_bytes,) * 2 if self.machine else self._disk_total_and_free()
+        if self.options.disk is not None:
+            disk_bytes = min(disk_bytes, parse_size(self.options.disk, option="--disk", total_bytes=total_bytes))
+        return Footprint(self._asked_ram_bytes, vram, disk_bytes)
+
+    def _disk_total_and_free(self) -> tuple[int, int]:
         folder = nearest_folder(self.scratch)
         disk = shutil.disk_usage(folder)
-        disk_bytes = 0 if limits.is_in_ram(folder) else max(0, disk.free - GiB)
+        free_bytes = 0 if limits.is_in_ram(folder) else max(0, disk.free - GiB)
         if not self._is_random and folder.stat().st_dev == self.source.path.stat().st_dev:
-            disk_bytes = max(0, disk_bytes - self.source.download_bytes())
-        if options.disk is not None:
-            disk_bytes = min(disk_bytes, parse_size(options.disk, option="--disk", total_bytes=disk.total))
-        return Footprint(self._asked_ram_bytes, tuple(vram), disk_bytes)
+            free_bytes = max(0, free_bytes - self.source.download_bytes())
+        return disk.total, free_bytes
 
     def free(self) -> Footprint:
-        return Footprint(self.hardware.cpu.free_bytes, (self.gpu.free_bytes,) if self.gpu else ())
+        return Footprint(self.hardware.cpu.free_bytes, (self.card.free_bytes,) if self.card else ())
 
     def plan_within_what_is_free(
         self, make_plan: Callable[[Footprint], AnyPlan], budget: Footprint, free: Footprint
@@ -188,7 +245,8 @@ class Basis:
         plan = make_plan(budget)
         if plan.fits and not plan.planned_peak.within(replace(free, disk=budget.disk)):
             found = f"{format_size(free.ram)} of RAM" + "".join(f" and {format_size(n)} of VRAM" for n in free.vram)
-            self.reporter.warn(f"The budget is more than is free here ({found}), and a run keeps to what is.")
+            where = f"on {self.machine.name}" if self.machine else "here"
+            self.reporter.warn(f"The budget is more than is free {where} ({found}), and a run keeps to what is.")
             if not self._planning_only:
                 vram = tuple(min(asked, there * 15 // 16) for asked, there in zip(budget.vram, free.vram, strict=True))
                 budget = Footprint(min(budget.ram, free.ram * 15 // 16), vram, budget.disk)
@@ -201,10 +259,12 @@ class Basis:
     def _require(self, plan: AnyPlan, shortfall: Callable[[str, AnyPlan], str]) -> None:
         """Raises unless the plan can be carried out."""
         lacks_only_disk = replace(plan.planned_peak, disk=0).within(plan.budget)
-        if not plan.fits and lacks_only_disk and limits.is_in_ram(nearest_folder(self.scratch)):
+        if not plan.fits and lacks_only_disk and not self.machine and limits.is_in_ram(nearest_folder(self.scratch)):
             raise BudgetError(f"Files in {self.scratch} are kept in RAM. Give --scratch a folder on a disk.")
         if not plan.fits:
             raise BudgetError(shortfall(self.source.name, plan))
+        if self.machine:
+            return
         if plan.download_bytes:
             self.source.check_space()
         if plan.planned_peak.disk and not os.access(nearest_folder(self.scratch), os.W_OK):

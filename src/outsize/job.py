@@ -10,9 +10,11 @@ from typing import cast
 import torch
 
 from outsize.basis import Basis
+from outsize.catalogue.machines import Machine
 from outsize.crew import Crew
 from outsize.device import host
-from outsize.device.cuda import Card, other_cards
+from outsize.device.card import Card
+from outsize.device.cuda import other_cards
 from outsize.errors import InputError
 from outsize.generate.answer import Answer
 from outsize.generate.engine import Engine
@@ -52,7 +54,7 @@ class Preparation(Basis):
 
     def __init__(
         self, model: str | Path, options: Options, reporter: Reporter, *, planning_only: bool = False,
-        team: Team | None = None,
+        team: Team | None = None, machine: Machine | None = None,
     ) -> None:  # fmt: skip
         self._team, self._crew = team, cast(Crew | None, None)
         with ExitStack() as stack:
@@ -60,17 +62,27 @@ class Preparation(Basis):
                 self._team = stack.enter_context(closing(Team.join(place, reporter)))
             shares_cores = (options.ranks or 1) > 1 and not self._team
             with host.using_threads(threads_each(options.ranks or 1, core_quota())) if shares_cores else nullcontext():
-                super().__init__(model, options, reporter, planning_only=planning_only)
-            self._check_lossy_options()
+                super().__init__(model, options, reporter, planning_only=planning_only, machine=machine)
             self._worker = Worker(self)
-            self._splitter, self._cards = Splitter(self, self._worker), self._usable_cards()
-            self._count = options.ranks or (None if self._cards else 1)
-            """Of ranks. Left open, the first plan that fits settles it."""
-            self._check_ranks()
+            self._splitter = Splitter(self, self._worker)
+            self._take_options()
             self._resources = stack.pop_all()
+
+    def reconsider(self, options: Options, machine: Machine | None) -> None:
+        self.imagine(options, machine)
+        self._take_options()
+
+    def _take_options(self) -> None:
+        self._check_lossy_options()
+        self._cards = self._usable_cards()
+        self._count = self.options.ranks or (None if self._cards else 1)
+        """Of ranks. Left open, the first plan that fits settles it."""
+        self._check_ranks()
 
     def _usable_cards(self) -> list[Card]:
         """Besides our own. Unasked, none that lacks the model's dtype, and none that a launcher gave to others."""
+        if self.machine and self.card:
+            return list(self.machine.cards * self.machine.hosts)[1:]
         if not self.gpu or self._team or (is_launched() and not self.options.ranks):
             return []
         needs_bfloat16 = self.blueprint.dtype is torch.bfloat16 and not self.options.ranks
@@ -78,7 +90,7 @@ class Preparation(Basis):
 
     def _check_ranks(self) -> None:
         count, gpus = self._count, len(self._cards) + 1
-        if count and self.gpu and not self._team and count > gpus:
+        if count and self.card and not self._team and count > gpus:
             raise too_many_ranks(count, gpus)
         if count and count > 1:
             self._splitter.require(count)
@@ -138,9 +150,10 @@ class Preparation(Basis):
             plan = replace(plan, minimum=replace(plan.minimum, ram=max(plan.minimum.ram, to_start_bytes)))
         if plan.fits and not self._planning_only:
             self._count = plan.ranks
-        command = f"outsize batch {name} prompts.jsonl -o answers.jsonl" if job.rows > 1 else f"outsize run {name}"
-        command += f" {options.flags()}".rstrip() + " --random-weights" * (self._is_random > options.random_weights)
-        return replace(plan, download_bytes=self._download_bytes(), command=command)
+        arguments = f"batch {name} prompts.jsonl -o answers.jsonl" if job.rows > 1 else f"run {name}"
+        lacks_weights = self._is_random and not (options.random_weights or self.is_bundled)
+        arguments += f" {options.flags()}".rstrip() + " --random-weights" * lacks_weights
+        return replace(plan, download_bytes=self._download_bytes(), command=self.launched(arguments, plan.ranks))
 
     def _job(self, workload: Workload) -> Job:
         options, batched = self.options, workload.rows > 1

@@ -6,7 +6,8 @@ from functools import partial
 from typing import Protocol
 
 from outsize.basis import Basis
-from outsize.device.cuda import Card
+from outsize.catalogue.machines import NETWORK
+from outsize.device.card import Card
 from outsize.errors import InputError, first_line
 from outsize.hardware.spec import Link
 from outsize.launch.place import Place
@@ -37,24 +38,28 @@ class Imagined:
 
     def __init__(self, basis: Basis, worker: Worker, count: int, cards: Sequence[Card]) -> None:
         self._basis, self._worker, self._count, self._cards = basis, worker, count, cards
-        gpu = basis.hardware.gpu
-        self.link = Link(_GPU_LATENCY_SECONDS, gpu.feed_rate / 2) if gpu else _LOOPBACK
+        gpu, self._host_ranks = basis.hardware.gpu, basis.host_ranks(count)
+        usual = Link(_GPU_LATENCY_SECONDS, gpu.feed_rate / 2) if gpu else _LOOPBACK
+        self.link = NETWORK if count > self._host_ranks else basis.hardware.link or usual
 
     def standings(self, workload: Workload) -> list[Standing]:
         first, other = (self._worker.standing(Place(rank, local_rank=rank), workload) for rank in (0, 1))
         overheads, less = other.seat.overheads, self._basis.unshared_bytes
         overheads = replace(overheads, runtime_bytes=overheads.runtime_bytes - less, startup_peak_bytes=0)
         other = other._replace(seat=replace(other.seat, overheads=overheads))
-        if not self._basis.gpu:
+        if not self._basis.card:
             return [first, *[other] * (self._count - 1)]
-        return [first, *(self._on_card(other, card) for card in self._cards[: self._count - 1])]
+        places = [
+            (*divmod(rank, self._host_ranks), card) for rank, card in enumerate(self._cards[: self._count - 1], 1)
+        ]
+        return [first, *(self._on_card(other if local else first, host, card) for host, local, card in places)]
 
-    def _on_card(self, standing: Standing, card: Card) -> Standing:
+    def _on_card(self, standing: Standing, host: int, card: Card) -> Standing:
         seat, budget, free = standing
         assert seat.hardware.gpu
         gpu = replace(seat.hardware.gpu, name=card.name, total_bytes=card.total_bytes, free_bytes=card.free_bytes)
         return Standing(
-            replace(seat, hardware=replace(seat.hardware, gpu=gpu)),
+            replace(seat, host=host, hardware=replace(seat.hardware, gpu=gpu)),
             replace(budget, vram=(self._basis.vram_budget(card.free_bytes, card.total_bytes),)),
             replace(free, vram=(card.free_bytes,)),
         )

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from outsize.basis import Basis
 from outsize.device import host
 from outsize.generate.own_caches import Change
-from outsize.generate.runner import Machine, Runner
+from outsize.generate.runner import Equipment, Runner
 from outsize.hardware.probe import cpu_kernels
 from outsize.kernels.choose import gpu_kernels
 from outsize.launch.activity import ActivityReporter
@@ -62,7 +62,7 @@ class Worker:
 
     def _chunk_sizes(self, workload: Workload) -> range:
         basis = self._basis
-        route, most, evicts = basis.blueprint.route, 2048 if basis.gpu else 1024, basis.options.evicts
+        route, most, evicts = basis.blueprint.route, 2048 if basis.card else 1024, basis.options.evicts
         if route is Route.UNCHUNKED:
             return range(workload.longest_prompt, workload.longest_prompt + 1)
         if workload.rows == 1:
@@ -74,7 +74,7 @@ class Worker:
     def overheads(self, workload: Workload) -> Overheads:
         basis = self._basis
         return measure_overheads(
-            workload, basis.blueprint, basis.options, basis.hardware, basis.gpu, basis.startup_peak
+            workload, basis.blueprint, basis.options, basis.hardware, basis.card, basis.startup_peak
         )
 
     def standing(self, place: Place, workload: Workload) -> Standing:
@@ -85,9 +85,9 @@ class Worker:
         shift += launcher_bytes() if place.launcher_is_apart and not place.local_rank else 0
         overheads = replace(
             overheads,
-            runtime_bytes=overheads.runtime_bytes + shift + (_NCCL_RAM_BYTES if basis.gpu else _GLOO_BYTES),
+            runtime_bytes=overheads.runtime_bytes + shift + (_NCCL_RAM_BYTES if basis.card else _GLOO_BYTES),
             startup_peak_bytes=overheads.startup_peak_bytes + shift,
-            gpu_context_bytes=overheads.gpu_context_bytes + (_NCCL_VRAM_BYTES if basis.gpu else 0),
+            gpu_context_bytes=overheads.gpu_context_bytes + (_NCCL_VRAM_BYTES if basis.card else 0),
         )
         return Standing(Seat(place.node, basis.hardware, overheads), basis.budget(), basis.free())
 
@@ -99,8 +99,8 @@ class Worker:
         basis = self._basis
         gpu, threads = basis.gpu, basis.hardware.threads
         beside_gpu = cpu_kernels(threads) if gpu and plan.layout.kv.attends_on_cpu else None
-        machine = Machine(gpu_kernels(gpu) if gpu else cpu_kernels(threads), beside_gpu, gpu, basis.scratch, links)
-        return Runner(self.blueprint(role), plan, basis.options, machine, reporter)
+        equipment = Equipment(gpu_kernels(gpu) if gpu else cpu_kernels(threads), beside_gpu, gpu, basis.scratch, links)
+        return Runner(self.blueprint(role), plan, basis.options, equipment, reporter)
 
 
 def watch_work(rank: Rank, runner: Runner | None, on_gpu: bool) -> None:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Self
 
 from outsize.device import host
-from outsize.device.base import Accelerator
+from outsize.device.card import Card, Gpu
+from outsize.device.choose import CUDA_HOST_BYTES
 from outsize.generate.request import SCORE_BYTES_PER_VOCABULARY_ENTRY
 from outsize.generate.sampling import BYTES_PER_VOCABULARY_ENTRY
 from outsize.generate.tokenizer import BYTES_PER_PROMPT_TOKEN
@@ -75,7 +76,7 @@ class Workload:
 
 
 def measure_overheads(
-    workload: Workload, blueprint: Blueprint, options: Options, hardware: Hardware, gpu: Accelerator | None,
+    workload: Workload, blueprint: Blueprint, options: Options, hardware: Hardware, gpu: Gpu | None,
     startup_peak_bytes: int,
 ) -> Overheads:  # fmt: skip
     gc.collect()
@@ -93,7 +94,7 @@ def measure_overheads(
         # As much again for torch's allocator, which rounds sizes up and splits blocks.
         workspace_bytes = 2 * (workspace_bytes + portable.workspace_bytes(on_gpu=True))
         runtime_bytes += _CUDA_CODE_BYTES + cpu_bytes + _lossy_bytes(workload, blueprint, options, hardware)
-        runtime_bytes += uses_triton(gpu) * _TRITON_BYTES
+        runtime_bytes += uses_triton(gpu) * _TRITON_BYTES + isinstance(gpu, Card) * CUDA_HOST_BYTES
         context_bytes = gpu.context_bytes + _CUDA_CODE_BYTES
         return Overheads(runtime_bytes, workspace_bytes, context_bytes, startup_peak_bytes, sequence_bytes)
     workspace_bytes += cpu_bytes + (0 if blueprint.route is Route.PACKED else _GENERAL_PATH_BYTES)

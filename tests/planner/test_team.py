@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import outsize
-from outsize.device.cuda import Card
+from outsize.device.card import Card
 from outsize.errors import InputError
 from outsize.planner.stages import Capacity, cut_stages
 from outsize.units import GiB, MiB

@@ -13,7 +13,7 @@ from outsize.batch.records import read_records
 from outsize.batch.results import Results
 from outsize.batch.rows import Row, make_row, synthetic_rows
 from outsize.cli.picture import describe_peaks
-from outsize.cli.plan import format_rate, start_model
+from outsize.cli.start import format_rate, start_model
 from outsize.cli.terminal import Terminal
 from outsize.device import host
 from outsize.errors import InputError, OutsizeError

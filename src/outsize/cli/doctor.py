@@ -2,6 +2,7 @@
 
 import json
 import platform
+import shutil
 from contextlib import closing
 from dataclasses import asdict
 from importlib.metadata import version
@@ -14,8 +15,9 @@ from huggingface_hub import constants
 from outsize.cli.terminal import Terminal, make_console
 from outsize.device import host
 from outsize.device.base import Accelerator
+from outsize.device.card import Card
 from outsize.device.choose import choose_accelerator
-from outsize.device.cuda import Card, other_cards
+from outsize.device.cuda import other_cards
 from outsize.errors import OutsizeError
 from outsize.hardware.probe import cpu_kernels, probe, ram_total_and_free
 from outsize.kernels.check import check_kernels
@@ -25,12 +27,15 @@ from outsize.launch.place import shared_place, too_many_ranks
 from outsize.launch.team import Team
 from outsize.units import format_size
 
+_CARD_FIELDS = "name", "total_bytes", "free_bytes", "supports_bfloat16"
+
 
 def doctor(ranks: int | None, *, as_json: bool) -> None:
     terminal, runtime_bytes = Terminal(), host.resident_bytes()
     gpu = choose_accelerator("auto", ram_total_and_free()[1], terminal)
     cache = Path(constants.HF_HUB_CACHE)
-    hardware = probe(gpu, next(folder for folder in (cache, *cache.parents) if folder.exists()), remeasure=True)
+    folder = next(folder for folder in (cache, *cache.parents) if folder.exists())
+    hardware = probe(gpu, folder, remeasure=True)
     checks = {
         f"cpu {name}": ok for name, ok in check_kernels(cpu_kernels(hardware.threads), torch.device("cpu")).items()
     }
@@ -42,7 +47,9 @@ def doctor(ranks: int | None, *, as_json: bool) -> None:
         name: version(name) for name in ("outsize", "torch", "transformers")
     }
     if as_json:
-        print(json.dumps({"format": 1, "versions": versions, **asdict(hardware), "link": links, "checks": checks}))
+        every = [{name: getattr(card, name) for name in _CARD_FIELDS} for card in ([gpu, *cards] if gpu else [])]
+        found = {"link": links, "cards": every, "disk_bytes": shutil.disk_usage(folder).free, "checks": checks}
+        print(json.dumps({"format": 1, "versions": versions, **asdict(hardware), **found}))
     else:
         cpu, card = hardware.cpu, hardware.gpu
         kernels = f"{hardware.kernels} kernels" if hardware.kernels else "no native kernels (the slower path)"

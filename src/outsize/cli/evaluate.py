@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from outsize.cli.picture import describe_peaks
-from outsize.cli.plan import start_model
+from outsize.cli.start import start_model
 from outsize.cli.terminal import Terminal
 from outsize.errors import InputError
 from outsize.generate.request import Likelihood

@@ -1,10 +1,12 @@
 """The commands and their flags, and how the process ends."""
 
 import contextlib
+import gc
 import os
 import signal
 import sys
 import traceback
+from collections.abc import Iterator
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
@@ -13,6 +15,7 @@ from typing import Annotated, NoReturn
 import typer
 from typer import Argument, Option
 
+from outsize.catalogue.machines import find_machine
 from outsize.cli.flags import (
     AnswerFlags,
     JobFlags,
@@ -27,10 +30,11 @@ from outsize.cli.flags import (
 )
 from outsize.errors import InputError, OutsizeError, Reported
 from outsize.hardware.limits import core_quota
-from outsize.launch.place import find_place, shared_place, too_many_ranks, visible_gpus
+from outsize.launch.place import find_place, shared_place
 from outsize.launch.supervisor import launch
 from outsize.options import Options, as_flags, require_positive
 from outsize.serve.door import Door
+from outsize.train.recipe import training_ranks
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -143,7 +147,7 @@ def train(
     require_positive("synthetic", synthetic)
     if bool(data) == bool(synthetic):
         raise InputError("Give either --data PATH or --synthetic N.")
-    if place is None and (ranks := _training_ranks(options)) > 1:
+    if place is None and (ranks := training_ranks(options)) > 1:
         raise typer.Exit(launch([sys.executable, "-m", "outsize", *sys.argv[1:]], ranks, core_quota()))
     from outsize.cli.train import train
 
@@ -159,26 +163,51 @@ def plan(
     prompt_tokens: Annotated[int | None, option("Answer", "The prompt's length. Default: 64.", "N")] = None,
     max_new_tokens: MaxNewTokens = None,
     rows: Annotated[int | None, option("Answer", "N such prompts, or rows a step.", "N", "--batch")] = None,
-    job: Annotated[str, Option(metavar="run|train", help="The job to plan.", show_default=False)] = "run",
+    job: Annotated[str, option("Advice", "The job to plan.", "run|train")] = "run",
+    hardware: Annotated[str | None, option("Advice", "As 4xt4, g5.12xlarge or a doctor --json file.", "NAME")] = None,
+    engine: Annotated[str | None, option("Advice", "Plan for vllm or transformers instead.", "NAME")] = None,
+    find: Annotated[str | None, option("Advice", "The most or least that fits.", "context|batch|hardware")] = None,
+    plot: Annotated[Path | None, option("Advice", "Draw speed and memory, as SVG.", "FILE")] = None,
     yes: Yes = False,
     as_json: Json = False,
 ) -> None:
-    """Show what a job would do, without reading or downloading weights."""
+    """Show what a job would do, here or elsewhere, without reading or downloading weights."""
     options = flags.options()
     if job not in ("run", "train"):
         raise InputError(f"--job is {job!r}, and must be run or train.")
-    if job == "train":
-        if prompt_tokens or max_new_tokens:
-            raise InputError("--job train takes --seq-len, not --prompt-tokens or --max-new-tokens.")
-        settings, ranks = training.settings(rows), _training_ranks(options)
-        from outsize.cli import train
-
-        return train.plan(model, options, *settings, ranks, as_json=as_json)
-    if stray := as_flags(training):
+    if job == "train" and (prompt_tokens or max_new_tokens):
+        raise InputError("--job train takes --seq-len, not --prompt-tokens or --max-new-tokens.")
+    if job == "run" and (stray := as_flags(training)):
         raise InputError(f"{stray.split()[0]} goes with --job train.")
-    from outsize.cli.plan import plan
+    if find not in (None, "context", "batch", "hardware"):
+        raise InputError(f"--find is {find!r}, and must be context, batch or hardware.")
+    if plot and plot.suffix.lower() != ".svg":
+        raise InputError(f"--plot draws SVG, so its file must end in .svg, and is {plot}.")
+    machine, (recipe, course) = (
+        None if hardware is None else find_machine(hardware, options.ram),
+        training.settings(rows),
+    )
+    with _lasting():
+        from outsize.advice.brief import Brief
+        from outsize.cli.plan import plan
 
-    plan(model, options, prompt_tokens, max_new_tokens, rows, as_json=as_json)
+    brief = Brief(
+        model, options, machine, prompt_tokens, max_new_tokens, rows, recipe if job == "train" else None, course
+    )
+    plan(brief, engine, find, plot, as_json=as_json)
+
+
+@app.command()
+def explain(
+    log: Annotated[Path | None, Argument(metavar="[LOG]", help="Without one: standard input.")] = None,
+    model: Annotated[str | None, Option("--model", metavar="MODEL", help="If the log does not name it.")] = None,
+    hardware: Annotated[str | None, Option(metavar="NAME", help="If the log does not show it.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Say why a job ran out of memory, and what to change."""
+    from outsize.cli.explain import explain
+
+    explain(log, model, hardware, as_json=as_json)
 
 
 @app.command()
@@ -209,6 +238,18 @@ def doctor(
     doctor(options.ranks, as_json=as_json)
 
 
+@contextlib.contextmanager
+def _lasting() -> Iterator[None]:
+    """Hides what is made here from the garbage collector, whose walks through torch take a third of a plan's time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.collect()
+        gc.freeze()
+        gc.enable()
+
+
 def _lead_or_follow(options: Options) -> Options:
     """Under torchrun, rank 0 carries out the command, and the others take its orders until it ends."""
     if not (place := shared_place(options.ranks, by_default=True)):
@@ -218,13 +259,6 @@ def _lead_or_follow(options: Options) -> Options:
 
         follow(place)
     return replace(options, ranks=place.world_size)
-
-
-def _training_ranks(options: Options) -> int:
-    gpus = 0 if options.device == "cpu" else visible_gpus()
-    if options.ranks and options.ranks > gpus > 0:
-        raise too_many_ranks(options.ranks, gpus)
-    return options.ranks or gpus or 1
 
 
 def _exit(code: int) -> NoReturn:

@@ -1,12 +1,13 @@
 """The picture of a plan that every job shows before it starts."""
 
-import json
 import sys
-from dataclasses import asdict, fields
+from dataclasses import fields
+from typing import Any
 
 from rich.console import Console
 from rich.text import Text
 
+from outsize.advice.brief import AnyPlan
 from outsize.basis import Basis
 from outsize.cli.terminal import Terminal
 from outsize.errors import OutsizeError
@@ -25,14 +26,18 @@ _LOOKS = {
     "block inputs": ("▄", "bright_yellow"),
     "KV cache": ("▓", "magenta"),
     "working": ("▚", "yellow"),
+    "activations": ("▚", "yellow"),
+    "attention scores": ("▞", "red"),
+    "logits": ("▄", "bright_yellow"),
+    "gathered weights": ("░", "green"),
     "read-ahead": ("░", "green"),
 }
 
 
-def plan_as_json(plan: Plan | TrainPlan) -> str:
+def plan_fields(plan: AnyPlan) -> dict[str, Any]:
     values = {field.name: getattr(plan, field.name) for field in fields(plan) if field.name != "layout"}
     values["parts"] = [{"tier": tier, "name": name, "bytes": num_bytes} for tier, name, num_bytes in plan.parts]
-    return json.dumps(values, default=asdict)
+    return values
 
 
 def ask(terminal: Terminal, worry: str) -> None:
@@ -60,18 +65,27 @@ def least_flags(plan: Plan | TrainPlan) -> str:
 
 
 def show_memory(console: Console, basis: Basis, plan: Plan | TrainPlan) -> None:
-    ranks, members = plan.ranks, plan.layout.members if isinstance(plan, Plan) else ()
+    ranks = plan.ranks
     hardware, dtype = basis.hardware, str(basis.blueprint.dtype).removeprefix("torch.")
     processor = (
         f"{hardware.threads} CPU threads ({hardware.kernels or 'PyTorch'})" if ranks == 1 else f"{ranks} CPU ranks"
     )
     processor = f"{ranks} x " * (ranks > 1) + hardware.gpu.name if hardware.gpu else processor
-    count = f"{plan.parameters / 1e9:.1f}B" if plan.parameters >= 1e9 else f"{round(plan.parameters / 1e6, 2):.3g}M"
     console.print(basis.source.name, style="bold")
-    console.print(f"{count} parameters, {format_size(plan.weights_bytes)} of weights, {dtype} on {processor}\n")
-    plans: list[Plan | TrainPlan] = [member.plan for member in members]
-    for own in plans or [plan]:
-        for vram_bytes, most_bytes in zip(own.planned_peak.vram, own.budget.vram, strict=True):
+    console.print(f"{describe_weights(plan.parameters, plan.weights_bytes)}, {dtype} on {processor}\n")
+    show_tiers(console, plan)
+
+
+def describe_weights(parameters: int, weights_bytes: int) -> str:
+    count = f"{parameters / 1e9:.1f}B" if parameters >= 1e9 else f"{round(parameters / 1e6, 2):.3g}M"
+    return f"{count} parameters, {format_size(weights_bytes)} of weights"
+
+
+def show_tiers(console: Console, plan: AnyPlan) -> None:
+    """GPUs that are used alike share a bar."""
+    plans: list[AnyPlan] = [member.plan for member in plan.layout.members] if isinstance(plan, Plan) else []
+    for own in {(own.planned_peak.vram, own.budget.vram): own for own in plans or [plan]}.values():
+        for vram_bytes, most_bytes in zip(own.planned_peak.vram[:1], own.budget.vram[:1], strict=True):
             _show_tier(console, own, Tier.VRAM, most_bytes, f"{format_size(vram_bytes)} of {format_size(most_bytes)}")
     ram_caption = f"{format_size(plan.planned_peak.ram)} of {format_size(plan.budget.ram)}"
     _show_tier(console, plan, Tier.RAM, plan.budget.ram, ram_caption)
@@ -81,7 +95,7 @@ def show_memory(console: Console, basis: Basis, plan: Plan | TrainPlan) -> None:
         _show_tier(console, plan, Tier.DISK, full_bytes, f"{caption}, streamed")
 
 
-def _show_tier(console: Console, plan: Plan | TrainPlan, tier: Tier, full_bytes: int, caption: str) -> None:
+def _show_tier(console: Console, plan: AnyPlan, tier: Tier, full_bytes: int, caption: str) -> None:
     sizes = {part.name: part.num_bytes for part in plan.parts if part.tier is tier}
     bar, legend, total_bytes = Text(), Text(" " * 7), 0
     for name, (symbol, style) in _LOOKS.items():

@@ -1,98 +1,165 @@
-"""`outsize plan`, and the start of every job that generates."""
+"""`outsize plan`."""
 
-from contextlib import closing
-from dataclasses import replace
+import json
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 
-from outsize.api import Model
-from outsize.cli.picture import ask, least_flags, plan_as_json, show_memory
+from outsize.advice import limits
+from outsize.advice.alternatives import Alternative, alternatives
+from outsize.advice.brief import Brief, Outcome, Subject
+from outsize.advice.plot import plan_plot, speed_curve
+from outsize.advice.subjects import Engine, Generation, Training
+from outsize.catalogue.machines import Machine
+from outsize.cli import start, train
+from outsize.cli.picture import describe_weights, plan_fields, show_tiers
+from outsize.cli.start import format_rate
 from outsize.cli.terminal import Terminal, make_console
-from outsize.job import Preparation
-from outsize.options import Options
-from outsize.planner.plan import Plan
-from outsize.units import GiB, format_seconds, format_size
-from outsize.workload import Workload
-
-_SLOW_FIRST_TOKEN_SECONDS = 600
-_SLOW_TOKEN_SECONDS = 10
-_SLOW_BATCH_SECONDS = 12 * 3600
-_LARGE_DOWNLOAD_BYTES = 50 * GiB
+from outsize.engines.advice import Advice
+from outsize.errors import BudgetError, InputError
+from outsize.planner.plan import Plan, Tier
+from outsize.planner.training import TrainPlan
+from outsize.units import format_size
 
 
-def plan(
-    model: str, options: Options, prompt_tokens: int | None, max_new_tokens: int | None, rows: int | None, *,
-    as_json: bool,
-) -> None:  # fmt: skip
-    with closing(Preparation(model, options, Terminal(), planning_only=True)) as preparation:
-        workload = preparation.workload(prompt_tokens, max_new_tokens, rows)
-        plan = preparation.plan(workload)
-    if max_new_tokens:
-        plan = replace(plan, command=f"{plan.command} --max-new-tokens {max_new_tokens}")
+@dataclass(frozen=True)
+class _Report:
+    subject: Subject
+    outcome: Outcome
+    fields: dict[str, Any]
+    show: Callable[[Console], None]
+    require: Callable[[], None]
+
+
+def plan(brief: Brief, engine: str | None, question: str | None, plot: Path | None, *, as_json: bool) -> None:
+    terminal, console = Terminal(), make_console(stderr=False)
+    console.quiet = as_json
+    report = _about_engine(engine, brief, terminal) if engine else _about_outsize(brief, terminal)
+    subject, outcome, machine = report.subject, report.outcome, brief.machine
+    report.show(console)
+    if machine:
+        _show_machine(console, machine)
+    fields = report.fields | {
+        "hardware": machine and machine.name,
+        "estimated": bool(machine and not machine.is_measured),
+    }
+    terminal.console.quiet = True  # what follows is about other jobs than the user's
+    if question:
+        fields["found"] = found = limits.find(question, subject, brief, outcome)
+        _show_limits(console, question, found)
+    elif not engine:
+        fields["alternatives"] = others = alternatives(subject, brief, outcome)
+        _show_alternatives(console, others, outcome)
+    if plot:
+        title = f"{brief.model} on {machine.name if machine else 'this machine'}"
+        _write(plot, plan_plot(title, outcome.plan, speed_curve(subject, brief, outcome.plan)))
     if as_json:
-        print(plan_as_json(plan))
-    elif plan.fits:
-        console = make_console(stderr=False)
-        _show_plan(console, preparation, workload, plan)
-        console.print(f"Run    {plan.command}")
-    preparation.require(plan)
+        print(json.dumps(fields, default=asdict))
+    if not fields.get("found"):
+        report.require()
 
 
-def start_model(preparation: Preparation, workload: Workload, terminal: Terminal, yes: bool) -> Model:
-    return Model(preparation, workload, confirmed_plan(preparation, workload, terminal, yes))
+def _about_outsize(brief: Brief, terminal: Terminal) -> _Report:
+    subject = Training(brief, terminal) if brief.recipe else Generation(brief, terminal)
+    outcome = subject.attempt(brief)
+    own = outcome.plan
+
+    def show(console: Console) -> None:
+        if not own.fits:
+            return
+        if isinstance(subject, Training) and isinstance(own, TrainPlan):
+            train.show_plan(console, subject.basis, own, brief.course.steps)
+        elif isinstance(subject, Generation) and isinstance(own, Plan):
+            start.show_plan(console, subject.basis, subject.workload, own)
+        console.print(f"Run    {own.command}")
+
+    require: Callable[[Any], None] = subject.basis.require
+    return _Report(subject, outcome, plan_fields(own), show, lambda: require(own))
 
 
-def confirmed_plan(preparation: Preparation, workload: Workload, terminal: Terminal, yes: bool) -> Plan:
-    """Shows the plan and, at a terminal, asks before a very slow job."""
-    plan, worry = preparation.plan(workload), None
-    preparation.require(plan)
-    _show_plan(terminal.console, preparation, workload, plan)
-    terminal.console.print()
-    if workload.rows > 1 and (seconds := _batch_seconds(workload, plan)) > _SLOW_BATCH_SECONDS:
-        worry = f"This will take up to {format_seconds(seconds)}."
-    elif workload.rows == 1 and plan.tokens_per_second < 1 / _SLOW_TOKEN_SECONDS and not workload.scores:
-        worry = f"Each token will take about {format_seconds(1 / plan.tokens_per_second)}."
-    elif plan.first_token_seconds > _SLOW_FIRST_TOKEN_SECONDS and not workload.is_open:
-        worry = f"The first token will take about {format_seconds(plan.first_token_seconds)}."
-    elif plan.download_bytes > _LARGE_DOWNLOAD_BYTES:
-        worry = f"The download is {format_size(plan.download_bytes)}."
-    if worry and not yes:
-        ask(terminal, worry)
-    return plan
+def _about_engine(name: str, brief: Brief, terminal: Terminal) -> _Report:
+    engine = Engine(name, brief, terminal)
+    outcome = engine.attempt(brief)
+    advice = outcome.plan
+    assert isinstance(advice, Advice)
+    command, way_out = (advice.command, "") if advice.fits else _way_out(brief, terminal)
+    fields = plan_fields(advice) | {"engine": engine.name, "parameters": engine.model.parameters, "command": command}
+
+    def show(console: Console) -> None:
+        console.print(f"{engine.model.name} in {engine.name}", style="bold")
+        console.print(describe_weights(engine.model.parameters, advice.weights_bytes) + "\n")
+        show_tiers(console, advice)
+        console.print()
+        if advice.fits:
+            console.print(f"Speed  at best about {format_rate(advice.tokens_per_second)}")
+            console.print(f"Flags  {advice.flags}\nRun    {advice.command}")
+            for note in advice.notes:
+                console.print(f"Note   {note}")
+
+    def require() -> None:
+        if not advice.fits:
+            raise BudgetError(f"{engine.name} cannot fit {engine.model.name}: {_shortfall(advice)}. {way_out}")
+
+    return _Report(engine, outcome, fields | ({} if advice.fits else {"flags": ""}), show, require)
 
 
-def _batch_seconds(workload: Workload, plan: Plan) -> float:
-    return workload.rows * workload.usual_answer / plan.tokens_per_second
+def _shortfall(advice: Advice) -> str:
+    least, budget = advice.minimum, advice.budget
+    tier = Tier.RAM if least.ram > budget.ram or not budget.vram else Tier.VRAM
+    needed_bytes, budget_bytes = (least.ram, budget.ram) if tier is Tier.RAM else (max(least.vram), min(budget.vram))
+    shares = ", ".join(f"{format_size(part.num_bytes)} for {part.name}" for part in advice.parts if part.tier is tier)
+    where = "on a host" if tier is Tier.RAM else "on each GPU"
+    return f"it needs {format_size(needed_bytes)} {where} ({shares}), and may use {format_size(budget_bytes)}"
 
 
-def _show_plan(console: Console, preparation: Preparation, workload: Workload, plan: Plan) -> None:
-    show_memory(console, preparation, plan)
-    console.print()
-    if plan.ranks > 1:
-        console.print(f"Split  {_describe_split(plan)}")
-    first = format_seconds(plan.first_token_seconds)
-    if workload.scores and not workload.is_served:
-        console.print(f"Speed  about {first} for each {plan.prompt_tokens:,} tokens")
-    else:
-        console.print(f"Speed  about {format_rate(plan.tokens_per_second)}, limited by {plan.bottleneck}")
-    if workload.is_served:
-        console.print(f"Batch  up to {plan.batch} answers at once, which share that speed")
-    elif workload.rows > 1:
-        time = format_seconds(_batch_seconds(workload, plan))
-        console.print(f"Batch  {plan.batch} of {workload.rows:,} rows at once; up to {time} in all")
-    elif not workload.scores:
-        console.print(f"First  token after about {first} ({plan.prompt_tokens:,} prompt tokens)")
-    console.print(f"Least  {least_flags(plan)}, for a context of {plan.context_tokens:,} tokens")
-    if plan.download_bytes:
-        console.print(f"Fetch  {format_size(plan.download_bytes)} to download first")
+def _way_out(brief: Brief, terminal: Terminal) -> tuple[str, str]:
+    """outsize's command for the same job, and a sentence about it."""
+    try:
+        subject = Training(brief, terminal) if brief.recipe else Generation(brief, terminal)
+        own = subject.attempt(brief).plan
+        own = own if own.fits else subject.attempt(replace(brief.changed(ranks=1, parallel="auto"))).plan
+    except InputError as error:
+        return "", f"Nor can outsize: {error}"
+    if not own.fits:
+        return "", "Nor can outsize. Leave out --engine to see what it needs."
+    return own.command, f"outsize can, at about {format_rate(own.tokens_per_second)}: {own.command}"
 
 
-def _describe_split(plan: Plan) -> str:
-    stages = sorted((role.blocks for role, _, _ in plan.layout.members if role.blocks), key=min)
-    if not stages:
-        return f"every block is sliced {plan.ranks} ways (tensor parallel)"
-    return f"a pipeline of {' + '.join(str(len(blocks)) for blocks in stages)} blocks"
+def _show_machine(console: Console, machine: Machine) -> None:
+    if machine.is_measured:
+        return console.print(f"Note   Speeds come from the rates in {machine.name}.")
+    unverified = f" Unverified: {machine.unverified}." * bool(machine.unverified)
+    console.print(f"Note   Speeds are estimates, from the nominal rates of {machine.name}.{unverified}")
+    if machine.ram_is_assumed:
+        size = format_size(machine.hardware.cpu.total_bytes)
+        console.print(f"Note   A host is taken to have {size} of RAM. Give --ram if it has not.")
 
 
-def format_rate(tokens_per_second: float) -> str:
-    return f"{tokens_per_second:.1f} tokens/s" if tokens_per_second >= 1 else f"{1 / tokens_per_second:.1f} s/token"
+def _show_alternatives(console: Console, others: list[Alternative], outcome: Outcome) -> None:
+    for other in others:
+        ratio = f" ({other.tokens_per_second / outcome.plan.tokens_per_second:.2g}x)" * outcome.fits
+        console.print(f"\nOr     {other.name}: about {format_rate(other.tokens_per_second)}{ratio}, {other.quality}")
+        console.print(f"       {other.command}")
+
+
+def _show_limits(console: Console, question: str, found: list[limits.Limit]) -> None:
+    title, unit = {
+        "context": ("longest", " tokens"),
+        "batch": ("largest", " rows at once"),
+        "hardware": ("smallest", ""),
+    }[question]
+    console.print(f"\nThe {title} {question}{'' if found else ': none fits'}", style="bold")
+    for limit in found:
+        value = f"{limit.value:,}" if isinstance(limit.value, int) else limit.value
+        how = "all resident" if limit.is_resident else "with streaming"
+        console.print(f"  {value}{unit}, {how}: about {format_rate(limit.tokens_per_second)}\n    {limit.command}")
+
+
+def _write(path: Path, svg: str) -> None:
+    try:
+        path.write_text(svg, encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from None

@@ -10,7 +10,7 @@ from typing import IO, Any
 
 from outsize.api import Model
 from outsize.cli.picture import describe_peaks
-from outsize.cli.plan import format_rate, start_model
+from outsize.cli.start import format_rate, start_model
 from outsize.cli.terminal import Terminal
 from outsize.errors import BudgetError, InputError
 from outsize.generate.answer import Result

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from functools import partial
 
 from outsize.cli.picture import describe_peaks
-from outsize.cli.plan import confirmed_plan
+from outsize.cli.start import confirmed_plan
 from outsize.cli.terminal import Terminal
 from outsize.job import Preparation
 from outsize.options import Options

@@ -1,4 +1,4 @@
-"""`outsize train` and `outsize plan --job train`."""
+"""`outsize train`."""
 
 import json
 import os
@@ -6,18 +6,18 @@ import shlex
 import signal
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import typer
 from rich.console import Console
 
-from outsize.cli.picture import ask, describe_peaks, least_flags, plan_as_json, show_memory
-from outsize.cli.terminal import Terminal, make_console
+from outsize.cli.picture import ask, describe_peaks, least_flags, show_memory
+from outsize.cli.terminal import Terminal
 from outsize.errors import OutsizeError
 from outsize.launch.place import Place
-from outsize.options import Options, as_flags
+from outsize.options import Options
 from outsize.planner.training import TrainPlan
 from outsize.train.loop import Interrupted, Loop
 from outsize.train.output import OutputFolder, finite
@@ -25,29 +25,13 @@ from outsize.train.preparation import TrainPreparation
 from outsize.train.ranks import joined
 from outsize.train.recipe import Course, Recipe
 from outsize.train.run import Run, Step
-from outsize.units import MiB, TiB, format_seconds, format_size
+from outsize.units import TiB, format_seconds, format_size
 
-_USUAL_DATA_BYTES = 16 * MiB
 _SLOW_SECONDS = 24 * 3600
 _WEARING_BYTES = 30 * TiB  # about a twentieth of what an SSD of 1 TB is rated for
 
 
-def plan(model: str, options: Options, recipe: Recipe, course: Course, ranks: int, *, as_json: bool) -> None:
-    preparation = TrainPreparation(model, options, recipe, Terminal(), planning_only=True)
-    plan = preparation.plan(_USUAL_DATA_BYTES, hosts=(1, ranks))
-    flags = [replace(options, ranks=ranks if ranks > 1 else options.ranks).flags(), as_flags(recipe), as_flags(course)]
-    plan = replace(
-        plan, command=" ".join([f"outsize train {shlex.quote(model)} --data DATA --out DIR", *filter(None, flags)])
-    )
-    if as_json:
-        print(plan_as_json(plan))
-    elif plan.fits:
-        _show_plan(console := make_console(stderr=False), preparation, plan, course.steps)
-        console.print(f"Run    {plan.command}")
-    preparation.require(plan)
-
-
-def _show_plan(console: Console, preparation: TrainPreparation, plan: TrainPlan, steps: int | None) -> None:
+def show_plan(console: Console, preparation: TrainPreparation, plan: TrainPlan, steps: int | None) -> None:
     show_memory(console, preparation, plan)
     recipe, layout = preparation.recipe, plan.layout
     mode = f"LoRA of rank {recipe.lora}" if recipe.lora else "from scratch" if recipe.from_scratch else "all weights"
@@ -112,7 +96,7 @@ def _describe_losses(summary: dict[str, Any]) -> Iterator[str]:
 
 def _confirm(terminal: Terminal, preparation: TrainPreparation, loop: Loop, yes: bool) -> None:
     plan, steps = loop.plan, max(0, loop.steps - loop.saved_step)
-    _show_plan(terminal.console, preparation, plan, steps)
+    show_plan(terminal.console, preparation, plan, steps)
     terminal.console.print(f"\nResuming after step {loop.saved_step:,}." if loop.saved_step and steps else "")
     if not steps:
         terminal.warn(f"This run has taken {loop.saved_step:,} steps already. To go on, raise --steps or --epochs.")

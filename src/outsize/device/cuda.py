@@ -4,13 +4,13 @@ import contextlib
 import os
 import threading
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import pynvml
 import torch
 import torch.nn.functional as F
 
 from outsize.device.base import Fence
+from outsize.device.card import Card
 
 
 class Cuda:
@@ -100,14 +100,6 @@ class Cuda:
             torch.cuda.cudart().cudaHostUnregister(self._pinned.pop().data_ptr())
         torch.cuda.set_per_process_memory_fraction(1.0, self.torch_device)
         torch.cuda.empty_cache()
-
-
-class Card(NamedTuple):
-    number: int
-    name: str
-    total_bytes: int
-    free_bytes: int
-    supports_bfloat16: bool
 
 
 def other_cards() -> list[Card]:

@@ -30,7 +30,7 @@ from outsize.schedule.passes import Scheduler
 
 
 @dataclass(frozen=True)
-class Machine:
+class Equipment:
     """What a rank runs on. `cpu_kernels` are for attention in RAM beside a GPU."""
 
     kernels: Kernels
@@ -48,10 +48,10 @@ class Runner:
     """One thread at a time may use it."""
 
     def __init__(
-        self, blueprint: Blueprint, plan: Plan, options: Options, machine: Machine, reporter: Reporter
+        self, blueprint: Blueprint, plan: Plan, options: Options, equipment: Equipment, reporter: Reporter
     ) -> None:
         self._scratch_files: list[ScratchFile | None] = []
-        self.can_shed, gpu = not (machine.gpu or machine.links or options.random_weights), machine.gpu
+        self.can_shed, gpu = not (equipment.gpu or equipment.links or options.random_weights), equipment.gpu
         homes = dict(zip(blueprint.shares, plan.layout.homes, strict=True))
         with ExitStack() as stack:
             stack.callback(gc.collect)  # modules and their seams point at each other
@@ -61,37 +61,37 @@ class Runner:
             if options.random_weights:
                 files: Files = stack.enter_context(random := RandomFiles(blueprint.dtype))
                 on_disk = [slab for slab, home in homes.items() if home is Tier.DISK]
-                self._scratch_files.append(random.write(on_disk, machine.scratch, reporter) if on_disk else None)
+                self._scratch_files.append(random.write(on_disk, equipment.scratch, reporter) if on_disk else None)
             else:
                 paths = {extent.file for tensor in blueprint.stored.values() for extent in tensor.extents}
                 files = stack.enter_context(Files(paths))
             tiers = stack.enter_context(closing(Tiers(files, homes, blueprint.cycle, plan.layout, gpu)))
-            self.weights = Weights(tiers, machine.kernels)
-            self._start_network(blueprint, plan, options, machine, stack)
+            self.weights = Weights(tiers, equipment.kernels)
+            self._start_network(blueprint, plan, options, equipment, stack)
             with reporter.progress("Loading", sum(s.num_bytes for s in homes if homes[s] is not Tier.DISK)) as advance:
                 tiers.load(advance)
-                if isinstance(machine.kernels, TritonKernels) and blueprint.route in (Route.PACKED, Route.GENERAL):
-                    machine.kernels.start(machine.device)
+                if isinstance(equipment.kernels, TritonKernels) and blueprint.route in (Route.PACKED, Route.GENERAL):
+                    equipment.kernels.start(equipment.device)
             self._resources = stack.pop_all()
 
     def _start_network(
-        self, blueprint: Blueprint, plan: Plan, options: Options, machine: Machine, stack: ExitStack
+        self, blueprint: Blueprint, plan: Plan, options: Options, equipment: Equipment, stack: ExitStack
     ) -> None:
         kv, paged, parking = plan.layout.kv, None, None
         if blueprint.route is Route.PACKED:
             shapes = blueprint.kv_shapes(plan.context_tokens, options.kv_dtype == "int8")
             self._cache: KVCache | Parking
-            self._cache = pages = KVCache(shapes, plan.layout, options.evicts, machine.gpu, machine.scratch)
-            paged = PagedAttention(pages, machine.kernels, machine.cpu_kernels)
+            self._cache = pages = KVCache(shapes, plan.layout, options.evicts, equipment.gpu, equipment.scratch)
+            paged = PagedAttention(pages, equipment.kernels, equipment.cpu_kernels)
         else:
-            far = {n: home for n, home in enumerate(kv.homes) if home is not (Tier.VRAM if machine.gpu else Tier.RAM)}
+            far = {n: home for n, home in enumerate(kv.homes) if home is not (Tier.VRAM if equipment.gpu else Tier.RAM)}
             self._cache = parking = Parking(
-                far, kv.parked_bytes, plan.batch + kv.snapshots, machine.device, machine.scratch
+                far, kv.parked_bytes, plan.batch + kv.snapshots, equipment.device, equipment.scratch
             )
         stack.callback(self._cache.close)
         self._scratch_files.append(self._cache.file)
         self.network = load_network(
-            blueprint, self.weights, paged, machine.kernels, machine.device, parking, machine.links
+            blueprint, self.weights, paged, equipment.kernels, equipment.device, parking, equipment.links
         )
         self.own_caches = OwnCaches(self.network, parking) if parking else None
         self.scheduler = Scheduler(self.network, self.weights, blueprint.block_slabs, paged)

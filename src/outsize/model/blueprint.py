@@ -29,7 +29,7 @@ _FORWARD_BYTES = 256 * KiB  # the frames and cache objects of a paused forward
 
 
 class Blueprint:
-    """With no `index`, the weights are random."""
+    """With no `index`, the weights are random, or else imagined as stored in `stored_dtype`."""
 
     def __init__(
         self,
@@ -40,9 +40,10 @@ class Blueprint:
         routes: Sequence[Route],
         slab_bytes: int,
         lora: Lora | None = None,
+        stored_dtype: torch.dtype | None = None,
     ) -> None:
         self.name, self.config, self.dtype, self._slab_bytes = name, config, dtype, slab_bytes
-        self.lora, self.role = lora, Role()
+        self.lora, self.role, self._stored_dtype = lora, Role(), stored_dtype or dtype
         self._skeleton = self._unsliced = Skeleton(config, dtype, lora)
         self.route, self._tracer, usage = self._trace(routes)
         self.stack = [name for name, _ in usage.stack]
@@ -91,7 +92,9 @@ class Blueprint:
         cuts = {name: cut for name in places if slicing and (cut := slicing.cuts.get(id(places[name].meta)))}
         if found is None:
             ties = self._skeleton.ties()
-            layout = random_layout({ties[name][0]: places[name].meta.shape for name in self.handled}, self.dtype)
+            layout = random_layout(
+                {ties[name][0]: places[name].meta.shape for name in self.handled}, self._stored_dtype
+            )
             self.stored = {name: layout[ties[name][0]] for name in self.streamed}
         else:
             own = [name for name in self.streamed + self.whole if name in found]
@@ -117,6 +120,11 @@ class Blueprint:
     @property
     def vocabulary_size(self) -> int:
         return int(self.config.get_text_config(decoder=True).vocab_size)
+
+    @property
+    def weights_bytes(self) -> int:
+        whole = (name for name in self.whole if self._skeleton.places[name].is_parameter)
+        return sum(slab.num_bytes for slab in self.shares) + sum(map(self._skeleton.bytes_of, whole))
 
     def kv_shapes(self, context_tokens: int, int8: bool) -> dict[int, KVShape]:
         """Of each layer on the packed path. A window that no sequence fills is as good as none."""
@@ -150,8 +158,7 @@ class Blueprint:
         heads_width = getattr(text, "hidden_size", 0) // (self.role.ranks if self.role.is_slice else 1)
         return Shapes(
             parameters=sum(parameter.numel() for parameter in self._unsliced.model.parameters()),
-            weights_bytes=sum(slab.num_bytes for slab in self.shares)
-            + sum(skeleton.bytes_of(name) for name in self.whole if skeleton.places[name].is_parameter),
+            weights_bytes=self.weights_bytes,
             slabs=tuple(SlabShape(slab.num_bytes, prod(slab.shape), share) for slab, share in self.shares.items()),
             block_slabs=tuple(len(set(self.block_slabs[name])) for name, _ in self.usage.blocks),
             fixed_bytes=sum(skeleton.bytes_of(name) for name in self.whole),

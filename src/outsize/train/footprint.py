@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from outsize.device import host
 from outsize.device.base import Accelerator
+from outsize.device.card import Card, Gpu
+from outsize.device.choose import CUDA_HOST_BYTES
 from outsize.hardware.spec import Hardware
 from outsize.kernels import compiled, portable
 from outsize.launch.place import launcher_bytes
@@ -50,12 +52,13 @@ def _on_this_host(ranks: Ranks, *sizes: int) -> list[tuple[int, ...]]:
 
 
 def measure_overheads(
-    memory: HostMemory, shapes: TrainShapes, job: TrainJob, hardware: Hardware, gpu: Accelerator | None,
+    memory: HostMemory, shapes: TrainShapes, job: TrainJob, hardware: Hardware, gpu: Gpu | None,
     held_bytes: int, startup_peak_bytes: int,
 ) -> Overheads:  # fmt: skip
     is_sharded, threads = job.ranks > 1, hardware.threads
     own_bytes = _PROCESS_BYTES + held_bytes + len(shapes.units) * _UNIT_BYTES + is_sharded * _RANK_BYTES
     own_bytes += job.rows * job.seq_len * _TOKEN_BYTES + (_CUDA_RAM_BYTES if gpu else threads * _THREAD_BYTES)
+    own_bytes += isinstance(gpu, Card) * CUDA_HOST_BYTES  # which this process has not spent
     runtime_bytes = memory.private_bytes + memory.shared_bytes + _CODE_BYTES + job.local_ranks * own_bytes
     if gpu:
         context_bytes = gpu.context_bytes + _CUDA_VRAM_BYTES + is_sharded * _NCCL_BYTES

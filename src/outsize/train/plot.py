@@ -1,22 +1,15 @@
-"""Draws the loss as an SVG. A plotting library would take 60 MiB of the budget."""
+"""Draws the loss as an SVG."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from statistics import fmean
 from typing import Any
 
+from outsize.svg import document, ticks
+
 _WIDTH, _HEIGHT, _LEFT, _TOP = 640, 320, 60, 30  # of the plot's area, and where it starts
 _MOST_POINTS = 600
 _COLOURS = {"loss": "#1f77b4", "validation_loss": "#d95f02"}
-
-
-def _ticks(low: float, high: float, least_step: float) -> list[float]:
-    rough = max((high - low) / 5, least_step)
-    power = 10 ** math.floor(math.log10(rough))
-    step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
-    first = math.floor(low / step)
-    return [step * n for n in range(first, max(math.ceil(high / step), first + 1) + 1)]
 
 
 def loss_plot(metrics: Iterable[Mapping[str, Any]], steps: int) -> str:
@@ -28,7 +21,7 @@ def loss_plot(metrics: Iterable[Mapping[str, Any]], steps: int) -> str:
             groups[name][min(steps, -(-fields["step"] // stride) * stride)].append(fields[name])
     curves = {name: {step: fmean(values) for step, values in own.items()} for name, own in groups.items() if own}
     losses = [loss for curve in curves.values() for loss in curve.values()] or [0.0]
-    across, up = _ticks(0, steps, 1), _ticks(min(losses), max(losses), 0.001)
+    across, up = ticks(0, steps, 1), ticks(min(losses), max(losses), 0.001)
 
     def x(step: float) -> float:
         return round(_LEFT + _WIDTH * step / across[-1], 1)
@@ -36,7 +29,7 @@ def loss_plot(metrics: Iterable[Mapping[str, Any]], steps: int) -> str:
     def y(loss: float) -> float:
         return round(_TOP + _HEIGHT * (up[-1] - loss) / (up[-1] - up[0]), 1)
 
-    shapes = ['<rect width="100%" height="100%" fill="white"/>']
+    shapes = []
     for loss in up:
         shapes.append(f'<path d="M{_LEFT} {y(loss)}h{_WIDTH}" stroke="#ddd"/>')
         shapes.append(f'<text x="{_LEFT - 8}" y="{y(loss) + 4}" text-anchor="end">{loss:g}</text>')
@@ -50,11 +43,4 @@ def loss_plot(metrics: Iterable[Mapping[str, Any]], steps: int) -> str:
         shapes.append(f'<polyline points="{line}" fill="none" stroke="{colour}" stroke-width="1.5"/>')
         shapes += [f'<circle cx="{a}" cy="{b}" r="3" fill="{colour}"/>' for a, b in points if len(points) < 50]
         shapes.append(f'<text x="{_LEFT + 50 * number}" y="18" fill="{colour}">{name.replace("_", " ")}</text>')
-    size = f'width="{_WIDTH + _LEFT + 30}" height="{_HEIGHT + _TOP + 50}"'
-    return "\n".join(
-        [
-            f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">',
-            *shapes,
-            "</svg>\n",
-        ]
-    )
+    return document(_WIDTH + _LEFT + 30, _HEIGHT + _TOP + 50, shapes)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from outsize.basis import Basis
+from outsize.catalogue.machines import Machine
 from outsize.errors import InputError, first_line
 from outsize.hardware import limits
 from outsize.model.initial import Initializer
@@ -33,7 +34,7 @@ from outsize.train.units import Units
 class TrainPreparation(Basis):
     def __init__(
         self, model: str | Path, options: Options, recipe: Recipe, reporter: Reporter, ranks: Ranks | None = None, *,
-        planning_only: bool = False,
+        planning_only: bool = False, machine: Machine | None = None,
     ) -> None:  # fmt: skip
         if options.adapter or options.is_lossy:
             raise InputError("Training takes no --adapter, --kv-dtype, --kv-evict or --kv-keep.")
@@ -44,9 +45,8 @@ class TrainPreparation(Basis):
         is_first = self.ranks.place.local_rank == 0
         if not is_first:  # so that one rank on each host downloads, and measures speeds undisturbed
             self.ranks.barrier()
-        super().__init__(
-            model, replace(options, random_weights=recipe.from_scratch), reporter, planning_only=planning_only
-        )
+        options = replace(options, random_weights=recipe.from_scratch)
+        super().__init__(model, options, reporter, planning_only=planning_only, machine=machine)
         if is_first:
             self.ranks.barrier()
         require_trainable(self.config.model_type)
@@ -68,11 +68,16 @@ class TrainPreparation(Basis):
         if any(use.share < 1 for use in self.blueprint.usage.uses if use.kind == "product") and recipe.from_scratch:
             reporter.warn("The loss has no term that balances the experts, so new routers may favour a few.")
 
+    def reconsider(self, options: Options, machine: Machine | None, recipe: Recipe) -> None:
+        """Of the recipe, only the batch and the length of a row may change."""
+        self.imagine(replace(options, random_weights=self.recipe.from_scratch), machine)
+        self.recipe, self.seq_len = replace(self.recipe, batch=recipe.batch), recipe.seq_len or self.seq_len
+
     def _choose_dtype(self, stored: torch.dtype | None) -> torch.dtype:
         """float16 needs loss scaling, so it is chosen only where there is no bfloat16."""
-        has_bfloat16 = not self.gpu or self.gpu.supports_bfloat16
-        if self.options.dtype == "bfloat16" and self.gpu and not has_bfloat16:
-            raise InputError(f"The {self.gpu.name} has no bfloat16. Use --dtype float16 or float32.")
+        has_bfloat16 = not self.card or self.card.supports_bfloat16
+        if self.options.dtype == "bfloat16" and self.card and not has_bfloat16:
+            raise InputError(f"The {self.card.name} has no bfloat16. Use --dtype float16 or float32.")
         dtype = self._usual_dtype(stored)
         if self.options.dtype != "auto" or dtype is torch.float32:
             return dtype
@@ -93,7 +98,7 @@ class TrainPreparation(Basis):
     def trace(self, seq_len: int) -> Trace:
         if seq_len not in self._traces:
             device = self.device if torch.cuda.is_initialized() else torch.device("cpu")
-            self._traces[seq_len] = trace(self.units, seq_len, device, bool(self.gpu))
+            self._traces[seq_len] = trace(self.units, seq_len, device, bool(self.card))
             gc.collect()
         return self._traces[seq_len]
 
@@ -103,7 +108,7 @@ class TrainPreparation(Basis):
         ranks, local_ranks = (hosts[0] * hosts[1], hosts[1]) if hosts else (place.world_size, place.local_size)
         job = TrainJob(self.recipe.batch, self.seq_len, ranks, local_ranks, split and (split[0], split[1]))
         memory = HostMemory.of(self.ranks, local_ranks)
-        overheads = measure_overheads(memory, shapes, job, self.hardware, self.gpu, held_bytes, self.startup_peak)
+        overheads = measure_overheads(memory, shapes, job, self.hardware, self.card, held_bytes, self.startup_peak)
         if place.world_size > 1:  # what the other ranks hold is ours too
             free_bytes = limits.ram_total_and_available()[1] + memory.private_bytes
             self.hardware = replace(self.hardware, cpu=replace(self.hardware.cpu, free_bytes=free_bytes))

@@ -5,11 +5,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from outsize.catalogue.machines import Machine
 from outsize.errors import InputError
-from outsize.options import flag, require_positive
+from outsize.launch.place import too_many_ranks, visible_gpus
+from outsize.options import Options, flag, require_positive
 
 DEFAULT_BATCH, DEFAULT_SEQ_LEN = 8, 512
 _FINAL_SHARE = 0.1  # of the learning rate, at the last step
+
+
+def training_ranks(options: Options, machine: Machine | None = None) -> int:
+    gpus = 0 if options.device == "cpu" else machine.gpus if machine else visible_gpus()
+    if options.ranks and options.ranks > gpus > 0:
+        raise too_many_ranks(options.ranks, gpus)
+    return options.ranks or gpus or 1
 
 
 def require_number(name: str, value: Any, least: float, below: float = math.inf) -> None:
