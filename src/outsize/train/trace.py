@@ -77,6 +77,12 @@ class _Tracer(Sweep):
         self.input_bytes.setdefault(visit.unit, self.bay.input_bytes)
 
     @contextmanager
+    def _visiting(self, unit: Unit, backward: bool) -> Iterator[Bay]:
+        """Fake views are slow to make, so only a block that is run gets its weights."""
+        with self._note_visit(Visit(unit, backward)) as bay:
+            yield bay
+
+    @contextmanager
     def _apart(self) -> Iterator[None]:
         """What is taken and given back in here is one chunk's or one tile's, and not the pass's."""
         tracker = self.tracker
@@ -96,7 +102,8 @@ class _Tracer(Sweep):
                 if isinstance(leaf, torch.Tensor) and leaf.requires_grad:
                     leaf.grad = torch.empty_like(leaf)
             return tree_map_only(Blank, lambda b: torch.empty(b.shape, dtype=b.dtype, device=self._device), twin.output)
-        with self._apart(), torch.autograd.graph.saved_tensors_hooks(self._note_saved, lambda tensor: tensor):
+        noting_saved = torch.autograd.graph.saved_tensors_hooks(self._note_saved, lambda tensor: tensor)
+        with self._binding(self._units.blocks[name], self.bay), self._apart(), noting_saved:
             output = super().run_block(name, first_rows, index, call, slopes)
         if slopes:
             self._last_products[name] = self._last_product
