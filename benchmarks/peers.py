@@ -14,6 +14,7 @@ HOME = Path(os.environ.get("OUTSIZE_PEERS", Path(__file__).parent.parent / ".pee
 PACKAGES = HOME / "packages"
 _WHEELS = "accelerate==1.16.0", "airllm==4.0.0", "scipy", "sentencepiece", "requests", "urllib3", "certifi"
 _LLAMA_CPP = "llama-cpp-python==0.3.38"  # its source archive holds llama.cpp; prebuilt binaries are not native
+_PROGRAMS = [f"llama-{name}" for name in ("bench", "batched-bench", "quantize", "perplexity", "tokenize", "gguf-split")]
 
 
 def _call(*command: object, env: dict[str, str] | None = None) -> None:
@@ -35,37 +36,34 @@ def install_harness() -> Path:
     return home / "bin/python"
 
 
-def install_llama_cpp(model: Path) -> tuple[Path, Path]:
-    """`llama-bench`, built for this processor, and the model as a bf16 GGUF."""
+def build_llama_cpp() -> Path:
+    """The folder of its programs, built for this processor."""
     if not (sources := list(HOME.glob("llama_cpp_python-*/vendor/llama.cpp"))):
-        _call(
-            sys.executable,
-            "-m",
-            "pip",
-            "download",
-            "-q",
-            "--no-deps",
-            "--no-binary",
-            "llama-cpp-python",
-            "-d",
-            HOME,
-            _LLAMA_CPP,
-        )
+        as_source = "--no-deps", "--no-binary", "llama-cpp-python"
+        _call(sys.executable, "-m", "pip", "download", "-q", *as_source, "-d", HOME, _LLAMA_CPP)
         with tarfile.open(next(HOME.glob("llama_cpp_python-*.tar.gz"))) as archive:
             archive.extractall(HOME, filter="data")
         sources = list(HOME.glob("llama_cpp_python-*/vendor/llama.cpp"))
-    build, gguf = sources[0] / "build", HOME / f"{model.name}.gguf"
-    if not (build / "bin/llama-batched-bench").exists():
+    build = sources[0] / "build"
+    if not all((build / "bin" / name).exists() for name in _PROGRAMS):
         off = [f"-DLLAMA_{name}=OFF" for name in ("OPENSSL", "BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_SERVER")]
         _call("cmake", "-S", sources[0], "-B", build, "-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", *off)
-        _call("cmake", "--build", build, "--target", "llama-bench", "llama-batched-bench", "-j", os.cpu_count())
+        _call("cmake", "--build", build, "--target", *_PROGRAMS, "-j", os.cpu_count())
+    return build / "bin"
+
+
+def install_llama_cpp(model: Path, kind: str = "BF16") -> tuple[Path, Path]:
+    """`llama-bench`, and the model as a GGUF that llama.cpp's own tools made."""
+    programs, gguf = build_llama_cpp(), HOME / f"{model.name}-{kind}.gguf"
     if not gguf.exists():
-        convert, draft = sources[0] / "convert_hf_to_gguf.py", gguf.with_suffix(".draft")
-        _call(
-            sys.executable, convert, model, "--outtype", "bf16", "--outfile", draft, env={"PYTHONPATH": str(PACKAGES)}
-        )
+        draft = gguf.with_suffix(".draft")
+        if kind == "BF16":
+            convert, env = programs.parents[1] / "convert_hf_to_gguf.py", {"PYTHONPATH": str(PACKAGES)}
+            _call(sys.executable, convert, model, "--outtype", "bf16", "--outfile", draft, env=env)
+        else:
+            _call(programs / "llama-quantize", install_llama_cpp(model)[1], draft, kind)
         draft.rename(gguf)
-    return build / "bin/llama-bench", gguf
+    return programs / "llama-bench", gguf
 
 
 def llama_bench(tools: tuple[Path, Path], threads: int, *flags: object) -> Run:

@@ -132,10 +132,7 @@ class Basis:
         else:
             self.source = open_source(model, options.download_dir, reporter)
         self.is_bundled = isinstance(self.source, BundledFolder)
-        is_quantized = self._planning_only and "quantization_config" in self.source.config_fields()
-        if as_unquantized := is_quantized and not self.source.weight_files():
-            reporter.warn(f"{model} is quantized, which outsize does not read. This plan is for unquantized weights.")
-        self.config = configs.read_config(self.source, as_unquantized=as_unquantized)
+        self.config = configs.read_config(self.source)
 
     def imagine(self, options: Options, machine: Machine | None) -> None:
         """Later plans are for these. The model stays as it was traced, so they must keep its dtype and device."""
@@ -285,7 +282,7 @@ class Basis:
         config = {k: v for k, v in self.source.config_fields().items() if not k.startswith(_UNTELLING)}
         samples, data = hashlib.sha256(), torch.empty(64, dtype=torch.uint8)
         index = {} if self._is_random else self._with_adapter(self.source.index()) or {}
-        extents = [extent for key in sorted(index) for extent in index[key].extents]
+        extents = [raw for key in sorted(index) for extent in index[key].extents for raw, _ in extent.reads]
         with Files({extent.file for extent in extents}) as files:
             for extent in extents:
                 sample = data[: (extent.num_bytes + 1) // 2]

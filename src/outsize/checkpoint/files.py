@@ -12,6 +12,7 @@ from typing import IO, Any, Self
 
 import torch
 
+from outsize.checkpoint.packing import PackedExtent
 from outsize.checkpoint.slabs import cut
 from outsize.checkpoint.stored import Extent, StoredTensor
 from outsize.errors import OutsizeError
@@ -140,12 +141,30 @@ class Files:
         return self._files[path]
 
     def read(self, extent: Extent, target: torch.Tensor) -> None:
-        self._files[extent.file].read_extent(extent, target)
+        for raw, at in extent.reads:
+            self._read(raw, target[at:])
+
+    def _read(self, raw: Extent, target: torch.Tensor) -> None:
+        self._files[raw.file].read_extent(raw, target)
+
+    def fetch(self, extent: Extent, buffer: torch.Tensor, *, direct: bool) -> torch.Tensor:
+        """As `WeightFile.read_direct`. The scales of a packed extent are small, and come through the page cache."""
+        (first, _), *others = extent.reads
+        file = self._files[first.file]
+        data = (file.read_direct if direct else file.read_extent)(first, buffer)
+        if not others:
+            return data
+        if (lead := data.data_ptr() - buffer.data_ptr()) % 4:
+            ctypes.memmove(buffer.data_ptr(), data.data_ptr(), len(data))
+            lead = 0
+        for raw, at in others:
+            self._files[raw.file].read_extent(raw, buffer[lead + at :])
+        return buffer[lead : lead + extent.num_bytes]
 
     def load(self, stored: StoredTensor, target: torch.Tensor) -> None:
         """Copies a stored tensor into one of any type and device, a little at a time."""
         for whole in stored.extents:
-            for extent in cut(whole, MiB):
+            for extent in cut(whole, MiB // 8 if isinstance(whole, PackedExtent) else MiB):
                 if extent.num_bytes:
                     data = torch.empty(extent.num_bytes, dtype=torch.uint8)
                     self.read(extent, data)

@@ -13,7 +13,7 @@ from outsize.checkpoint.stored import Extent, StoredTensor
 from outsize.errors import InputError
 from outsize.units import MiB, format_size
 
-FORMATS = "safetensors, pytorch_model*.bin and metaseq's .pt files"
+FORMATS = "safetensors, GGUF, pytorch_model*.bin and metaseq's .pt files"
 TOKENIZER_FILES = (
     "tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "vocab.json", "vocab.txt", "merges.txt",
     "*.model", "chat_template.j*",
@@ -25,7 +25,7 @@ _ENTRY_FILES = (
     "pytorch_model.bin.index.json",
 )
 _OTHER_FORMATS = {
-    ".gguf": "GGUF", ".ggml": "GGML", ".onnx": "ONNX", ".h5": "TensorFlow", ".msgpack": "Flax", ".npz": "NumPy",
+    ".ggml": "GGML", ".onnx": "ONNX", ".h5": "TensorFlow", ".msgpack": "Flax", ".npz": "NumPy",
     ".pth": "raw PyTorch", ".pt": "raw PyTorch", ".ckpt": "Lightning or TensorFlow",
 }  # fmt: skip
 _LFS_POINTER = b"version https://git-lfs"

@@ -33,8 +33,8 @@ class RandomFiles(Files):
         values = torch.randn(_PERIOD, generator=torch.Generator().manual_seed(0)) * 0.02
         self._pattern = values.to(dtype).view(torch.uint8)
 
-    def read(self, extent: Extent, target: torch.Tensor) -> None:
-        self._fill(extent.offset, target[: extent.num_bytes])
+    def _read(self, raw: Extent, target: torch.Tensor) -> None:
+        self._fill(raw.offset, target[: raw.num_bytes])
 
     def _fill(self, offset: int, target: torch.Tensor) -> None:
         while len(target):

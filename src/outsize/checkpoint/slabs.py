@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from math import lcm
 
+from outsize.checkpoint.packing import PackedExtent
 from outsize.checkpoint.stored import Extent, StoredTensor
 
 _ROW_MULTIPLE = 16  # keeps slab edges on whole vectors and tensor-core tiles
@@ -23,8 +25,13 @@ def cut(extent: Extent, slab_bytes: int) -> Iterator[Extent]:
         return
     dim = max((d for d, size in enumerate(extent.shape) if size > 1), key=extent.strides.__getitem__)
     size = extent.shape[dim]
-    most = max(1, slab_bytes // (extent.strides[dim] * extent.dtype.itemsize))
-    multiple = _ROW_MULTIPLE if most >= _ROW_MULTIPLE else 1
+    most, least = max(1, slab_bytes // (extent.strides[dim] * extent.dtype.itemsize)), 1
+    if isinstance(extent, PackedExtent):
+        rows, columns = extent.packing.step
+        width, stride = extent.packing.shape[1], extent.strides[dim]
+        least = rows if stride == width else columns if stride < width else 1
+        most = max(least, slab_bytes * size // extent.num_bytes)
+    multiple = lcm(least, _ROW_MULTIPLE) if most >= lcm(least, _ROW_MULTIPLE) else least
     count = -(-size // (most // multiple * multiple))
     step = -(-size // (count * multiple)) * multiple
     for start in range(0, size, step):
@@ -36,7 +43,7 @@ def _cut_without_gaps(extent: Extent, slab_bytes: int) -> Iterator[Extent]:
     """Some columns of a matrix are a short run from each row, and what lies between is neither read nor held."""
     outer = int(extent.strides[1] > extent.strides[0])
     stride, width = extent.strides[outer], extent.shape[1 - outer]
-    if extent.strides[1 - outer] != 1 or stride <= width:
+    if extent.strides[1 - outer] != 1 or stride <= width or isinstance(extent, PackedExtent):
         return cut(extent, slab_bytes)
     strides, pitch = (1, width) if outer else (width, 1), stride * extent.dtype.itemsize
     return (replace(slab, strides=strides, pitch=pitch) for slab in cut(extent, slab_bytes // width * stride))
@@ -56,7 +63,8 @@ def matrices(tensor: StoredTensor, slab_bytes: int, *, is_slice: bool = False) -
 
 def join(first: Extent, second: Extent) -> Extent | None:
     """One extent for two slabs of a matrix, if `second` takes up exactly where `first` ends."""
-    if second.offset == first.offset + first.num_bytes and not first.pitch:
+    (raw, _), *others = first.reads
+    if second.reads[0][0].offset == raw.offset + raw.num_bytes and not raw.pitch and not others:
         for dim in range(2):
             shape = (first.shape[0] + second.shape[0] * (1 - dim), first.shape[1] + second.shape[1] * dim)
             joined = replace(first, shape=shape)

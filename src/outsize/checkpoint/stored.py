@@ -1,6 +1,6 @@
 """Tensors that stay in their files, and the rearranging that can be done without reading them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
@@ -43,6 +43,11 @@ class Extent:
         return 0 if 0 in self.shape else (last + 1) * self.dtype.itemsize
 
     @property
+    def reads(self) -> tuple[tuple["Extent", int], ...]:
+        """What has to be read from files, and where each goes among this extent's bytes."""
+        return ((self, 0),)
+
+    @property
     def place(self) -> tuple[slice, ...]:
         """An index of this part in the whole tensor."""
         return tuple(slice(at, at + size) for at, size in zip(self.origin, self.shape, strict=True))
@@ -51,12 +56,15 @@ class Extent:
         """Like `Tensor.narrow`. The part keeps its place in the whole tensor."""
         offset = self.offset + start * self.strides[dim] * self.dtype.itemsize
         origin = _put(self.origin, dim, self.origin[dim] + start)
-        return Extent(self.file, offset, self.dtype, _put(self.shape, dim, length), self.strides, origin)
+        return self._viewed(offset, _put(self.shape, dim, length), self.strides, origin)
 
     def select(self, index: int) -> "Extent":
         """Like indexing the first dimension."""
-        part = self.narrow(0, index, 1)
-        return Extent(self.file, part.offset, self.dtype, self.shape[1:], self.strides[1:], self.origin[1:])
+        offset = self.offset + index * self.strides[0] * self.dtype.itemsize
+        return self._viewed(offset, self.shape[1:], self.strides[1:], self.origin[1:])
+
+    def _viewed(self, offset: int, shape: Shape, strides: Shape, origin: Shape) -> "Extent":
+        return Extent(self.file, offset, self.dtype, shape, strides, origin)
 
     def moved(self, dim: int, distance: int) -> "Extent":
         return replace(self, origin=_put(self.origin, dim, self.origin[dim] + distance))
@@ -64,6 +72,10 @@ class Extent:
     def view(self, data: torch.Tensor) -> torch.Tensor:
         """This extent's values, given bytes that start at its offset."""
         return data[: self.num_bytes].view(self.dtype).as_strided(self.shape, self.strides)
+
+    def operand(self, data: torch.Tensor) -> Any:
+        """The same, as `Kernels.prepare` takes them. It shares the memory."""
+        return self.view(data)
 
 
 @dataclass(frozen=True, slots=True)
@@ -158,3 +170,7 @@ class StoredTensor:
 
     def contiguous(self) -> "StoredTensor":
         return self
+
+
+def files_of(tensors: Iterable[StoredTensor]) -> set[str]:
+    return {raw.file for tensor in tensors for extent in tensor.extents for raw, _ in extent.reads}

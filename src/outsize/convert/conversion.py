@@ -12,6 +12,7 @@ from outsize.checkpoint.durable import copy_files, write_json, writing
 from outsize.checkpoint.files import Files
 from outsize.checkpoint.folder import FORMATS
 from outsize.checkpoint.source import open_source
+from outsize.checkpoint.stored import files_of
 from outsize.checkpoint.writer import Writer
 from outsize.convert.contents import Contents
 from outsize.convert.values import RUN_BYTES, Mover, Update
@@ -129,7 +130,7 @@ class Conversion:
         contents = self.contents
         inputs = [*contents.sources.values(), *(t for u in self._updates.values() for t in (u.left, u.right))]
         with (
-            Files({extent.file for stored in inputs for extent in stored.extents}) as files,
+            Files(files_of(inputs)) as files,
             Writer(folder, contents.tensors) as writer,
             self._reporter.progress("Converting", contents.num_bytes) as advance,
         ):

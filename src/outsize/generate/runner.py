@@ -10,6 +10,7 @@ import torch
 from outsize.checkpoint.files import Files
 from outsize.checkpoint.random import RandomFiles
 from outsize.checkpoint.scratch import ScratchFile
+from outsize.checkpoint.stored import files_of
 from outsize.device.base import Accelerator
 from outsize.generate.own_caches import OwnCaches
 from outsize.kernels.base import Kernels
@@ -63,8 +64,7 @@ class Runner:
                 on_disk = [slab for slab, home in homes.items() if home is Tier.DISK]
                 self._scratch_files.append(random.write(on_disk, equipment.scratch, reporter) if on_disk else None)
             else:
-                paths = {extent.file for tensor in blueprint.stored.values() for extent in tensor.extents}
-                files = stack.enter_context(Files(paths))
+                files = stack.enter_context(Files(files_of(blueprint.stored.values())))
             tiers = stack.enter_context(closing(Tiers(files, homes, blueprint.cycle, plan.layout, gpu)))
             self.weights = Weights(tiers, equipment.kernels)
             self._start_network(blueprint, plan, options, equipment, stack)

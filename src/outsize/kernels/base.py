@@ -5,6 +5,8 @@ from typing import Any, Protocol
 
 import torch
 
+from outsize.checkpoint.packing import Packed
+
 
 @dataclass(frozen=True)
 class Visibility:
@@ -31,8 +33,8 @@ class Scoring:
 
 
 class Kernels(Protocol):
-    def prepare(self, weight: torch.Tensor) -> Any:
-        """What `matmul` takes for a weight of [outputs, inputs], in any layout and float type. It shares the memory."""
+    def prepare(self, weight: torch.Tensor | Packed) -> Any:
+        """What `matmul` takes for a weight of [outputs, inputs], in any layout and type. It shares the memory."""
 
     def matmul(
         self,

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from outsize.checkpoint.packing import Packed
 from outsize.device.host import allocate_host, new_empty
 from outsize.kernels import library
 from outsize.kernels.base import Scoring, Visibility
@@ -35,8 +36,8 @@ class CompiledKernels:
         self._space = addressof(self._workspace)
         self._portable = PortableKernels()
 
-    def prepare(self, weight: torch.Tensor) -> Weight | torch.Tensor:
-        if weight.dtype not in DTYPES or 1 not in weight.stride():
+    def prepare(self, weight: torch.Tensor | Packed) -> Weight | torch.Tensor | Packed:
+        if isinstance(weight, Packed) or weight.dtype not in DTYPES or 1 not in weight.stride():
             return weight
         if weight.shape[1] > 2 * library.MOST_INPUTS:
             return weight
@@ -51,11 +52,11 @@ class CompiledKernels:
         return Weight(None, DTYPES[dtype], outputs, inputs, inputs, 1, descriptor, offset)
 
     def matmul(
-        self, x: torch.Tensor, weight: Weight | torch.Tensor, out: torch.Tensor, bias: torch.Tensor | None, add: bool,
-        same_x: bool = False,
+        self, x: torch.Tensor, weight: Weight | torch.Tensor | Packed, out: torch.Tensor, bias: torch.Tensor | None,
+        add: bool, same_x: bool = False,
     ) -> None:  # fmt: skip
         if type(weight) is not Weight:
-            assert isinstance(weight, torch.Tensor)
+            assert isinstance(weight, torch.Tensor | Packed)
             self._workspace.packed = 0
             return self._portable.matmul(x, weight, out, bias, add)
         error = self._library.outsize_matmul(

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 import torch.nn.functional as F
 
+from outsize.checkpoint.packing import Packed
 from outsize.kernels.base import Scoring, Visibility
 from outsize.units import MiB
 
@@ -63,24 +64,25 @@ def _split(visibility: Visibility, size: int) -> Iterator[_Queries]:
 class PortableKernels:
     """Implements `Kernels`, in blocks small enough for `workspace_bytes`."""
 
-    def prepare(self, weight: torch.Tensor) -> torch.Tensor:
+    def prepare(self, weight: torch.Tensor | Packed) -> torch.Tensor | Packed:
         return weight
 
     def matmul(
-        self, x: torch.Tensor, weight: torch.Tensor, out: torch.Tensor, bias: torch.Tensor | None, add: bool,
+        self, x: torch.Tensor, weight: torch.Tensor | Packed, out: torch.Tensor, bias: torch.Tensor | None, add: bool,
         same_x: bool = False,
     ) -> None:  # fmt: skip
         # Most CPUs multiply many 16-bit rows several times faster after widening, and then need no oneDNN cache.
         dtype = torch.float32 if x.is_cpu and (len(x) > 1 or weight.dtype != x.dtype) else x.dtype
         # cuBLAS writes rows that lie apart as readily as ones that touch.
-        if not add and weight.dtype == x.dtype == out.dtype == dtype and (not x.is_cpu or out.is_contiguous()):
+        is_direct = not add and weight.dtype == x.dtype == out.dtype == dtype and (not x.is_cpu or out.is_contiguous())
+        if is_direct and isinstance(weight, torch.Tensor):
             if bias is None:
                 torch.mm(x, weight.T, out=out)
             else:
                 torch.addmm(bias, x, weight.T, out=out)
             return
         block = _block(x)
-        num_tokens = max(1, 2 * block // x.shape[1])
+        num_tokens = max(1, (1 if isinstance(weight, Packed) else 2) * block // x.shape[1])
         as_stored = weight.dtype == dtype
         num_outputs = max(1, block // max(min(num_tokens, len(x)), 1 if as_stored else x.shape[1]))
         for row in range(0, len(x), num_tokens):

@@ -22,7 +22,7 @@ class DiskStream:
         self.is_warm = False
         """Whether the slabs were in the page cache when this pass began."""
         self._files, self._io = files, io
-        self._samples = cycle[:: max(1, len(cycle) // _SAMPLES)]
+        self._samples = [slab.reads[0][0] for slab in cycle[:: max(1, len(cycle) // _SAMPLES)]]
         self._cold_passes = 0
         self._counting = threading.Lock()
 
@@ -42,7 +42,6 @@ class DiskStream:
             self.bytes_read += num_bytes
 
     def _fill(self, slab: Extent, slot: Slot) -> torch.Tensor:
-        file = self._files[slab.file]
-        data = (file.read_direct if self._io == "direct" else file.read_extent)(slab, slot.buffer)
+        data = self._files.fetch(slab, slot.buffer, direct=self._io == "direct")
         self.count(len(data))
         return data

@@ -71,11 +71,12 @@ class Tiers:
         if self._gpu:
             staging = self._ram_slots[0]
             for slab, data in self.resident.items():
-                for start in range(0, len(data), len(staging)):  # a table that is read by row can exceed a slot
-                    piece = data[start : start + len(staging)]
-                    run = Extent.dense(slab.file, slab.offset + start, torch.uint8, piece.shape)
-                    self.files.read(slab if len(piece) == len(data) else run, staging)
-                    self._gpu.copy(piece, staging[: len(piece)]).synchronize()
+                for raw, at in slab.reads:
+                    for start in range(0, raw.num_bytes, len(staging)):  # a table that is read by row can exceed a slot
+                        piece = data[at:][start : min(raw.num_bytes, start + len(staging))]
+                        run = Extent.dense(raw.file, raw.offset + start, torch.uint8, piece.shape)
+                        self.files.read(raw if len(piece) == raw.num_bytes else run, staging)
+                        self._gpu.copy(piece, staging[: len(piece)]).synchronize()
                 advance(slab.num_bytes)
 
     def _copy(self, slab: Extent, slot: Slot) -> torch.Tensor:

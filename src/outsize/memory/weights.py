@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from outsize.checkpoint.files import read_error
+from outsize.checkpoint.packing import PackedExtent
 from outsize.checkpoint.slabs import Matrix, join
 from outsize.checkpoint.stored import Extent
 from outsize.device.host import new_empty
@@ -26,6 +27,8 @@ class _Step(NamedTuple):
 
 
 def _fits_kernel_reads(slab: Extent) -> bool:
+    if isinstance(slab, PackedExtent):
+        return False
     dense = slab.strides == (slab.shape[1], 1) and not slab.pitch
     return dense and slab.dtype in library.DTYPES and slab.shape[1] <= library.MOST_INPUTS
 
@@ -88,7 +91,7 @@ class Weights:
         same_x: bool = False,
     ) -> None:  # fmt: skip
         if step.ready is None:
-            weight = step.slab.view(self.tiers.ring.acquire(step.slab))
+            weight = step.slab.operand(self.tiers.ring.acquire(step.slab))
             self._kernels.matmul(x, self._kernels.prepare(weight.T if transposed else weight), out, bias, add, same_x)
             self.tiers.ring.release()
             return
@@ -105,7 +108,8 @@ class Weights:
             rows, columns = (slice(at, at + size) for at, size in zip(slab.origin, slab.shape, strict=True))
             place = (columns, rows) if transposed else (rows, columns)
             if data is not None:
-                yield _Step(slab, *place, self._kernels.prepare(slab.view(data).T if transposed else slab.view(data)))
+                weight = slab.operand(data)
+                yield _Step(slab, *place, self._kernels.prepare(weight.T if transposed else weight))
             elif in_file:
                 descriptor = self.tiers.files[slab.file].descriptor
                 ready = CompiledKernels.prepare_in_file(descriptor, slab.offset, slab.dtype, *slab.shape)
@@ -147,11 +151,14 @@ class Weights:
         """The matrix as one tensor, if it is resident and in one piece."""
         if matrix not in self._tables:
             (slab, data), *others = self._runs(matrix.slabs, False)
-            self._tables[matrix] = None if others or data is None else slab.view(data)
+            is_plain = not others and not isinstance(slab, PackedExtent)
+            self._tables[matrix] = slab.view(data) if is_plain and data is not None else None
         return self._tables[matrix]
 
     def _rows(self, slab: Extent, rows: list[int]) -> torch.Tensor:
         data = self.tiers.resident.get(slab, self.tiers.in_ram.get(slab))
+        if isinstance(slab, PackedExtent):
+            return self._packed_rows(slab, rows, data)
         if data is not None:
             return slab.view(data)[rows]
         file, first, places = self.tiers.files[slab.file], slab.select(0), dict.fromkeys(rows, 0)
@@ -166,3 +173,16 @@ class Weights:
             out[place], places[row] = values, place
         self.tiers.disk.count(len(data) * len(places))
         return out[[places[row] for row in rows]]
+
+    def _packed_rows(self, slab: PackedExtent, rows: list[int], data: torch.Tensor | None) -> torch.Tensor:
+        parts = {row: slab.narrow(0, row, 1) for row in rows}
+        if data is not None:
+            packed = slab.operand(data)
+            values = {row: packed.expand(part) for row, part in parts.items()}
+        else:
+            values = {}
+            for row, part in parts.items():
+                self.tiers.files.read(part, data := torch.empty(part.num_bytes, dtype=torch.uint8))
+                values[row] = part.view(data)
+            self.tiers.disk.count(sum(part.num_bytes for part in parts.values()))
+        return torch.cat([values[row] for row in rows])

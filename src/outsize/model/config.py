@@ -16,11 +16,9 @@ _OTHER_TASKS = re.compile(r"For(MaskedLM|PreTraining|QuestionAnswering|MultipleC
 _MOST_LAYERS = 2000
 
 
-def read_config(source: Folder, *, as_unquantized: bool = False) -> PreTrainedConfig:
+def read_config(source: Folder) -> PreTrainedConfig:
     """Always one of transformers' own classes: `auto_map` is never followed."""
     fields = source.config_fields()
-    if as_unquantized:
-        fields.pop("quantization_config", None)
     _check_fields(source.name, fields)
     fields = PreTrainedConfig._decode_special_floats(fields)
     fields.pop("auto_map", None)

@@ -15,7 +15,7 @@ from outsize.model.skeleton import Skeleton
 
 
 def read_dimensions(source: Folder) -> Dimensions:
-    config = read_config(source, as_unquantized=True)
+    config = read_config(source)
     text, model = config.get_text_config(decoder=True), Skeleton(config, torch.float32).model
     counts = Counter((re.sub(r"\.\d+\.", ".*.", name), tuple(p.shape)) for name, p in model.named_parameters())
     layers, hidden, heads = (_first(text, name) for name in ("num_hidden_layers", "hidden_size", "num_attention_heads"))

@@ -7,7 +7,7 @@ from typing import Self
 import torch
 
 from outsize.checkpoint.files import Files
-from outsize.checkpoint.stored import StoredTensor
+from outsize.checkpoint.stored import StoredTensor, files_of
 from outsize.errors import InputError
 from outsize.model.initial import fill_by_piece, uniform
 from outsize.train.checkpoints import Checkpoint
@@ -26,7 +26,7 @@ class Origin:
         self.sections = SECTIONS if checkpoint else 1
         """How many of the state's sections `read` gives."""
         with ExitStack() as stack:
-            self.files = stack.enter_context(Files({e.file for stored in self.index.values() for e in stored.extents}))
+            self.files = stack.enter_context(Files(files_of(self.index.values())))
             self._check_ties(preparation.source.name)
             self._resources = stack.pop_all()
 
