@@ -21,6 +21,7 @@ def read_config(source: Folder) -> PreTrainedConfig:
     fields = source.config_fields()
     _check_fields(source.name, fields)
     fields = PreTrainedConfig._decode_special_floats(fields)
+    fields = _without_quantization(fields)
     fields.pop("auto_map", None)
     if fields["model_type"] == "mistral" and "layer_types" in fields:  # as AutoConfig has it
         fields["model_type"] = "ministral"
@@ -36,6 +37,15 @@ def read_config(source: Folder) -> PreTrainedConfig:
     if only_encodes or looks_ahead or config.is_encoder_decoder:
         raise _not_causal(source.name, config.model_type)
     return config
+
+
+def _without_quantization(fields: dict[str, Any]) -> dict[str, Any]:
+    """To transformers, the weights are plain ones."""
+    return {
+        key: _without_quantization(value) if key == "text_config" and isinstance(value, dict) else value
+        for key, value in fields.items()
+        if key not in ("quantization_config", "compression_config")
+    }
 
 
 def _check_fields(name: str, fields: dict[str, Any]) -> None:
@@ -54,7 +64,8 @@ def _check_fields(name: str, fields: dict[str, Any]) -> None:
             raise _not_causal(name, architecture)
     if quantization := fields.get("quantization_config") or fields.get("quantization"):
         method = quantization.get("quant_method", "unnamed method") if isinstance(quantization, dict) else quantization
-        raise InputError(f"{name} is quantized ({method}). outsize reads float32, float16 and bfloat16 weights.")
+        if method not in ("gptq", "awq", "fp8", "fbgemm_fp8", "mxfp4", "compressed-tensors"):
+            raise InputError(f"{name} is quantized with {method}, which outsize does not read.")
     for part in (fields, fields.get("text_config")):
         for key in ("num_hidden_layers", "n_layer", "n_layers", "num_layers"):
             if isinstance(part, dict) and isinstance(part.get(key), int) and not 0 < part[key] <= _MOST_LAYERS:
