@@ -5,9 +5,17 @@ from dataclasses import replace
 from outsize.hardware.spec import Hardware
 from outsize.planner.inputs import Footprint, Overheads
 from outsize.planner.plan import Part, Tier, merged, total
-from outsize.planner.training import Kind, TrainJob, TrainLayout, TrainPlan, TrainShapes, best_plan, compute_seconds
+from outsize.planner.training import (
+    Kind,
+    TrainJob,
+    TrainLayout,
+    TrainPlan,
+    TrainShapes,
+    best_plan,
+    compute_seconds,
+    exchange_rate,
+)
 
-_NETWORK_RATE = 12.5e9  # between hosts, which is not measured
 _UPDATE_BYTES = 32  # that pass through memory for each parameter
 
 
@@ -70,10 +78,9 @@ def _plan(
 
     chunks = -(-job.rows // (job.ranks * rows))
     sent_bytes = chunks * (2 * sum(unit.loaded_bytes for unit in shapes.units) + sizes[Kind.GRADIENTS])
-    link_rate = gpu.feed_rate if gpu else hardware.cpu.feed_rate / job.local_ranks**2
     times = {
         "arithmetic": compute_seconds(shapes, job, hardware, rows),
-        "communication": sent_bytes / (link_rate if job.ranks == job.local_ranks else min(link_rate, _NETWORK_RATE)),
+        "communication": sent_bytes / exchange_rate(job, hardware),
     }
     seconds = max(times.values()) if gpu else sum(times.values())
     if home is Tier.RAM:

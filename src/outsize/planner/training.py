@@ -17,6 +17,7 @@ _PIECE_BYTES = 4 * MiB, 16 * MiB  # on a CPU and on a GPU
 _HALF_SPEED_TOKENS = 32, 512  # a chunk of this size runs a CPU, or a GPU, at half its speed
 _BLOCK_SECONDS = 0.004  # of Python, for a chunk's three trips through a block
 _CPU_CHUNK_TOKENS = 512  # a larger one leaves the caches, and gains nothing
+_NETWORK_RATE = 12.5e9  # between hosts, which is not measured
 _OTHER_WORK = 1.3  # a step's time over that of its products
 
 
@@ -39,17 +40,25 @@ def piece_bytes(hardware: Hardware) -> int:
     return _PIECE_BYTES[bool(hardware.gpu)]
 
 
+def expanded_values(piece_bytes: int, on_gpu: bool) -> int:
+    """How many packed values a worker expands at a time: a few for a CPU's caches, and many for a GPU's launches."""
+    return piece_bytes if on_gpu else piece_bytes // 8
+
+
 @dataclass(frozen=True)
 class UnitShape:
     """Weights that are loaded together: a block, some rows of an embedding or head, or all that is left over."""
 
     num_trained: int
     frozen_bytes: int
+    """In their home, where packed weights stay packed."""
     loaded_bytes: int
     loads: int
     """In one pass."""
     input_bytes: int = 0
     """That a block saves for one row."""
+    num_packed: int = 0
+    """The values that are expanded at each load."""
 
     def bytes_of(self, kind: Kind, pass_rows: int) -> int:
         if kind is Kind.INPUTS:
@@ -74,6 +83,13 @@ class TrainShapes:
     """And what each row of a chunk adds inside one."""
     loss_bytes: int
     flops_per_token: float
+    spared_bytes: int = 0
+    """By keeping frozen weights packed."""
+
+    @property
+    def is_packed(self) -> bool:
+        """Several ranks then each stream the whole model, and otherwise shard it."""
+        return any(unit.num_packed for unit in self.units)
 
     def chunk_bytes(self, chunk_rows: int) -> int:
         return max(chunk_rows * self.chunk_row_bytes, self.loss_bytes)
@@ -98,10 +114,14 @@ class TrainJob:
     split: tuple[int, int] | None = None
     """The rows of a chunk and of a pass to keep if they fit, since another split rounds and drops out differently."""
 
+    @property
+    def own_rows(self) -> int:
+        """The most that a rank has."""
+        return -(-self.rows // self.ranks)
+
     def splits(self) -> list[tuple[int, int]]:
         """For each number of passes, and of chunks in them, the most even."""
-        rows = -(-self.rows // self.ranks)
-        return [(chunk_rows, pass_rows) for pass_rows in _even_parts(rows) for chunk_rows in _even_parts(pass_rows)]
+        return [(chunk_rows, rows) for rows in _even_parts(self.own_rows) for chunk_rows in _even_parts(rows)]
 
 
 def _even_parts(rows: int) -> list[int]:
@@ -157,7 +177,7 @@ class TrainPlan:
             fits=peak.within(budget),
             parameters=shapes.parameters,
             trained_parameters=shapes.trained,
-            weights_bytes=shapes.parameters * shapes.dtype_bytes,
+            weights_bytes=shapes.parameters * shapes.dtype_bytes - shapes.spared_bytes,
             batch=job.rows,
             seq_len=job.seq_len,
             ranks=job.ranks,
@@ -180,13 +200,19 @@ class TrainPlan:
 
 def compute_seconds(shapes: TrainShapes, job: TrainJob, hardware: Hardware, chunk_rows: int) -> float:
     """Of one rank's step, if it never had to wait."""
-    rows, chunk_tokens = -(-job.rows // job.ranks), chunk_rows * job.seq_len
+    rows, chunk_tokens = job.own_rows, chunk_rows * job.seq_len
     rate = hardware.gpu.flop_rate if hardware.gpu else hardware.cpu.flop_rate / job.local_ranks
     chunk_tokens = chunk_tokens if hardware.gpu else min(chunk_tokens, _CPU_CHUNK_TOKENS)
     rate *= chunk_tokens / (chunk_tokens + _HALF_SPEED_TOKENS[bool(hardware.gpu)])
     products = _OTHER_WORK * shapes.flops_per_token * rows * job.seq_len / rate
     python = _BLOCK_SECONDS * len(shapes.blocks) * -(-rows // chunk_rows)
     return max(products, python) if hardware.gpu else products + python
+
+
+def exchange_rate(job: TrainJob, hardware: Hardware) -> float:
+    """At which the ranks sum or gather bytes."""
+    rate = hardware.gpu.feed_rate if hardware.gpu else hardware.cpu.feed_rate / job.local_ranks**2
+    return rate if job.ranks == job.local_ranks else min(rate, _NETWORK_RATE)
 
 
 def best_plan(plans: list[TrainPlan], job: TrainJob) -> TrainPlan:

@@ -6,7 +6,7 @@ next visit, where it hides behind the forward pass.
 
 import queue
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -19,11 +19,9 @@ from outsize.device.base import Accelerator, Fence
 from outsize.device.host import allocate_host, compute_alone
 from outsize.planner.training import Kind, TrainLayout, TrainShapes, whole_pages
 from outsize.train.learner import Update
-from outsize.train.regions import Bench
+from outsize.train.regions import Bench, Task, in_pieces
 from outsize.train.state import State
 from outsize.train.units import Piece, Unit, Units
-
-Task = Callable[[Bench], Any]
 
 
 class Visit(NamedTuple):
@@ -138,16 +136,11 @@ class Conveyor:
     def _fill(self, bay: Bay, visit: Visit) -> None:
         unit, state, tasks = visit.unit, self._state, list[Task]()
         if visit.needs_weights:
-            tasks += self._loads(unit, bay.loaded)
-            if frozen := state.regions.get((unit, Kind.FROZEN)):
-                tasks += self._in_pieces(frozen.fetch, bay.loaded[: unit.frozen_bytes])
-            else:
-                slabs = state.frozen_slabs(unit, self._piece_bytes)
-                tasks += [partial(state.read_frozen, member, slab, bay.loaded) for member, slab in slabs]
+            tasks += self._loads(unit, bay.loaded) + state.frozen_loads(unit, bay.loaded)
         earlier = self._busy.get(unit, [])
         bay.filling = self.submit(tasks, earlier, bay.last_use)
         if visit.backward and (inputs := state.regions.get((unit, Kind.INPUTS))):
-            tasks = self._in_pieces(inputs.fetch, bay.inputs[: self._input_bytes[unit]])
+            tasks = in_pieces(inputs.fetch, bay.inputs[: self._input_bytes[unit]], self._piece_bytes)
             bay.filling += self.submit(tasks, earlier + bay.emptying, bay.last_use)
         self._busy[unit] = earlier + bay.filling
 
@@ -169,13 +162,10 @@ class Conveyor:
             bay.emptying = self.squares[unit] = self.submit(tasks, earlier, bay.last_use)
         elif bay.input_bytes:
             self._input_bytes[unit] = whole_pages(bay.input_bytes)
-            stores = self._in_pieces(state.regions[unit, Kind.INPUTS].store, bay.inputs[: self._input_bytes[unit]])
+            saved = bay.inputs[: self._input_bytes[unit]]
+            stores = in_pieces(state.regions[unit, Kind.INPUTS].store, saved, self._piece_bytes)
             bay.emptying = self.submit(stores, (), bay.last_use)
         self._busy[unit] = [future for future in earlier if not future.done() or future.exception()] + bay.emptying
-
-    def _in_pieces(self, move: Callable[[int, torch.Tensor, Bench], None], data: torch.Tensor) -> list[Task]:
-        size = self._piece_bytes
-        return [partial(move, start, data[start : start + size]) for start in range(0, len(data), size)]
 
     def apply_updates(self) -> None:
         """For when no pass is coming."""

@@ -31,6 +31,11 @@ class Chunk(NamedTuple):
         places = (shifted != NO_LOSS).nonzero()[:, 0]
         return cls(input_ids.to(device), places.to(device), shifted[places].to(device), first_row)
 
+    @classmethod
+    def blank(cls, device: torch.device) -> Self:
+        """It has nothing to learn."""
+        return cls.of(torch.ones((1, 2), dtype=torch.long), torch.full((1, 2), NO_LOSS), 0, device)
+
 
 class Batch(NamedTuple):
     """One rank's rows of a step, on the CPU. Labels are as transformers takes them."""

@@ -26,7 +26,7 @@ class Origin:
         self.sections = SECTIONS if checkpoint else 1
         """How many of the state's sections `read` gives."""
         with ExitStack() as stack:
-            self.files = stack.enter_context(Files(files_of(self.index.values())))
+            self.files = stack.enter_context(Files(files_of([*self.index.values(), *self.stored.values()])))
             self._check_ties(preparation.source.name)
             self._resources = stack.pop_all()
 

@@ -113,7 +113,7 @@ class TrainPreparation(Basis):
             free_bytes = limits.ram_total_and_available()[1] + memory.private_bytes
             self.hardware = replace(self.hardware, cpu=replace(self.hardware.cpu, free_bytes=free_bytes))
             self._asked_ram_bytes = self._ram_budget(free_bytes)
-        planner = plan_streamed if isinstance(self.ranks, Alone) and ranks == 1 else plan_sharded
+        planner = plan_streamed if shapes.is_packed or (isinstance(self.ranks, Alone) and ranks == 1) else plan_sharded
         plan = self.plan_within_what_is_free(
             partial(planner, shapes, job, self.hardware, overheads), self.budget(), self.free()
         )

@@ -1,7 +1,9 @@
 """Runs of bytes that each have one home, and come to the processor a piece at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import Any
 
 import torch
 
@@ -16,7 +18,7 @@ class Bench:
     """One worker's buffers. With a GPU, files are read and written through one more, in RAM."""
 
     def __init__(self, gpu: Accelerator | None, piece_bytes: int) -> None:
-        self._gpu = gpu
+        self._gpu, self.has_gpu = gpu, bool(gpu)
         self.spares = [(gpu.allocate if gpu else allocate_host)(piece_bytes) for _ in range(PIECES_PER_WORKER)]
         self.in_ram = allocate_host(piece_bytes) if gpu else self.spares[-1]
         if gpu:
@@ -39,6 +41,13 @@ class Bench:
             with self.working():
                 source = self.in_ram[: len(source)].copy_(source, non_blocking=True)
         file.write_direct(offset, source)
+
+
+Task = Callable[[Bench], Any]
+
+
+def in_pieces(move: Callable[[int, torch.Tensor, Bench], None], data: torch.Tensor, piece_bytes: int) -> list[Task]:
+    return [partial(move, start, data[start : start + piece_bytes]) for start in range(0, len(data), piece_bytes)]
 
 
 class MemoryRegion:

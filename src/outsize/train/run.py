@@ -20,6 +20,7 @@ from outsize.train.footprint import measured_peak
 from outsize.train.learner import Batch, Learner, Update
 from outsize.train.origin import Origin
 from outsize.train.preparation import TrainPreparation
+from outsize.train.replicated import ReplicatedLearner
 from outsize.train.sharded import ShardedLearner
 from outsize.train.streamed import StreamedLearner
 
@@ -70,9 +71,11 @@ class Run:
             self._resources = stack.pop_all()
 
     def _start(self, origin: Origin, working: Path | None) -> Learner:
-        if self.plan.layout.homes:
-            return StreamedLearner(self._preparation, self.plan, origin, working)
-        return ShardedLearner(self._preparation, self.plan, origin)
+        if not self.plan.layout.homes:
+            return ShardedLearner(self._preparation, self.plan, origin)
+        if self.plan.ranks > 1:
+            return ReplicatedLearner(self._preparation, self.plan, origin)
+        return StreamedLearner(self._preparation, self.plan, origin, working)
 
     @contextmanager
     def _working(self) -> Iterator[None]:

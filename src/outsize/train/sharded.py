@@ -18,7 +18,6 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from outsize.checkpoint.scratch import ScratchFile
-from outsize.data.corpus import NO_LOSS
 from outsize.errors import InputError
 from outsize.model.loaded import load_whole_tensors
 from outsize.model.student import Student
@@ -157,8 +156,7 @@ class ShardedLearner:
         """Every rank must make as many calls, so one with fewer rows adds some that have nothing to learn."""
         rows = self._plan.layout.chunk_rows * self._plan.rows_per_row(batch.labels.shape[1])
         chunks = batch.chunks(rows, self._device)
-        blank = Chunk.of(torch.ones((1, 2), dtype=torch.long), torch.full((1, 2), NO_LOSS), 0, self._device)
-        return chunks + [blank] * (max(self._ranks.gather(len(chunks))) - len(chunks))
+        return chunks + [Chunk.blank(self._device)] * (max(self._ranks.gather(len(chunks))) - len(chunks))
 
     def gradients(self, batch: Batch, weight: float, seed: int, poll: Callable[[], None]) -> tuple[float, float]:
         self._objective.train()

@@ -1,7 +1,7 @@
 """Everything that training keeps between a unit's visits, each part in the tier that the plan gave it."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack
 from itertools import accumulate
 from pathlib import Path
@@ -9,17 +9,16 @@ from typing import NamedTuple
 
 import torch
 
-from outsize.checkpoint.files import ALIGNMENT, Files
+from outsize.checkpoint.files import Files
 from outsize.checkpoint.scratch import ScratchFile
-from outsize.checkpoint.slabs import cut
-from outsize.checkpoint.stored import Extent
 from outsize.device.base import Accelerator
 from outsize.device.host import allocate_host
 from outsize.planner.plan import Tier
 from outsize.planner.training import Kind, TrainLayout, TrainShapes
+from outsize.train.frozen import Frozen
 from outsize.train.learner import SECTIONS, Entry, Read, Update, sum_of_squares
-from outsize.train.regions import Bench, DiskRegion, MemoryRegion, Region
-from outsize.train.units import Member, Piece, Unit, Units
+from outsize.train.regions import Bench, DiskRegion, MemoryRegion, Region, Task
+from outsize.train.units import Piece, Unit, Units
 
 WORKING_FILE = "working.bin"
 _SECTION_KINDS = Kind.MASTERS, Kind.MOMENTS, Kind.MOMENTS
@@ -43,7 +42,8 @@ class State:
         self, units: Units, shapes: TrainShapes, layout: TrainLayout, files: Files, gpu: Accelerator | None,
         scratch: Path, working: Path | None,
     ) -> None:  # fmt: skip
-        self._stored, self._files, self._scratch, self._working = units.stored(), files, scratch, working
+        self._files, self._scratch, self._working = files, scratch, working
+        self._frozen = frozen = Frozen(units.stored(), units.piece_bytes)
         self._starts = dict(zip(units.all, accumulate((u.num_trained for u in units.all), initial=0), strict=False))
         self.section_values = sum(unit.num_trained for unit in units.all)
         self._file: ScratchFile | None = None
@@ -55,7 +55,7 @@ class State:
             _Wanted(unit, kind, homes[kind], num_bytes // max(1, _SECTION_KINDS.count(kind)))
             for unit, shape, homes in zip(units.all, shapes.units, layout.homes, strict=True)
             for kind in (*_SECTION_KINDS, *_PASSING_KINDS, Kind.FROZEN)
-            if (num_bytes := shape.bytes_of(kind, layout.pass_rows))
+            if (num_bytes := frozen.held_bytes(unit) if kind is Kind.FROZEN else shape.bytes_of(kind, layout.pass_rows))
         ]
         passing_bytes = sum(w.num_bytes for w in wanted if w.home is Tier.DISK and w.kind in _PASSING_KINDS)
         self._passing = ScratchFile(scratch, passing_bytes) if passing_bytes else None
@@ -101,18 +101,16 @@ class State:
             with bench.working():
                 region.store(4 * piece.start, bench.spares[0][: len(data)].copy_(data), bench)
 
-    def frozen_slabs(self, unit: Unit, piece_bytes: int) -> Iterator[tuple[Member, Extent]]:
-        for member in unit.members:
-            if member.state_at is None:
-                stored = self._stored[member.name].narrow(0, member.first_row, member.shape[0])
-                slabs = (slab for extent in stored.extents for slab in cut(extent, piece_bytes - 2 * ALIGNMENT))
-                yield from ((member, slab) for slab in slabs)
+    def _frozen_home(self, unit: Unit) -> MemoryRegion | None:
+        home = self.regions.get((unit, Kind.FROZEN))
+        return home if isinstance(home, MemoryRegion) else None
 
-    def read_frozen(self, member: Member, slab: Extent, loaded: torch.Tensor, bench: Bench) -> None:
-        data = self._files[slab.file].read_direct(slab, bench.in_ram)
-        if loaded.device != data.device:  # so that it is cast and laid out there
-            data = bench.spares[0][: len(data)].copy_(data, non_blocking=True)
-        member.weight(loaded)[slab.place].copy_(slab.view(data))
+    def frozen_fills(self, unit: Unit) -> list[Task]:
+        home = self._frozen_home(unit)
+        return self._frozen.fills(unit, self._files, home) if home else []
+
+    def frozen_loads(self, unit: Unit, loaded: torch.Tensor) -> list[Task]:
+        return self._frozen.loads(unit, self._files, self._frozen_home(unit), loaded)
 
     def borrow(
         self, region: Region, piece: Piece, spare: int, bench: Bench, *, changes: bool = False

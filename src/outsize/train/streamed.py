@@ -11,13 +11,13 @@ import torch
 from outsize.device import host
 from outsize.hardware.probe import cpu_kernels
 from outsize.model.loaded import load_whole_tensors
-from outsize.planner.training import Kind, TrainPlan, piece_bytes
-from outsize.train.conveyor import Bay, Conveyor, Task, Visit, finish
-from outsize.train.learner import Batch, Entry, Update, Values
+from outsize.planner.training import TrainPlan, piece_bytes
+from outsize.train.conveyor import Bay, Conveyor, Visit, finish
+from outsize.train.learner import Batch, Chunk, Entry, Update, Values
 from outsize.train.origin import Origin
 from outsize.train.preparation import TrainPreparation
 from outsize.train.products import Products
-from outsize.train.regions import Bench, MemoryRegion
+from outsize.train.regions import Bench, Task
 from outsize.train.state import State
 from outsize.train.sweep import Sweep
 from outsize.train.units import Piece, Unit
@@ -46,7 +46,8 @@ class StreamedLearner:
             self._sweep = Sweep(units, student, products, self._device, bool(gpu), self._visit)
             self._sweep.unneeded = trace.unneeded
             tasks = [partial(state.fill, unit, piece, origin.read, origin.sections) for unit, piece in self._pieces()]
-            self._run_all("Loading", [*tasks, *self._frozen_reads()], preparation)
+            fills = (task for unit in units.all for task in state.frozen_fills(unit))
+            self._run_all("Loading", [*tasks, *fills], preparation)
             self._resources = stack.pop_all()
 
     @property
@@ -55,12 +56,6 @@ class StreamedLearner:
 
     def _pieces(self) -> list[tuple[Unit, Piece]]:
         return [(unit, piece) for unit in self._units.all for piece in unit.pieces]
-
-    def _frozen_reads(self) -> Iterator[Task]:
-        for unit in self._units.all:
-            if isinstance(region := self._state.regions.get((unit, Kind.FROZEN)), MemoryRegion):
-                for member, slab in self._state.frozen_slabs(unit, self._piece_bytes):
-                    yield partial(self._state.read_frozen, member, slab, region.data)
 
     def _run_all(self, label: str, tasks: Iterable[Task], preparation: TrainPreparation) -> None:
         futures = self._conveyor.submit(tasks, (), self._conveyor.fence())
@@ -73,15 +68,19 @@ class StreamedLearner:
         self._poll()
         return self._conveyor.visit(visit)
 
-    def _run(self, batch: Batch, weight: float | None, seed: int) -> float:
+    def _passes(self, batch: Batch) -> list[list[Chunk]]:
         """Shorter rows than the plan's go more at a time."""
-        layout, learns, (num_rows, num_tokens) = self._plan.layout, weight is not None, batch.labels.shape
+        layout, (num_rows, num_tokens) = self._plan.layout, batch.labels.shape
         chunk_rows, pass_rows = (
             rows * self._plan.rows_per_row(num_tokens) for rows in (layout.chunk_rows, layout.pass_rows)
         )
+        rows = range(num_rows)
+        return [batch.chunks(chunk_rows, self._device, rows[first : first + pass_rows]) for first in rows[::pass_rows]]
+
+    def _run(self, batch: Batch, weight: float | None, seed: int) -> float:
+        learns = weight is not None
         order, loss = [visit for visit in self._order if learns or not visit.backward], 0.0
-        for first in range(0, num_rows, pass_rows):
-            chunks = batch.chunks(chunk_rows, self._device, range(first, min(first + pass_rows, num_rows)))
+        for chunks in self._passes(batch):
             with self._reusing_memory() as self._products.before, self._conveyor.passing(order, learns) as outer:
                 loss += float(self._sweep.run(chunks, outer, weight, seed))
         return loss

@@ -16,6 +16,7 @@ from outsize.model.trace import Blank, build_of
 from outsize.model.tracker import Tracker
 from outsize.planner.training import TrainShapes, UnitShape
 from outsize.train.conveyor import Bay, Visit
+from outsize.train.frozen import Frozen
 from outsize.train.learner import Chunk
 from outsize.train.loss import tile_bytes
 from outsize.train.products import Products
@@ -150,12 +151,15 @@ def trace(units: Units, seq_len: int, device: torch.device, on_gpu: bool) -> Tra
         with tracer.tracker, mock.patch("outsize.train.loss._tiles", _parts_only):
             tracer.run([Chunk(ids.clone(), ids[0].clone(), ids[0].clone(), 0)], tracer.bay, 1.0, 0)
     skeleton, loads = tracer.student.skeleton, Counter(visit.unit for visit in tracer.order if visit.needs_weights)
+    frozen = Frozen(units.stored(), units.piece_bytes)
+    held = {unit: frozen.held_bytes(unit) for unit in units.all}
+    dtype_bytes = units.blueprint.dtype.itemsize
     shapes = TrainShapes(
         parameters=sum(p.meta.numel() for n, p in skeleton.places.items() if p.is_parameter and units.ties[n][0] == n),
         trained=sum(shape.numel() for shape in units.trained.values()),
-        dtype_bytes=units.blueprint.dtype.itemsize,
+        dtype_bytes=dtype_bytes,
         units=tuple(
-            UnitShape(u.num_trained, u.frozen_bytes, u.loaded_bytes, loads[u] or 1, tracer.input_bytes.get(u, 0))
+            UnitShape(u.num_trained, held[u], u.loaded_bytes, loads[u] or 1, tracer.input_bytes.get(u, 0), u.num_packed)
             for u in units.all
         ),
         fixed_bytes=sum(map(skeleton.bytes_of, units.fixed)),
@@ -163,6 +167,7 @@ def trace(units: Units, seq_len: int, device: torch.device, on_gpu: bool) -> Tra
         chunk_row_bytes=tracer.chunk_bytes,
         loss_bytes=tile_bytes(on_gpu, tracer.student.reworks_logits),
         flops_per_token=_flops_per_token(units, seq_len),
+        spared_bytes=sum(u.num_packed * dtype_bytes - (held[u] - u.plain_bytes) for u in units.all),
     )
     return Trace(shapes, tracer.order, tracer.last_products())
 

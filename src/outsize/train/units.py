@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from outsize.checkpoint.packing import PackedExtent
 from outsize.checkpoint.stored import StoredTensor
 from outsize.model.blueprint import Blueprint
 from outsize.model.lora import Lora
@@ -33,6 +34,8 @@ class Member(NamedTuple):
     """In bytes."""
     state_at: int | None = None
     """In values, or None if it is frozen."""
+    is_packed: bool = False
+    """Frozen and quantized, so that only a bay has it expanded."""
 
     @property
     def first(self) -> int:
@@ -70,22 +73,22 @@ class Piece(NamedTuple):
 
 @dataclass(eq=False)
 class Unit:
-    """Weights that are loaded together. The frozen ones come first."""
+    """Weights that are loaded together. The frozen ones come first, and of those the plain ones."""
 
     members: list[Member]
     pieces: list[Piece]
-    frozen_bytes: int
+    plain_bytes: int
+    """Of those that are frozen and not packed."""
     loaded_bytes: int
     num_trained: int
 
     @classmethod
     def of(cls, frozen: Sequence[Member], trained: Sequence[Member], piece_bytes: int) -> "Unit":
         unit, step = cls([], [], 0, 0, 0), piece_bytes // 4
-        for member in frozen:
+        for member in sorted(frozen, key=lambda member: member.is_packed):
             unit.members.append(member._replace(loaded_at=unit.loaded_bytes))
-            unit.frozen_bytes = unit.loaded_bytes = unit.loaded_bytes + whole_pages(
-                member.length * member.dtype.itemsize
-            )
+            unit.loaded_bytes += whole_pages(member.length * member.dtype.itemsize)
+            unit.plain_bytes = unit.plain_bytes if member.is_packed else unit.loaded_bytes
 
         def kind(member: Member) -> tuple[int, bool]:
             return member.dtype.itemsize, len(member.shape) > 1
@@ -103,6 +106,10 @@ class Unit:
             unit.loaded_bytes, unit.num_trained = unit.loaded_bytes + count * size, unit.num_trained + count
         return unit
 
+    @property
+    def num_packed(self) -> int:
+        return sum(member.length for member in self.members if member.is_packed)
+
 
 class Units:
     """A unit for each block, several for each embedding and the head, and one, always loaded, for all else.
@@ -111,7 +118,7 @@ class Units:
     """
 
     def __init__(self, blueprint: Blueprint, lora: Lora | None, piece_bytes: int) -> None:
-        self.blueprint, self.lora = blueprint, lora
+        self.blueprint, self.lora, self.piece_bytes = blueprint, lora, piece_bytes
         student = self.new_student()
         places, self.ties = student.skeleton.places, student.skeleton.ties()
         added = lora.names() if lora else []
@@ -123,8 +130,11 @@ class Units:
         self.fixed = [name for name in blueprint.whole if name not in self.vectors]
         self.trained = {self.ties[n][0]: places[n].meta.shape for n in added or [*self.matrices, *self.vectors]}
         self.head = self.ties[student.head_weight][0]
+        packed = {n for n, t in self.stored().items() if lora and any(isinstance(e, PackedExtent) for e in t.extents)}
         members = {
-            name: Member(name, 0, tuple(places[name].meta.shape), student.skeleton.dtype_of(name))
+            name: Member(
+                name, 0, tuple(places[name].meta.shape), student.skeleton.dtype_of(name), is_packed=name in packed
+            )
             for name in (self.ties[name][0] for name in [*self.matrices, *self.vectors])
         }
         tables = self._table_names(student)
