@@ -29,15 +29,29 @@ _STALLED_SECONDS = 60
 
 
 class HubFolder(Folder):
-    """Fetches the config and tokenizer at once. Until `download`, weight files are read by range."""
+    """Until `download`, weight files are read by range."""
 
     def __init__(self, repo: str, cache: Path, reporter: Reporter) -> None:
         self._root = cache / f"models--{repo.replace('/', '--')}"
         self._reporter = reporter
         self._remote: dict[str, RemoteFile] = {}
+        self._kept_to: list[str] = []
         self._commit, self._listing = self._find(repo)
         super().__init__(repo, self._root / "snapshots" / self._commit)
-        small = [name for pattern in _SMALL_FILES for name in fnmatch.filter(self._listing, pattern) if "/" not in name]
+
+    def fetch_text_files(self) -> None:
+        """The config and the tokenizer."""
+        self._start([name for each in _SMALL_FILES for name in fnmatch.filter(self._listing, each) if "/" not in name])
+
+    def keep_to(self, names: Collection[str]) -> None:
+        """Makes these the weight files, for a format that needs no others."""
+        self._kept_to = list(names)
+        self._start([])
+
+    def weight_files(self) -> list[str]:
+        return self._kept_to or super().weight_files()
+
+    def _start(self, small: Collection[str]) -> None:
         with self._writing():
             self.path.mkdir(parents=True, exist_ok=True)
             for file in self._absent(small):
@@ -60,7 +74,7 @@ class HubFolder(Folder):
             snapshot = self._root / "snapshots" / main.read_text().strip() if main.exists() else None
             if snapshot is None or not snapshot.is_dir():
                 raise
-            return snapshot.name, {entry.name for entry in snapshot.iterdir()}
+            return snapshot.name, {entry.relative_to(snapshot).as_posix() for entry in snapshot.rglob("*")}
 
     def names(self) -> Collection[str]:
         return self._listing
@@ -107,7 +121,7 @@ class HubFolder(Folder):
     def _fetch(self, file: RemoteFile, advance: Advance) -> None:
         blob, link = self._blob(file), self.path / file.name
         blob.parent.mkdir(exist_ok=True)
-        link.parent.mkdir(exist_ok=True)
+        link.parent.mkdir(parents=True, exist_ok=True)
         with self._locked(file):
             if link.exists():
                 return

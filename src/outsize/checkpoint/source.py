@@ -6,35 +6,60 @@ from pathlib import Path
 from huggingface_hub import constants
 
 from outsize.checkpoint.folder import FORMATS, Folder, refuse_other_formats
+from outsize.checkpoint.gguf import choice
+from outsize.checkpoint.gguf.folder import GgufFolder, HubGgufFolder
 from outsize.checkpoint.hub import HubFolder
 from outsize.checkpoint.metaseq.folder import MetaseqFolder, holds_metaseq
 from outsize.errors import InputError
 from outsize.reporter import Reporter
 
 _HUB_ID = re.compile(r"(?!.*(--|\.\.))(\w[\w.-]{0,95}/)?\w([\w.-]{0,94}\w)?", re.ASCII)
+_FILE_ON_THE_HUB = re.compile(
+    r"([^/:]+/[^/:]+)/(?:(?:blob|resolve)/main/)?(.+\.gguf)(?:\?download=true)?", re.IGNORECASE
+)
 _STANDS_FOR_ITS_FOLDER = re.compile(
     r"^(config|tokenizer|(gpt2-)?vocab|gpt2-unified)\.json$|\.index\.json$|-\d+-of-\d+\.(safetensors|bin)$"
 )
 
 
 def open_source(model: str | Path, download_dir: str | Path | None, reporter: Reporter) -> Folder:
-    """A folder, a file in one, or a hub id."""
+    """A folder, a file in one, or a hub id. After a folder or a hub id, `:Q4_K_M` chooses among its GGUFs."""
     name, path = str(model), Path(model).expanduser()
     if not name.strip():
         raise InputError("The model's name is empty. Give a hub id or a folder.")
     if path.is_dir():
         folder = Folder(name, path.absolute())
+        if not choice.has_other_weights(folder.names()) and choice.has_models(names := choice.local_names(path)):
+            return GgufFolder(name, folder.path, choice.choose_files(name, names, None))
         return MetaseqFolder(name, folder.path, reporter) if holds_metaseq(folder.names()) else folder
     if path.suffix == ".pt" and path.parent.is_dir():
         return MetaseqFolder(name, path.absolute().parent, reporter, only=path.name)
     if path.exists():
+        if choice.is_gguf(path.name):
+            folder = Folder(name, path.absolute().parent)
+            return GgufFolder(name, folder.path, choice.parts_of(str(folder.path), path.name, folder.names()))
         if _STANDS_FOR_ITS_FOLDER.search(path.name):
             return Folder(name, path.absolute().parent)
         if path.suffix in (".safetensors", ".bin"):
             return Folder(name, path.absolute().parent, only=path.name)
         refuse_other_formats(name, [path.name])
         raise InputError(f"{name} is not a checkpoint. outsize reads {FORMATS}.")
-    repo = re.sub(r"^https://(huggingface\.co|hf\.co)/", "", name).rstrip("/")
+    place, _, tag = name.rpartition(":")
+    if place and tag and (path := Path(place).expanduser()).is_dir():
+        return GgufFolder(name, path.absolute(), choice.choose_files(place, choice.local_names(path), tag))
+    repo, tag = _repo_and_tag(name)
     if isinstance(model, Path) or not _HUB_ID.fullmatch(repo):
         raise InputError(f"{name} does not exist, and is not a hub id such as HuggingFaceTB/SmolLM2-135M-Instruct.")
-    return HubFolder(repo, Path(download_dir or constants.HF_HUB_CACHE).expanduser().absolute(), reporter)
+    hub = HubFolder(repo, Path(download_dir or constants.HF_HUB_CACHE).expanduser().absolute(), reporter)
+    if tag or (not choice.has_other_weights(hub.names()) and choice.has_models(hub.names())):
+        return HubGgufFolder(f"{repo}:{tag}" if tag else repo, hub, choice.choose_files(repo, hub.names(), tag))
+    hub.fetch_text_files()
+    return hub
+
+
+def _repo_and_tag(name: str) -> tuple[str, str]:
+    address = re.sub(r"^(https://)?(huggingface\.co|hf\.co)/", "", name).rstrip("/")
+    if address != name and (file := _FILE_ON_THE_HUB.fullmatch(address)):
+        return file[1], file[2]
+    repo, _, tag = address.partition(":")
+    return ("", "") if choice.is_gguf(repo) and "/" not in repo else (repo, tag)

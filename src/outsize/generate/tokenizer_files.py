@@ -1,4 +1,4 @@
-"""Loads a tokenizer from the files in a folder, and puts it in another."""
+"""Loads a tokenizer from the files in a folder or from a GGUF, and puts it in another."""
 
 from pathlib import Path
 from typing import Any
@@ -8,6 +8,8 @@ from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerFas
 
 from outsize.checkpoint.durable import copy_files, matching_files
 from outsize.checkpoint.folder import TOKENIZER_FILES, Folder, read_json, refuse_lfs_pointer
+from outsize.checkpoint.gguf import tokenizer as gguf
+from outsize.checkpoint.gguf.folder import GgufFolder
 from outsize.errors import InputError, first_line
 from outsize.units import MiB
 
@@ -20,6 +22,9 @@ _METASEQ_IDS = {"bos_token": 2, "pad_token": 1, "eos_token": 2, "unk_token": 3}
 class TokenizerFiles:
     def __init__(self, source: Folder, config: PreTrainedConfig, *, own: bool) -> None:
         self.folder, self._name, self._config, self._own = source.path, source.name, config, own
+        self._gguf = source.metadata if isinstance(source, GgufFolder) else None
+        if self._gguf and not gguf.has_tokenizer(self._gguf):  # files beside it may have one
+            self._gguf = None
         self._metaseq = self._first_of(*_METASEQ_MERGES) if config.model_type == "opt" else None
         if self._first_of("tokenizer_config.json", "tokenizer.json") or (
             self._first_of("config.json") and self._first_of("vocab.json")
@@ -31,9 +36,11 @@ class TokenizerFiles:
 
     def load(self) -> Any:
         """None if there are no files."""
-        if not (path := self._metaseq or self._first_of(*_VOCABULARY_FILES)):
-            return None
         try:
+            if self._gguf:
+                return gguf.build_tokenizer(self._gguf)
+            if not (path := self._metaseq or self._first_of(*_VOCABULARY_FILES)):
+                return None
             with path.open("rb") as file:
                 refuse_lfs_pointer(path, file.read(64))
             return _load_metaseq(path) if self._metaseq else _load(path.parent, self._config if self._own else None)
@@ -45,12 +52,14 @@ class TokenizerFiles:
 
     def save(self, loaded: Any, folder: Path) -> None:
         """As `AutoTokenizer` reads it."""
-        if self._metaseq:
+        if self._metaseq or self._gguf:
             loaded.save_pretrained(folder)
         else:
             copy_files(self.folder, TOKENIZER_FILES, folder)
 
     def most_saved_bytes(self) -> int:
+        if self._gguf:
+            return gguf.most_saved_bytes(self._gguf)
         if self._metaseq:
             return 16 * self._metaseq.stat().st_size  # its merges join it, and all is indented
         return sum(path.stat().st_size for path in matching_files(self.folder, TOKENIZER_FILES))

@@ -1,0 +1,1 @@
+"""llama.cpp's GGUF files, seen in place as transformers' models."""
