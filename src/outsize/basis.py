@@ -1,20 +1,17 @@
 """What every job starts from: the model and its tokenizer, this machine, and the budget."""
 
 import gc
-import hashlib
 import os
 import shutil
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any
 
 import torch
 
 from outsize.bundled import BundledFolder, open_for_planning
 from outsize.catalogue.machines import Machine
-from outsize.checkpoint.files import Files
 from outsize.checkpoint.folder import FORMATS, read_json
 from outsize.checkpoint.source import open_source
 from outsize.checkpoint.stored import StoredTensor
@@ -33,26 +30,15 @@ from outsize.model.routes import routes_for
 from outsize.options import Options
 from outsize.planner.inputs import Footprint
 from outsize.planner.planner import slab_bytes
+from outsize.quantize.room import AnyPlan, beside_cache, describe_cache_shortfall
+from outsize.quantize.scheme import Scheme
 from outsize.reporter import Reporter
+from outsize.storage import Storage, sample_digest, usual_stored_dtype
 from outsize.units import GiB, MiB, format_size, parse_size
 
 _UNTELLING = "_", "transformers_version"
 _UNSTATED_CONTEXT = 1 << 20
 _MOST_IMPORTS_BYTES, _MOST_TEXT_IMPORTS_BYTES = 768 * MiB, 64 * MiB
-
-
-class _Planned(Protocol):
-    @property
-    def fits(self) -> bool: ...
-    @property
-    def planned_peak(self) -> Footprint: ...
-    @property
-    def budget(self) -> Footprint: ...
-    @property
-    def download_bytes(self) -> int: ...
-
-
-AnyPlan = TypeVar("AnyPlan", bound=_Planned)
 
 
 class Basis:
@@ -112,18 +98,31 @@ class Basis:
             reporter.warn(
                 "The native kernels are not built, so this is the slower path. Reinstall with a C++ compiler."
             )
-        stored = Counter[torch.dtype]()
-        for extent in (extent for tensor in (index or {}).values() for extent in tensor.extents):
-            stored[extent.dtype] += extent.num_bytes
-        dtype = self._choose_dtype(max(stored, key=stored.__getitem__, default=None))
+        dtype = self._choose_dtype(usual_stored_dtype(index or {}))
         lora = self._adapter.lora if self._adapter else None
         is_published = (machine or self.is_bundled) and not options.random_weights
-        self.blueprint = Blueprint(
+        plain = Blueprint(
             self.source.name, self.config, self._with_adapter(index), dtype, routes, slab_bytes(self.hardware), lora,
             configs.stated_dtype(self.config) if is_published else None,
+            None if index else Scheme.stated(self.source.config_fields()),
         )  # fmt: skip
+        self.storage = Storage(plain, self.scratch, reporter)
+        self.storage.blueprint(options.quantize)
         peak_bytes = host.peak_resident_bytes()
         self.startup_peak = peak_bytes if peak_bytes > self._earlier_peak else 0  # else it is the caller's own
+
+    @property
+    def blueprint(self) -> Blueprint:
+        return self.storage.blueprint(self.options.quantize)
+
+    @property
+    def cache_bytes(self) -> int:
+        """On disk, for --quantize, whether or not it is made yet."""
+        return 0 if self.options.random_weights else self.storage.cache_bytes(self.options.quantize)
+
+    @property
+    def made_cache_bytes(self) -> int:
+        return self.cache_bytes and self.storage.cache(self.options.quantize).disk_bytes()
 
     def _read_config(self) -> None:
         model, options, reporter = self.model, self.options, self.reporter
@@ -231,7 +230,7 @@ class Basis:
         free_bytes = 0 if limits.is_in_ram(folder) else max(0, disk.free - GiB)
         if not self._is_random and folder.stat().st_dev == self.source.path.stat().st_dev:
             free_bytes = max(0, free_bytes - self.source.download_bytes())
-        return disk.total, free_bytes
+        return disk.total, free_bytes + (self.made_cache_bytes and self.cache_bytes)
 
     def free(self) -> Footprint:
         return Footprint(self.hardware.cpu.free_bytes, (self.card.free_bytes,) if self.card else ())
@@ -239,7 +238,7 @@ class Basis:
     def plan_within_what_is_free(
         self, make_plan: Callable[[Footprint], AnyPlan], budget: Footprint, free: Footprint
     ) -> AnyPlan:
-        plan = make_plan(budget)
+        plan = beside_cache(make_plan, budget, self.cache_bytes)
         if plan.fits and not plan.planned_peak.within(replace(free, disk=budget.disk)):
             found = f"{format_size(free.ram)} of RAM" + "".join(f" and {format_size(n)} of VRAM" for n in free.vram)
             where = f"on {self.machine.name}" if self.machine else "here"
@@ -247,7 +246,7 @@ class Basis:
             if not self._planning_only:
                 vram = tuple(min(asked, there * 15 // 16) for asked, there in zip(budget.vram, free.vram, strict=True))
                 budget = Footprint(min(budget.ram, free.ram * 15 // 16), vram, budget.disk)
-                plan = make_plan(budget)
+                plan = beside_cache(make_plan, budget, self.cache_bytes)
         return plan
 
     def _download_bytes(self) -> int:
@@ -258,38 +257,34 @@ class Basis:
         lacks_only_disk = replace(plan.planned_peak, disk=0).within(plan.budget)
         if not plan.fits and lacks_only_disk and not self.machine and limits.is_in_ram(nearest_folder(self.scratch)):
             raise BudgetError(f"Files in {self.scratch} are kept in RAM. Give --scratch a folder on a disk.")
+        if not plan.fits and lacks_only_disk and plan.budget.disk < self.cache_bytes:
+            raise BudgetError(describe_cache_shortfall(self.source.name, plan, self.cache_bytes))
         if not plan.fits:
             raise BudgetError(shortfall(self.source.name, plan))
         if self.machine:
             return
         if plan.download_bytes:
             self.source.check_space()
-        if plan.planned_peak.disk and not os.access(nearest_folder(self.scratch), os.W_OK):
+        writes = plan.planned_peak.disk > (self.made_cache_bytes and self.cache_bytes)
+        if writes and not os.access(nearest_folder(self.scratch), os.W_OK):
             raise InputError(f"Cannot write to {self.scratch}. Choose another --scratch.")
 
-    def download(self) -> bool:
-        """Whether the blueprint has changed, as it has when the files were not all here before."""
-        if self._is_random or not (self.source.download() or self._was_remote):
-            return False
-        self._was_remote = False
-        self.blueprint.locate(self._with_adapter(self.source.index()))
-        gc.collect()
-        host.trim_heap()
-        return True
+    def download(self, *, quantize: bool = True) -> bool:
+        """Makes the weights local, and then any cache of them. Returns whether the blueprint has changed."""
+        if has_changed := not self._is_random and (self.source.download() or self._was_remote):
+            self._was_remote = False
+            self.storage.locate(self._with_adapter(self.source.index()))
+        if has_changed := (quantize and self.storage.provide_cache(self.options.quantize)) or has_changed:
+            gc.collect()
+            host.trim_heap()
+        return has_changed
 
     def identity(self) -> list[Any]:
         """What tells this model from another, wherever it lies: its config, tokenizer and a little of each tensor."""
         config = {k: v for k, v in self.source.config_fields().items() if not k.startswith(_UNTELLING)}
-        samples, data = hashlib.sha256(), torch.empty(64, dtype=torch.uint8)
         index = {} if self._is_random else self._with_adapter(self.source.index()) or {}
-        extents = [raw for key in sorted(index) for extent in index[key].extents for raw, _ in extent.reads]
-        with Files({extent.file for extent in extents}) as files:
-            for extent in extents:
-                sample = data[: (extent.num_bytes + 1) // 2]
-                files[extent.file].read(extent.offset + extent.num_bytes // 2, sample)
-                samples.update(sample.numpy().data)
         scales = [sorted(self._adapter.lora.modules.items())] if self._adapter else []
-        return [config, self.tokenizer.identity(), samples.hexdigest(), *scales]
+        return [config, self.tokenizer.identity(), sample_digest(index), *scales]
 
 
 def nearest_folder(path: Path) -> Path:

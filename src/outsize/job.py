@@ -194,8 +194,10 @@ class Preparation(Basis):
 
     def measured_peak(self, engine: Engine) -> Footprint:
         if self._crew:
-            return self._crew.measured_peak(engine)
-        return add_up([Peak.own(Place(), self.gpu, engine.runner.disk_bytes())])
+            peak = self._crew.measured_peak(engine)
+        else:
+            peak = add_up([Peak.own(Place(), self.gpu, engine.runner.disk_bytes())])
+        return replace(peak, disk=peak.disk + self.made_cache_bytes)
 
     def close(self) -> None:
         """Ends any other ranks."""

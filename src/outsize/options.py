@@ -15,6 +15,7 @@ CHOICES = {
     "dtype": ("auto", "float32", "float16", "bfloat16"),
     "io": ("auto", "direct", "cached"),
     "parallel": ("auto", "tensor", "pipeline"),
+    "quantize": ("none", "int8", "int4"),
     "kv_dtype": ("auto", "int8"),
     "kv_evict": ("none", "h2o"),
 }
@@ -45,6 +46,8 @@ class Options:
     download_dir: str | Path | None = None
     random_weights: bool = False
     adapter: str | Path | None = None
+    quantize: str = "none"
+    """Rounds the weights to 8 or 4 bits, once, into a cache under `scratch`."""
     kv_dtype: str = "auto"
     kv_evict: str = "none"
     kv_keep: str | float | None = None
@@ -54,6 +57,8 @@ class Options:
     parallel: str = "auto"
 
     def __post_init__(self) -> None:
+        if self.quantize is None:
+            object.__setattr__(self, "quantize", "none")
         for name, choices in CHOICES.items():
             if getattr(self, name) not in choices:
                 raise InputError(f"{flag(name)} is {getattr(self, name)!r}, and must be one of {', '.join(choices)}.")
@@ -68,7 +73,12 @@ class Options:
         return self.kv_evict == "h2o" or self.kv_keep is not None
 
     @property
+    def quantizes(self) -> bool:
+        return self.quantize != "none"
+
+    @property
     def is_lossy(self) -> bool:
+        """Of the KV cache alone."""
         return self.evicts or self.kv_dtype != "auto"
 
     def kept_tokens(self, prompt_tokens: int) -> int | None:

@@ -24,6 +24,7 @@ from outsize.planner.inputs import Footprint, Overheads, Role, Shapes
 from outsize.planner.kv import EVICTION_STEP
 from outsize.planner.plan import Plan
 from outsize.planner.team import Seat
+from outsize.quantize.room import with_quantizing
 from outsize.reporter import Reporter
 from outsize.units import MiB
 from outsize.workload import Workload, measure_overheads
@@ -44,15 +45,15 @@ class Standing(NamedTuple):
 class Worker:
     def __init__(self, basis: Basis) -> None:
         self._basis = basis
-        self._slices: dict[Role, Blueprint] = {}
+        self._slices: dict[tuple[Role, str], Blueprint] = {}
 
     def blueprint(self, role: Role) -> Blueprint:
         whole = self._basis.blueprint
         if not role.is_slice:
             return whole.for_role(role, Splits.of(whole.config.model_type).embeddings) if role.blocks else whole
-        if role not in self._slices:
-            self._slices = {role: whole.for_role(role)}
-        return self._slices[role]
+        if (key := (role, self._basis.options.quantize)) not in self._slices:
+            self._slices = {key: whole.for_role(role)}
+        return self._slices[key]
 
     def shapes(self, role: Role, workload: Workload) -> Shapes:
         sizes, options = self._chunk_sizes(workload), self._basis.options
@@ -73,9 +74,10 @@ class Worker:
 
     def overheads(self, workload: Workload) -> Overheads:
         basis = self._basis
-        return measure_overheads(
+        overheads = measure_overheads(
             workload, basis.blueprint, basis.options, basis.hardware, basis.card, basis.startup_peak
         )
+        return with_quantizing(overheads) if basis.cache_bytes else overheads
 
     def standing(self, place: Place, workload: Workload) -> Standing:
         """As one of several ranks. The first on a host answers for the libraries that all map, and for the launcher."""
@@ -121,7 +123,7 @@ class Follower:
         return self._worker.standing(self._rank.place, workload)
 
     def shapes(self, roles: Sequence[Role], workload: Workload, options: Options) -> Shapes:
-        """The options of the KV cache may differ from plan to plan. Loading follows the last."""
+        """The lossy options may differ from plan to plan. Loading follows the last."""
         self._basis.options = options
         return self._worker.shapes(roles[self._rank.place.rank], workload)
 

@@ -56,6 +56,7 @@ class BatchJob:
         chosen = {name: value for name, value in sampling.items() if value != plain[name]}
         chosen |= {"raw": self._raw, "context": options.context, "int8": options.kv_dtype == "int8"}
         chosen |= {"dtype": options.dtype != "auto" and options.dtype, "keep": options.kept_tokens(10**6)}
+        chosen |= {"quantize": options.quantizes and options.quantize}
         return digest({name: value for name, value in chosen.items() if value is not None and value is not False})
 
     def survey(self) -> Workload:

@@ -67,7 +67,7 @@ def batch(
             terminal.console.print(f"{out} has {earlier:,} of the {job.num_rows:,} rows already.")
         begins_early = earlier or not workload.rows  # so that another model's results are refused before loading
         if begins_early:
-            preparation.download()
+            preparation.download(quantize=False)
             job.begin()
         with start_model(preparation, workload, terminal, yes) if workload.rows else nullcontext() as loaded:
             if not begins_early:

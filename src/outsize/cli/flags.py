@@ -47,6 +47,7 @@ class JobFlags:
     adapter: Annotated[str | None, option("Model", "A LoRA adapter in PEFT's format.", "DIR")] = None
     ranks: Annotated[int | None, option("Ranks", "GPUs or CPU processes. Default: the GPUs that help.", "N")] = None
     parallel: Annotated[str, option("Ranks", "How generation splits a model.", "auto|tensor|pipeline")] = "auto"
+    quantize: Annotated[str, option("Lossy", "Round the weights, once, into a cache.", "none|int8|int4")] = "none"
     kv_dtype: Annotated[str, option("Lossy", "int8 halves the KV cache.", "auto|int8")] = "auto"
     kv_evict: Annotated[str, option("Lossy", "h2o keeps only recent and much-attended keys.", "none|h2o")] = "none"
     kv_keep: Annotated[str | None, option("Lossy", "A share of the prompt (default 0.4) or tokens.", "0.4|N")] = None

@@ -9,12 +9,12 @@ from typing import Self
 import torch
 from transformers import PreTrainedConfig
 
-from outsize.checkpoint.random import random_layout
 from outsize.checkpoint.slabs import Matrix, matrices
 from outsize.checkpoint.stored import Extent, StoredTensor
 from outsize.errors import InputError, first_line
 from outsize.memory.cells import KVShape
 from outsize.memory.kv import TALLY_BYTES
+from outsize.model.kinds import KindTracer
 from outsize.model.lora import Lora
 from outsize.model.naming import match_tensors
 from outsize.model.routes import Route
@@ -23,13 +23,15 @@ from outsize.model.trace import Measurement, Tracer
 from outsize.model.usage import Usage, Use
 from outsize.options import Options
 from outsize.planner.inputs import ChunkShape, KVLayer, Role, Shapes, SlabShape
+from outsize.quantize.layout import Placed, cache_layout, random_layout
+from outsize.quantize.scheme import Scheme
 from outsize.units import KiB
 
 _FORWARD_BYTES = 256 * KiB  # the frames and cache objects of a paused forward
 
 
 class Blueprint:
-    """With no `index`, the weights are random, or else imagined as stored in `stored_dtype`."""
+    """With no `index`, the weights are random, or else imagined as stored in `stored_dtype` and by `scheme`."""
 
     def __init__(
         self,
@@ -41,11 +43,14 @@ class Blueprint:
         slab_bytes: int,
         lora: Lora | None = None,
         stored_dtype: torch.dtype | None = None,
+        scheme: Scheme | None = None,
     ) -> None:
         self.name, self.config, self.dtype, self._slab_bytes = name, config, dtype, slab_bytes
         self.lora, self.role, self._stored_dtype = lora, Role(), stored_dtype or dtype
         self._skeleton = self._unsliced = Skeleton(config, dtype, lora)
-        self.route, self._tracer, usage = self._trace(routes)
+        self.route, tracer, usage = self._trace(routes)
+        self._tracer: Tracer = tracer
+        self.kinds, self.scheme, self._cache_file = tracer.kinds(self._skeleton, usage), scheme, ""
         self.stack = [name for name, _ in usage.stack]
         self._use(usage)
         self.handled = self.streamed
@@ -65,6 +70,13 @@ class Blueprint:
         part._take(self._found)
         return part
 
+    def quantized(self, scheme: Scheme, cache_file: str) -> Self:
+        """The same whole model, with its matrices where a cache has them, or will."""
+        other = copy.copy(self)
+        other.scheme, other._cache_file = scheme, cache_file
+        other.use_cache()
+        return other
+
     def _use(self, usage: Usage) -> None:
         self.usage = usage
         self.streamed = list(dict.fromkeys(use.name for use in usage.uses if use.kind != "whole"))
@@ -72,10 +84,10 @@ class Blueprint:
         # A buffer can be read without any operation on it, as by `tolist`, so all that are not saved count as used.
         self.whole = [name for name, place in self._skeleton.places.items() if name in used or not place.is_saved]
 
-    def _trace(self, routes: Sequence[Route]) -> tuple[Route, Tracer, Usage]:
+    def _trace(self, routes: Sequence[Route]) -> tuple[Route, KindTracer, Usage]:
         for route in routes:
             try:
-                tracer = Tracer(self.config, self.dtype, route, self.lora, self.role)
+                tracer = KindTracer(self.config, self.dtype, route, self.lora, self.role)
                 return route, tracer, tracer.usage()
             except Exception as error:  # the model's own code met a seam that it cannot use
                 failure = error
@@ -83,7 +95,17 @@ class Blueprint:
 
     def locate(self, index: Mapping[str, StoredTensor] | None) -> None:
         """Finds each tensor's bytes. Locating again, once the files are local, leaves `shapes` as it was."""
-        self._found = index and match_tensors(self._unsliced, index, self.streamed + self.whole, self.name)
+        self.sources = index and match_tensors(self._unsliced, index, self.streamed + self.whole, self.name)
+        """The tensors in the checkpoint itself."""
+        self.use_cache()
+
+    def use_cache(self, layout: Mapping[str, Placed] | None = None) -> None:
+        """With no `layout`, that of a cache that is yet to be made, if there is to be one."""
+        if layout is None and self._cache_file and self.sources and self.scheme:
+            layout = cache_layout(self.sources, self.kinds, self.scheme)
+        self.cached = layout or {}
+        tensors = {placed: placed.tensor(self._cache_file) for placed in self.cached.values()}
+        self._found = self.sources and {**self.sources, **{name: tensors[at] for name, at in self.cached.items()}}
         self._take(self._found)
 
     def _take(self, found: Mapping[str, StoredTensor] | None) -> None:
@@ -92,9 +114,9 @@ class Blueprint:
         cuts = {name: cut for name in places if slicing and (cut := slicing.cuts.get(id(places[name].meta)))}
         if found is None:
             ties = self._skeleton.ties()
-            layout = random_layout(
-                {ties[name][0]: places[name].meta.shape for name in self.handled}, self._stored_dtype
-            )
+            shapes = {ties[name][0]: tuple(places[name].meta.shape) for name in self.handled}
+            kinds = {ties[name][0]: kind for name, kind in self.kinds.items()}
+            layout = random_layout(shapes, self._stored_dtype, kinds, self.scheme)
             self.stored = {name: layout[ties[name][0]] for name in self.streamed}
         else:
             own = [name for name in self.streamed + self.whole if name in found]
