@@ -6,6 +6,7 @@ import os
 import pytest
 import torch
 
+from outsize.checkpoint.stored import Extent
 from outsize.kernels.base import Scoring, Visibility
 from outsize.kernels.compiled import CompiledKernels
 from outsize.kernels.library import usable_builds
@@ -86,7 +87,7 @@ def test_matmul_reads_a_file_and_reports_its_end(native, tmp_path):
     x, weight, out = torch.randn(2, 300), torch.randn(700, 300).bfloat16(), torch.empty(2, 700)
     (tmp_path / "weights").write_bytes(b"odd" + weight.view(torch.uint8).numpy().tobytes())
     with (tmp_path / "weights").open("r+b") as file:
-        prepared = native.prepare_in_file(file.fileno(), 3, torch.bfloat16, 700, 300)
+        prepared = native.prepare_in_file(file.fileno(), Extent.dense("", 3, torch.bfloat16, (700, 300)))
         native.matmul(x, prepared, out, None, False)
         assert_rounds_to(out, x.double() @ weight.double().T)
         os.ftruncate(file.fileno(), 300_000)

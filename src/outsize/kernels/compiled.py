@@ -4,16 +4,22 @@ import errno
 import os
 import sys
 from ctypes import addressof
+from math import lcm
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
-from outsize.checkpoint.packing import Packed
+from outsize.checkpoint.blocks import BlockPacking
+from outsize.checkpoint.packing import Packed, PackedExtent
+from outsize.checkpoint.stored import Extent
 from outsize.device.host import allocate_host, new_empty
 from outsize.kernels import library
 from outsize.kernels.base import Scoring, Visibility
-from outsize.kernels.library import DTYPES, Weight
+from outsize.kernels.library import DTYPES, Blocks, Weight
 from outsize.kernels.portable import PortableKernels
+
+_INTERLEAVED_VALUES = 1 << 18
 
 
 def workspace_bytes(threads: int) -> int:
@@ -22,6 +28,25 @@ def workspace_bytes(threads: int) -> int:
 
 def _address(tensor: torch.Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()
+
+
+class _Interleaved(NamedTuple):
+    """An unquantized weight whose heads are stored as `BlockPacking` describes."""
+
+    stored: Any
+    head_rows: int
+
+
+_Prepared = Weight | Blocks | _Interleaved | torch.Tensor | Packed
+
+
+def _whole_blocks(extent: PackedExtent) -> BlockPacking | None:
+    """Its packing, if the kernels can take its rows as they are stored."""
+    packing = extent.packing
+    if not isinstance(packing, BlockPacking) or packing.shift or lcm(4, packing.head_rows or 1) > library.PANEL_ROWS:
+        return None
+    is_whole = extent.strides == (packing.shape[1], 1) and extent.values == extent.box
+    return packing if is_whole and extent.shape[1] <= 2 * library.MOST_INPUTS else None
 
 
 class CompiledKernels:
@@ -36,8 +61,10 @@ class CompiledKernels:
         self._space = addressof(self._workspace)
         self._portable = PortableKernels()
 
-    def prepare(self, weight: torch.Tensor | Packed) -> Weight | torch.Tensor | Packed:
-        if isinstance(weight, Packed) or weight.dtype not in DTYPES or 1 not in weight.stride():
+    def prepare(self, weight: torch.Tensor | Packed) -> _Prepared:
+        if isinstance(weight, Packed):
+            return self._prepare_packed(weight)
+        if weight.dtype not in DTYPES or 1 not in weight.stride():
             return weight
         if weight.shape[1] > 2 * library.MOST_INPUTS:
             return weight
@@ -45,27 +72,81 @@ class CompiledKernels:
         prepared.owner = weight
         return prepared
 
+    def _prepare_packed(self, weight: Packed) -> _Prepared:
+        packing, cells = _whole_blocks(weight.extent), weight.cells
+        if packing and packing.name in library.FORMATS:
+            places = cells[0].data_ptr(), cells[1].data_ptr() if len(cells) > 1 else None
+            format = library.FORMATS.index(packing.name)
+            prepared = Blocks(*places, format, *weight.shape, cells[0].stride(0), packing.head_rows)
+            prepared.owner = weight
+            return prepared
+        if (
+            packing
+            and (dtype := packing.format.dtype)
+            and packing.head_rows
+            and not cells[0].data_ptr() % dtype.itemsize
+        ):
+            return _Interleaved(self.prepare(cells[0].view(dtype)), packing.head_rows)
+        return weight
+
     @staticmethod
-    def prepare_in_file(descriptor: int, offset: int, dtype: torch.dtype, outputs: int, inputs: int) -> Weight:
-        """A dense row-major weight that `matmul` reads as it goes, for at most `FEW_TOKENS` rows of `x`."""
-        assert inputs <= library.MOST_INPUTS
-        return Weight(None, DTYPES[dtype], outputs, inputs, inputs, 1, descriptor, offset)
+    def prepare_in_file(descriptor: int, slab: Extent) -> _Prepared | None:
+        """A weight that `matmul` reads as it goes, for at most `FEW_TOKENS` rows of `x`. None if it cannot."""
+        ((raw, _), *others), (outputs, inputs) = slab.reads, slab.shape
+        if others or raw.pitch or raw.strides != (raw.shape[1], 1) or inputs > library.MOST_INPUTS:
+            return None
+        if not isinstance(slab, PackedExtent):
+            return (
+                Weight(None, DTYPES[raw.dtype], outputs, inputs, inputs, 1, descriptor, raw.offset)
+                if raw.dtype in DTYPES
+                else None
+            )
+        if not (packing := _whole_blocks(slab)):
+            return None
+        if dtype := packing.format.dtype:
+            plain = Weight(None, DTYPES[dtype], outputs, inputs, inputs, 1, descriptor, raw.offset)
+            return _Interleaved(plain, packing.head_rows) if packing.head_rows else plain
+        if lcm(4, packing.head_rows or 1) * raw.shape[1] > library.PANEL_BYTES:
+            return None
+        format = library.FORMATS.index(packing.name)
+        return Blocks(None, None, format, outputs, inputs, raw.shape[1], packing.head_rows, descriptor, raw.offset)
 
     def matmul(
-        self, x: torch.Tensor, weight: Weight | torch.Tensor | Packed, out: torch.Tensor, bias: torch.Tensor | None,
-        add: bool, same_x: bool = False,
-    ) -> None:  # fmt: skip
-        if type(weight) is not Weight:
-            assert isinstance(weight, torch.Tensor | Packed)
+        self,
+        x: torch.Tensor,
+        weight: Any,
+        out: torch.Tensor,
+        bias: torch.Tensor | None,
+        add: bool,
+        same_x: bool = False,
+    ) -> None:
+        if type(weight) is Weight:
+            multiply = self._library.outsize_matmul
+        elif type(weight) is Blocks:
+            multiply, x = self._library.outsize_matmul_blocks, x if x.stride(1) == 1 else x.contiguous()
+        elif type(weight) is _Interleaved:
+            return self._matmul_interleaved(x, weight, out, bias, add)
+        else:
             self._workspace.packed = 0
             return self._portable.matmul(x, weight, out, bias, add)
-        error = self._library.outsize_matmul(
+        error = multiply(
             self._space, addressof(weight),
             x.data_ptr(), DTYPES[x.dtype], *x.stride(), x.shape[0],
             out.data_ptr(), DTYPES[out.dtype], out.stride(0), _address(bias), add, same_x,
         )  # fmt: skip
         if error:
             raise OSError(error, os.strerror(error)) if error > 0 else OSError(errno.EIO, "the file ends early")
+
+    def _matmul_interleaved(
+        self, x: torch.Tensor, weight: _Interleaved, out: torch.Tensor, bias: torch.Tensor | None, add: bool
+    ) -> None:
+        step = max(1, _INTERLEAVED_VALUES // out.shape[1])
+        for rows, target in zip(x.split(step), out.split(step), strict=True):
+            self.matmul(rows, weight.stored, product := torch.empty(target.shape), None, False)
+            product = product.view(len(rows), -1, weight.head_rows // 2, 2).transpose(2, 3).flatten(1)
+            product = product if bias is None else product.add_(bias)
+            target.add_(product) if add else target.copy_(product)
+        self._workspace.packed = 0
 
     def attend(
         self,

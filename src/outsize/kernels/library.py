@@ -16,8 +16,10 @@ FEW_TOKENS = 8
 MOST_INPUTS = 32768  # four rows of a weight must fit a thread's scratch
 MOST_HEAD_DIM = 576
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+FORMATS = "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "MXFP4", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"
+PANEL_BYTES, PANEL_ROWS = MiB // 2, 512  # the most that a thread takes at a time
 
-_X86_BUILDS = ("baseline", "avx2", "avx512", "avx512bf16")
+_X86_BUILDS = ("baseline", "avx2", "avx512", "avx512vnni", "avx512bf16")
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -31,6 +33,12 @@ class Workspace(ctypes.Structure):
 class Weight(ctypes.Structure):
     _fields_ = _fields(c_void_p, "data") + _fields(
         c_int64, "dtype outputs inputs output_stride input_stride file file_offset"
+    )
+
+
+class Blocks(ctypes.Structure):
+    _fields_ = _fields(c_void_p, "data odd_rows") + _fields(
+        c_int64, "format outputs inputs stride_bytes head_rows file file_offset"
     )
 
 
@@ -48,6 +56,7 @@ def open_library(path: Path) -> ctypes.CDLL:
     kinds = {"p": c_void_p, "i": c_int64, "d": c_double}
     signatures = {
         "matmul": "pppiiiipiipii",
+        "matmul_blocks": "pppiiiipiipii",
         "attention": "pp",
         "rms_norm": "pipppiid",
         "rotate": "pippppiii",

@@ -26,13 +26,6 @@ class _Step(NamedTuple):
     """What the kernel reads from the file itself."""
 
 
-def _fits_kernel_reads(slab: Extent) -> bool:
-    if isinstance(slab, PackedExtent):
-        return False
-    dense = slab.strides == (slab.shape[1], 1) and not slab.pitch
-    return dense and slab.dtype in library.DTYPES and slab.shape[1] <= library.MOST_INPUTS
-
-
 class Weights:
     def __init__(self, tiers: Tiers, kernels: Kernels) -> None:
         self.tiers, self._kernels = tiers, kernels
@@ -103,7 +96,7 @@ class Weights:
             self.tiers.disk.count(step.file_bytes)
 
     def _make_steps(self, matrix: Matrix, transposed: bool, from_cache: bool) -> Iterator[_Step]:
-        in_file = from_cache and not transposed and all(map(_fits_kernel_reads, matrix.slabs))
+        in_file = from_cache and not transposed and all(map(self._in_file, matrix.slabs))
         for slab, data in self._runs(matrix.slabs, in_file):
             rows, columns = (slice(at, at + size) for at, size in zip(slab.origin, slab.shape, strict=True))
             place = (columns, rows) if transposed else (rows, columns)
@@ -111,11 +104,12 @@ class Weights:
                 weight = slab.operand(data)
                 yield _Step(slab, *place, self._kernels.prepare(weight.T if transposed else weight))
             elif in_file:
-                descriptor = self.tiers.files[slab.file].descriptor
-                ready = CompiledKernels.prepare_in_file(descriptor, slab.offset, slab.dtype, *slab.shape)
-                yield _Step(slab, *place, ready, slab.num_bytes)
+                yield _Step(slab, *place, self._in_file(slab), slab.num_bytes)
             else:
                 yield _Step(slab, *place, None)
+
+    def _in_file(self, slab: Extent) -> Any:
+        return CompiledKernels.prepare_in_file(self.tiers.files[slab.file].descriptor, slab)
 
     def _runs(self, slabs: Sequence[Extent], join_streamed: bool) -> list[tuple[Extent, torch.Tensor | None]]:
         """Each slab with its resident bytes, if it has any. Neighbours that one call can take are joined."""

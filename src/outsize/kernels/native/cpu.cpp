@@ -5,7 +5,7 @@
 #include <emmintrin.h>
 #endif
 
-// How many of the builds avx2, avx512, avx512bf16 this processor can run. Asked of the baseline build.
+// How many of the builds avx2, avx512, avx512vnni, avx512bf16 this processor can run. Asked of the baseline build.
 EXPORT i64 outsize_x86_level() {
 #if defined(__x86_64__)
     __builtin_cpu_init();
@@ -13,10 +13,11 @@ EXPORT i64 outsize_x86_level() {
     if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512vl") ||
         !__builtin_cpu_supports("avx512dq"))
         return 1;
+    if (!__builtin_cpu_supports("avx512vnni")) return 2;
 #if defined(HAVE_AVX512BF16)
-    if (__builtin_cpu_supports("avx512bf16")) return 3;
+    if (__builtin_cpu_supports("avx512bf16")) return 4;
 #endif
-    return 2;
+    return 3;
 #else
     return 0;
 #endif
