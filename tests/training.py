@@ -23,6 +23,7 @@ from tests import tiny
 LR, MAX_NORM, DECAY = 1e-3, 0.1, 0.1
 ROWS, TOKENS = 5, 20
 NAMED = ["llama", "qwen3_5", "opt", "mpt", "gpt2", "gemma2", "mixtral"]
+MODES = {"lora": {"lora": 4}, "int4": {"lora": 4, "quantize": "int4"}, "new": {"from_scratch": True}}
 
 
 @dataclass(frozen=True)
@@ -100,11 +101,23 @@ def reference(model, steps, before_step=lambda number: None):
     return Outcome(losses, norms, gradients, {name: trained[name].detach() for name in gradients}, start)
 
 
-def prepare(folder, gpu=None, ranks=None, dtype="float32", **recipe):
+def peft_reference(model, adapter, steps):
+    """From a saved adapter, and in our names."""
+    import peft  # here, since the ranks of a test import this module and do not need it
+
+    theirs = reference(peft.PeftModel.from_pretrained(model, adapter, is_trainable=True), steps)
+    return Outcome(theirs.losses, theirs.norms, *map(without_peft_names, theirs[2:]))
+
+
+def without_peft_names(tensors):
+    return {name.removeprefix("base_model.model.").replace(".default", ""): t for name, t in tensors.items()}
+
+
+def prepare(folder, gpu=None, ranks=None, dtype="float32", quantize="none", **recipe):
     """Pieces are made small enough to cut the matrices of a tiny model."""
     recipe = Recipe(**{"batch": ROWS, "seq_len": TOKENS, "max_grad_norm": MAX_NORM, "weight_decay": DECAY} | recipe)
     with small_pieces(), mock.patch("outsize.basis.choose_accelerator", return_value=gpu):
-        return TrainPreparation(folder, Options(dtype=dtype), recipe, Reporter(), ranks)
+        return TrainPreparation(folder, Options(dtype=dtype, quantize=quantize), recipe, Reporter(), ranks)
 
 
 def small_pieces():
@@ -113,6 +126,7 @@ def small_pieces():
 
 def start(preparation, placement=RESIDENT, checkpoint=None, working=None):
     plan, tiers = preparation.plan(), cycle(placement.tiers)
+    preparation.download()
     if plan.layout.homes:
         homes = tuple({kind: next(tiers) for kind in Kind} for _ in plan.layout.homes)
         plan = replace(plan, layout=replace(plan.layout, homes=homes, bays=placement.bays, workers=placement.workers))

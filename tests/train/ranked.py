@@ -21,10 +21,10 @@ with joined(find_place(), "cpu") as ranks:
     )
     for name in names:
         model_type, _, mode = name.partition("+")
-        folder, recipe = root / f"{name}-{count}", {"lora": {"lora": 4}, "new": {"from_scratch": True}}.get(mode, {})
+        folder, recipe = root / f"{name}-{count}", training.MODES.get(mode, {})
         preparation = training.prepare(root / model_type, ranks=ranks, **recipe)
         checkpoint = Checkpoints(root / "alone").latest() if mode == "resumed" else None
-        with training.start(preparation, training.Placement(chunk_rows=2), checkpoint) as run:
+        with training.start(preparation, training.Placement(chunk_rows=2, pass_rows=2), checkpoint) as run:
             if checkpoint:
                 for input_ids, labels in list(training.batches(10))[run.progress.step :]:
                     run.evaluate(Batch(input_ids[share], labels[share]))

@@ -19,12 +19,7 @@ def test_lora_matches_peft(model_type, targets, tmp_path):
     adapter.mkdir()
     with training.start(preparation) as run:
         run.export(adapter)
-    theirs = training.reference(peft.PeftModel.from_pretrained(model, adapter, is_trainable=True), 10)
-
-    def ours(tensors):
-        return {name.removeprefix("base_model.model.").replace(".default", ""): t for name, t in tensors.items()}
-
-    expected = training.Outcome(theirs.losses, theirs.norms, *map(ours, theirs[2:]))
+    expected = training.peft_reference(model, adapter, 10)
     assert expected.start.keys() == preparation.units.trained.keys()
     for name, start in expected.start.items():  # as PEFT initialises them
         bound = 0 if "lora_B" in name else start.shape[1] ** -0.5
@@ -33,7 +28,7 @@ def test_lora_matches_peft(model_type, targets, tmp_path):
         with training.start(preparation, placement) as run:
             training.assert_matches(outcome := training.train(run, preparation, 10, tmp_path), expected)
             run.export(adapter)
-    saved = ours(load_file(adapter / "adapter_model.safetensors"))
+    saved = training.without_peft_names(load_file(adapter / "adapter_model.safetensors"))
     assert all(saved[name].equal(values) for name, values in outcome.weights.items())
 
 

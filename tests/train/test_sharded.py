@@ -1,4 +1,4 @@
-"""FSDP2 over Gloo, with real processes, against a plain PyTorch loop. On 4 ranks, one of them is given no rows."""
+"""Ranks over Gloo, with real processes, against a plain PyTorch loop. On 4 ranks, one of them is given no rows."""
 
 import sys
 from pathlib import Path
@@ -27,7 +27,7 @@ def test_ten_steps_match(count, tmp_path, monkeypatch):
         for batch in batches[:4]:
             run.step(batch, LR)
         run.save_checkpoint(Checkpoints(tmp_path / "alone"), {})
-    others = {"llama+lora": {"lora": 4}, "gpt2+new": {"from_scratch": True}} if count == 2 else {}
+    others = ["llama+lora", "gpt2+new"] if count == 2 else ["llama+int4"]
     outcomes = run_ranks(count, tmp_path, [*NAMED, "llama+resumed", *others], monkeypatch)
     for name in NAMED:
         training.assert_matches(training.Outcome(*outcomes[name]), expected[name])
@@ -39,8 +39,9 @@ def test_ten_steps_match(count, tmp_path, monkeypatch):
         for weights in (outcomes["llama+resumed"], training.weights_of(run, preparation)):
             training.assert_matches(expected["llama"]._replace(weights=weights), expected["llama"])
 
-    for name, recipe in others.items():  # one device is compared with PEFT and transformers elsewhere
-        preparation = training.prepare(tmp_path / name.partition("+")[0], **recipe)
+    for name in others:  # one device is compared with PEFT and transformers elsewhere
+        model_type, _, mode = name.partition("+")
+        preparation = training.prepare(tmp_path / model_type, **training.MODES[mode])
         with training.start(preparation) as run:
             start = training.weights_of(run, preparation)
             alone = training.train(run, preparation, 10, tmp_path)._replace(start=start)

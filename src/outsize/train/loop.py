@@ -54,7 +54,7 @@ class Loop:
         mark, self.checkpoint = folder.check(), folder.checkpoints.latest()
         saved = self.checkpoint.fields if self.checkpoint else {}
         if self.checkpoint:
-            require_same(saved["settings"], self._settings, folder.path)
+            require_same(saved["settings"], self._settings | preparation.mode(), folder.path)
         elif mark.get("has_model"):
             raise folder.lacks_checkpoint()
         self.saved_step = self.checkpoint.progress.step if self.checkpoint else 0

@@ -38,6 +38,11 @@ class TrainPreparation(Basis):
     ) -> None:  # fmt: skip
         if options.adapter or options.is_lossy:
             raise InputError("Training takes no --adapter, --kv-dtype, --kv-evict or --kv-keep.")
+        if options.quantizes and not recipe.lora:
+            raise InputError(
+                f"--quantize {options.quantize} freezes the weights, so it needs --lora RANK. "
+                "To train all the weights, leave it out."
+            )
         if options.parallel != "auto":
             raise InputError("--parallel is for generation. Training shards its state over the ranks.")
         self.recipe = recipe = replace(recipe, from_scratch=recipe.from_scratch or options.random_weights)
@@ -72,6 +77,8 @@ class TrainPreparation(Basis):
         """Of the recipe, only the batch and the length of a row may change."""
         self.imagine(replace(options, random_weights=self.recipe.from_scratch), machine)
         self.recipe, self.seq_len = replace(self.recipe, batch=recipe.batch), recipe.seq_len or self.seq_len
+        if self.units.blueprint is not self.blueprint:  # --quantize has changed
+            self.units, self._traces = Units(self.blueprint, self.units.lora, self.units.piece_bytes), {}
 
     def _choose_dtype(self, stored: torch.dtype | None) -> torch.dtype:
         """float16 needs loss scaling, so it is chosen only where there is no bfloat16."""
@@ -129,7 +136,11 @@ class TrainPreparation(Basis):
         """What a checkpoint cannot be resumed without. The weights must be local."""
         config, _, *weights = self.identity()
         model = hashlib.sha256(json.dumps([config, weights], sort_keys=True).encode()).hexdigest()[:32]
+        return {"model": model, **self.mode()}
+
+    def mode(self) -> dict[str, Any]:
+        """Those of the settings that are known before any weight is downloaded or quantized."""
         recipe, lora = self.recipe, self.units.lora
         targets = sorted({name.rpartition(".")[2] for name in lora.modules}) if lora else None
         adapter = {"lora": recipe.lora, "lora_alpha": recipe.alpha if lora else None, "lora_targets": targets}
-        return {"model": model, "from_scratch": recipe.from_scratch, **adapter}
+        return {"from_scratch": recipe.from_scratch, **adapter, "quantize": self.options.quantize}

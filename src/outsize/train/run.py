@@ -26,6 +26,7 @@ from outsize.train.streamed import StreamedLearner
 
 MOST_SKIPPED = 10
 _DIGESTS = {"model": "a different model", "data": "different data", "tokenizer": "a different tokenizer"}
+_UNSTATED = {"quantize": "none"}  # by runs from before there was such a setting
 _STEPS_TO_RAISE_SCALE = 500
 
 
@@ -44,6 +45,7 @@ class Step:
 
 
 def require_same(found: Mapping[str, Any], wanted: Mapping[str, Any], place: Path) -> None:
+    found = {**_UNSTATED, **found} if found else found
     for name, value in wanted.items():
         if found.get(name, value) != value:
             earlier, now = (" ".join(map(str, v)) if isinstance(v, list) else v for v in (found[name], value))

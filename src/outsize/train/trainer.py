@@ -31,7 +31,7 @@ class Trainer:
 
     It takes the options of `load`, and `lr`, `weight_decay`, `betas`, `eps`, `max_grad_norm`, `lora`, `lora_alpha`,
     `lora_targets`, `from_scratch` and `seed`. `batch` and `seq_len` say what to plan for; other sizes work too.
-    `resume` is a folder from `save_checkpoint` or `outsize train`.
+    `quantize` goes with `lora`. `resume` is a folder from `save_checkpoint` or `outsize train`.
 
     Under torchrun the state is sharded. Each rank then makes every call, and passes its own rows.
     """
@@ -47,6 +47,8 @@ class Trainer:
         with ExitStack() as stack:
             ranks = stack.enter_context(joined(find_place(), budget.device))
             self._preparation = preparation = TrainPreparation(model, budget, recipe, Reporter(), ranks)
+            if checkpoint:
+                require_same(checkpoint.fields["settings"], preparation.mode(), checkpoint.path)
             preparation.require(plan := preparation.plan(split=checkpoint and checkpoint.fields["split"]))
             preparation.download()
             self._run: Run | None = Run(preparation, plan, checkpoint)
