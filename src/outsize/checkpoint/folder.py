@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from outsize.checkpoint.pickles import index_pickle
+from outsize.checkpoint.quantized.methods import SETTINGS_FILES, from_settings_file, read_weights, stated_settings
 from outsize.checkpoint.safetensors import index_safetensors
 from outsize.checkpoint.stored import Extent, StoredTensor
 from outsize.errors import InputError
@@ -42,9 +43,11 @@ def refuse_other_formats(model: str, names: Collection[str]) -> None:
             raise InputError(f"{model} is in {kind} format ({name}). outsize reads {FORMATS}.")
 
 
-def read_json(path: Path, most_bytes: int = 4 * MiB) -> dict[str, Any]:
+def read_json(
+    path: Path, most_bytes: int = 4 * MiB, open_file: Callable[[], IO[bytes]] | None = None
+) -> dict[str, Any]:
     try:
-        with path.open("rb") as file:
+        with open_file() if open_file else path.open("rb") as file:
             data = file.read(most_bytes + 1)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
@@ -99,13 +102,19 @@ class Folder:
         """As a config.json has them."""
         names = self.names()
         if "config.json" in names:
-            return read_json(self.path / "config.json")
+            fields = read_json(self.path / "config.json")
+            settings = stated_settings(fields) or self._settings_file()
+            return fields | {"quantization_config": settings} if settings else fields
         refuse_other_formats(self.name, names)
         if "adapter_config.json" in names:
             raise InputError(
                 f"{self.name} is an adapter, not a whole model. To run it, name its base model and add --adapter."
             )
         raise InputError(f"{self.name} has no config.json, so it is not a Hugging Face model.")
+
+    def _settings_file(self) -> dict[str, Any] | None:
+        name = next((name for name in SETTINGS_FILES if name in self.names()), None)
+        return from_settings_file(read_json(self.path / name, open_file=lambda: self._open(name))) if name else None
 
     def choose(self, name: str) -> None:
         """Makes this the only weight file."""
@@ -137,7 +146,7 @@ class Folder:
         return files
 
     def index(self) -> dict[str, StoredTensor]:
-        """Every stored tensor, from the files' headers alone."""
+        """Every stored tensor, from the files' headers. The parts of a quantized matrix come as one weight."""
         tensors: dict[str, Extent] = {}
         for name in self.weight_files():
             for key, extent in self._index_file(name).items():
@@ -146,7 +155,8 @@ class Folder:
                         f"{self.name} has {key} in both {Path(tensors[key].file).name} and {name}. "
                         "Give the path of the weight file to use."
                     )
-        return {key: StoredTensor.of(extent) for key, extent in tensors.items()}
+        is_model = "config.json" in self.names() and not (self._only or "").startswith("adapter_model.")
+        return read_weights(self.name, self.config_fields() if is_model else {}, tensors)
 
     def _has_index_file(self) -> bool:
         return any(name in self.names() for name in _ENTRY_FILES if name.endswith(".json"))

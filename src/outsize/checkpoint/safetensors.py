@@ -14,6 +14,7 @@ MOST_HEADER_BYTES = 16 * MiB  # about 100,000 tensors; parsing takes many times 
 DTYPES = {
     "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16,
     "I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8, "BOOL": torch.bool,
+    "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu,
 }  # fmt: skip
 
 
@@ -41,7 +42,7 @@ def _extent(name: str, key: str, entry: Any, data_offset: int) -> Extent:
     except (KeyError, TypeError, ValueError):
         raise InputError(f"{name} is damaged: its header has no valid shape and offsets for {key}.") from None
     if dtype not in DTYPES:
-        raise InputError(f"{name} stores {key} as {dtype}. outsize reads float32, float16 and bfloat16 weights.")
+        raise InputError(f"{name} stores {key} as {dtype:.40}, a type that outsize does not read.")
     extent = Extent.dense(name, data_offset + start, DTYPES[dtype], shape)
     if extent.num_bytes != stop - start:
         raise InputError(

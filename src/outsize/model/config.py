@@ -9,6 +9,7 @@ from transformers import CONFIG_MAPPING, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from outsize.checkpoint.folder import Folder
+from outsize.checkpoint.quantized.methods import SETTINGS_KEYS, find_method
 from outsize.errors import InputError, first_line
 from outsize.model.routes import census
 
@@ -44,7 +45,7 @@ def _without_quantization(fields: dict[str, Any]) -> dict[str, Any]:
     return {
         key: _without_quantization(value) if key == "text_config" and isinstance(value, dict) else value
         for key, value in fields.items()
-        if key not in ("quantization_config", "compression_config")
+        if key not in SETTINGS_KEYS
     }
 
 
@@ -62,10 +63,7 @@ def _check_fields(name: str, fields: dict[str, Any]) -> None:
     for architecture in fields.get("architectures") or []:
         if _OTHER_TASKS.search(str(architecture)):
             raise _not_causal(name, architecture)
-    if quantization := fields.get("quantization_config") or fields.get("quantization"):
-        method = quantization.get("quant_method", "unnamed method") if isinstance(quantization, dict) else quantization
-        if method not in ("gptq", "awq", "fp8", "fbgemm_fp8", "mxfp4", "compressed-tensors"):
-            raise InputError(f"{name} is quantized with {method}, which outsize does not read.")
+    find_method(name, fields)
     for part in (fields, fields.get("text_config")):
         for key in ("num_hidden_layers", "n_layer", "n_layers", "num_layers"):
             if isinstance(part, dict) and isinstance(part.get(key), int) and not 0 < part[key] <= _MOST_LAYERS:

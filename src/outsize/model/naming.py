@@ -7,7 +7,9 @@ from typing import Any
 
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+from transformers.pytorch_utils import Conv1D
 
+from outsize.checkpoint.packing import PackedExtent
 from outsize.checkpoint.stored import StoredTensor
 from outsize.errors import InputError, first_line
 from outsize.model.skeleton import Skeleton
@@ -29,19 +31,30 @@ def match_tensors(
             if place.is_parameter or not any(re.search(pattern, name) for pattern in optional):
                 missing.append(name)
             continue
+        if isinstance(place.module, Conv1D) and _was_made_linear(stored):
+            stored = stored.transpose(0, 1)
         if stored.shape != tuple(place.meta.shape):
             raise InputError(
                 f"{name} has shape {list(stored.shape)} in {stored.extents[0].file if stored.extents else model_name}, "
                 f"but the config calls for {list(place.meta.shape)}. Are they from the same model?"
             )
         for extent in stored.extents:
-            if place.is_parameter and place.meta.is_floating_point() and not extent.dtype.is_floating_point:
-                raise InputError(f"{extent.file} stores {name} as {extent.dtype}; outsize reads unquantized weights.")
+            needs_scales = not extent.dtype.is_floating_point or extent.dtype.itemsize == 1
+            if place.is_parameter and place.meta.is_floating_point() and needs_scales:
+                raise InputError(
+                    f"{extent.file} stores {name} as {extent.dtype}, without the scales or the quantization_config "
+                    "that would give its values."
+                )
         matched[name] = stored
     if missing:
         others = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
         raise InputError(f"{model_name} lacks the tensor {missing[0]}{others}, which its config calls for.")
     return matched
+
+
+def _was_made_linear(stored: StoredTensor) -> bool:
+    """GPTQ and AWQ store a Conv1D as they would the Linear that does the same."""
+    return any(isinstance(extent, PackedExtent) and extent.packing.name in ("GPTQ", "AWQ") for extent in stored.extents)
 
 
 def _convert(skeleton: Skeleton, index: Mapping[str, StoredTensor], model_name: str) -> dict[str, StoredTensor]:

@@ -1,0 +1,1 @@
+"""Quantized safetensors: the tensors that stand for each matrix become one packed weight."""
