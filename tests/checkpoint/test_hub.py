@@ -19,7 +19,7 @@ from outsize.checkpoint import remote
 from outsize.cli.convert import convert
 from outsize.errors import BudgetError, InputError, OutsizeError
 from outsize.options import Options
-from tests import parity
+from tests import ggufs, parity
 
 COMMIT = "c0ffee" + "0" * 34
 
@@ -41,17 +41,17 @@ class Handler(BaseHTTPRequestHandler):
         if "org/absent" in self.path:
             return self.reply(404, X_Error_Code="RepoNotFound")
         if self.path.startswith("/api/models/"):
-            siblings = [{"rfilename": path.name} for path in hub.folder.iterdir()]
+            siblings = [{"rfilename": path.relative_to(hub.folder).as_posix()} for path in hub.folder.rglob("*.*")]
             return self.reply(200, json.dumps({"id": "org/model", "sha": COMMIT, "siblings": siblings}).encode())
         if "org/gated" in self.path:
             return self.reply(403, X_Error_Code="GatedRepo")
-        name = self.path.rpartition("/")[2]
+        name = self.path.partition(f"{COMMIT}/")[2]
         data = (hub.folder / name).read_bytes()
         if self.command == "HEAD":
             return self.reply(200, data, ETag=f'"{hashlib.sha256(data).hexdigest()}"', X_Repo_Commit=COMMIT)
         start, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
         body = data[start : last + 1]
-        if name == "model.safetensors":
+        if name.endswith((".safetensors", ".gguf")):
             body = hub.spoil(start, body)
             hub.weight_bytes += len(body)
         self.reply(206, body, Content_Length=last + 1 - start)
@@ -77,8 +77,8 @@ def hub(llama, tmp_path, monkeypatch):
         server.shutdown()
 
 
-def answer(hub):
-    with outsize.load("org/model", **hub.options) as model:
+def answer(hub, name="org/model"):
+    with outsize.load(name, **hub.options) as model:
         return model.generate(parity.PROMPTS[0], max_new_tokens=parity.NEW_TOKENS, ignore_eos=True).token_ids
 
 
@@ -153,3 +153,24 @@ def test_converting_downloads_only_once_it_fits(hub, plain_llama, tmp_path):
     convert("org/model", Options(**hub.options), tmp_path / "out", yes=True, as_json=True)
     converted = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     torch.testing.assert_close(converted.state_dict(), plain_llama.state_dict(), rtol=0, atol=0)
+
+
+def test_only_the_chosen_gguf_is_downloaded_and_then_works_offline(hub, plain_llama, llama_references, tmp_path):
+    hub.folder = tmp_path / "repo"
+    (hub.folder / "F32").mkdir(parents=True)
+    ggufs.save(plain_llama, hub.folder / "F32/tiny-F32.gguf", metadata=ggufs.BYTE_TOKENIZER, split_max_tensors=20)
+    parts = sorted(hub.folder.glob("F32/*"))
+    for name in ("config.json", "mmproj-F32.gguf"):
+        (hub.folder / name).write_text("{}")
+    assert outsize.plan("org/model", **hub.options).download_bytes == sum(path.stat().st_size for path in parts)
+    assert hub.weight_bytes <= len(parts) * 256 * 1024 < sum(path.stat().st_size for path in parts)
+    (hub.folder / "tiny-Q8_0.gguf").touch()
+    with pytest.raises(InputError, match="2 GGUF models: F32, Q8_0. Choose one, as in org/model:F32"):
+        outsize.plan("org/model", **hub.options)
+    assert outsize.plan(f"https://huggingface.co/org/model/blob/main/F32/{parts[1].name}", **hub.options).fits
+    assert answer(hub, "org/model:f32") == llama_references[0][0]
+    cached = hub.options["download_dir"].glob("*/snapshots/*/**/*.*")
+    assert sorted(path.name for path in cached) == [path.name for path in parts]
+    hub.shutdown()
+    hub.server_close()
+    assert answer(hub, "hf.co/org/model:F32") == llama_references[0][0]

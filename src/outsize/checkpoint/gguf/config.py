@@ -155,6 +155,8 @@ def _llama(file: Description, shared: Fields) -> Fields:
     if file.count("rope.dimension_count", head_size) != head_size:
         raise file.metadata.invalid(file.key("rope.dimension_count"))
     if "rope_freqs.weight" in file.entries:
+        if rope["rope_type"] == "yarn":  # transformers cannot do both
+            raise file.metadata.invalid(file.key("rope.scaling.type"))
         factors = [each * rope.get("factor", 1) for each in file.rope_factors("rope_freqs.weight", head_size // 2)]
         rope = rope | _llama_3_rope(rope["rope_theta"], factors, shared["max_position_embeddings"])
     if file.get("expert_count", int, 0):
