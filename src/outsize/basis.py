@@ -22,7 +22,7 @@ from outsize.errors import BudgetError, InputError
 from outsize.generate.sampling import Sampling
 from outsize.generate.tokenizer import Tokenizer
 from outsize.hardware import limits
-from outsize.hardware.probe import cache_folder, probe, ram_total_and_free
+from outsize.hardware.probe import probe, ram_total_and_free
 from outsize.model import config as configs
 from outsize.model.adapter import Adapter
 from outsize.model.blueprint import Blueprint
@@ -85,7 +85,7 @@ class Basis:
 
         self.gpu = None if machine else choose_accelerator(options.device, self._asked_ram_bytes, reporter)
         self.card: Gpu | None = self.gpu
-        self.scratch = Path(options.scratch or cache_folder()).expanduser().absolute()
+        self.scratch = Path(options.scratch or limits.cache_folder()).expanduser().absolute()
         if machine:
             self.imagine(options, machine)
         else:

@@ -52,7 +52,8 @@ class Worker:
         if not role.is_slice:
             return whole.for_role(role, Splits.of(whole.config.model_type).embeddings) if role.blocks else whole
         if (key := (role, self._basis.options.quantize)) not in self._slices:
-            self._slices = {key: whole.for_role(role)}
+            traced = next((each for each in self._slices.values() if each.role == role), None)
+            self._slices = {key: whole.for_role(role, traced=traced)}
         return self._slices[key]
 
     def shapes(self, role: Role, workload: Workload) -> Shapes:
@@ -100,7 +101,7 @@ class Worker:
     def load(self, role: Role, plan: Plan, reporter: Reporter, links: Links | None = None) -> Runner:
         basis = self._basis
         gpu, threads = basis.gpu, basis.hardware.threads
-        beside_gpu = cpu_kernels(threads) if gpu and plan.layout.kv.attends_on_cpu else None
+        beside_gpu = cpu_kernels(threads) if gpu and (plan.layout.kv.attends_on_cpu or plan.layout.cpu_tokens) else None
         equipment = Equipment(gpu_kernels(gpu) if gpu else cpu_kernels(threads), beside_gpu, gpu, basis.scratch, links)
         return Runner(self.blueprint(role), plan, basis.options, equipment, reporter)
 

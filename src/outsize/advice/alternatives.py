@@ -50,6 +50,9 @@ def _candidates(brief: Brief, outcome: Outcome) -> Iterator[tuple[str, str, Brie
         yield _ALL_FREE, _EXACT, brief.changed(ram=None, vram=None)
     if plan.ranks > 1:
         yield "one GPU" if plan.budget.vram else "one rank", _EXACT, brief.changed(ranks=1, parallel="auto")
+    if not options.quantizes and (not brief.recipe or brief.recipe.lora):
+        for bits, quality in ((8, "lossy: weights are rounded"), (4, "lossy: weights are rounded coarsely")):
+            yield f"int{bits} weights", quality, settled.changed(quantize=f"int{bits}")
     if isinstance(plan, TrainPlan):
         if brief.recipe and not (brief.recipe.lora or brief.recipe.from_scratch or outcome.is_resident):
             adapted = replace(brief, recipe=replace(brief.recipe, lora=_USUAL_RANK))

@@ -15,7 +15,8 @@ from outsize.device.cuda import other_cards
 from outsize.engines import transformers, vllm
 from outsize.engines.advice import Question
 from outsize.errors import InputError
-from outsize.hardware.probe import cache_folder, probe, ram_total_and_free
+from outsize.hardware.limits import cache_folder
+from outsize.hardware.probe import probe, ram_total_and_free
 from outsize.job import DEFAULT_NEW_TOKENS, Preparation
 from outsize.launch.place import too_many_ranks
 from outsize.model.dimensions import read_dimensions
@@ -105,6 +106,10 @@ class Engine:
             raise InputError(f"--engine is {name!r}, and must be {' or '.join(_ENGINES)}.")
         if brief.options.evicts or (brief.options.is_lossy and match[1] != "vllm"):
             raise InputError(f"{match[1]} has no such KV cache. Leave out --kv-evict, --kv-keep and --kv-dtype.")
+        if brief.options.quantizes:
+            raise InputError(
+                f"{match[1]} has no --quantize. Plan for what `outsize convert --quantize` writes instead."
+            )
         self.name, self._version = match[1], (int(match[2]), int(match[3])) if match[2] else None
         self._options, self._reporter = brief.options, reporter
         self.model = read_dimensions(

@@ -26,7 +26,7 @@ def convert(model: str, options: Options, out: Path, *, yes: bool, as_json: bool
         start = time.perf_counter()
         planned, measured = conversion.planned_peak, conversion.write(draft.folder)
         draft.publish()
-    seconds, weights_bytes = time.perf_counter() - start, conversion.contents.num_bytes
+    seconds, weights_bytes = time.perf_counter() - start, conversion.weights_bytes
     terminal.console.print(describe_peaks(planned, measured), style="bright_black")
     report = {"out": str(draft.out), "weights_bytes": weights_bytes, "seconds": seconds}
     report |= {"planned_peak": asdict(planned), "measured_peak": asdict(measured)}

@@ -42,21 +42,19 @@ def _evaluate(preparation: Preparation, path: Path, terminal: Terminal, *, yes: 
     if not lengths.rows:
         raise InputError(f"{path} has fewer than two tokens, so there is nothing to predict.")
     workload = replace(Workload.any_prompt(lengths.context_tokens, scores=True), held_bytes=_TEXT_BYTES)
-    exact_options = replace(options, kv_dtype="auto", kv_evict="none", kv_keep=None)
-    if options.is_lossy:
+    exact_options = replace(options, quantize="none", kv_dtype="auto", kv_evict="none", kv_keep=None)
+    if is_lossy := options.is_lossy or options.quantizes:
         preparation.options = exact_options
         preparation.require(preparation.plan(workload))  # so that the second run cannot fail after the first
         preparation.options = options
     report = _measure(preparation, workload, path, lengths.rows, terminal, yes)
     line = f"Perplexity {report['perplexity']:.4f} over {report['tokens']:,} tokens"
-    if options.is_lossy:
+    if is_lossy:
         preparation.options = exact_options
         exact = _measure(preparation, workload, path, lengths.rows, terminal, yes=True)
-        planned = {
-            tier: max(report["planned_peak"][tier], exact["planned_peak"][tier]) for tier in exact["planned_peak"]
-        }
+        for peak in ("planned_peak", "measured_peak"):
+            report[peak] = {tier: max(report[peak][tier], size) for tier, size in exact[peak].items()}
         report |= {"exact_perplexity": exact["perplexity"], "change": report["perplexity"] / exact["perplexity"] - 1}
-        report |= {"planned_peak": planned, "measured_peak": exact["measured_peak"]}
         line += f", {report['change']:+.2%} from the exact {exact['perplexity']:.4f}"
     print(json.dumps(report) if as_json else line)
 

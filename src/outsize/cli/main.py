@@ -1,13 +1,9 @@
 """The commands and their flags, and how the process ends."""
 
-import contextlib
-import gc
 import os
 import signal
 import sys
 import traceback
-from collections.abc import Iterator
-from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, NoReturn
@@ -28,9 +24,10 @@ from outsize.cli.flags import (
     option,
     with_groups,
 )
+from outsize.cli.process import exit_now, interrupt, lasting, lead_or_follow
 from outsize.errors import InputError, OutsizeError, Reported
 from outsize.hardware.limits import core_quota
-from outsize.launch.place import find_place, shared_place
+from outsize.launch.place import find_place
 from outsize.launch.supervisor import launch
 from outsize.options import Options, as_flags, require_positive
 from outsize.serve.door import Door
@@ -60,7 +57,7 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Answer a prompt, or chat."""
-    options = _lead_or_follow(flags.options())
+    options = lead_or_follow(flags.options())
     from outsize.cli.run import Question, run
 
     run(model, options, Question(prompt, prompt_file, raw, answer.settings()), yes=yes, as_json=as_json)
@@ -81,7 +78,7 @@ def batch(
     as_json: Json = False,
 ) -> None:
     """Answer a file of prompts, as fast as the budget allows."""
-    options = _lead_or_follow(flags.options())
+    options = lead_or_follow(flags.options())
     from outsize.cli.batch import Input, batch
 
     source = Input(prompts, synthetic, prompt_tokens)
@@ -103,8 +100,8 @@ def serve(
     """Serve OpenAI's and metaseq's HTTP APIs, and a page to chat on."""
     require_positive("queue", queue)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # torchrun sends it to every rank, and rank 0 needs them to drain
-    options = _lead_or_follow(flags.options())
-    signal.signal(signal.SIGTERM, lambda *_: _exit(0))  # until there are requests to finish
+    options = lead_or_follow(flags.options())
+    signal.signal(signal.SIGTERM, lambda *_: exit_now(0))  # until there are requests to finish
     with Door.open(host, port, api_key if api_key is not None else os.environ.get("OUTSIZE_API_KEY") or None) as door:
         from outsize.cli.serve import serve
 
@@ -121,7 +118,7 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Measure perplexity, and what a lossy option costs."""
-    options = _lead_or_follow(flags.options())
+    options = lead_or_follow(flags.options())
     from outsize.cli.evaluate import evaluate
 
     evaluate(model, text_file, options, yes=yes, as_json=as_json)
@@ -187,7 +184,7 @@ def plan(
         None if hardware is None else find_machine(hardware, options.ram),
         training.settings(rows),
     )
-    with _lasting():
+    with lasting():
         from outsize.advice.brief import Brief
         from outsize.cli.plan import plan
 
@@ -219,11 +216,23 @@ def convert(
     yes: Yes = False,
     as_json: Json = False,
 ) -> None:
-    """Write a model as safetensors, with any --adapter merged in."""
+    """Write a model as safetensors, with any --adapter merged in, and quantized if asked."""
     options = flags.options()
     from outsize.cli.convert import convert
 
     convert(model, options, out, yes=yes, as_json=as_json)
+
+
+@app.command()
+def cache(
+    clear: Annotated[str | None, Option(metavar="NAME|MODEL|all", help="Delete one, a model's, or all.")] = None,
+    scratch: Annotated[Path | None, Option(metavar="DIR", help="Default: ~/.cache/outsize.")] = None,
+    as_json: Json = False,
+) -> None:
+    """List or clear the quantized weights that --quantize keeps."""
+    from outsize.cli.cache import cache
+
+    cache(scratch, clear, as_json=as_json)
 
 
 @app.command()
@@ -232,52 +241,14 @@ def doctor(
     as_json: Json = False,
 ) -> None:
     """Show the machine as outsize sees it, and check the kernels and the links between ranks."""
-    options = _lead_or_follow(Options(ranks=ranks))
+    options = lead_or_follow(Options(ranks=ranks))
     from outsize.cli.doctor import doctor
 
     doctor(options.ranks, as_json=as_json)
 
 
-@contextlib.contextmanager
-def _lasting() -> Iterator[None]:
-    """Hides what is made here from the garbage collector, whose walks through torch take a third of a plan's time."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.collect()
-        gc.freeze()
-        gc.enable()
-
-
-def _lead_or_follow(options: Options) -> Options:
-    """Under torchrun, rank 0 carries out the command, and the others take its orders until it ends."""
-    if not (place := shared_place(options.ranks, by_default=True)):
-        return options
-    if place.rank:
-        from outsize.launch.follow import follow
-
-        follow(place)
-    return replace(options, ranks=place.world_size)
-
-
-def _exit(code: int) -> NoReturn:
-    """At once: nothing is left to clean up, and unloading torch would take a second."""
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError, ValueError):
-            stream.flush()
-    os._exit(code)
-
-
-def _interrupt(*_: object) -> NoReturn:
-    """A raised KeyboardInterrupt could be swallowed by a library, or wait for a thread."""
-    if os.isatty(2):
-        os.write(2, b"\x1b[?25h\n")  # a progress bar may have hidden the cursor
-    os._exit(130)
-
-
 def main() -> NoReturn:
-    signal.signal(signal.SIGINT, _interrupt)
+    signal.signal(signal.SIGINT, interrupt)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
@@ -286,13 +257,13 @@ def main() -> NoReturn:
     try:
         app(prog_name="outsize")
     except SystemExit as end:
-        _exit(end.code if isinstance(end.code, int) else 1)
+        exit_now(end.code if isinstance(end.code, int) else 1)
     except Reported as error:
-        _exit(error.exit_code)
+        exit_now(error.exit_code)
     except OutsizeError as error:
         print(*getattr(error, "__notes__", ()), f"error: {error}", sep="", file=sys.stderr)
-        _exit(error.exit_code)
+        exit_now(error.exit_code)
     except Exception:
         traceback.print_exc()
-        _exit(1)
-    _exit(0)
+        exit_now(1)
+    exit_now(0)

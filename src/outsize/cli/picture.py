@@ -72,8 +72,13 @@ def show_memory(console: Console, basis: Basis, plan: Plan | TrainPlan) -> None:
     )
     processor = f"{ranks} x " * (ranks > 1) + hardware.gpu.name if hardware.gpu else processor
     console.print(basis.source.name, style="bold")
-    console.print(f"{describe_weights(plan.parameters, plan.weights_bytes)}, {dtype} on {processor}\n")
+    formats = ", ".join(basis.storage.formats(basis.options.quantize))
+    weights = describe_weights(plan.parameters, plan.weights_bytes) + f" ({formats})" * bool(formats)
+    console.print(f"{weights}, {dtype} on {processor}\n")
     show_tiers(console, plan)
+    if basis.cache_bytes:
+        state = "made earlier" if basis.made_cache_bytes and not basis.machine else "to make first"
+        console.print(f"Cache  {format_size(basis.cache_bytes)} of {basis.options.quantize} weights on disk, {state}")
 
 
 def describe_weights(parameters: int, weights_bytes: int) -> str:

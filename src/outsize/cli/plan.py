@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from rich.console import Console
 
@@ -65,7 +65,8 @@ def plan(brief: Brief, engine: str | None, question: str | None, plot: Path | No
 def _about_outsize(brief: Brief, terminal: Terminal) -> _Report:
     subject = Training(brief, terminal) if brief.recipe else Generation(brief, terminal)
     outcome = subject.attempt(brief)
-    own = outcome.plan
+    own, basis = outcome.plan, subject.basis
+    asked, formats = (basis.options, basis.machine), basis.storage.formats(basis.options.quantize)
 
     def show(console: Console) -> None:
         if not own.fits:
@@ -76,8 +77,11 @@ def _about_outsize(brief: Brief, terminal: Terminal) -> _Report:
             start.show_plan(console, subject.basis, subject.workload, own)
         console.print(f"Run    {own.command}")
 
-    require: Callable[[Any], None] = subject.basis.require
-    return _Report(subject, outcome, plan_fields(own), show, lambda: require(own))
+    def require() -> None:
+        basis.imagine(*asked)  # the alternatives have had other options
+        basis.require(cast(Any, own))
+
+    return _Report(subject, outcome, plan_fields(own) | {"formats": formats}, show, require)
 
 
 def _about_engine(name: str, brief: Brief, terminal: Terminal) -> _Report:

@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from math import prod
 
 import torch
+from transformers.pytorch_utils import Conv1D
 
+from outsize.checkpoint.packing import PackedExtent
 from outsize.checkpoint.stored import StoredTensor
 from outsize.model.naming import match_tensors
 from outsize.model.saving import as_stored, labelled
@@ -32,14 +34,28 @@ class Contents:
         self.sources = dict(index)
         """What each key is copied from."""
         self.is_untied = any(len(ties) > 1 for name, ties in skeleton.ties().items() if name in merged)
+        self._turn_back()
         self._settle_ties()
         self.tensors = as_stored(self.sources)
-        self._keys = self.match(labelled(self.tensors))
+        self.keys = self.match(labelled(self.tensors))
+        """Each parameter, with the keys that it is made of as its extents' files."""
         if dtype:
             self._retype(dtype)
 
     def match(self, index: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
         return match_tensors(self._skeleton, index, self._names, self._model)
+
+    def _turn_back(self) -> None:
+        """A quantizer may have stored a Conv1D as a Linear."""
+        convolutions = [
+            own for name, own in self.parameters.items() if isinstance(self._skeleton.places[name].module, Conv1D)
+        ]
+        packed = {
+            own.transpose(0, 1): own
+            for own in convolutions
+            if isinstance(own.extents[0], PackedExtent) and len(own.shape) == 2
+        }
+        self.sources = {key: packed.get(stored, stored) for key, stored in self.sources.items()}
 
     def _settle_ties(self) -> None:
         """A tie is stored once. But an adapter on the head must not change the embedding, so that parts them."""
@@ -55,7 +71,7 @@ class Contents:
                 self.sources.pop(ours, None)
 
     def _retype(self, dtype: torch.dtype) -> None:
-        own = {e.file: self._skeleton.dtype_of(name) for name, stored in self._keys.items() for e in stored.extents}
+        own = {e.file: self._skeleton.dtype_of(name) for name, stored in self.keys.items() for e in stored.extents}
         for key, tensor in self.tensors.items():
             is_constant = key not in own and tensor.ndim == 0  # old checkpoints keep a mask's -1e9
             if tensor.is_floating_point() and not is_constant:
@@ -64,10 +80,6 @@ class Contents:
     def copied_keys(self) -> list[str]:
         """All but those that merging writes in full."""
         written = Counter[str]()
-        for extent in (extent for name in self._merged for extent in self._keys[name].extents):
+        for extent in (extent for name in self._merged for extent in self.keys[name].extents):
             written[extent.file] += prod(extent.shape)
         return [key for key, tensor in self.tensors.items() if written[key] < tensor.numel()]
-
-    @property
-    def num_bytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self.tensors.values())

@@ -11,9 +11,11 @@ from transformers.pytorch_utils import Conv1D
 from outsize.checkpoint.durable import copy_files, write_json, writing
 from outsize.checkpoint.files import Files
 from outsize.checkpoint.folder import FORMATS
+from outsize.checkpoint.packing import PackedExtent
 from outsize.checkpoint.source import open_source
-from outsize.checkpoint.stored import files_of
+from outsize.checkpoint.stored import StoredTensor, files_of
 from outsize.checkpoint.writer import Writer
+from outsize.convert.compressed import Compression
 from outsize.convert.contents import Contents
 from outsize.convert.values import RUN_BYTES, Mover, Update
 from outsize.device import host
@@ -21,13 +23,15 @@ from outsize.errors import BudgetError, InputError
 from outsize.generate.tokenizer import Tokenizer
 from outsize.hardware import limits
 from outsize.model.adapter import Adapter
-from outsize.model.config import read_config
+from outsize.model.config import read_config, stated_dtype
 from outsize.model.naming import match_tensors
-from outsize.model.saving import SIDE_FILES, saved_config
+from outsize.model.saving import SIDE_FILES, labelled, saved_config
 from outsize.model.skeleton import Skeleton
 from outsize.options import Options
 from outsize.planner.inputs import Footprint
+from outsize.quantize.scheme import quantized_formats, require_unquantized
 from outsize.reporter import Reporter
+from outsize.storage import usual_stored_dtype
 from outsize.units import KiB, MiB, format_size, parse_size, size_flag
 
 _LATE_BYTES = 24 * MiB  # code that is first run while writing, a download's buffers, and saving a tokenizer
@@ -43,13 +47,17 @@ class Conversion:
         host.steady_allocator()
         self.source = open_source(model, options.download_dir, reporter)
         self._config = read_config(self.source)
-        self._dtype: torch.dtype | None = None if options.dtype == "auto" else getattr(torch, options.dtype)
+        if not (index := self.source.index()):
+            raise InputError(f"{self.source.name} has no weights ({FORMATS}), so there is nothing to convert.")
+        require_unquantized(self.source.name, quantized_formats(index) if options.quantizes else [])
+        self._dtype = self._choose_dtype(index)
         text_source = open_source(options.tokenizer, options.download_dir, reporter) if options.tokenizer else None
         self._tokenizer = Tokenizer(text_source or self.source, self._config, own=not text_source, random_weights=False)
         adapter = Adapter(open_source(options.adapter, options.download_dir, reporter)) if options.adapter else None
         self._skeleton = Skeleton(self._config, self._dtype or torch.float32, adapter.lora if adapter else None)
         self._updates = self._read_updates(adapter) if adapter else {}
-        self.contents = self._read_contents()
+        self._take_contents(index)
+        self._check_compression()
         if not self._tokenizer.exists:
             if text_source:
                 raise InputError(self._tokenizer.files.absence())
@@ -59,7 +67,7 @@ class Conversion:
     def _check_options(self) -> None:
         if self._options.random_weights:
             raise InputError("--random-weights leaves nothing to convert.")
-        used = dict.fromkeys(("ram", "disk", "tokenizer", "download_dir", "adapter"))
+        used = dict.fromkeys(("ram", "disk", "tokenizer", "download_dir", "adapter", "quantize"))
         if unused := replace(self._options, **used, dtype="auto", device="auto").flags():  # type: ignore[arg-type]
             self._reporter.warn(f"Converting ignores {unused}.")
 
@@ -73,17 +81,42 @@ class Conversion:
             updates[f"{module}.weight"] = Update(left, right, scale)
         return updates
 
-    def _read_contents(self) -> Contents:
-        if not (index := self.source.index()):
-            raise InputError(f"{self.source.name} has no weights ({FORMATS}), so there is nothing to convert.")
-        return Contents(self.source.name, self._skeleton, index, list(self._updates), self._dtype)
+    def _choose_dtype(self, index: dict[str, StoredTensor]) -> torch.dtype | None:
+        """None leaves each tensor in its own, which a packed one has not."""
+        if self._options.dtype != "auto":
+            asked: torch.dtype = getattr(torch, self._options.dtype)
+            return asked
+        if any(isinstance(extent, PackedExtent) for stored in index.values() for extent in stored.extents):
+            return stated_dtype(self._config) or usual_stored_dtype(index) or torch.float32
+        return None
+
+    def _take_contents(self, index: dict[str, StoredTensor]) -> None:
+        options = self._options
+        self.contents = contents = Contents(self.source.name, self._skeleton, index, list(self._updates), self._dtype)
+        self._compression = Compression(self._skeleton, contents, options.quantize) if options.quantizes else None
+        self._tensors = self._compression.tensors() if self._compression else contents.tensors
+        self.weights_bytes = sum(tensor.nbytes for tensor in self._tensors.values())
+
+    def _check_compression(self) -> None:
+        if not (compression := self._compression):
+            return
+        if not compression.matrices:
+            raise InputError(f"{self.source.name} has no linear layer with a multiple of 32 inputs to quantize.")
+        if left := compression.left:
+            self._reporter.warn(
+                f"{left[0]} and its like stay unquantized, since compressed-tensors holds only single matrices. "
+                "--quantize on the other commands takes them too."
+            )
+        if any(matrix.transposed for matrix in compression.matrices.values()):
+            self._reporter.warn("Only outsize will read the result, since this model's matrices are transposed.")
 
     def _plan(self) -> Footprint:
         index_bytes = _BYTES_PER_EXTENT * sum(len(stored.extents) for stored in self.contents.sources.values())
+        index_bytes *= 3 if self._compression else 1
         update_bytes = max((update.working_bytes for update in self._updates.values()), default=0)
         ram_bytes = host.resident_bytes() + _LATE_BYTES + RUN_BYTES + index_bytes + update_bytes
         small_bytes = self._tokenizer.files.most_saved_bytes() + index_bytes + MiB
-        return Footprint(max(ram_bytes, host.peak_resident_bytes()), (), self.contents.num_bytes + small_bytes)
+        return Footprint(max(ram_bytes, host.peak_resident_bytes()), (), self.weights_bytes + small_bytes)
 
     def require(self, folder: Path) -> None:
         """Raises unless the plan can be carried out, with `folder` as the place to write."""
@@ -120,25 +153,30 @@ class Conversion:
     def write(self, folder: Path) -> Footprint:
         """Returns the measured peak."""
         if self.source.download():
-            self.contents = self._read_contents()
+            self._take_contents(self.source.index())
         with writing(folder):
             self._write_weights(folder)
             self._write_text_files(folder)
         return Footprint(host.peak_resident_bytes(), (), sum(path.stat().st_size for path in folder.iterdir()))
 
     def _write_weights(self, folder: Path) -> None:
-        contents = self.contents
+        contents, compression = self.contents, self._compression
+        packed = compression.matrices if compression else {}
         inputs = [*contents.sources.values(), *(t for u in self._updates.values() for t in (u.left, u.right))]
         with (
             Files(files_of(inputs)) as files,
-            Writer(folder, contents.tensors) as writer,
-            self._reporter.progress("Converting", contents.num_bytes) as advance,
+            Writer(folder, self._tensors) as writer,
+            self._reporter.progress("Converting", self.weights_bytes) as advance,
         ):
-            mover, places = Mover(files, writer, advance), contents.match(writer.index)
-            for key in contents.copied_keys():
+            mover, places = Mover(files, writer, advance), contents.match(labelled(contents.tensors) | writer.index)
+            for key in (key for key in contents.copied_keys() if key not in packed):
                 mover.copy(key, contents.sources[key], writer.index[key])
             for name, update in self._updates.items():
-                mover.merge(name, contents.parameters[name], places[name], update)
+                if contents.keys[name].extents[0].file not in packed:
+                    mover.merge(name, contents.parameters[name], places[name], update)
+            for key, matrix in packed.items():
+                assert compression
+                compression.write(key, mover, self._updates.get(matrix.parameter))
 
     def _write_text_files(self, folder: Path) -> None:
         self._tokenizer.save(folder)
@@ -149,4 +187,6 @@ class Conversion:
         if self.contents.is_untied:
             for part in (config, config.get("text_config") or {}):
                 part["tie_word_embeddings"] = False
+        if self._compression:
+            config["quantization_config"] = self._compression.config()
         write_json(folder / "config.json", config, 2)

@@ -1,5 +1,6 @@
 """Moves a tensor's values from one checkpoint to another, with an adapter's update if it has one."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from math import prod
 
@@ -44,16 +45,25 @@ class Mover:
 
     def merge(self, name: str, source: StoredTensor, target: StoredTensor, update: Update) -> None:
         """The sum is in float32, and is rounded once."""
-        left, right = torch.empty(update.left.shape), torch.empty(update.right.shape)
-        self.files.load(update.left, left)
-        self.files.load(update.right, right)
+        for row, values in self.rows(source, update):
+            self._write(name, target, row * source.shape[1], values.view(-1))
+
+    def rows(
+        self, source: StoredTensor, update: Update | None, multiple: int = 1
+    ) -> Iterator[tuple[int, torch.Tensor]]:
+        """A multiple of so many at a time, in float32, with the number of the first."""
+        if update:
+            left, right = torch.empty(update.left.shape), torch.empty(update.right.shape)
+            self.files.load(update.left, left)
+            self.files.load(update.right, right)
         num_rows, num_columns = source.shape
-        run = torch.empty(min(num_rows, max(1, _RUN_VALUES // num_columns)), num_columns)
+        run = torch.empty(min(num_rows, max(1, _RUN_VALUES // num_columns // multiple) * multiple), num_columns)
         for row in range(0, num_rows, len(run)):
             rows = run[: num_rows - row]
             self.files.load(source.narrow(0, row, len(rows)), rows)
-            rows.addmm_(left[row : row + len(rows)], right, alpha=update.scale)
-            self._write(name, target, row * num_columns, rows.view(-1))
+            if update:
+                rows.addmm_(left[row : row + len(rows)], right, alpha=update.scale)
+            yield row, rows
 
     def _write(self, name: str, target: StoredTensor, first: int, values: torch.Tensor) -> None:
         rounded = values.to(dtype := target.extents[0].dtype)

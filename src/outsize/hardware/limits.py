@@ -2,12 +2,17 @@
 
 import contextlib
 import math
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
 _ROOT = Path("/")
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "outsize"
 
 
 def _cgroups(controller: str, root: Path) -> Iterator[Path]:

@@ -21,10 +21,6 @@ from outsize.kernels.portable import PortableKernels
 _UNMEASURED_DISK_RATE = 1e9
 
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "outsize"
-
-
 def ram_total_and_free() -> tuple[int, int]:
     total_bytes, available_bytes = limits.ram_total_and_available()
     return total_bytes, min(total_bytes, available_bytes + host.private_bytes())
@@ -60,7 +56,7 @@ def _disk_rates(weights: Path) -> list[float]:
 
 
 def _remembered(key: str, measure: Callable[[], list[float]], count: int, remeasure: bool) -> list[float]:
-    path = cache_folder() / "rates-v1.json"
+    path = limits.cache_folder() / "rates-v1.json"
     known = {}
     with contextlib.suppress(OSError, ValueError, TypeError):
         known = dict(json.loads(path.read_text()))

@@ -9,6 +9,8 @@ from typing import Self
 import torch
 from transformers import PreTrainedConfig
 
+from outsize.checkpoint.blocks import BlockPacking
+from outsize.checkpoint.packing import PackedExtent
 from outsize.checkpoint.slabs import Matrix, matrices
 from outsize.checkpoint.stored import Extent, StoredTensor
 from outsize.errors import InputError, first_line
@@ -57,12 +59,18 @@ class Blueprint:
         """The weights that a `Handle` stands in for. A stage streams only some of them."""
         self.locate(index)
 
-    def for_role(self, role: Role, with_embeddings: bool = False) -> Self:
-        """One rank's part of a whole model. `with_embeddings`: whether a later stage's blocks need them."""
+    def for_role(self, role: Role, with_embeddings: bool = False, traced: Self | None = None) -> Self:
+        """One rank's part of a whole model. `with_embeddings`: whether a later stage's blocks need them.
+
+        `traced` is the same slice, stored in another way.
+        """
         part = copy.copy(self)
         part.role = role
         if role.blocks:
             part._use(self.usage.of_stage(role.blocks, with_embeddings))
+        elif traced:
+            part._skeleton, part._tracer = traced._skeleton, traced._tracer
+            part._use(traced.usage)
         else:
             part._skeleton = Skeleton(self.config, self.dtype, self.lora, role)
             part._tracer = Tracer(self.config, self.dtype, self.route, self.lora, role)
@@ -195,6 +203,7 @@ class Blueprint:
                 sum(slab.num_bytes for slab in set(self.block_slabs[name])) for name, _ in self.usage.stack
             ),
             exchanges=len(widths),
+            suits_cpu=all(isinstance(s.packing, BlockPacking) for s in self.cycle if isinstance(s, PackedExtent)),
             exchanged_bytes=sum(widths) * self.dtype.itemsize,
         )
 

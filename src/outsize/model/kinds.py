@@ -12,8 +12,10 @@ from outsize.model.trace import Tracer
 from outsize.model.usage import Usage
 from outsize.quantize.scheme import Kind
 
-# A router's rounding would change which experts run, and an adapter is small.
-_KEPT_EXACT = re.compile(r"\.(gate|\w*router|shared_expert_gate|lora_[AB])\.")
+
+def is_kept_exact(name: str) -> bool:
+    """A router's rounding would change which experts run, and an adapter is small."""
+    return bool(re.search(r"\.(gate|\w*router|shared_expert_gate|lora_[AB])\.", name))
 
 
 def _in_any_block(name: str) -> str:
@@ -37,7 +39,7 @@ class KindTracer(Tracer):
         tables = {use.name for use in usage.uses if use.kind == "lookup"}
         for name in dict.fromkeys(use.name for use in usage.uses if use.kind != "whole"):
             ways = self._transposed[_in_any_block(name)] | ({False} if name in tables else set())
-            if len(ways) != 1 or _KEPT_EXACT.search(name):
+            if len(ways) != 1 or is_kept_exact(name):
                 continue
             if name in tables or not name.startswith(blocks):
                 kinds[name] = Kind("outer", *ways)

@@ -5,8 +5,10 @@ from typing import Any
 
 import torch
 
+from outsize.checkpoint.quantized.methods import SETTINGS_KEYS
 from outsize.checkpoint.stored import Extent, StoredTensor
 from outsize.model.skeleton import Skeleton
+from outsize.quantize.scheme import plain_dtype
 
 SIDE_FILES = "generation_config.json", "*processor_config.json"
 
@@ -16,7 +18,8 @@ def meta(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
 
 
 def as_stored(index: Mapping[str, StoredTensor]) -> dict[str, torch.Tensor]:
-    return {key: meta(stored.shape, stored.extents[0].dtype) for key, stored in index.items()}
+    """Quantized ones in float32."""
+    return {key: meta(stored.shape, plain_dtype(stored.extents[0]) or torch.float32) for key, stored in index.items()}
 
 
 def labelled(tensors: Mapping[str, torch.Tensor]) -> dict[str, StoredTensor]:
@@ -25,8 +28,12 @@ def labelled(tensors: Mapping[str, torch.Tensor]) -> dict[str, StoredTensor]:
 
 
 def saved_config(fields: Mapping[str, Any], skeleton: Skeleton, dtype: torch.dtype | None) -> dict[str, Any]:
-    """It names no code of the checkpoint's own. With no `dtype`, it states what it did."""
-    config = {name: value for name, value in fields.items() if name not in ("auto_map", "_name_or_path")}
+    """It names no code of the checkpoint's own, and no quantization. With no `dtype`, it states what it did."""
+    config = {
+        name: value for name, value in fields.items() if name not in ("auto_map", "_name_or_path", *SETTINGS_KEYS)
+    }
+    if isinstance(text := config.get("text_config"), dict):
+        config["text_config"] = {name: value for name, value in text.items() if name not in SETTINGS_KEYS}
     config["architectures"] = config.get("architectures") or [type(skeleton.model).__name__]
     if dtype:
         word = str(dtype).removeprefix("torch.")

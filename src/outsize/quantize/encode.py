@@ -34,18 +34,26 @@ def _q4_0(values: Tensor, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
     peaks, ties = torch.where(high > -low, high, low), (high == -low).flatten().nonzero().flatten()
     peaks[ties] = values[ties].gather(1, values[ties].abs_().argmax(1, keepdim=True))
     scales = peaks / -8
-    levels = _scaled(values, scales).add_(8.5).nan_to_num_(0, 0, 0).clamp_(max=15).trunc_()
-    return scales, torch.add(levels[:, :16], levels[:, 16:], alpha=16).to(torch.uint8)
+    levels = _scaled(values, scales).add_(8.5).nan_to_num_(0, 0, 0).clamp_(max=15)
+    return scales, levels.to(torch.uint8)
 
 
-def _encode(name: str, format: str, values: Tensor, out: Tensor) -> None:
-    """From float32 [rows, inputs], which it overwrites, to bytes [rows, blocks, bytes]."""
+def round_blocks(name: str, format: str, values: Tensor) -> tuple[Tensor, Tensor]:
+    """Each block's scale in float16, and a byte for each of its levels. It overwrites the float32 `values`."""
     values = values.view(-1, BLOCK_VALUES)
     low, high = values.amin(1, keepdim=True), values.amax(1, keepdim=True)
     scales, levels = (_q8_0 if format == "Q8_0" else _q4_0)(values, low, high)
     if not (scales := scales.half()).isfinite().all():
         worst = max(float(low.min()), float(high.max()), key=abs)
         raise InputError(f"{name} holds {worst:g}, which cannot be quantized. Is the checkpoint damaged?")
+    return scales, levels
+
+
+def _encode(name: str, format: str, values: Tensor, out: Tensor) -> None:
+    """`out` is [rows, blocks, bytes]."""
+    scales, levels = round_blocks(name, format, values)
+    if format == "Q4_0":
+        levels = torch.add(levels[:, :16], levels[:, 16:], alpha=16)
     out[..., :2], out[..., 2:] = scales.view(torch.uint8).view(*out.shape[:2], 2), levels.view(*out.shape[:2], -1)
 
 

@@ -1,0 +1,52 @@
+"""`outsize cache`: the quantized copies of models that --quantize has made."""
+
+import json
+import time
+from dataclasses import asdict
+from pathlib import Path
+
+from outsize.cli.terminal import Terminal
+from outsize.errors import InputError
+from outsize.hardware.limits import cache_folder
+from outsize.quantize.shelf import Entry, Shelf, model_key
+from outsize.units import format_size
+
+
+def cache(scratch: Path | None, clear: str | None, *, as_json: bool) -> None:
+    shelf = Shelf((scratch or cache_folder()).expanduser().absolute())
+    try:
+        cleared = [] if clear is None else _clear(shelf, clear)
+        entries = shelf.entries()
+    except OSError as error:
+        raise InputError(f"Cannot use {shelf.folder}: {error.strerror}.") from None
+    if as_json:
+        lists = {"entries": [*map(asdict, entries)], "cleared": [*map(asdict, cleared)]}
+        print(json.dumps({"folder": str(shelf.folder), "bytes": sum(entry.bytes for entry in entries)} | lists))
+    elif clear is not None:
+        print(f"Cleared {_summary(cleared)}")
+    else:
+        width = max((len(entry.name) for entry in entries), default=0)
+        for entry in entries:
+            made = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.made))
+            print(f"{entry.name:{width}}  {format_size(entry.bytes):>9}  {entry.problem or f'{made}  {entry.model}'}")
+        print(f"{_summary(entries)} in {shelf.folder}")
+
+
+def _summary(entries: list[Entry]) -> str:
+    return f"{len(entries)} cache{'s' * (len(entries) != 1)} ({format_size(sum(entry.bytes for entry in entries))})"
+
+
+def _clear(shelf: Shelf, which: str) -> list[Entry]:
+    def chosen() -> list[Entry]:
+        return [e for e in shelf.entries() if which in ("all", e.name) or (which and model_key(which) == e.model)]
+
+    if not chosen():
+        if which == "all":
+            return []
+        raise InputError(
+            f"{shelf.folder} has no cache of {which!r}. Give a name or a model that `outsize cache` lists."
+        )
+    with shelf.locked(Terminal()):  # a draft may be in the making
+        for entry in (entries := chosen()):
+            Path(entry.path).unlink(missing_ok=True)
+    return entries
