@@ -4,7 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 INSTALLED := .venv/.installed
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint census bench bench-batch bench-ranks bench-serve bench-train bounds estimates gpu-check
+.PHONY: demo test lint census bench bench-batch bench-quantized bench-ranks bench-serve bench-train bounds estimates gpu-check
 
 $(INSTALLED): pyproject.toml constraints.txt CMakeLists.txt $(wildcard src/outsize/kernels/native/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -33,6 +33,9 @@ bench: $(INSTALLED)
 
 bench-batch: $(INSTALLED)
 	$(BIN)/python -m benchmarks.batch $(ARGS)
+
+bench-quantized: $(INSTALLED)
+	$(BIN)/python -m benchmarks.quantized $(ARGS)
 
 bench-ranks: $(INSTALLED)
 	$(BIN)/python -m benchmarks.ranks $(ARGS)

@@ -1,4 +1,4 @@
-"""Writes random bf16 checkpoints of Llama's layout, of any size, in a few MiB of RAM."""
+"""Writes random bf16 checkpoints of Llama's layout or Qwen3 MoE's, of any size, in a few MiB of RAM."""
 
 import json
 import os
@@ -23,6 +23,11 @@ LLAMA_1B = {
     "hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22, "num_attention_heads": 32,
     "num_key_value_heads": 4, "vocab_size": 32000,
 }  # fmt: skip
+MIXTURE = {
+    "model_type": "qwen3_moe", "hidden_size": 1024, "moe_intermediate_size": 512, "num_experts": 64,
+    "num_experts_per_tok": 4, "num_hidden_layers": 24, "num_attention_heads": 8, "num_key_value_heads": 2,
+    "intermediate_size": 512, "vocab_size": 32000,
+}  # fmt: skip
 OPT_6_7B = {
     "model_type": "opt", "dtype": "float16", "hidden_size": 4096, "word_embed_proj_dim": 4096, "ffn_dim": 16384,
     "num_hidden_layers": 32, "num_attention_heads": 32, "vocab_size": 50272, "max_position_embeddings": 2048,
@@ -37,6 +42,11 @@ def _shapes(config: dict[str, int]) -> dict[str, list[int]]:
         "self_attn.v_proj": [keys, hidden], "self_attn.o_proj": [hidden, hidden], "post_attention_layernorm": [hidden],
         "mlp.gate_proj": [wide, hidden], "mlp.up_proj": [wide, hidden], "mlp.down_proj": [hidden, wide],
     }  # fmt: skip
+    if experts := config.get("num_experts"):
+        mlp = {name.removeprefix("mlp."): block.pop(name) for name in list(block) if name.startswith("mlp.")}
+        block |= {f"self_attn.{name}_norm": [hidden // config["num_attention_heads"]] for name in "qk"}
+        block |= {"mlp.gate": [experts, hidden]}
+        block |= {f"mlp.experts.{n}.{name}": shape for n in range(experts) for name, shape in mlp.items()}
     layers = {
         f"model.layers.{n}.{name}": shape for n in range(config["num_hidden_layers"]) for name, shape in block.items()
     }

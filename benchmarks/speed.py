@@ -11,7 +11,7 @@ from typing import NamedTuple
 from benchmarks import measure, peers
 from benchmarks.measure import MiB, Run, decode_rate, prefill_rate
 
-_BUDGET = "--ram", "1GiB"
+BUDGET = "--ram", "1GiB"
 
 
 class Side(NamedTuple):
@@ -36,16 +36,17 @@ class Row(NamedTuple):
         return self
 
 
-def _decode(result: Run) -> Side:
+def decode(result: Run) -> Side:
     return Side(decode_rate(result), result.peak_bytes)
 
 
 class Cases:
+    names: tuple[str, ...] = "cold", "warm", "resident", "prefill"
+
     def __init__(self) -> None:
         peers.install_packages()
         self.folder = measure.model_folder()
         self.machine = measure.machine()
-        self._llama_cpp = peers.install_llama_cpp(self.folder)
         self._best_llama_flags: dict[tuple[object, ...], tuple[object, ...]] = {}
 
     def _outsize(self, prompt_tokens: int, new_tokens: int, *flags: object, cold: bool = False) -> Run:
@@ -69,41 +70,41 @@ class Cases:
                 return result
         raise SystemExit("The page cache does not hold the model on this machine.")
 
-    def _llama(self, *test: object) -> Side:
+    def _llama(self, *test: object, kind: str = "BF16") -> Side:
         """The first round tries each way of loading and of attending, and later ones keep the best."""
-        flags = self._best_llama_flags.get(test, ("-lm", "mmap,none", "-fa", "on,off"))
-        result = peers.llama_bench(self._llama_cpp, self.machine["threads"], *test, *flags)
+        flags = self._best_llama_flags.get((kind, *test), ("-lm", "mmap,none", "-fa", "on,off"))
+        result = peers.llama_bench(peers.install_llama_cpp(self.folder, kind), self.machine["threads"], *test, *flags)
         best = result.output
-        self._best_llama_flags[test] = "-lm", best["load_mode"], "-fa", "on" if best["flash_attn"] else "off"
+        self._best_llama_flags[kind, *test] = "-lm", best["load_mode"], "-fa", "on" if best["flash_attn"] else "off"
         return Side(best["avg_ts"], result.peak_bytes)
 
     def cold(self) -> Iterator[Row]:
         accelerate = self._accelerate(cold=[self.folder, peers.HOME / "scratch"])
         disk_rate = partial(measure.direct_read_rate, self.folder / "model.safetensors")
-        before, ours, after = disk_rate(), self._outsize(32, 12, *_BUDGET, cold=True), disk_rate()
+        before, ours, after = disk_rate(), self._outsize(32, 12, *BUDGET, cold=True), disk_rate()
         disk = Side((before + after) / 2e9, None)
         read = Side(ours.output["decode_bytes_read"] / ours.output["decode_seconds"] / 1e9, ours.peak_bytes)
         yield Row("decode at 1 GiB, cold", "the disk's direct reads", "GB/s", 0.9, read, disk)
-        yield Row("decode at 1 GiB, cold", "Accelerate", "tokens/s", 1, _decode(ours), _decode(accelerate))
+        yield Row("decode at 1 GiB, cold", "Accelerate", "tokens/s", 1, decode(ours), decode(accelerate))
 
     def warm(self) -> Iterator[Row]:
         row = partial(Row, "decode at 1 GiB, warm")
-        accelerate = _decode(self._warm(self._accelerate))
-        ours = _decode(self._warm(partial(self._outsize, 32, 32, *_BUDGET)))
+        accelerate = decode(self._warm(self._accelerate))
+        ours = decode(self._warm(partial(self._outsize, 32, 32, *BUDGET)))
         yield row("Accelerate", "tokens/s", 2, ours, accelerate)
         if not (peers.HOME / "scratch/airllm").exists():  # its first run writes a second copy of the model
             peers.torch_peer("airllm", self.folder, 8, 1)
         airllm = self._warm(partial(peers.torch_peer, "airllm", self.folder, 32, 3))
-        yield row("AirLLM", "tokens/s", 8, ours, _decode(airllm))
+        yield row("AirLLM", "tokens/s", 8, ours, decode(airllm))
 
     def resident(self) -> Iterator[Row]:
         for context in (64, 1024):
             row = partial(Row, f"decode, resident, context {context:,}")
             llama = self._llama("-p", 0, "-n", 48, "-d", context)
-            ours = _decode(self._outsize(context, 49, "--ram", "5GiB"))
+            ours = decode(self._outsize(context, 49, "--ram", "5GiB"))
             yield row("llama.cpp", "tokens/s", 0.9, ours, llama)
             yield row(
-                "transformers", "tokens/s", 2, ours, _decode(peers.torch_peer("transformers", self.folder, context, 17))
+                "transformers", "tokens/s", 2, ours, decode(peers.torch_peer("transformers", self.folder, context, 17))
             )
 
     def prefill(self) -> Iterator[Row]:
@@ -133,12 +134,12 @@ def print_rows(cases: list[list[Row]], model: str = measure.MODEL) -> None:
     measure.print_table(("Case", "outsize, and its peak", "Peer", "Peer, and its peak", "Ratio", "Target"), table)
 
 
-def main() -> None:
-    names = ["cold", "warm", "resident", "prefill"]
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(kind: type[Cases] = Cases) -> None:
+    names = kind.names
+    parser = argparse.ArgumentParser(description=sys.modules[kind.__module__].__doc__)
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     parser.add_argument("--rounds", type=int, default=3)
-    arguments, cases = parser.parse_args(), Cases()
+    arguments, cases = parser.parse_args(), kind()
     rounds: dict[tuple[str, str], list[Row]] = defaultdict(list)
     try:
         for name in arguments.only:

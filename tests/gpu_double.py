@@ -83,7 +83,7 @@ class GpuDouble:
 
     def __enter__(self):
         def matmul(kernels, x, weight, *rest, real=PortableKernels.matmul):
-            self._reads.append(weight.data_ptr())
+            self._reads += [part.data_ptr() for part in getattr(weight, "cells", [weight])]
             real(kernels, x, weight, *rest)
 
         self._patch, self._mode = mock.patch.object(PortableKernels, "matmul", matmul), _Placing()

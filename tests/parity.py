@@ -33,6 +33,7 @@ class Placement:
     io: str = "direct"
     kv_tiers: tuple[Tier, ...] = ()  # and these to the KV cache's layers
     attends_on_cpu: bool = False
+    cpu_tokens: int = 0
 
 
 RESIDENT = Placement()
@@ -98,6 +99,7 @@ def _placed(plan, preparation, placement, rows):
         ram_slots=RING_SLOTS if preparation.gpu else slots,
         vram_slots=slots if preparation.gpu else 0,
         io=placement.io,
+        cpu_tokens=placement.cpu_tokens,
         depth=plan.ranks if plan.parallel == "pipeline" else 1,
         kv=replace(kv, homes=kv_homes, block_pages=min(rows, 3), attends_on_cpu=placement.attends_on_cpu),
     )

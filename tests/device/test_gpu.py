@@ -2,6 +2,7 @@
 
 import contextlib
 from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -13,7 +14,7 @@ from outsize.device import choose, cuda
 from outsize.errors import BudgetError, InputError
 from outsize.generate.sampling import Sampling
 from outsize.planner.plan import Tier
-from outsize.units import GiB
+from outsize.units import GiB, MiB
 from outsize.workload import Workload
 from tests import parity, tiny
 from tests.gpu_double import GpuDouble
@@ -25,6 +26,7 @@ PLACEMENTS = (
     Placement((Tier.DISK,), chunk_tokens=9),
     Placement((Tier.DISK, Tier.RAM, Tier.VRAM, Tier.DISK), chunk_tokens=9, chunks_per_pass=3, io="cached"),
     Placement((Tier.RAM,), 9, 2, kv_tiers=(Tier.RAM, Tier.DISK, Tier.VRAM)),
+    Placement((Tier.RAM, Tier.VRAM, Tier.RAM, Tier.DISK), 9, 2, cpu_tokens=12),
 )
 ATTENDS_ON_CPU = Placement((Tier.VRAM,), 24, kv_tiers=(Tier.RAM, Tier.DISK), attends_on_cpu=True)
 
@@ -65,6 +67,26 @@ def test_the_least_vram_holds_and_gives_the_same_answer(gpu, llama, llama_refere
     with gpu, contextlib.closing(preparation.start(plan)) as engine:
         parity.assert_matches(parity.run(engine, Recorder(parity.PROMPTS[0])), llama_references[0])
         assert accelerator.peak_bytes() <= plan.planned_peak.vram[0] <= least.vram[0]
+
+
+def test_a_small_copy_of_gpt_oss_stays_packed_in_vram_and_ram(gpu, tmp_path):
+    """As gpt-oss-120b on a card of 24 GiB: the shared weights and some experts fit it, and RAM has the rest."""
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_local_experts": 128, "num_experts_per_tok": 4}
+    config = transformers.GptOssConfig(**tiny.tiny_fields(transformers.GptOssConfig) | sizes)
+    config.save_pretrained(tmp_path)
+    tiny.edit_json(tmp_path / "config.json", quantization_config={"quant_method": "mxfp4"})
+    prepare = partial(parity.prepare, tmp_path, slab_bytes=MiB, random_weights=True)
+    with parity.start(prepare(), parity.RESIDENT) as engine:
+        expected = parity.run(engine, Recorder(parity.PROMPTS[2], 3))
+    accelerator, workload = getattr(gpu, "enter_result", gpu), Workload(parity.CONTEXT, 11, 11, 3)
+    preparation = prepare(gpu=accelerator)
+    least = preparation.plan(workload)
+    preparation.reconsider(replace(preparation.options, vram=least.minimum.vram[0] + 10 * MiB), None)
+    plan = preparation.plan(workload)
+    assert set(plan.layout.homes) == {Tier.VRAM, Tier.RAM} and plan.weights_bytes < 0.6 * plan.parameters
+    with gpu, contextlib.closing(preparation.start(plan)) as engine:
+        parity.assert_close(parity.run(engine, Recorder(parity.PROMPTS[2], 3)).logits, expected.logits)
+        assert accelerator.peak_bytes() <= plan.planned_peak.vram[0] and not engine.runner.bytes_read()
 
 
 def test_greedy_answers_share_one_copy_of_their_tokens(gpu, llama, llama_references):

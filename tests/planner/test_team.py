@@ -58,7 +58,7 @@ def plan_on(tmp_path):
             for n, share in enumerate(free_shares)
         )
         gpu = GpuDouble()
-        _, gpu.name, gpu.total_bytes, gpu.free_bytes, gpu.supports_bfloat16 = first
+        _, gpu.name, gpu.total_bytes, gpu.free_bytes, gpu.supports_bfloat16, _ = first
         gpu.context_bytes = 500 * MiB
         with (
             mock.patch("outsize.basis.choose_accelerator", return_value=gpu),

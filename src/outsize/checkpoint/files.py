@@ -116,6 +116,11 @@ class WeightFile:
         if sys.platform == "linux":
             os.posix_fadvise(self.descriptor, offset, num_bytes, os.POSIX_FADV_WILLNEED)
 
+    def stop_reading_ahead(self) -> None:
+        """What follows an expert in its file is another, which no token may want."""
+        if sys.platform == "linux":
+            os.posix_fadvise(self.descriptor, 0, 0, os.POSIX_FADV_RANDOM)
+
     def is_cached(self, offset: int) -> bool:
         """Whether this byte is in the page cache. Where the system cannot say, it is taken to be."""
         if sys.platform == "linux":

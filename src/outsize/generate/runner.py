@@ -32,7 +32,7 @@ from outsize.schedule.passes import Scheduler
 
 @dataclass(frozen=True)
 class Equipment:
-    """What a rank runs on. `cpu_kernels` are for attention in RAM beside a GPU."""
+    """What a rank runs on. `cpu_kernels` are for what lies in RAM beside a GPU."""
 
     kernels: Kernels
     cpu_kernels: Kernels | None
@@ -65,8 +65,10 @@ class Runner:
                 self._scratch_files.append(random.write(on_disk, equipment.scratch, reporter) if on_disk else None)
             else:
                 files = stack.enter_context(Files(files_of(blueprint.stored.values())))
-            tiers = stack.enter_context(closing(Tiers(files, homes, blueprint.cycle, plan.layout, gpu)))
-            self.weights = Weights(tiers, equipment.kernels)
+            tiers = stack.enter_context(
+                closing(Tiers(files, homes, blueprint.cycle, blueprint.shares, plan.layout, gpu))
+            )
+            self.weights = Weights(tiers, equipment.kernels, equipment.cpu_kernels)
             self._start_network(blueprint, plan, options, equipment, stack)
             with reporter.progress("Loading", sum(s.num_bytes for s in homes if homes[s] is not Tier.DISK)) as advance:
                 tiers.load(advance)
@@ -82,7 +84,7 @@ class Runner:
             shapes = blueprint.kv_shapes(plan.context_tokens, options.kv_dtype == "int8")
             self._cache: KVCache | Parking
             self._cache = pages = KVCache(shapes, plan.layout, options.evicts, equipment.gpu, equipment.scratch)
-            paged = PagedAttention(pages, equipment.kernels, equipment.cpu_kernels)
+            paged = PagedAttention(pages, equipment.kernels, equipment.cpu_kernels if kv.attends_on_cpu else None)
         else:
             far = {n: home for n, home in enumerate(kv.homes) if home is not (Tier.VRAM if equipment.gpu else Tier.RAM)}
             self._cache = parking = Parking(

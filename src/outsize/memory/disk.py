@@ -1,7 +1,7 @@
 """Streams the slabs that live on disk into RAM."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 
@@ -16,13 +16,22 @@ _SAMPLES = 16
 class DiskStream:
     """A ring fed from files, through the page cache for as long as the slabs stay in it."""
 
-    def __init__(self, files: Files, cycle: Sequence[Extent], buffers: Sequence[torch.Tensor], io: str) -> None:
-        self.ring = Ring(cycle, buffers, self._fill, min(max(_READERS.start, len(buffers) // 2), _READERS.stop))
+    def __init__(
+        self,
+        files: Files,
+        cycle: Sequence[Extent],
+        buffers: Sequence[torch.Tensor],
+        io: str,
+        routed: Collection[Extent],
+    ) -> None:
+        readers = min(max(_READERS.start, len(buffers) // 2), _READERS.stop)
+        self.ring = Ring(cycle, buffers, self._fill, readers, routed=routed)
         self.bytes_read = 0
         self.is_warm = False
         """Whether the slabs were in the page cache when this pass began."""
         self._files, self._io = files, io
-        self._samples = [slab.reads[0][0] for slab in cycle[:: max(1, len(cycle) // _SAMPLES)]]
+        certain = [slab for slab in cycle if slab not in routed]
+        self._samples = [slab.reads[0][0] for slab in certain[:: max(1, len(certain) // _SAMPLES)]]
         self._cold_passes = 0
         self._counting = threading.Lock()
 

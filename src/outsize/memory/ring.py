@@ -40,16 +40,42 @@ class Ring:
         fill: Callable[[Extent, Slot], torch.Tensor],
         workers: int,
         fence: Callable[[], Fence | None] = lambda: None,
+        routed: Collection[Extent] = (),
     ) -> None:
         self._cycle, self._fill, self._fence = cycle, fill, fence
         self._positions = {slab: position for position, slab in enumerate(cycle)}
+        self._is_routed = [slab in routed for slab in cycle]
+        self._stretches: dict[Extent, range] = {}
+        self._chosen: deque[Extent] = deque()
         self._free = [Slot(buffer) for buffer in buffers]
         self._window: deque[_Entry] = deque()
         self._next = 0
         self._held: dict[Extent, _Entry] = {}
         self._workers = ThreadPoolExecutor(workers, "outsize-ring", yield_to_arithmetic)
         self.unwanted: Collection[Extent] = ()
-        """Slabs not to fetch ahead, such as the experts that no token chose. Any thread may set it."""
+        """Slabs not to fetch ahead. Any thread may set it, or the next."""
+        self.is_patient = False
+        """Whether to stop short of `routed` slabs, until it is told which to `expect`."""
+
+    @property
+    def is_holding(self) -> bool:
+        return bool(self._held)
+
+    def expect(self, chosen: Sequence[Extent], among: Sequence[Extent]) -> None:
+        """Of a stretch of routed slabs, the pass will need only these."""
+        if among[0] not in self._stretches:
+            own = [self._positions[slab] for slab in among if slab in self._positions]
+            self._stretches[among[0]] = range(min(own, default=0), max(own, default=-1) + 1)
+        stretch, start = self._stretches[among[0]], 0 if self.is_patient else self._next % max(1, len(self._cycle))
+        if stretch and not self._held and (self.is_patient or start in stretch):
+            begun = {entry.slab for entry in self._window}
+            self._chosen = deque(s for s in chosen if self._positions.get(s, -1) >= start and s not in begun)
+            self._next = stretch.stop
+            self._top_up()
+
+    def between_fills(self, task: Callable[[], None]) -> None:
+        """Has a lone worker do this, before any fill that is asked for later."""
+        self._workers.submit(task)
 
     def acquire(self, slab: Extent) -> torch.Tensor:
         """The slab's bytes, valid until `release`."""
@@ -86,10 +112,16 @@ class Ring:
             self._drop(self._window.popleft())
         if self._window:
             self._top_up()
+        elif slab in self._chosen:
+            while self._chosen.popleft() != slab:
+                pass
+            self._fetch(slab)
+            self._top_up()
         else:
             self._jump([slab])
 
     def _jump(self, slabs: Sequence[Extent]) -> None:
+        self._chosen.clear()
         for slab in slabs:
             self._fetch(slab)
         self._next = self._positions.get(slabs[-1], -1) + 1
@@ -99,8 +131,13 @@ class Ring:
         for _ in self._cycle:
             if not self._free:
                 return
-            slab = self._cycle[self._next % len(self._cycle)]
-            self._next += 1
+            if self._chosen:
+                slab = self._chosen.popleft()
+            elif self.is_patient and self._is_routed[self._next % len(self._cycle)]:
+                return
+            else:
+                slab = self._cycle[self._next % len(self._cycle)]
+                self._next += 1
             if slab not in self.unwanted:
                 self._fetch(slab)
 

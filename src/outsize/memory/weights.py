@@ -1,6 +1,7 @@
 """Multiplies by a matrix, or looks up its rows, wherever its slabs live."""
 
 from collections.abc import Iterator, Sequence
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -24,11 +25,21 @@ class _Step(NamedTuple):
     """What the kernel takes, or None if the slab has to come through the ring."""
     file_bytes: int = 0
     """What the kernel reads from the file itself."""
+    on_cpu: bool = False
+    """Beside a GPU."""
+
+
+def _resident_step(slab: Extent, data: torch.Tensor, transposed: bool, kernels: Kernels) -> _Step:
+    weight, (outputs, inputs) = slab.operand(data), slab.place[::-1] if transposed else slab.place
+    return _Step(slab, outputs, inputs, kernels.prepare(weight.T if transposed else weight))
 
 
 class Weights:
-    def __init__(self, tiers: Tiers, kernels: Kernels) -> None:
-        self.tiers, self._kernels = tiers, kernels
+    """`cpu_kernels` serve what the plan leaves in RAM beside a GPU."""
+
+    def __init__(self, tiers: Tiers, kernels: Kernels, cpu_kernels: Kernels | None = None) -> None:
+        self.tiers, self._kernels, self._cpu_kernels = tiers, kernels, cpu_kernels
+        self._owners: dict[Extent, Matrix] = {}
         self._steps: dict[tuple[Matrix, bool, bool], list[_Step]] = {}
         self._tables: dict[Matrix, torch.Tensor | None] = {}
         self._from_cache = False
@@ -36,14 +47,14 @@ class Weights:
 
     def begin_pass(self, num_tokens: int) -> None:
         """With few tokens and a warm page cache, the kernel's threads read for themselves, saving a trip to RAM."""
-        self.tiers.disk.begin_pass()
+        self.tiers.begin_pass(num_tokens)
         can_read = isinstance(self._kernels, CompiledKernels) and self._kernels.reads_files
         self._from_cache = can_read and num_tokens <= library.FEW_TOKENS and self.tiers.disk.is_warm
 
-    def skip(self, matrices: Sequence[Matrix]) -> None:
-        """Says that this pass will not need these, so that they are not read ahead."""
-        if self.tiers.streams:
-            self.tiers.skip({slab for matrix in matrices for slab in matrix.slabs})
+    def expect(self, chosen: Sequence[Matrix], among: Sequence[Extent]) -> None:
+        """Says which of a block's experts this pass will need, in order, so that only they are read."""
+        if not self._from_cache:
+            self.tiers.expect([slab for matrix in chosen for slab in matrix.slabs], among)
 
     def shed(self, num_bytes: int) -> int:
         self._steps.clear()
@@ -60,11 +71,14 @@ class Weights:
         num_rows = rows.shape[0]
         if not num_rows:
             return x.new_empty((*lead, num_outputs))
-        key = matrix, transposed, self._from_cache and num_rows <= library.FEW_TOKENS
+        in_place = self.tiers.multiplies_in_ram or (self._from_cache and num_rows <= library.FEW_TOKENS)
+        key = matrix, transposed, in_place
         steps = self._steps.get(key) or self._steps.setdefault(key, list(self._make_steps(*key)))
         if bias is not None:
             bias = bias.to(x.dtype).contiguous()
-        if len(steps) == 1:
+        if steps[-1].on_cpu:
+            out = self._on_both(rows, steps, transposed, num_outputs, bias)
+        elif len(steps) == 1:
             out = new_empty(x, num_rows, num_outputs)
             self._multiply(rows, steps[0], transposed, out, bias, False)
         elif all(step.inputs == slice(0, num_inputs) for step in steps):
@@ -79,13 +93,30 @@ class Weights:
             out = (out if bias is None else out.add_(bias)).to(x.dtype)
         return out.view(*lead, num_outputs)
 
+    def _on_both(
+        self, x: torch.Tensor, steps: Sequence[_Step], transposed: bool, num_outputs: int, bias: torch.Tensor | None
+    ) -> torch.Tensor:
+        """The GPU's steps come first, so that it works while the CPU does."""
+        assert self._cpu_kernels
+        rows, out = x.cpu(), x.new_zeros((len(x), num_outputs), dtype=torch.float32)
+        sums = torch.zeros(out.shape)
+        for step in steps:
+            if step.on_cpu:
+                self._cpu_kernels.matmul(rows[:, step.inputs], step.ready, sums[:, step.outputs], None, True)
+            else:
+                self._multiply(x[:, step.inputs], step, transposed, out[:, step.outputs], None, True)
+        out += sums.to(out.device)
+        return (out if bias is None else out.add_(bias)).to(x.dtype)
+
     def _multiply(
         self, x: torch.Tensor, step: _Step, transposed: bool, out: torch.Tensor, bias: torch.Tensor | None, add: bool,
         same_x: bool = False,
     ) -> None:  # fmt: skip
         if step.ready is None:
-            weight = step.slab.operand(self.tiers.ring.acquire(step.slab))
+            weight = step.slab.operand(data := self.tiers.ring.acquire(step.slab))
             self._kernels.matmul(x, self._kernels.prepare(weight.T if transposed else weight), out, bias, add, same_x)
+            if displaced := self.tiers.promote(step.slab, data):
+                self._forget(step.slab, displaced)
             self.tiers.ring.release()
             return
         try:
@@ -95,18 +126,28 @@ class Weights:
         if step.file_bytes:
             self.tiers.disk.count(step.file_bytes)
 
-    def _make_steps(self, matrix: Matrix, transposed: bool, from_cache: bool) -> Iterator[_Step]:
-        in_file = from_cache and not transposed and all(map(self._in_file, matrix.slabs))
-        for slab, data in self._runs(matrix.slabs, in_file):
-            rows, columns = (slice(at, at + size) for at, size in zip(slab.origin, slab.shape, strict=True))
-            place = (columns, rows) if transposed else (rows, columns)
+    def _forget(self, *moved: Extent) -> None:
+        for slab, transposed, in_place in product(moved, (False, True), (False, True)):
+            if owner := self._owners.get(slab):
+                self._steps.pop((owner, transposed, in_place), None)
+
+    def _make_steps(self, matrix: Matrix, transposed: bool, in_place: bool) -> Iterator[_Step]:
+        """`in_place`: whether streamed slabs are multiplied where they are, in the page cache or in a GPU's host."""
+        if self.tiers.adapts:
+            self._owners |= dict.fromkeys(matrix.slabs, matrix)
+        on_cpu = self.tiers.in_ram if self.tiers.multiplies_in_ram else {}
+        in_file = in_place and self._from_cache and not transposed and all(map(self._in_file, matrix.slabs))
+        for slab, data in self._runs([slab for slab in matrix.slabs if slab not in on_cpu], in_file):
+            outputs, inputs = slab.place[::-1] if transposed else slab.place
             if data is not None:
-                weight = slab.operand(data)
-                yield _Step(slab, *place, self._kernels.prepare(weight.T if transposed else weight))
+                yield _resident_step(slab, data, transposed, self._kernels)
             elif in_file:
-                yield _Step(slab, *place, self._in_file(slab), slab.num_bytes)
+                yield _Step(slab, outputs, inputs, self._in_file(slab), slab.num_bytes)
             else:
-                yield _Step(slab, *place, None)
+                yield _Step(slab, outputs, inputs, None)
+        for slab in filter(on_cpu.__contains__, matrix.slabs):
+            assert self._cpu_kernels
+            yield _resident_step(slab, on_cpu[slab], transposed, self._cpu_kernels)._replace(on_cpu=True)
 
     def _in_file(self, slab: Extent) -> Any:
         return CompiledKernels.prepare_in_file(self.tiers.files[slab.file].descriptor, slab)

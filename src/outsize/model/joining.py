@@ -38,7 +38,8 @@ class Joiner:
     def __init__(self, weights: Weights, cycle: Sequence[Extent]) -> None:
         self._weights, self._leader = weights, greenlet()
         self._places: Mapping[Extent, int] = {slab: place for place, slab in reversed(list(enumerate(cycle)))}
-        self._idle: set[Matrix] | None = None
+        self._chosen: set[Matrix] = set()
+        self._among: Sequence[Extent] = ()
         self.is_joining = False
 
     def linear(self, x: torch.Tensor, matrix: Matrix, transposed: bool, bias: torch.Tensor | None) -> torch.Tensor:
@@ -52,12 +53,12 @@ class Joiner:
         out: torch.Tensor = self._leader.switch(_Exchange(x, function)) if self.is_joining else function(x)
         return out
 
-    def skip(self, matrices: Sequence[Matrix]) -> None:
-        """An expert is left unread only if no sequence chose it."""
+    def expect(self, chosen: Sequence[Matrix], among: Sequence[Extent]) -> None:
+        """`Weights.expect`, once all the sequences have chosen."""
         if self.is_joining:
-            self._idle = set(matrices) if self._idle is None else self._idle & set(matrices)
+            self._chosen, self._among = {*chosen, *(self._chosen if among is self._among else ())}, among
         else:
-            self._weights.skip(matrices)
+            self._weights.expect(chosen, among)
 
     def run(self, calls: Sequence[tuple[Callable[[], None], Callable[[], torch.Tensor]]]) -> list[torch.Tensor]:
         """Each call is a function that makes its sequence the current one, and its forward."""
@@ -69,7 +70,7 @@ class Joiner:
             while waiting := [forward for forward in forwards if not forward.run.dead]:
                 self._serve(waiting)
         finally:
-            self.is_joining, self._idle = False, None
+            self.is_joining, self._among = False, ()
             for forward in forwards:
                 forward.run.throw()  # unwinds those that an error left paused
         return [forward.waits_for for forward in forwards if isinstance(forward.waits_for, torch.Tensor)]
@@ -81,9 +82,9 @@ class Joiner:
             forward.place = self._places.get(product.matrix.slabs[0], forward.place)
 
     def _serve(self, waiting: Sequence[_Forward]) -> None:
-        if self._idle is not None:
-            self._weights.skip(list(self._idle))
-            self._idle = None
+        if self._among:
+            self._weights.expect(sorted(self._chosen, key=lambda matrix: self._places[matrix.slabs[0]]), self._among)
+            self._among = ()
         products = [(f, f.waits_for) for f in waiting if isinstance(f.waits_for, _Product)]
         if products:
             first = min(products, key=lambda pair: pair[0].place)[1]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from outsize.checkpoint.files import Files
-from outsize.checkpoint.stored import StoredTensor
+from outsize.checkpoint.stored import Extent, StoredTensor
 from outsize.kernels.base import Kernels, Scoring
 from outsize.kernels.compiled import CompiledKernels
 from outsize.launch.links import Links
@@ -33,7 +33,7 @@ class LoadedSeams(Seams):
         kernels: Kernels,
         links: Links | None,
     ) -> None:
-        self._links = links
+        self._links, self._experts = links, dict[str, list[Extent]]()
         self._matrices, self._weights, self._paged, self._kernels = blueprint.matrices, weights, paged, kernels
         self._joiner = Joiner(weights, blueprint.cycle)
         self.multiply = weights.linear if paged else self._joiner.linear
@@ -51,8 +51,12 @@ class LoadedSeams(Seams):
     def route(self, choices: torch.Tensor, weights: Sequence[Handle]) -> list[int]:
         num_experts = weights[0].shape[0] if weights else None
         counts: list[int] = torch.bincount(choices.flatten(), minlength=num_experts or 0)[:num_experts].tolist()
-        idle = [self._matrices[w.name][expert] for expert, count in enumerate(counts) if not count for w in weights]
-        self._joiner.skip(idle)
+        if weights and weights[0].name in self._matrices:
+            stacks = [self._matrices[weight.name] for weight in weights]
+            if (name := weights[0].name) not in self._experts:
+                self._experts[name] = [slab for stack in stacks for matrix in stack for slab in matrix.slabs]
+            chosen = [stack[expert] for expert, count in enumerate(counts) if count for stack in stacks]
+            self._joiner.expect(chosen, self._experts[name])
         return counts
 
     def append(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> Any:

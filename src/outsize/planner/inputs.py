@@ -81,6 +81,8 @@ class Shapes:
     exchanged_bytes: int = 0
     """In all those, for each token."""
     block_bytes: tuple[int, ...] = ()
+    suits_cpu: bool = True
+    """Whether the CPU's kernels multiply its weights as they are stored."""
 
 
 @dataclass(frozen=True)

@@ -76,6 +76,8 @@ class Layout:
     is_served: bool = False
     members: tuple["Member", ...] = field(default=(), repr=False)
     """With several ranks, each one's own plan. They agree in how a pass is made up."""
+    cpu_tokens: int = 0
+    """Beside a GPU, the largest pass in which the CPU multiplies the weights that are in RAM."""
 
 
 class Member(NamedTuple):

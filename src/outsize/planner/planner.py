@@ -193,6 +193,6 @@ def _plan(
             KVLayout(
                 tuple(placement.kv_homes), kv.pools, kv.block_pages, kv.parked_bytes, attends_on_cpu, job.snapshots
             ),
-            job.depth, job.is_served,
+            job.depth, job.is_served, cpu_tokens=speed.cpu_tokens,
         ),
     )  # fmt: skip

@@ -9,6 +9,8 @@ from outsize.planner.placement import Placement
 from outsize.planner.plan import Tier
 
 _PYTHON_SECONDS_PER_BLOCK = 4e-4
+_HANDOVER_SECONDS_PER_BLOCK = 7e-4  # each product waits for the GPU, and copies its input and output
+_CPU_TOKENS = 1, 2, 4, 8, 16, 32
 _FAR = Tier.RAM, Tier.DISK
 
 
@@ -29,6 +31,20 @@ class Speed:
         paged = any(layer.token_bytes for layer in shapes.kv_layers) and not job.kept_tokens
         self.attends_on_cpu = bool(paged and hardware.gpu and hardware.cpu.memory_rate > hardware.gpu.feed_rate)
         """Whether decode reads spilled pages where they are, rather than send them over the GPU's link."""
+        in_ram = (slab for slab, home in zip(shapes.slabs, placement.homes, strict=True) if home is Tier.RAM)
+        self._ram_flops = sum(2 * slab.num_weights * slab.share for slab in in_ram)
+        self.cpu_tokens = 0
+        """As the layout's."""
+        if hardware.gpu and hardware.kernels and shapes.suits_cpu and not shapes.exchanges:  # ranks share the cores
+            feed_rate = hardware.gpu.feed_rate
+            sizes = (n for n in _CPU_TOKENS if self._on_cpu(n) < self._touched_bytes(n, Tier.RAM) / feed_rate)
+            self.cpu_tokens = max(sizes, default=0)
+
+    def _on_cpu(self, num_tokens: float) -> float:
+        """Seconds to multiply the weights that are in RAM there."""
+        cpu, waiting = self._hardware.cpu, _HANDOVER_SECONDS_PER_BLOCK * len(self._shapes.block_slabs)
+        reading = self._touched_bytes(num_tokens, Tier.RAM) / cpu.memory_rate
+        return waiting + reading + (num_tokens - 1) * self._ram_flops / cpu.flop_rate
 
     def _touched_bytes(self, num_tokens: float, *tiers: Tier) -> float:
         return sum(
@@ -69,7 +85,11 @@ class Speed:
         seconds = {source: disk_bytes / (hardware.cpu.feed_rate if cached else hardware.disk_rate)}
         if hardware.gpu:
             link_bytes = kv_bytes(*_FAR, decodes=0 if self.attends_on_cpu else decoding)
-            seconds["GPU link"] = (self._touched_bytes(num_tokens, *_FAR) + link_bytes) / hardware.gpu.feed_rate
+            sent = (Tier.DISK,) if num_tokens <= self.cpu_tokens else _FAR
+            seconds["GPU link"] = (self._touched_bytes(num_tokens, *sent) + link_bytes) / hardware.gpu.feed_rate
+            if num_tokens <= self.cpu_tokens:
+                parts["CPU's memory bandwidth"] = self._on_cpu(num_tokens)
+                compute += self._on_cpu(num_tokens)
             compute += self.attends_on_cpu * decoding * self._kv_bytes(length, *_FAR) / hardware.cpu.memory_rate
         elif cached:  # the same threads copy and multiply
             compute += max(0.0, seconds[source] - disk_bytes / processor.memory_rate)
