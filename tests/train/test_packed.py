@@ -16,7 +16,7 @@ from outsize.checkpoint.packing import Packed
 from outsize.planner.plan import Tier, total
 from outsize.planner.training import Kind
 from outsize.train.regions import MemoryRegion
-from tests import training
+from tests import ggufs, training
 from tests.train.test_gpu import PLACEMENTS, gpu  # noqa: F401
 
 STEPS = 3
@@ -27,7 +27,7 @@ def pack(model_type, root, **changes):
 
     Keys stay plain, and so does half of an expert's fused matrix. Queries are interleaved, and the head has two parts.
     """
-    training.save_tiny(model_type, root / "model", num_hidden_layers=2, **changes)
+    training.save_tiny(model_type, root / "model", num_hidden_layers=1, **changes)
     tensors, index = load_file(root / "model/model.safetensors"), {}
     for name, weight in tensors.items():
         if weight.ndim == 2 and "k_proj" not in name and ".w3." not in name:
@@ -87,3 +87,15 @@ def test_weights_are_held_packed_and_expanded_a_little_at_a_time(packed):
     assert held_bytes == total([part for part in run.plan.parts if part.name == Kind.FROZEN], Tier.RAM)
     assert held_bytes == pytest.approx(stored_bytes, abs=4096 * len(homes))
     assert run.plan.weights_bytes == pytest.approx(held_bytes + 4 * run.plan.trained_parameters, rel=0.01)
+
+
+def test_all_weights_of_a_gguf_train_from_their_values_into_an_ordinary_checkpoint(tmp_path):
+    model = ggufs.model_of("llama", num_hidden_layers=1, pad_token_id=None, vocab_size=258)
+    ggufs.save(model, tmp_path / "model.gguf", "Q4_0", ggufs.BYTE_TOKENIZER)
+    expected, preparation = training.reference(model, STEPS), training.prepare(tmp_path / "model.gguf")
+    (out := tmp_path / "out").mkdir()
+    with training.start(preparation) as run:
+        outcome = training.train(run, preparation, STEPS, tmp_path)
+        run.export(out)
+    training.assert_matches(outcome._replace(weights=training.load("llama", out).state_dict()), expected)
+    assert (out / "tokenizer.json").exists()

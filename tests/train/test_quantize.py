@@ -48,7 +48,7 @@ def test_a_4_bit_70b_needs_no_disk_beside_24_gib_of_vram_and_64_of_ram():
 
 def test_a_small_copy_of_that_matches_peft(gpu, tmp_path):  # noqa: F811
     """The planner itself splits the base between VRAM and RAM."""
-    model = training.save_tiny("llama", tmp_path / "model")
+    model = training.save_tiny("llama", tmp_path / "model", num_hidden_layers=2)
     for name, weight in model.named_parameters():
         if weight.ndim == 2:
             kind = gguf.GGMLQuantizationType["Q4_0" if ".layers." in name else "Q8_0"]

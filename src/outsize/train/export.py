@@ -60,10 +60,12 @@ def _write_adapter(
     others = {n.rpartition(".")[2] for n, _ in skeleton.model.named_modules() if n not in units.lora.modules}
     targets = {name if (short := name.rpartition(".")[2]) in others else short for name in units.lora.modules}
     linears = linear_modules(skeleton.model)
+    given = Path(source.name)  # a GGUF file is the whole model, and its folder may hold others
+    local = source.path / given.name if given.suffix == ".gguf" else source.path
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": str(source.path) if Path(source.name).exists() else source.name,
+        "base_model_name_or_path": str(local) if given.exists() else source.name,
         "r": recipe.lora,
         "lora_alpha": recipe.alpha,
         "lora_dropout": 0.0,

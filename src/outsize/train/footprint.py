@@ -1,7 +1,6 @@
 """What the processes on a host take besides the model, before training and at its peak."""
 
 import gc
-from dataclasses import replace
 from typing import NamedTuple
 
 from outsize.device import host
@@ -72,5 +71,5 @@ def measure_overheads(
 
 def measured_peak(ranks: Ranks, gpu: Accelerator | None, disk_bytes: int) -> Footprint:
     """Of this host."""
-    peaks = ranks.gather(Peak.own(ranks.place, gpu, 0))
-    return replace(add_up([peak for peak in peaks if peak.node == ranks.place.node]), disk=disk_bytes)
+    peaks = ranks.gather(Peak.own(ranks.place, gpu, disk_bytes))
+    return add_up([peak for peak in peaks if peak.node == ranks.place.node])

@@ -46,7 +46,7 @@ class TrainPreparation(Basis):
         if options.parallel != "auto":
             raise InputError("--parallel is for generation. Training shards its state over the ranks.")
         self.recipe = recipe = replace(recipe, from_scratch=recipe.from_scratch or options.random_weights)
-        self.ranks, self._traces = ranks or Alone(), dict[int, Trace]()
+        self.ranks, self._traces = ranks or Alone(), dict[tuple[Units, int], Trace]()
         is_first = self.ranks.place.local_rank == 0
         if not is_first:  # so that one rank on each host downloads, and measures speeds undisturbed
             self.ranks.barrier()
@@ -69,6 +69,7 @@ class TrainPreparation(Basis):
             raise InputError(
                 f"outsize cannot train this {self.config.model_type} model: {first_line(error)}"
             ) from error
+        self._units_by_quantize = {options.quantize: self.units}
         self.initializer = Initializer(self.config, recipe.seed % 2**32) if recipe.from_scratch else None
         if any(use.share < 1 for use in self.blueprint.usage.uses if use.kind == "product") and recipe.from_scratch:
             reporter.warn("The loss has no term that balances the experts, so new routers may favour a few.")
@@ -77,8 +78,9 @@ class TrainPreparation(Basis):
         """Of the recipe, only the batch and the length of a row may change."""
         self.imagine(replace(options, random_weights=self.recipe.from_scratch), machine)
         self.recipe, self.seq_len = replace(self.recipe, batch=recipe.batch), recipe.seq_len or self.seq_len
-        if self.units.blueprint is not self.blueprint:  # --quantize has changed
-            self.units, self._traces = Units(self.blueprint, self.units.lora, self.units.piece_bytes), {}
+        if options.quantize not in self._units_by_quantize:
+            self._units_by_quantize[options.quantize] = Units(self.blueprint, self.units.lora, self.units.piece_bytes)
+        self.units = self._units_by_quantize[options.quantize]
 
     def _choose_dtype(self, stored: torch.dtype | None) -> torch.dtype:
         """float16 needs loss scaling, so it is chosen only where there is no bfloat16."""
@@ -103,11 +105,11 @@ class TrainPreparation(Basis):
         return Lora(dict.fromkeys(names, Factors(recipe.lora, recipe.alpha / recipe.lora)))
 
     def trace(self, seq_len: int) -> Trace:
-        if seq_len not in self._traces:
+        if (key := (self.units, seq_len)) not in self._traces:
             device = self.device if torch.cuda.is_initialized() else torch.device("cpu")
-            self._traces[seq_len] = trace(self.units, seq_len, device, bool(self.card))
+            self._traces[key] = trace(self.units, seq_len, device, bool(self.card))
             gc.collect()
-        return self._traces[seq_len]
+        return self._traces[key]
 
     def plan(self, held_bytes: int = 0, split: Any = None, hosts: tuple[int, int] | None = None) -> TrainPlan:
         """`held_bytes` is for reading data. `hosts` imagines so many hosts, of so many ranks like this one."""

@@ -149,7 +149,8 @@ class Run:
         self._ranks.barrier()
 
     def measured_peak(self) -> Footprint:
-        return measured_peak(self._ranks, self._preparation.gpu, self.learner.disk_bytes())
+        peak = measured_peak(self._ranks, self._preparation.gpu, self.learner.disk_bytes())
+        return replace(peak, disk=peak.disk + self._preparation.made_cache_bytes)
 
     def close(self) -> None:
         self._resources.close()
