@@ -14,6 +14,7 @@ import torch
 from safetensors.torch import load_file
 from typer.testing import CliRunner
 
+import outsize
 from outsize.checkpoint.files import Files
 from outsize.checkpoint.folder import Folder
 from outsize.cli.main import app
@@ -25,6 +26,7 @@ from outsize.quantize.layout import cache_layout
 from outsize.quantize.scheme import Kind, Scheme
 from outsize.quantize.shelf import Shelf
 from outsize.reporter import Reporter
+from tests.checkpoint.test_hub import hub  # noqa: F401
 from tests.quantize.test_weights import rounded
 
 VERSION_1 = Path(__file__).with_name("version_1")
@@ -122,6 +124,17 @@ def test_too_little_disk_is_said_before_anything_is_made(llama, tmp_path):
     with closing(Preparation(llama, options, Reporter())) as job, pytest.raises(BudgetError, match="its quantized"):
         job.start(job.plan(job.open_workload()))
     assert not list(tmp_path.iterdir())
+
+
+def test_the_plan_from_before_the_download_is_the_one_that_runs(hub, tmp_path):  # noqa: F811
+    options = {"quantize": "int4", "scratch": tmp_path, "context": 64, **hub.options}
+    plan = outsize.plan("org/model", **options)
+    assert plan.download_bytes and not Shelf(tmp_path).entries()
+    with outsize.load("org/model", **options) as model:
+        assert model._preparation.blueprint.weights_bytes == plan.weights_bytes < 1.2 * plan.parameters
+        assert model.score([1], [2])[0] < 0
+    (entry,) = Shelf(tmp_path).entries()
+    assert entry.model == "org/model" and entry.bytes <= plan.planned_peak.disk
 
 
 def test_a_cache_of_version_1_opens(tmp_path):

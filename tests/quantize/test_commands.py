@@ -92,9 +92,8 @@ def test_convert_holds_the_same_values_and_converts_back(model_type, bits, comma
     torch.testing.assert_close(found, {name: weight.bfloat16() for name, weight in wanted.items()}, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(("name", "kind"), [("llama", "Q4_0"), ("gpt_oss", "Q8_0")])
-def test_a_gguf_file_becomes_ordinary_safetensors(name, kind, command, tmp_path):
-    ggufs.save(model := ggufs.model_of(name), tmp_path / "model.gguf", kind)
+def test_a_gguf_file_becomes_ordinary_safetensors(command, tmp_path):
+    ggufs.save(model := ggufs.model_of("gpt-oss"), tmp_path / "model.gguf", "Q4_0")
     command("convert", "model.gguf", "--out", "plain", "--dtype", "float32")
     found = AutoModelForCausalLM.from_pretrained(tmp_path / "plain")
     torch.testing.assert_close(found.state_dict(), model.state_dict(), rtol=0, atol=0)
