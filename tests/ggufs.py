@@ -58,7 +58,8 @@ def write(path, architecture, metadata, tensors=(), **options):
     """Each tensor is a name, an array, and the type of its blocks if it has any."""
     writer = gguf.GGUFWriter(path, architecture, **options)
     for key, value in metadata.items():
-        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+        kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(key, value, kind)
     for name, data, kind in tensors:
         writer.add_tensor(name, data, raw_dtype=kind)
     writer.write_header_to_file()
@@ -74,7 +75,7 @@ def save(model, path, kind="F32", metadata=None, **options):
     architecture = gguf.MODEL_ARCH[_ARCHITECTURES.get(config.model_type, config.model_type.upper())]
     name, names = gguf.MODEL_ARCH_NAMES[architecture], gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
     tensors = [(key, factors.numpy(), None) for key, factors in _rope_tensors(model)]
-    for key, values in (part for key, values in model.named_parameters() for part in _parts(name, key, values.data)):
+    for key, values in (part for whole in model.named_parameters() for part in _parts(name, *whole)):
         is_matrix = values.ndim > 1 and not key.endswith(("bias", "gate.weight", "router.weight"))
         own = gguf.GGMLQuantizationType[kind if is_matrix else "F32"]
         data = gguf.quantize(values.contiguous().numpy().copy(), own)
@@ -91,6 +92,7 @@ def save(model, path, kind="F32", metadata=None, **options):
 
 def _parts(architecture, key, values):
     """Views of a parameter, under the names that llama.cpp's converter looks up."""
+    values = values.data
     if ".experts." not in key:
         return [(key + ".weight" * key.endswith("sinks"), values)]
     key = key.replace("_bias", ".bias") if key.endswith("bias") else f"{key}.weight"

@@ -28,6 +28,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 import outsize
 from benchmarks import peers
 from outsize.checkpoint.files import Files
+from outsize.checkpoint.gguf.header import Array
 from outsize.checkpoint.gguf.tokenizer import build_tokenizer
 from outsize.checkpoint.source import open_source
 from outsize.checkpoint.stored import files_of
@@ -49,7 +50,8 @@ PROSE = "\n".join(text for _, text in sorted(pydoc_data.topics.topics.items()))
 CHUNKS, CHUNK_TOKENS = 4, 512
 _ODD_PIECES = (
     " ", "  ", "     ", "\n", "\n\n", "\r\n", "\t", "the", "The", "DON'T", "it's", "we'LL", "camelCase", "1", "2024",
-    "3.14159", "...", "?!", "/", "$", "naïve", "Größe", "Привет", "语言模型", "こんにちは", "한국어", "مرحبا", "हिन्दी", "🙂",
+    "3.14159", "...", "?!", "/", "$", "naïve", "Größe", "Привет", "语言模型", "こんにちは", "한국어",
+    "مرحبا", "हिन्दी", "🙂",
     "👩‍🚀", "\u00a0", "<|im_start|>", "<|im_end|>", "<|endoftext|>", "<s>", "<|eot_id|>", "<start_of_turn>", "<table>",
 )  # fmt: skip
 
@@ -82,7 +84,7 @@ def convert(folder, out, *flags):
 def save_original(name, folder):
     """With a tokenizer that the converter knows: SentencePiece as Gemma has it, or else SmolLM2's."""
     folder.mkdir()
-    if has_pieces := not name.startswith("gpt-oss"):
+    if has_pieces := name.startswith(("gemma", "qwen2", "phi3", "mistral")):
         sentencepiece.SentencePieceTrainer.train(
             sentence_iterator=iter(PROSE.splitlines()), model_prefix=str(folder / "tokenizer"), vocab_size=2000,
             model_type="bpe", byte_fallback=True, add_dummy_prefix=False, remove_extra_whitespaces=False, minloglevel=2,
@@ -150,12 +152,20 @@ def has_weights_of(path, whole):
     return set(theirs) <= {"rope_freqs.weight"}
 
 
+def llama_3_cut_as(pre, scratch):
+    """For the pre-tokenizers of which llama.cpp keeps no vocabulary."""
+    stated = open_source(SOURCE / "models/ggml-vocab-llama-bpe.gguf", None, Reporter()).metadata.values
+    keys = {key: list(value) if isinstance(value, Array) else value for key, value in stated.items() if "ggml" in key}
+    return ggufs.write(scratch / f"{pre}.gguf", "llama", keys | {"tokenizer.ggml.pre": pre})
+
+
 def tokens(scratch):
     chance = random.Random(0)
     (scratch / "text").write_bytes((text := PROSE[:100_000] + "".join(chance.choices(_ODD_PIECES, k=20_000))).encode())
     save_original("gemma 3", scratch / "gemma")
     gemma = convert(scratch / "gemma", scratch / "gemma-like.gguf", "--vocab-only")
-    for path in [smollm_as("Q8_0"), gemma, *sorted(SOURCE.glob("models/ggml-vocab-*.gguf"))]:
+    others = [llama_3_cut_as(pre, scratch) for pre in ("gpt-4o", "tekken", "dbrx")]
+    for path in [smollm_as("Q8_0"), gemma, *others, *sorted(SOURCE.glob("models/ggml-vocab-*.gguf"))]:
         name = "SmolLM2" if path == smollm_as("Q8_0") else path.stem.removeprefix("ggml-vocab-")
         try:
             tokenizer = build_tokenizer(open_source(path, None, Reporter()).metadata)

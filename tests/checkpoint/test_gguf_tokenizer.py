@@ -58,5 +58,5 @@ def test_sentencepiece_joins_by_score(keys, expected, tmp_path):
 
 def test_the_tokens_that_end_an_answer(tmp_path):
     assert stop_ids(sentencepiece(tmp_path)) == [2, 3]
-    harmony = ["<|end|>", "<|call|>", "<|return|>", "<|im_end|>"]
+    harmony = ["<|end|>", "<|call|>", "<|return|>", "</s>"]
     assert stop_ids(metadata_of(tmp_path, tokens=harmony, token_type=[3, 3, 3, 1], eos_token_id=2)) == [2, 1]

@@ -165,7 +165,7 @@ def test_only_the_chosen_gguf_is_downloaded_and_then_works_offline(hub, plain_ll
     assert outsize.plan("org/model", **hub.options).download_bytes == sum(path.stat().st_size for path in parts)
     assert hub.weight_bytes <= len(parts) * 256 * 1024 < sum(path.stat().st_size for path in parts)
     (hub.folder / "tiny-Q8_0.gguf").touch()
-    with pytest.raises(InputError, match="2 GGUF models: F32, Q8_0. Choose one, as in org/model:F32"):
+    with pytest.raises(InputError, match=r"2 GGUF models: F32, Q8_0. Choose one, as in org/model:F32"):
         outsize.plan("org/model", **hub.options)
     assert outsize.plan(f"https://huggingface.co/org/model/blob/main/F32/{parts[1].name}", **hub.options).fits
     assert answer(hub, "org/model:f32") == llama_references[0][0]

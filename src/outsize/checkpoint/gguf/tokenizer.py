@@ -16,7 +16,7 @@ _SPACE = "▁"
 _TEMPLATE = "tokenizer.chat_template"
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _MOST_PIECE_CHARACTERS = 256
-_SAVED_BYTES_PER_TOKEN = 512  # with its merges, indented
+_SAVED_BYTES_PER_TOKEN = 256  # with its merges, indented
 
 
 def has_tokenizer(metadata: Metadata) -> bool:
@@ -82,7 +82,7 @@ def _fill_sentencepiece(backend: Any, metadata: Metadata, tokens: list[str]) -> 
     ids, unknown = {token: at for at, token in enumerate(tokens)}, vocabulary.special_id(metadata, "unknown")
     merges = list(_scored_merges(metadata, tokens, ids))
     fallback = {} if unknown is None else {"unk_token": tokens[unknown]}
-    backend.model = BPE(ids, merges, fuse_unk=True, byte_fallback=True, **fallback)  # type: ignore[arg-type]
+    backend.model = BPE(ids, merges, fuse_unk=True, byte_fallback=True, **fallback)
     has_prefix = metadata.get("tokenizer.ggml.add_space_prefix", bool, True)
     backend.normalizer = normalizers.Sequence(
         [*[normalizers.Prepend(_SPACE)] * has_prefix, normalizers.Replace(" ", _SPACE)]
@@ -106,14 +106,13 @@ def _scored_merges(metadata: Metadata, tokens: list[str], ids: dict[str, int]) -
 
 def _added_tokens(metadata: Metadata, tokens: list[str]) -> Iterator[AddedToken]:
     """Those that are found in a text before it is cut into words. Control tokens are left out of answers."""
-    stops, name = vocabulary.stop_ids(metadata), metadata.get("general.name", str, "").lower()
+    name = metadata.get("general.name", str, "").lower()
     takes_spaces = "phi-3" in name or "phi3" in name  # no key says so, and llama.cpp goes by the name too
-    for at, (token, kind) in enumerate(zip(tokens, vocabulary.token_types(metadata), strict=True)):
-        if token and kind in (vocabulary.UNKNOWN, vocabulary.CONTROL, vocabulary.USER_DEFINED):
+    for token, kind in zip(tokens, vocabulary.token_types(metadata), strict=True):
+        is_control = kind in (vocabulary.UNKNOWN, vocabulary.CONTROL) or token in vocabulary.ENDS_OF_TURNS
+        if token and (is_control or kind == vocabulary.USER_DEFINED):
             rstrip = takes_spaces and token not in ("<unk>", "<s>", "<|endoftext|>")
-            yield AddedToken(
-                token, special=kind != vocabulary.USER_DEFINED or at in stops, normalized=False, rstrip=rstrip
-            )
+            yield AddedToken(token, special=is_control, normalized=False, rstrip=rstrip)
 
 
 def _chat_template(metadata: Metadata) -> str | dict[str, str] | None:

@@ -9,7 +9,7 @@ NORMAL, UNKNOWN, CONTROL, USER_DEFINED = 1, 2, 3, 4
 TOKENS = "tokenizer.ggml.tokens"
 
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
-_ENDS_OF_TURNS = (
+ENDS_OF_TURNS = (
     "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|return|>", "<|call|>", "<end_of_turn>", "<|endoftext|>",
     "<|end_of_text|>", "<EOT>", "<｜end▁of▁sentence｜>",  # noqa: RUF001
 )  # fmt: skip
@@ -35,8 +35,7 @@ def stop_ids(metadata: Metadata) -> list[int]:
     """A file names one end of text. As in llama.cpp, the other tokens that end a turn are known by their spelling."""
     ends = {}
     if TOKENS in metadata.values:
-        marked = enumerate(zip(tokens(metadata), token_types(metadata), strict=True))
-        ends = {token: at for at, (token, kind) in marked if kind != NORMAL and token in _ENDS_OF_TURNS}
+        ends = {token: at for at, token in enumerate(tokens(metadata)) if token in ENDS_OF_TURNS}
     if "<|return|>" in ends:  # gpt-oss's <|end|> closes one message of several in a turn
         ends.pop("<|end|>", None)
     stated = [special_id(metadata, role) for role in ("eos", "eot", "eom")]
