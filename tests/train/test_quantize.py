@@ -67,7 +67,7 @@ def test_a_small_copy_of_that_matches_peft(gpu, tmp_path):  # noqa: F811
             run.export(tmp_path)
             outcome = training.train(run, preparation, 3, tmp_path)
             assert gpu.peak_bytes() <= plan.planned_peak.vram[0] <= vram_bytes
-    training.assert_matches(outcome, training.peft_reference(model, tmp_path, 3))
+    training.assert_matches(outcome, training.peft_reference(model, tmp_path, 3), drift=1e-2)
 
 
 def test_only_an_adapter_trains(llama):
