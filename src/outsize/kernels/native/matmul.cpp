@@ -9,8 +9,6 @@ struct Weight {
 
 namespace {
 
-constexpr i64 STRIP_TOKENS = 64;  // up to here, the speed of memory still matters
-
 // Few tokens, row-major weights.
 template <class W, bool Pairs>
 int multiply_rows(const Workspace& space, const Weight& w, i64 tokens, const Output& out) {

@@ -11,6 +11,7 @@
 #endif
 
 constexpr i64 FEW_TOKENS = 8;  // up to here, memory is the limit, and weights go straight to registers
+constexpr i64 STRIP_TOKENS = 64;  // up to here, it still matters
 constexpr i64 PANEL_BYTES = 512 << 10;
 constexpr i64 MOST_ROWS = 512;  // in such a panel
 constexpr i64 DEPTH = 256;  // of one step of the tiled product: a packed tile of tokens stays in L1

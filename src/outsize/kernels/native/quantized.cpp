@@ -31,7 +31,7 @@ struct alignas(64) Run {
     static constexpr int at(int block, int half) { return (block / QUADS * 2 + half) * 4 * LANES + block % QUADS * 16; }
 };
 
-using Unpack = void (*)(const u8* row, i64 k, i64 inputs, Run& run);
+using Unpack = void (*)(const u8* row, i64 k, i64 inputs, i64 ahead_bytes, Run& run);
 
 // The run that starts at input `k`. A short one is copied, and goes on with zeros.
 template <class F> INLINE const u8* run_at(const u8* row, i64 k, i64 inputs, u8 (&spare)[F::RUN_BYTES]) {
@@ -41,10 +41,10 @@ template <class F> INLINE const u8* run_at(const u8* row, i64 k, i64 inputs, u8 
     return (const u8*)std::memcpy(spare, p, (inputs - k) * F::RUN_BYTES / RUN);
 }
 
-template <class F> void unpack(const u8* row, i64 k, i64 inputs, Run& run) {
+template <class F> FLAT void unpack(const u8* row, i64 k, i64 inputs, i64 ahead_bytes, Run& run) {
     u8 spare[F::RUN_BYTES];
     const u8* p = run_at<F>(row, k, inputs, spare);
-    UNROLL for (int line = 0; line < F::RUN_BYTES; line += 64) prefetch(row + (k / RUN + 2) * F::RUN_BYTES + line);
+    UNROLL for (int line = 0; line < F::RUN_BYTES; line += 64) prefetch(row + k / RUN * F::RUN_BYTES + ahead_bytes + line);
     run.scales = F::scales(p);
     UNROLL for (int b = 0; b < 8; b += QUADS)
         UNROLL for (int half = 0; half < 2; half++) store((float*)(run.levels + Run::at(b, half)), (vec)F::levels(p, b, half));
@@ -63,7 +63,7 @@ int multiply_exactly(const Workspace& space, const Blocks& w, const Rows& rows, 
                      const Output& out) {
     auto expand_run = [&](const u8* row, i64 k, float* values) {
         Run run;
-        unpack(row, k, w.inputs, run), expand(run, values);
+        unpack(row, k, w.inputs, 512, run), expand(run, values);
     };
     if (tokens <= FEW_TOKENS) {
         widen_tokens(space, x, tokens, w.inputs);
@@ -149,8 +149,8 @@ INLINE void dot_bytes(const u8* const (&rows)[Count], i64 gap, const Run* x, i64
 }
 
 template <class F, int Tokens>
-void sum_rows(const Blocks& w, const char* panel, i64 first, i64 count, const Run* x, float* sums) {
-    constexpr int STREAMS = Tokens == 1 ? 2 : 1;
+FLAT void sum_rows(const Blocks& w, const char* panel, i64 first, i64 count, const Run* x, float* sums) {
+    constexpr int STREAMS = std::clamp(LANES / 2 / Tokens, 1, 4);  // far apart, for the prefetcher's sake
     for (i64 r = 0, gap = count / STREAMS; r < count - (STREAMS - 1) * gap; r++) {
         const u8* rows[STREAMS];
         UNROLL for (int n = 0; n < STREAMS; n++)
@@ -167,9 +167,10 @@ int multiply_few(const Workspace& space, const Blocks& w, const Rows& rows, cons
     with_type(x.dtype, [&](auto type) {
         for (i64 t = 0; t < tokens; t++) round_token((const decltype(type)*)x.data + t * x.stride, w.inputs, rounded + t * runs);
     });
+    std::fill_n(rounded + tokens * runs, tokens % 4 == 3 ? runs : 0, Run{});  // three go as four
     auto sum = [&](const char* panel, i64 first, i64 count, float* sums) {
         for (i64 t = 0, size; t < tokens; t += size) {
-            size = tokens - t >= 4 ? 4 : tokens - t >= 2 ? 2 : 1;
+            size = tokens - t >= 3 ? 4 : tokens - t;
             auto way = size == 4 ? sum_rows<F, 4> : size == 2 ? sum_rows<F, 2> : sum_rows<F, 1>;
             way(w, panel, first, count, rounded + t * runs, sums + t * MOST_ROWS);
         }
@@ -251,14 +252,17 @@ void multiply_many(const Workspace& space, const Blocks& w, Unpack unpack, const
     auto sum = [&](i64 first, i64 rows, const float* packed, i64 own, float* panel, float* sums) {
         Run* runs = (Run*)panel;
         std::fill_n(sums, ceil_div(own, TILE_TOKENS) * SUMS, 0.f);
-        std::fill(runs + rows, runs + round_up(rows, 12), Run{});
-        for (i64 k = 0; k < w.inputs; k += RUN) {
-            for (i64 r = 0; r < rows; r++) unpack(w.row(w.data, first + r), k, w.inputs, runs[r]);
-            for (i64 t = 0, count = std::min<i64>(8, blocks - k / 32); t * TILE_TOKENS < own; t++) {
-                auto way = own - t * TILE_TOKENS > LANES ? tile_bytes<Top, Halves, TILE_VECS> : tile_bytes<Top, Halves, 1>;
-                way(runs, rows, (const Across*)packed + t * blocks + k / 32, count, sums + t * SUMS);
+        // With few tiles of tokens, memory must keep up, so a strip of rows is read to its end while the next is fetched.
+        i64 strip = own <= STRIP_TOKENS ? 12 : PANEL_ROWS, ahead_bytes = own <= STRIP_TOKENS ? 12 * w.stride_bytes : 512;
+        std::fill_n(runs, strip, Run{});
+        for (i64 top = 0; top < rows; top += strip)
+            for (i64 k = 0, height = std::min(strip, rows - top); k < w.inputs; k += RUN) {
+                for (i64 r = 0; r < height; r++) unpack(w.row(w.data, first + top + r), k, w.inputs, ahead_bytes, runs[r]);
+                for (i64 t = 0, count = std::min<i64>(8, blocks - k / 32); t * TILE_TOKENS < own; t++) {
+                    auto way = own - t * TILE_TOKENS > LANES ? tile_bytes<Top, Halves, TILE_VECS> : tile_bytes<Top, Halves, 1>;
+                    way(runs, height, (const Across*)packed + t * blocks + k / 32, count, sums + t * SUMS + top * TILE_TOKENS);
+                }
             }
-        }
     };
     by_tiles(space, w.outputs, BYTES, blocks * sizeof(Across) / 4, tokens, out, lay_out, sum);
 }

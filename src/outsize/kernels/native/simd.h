@@ -17,6 +17,7 @@
 #define EXPORT extern "C" __attribute__((visibility("default")))
 #endif
 #define INLINE inline __attribute__((always_inline))
+#define FLAT __attribute__((flatten))  // inlines lambdas too
 #define UNROLL _Pragma("GCC unroll 16")
 
 // EMULATE_AVX512 builds the AVX-512 shapes from portable code, so that any machine can test them.
