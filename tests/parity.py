@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 from outsize.generate.request import Request
 from outsize.job import Preparation
 from outsize.options import Options
+from outsize.planner.guesses import MOST_TOKENS
 from outsize.planner.plan import Tier
 from outsize.planner.planner import RING_SLOTS
 from outsize.reporter import Reporter
@@ -100,6 +101,7 @@ def _placed(plan, preparation, placement, rows):
         vram_slots=slots if preparation.gpu else 0,
         io=placement.io,
         cpu_tokens=placement.cpu_tokens,
+        guesses=plan.layout.guesses if placement.chunk_tokens >= MOST_TOKENS else None,
         depth=plan.ranks if plan.parallel == "pipeline" else 1,
         kv=replace(kv, homes=kv_homes, block_pages=min(rows, 3), attends_on_cpu=placement.attends_on_cpu),
     )

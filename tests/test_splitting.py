@@ -14,6 +14,7 @@ from outsize.planner.plan import Tier
 from outsize.reporter import Reporter
 from outsize.workload import Workload
 from tests import metaseq, parity, teams, tiny
+from tests.generate import test_speculation as speculation
 from tests.gpu_double import GpuDouble
 from tests.parity import PROMPTS, Placement, Recorder
 
@@ -75,6 +76,14 @@ def test_four_ranks_and_metaseq_in_any_number_of_parts(models, tmp_path):
 )
 def test_own_caches_and_shared_keys(pair, model_type, parallel, tmp_path):
     teams.assert_split_matches(pair, *saved(model_type, tmp_path), parallel)
+
+
+@pytest.mark.parametrize(("model_type", "parallel"), [("llama", "tensor"), ("llama", "pipeline"), ("lfm2", "pipeline")])
+def test_guesses_are_verified_by_all_ranks(pair, model_type, parallel, tmp_path):
+    model = speculation.save_pair(model_type, tmp_path)
+    preparation = parity.prepare(tmp_path / "model", team=pair, parallel=parallel, draft=tmp_path / "draft")
+    [own], trials = speculation.answer(preparation, PROMPTS[2:])
+    assert own.token_ids == speculation.greedy(model, PROMPTS[2]) and len(trials) < 20
 
 
 def test_an_adapter_is_sliced_with_its_matrices(pair, tmp_path):

@@ -53,8 +53,8 @@ def load(model: str | Path, **options: Any) -> "Model":
     """Downloads a model if need be, and readies it inside a budget.
 
     The options are the command line's: `ram`, `vram`, `disk`, `scratch`, `device`, `dtype`, `io`, `context`,
-    `tokenizer`, `download_dir`, `random_weights`, `adapter`, `quantize`, `kv_dtype`, `kv_evict`, `kv_keep`, `ranks`
-    and `parallel`. `ram` bounds the whole process, with what it holds already, and the other ranks on its host.
+    `tokenizer`, `download_dir`, `random_weights`, `adapter`, `draft`, `quantize`, `kv_dtype`, `kv_evict`, `kv_keep`,
+    `ranks` and `parallel`. `ram` bounds the whole process, with what it holds already, and the other ranks on its host.
 
     Under torchrun, `ranks` equal to the world's size shares one model. Only rank 0 returns then: the others serve it,
     and exit when it closes the model.

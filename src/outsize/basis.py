@@ -16,6 +16,7 @@ from outsize.checkpoint.folder import FORMATS, read_json
 from outsize.checkpoint.source import open_source
 from outsize.checkpoint.stored import StoredTensor
 from outsize.device import host
+from outsize.device.base import Accelerator
 from outsize.device.card import Gpu
 from outsize.device.choose import choose_accelerator
 from outsize.errors import BudgetError, InputError
@@ -23,6 +24,7 @@ from outsize.generate.sampling import Sampling
 from outsize.generate.tokenizer import Tokenizer
 from outsize.hardware import limits
 from outsize.hardware.probe import probe, ram_total_and_free
+from outsize.hardware.spec import Hardware
 from outsize.model import config as configs
 from outsize.model.adapter import Adapter
 from outsize.model.blueprint import Blueprint
@@ -45,6 +47,7 @@ class Basis:
     """Everything short of reading weights. For `planning_only`, a config is enough, and the budget may be imaginary.
 
     So may the `machine`. `card` then describes its first GPU, and `gpu`, which this process would start, is None.
+    A draft stands `beside` another model, and shares its devices.
     """
 
     def __init__(
@@ -56,6 +59,7 @@ class Basis:
         planning_only: bool = False,
         reads_text: bool = True,
         machine: Machine | None = None,
+        beside: "Basis | None" = None,
     ) -> None:
         self.model, self.options, self.reporter, self._planning_only = model, options, reporter, planning_only
         self.machine = machine
@@ -66,14 +70,14 @@ class Basis:
         self._asked_ram_bytes = self._ram_budget(
             machine.hardware.cpu.free_bytes if machine else ram_total_and_free()[1]
         )
-        self._read_config()
+        self._read_config(is_elsewhere=bool(machine or beside))
         routes = routes_for(self.config.model_type)
         self.context_limit = self._context_limit()
         index = None if options.random_weights else self.source.index() or None
         if index is None and not (options.random_weights or planning_only):
             raise InputError(f"{model} has no weights ({FORMATS}). To try it without them, add --random-weights.")
         self._is_random = index is None
-        self._was_remote = bool(self._download_bytes())  # another process may do the downloading
+        self._was_remote = bool(self.download_bytes())  # another process may do the downloading
         if reads_text:
             before_bytes = host.private_bytes()
             self._read_text_files()
@@ -83,18 +87,22 @@ class Basis:
             Adapter(open_source(options.adapter, options.download_dir, reporter)) if options.adapter else None
         )
 
-        self.gpu = None if machine else choose_accelerator(options.device, self._asked_ram_bytes, reporter)
+        self.gpu: Accelerator | None = beside.gpu if beside else None
+        if not (machine or beside):
+            self.gpu = choose_accelerator(options.device, self._asked_ram_bytes, reporter)
         self.card: Gpu | None = self.gpu
         self.scratch = Path(options.scratch or limits.cache_folder()).expanduser().absolute()
         if machine:
             self.imagine(options, machine)
+        elif beside:
+            self.hardware: Hardware = beside.hardware
         else:
             weight_file = Path(next(iter(index.values())).extents[0].file) if index else None
             folder = nearest_folder(self.scratch) if options.random_weights else self.source.path
             self.hardware = probe(self.gpu, weight_file if weight_file and weight_file.exists() else folder)
         if options.vram is not None and not self.card:
             reporter.warn("--vram is ignored, since the job runs on the CPU.")
-        if not self.card and not self.hardware.kernels:
+        if not (self.card or self.hardware.kernels or beside):
             reporter.warn(
                 "The native kernels are not built, so this is the slower path. Reinstall with a C++ compiler."
             )
@@ -108,6 +116,9 @@ class Basis:
         )  # fmt: skip
         self.storage = Storage(plain, self.scratch, reporter)
         self.storage.blueprint(options.quantize)
+        self.note_startup_peak()
+
+    def note_startup_peak(self) -> None:
         peak_bytes = host.peak_resident_bytes()
         self.startup_peak = peak_bytes if peak_bytes > self._earlier_peak else 0  # else it is the caller's own
 
@@ -124,10 +135,10 @@ class Basis:
     def made_cache_bytes(self) -> int:
         return self.cache_bytes and self.storage.cache(self.options.quantize).disk_bytes()
 
-    def _read_config(self) -> None:
+    def _read_config(self, is_elsewhere: bool) -> None:
         model, options, reporter = self.model, self.options, self.reporter
         if self._planning_only:
-            self.source = open_for_planning(model, options, reporter, is_elsewhere=bool(self.machine))
+            self.source = open_for_planning(model, options, reporter, is_elsewhere=is_elsewhere)
         else:
             self.source = open_source(model, options.download_dir, reporter)
         self.is_bundled = isinstance(self.source, BundledFolder)
@@ -249,7 +260,7 @@ class Basis:
                 plan = beside_cache(make_plan, budget, self.cache_bytes)
         return plan
 
-    def _download_bytes(self) -> int:
+    def download_bytes(self) -> int:
         return 0 if self._is_random else self.source.download_bytes()
 
     def _require(self, plan: AnyPlan, shortfall: Callable[[str, AnyPlan], str]) -> None:

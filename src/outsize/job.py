@@ -15,6 +15,7 @@ from outsize.crew import Crew
 from outsize.device import host
 from outsize.device.card import Card
 from outsize.device.cuda import other_cards
+from outsize.drafting import Draft
 from outsize.errors import InputError
 from outsize.generate.answer import Answer
 from outsize.generate.engine import Engine
@@ -57,6 +58,7 @@ class Preparation(Basis):
         team: Team | None = None, machine: Machine | None = None,
     ) -> None:  # fmt: skip
         self._team, self._crew = team, cast(Crew | None, None)
+        self._drafts: dict[object, Draft] = {}
         with ExitStack() as stack:
             if not (team or planning_only) and (place := shared_place(options.ranks, by_default=False)):
                 self._team = stack.enter_context(closing(Team.join(place, reporter)))
@@ -74,6 +76,8 @@ class Preparation(Basis):
 
     def _take_options(self) -> None:
         self._check_lossy_options()
+        if self.options.has_draft and self.options.draft not in self._drafts:
+            self._drafts[self.options.draft] = Draft(self, self._planning_only)
         self._cards = self._usable_cards()
         self._count = self.options.ranks or (None if self._cards else 1)
         """Of ranks. Left open, the first plan that fits settles it."""
@@ -141,7 +145,8 @@ class Preparation(Basis):
         options, name = self.options, shlex.quote(self.source.name)
         if options.evicts and not any(layer.tally_bytes for layer in self._worker.shapes(Role(), workload).kv_layers):
             self.reporter.warn("--kv-keep has no effect, since every layer keeps only its window anyway.")
-        job = self._job(workload)
+        draft = self._drafts[options.draft].plan(workload) if options.has_draft else None
+        job, workload = self._job(workload, draft), replace(workload, draft=draft.planned_peak if draft else None)
         plan = None if self._team else self._plan_from_here(workload, job)
         if plan is None or (plan.ranks > 1 and plan.fits and not self._planning_only):
             crew = self._crew or self._gather_crew(plan.ranks if plan else 0)
@@ -153,16 +158,19 @@ class Preparation(Basis):
         arguments = f"batch {name} prompts.jsonl -o answers.jsonl" if job.rows > 1 else f"run {name}"
         lacks_weights = self._is_random and not (options.random_weights or self.is_bundled)
         arguments += f" {options.flags()}".rstrip() + " --random-weights" * lacks_weights
-        return replace(plan, download_bytes=self._download_bytes(), command=self.launched(arguments, plan.ranks))
+        download_bytes = self.download_bytes() + (draft.download_bytes if draft else 0)
+        plan = replace(plan, layout=replace(plan.layout, draft=draft))
+        return replace(plan, download_bytes=download_bytes, command=self.launched(arguments, plan.ranks))
 
-    def _job(self, workload: Workload) -> Job:
+    def _job(self, workload: Workload, draft: Plan | None) -> Job:
         options, batched = self.options, workload.rows > 1
         most_kept, usually_kept = map(options.kept_tokens, (workload.longest_prompt, workload.usual_prompt))
         return Job(
             workload.context_tokens, workload.usual_prompt, options.io, options.random_weights, workload.usual_answer,
             workload.rows, kept_tokens=(most_kept, usually_kept) if most_kept and usually_kept else None,
             snapshots=self.blueprint.route in (Route.GENERAL, Route.OWN_ATTENTION) and (batched or workload.is_open),
-            is_served=workload.is_served,
+            is_served=workload.is_served, draft_seconds=1 / draft.tokens_per_second if draft else None,
+            speculates=options.draft != "none" and not options.evicts and self.blueprint.route is not Route.UNCHUNKED,
         )  # fmt: skip
 
     def _plan_from_here(self, workload: Workload, job: Job) -> Plan:
@@ -187,10 +195,19 @@ class Preparation(Basis):
 
     def start(self, plan: Plan) -> Engine:
         self.require(plan)
+        if plan.layout.draft:
+            self._drafts[self.options.draft].download()
         if self._crew:
-            return self._crew.start(plan)
-        self._worker.download()
-        return Engine(self._worker.load(Role(), plan, self.reporter), plan, self.options, self.reporter)
+            engine = self._crew.start(plan)
+        else:
+            self._worker.download()
+            engine = Engine(self._worker.load(Role(), plan, self.reporter), plan, self.options, self.reporter)
+        with ExitStack() as undo:
+            undo.callback(engine.close)
+            if draft := plan.layout.draft:
+                engine.add_draft(partial(self._drafts[self.options.draft].start, replace(draft, budget=plan.budget)))
+            undo.pop_all()
+        return engine
 
     def measured_peak(self, engine: Engine) -> Footprint:
         if self._crew:

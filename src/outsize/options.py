@@ -55,22 +55,31 @@ class Options:
     ranks: int | None = None
     """One for each GPU, or CPU processes. By default, the GPUs that help."""
     parallel: str = "auto"
+    draft: str | Path = "auto"
+    """A small model that guesses tokens. `auto` guesses only from the text itself, and `none` not at all."""
 
     def __post_init__(self) -> None:
-        if self.quantize is None:
-            object.__setattr__(self, "quantize", "none")
+        for name in ("quantize", "draft"):
+            if getattr(self, name) is None:
+                object.__setattr__(self, name, "none")
         for name, choices in CHOICES.items():
             if getattr(self, name) not in choices:
                 raise InputError(f"{flag(name)} is {getattr(self, name)!r}, and must be one of {', '.join(choices)}.")
         require_positive("context", self.context)
         require_positive("ranks", self.ranks)
         self.kept_tokens(1)
+        if self.has_draft and self.evicts:
+            raise InputError("--draft cannot go with --kv-evict or --kv-keep, since a guess would change what is kept.")
         if self.adapter and self.random_weights:
             raise InputError("--adapter needs the weights that it was trained on, so it cannot go with random ones.")
 
     @property
     def evicts(self) -> bool:
         return self.kv_evict == "h2o" or self.kv_keep is not None
+
+    @property
+    def has_draft(self) -> bool:
+        return self.draft not in ("auto", "none")
 
     @property
     def quantizes(self) -> bool:

@@ -20,6 +20,7 @@ from outsize.model.chunk import Chunk
 from outsize.model.routes import Route, Splits
 from outsize.options import Options
 from outsize.peaks import Peak
+from outsize.planner.guesses import MOST_TOKENS, MOST_UNDRAFTED_TOKENS
 from outsize.planner.inputs import Footprint, Overheads, Role, Shapes
 from outsize.planner.kv import EVICTION_STEP
 from outsize.planner.plan import Plan
@@ -68,7 +69,9 @@ class Worker:
         if route is Route.UNCHUNKED:
             return range(workload.longest_prompt, workload.longest_prompt + 1)
         if workload.rows == 1:
-            most = min(workload.longest_prompt, EVICTION_STEP if evicts else most)
+            guesses = {"none": 1, "auto": MOST_UNDRAFTED_TOKENS}.get(str(basis.options.draft), MOST_TOKENS)
+            longest = max(workload.longest_prompt, min(guesses, workload.context_tokens))
+            most = min(longest, EVICTION_STEP if evicts else most)
         elif route is not Route.PACKED:
             most = min(workload.context_tokens, most)
         return range(min(most, EVICTION_STEP if evicts else _SMALLEST_CHUNK), most + 1)
@@ -78,12 +81,16 @@ class Worker:
         overheads = measure_overheads(
             workload, basis.blueprint, basis.options, basis.hardware, basis.card, basis.startup_peak
         )
+        if draft := workload.draft:
+            overheads = replace(overheads, draft_ram_bytes=draft.ram, draft_vram_bytes=sum(draft.vram))
         return with_quantizing(overheads) if basis.cache_bytes else overheads
 
     def standing(self, place: Place, workload: Workload) -> Standing:
         """As one of several ranks. The first on a host answers for the libraries that all map, and for the launcher."""
         basis = self._basis
-        overheads = self.overheads(replace(workload, held_bytes=0, is_open=False) if place.rank else workload)
+        overheads = self.overheads(
+            replace(workload, held_bytes=0, is_open=False, draft=None) if place.rank else workload
+        )
         shift = host.private_bytes() - host.resident_bytes() if place.local_rank else 0
         shift += launcher_bytes() if place.launcher_is_apart and not place.local_rank else 0
         overheads = replace(

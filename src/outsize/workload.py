@@ -18,7 +18,7 @@ from outsize.model.blueprint import Blueprint
 from outsize.model.eviction import BYTES_PER_KEY
 from outsize.model.routes import Route
 from outsize.options import Options
-from outsize.planner.inputs import Overheads
+from outsize.planner.inputs import Footprint, Overheads
 from outsize.planner.kv import EVICTION_STEP
 from outsize.planner.planner import slab_bytes
 from outsize.units import KiB, MiB
@@ -51,6 +51,8 @@ class Workload:
     """RAM that the caller will take for rows and results."""
     is_served: bool = False
     """Whether requests come at any time, with `rows` at once at most."""
+    draft: Footprint | None = None
+    """What rank 0 keeps for a draft model. The plan fills it in."""
 
     @classmethod
     def any_prompt(cls, context_tokens: int, *, scores: bool = False) -> Self:
@@ -75,6 +77,10 @@ class Workload:
         return self.rows * (_SEQUENCE_BYTES + (self.usual_prompt + self.usual_answer) * _HELD_TOKEN_BYTES)
 
 
+def model_object_bytes(blueprint: Blueprint) -> int:
+    return len(blueprint.usage.blocks) * _MODULE_BYTES + len(blueprint.shares) * _SLAB_BYTES
+
+
 def measure_overheads(
     workload: Workload, blueprint: Blueprint, options: Options, hardware: Hardware, gpu: Gpu | None,
     startup_peak_bytes: int,
@@ -83,7 +89,7 @@ def measure_overheads(
     host.trim_heap()
     threads, vocabulary = hardware.threads, blueprint.vocabulary_size
     runtime_bytes = host.resident_bytes() + _CODE_BYTES + threads * _THREAD_BYTES + workload.held_bytes
-    runtime_bytes += len(blueprint.usage.blocks) * _MODULE_BYTES + len(blueprint.shares) * _SLAB_BYTES
+    runtime_bytes += model_object_bytes(blueprint)
     runtime_bytes += vocabulary * BYTES_PER_VOCABULARY_ENTRY
     runtime_bytes += workload.is_open * workload.context_tokens * BYTES_PER_PROMPT_TOKEN
     sequence_bytes = _SEQUENCE_BYTES + workload.context_tokens * _HELD_TOKEN_BYTES

@@ -5,13 +5,14 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from outsize.advice.brief import Brief, Outcome, Subject
+from outsize.catalogue.drafts import usual_draft
 from outsize.errors import InputError
 from outsize.planner.inputs import Footprint
 from outsize.planner.plan import Plan
 from outsize.planner.training import TrainPlan
 from outsize.units import size_flag
 
-_EXACT, _ALL_FREE = "the same results", "all that is free"
+_EXACT, _ALL_FREE, _DRAFTED = "the same results", "all that is free", "a draft"
 _NOTICEABLE = 1.05
 _USUAL_RANK = 16
 
@@ -32,7 +33,7 @@ def alternatives(subject: Subject, brief: Brief, outcome: Outcome) -> list[Alter
         with suppress(InputError):  # the model does not allow it
             own = subject.attempt(other).plan
             is_faster = not plan.fits or own.tokens_per_second > plan.tokens_per_second * _NOTICEABLE
-            if own.fits and (is_faster or (quality == _EXACT and name != _ALL_FREE)):
+            if own.fits and (is_faster or (quality == _EXACT and name not in (_ALL_FREE, _DRAFTED))):
                 found.append(Alternative(name, own.command, own.tokens_per_second, quality, own.planned_peak))
     return found
 
@@ -58,6 +59,13 @@ def _candidates(brief: Brief, outcome: Outcome) -> Iterator[tuple[str, str, Brie
             adapted = replace(brief, recipe=replace(brief.recipe, lora=_USUAL_RANK))
             yield "LoRA", "trains a small adapter, which learns less", adapted
         return
+    if (
+        options.draft == "auto"
+        and not options.evicts
+        and (brief.rows or 1) == 1
+        and (draft := usual_draft(brief.model))
+    ):
+        yield _DRAFTED, _EXACT, settled.changed(draft=draft)
     if plan.ranks > 1:
         other = "pipeline" if plan.parallel == "tensor" else "tensor"
         yield f"{other} parallel", _EXACT, settled.changed(parallel=other)

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from outsize.errors import InputError
 from outsize.options import Options, flag
 from outsize.train.recipe import Course, Recipe
 from outsize.units import parse_size
@@ -45,6 +46,7 @@ class JobFlags:
     download_dir: Annotated[Path | None, option("Model", "Default: the Hugging Face cache.", "DIR")] = None
     random_weights: Annotated[bool, option("Model", "Only a config is needed.", None, "--random-weights")] = False
     adapter: Annotated[str | None, option("Model", "A LoRA adapter in PEFT's format.", "DIR")] = None
+    draft: Annotated[str, option("Model", "A small model that guesses tokens. Lossless.", "auto|none|MODEL")] = "auto"
     ranks: Annotated[int | None, option("Ranks", "GPUs or CPU processes. Default: the GPUs that help.", "N")] = None
     parallel: Annotated[str, option("Ranks", "How generation splits a model.", "auto|tensor|pipeline")] = "auto"
     quantize: Annotated[str, option("Lossy", "Round the weights, once, into a cache.", "none|int8|int4")] = "none"
@@ -58,6 +60,12 @@ class JobFlags:
             if (size := getattr(self, name)) is not None:
                 parse_size(size, option=flag(name), total_bytes=0)
         return Options(**asdict(self))
+
+    def without_draft(self) -> Options:
+        """For a command that writes no answers."""
+        if (options := self.options()).has_draft:
+            raise InputError("--draft goes with run, batch and serve.")
+        return options
 
 
 @dataclass(frozen=True)

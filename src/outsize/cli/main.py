@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import traceback
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, NoReturn
@@ -118,7 +119,7 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Measure perplexity, and what a lossy option costs."""
-    options = lead_or_follow(flags.options())
+    options = lead_or_follow(replace(flags.without_draft(), draft="none"))
     from outsize.cli.evaluate import evaluate
 
     evaluate(model, text_file, options, yes=yes, as_json=as_json)
@@ -140,7 +141,7 @@ def train(
     as_json: Json = False,
 ) -> None:
     """Fine-tune a model, or train a new one."""
-    options, (recipe, course), place = flags.options(), training.settings(rows), find_place()
+    options, (recipe, course), place = flags.without_draft(), training.settings(rows), find_place()
     require_positive("synthetic", synthetic)
     if bool(data) == bool(synthetic):
         raise InputError("Give either --data PATH or --synthetic N.")
@@ -169,7 +170,7 @@ def plan(
     as_json: Json = False,
 ) -> None:
     """Show what a job would do, here or elsewhere, without reading or downloading weights."""
-    options = flags.options()
+    options = flags.without_draft() if job == "train" or engine else flags.options()
     if job not in ("run", "train"):
         raise InputError(f"--job is {job!r}, and must be run or train.")
     if job == "train" and (prompt_tokens or max_new_tokens):
@@ -217,7 +218,7 @@ def convert(
     as_json: Json = False,
 ) -> None:
     """Write a model as safetensors, with any --adapter merged in, and quantized if asked."""
-    options = flags.options()
+    options = flags.without_draft()
     from outsize.cli.convert import convert
 
     convert(model, options, out, yes=yes, as_json=as_json)

@@ -20,6 +20,7 @@ _BAR_WIDTH = 40
 _LOOKS = {
     "runtime": ("▒", "bright_black"),
     "weights": ("█", "cyan"),
+    "draft": ("▉", "blue"),
     "frozen weights": ("▉", "blue"),
     "moments": ("▓", "magenta"),
     "gradients": ("▞", "red"),

@@ -141,7 +141,11 @@ def _show_closing_line(terminal: Terminal, result: Result, plan: Plan) -> None:
     words = [f"{len(result.token_ids):,} tokens", f"first after {format_seconds(result.prefill_seconds)}"]
     if rate := result.tokens_per_second:
         streamed = any(part.name == "read-ahead" for part in plan.parts) and result.decode_bytes_read
-        byte_rate = result.decode_bytes_read / result.decode_seconds if streamed else plan.active_bytes * rate
-        words += [format_rate(rate), f"{byte_rate / 1e9:.2f} GB/s {'streamed' if streamed else 'from memory'}"]
+        per_pass = max(1, len(result.token_ids) / result.passes)
+        byte_rate = (
+            result.decode_bytes_read / result.decode_seconds if streamed else plan.active_bytes * rate / per_pass
+        )
+        words += [format_rate(rate), f"{per_pass:.1f} tokens per pass"]
+        words.append(f"{byte_rate / 1e9:.2f} GB/s {'streamed' if streamed else 'from memory'}")
     words.append(describe_peaks(result.planned_peak, result.measured_peak))
     terminal.console.print("\n" + ", ".join(words), style="bright_black")

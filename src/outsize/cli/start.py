@@ -53,6 +53,8 @@ def show_plan(console: Console, preparation: Preparation, workload: Workload, pl
         console.print(f"Speed  about {first} for each {plan.prompt_tokens:,} tokens")
     else:
         console.print(f"Speed  about {format_rate(plan.tokens_per_second)}, limited by {plan.bottleneck}")
+    if plan.layout.draft and workload.rows == 1:
+        console.print(f"Draft  {preparation.options.draft}: {_describe_gain(plan)}")
     if workload.is_served:
         console.print(f"Batch  up to {plan.batch} answers at once, which share that speed")
     elif workload.rows > 1:
@@ -63,6 +65,12 @@ def show_plan(console: Console, preparation: Preparation, workload: Workload, pl
     console.print(f"Least  {least_flags(plan)}, for a context of {plan.context_tokens:,} tokens")
     if plan.download_bytes:
         console.print(f"Fetch  {format_size(plan.download_bytes)} to download first")
+
+
+def _describe_gain(plan: Plan) -> str:
+    if plan.tokens_per_pass > 1:
+        return f"about {plan.tokens_per_pass:.1f} tokens a pass, if it guesses as well as a small relative does"
+    return "it is too slow beside this model to gain anything, and takes memory"
 
 
 def _describe_split(plan: Plan) -> str:

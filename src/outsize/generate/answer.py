@@ -42,7 +42,7 @@ class Answer(Request):
         self, prompt: list[int], new_tokens: int, sampling: Sampling, eos_ids: Collection[int], text: TextStream
     ) -> None:
         super().__init__(prompt, len(prompt) - 1, len(prompt) + new_tokens - 1)  # the last token is never run
-        self.most_new_tokens = new_tokens
+        self.most_new_tokens, self.temperature = new_tokens, sampling.temperature
         self._sampler, self._text = Sampler(sampling), text
         self._eos_ids = () if sampling.ignore_eos else eos_ids
         self._seconds, self._bytes_read, self._passes = [0.0, 0.0], [0, 0], 0  # of prefill and of decode
@@ -55,6 +55,10 @@ class Answer(Request):
     @property
     def takes_the_best(self) -> bool:
         return self._sampler.takes_the_best
+
+    @property
+    def is_decoding(self) -> bool:
+        return len(self.token_ids) > self.prompt_tokens and not self.under_way and not self.snapshot_at
 
     def add(self, token: int) -> None:
         self.token_ids.append(token)

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
@@ -12,10 +12,12 @@ import torch
 from outsize.errors import OutsizeError
 from outsize.generate.answer import Answer
 from outsize.generate.followers import Followers
+from outsize.generate.guesses import Trial
 from outsize.generate.histories import Histories
 from outsize.generate.packing import Packer
 from outsize.generate.request import Request
 from outsize.generate.runner import Runner
+from outsize.generate.speculator import Speculator
 from outsize.model.chunk import Chunk
 from outsize.planner.plan import Plan
 from outsize.reporter import Advance, Reporter
@@ -27,6 +29,7 @@ class _Flight(NamedTuple):
     chunks: list[Chunk]
     stops: dict[Request, int]
     begun_at: float
+    trials: dict[Request, Trial]
 
 
 class Batcher:
@@ -42,6 +45,7 @@ class Batcher:
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
         self.tokens_run = 0
+        self.speculator = Speculator(plan.layout.guesses, runner, histories) if plan.layout.guesses else None
 
     @property
     def is_idle(self) -> bool:
@@ -107,8 +111,8 @@ class Batcher:
                 self._histories.restart(request)
             request.length_when_run = len(request.token_ids)
         match self.running:
-            case [request] if request.shows_progress and (left := len(request.token_ids) - request.computed) > 1:
-                stop = len(request.token_ids)
+            case [request] if request.shows_progress and request.prompt_tokens - request.computed > 1:
+                stop, left = len(request.token_ids), len(request.token_ids) - request.computed
                 with self._reporter.progress("Reading the prompt", left, "tokens") as advance:
                     while request.computed < stop and not request.is_done:
                         self._begin_passes()
@@ -127,12 +131,16 @@ class Batcher:
             if self.layout.is_served:  # so that a long prompt takes turns with the others
                 ready.sort(key=lambda request: request.accounted_at)
             owners = {request.history: request for request in ready[:share]}
-            chunks = Packer(self.layout, self._network.route).fill(ready[:share])
+            begun_at, trials = time.perf_counter(), self.speculator.propose(ready[:share]) if self.speculator else {}
+            if trials:
+                chunks = [Chunk(tuple(trial.span for trial in trials.values()))]
+            else:
+                chunks = Packer(self.layout, self._network.route).fill(ready[:share])
             stops = {owners[span.history]: span.positions.stop for chunk in chunks for span in chunk.spans}
             for request, stop in stops.items():
                 request.under_way = stop - request.computed
                 self._histories.before_pass(request, stop)
-            self.flights.append(_Flight(chunks, stops, time.perf_counter()))
+            self.flights.append(_Flight(chunks, stops, begun_at, trials))
             if self._followers:
                 self._followers.begin_pass(chunks)
 
@@ -140,11 +148,12 @@ class Batcher:
         """Runs this rank's part of the oldest pass."""
         if not self.flights:  # another thread has just cancelled the last request
             return
-        (chunks, stops, begun_at), bytes_read = self.flights.popleft(), self.bytes_read()
+        (chunks, stops, begun_at, trials), bytes_read = self.flights.popleft(), self.bytes_read()
         owners = {request.history: request for request in stops}
 
         def hand_out(chunk: Chunk, logits: torch.Tensor) -> None:
-            _hand_out([(owners[span.history], span.num_logits) for span in chunk.spans if span.num_logits], logits)
+            takers = [(owners[span.history], span.num_logits) for span in chunk.spans if span.num_logits]
+            _hand_out(takers, logits, trials)
 
         num_tokens = sum(chunk.num_tokens for chunk in chunks)
         on_block = advance and partial(advance, num_tokens / max(1, len(self._network.blocks)))
@@ -154,25 +163,40 @@ class Batcher:
         self.tokens_run += num_tokens
         now, bytes_read = time.perf_counter(), self.bytes_read() - bytes_read
         for request, stop in stops.items():
-            request.computed, request.under_way = stop, request.begun - stop
+            request.under_way = request.begun - stop
+            request.computed = self._after_trial(request, trials[request]) if trials else stop
             self._histories.after_pass(request)
             request.account(now - max(begun_at, request.accounted_at), bytes_read)
             request.accounted_at = now
 
+    def _after_trial(self, request: Request, trial: Trial) -> int:
+        """Returns the tokens that stay computed."""
+        assert self.speculator
+        self.speculator.learn(request, trial)
+        num_tokens, all_true = trial.known_tokens + trial.kept, trial.kept == len(trial.trunk)
+        return self._histories.after_guesses(request, num_tokens, all_true) if trial.trunk else num_tokens
 
-def _hand_out(takers: Sequence[tuple[Request, int]], logits: torch.Tensor) -> None:
-    """Gives each request its number of rows. From a GPU, greedy answers get their tokens in one copy, not one each."""
+
+def _hand_out(takers: Sequence[tuple[Request, int]], logits: torch.Tensor, trials: Mapping[Request, Trial]) -> None:
+    """Gives each request its number of rows. From a GPU, greedy answers get their tokens in one copy, not one each.
+
+    With guesses, an answer chooses each token as it would without them, and goes on while it chose a guessed one.
+    """
     best: list[int] = []
     if not logits.is_cpu and any(isinstance(request, Answer) and request.takes_the_best for request, _ in takers):
         values, tokens = logits.max(-1)
         best = tokens.masked_fill_(~values.isfinite(), -1).tolist()
     for (request, count), stop in zip(takers, accumulate(count for _, count in takers), strict=True):
-        if request.is_done:
-            continue
+        trial, first = trials.get(request), stop - count
+        rows = range(first, first + 1 if trial else stop)
         try:
-            if best and best[stop - 1] >= 0 and isinstance(request, Answer) and request.takes_the_best:
-                request.add(best[stop - 1])
-            else:
-                request.take(logits[stop - count : stop])
+            while not request.is_done:
+                if best and best[rows[-1]] >= 0 and isinstance(request, Answer) and request.takes_the_best:
+                    request.add(best[rows[-1]])
+                else:
+                    request.take(logits[rows.start : rows.stop])
+                if request.is_done or not trial or (row := trial.follow(request.token_ids[-1])) is None:
+                    break
+                rows = range(first + row, first + row + 1)
         except OutsizeError as error:
             request.error, request.is_done = error, True

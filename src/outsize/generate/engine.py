@@ -1,14 +1,16 @@
 """A loaded model, which runs requests."""
 
 import time
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 
 from outsize.generate.batcher import Batcher
+from outsize.generate.drafter import Drafter
 from outsize.generate.followers import Followers
 from outsize.generate.histories import Histories, OwnHistories, PagedHistories
 from outsize.generate.request import Request
-from outsize.generate.runner import Runner
+from outsize.generate.runner import Equipment, Runner
 from outsize.hardware import limits
 from outsize.memory.pages import PagePool
 from outsize.model.routes import Route
@@ -39,6 +41,10 @@ class Engine:
             grow = plan.layout.is_served and not (options.evicts or network.depends_on_length)
             histories = PagedHistories(PagePool(kv.pools), may_reuse, chats, grow)
         self.batcher = Batcher(plan, runner, followers, histories, reporter)
+
+    def add_draft(self, start: Callable[[Equipment], Drafter]) -> None:
+        if speculator := self.batcher.speculator:
+            speculator.drafter = start(self.runner.equipment)
 
     def submit(self, request: Request) -> None:
         request.history.kept_tokens = self._options.kept_tokens(request.prompt_tokens)
@@ -71,5 +77,8 @@ class Engine:
                 self.settle()
                 self._followers.unload()
         finally:
+            drafter = self.batcher.speculator and self.batcher.speculator.drafter
             del self.batcher, self._followers
+            if drafter:
+                drafter.runner.close()
             self.runner.close()

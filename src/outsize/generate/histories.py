@@ -19,7 +19,7 @@ class _Kept(NamedTuple):
     prompt_tokens: int = 0
 
 
-def _common(first: list[int], second: list[int], most: int) -> int:
+def common_length(first: list[int], second: list[int], most: int) -> int:
     most = min(len(first), len(second), most)
     return most if first[:most] == second[:most] else next(i for i in range(most) if first[i] != second[i])
 
@@ -51,6 +51,14 @@ class Histories(ABC):
     def after_pass(self, request: Request) -> None:  # noqa: B027
         """Called once `computed` is up to date."""
 
+    @abstractmethod
+    def before_guesses(self, request: Request, num_tokens: int) -> bool:
+        """Whether it can cache so many tokens, of which the last are guesses."""
+
+    @abstractmethod
+    def after_guesses(self, request: Request, num_tokens: int, all_true: bool) -> int:
+        """Given how many of its cached tokens are true, says how many stay computed."""
+
     def restart(self, request: Request) -> None:
         self.release(request.history)
         request.computed = 0
@@ -80,10 +88,10 @@ class PagedHistories(Histories):
         pool, history, tokens = self._pool, request.history, request.token_ids
         offers, promised = [(0, History())], 0
         for other in running if self._may_reuse else ():
-            common = _common(other.token_ids, tokens, request.first_logit)
+            common = common_length(other.token_ids, tokens, request.first_logit)
             offers.append((min(common, other.computed) // PAGE_TOKENS * PAGE_TOKENS, other.history))
             promised = max(promised, common // PAGE_TOKENS * PAGE_TOKENS * (other.computed < common))
-        offers += [(_common(kept.token_ids, tokens, request.first_logit), kept.history) for kept in self._kept]
+        offers += [(common_length(kept.token_ids, tokens, request.first_logit), kept.history) for kept in self._kept]
         shared, donor = max((o for o in offers if pool.holds_prefix(o[1], o[0])), key=lambda offer: offer[0])
         if promised >= shared + _WORTH_A_WAIT_TOKENS:
             return False
@@ -101,6 +109,12 @@ class PagedHistories(Histories):
 
     def grow(self, request: Request) -> bool:
         return not self._grow or self._reserve(request.history, len(request.token_ids))
+
+    def before_guesses(self, request: Request, num_tokens: int) -> bool:
+        return not self._grow or self._reserve(request.history, num_tokens)
+
+    def after_guesses(self, request: Request, num_tokens: int, all_true: bool) -> int:
+        return num_tokens  # the others are written over
 
     def _reserve(self, history: History, num_tokens: int) -> bool:
         while not self._pool.reserve(history, num_tokens):
@@ -127,12 +141,14 @@ class OwnHistories(Histories):
         self._caches, self._snapshots = caches, snapshots and may_reuse
         self._snapshot: _Kept | None = None
         self._last_prompt: list[int] = []
+        self._before_guesses: History | None = None
+        self._guessed_for: Request | None = None
 
     def start(self, request: Request, running: Sequence[Request]) -> bool:
         tokens, most = request.token_ids, request.first_logit
 
         def reach(prefix: list[int]) -> int:
-            return len(prefix) * (_common(prefix, tokens, most) == len(prefix))
+            return len(prefix) * (common_length(prefix, tokens, most) == len(prefix))
 
         last = max(self._kept, key=lambda kept: reach(kept.token_ids), default=None)
         by_last, by_snapshot = (reach(kept.token_ids) if kept else 0 for kept in (last, self._snapshot))
@@ -146,10 +162,34 @@ class OwnHistories(Histories):
             self._keep_at_most(max(0, self._chats - len(running) - 1))  # each takes a running sequence's place
             source = self._snapshot if by_snapshot else None
             request.history = self._caches.copy(source.history) if source else self._caches.new()
-        common, self._last_prompt = _common(self._last_prompt, tokens, most), list(tokens)
+        common, self._last_prompt = common_length(self._last_prompt, tokens, most), list(tokens)
         if self._snapshots and common >= request.computed + _WORTH_A_WAIT_TOKENS:
             request.snapshot_at = common
         return True
+
+    def before_guesses(self, request: Request, num_tokens: int) -> bool:
+        if self._before_guesses:  # another stage's pass has it
+            return False
+        self._before_guesses, self._guessed_for = self._caches.copy(request.history), request
+        return True
+
+    def after_guesses(self, request: Request, num_tokens: int, all_true: bool) -> int:
+        """After a wrong one it goes back, and the true ones are run again with the next pass's."""
+        assert self._before_guesses
+        if not all_true:
+            request.history, self._before_guesses = self._before_guesses, request.history
+        self._forget_guesses()
+        return num_tokens if all_true else request.computed
+
+    def _forget_guesses(self) -> None:
+        if self._before_guesses:
+            self.release(self._before_guesses)
+        self._before_guesses = self._guessed_for = None
+
+    def finish(self, request: Request) -> None:
+        if request is self._guessed_for:  # its pass failed
+            self._forget_guesses()
+        super().finish(request)
 
     def after_pass(self, request: Request) -> None:
         if request.snapshot_at == request.computed:

@@ -51,7 +51,7 @@ class Runner:
     def __init__(
         self, blueprint: Blueprint, plan: Plan, options: Options, equipment: Equipment, reporter: Reporter
     ) -> None:
-        self._scratch_files: list[ScratchFile | None] = []
+        self.equipment, self._scratch_files = equipment, list[ScratchFile | None]()
         self.can_shed, gpu = not (equipment.gpu or equipment.links or options.random_weights), equipment.gpu
         homes = dict(zip(blueprint.shares, plan.layout.homes, strict=True))
         with ExitStack() as stack:
@@ -87,9 +87,8 @@ class Runner:
             paged = PagedAttention(pages, equipment.kernels, equipment.cpu_kernels if kv.attends_on_cpu else None)
         else:
             far = {n: home for n, home in enumerate(kv.homes) if home is not (Tier.VRAM if equipment.gpu else Tier.RAM)}
-            self._cache = parking = Parking(
-                far, kv.parked_bytes, plan.batch + kv.snapshots, equipment.device, equipment.scratch
-            )
+            caches = plan.batch + kv.snapshots + bool(plan.layout.guesses)
+            self._cache = parking = Parking(far, kv.parked_bytes, caches, equipment.device, equipment.scratch)
         stack.callback(self._cache.close)
         self._scratch_files.append(self._cache.file)
         self.network = load_network(

@@ -86,8 +86,10 @@ class KVCache:
             yield *shape.decode(self._stager.take(layer, block)), list(range(len(pages)))
             self._stager.done(layer, block)
             return
-        assert isinstance(store, RowStore)
-        if shape.int8:
+        assert not isinstance(store, DiskStore)
+        if isinstance(store, PlainStore):
+            yield store.keys, store.values, pages
+        elif shape.int8:
             yield *shape.decode(store.rows.view(-1, PAGE_TOKENS * shape.row_bytes)[pages]), list(range(len(pages)))
         else:
             yield *shape.decode(store.rows), pages

@@ -25,7 +25,7 @@ class Paged(NamedTuple):
     pool: torch.Tensor
     layer: int
     rows: torch.Tensor | None = None
-    """Given when the layer is kept in rows, and `pool` then holds only the chunk's own tokens."""
+    """Given when the layer is kept in rows. Then, or if the chunk has branches, `pool` holds only its own tokens."""
 
     def to(self, *_: Any, **__: Any) -> Self:
         return self

@@ -1,6 +1,7 @@
 """Runs a chunk through a model's own forward, with our seams in place."""
 
 import inspect
+import sys
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
@@ -46,6 +47,8 @@ class Network:
             rope.compute_per_sequence(module)
         self.depends_on_length = bool(ropes)
         """Whether a prefix's keys differ with the length of the prompt that they were part of."""
+        self.plain_length = min(map(rope.plain_length, ropes), default=sys.maxsize)
+        """Up to which they do not."""
         prepare: Any = model.prepare_inputs_for_generation
         recomputes = ropes and "original_max_position" in inspect.getsource(prepare)
         self.recompute_past: int | None = model.config.original_max_position_embeddings if recomputes else None

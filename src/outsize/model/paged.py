@@ -2,7 +2,7 @@
 
 A plain layer beside the processor takes one kernel call. For any other, a chunk attends to its own keys, and then to
 its sequences' earlier ones a block at a time, and the parts are merged by their log-sum-exp. So earlier keys can be
-fetched ahead, without waiting for the new ones to be written.
+fetched ahead, without waiting for the new ones to be written. A chunk with branches always takes that way.
 """
 
 import sys
@@ -62,6 +62,7 @@ class PagedAttention:
         self._cache, self._kernels, self._cpu_kernels = cache, kernels, cpu_kernels
         self._tally = kernels.add_key_weights if isinstance(kernels, TritonKernels) else add_key_weights
         self._cuttings = {self._cutting(n) for n, store in cache.stores.items() if not isinstance(store, PlainStore)}
+        self._all_cuttings = set(map(self._cutting, cache.stores))
         self._blocks: dict[tuple[Chunk, _Cutting], list[Block]] = {}
         self._latest: _Shared | None = None
         self._slots: dict[tuple[Chunk, Window, torch.device], torch.Tensor] = {}
@@ -76,7 +77,7 @@ class PagedAttention:
         firsts: dict[History, int] = {}
         for chunk in chunks:
             firsts = {span.history: span.start for span in chunk.spans} | firsts
-            for cutting in self._cuttings:
+            for cutting in self._all_cuttings if chunk.has_branches else self._cuttings:
                 self._blocks[chunk, cutting] = list(self._cut(chunk, cutting, firsts))
         fetched = [cutting for cutting in self._cuttings if not cutting.in_place]
         self._cache.expect({c.window: [block for chunk in chunks for block in self._blocks[chunk, c]] for c in fetched})
@@ -107,14 +108,14 @@ class PagedAttention:
         if isinstance(store, PlainStore):
             if (slots := self._slots.get(key := (chunk, shape.window, keys.device))) is None:
                 slots = self._slots[key] = torch.tensor(chunk.slots(shape.window)).to(keys.device, non_blocking=True)
-            keys, values = (
-                store.keys.index_copy_(1, slots, keys),
-                store.values.index_copy_(1, slots, values.to(keys.dtype)),
-            )
+            values = values.to(keys.dtype)
+            for pool, own in ((store.keys, keys), (store.values, values)):
+                pool.index_copy_(1, slots, own[:, chunk.cached_rows] if chunk.has_branches else own)
+            keys, values = (keys, values) if chunk.has_branches else (store.keys, store.values)
             return Paged(keys, layer), Paged(values, layer)
         rows = shape.encode(keys, values)
         if layer not in self._cache.tallies:
-            store.write(chunk.slots(shape.window), rows)
+            store.write(chunk.slots(shape.window), rows[chunk.cached_rows] if chunk.has_branches else rows)
         keys, values = shape.decode(rows)  # so that a key counts the same in its own chunk as in later ones
         return Paged(keys, layer, rows), Paged(values, layer)
 
@@ -124,10 +125,10 @@ class PagedAttention:
     ) -> torch.Tensor:  # fmt: skip
         layer, window = keys.layer, self._cache.shapes[keys.layer].window
         whole = mask.paged(chunk, window)
-        if keys.rows is None:
+        if keys.rows is None and not chunk.has_branches:
             return self._kernels.attend(queries, keys.pool, values.pool, whole, scoring, log_sums)
         if not self._latest or self._latest.whole is not whole:
-            self._latest = _Shared(whole, _own_keys(whole))
+            self._latest = _Shared(whole, _tree_keys(chunk, whole) if chunk.has_branches else _own_keys(whole))
         sums = queries.new_empty((chunk.num_tokens, len(queries)), dtype=torch.float32)
         out = self._kernels.attend(queries, keys.pool, values.pool, self._latest.own, scoring, sums)
         blocks = self._blocks[chunk, self._cutting(layer)]
@@ -194,6 +195,17 @@ def _own_keys(whole: Visibility) -> Visibility:
     last = torch.arange(len(whole.last_keys), dtype=torch.int32)
     first = torch.maximum(last - whole.last_keys + whole.first_keys, starts[:-1].repeat_interleave(starts.diff()))
     return Visibility(first, last, starts, starts.new_zeros((len(starts) - 1, 1)), ONE_PAGE_SHIFT)
+
+
+def _tree_keys(chunk: Chunk, whole: Visibility) -> Visibility:
+    """Over the chunk's own keys. Each branch is a sequence of its own, whose pages are the single keys on its path."""
+    starts, pages, origins = [], [], []
+    for span, start in zip(chunk.spans, chunk.starts, strict=False):
+        starts += [start, *range(start + len(span.positions), start + len(span.token_ids))]
+        pages += [[start + number for number in path] for path in (range(len(span.positions)), *span.paths)]
+        origins += [span.start] * len(span.token_ids)
+    origin, bounds = (torch.tensor(values, dtype=torch.int32) for values in (origins, [*starts, chunk.num_tokens]))
+    return Visibility((whole.first_keys - origin).clamp(min=0), whole.last_keys - origin, bounds, page_table(pages), 0)
 
 
 def _block_keys(chunk: Chunk, block: Block, pages: list[int], whole: Visibility) -> _Sight:

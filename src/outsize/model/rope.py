@@ -37,3 +37,11 @@ def _forward(
     if isinstance(results[0], torch.Tensor):
         return torch.cat([result[:, :-1] for result in results], dim=1)
     return tuple(torch.cat([part[:, :-1] for part in parts], dim=1) for parts in zip(*results, strict=True))
+
+
+def plain_length(module: Any) -> int:
+    """The longest sequence that such a RoPE treats as it does a short one."""
+    settings = module.config.rope_parameters
+    kinds = [settings, *(each for each in settings.values() if isinstance(each, dict))]
+    stated = [kind.get("original_max_position_embeddings") for kind in kinds]
+    return int(min(filter(None, [module.config.max_position_embeddings, *stated])))

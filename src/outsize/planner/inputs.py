@@ -84,6 +84,12 @@ class Shapes:
     suits_cpu: bool = True
     """Whether the CPU's kernels multiply its weights as they are stored."""
 
+    @property
+    def own_cache_bytes(self) -> int:
+        """Of one sequence, unless it is kept in pages."""
+        is_paged = any(layer.token_bytes for layer in self.kv_layers)
+        return 0 if is_paged else self.unspilled_bytes + sum(layer.sequence_bytes for layer in self.kv_layers)
+
 
 @dataclass(frozen=True)
 class Job:
@@ -105,6 +111,14 @@ class Job:
     """Whether requests come at any time. They then take turns, and take their pages as they grow."""
     depth: int = 1
     """How many passes are under way at once, in different stages. The planner chooses it."""
+    speculates: bool = False
+    draft_seconds: float | None = None
+    """For a step of the draft model, if there is one."""
+
+    @property
+    def caches(self) -> int:
+        """Of a model that keeps its own. Guesses need a copy to go back to."""
+        return self.batch + self.snapshots + self.speculates
 
 
 @dataclass(frozen=True)
@@ -120,6 +134,8 @@ class Overheads:
     """The most RAM that getting this far has taken."""
     sequence_bytes: int = 0
     """RAM for each running sequence's tokens and text."""
+    draft_ram_bytes: int = 0
+    draft_vram_bytes: int = 0
 
     def steady(self, least_bytes: int) -> int:
         """A minimum that can be stated."""

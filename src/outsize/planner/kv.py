@@ -42,7 +42,7 @@ class KVSizes:
 
     @classmethod
     def of(cls, shapes: Shapes, job: Job, block_bytes: int) -> Self:
-        layers, num_caches = shapes.kv_layers, job.batch + job.snapshots
+        layers, num_caches = shapes.kv_layers, job.caches
         pools = {layer.window: _pool(layer.window, job) for layer in layers if layer.token_bytes}
 
         def size(layer: KVLayer, token_bytes: int) -> int:

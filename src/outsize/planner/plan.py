@@ -55,6 +55,16 @@ class KVLayout:
 
 
 @dataclass(frozen=True)
+class Prices:
+    """What guesses cost: the seconds of a pass of each size that there is memory for."""
+
+    cold: dict[int, float]
+    warm: dict[int, float]
+    """With the streamed weights in the page cache."""
+    draft_seconds: float | None
+
+
+@dataclass(frozen=True)
 class Layout:
     """The decisions that the job carries out."""
 
@@ -78,6 +88,8 @@ class Layout:
     """With several ranks, each one's own plan. They agree in how a pass is made up."""
     cpu_tokens: int = 0
     """Beside a GPU, the largest pass in which the CPU multiplies the weights that are in RAM."""
+    guesses: Prices | None = field(default=None, repr=False)
+    draft: "Plan | None" = field(default=None, repr=False)
 
 
 class Member(NamedTuple):
@@ -114,3 +126,5 @@ class Plan:
     ranks: int = 1
     parallel: str = "none"
     """`tensor` or `pipeline` on several ranks. `parts` then has all VRAM, and the fullest host's RAM and disk."""
+    tokens_per_pass: float = 1.0
+    """What a draft is expected to yield. `tokens_per_second` counts on it."""

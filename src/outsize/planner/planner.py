@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from outsize.hardware.spec import Hardware
+from outsize.planner import guesses
 from outsize.planner.inputs import ChunkShape, Footprint, Job, Overheads, Shapes
 from outsize.planner.kv import EVICTION_STEP, WINDOW_PASS_TOKENS, KVSizes
 from outsize.planner.placement import Placement
@@ -55,6 +56,13 @@ def first_fast_enough(plans: Sequence[Plan], slack: float) -> Plan:
 
 
 def plan_batch(shapes: Shapes, job: Job, hardware: Hardware, overheads: Overheads, budget: Footprint) -> Plan:
+    if job.speculates and job.draft_seconds is None and shapes.own_cache_bytes:  # unasked, it must cost little
+        plain = plan_batch(shapes, replace(job, speculates=False), hardware, overheads, budget)
+        spare_bytes = budget.vram[0] - plain.minimum.vram[0] if budget.vram else budget.ram - plain.minimum.ram
+        if shapes.own_cache_bytes > spare_bytes * guesses.UNDRAFTED_SHARE:
+            return plain
+        plan = _plan(shapes, job, hardware, overheads, budget, may_spill=True)
+        return replace(plan, minimum=plain.minimum) if plan.fits else plain
     plan = _plan(shapes, job, hardware, overheads, budget, may_spill=True)
     if plan.planned_peak.disk > budget.disk:
         unspilled = _plan(shapes, job, hardware, overheads, budget, may_spill=False)
@@ -109,8 +117,11 @@ def _essentials(shapes: Shapes, job: Job, kv: KVSizes, overheads: Overheads, nea
         Part(Tier.RAM, "runtime", overheads.runtime_bytes + job.batch * overheads.sequence_bytes),
         Part(Tier.VRAM, "runtime", overheads.gpu_context_bytes),
         Part(near, "weights", shapes.fixed_bytes),
-        Part(near, "KV cache", kv.tally_bytes + (job.batch + job.snapshots) * shapes.unspilled_bytes),
+        Part(near, "KV cache", kv.tally_bytes + job.caches * shapes.unspilled_bytes),
         Part(near, "working", overheads.workspace_bytes + (job.batch - 1) * shapes.sequence_bytes),
+        Part(near, "working", guesses.least_guess_bytes(shapes, job)),
+        Part(Tier.RAM, "draft", overheads.draft_ram_bytes),
+        Part(Tier.VRAM, "draft", overheads.draft_vram_bytes),
     ]
 
 
@@ -134,6 +145,8 @@ def _plan(
     spare = {tier: max(0, limits[tier] - least[tier]) for tier in least}
 
     streamed = Speed(shapes, job, hardware, placement, cached=False)
+    guess_bytes = guesses.more_guess_bytes(shapes, job, streamed, spare[near])
+    spare[near] -= guess_bytes
     seconds = [prefill.best(streamed, job)[0] for prefill in prefills]
     ample = next(prefill for prefill, own in zip(prefills, seconds, strict=True) if own <= min(seconds) * _NEAR_ENOUGH)
     ample_bytes = ample.num_bytes - prefills[0].num_bytes
@@ -160,7 +173,7 @@ def _plan(
     slots[Tier.RAM] = RING_SLOTS if gpu else 0  # a GPU loads through them even when nothing streams
     slots[near] = prefill.slots if streams else 0
     slots[Tier.RAM] += deeper_bytes // slot_bytes if Tier.DISK in streams else 0
-    parts.append(Part(near, "working", prefill.working_bytes))
+    parts.append(Part(near, "working", prefill.working_bytes + guess_bytes))
     parts += [Part(tier, "read-ahead", count * slot_bytes) for tier, count in slots.items()]
     parts += placement.parts()
 
@@ -171,6 +184,8 @@ def _plan(
     least_ram_bytes = max(least[Tier.RAM], overheads.startup_peak_bytes)
     token_seconds, bottleneck = speed.decode() if job.rows == 1 else speed.batch(chunk_tokens, pass_tokens)
     attends_on_cpu = speed.attends_on_cpu and any(home is not near for home in placement.kv_homes)
+    prices = guesses.prices(shapes, job, speed, guess_bytes + guesses.least_guess_bytes(shapes, job), chunk_tokens)
+    gain, tokens_per_pass = guesses.expected_gain(shapes, prices, io != "direct") if job.rows == 1 else (1, 1)
     return Plan(
         fits=peak.within(budget),
         parameters=shapes.parameters,
@@ -184,7 +199,8 @@ def _plan(
         planned_peak=peak,
         minimum=footprint(overheads.steady(least_ram_bytes), overheads.steady(least[Tier.VRAM]), least_disk_bytes),
         first_token_seconds=speed.prefill(chunk_tokens, prefill.chunks_per_pass),
-        tokens_per_second=1 / token_seconds,
+        tokens_per_second=gain / token_seconds,
+        tokens_per_pass=tokens_per_pass,
         bottleneck=bottleneck,
         parts=merged(parts),
         layout=Layout(
@@ -193,6 +209,6 @@ def _plan(
             KVLayout(
                 tuple(placement.kv_homes), kv.pools, kv.block_pages, kv.parked_bytes, attends_on_cpu, job.snapshots
             ),
-            job.depth, job.is_served, cpu_tokens=speed.cpu_tokens,
+            job.depth, job.is_served, cpu_tokens=speed.cpu_tokens, guesses=prices,
         ),
     )  # fmt: skip

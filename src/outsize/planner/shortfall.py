@@ -28,8 +28,10 @@ def describe_shortfall(model: str, plan: Plan) -> str:
     shares = [f"{format_size(runtime_bytes)} for {'CUDA' if tier is Tier.VRAM else 'Python and torch'}"]
     if kv_bytes:
         shares.append(f"{format_size(kv_bytes)} for a context of {plan.context_tokens:,} tokens")
-    shares.append(f"{format_size(needed_bytes - runtime_bytes - kv_bytes)} for buffers")
-    ways = [f"--{tier} {size_flag(needed_bytes)}"]
+    if draft_bytes := sizes.get("draft", 0):
+        shares.append(f"{format_size(draft_bytes)} for the draft, which has to stay resident")
+    shares.append(f"{format_size(needed_bytes - runtime_bytes - kv_bytes - draft_bytes)} for buffers")
+    ways = [f"--{tier} {size_flag(needed_bytes)}", *["a smaller --draft or none"] * bool(draft_bytes)]
     if kv_bytes > needed_bytes - budget_bytes and plan.kv_bytes_per_token:
         num_tokens = (plan.context_tokens - (needed_bytes - budget_bytes) // plan.kv_bytes_per_token - 1) // 32 * 32
         if num_tokens > 0:

@@ -11,6 +11,7 @@ from outsize.planner.plan import Tier
 _PYTHON_SECONDS_PER_BLOCK = 4e-4
 _HANDOVER_SECONDS_PER_BLOCK = 7e-4  # each product waits for the GPU, and copies its input and output
 _CPU_TOKENS = 1, 2, 4, 8, 16, 32
+_UNHIDDEN_SHARE = 0.2
 _FAR = Tier.RAM, Tier.DISK
 
 
@@ -101,6 +102,11 @@ class Speed:
     def decode(self) -> tuple[float, str]:
         """Seconds for a lone sequence's token, and what limits them."""
         return self._pass(1, 1, 1, self._job.prompt_tokens, self._cached)
+
+    def verify(self, num_tokens: int, cached: bool) -> float:
+        """Seconds for a pass with guesses. Their arithmetic never hides wholly behind the reads."""
+        showing = _UNHIDDEN_SHARE * (num_tokens - 1) * self._flops_per_token / self._processor.flop_rate
+        return self._pass(num_tokens, 1, 1, self._job.prompt_tokens, cached)[0] + showing
 
     def prefill(self, chunk_tokens: int, chunks_per_pass: int) -> float:
         """Seconds to the first token. The first pass is taken to find the page cache empty."""

@@ -6,7 +6,7 @@ from functools import partial
 
 from outsize.hardware.spec import Hardware
 from outsize.planner.inputs import Footprint, Job, Overheads, Role, Shapes
-from outsize.planner.plan import Member, Plan, Tier, merged
+from outsize.planner.plan import Member, Plan, Prices, Tier, merged
 from outsize.planner.planner import first_fast_enough, plan_batch, with_best_batch
 from outsize.planner.stages import Capacity, cut_stages
 
@@ -35,6 +35,7 @@ def stage_roles(shapes: Shapes, job: Job, seats: Sequence[Seat], budget: Footpri
         hardware, overheads = seats[rank].hardware, seats[rank].overheads
         if gpu := hardware.gpu:
             taken_bytes = overheads.gpu_context_bytes + overheads.workspace_bytes + shapes.chunks[-1].working_bytes
+            taken_bytes += overheads.draft_vram_bytes
             taken_bytes += max(shapes.block_bytes)  # which a plan sets aside to stream a long prompt's blocks
             return Capacity(budget.vram[rank] - taken_bytes, gpu.memory_rate, gpu.feed_rate)
         neighbours = [seat for seat in seats if seat.host == seats[rank].host]
@@ -132,10 +133,18 @@ def _agreed(plans: Sequence[Plan]) -> list[Plan]:
     chunk_tokens = min(plan.layout.chunk_tokens for plan in plans)
     chunks = min(plan.layout.chunks_per_pass for plan in plans)
     pass_tokens = min(chunk_tokens * chunks, *(plan.layout.pass_tokens for plan in plans))
-    return [
-        replace(
-            plan,
-            layout=replace(plan.layout, chunk_tokens=chunk_tokens, chunks_per_pass=chunks, pass_tokens=pass_tokens),
-        )
-        for plan in plans
-    ]
+    sizes = {"chunk_tokens": chunk_tokens, "chunks_per_pass": chunks, "pass_tokens": pass_tokens}
+    guesses = _slowest([plan.layout.guesses for plan in plans])
+    return [replace(plan, layout=replace(plan.layout, guesses=guesses, **sizes)) for plan in plans]  # type: ignore[arg-type]
+
+
+def _slowest(prices: Sequence[Prices | None]) -> Prices | None:
+    known = [each for each in prices if each]
+    if len(known) < len(prices):
+        return None
+    sizes = min((each.cold for each in known), key=len)
+    cold, warm = (
+        {n: max(each.cold[n] for each in known) for n in sizes},
+        {n: max(e.warm[n] for e in known) for n in sizes},
+    )
+    return replace(known[0], cold=cold, warm=warm)

@@ -128,7 +128,7 @@ class TrainPreparation(Basis):
         )
         # Each rank keeps to its own host's and GPU's plan, but none goes on if one cannot.
         plan = next((other for other in self.ranks.gather(plan) if not other.fits), plan)
-        return replace(plan, download_bytes=self._download_bytes())
+        return replace(plan, download_bytes=self.download_bytes())
 
     def require(self, plan: TrainPlan) -> None:
         """Raises unless the plan can be carried out."""
