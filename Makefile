@@ -4,7 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 INSTALLED := .venv/.installed
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint census bench bench-batch bench-quantized bench-ranks bench-serve bench-train bounds estimates gpu-check
+.PHONY: demo test test-slow lint census bench bench-answer bench-batch bench-quantized bench-ranks bench-serve bench-train bounds estimates gpu-check
 
 $(INSTALLED): pyproject.toml constraints.txt CMakeLists.txt $(wildcard src/outsize/kernels/native/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -12,10 +12,14 @@ $(INSTALLED): pyproject.toml constraints.txt CMakeLists.txt $(wildcard src/outsi
 	touch $@
 
 demo: $(INSTALLED)
-	$(BIN)/outsize run HuggingFaceTB/SmolLM2-1.7B-Instruct "Why is the sky blue?" --ram 1GiB
+	$(BIN)/outsize run HuggingFaceTB/SmolLM2-1.7B-Instruct "Why is the sky blue?" --ram 1.25GiB \
+		--draft HuggingFaceTB/SmolLM2-135M-Instruct
 
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 $(ARGS)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 -m "not slow" $(ARGS)
+
+test-slow: $(INSTALLED)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 -m slow $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -29,6 +33,9 @@ census: $(INSTALLED)
 	$(BIN)/python -m tests.training_census $(ARGS)
 
 bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks.headline $(ARGS)
+
+bench-answer: $(INSTALLED)
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 bench-batch: $(INSTALLED)

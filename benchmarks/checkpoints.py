@@ -6,6 +6,7 @@ import random
 from collections.abc import Sequence
 from math import prod
 from pathlib import Path
+from typing import BinaryIO
 
 LLAMA_2_13B = {
     "hidden_size": 5120, "intermediate_size": 13824, "num_hidden_layers": 40, "num_attention_heads": 40,
@@ -67,15 +68,48 @@ def write_random_llama(folder: Path, config: dict[str, int]) -> None:
         header[f"{name}.weight"], num_bytes = {"dtype": "BF16", "shape": shape, "data_offsets": [num_bytes, stop]}, stop
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    values = bytearray(random.Random(0).randbytes(2 * 4_194_301))
-    values[1::2] = bytes(0x3C | high & 0x80 for high in values[1::2])  # either sign, from 1/128 to 1/32
     with (folder / "model.safetensors").open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
-        for index, start in enumerate(range(0, num_bytes, len(values))):
-            file.write(values[: num_bytes - start])
-            if index % 32 == 31:
-                os.fdatasync(file.fileno())
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        _fill(file, num_bytes)
+
+
+def write_random_gguf(path: Path, config: dict[str, int]) -> None:
+    """Of a Llama, with no vocabulary."""
+    import gguf  # only here, since this process's size is the least peak that it can measure
+    import numpy as np
+
+    writer, shapes = gguf.GGUFWriter(path, "llama"), _shapes(config)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_vocab_size(config["vocab_size"])
+    writer.add_context_length(4096)
+    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_tokenizer_model("none")
+    sizes = {name: (4 if len(shape) == 1 else 2) * prod(shape) for name, shape in shapes.items()}
+    for name, shape in shapes.items():
+        kind = gguf.GGMLQuantizationType["F32" if len(shape) == 1 else "BF16"]
+        writer.add_tensor_info(f"{names.get_name(name)}.weight", shape, np.dtype(np.float16), sizes[name], kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
+    with path.open("ab") as file:
+        file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
+        _fill(file, sum(sizes.values()))
+
+
+def _fill(file: BinaryIO, num_bytes: int) -> None:
+    values = bytearray(random.Random(0).randbytes(2 * 4_194_301))
+    values[1::2] = bytes(0x3C | high & 0x80 for high in values[1::2])  # either sign, from 1/128 to 1/32
+    for index, start in enumerate(range(0, num_bytes, len(values))):
+        file.write(values[: num_bytes - start])
+        if index % 32 == 31:
+            os.fdatasync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def write_word_tokenizer(folder: Path, words: Sequence[str]) -> None:

@@ -22,6 +22,7 @@ from huggingface_hub import snapshot_download
 
 MiB = 1 << 20
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+NO_GUESSES = "--draft", "none"  # made-up prompts repeat, and n-grams would flatter them
 WORDS = (
     "the",
     "river",
@@ -91,7 +92,7 @@ def outsize(
     model: object, prompt_tokens: int, new_tokens: int, *flags: object, cold: Sequence[Path] = (), python: object = None
 ) -> Run:
     prompt = "".join(" " + WORDS[index % len(WORDS)] for index in range(prompt_tokens))
-    answer = "--raw", "--ignore-eos", "--temperature", 0, "--max-new-tokens", new_tokens, "--json"
+    answer = "--raw", "--ignore-eos", "--temperature", 0, "--max-new-tokens", new_tokens, *NO_GUESSES, "--json"
     return run([python or sys.executable, "-m", "outsize", "run", model, prompt, *answer, *flags], cold=cold)
 
 
@@ -100,7 +101,7 @@ def outsize_batch(
 ) -> Run:
     lengths = "--synthetic", rows, "--prompt-tokens", prompt_tokens, "--max-new-tokens", new_tokens
     with tempfile.TemporaryDirectory() as folder:
-        answer = "-o", Path(folder) / "out.jsonl", "--ignore-eos", "--temperature", 0, "--json"
+        answer = "-o", Path(folder) / "out.jsonl", "--ignore-eos", "--temperature", 0, *NO_GUESSES, "--json"
         return run([sys.executable, "-m", "outsize", "batch", model, *lengths, *answer, *flags], cold=cold)
 
 

@@ -11,25 +11,27 @@ from benchmarks.measure import prefill_rate
 from benchmarks.speed import BUDGET, Row, Side, decode
 
 _DECODE_TARGETS = {"Q8_0": 0.9, "Q4_0": 0.75, "Q4_K_M": 0.75}
-_SCRATCH = peers.HOME / "scratch"
+SCRATCH = peers.HOME / "scratch"
 
 
 class Cases(speed.Cases):
     names = "gguf", "int4", "experts"
+    kinds = tuple(_DECODE_TARGETS)
 
     def gguf(self) -> Iterator[Row]:
-        for kind, target in _DECODE_TARGETS.items():
+        for kind in self.kinds:
             ours = partial(measure.outsize, peers.install_llama_cpp(self.folder, kind)[1])
             llama, flags = self._llama("-p", 0, "-n", 64, "-d", 64, kind=kind), ("--device", "cpu", "--ram", "5GiB")
-            yield Row(f"decode, {kind}, resident", "llama.cpp", "tokens/s", target, decode(ours(64, 65, *flags)), llama)
+            case, target = f"decode, {kind} (lossy), resident", _DECODE_TARGETS[kind]
+            yield Row(case, "llama.cpp", "tokens/s", target, decode(ours(64, 65, *flags)), llama)
             llama, run = self._llama("-p", 512, "-n", 0, kind=kind), ours(512, 1, *flags)
             prefill = Side(prefill_rate(run), run.peak_bytes)
-            yield Row(f"prefill of 512, {kind}", "llama.cpp", "tokens/s", 0.9, prefill, llama)
+            yield Row(f"prefill of 512, {kind} (lossy)", "llama.cpp", "tokens/s", 0.9, prefill, llama)
 
     def int4(self) -> Iterator[Row]:
-        flags = *BUDGET, "--device", "cpu", "--quantize", "int4", "--scratch", _SCRATCH / "outsize"
+        flags = *BUDGET, "--device", "cpu", "--quantize", "int4", "--scratch", SCRATCH / "outsize"
         measure.outsize(self.folder, 8, 1, *flags)  # makes the cache
-        cold = [self.folder, _SCRATCH]
+        cold = [self.folder, SCRATCH]
         theirs, ours = self._accelerate(cold=cold), measure.outsize(self.folder, 32, 48, *flags, cold=cold)
         yield Row(
             "decode, int4 (lossy), at 1 GiB, cold", "Accelerate in bf16", "tokens/s", 6, decode(ours), decode(theirs)
@@ -37,8 +39,8 @@ class Cases(speed.Cases):
 
     @cached_property
     def _mixture(self) -> Path:
-        shutil.rmtree(_SCRATCH / "accelerate", ignore_errors=True)
-        (folder := _SCRATCH / "mixture").mkdir(parents=True, exist_ok=True)
+        shutil.rmtree(SCRATCH / "accelerate", ignore_errors=True)
+        (folder := SCRATCH / "mixture").mkdir(parents=True, exist_ok=True)
         checkpoints.write_random_llama(folder, checkpoints.MIXTURE)
         checkpoints.write_word_tokenizer(folder, measure.WORDS)
         return folder
@@ -57,9 +59,9 @@ class Cases(speed.Cases):
         needed = Side((streamed - table_bytes) * config["num_experts_per_tok"] / config["num_experts"] / 1e6, None)
         read = Side((ours.disk_bytes - first.disk_bytes) / 64e6, ours.peak_bytes)
         yield Row(f"{case}: needed", "read from the disk", "MB a token", 0.83, needed, read)
-        theirs = peers.torch_peer("accelerate", folder, 8, 6, "--ram", "320MiB", cold=[_SCRATCH])
+        theirs = peers.torch_peer("accelerate", folder, 8, 6, "--ram", "320MiB", cold=[SCRATCH])
         yield Row(case, "Accelerate", "tokens/s", 5, decode(ours), decode(theirs))
 
 
 if __name__ == "__main__":
-    speed.main(Cases)
+    speed.main(Cases, rounds=1)

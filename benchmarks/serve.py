@@ -24,7 +24,7 @@ from benchmarks.measure import MiB
 from benchmarks.speed import Row, Side, print_rows
 
 _CLIENTS, _TOKENS = 16, 64
-_COLD = "--device", "cpu", "--ram", "1GiB", "--io", "direct"
+_COLD = "--device", "cpu", "--ram", "1GiB", "--io", "direct", *measure.NO_GUESSES
 _SMALL, _SMALLEST = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 

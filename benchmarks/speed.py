@@ -134,21 +134,21 @@ def print_rows(cases: list[list[Row]], model: str = measure.MODEL) -> None:
     measure.print_table(("Case", "outsize, and its peak", "Peer", "Peer, and its peak", "Ratio", "Target"), table)
 
 
-def main(kind: type[Cases] = Cases) -> None:
+def main(kind: type[Cases] = Cases, rounds: int = 3) -> None:
     names = kind.names
     parser = argparse.ArgumentParser(description=sys.modules[kind.__module__].__doc__)
     parser.add_argument("--only", nargs="+", choices=names, default=names)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=rounds)
     arguments, cases = parser.parse_args(), kind()
-    rounds: dict[tuple[str, str], list[Row]] = defaultdict(list)
+    found: dict[tuple[str, str], list[Row]] = defaultdict(list)
     try:
         for name in arguments.only:
             for _ in range(arguments.rounds):
                 for row in getattr(cases, name)():
-                    rounds[row.case, row.peer].append(row.logged())
+                    found[row.case, row.peer].append(row.logged())
     finally:
         shutil.rmtree(peers.HOME / "scratch", ignore_errors=True)
-    print_rows(list(rounds.values()))
+    print_rows(list(found.values()))
 
 
 if __name__ == "__main__":

@@ -25,6 +25,10 @@ _SHAPES = {
     "llama": _TWELVE_HEADS | {"num_attention_heads": 24, "num_key_value_heads": 12, "head_dim": 4},
     "mixtral": _TWELVE_HEADS | {"num_key_value_heads": 1, "head_dim": 8},  # so every rank keeps the same key head
 }
+_ONE_UNSHARED = {
+    "num_hidden_layers": 5,
+    "layer_types": ["sliding_attention", *["sliding_attention", "full_attention"] * 2],
+}
 _ON_GPUS = Placement((Tier.VRAM, Tier.DISK, Tier.RAM), 9, 3, kv_tiers=(Tier.RAM, Tier.VRAM))
 
 
@@ -54,6 +58,7 @@ def test_two_ranks(pair, models):
     assert_every_split_matches(pair, models)
 
 
+@pytest.mark.slow
 def test_three_ranks(models):
     with teams.started(3) as team:
         assert_every_split_matches(team, models)
@@ -72,10 +77,15 @@ def test_four_ranks_and_metaseq_in_any_number_of_parts(models, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "parallel"), [("qwen3_next", "tensor"), ("lfm2", "pipeline"), ("gemma4_text", "pipeline")]
+    ("model_type", "parallel", "shape"),
+    [
+        pytest.param("qwen3_next", "tensor", {}, marks=pytest.mark.slow),
+        ("lfm2", "pipeline", {}),
+        ("gemma4_text", "pipeline", _ONE_UNSHARED),
+    ],
 )
-def test_own_caches_and_shared_keys(pair, model_type, parallel, tmp_path):
-    teams.assert_split_matches(pair, *saved(model_type, tmp_path), parallel)
+def test_own_caches_and_shared_keys(pair, model_type, parallel, shape, tmp_path):
+    teams.assert_split_matches(pair, *saved(model_type, tmp_path, **shape), parallel)
 
 
 @pytest.mark.parametrize(("model_type", "parallel"), [("llama", "tensor"), ("llama", "pipeline"), ("lfm2", "pipeline")])

@@ -77,7 +77,9 @@ class Draft:
         overheads = Overheads(model_object_bytes(blueprint), MOST_TIPS * shapes.sequence_bytes)
         hardware, ample = self._target.hardware, Footprint(_AMPLE_BYTES, (_AMPLE_BYTES,) * bool(basis.card))
         plan = plan_batch(replace(shapes, layer_major=False), job, hardware, overheads, ample)
-        return replace(plan, download_bytes=basis.download_bytes(), tokens_per_second=plan.tokens_per_second / _STEP_COST)
+        return replace(
+            plan, download_bytes=basis.download_bytes(), tokens_per_second=plan.tokens_per_second / _STEP_COST
+        )
 
     def download(self) -> None:
         self._basis.download()

@@ -26,6 +26,7 @@ def listener():
         yield listener
 
 
+@pytest.mark.slow
 def test_two_torchrun_nodes_answer_a_batch_once(llama, expected, listener, tmp_path):
     (tmp_path / "in.txt").write_text("\n".join(PROMPTS))
     launcher = (
@@ -64,7 +65,7 @@ print(json.dumps([result.token_ids for result in (first, *results)]))
     assert output == f"started\n{json.dumps([expected[0], *expected])}\n"
 
 
-@pytest.mark.parametrize("victim", ["the command", "a rank"])
+@pytest.mark.parametrize("victim", ["the command", pytest.param("a rank", marks=pytest.mark.slow)])
 def test_a_kill_leaves_no_orphan(llama, victim):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     process = psutil.Popen([*COMMAND, "run", llama, "Hello", *ENDLESS, "--ranks", "2", "--device", "cpu"], **pipes)

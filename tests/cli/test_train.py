@@ -119,7 +119,7 @@ def test_an_adapter_is_trained_for_an_epoch_and_then_used(train, model, tmp_path
     assert perplexities[1] < perplexities[0] / 3
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.parametrize("how", [signal.SIGKILL, pytest.param(signal.SIGINT, marks=pytest.mark.slow)])
 def test_a_run_that_is_stopped_reaches_the_same_weights(how, train, model, tmp_path):
     flags = "--steps", 40, "--save-every", 1 if how == signal.SIGKILL else 100
     process = start(model, *flags)
@@ -159,6 +159,7 @@ def test_a_full_disk_loses_nothing_that_was_saved(target, name, train, tmp_path,
     assert_same_run(tmp_path / "out", tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_two_nodes_save_when_terminated_and_end_when_a_rank_dies(train, llama, tmp_path):
     def nodes():
         with socket.create_server(("127.0.0.1", 0)) as probe:

@@ -18,6 +18,7 @@ from outsize.units import GiB, MiB
 from outsize.workload import Workload
 from tests import parity, tiny
 from tests.gpu_double import GpuDouble
+from tests.marks import slow
 from tests.parity import Placement, Recorder
 
 PLACEMENTS = (
@@ -40,7 +41,9 @@ def gpu(request):
         yield GpuDouble() if request.param == "double" else contextlib.nullcontext(cuda.Cuda())
 
 
-@pytest.mark.parametrize("model_type", ["llama", "gpt2", "mpt", "gemma2", "gpt_oss", "phi3", "qwen3_next", "bloom"])
+@pytest.mark.parametrize(
+    "model_type", ["llama", "gpt2", "mpt", "gpt_oss", "bloom", *slow("gemma2", "phi3", "qwen3_next")]
+)
 def test_every_placement_matches_transformers(gpu, model_type, tmp_path):
     model = tiny.save_tiny(model_type, tmp_path)
     references = [parity.reference(model, prompt) for prompt in parity.PROMPTS]

@@ -128,6 +128,7 @@ def test_scoring(ask, original, prompt):
     original.assert_scored(original.encode(prompt)[-127:], ask(SCORING | {"prompt": prompt})["choices"][0])
 
 
+@pytest.mark.slow
 def test_on_four_ranks_from_loading_to_a_drain(original):
     flags = "--ranks", "4", "--device", "cpu", "--host", "localhost", "--port", "0", "--json"
     with subprocess.Popen(

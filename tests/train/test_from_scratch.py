@@ -7,9 +7,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import outsize
 from outsize.model.initial import Initializer
 from tests import tiny, training
+from tests.marks import slow
 
 
-@pytest.mark.parametrize("model_type", ["llama", "gpt2", "opt", "mixtral", "qwen3_next", "modernbert-decoder"])
+@pytest.mark.parametrize("model_type", ["llama", "gpt2", "opt", "mixtral", "modernbert-decoder", *slow("qwen3_next")])
 def test_each_tensor_has_the_models_own_distribution(model_type, tmp_path):
     tiny.tiny_model(model_type, vocab_size=1500).config.save_pretrained(tmp_path / "config")
     with outsize.Trainer(tmp_path / "config", from_scratch=True, seq_len=16, dtype="float32") as trainer:

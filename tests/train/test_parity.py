@@ -10,10 +10,11 @@ from outsize.errors import InputError
 from outsize.model.routes import census, training_census
 from outsize.train.learner import Batch, seed_dropout
 from tests import tiny, training
+from tests.marks import slow
 from tests.training import LR, MIXED, NAMED, ON_DISK, RESIDENT
 
 
-@pytest.mark.parametrize("model_type", NAMED)
+@pytest.mark.parametrize("model_type", [name for name in NAMED if name != "qwen3_5"] + slow("qwen3_5"))
 def test_ten_steps_match_in_every_placement(model_type, tmp_path):
     expected = training.reference(training.save_tiny(model_type, tmp_path / "model"), 10)
     preparation = training.prepare(tmp_path / "model")

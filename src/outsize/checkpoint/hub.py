@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 from huggingface_hub import HfApi, constants, errors
 
 from outsize.checkpoint.folder import TOKENIZER_FILES, Folder
+from outsize.checkpoint.quantized.methods import SETTINGS_FILES
 from outsize.checkpoint.remote import TIMEOUT_SECONDS, RemoteFile
 from outsize.errors import BudgetError, InputError, OutsizeError, first_line
 from outsize.reporter import Advance, Reporter
@@ -22,7 +23,7 @@ from outsize.units import MiB, format_size
 
 _SMALL_FILES = (
     "config.json", "generation_config.json", "adapter_config.json", "model.safetensors.index.json",
-    "pytorch_model.bin.index.json", *TOKENIZER_FILES,
+    "pytorch_model.bin.index.json", *SETTINGS_FILES, *TOKENIZER_FILES,
 )  # fmt: skip
 _SPARE_DISK_BYTES = 64 * MiB
 _STALLED_SECONDS = 60

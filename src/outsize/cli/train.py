@@ -35,7 +35,8 @@ def show_plan(console: Console, preparation: TrainPreparation, plan: TrainPlan, 
     show_memory(console, preparation, plan)
     recipe, layout = preparation.recipe, plan.layout
     mode = f"LoRA of rank {recipe.lora}" if recipe.lora else "from scratch" if recipe.from_scratch else "all weights"
-    mode += f", sharded over {plan.ranks} ranks" * (plan.ranks > 1) + ", with CPU offload" * layout.offloads
+    mode += f", {'on' if layout.homes else 'sharded over'} {plan.ranks} ranks" * (plan.ranks > 1)
+    mode += ", with CPU offload" * layout.offloads
     console.print(
         f"\nTrain  {mode}; {plan.batch} rows of {plan.seq_len:,} tokens a step, {layout.chunk_rows} at a time"
     )

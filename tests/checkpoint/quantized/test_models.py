@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import outsize
-from outsize.checkpoint.packing import Packed
 from outsize.checkpoint.stored import StoredTensor
 from outsize.planner.inputs import Role
 from outsize.planner.plan import Tier
@@ -89,8 +88,7 @@ def test_an_old_repo_on_the_hub_is_planned_from_its_headers(hub, plain, tmp_path
     assert plan.weights_bytes == outsize.plan(hub.folder).weights_bytes < plan.download_bytes
 
 
-def test_on_a_gpu(plain, tmp_path, monkeypatch):
-    monkeypatch.setattr(Packed, "data_ptr", lambda self: self.cells[0].data_ptr(), raising=False)  # the double asks
+def test_on_a_gpu(plain, tmp_path):
     model = quantized.quantize_projections(plain, tmp_path, "gptq-act-order")
     references, gpu = [parity.reference(model, parity.PROMPTS[0])], GpuDouble()
     with mock.patch("outsize.hardware.rates.gpu_rates", return_value=[1e14, 1e12, 2e10]):
