@@ -8,11 +8,15 @@ from outsize.errors import InputError
 from outsize.generate.drafter import MOST_TIPS, Drafter
 from outsize.generate.runner import Equipment, Runner
 from outsize.generate.tokenizer import Tokenizer
+from outsize.model.blueprint import Blueprint
 from outsize.model.routes import Route
 from outsize.options import Options
 from outsize.planner.inputs import Footprint, Job, Overheads
 from outsize.planner.plan import Plan
 from outsize.planner.planner import plan_batch
+from outsize.quantize.resident import UNWRITTEN_CACHE
+from outsize.quantize.room import CODE_BYTES
+from outsize.quantize.scheme import Scheme
 from outsize.workload import Workload, model_object_bytes
 
 _CHUNK_TOKENS = 128  # holds the way to every tip
@@ -41,6 +45,14 @@ class Draft:
         self._check_vocabulary()
         target.note_startup_peak()
 
+    def _blueprint(self) -> Blueprint:
+        """In int8 where the CPU multiplies that faster. It guesses as well, and more of the model stays resident."""
+        basis = self._basis
+        has_bytes = (basis.hardware.kernels or "").startswith("avx") and basis.blueprint.dtype.itemsize == 2
+        if basis.card or not has_bytes or basis.storage.formats("none"):
+            return basis.blueprint
+        return basis.blueprint.quantized(Scheme.asked("int8"), UNWRITTEN_CACHE)
+
     def _check_vocabulary(self) -> None:
         target, own = self._target, self._basis
         sizes = [basis.blueprint.vocabulary_size for basis in (own, target)]
@@ -66,7 +78,7 @@ class Draft:
 
     def plan(self, workload: Workload) -> Plan:
         """It follows several answers at once only while their caches take less than half of what its weights do."""
-        basis, blueprint = self._basis, self._basis.blueprint
+        basis, blueprint = self._basis, self._blueprint()
         context = min(workload.context_tokens, basis.longest_context)
         shapes = blueprint.shapes(context, range(_CHUNK_TOKENS, _CHUNK_TOKENS + 1), basis.options)
         sequence_bytes = shapes.own_cache_bytes or shapes.kv_bytes_per_token * context
@@ -74,7 +86,7 @@ class Draft:
             1, min(workload.rows, _MOST_LANES, int(_CACHE_SHARE * shapes.weights_bytes / max(1, sequence_bytes)))
         )
         job = Job(context, context, batch=lanes, snapshots=blueprint.route is not Route.PACKED)
-        overheads = Overheads(model_object_bytes(blueprint), MOST_TIPS * shapes.sequence_bytes)
+        overheads = Overheads(model_object_bytes(blueprint) + CODE_BYTES, MOST_TIPS * shapes.sequence_bytes)
         hardware, ample = self._target.hardware, Footprint(_AMPLE_BYTES, (_AMPLE_BYTES,) * bool(basis.card))
         plan = plan_batch(replace(shapes, layer_major=False), job, hardware, overheads, ample)
         return replace(
@@ -87,5 +99,5 @@ class Draft:
     def start(self, plan: Plan, equipment: Equipment) -> Drafter:
         """`plan` has the budget of the job's own rank."""
         basis = self._basis
-        runner = Runner(basis.blueprint, plan, basis.options, replace(equipment, links=None), basis.reporter)
+        runner = Runner(self._blueprint(), plan, basis.options, replace(equipment, links=None), basis.reporter)
         return Drafter(runner, plan, self._target.blueprint.vocabulary_size, basis.blueprint.vocabulary_size)

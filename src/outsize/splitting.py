@@ -13,7 +13,7 @@ from outsize.hardware.spec import Link
 from outsize.launch.place import Place
 from outsize.model.routes import Route, Splits
 from outsize.planner.inputs import Footprint, Job, Role, Shapes
-from outsize.planner.plan import Plan
+from outsize.planner.plan import Plan, Tier
 from outsize.planner.planner import first_fast_enough
 from outsize.planner.team import Split, stage_roles
 from outsize.worker import Standing, Worker
@@ -124,6 +124,9 @@ class Splitter:
         """The plan with the fewest GPUs that is about as fast as any."""
         plans, most = [alone], len(cards) + 1
         for count in sorted({2, 4, 8, most}):
+            is_resident = plans[-1].fits and all(p.tier is Tier.VRAM for p in plans[-1].parts if p.name == "weights")
+            if job.rows == 1 and is_resident and count > self._basis.host_ranks(count):
+                break  # a network would only slow one answer down
             if count <= most and not all(self.obstacles(count).values()):
                 plans.append(self.plan(Imagined(self._basis, self._worker, count, cards), count, workload, job))
         return first_fast_enough(plans, _WORTH_MORE_RANKS)

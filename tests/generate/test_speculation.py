@@ -104,6 +104,20 @@ def test_a_quantized_model_keeps_its_own_tokens(pair, tmp_path):
     assert results[0].token_ids == results[1].token_ids and results[1].passes < results[0].passes / 2 == _NEW_TOKENS / 2
 
 
+@pytest.mark.parametrize("model_type", ["gpt2", "gpt_oss"])
+def test_a_draft_in_16_bits_is_rounded_as_it_loads(model_type, tmp_path):
+    tiny.tiny_model(model_type).bfloat16().save_pretrained(folder := tmp_path / "model")
+    with (
+        outsize.load(folder, draft=folder, device="cpu") as model,
+        outsize.load(folder, quantize="int8", scratch=tmp_path, device="cpu") as cached,
+    ):
+        if not model._preparation.hardware.kernels.startswith("avx"):
+            pytest.skip("only x86 kernels multiply bytes")
+        runners = model._engine.batcher.speculator.drafter.runner, cached._engine.runner
+        ours, theirs = (torch.cat(list(runner.weights.tiers.in_ram.values())) for runner in runners)
+        assert ours.equal(theirs) and model.generate([5, 6], max_new_tokens=30, ignore_eos=True).passes < 20
+
+
 def test_a_server_keeps_its_logprobs_and_penalties(llama):
     choices, asked = [], {"prompt": "Why?", "max_tokens": 24, "seed": 1, "logprobs": 1, "frequency_penalty": 0.5}
     for draft in ("none", llama):

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from outsize.generate.request import Request
 from outsize.model.chunk import Span
 
-_MEMORY = 0.9  # of a source's record, from one pass to the next
+_MEMORY = 0.96  # of a source's record, from one pass to the next
+_BENEFIT = 0.5  # of the doubt, in hits
 _MOST_CHANCE = 0.99
 
 
@@ -17,7 +18,7 @@ class Trust:
         self._hits, self._claims = dict[str, float](), dict[str, float]()
 
     def __getitem__(self, source: str) -> float:
-        return (self._hits.get(source, 0) + 1) / (self._claims.get(source, 0) + 1)
+        return (self._hits.get(source, 0) + _BENEFIT) / (self._claims.get(source, 0) + _BENEFIT)
 
     def learn(self, root: "Guess", tokens: Iterable[int]) -> None:
         """From the tokens that really followed. A source that goes unused is slowly trusted again."""

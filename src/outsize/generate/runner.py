@@ -26,6 +26,7 @@ from outsize.model.paged import PagedAttention
 from outsize.model.routes import Route
 from outsize.options import Options
 from outsize.planner.plan import Plan, Tier
+from outsize.quantize.resident import UNWRITTEN_CACHE, RoundingFiles
 from outsize.reporter import Reporter
 from outsize.schedule.passes import Scheduler
 
@@ -63,6 +64,8 @@ class Runner:
                 files: Files = stack.enter_context(random := RandomFiles(blueprint.dtype))
                 on_disk = [slab for slab, home in homes.items() if home is Tier.DISK]
                 self._scratch_files.append(random.write(on_disk, equipment.scratch, reporter) if on_disk else None)
+            elif blueprint.sources and UNWRITTEN_CACHE in files_of(blueprint.stored.values()):
+                files = stack.enter_context(RoundingFiles(blueprint.cached, blueprint.sources))
             else:
                 files = stack.enter_context(Files(files_of(blueprint.stored.values())))
             tiers = stack.enter_context(

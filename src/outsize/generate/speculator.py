@@ -96,10 +96,8 @@ class Speculator:
         """The likeliest guesses of all the answers, as many as give the most tokens in a second."""
         rated = (guess for root, trust, _ in trees.values() for guess in root.rate(trust, self._as_chain))
         guesses = sorted((guess for guess in rated if guess.chance > _LEAST_CHANCE), key=lambda guess: -guess.chance)
-        yields, sizes = (
-            list(accumulate((guess.chance for guess in guesses), initial=float(len(trees)))),
-            list(self._seconds),
-        )
+        yields = list(accumulate((guess.chance for guess in guesses), initial=float(len(trees))))
+        sizes = list(self._seconds)
 
         def rate(count: int) -> float:
             seconds = self._seconds[sizes[bisect_left(sizes, self._known + count)]]

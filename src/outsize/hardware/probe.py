@@ -51,7 +51,7 @@ def _disk_rates(weights: Path) -> list[float]:
     """Before a download there is no weight file, but torch's own library may lie on the same disk."""
     for path in (weights, *Path(torch.__file__).parent.glob("lib/*torch_cpu*")):
         if path.is_file() and path.stat().st_dev == weights.stat().st_dev and (rate := rates.disk_rate(path)):
-            return [rate]
+            return [max(rate, rates.disk_rate(path) or 0)]  # it is remembered, so one bad moment must not decide
     return []
 
 

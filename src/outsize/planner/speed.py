@@ -11,7 +11,7 @@ from outsize.planner.plan import Tier
 _PYTHON_SECONDS_PER_BLOCK = 4e-4
 _HANDOVER_SECONDS_PER_BLOCK = 7e-4  # each product waits for the GPU, and copies its input and output
 _CPU_TOKENS = 1, 2, 4, 8, 16, 32
-_UNHIDDEN_SHARE = 0.2
+_UNHIDDEN_SHARE = 0.5
 _FAR = Tier.RAM, Tier.DISK
 
 

@@ -11,12 +11,12 @@ from outsize.quantize.encode import WORKING_BYTES
 from outsize.units import MiB, format_size, size_flag
 
 AnyPlan = TypeVar("AnyPlan", Plan, TrainPlan)
-_CODE_BYTES = 6 * MiB  # of torch's, that stays mapped afterwards
+CODE_BYTES = 6 * MiB  # of torch's, that stays mapped afterwards
 
 
 def with_quantizing(overheads: Overheads) -> Overheads:
     """Even if the cache exists, since it may turn out stale. It is made before any weight is loaded."""
-    runtime_bytes = overheads.runtime_bytes + _CODE_BYTES
+    runtime_bytes = overheads.runtime_bytes + CODE_BYTES
     peak_bytes = max(overheads.startup_peak_bytes, runtime_bytes + WORKING_BYTES)
     return replace(overheads, runtime_bytes=runtime_bytes, startup_peak_bytes=peak_bytes)
 
