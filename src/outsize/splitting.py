@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 from typing import Protocol
 
 from outsize.basis import Basis
@@ -19,6 +20,7 @@ from outsize.planner.team import Split, stage_roles
 from outsize.worker import Standing, Worker
 from outsize.workload import Workload
 
+_ROOMY_SHARE = 0.85  # of VRAM, that weights can have
 _WORTH_MORE_RANKS = 1.1
 _LOOPBACK = Link(3e-4, 1e9)
 _GPU_LATENCY_SECONDS = 5e-5
@@ -123,7 +125,11 @@ class Splitter:
     def choose_count(self, alone: Plan, cards: Sequence[Card], workload: Workload, job: Job) -> Plan:
         """The plan with the fewest GPUs that is about as fast as any."""
         plans, most = [alone], len(cards) + 1
+        room = list(accumulate((card.free_bytes for card in cards), initial=sum(alone.budget.vram)))
+        host_bytes = room[self._basis.host_ranks(most) - 1]
         for count in sorted({2, 4, 8, most}):
+            if count < most and room[count - 1] < alone.weights_bytes < _ROOMY_SHARE * host_bytes:
+                continue  # these would stream what more can hold
             is_resident = plans[-1].fits and all(p.tier is Tier.VRAM for p in plans[-1].parts if p.name == "weights")
             if job.rows == 1 and is_resident and count > self._basis.host_ranks(count):
                 break  # a network would only slow one answer down

@@ -21,6 +21,7 @@ from outsize.planner.plan import Prices
 _MOST_DEPTH = 15
 _LEAST_CHANCE, _LEAST_TIP_CHANCE = 0.01, 0.05
 _STEP_YIELD = 0.8  # of a tip's chance, that its children add to a pass
+_LEAST_TRUST = 0.2  # under which the draft rests
 _LEAST_GAIN = 1.03
 _MOST_STEP_SHARE = 0.2  # of a pass, so that a draft that the user named is always tried
 
@@ -78,7 +79,7 @@ class Speculator:
         most_depth = min(most_depth, drafter.context_tokens - len(answer.token_ids))
         step_seconds = min(self._prices.draft_seconds or 0, _MOST_STEP_SHARE * self._seconds[1])
         last = root
-        while most_depth > 0:
+        while most_depth > 0 and trust[SOURCE] > _LEAST_TRUST:
             rate, chosen = self._choose(trees)
             guesses = root.rate(trust, self._as_chain) if drafter.takes_trees else last.children.values()
             tips = [g for g in guesses if g in chosen and not g.is_drafted and g.depth < most_depth]
