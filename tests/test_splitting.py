@@ -64,6 +64,7 @@ def test_three_ranks(models):
         assert_every_split_matches(team, models)
 
 
+@pytest.mark.slow
 def test_four_ranks_and_metaseq_in_any_number_of_parts(models, tmp_path):
     expected = parity.reference(opt := metaseq.tiny_opt(num_hidden_layers=4), PROMPTS[2])
     with teams.started(4) as team:

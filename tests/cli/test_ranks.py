@@ -48,6 +48,7 @@ def test_two_torchrun_nodes_answer_a_batch_once(llama, expected, listener, tmp_p
     assert [row["token_ids"] for row in rows] == expected
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_main_guard_and_keeps_to_its_plan(llama, expected, tmp_path):
     (script := tmp_path / "script.py").write_text(f"""
 import json, outsize, psutil, torch

@@ -13,8 +13,10 @@ from tests import tiny, training
 from tests.marks import slow
 from tests.training import LR, MIXED, NAMED, ON_DISK, RESIDENT
 
+_SLOW = "qwen3_5", "mixtral"
 
-@pytest.mark.parametrize("model_type", [name for name in NAMED if name != "qwen3_5"] + slow("qwen3_5"))
+
+@pytest.mark.parametrize("model_type", [name for name in NAMED if name not in _SLOW] + slow(*_SLOW))
 def test_ten_steps_match_in_every_placement(model_type, tmp_path):
     expected = training.reference(training.save_tiny(model_type, tmp_path / "model"), 10)
     preparation = training.prepare(tmp_path / "model")

@@ -19,7 +19,7 @@ def run_ranks(count, root, names, monkeypatch):
     return {name: torch.load(root / f"{name}-{count}.pt") for name in names}
 
 
-@pytest.mark.parametrize("count", [pytest.param(2, marks=pytest.mark.slow), 4])
+@pytest.mark.parametrize("count", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_ten_steps_match(count, tmp_path, monkeypatch):
     expected = {name: training.reference(training.save_tiny(name, tmp_path / name), 10) for name in NAMED}
     preparation, batches = training.prepare(tmp_path / "llama"), list(training.batches(10))
