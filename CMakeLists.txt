@@ -9,7 +9,7 @@ option(OUTSIZE_EMULATE_AVX512 "Also build the AVX-512 shapes from portable code,
 if(NOT APPLE)
   find_package(OpenMP)
 endif()
-file(GLOB sources src/outsize/kernels/native/*.cpp)
+file(GLOB sources src/outsize/backend/kernels/native/*.cpp)
 
 function(add_kernels name)
   add_library(${name} MODULE ${sources})
@@ -18,7 +18,7 @@ function(add_kernels name)
   if(OpenMP_CXX_FOUND)
     target_link_libraries(${name} PRIVATE OpenMP::OpenMP_CXX)
   endif()
-  install(TARGETS ${name} LIBRARY DESTINATION outsize/kernels)
+  install(TARGETS ${name} LIBRARY DESTINATION outsize/backend/kernels)
 endfunction()
 
 add_kernels(baseline) # NEON on Arm, SSE2 on x86-64

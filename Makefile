@@ -6,7 +6,7 @@ export PATH := $(BIN):$(PATH)
 
 .PHONY: demo test test-slow lint census bench bench-answer bench-batch bench-quantized bench-ranks bench-serve bench-train bounds estimates gpu-check
 
-$(INSTALLED): pyproject.toml constraints.txt CMakeLists.txt $(wildcard src/outsize/kernels/native/*)
+$(INSTALLED): pyproject.toml constraints.txt CMakeLists.txt $(wildcard src/outsize/backend/kernels/native/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
@@ -28,9 +28,9 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 census: $(INSTALLED)
-	$(BIN)/python -m tests.census $(ARGS)
-	$(BIN)/python -m tests.split_census $(ARGS)
-	$(BIN)/python -m tests.training_census $(ARGS)
+	$(BIN)/python -m tests.compatibility.generation $(ARGS)
+	$(BIN)/python -m tests.compatibility.parallel $(ARGS)
+	$(BIN)/python -m tests.compatibility.training $(ARGS)
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.headline $(ARGS)

@@ -59,7 +59,7 @@ def runs() -> bool:
 
 
 def published() -> None:
-    from tests.engines.published import training_gib, vllm_figures
+    from tests.tools.estimators.published import training_gib, vllm_figures
 
     table = []
     for figure in vllm_figures():

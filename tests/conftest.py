@@ -7,7 +7,7 @@ import torch
 import transformers
 from huggingface_hub import constants
 
-from tests import parity, tiny
+from tests.support import parity, tiny
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 hypothesis.settings.load_profile("seeded")

@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import outsize
-from outsize.units import MiB
+from outsize.utils.units import MiB
 
 MESSAGES = [
     {"role": "user", "content": "Hi"},
@@ -86,7 +86,7 @@ def test_two_streams_can_be_read_in_turn(model):
 
 
 def test_the_context_grows_with_the_prompt(llama, monkeypatch):
-    monkeypatch.setattr("outsize.job._OPEN_CONTEXTS", range(64, 64))
+    monkeypatch.setattr("outsize.inference.startup.job._OPEN_CONTEXTS", range(64, 64))
     with outsize.load(llama) as model:
         assert model.plan.context_tokens == 64
         assert model.generate("x" * 300, raw=True, max_new_tokens=4).token_ids == plain_answer(llama, "x" * 300, 4)[0]
@@ -137,7 +137,7 @@ def test_random_weights_need_only_a_config_and_are_the_same_on_disk(llama, tmp_p
 
 
 def test_without_the_native_kernels_it_runs_and_says_so(llama, monkeypatch, caplog):
-    monkeypatch.setattr("outsize.hardware.probe.usable_builds", dict)
+    monkeypatch.setattr("outsize.backend.probe.usable_builds", dict)
     with outsize.load(llama, device="cpu") as model:
         assert model.generate("Hi", max_new_tokens=8).token_ids == plain_answer(llama, MESSAGES[:1], 8)[0]
     assert "slower path" in caplog.text

@@ -9,20 +9,20 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Self, TypeVar, overload
 
-from outsize.catalogue.machines import find_machine
+from outsize.distributed.rank_info import shared_place
+from outsize.distributed.worker_main import follow
 from outsize.errors import OutsizeError
-from outsize.generate.answer import Answer, Result
-from outsize.generate.engine import Engine
-from outsize.generate.request import Likelihood, Request
-from outsize.generate.tokenizer import Messages, Prompt
-from outsize.job import DEFAULT_NEW_TOKENS, Preparation
-from outsize.launch.follow import follow
-from outsize.launch.place import shared_place
+from outsize.inference.engine import Engine
+from outsize.inference.generation_request import Answer, Result
+from outsize.inference.request import Likelihood, Request
+from outsize.inference.startup.job import DEFAULT_NEW_TOKENS, Preparation
+from outsize.inference.startup.workload import Workload
+from outsize.inference.tokenizer.tokenizer import Messages, Prompt
 from outsize.options import Options
+from outsize.planner.catalog.machines import find_machine
 from outsize.planner.inputs import Footprint
 from outsize.planner.plan import Plan
-from outsize.reporter import Reporter
-from outsize.workload import Workload
+from outsize.utils.reporter import Reporter
 
 AnyRequest = TypeVar("AnyRequest", bound=Request)
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import outsize
 from outsize.errors import InputError
-from tests import parity, tiny
+from tests.support import parity, tiny
 
 
 def take_tensors(folder):

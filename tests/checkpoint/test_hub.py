@@ -15,11 +15,11 @@ from huggingface_hub import constants
 from transformers import AutoModelForCausalLM
 
 import outsize
-from outsize.checkpoint import remote
+from outsize.checkpoint import remote_file
 from outsize.cli.convert import convert
 from outsize.errors import BudgetError, InputError, OutsizeError
 from outsize.options import Options
-from tests import ggufs, parity
+from tests.support import ggufs, parity
 
 COMMIT = "c0ffee" + "0" * 34
 
@@ -71,7 +71,7 @@ def hub(llama, tmp_path, monkeypatch):
         )
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr(remote, "time", SimpleNamespace(sleep=lambda seconds: None))
+        monkeypatch.setattr(remote_file, "time", SimpleNamespace(sleep=lambda seconds: None))
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import outsize
 from benchmarks.checkpoints import OPT_6_7B
-from outsize.checkpoint import scratch
+from outsize.checkpoint import scratch_file
 from outsize.cli.main import app
 from outsize.errors import BudgetError, InputError, OutsizeError
 from outsize.planner import planner
@@ -163,8 +163,8 @@ def test_finished_rows_are_safe_if_the_scratch_disk_fills_anyway(batch, tmp_path
     with (
         mock.patch("outsize.planner.placement._move", return_value=0),
         mock.patch.multiple(planner, slab_bytes=lambda _: 1, _BATCHES=(2,)),
-        mock.patch.multiple(scratch, _DIRTY_BYTES=0),
-        mock.patch.object(scratch.ScratchFile, "flush", fill_up),
+        mock.patch.multiple(scratch_file, _DIRTY_BYTES=0),
+        mock.patch.object(scratch_file.ScratchFile, "flush", fill_up),
         pytest.raises(OutsizeError, match=r"No space left on device.* [12] rows are safe in out\.jsonl"),
     ):
         batch()

@@ -11,7 +11,7 @@ import pytest
 
 import outsize
 from benchmarks import checkpoints, measure
-from outsize.units import MiB
+from outsize.utils.units import MiB
 
 COMMAND = sys.executable, "-m", "outsize"
 ENDLESS = "--raw", "--ignore-eos", "--max-new-tokens", "2000"

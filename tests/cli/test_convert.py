@@ -12,18 +12,18 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from outsize.checkpoint.files import WeightFile
+from outsize.checkpoint.weight_files import WeightFile
 from outsize.cli.convert import convert as command
-from outsize.convert.draft import Draft
 from outsize.errors import BudgetError, InputError, OutsizeError
 from outsize.options import Options
-from tests import metaseq, parity, tiny
+from outsize.tools.convert.staged_output import Draft
 from tests.checkpoint.test_formats import LAYOUTS, NORM, rewrite, save_legacy, take_tensors
+from tests.support import metaseq, parity, tiny
 
 
 @pytest.fixture(autouse=True)
 def _short_runs(monkeypatch):
-    monkeypatch.setattr("outsize.convert.values._RUN_VALUES", 1500)
+    monkeypatch.setattr("outsize.tools.convert.tensor_copier._RUN_VALUES", 1500)
 
 
 @pytest.fixture
@@ -50,7 +50,7 @@ def test_metaseq_parts_become_shards_with_a_tokenizer(tmp_path, out, capsys):
     opt = metaseq.tiny_opt().half()
     source = metaseq.write(opt, tmp_path / "model", "resharded", 8)
     before = contents(source)
-    with mock.patch("outsize.checkpoint.writer._SHARD_BYTES", 60_000):
+    with mock.patch("outsize.checkpoint.safetensors_writer._SHARD_BYTES", 60_000):
         assert_same_weights(convert(source, out), opt)
     assert (out / "model.safetensors.index.json").exists()
     assert AutoTokenizer.from_pretrained(out).encode("the") == [2, 261]

@@ -8,9 +8,9 @@ from transformers import AutoTokenizer
 import outsize
 from outsize.cli.main import app
 from outsize.errors import InputError
-from outsize.job import Preparation
+from outsize.inference.startup.job import Preparation
 from outsize.options import Options
-from outsize.reporter import Reporter
+from outsize.utils.reporter import Reporter
 
 TEXT = "The café by the river closed at 9, and nobody said why.\n\n  It rained. " * 9
 

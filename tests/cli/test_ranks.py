@@ -71,7 +71,7 @@ def test_a_kill_leaves_no_orphan(llama, victim):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     process = psutil.Popen([*COMMAND, "run", llama, "Hello", *ENDLESS, "--ranks", "2", "--device", "cpu"], **pipes)
     assert process.stdout.read(1)
-    [rank] = [child for child in process.children() if "outsize.launch.follow" in child.cmdline()]
+    [rank] = [child for child in process.children() if "outsize.distributed.worker_main" in child.cmdline()]
     (rank if victim == "a rank" else process).kill()
     error = process.communicate(timeout=60)[1].decode()  # the pipes close only when every descendant has ended
     if victim == "a rank":

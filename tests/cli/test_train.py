@@ -17,12 +17,12 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import outsize
-from outsize.checkpoint import scratch
+from outsize.checkpoint import scratch_file
 from outsize.cli.main import app
 from outsize.errors import BudgetError, InputError, OutsizeError
-from outsize.planner import streamed
+from outsize.planner.training import streamed
 from outsize.train import checkpoints
-from tests import tiny
+from tests.support import tiny
 
 TEXT = "".join(f"The river ran past house number {number}, and down to a field.\n" for number in range(60))
 FLAGS = ["--data", "notes", "--batch", "4", "--seq-len", "32", "--lr", "3e-3", "--validation", "0.1", "--device", "cpu"]
@@ -140,7 +140,7 @@ def test_a_run_that_is_stopped_reaches_the_same_weights(how, train, model, tmp_p
 
 @pytest.mark.parametrize(
     ("target", "name"),
-    [(scratch.os, "posix_fallocate"), (scratch.os, "pwrite"), (checkpoints, "write_json")],
+    [(scratch_file.os, "posix_fallocate"), (scratch_file.os, "pwrite"), (checkpoints, "write_json")],
 )
 def test_a_full_disk_loses_nothing_that_was_saved(target, name, train, tmp_path, monkeypatch):
     real = getattr(target, name)
@@ -271,8 +271,8 @@ def test_bad_input_is_named_before_anything_is_written(flags, kind, cause, train
 
 def test_the_plan_gives_a_command_and_the_bytes_that_a_step_writes(train, model, capsys, monkeypatch):
     app(["plan", str(model), "--job", "train", *FLAGS[2:], "--json"], standalone_mode=False)
-    plan, written, write = json.loads(capsys.readouterr().out), [], scratch.ScratchFile.write_direct
+    plan, written, write = json.loads(capsys.readouterr().out), [], scratch_file.ScratchFile.write_direct
     assert plan["fits"] and "--data DATA --out DIR --device cpu --batch 4 --seq-len 32 --lr 0.003" in plan["command"]
-    monkeypatch.setattr(scratch.ScratchFile, "write_direct", lambda *a: written.append(len(a[2])) or write(*a))
+    monkeypatch.setattr(scratch_file.ScratchFile, "write_direct", lambda *a: written.append(len(a[2])) or write(*a))
     totals = [train("--steps", steps, out=f"out{steps}") and sum(written) for steps in (1, 2)]
     assert totals[1] - 2 * totals[0] == plan["written_bytes_per_step"]

@@ -8,13 +8,13 @@ import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import outsize
+from outsize.backend.kernels.compiled import CompiledKernels
 from outsize.errors import InputError
-from outsize.kernels.compiled import CompiledKernels
-from outsize.model.routes import Route, census
-from outsize.model.tracker import Tracker
+from outsize.model.compatibility import Route, census
+from outsize.model.tracing.memory_tracker import Tracker
 from outsize.planner.plan import Tier
-from tests import parity, tiny
-from tests.census import ROOT, as_markdown, check_route
+from tests.compatibility.generation import ROOT, as_markdown, check_route
+from tests.support import parity, tiny
 
 NAMED = [
     "opt", "mpt", "llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "qwen3_next", "qwen3_5", "qwen3_5_moe",
@@ -58,7 +58,7 @@ def test_other_configs_match_too(variant, tmp_path):
 @pytest.mark.parametrize("model_type", ["llama", "gemma3_text", "mixtral", "gpt2"])
 @pytest.mark.parametrize("route", [Route.GENERAL, Route.OWN_ATTENTION, Route.UNCHUNKED])
 def test_the_routes_to_fall_back_on(model_type, route, tmp_path, monkeypatch):
-    monkeypatch.setattr("outsize.basis.routes_for", lambda _: [route])
+    monkeypatch.setattr("outsize.inference.startup.basis.routes_for", lambda _: [route])
     assert check_route(tmp_path, references_for(tiny.save_tiny(model_type, tmp_path))) is route
 
 

@@ -8,8 +8,8 @@ import pytest
 import outsize
 from benchmarks.checkpoints import OPT_6_7B
 from outsize.cli.main import app
-from outsize.units import GiB
-from tests.gpu_double import GpuDouble
+from outsize.utils.units import GiB
+from tests.support.gpu_double import GpuDouble
 
 
 def plan_on(tmp_path, gibibytes, **options):
@@ -18,8 +18,8 @@ def plan_on(tmp_path, gibibytes, **options):
     gpu.name, gpu.context_bytes, gpu.total_bytes = "A100", GiB // 2, gibibytes * GiB
     gpu.free_bytes = gpu.total_bytes
     with (
-        mock.patch("outsize.basis.choose_accelerator", return_value=gpu),
-        mock.patch("outsize.hardware.rates.gpu_rates", return_value=[2.5e14, 1.6e12, 2.4e10]),
+        mock.patch("outsize.inference.startup.basis.choose_accelerator", return_value=gpu),
+        mock.patch("outsize.backend.rates.gpu_rates", return_value=[2.5e14, 1.6e12, 2.4e10]),
     ):
         lengths = {"context": 4096, "prompt_tokens": 2048, "max_new_tokens": 2048, "batch": 64}
         plan = outsize.plan(tmp_path, random_weights=True, ram="16GiB", **lengths, **options)

@@ -3,12 +3,12 @@ from dataclasses import replace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from outsize.hardware.spec import Hardware, Processor
+from outsize.planner.hardware import Hardware, Processor
 from outsize.planner.inputs import ChunkShape, Footprint, Job, KVLayer, Overheads, Shapes, SlabShape
 from outsize.planner.plan import Tier
 from outsize.planner.planner import make_plan
 from outsize.planner.shortfall import describe_shortfall
-from outsize.units import GiB, MiB, TiB
+from outsize.utils.units import GiB, MiB, TiB
 
 
 @st.composite

@@ -9,17 +9,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.checkpoints import LLAMA_1B, OPT_6_7B
-from outsize.hardware.spec import Processor
 from outsize.options import Options
+from outsize.planner.hardware import Processor
 from outsize.planner.inputs import Footprint, Overheads
 from outsize.planner.plan import Tier, total
-from outsize.planner.streamed import plan_streamed
-from outsize.planner.training import TrainJob
-from outsize.reporter import Reporter
-from outsize.train.preparation import TrainPreparation
-from outsize.train.recipe import Recipe
-from outsize.units import GiB, MiB, TiB
-from tests.gpu_double import GpuDouble
+from outsize.planner.training.plan import TrainJob
+from outsize.planner.training.streamed import plan_streamed
+from outsize.train.config import Recipe
+from outsize.train.train_planner import TrainPreparation
+from outsize.utils.reporter import Reporter
+from outsize.utils.units import GiB, MiB, TiB
+from tests.support.gpu_double import GpuDouble
 
 OPT_66B = OPT_6_7B | {
     "hidden_size": 9216, "word_embed_proj_dim": 9216, "ffn_dim": 36864, "num_hidden_layers": 64,
@@ -36,9 +36,9 @@ def prepare(folder, config, vram_gib, ram_gib, link_rate, **recipe):
     gpu = GpuDouble()
     gpu.context_bytes, gpu.total_bytes, gpu.free_bytes = GiB * 2 // 3, int(vram_gib * GiB), int(vram_gib * GiB)
     with (
-        mock.patch("outsize.basis.choose_accelerator", return_value=gpu),
-        mock.patch("outsize.basis.ram_total_and_free", return_value=(ram_gib * GiB, ram_gib * GiB)),
-        mock.patch("outsize.hardware.rates.gpu_rates", return_value=[7e14, 3e12, link_rate]),
+        mock.patch("outsize.inference.startup.basis.choose_accelerator", return_value=gpu),
+        mock.patch("outsize.inference.startup.basis.ram_total_and_free", return_value=(ram_gib * GiB, ram_gib * GiB)),
+        mock.patch("outsize.backend.rates.gpu_rates", return_value=[7e14, 3e12, link_rate]),
     ):
         preparation = TrainPreparation(
             folder, Options(disk=0), Recipe(seq_len=2048, **recipe), Reporter(), planning_only=True

@@ -8,11 +8,11 @@ import httpx2
 import openai
 import pytest
 
-from outsize.job import Preparation
+from outsize.inference.startup.job import Preparation
 from outsize.options import Options
-from outsize.reporter import Reporter
-from outsize.serve.door import Door
+from outsize.serve.listener import Door
 from outsize.serve.server import Server
+from outsize.utils.reporter import Reporter
 
 
 @dataclass

@@ -12,10 +12,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import outsize
 from outsize.errors import OutsizeError
-from outsize.schedule.passes import Scheduler
-from outsize.serve import limits, reply
+from outsize.inference.executor import Scheduler
+from outsize.serve import limits, response_writer
 from outsize.serve.choice import Choice
-from tests import tiny
+from tests.support import tiny
 
 ENDLESS = {"prompt": "Hello", "max_tokens": 2000, "ignore_eos": True, "stream": True}
 
@@ -29,7 +29,7 @@ def cramped(serve, llama, monkeypatch):
 
 
 def test_a_full_queue_says_when_to_retry_and_a_disconnect_frees_all(cramped, monkeypatch):
-    monkeypatch.setattr(reply, "KEEP_ALIVE_SECONDS", 0.05)
+    monkeypatch.setattr(response_writer, "KEEP_ALIVE_SECONDS", 0.05)
     with cramped(queue=1) as server:
         with contextlib.ExitStack() as streams:
             *_, waiting = (

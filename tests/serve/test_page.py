@@ -6,7 +6,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from outsize.units import GiB, MiB, format_size
+from outsize.utils.units import GiB, MiB, format_size
 
 CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
 MARKUP = '<img src="x"><b>bold</b> &amp;'

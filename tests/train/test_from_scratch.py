@@ -5,9 +5,9 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import outsize
-from outsize.model.initial import Initializer
-from tests import tiny, training
-from tests.marks import slow
+from outsize.model.initializer import Initializer
+from tests.support import tiny, training
+from tests.support.marks import slow
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt2", "opt", "mixtral", "modernbert-decoder", *slow("qwen3_next")])

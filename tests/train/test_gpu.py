@@ -6,14 +6,14 @@ from unittest import mock
 import pytest
 import torch
 
-from outsize.device import cuda
-from outsize.launch.group import Group
-from outsize.launch.place import Place
+from outsize.backend.device import cuda
+from outsize.distributed.rank_info import Place
+from outsize.distributed.train_group import Group
 from outsize.planner.plan import Tier
-from outsize.train.run import Run
-from tests import training
-from tests.gpu_double import GpuDouble
-from tests.training import NAMED, Placement
+from outsize.train.engine import Run
+from tests.support import training
+from tests.support.gpu_double import GpuDouble
+from tests.support.training import NAMED, Placement
 
 PLACEMENTS = (
     Placement((Tier.VRAM,)),
@@ -33,7 +33,7 @@ class SecondPool(GpuDouble):
 
 @pytest.fixture(params=["double", pytest.param("cuda", marks=pytest.mark.gpu)])
 def gpu(request):
-    with mock.patch("outsize.hardware.rates.gpu_rates", return_value=[1e14, 1e12, 2e10]):
+    with mock.patch("outsize.backend.rates.gpu_rates", return_value=[1e14, 1e12, 2e10]):
         yield SecondPool() if request.param == "double" else cuda.Cuda()
 
 

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 import outsize
 from outsize.errors import InputError
-from tests import parity, tiny, training
+from tests.support import parity, tiny, training
 
 
 @pytest.mark.parametrize(

@@ -10,13 +10,13 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from outsize.checkpoint.blocks import FORMATS, BlockPacking
-from outsize.checkpoint.folder import Folder
-from outsize.checkpoint.packing import Packed
+from outsize.checkpoint.ggml_blocks import FORMATS, BlockPacking
+from outsize.checkpoint.quant_layout import Packed
+from outsize.checkpoint.source import Folder
 from outsize.planner.plan import Tier, total
-from outsize.planner.training import Kind
-from outsize.train.regions import MemoryRegion
-from tests import ggufs, training
+from outsize.planner.training.plan import Kind
+from outsize.train.offload.regions import MemoryRegion
+from tests.support import ggufs, training
 from tests.train.test_gpu import PLACEMENTS, gpu  # noqa: F401
 
 STEPS = 3

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from outsize.errors import InputError
-from outsize.model.routes import census, training_census
-from outsize.train.learner import Batch, seed_dropout
-from tests import tiny, training
-from tests.marks import slow
-from tests.training import LR, MIXED, NAMED, ON_DISK, RESIDENT
+from outsize.model.compatibility import census, training_census
+from outsize.train.strategy import Batch, seed_dropout
+from tests.support import tiny, training
+from tests.support.marks import slow
+from tests.support.training import LR, MIXED, NAMED, ON_DISK, RESIDENT
 
 _SLOW = "qwen3_5", "mixtral"
 

@@ -10,17 +10,17 @@ import pytest
 import torch
 
 import outsize
-from outsize.catalogue.machines import find_machine
 from outsize.errors import InputError
 from outsize.options import Options
+from outsize.planner.catalog.machines import find_machine
 from outsize.planner.plan import Tier
-from outsize.planner.training import Kind
-from outsize.reporter import Reporter
-from outsize.train.preparation import TrainPreparation
-from outsize.train.recipe import Recipe
-from outsize.train.run import Run
-from outsize.units import GiB
-from tests import tiny, training
+from outsize.planner.training.plan import Kind
+from outsize.train.config import Recipe
+from outsize.train.engine import Run
+from outsize.train.train_planner import TrainPreparation
+from outsize.utils.reporter import Reporter
+from outsize.utils.units import GiB
+from tests.support import tiny, training
 from tests.train.test_gpu import gpu  # noqa: F401
 
 

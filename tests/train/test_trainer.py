@@ -13,9 +13,9 @@ from safetensors.torch import load_file
 import outsize
 from outsize.errors import BudgetError, InputError, OutsizeError
 from outsize.train.checkpoints import Checkpoints
-from outsize.train.streamed import StreamedLearner
-from tests import tiny, training
-from tests.training import DECAY, LR, MAX_NORM
+from outsize.train.strategies.streamed import StreamedLearner
+from tests.support import tiny, training
+from tests.support.training import DECAY, LR, MAX_NORM
 
 SETTINGS = {"lr": LR, "max_grad_norm": MAX_NORM, "weight_decay": DECAY, "device": "cpu"}
 
@@ -160,7 +160,7 @@ def test_a_state_that_is_half_updated_is_never_saved(llama, tmp_path, monkeypatc
     with training.start(training.prepare(llama), training.ON_DISK) as run:
         run.step(batch := next(training.batches(1)), LR)
         with monkeypatch.context() as patch, pytest.raises(OutsizeError, match="No space left"):
-            patch.setattr("outsize.checkpoint.scratch.ScratchFile.write_direct", fail_for_space)
+            patch.setattr("outsize.checkpoint.scratch_file.ScratchFile.write_direct", fail_for_space)
             run.step(batch, LR)
         with pytest.raises(OutsizeError, match="half done"):
             run.save_checkpoint(Checkpoints(tmp_path), {})
@@ -197,7 +197,7 @@ def test_bad_batches_and_folders_are_named(llama, tmp_path):
 @pytest.mark.parametrize("model_type", ["mixtral", "qwen3_vl_moe"])
 def test_the_result_has_the_layout_of_its_source(model_type, tmp_path, monkeypatch):
     """One stores each expert apart, and the other has a vision tower."""
-    monkeypatch.setattr("outsize.checkpoint.writer._SHARD_BYTES", 200_000)
+    monkeypatch.setattr("outsize.checkpoint.safetensors_writer._SHARD_BYTES", 200_000)
     tiny.tiny_model(model_type).to(torch.bfloat16).save_pretrained(tmp_path / "model")
     with outsize.Trainer(tmp_path / "model", seq_len=8, lr=0) as trainer:
         trainer.step([1, 2, 3])

@@ -14,12 +14,12 @@ import httpx2
 from filelock import FileLock, Timeout
 from huggingface_hub import HfApi, constants, errors
 
-from outsize.checkpoint.folder import TOKENIZER_FILES, Folder
-from outsize.checkpoint.quantized.methods import SETTINGS_FILES
-from outsize.checkpoint.remote import TIMEOUT_SECONDS, RemoteFile
+from outsize.checkpoint.quant_formats.methods import SETTINGS_FILES
+from outsize.checkpoint.remote_file import TIMEOUT_SECONDS, RemoteFile
+from outsize.checkpoint.source import TOKENIZER_FILES, Folder
 from outsize.errors import BudgetError, InputError, OutsizeError, first_line
-from outsize.reporter import Advance, Reporter
-from outsize.units import MiB, format_size
+from outsize.utils.reporter import Advance, Reporter
+from outsize.utils.units import MiB, format_size
 
 _SMALL_FILES = (
     "config.json", "generation_config.json", "adapter_config.json", "model.safetensors.index.json",

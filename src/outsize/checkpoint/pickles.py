@@ -13,10 +13,10 @@ from typing import IO, Any, ClassVar, NamedTuple
 
 import torch
 
-from outsize.checkpoint.inert import Inert, fields_of
-from outsize.checkpoint.stored import Extent
+from outsize.checkpoint.pickle_stub import Inert, fields_of
+from outsize.checkpoint.stored_tensor import Extent
 from outsize.errors import InputError, first_line
-from outsize.units import MiB
+from outsize.utils.units import MiB
 
 _MOST_PICKLE_BYTES = 8 * MiB  # about 50,000 tensors
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C

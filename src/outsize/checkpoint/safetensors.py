@@ -5,9 +5,9 @@ from typing import IO, Any
 
 import torch
 
-from outsize.checkpoint.stored import Extent
+from outsize.checkpoint.stored_tensor import Extent
 from outsize.errors import InputError
-from outsize.units import MiB, format_size
+from outsize.utils.units import MiB, format_size
 
 MOST_HEADER_BYTES = 16 * MiB  # about 100,000 tensors; parsing takes many times this in RAM
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from math import lcm
 
-from outsize.checkpoint.packing import PackedExtent
-from outsize.checkpoint.stored import Extent, StoredTensor
+from outsize.checkpoint.quant_layout import PackedExtent
+from outsize.checkpoint.stored_tensor import Extent, StoredTensor
 
 _ROW_MULTIPLE = 16  # keeps slab edges on whole vectors and tensor-core tiles
 

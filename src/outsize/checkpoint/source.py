@@ -1,65 +1,186 @@
-"""Works out what the user means by MODEL."""
+"""A checkpoint in a folder: which files hold its weights, and what is in them."""
 
-import re
+import fnmatch
+import json
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
+from typing import IO, Any
 
-from huggingface_hub import constants
-
-from outsize.checkpoint.folder import FORMATS, Folder, refuse_other_formats
-from outsize.checkpoint.gguf import choice
-from outsize.checkpoint.gguf.folder import GgufFolder, HubGgufFolder
-from outsize.checkpoint.hub import HubFolder
-from outsize.checkpoint.metaseq.folder import MetaseqFolder, holds_metaseq
+from outsize.checkpoint.pickles import index_pickle
+from outsize.checkpoint.quant_formats.methods import SETTINGS_FILES, from_settings_file, read_weights, stated_settings
+from outsize.checkpoint.safetensors import index_safetensors
+from outsize.checkpoint.stored_tensor import Extent, StoredTensor
 from outsize.errors import InputError
-from outsize.reporter import Reporter
+from outsize.utils.units import MiB, format_size
 
-_HUB_ID = re.compile(r"(?!.*(--|\.\.))(\w[\w.-]{0,95}/)?\w([\w.-]{0,94}\w)?", re.ASCII)
-_FILE_ON_THE_HUB = re.compile(
-    r"([^/:]+/[^/:]+)/(?:(?:blob|resolve)/main/)?(.+\.gguf)(?:\?download=true)?", re.IGNORECASE
+FORMATS = "safetensors, GGUF, pytorch_model*.bin and metaseq's .pt files"
+TOKENIZER_FILES = (
+    "tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "vocab.json", "vocab.txt", "merges.txt",
+    "*.model", "chat_template.j*",
+)  # fmt: skip
+_ENTRY_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
 )
-_STANDS_FOR_ITS_FOLDER = re.compile(
-    r"^(config|tokenizer|(gpt2-)?vocab|gpt2-unified)\.json$|\.index\.json$|-\d+-of-\d+\.(safetensors|bin)$"
-)
+_OTHER_FORMATS = {
+    ".ggml": "GGML", ".onnx": "ONNX", ".h5": "TensorFlow", ".msgpack": "Flax", ".npz": "NumPy",
+    ".pth": "raw PyTorch", ".pt": "raw PyTorch", ".ckpt": "Lightning or TensorFlow",
+}  # fmt: skip
+_LFS_POINTER = b"version https://git-lfs"
 
 
-def open_source(model: str | Path, download_dir: str | Path | None, reporter: Reporter) -> Folder:
-    """A folder, a file in one, or a hub id. After a folder or a hub id, `:Q4_K_M` chooses among its GGUFs."""
-    name, path = str(model), Path(model).expanduser()
-    if not name.strip():
-        raise InputError("The model's name is empty. Give a hub id or a folder.")
-    if path.is_dir():
-        folder = Folder(name, path.absolute())
-        if not choice.has_other_weights(folder.names()) and choice.has_models(names := choice.local_names(path)):
-            return GgufFolder(name, folder.path, choice.choose_files(name, names, None))
-        return MetaseqFolder(name, folder.path, reporter) if holds_metaseq(folder.names()) else folder
-    if path.suffix == ".pt" and path.parent.is_dir():
-        return MetaseqFolder(name, path.absolute().parent, reporter, only=path.name)
-    if path.exists():
-        if choice.is_gguf(path.name):
-            folder = Folder(name, path.absolute().parent)
-            return GgufFolder(name, folder.path, choice.parts_of(str(folder.path), path.name, folder.names()))
-        if _STANDS_FOR_ITS_FOLDER.search(path.name):
-            return Folder(name, path.absolute().parent)
-        if path.suffix in (".safetensors", ".bin"):
-            return Folder(name, path.absolute().parent, only=path.name)
-        refuse_other_formats(name, [path.name])
-        raise InputError(f"{name} is not a checkpoint. outsize reads {FORMATS}.")
-    place, _, tag = name.rpartition(":")
-    if place and tag and (path := Path(place).expanduser()).is_dir():
-        return GgufFolder(name, path.absolute(), choice.choose_files(place, choice.local_names(path), tag))
-    repo, tag = _repo_and_tag(name)
-    if isinstance(model, Path) or not _HUB_ID.fullmatch(repo):
-        raise InputError(f"{name} does not exist, and is not a hub id such as HuggingFaceTB/SmolLM2-135M-Instruct.")
-    hub = HubFolder(repo, Path(download_dir or constants.HF_HUB_CACHE).expanduser().absolute(), reporter)
-    if tag or (not choice.has_other_weights(hub.names()) and choice.has_models(hub.names())):
-        return HubGgufFolder(f"{repo}:{tag}" if tag else repo, hub, choice.choose_files(repo, hub.names(), tag))
-    hub.fetch_text_files()
-    return hub
+def refuse_lfs_pointer(name: str | Path, head: bytes) -> None:
+    if head.startswith(_LFS_POINTER):
+        raise InputError(f"{name} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.")
 
 
-def _repo_and_tag(name: str) -> tuple[str, str]:
-    address = re.sub(r"^(https://)?(huggingface\.co|hf\.co)/", "", name).rstrip("/")
-    if address != name and (file := _FILE_ON_THE_HUB.fullmatch(address)):
-        return file[1], file[2]
-    repo, _, tag = address.partition(":")
-    return ("", "") if choice.is_gguf(repo) and "/" not in repo else (repo, tag)
+def refuse_other_formats(model: str, names: Collection[str]) -> None:
+    for name in sorted(names):
+        if kind := _OTHER_FORMATS.get(Path(name).suffix):
+            raise InputError(f"{model} is in {kind} format ({name}). outsize reads {FORMATS}.")
+
+
+def read_json(
+    path: Path, most_bytes: int = 4 * MiB, open_file: Callable[[], IO[bytes]] | None = None
+) -> dict[str, Any]:
+    try:
+        with open_file() if open_file else path.open("rb") as file:
+            data = file.read(most_bytes + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    refuse_lfs_pointer(path, data)
+    if len(data) > most_bytes:
+        raise InputError(f"{path} is larger than {format_size(most_bytes)}, which no real one is.")
+    try:
+        value = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(value, dict):
+        raise InputError(f"{path} does not hold a JSON object.")
+    return value
+
+
+@contextmanager
+def reading(path: str, open_file: Callable[[], IO[bytes]]) -> Iterator[tuple[IO[bytes], int]]:
+    """A weight file at its start, and its size."""
+    try:
+        with open_file() as file:
+            file_bytes = file.seek(0, 2)
+            file.seek(0)
+            refuse_lfs_pointer(path, file.read(len(_LFS_POINTER)))
+            file.seek(0)
+            yield file, file_bytes
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def refuse_truncated(path: str, tensors: Mapping[str, Extent], file_bytes: int) -> None:
+    needed_bytes = max((extent.offset + extent.num_bytes for extent in tensors.values()), default=0)
+    if needed_bytes > file_bytes:
+        raise InputError(
+            f"{path} is truncated: it has {file_bytes:,} bytes, and its header needs {needed_bytes:,}. "
+            "Download it again."
+        )
+
+
+class Folder:
+    """`path` holds the config and tokenizer. `only` names the one weight file that the user pointed at."""
+
+    def __init__(self, name: str, path: Path, only: str | None = None) -> None:
+        self.name, self.path, self._only = name, path, only
+
+    def names(self) -> Collection[str]:
+        try:
+            return {entry.name for entry in self.path.iterdir()}
+        except OSError as error:
+            raise InputError(f"Cannot read {self.path}: {error.strerror}.") from None
+
+    def config_fields(self) -> dict[str, Any]:
+        """As a config.json has them."""
+        names = self.names()
+        if "config.json" in names:
+            fields = read_json(self.path / "config.json")
+            settings = stated_settings(fields) or self._settings_file()
+            return fields | {"quantization_config": settings} if settings else fields
+        refuse_other_formats(self.name, names)
+        if "adapter_config.json" in names:
+            raise InputError(
+                f"{self.name} is an adapter, not a whole model. To run it, name its base model and add --adapter."
+            )
+        raise InputError(f"{self.name} has no config.json, so it is not a Hugging Face model.")
+
+    def _settings_file(self) -> dict[str, Any] | None:
+        name = next((name for name in SETTINGS_FILES if name in self.names()), None)
+        return from_settings_file(read_json(self.path / name, open_file=lambda: self._open(name))) if name else None
+
+    def choose(self, name: str) -> None:
+        """Makes this the only weight file."""
+        self._only = name
+
+    def weight_files(self) -> list[str]:
+        """Empty when there is only a config."""
+        names = self.names()
+        entry = self._only or next((name for name in _ENTRY_FILES if name in names), None)
+        if entry is None:
+            for pattern in (
+                "[!.]*.safetensors",
+                "pytorch_model*.bin",
+            ):  # shards that lost their index, or renamed files
+                if files := sorted(fnmatch.filter(names, pattern)):
+                    return files
+            refuse_other_formats(self.name, names)
+            return []
+        if not entry.endswith(".json"):
+            return [entry]
+        shards = read_json(self.path / entry, 32 * MiB).get("weight_map")
+        if not isinstance(shards, dict) or not shards or not all(isinstance(name, str) for name in shards.values()):
+            raise InputError(f"{self.path / entry} has no weight_map of tensor names to files.")
+        files = sorted(set(shards.values()))
+        for name in files:
+            inside = not Path(name).is_absolute() and ".." not in Path(name).parts
+            if not inside or not (name in names or (self.path / name).is_file()):
+                raise InputError(f"{self.name} lacks {name}, which {entry} lists. Download it again.")
+        return files
+
+    def index(self) -> dict[str, StoredTensor]:
+        """Every stored tensor, from the files' headers. The parts of a quantized matrix come as one weight."""
+        tensors: dict[str, Extent] = {}
+        for name in self.weight_files():
+            for key, extent in self._index_file(name).items():
+                if tensors.setdefault(key, extent) is not extent and not self._has_index_file():
+                    raise InputError(
+                        f"{self.name} has {key} in both {Path(tensors[key].file).name} and {name}. "
+                        "Give the path of the weight file to use."
+                    )
+        is_model = "config.json" in self.names() and not (self._only or "").startswith("adapter_model.")
+        return read_weights(self.name, self.config_fields() if is_model else {}, tensors)
+
+    def _has_index_file(self) -> bool:
+        return any(name in self.names() for name in _ENTRY_FILES if name.endswith(".json"))
+
+    def _index_file(self, name: str) -> dict[str, Extent]:
+        path = str(self.path / name)
+        with reading(path, lambda: self._open(name)) as (file, file_bytes):
+            if name.endswith(".safetensors"):
+                tensors = index_safetensors(path, file, file_bytes)
+            else:
+                tensors = index_pickle(path, file, file_bytes, sizes_only=not Path(path).exists())
+        refuse_truncated(path, tensors, file_bytes)
+        return tensors
+
+    def _open(self, name: str) -> IO[bytes]:
+        return (self.path / name).open("rb")
+
+    def download_bytes(self) -> int:
+        """What `download` has yet to fetch."""
+        return 0
+
+    def check_space(self) -> None:
+        """Raises if the disk has no room for `download`."""
+
+    def download(self) -> bool:
+        """Makes every weight file local, and says whether any was not."""
+        return False

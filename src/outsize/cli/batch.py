@@ -8,21 +8,21 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from outsize.batch.job import BatchJob
-from outsize.batch.records import read_records
-from outsize.batch.results import Results
-from outsize.batch.rows import Row, make_row, synthetic_rows
-from outsize.cli.picture import describe_peaks
+from outsize.backend.device import host
+from outsize.cli.plan_view import describe_peaks
 from outsize.cli.start import format_rate, start_model
 from outsize.cli.terminal import Terminal
-from outsize.device import host
 from outsize.errors import InputError, OutsizeError
-from outsize.generate.sampling import Sampling
-from outsize.job import Preparation
+from outsize.inference.sampling import Sampling
+from outsize.inference.startup.job import Preparation
 from outsize.options import Options, require_positive
 from outsize.planner.inputs import Footprint
-from outsize.text_files import open_text
-from outsize.units import MiB, format_seconds
+from outsize.tools.batch.job import BatchJob
+from outsize.tools.batch.records import read_records
+from outsize.tools.batch.results import Results
+from outsize.tools.batch.rows import Row, make_row, synthetic_rows
+from outsize.utils.text_files import open_text
+from outsize.utils.units import MiB, format_seconds
 
 _CHARACTERS_PER_TOKEN = 16  # a row with more is too long for any tokenizer
 

@@ -5,11 +5,11 @@ import time
 from dataclasses import asdict
 from pathlib import Path
 
+from outsize.checkpoint.quantizer.cache_dir import Entry, Shelf, model_key
 from outsize.cli.terminal import Terminal
 from outsize.errors import InputError
-from outsize.hardware.limits import cache_folder
-from outsize.quantize.shelf import Entry, Shelf, model_key
-from outsize.units import format_size
+from outsize.utils.host_limits import cache_folder
+from outsize.utils.units import format_size
 
 
 def cache(scratch: Path | None, clear: str | None, *, as_json: bool) -> None:

@@ -5,12 +5,12 @@ import time
 from dataclasses import asdict
 from pathlib import Path
 
-from outsize.cli.picture import ask, describe_peaks
+from outsize.cli.plan_view import ask, describe_peaks
 from outsize.cli.terminal import Terminal
-from outsize.convert.conversion import Conversion
-from outsize.convert.draft import Draft
 from outsize.options import Options
-from outsize.units import GiB, format_seconds, format_size
+from outsize.tools.convert.conversion import Conversion
+from outsize.tools.convert.staged_output import Draft
+from outsize.utils.units import GiB, format_seconds, format_size
 
 _LARGE_DOWNLOAD_BYTES = 50 * GiB
 

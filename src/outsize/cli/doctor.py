@@ -12,20 +12,20 @@ from typing import Any
 import torch
 from huggingface_hub import constants
 
+from outsize.backend.device import host
+from outsize.backend.device.base import Accelerator
+from outsize.backend.device.cuda import other_cards
+from outsize.backend.device.factory import choose_accelerator
+from outsize.backend.kernels.check import check_kernels
+from outsize.backend.kernels.factory import gpu_kernels
+from outsize.backend.probe import cpu_kernels, probe, ram_total_and_free
 from outsize.cli.terminal import Terminal, make_console
-from outsize.device import host
-from outsize.device.base import Accelerator
-from outsize.device.card import Card
-from outsize.device.choose import choose_accelerator
-from outsize.device.cuda import other_cards
+from outsize.distributed.connect import connect
+from outsize.distributed.rank_info import shared_place, too_many_ranks
+from outsize.distributed.worker_group import Team
 from outsize.errors import OutsizeError
-from outsize.hardware.probe import cpu_kernels, probe, ram_total_and_free
-from outsize.kernels.check import check_kernels
-from outsize.kernels.choose import gpu_kernels
-from outsize.launch.connect import connect
-from outsize.launch.place import shared_place, too_many_ranks
-from outsize.launch.team import Team
-from outsize.units import format_size
+from outsize.planner.gpu_info import Card
+from outsize.utils.units import format_size
 
 _CARD_FIELDS = "name", "total_bytes", "free_bytes", "supports_bfloat16"
 

@@ -9,16 +9,16 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from outsize.cli.picture import describe_peaks
+from outsize.cli.plan_view import describe_peaks
 from outsize.cli.start import start_model
 from outsize.cli.terminal import Terminal
 from outsize.errors import InputError
-from outsize.generate.request import Likelihood
-from outsize.job import Preparation
+from outsize.inference.request import Likelihood
+from outsize.inference.startup.job import Preparation
+from outsize.inference.startup.workload import Workload
 from outsize.options import Options
-from outsize.text_files import open_text, read_pieces
-from outsize.units import MiB
-from outsize.workload import Workload
+from outsize.utils.text_files import open_text, read_pieces
+from outsize.utils.units import MiB
 
 _USUAL_CONTEXT = 2048
 _TEXT_BYTES = 4 * MiB  # to tokenize a piece of the file

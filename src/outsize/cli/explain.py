@@ -5,14 +5,14 @@ import sys
 from dataclasses import asdict
 from pathlib import Path
 
-from outsize.catalogue.dimensions import Dimensions
-from outsize.catalogue.machines import find_machine
-from outsize.catalogue.models import find_model
 from outsize.cli.terminal import Terminal, make_console
 from outsize.errors import InputError
-from outsize.explain.diagnosis import Diagnosis, diagnose
-from outsize.explain.verdict import Cause
-from outsize.text_files import open_text
+from outsize.planner.catalog.dimensions import Dimensions
+from outsize.planner.catalog.machines import find_machine
+from outsize.planner.catalog.models import find_model
+from outsize.tools.explain.diagnosis import Diagnosis, diagnose
+from outsize.tools.explain.verdict import Cause
+from outsize.utils.text_files import open_text
 
 _HEADINGS = {
     Cause.WEIGHTS: "The weights do not fit",
@@ -51,7 +51,7 @@ def _dimensions(name: str) -> Dimensions | None:
     """Only a model that is not bundled needs torch. One that is out of reach leaves the rest of the answer."""
     if (known := find_model(name)) and not Path(name, "config.json").exists():
         return known.dimensions()
-    from outsize.checkpoint.source import open_source
+    from outsize.checkpoint.resolve import open_source
     from outsize.model.dimensions import read_dimensions
 
     terminal = Terminal()

@@ -11,8 +11,8 @@ from typer import Argument, Option
 
 from outsize.errors import InputError
 from outsize.options import Options, flag
-from outsize.train.recipe import Course, Recipe
-from outsize.units import parse_size
+from outsize.train.config import Course, Recipe
+from outsize.utils.units import parse_size
 
 
 def option(panel: str, text: str, metavar: str | None = None, *names: str) -> Any:

@@ -12,7 +12,6 @@ from typing import Annotated, NoReturn
 import typer
 from typer import Argument, Option
 
-from outsize.catalogue.machines import find_machine
 from outsize.cli.flags import (
     AnswerFlags,
     JobFlags,
@@ -26,13 +25,14 @@ from outsize.cli.flags import (
     with_groups,
 )
 from outsize.cli.process import exit_now, interrupt, lasting, lead_or_follow
+from outsize.distributed.rank_info import find_place
+from outsize.distributed.supervisor import launch
 from outsize.errors import InputError, OutsizeError, Reported
-from outsize.hardware.limits import core_quota
-from outsize.launch.place import find_place
-from outsize.launch.supervisor import launch
 from outsize.options import Options, as_flags, require_positive
-from outsize.serve.door import Door
-from outsize.train.recipe import training_ranks
+from outsize.planner.catalog.machines import find_machine
+from outsize.serve.listener import Door
+from outsize.train.config import training_ranks
+from outsize.utils.host_limits import core_quota
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -186,8 +186,8 @@ def plan(
         training.settings(rows),
     )
     with lasting():
-        from outsize.advice.brief import Brief
         from outsize.cli.plan import plan
+        from outsize.tools.advice.plan_request import Brief
 
     brief = Brief(
         model, options, machine, prompt_tokens, max_new_tokens, rows, recipe if job == "train" else None, course

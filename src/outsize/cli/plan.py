@@ -8,21 +8,21 @@ from typing import Any, cast
 
 from rich.console import Console
 
-from outsize.advice import limits
-from outsize.advice.alternatives import Alternative, alternatives
-from outsize.advice.brief import Brief, Outcome, Subject
-from outsize.advice.plot import plan_plot, speed_curve
-from outsize.advice.subjects import Engine, Generation, Training
-from outsize.catalogue.machines import Machine
 from outsize.cli import start, train
-from outsize.cli.picture import describe_weights, plan_fields, show_tiers
+from outsize.cli.plan_view import describe_weights, plan_fields, show_tiers
 from outsize.cli.start import format_rate
 from outsize.cli.terminal import Terminal, make_console
-from outsize.engines.advice import Advice
 from outsize.errors import BudgetError, InputError
+from outsize.planner.catalog.machines import Machine
 from outsize.planner.plan import Plan, Tier
-from outsize.planner.training import TrainPlan
-from outsize.units import format_size
+from outsize.planner.training.plan import TrainPlan
+from outsize.tools.advice import limits
+from outsize.tools.advice.alternatives import Alternative, alternatives
+from outsize.tools.advice.estimators import Engine, Generation, Training
+from outsize.tools.advice.plan_request import Brief, Outcome, Subject
+from outsize.tools.advice.plot import plan_plot, speed_curve
+from outsize.tools.estimators.estimate import Advice
+from outsize.utils.units import format_size
 
 
 @dataclass(frozen=True)

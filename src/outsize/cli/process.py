@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NoReturn
 
-from outsize.launch.place import shared_place
+from outsize.distributed.rank_info import shared_place
 from outsize.options import Options
 
 
@@ -29,7 +29,7 @@ def lead_or_follow(options: Options) -> Options:
     if not (place := shared_place(options.ranks, by_default=True)):
         return options
     if place.rank:
-        from outsize.launch.follow import follow
+        from outsize.distributed.worker_main import follow
 
         follow(place)
     return replace(options, ranks=place.world_size)

@@ -9,18 +9,18 @@ from pathlib import Path
 from typing import IO, Any
 
 from outsize.api import Model
-from outsize.cli.picture import describe_peaks
+from outsize.cli.plan_view import describe_peaks
 from outsize.cli.start import format_rate, start_model
 from outsize.cli.terminal import Terminal
 from outsize.errors import BudgetError, InputError
-from outsize.generate.answer import Result
-from outsize.generate.sampling import Sampling
-from outsize.generate.tokenizer import PromptTooLong
-from outsize.job import Preparation
+from outsize.inference.generation_request import Result
+from outsize.inference.sampling import Sampling
+from outsize.inference.startup.job import Preparation
+from outsize.inference.tokenizer.tokenizer import PromptTooLong
 from outsize.options import Options
 from outsize.planner.plan import Plan
-from outsize.text_files import open_text, read_pieces
-from outsize.units import format_seconds
+from outsize.utils.text_files import open_text, read_pieces
+from outsize.utils.units import format_seconds
 
 
 @dataclass(frozen=True)

@@ -7,16 +7,16 @@ from contextlib import closing, contextmanager
 from dataclasses import asdict
 from functools import partial
 
-from outsize.cli.picture import describe_peaks
+from outsize.cli.plan_view import describe_peaks
 from outsize.cli.start import confirmed_plan
 from outsize.cli.terminal import Terminal
-from outsize.job import Preparation
+from outsize.inference.startup.job import Preparation
 from outsize.options import Options
 from outsize.planner.plan import Plan
-from outsize.reporter import Advance
 from outsize.serve.app import App
-from outsize.serve.door import Door
+from outsize.serve.listener import Door
 from outsize.serve.server import Server
+from outsize.utils.reporter import Advance
 
 
 class _Announcer(Terminal):

@@ -3,12 +3,12 @@
 from rich.console import Console
 
 from outsize.api import Model
-from outsize.cli.picture import ask, least_flags, show_memory
+from outsize.cli.plan_view import ask, least_flags, show_memory
 from outsize.cli.terminal import Terminal
-from outsize.job import Preparation
+from outsize.inference.startup.job import Preparation
+from outsize.inference.startup.workload import Workload
 from outsize.planner.plan import Plan
-from outsize.units import GiB, format_seconds, format_size
-from outsize.workload import Workload
+from outsize.utils.units import GiB, format_seconds, format_size
 
 _SLOW_FIRST_TOKEN_SECONDS = 600
 _SLOW_TOKEN_SECONDS = 10

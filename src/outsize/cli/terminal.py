@@ -9,9 +9,9 @@ from rich import progress
 from rich.console import Console
 from rich.status import Status
 
-from outsize.launch.failure import Failure
-from outsize.reporter import Advance, Reporter
-from outsize.units import GiB, format_seconds, format_size
+from outsize.distributed.health.failure import Failure
+from outsize.utils.reporter import Advance, Reporter
+from outsize.utils.units import GiB, format_seconds, format_size
 
 _PLAIN_SECONDS = 30
 

@@ -13,19 +13,19 @@ from typing import Any
 import typer
 from rich.console import Console
 
-from outsize.cli.picture import ask, describe_peaks, least_flags, show_memory
+from outsize.cli.plan_view import ask, describe_peaks, least_flags, show_memory
 from outsize.cli.terminal import Terminal
+from outsize.distributed.rank_info import Place
 from outsize.errors import OutsizeError
-from outsize.launch.place import Place
 from outsize.options import Options
-from outsize.planner.training import TrainPlan
+from outsize.planner.training.plan import TrainPlan
+from outsize.train.config import Course, Recipe
+from outsize.train.engine import Run, Step
 from outsize.train.loop import Interrupted, Loop
 from outsize.train.output import OutputFolder, finite
-from outsize.train.preparation import TrainPreparation
 from outsize.train.ranks import joined
-from outsize.train.recipe import Course, Recipe
-from outsize.train.run import Run, Step
-from outsize.units import TiB, format_seconds, format_size
+from outsize.train.train_planner import TrainPreparation
+from outsize.utils.units import TiB, format_seconds, format_size
 
 _SLOW_SECONDS = 24 * 3600
 _WEARING_BYTES = 30 * TiB  # about a twentieth of what an SSD of 1 TB is rated for

@@ -4,7 +4,7 @@ import math
 import re
 from typing import Any
 
-from outsize.checkpoint.folder import Folder, read_json
+from outsize.checkpoint.source import Folder, read_json
 from outsize.errors import InputError
 from outsize.model.lora import Factors, Lora
 

@@ -7,7 +7,7 @@ from itertools import accumulate
 
 import torch
 
-from outsize.memory.pages import History, Window
+from outsize.memory.kv_cache.page_pool import History, Window
 from outsize.planner.kv import PAGE_SHIFT, PAGE_TOKENS
 
 

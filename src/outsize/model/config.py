@@ -8,10 +8,10 @@ import transformers
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from outsize.checkpoint.folder import Folder
-from outsize.checkpoint.quantized.methods import SETTINGS_KEYS, find_method
+from outsize.checkpoint.quant_formats.methods import SETTINGS_KEYS, find_method
+from outsize.checkpoint.source import Folder
 from outsize.errors import InputError, first_line
-from outsize.model.routes import census
+from outsize.model.compatibility import census
 
 _OTHER_TASKS = re.compile(r"For(MaskedLM|PreTraining|QuestionAnswering|MultipleChoice|\w+Classification)$")
 _MOST_LAYERS = 2000

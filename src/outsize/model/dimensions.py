@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig
 
-from outsize.catalogue.dimensions import Dimensions, Quantization, Tensor
-from outsize.checkpoint.folder import Folder
+from outsize.checkpoint.source import Folder
 from outsize.errors import InputError
 from outsize.model.config import context_limit, read_config, stated_dtype
-from outsize.model.skeleton import Skeleton
+from outsize.model.meta_model import Skeleton
+from outsize.planner.catalog.dimensions import Dimensions, Quantization, Tensor
 
 
 def read_dimensions(source: Folder) -> Dimensions:

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from transformers.integrations.moe import ExpertsInterface
 
-from outsize.model.seams import Handle, seams_of
+from outsize.model.ops import Handle, seams_of
 
 
 def use_our_experts(model: nn.Module) -> None:

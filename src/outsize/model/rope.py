@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from outsize.model.seams import seams_of
+from outsize.model.ops import seams_of
 
 
 def length_dependent_ropes(model: nn.Module) -> list[nn.Module]:

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from outsize.checkpoint.quantized.methods import SETTINGS_KEYS
-from outsize.checkpoint.stored import Extent, StoredTensor
-from outsize.model.skeleton import Skeleton
-from outsize.quantize.scheme import plain_dtype
+from outsize.checkpoint.quant_formats.methods import SETTINGS_KEYS
+from outsize.checkpoint.quantizer.scheme import plain_dtype
+from outsize.checkpoint.stored_tensor import Extent, StoredTensor
+from outsize.model.meta_model import Skeleton
 
 SIDE_FILES = "generation_config.json", "*processor_config.json"
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from outsize.units import MiB
+from outsize.utils.units import MiB
 
 # How much of torch's libraries a process maps depends on the page cache, and a stated minimum has to work next time.
 _JITTER_SHARE = 0.03

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from outsize.planner.inputs import SlabShape
 from outsize.planner.kv import KVSizes
 from outsize.planner.plan import Part, Tier
-from outsize.units import MiB
+from outsize.utils.units import MiB
 
 _SLAB_ALIGNMENT = 256
 

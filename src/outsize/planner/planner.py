@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from outsize.hardware.spec import Hardware
-from outsize.planner import guesses
+from outsize.planner import speculation
+from outsize.planner.cost_model import Speed
+from outsize.planner.hardware import Hardware
 from outsize.planner.inputs import ChunkShape, Footprint, Job, Overheads, Shapes
 from outsize.planner.kv import EVICTION_STEP, WINDOW_PASS_TOKENS, KVSizes
 from outsize.planner.placement import Placement
 from outsize.planner.plan import PAGE_BYTES, KVLayout, Layout, Part, Plan, Tier, merged, total
-from outsize.planner.speed import Speed
-from outsize.units import MiB
+from outsize.utils.units import MiB
 
 RING_SLOTS = 4
 _PREFILL_SHARE = 1 / 3
@@ -59,7 +59,7 @@ def plan_batch(shapes: Shapes, job: Job, hardware: Hardware, overheads: Overhead
     if job.speculates and job.draft_seconds is None and shapes.own_cache_bytes:  # unasked, it must cost little
         plain = plan_batch(shapes, replace(job, speculates=False), hardware, overheads, budget)
         spare_bytes = budget.vram[0] - plain.minimum.vram[0] if budget.vram else budget.ram - plain.minimum.ram
-        if shapes.own_cache_bytes > spare_bytes * guesses.UNDRAFTED_SHARE:
+        if shapes.own_cache_bytes > spare_bytes * speculation.UNDRAFTED_SHARE:
             return plain
         plan = _plan(shapes, job, hardware, overheads, budget, may_spill=True)
         return replace(plan, minimum=plain.minimum) if plan.fits else plain
@@ -119,7 +119,7 @@ def _essentials(shapes: Shapes, job: Job, kv: KVSizes, overheads: Overheads, nea
         Part(near, "weights", shapes.fixed_bytes),
         Part(near, "KV cache", kv.tally_bytes + job.caches * shapes.unspilled_bytes),
         Part(near, "working", overheads.workspace_bytes + (job.batch - 1) * shapes.sequence_bytes),
-        Part(near, "working", guesses.least_guess_bytes(shapes, job)),
+        Part(near, "working", speculation.least_guess_bytes(shapes, job)),
         Part(Tier.RAM, "draft", overheads.draft_ram_bytes),
         Part(Tier.VRAM, "draft", overheads.draft_vram_bytes),
     ]
@@ -145,7 +145,7 @@ def _plan(
     spare = {tier: max(0, limits[tier] - least[tier]) for tier in least}
 
     streamed = Speed(shapes, job, hardware, placement, cached=False)
-    guess_bytes = guesses.more_guess_bytes(shapes, job, streamed, spare[near])
+    guess_bytes = speculation.more_guess_bytes(shapes, job, streamed, spare[near])
     spare[near] -= guess_bytes
     seconds = [prefill.best(streamed, job)[0] for prefill in prefills]
     ample = next(prefill for prefill, own in zip(prefills, seconds, strict=True) if own <= min(seconds) * _NEAR_ENOUGH)
@@ -184,8 +184,10 @@ def _plan(
     least_ram_bytes = max(least[Tier.RAM], overheads.startup_peak_bytes)
     token_seconds, bottleneck = speed.decode() if job.rows == 1 else speed.batch(chunk_tokens, pass_tokens)
     attends_on_cpu = speed.attends_on_cpu and any(home is not near for home in placement.kv_homes)
-    prices = guesses.prices(shapes, job, speed, guess_bytes + guesses.least_guess_bytes(shapes, job), chunk_tokens)
-    gain, tokens_per_pass = guesses.expected_gain(shapes, prices, io != "direct") if job.rows == 1 else (1, 1)
+    prices = speculation.prices(
+        shapes, job, speed, guess_bytes + speculation.least_guess_bytes(shapes, job), chunk_tokens
+    )
+    gain, tokens_per_pass = speculation.expected_gain(shapes, prices, io != "direct") if job.rows == 1 else (1, 1)
     return Plan(
         fits=peak.within(budget),
         parameters=shapes.parameters,

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from outsize.planner.plan import Plan, Tier
-from outsize.planner.training import TrainPlan
-from outsize.units import format_size, size_flag
+from outsize.planner.training.plan import TrainPlan
+from outsize.utils.units import format_size, size_flag
 
 
 def describe_shortfall(model: str, plan: Plan) -> str:

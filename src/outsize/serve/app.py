@@ -13,14 +13,14 @@ from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
 from outsize.planner.plan import Plan
-from outsize.serve.chats import ChatCompletion
-from outsize.serve.completions import TextCompletion
-from outsize.serve.door import Door
-from outsize.serve.exchange import Desk, ReadOrder
-from outsize.serve.figures import Figures
-from outsize.serve.metaseq import MetaseqCompletion
-from outsize.serve.order import Json
-from outsize.serve.reply import Refusal, Reply
+from outsize.serve.listener import Door
+from outsize.serve.metrics import Figures
+from outsize.serve.parsed_request import Json
+from outsize.serve.protocols.chat_completions import ChatCompletion
+from outsize.serve.protocols.completions import TextCompletion
+from outsize.serve.protocols.metaseq import MetaseqCompletion
+from outsize.serve.request_handler import Desk, ReadOrder
+from outsize.serve.response_writer import Refusal, Reply
 
 _COMPLETIONS: dict[str, ReadOrder] = {
     "/v1/chat/completions": ChatCompletion,

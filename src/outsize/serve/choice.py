@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import torch
 
-from outsize.chat.grammar import Grammar
 from outsize.errors import OutsizeError, first_line
-from outsize.generate.answer import Answer
-from outsize.generate.request import NOT_FINITE, SCORED_ROWS
-from outsize.generate.sampling import Sampling
-from outsize.generate.text import TextStream
-from outsize.units import KiB
+from outsize.inference.chat.grammar import Grammar
+from outsize.inference.generation_request import Answer
+from outsize.inference.request import NOT_FINITE, SCORED_ROWS
+from outsize.inference.sampling import Sampling
+from outsize.inference.tokenizer.detokenizer import TextStream
+from outsize.utils.units import KiB
 
 _CHOICE_BYTES = 16 * KiB
 _TOKEN_BYTES = 256  # its number and its text, as objects and then as JSON

@@ -9,9 +9,9 @@ import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from outsize.serve.door import Door
-from outsize.serve.reply import Refusal
-from outsize.units import KiB
+from outsize.serve.listener import Door
+from outsize.serve.response_writer import Refusal
+from outsize.utils.units import KiB
 
 _IDLE_SECONDS = 30
 _FLUSH_SECONDS = 5

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
-from outsize.chat.grammar import COMPILE_BYTES
-from outsize.job import Preparation, affordable_kv_tokens
-from outsize.units import GiB, KiB, MiB
-from outsize.workload import Workload
+from outsize.inference.chat.grammar import COMPILE_BYTES
+from outsize.inference.startup.job import Preparation, affordable_kv_tokens
+from outsize.inference.startup.workload import Workload
+from outsize.utils.units import GiB, KiB, MiB
 
 MOST_N = 32
 MOST_PROMPTS = 128

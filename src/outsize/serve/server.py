@@ -5,18 +5,18 @@ from contextlib import AbstractContextManager, closing
 from dataclasses import replace
 from functools import partial
 
-from outsize.chat.turn import Chat
-from outsize.job import Preparation
+from outsize.inference.chat.chat_prompt import Chat
+from outsize.inference.startup.job import Preparation
+from outsize.inference.startup.workload import Workload
 from outsize.planner.inputs import Footprint
 from outsize.planner.plan import Plan
 from outsize.serve.app import App
-from outsize.serve.door import Door
-from outsize.serve.exchange import Desk
+from outsize.serve.engine_loop import Service
 from outsize.serve.http import listening
 from outsize.serve.limits import served_workload
-from outsize.serve.order import Served
-from outsize.serve.service import Service
-from outsize.workload import Workload
+from outsize.serve.listener import Door
+from outsize.serve.parsed_request import Served
+from outsize.serve.request_handler import Desk
 
 _CONNECTIONS_WHILE_LOADING = 128
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from outsize.kernels.base import Kernels, Scoring, Visibility
-from outsize.model.attention import ONE_PAGE_SHIFT
+from outsize.backend.kernels.base import Kernels, Scoring, Visibility
+from outsize.model.attention.interface import ONE_PAGE_SHIFT
 
 
 class NativeAttention(TorchFunctionMode):

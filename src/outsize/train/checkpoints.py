@@ -11,14 +11,14 @@ from typing import Any
 
 import torch
 
-from outsize.checkpoint.durable import sync_folder, write_json, writing
-from outsize.checkpoint.files import Files
-from outsize.checkpoint.folder import read_json
-from outsize.checkpoint.stored import Extent
+from outsize.checkpoint.atomic_io import sync_folder, write_json, writing
+from outsize.checkpoint.source import read_json
+from outsize.checkpoint.stored_tensor import Extent
+from outsize.checkpoint.weight_files import Files
 from outsize.errors import InputError
-from outsize.train.learner import SECTIONS, Entry, Learner
 from outsize.train.ranks import Ranks
-from outsize.units import MiB
+from outsize.train.strategy import SECTIONS, Entry, Learner
+from outsize.utils.units import MiB
 
 VERSION = 1
 _MANIFEST, _PARTIAL = "checkpoint.json", "partial"

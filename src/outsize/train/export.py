@@ -9,17 +9,17 @@ from typing import Any
 
 import torch
 
-from outsize.checkpoint.durable import copy_files, sync_folder, write_json, writing
-from outsize.checkpoint.stored import StoredTensor
-from outsize.checkpoint.writer import Writer
+from outsize.checkpoint.atomic_io import copy_files, sync_folder, write_json, writing
+from outsize.checkpoint.safetensors_writer import Writer
+from outsize.checkpoint.stored_tensor import StoredTensor
 from outsize.model import adapter
 from outsize.model.lora import linear_modules
-from outsize.model.naming import match_tensors
+from outsize.model.meta_model import Skeleton
 from outsize.model.saving import SIDE_FILES, as_stored, labelled, meta, saved_config
-from outsize.model.skeleton import Skeleton
-from outsize.train.learner import Values
-from outsize.train.origin import Origin
-from outsize.train.preparation import TrainPreparation
+from outsize.model.weight_mapping import match_tensors
+from outsize.train.initial_state import Origin
+from outsize.train.strategy import Values
+from outsize.train.train_planner import TrainPreparation
 
 DRAFT_FOLDER = ".partial"
 _RUN_VALUES = 1 << 18

@@ -13,19 +13,19 @@ from typing import Any
 
 import torch
 
-from outsize.basis import nearest_folder
-from outsize.checkpoint.durable import writing
-from outsize.data.corpus import Corpus, Row
+from outsize.checkpoint.atomic_io import writing
 from outsize.errors import BudgetError, InputError, OutsizeError
+from outsize.inference.startup.basis import nearest_folder
 from outsize.planner.plan import Tier, total
-from outsize.planner.training import Kind
-from outsize.train.learner import Batch
+from outsize.planner.training.plan import Kind
+from outsize.train.config import Course
+from outsize.train.data.token_dataset import Corpus, Row
+from outsize.train.engine import Run, Step, require_same
 from outsize.train.output import OutputFolder
 from outsize.train.plot import loss_plot
-from outsize.train.preparation import TrainPreparation
-from outsize.train.recipe import Course
-from outsize.train.run import Run, Step, require_same
-from outsize.units import format_size
+from outsize.train.strategy import Batch
+from outsize.train.train_planner import TrainPreparation
+from outsize.utils.units import format_size
 
 _SAVE_SECONDS = 1800
 _VALIDATION_ROWS = 16

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from outsize.model.logits import Logits
-from outsize.train.learner import Chunk
-from outsize.train.products import Products
+from outsize.model.lazy_logits import Logits
+from outsize.train.linear_ops import Products
+from outsize.train.strategy import Chunk
 
 _TILES = (512, 2048), (2048, 8192)  # tokens by words, on a CPU and on a GPU
 

@@ -11,14 +11,14 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from outsize.checkpoint.durable import NOT_CONTENT, write_json, writing
-from outsize.checkpoint.files import write_through
-from outsize.checkpoint.folder import read_json
+from outsize.checkpoint.atomic_io import NOT_CONTENT, write_json, writing
+from outsize.checkpoint.source import read_json
+from outsize.checkpoint.weight_files import write_through
 from outsize.errors import InputError
 from outsize.train.checkpoints import VERSION, Checkpoints, require_version
 from outsize.train.export import DRAFT_FOLDER
+from outsize.train.offload.state_store import WORKING_FILE
 from outsize.train.ranks import Ranks
-from outsize.train.state import WORKING_FILE
 
 _MARK, _LOCK = "training.json", ".lock"
 _KIND = "outsize training"

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from statistics import fmean
 from typing import Any
 
-from outsize.svg import document, ticks
+from outsize.utils.svg import document, ticks
 
 _WIDTH, _HEIGHT, _LEFT, _TOP = 640, 320, 60, 30  # of the plot's area, and where it starts
 _MOST_POINTS = 600

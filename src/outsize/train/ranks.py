@@ -6,9 +6,9 @@ from typing import Protocol, TypeVar
 
 import torch
 
+from outsize.distributed.devices import own_device
+from outsize.distributed.rank_info import Place
 from outsize.errors import InputError
-from outsize.launch.devices import own_device
-from outsize.launch.place import Place
 
 T = TypeVar("T")
 
@@ -41,7 +41,7 @@ def joined(place: Place | None, device: str) -> Iterator[Ranks]:
     if place is None or place.world_size == 1:
         yield Alone()
         return
-    from outsize.launch.group import Group
+    from outsize.distributed.train_group import Group
 
     try:
         own = own_device(place, device)

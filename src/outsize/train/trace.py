@@ -10,20 +10,20 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from outsize.model.seams import Handle
-from outsize.model.student import Student
-from outsize.model.trace import Blank, build_of
-from outsize.model.tracker import Tracker
-from outsize.planner.training import TrainShapes, UnitShape
-from outsize.train.conveyor import Bay, Visit
-from outsize.train.frozen import Frozen
-from outsize.train.learner import Chunk
+from outsize.model.ops import Handle
+from outsize.model.tracing.memory_tracker import Tracker
+from outsize.model.tracing.tracer import Blank, build_of
+from outsize.model.training_model import Student
+from outsize.planner.training.plan import TrainShapes, UnitShape
+from outsize.train.linear_ops import Products
 from outsize.train.loss import tile_bytes
-from outsize.train.products import Products
-from outsize.train.stages import Call
-from outsize.train.sweep import Sweep
+from outsize.train.offload.frozen_weights import Frozen
+from outsize.train.offload.layerwise_pass import Sweep
+from outsize.train.offload.stages import Call
+from outsize.train.offload.unit_prefetcher import Bay, Visit
+from outsize.train.strategy import Chunk
 from outsize.train.units import Unit, Units
-from outsize.units import KiB, TiB
+from outsize.utils.units import KiB, TiB
 
 _CALL_BYTES = 8 * KiB  # of Python objects, for each chunk's call of each block
 _FORWARD_BYTES = 128 * KiB  # the frames of a paused forward

@@ -10,20 +10,20 @@ from typing import Any, Self
 
 import torch
 
-from outsize.data.corpus import NO_LOSS
+from outsize.distributed.rank_info import Place, find_place
 from outsize.errors import BudgetError, InputError, OutsizeError
-from outsize.launch.place import Place, find_place
 from outsize.options import Options
 from outsize.planner.inputs import Footprint
-from outsize.planner.training import TrainPlan
-from outsize.reporter import Reporter
-from outsize.train.learner import Batch
+from outsize.planner.training.plan import TrainPlan
+from outsize.train.config import Recipe, require_number
+from outsize.train.data.token_dataset import NO_LOSS
+from outsize.train.engine import Run, Step, require_same
 from outsize.train.output import OutputFolder
-from outsize.train.preparation import TrainPreparation
 from outsize.train.ranks import joined
-from outsize.train.recipe import Recipe, require_number
-from outsize.train.run import Run, Step, require_same
-from outsize.units import format_size
+from outsize.train.strategy import Batch
+from outsize.train.train_planner import TrainPreparation
+from outsize.utils.reporter import Reporter
+from outsize.utils.units import format_size
 
 
 class Trainer:

@@ -9,15 +9,15 @@ from typing import NamedTuple
 
 import torch
 
-from outsize.checkpoint.packing import PackedExtent
-from outsize.checkpoint.stored import StoredTensor
-from outsize.model.blueprint import Blueprint
+from outsize.checkpoint.quant_layout import PackedExtent
+from outsize.checkpoint.stored_tensor import StoredTensor
 from outsize.model.lora import Lora
-from outsize.model.seams import Unsupported
-from outsize.model.skeleton import Skeleton
-from outsize.model.student import Student
+from outsize.model.meta_model import Skeleton
+from outsize.model.ops import Unsupported
+from outsize.model.traced_model import Blueprint
+from outsize.model.training_model import Student
 from outsize.planner.plan import PAGE_BYTES
-from outsize.planner.training import whole_pages
+from outsize.planner.training.plan import whole_pages
 
 _ALIGNED_VALUES = 64
 _PAGE_VALUES = PAGE_BYTES // 4

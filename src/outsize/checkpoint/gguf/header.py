@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import IO, Any
 
-from outsize.checkpoint.blocks import FORMATS, Format
-from outsize.checkpoint.stored import Shape
+from outsize.checkpoint.ggml_blocks import FORMATS, Format
+from outsize.checkpoint.stored_tensor import Shape
 from outsize.errors import InputError
-from outsize.units import MiB, format_size
+from outsize.utils.units import MiB, format_size
 
 _TYPE_NAMES = {
     0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 8: "Q8_0", 9: "Q8_1", 10: "Q2_K", 11: "Q3_K",

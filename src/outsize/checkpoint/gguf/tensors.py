@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping
 from math import prod
 
-from outsize.checkpoint.blocks import BlockPacking
+from outsize.checkpoint.ggml_blocks import BlockPacking
 from outsize.checkpoint.gguf.header import Entry
-from outsize.checkpoint.stored import Extent, Shape, StoredTensor
+from outsize.checkpoint.stored_tensor import Extent, Shape, StoredTensor
 from outsize.errors import InputError
 
 _NAME = re.compile(r"(blk\.(?P<layer>\d+)\.)?(?P<stem>\w+)(?P<suffix>\.weight|\.bias|)")

@@ -9,7 +9,7 @@ from tokenizers.models import BPE
 
 from outsize.checkpoint.gguf import vocabulary
 from outsize.checkpoint.gguf.header import Array, Metadata
-from outsize.checkpoint.gguf.words import WORD_RULES
+from outsize.checkpoint.gguf.pretokenizers import WORD_RULES
 from outsize.errors import InputError
 
 _SPACE = "▁"

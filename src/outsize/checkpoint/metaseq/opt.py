@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from outsize.checkpoint.metaseq.parts import Part
-from outsize.checkpoint.stored import StoredTensor
+from outsize.checkpoint.stored_tensor import StoredTensor
 from outsize.errors import InputError
 
 EMBEDDING, POSITIONS = "decoder.embed_tokens.weight", "decoder.embed_positions.weight"

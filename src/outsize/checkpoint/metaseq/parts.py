@@ -9,11 +9,11 @@ from typing import Any, Self
 
 import torch
 
-from outsize.checkpoint.files import Files
-from outsize.checkpoint.folder import FORMATS, reading, refuse_truncated
-from outsize.checkpoint.inert import fields_of
+from outsize.checkpoint.pickle_stub import fields_of
 from outsize.checkpoint.pickles import index_training_state
-from outsize.checkpoint.stored import StoredTensor
+from outsize.checkpoint.source import FORMATS, reading, refuse_truncated
+from outsize.checkpoint.stored_tensor import StoredTensor
+from outsize.checkpoint.weight_files import Files
 from outsize.errors import InputError
 
 _WRAPPERS = re.compile(r"_fsdp_wrapped_module\.|_fpw_module\.")

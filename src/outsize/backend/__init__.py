@@ -1,0 +1,1 @@
+"""Devices, kernels, and measurements of this machine."""

@@ -1,1 +1,0 @@
-"""From text to tokens to text: the engine, sampling and stopping."""

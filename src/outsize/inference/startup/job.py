@@ -1,0 +1,221 @@
+"""Plans generation, and starts the engine on its plan."""
+
+import shlex
+from contextlib import ExitStack, closing, nullcontext
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import cast
+
+import torch
+
+from outsize.backend.device import host
+from outsize.backend.device.cuda import other_cards
+from outsize.distributed.peaks import Peak, add_up
+from outsize.distributed.processes import threads_each
+from outsize.distributed.rank_info import Place, is_launched, shared_place, too_many_ranks
+from outsize.distributed.worker_group import Team
+from outsize.errors import InputError
+from outsize.inference.engine import Engine
+from outsize.inference.generation_request import Answer
+from outsize.inference.parallel.distributed_executor import Crew
+from outsize.inference.parallel.parallel_planner import Imagined, Splitter
+from outsize.inference.sampling import Sampling
+from outsize.inference.startup.basis import Basis
+from outsize.inference.startup.draft_model import Draft
+from outsize.inference.startup.worker import Worker
+from outsize.inference.startup.workload import Workload
+from outsize.inference.tokenizer.detokenizer import TextStream
+from outsize.inference.tokenizer.tokenizer import Prompt
+from outsize.model.compatibility import Route
+from outsize.options import Options, require_positive
+from outsize.planner.catalog.machines import Machine
+from outsize.planner.gpu_info import Card
+from outsize.planner.inputs import Footprint, Job, Role
+from outsize.planner.plan import Plan
+from outsize.planner.planner import make_plan
+from outsize.planner.shortfall import describe_shortfall
+from outsize.utils.host_limits import core_quota
+from outsize.utils.reporter import Reporter
+
+DEFAULT_NEW_TOKENS = 512
+_OPEN_CONTEXTS = range(512, 8192)  # where the context starts when no prompt or option sets it
+
+
+def affordable_kv_tokens(plan: Plan) -> int:
+    """The KV cache gets a quarter of what is spare, or half what the weights leave."""
+    budget, least = plan.budget, plan.minimum
+    spare_bytes = sum(budget.vram) - sum(least.vram) if budget.vram else budget.ram - least.ram
+    kv_bytes = max(0, spare_bytes // 4, (spare_bytes - plan.weights_bytes) // 2)
+    return kv_bytes // max(1, plan.kv_bytes_per_token) // 64 * 64
+
+
+class Preparation(Basis):
+    """On rank 0. Close it, since it may have started other ranks. A `team` that is given stays the caller's."""
+
+    def __init__(
+        self, model: str | Path, options: Options, reporter: Reporter, *, planning_only: bool = False,
+        team: Team | None = None, machine: Machine | None = None,
+    ) -> None:  # fmt: skip
+        self._team, self._crew = team, cast(Crew | None, None)
+        self._drafts: dict[object, Draft] = {}
+        with ExitStack() as stack:
+            if not (team or planning_only) and (place := shared_place(options.ranks, by_default=False)):
+                self._team = stack.enter_context(closing(Team.join(place, reporter)))
+            shares_cores = (options.ranks or 1) > 1 and not self._team
+            with host.using_threads(threads_each(options.ranks or 1, core_quota())) if shares_cores else nullcontext():
+                super().__init__(model, options, reporter, planning_only=planning_only, machine=machine)
+            self._worker = Worker(self)
+            self._splitter = Splitter(self, self._worker)
+            self._take_options()
+            self._resources = stack.pop_all()
+
+    def reconsider(self, options: Options, machine: Machine | None) -> None:
+        self.imagine(options, machine)
+        self._take_options()
+
+    def _take_options(self) -> None:
+        self._check_lossy_options()
+        if self.options.has_draft and self.options.draft not in self._drafts:
+            self._drafts[self.options.draft] = Draft(self, self._planning_only)
+        self._cards = self._usable_cards()
+        self._count = self.options.ranks or (None if self._cards else 1)
+        """Of ranks. Left open, the first plan that fits settles it."""
+        self._check_ranks()
+
+    def _usable_cards(self) -> list[Card]:
+        """Besides our own. Unasked, none that lacks the model's dtype, and none that a launcher gave to others."""
+        if self.machine and self.card:
+            return list(self.machine.cards * self.machine.hosts)[1:]
+        if not self.gpu or self._team or (is_launched() and not self.options.ranks):
+            return []
+        needs_bfloat16 = self.blueprint.dtype is torch.bfloat16 and not self.options.ranks
+        return [card for card in other_cards() if card.supports_bfloat16 or not needs_bfloat16]
+
+    def _check_ranks(self) -> None:
+        count, gpus = self._count, len(self._cards) + 1
+        if count and self.card and not self._team and count > gpus:
+            raise too_many_ranks(count, gpus)
+        if count and count > 1:
+            self._splitter.require(count)
+        elif count and self.options.parallel != "auto":
+            self.reporter.warn("--parallel is ignored, since there is one rank.")
+
+    def _check_lossy_options(self) -> None:
+        options, usage, name = self.options, self.blueprint.usage, self.config.model_type
+        if options.is_lossy and self.blueprint.route is not Route.PACKED:
+            raise InputError(f"{name} models keep a cache of their own, so --kv-dtype and --kv-keep cannot be used.")
+        if options.evicts and (usage.has_alibi or usage.lent_layers):
+            reason = "use ALiBi" if usage.has_alibi else "share keys between layers"
+            raise InputError(f"{name} models {reason}, so --kv-evict and --kv-keep cannot be used.")
+
+    def answer(self, prompt: Prompt, raw: bool, sampling: Sampling, context_tokens: int | None = None) -> Answer:
+        """A request whose answer ends at the context, if not before."""
+        tokenizer, context_tokens = self.tokenizer, context_tokens or self.context_limit
+        token_ids = tokenizer.encode(prompt, raw=raw, most_tokens=context_tokens - 1, think=not sampling.no_think)
+        continues = isinstance(prompt[0], int) or (isinstance(prompt, str) and (raw or not tokenizer.has_chat_template))
+        text = TextStream(tokenizer.decode, sampling.stop_strings, token_ids[-4:] if continues else ())
+        new_tokens = min(sampling.max_new_tokens or DEFAULT_NEW_TOKENS, context_tokens - len(token_ids))
+        return Answer(token_ids, new_tokens, sampling, self.eos_ids, text)
+
+    def workload(self, prompt_tokens: int | None, new_tokens: int | None, rows: int | None = None) -> Workload:
+        """Prompts and answers of these lengths."""
+        for name, value in {"prompt_tokens": prompt_tokens, "max_new_tokens": new_tokens, "batch": rows}.items():
+            require_positive(name, value)
+        limit = self.context_limit
+        if prompt_tokens and prompt_tokens >= limit:
+            raise InputError(f"--prompt-tokens is {prompt_tokens:,}, and the context is {limit:,} with the answer.")
+        prompt_tokens = prompt_tokens or min(64, max(1, limit - 1))
+        new_tokens = max(
+            1, min(new_tokens or self.sampling.max_new_tokens or DEFAULT_NEW_TOKENS, limit - prompt_tokens)
+        )
+        context_tokens = self.options.context or prompt_tokens + new_tokens
+        return Workload(context_tokens, prompt_tokens, prompt_tokens, new_tokens, rows or 1)
+
+    def open_workload(self) -> Workload:
+        """Whatever prompts may come."""
+        if self.options.context:
+            return Workload.any_prompt(self.options.context)
+        shortest = self.plan(Workload.any_prompt(min(self.context_limit, _OPEN_CONTEXTS.start)))
+        num_tokens = _OPEN_CONTEXTS.start + affordable_kv_tokens(shortest)
+        return Workload.any_prompt(min(num_tokens, _OPEN_CONTEXTS.stop, self.context_limit))
+
+    def plan(self, workload: Workload) -> Plan:
+        """Unless it is only planning, a plan that fits on several ranks starts them, and is made again with them."""
+        options, name = self.options, shlex.quote(self.source.name)
+        if options.evicts and not any(layer.tally_bytes for layer in self._worker.shapes(Role(), workload).kv_layers):
+            self.reporter.warn("--kv-keep has no effect, since every layer keeps only its window anyway.")
+        draft = self._drafts[options.draft].plan(workload) if options.has_draft else None
+        job, workload = self._job(workload, draft), replace(workload, draft=draft.planned_peak if draft else None)
+        plan = None if self._team else self._plan_from_here(workload, job)
+        if plan is None or (plan.ranks > 1 and plan.fits and not self._planning_only):
+            crew = self._crew or self._gather_crew(plan.ranks if plan else 0)
+            to_start_bytes = plan.minimum.ram if plan else 0  # with less, the ranks would not have been started
+            plan = self._splitter.plan(crew, crew.count, workload, job)
+            plan = replace(plan, minimum=replace(plan.minimum, ram=max(plan.minimum.ram, to_start_bytes)))
+        if plan.fits and not self._planning_only:
+            self._count = plan.ranks
+        arguments = f"batch {name} prompts.jsonl -o answers.jsonl" if job.rows > 1 else f"run {name}"
+        lacks_weights = self._is_random and not (options.random_weights or self.is_bundled)
+        arguments += f" {options.flags()}".rstrip() + " --random-weights" * lacks_weights
+        download_bytes = self.download_bytes() + (draft.download_bytes if draft else 0)
+        plan = replace(plan, layout=replace(plan.layout, draft=draft))
+        return replace(plan, download_bytes=download_bytes, command=self.launched(arguments, plan.ranks))
+
+    def _job(self, workload: Workload, draft: Plan | None) -> Job:
+        options, batched = self.options, workload.rows > 1
+        most_kept, usually_kept = map(options.kept_tokens, (workload.longest_prompt, workload.usual_prompt))
+        return Job(
+            workload.context_tokens, workload.usual_prompt, options.io, options.random_weights, workload.usual_answer,
+            workload.rows, kept_tokens=(most_kept, usually_kept) if most_kept and usually_kept else None,
+            snapshots=self.blueprint.route in (Route.GENERAL, Route.OWN_ATTENTION) and (batched or workload.is_open),
+            is_served=workload.is_served, draft_seconds=1 / draft.tokens_per_second if draft else None,
+            speculates=options.draft != "none" and not options.evicts and self.blueprint.route is not Route.UNCHUNKED,
+        )  # fmt: skip
+
+    def _plan_from_here(self, workload: Workload, job: Job) -> Plan:
+        """Any other ranks are imagined."""
+        count, worker = self._count, self._worker
+        if count and count > 1:
+            return self._splitter.plan(Imagined(self, worker, count, self._cards), count, workload, job)
+        problem = worker.shapes(Role(), workload), job, self.hardware, worker.overheads(workload)
+        alone = self.plan_within_what_is_free(partial(make_plan, *problem), self.budget(), self.free())
+        return alone if count else self._splitter.choose_count(alone, self._cards, workload, job)
+
+    def _gather_crew(self, count: int) -> Crew:
+        gpus = []
+        if not self._team:
+            gpus = [self.gpu.torch_device.index, *(card.number for card in self._cards)] if self.gpu else []
+            self._team = self._resources.enter_context(closing(Team.spawn(count, core_quota(), self.reporter)))
+        self._crew = Crew(self._team, self, self._worker, gpus)
+        return self._crew
+
+    def require(self, plan: Plan) -> None:
+        self._require(plan, describe_shortfall)
+
+    def start(self, plan: Plan) -> Engine:
+        self.require(plan)
+        if plan.layout.draft:
+            self._drafts[self.options.draft].download()
+        if self._crew:
+            engine = self._crew.start(plan)
+        else:
+            self._worker.download()
+            engine = Engine(self._worker.load(Role(), plan, self.reporter), plan, self.options, self.reporter)
+        with ExitStack() as undo:
+            undo.callback(engine.close)
+            if draft := plan.layout.draft:
+                engine.add_draft(partial(self._drafts[self.options.draft].start, replace(draft, budget=plan.budget)))
+            undo.pop_all()
+        return engine
+
+    def measured_peak(self, engine: Engine) -> Footprint:
+        if self._crew:
+            peak = self._crew.measured_peak(engine)
+        else:
+            peak = add_up([Peak.own(Place(), self.gpu, engine.runner.disk_bytes())])
+        return replace(peak, disk=peak.disk + self.made_cache_bytes)
+
+    def close(self) -> None:
+        """Ends any other ranks."""
+        self._resources.close()

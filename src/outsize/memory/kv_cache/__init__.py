@@ -1,0 +1,1 @@
+"""The KV cache: its pages, and the tiers that they spill to."""

@@ -1,0 +1,1 @@
+"""Attention over our KV cache, in the place of the model's own."""

@@ -1,0 +1,142 @@
+"""Puts real weights, pages and kernels behind a blueprint's seams."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from outsize.backend.kernels.base import Kernels, Scoring
+from outsize.backend.kernels.compiled import CompiledKernels
+from outsize.checkpoint.stored_tensor import Extent, StoredTensor
+from outsize.checkpoint.weight_files import Files
+from outsize.distributed.communicator import Links
+from outsize.memory.kv_cache.cache_offloader import Parking
+from outsize.memory.weights.weight_ops import Weights
+from outsize.model import fused_ops
+from outsize.model.attention.interface import Mask
+from outsize.model.attention.paged import PagedAttention
+from outsize.model.chunk import Chunk
+from outsize.model.inference_model import Network
+from outsize.model.matmul_batcher import Joiner
+from outsize.model.meta_model import Skeleton
+from outsize.model.ops import Handle, Seams
+from outsize.model.traced_model import Blueprint
+
+
+class LoadedSeams(Seams):
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        weights: Weights,
+        paged: PagedAttention | None,
+        kernels: Kernels,
+        links: Links | None,
+    ) -> None:
+        self._links, self._experts = links, dict[str, list[Extent]]()
+        self._matrices, self._weights, self._paged, self._kernels = blueprint.matrices, weights, paged, kernels
+        self._joiner = Joiner(weights, blueprint.cycle)
+        self.multiply = weights.linear if paged else self._joiner.linear
+
+    def linear(self, x: torch.Tensor, weight: Handle, bias: torch.Tensor | None) -> torch.Tensor:
+        if weight.name not in self._matrices:
+            return _unneeded(x.shape[:-1], weight.shape[0], x.dtype, x.device)
+        return self.multiply(x, self._matrices[weight.name][weight.expert], weight.transposed, bias)
+
+    def lookup(self, ids: torch.Tensor, weight: Handle) -> torch.Tensor:
+        if weight.name not in self._matrices:
+            return _unneeded(ids.shape, weight.shape[1], weight.dtype, ids.device)
+        return self._weights.lookup(ids, self._matrices[weight.name][weight.expert], weight.dtype)
+
+    def route(self, choices: torch.Tensor, weights: Sequence[Handle]) -> list[int]:
+        num_experts = weights[0].shape[0] if weights else None
+        counts: list[int] = torch.bincount(choices.flatten(), minlength=num_experts or 0)[:num_experts].tolist()
+        if weights and weights[0].name in self._matrices:
+            stacks = [self._matrices[weight.name] for weight in weights]
+            if (name := weights[0].name) not in self._experts:
+                self._experts[name] = [slab for stack in stacks for matrix in stack for slab in matrix.slabs]
+            chosen = [stack[expert] for expert, count in enumerate(counts) if count for stack in stacks]
+            self._joiner.expect(chosen, self._experts[name])
+        return counts
+
+    def append(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> Any:
+        assert self._paged
+        return self._paged.append(self.chunk, layer, keys, values)
+
+    def attend(
+        self, queries: torch.Tensor, keys: Any, values: Any, mask: Mask, scoring: Scoring, log_sums: torch.Tensor | None
+    ) -> torch.Tensor:
+        if self._paged:
+            return self._paged.attend(self.chunk, queries, keys, values, mask, scoring, log_sums)
+        visibility = mask.cached(self.chunk, keys.shape[2])
+        return self._kernels.attend(queries, keys[0], values[0], visibility, scoring, log_sums)
+
+    def sum(self, x: torch.Tensor) -> torch.Tensor:
+        assert self._links
+        return self._joiner.exchange(x, self._links.sum)
+
+    def gather(self, x: torch.Tensor, widths: Sequence[int], everywhere: bool) -> torch.Tensor:
+        assert self._links
+        return self._joiner.exchange(x, partial(self._links.gather, widths=widths, everywhere=everywhere))
+
+    def join(self, chunks: Sequence[Chunk], forward: Callable[[Chunk], torch.Tensor]) -> list[torch.Tensor]:
+        return self._joiner.run([(partial(setattr, self, "chunk", c), partial(forward, c)) for c in chunks])
+
+
+def _unneeded(lead: Sequence[int], width: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """For what a later stage computes before its blocks. If the model used it after all, the logits would say so."""
+    return torch.full((*lead, width), torch.nan, dtype=dtype, device=device)
+
+
+def load_network(
+    blueprint: Blueprint, weights: Weights, paged: PagedAttention | None, kernels: Kernels, device: torch.device,
+    parking: Parking | None, links: Links | None,
+) -> Network:  # fmt: skip
+    skeleton = Skeleton(blueprint.config, blueprint.dtype, blueprint.lora, blueprint.role)
+    seams = LoadedSeams(blueprint, weights, paged, kernels, links)
+    load_whole_tensors(skeleton, blueprint.whole, blueprint.stored, weights.tiers.files, device)
+    network = Network(skeleton, blueprint.route, seams, blueprint.handled, device)
+    fused_ops.call_linears_directly(skeleton.model, seams.multiply, blueprint.matrices)
+    if isinstance(kernels, CompiledKernels):
+        fused_ops.fuse(skeleton.model, kernels)
+    if parking:
+        _park_between_blocks(network, parking)
+    if links and blueprint.role.blocks:
+        network.become_stage(blueprint.stack, blueprint.role.blocks, links)
+    return network
+
+
+def _park_between_blocks(network: Network, parking: Parking) -> None:
+    def run(layer: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        history = network.seams.chunk.spans[0].history
+        parking.fetch(history, layer)
+        output = forward(*args, **kwargs)
+        parking.park(history, layer)
+        return output
+
+    for layer, block in enumerate(network.blocks.values()):
+        if layer in parking.layers:
+            block.forward = partial(run, layer, block.forward)
+
+
+def load_whole_tensors(
+    skeleton: Skeleton, names: Sequence[str], stored: Mapping[str, StoredTensor], files: Files, device: torch.device
+) -> None:
+    """The model's own initialiser fills in what no checkpoint holds, such as RoPE's frequencies."""
+    tensors = {
+        name: torch.zeros(skeleton.places[name].meta.shape, dtype=skeleton.dtype_of(name), device=device)
+        for name in names
+    }
+    unsaved = [name for name in tensors if name not in stored]
+    for name in unsaved:
+        skeleton.places[name].put(tensors[name])
+    owners = {skeleton.places[name].module for name in unsaved}
+    for module in skeleton.model.modules():  # running the initialiser on meta tensors would only take time
+        module.__dict__["_is_hf_initialized"] = bool(module._parameters) and module not in owners
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        skeleton.model.initialize_weights()
+    for name, tensor in tensors.items():
+        if name in stored:
+            files.load(stored[name], tensor)
+            skeleton.places[name].put(tensor)

@@ -1,0 +1,83 @@
+"""A model's weights as its files have them, and as each --quantize would."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+
+from outsize.checkpoint.quantizer.cache import Cache, most_file_bytes
+from outsize.checkpoint.quantizer.scheme import Scheme, plain_dtype, quantized_formats, require_unquantized
+from outsize.checkpoint.stored_tensor import StoredTensor
+from outsize.checkpoint.weight_files import Files
+from outsize.model.traced_model import Blueprint
+from outsize.utils.reporter import Reporter
+
+Index = Mapping[str, StoredTensor]
+
+
+def usual_stored_dtype(index: Index) -> torch.dtype | None:
+    """Of the tensors that are not quantized."""
+    sizes = Counter[torch.dtype]()
+    for extent in (extent for tensor in index.values() for extent in tensor.extents):
+        if dtype := plain_dtype(extent):
+            sizes[dtype] += extent.num_bytes
+    return max(sizes, key=sizes.__getitem__, default=None)
+
+
+def sample_digest(index: Index) -> str:
+    """Of a little of each tensor."""
+    samples, data = hashlib.sha256(), torch.empty(64, dtype=torch.uint8)
+    extents = [raw for key in sorted(index) for extent in index[key].extents for raw, _ in extent.reads]
+    with Files({extent.file for extent in extents}) as files:
+        for extent in extents:
+            sample = data[: (extent.num_bytes + 1) // 2]
+            files[extent.file].read(extent.offset + extent.num_bytes // 2, sample)
+            samples.update(sample.numpy().data)
+    return samples.hexdigest()
+
+
+class Storage:
+    """Its blueprints share one trace. `quantize` is the option's value."""
+
+    def __init__(self, plain: Blueprint, scratch: Path, reporter: Reporter) -> None:
+        self._plain, self._scratch, self._reporter = plain, scratch, reporter
+        self._blueprints = {"none": plain}
+
+    def cache(self, quantize: str) -> Cache:
+        return Cache(self._scratch, self._plain.name, quantize, self._reporter)
+
+    def blueprint(self, quantize: str) -> Blueprint:
+        if quantize not in self._blueprints:
+            require_unquantized(self._plain.name, self.formats("none"))
+            self._blueprints[quantize] = self._plain.quantized(Scheme.asked(quantize), str(self.cache(quantize).path))
+            if not self.formats(quantize):
+                self._reporter.warn("--quantize has no effect, since no matrix has a multiple of 32 inputs.")
+        return self._blueprints[quantize]
+
+    def formats(self, quantize: str) -> list[str]:
+        """Of the quantized weights. Those that only a config describes go by its word."""
+        blueprint = self.blueprint(quantize)
+        if blueprint is self._plain and blueprint.scheme and not blueprint.sources:
+            return [blueprint.scheme.name]
+        return quantized_formats(blueprint.stored)
+
+    def cache_bytes(self, quantize: str) -> int:
+        if quantize == "none":
+            return 0
+        extents = {extent for tensor in self.blueprint(quantize).stored.values() for extent in tensor.extents}
+        return most_file_bytes(extent.num_bytes for extent in extents if not plain_dtype(extent))
+
+    def locate(self, index: Index | None) -> None:
+        for blueprint in self._blueprints.values():
+            blueprint.locate(index)
+
+    def provide_cache(self, quantize: str) -> bool:
+        """Whether the blueprint has changed."""
+        blueprint = self.blueprint(quantize)
+        if not (blueprint.cached and blueprint.sources):
+            return False
+        blueprint.use_cache()
+        blueprint.use_cache(self.cache(quantize).provide(blueprint.cached, blueprint.sources))
+        return True

@@ -1,0 +1,1 @@
+"""Plans training, streamed through one device or sharded over several."""

@@ -1,1 +1,0 @@
-"""Drives chunks through the model."""

@@ -1,0 +1,1 @@
+"""The HTTP APIs. Each module translates one API's requests and responses."""

@@ -1,0 +1,1 @@
+"""The jobs that are built on the engine and the planner: batch, convert, advice and explain."""

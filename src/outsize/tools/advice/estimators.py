@@ -1,0 +1,163 @@
+"""Plans a brief with the planners that run jobs, or with an engine's arithmetic. Traces are kept between attempts."""
+
+import re
+import shlex
+from dataclasses import replace
+from functools import cached_property
+
+from outsize.backend.device.cuda import other_cards
+from outsize.backend.device.factory import choose_accelerator
+from outsize.backend.probe import probe, ram_total_and_free
+from outsize.checkpoint.bundled import open_for_planning
+from outsize.distributed.rank_info import too_many_ranks
+from outsize.errors import InputError
+from outsize.inference.startup.basis import nearest_folder
+from outsize.inference.startup.job import DEFAULT_NEW_TOKENS, Preparation
+from outsize.model.dimensions import read_dimensions
+from outsize.options import as_flags, require_positive
+from outsize.planner.catalog.machines import Machine
+from outsize.planner.gpu_info import Card
+from outsize.planner.plan import Plan, Tier
+from outsize.tools.advice.plan_request import Brief, Outcome
+from outsize.tools.estimators import transformers, vllm
+from outsize.tools.estimators.estimate import Question
+from outsize.train.config import DEFAULT_SEQ_LEN, training_ranks
+from outsize.train.train_planner import TrainPreparation
+from outsize.utils.host_limits import cache_folder
+from outsize.utils.reporter import Reporter
+from outsize.utils.units import MiB, parse_size
+
+_USUAL_DATA_BYTES = 16 * MiB
+_ENGINES = {"vllm": vllm.advise, "transformers": transformers.advise}
+
+
+def _kind(brief: Brief) -> tuple[bool, ...]:
+    """Briefs of one kind compute on the same device and in the same dtype."""
+    return tuple(card.supports_bfloat16 for card in brief.machine.cards[:1]) if brief.machine else ()
+
+
+class Generation:
+    def __init__(self, brief: Brief, reporter: Reporter) -> None:
+        self._reporter, self._preparations = reporter, dict[tuple[bool, ...], Preparation]()
+        self.basis = self._prepare(brief)
+        self.context_limit, self.weights_bytes = self.basis.longest_context, self.basis.blueprint.weights_bytes
+
+    def _prepare(self, brief: Brief) -> Preparation:
+        if (kind := _kind(brief)) in self._preparations:
+            self._preparations[kind].reconsider(brief.options, brief.machine)
+        else:
+            self._preparations[kind] = Preparation(
+                brief.model, brief.options, self._reporter, planning_only=True, machine=brief.machine
+            )
+        return self._preparations[kind]
+
+    def attempt(self, brief: Brief) -> Outcome:
+        preparation = self._prepare(brief)
+        self.workload = preparation.workload(brief.prompt_tokens, brief.new_tokens, brief.rows)
+        plan = preparation.plan(replace(self.workload, is_served=brief.all_at_once))
+        if brief.new_tokens:
+            plan = replace(plan, command=f"{plan.command} --max-new-tokens {brief.new_tokens}")
+        fits = plan.fits and (plan.batch == brief.rows or not brief.all_at_once)
+        return Outcome(plan, fits, fits and all(map(_is_resident, [m.plan for m in plan.layout.members] or [plan])))
+
+
+def _is_resident(plan: Plan) -> bool:
+    layout = plan.layout
+    near, slots = (Tier.VRAM, layout.vram_slots) if plan.budget.vram else (Tier.RAM, layout.ram_slots)
+    return not slots and all(home is near for home in layout.kv.homes)
+
+
+class Training:
+    def __init__(self, brief: Brief, reporter: Reporter) -> None:
+        self._reporter, self._preparations = reporter, dict[object, TrainPreparation]()
+        self.basis = self._prepare(brief)
+        self.context_limit, self.weights_bytes = self.basis.context_limit, self.basis.blueprint.weights_bytes
+
+    def _prepare(self, brief: Brief) -> TrainPreparation:
+        assert brief.recipe
+        if (kind := (_kind(brief), brief.recipe.lora)) not in self._preparations:
+            self._preparations[kind] = TrainPreparation(
+                brief.model, brief.options, brief.recipe, self._reporter, planning_only=True, machine=brief.machine
+            )
+        self._preparations[kind].reconsider(brief.options, brief.machine, brief.recipe)
+        return self._preparations[kind]
+
+    def attempt(self, brief: Brief) -> Outcome:
+        preparation, ranks = self._prepare(brief), training_ranks(brief.options, brief.machine)
+        local = preparation.host_ranks(ranks)
+        plan = preparation.plan(_USUAL_DATA_BYTES, hosts=(ranks // local, local))
+        options = replace(brief.options, ranks=ranks if ranks > 1 else brief.options.ranks)
+        flags = filter(None, [options.flags(), as_flags(brief.recipe), as_flags(brief.course)])
+        arguments = " ".join([f"train {shlex.quote(preparation.source.name)} --data DATA --out DIR", *flags])
+        plan, near = (
+            replace(plan, command=preparation.launched(arguments, ranks)),
+            Tier.VRAM if preparation.card else Tier.RAM,
+        )
+        is_near = not plan.layout.offloads and all(t is near for homes in plan.layout.homes for t in homes.values())
+        return Outcome(plan, plan.fits, plan.fits and is_near)
+
+
+class Engine:
+    """Named as `vllm`, or with its version as `vllm==0.6.3`."""
+
+    def __init__(self, name: str, brief: Brief, reporter: Reporter) -> None:
+        match = re.fullmatch(rf"({'|'.join(_ENGINES)})(?:[=@ -]+v?(\d{{1,4}})\.(\d{{1,4}})\S*)?", name.strip().lower())
+        if not match:
+            raise InputError(f"--engine is {name!r}, and must be {' or '.join(_ENGINES)}.")
+        if brief.options.evicts or (brief.options.is_lossy and match[1] != "vllm"):
+            raise InputError(f"{match[1]} has no such KV cache. Leave out --kv-evict, --kv-keep and --kv-dtype.")
+        if brief.options.quantizes:
+            raise InputError(
+                f"{match[1]} has no --quantize. Plan for what `outsize convert --quantize` writes instead."
+            )
+        self.name, self._version = match[1], (int(match[2]), int(match[3])) if match[2] else None
+        self._options, self._reporter = brief.options, reporter
+        self.model = read_dimensions(
+            open_for_planning(brief.model, brief.options, reporter, is_elsewhere=bool(brief.machine))
+        )
+        self.context_limit, self.weights_bytes = self.model.context or 1 << 20, self.model.weights_bytes(2)
+
+    @cached_property
+    def _here(self) -> Machine:
+        gpu = choose_accelerator(self._options.device, ram_total_and_free()[1], self._reporter)
+        cards = (
+            [Card(0, gpu.name, gpu.total_bytes, gpu.free_bytes, gpu.supports_bfloat16), *other_cards()] if gpu else []
+        )
+        return Machine("this machine", probe(gpu, nearest_folder(cache_folder())), tuple(cards), 0, is_measured=True)
+
+    def attempt(self, brief: Brief) -> Outcome:
+        advice = _ENGINES[self.name](self._question(brief))
+        fits = advice.fits and (advice.rows_at_once >= (brief.rows or 1) or not brief.all_at_once)
+        return Outcome(advice, fits, fits)
+
+    def _question(self, brief: Brief) -> Question:
+        options, recipe, machine = brief.options, brief.recipe, brief.machine or self._here
+        for name, value in {
+            "prompt_tokens": brief.prompt_tokens,
+            "max_new_tokens": brief.new_tokens,
+            "batch": brief.rows,
+        }.items():
+            require_positive(name, value)
+        if options.device == "cpu":
+            machine = replace(machine, cards=(), hardware=replace(machine.hardware, gpu=None))
+        if options.ranks and options.ranks > machine.gpus > 0:
+            raise too_many_ranks(options.ranks, machine.gpus)
+        if options.context and options.context > self.context_limit and not options.random_weights:
+            raise InputError(
+                f"--context is {options.context:,}, and {self.model.name} takes at most {self.context_limit:,} tokens."
+            )
+        ram_bytes, vram_bytes = (
+            None if size is None or not total else parse_size(size, option=option, total_bytes=total)
+            for option, size, total in (
+                ("--ram", options.ram, machine.hardware.cpu.total_bytes),
+                ("--vram", options.vram, min((card.total_bytes for card in machine.cards), default=0)),
+            )
+        )
+        return Question(
+            model=self.model, machine=machine, rows=recipe.batch if recipe else brief.rows or 1,
+            prompt_tokens=recipe.seq_len or DEFAULT_SEQ_LEN if recipe else brief.prompt_tokens or 64,
+            new_tokens=brief.new_tokens or DEFAULT_NEW_TOKENS, context_tokens=options.context, dtype=options.dtype,
+            ranks=options.ranks, parallel=options.parallel, ram_bytes=ram_bytes, vram_bytes=vram_bytes,
+            packs_kv=options.is_lossy, version=self._version, trains=bool(recipe),
+            lora=recipe.lora if recipe else None,
+        )  # fmt: skip

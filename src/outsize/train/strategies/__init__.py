@@ -1,0 +1,1 @@
+"""The ways to run training: streamed through one device, sharded with FSDP2, or replicated."""

@@ -1,0 +1,54 @@
+"""LoRA on a packed base over several ranks. FSDP2 would shard it expanded, so each rank streams all of it instead."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from outsize.backend.device.host import allocate_host
+from outsize.planner.training.plan import Kind, TrainPlan
+from outsize.train.initial_state import Origin
+from outsize.train.offload.unit_prefetcher import finish
+from outsize.train.strategies.streamed import StreamedLearner
+from outsize.train.strategy import Batch, Chunk, Entry, Values, sum_of_squares
+from outsize.train.train_planner import TrainPreparation
+
+
+class ReplicatedLearner(StreamedLearner):
+    """Every rank has the whole adapter and takes the same updates, so the first speaks for all."""
+
+    def __init__(self, preparation: TrainPreparation, plan: TrainPlan, origin: Origin) -> None:
+        super().__init__(preparation, plan, origin, None)
+        self._ranks, self._is_first = preparation.ranks, preparation.ranks.place.rank == 0
+        self._buffer = (preparation.gpu.allocate if preparation.gpu else allocate_host)(self._piece_bytes)
+
+    def _passes(self, batch: Batch) -> list[list[Chunk]]:
+        """The ranks poll together at each visit, so one with fewer passes adds some that have nothing to learn."""
+        passes = super()._passes(batch)
+        return passes + [[Chunk.blank(self._device)]] * (max(self._ranks.gather(len(passes))) - len(passes))
+
+    def gradients(self, batch: Batch, weight: float, seed: int, poll: Callable[[], None]) -> tuple[float, float]:
+        place, squares = self._ranks.place, []
+        loss, _ = super().gradients(batch, weight, seed * place.world_size + place.rank, poll)
+        for unit, piece in self._pieces():
+            region, data = self._state.regions[unit, Kind.GRADIENTS], self._buffer[: 4 * piece.length]
+            finish(self._conveyor.submit([partial(region.fetch, 4 * piece.start, data)], (), self._conveyor.fence()))
+            dist.all_reduce(values := data.view(torch.float32))
+            squares.append(sum_of_squares(values))
+            finish(self._conveyor.submit([partial(region.store, 4 * piece.start, data)], (), self._conveyor.fence()))
+        return loss, float(torch.stack(squares).sum()) if self._is_first else 0.0
+
+    def masters(self) -> Iterator[Values]:
+        return super().masters() if self._is_first else iter(())
+
+    def write_state(self, path: Path) -> tuple[list[Entry], int]:
+        if self._is_first:
+            return super().write_state(path)
+        path.touch()
+        return [], 0
+
+    def close(self) -> None:
+        del self._buffer
+        super().close()

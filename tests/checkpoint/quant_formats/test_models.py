@@ -1,0 +1,97 @@
+"""Whole models, against transformers on the decoded weights."""
+
+import json
+from unittest import mock
+
+import pytest
+import torch
+
+import outsize
+from outsize.checkpoint.stored_tensor import StoredTensor
+from outsize.planner.inputs import Role
+from outsize.planner.plan import Tier
+from tests.checkpoint.test_hub import hub  # noqa: F401
+from tests.support import parity, quantized, tiny
+from tests.support.gpu_double import GpuDouble
+from tests.support.parity import Placement
+from tests.support.quantized import FORMATS, named
+
+MIXED = Placement((Tier.DISK, Tier.RAM), io="cached")
+SLAB_BYTES = 2500
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("plain")
+    tiny.tiny_model("llama", num_hidden_layers=1).save_pretrained(folder)
+    return folder
+
+
+def assert_matches(folder, model, placements=(parity.RESIDENT, parity.STREAMED)):
+    preparation = parity.prepare(folder, slab_bytes=SLAB_BYTES)
+    parity.assert_parity(preparation, [parity.reference(model, parity.PROMPTS[0])], placements)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_llama(plain, format, tmp_path):
+    assert_matches(tmp_path, quantized.quantize_projections(plain, tmp_path, format))
+
+
+def test_experts_stored_one_by_one(tmp_path):
+    tiny.tiny_model("qwen3_moe", num_hidden_layers=1).save_pretrained(tmp_path / "plain")
+    assert_matches(tmp_path, quantized.quantize_projections(tmp_path / "plain", tmp_path, "gptq"), [MIXED])
+
+
+def test_gpt_oss(tmp_path):
+    def replace(key, tensor):
+        if key.endswith("_proj"):
+            experts, inputs, outputs = tensor.shape
+            values, tensors = quantized.fp4(experts * outputs, inputs)
+            blocks, scales = tensors["weight_packed"].view(experts, outputs, -1, 16), tensors["weight_scale"]
+            stored = {f"{key}_blocks": blocks, f"{key}_scales": scales.view(blocks.shape[:3])}
+            return values.view(experts, outputs, inputs).mT, stored
+
+    tiny.tiny_model("gpt_oss", num_hidden_layers=1, layer_types=["full_attention"]).save_pretrained(tmp_path / "plain")
+    assert_matches(tmp_path, quantized.quantize(tmp_path / "plain", tmp_path, {"quant_method": "mxfp4"}, replace))
+
+
+def test_gpt2_whose_matrices_are_transposed(tmp_path):
+    def replace(key, tensor):
+        if ".c_" in key and tensor.ndim == 2:
+            values, tensors = quantized.gptq(*tensor.T.shape)
+            return values.T, named(key.removesuffix(".weight"), tensors)
+
+    tiny.tiny_model("gpt2", n_layer=1).save_pretrained(tmp_path / "plain")
+    assert_matches(tmp_path, quantized.quantize(tmp_path / "plain", tmp_path, FORMATS["gptq"][0], replace), [MIXED])
+
+
+def test_each_rank_reads_its_slice(plain, tmp_path):
+    """With 48 inputs each, the ranks share a group."""
+    model = quantized.quantize_projections(plain, tmp_path, "gptq")
+    whole = parity.prepare(tmp_path, slab_bytes=SLAB_BYTES).blueprint
+    for rank in range(2):
+        part = whole.for_role(Role(rank=rank, ranks=2))
+        for name, dim in (("self_attn.q_proj", 0), ("mlp.up_proj", 0), ("mlp.down_proj", 1)):
+            (matrix,) = part.matrices[key := f"model.layers.0.{name}.weight"]
+            values = quantized.load(StoredTensor(matrix.shape, matrix.slabs))
+            assert torch.equal(values, model.get_parameter(key).chunk(2, dim)[rank])
+        assert part.weights_bytes < 0.6 * whole.weights_bytes
+
+
+def test_an_old_repo_on_the_hub_is_planned_from_its_headers(hub, plain, tmp_path):  # noqa: F811
+    hub.folder = tmp_path / "repo"
+    quantized.quantize_projections(plain, hub.folder, "gptq-act-order")
+    (hub.folder / "quantize_config.json").write_text(json.dumps(FORMATS["gptq-act-order"][0]))
+    tiny.edit_json(hub.folder / "config.json", quantization_config=None)
+    plan = outsize.plan("org/model", **hub.options)
+    assert plan.download_bytes == sum(path.stat().st_size for path in hub.folder.glob("*.safetensors"))
+    assert plan.weights_bytes == outsize.plan(hub.folder).weights_bytes < plan.download_bytes
+
+
+def test_on_a_gpu(plain, tmp_path):
+    model = quantized.quantize_projections(plain, tmp_path, "gptq-act-order")
+    references, gpu = [parity.reference(model, parity.PROMPTS[0])], GpuDouble()
+    with mock.patch("outsize.backend.rates.gpu_rates", return_value=[1e14, 1e12, 2e10]):
+        preparation = parity.prepare(tmp_path, gpu, SLAB_BYTES)
+        with gpu:
+            parity.assert_parity(preparation, references, [Placement((Tier.DISK, Tier.RAM, Tier.VRAM))])

@@ -1,0 +1,174 @@
+"""The cache is whole or absent, made once, and made again with a reason when it is stale or damaged."""
+
+import errno
+import json
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from typer.testing import CliRunner
+
+import outsize
+from outsize.checkpoint.quantizer import cache
+from outsize.checkpoint.quantizer.cache_dir import Shelf
+from outsize.checkpoint.quantizer.layout import cache_layout
+from outsize.checkpoint.quantizer.scheme import Kind, Scheme
+from outsize.checkpoint.source import Folder
+from outsize.checkpoint.weight_files import Files
+from outsize.cli.main import app
+from outsize.errors import BudgetError, InputError, OutsizeError
+from outsize.inference.startup.job import Preparation
+from outsize.options import Options
+from outsize.utils.reporter import Reporter
+from tests.checkpoint.quantizer.test_weights import rounded
+from tests.checkpoint.test_hub import hub  # noqa: F401
+
+VERSION_1 = Path(__file__).with_name("version_1")
+"""A tiny GPT-2, and the cache made of it when its file's time was 0. Never make it again."""
+
+
+class Kept:
+    """The int4 cache of a model's matrices."""
+
+    def __init__(self, model, scratch):
+        self.model, self.reporter = model, mock.Mock(wraps=Reporter())
+        self.cache = cache.Cache(scratch, str(model), "int4", self.reporter)
+        self.path = self.cache.path
+
+    def provide(self):
+        index = Folder("model", self.model).index()
+        kinds = {name: Kind("block") for name, stored in index.items() if len(stored.shape) == 2}
+        return self.cache.provide(cache_layout(index, kinds, Scheme.asked("int4")), index)
+
+    @property
+    def times_made(self):
+        return sum(call.args[0] == "Quantizing" for call in self.reporter.progress.call_args_list)
+
+    def files(self):
+        return [path.name for path in self.path.parent.glob("[!.]*")]
+
+
+@pytest.fixture
+def kept(copy_of_llama, tmp_path):
+    return Kept(copy_of_llama, tmp_path)
+
+
+def flip(path, offset, keep_time=False):
+    data, status = bytearray(path.read_bytes()), path.stat()
+    data[offset] ^= 2
+    path.write_bytes(data)
+    os.utime(path, ns=(0, status.st_mtime_ns + (0 if keep_time else 10**9)))
+
+
+def replace_weights(kept):
+    size, weights = (path := kept.model / "model.safetensors").stat(), Folder("", kept.model).index()["lm_head.weight"]
+    flip(path, weights.extents[0].offset + weights.extents[0].num_bytes // 2, keep_time=True)
+    assert path.stat().st_mtime_ns == size.st_mtime_ns
+
+
+HARMS = {
+    "is truncated: it has 0 bytes": lambda kept: os.truncate(kept.path, 0),
+    "is truncated: it has 9,000 of": lambda kept: os.truncate(kept.path, 9000),
+    "has a damaged header": lambda kept: flip(kept.path, 0),
+    "a damaged header": lambda kept: flip(kept.path, -20),
+    "damaged header": lambda kept: flip(kept.path, 23),
+    "has format version 3": lambda kept: flip(kept.path, 8),
+    "is damaged in lm_head.weight": lambda kept: flip(kept.path, 4096 + 4500),
+    "damaged in lm_head.weight": lambda kept: flip(kept.path, 4096 + 9000, keep_time=True),
+    "is stale": lambda kept: flip(kept.model / "model.safetensors", -1),
+    "files have changed": replace_weights,
+}
+
+
+@pytest.mark.parametrize("cause", HARMS)
+def test_a_large_cache_is_made_again_with_the_cause(cause, kept, monkeypatch):
+    monkeypatch.setattr(cache, "_ALWAYS_CHECKED_BYTES", 0)
+    layout = kept.provide()
+    HARMS[cause](kept)
+    assert kept.provide() == layout == kept.provide()
+    ((message,),) = (call.args for call in kept.reporter.warn.call_args_list)
+    assert cause in message and (kept.times_made, kept.files()) == (2, [kept.path.name])
+
+
+def test_several_that_want_it_at_once_make_it_once(kept):
+    with ThreadPoolExecutor(3) as pool:
+        first, *others = pool.map(Kept.provide, [kept] * 3)
+    assert others == [first] * 2 and kept.times_made == 1
+
+
+@pytest.mark.parametrize("is_nameless", [True, False])
+def test_a_full_disk_leaves_nothing_and_neither_would_a_kill(is_nameless, kept, monkeypatch):
+    if not is_nameless:
+        monkeypatch.setattr(Shelf, "_open_nameless", lambda _: None)
+    kept.path.parent.mkdir()
+    (kept.path.parent / "killed-int8-0123456789.draft").touch()
+
+    def fill_up(_):
+        assert kept.files() == [kept.path.with_suffix(".draft").name] * (not is_nameless)
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with mock.patch.object(cache, "write_through", fill_up), pytest.raises(OutsizeError, match="No space left"):
+        kept.provide()
+    assert not kept.files()
+    assert kept.provide() and kept.files() == [kept.path.name]
+
+
+def test_too_little_disk_is_said_before_anything_is_made(llama, tmp_path):
+    options = Options(quantize="int8", scratch=tmp_path, disk="100KiB", context=64)
+    with closing(Preparation(llama, options, Reporter())) as job, pytest.raises(BudgetError, match="its quantized"):
+        job.start(job.plan(job.open_workload()))
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_plan_from_before_the_download_is_the_one_that_runs(hub, tmp_path):  # noqa: F811
+    options = {"quantize": "int4", "scratch": tmp_path, "context": 64, **hub.options}
+    plan = outsize.plan("org/model", **options)
+    assert plan.download_bytes and not Shelf(tmp_path).entries()
+    with outsize.load("org/model", **options) as model:
+        assert model._preparation.blueprint.weights_bytes == plan.weights_bytes < 1.2 * plan.parameters
+        assert model.score([1], [2])[0] < 0
+    (entry,) = Shelf(tmp_path).entries()
+    assert entry.model == "org/model" and entry.bytes <= plan.planned_peak.disk
+
+
+def test_a_cache_of_version_1_opens(tmp_path):
+    model, reporter = shutil.copytree(VERSION_1, tmp_path / "model"), mock.Mock(wraps=Reporter())
+    os.utime(model / "model.safetensors", (0, 0))
+    with closing(Preparation(model, Options(quantize="int4", scratch=tmp_path), reporter)) as preparation:
+        (path := preparation.storage.cache("int4").path).parent.mkdir()
+        shutil.copyfile(model / "int4.blocks", path)
+        preparation.download()
+    assert path.read_bytes() == (model / "int4.blocks").read_bytes()
+    with Files([str(path)]) as files:
+        for name, source in load_file(model / "model.safetensors").items():
+            if source.ndim == 2:
+                files.load(preparation.blueprint.stored[name], found := torch.empty(source.shape))
+                assert found.equal(rounded(source, "Q4_0", True) if ".h." in name else rounded(source, "Q8_0"))
+
+
+def test_the_command_lists_and_clears_only_caches(kept, llama, tmp_path):
+    def command(*words):
+        done = CliRunner().invoke(app, ["cache", "--scratch", str(tmp_path), *words])
+        return done.exception or (json.loads(done.stdout) if "--json" in words else done.stdout)
+
+    assert command("--clear", "all", "--json")["entries"] == [] and not kept.path.parent.exists()
+    kept.provide()
+    (other := Kept(llama, tmp_path)).provide()
+    (kept.path.parent / "broken-int8-0123456789.blocks").write_bytes(b"?" * 99)
+    (kept.path.parent / "mine.blocks").touch()
+    listed = {entry["name"]: entry for entry in command("--json")["entries"]}
+    assert (listed[kept.path.stem]["model"], listed[kept.path.stem]["bytes"]) == (
+        str(kept.model),
+        kept.cache.disk_bytes(),
+    )
+    assert len(listed) == 3 and "has a damaged header" in command()
+    assert isinstance(command("--clear", "mine"), InputError)
+    assert "Cleared 1 cache " in command("--clear", str(kept.model)) and not kept.path.exists()
+    assert [entry["name"] for entry in command("--clear", other.path.stem, "--json")["cleared"]] == [other.path.stem]
+    assert not command("--clear", "all", "--json")["entries"] and kept.files() == ["mine.blocks"]

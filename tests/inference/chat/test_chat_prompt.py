@@ -1,0 +1,94 @@
+import json
+import re
+
+import pytest
+from transformers import LlamaConfig
+
+from outsize.checkpoint.source import Folder
+from outsize.errors import FieldError
+from outsize.inference.chat.chat_prompt import Chat
+from outsize.inference.chat.settings import ChatSettings
+from outsize.inference.tokenizer.tokenizer import PromptTooLong, Tokenizer
+from tests.inference.chat.models import tool
+
+HI = [{"role": "user", "content": "Hi"}]
+TOOLS = [tool("f")]
+
+
+def history(arguments, system="system", content=""):
+    call = {"id": "call_1", "type": "function", "function": {"name": "f", "arguments": arguments}}
+    return [
+        {"role": system, "content": "Be brief."},
+        *HI,
+        {"role": "assistant", "content": content, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "call_1", "content": "42"},
+    ]
+
+
+def test_a_plain_turn_is_the_tokenizers_own(model_of, turn_of):
+    tokenizer, turn = model_of("plain").tokenizer, turn_of("plain")
+    assert turn.token_ids == tokenizer.encode(HI, raw=False, most_tokens=99)
+    assert turn.token_ids == turn_of("plain", [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]).token_ids
+    assert turn.decode(turn.token_ids) == tokenizer.decode(turn.token_ids) == "Hi"
+    assert (turn.grammar(), turn.grammar_bytes) == (None, 0)
+
+
+@pytest.mark.parametrize("name", ["hermes", "xml", "llama"])
+def test_calls_and_results_reach_the_template(model_of, turn_of, name):
+    expected = model_of(name).reference.apply_chat_template(history({"a": 1}), tools=TOOLS)["input_ids"]
+    assert turn_of(name, history('{"a": 1}', "developer", None), tools=TOOLS).token_ids == expected
+
+
+def test_a_template_without_tools_gets_them_as_text(turn_of):
+    turn = turn_of("plain", history('{"a": 1}'), tools=TOOLS)
+    parts = "Be brief.", json.dumps(TOOLS), '{"name": "f", "arguments": {"a": 1}}', "<tool_response>\n42"
+    assert all(part in turn.decode(turn.token_ids) for part in parts)
+
+
+def test_mistral_gets_matching_ids_of_nine_characters(turn_of):
+    turn = turn_of("mistral list", history("{}"), tools=TOOLS)
+    assert re.search(r"\[TOOL_CALLS\]([a-z0-9]{9})tool:42\1$", turn.decode(turn.token_ids))
+
+
+@pytest.mark.parametrize("name", ["hermes", "opened"])
+def test_the_switch_leaves_thinking_closed(model_of, turn_of, name):
+    turn = turn_of(name, think=False)
+    assert turn.token_ids == model_of(name).tokenizer.encode("Hi", raw=False, most_tokens=99, think=False)
+    assert re.search(r"Hi<think>\s*</think>\s*$", turn.decode(turn.token_ids))
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "field"),
+    [
+        ("plain", {"messages": [{"role": "robot"}]}, "messages[0].role"),
+        ("plain", {"messages": [*HI, {"role": "user", "content": 3}]}, "messages[1].content"),
+        ("plain", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0].type"),
+        ("plain", {"messages": [{"role": "user", "content": "\ud800"}]}, "messages"),
+        ("plain", {"messages": history("{")}, "messages[2].tool_calls[0].function.arguments"),
+        ("plain", {"tools": TOOLS * 2}, "tools[1].function.name"),
+        ("plain", {"tools": [tool("f", {"type": "array"})]}, "tools[0].function.parameters"),
+        ("plain", {"tools": TOOLS, "forced_tool": "g"}, "tool_choice"),
+        ("plain", {"tool_choice": "required"}, "tool_choice"),
+        ("plain", {"template_options": {"chat_template": "Hi"}}, "chat_template_kwargs"),
+        ("unknown", {"tools": TOOLS}, "tools"),
+    ],
+)
+def test_a_bad_request_names_its_field(turn_of, name, settings, field):
+    with pytest.raises(FieldError) as caught:
+        turn_of(name, **settings)
+    assert caught.value.field == field
+
+
+def test_a_long_prompt_is_refused_as_too_long(turn_of):
+    with pytest.raises(PromptTooLong):
+        turn_of("plain", [{"role": "user", "content": "a" * 1_000_000}])
+
+
+def test_what_a_model_lacks_is_refused_only_when_asked_for(model_of, tmp_path):
+    bare = Tokenizer(Folder("bare", tmp_path), LlamaConfig(vocab_size=260), own=False, random_weights=True)
+    with pytest.raises(FieldError, match="no chat template"):
+        Chat(bare, 260, [2]).turn(HI, ChatSettings(), 99)
+    endless = Chat(model_of("plain").tokenizer, 260, [])
+    assert endless.turn(HI, ChatSettings(), 99).token_ids
+    with pytest.raises(FieldError, match="response_format"):
+        endless.turn(HI, ChatSettings(schema={}), 99)

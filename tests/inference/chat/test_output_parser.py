@@ -1,0 +1,68 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from outsize.inference.chat.deltas import CallArguments, Content
+from tests.inference.chat.models import answer, read, tool
+
+PROPERTIES = {"s": {"type": "string"}, "n": {"type": "integer"}, "o": {"type": ["string", "null"]}}
+TOOLS = [tool("f", {"properties": PROPERTIES}), tool("g")]
+F, G = '{"name": "f", "arguments": {"s": "}\\"</tool_call>"}}', '{"name":"g","arguments":{}}'
+CALLS = [("f", {"s": '}"</tool_call>'}), ("g", {})]
+XML = "<tool_call>\n<function=f>\n{}</function>\n</tool_call>"
+PARAMETER = "<parameter={}>\n{}\n</parameter>\n"
+VALUES = (("s", ' a "b"\n'), ("n", 12), ("o", 12), ("other", True))
+THOUGHT = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+ANSWERS = [
+    ("harmony", THOUGHT + "<|channel|>final<|message|>Yes.", "Hm.", "Yes.", []),
+    ("harmony", THOUGHT + " to=functions.g<|channel|>commentary json<|message|>{}", "Hm.", "", CALLS[1:]),
+    ("hermes", f"<think>\nHm.\n</think>\n\nSo:\n<tool_call>\n{F}\n</tool_call>\n<tool_call>{G}\n", "Hm.", "So:", CALLS),
+    ("plain", f"<tool_call>[{F}, {G}]</tool_call> Done.", "", " Done.", CALLS),
+    ("hermes", '<tool_call>{"arguments": "{\\"n\\": 1}", "name": "f"}</tool_call>', "", "", [("f", {"n": 1})]),
+    ("opened", f"Not <tool_call>{G}</think>Yes <think>", f"Not <tool_call>{G}", "Yes <think>", []),
+    ("mistral list", f'[TOOL_CALLS] [{F[:-1]}, "id": "abcdefghi"}}, {G}]', "", "", CALLS),
+    ("mistral named", "So[TOOL_CALLS]g[ARGS]{}[TOOL_CALLS]g[CALL_ID]a1[ARGS]{}", "", "So", [("g", {})] * 2),
+    ("llama", F.replace("arguments", "parameters"), "", "", CALLS[:1]),
+    ("xml", XML.format("".join(PARAMETER.format(*pair) for pair in VALUES)), "", "", [("f", dict(VALUES, o="12"))]),
+]
+
+
+@pytest.mark.parametrize(("name", "text", "reasoning", "content", "calls"), ANSWERS)
+def test_each_format_is_read_whole_or_by_the_character(turn_of, name, text, reasoning, content, calls):
+    turn = turn_of(name, tools=TOOLS)
+    assert answer(turn, [text]) == answer(turn, text) == (reasoning, content, calls)
+
+
+@pytest.mark.parametrize("name", ["hermes", "xml", "llama", "mistral list", "mistral named"])
+def test_what_only_looks_like_a_call_stays_content(turn_of, name):
+    text = ' {"name": "h", "arguments": {}} <tool_call>{"name": "f", oops} [TOOL_CALLS]f( <tool_call><function=h> <to'
+    assert read(turn_of(name, tools=TOOLS), text) == [(Content, text)]
+
+
+@pytest.mark.parametrize("settings", [{}, {"tools": TOOLS, "tool_choice": "none"}])
+def test_without_tools_nothing_is_read_into_the_text(turn_of, settings):
+    text = f" <think>a</think> <tool_call>{G}</tool_call>\n"
+    assert read(turn_of("plain", **settings), text) == [(Content, text)]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("hermes", '<tool_call>{"name": "f", "arguments": {"s": "ab'), ("xml", "<tool_call><function=f><parameter=s>ab")],
+)
+def test_arguments_stream_before_their_call_ends(turn_of, name, text):
+    assert turn_of(name, tools=TOOLS).reader().feed(text)[-1] == CallArguments(0, '{"s": "ab')
+
+
+FRAGMENTS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", F, G, *'{}[]"\\,< \na', " " * 70]
+
+
+@given(st.sampled_from(ANSWERS), st.data())
+def test_no_cutting_changes_the_result(turn_of, example, data):
+    name, text = example[:2]
+    at = data.draw(st.integers(0, len(text)))
+    noise = "".join(data.draw(st.lists(st.sampled_from(FRAGMENTS), max_size=6)))
+    text = text[:at] + noise + text[at:] * data.draw(st.booleans())
+    cuts = sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=8)))
+    pieces = [text[start:stop] for start, stop in zip([0, *cuts], [*cuts, len(text)], strict=True)]
+    turn = turn_of(name, tools=TOOLS)
+    assert read(turn, pieces) == read(turn, text) == read(turn, [text])

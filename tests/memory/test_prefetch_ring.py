@@ -1,0 +1,52 @@
+import contextlib
+import time
+
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from outsize.checkpoint.stored_tensor import Extent
+from outsize.memory.prefetch_ring import Ring
+
+SLABS = [Extent.dense("file", number, torch.uint8, [1]) for number in range(10)]
+
+
+def make_ring(num_slots, reads):
+    def fill(slab, slot):
+        reads.append(slab.offset)
+        slot.buffer.fill_(255)
+        time.sleep(0)
+        return slot.buffer.fill_(slab.offset)
+
+    return contextlib.closing(Ring(SLABS[:8], torch.empty(num_slots, 1, dtype=torch.uint8).unbind(), fill, 3))
+
+
+@given(st.lists(st.lists(st.sampled_from(SLABS), min_size=1, max_size=3, unique=True)), st.sets(st.sampled_from(SLABS)))
+def test_any_order_gets_the_right_bytes(groups, unwanted):
+    with make_ring(4, []) as ring:
+        ring.unwanted = unwanted
+        for group in groups:
+            with ring.holding(group) if len(group) > 1 else contextlib.nullcontext():
+                for slab in group * 2:
+                    assert int(ring.acquire(slab)) == slab.offset
+                    ring.release()
+
+
+def test_passes_in_order_read_each_slab_once_and_run_ahead():
+    with make_ring(5, reads := []) as ring:
+        for start in (0, 4, 0, 4):
+            with ring.holding(block := SLABS[start : start + 4]):
+                for slab in block * 3:
+                    ring.acquire(slab)
+                    ring.release()
+        ring._window[-1].data.result()
+    assert sorted(reads) == sorted([*range(8), *range(8), *range(5)])
+
+
+def test_unwanted_slabs_are_not_read():
+    with make_ring(2, reads := []) as ring:
+        ring.unwanted = {SLABS[2], SLABS[3]}
+        for number in (0, 1, 4, 5):
+            ring.acquire(SLABS[number])
+            ring.release()
+    assert {0, 1, 4, 5} <= set(reads) <= {0, 1, 4, 5, 6, 7}

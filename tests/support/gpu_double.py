@@ -1,0 +1,137 @@
+"""A GPU made of CPU tensors, on which a missing wait, a tensor on the wrong device or a miscounted byte fails."""
+
+import contextlib
+import weakref
+from unittest import mock
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from outsize.backend.kernels.portable import PortableKernels
+from outsize.model.ops import Handle
+from outsize.utils.units import GiB, MiB
+
+DEVICE = torch.device("cuda", 0)
+_POISON = 0xFF  # NaN in every float type
+_MAY_MIX = {"copy_", "__getitem__", "to", "type_as", "expand_as", "view_as"}
+
+
+class OnGpu(torch.Tensor):
+    """Like a CUDA tensor, it refuses to meet a CPU one."""
+
+    device, is_cpu, is_cuda = DEVICE, False, True
+
+    def __deepcopy__(self, memo):
+        return self.clone()
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        name, kwargs = function.__name__, kwargs or {}
+        tensors = [value for value in tree_leaves((args, kwargs)) if isinstance(value, torch.Tensor)]
+        if name == "__setitem__":  # an index may be on the CPU, and a value may too if the index is only slices
+            is_copy = all(isinstance(index, slice | int) for index in tree_leaves(args[1]))
+            tensors = [args[0], args[2]] if torch.is_tensor(args[2]) and not is_copy else []
+        strays = [tensor for tensor in tensors if not isinstance(tensor, cls) and tensor.ndim]
+        assert not strays or (name in _MAY_MIX and (name != "__getitem__" or isinstance(args[0], cls))), (
+            f"{name} has tensors on both devices"
+        )
+        assert name != "numpy", "a GPU's tensor is not in RAM"
+        return super().__torch_function__(function, types, args, kwargs)
+
+
+class _Placing(TorchFunctionMode):
+    """Carries out every `device=` and `.to(device)`."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        kwargs = dict(kwargs or {})
+        if Handle in types:
+            with self:
+                return Handle.__torch_function__(function, types, args, kwargs)
+        name, device = function.__name__, kwargs.get("device")
+        if name in ("to", "type_as"):
+            named = [value for value in args[1:] if isinstance(value, str | torch.device | torch.Tensor)]
+            device = getattr(named[0], "device", named[0]) if named else device
+            args = tuple("cpu" if isinstance(value, str | torch.device) else value for value in args)
+        device = "cpu" if name == "cpu" else device
+        if device is None or torch.device(device).type == "meta":
+            return function(*args, **kwargs)
+        kwargs |= {"device": "cpu"} if "device" in kwargs else {}
+        kind = OnGpu if torch.device(device).type == "cuda" else torch.Tensor
+        return tree_map_only(torch.Tensor, lambda tensor: tensor.as_subclass(kind), function(*args, **kwargs))
+
+
+class _Fence:
+    def __init__(self, finish):
+        self.synchronize = finish
+
+
+class GpuDouble:
+    """Implements `Accelerator` inside a `with` block.
+
+    A copy lands only when it is waited for, and a product is taken to be reading its weight until a later fence is.
+    """
+
+    name, torch_device, supports_bfloat16 = "test GPU", DEVICE, True
+    total_bytes = free_bytes = 8 * GiB
+    context_bytes = 100 * MiB
+
+    def __init__(self):
+        self.allocated_bytes = self.copied_bytes = self._peak_bytes = 0
+        self._limit_bytes, self._pinned = self.total_bytes, []
+        self._reads, self._finished_reads = [], 0
+
+    def __enter__(self):
+        def matmul(kernels, x, weight, *rest, real=PortableKernels.matmul):
+            self._reads += [part.data_ptr() for part in getattr(weight, "cells", [weight])]
+            real(kernels, x, weight, *rest)
+
+        self._patch, self._mode = mock.patch.object(PortableKernels, "matmul", matmul), _Placing()
+        self._patch.start()
+        self._mode.__enter__()
+        return self
+
+    def __exit__(self, *error):
+        self._mode.__exit__(*error)
+        self._patch.stop()
+
+    def limit(self, budget_bytes):
+        self._limit_bytes, self._peak_bytes = budget_bytes, self.allocated_bytes
+
+    def allocate(self, num_bytes):
+        self._charge(num_bytes)
+        if self.context_bytes + self.allocated_bytes > self._limit_bytes:
+            raise torch.OutOfMemoryError("the test GPU is out of memory")
+        data = torch.full((num_bytes,), _POISON, dtype=torch.uint8)
+        weakref.finalize(data.untyped_storage(), self._charge, -num_bytes)
+        return data.as_subclass(OnGpu)
+
+    def _charge(self, num_bytes):
+        self.allocated_bytes += num_bytes
+        self._peak_bytes = max(self._peak_bytes, self.allocated_bytes)
+
+    def pin(self, host):
+        self._pinned.append(range(host.data_ptr(), host.data_ptr() + host.nbytes))
+
+    def fence(self):
+        count = len(self._reads)
+        return _Fence(lambda: setattr(self, "_finished_reads", max(self._finished_reads, count)))
+
+    def copy(self, target, source, after=None):
+        assert isinstance(target, OnGpu) and any(source.data_ptr() in pages for pages in self._pinned)
+        if after:
+            after.synchronize()
+        written = range(target.data_ptr(), target.data_ptr() + target.nbytes)
+        assert not any(read in written for read in self._reads[self._finished_reads :]), "overwrote a weight in use"
+        target.fill_(_POISON)
+        self.copied_bytes += target.nbytes
+        return _Fence(lambda: target.copy_(source))
+
+    def lane(self):
+        return contextlib.nullcontext()
+
+    def peak_bytes(self):
+        return self.context_bytes + self._peak_bytes
+
+    def release(self):
+        self._limit_bytes, self._pinned, self._finished_reads = self.total_bytes, [], len(self._reads)

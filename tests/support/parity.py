@@ -1,0 +1,164 @@
+"""Runs a checkpoint in a chosen layout, and compares it with plain transformers."""
+
+import contextlib
+from dataclasses import dataclass, replace
+from itertools import cycle, islice
+from unittest import mock
+
+import torch
+from transformers import AutoModelForCausalLM, GenerationConfig
+
+from outsize.inference.request import Request
+from outsize.inference.startup.job import Preparation
+from outsize.inference.startup.workload import Workload
+from outsize.options import Options
+from outsize.planner.plan import Tier
+from outsize.planner.planner import RING_SLOTS
+from outsize.planner.speculation import MOST_TOKENS
+from outsize.utils.reporter import Reporter
+
+TOLERANCE = 1e-4
+NEW_TOKENS = 6
+CONTEXT = 96
+PROMPTS = [
+    torch.randint(3, 140, (length,), generator=torch.Generator().manual_seed(length)).tolist()
+    for length in (37, 45, 11)
+]
+
+
+@dataclass(frozen=True)
+class Placement:
+    tiers: tuple[Tier, ...] = (Tier.RAM,)  # dealt out to the slabs in turn
+    chunk_tokens: int = CONTEXT
+    chunks_per_pass: int = 1
+    io: str = "direct"
+    kv_tiers: tuple[Tier, ...] = ()  # and these to the KV cache's layers
+    attends_on_cpu: bool = False
+    cpu_tokens: int = 0
+
+
+RESIDENT = Placement()
+STREAMED = Placement((Tier.DISK,))
+CHUNKED = Placement((Tier.DISK, Tier.RAM, Tier.DISK), chunk_tokens=9, io="cached")
+LAYER_MAJOR = Placement((Tier.DISK, Tier.DISK, Tier.RAM), 9, 3, kv_tiers=(Tier.DISK, Tier.RAM, Tier.DISK))
+SPILLED = Placement((Tier.DISK, Tier.RAM), chunk_tokens=24, kv_tiers=(Tier.DISK,))
+PLACEMENTS = RESIDENT, STREAMED, CHUNKED, LAYER_MAJOR
+
+
+class Recorder(Request):
+    """Decodes greedily, and keeps the logits after every token from `first_logit` on."""
+
+    def __init__(self, prompt, new_tokens=NEW_TOKENS, first_logit=0):
+        super().__init__(prompt, first_logit % len(prompt), len(prompt) + new_tokens - 1)
+        self.logits = torch.empty(0)
+
+    def take(self, logits):
+        self.logits = torch.cat([self.logits, logits.to("cpu", torch.float32)])
+        self.first_logit += len(logits)
+        if self.first_logit == len(self.token_ids):
+            self.token_ids.append(int(self.logits[-1].argmax()))
+            self.is_done = len(self.token_ids) > self.most_tokens
+
+    @property
+    def answer(self):
+        return self.token_ids[self.prompt_tokens :]
+
+
+def prepare(folder, gpu=None, slab_bytes=13_000, team=None, **options):
+    """Slabs are made small enough to cut every matrix of a tiny model."""
+    options = Options(**{"dtype": "float32", "context": CONTEXT, "ranks": team and team.place.world_size} | options)
+    with (
+        mock.patch("outsize.inference.startup.basis.slab_bytes", return_value=slab_bytes),
+        mock.patch("outsize.inference.startup.basis.choose_accelerator", return_value=gpu),
+    ):
+        return Preparation(folder, options, Reporter(), team=team)
+
+
+def start(preparation, placement, rows=1, batch=None):
+    """An engine for any `rows` prompts, of which `batch` run at once."""
+    workload = replace(Workload.any_prompt(preparation.options.context), rows=rows)
+    with mock.patch("outsize.planner.planner._BATCHES", (batch or rows,)):
+        plan = preparation.plan(workload)
+    members = tuple(
+        member._replace(plan=_placed(member.plan, preparation, placement, rows)) for member in plan.layout.members
+    )
+    plan = _placed(plan, preparation, placement, rows)
+    return contextlib.closing(preparation.start(replace(plan, layout=replace(plan.layout, members=members))))
+
+
+def _placed(plan, preparation, placement, rows):
+    block_slabs = max(map(len, preparation.blueprint.block_slabs.values())) * (2 if preparation.options.ranks else 1)
+    slots = RING_SLOTS + block_slabs * (placement.chunks_per_pass > 1)
+    kv = plan.layout.kv
+    kv_homes = tuple(islice(cycle(placement.kv_tiers or kv.homes), len(kv.homes)))
+    layout = replace(
+        plan.layout,
+        homes=tuple(islice(cycle(placement.tiers), len(plan.layout.homes))),
+        chunk_tokens=placement.chunk_tokens,
+        chunks_per_pass=placement.chunks_per_pass,
+        pass_tokens=placement.chunk_tokens * placement.chunks_per_pass,
+        ram_slots=RING_SLOTS if preparation.gpu else slots,
+        vram_slots=slots if preparation.gpu else 0,
+        io=placement.io,
+        cpu_tokens=placement.cpu_tokens,
+        guesses=plan.layout.guesses if placement.chunk_tokens >= MOST_TOKENS else None,
+        depth=plan.ranks if plan.parallel == "pipeline" else 1,
+        kv=replace(kv, homes=kv_homes, block_pages=min(rows, 3), attends_on_cpu=placement.attends_on_cpu),
+    )
+    return replace(plan, layout=layout)
+
+
+def run(engine, *requests):
+    for request in requests:
+        engine.submit(request)
+    while not engine.batcher.is_idle:
+        engine.step()
+    assert not any(request.error for request in requests)
+    return requests[0] if len(requests) == 1 else requests
+
+
+@torch.no_grad()
+def reference(model, prompt):
+    """transformers' greedy tokens, and its logits after every token of the prompt and the answer."""
+    ids = torch.tensor([prompt])
+    logits = model(ids).logits[0]
+    model.generation_config = GenerationConfig()
+    output = model.generate(
+        ids, attention_mask=torch.ones_like(ids), max_new_tokens=NEW_TOKENS, do_sample=False, output_logits=True,
+        return_dict_in_generate=True,
+    )  # fmt: skip
+    return output.sequences[0, len(prompt) :].tolist(), torch.cat([logits[:-1], *output.logits])
+
+
+def assert_close(logits, expected, tolerance=TOLERANCE):
+    error = float((logits - expected).abs().max())
+    assert error <= tolerance, f"logits differ from transformers' by {error:.1e}"
+
+
+def assert_matches(recorder, reference):
+    assert_close(recorder.logits, reference[1][-len(recorder.logits) :])
+    assert recorder.answer == reference[0]
+
+
+def assert_parity(preparation, references, placements=PLACEMENTS):
+    """All the prompts go through the last engine, so that anything left over from an earlier one shows."""
+    for placement in placements:
+        with start(preparation, placement) as engine:
+            prompts = PROMPTS if placement is placements[-1] else PROMPTS[:1]
+            for prompt, expected in zip(prompts, references, strict=False):
+                assert_matches(run(engine, Recorder(prompt)), expected)
+
+
+def assert_batches(preparation, references, placement=SPILLED):
+    """Sequences at different positions share each chunk. The last two can start from the first's prefix."""
+    with start(preparation, placement, rows=5, batch=3) as engine:
+        recorders = [Recorder(PROMPTS[index]) for index in (2, 1, 0)] + [
+            Recorder(PROMPTS[0], first_logit=-1) for _ in "ab"
+        ]
+        for recorder, index in zip(run(engine, *recorders), (2, 1, 0, 0, 0), strict=True):
+            assert_matches(recorder, references[index])
+
+
+def assert_folder_matches(folder):
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    assert_parity(prepare(folder), [reference(model, prompt) for prompt in PROMPTS])

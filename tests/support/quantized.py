@@ -1,0 +1,174 @@
+"""Random matrices in each quantized safetensors format, packed bit by bit from values that are known beforehand."""
+
+import shutil
+import tempfile
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from outsize.checkpoint.stored_tensor import files_of
+from outsize.checkpoint.weight_files import Files
+from tests.support import tiny
+
+FP8 = torch.float8_e4m3fn
+_FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+
+
+class Made(NamedTuple):
+    values: torch.Tensor  # [outputs, inputs]
+    tensors: dict[str, torch.Tensor]
+
+
+def pack(fields, bits, dtype=np.int32):
+    """Each row as one little-endian run of bits."""
+    stream = (fields.numpy()[..., None] >> np.arange(bits) & 1).reshape(len(fields), -1).astype(np.uint8)
+    stream = np.pad(stream, [(0, 0), (0, -stream.shape[1] % (8 * np.dtype(dtype).itemsize))])
+    return torch.from_numpy(np.ascontiguousarray(np.packbits(stream, axis=1, bitorder="little")).view(dtype))
+
+
+def _integers(outputs, inputs, bits, group, is_scattered=False):
+    groups = torch.arange(inputs) // (group if group > 0 else inputs)
+    groups = groups[torch.randperm(inputs)] if is_scattered else groups
+    shape = outputs, int(groups.max()) + 1
+    levels, zeros = torch.randint(2**bits, (outputs, inputs)), torch.randint(1, 2**bits, shape)
+    return levels, zeros, ((1 + torch.rand(shape)) * 0.2 / 2**bits).half(), groups
+
+
+def gptq(outputs, inputs, bits=4, group=32, act_order=False, less=1):
+    levels, zeros, scales, groups = _integers(outputs, inputs, bits, group, act_order)
+    tensors = {"qweight": pack(levels, bits).T, "qzeros": pack(zeros.T - less, bits), "scales": scales.T}
+    return Made((levels - zeros[:, groups]) * scales.float()[:, groups], tensors | {"g_idx": groups.int()})
+
+
+def awq(outputs, inputs):
+    levels, zeros, scales, groups = _integers(outputs, inputs, 4, 32)
+    order = torch.arange(outputs).view(-1, 8)[:, [0, 2, 4, 6, 1, 3, 5, 7]].flatten()
+    tensors = {"qweight": pack(levels[order].T, 4), "qzeros": pack(zeros[order].T, 4), "scales": scales.T}
+    return Made((levels - zeros[:, groups]) * scales.float()[:, groups], tensors)
+
+
+def packed_integers(outputs, inputs, bits=4, group=32, symmetric=True, act_order=False):
+    levels, zeros, scales, groups = _integers(outputs, inputs, bits, group, act_order)
+    tensors = {"weight_packed": pack(levels, bits), "weight_scale": scales, "weight_shape": torch.tensor(levels.shape)}
+    tensors |= {} if symmetric else {"weight_zero_point": pack(zeros.T, bits).T}
+    tensors |= {"weight_g_idx": groups.int()} if act_order else {}
+    return Made((levels - (2 ** (bits - 1) if symmetric else zeros[:, groups])) * scales.float()[:, groups], tensors)
+
+
+def bytewise(outputs, inputs, dtype=FP8, span=(1, 999), name="weight_scale", shape=None):
+    levels = (30 * torch.randn(outputs, inputs)).clamp(-127, 127).to(dtype)
+    scales = (1 + torch.rand(-(-outputs // span[0]), -(-inputs // span[1]))) / 400
+    values = levels.float() * scales[torch.arange(outputs) // span[0]][:, torch.arange(inputs) // span[1]]
+    stored = scales if shape is None else scales.reshape(shape)
+    return Made(values, {"weight": levels, name: stored, "input_scale": torch.tensor(0.5)})
+
+
+def fp4(outputs, inputs, is_nvidias=False):
+    codes, group = torch.randint(16, (outputs, inputs)), 16 if is_nvidias else 32
+    levels, tensors = _FP4[codes % 8] * (1 - codes // 8 * 2), {"weight_packed": pack(codes, 4, np.uint8)}
+    if is_nvidias:
+        stored = (1 + 3 * torch.rand(outputs, inputs // group)).to(FP8)
+        scales, tensors["weight_global_scale"] = stored.float() / 64, torch.tensor([64.0])
+    else:
+        stored = torch.randint(121, 124, (outputs, inputs // group), dtype=torch.uint8)
+        scales = 2.0 ** (stored.int() - 127)
+    return Made(levels * scales.repeat_interleave(group, 1), tensors | {"weight_scale": stored})
+
+
+def gptq_settings(bits=4, group_size=32, desc_act=False, **more):
+    return {"quant_method": "gptq", "bits": bits, "group_size": group_size, "desc_act": desc_act} | more
+
+
+def compressed_settings(format, **weights):
+    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+    return {"quant_method": "compressed-tensors", "format": format, "config_groups": groups, "ignore": ["lm_head"]}
+
+
+_GROUPS = {"num_bits": 4, "strategy": "group", "group_size": 32}
+FORMATS = {
+    "gptq": (gptq_settings(), gptq),
+    "gptq-act-order": (gptq_settings(desc_act=True), partial(gptq, act_order=True)),
+    "gptq-2-v2": (gptq_settings(2, checkpoint_format="gptq_v2"), partial(gptq, bits=2, less=0)),
+    "gptq-3": (gptq_settings(3, 64), partial(gptq, bits=3, group=64)),
+    "gptq-8-one-group": (gptq_settings(8, -1, True), partial(gptq, bits=8, group=-1)),
+    "awq": ({"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM"}, awq),
+    "fp8-blocks": (
+        {"quant_method": "fp8", "weight_block_size": [24, 40]},
+        partial(bytewise, span=(24, 40), name="weight_scale_inv"),
+    ),
+    "fp8-tensor": ({"quant_method": "fp8"}, partial(bytewise, span=(999, 999), shape=())),
+    "fp8-channels": ({"quant_method": "fp8"}, partial(bytewise, dtype=torch.float8_e5m2, shape=(-1,))),
+    "fbgemm": ({"quant_method": "fbgemm_fp8"}, bytewise),
+    "pack": (compressed_settings("pack-quantized", **_GROUPS), packed_integers),
+    "pack-zeros-act-order": (
+        compressed_settings("pack-quantized", **_GROUPS, symmetric=False, actorder="group"),
+        partial(packed_integers, symmetric=False, act_order=True),
+    ),
+    "pack-6-channels": (
+        compressed_settings("pack-quantized", num_bits=6, strategy="channel", symmetric=False),
+        partial(packed_integers, bits=6, group=-1, symmetric=False),
+    ),
+    "int": (compressed_settings("int-quantized", num_bits=8, strategy="channel"), partial(bytewise, dtype=torch.int8)),
+    "float": (compressed_settings("float-quantized", type="float", num_bits=8, strategy="channel"), bytewise),
+    "nvfp4": (
+        compressed_settings("nvfp4-pack-quantized", type="float", num_bits=4, strategy="tensor_group", group_size=16),
+        partial(fp4, is_nvidias=True),
+    ),
+    "mxfp4": (compressed_settings("mxfp4-pack-quantized", type="float", **_GROUPS), fp4),
+}  # fmt: skip
+
+
+def write(folder, settings, tensors, config=None):
+    """In two shards, with the tensors of each module dealt out between them."""
+    folder.mkdir(exist_ok=True)
+    keys = sorted(tensors)
+    for shard in range(2):
+        own = {key: tensors[key].clone(memory_format=torch.contiguous_format) for key in keys[shard::2]}
+        save_file(own, folder / f"model-{shard}.safetensors")
+    (folder / "config.json").write_text("{}")
+    tiny.edit_json(folder / "config.json", **(config or {}), quantization_config=settings)
+    return folder
+
+
+def named(stem, tensors):
+    return {f"{stem}.{name}": tensor for name, tensor in tensors.items()}
+
+
+def load(stored):
+    values = torch.empty(stored.shape)
+    with Files(files_of([stored])) as files:
+        files.load(stored, values)
+    return values
+
+
+def quantize(plain, folder, settings, replace):
+    """Writes a copy of a model, in which `replace(key, tensor)` may give any tensor new values and a stored form.
+
+    Returns what transformers makes of those values.
+    """
+    values, tensors = load_file(plain / "model.safetensors"), {}
+    torch.manual_seed(0)
+    for key, tensor in values.items():
+        values[key], own = replace(key, tensor) or (tensor, {key: tensor})
+        tensors |= own
+    config = tiny.read_json(plain / "config.json")
+    write(folder, settings, tensors, config)
+    with tempfile.TemporaryDirectory() as decoded:
+        shutil.copy(plain / "config.json", decoded)
+        save_file({key: value.contiguous() for key, value in values.items()}, f"{decoded}/model.safetensors")
+        return AutoModelForCausalLM.from_pretrained(decoded, dtype=torch.float32).eval()
+
+
+def quantize_projections(plain, folder, format):
+    settings, make = FORMATS[format]
+
+    def replace(key, tensor):
+        if key.endswith("_proj.weight"):
+            values, tensors = make(*tensor.shape)
+            return values, named(key.removesuffix(".weight"), tensors)
+
+    return quantize(plain, folder, settings, replace)

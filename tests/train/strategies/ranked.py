@@ -1,0 +1,36 @@
+"""What each rank of test_sharded.py runs: trains every model in a folder, and saves the outcome beside it."""
+
+import sys
+from pathlib import Path
+
+import torch
+
+from outsize.distributed.rank_info import find_place
+from outsize.train.checkpoints import Checkpoints
+from outsize.train.ranks import joined
+from outsize.train.strategy import Batch
+from tests.support import training
+
+root, names = Path(sys.argv[1]), sys.argv[2:]
+with joined(find_place(), "cpu") as ranks:
+    rank, count = ranks.place.rank, ranks.place.world_size
+    share = (
+        slice(rank * 5 // count, (rank + 1) * 5 // count)
+        if count == 2
+        else [slice(3), slice(0), slice(3, 4), slice(4, 5)][rank]
+    )
+    for name in names:
+        model_type, _, mode = name.partition("+")
+        folder, recipe = root / f"{name}-{count}", training.MODES.get(mode, {})
+        preparation = training.prepare(root / model_type, ranks=ranks, **recipe)
+        checkpoint = Checkpoints(root / "alone").latest() if mode == "resumed" else None
+        with training.start(preparation, training.Placement(chunk_rows=2, pass_rows=2), checkpoint) as run:
+            if checkpoint:
+                for input_ids, labels in list(training.batches(10))[run.progress.step :]:
+                    run.evaluate(Batch(input_ids[share], labels[share]))
+                    run.step(Batch(input_ids[share], labels[share]), training.LR)
+                outcome = training.weights_of(run, preparation)
+            else:
+                outcome = tuple(training.train(run, preparation, 10, folder, share))
+        if rank == 0:
+            torch.save(outcome, root / f"{name}-{count}.pt")
