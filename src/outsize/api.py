@@ -9,18 +9,18 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Self, TypeVar, overload
 
-from outsize.distributed.rank_info import shared_place
+from outsize.distributed.rank_info import shared_rank_info
 from outsize.distributed.worker_main import follow
 from outsize.errors import OutsizeError
 from outsize.inference.engine import Engine
-from outsize.inference.generation_request import Answer, Result
-from outsize.inference.request import Likelihood, Request
+from outsize.inference.generation_request import GenerationRequest, Result
+from outsize.inference.request import Request, ScoringRequest
 from outsize.inference.startup.job import DEFAULT_NEW_TOKENS, Preparation
 from outsize.inference.startup.workload import Workload
 from outsize.inference.tokenizer.tokenizer import Messages, Prompt
 from outsize.options import Options
 from outsize.planner.catalog.machines import find_machine
-from outsize.planner.inputs import Footprint
+from outsize.planner.inputs import MemoryUsage
 from outsize.planner.plan import Plan
 from outsize.utils.reporter import Reporter
 
@@ -60,7 +60,7 @@ def load(model: str | Path, **options: Any) -> "Model":
     and exit when it closes the model.
     """
     settings = Options(**options)
-    if (place := shared_place(settings.ranks, by_default=False)) and place.rank:
+    if (place := shared_rank_info(settings.ranks, by_default=False)) and place.rank:
         follow(place)
     with ExitStack() as stack:
         preparation = stack.enter_context(closing(Preparation(model, settings, Reporter())))
@@ -120,7 +120,7 @@ class Model:
         )
         return self._stream(answer, may_fill_context=sampling.max_new_tokens is None)
 
-    def _stream(self, answer: Answer, may_fill_context: bool) -> Generator[str, None, Result]:
+    def _stream(self, answer: GenerationRequest, may_fill_context: bool) -> Generator[str, None, Result]:
         self._make_room_for(answer.prompt_tokens, answer.most_tokens + 1, scores=False)
         answer.most_tokens = self.plan.context_tokens - 1 if may_fill_context else answer.most_tokens
         answer.shows_progress, shown = True, 0
@@ -142,7 +142,7 @@ class Model:
         """The natural log-probability of each token of `continuation`. Only messages go into the chat template."""
         token_ids, num_given = self._preparation.tokenizer.encode_pair(context, continuation, self._most_context)
         self._make_room_for(len(token_ids) - 1, len(token_ids), scores=True)
-        [likelihood] = self._run([Likelihood(token_ids, num_given)])
+        [likelihood] = self._run([ScoringRequest(token_ids, num_given)])
         if likelihood.error:
             raise likelihood.error
         return likelihood.logprobs
@@ -192,7 +192,7 @@ class Model:
             finally:
                 self._engine = preparation.start(self.plan)
 
-    def _measured_peak(self) -> Footprint:
+    def _measured_peak(self) -> MemoryUsage:
         with self._lock:
             return self._preparation.measured_peak(self._open_engine())
 

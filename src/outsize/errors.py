@@ -27,7 +27,7 @@ class BudgetError(OutsizeError):
     exit_code = 3
 
 
-class Reported(OutsizeError):
+class ReportedElsewhere(OutsizeError):
     """A failure whose message another rank has printed."""
 
     def __init__(self, exit_code: int) -> None:

@@ -16,7 +16,7 @@ from outsize.checkpoint.weight_files import WeightFile
 from outsize.cli.convert import convert as command
 from outsize.errors import BudgetError, InputError, OutsizeError
 from outsize.options import Options
-from outsize.tools.convert.staged_output import Draft
+from outsize.tools.convert.staged_output import StagedOutput
 from tests.checkpoint.test_formats import LAYOUTS, NORM, rewrite, save_legacy, take_tensors
 from tests.support import metaseq, parity, tiny
 
@@ -160,7 +160,7 @@ def test_a_full_disk_leaves_nothing(llama, out):
 
 
 def test_a_second_process_is_refused_and_a_killed_ones_draft_is_cleared(llama, plain_llama, out, tmp_path):
-    draft = Draft(out)
+    draft = StagedOutput(out)
     with draft.claimed():
         (draft.folder / "model-00001-of-00002.safetensors").write_text("half")
         with pytest.raises(InputError, match="Another process"):

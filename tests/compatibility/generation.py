@@ -21,7 +21,7 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from outsize.errors import first_line
-from outsize.model.compatibility import Route, census
+from outsize.model.compatibility import ExecutionMode, census
 from tests.support import parity, tiny
 
 ROOT = Path(__file__).parents[2]
@@ -56,7 +56,7 @@ def examine(model_type):
         except Exception as error:
             return "refused: the census has no tiny model of it that transformers runs", [describe(error)]
         reasons = []
-        for route in Route:
+        for route in ExecutionMode:
             with (
                 mock.patch("outsize.inference.startup.basis.routes_for", return_value=[route]),
                 mock.patch("outsize.model.config.census", return_value=MULTIMODAL),
@@ -79,7 +79,7 @@ def describe(error):
 def as_markdown(results):
     sections = []
     for result in sorted(
-        set(results.values()), key=lambda r: (list(Route).index(r), r) if r in list(Route) else (9, r)
+        set(results.values()), key=lambda r: (list(ExecutionMode).index(r), r) if r in list(ExecutionMode) else (9, r)
     ):
         names = [name for name in results if results[name] == result]
         listed = textwrap.fill(", ".join(names), 120, break_on_hyphens=False)

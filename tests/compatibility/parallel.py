@@ -13,7 +13,7 @@ from unittest import mock
 
 from transformers import CONFIG_MAPPING
 
-from outsize.model.compatibility import Splits, census
+from outsize.model.compatibility import ParallelSupport, census
 from tests.compatibility.generation import LISTS_MARK, ROOT, describe, quieten
 from tests.support import parity, tiny, worker_groups
 
@@ -28,14 +28,14 @@ _DEEPER = {
 
 def allow(_, splits):
     """On every rank, in place of what the last census found."""
-    Splits.of = lambda _: splits
+    ParallelSupport.of = lambda _: splits
 
 
 def check(team, folder, references, parallel, embeddings=False):
-    splits = Splits(True, True, embeddings)
+    splits = ParallelSupport(True, True, embeddings)
     with team.phase("starting"):
         team.ask(allow, splits)
-    with mock.patch.object(Splits, "of", return_value=splits):
+    with mock.patch.object(ParallelSupport, "of", return_value=splits):
         preparation = parity.prepare(folder, team=team, parallel=parallel)
         for latest in (False, True) if parallel == "pipeline" else (False,):
 

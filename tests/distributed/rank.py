@@ -10,16 +10,16 @@ import torch
 import torch.distributed as dist
 
 from outsize.distributed.health import control_socket, monitor, watchdog
-from outsize.distributed.rank_info import find_place, launcher_bytes
-from outsize.distributed.train_group import Group
-from outsize.errors import BudgetError, InputError, OutsizeError, Reported
+from outsize.distributed.rank_info import find_rank_info, launcher_bytes
+from outsize.distributed.train_group import TrainGroup
+from outsize.errors import BudgetError, InputError, OutsizeError, ReportedElsewhere
 
 CPU = torch.device("cpu")
 
 
 def collectives(place):
     assert 0 < launcher_bytes() < 40 << 20
-    with Group(place, CPU) as group:
+    with TrainGroup(place, CPU) as group:
         ranks = range(place.world_size)
         assert group.gather({"rank": place.rank}) == [{"rank": rank} for rank in ranks]
         assert group.sum(place.rank, 1 + 2**-40) == [sum(ranks), len(ranks) * (1 + 2**-40)]
@@ -28,8 +28,8 @@ def collectives(place):
             sum(range(100_000))
         group.barrier()
     assert not dist.is_initialized()
-    with Group(place, CPU):
-        with Group(place, CPU) as inner:
+    with TrainGroup(place, CPU):
+        with TrainGroup(place, CPU) as inner:
             inner.barrier()
         dist.all_reduce(ones := torch.ones(1))  # the inner one left the default group alone
         assert ones.item() == place.world_size
@@ -37,7 +37,7 @@ def collectives(place):
 
 def train(place):
     signal.signal(signal.SIGTERM, lambda *_: None)
-    with Group(place, CPU):
+    with TrainGroup(place, CPU):
         ready(place)
         while True:
             dist.all_reduce(torch.ones(1))
@@ -45,12 +45,12 @@ def train(place):
 
 
 def shared_error(place):
-    with Group(place, CPU):
+    with TrainGroup(place, CPU):
         raise BudgetError("It does not fit.")
 
 
 def one_error(place):
-    with Group(place, CPU) as group:
+    with TrainGroup(place, CPU) as group:
         if place.rank == 1:
             raise InputError("Line 7 is not JSON.")
         group.barrier()
@@ -58,12 +58,12 @@ def one_error(place):
 
 def one_bug(place):
     dist.init_process_group("gloo")
-    with Group(place, CPU) as group:
+    with TrainGroup(place, CPU) as group:
         group.sum(1 / (place.rank - 1))
 
 
 def early_finish(place):
-    with Group(place, CPU) as group:
+    with TrainGroup(place, CPU) as group:
         if place.rank == 0:
             group.barrier()
 
@@ -77,8 +77,8 @@ def main():
     control_socket.SILENCE_SECONDS = float(os.environ.get("SILENCE_SECONDS", 30))
     watchdog.JOIN_SECONDS = float(os.environ.get("JOIN_SECONDS", 60))
     try:
-        globals()[sys.argv[1]](find_place())
-    except Reported as error:
+        globals()[sys.argv[1]](find_rank_info())
+    except ReportedElsewhere as error:
         os._exit(error.exit_code)
     except OutsizeError as error:
         print(f"error: {error}", file=sys.stderr, flush=True)

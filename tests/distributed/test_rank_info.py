@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from outsize.distributed import rank_info
-from outsize.distributed.rank_info import Place, find_place, launcher_bytes, visible_gpus
+from outsize.distributed.rank_info import RankInfo, find_rank_info, launcher_bytes, visible_gpus
 from outsize.errors import InputError
 
 TORCHRUN = {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "4", "GROUP_RANK": "1"}
@@ -16,7 +16,7 @@ SLURM |= {"SLURM_PROCID": "6", "SLURM_NODEID": "2", "SLURM_LOCALID": "2", "SLURM
 
 @pytest.fixture
 def found(monkeypatch):
-    def found(variables, find=find_place):
+    def found(variables, find=find_rank_info):
         with monkeypatch.context() as patch:
             patch.setattr(os, "environ", variables)
             return find()
@@ -32,11 +32,11 @@ def test_nothing_launched_us(found):
 
 
 def test_torchrun_comes_before_slurm(found):
-    assert found(SLURM | TORCHRUN) == Place(5, 8, 1, 4, 1, "first", 1234)
+    assert found(SLURM | TORCHRUN) == RankInfo(5, 8, 1, 4, 1, "first", 1234)
 
 
 def test_slurm(found):
-    expected = Place(6, 7, 2, 3, 2, "gpu07", 15077, launcher_pid=os.getppid())
+    expected = RankInfo(6, 7, 2, 3, 2, "gpu07", 15077, launcher_pid=os.getppid())
     assert found(SLURM) == expected
     assert found(SLURM | {"MASTER_ADDR": "a", "MASTER_PORT": "9"}) == replace(expected, address="a", port=9)
     for nodes, first in [("a,b[1-2]", "a"), ("r[1-2]-n[03,05].ib,c", "r1-n03.ib")]:

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from outsize.distributed.health import watchdog
-from outsize.distributed.rank_info import Place
-from outsize.distributed.train_group import Group
-from outsize.errors import InputError, Reported
+from outsize.distributed.rank_info import RankInfo
+from outsize.distributed.train_group import TrainGroup
+from outsize.errors import InputError, ReportedElsewhere
 
 HOST = socket.gethostname()
 CPU = torch.device("cpu")
@@ -23,7 +23,7 @@ def error_lines(jobs, agent):
 
 
 def test_a_lone_rank_keeps_its_exception():
-    with pytest.raises(InputError), Group(Place(), CPU) as group:
+    with pytest.raises(InputError), TrainGroup(RankInfo(), CPU) as group:
         assert (group.gather("a"), group.sum(1, 2)) == (["a"], [1, 2])
         raise InputError
     assert not torch.distributed.is_initialized()
@@ -67,9 +67,9 @@ def test_a_rank_that_never_comes(jobs):
 
 def test_a_port_in_use(capfd, monkeypatch):
     monkeypatch.setattr(watchdog, "_exit", pytest.fail)
-    with socket.create_server(("127.0.0.1", 0)) as other, pytest.raises(Reported) as raised:
+    with socket.create_server(("127.0.0.1", 0)) as other, pytest.raises(ReportedElsewhere) as raised:
         port = other.getsockname()[1]
-        Group(Place(0, 2, address="127.0.0.1", port=port), CPU)
+        TrainGroup(RankInfo(0, 2, address="127.0.0.1", port=port), CPU)
     assert raised.value.exit_code == 2
     assert capfd.readouterr().err == f"error: Port {port} on {HOST} is in use. Set MASTER_PORT to another.\n"
 

@@ -13,8 +13,8 @@ import pytest
 import torch
 
 from outsize.distributed import communicator, connect
-from outsize.distributed.health import monitor
-from outsize.distributed.worker_group import Team
+from outsize.distributed.health import control_socket, monitor
+from outsize.distributed.worker_group import WorkerGroup
 from outsize.errors import InputError, OutsizeError
 from outsize.utils.reporter import Reporter
 
@@ -25,7 +25,7 @@ HOST = socket.gethostname()
 def spawn():
     earlier = set(psutil.Process().children(recursive=True))
     with contextlib.ExitStack() as stack:
-        yield lambda count=2: stack.enter_context(contextlib.closing(Team.spawn(count, 1, Reporter())))
+        yield lambda count=2: stack.enter_context(contextlib.closing(WorkerGroup.spawn(count, 1, Reporter())))
     assert set(psutil.Process().children(recursive=True)) <= earlier
 
 

@@ -3,7 +3,7 @@ import torch
 import transformers
 
 from outsize.errors import InputError, OutsizeError
-from outsize.inference.sampling import Sampler, Sampling
+from outsize.inference.sampling import Sampler, SamplingParams
 
 LOGITS = torch.randn(200, generator=torch.Generator().manual_seed(0)) * 2
 
@@ -21,7 +21,7 @@ def transformers_distribution(seen, temperature, top_k, top_p, min_p, repetition
 )
 def test_samples_follow_transformers_distribution(values):
     settings = dict(zip(("temperature", "top_k", "top_p", "min_p", "repetition_penalty"), values, strict=True))
-    seen, sampler, draws = LOGITS.topk(3).indices.tolist(), Sampler(Sampling(seed=1, **settings)), 4000
+    seen, sampler, draws = LOGITS.topk(3).indices.tolist(), Sampler(SamplingParams(seed=1, **settings)), 4000
     expected = transformers_distribution(seen, **settings)
     shares = torch.bincount(torch.tensor([sampler.choose(LOGITS, seen) for _ in range(draws)]), minlength=200) / draws
     assert not shares[expected == 0].any()
@@ -30,17 +30,17 @@ def test_samples_follow_transformers_distribution(values):
 
 def test_a_seed_repeats_and_leaves_the_global_generator_alone():
     state = torch.get_rng_state()
-    samplers = [Sampler(Sampling(temperature=1, seed=seed)) for seed in (5, 5, 6)]
+    samplers = [Sampler(SamplingParams(temperature=1, seed=seed)) for seed in (5, 5, 6)]
     first, again, other = ([sampler.choose(LOGITS, []) for _ in range(20)] for sampler in samplers)
     assert first == again != other and torch.get_rng_state().equal(state)
 
 
 def test_defaults_come_from_the_generation_config():
-    assert Sampling.from_generation_config({"temperature": 0.6}).temperature == 0
-    sampled = Sampling.from_generation_config({"do_sample": True, "temperature": 0.6, "top_p": 0.9})
-    assert sampled == Sampling(temperature=0.6, top_p=0.9, top_k=50)
-    assert sampled.overridden({"temperature": 0, "top_p": None}) == Sampling(top_p=0.9, top_k=50)
-    assert Sampling().overridden({"top_k": 5}).temperature == 1
+    assert SamplingParams.from_generation_config({"temperature": 0.6}).temperature == 0
+    sampled = SamplingParams.from_generation_config({"do_sample": True, "temperature": 0.6, "top_p": 0.9})
+    assert sampled == SamplingParams(temperature=0.6, top_p=0.9, top_k=50)
+    assert sampled.overridden({"temperature": 0, "top_p": None}) == SamplingParams(top_p=0.9, top_k=50)
+    assert SamplingParams().overridden({"top_k": 5}).temperature == 1
 
 
 @pytest.mark.parametrize(
@@ -49,9 +49,9 @@ def test_defaults_come_from_the_generation_config():
 )
 def test_bad_settings_are_named(setting):
     with pytest.raises(InputError, match=next(iter(setting)).replace("_", "-")):
-        Sampling(**setting)
+        SamplingParams(**setting)
 
 
 def test_overflowed_logits_are_an_error():
     with pytest.raises(OutsizeError, match="not finite"):
-        Sampler(Sampling()).choose(torch.tensor([1.0, torch.nan]), [])
+        Sampler(SamplingParams()).choose(torch.tensor([1.0, torch.nan]), [])

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from outsize.errors import OutsizeError
-from outsize.inference.sampling import Sampling
+from outsize.inference.sampling import SamplingParams
 from outsize.planner.plan import Tier
 from tests.support import parity, tiny
 from tests.support.parity import PROMPTS, Placement, Recorder
@@ -99,7 +99,7 @@ def test_sampled_tokens_do_not_depend_on_neighbours(llama):
     preparation = parity.prepare(llama)
 
     def answer(index, seed):
-        return preparation.answer(PROMPTS[index], True, Sampling(max_new_tokens=20, temperature=1.5, seed=seed))
+        return preparation.answer(PROMPTS[index], True, SamplingParams(max_new_tokens=20, temperature=1.5, seed=seed))
 
     with parity.start(preparation, parity.RESIDENT) as engine:
         alone = parity.run(engine, answer(0, 7)).token_ids

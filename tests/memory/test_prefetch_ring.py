@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from outsize.checkpoint.stored_tensor import Extent
-from outsize.memory.prefetch_ring import Ring
+from outsize.memory.prefetch_ring import PrefetchRing
 
 SLABS = [Extent.dense("file", number, torch.uint8, [1]) for number in range(10)]
 
@@ -18,7 +18,7 @@ def make_ring(num_slots, reads):
         time.sleep(0)
         return slot.buffer.fill_(slab.offset)
 
-    return contextlib.closing(Ring(SLABS[:8], torch.empty(num_slots, 1, dtype=torch.uint8).unbind(), fill, 3))
+    return contextlib.closing(PrefetchRing(SLABS[:8], torch.empty(num_slots, 1, dtype=torch.uint8).unbind(), fill, 3))
 
 
 @given(st.lists(st.lists(st.sampled_from(SLABS), min_size=1, max_size=3, unique=True)), st.sets(st.sampled_from(SLABS)))

@@ -10,8 +10,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 import outsize
 from outsize.backend.kernels.compiled import CompiledKernels
 from outsize.errors import InputError
-from outsize.model.compatibility import Route, census
-from outsize.model.tracing.memory_tracker import Tracker
+from outsize.model.compatibility import ExecutionMode, census
+from outsize.model.tracing.memory_tracker import MemoryTracker
 from outsize.planner.plan import Tier
 from tests.compatibility.generation import ROOT, as_markdown, check_route
 from tests.support import parity, tiny
@@ -56,7 +56,7 @@ def test_other_configs_match_too(variant, tmp_path):
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gemma3_text", "mixtral", "gpt2"])
-@pytest.mark.parametrize("route", [Route.GENERAL, Route.OWN_ATTENTION, Route.UNCHUNKED])
+@pytest.mark.parametrize("route", [ExecutionMode.GENERAL, ExecutionMode.OWN_ATTENTION, ExecutionMode.UNCHUNKED])
 def test_the_routes_to_fall_back_on(model_type, route, tmp_path, monkeypatch):
     monkeypatch.setattr("outsize.inference.startup.basis.routes_for", lambda _: [route])
     assert check_route(tmp_path, references_for(tiny.save_tiny(model_type, tmp_path))) is route
@@ -69,7 +69,7 @@ def test_the_trace_bounds_the_tensors_of_a_real_pass(model_type, tmp_path):
     shapes = preparation.blueprint.shapes(parity.CONTEXT, range(32, 33), preparation.options)
     cache_bytes = shapes.unspilled_bytes + sum(layer.sequence_bytes for layer in shapes.kv_layers)
     placement = parity.Placement(chunk_tokens=32, kv_tiers=(Tier.RAM,))
-    with parity.start(preparation, placement) as engine, Tracker() as tracker:
+    with parity.start(preparation, placement) as engine, MemoryTracker() as tracker:
         parity.run(engine, parity.Recorder(prompt, 1, first_logit=-1))
     assert 0.5 <= tracker.peak_bytes / (shapes.chunks[0].working_bytes + cache_bytes) <= 1.05
 
@@ -100,7 +100,7 @@ def test_llama_takes_every_fused_step(llama):
 def test_the_census_covers_transformers_and_the_docs_list_it():
     results = census()
     assert MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() <= results.keys()
-    assert sum(results[name] in list(Route) for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES) >= 150
+    assert sum(results[name] in list(ExecutionMode) for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES) >= 150
     assert (ROOT / "docs/models.md").read_text().endswith(as_markdown(results))
 
 

@@ -27,11 +27,11 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import outsize
 from benchmarks import peers
-from outsize.checkpoint.gguf.header import Array
+from outsize.checkpoint.gguf.header import GgufArray
 from outsize.checkpoint.gguf.tokenizer import build_tokenizer
 from outsize.checkpoint.resolve import open_source
 from outsize.checkpoint.stored_tensor import files_of
-from outsize.checkpoint.weight_files import Files
+from outsize.checkpoint.weight_files import WeightFiles
 from outsize.errors import InputError
 from outsize.utils.reporter import Reporter
 from tests.support import parity, tiny
@@ -141,7 +141,7 @@ def has_weights_of(path, whole):
     source, theirs = open_source(path, None, Reporter()), {each.name: each for each in gguf.GGUFReader(whole).tensors}
     index, fields = source.index(), source.config_fields()
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, fields["num_hidden_layers"])
-    with Files(files_of(index.values())) as files:
+    with WeightFiles(files_of(index.values())) as files:
         for key, stored in index.items():
             files.load(stored, ours := torch.empty(stored.shape))
             if "q_proj" in key or "k_proj" in key:
@@ -155,7 +155,9 @@ def has_weights_of(path, whole):
 def llama_3_cut_as(pre, scratch):
     """For the pre-tokenizers of which llama.cpp keeps no vocabulary."""
     stated = open_source(SOURCE / "models/ggml-vocab-llama-bpe.gguf", None, Reporter()).metadata.values
-    keys = {key: list(value) if isinstance(value, Array) else value for key, value in stated.items() if "ggml" in key}
+    keys = {
+        key: list(value) if isinstance(value, GgufArray) else value for key, value in stated.items() if "ggml" in key
+    }
     return ggufs.write(scratch / f"{pre}.gguf", "llama", keys | {"tokenizer.ggml.pre": pre})
 
 

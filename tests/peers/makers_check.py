@@ -22,7 +22,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from outsize.checkpoint.source import Folder
+from outsize.checkpoint.source import CheckpointSource
 from tests.support import quantized
 
 SAMPLES = Path(__file__).parents[1] / "checkpoint" / "quant_formats" / "samples"
@@ -201,7 +201,9 @@ def check(name, make, shape):
     maker, settings, tensors, values = make(torch.randn(shape))
     tensors = {key: tensor.contiguous() for key, tensor in quantized.named("layer", tensors).items()}
     with tempfile.TemporaryDirectory() as path:
-        ours = quantized.load(Folder(name, quantized.write(Path(path), settings, tensors)).index()["layer.weight"])
+        ours = quantized.load(
+            CheckpointSource(name, quantized.write(Path(path), settings, tensors)).index()["layer.weight"]
+        )
     if values.dtype is torch.float32:
         assert torch.equal(ours, values), f"{name} differs from {maker} by {(ours - values).abs().max()}"
     else:  # it decodes FP4 in bfloat16 only, where NVFP4's scales and then their products are rounded

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import outsize
 from outsize.errors import InputError
-from outsize.planner.gpu_info import Card
-from outsize.planner.pipeline import Capacity, cut_stages
+from outsize.planner.gpu_info import GpuInfo
+from outsize.planner.pipeline import StageCapacity, cut_stages
 from outsize.utils.units import GiB, MiB
 from tests.support.gpu_double import GpuDouble
 
@@ -54,7 +54,7 @@ def plan_on(tmp_path):
         (tmp_path / "config.json").write_text(json.dumps(MODELS[model]))
         gibibytes, has_bfloat16, rates = CARDS[name]
         first, *others = (
-            Card(n, name, int(gibibytes * GiB), int(gibibytes * GiB * share), has_bfloat16)
+            GpuInfo(n, name, int(gibibytes * GiB), int(gibibytes * GiB * share), has_bfloat16)
             for n, share in enumerate(free_shares)
         )
         gpu = GpuDouble()
@@ -124,5 +124,5 @@ def test_no_other_cut_is_better(sizes, rooms):
 
     cuts = combinations(range(1, len(sizes)), len(rooms) - 1)
     every = [[range(*ends) for ends in pairwise([0, *cut, len(sizes)])] for cut in cuts]
-    stages = cut_stages(sizes, [Capacity(room, 1, 1 / 8) for room in rooms], len(sizes) - 1)
+    stages = cut_stages(sizes, [StageCapacity(room, 1, 1 / 8) for room in rooms], len(sizes) - 1)
     assert stages in every and cost(stages) == min(map(cost, every))

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from outsize.planner.hardware import Hardware, Processor
-from outsize.planner.inputs import ChunkShape, Footprint, Job, KVLayer, Overheads, Shapes, SlabShape
+from outsize.planner.inputs import ChunkShape, InferenceJob, KVLayer, MemoryUsage, ModelShapes, Overheads, SlabShape
 from outsize.planner.plan import Tier
 from outsize.planner.planner import make_plan
 from outsize.planner.shortfall import describe_shortfall
@@ -25,7 +25,7 @@ def problems(draw):
     sizes = [*(size for size in (64, 128, 256, 512) if size < prompt_tokens), min(prompt_tokens, 1024)]
     slabs, context_tokens = (*table, *block * num_blocks), prompt_tokens + 100
     layer = KVLayer(per_token, per_token, draw(st.sampled_from([None, None, 500])))
-    shapes = Shapes(
+    shapes = ModelShapes(
         sum(slab.num_weights for slab in slabs), sum(slab.num_bytes for slab in slabs), slabs,
         (len(block),) * num_blocks, draw(st.integers(0, MiB)), per_token * num_blocks, (layer,) * num_blocks,
         tuple(ChunkShape(size, 10 * size * row_bytes, size * row_bytes) for size in sizes), 200_000,
@@ -37,7 +37,9 @@ def problems(draw):
     memory_rate = rate(4e9)
     cpu = Processor("CPU", 64 * GiB, draw(st.integers(1, 8)) * GiB // 2, rate(2e10), memory_rate, memory_rate / 2)
     gpu = Processor("GPU", 80 * GiB, 80 * GiB, rate(1e13), rate(2e11), rate(4e9)) if draw(st.booleans()) else None
-    job = Job(context_tokens, prompt_tokens, draw(st.sampled_from(["auto", "direct", "cached"])), draw(st.booleans()))
+    job = InferenceJob(
+        context_tokens, prompt_tokens, draw(st.sampled_from(["auto", "direct", "cached"])), draw(st.booleans())
+    )
     runtime_bytes = draw(st.integers(200, 900)) * MiB
     overheads = Overheads(
         runtime_bytes, 10 * MiB, 400 * MiB * bool(gpu), runtime_bytes + draw(st.integers(-99, 99)) * MiB
@@ -49,7 +51,7 @@ amounts = st.integers(0, 3000).map(lambda mebibytes: mebibytes * MiB)
 
 
 def plan_with(problem, ram, vram, disk=TiB):
-    return make_plan(*problem, Footprint(ram, (vram,) if problem[2].gpu else (), disk))
+    return make_plan(*problem, MemoryUsage(ram, (vram,) if problem[2].gpu else (), disk))
 
 
 def least_of(problem):
@@ -121,15 +123,15 @@ def test_a_model_that_fits_streams_nothing(problem):
 
 def test_a_worked_example():
     """800 MiB of weights, of which 200 stay: the other 600 take 0.6 s at 1,000 MiB/s."""
-    shapes = Shapes(
+    shapes = ModelShapes(
         0, 800 * MiB, (SlabShape(8 * MiB, 4 * MiB, 1),) * 100, (10,) * 10, 0, 0, (), (ChunkShape(8, 0, 0),), 0
     )
     hardware = Hardware(Processor("CPU", GiB, GiB, 1e11, 2e10, 1e10), 2, "avx2", 1000 * MiB)
-    problem = shapes, Job(16, 8, "direct"), hardware, Overheads(300 * MiB, 0)
+    problem = shapes, InferenceJob(16, 8, "direct"), hardware, Overheads(300 * MiB, 0)
     plan = plan_with(problem, 536 * MiB, 0)  # 300 for the runtime, and 35 for the ring
     assert (plan.bottleneck, round(1 / plan.tokens_per_second, 6)) == ("disk", 0.6)
     for start in range(0, 100, 20):  # spread evenly, so that the disk never idles
         assert 4 <= plan.layout.homes[start : start + 20].count(Tier.RAM) <= 6
     roomy = replace(hardware, cpu=replace(hardware.cpu, free_bytes=8 * GiB))
-    assert plan_with((shapes, Job(16, 8), hardware, problem[3]), 533 * MiB, 0).layout.io == "direct"
-    assert plan_with((shapes, Job(16, 8), roomy, problem[3]), 533 * MiB, 0).layout.io == "auto"
+    assert plan_with((shapes, InferenceJob(16, 8), hardware, problem[3]), 533 * MiB, 0).layout.io == "direct"
+    assert plan_with((shapes, InferenceJob(16, 8), roomy, problem[3]), 533 * MiB, 0).layout.io == "auto"

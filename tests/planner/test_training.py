@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from benchmarks.checkpoints import LLAMA_1B, OPT_6_7B
 from outsize.options import Options
 from outsize.planner.hardware import Processor
-from outsize.planner.inputs import Footprint, Overheads
+from outsize.planner.inputs import MemoryUsage, Overheads
 from outsize.planner.plan import Tier, total
 from outsize.planner.training.plan import TrainJob
 from outsize.planner.training.streamed import plan_streamed
-from outsize.train.config import Recipe
-from outsize.train.train_planner import TrainPreparation
+from outsize.train.config import TrainConfig
+from outsize.train.train_planner import TrainPlanner
 from outsize.utils.reporter import Reporter
 from outsize.utils.units import GiB, MiB, TiB
 from tests.support.gpu_double import GpuDouble
@@ -40,8 +40,8 @@ def prepare(folder, config, vram_gib, ram_gib, link_rate, **recipe):
         mock.patch("outsize.inference.startup.basis.ram_total_and_free", return_value=(ram_gib * GiB, ram_gib * GiB)),
         mock.patch("outsize.backend.rates.gpu_rates", return_value=[7e14, 3e12, link_rate]),
     ):
-        preparation = TrainPreparation(
-            folder, Options(disk=0), Recipe(seq_len=2048, **recipe), Reporter(), planning_only=True
+        preparation = TrainPlanner(
+            folder, Options(disk=0), TrainConfig(seq_len=2048, **recipe), Reporter(), planning_only=True
         )
     cpu = Processor("host", ram_gib * GiB, ram_gib * GiB, 2e12, 2e11, 1e11)
     card = Processor("card", gpu.total_bytes, gpu.free_bytes, 7e14, 3e12, link_rate)
@@ -50,7 +50,7 @@ def prepare(folder, config, vram_gib, ram_gib, link_rate, **recipe):
 
 
 def assert_fits_without_disk(plan, vram_gib, ram_gib):
-    assert plan.fits and plan.planned_peak.within(Footprint(ram_gib * GiB, (int(vram_gib * GiB),), 0))
+    assert plan.fits and plan.planned_peak.within(MemoryUsage(ram_gib * GiB, (int(vram_gib * GiB),), 0))
     assert plan.written_bytes_per_step == plan.read_bytes_per_step == total(plan.parts, Tier.DISK) == 0
 
 
@@ -88,7 +88,7 @@ def test_a_plan_keeps_to_its_budget_and_its_minimum_works(problem, ram, vram, ro
     inputs = shapes, TrainJob(rows, 2048), replace(hardware, gpu=None if vram is None else hardware.gpu)
     overheads, budget = (
         Overheads(400 * MiB, 0, 0 if vram is None else GiB),
-        Footprint(ram, () if vram is None else (vram,), TiB),
+        MemoryUsage(ram, () if vram is None else (vram,), TiB),
     )
     plan = plan_streamed(*inputs, overheads, budget)
     assert plan.fits == plan.planned_peak.within(budget) and (plan.fits or not plan.minimum.within(budget))

@@ -10,7 +10,7 @@ import pytest
 
 from outsize.inference.startup.job import Preparation
 from outsize.options import Options
-from outsize.serve.listener import Door
+from outsize.serve.listener import Listener
 from outsize.serve.server import Server
 from outsize.utils.reporter import Reporter
 
@@ -48,7 +48,7 @@ def serving(model, key=None, queue=128, **options):
         except BaseException as error:
             (ended if ready.done() else ready).set_exception(error)
 
-    with Door.open("127.0.0.1", 0, key) as door, (server := Server(door, queue)).listening():
+    with Listener.open("127.0.0.1", 0, key) as door, (server := Server(door, queue)).listening():
         (thread := threading.Thread(target=run, daemon=True)).start()
         ready.result(120)
         with httpx2.Client(base_url=door.url, headers={"Authorization": f"Bearer {key}"}, timeout=60) as http:

@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import outsize
 from outsize.errors import OutsizeError
-from outsize.inference.executor import Scheduler
+from outsize.inference.executor import LayerMajorExecutor
 from outsize.serve import limits, response_writer
 from outsize.serve.choice import Choice
 from tests.support import tiny
@@ -98,7 +98,7 @@ def test_one_requests_failure_leaves_the_others_alone(server):
 
 def test_when_the_engine_dies_every_request_fails(cramped):
     with cramped() as server, server.http.stream("POST", "/v1/completions", json=ENDLESS) as stream:
-        with mock.patch.object(Scheduler, "run", side_effect=OutsizeError("The disk is gone.")):
+        with mock.patch.object(LayerMajorExecutor, "run", side_effect=OutsizeError("The disk is gone.")):
             last = [line for line in stream.iter_lines() if line][-1]
         assert "The disk is gone" in json.loads(last.removeprefix("data: "))["error"]["message"]
         assert server.http.post("/v1/completions", json={"prompt": "Hello"}).status_code == 500

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from outsize.backend.kernels.portable import PortableKernels
-from outsize.model.ops import Handle
+from outsize.model.ops import WeightProxy
 from outsize.utils.units import GiB, MiB
 
 DEVICE = torch.device("cuda", 0)
@@ -45,9 +45,9 @@ class _Placing(TorchFunctionMode):
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs = dict(kwargs or {})
-        if Handle in types:
+        if WeightProxy in types:
             with self:
-                return Handle.__torch_function__(function, types, args, kwargs)
+                return WeightProxy.__torch_function__(function, types, args, kwargs)
         name, device = function.__name__, kwargs.get("device")
         if name in ("to", "type_as"):
             named = [value for value in args[1:] if isinstance(value, str | torch.device | torch.Tensor)]

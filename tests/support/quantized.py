@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from outsize.checkpoint.stored_tensor import files_of
-from outsize.checkpoint.weight_files import Files
+from outsize.checkpoint.weight_files import WeightFiles
 from tests.support import tiny
 
 FP8 = torch.float8_e4m3fn
@@ -140,7 +140,7 @@ def named(stem, tensors):
 
 def load(stored):
     values = torch.empty(stored.shape)
-    with Files(files_of([stored])) as files:
+    with WeightFiles(files_of([stored])) as files:
         files.load(stored, values)
     return values
 

@@ -10,12 +10,12 @@ import torch
 
 from outsize.options import Options
 from outsize.planner.plan import Tier
-from outsize.planner.training.plan import Kind
+from outsize.planner.training.plan import StateKind
 from outsize.train.checkpoints import Checkpoints
-from outsize.train.config import Recipe
-from outsize.train.engine import Run
-from outsize.train.strategy import Batch
-from outsize.train.train_planner import TrainPreparation
+from outsize.train.config import TrainConfig
+from outsize.train.engine import TrainEngine
+from outsize.train.strategy import TrainBatch
+from outsize.train.train_planner import TrainPlanner
 from outsize.utils.reporter import Reporter
 from tests.support import tiny
 
@@ -47,7 +47,7 @@ def batches(steps, rows=ROWS):
         input_ids = torch.randint(0, 140, (rows, TOKENS), generator=generator)
         input_ids[:, 3] = 0
         keeps = torch.rand(input_ids.shape, generator=generator) < torch.linspace(0.3, 1, rows)[:, None]
-        yield Batch(input_ids, input_ids.where(keeps, -100))
+        yield TrainBatch(input_ids, input_ids.where(keeps, -100))
 
 
 def save_tiny(model_type, folder, **changes):
@@ -115,9 +115,11 @@ def without_peft_names(tensors):
 
 def prepare(folder, gpu=None, ranks=None, dtype="float32", quantize="none", **recipe):
     """Pieces are made small enough to cut the matrices of a tiny model."""
-    recipe = Recipe(**{"batch": ROWS, "seq_len": TOKENS, "max_grad_norm": MAX_NORM, "weight_decay": DECAY} | recipe)
+    recipe = TrainConfig(
+        **{"batch": ROWS, "seq_len": TOKENS, "max_grad_norm": MAX_NORM, "weight_decay": DECAY} | recipe
+    )
     with small_pieces(), mock.patch("outsize.inference.startup.basis.choose_accelerator", return_value=gpu):
-        return TrainPreparation(folder, Options(dtype=dtype, quantize=quantize), recipe, Reporter(), ranks)
+        return TrainPlanner(folder, Options(dtype=dtype, quantize=quantize), recipe, Reporter(), ranks)
 
 
 def small_pieces():
@@ -128,11 +130,11 @@ def start(preparation, placement=RESIDENT, checkpoint=None, working=None):
     plan, tiers = preparation.plan(), cycle(placement.tiers)
     preparation.download()
     if plan.layout.homes:
-        homes = tuple({kind: next(tiers) for kind in Kind} for _ in plan.layout.homes)
+        homes = tuple({kind: next(tiers) for kind in StateKind} for _ in plan.layout.homes)
         plan = replace(plan, layout=replace(plan.layout, homes=homes, bays=placement.bays, workers=placement.workers))
     layout = replace(plan.layout, chunk_rows=placement.chunk_rows, pass_rows=placement.pass_rows)
     with small_pieces():
-        return contextlib.closing(Run(preparation, replace(plan, layout=layout), checkpoint, working))
+        return contextlib.closing(TrainEngine(preparation, replace(plan, layout=layout), checkpoint, working))
 
 
 def weights_of(run, preparation):
@@ -146,7 +148,7 @@ def train(run, preparation, steps, folder, share=slice(None)):
     """The first gradients are read from a checkpoint, where the first moment is a tenth of the clipped gradient."""
     results, gradients, trained = [], {}, preparation.units.trained
     for input_ids, labels in batches(steps):
-        results.append(run.step(Batch(input_ids[share], labels[share]), LR))
+        results.append(run.step(TrainBatch(input_ids[share], labels[share]), LR))
         if not gradients:
             run.save_checkpoint(checkpoints := Checkpoints(folder / "first"), {})
             with (checkpoint := checkpoints.latest()).opened(trained):

@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 import transformers
 
-from outsize.distributed.worker_group import Team
+from outsize.distributed.worker_group import WorkerGroup
 from outsize.utils.reporter import Reporter
 from tests.support import parity
 from tests.support.gpu_double import GpuDouble
@@ -31,7 +31,7 @@ def use_a_gpu_double(rank):
 
 @contextlib.contextmanager
 def started(count):
-    with contextlib.closing(Team.spawn(count, 1, Reporter())) as team:
+    with contextlib.closing(WorkerGroup.spawn(count, 1, Reporter())) as team:
         with team.phase("starting"):
             team.ask(_ready)
         yield team

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from outsize.backend.device import cuda
-from outsize.distributed.rank_info import Place
-from outsize.distributed.train_group import Group
+from outsize.distributed.rank_info import RankInfo
+from outsize.distributed.train_group import TrainGroup
 from outsize.planner.plan import Tier
-from outsize.train.engine import Run
+from outsize.train.engine import TrainEngine
 from tests.support import training
 from tests.support.gpu_double import GpuDouble
 from tests.support.training import NAMED, Placement
@@ -89,9 +89,11 @@ def test_recomputation_drops_the_same_values(tmp_path):
 @pytest.mark.parametrize("offloads", [False, True])
 def test_fsdp2_on_one_card(offloads, tmp_path):
     expected = training.reference(training.save_tiny("gpt2", tmp_path / "model"), 10)
-    with Group(Place(), torch.device("cuda", 0)) as group:
+    with TrainGroup(RankInfo(), torch.device("cuda", 0)) as group:
         preparation = training.prepare(tmp_path / "model", cuda.Cuda(), group)
         plan = preparation.plan()
-        run = Run(preparation, replace(plan, layout=replace(plan.layout, chunk_rows=2, offloads=offloads)), None)
+        run = TrainEngine(
+            preparation, replace(plan, layout=replace(plan.layout, chunk_rows=2, offloads=offloads)), None
+        )
         training.assert_matches(training.train(run, preparation, 10, tmp_path), expected)
         run.close()

@@ -10,11 +10,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from outsize.checkpoint.ggml_blocks import FORMATS, BlockPacking
-from outsize.checkpoint.quant_layout import Packed
-from outsize.checkpoint.source import Folder
+from outsize.checkpoint.ggml_blocks import FORMATS, BlockLayout
+from outsize.checkpoint.quant_layout import PackedTensor
+from outsize.checkpoint.source import CheckpointSource
 from outsize.planner.plan import Tier, total
-from outsize.planner.training.plan import Kind
+from outsize.planner.training.plan import StateKind
 from outsize.train.offload.regions import MemoryRegion
 from tests.support import ggufs, training
 from tests.train.test_gpu import PLACEMENTS, gpu  # noqa: F401
@@ -40,7 +40,7 @@ def pack(model_type, root, **changes):
             parts = [data[0::2], data[1::2]] if "lm_head" in name else [data]
             (root / name).write_bytes(b"odd" + np.concatenate(parts).tobytes())
             places = [(str(root / name), 3 + number * part.size) for number, part in enumerate(parts)]
-            index[name] = BlockPacking(FORMATS[kind.name], tuple(weight.shape), *places, head_rows=head_rows).tensor()
+            index[name] = BlockLayout(FORMATS[kind.name], tuple(weight.shape), *places, head_rows=head_rows).tensor()
     shutil.copytree(root / "model", root / "decoded")
     save_file(tensors, root / "decoded/model.safetensors", {"format": "pt"})
     return index, training.load(model_type, root / "decoded")
@@ -49,9 +49,9 @@ def pack(model_type, root, **changes):
 @pytest.fixture(scope="module", params=["llama", "mixtral"])
 def packed(request, tmp_path_factory):
     """A folder whose index has packed matrices, and what PEFT makes of them. Llama's MLP takes several slabs."""
-    root, real = tmp_path_factory.mktemp("packed"), Folder.index
+    root, real = tmp_path_factory.mktemp("packed"), CheckpointSource.index
     index, decoded = pack(request.param, root, **({"intermediate_size": 1056} if request.param == "llama" else {}))
-    with mock.patch.object(Folder, "index", lambda folder: real(folder) | index):
+    with mock.patch.object(CheckpointSource, "index", lambda folder: real(folder) | index):
         with training.start(preparation := training.prepare(root / "model", lora=4)) as run:
             run.export(root)
         yield preparation, training.peft_reference(decoded, root, STEPS)
@@ -73,19 +73,19 @@ def test_every_placement_beside_a_gpu_matches_peft(packed, gpu, tmp_path):  # no
 
 
 def test_weights_are_held_packed_and_expanded_a_little_at_a_time(packed):
-    preparation, decoded, real = packed[0], [], Packed.expand
+    preparation, decoded, real = packed[0], [], PackedTensor.expand
 
     def expand(self, part):
         decoded.append(prod(map(len, part.box)))
         return real(self, part)
 
-    with mock.patch.object(Packed, "expand", expand), training.start(preparation) as run:
+    with mock.patch.object(PackedTensor, "expand", expand), training.start(preparation) as run:
         assert not decoded
         run.evaluate(next(training.batches(1)))
-        homes = [home for (_, kind), home in run.learner._state.regions.items() if kind is Kind.FROZEN]
+        homes = [home for (_, kind), home in run.learner._state.regions.items() if kind is StateKind.FROZEN]
     assert all(isinstance(home, MemoryRegion) for home in homes) and 0 < max(decoded) <= 4096
     held_bytes, stored_bytes = sum(len(home.data) for home in homes), preparation.blueprint.weights_bytes
-    assert held_bytes == total([part for part in run.plan.parts if part.name == Kind.FROZEN], Tier.RAM)
+    assert held_bytes == total([part for part in run.plan.parts if part.name == StateKind.FROZEN], Tier.RAM)
     assert held_bytes == pytest.approx(stored_bytes, abs=4096 * len(homes))
     assert run.plan.weights_bytes == pytest.approx(held_bytes + 4 * run.plan.trained_parameters, rel=0.01)
 

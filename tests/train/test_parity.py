@@ -8,7 +8,7 @@ import torch
 
 from outsize.errors import InputError
 from outsize.model.compatibility import census, training_census
-from outsize.train.strategy import Batch, seed_dropout
+from outsize.train.strategy import TrainBatch, seed_dropout
 from tests.support import tiny, training
 from tests.support.marks import slow
 from tests.support.training import LR, MIXED, NAMED, ON_DISK, RESIDENT
@@ -101,7 +101,7 @@ def test_a_step_that_is_stopped_leaves_no_trace(polls, tmp_path):
         for number, batch in enumerate(training.batches(3)):
             if number == 1:
                 with pytest.raises(TimeoutError):
-                    run.step(Batch(batch.input_ids.flip(1), batch.labels), LR, poll)
+                    run.step(TrainBatch(batch.input_ids.flip(1), batch.labels), LR, poll)
             assert run.step(batch, LR).grad_norm == pytest.approx(expected.norms[number], rel=1e-4)
 
 

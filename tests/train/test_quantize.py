@@ -14,10 +14,10 @@ from outsize.errors import InputError
 from outsize.options import Options
 from outsize.planner.catalog.machines import find_machine
 from outsize.planner.plan import Tier
-from outsize.planner.training.plan import Kind
-from outsize.train.config import Recipe
-from outsize.train.engine import Run
-from outsize.train.train_planner import TrainPreparation
+from outsize.planner.training.plan import StateKind
+from outsize.train.config import TrainConfig
+from outsize.train.engine import TrainEngine
+from outsize.train.train_planner import TrainPlanner
 from outsize.utils.reporter import Reporter
 from outsize.utils.units import GiB
 from tests.support import tiny, training
@@ -25,13 +25,13 @@ from tests.train.test_gpu import gpu  # noqa: F401
 
 
 def frozen_bytes(plan):
-    return {part.tier: part.num_bytes for part in plan.parts if part.name == Kind.FROZEN}
+    return {part.tier: part.num_bytes for part in plan.parts if part.name == StateKind.FROZEN}
 
 
 def test_a_4_bit_70b_needs_no_disk_beside_24_gib_of_vram_and_64_of_ram():
     options, machine = Options(quantize="int4", ram="64GiB"), find_machine("rtx-4090", "64GiB")
-    preparation = TrainPreparation(
-        "meta-llama/Llama-3.1-70B", options, Recipe(lora=16), Reporter(), planning_only=True, machine=machine
+    preparation = TrainPlanner(
+        "meta-llama/Llama-3.1-70B", options, TrainConfig(lora=16), Reporter(), planning_only=True, machine=machine
     )
     tables = 2 * 128256 * 8192
     stored_bytes = (70.55e9 - tables) * 18 / 32 + tables * 34 / 32
@@ -57,13 +57,13 @@ def test_a_small_copy_of_that_matches_peft(gpu, tmp_path):  # noqa: F811
     with training.small_pieces():
         preparation.options = replace(preparation.options, vram=1)
         least = preparation.plan()
-        in_ram = sum(p.num_bytes for p in least.parts if p.tier is Tier.RAM and p.name in list(Kind))
+        in_ram = sum(p.num_bytes for p in least.parts if p.tier is Tier.RAM and p.name in list(StateKind))
         vram_bytes = least.planned_peak.vram[0] + in_ram - frozen_bytes(least)[Tier.RAM] // 2
         preparation.options = replace(preparation.options, vram=vram_bytes)
         preparation.require(plan := preparation.plan(split=(1, 1)))
         assert frozen_bytes(plan).keys() == {Tier.VRAM, Tier.RAM} and not plan.read_bytes_per_step
         preparation.download()
-        with closing(Run(preparation, plan, None)) as run:
+        with closing(TrainEngine(preparation, plan, None)) as run:
             run.export(tmp_path)
             outcome = training.train(run, preparation, 3, tmp_path)
             assert gpu.peak_bytes() <= plan.planned_peak.vram[0] <= vram_bytes

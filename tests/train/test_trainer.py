@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 import outsize
 from outsize.errors import BudgetError, InputError, OutsizeError
 from outsize.train.checkpoints import Checkpoints
-from outsize.train.strategies.streamed import StreamedLearner
+from outsize.train.strategies.streamed import StreamedStrategy
 from tests.support import tiny, training
 from tests.support.training import DECAY, LR, MAX_NORM
 
@@ -54,7 +54,7 @@ def test_a_loop_of_ones_own_with_longer_rows_and_a_resume(llama, expected, tmp_p
 
 
 def test_a_new_plan_that_fails_loses_nothing(llama, expected, tmp_path, monkeypatch):
-    batches, longer, real = list(training.batches(4)), [[5] * 100], StreamedLearner._run_all
+    batches, longer, real = list(training.batches(4)), [[5] * 100], StreamedStrategy._run_all
     with (
         outsize.Trainer(llama, seq_len=20, disk="1MiB", **SETTINGS) as trainer,
         pytest.raises(BudgetError, match="disk"),
@@ -70,7 +70,7 @@ def test_a_new_plan_that_fails_loses_nothing(llama, expected, tmp_path, monkeypa
                 raise failures.pop()
             real(*args)
 
-        monkeypatch.setattr(StreamedLearner, "_run_all", load)
+        monkeypatch.setattr(StreamedStrategy, "_run_all", load)
         with pytest.raises(KeyboardInterrupt):
             trainer.step(longer)
         with torch.inference_mode():

@@ -13,7 +13,7 @@ from outsize.backend.device.host import allocate_host
 from outsize.backend.kernels.base import Kernels
 from outsize.backend.kernels.compiled import CompiledKernels
 from outsize.checkpoint.stored_tensor import Extent
-from outsize.checkpoint.weight_files import ALIGNMENT, Files
+from outsize.checkpoint.weight_files import ALIGNMENT, WeightFiles
 from outsize.utils.units import MiB
 
 _WIDTH = 2048
@@ -81,6 +81,6 @@ def disk_rate(path: Path) -> float | None:
             done += 1
         return done
 
-    with Files([str(path)]) as files, ThreadPoolExecutor(2) as pool:
+    with WeightFiles([str(path)]) as files, ThreadPoolExecutor(2) as pool:
         start = time.perf_counter()
         return sum(pool.map(read_half, (0, 1))) * _READ_BYTES / (time.perf_counter() - start)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from outsize.checkpoint.quant_layout import Box, Packing, scaled
+from outsize.checkpoint.quant_layout import Box, QuantLayout, scaled
 from outsize.checkpoint.stored_tensor import Extent
 
 FP4_VALUES = 0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6
@@ -64,7 +64,7 @@ def _mxfp4(b: Tensor) -> Tensor:
     return table[_fields(b[:, 1:], 4, 16).int()].mul_(torch.exp2(b[:, :1].float() - 127))
 
 
-class Format(NamedTuple):
+class BlockFormat(NamedTuple):
     name: str
     values: int
     num_bytes: int
@@ -74,8 +74,8 @@ class Format(NamedTuple):
     """Of a format that is not quantized."""
 
 
-def _plain(name: str, dtype: torch.dtype) -> Format:
-    return Format(name, 1, dtype.itemsize, lambda b: b.clone().view(dtype).float(), dtype)
+def _plain(name: str, dtype: torch.dtype) -> BlockFormat:
+    return BlockFormat(name, 1, dtype.itemsize, lambda b: b.clone().view(dtype).float(), dtype)
 
 
 FORMATS = {
@@ -84,22 +84,22 @@ FORMATS = {
         _plain("F32", torch.float32),
         _plain("F16", torch.float16),
         _plain("BF16", torch.bfloat16),
-        Format("Q8_0", 32, 34, lambda b: _grouped(b[:, 2:].view(torch.int8), _half(b, 0))),
-        Format("Q4_0", 32, 18, lambda b: _grouped(_fields(b[:, 2:], 4, 16).view(torch.int8) - 8, _half(b, 0))),
-        Format("Q4_1", 32, 20, lambda b: _grouped(_fields(b[:, 4:], 4, 16), _half(b, 0), -_half(b, 2))),
-        Format("Q5_0", 32, 22, lambda b: _grouped(_five_bits(b, 2).view(torch.int8) - 16, _half(b, 0))),
-        Format("Q5_1", 32, 24, lambda b: _grouped(_five_bits(b, 4), _half(b, 0), -_half(b, 2))),
-        Format("Q2_K", 256, 84, _q2_k),
-        Format("Q3_K", 256, 110, _q3_k),
-        Format("Q4_K", 256, 144, lambda b: _grouped(_fields(b[:, 16:], 4, 32), *_k_scales(b))),
-        Format("Q5_K", 256, 176, _q5_k),
-        Format("Q6_K", 256, 210, _q6_k),
-        Format("MXFP4", 32, 17, _mxfp4),
+        BlockFormat("Q8_0", 32, 34, lambda b: _grouped(b[:, 2:].view(torch.int8), _half(b, 0))),
+        BlockFormat("Q4_0", 32, 18, lambda b: _grouped(_fields(b[:, 2:], 4, 16).view(torch.int8) - 8, _half(b, 0))),
+        BlockFormat("Q4_1", 32, 20, lambda b: _grouped(_fields(b[:, 4:], 4, 16), _half(b, 0), -_half(b, 2))),
+        BlockFormat("Q5_0", 32, 22, lambda b: _grouped(_five_bits(b, 2).view(torch.int8) - 16, _half(b, 0))),
+        BlockFormat("Q5_1", 32, 24, lambda b: _grouped(_five_bits(b, 4), _half(b, 0), -_half(b, 2))),
+        BlockFormat("Q2_K", 256, 84, _q2_k),
+        BlockFormat("Q3_K", 256, 110, _q3_k),
+        BlockFormat("Q4_K", 256, 144, lambda b: _grouped(_fields(b[:, 16:], 4, 32), *_k_scales(b))),
+        BlockFormat("Q5_K", 256, 176, _q5_k),
+        BlockFormat("Q6_K", 256, 210, _q6_k),
+        BlockFormat("MXFP4", 32, 17, _mxfp4),
     )
 }
 
 
-class BlockPacking(Packing):
+class BlockLayout(QuantLayout):
     """`places` has the file and offset of its rows. With two, its rows come from each in turn.
 
     With `head_rows`, each head of so many rows is stored with its two halves interleaved, as llama.cpp's RoPE has
@@ -107,7 +107,12 @@ class BlockPacking(Packing):
     """
 
     def __init__(
-        self, format: Format, shape: tuple[int, int], *places: tuple[str, int], head_rows: int = 0, shift: float = 0
+        self,
+        format: BlockFormat,
+        shape: tuple[int, int],
+        *places: tuple[str, int],
+        head_rows: int = 0,
+        shift: float = 0,
     ) -> None:
         self.name, self.format, self.shape, self.head_rows, self.shift = format.name, format, shape, head_rows, shift
         stored = shape[0] // len(places), shape[1] // format.values * format.num_bytes

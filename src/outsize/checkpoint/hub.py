@@ -16,7 +16,7 @@ from huggingface_hub import HfApi, constants, errors
 
 from outsize.checkpoint.quant_formats.methods import SETTINGS_FILES
 from outsize.checkpoint.remote_file import TIMEOUT_SECONDS, RemoteFile
-from outsize.checkpoint.source import TOKENIZER_FILES, Folder
+from outsize.checkpoint.source import TOKENIZER_FILES, CheckpointSource
 from outsize.errors import BudgetError, InputError, OutsizeError, first_line
 from outsize.utils.reporter import Advance, Reporter
 from outsize.utils.units import MiB, format_size
@@ -29,7 +29,7 @@ _SPARE_DISK_BYTES = 64 * MiB
 _STALLED_SECONDS = 60
 
 
-class HubFolder(Folder):
+class HubSource(CheckpointSource):
     """Until `download`, weight files are read by range."""
 
     def __init__(self, repo: str, cache: Path, reporter: Reporter) -> None:

@@ -13,7 +13,7 @@ from typing import IO, Any, ClassVar, NamedTuple
 
 import torch
 
-from outsize.checkpoint.pickle_stub import Inert, fields_of
+from outsize.checkpoint.pickle_stub import PickleStub, fields_of
 from outsize.checkpoint.stored_tensor import Extent
 from outsize.errors import InputError, first_line
 from outsize.utils.units import MiB
@@ -84,7 +84,7 @@ class _TrainingUnpickler(_Unpickler):
     """A trainer saves its own objects beside the weights. None of their classes is imported."""
 
     def _unknown(self, module: str, name: str) -> Any:
-        return super()._unknown(module, name) if _MEANT_TO_ACT.fullmatch(f"{module}.{name}") else Inert
+        return super()._unknown(module, name) if _MEANT_TO_ACT.fullmatch(f"{module}.{name}") else PickleStub
 
 
 def index_pickle(name: str, file: IO[bytes], file_bytes: int, *, sizes_only: bool = False) -> dict[str, Extent]:
@@ -94,7 +94,7 @@ def index_pickle(name: str, file: IO[bytes], file_bytes: int, *, sizes_only: boo
 
 
 def index_training_state(name: str, file: IO[bytes], file_bytes: int) -> tuple[dict[str, Any], dict[str, Extent]]:
-    """A trainer's dictionary, with `Inert` objects for its own, and the tensors of its "model"."""
+    """A trainer's dictionary, with `PickleStub` objects for its own, and the tensors of its "model"."""
     with _explaining(name, file_bytes):
         saved, offsets = _read(_TrainingUnpickler, name, file, sizes_only=False)
         state = fields_of(saved)

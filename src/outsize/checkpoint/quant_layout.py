@@ -28,7 +28,7 @@ def scaled(values: range, per_group: int, cells: int = 1) -> range:
     return range(values.start // per_group * cells, -(-values.stop // per_group) * cells)
 
 
-class Packing(ABC):
+class QuantLayout(ABC):
     """How one matrix is stored. The leading dimensions of a stack of matrices are folded into its rows."""
 
     name: str
@@ -62,7 +62,7 @@ class Packing(ABC):
 class PackedExtent(Extent):
     """`offset` and `strides` count along the float32 matrix, and `num_bytes` and `reads` are what is stored."""
 
-    packing: Packing = None  # type: ignore[assignment]
+    packing: QuantLayout = None  # type: ignore[assignment]
 
     def _viewed(self, offset: int, shape: Shape, strides: Shape, origin: Shape) -> "PackedExtent":
         return PackedExtent(self.file, offset, self.dtype, shape, strides, origin, 0, self.packing)
@@ -100,8 +100,8 @@ class PackedExtent(Extent):
         last, at = self.reads[-1]
         return 0 if 0 in self.shape else at + last.num_bytes
 
-    def operand(self, data: torch.Tensor) -> "Packed":
-        return Packed(self, self.box, tuple(raw.view(data[at:]) for raw, at in self.reads))
+    def operand(self, data: torch.Tensor) -> "PackedTensor":
+        return PackedTensor(self, self.box, tuple(raw.view(data[at:]) for raw, at in self.reads))
 
     def view(self, data: torch.Tensor) -> torch.Tensor:
         """A copy, unlike a plain extent's."""
@@ -109,7 +109,7 @@ class PackedExtent(Extent):
 
 
 @dataclass(frozen=True, eq=False)
-class Packed:
+class PackedTensor:
     """A packed extent in memory. It stands in for a tensor of which kernels take a few rows at a time."""
 
     extent: PackedExtent
@@ -125,9 +125,9 @@ class Packed:
         return self.shape[0]
 
     @property
-    def T(self) -> "Packed":
+    def T(self) -> "PackedTensor":
         own = self.extent
-        return Packed(
+        return PackedTensor(
             own._viewed(own.offset, own.shape[::-1], own.strides[::-1], own.origin[::-1]), self.box, self.cells
         )
 

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import torch
 
-from outsize.checkpoint.ggml_blocks import FORMATS, Format
+from outsize.checkpoint.ggml_blocks import FORMATS, BlockFormat
 from outsize.checkpoint.scratch_file import ScratchFile
 from outsize.checkpoint.stored_tensor import Extent
-from outsize.checkpoint.weight_files import Files
+from outsize.checkpoint.weight_files import WeightFiles
 from outsize.utils.reporter import Reporter
 from outsize.utils.units import MiB
 
@@ -22,7 +22,7 @@ def random_file(format: str = "") -> str:
     return f"the random weights {format}".rstrip()
 
 
-def _random_blocks(format: Format, chance: torch.Generator) -> torch.Tensor:
+def _random_blocks(format: BlockFormat, chance: torch.Generator) -> torch.Tensor:
     """Any levels, with scales of either sign that give the values their usual spread."""
     blocks = torch.randint(256, (_BLOCK_PERIOD, format.num_bytes), generator=chance, dtype=torch.uint8)
     if format.name == "MXFP4":
@@ -40,7 +40,7 @@ def _random_blocks(format: Format, chance: torch.Generator) -> torch.Tensor:
     return blocks.flatten()
 
 
-class RandomFiles(Files):
+class RandomFiles(WeightFiles):
     """Each byte depends only on its file and offset, so every budget gives the same model."""
 
     def __init__(self, dtype: torch.dtype) -> None:

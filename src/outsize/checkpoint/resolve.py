@@ -6,10 +6,10 @@ from pathlib import Path
 from huggingface_hub import constants
 
 from outsize.checkpoint.gguf import file_selection
-from outsize.checkpoint.gguf.source import GgufFolder, HubGgufFolder
-from outsize.checkpoint.hub import HubFolder
-from outsize.checkpoint.metaseq.source import MetaseqFolder, holds_metaseq
-from outsize.checkpoint.source import FORMATS, Folder, refuse_other_formats
+from outsize.checkpoint.gguf.source import GgufSource, HubGgufSource
+from outsize.checkpoint.hub import HubSource
+from outsize.checkpoint.metaseq.source import MetaseqSource, holds_metaseq
+from outsize.checkpoint.source import FORMATS, CheckpointSource, refuse_other_formats
 from outsize.errors import InputError
 from outsize.utils.reporter import Reporter
 
@@ -22,41 +22,41 @@ _STANDS_FOR_ITS_FOLDER = re.compile(
 )
 
 
-def open_source(model: str | Path, download_dir: str | Path | None, reporter: Reporter) -> Folder:
+def open_source(model: str | Path, download_dir: str | Path | None, reporter: Reporter) -> CheckpointSource:
     """A folder, a file in one, or a hub id. After a folder or a hub id, `:Q4_K_M` chooses among its GGUFs."""
     name, path = str(model), Path(model).expanduser()
     if not name.strip():
         raise InputError("The model's name is empty. Give a hub id or a folder.")
     if path.is_dir():
-        folder = Folder(name, path.absolute())
+        folder = CheckpointSource(name, path.absolute())
         if not file_selection.has_other_weights(folder.names()) and file_selection.has_models(
             names := file_selection.local_names(path)
         ):
-            return GgufFolder(name, folder.path, file_selection.choose_files(name, names, None))
-        return MetaseqFolder(name, folder.path, reporter) if holds_metaseq(folder.names()) else folder
+            return GgufSource(name, folder.path, file_selection.choose_files(name, names, None))
+        return MetaseqSource(name, folder.path, reporter) if holds_metaseq(folder.names()) else folder
     if path.suffix == ".pt" and path.parent.is_dir():
-        return MetaseqFolder(name, path.absolute().parent, reporter, only=path.name)
+        return MetaseqSource(name, path.absolute().parent, reporter, only=path.name)
     if path.exists():
         if file_selection.is_gguf(path.name):
-            folder = Folder(name, path.absolute().parent)
-            return GgufFolder(name, folder.path, file_selection.parts_of(str(folder.path), path.name, folder.names()))
+            folder = CheckpointSource(name, path.absolute().parent)
+            return GgufSource(name, folder.path, file_selection.parts_of(str(folder.path), path.name, folder.names()))
         if _STANDS_FOR_ITS_FOLDER.search(path.name):
-            return Folder(name, path.absolute().parent)
+            return CheckpointSource(name, path.absolute().parent)
         if path.suffix in (".safetensors", ".bin"):
-            return Folder(name, path.absolute().parent, only=path.name)
+            return CheckpointSource(name, path.absolute().parent, only=path.name)
         refuse_other_formats(name, [path.name])
         raise InputError(f"{name} is not a checkpoint. outsize reads {FORMATS}.")
     place, _, tag = name.rpartition(":")
     if place and tag and (path := Path(place).expanduser()).is_dir():
-        return GgufFolder(
+        return GgufSource(
             name, path.absolute(), file_selection.choose_files(place, file_selection.local_names(path), tag)
         )
     repo, tag = _repo_and_tag(name)
     if isinstance(model, Path) or not _HUB_ID.fullmatch(repo):
         raise InputError(f"{name} does not exist, and is not a hub id such as HuggingFaceTB/SmolLM2-135M-Instruct.")
-    hub = HubFolder(repo, Path(download_dir or constants.HF_HUB_CACHE).expanduser().absolute(), reporter)
+    hub = HubSource(repo, Path(download_dir or constants.HF_HUB_CACHE).expanduser().absolute(), reporter)
     if tag or (not file_selection.has_other_weights(hub.names()) and file_selection.has_models(hub.names())):
-        return HubGgufFolder(f"{repo}:{tag}" if tag else repo, hub, file_selection.choose_files(repo, hub.names(), tag))
+        return HubGgufSource(f"{repo}:{tag}" if tag else repo, hub, file_selection.choose_files(repo, hub.names(), tag))
     hub.fetch_text_files()
     return hub
 

@@ -18,7 +18,7 @@ _SHARD_BYTES = 5 * GiB
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
-class Writer:
+class SafetensorsWriter:
     """Lays out files for tensors like these meta ones. Several come with transformers' index, unless `one_file`."""
 
     def __init__(self, folder: Path, tensors: Mapping[str, torch.Tensor], one_file: str | None = None) -> None:

@@ -11,7 +11,7 @@ _ROW_MULTIPLE = 16  # keeps slab edges on whole vectors and tensor-core tiles
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Matrix:
+class SlabMatrix:
     """A 2-D weight, or one expert of a 3-D one. Each slab is an extent that one read can fetch."""
 
     shape: tuple[int, int]
@@ -49,7 +49,7 @@ def _cut_without_gaps(extent: Extent, slab_bytes: int) -> Iterator[Extent]:
     return (replace(slab, strides=strides, pitch=pitch) for slab in cut(extent, slab_bytes // width * stride))
 
 
-def matrices(tensor: StoredTensor, slab_bytes: int, *, is_slice: bool = False) -> tuple[Matrix, ...]:
+def matrices(tensor: StoredTensor, slab_bytes: int, *, is_slice: bool = False) -> tuple[SlabMatrix, ...]:
     """The one matrix of a 2-D tensor, or one for each index of a 3-D tensor's first dimension."""
     groups = [list(tensor.extents)]
     if len(tensor.shape) == 3:
@@ -58,7 +58,9 @@ def matrices(tensor: StoredTensor, slab_bytes: int, *, is_slice: bool = False) -
             for index in range(extent.shape[0]):
                 groups[extent.origin[0] + index].append(extent.select(index))
     shape, slabs = (tensor.shape[-2], tensor.shape[-1]), _cut_without_gaps if is_slice else cut
-    return tuple(Matrix(shape, tuple(slab for part in group for slab in slabs(part, slab_bytes))) for group in groups)
+    return tuple(
+        SlabMatrix(shape, tuple(slab for part in group for slab in slabs(part, slab_bytes))) for group in groups
+    )
 
 
 def join(first: Extent, second: Extent) -> Extent | None:

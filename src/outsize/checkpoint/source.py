@@ -86,7 +86,7 @@ def refuse_truncated(path: str, tensors: Mapping[str, Extent], file_bytes: int) 
         )
 
 
-class Folder:
+class CheckpointSource:
     """`path` holds the config and tokenizer. `only` names the one weight file that the user pointed at."""
 
     def __init__(self, name: str, path: Path, only: str | None = None) -> None:

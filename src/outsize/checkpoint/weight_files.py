@@ -136,7 +136,7 @@ class WeightFile:
             self._direct.close()
 
 
-class Files:
+class WeightFiles:
     """The open files of one checkpoint. Holding them keeps a run safe from a download that replaces them."""
 
     def __init__(self, paths: Iterable[str] = ()) -> None:

@@ -13,14 +13,14 @@ from outsize.cli.plan_view import describe_peaks
 from outsize.cli.start import format_rate, start_model
 from outsize.cli.terminal import Terminal
 from outsize.errors import InputError, OutsizeError
-from outsize.inference.sampling import Sampling
+from outsize.inference.sampling import SamplingParams
 from outsize.inference.startup.job import Preparation
 from outsize.options import Options, require_positive
-from outsize.planner.inputs import Footprint
+from outsize.planner.inputs import MemoryUsage
 from outsize.tools.batch.job import BatchJob
 from outsize.tools.batch.records import read_records
-from outsize.tools.batch.results import Results
-from outsize.tools.batch.rows import Row, make_row, synthetic_rows
+from outsize.tools.batch.results import ResultsFile
+from outsize.tools.batch.rows import BatchRow, make_row, synthetic_rows
 from outsize.utils.text_files import open_text
 from outsize.utils.units import MiB, format_seconds
 
@@ -28,7 +28,7 @@ _CHARACTERS_PER_TOKEN = 16  # a row with more is too long for any tokenizer
 
 
 @dataclass(frozen=True)
-class Input:
+class BatchInput:
     path: Path | None
     synthetic: int | None
     prompt_tokens: int | None
@@ -42,7 +42,7 @@ class Input:
         if self.path and not self.path.exists():
             open_text(self.path).close()
 
-    def rows(self, preparation: Preparation) -> Iterable[Row]:
+    def rows(self, preparation: Preparation) -> Iterable[BatchRow]:
         if self.path:
             most_characters = min(_CHARACTERS_PER_TOKEN * preparation.context_limit + 65536, 4 * MiB)
             return map(make_row, read_records(self.path, most_characters))
@@ -51,12 +51,12 @@ class Input:
 
 
 def batch(
-    model: str, options: Options, source: Input, out: Path, raw: bool, settings: dict[str, Any], *, yes: bool,
+    model: str, options: Options, source: BatchInput, out: Path, raw: bool, settings: dict[str, Any], *, yes: bool,
     as_json: bool,
 ) -> None:  # fmt: skip
-    Sampling().overridden(settings)
+    SamplingParams().overridden(settings)
     terminal = Terminal()
-    with Results(out) as results, ExitStack() as stack:
+    with ResultsFile(out) as results, ExitStack() as stack:
         with terminal.spinning("Planning"):
             preparation = stack.enter_context(closing(Preparation(model, options, terminal)))
             job = BatchJob(preparation, lambda: source.rows(preparation), results, raw, settings)
@@ -82,7 +82,7 @@ def batch(
                 )
                 raise OutsizeError(f"{error} {saved}") from None
             seconds = time.perf_counter() - start
-            measured = loaded._measured_peak() if loaded else Footprint(host.peak_resident_bytes())
+            measured = loaded._measured_peak() if loaded else MemoryUsage(host.peak_resident_bytes())
             planned = loaded.plan.planned_peak if loaded else measured
     if as_json:
         counts = {"completed": results.completed, "failed": results.failed, "resumed": earlier}

@@ -5,7 +5,7 @@ import time
 from dataclasses import asdict
 from pathlib import Path
 
-from outsize.checkpoint.quantizer.cache_dir import Entry, Shelf, model_key
+from outsize.checkpoint.quantizer.cache_dir import QuantCacheDir, QuantCacheEntry, model_key
 from outsize.cli.terminal import Terminal
 from outsize.errors import InputError
 from outsize.utils.host_limits import cache_folder
@@ -13,7 +13,7 @@ from outsize.utils.units import format_size
 
 
 def cache(scratch: Path | None, clear: str | None, *, as_json: bool) -> None:
-    shelf = Shelf((scratch or cache_folder()).expanduser().absolute())
+    shelf = QuantCacheDir((scratch or cache_folder()).expanduser().absolute())
     try:
         cleared = [] if clear is None else _clear(shelf, clear)
         entries = shelf.entries()
@@ -32,12 +32,12 @@ def cache(scratch: Path | None, clear: str | None, *, as_json: bool) -> None:
         print(f"{_summary(entries)} in {shelf.folder}")
 
 
-def _summary(entries: list[Entry]) -> str:
+def _summary(entries: list[QuantCacheEntry]) -> str:
     return f"{len(entries)} cache{'s' * (len(entries) != 1)} ({format_size(sum(entry.bytes for entry in entries))})"
 
 
-def _clear(shelf: Shelf, which: str) -> list[Entry]:
-    def chosen() -> list[Entry]:
+def _clear(shelf: QuantCacheDir, which: str) -> list[QuantCacheEntry]:
+    def chosen() -> list[QuantCacheEntry]:
         return [e for e in shelf.entries() if which in ("all", e.name) or (which and model_key(which) == e.model)]
 
     if not chosen():

@@ -9,14 +9,14 @@ from outsize.cli.plan_view import ask, describe_peaks
 from outsize.cli.terminal import Terminal
 from outsize.options import Options
 from outsize.tools.convert.conversion import Conversion
-from outsize.tools.convert.staged_output import Draft
+from outsize.tools.convert.staged_output import StagedOutput
 from outsize.utils.units import GiB, format_seconds, format_size
 
 _LARGE_DOWNLOAD_BYTES = 50 * GiB
 
 
 def convert(model: str, options: Options, out: Path, *, yes: bool, as_json: bool) -> None:
-    terminal, draft = Terminal(), Draft(out)
+    terminal, draft = Terminal(), StagedOutput(out)
     with terminal.spinning("Planning"):
         conversion = Conversion(model, options, terminal)
     with draft.claimed():

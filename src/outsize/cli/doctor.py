@@ -21,10 +21,10 @@ from outsize.backend.kernels.factory import gpu_kernels
 from outsize.backend.probe import cpu_kernels, probe, ram_total_and_free
 from outsize.cli.terminal import Terminal, make_console
 from outsize.distributed.connect import connect
-from outsize.distributed.rank_info import shared_place, too_many_ranks
-from outsize.distributed.worker_group import Team
+from outsize.distributed.rank_info import shared_rank_info, too_many_ranks
+from outsize.distributed.worker_group import WorkerGroup
 from outsize.errors import OutsizeError
-from outsize.planner.gpu_info import Card
+from outsize.planner.gpu_info import GpuInfo
 from outsize.utils.units import format_size
 
 _CARD_FIELDS = "name", "total_bytes", "free_bytes", "supports_bfloat16"
@@ -71,14 +71,16 @@ def doctor(ranks: int | None, *, as_json: bool) -> None:
         raise OutsizeError(f"Wrong results from: {', '.join(failed)}. Please report this, with the output above.")
 
 
-def _check_links(count: int, gpu: Accelerator | None, cards: list[Card], terminal: Terminal) -> dict[str, Any] | None:
+def _check_links(
+    count: int, gpu: Accelerator | None, cards: list[GpuInfo], terminal: Terminal
+) -> dict[str, Any] | None:
     """As a job does before it loads."""
     if count == 1:
         return None
-    place = shared_place(count, by_default=False)
+    place = shared_rank_info(count, by_default=False)
     if gpu and not place and count > len(cards) + 1:
         raise too_many_ranks(count, len(cards) + 1)
-    with closing(Team.join(place, terminal) if place else Team.spawn(count, None, terminal)) as team:
+    with closing(WorkerGroup.join(place, terminal) if place else WorkerGroup.spawn(count, None, terminal)) as team:
         return {"ranks": count} | connect(team, "cuda" if gpu else "cpu", (), terminal)._asdict()
 
 

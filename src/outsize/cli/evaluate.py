@@ -13,7 +13,7 @@ from outsize.cli.plan_view import describe_peaks
 from outsize.cli.start import start_model
 from outsize.cli.terminal import Terminal
 from outsize.errors import InputError
-from outsize.inference.request import Likelihood
+from outsize.inference.request import ScoringRequest
 from outsize.inference.startup.job import Preparation
 from outsize.inference.startup.workload import Workload
 from outsize.options import Options
@@ -74,7 +74,9 @@ def _measure(
     total, num_tokens = 0.0, 0
     with start_model(preparation, workload, terminal, yes) as model:
         with terminal.progress("Scoring", count, "windows") as advance:
-            for done in model._run(Likelihood(ids, 1) for ids in _windows(preparation, path, workload.context_tokens)):
+            for done in model._run(
+                ScoringRequest(ids, 1) for ids in _windows(preparation, path, workload.context_tokens)
+            ):
                 if done.error:
                     raise done.error
                 total, num_tokens = total + math.fsum(done.logprobs), num_tokens + len(done.logprobs)

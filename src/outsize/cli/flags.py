@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 from outsize.errors import InputError
 from outsize.options import Options, flag
-from outsize.train.config import Course, Recipe
+from outsize.train.config import LoopConfig, TrainConfig
 from outsize.utils.units import parse_size
 
 
@@ -103,12 +103,14 @@ class TrainFlags:
     save_every: Annotated[int | None, option("Training", "Steps between checkpoints. Default: 30 min.", "N")] = None
     seed: Annotated[int | None, option("Training", "Of shuffling, dropout and new weights. Default: 0.", "N")] = None
 
-    def settings(self, batch: int | None) -> tuple[Recipe, Course]:
+    def settings(self, batch: int | None) -> tuple[TrainConfig, LoopConfig]:
         given: dict[str, Any] = {
             name: value for name, value in (asdict(self) | {"batch": batch}).items() if value is not None
         }
-        recipe, course = ({f.name: given[f.name] for f in fields(kind) if f.name in given} for kind in (Recipe, Course))
-        return Recipe(**recipe), Course(**course)
+        recipe, course = (
+            {f.name: given[f.name] for f in fields(kind) if f.name in given} for kind in (TrainConfig, LoopConfig)
+        )
+        return TrainConfig(**recipe), LoopConfig(**course)
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:

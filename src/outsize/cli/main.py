@@ -25,12 +25,12 @@ from outsize.cli.flags import (
     with_groups,
 )
 from outsize.cli.process import exit_now, interrupt, lasting, lead_or_follow
-from outsize.distributed.rank_info import find_place
+from outsize.distributed.rank_info import find_rank_info
 from outsize.distributed.supervisor import launch
-from outsize.errors import InputError, OutsizeError, Reported
+from outsize.errors import InputError, OutsizeError, ReportedElsewhere
 from outsize.options import Options, as_flags, require_positive
 from outsize.planner.catalog.machines import find_machine
-from outsize.serve.listener import Door
+from outsize.serve.listener import Listener
 from outsize.train.config import training_ranks
 from outsize.utils.host_limits import core_quota
 
@@ -59,9 +59,9 @@ def run(
 ) -> None:
     """Answer a prompt, or chat."""
     options = lead_or_follow(flags.options())
-    from outsize.cli.run import Question, run
+    from outsize.cli.run import RunInput, run
 
-    run(model, options, Question(prompt, prompt_file, raw, answer.settings()), yes=yes, as_json=as_json)
+    run(model, options, RunInput(prompt, prompt_file, raw, answer.settings()), yes=yes, as_json=as_json)
 
 
 @app.command()
@@ -80,9 +80,9 @@ def batch(
 ) -> None:
     """Answer a file of prompts, as fast as the budget allows."""
     options = lead_or_follow(flags.options())
-    from outsize.cli.batch import Input, batch
+    from outsize.cli.batch import BatchInput, batch
 
-    source = Input(prompts, synthetic, prompt_tokens)
+    source = BatchInput(prompts, synthetic, prompt_tokens)
     batch(model, options, source, out, raw, answer.settings(), yes=yes, as_json=as_json)
 
 
@@ -103,7 +103,9 @@ def serve(
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # torchrun sends it to every rank, and rank 0 needs them to drain
     options = lead_or_follow(flags.options())
     signal.signal(signal.SIGTERM, lambda *_: exit_now(0))  # until there are requests to finish
-    with Door.open(host, port, api_key if api_key is not None else os.environ.get("OUTSIZE_API_KEY") or None) as door:
+    with Listener.open(
+        host, port, api_key if api_key is not None else os.environ.get("OUTSIZE_API_KEY") or None
+    ) as door:
         from outsize.cli.serve import serve
 
         serve(model, options, door, queue, yes=yes, as_json=as_json)
@@ -141,7 +143,7 @@ def train(
     as_json: Json = False,
 ) -> None:
     """Fine-tune a model, or train a new one."""
-    options, (recipe, course), place = flags.without_draft(), training.settings(rows), find_place()
+    options, (recipe, course), place = flags.without_draft(), training.settings(rows), find_rank_info()
     require_positive("synthetic", synthetic)
     if bool(data) == bool(synthetic):
         raise InputError("Give either --data PATH or --synthetic N.")
@@ -187,9 +189,9 @@ def plan(
     )
     with lasting():
         from outsize.cli.plan import plan
-        from outsize.tools.advice.plan_request import Brief
+        from outsize.tools.advice.plan_request import PlanRequest
 
-    brief = Brief(
+    brief = PlanRequest(
         model, options, machine, prompt_tokens, max_new_tokens, rows, recipe if job == "train" else None, course
     )
     plan(brief, engine, find, plot, as_json=as_json)
@@ -259,7 +261,7 @@ def main() -> NoReturn:
         app(prog_name="outsize")
     except SystemExit as end:
         exit_now(end.code if isinstance(end.code, int) else 1)
-    except Reported as error:
+    except ReportedElsewhere as error:
         exit_now(error.exit_code)
     except OutsizeError as error:
         print(*getattr(error, "__notes__", ()), f"error: {error}", sep="", file=sys.stderr)

@@ -18,23 +18,23 @@ from outsize.planner.plan import Plan, Tier
 from outsize.planner.training.plan import TrainPlan
 from outsize.tools.advice import limits
 from outsize.tools.advice.alternatives import Alternative, alternatives
-from outsize.tools.advice.estimators import Engine, Generation, Training
-from outsize.tools.advice.plan_request import Brief, Outcome, Subject
+from outsize.tools.advice.estimators import EngineEstimator, GenerationEstimator, TrainingEstimator
+from outsize.tools.advice.plan_request import Estimator, Outcome, PlanRequest
 from outsize.tools.advice.plot import plan_plot, speed_curve
-from outsize.tools.estimators.estimate import Advice
+from outsize.tools.estimators.estimate import EngineEstimate
 from outsize.utils.units import format_size
 
 
 @dataclass(frozen=True)
 class _Report:
-    subject: Subject
+    subject: Estimator
     outcome: Outcome
     fields: dict[str, Any]
     show: Callable[[Console], None]
     require: Callable[[], None]
 
 
-def plan(brief: Brief, engine: str | None, question: str | None, plot: Path | None, *, as_json: bool) -> None:
+def plan(brief: PlanRequest, engine: str | None, question: str | None, plot: Path | None, *, as_json: bool) -> None:
     terminal, console = Terminal(), make_console(stderr=False)
     console.quiet = as_json
     report = _about_engine(engine, brief, terminal) if engine else _about_outsize(brief, terminal)
@@ -62,8 +62,8 @@ def plan(brief: Brief, engine: str | None, question: str | None, plot: Path | No
         report.require()
 
 
-def _about_outsize(brief: Brief, terminal: Terminal) -> _Report:
-    subject = Training(brief, terminal) if brief.recipe else Generation(brief, terminal)
+def _about_outsize(brief: PlanRequest, terminal: Terminal) -> _Report:
+    subject = TrainingEstimator(brief, terminal) if brief.recipe else GenerationEstimator(brief, terminal)
     outcome = subject.attempt(brief)
     own, basis = outcome.plan, subject.basis
     asked, formats = (basis.options, basis.machine), basis.storage.formats(basis.options.quantize)
@@ -71,9 +71,9 @@ def _about_outsize(brief: Brief, terminal: Terminal) -> _Report:
     def show(console: Console) -> None:
         if not own.fits:
             return
-        if isinstance(subject, Training) and isinstance(own, TrainPlan):
+        if isinstance(subject, TrainingEstimator) and isinstance(own, TrainPlan):
             train.show_plan(console, subject.basis, own, brief.course.steps)
-        elif isinstance(subject, Generation) and isinstance(own, Plan):
+        elif isinstance(subject, GenerationEstimator) and isinstance(own, Plan):
             start.show_plan(console, subject.basis, subject.workload, own)
         console.print(f"Run    {own.command}")
 
@@ -84,11 +84,11 @@ def _about_outsize(brief: Brief, terminal: Terminal) -> _Report:
     return _Report(subject, outcome, plan_fields(own) | {"formats": formats}, show, require)
 
 
-def _about_engine(name: str, brief: Brief, terminal: Terminal) -> _Report:
-    engine = Engine(name, brief, terminal)
+def _about_engine(name: str, brief: PlanRequest, terminal: Terminal) -> _Report:
+    engine = EngineEstimator(name, brief, terminal)
     outcome = engine.attempt(brief)
     advice = outcome.plan
-    assert isinstance(advice, Advice)
+    assert isinstance(advice, EngineEstimate)
     command, way_out = (advice.command, "") if advice.fits else _way_out(brief, terminal)
     fields = plan_fields(advice) | {"engine": engine.name, "parameters": engine.model.parameters, "command": command}
 
@@ -110,7 +110,7 @@ def _about_engine(name: str, brief: Brief, terminal: Terminal) -> _Report:
     return _Report(engine, outcome, fields | ({} if advice.fits else {"flags": ""}), show, require)
 
 
-def _shortfall(advice: Advice) -> str:
+def _shortfall(advice: EngineEstimate) -> str:
     least, budget = advice.minimum, advice.budget
     tier = Tier.RAM if least.ram > budget.ram or not budget.vram else Tier.VRAM
     needed_bytes, budget_bytes = (least.ram, budget.ram) if tier is Tier.RAM else (max(least.vram), min(budget.vram))
@@ -119,10 +119,10 @@ def _shortfall(advice: Advice) -> str:
     return f"it needs {format_size(needed_bytes)} {where} ({shares}), and may use {format_size(budget_bytes)}"
 
 
-def _way_out(brief: Brief, terminal: Terminal) -> tuple[str, str]:
+def _way_out(brief: PlanRequest, terminal: Terminal) -> tuple[str, str]:
     """outsize's command for the same job, and a sentence about it."""
     try:
-        subject = Training(brief, terminal) if brief.recipe else Generation(brief, terminal)
+        subject = TrainingEstimator(brief, terminal) if brief.recipe else GenerationEstimator(brief, terminal)
         own = subject.attempt(brief).plan
         own = own if own.fits else subject.attempt(replace(brief.changed(ranks=1, parallel="auto"))).plan
     except InputError as error:

@@ -10,7 +10,7 @@ from rich.text import Text
 from outsize.cli.terminal import Terminal
 from outsize.errors import OutsizeError
 from outsize.inference.startup.basis import Basis
-from outsize.planner.inputs import Footprint
+from outsize.planner.inputs import MemoryUsage
 from outsize.planner.plan import Plan, Tier
 from outsize.planner.training.plan import TrainPlan
 from outsize.tools.advice.plan_request import AnyPlan
@@ -49,7 +49,7 @@ def ask(terminal: Terminal, worry: str) -> None:
             raise OutsizeError("Stopped before any weights were read.")
 
 
-def describe_peaks(planned: Footprint, measured: Footprint) -> str:
+def describe_peaks(planned: MemoryUsage, measured: MemoryUsage) -> str:
     tiers = zip(
         ("RAM", "VRAM"),
         (measured.ram, *sorted(measured.vram, reverse=True)),

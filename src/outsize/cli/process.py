@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NoReturn
 
-from outsize.distributed.rank_info import shared_place
+from outsize.distributed.rank_info import shared_rank_info
 from outsize.options import Options
 
 
@@ -26,7 +26,7 @@ def lasting() -> Iterator[None]:
 
 def lead_or_follow(options: Options) -> Options:
     """Under torchrun, rank 0 carries out the command, and the others take its orders until it ends."""
-    if not (place := shared_place(options.ranks, by_default=True)):
+    if not (place := shared_rank_info(options.ranks, by_default=True)):
         return options
     if place.rank:
         from outsize.distributed.worker_main import follow

@@ -14,7 +14,7 @@ from outsize.cli.start import format_rate, start_model
 from outsize.cli.terminal import Terminal
 from outsize.errors import BudgetError, InputError
 from outsize.inference.generation_request import Result
-from outsize.inference.sampling import Sampling
+from outsize.inference.sampling import SamplingParams
 from outsize.inference.startup.job import Preparation
 from outsize.inference.tokenizer.tokenizer import PromptTooLong
 from outsize.options import Options
@@ -24,15 +24,15 @@ from outsize.utils.units import format_seconds
 
 
 @dataclass(frozen=True)
-class Question:
+class RunInput:
     prompt: str | None
     prompt_file: Path | None
     raw: bool
     settings: dict[str, Any]
 
 
-def run(model: str, options: Options, question: Question, *, yes: bool, as_json: bool) -> None:
-    Sampling().overridden(question.settings)
+def run(model: str, options: Options, question: RunInput, *, yes: bool, as_json: bool) -> None:
+    SamplingParams().overridden(question.settings)
     if question.prompt is not None and question.prompt_file:
         raise InputError("There is both a PROMPT and a --prompt-file. Give one.")
     is_chat = question.prompt is None and not question.prompt_file and sys.stdin.isatty()
@@ -52,7 +52,7 @@ def run(model: str, options: Options, question: Question, *, yes: bool, as_json:
 
 def _answer(
     preparation: Preparation,
-    question: Question,
+    question: RunInput,
     file: IO[bytes] | None,
     terminal: Terminal,
     *,
@@ -96,7 +96,7 @@ def _drain(stream: Generator[str, None, Result], show: bool) -> Result:
             print(flush=True)
 
 
-def _chat(model: Model, question: Question, with_template: bool, terminal: Terminal) -> None:
+def _chat(model: Model, question: RunInput, with_template: bool, terminal: Terminal) -> None:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  (gives `input` line editing and history)
     terminal.console.print("Type a message. /clear forgets the chat, and Ctrl-D ends it.", style="bright_black")
@@ -118,7 +118,7 @@ def _chat(model: Model, question: Question, with_template: bool, terminal: Termi
 
 
 def _take_turn(
-    model: Model, question: Question, turns: list[dict[str, str]], line: str, with_template: bool, terminal: Terminal
+    model: Model, question: RunInput, turns: list[dict[str, str]], line: str, with_template: bool, terminal: Terminal
 ) -> None:
     """Adds an exchange to `turns`, forgetting the oldest ones if the context or the budget cannot hold them."""
     for first in range(0, len(turns) + 1, 2):

@@ -14,7 +14,7 @@ from outsize.inference.startup.job import Preparation
 from outsize.options import Options
 from outsize.planner.plan import Plan
 from outsize.serve.app import App
-from outsize.serve.listener import Door
+from outsize.serve.listener import Listener
 from outsize.serve.server import Server
 from outsize.utils.reporter import Advance
 
@@ -43,7 +43,7 @@ class _Announcer(Terminal):
             yield advance
 
 
-def serve(model: str, options: Options, door: Door, queue: int, *, yes: bool, as_json: bool) -> None:
+def serve(model: str, options: Options, door: Listener, queue: int, *, yes: bool, as_json: bool) -> None:
     server = Server(door, queue)
     terminal, plans = _Announcer(server.app), list[Plan]()
     if door.is_open_to_all:

@@ -15,23 +15,23 @@ from rich.console import Console
 
 from outsize.cli.plan_view import ask, describe_peaks, least_flags, show_memory
 from outsize.cli.terminal import Terminal
-from outsize.distributed.rank_info import Place
+from outsize.distributed.rank_info import RankInfo
 from outsize.errors import OutsizeError
 from outsize.options import Options
 from outsize.planner.training.plan import TrainPlan
-from outsize.train.config import Course, Recipe
-from outsize.train.engine import Run, Step
-from outsize.train.loop import Interrupted, Loop
+from outsize.train.config import LoopConfig, TrainConfig
+from outsize.train.engine import Step, TrainEngine
+from outsize.train.loop import Interrupted, TrainLoop
 from outsize.train.output import OutputFolder, finite
 from outsize.train.ranks import joined
-from outsize.train.train_planner import TrainPreparation
+from outsize.train.train_planner import TrainPlanner
 from outsize.utils.units import TiB, format_seconds, format_size
 
 _SLOW_SECONDS = 24 * 3600
 _WEARING_BYTES = 30 * TiB  # about a twentieth of what an SSD of 1 TB is rated for
 
 
-def show_plan(console: Console, preparation: TrainPreparation, plan: TrainPlan, steps: int | None) -> None:
+def show_plan(console: Console, preparation: TrainPlanner, plan: TrainPlan, steps: int | None) -> None:
     show_memory(console, preparation, plan)
     recipe, layout = preparation.recipe, plan.layout
     mode = f"LoRA of rank {recipe.lora}" if recipe.lora else "from scratch" if recipe.from_scratch else "all weights"
@@ -54,17 +54,17 @@ def show_plan(console: Console, preparation: TrainPreparation, plan: TrainPlan, 
 
 
 def train(
-    model: str, options: Options, recipe: Recipe, course: Course, data: str | int, out: Path, place: Place | None, *,
+    model: str, options: Options, recipe: TrainConfig, course: LoopConfig, data: str | int, out: Path, place: RankInfo | None, *,
     yes: bool, as_json: bool,
 ) -> None:  # fmt: skip
     folder, terminal = OutputFolder(out), Terminal(quiet=bool(place and place.rank))
     with joined(place, options.device) as ranks, ExitStack() as stack:
         is_ours = ranks.gather(bool(folder.check()))[0]
         with terminal.spinning("Planning"):
-            preparation = TrainPreparation(model, options, recipe, terminal, ranks)
+            preparation = TrainPlanner(model, options, recipe, terminal, ranks)
         if is_ours:  # so that the plan has the disk space that a killed run was using
             stack.enter_context(folder.claimed(ranks, preparation.source.path))
-        loop = Loop(preparation, data, course, folder)
+        loop = TrainLoop(preparation, data, course, folder)
         _confirm(terminal, preparation, loop, yes)
         if not is_ours:
             stack.enter_context(folder.claimed(ranks, preparation.source.path, must_be_new=True))
@@ -95,7 +95,7 @@ def _describe_losses(summary: dict[str, Any]) -> Iterator[str]:
         yield f"validation loss {last:.3f}" + ("" if first is None else f" from {first:.3f}")
 
 
-def _confirm(terminal: Terminal, preparation: TrainPreparation, loop: Loop, yes: bool) -> None:
+def _confirm(terminal: Terminal, preparation: TrainPlanner, loop: TrainLoop, yes: bool) -> None:
     plan, steps = loop.plan, max(0, loop.steps - loop.saved_step)
     show_plan(terminal.console, preparation, plan, steps)
     terminal.console.print(f"\nResuming after step {loop.saved_step:,}." if loop.saved_step and steps else "")
@@ -111,7 +111,7 @@ def _confirm(terminal: Terminal, preparation: TrainPreparation, loop: Loop, yes:
         ask(terminal, f"This will take about {format_seconds(steps * plan.step_seconds)}.")
 
 
-def _take_steps(loop: Loop, run: Run, terminal: Terminal, out: Path) -> bool:
+def _take_steps(loop: TrainLoop, run: TrainEngine, terminal: Terminal, out: Path) -> bool:
     """Whether it got to the end."""
 
     def resuming() -> str:

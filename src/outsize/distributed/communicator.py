@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from outsize.distributed.health import control_socket as lines
 from outsize.distributed.health.activity import Activity
-from outsize.distributed.rank_info import LOOPBACK, Place
+from outsize.distributed.rank_info import LOOPBACK, RankInfo
 from outsize.errors import OutsizeError
 from outsize.utils.units import MiB
 
@@ -27,7 +27,7 @@ class WrongValues(OutsizeError):
     """A link delivered something other than what was sent."""
 
 
-def open_backend(name: str, store: dist.Store, place: Place) -> Any:
+def open_backend(name: str, store: dist.Store, place: RankInfo) -> Any:
     """Waits for every rank."""
     distributed: Any = dist
     if name == "nccl":
@@ -42,7 +42,7 @@ def open_backend(name: str, store: dist.Store, place: Place) -> Any:
     return gloo(store, place.rank, place.world_size, options)
 
 
-class Mail:
+class RpcChannel:
     """Python values between two ranks, in order. A send returns at once, unless `most_unread` others are unread."""
 
     def __init__(self, gloo: Any, tag: int, most_unread: int, activity: Activity) -> None:
@@ -67,10 +67,12 @@ class Mail:
         return pickle.loads(data.numpy().data)
 
 
-class Links:
+class Communicator:
     """Tensors on `device`. Gloo carries a GPU's through RAM. `forms` carries their shapes."""
 
-    def __init__(self, backend: Any, place: Place, device: torch.device, forms: Mail, activity: Activity) -> None:
+    def __init__(
+        self, backend: Any, place: RankInfo, device: torch.device, forms: RpcChannel, activity: Activity
+    ) -> None:
         self._backend, self._device, self._forms, self._activity = backend, device, forms, activity
         self._rank, self._count = place.rank, place.world_size
         self._carrier = CPU if backend.name() == "gloo" else device

@@ -8,17 +8,19 @@ from outsize.distributed.communicator import WrongValues
 from outsize.distributed.devices import own_device
 from outsize.distributed.rank import Rank
 from outsize.distributed.transports import TRANSPORTS, Transport, choose_transport
-from outsize.distributed.worker_group import Connection, Team
+from outsize.distributed.worker_group import Connection, WorkerGroup
 from outsize.errors import OutsizeError
 from outsize.utils.reporter import Reporter
 
 
-def connect(team: Team, device: str, gpus: Sequence[int], reporter: Reporter) -> Connection:
+def connect(team: WorkerGroup, device: str, gpus: Sequence[int], reporter: Reporter) -> Connection:
     """`gpus` has the card for each local rank, or nothing to take them in order."""
     choices = TRANSPORTS[device]
 
     def fault_of(transport: Transport) -> str:
-        faults: list[transport_probe.Fault] = team.everyone(_try, transport, device, gpus, secrets.token_hex(8))
+        faults: list[transport_probe.TransportFault] = team.everyone(
+            _try, transport, device, gpus, secrets.token_hex(8)
+        )
         return max(faults).text
 
     with reporter.phase("Checking the links"), team.phase("checking the links"):
@@ -33,7 +35,9 @@ def connect(team: Team, device: str, gpus: Sequence[int], reporter: Reporter) ->
     return connection
 
 
-def _try(rank: Rank, transport: Transport, device: str, gpus: Sequence[int], key: str) -> transport_probe.Fault:
+def _try(
+    rank: Rank, transport: Transport, device: str, gpus: Sequence[int], key: str
+) -> transport_probe.TransportFault:
     return transport_probe.find_fault(rank, transport, own_device(rank.place, device, gpus), key)
 
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import torch
 
-from outsize.distributed.rank_info import Place, too_many_ranks
+from outsize.distributed.rank_info import RankInfo, too_many_ranks
 
 
-def own_device(place: Place, device: str, gpus: Sequence[int] = ()) -> torch.device:
+def own_device(place: RankInfo, device: str, gpus: Sequence[int] = ()) -> torch.device:
     """`gpus` has the card for each local rank, or nothing to take them in order."""
     if gpus:
         return torch.device("cuda", gpus[place.local_rank])

@@ -18,7 +18,7 @@ LEADER = "OUTSIZE_LED_BY_RANK_0"  # set for the ranks that rank 0 started
 
 
 @dataclass(frozen=True)
-class Place:
+class RankInfo:
     rank: int = 0
     world_size: int = 1
     local_rank: int = 0
@@ -35,7 +35,7 @@ class Place:
         return self.world_size > 1 and self.launcher_pid is not None and LEADER not in os.environ
 
 
-def find_place() -> Place | None:
+def find_rank_info() -> RankInfo | None:
     """From torchrun's variables or Slurm's. None when nothing launched this process."""
     if os.environ.get("RANK") and os.environ.get("WORLD_SIZE"):
         return _from_torchrun()
@@ -45,13 +45,13 @@ def find_place() -> Place | None:
     return None
 
 
-def shared_place(ranks: int | None, *, by_default: bool) -> Place | None:
+def shared_rank_info(ranks: int | None, *, by_default: bool) -> RankInfo | None:
     """Where this process stands, if it is to share one model with the others that its launcher started.
 
     That takes `ranks` to be their number or, `by_default`, torchrun's variables. Otherwise each has a model of its own.
     """
     is_torchrun = all(os.environ.get(name) for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
-    place = find_place() if (ranks or 0) > 1 or (ranks is None and by_default and is_torchrun) else None
+    place = find_rank_info() if (ranks or 0) > 1 or (ranks is None and by_default and is_torchrun) else None
     if place is None or place.world_size == 1:
         return None
     if ranks not in (None, place.world_size):
@@ -67,17 +67,17 @@ def is_launched() -> bool:
     return any(os.environ.get(name, "1") != "1" for name in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS"))
 
 
-def _from_torchrun() -> Place:
+def _from_torchrun() -> RankInfo:
     world_size = _number("WORLD_SIZE", 1)
     rank = _number("RANK", 0, world_size - 1)
     # Some schedulers start one process on each host, and set no local variables.
     local_size = _number("LOCAL_WORLD_SIZE", 1, world_size, default=None if os.environ.get("LOCAL_RANK") else 1)
     local_rank = _number("LOCAL_RANK", 0, local_size - 1, default=0 if local_size == 1 else None)
     address = _text("MASTER_ADDR") if world_size > 1 else None
-    port = _number("MASTER_PORT", 1, 65535, default=None if world_size > 1 else Place.port)
+    port = _number("MASTER_PORT", 1, 65535, default=None if world_size > 1 else RankInfo.port)
     node = _number("GROUP_RANK", 0, default=rank - local_rank)
     agent_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    return Place(rank, world_size, local_rank, local_size, node, address, port, agent_store, _launcher_pid())
+    return RankInfo(rank, world_size, local_rank, local_size, node, address, port, agent_store, _launcher_pid())
 
 
 def _launcher_pid() -> int | None:
@@ -91,7 +91,7 @@ def _launcher_pid() -> int | None:
     return os.getppid()
 
 
-def _from_slurm() -> Place:
+def _from_slurm() -> RankInfo:
     world_size = _number("SLURM_STEP_NUM_TASKS", 1)
     rank = _number("SLURM_PROCID", 0, world_size - 1)
     sizes = _tasks_by_node(world_size)
@@ -101,7 +101,7 @@ def _from_slurm() -> Place:
     # Below the ports that the kernel hands out, and apart for steps that run side by side.
     own_port = 15000 + (_number("SLURM_JOB_ID", 0) + 997 * _number("SLURM_STEP_ID", 0, default=0)) % 14000
     port = _number("MASTER_PORT", 1, 65535, default=own_port)
-    return Place(rank, world_size, local_rank, sizes[node], node, address, port, launcher_pid=os.getppid())
+    return RankInfo(rank, world_size, local_rank, sizes[node], node, address, port, launcher_pid=os.getppid())
 
 
 def _tasks_by_node(world_size: int) -> list[int]:
@@ -140,7 +140,7 @@ def _number(name: str, least: int, most: int | None = None, *, default: int | No
 
 def launcher_bytes() -> int:
     """The RAM that this rank's launcher holds, counting its share of pages that others map too. 0 without one."""
-    place = find_place()
+    place = find_rank_info()
     if place is None or place.launcher_pid is None:
         return 0
     with contextlib.suppress(psutil.Error):

@@ -9,9 +9,9 @@ import torch.distributed as dist
 from outsize.distributed.communicator import PATIENT_TIMEOUT
 from outsize.distributed.health.failure import Failure
 from outsize.distributed.health.watchdog import Watchdog
-from outsize.distributed.rank_info import Place
+from outsize.distributed.rank_info import RankInfo
 from outsize.distributed.store import open_store
-from outsize.errors import InputError, Reported
+from outsize.errors import InputError, ReportedElsewhere
 
 T = TypeVar("T")
 
@@ -19,14 +19,14 @@ T = TypeVar("T")
 _COLLECTIVE_TIMEOUT = timedelta(hours=2)
 
 
-class Group:
+class TrainGroup:
     """Joins torch's default process group, or uses the one that exists. Every rank must make the same calls.
 
     The block ends on all ranks together. If it fails on any, each node prints one message. Then the ranks that raised
-    that failure raise `Reported` from it, and the other processes exit. A lone rank's exception passes as it is.
+    that failure raise `ReportedElsewhere` from it, and the other processes exit. A lone rank's exception passes as it is.
     """
 
-    def __init__(self, place: Place, device: torch.device) -> None:
+    def __init__(self, place: RankInfo, device: torch.device) -> None:
         self.place = place
         self._owns_default = not dist.is_initialized()
         if not self._owns_default and (dist.get_rank(), dist.get_world_size()) != (place.rank, place.world_size):
@@ -59,7 +59,7 @@ class Group:
             backend, store=store, rank=place.rank, world_size=place.world_size, timeout=_COLLECTIVE_TIMEOUT
         )
 
-    def __enter__(self) -> "Group":
+    def __enter__(self) -> "TrainGroup":
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
@@ -71,7 +71,7 @@ class Group:
     def _leave(self, error: BaseException | None) -> None:
         failure = Failure.of(error, self.place.rank) if error is not None and self.place.world_size > 1 else None
         if verdict := self._watchdog.leave(failure):
-            raise Reported(verdict.exit_code) from error
+            raise ReportedElsewhere(verdict.exit_code) from error
 
     def gather(self, value: T) -> list[T]:
         """Every rank's small value, by rank."""

@@ -17,7 +17,7 @@ from outsize.distributed.health.activity import Activity
 from outsize.distributed.health.oom import OomCounter
 from outsize.distributed.processes import describe_exit, python_command
 from outsize.distributed.rank import Rank
-from outsize.distributed.rank_info import Place
+from outsize.distributed.rank_info import RankInfo
 from outsize.distributed.store import connect_store
 from outsize.distributed.transports import TRIAL_SECONDS, Transport
 
@@ -26,13 +26,13 @@ _POLL_SECONDS = 0.05
 _CRASH_SECONDS = 1.0
 
 
-class Fault(NamedTuple):
+class TransportFault(NamedTuple):
     is_crash: bool
     text: str
     """Empty if the trial passed."""
 
 
-def find_fault(rank: Rank, transport: Transport, device: torch.device, key: str) -> Fault:
+def find_fault(rank: Rank, transport: Transport, device: torch.device, key: str) -> TransportFault:
     """Every rank calls it with the same new `key`. The greatest of their faults is the likeliest cause."""
     order = json.dumps([asdict(rank.place), asdict(transport), str(device), key])
     command, variables = python_command("outsize.distributed.transport_probe")
@@ -49,14 +49,14 @@ def find_fault(rank: Rank, transport: Transport, device: torch.device, key: str)
         code = child.returncode
         child.kill()
     if code == 0:
-        return Fault(False, "")
+        return TransportFault(False, "")
     ending = f"did not start in {START_SECONDS:g} s" if code is None else describe_exit(code, oom).rstrip(".")
     own = f"the trial on rank {rank.place.rank} {ending}"
     first = store.compare_set("fault", "", own).decode()
-    return Fault(True, own) if code and code < 0 else Fault(False, first)
+    return TransportFault(True, own) if code and code < 0 else TransportFault(False, first)
 
 
-def _try(place: Place, transport: Transport, device: torch.device, key: str) -> NoReturn:
+def _try(place: RankInfo, transport: Transport, device: torch.device, key: str) -> NoReturn:
     store = dist.PrefixStore(key, connect_store(place))
 
     def fail(fault: str) -> NoReturn:
@@ -83,4 +83,4 @@ def _end_with_parent() -> NoReturn:
 if __name__ == "__main__":
     threading.Thread(target=_end_with_parent, daemon=True).start()
     place, transport, device, key = json.loads(sys.argv[1])
-    _try(Place(**place), Transport(**transport), torch.device(device), key)
+    _try(RankInfo(**place), Transport(**transport), torch.device(device), key)

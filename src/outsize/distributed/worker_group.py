@@ -13,9 +13,9 @@ from outsize.distributed.health.failure import Failure
 from outsize.distributed.health.watchdog import Watchdog
 from outsize.distributed.processes import Processes, describe_exit, local_variables, python_command
 from outsize.distributed.rank import Rank
-from outsize.distributed.rank_info import LEADER, Place
+from outsize.distributed.rank_info import LEADER, RankInfo
 from outsize.distributed.store import new_local_store, open_store
-from outsize.errors import BudgetError, InputError, OutsizeError, Reported
+from outsize.errors import BudgetError, InputError, OutsizeError, ReportedElsewhere
 from outsize.utils.reporter import Advance, Reporter
 
 NOTICE_SECONDS = 5.0  # for this rank's own thread to come upon a failure
@@ -33,10 +33,10 @@ class Connection(NamedTuple):
     """What was wrong with the fastest transport, if this is another."""
 
 
-class Team:
+class WorkerGroup:
     """One thread at a time may use it, inside a `phase`. After any exception in one, the other ranks are gone."""
 
-    def __init__(self, place: Place, processes: Processes | None, reporter: Reporter) -> None:
+    def __init__(self, place: RankInfo, processes: Processes | None, reporter: Reporter) -> None:
         self.place, self._processes, self._reporter = place, processes, reporter
         self._ending = ""
         self.connection: Connection | None = None
@@ -58,7 +58,7 @@ class Team:
         return cls(place, processes, reporter)._meet(lambda: store)
 
     @classmethod
-    def join(cls, place: Place, reporter: Reporter) -> Self:
+    def join(cls, place: RankInfo, reporter: Reporter) -> Self:
         """With ranks that torchrun or Slurm started. A failure then ends this process too."""
         return cls(place, None, reporter)._meet(lambda: open_store(place))
 
@@ -155,7 +155,7 @@ class Team:
         verdict = self._watchdog.leave(Failure.of(error, 0))
         self._ending = "The other ranks ended with an earlier failure. Load the model again."
         if verdict and not self._processes:
-            raise Reported(verdict.exit_code) from error
+            raise ReportedElsewhere(verdict.exit_code) from error
         if verdict and (verdict.rank or verdict.kind != "raised"):
             failure = _ERRORS.get(verdict.exit_code, OutsizeError)(verdict.message)
             failure.__notes__ = [verdict.trace] if verdict.trace else []

@@ -7,11 +7,11 @@ from typing import NoReturn
 from outsize.distributed.health.failure import Failure
 from outsize.distributed.health.watchdog import Watchdog
 from outsize.distributed.rank import Rank
-from outsize.distributed.rank_info import LEADER, Place, find_place
+from outsize.distributed.rank_info import LEADER, RankInfo, find_rank_info
 from outsize.distributed.store import open_store
 
 
-def follow(place: Place) -> NoReturn:
+def follow(place: RankInfo) -> NoReturn:
     watchdog, failure = Watchdog(place, trusts_rank_0=LEADER in os.environ), None
     watchdog.enter("starting")
     try:
@@ -40,4 +40,4 @@ def _obey(rank: Rank, watchdog: Watchdog) -> None:
 
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is rank 0's to answer
-    follow(find_place() or Place())
+    follow(find_rank_info() or RankInfo())

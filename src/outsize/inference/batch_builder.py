@@ -5,15 +5,15 @@ from dataclasses import dataclass
 
 from outsize.inference.request import Request
 from outsize.model.chunk import Chunk, Span
-from outsize.model.compatibility import Route
+from outsize.model.compatibility import ExecutionMode
 from outsize.planner.kv import EVICTION_STEP
-from outsize.planner.plan import Layout
+from outsize.planner.plan import ExecutionLayout
 
 
 @dataclass(frozen=True)
-class Packer:
-    layout: Layout
-    route: Route
+class BatchBuilder:
+    layout: ExecutionLayout
+    route: ExecutionMode
 
     def fill(self, requests: Sequence[Request]) -> list[Chunk]:
         """Each answer gets one token, and prompts the rest of the layout's `pass_tokens`."""
@@ -40,7 +40,7 @@ class Packer:
                     break
                 else:
                     room = 0
-            if len(chunks) > 1 and self.route is not Route.PACKED:
+            if len(chunks) > 1 and self.route is not ExecutionMode.PACKED:
                 break
         return [Chunk(tuple(spans)) for spans in chunks if spans]
 
@@ -49,7 +49,7 @@ class Packer:
         free = self.layout.chunk_tokens - sum(len(span.token_ids) for span in spans)
         if spans and spans[-1].history is request.history:
             return 0
-        if self.route is Route.UNCHUNKED:
+        if self.route is ExecutionMode.UNCHUNKED:
             size = stop - at
         elif request.history.kept_tokens:
             size = min(stop - at, EVICTION_STEP)
@@ -60,7 +60,7 @@ class Packer:
     def _may_add_chunk(self, request: Request, chunks: Sequence[Sequence[Span]]) -> bool:
         """Sequences with their own caches either share one chunk, or one of them has the pass to itself."""
         alone = all(span.history is request.history for span in chunks[0])
-        return len(chunks) < self.layout.chunks_per_pass and (alone or self.route is Route.PACKED)
+        return len(chunks) < self.layout.chunks_per_pass and (alone or self.route is ExecutionMode.PACKED)
 
 
 def _span(request: Request, start: int, size: int) -> Span:

@@ -5,14 +5,14 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 
-from outsize.inference.kv_cache_manager import Histories, OwnHistories, PagedHistories
-from outsize.inference.model_runner import Equipment, Runner
+from outsize.inference.kv_cache_manager import HFCacheManager, KVCacheManager, PagedCacheManager
+from outsize.inference.model_runner import DeviceContext, ModelRunner
 from outsize.inference.request import Request
-from outsize.inference.scheduler import Batcher
-from outsize.inference.speculative.draft_proposer import Drafter
-from outsize.inference.worker_client import Followers
+from outsize.inference.scheduler import Scheduler
+from outsize.inference.speculative.draft_proposer import DraftProposer
+from outsize.inference.worker_client import WorkerClient
 from outsize.memory.kv_cache.page_pool import PagePool
-from outsize.model.compatibility import Route
+from outsize.model.compatibility import ExecutionMode
 from outsize.options import Options
 from outsize.planner.plan import Plan
 from outsize.utils import host_limits
@@ -27,22 +27,27 @@ class Engine:
     """It takes over `runner`, and leads those of any other ranks. One thread at a time may use it."""
 
     def __init__(
-        self, runner: Runner, plan: Plan, options: Options, reporter: Reporter, followers: Followers | None = None
+        self,
+        runner: ModelRunner,
+        plan: Plan,
+        options: Options,
+        reporter: Reporter,
+        followers: WorkerClient | None = None,
     ) -> None:
         self.runner, self._followers = runner, followers
         self._options, self._reporter, self._checked_at = options, reporter, time.monotonic()
         network, kv = runner.network, plan.layout.kv
-        may_reuse = not (network.depends_on_length or options.evicts or network.route is Route.UNCHUNKED)
+        may_reuse = not (network.depends_on_length or options.evicts or network.route is ExecutionMode.UNCHUNKED)
         # A pool that drops pages has none to spare, and eviction would choose otherwise if a sequence started again.
         chats = plan.batch * (plan.layout.is_served and not any(pool.drops for pool in kv.pools.values()))
         if runner.own_caches:
-            histories: Histories = OwnHistories(runner.own_caches, may_reuse, chats, kv.snapshots)
+            histories: KVCacheManager = HFCacheManager(runner.own_caches, may_reuse, chats, kv.snapshots)
         else:
             grow = plan.layout.is_served and not (options.evicts or network.depends_on_length)
-            histories = PagedHistories(PagePool(kv.pools), may_reuse, chats, grow)
-        self.batcher = Batcher(plan, runner, followers, histories, reporter)
+            histories = PagedCacheManager(PagePool(kv.pools), may_reuse, chats, grow)
+        self.batcher = Scheduler(plan, runner, followers, histories, reporter)
 
-    def add_draft(self, start: Callable[[Equipment], Drafter]) -> None:
+    def add_draft(self, start: Callable[[DeviceContext], DraftProposer]) -> None:
         if speculator := self.batcher.speculator:
             speculator.drafter = start(self.runner.equipment)
 
@@ -51,7 +56,7 @@ class Engine:
         self.batcher.waiting.append(request)
 
     def step(self) -> list[Request]:
-        """`Batcher.step`."""
+        """`Scheduler.step`."""
         self._make_room_for_others()
         with self._followers.generating() if self._followers else nullcontext():
             return self.batcher.step()

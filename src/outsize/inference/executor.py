@@ -9,13 +9,13 @@ import torch
 from greenlet import getcurrent, greenlet
 
 from outsize.checkpoint.stored_tensor import Extent
-from outsize.memory.weights.weight_ops import Weights
+from outsize.memory.weights.weight_ops import WeightOps
 from outsize.model.attention.paged import PagedAttention
 from outsize.model.chunk import Chunk
-from outsize.model.inference_model import Network
+from outsize.model.inference_model import InferenceModel
 
 
-class Scheduler:
+class LayerMajorExecutor:
     """Layer-major order without rewriting any forward.
 
     Each chunk runs the model's own forward in a greenlet, which pauses before and after every block. A block's weights
@@ -24,7 +24,7 @@ class Scheduler:
     """
 
     def __init__(
-        self, network: Network, weights: Weights, block_slabs: Mapping[str, Sequence[Extent]],
+        self, network: InferenceModel, weights: WeightOps, block_slabs: Mapping[str, Sequence[Extent]],
         paged: PagedAttention | None,
     ) -> None:  # fmt: skip
         self._network, self._weights, self._block_slabs, self._paged = network, weights, block_slabs, paged

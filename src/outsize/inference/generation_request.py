@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 
 from outsize.inference.request import Request
-from outsize.inference.sampling import Sampler, Sampling
-from outsize.inference.tokenizer.detokenizer import TextStream
-from outsize.planner.inputs import Footprint
+from outsize.inference.sampling import Sampler, SamplingParams
+from outsize.inference.tokenizer.detokenizer import Detokenizer
+from outsize.planner.inputs import MemoryUsage
 
 
 @dataclass(frozen=True)
@@ -27,19 +27,19 @@ class Result:
     bytes_read: int
     """Of streamed weights and KV cache, in the passes that it shared. Loading resident weights is not counted."""
     decode_bytes_read: int
-    planned_peak: Footprint
-    measured_peak: Footprint
+    planned_peak: MemoryUsage
+    measured_peak: MemoryUsage
 
     @property
     def tokens_per_second(self) -> float | None:
         return (len(self.token_ids) - 1) / self.decode_seconds if len(self.token_ids) > 1 else None
 
 
-class Answer(Request):
+class GenerationRequest(Request):
     """Samples up to `new_tokens`, and gathers their text in `pieces`."""
 
     def __init__(
-        self, prompt: list[int], new_tokens: int, sampling: Sampling, eos_ids: Collection[int], text: TextStream
+        self, prompt: list[int], new_tokens: int, sampling: SamplingParams, eos_ids: Collection[int], text: Detokenizer
     ) -> None:
         super().__init__(prompt, len(prompt) - 1, len(prompt) + new_tokens - 1)  # the last token is never run
         self.most_new_tokens, self.temperature = new_tokens, sampling.temperature
@@ -79,7 +79,7 @@ class Answer(Request):
     def finish_reason(self) -> str:
         return "stop" if self._stopped else "length"
 
-    def result(self, planned_peak: Footprint, measured_peak: Footprint) -> Result:
+    def result(self, planned_peak: MemoryUsage, measured_peak: MemoryUsage) -> Result:
         if self.error:
             raise self.error
         return Result(

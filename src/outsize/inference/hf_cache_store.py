@@ -7,53 +7,53 @@ from typing import NamedTuple
 
 import torch
 
-from outsize.memory.kv_cache.cache_offloader import Parking
-from outsize.memory.kv_cache.page_pool import History
+from outsize.memory.kv_cache.cache_offloader import CacheOffloader
+from outsize.memory.kv_cache.page_pool import SequenceCache
 from outsize.model.chunk import Chunk
-from outsize.model.inference_model import Network
+from outsize.model.inference_model import InferenceModel
 
 
-class Change(NamedTuple):
+class CacheEvent(NamedTuple):
     """By the `id` of rank 0's histories. With no `twin`, it was released."""
 
     history: int
     twin: int | None = None
 
 
-class OwnCaches:
-    def __init__(self, network: Network, parking: Parking) -> None:
+class HFCacheStore:
+    def __init__(self, network: InferenceModel, parking: CacheOffloader) -> None:
         self._network, self._parking = network, parking
-        self.changes: list[Change] | None = None
+        self.changes: list[CacheEvent] | None = None
         """Where to note them, if other ranks have to follow."""
-        self._followed: dict[int, History] = {}
+        self._followed: dict[int, SequenceCache] = {}
 
-    def new(self) -> History:
+    def new(self) -> SequenceCache:
         return self._network.new_history()
 
     @torch.inference_mode()
-    def copy(self, history: History) -> History:
-        twin = History(cache=copy.deepcopy(history.cache))
+    def copy(self, history: SequenceCache) -> SequenceCache:
+        twin = SequenceCache(cache=copy.deepcopy(history.cache))
         for layer in self._parking.layers:
             self._parking.fetch(history, layer)
             twin.cache.layers[layer] = copy.deepcopy(history.cache.layers[layer])
             self._parking.park(history, layer)
             self._parking.park(twin, layer)
         if self.changes is not None:
-            self.changes.append(Change(id(history), id(twin)))
+            self.changes.append(CacheEvent(id(history), id(twin)))
         return twin
 
-    def release(self, history: History) -> None:
+    def release(self, history: SequenceCache) -> None:
         self._parking.release(history)
         history.cache = None
         if self.changes is not None:
-            self.changes.append(Change(id(history)))
+            self.changes.append(CacheEvent(id(history)))
 
     @staticmethod
     def labelled(chunk: Chunk) -> Chunk:
         """To send: each history holds its `id` in place of its cache."""
-        return Chunk(tuple(replace(span, history=History(cache=id(span.history))) for span in chunk.spans))
+        return Chunk(tuple(replace(span, history=SequenceCache(cache=id(span.history))) for span in chunk.spans))
 
-    def follow(self, changes: Iterable[Change], labelled: Iterable[Chunk]) -> list[Chunk]:
+    def follow(self, changes: Iterable[CacheEvent], labelled: Iterable[Chunk]) -> list[Chunk]:
         """Does as rank 0 did, and returns its chunks with this rank's histories."""
         for history, twin in changes:
             if twin:
@@ -62,7 +62,7 @@ class OwnCaches:
                 self.release(self._followed.pop(history))
         return [Chunk(tuple(replace(s, history=self._own(s.history.cache)) for s in c.spans)) for c in labelled]
 
-    def _own(self, label: int) -> History:
+    def _own(self, label: int) -> SequenceCache:
         if label not in self._followed:
             self._followed[label] = self.new()
         return self._followed[label]

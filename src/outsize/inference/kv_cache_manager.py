@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from outsize.inference.hf_cache_store import OwnCaches
+from outsize.inference.hf_cache_store import HFCacheStore
 from outsize.inference.request import Request
-from outsize.memory.kv_cache.page_pool import History, PagePool
+from outsize.memory.kv_cache.page_pool import PagePool, SequenceCache
 from outsize.planner.kv import PAGE_TOKENS
 
 _WORTH_A_WAIT_TOKENS = 32
@@ -15,7 +15,7 @@ _FIRST_ANSWER_TOKENS = 64  # that a served request has pages for when it starts
 
 class _Kept(NamedTuple):
     token_ids: list[int]
-    history: History
+    history: SequenceCache
     prompt_tokens: int = 0
 
 
@@ -24,7 +24,7 @@ def common_length(first: list[int], second: list[int], most: int) -> int:
     return most if first[:most] == second[:most] else next(i for i in range(most) if first[i] != second[i])
 
 
-class Histories(ABC):
+class KVCacheManager(ABC):
     """The history of a request that has ended is kept for its chat's next turn.
 
     Up to `chats` are kept for as long as their memory is not needed. With none, the last is kept until the next start.
@@ -39,7 +39,7 @@ class Histories(ABC):
         """Sets its history and what that has `computed`, unless it has to wait for memory or for a prefix."""
 
     @abstractmethod
-    def release(self, history: History) -> None: ...
+    def release(self, history: SequenceCache) -> None: ...
 
     def grow(self, request: Request) -> bool:
         """Whether it has the memory for its next token."""
@@ -77,7 +77,7 @@ class Histories(ABC):
             self.release(self._kept.pop(0).history)
 
 
-class PagedHistories(Histories):
+class PagedCacheManager(KVCacheManager):
     """Sequences with equal prefixes share whole pages. Unless they `grow`, they have all theirs from the start."""
 
     def __init__(self, pool: PagePool, may_reuse: bool, chats: int, grow: bool) -> None:
@@ -86,7 +86,7 @@ class PagedHistories(Histories):
 
     def start(self, request: Request, running: Sequence[Request]) -> bool:
         pool, history, tokens = self._pool, request.history, request.token_ids
-        offers, promised = [(0, History())], 0
+        offers, promised = [(0, SequenceCache())], 0
         for other in running if self._may_reuse else ():
             common = common_length(other.token_ids, tokens, request.first_logit)
             offers.append((min(common, other.computed) // PAGE_TOKENS * PAGE_TOKENS, other.history))
@@ -116,14 +116,14 @@ class PagedHistories(Histories):
     def after_guesses(self, request: Request, num_tokens: int, all_true: bool) -> int:
         return num_tokens  # the others are written over
 
-    def _reserve(self, history: History, num_tokens: int) -> bool:
+    def _reserve(self, history: SequenceCache, num_tokens: int) -> bool:
         while not self._pool.reserve(history, num_tokens):
             if not self._kept:
                 return False
             self._keep_at_most(len(self._kept) - 1)
         return True
 
-    def release(self, history: History) -> None:
+    def release(self, history: SequenceCache) -> None:
         self._pool.release(history)
 
     def before_pass(self, request: Request, num_tokens: int) -> None:
@@ -133,15 +133,15 @@ class PagedHistories(Histories):
         self._pool.drop_unseen(request.history, request.computed)
 
 
-class OwnHistories(Histories):
+class HFCacheManager(KVCacheManager):
     """A model's own cache cannot be cut short, so a snapshot is taken where a prompt parts from the one before it."""
 
-    def __init__(self, caches: OwnCaches, may_reuse: bool, chats: int, snapshots: bool) -> None:
+    def __init__(self, caches: HFCacheStore, may_reuse: bool, chats: int, snapshots: bool) -> None:
         super().__init__(may_reuse, chats)
         self._caches, self._snapshots = caches, snapshots and may_reuse
         self._snapshot: _Kept | None = None
         self._last_prompt: list[int] = []
-        self._before_guesses: History | None = None
+        self._before_guesses: SequenceCache | None = None
         self._guessed_for: Request | None = None
 
     def start(self, request: Request, running: Sequence[Request]) -> bool:
@@ -198,5 +198,5 @@ class OwnHistories(Histories):
             self._snapshot = _Kept(request.token_ids[: request.computed], self._caches.copy(request.history))
             request.snapshot_at = None
 
-    def release(self, history: History) -> None:
+    def release(self, history: SequenceCache) -> None:
         self._caches.release(history)

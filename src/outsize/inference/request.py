@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 import torch
 
 from outsize.errors import OutsizeError
-from outsize.memory.kv_cache.page_pool import History
+from outsize.memory.kv_cache.page_pool import SequenceCache
 
 NOT_FINITE = "The model's output is not finite. Try --dtype float32, or check the weights."
 SCORED_ROWS = 16
@@ -21,7 +21,7 @@ class Request(ABC):
         self.shows_progress = self.is_done = False
         self.error: OutsizeError | None = None
         # The batcher's own:
-        self.history = History()
+        self.history = SequenceCache()
         self.computed = self.reused_tokens = 0
         self.under_way = 0
         """Tokens after those, in passes that have begun."""
@@ -41,7 +41,7 @@ class Request(ABC):
         """Gets the cost of each pass that it was part of, after that pass's logits."""
 
 
-class Likelihood(Request):
+class ScoringRequest(Request):
     """The log-probability of each token after the first `num_given`."""
 
     def __init__(self, token_ids: list[int], num_given: int) -> None:

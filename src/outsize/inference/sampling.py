@@ -15,7 +15,7 @@ BYTES_PER_VOCABULARY_ENTRY = 48  # of the logits and the sampler's sorted copies
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sampling:
+class SamplingParams:
     """With no `max_new_tokens`, an answer may fill the context."""
 
     max_new_tokens: int | None = None
@@ -72,7 +72,7 @@ class Sampling:
 class Sampler:
     """One sequence's stream of choices. It leaves torch's global generator alone."""
 
-    def __init__(self, sampling: Sampling) -> None:
+    def __init__(self, sampling: SamplingParams) -> None:
         self._sampling, self._generator = sampling, torch.Generator()
         if sampling.seed is None:
             self._generator.seed()

@@ -10,38 +10,43 @@ from typing import NamedTuple
 import torch
 
 from outsize.errors import OutsizeError
-from outsize.inference.batch_builder import Packer
-from outsize.inference.generation_request import Answer
-from outsize.inference.kv_cache_manager import Histories
-from outsize.inference.model_runner import Runner
+from outsize.inference.batch_builder import BatchBuilder
+from outsize.inference.generation_request import GenerationRequest
+from outsize.inference.kv_cache_manager import KVCacheManager
+from outsize.inference.model_runner import ModelRunner
 from outsize.inference.request import Request
-from outsize.inference.speculative.draft_tree import Trial
+from outsize.inference.speculative.draft_tree import DraftTree
 from outsize.inference.speculative.speculator import Speculator
-from outsize.inference.worker_client import Followers
+from outsize.inference.worker_client import WorkerClient
 from outsize.model.chunk import Chunk
 from outsize.planner.plan import Plan
 from outsize.utils.reporter import Advance, Reporter
 
 
-class _Flight(NamedTuple):
+class InFlightBatch(NamedTuple):
     """A pass that has begun."""
 
     chunks: list[Chunk]
     stops: dict[Request, int]
     begun_at: float
-    trials: dict[Request, Trial]
+    trials: dict[Request, DraftTree]
 
 
-class Batcher:
+class Scheduler:
     """Requests start in the order given. Each must fit the plan's context. One thread at a time may use it."""
 
     def __init__(
-        self, plan: Plan, runner: Runner, followers: Followers | None, histories: Histories, reporter: Reporter
+        self,
+        plan: Plan,
+        runner: ModelRunner,
+        followers: WorkerClient | None,
+        histories: KVCacheManager,
+        reporter: Reporter,
     ) -> None:
         self.layout, self.batch = plan.layout, plan.batch
         self._runner, self._network, self._followers = runner, runner.network, followers
         self._histories, self._reporter = histories, reporter
-        self.flights: deque[_Flight] = deque()
+        self.flights: deque[InFlightBatch] = deque()
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
         self.tokens_run = 0
@@ -135,12 +140,12 @@ class Batcher:
             if trials:
                 chunks = [Chunk(tuple(trial.span for trial in trials.values()))]
             else:
-                chunks = Packer(self.layout, self._network.route).fill(ready[:share])
+                chunks = BatchBuilder(self.layout, self._network.route).fill(ready[:share])
             stops = {owners[span.history]: span.positions.stop for chunk in chunks for span in chunk.spans}
             for request, stop in stops.items():
                 request.under_way = stop - request.computed
                 self._histories.before_pass(request, stop)
-            self.flights.append(_Flight(chunks, stops, begun_at, trials))
+            self.flights.append(InFlightBatch(chunks, stops, begun_at, trials))
             if self._followers:
                 self._followers.begin_pass(chunks)
 
@@ -169,7 +174,7 @@ class Batcher:
             request.account(now - max(begun_at, request.accounted_at), bytes_read)
             request.accounted_at = now
 
-    def _after_trial(self, request: Request, trial: Trial) -> int:
+    def _after_trial(self, request: Request, trial: DraftTree) -> int:
         """Returns the tokens that stay computed."""
         assert self.speculator
         self.speculator.learn(request, trial)
@@ -177,13 +182,15 @@ class Batcher:
         return self._histories.after_guesses(request, num_tokens, all_true) if trial.trunk else num_tokens
 
 
-def _hand_out(takers: Sequence[tuple[Request, int]], logits: torch.Tensor, trials: Mapping[Request, Trial]) -> None:
+def _hand_out(takers: Sequence[tuple[Request, int]], logits: torch.Tensor, trials: Mapping[Request, DraftTree]) -> None:
     """Gives each request its number of rows. From a GPU, greedy answers get their tokens in one copy, not one each.
 
     With guesses, an answer chooses each token as it would without them, and goes on while it chose a guessed one.
     """
     best: list[int] = []
-    if not logits.is_cpu and any(isinstance(request, Answer) and request.takes_the_best for request, _ in takers):
+    if not logits.is_cpu and any(
+        isinstance(request, GenerationRequest) and request.takes_the_best for request, _ in takers
+    ):
         values, tokens = logits.max(-1)
         best = tokens.masked_fill_(~values.isfinite(), -1).tolist()
     for (request, count), stop in zip(takers, accumulate(count for _, count in takers), strict=True):
@@ -191,7 +198,7 @@ def _hand_out(takers: Sequence[tuple[Request, int]], logits: torch.Tensor, trial
         rows = range(first, first + 1 if trial else stop)
         try:
             while not request.is_done:
-                if best and best[rows[-1]] >= 0 and isinstance(request, Answer) and request.takes_the_best:
+                if best and best[rows[-1]] >= 0 and isinstance(request, GenerationRequest) and request.takes_the_best:
                     request.add(best[rows[-1]])
                 else:
                     request.take(logits[rows.start : rows.stop])

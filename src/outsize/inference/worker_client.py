@@ -7,7 +7,7 @@ from typing import Protocol
 from outsize.model.chunk import Chunk
 
 
-class Followers(Protocol):
+class WorkerClient(Protocol):
     bytes_read: int
     """By all of them, up to the last pass that ended."""
 

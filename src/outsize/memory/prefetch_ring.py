@@ -27,7 +27,7 @@ class _Entry(NamedTuple):
     data: Future[torch.Tensor]
 
 
-class Ring:
+class PrefetchRing:
     """Fetches slabs in the order of `cycle`. Any other order is as correct, only slower.
 
     One thread at a time may use it. `fill` runs on a worker thread, and returns the slab's bytes within the slot.

@@ -4,9 +4,9 @@ import math
 import re
 from typing import Any
 
-from outsize.checkpoint.source import Folder, read_json
+from outsize.checkpoint.source import CheckpointSource, read_json
 from outsize.errors import InputError
-from outsize.model.lora import Factors, Lora
+from outsize.model.lora import Lora, LoraWeights
 
 CONFIG_FILE, WEIGHTS_FILE, PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
 _FACTOR = re.compile(r"(.+)\.lora_[AB]\.weight")
@@ -16,7 +16,7 @@ _CHANGES_THE_BASE = re.compile(r"pissa|olora|corda|loftq|lora_ga")
 
 
 class Adapter:
-    def __init__(self, source: Folder) -> None:
+    def __init__(self, source: CheckpointSource) -> None:
         names, self._name = source.names(), source.name
         file = next((name for name in (WEIGHTS_FILE, "adapter_model.bin") if name in names), None)
         if CONFIG_FILE not in names or not file:
@@ -33,7 +33,7 @@ class Adapter:
                 raise InputError(f"{source.name} holds {key}. outsize reads adapters of plain LoRA on linear layers.")
             rank = stored.shape[key.endswith("B.weight")]
             divisor = math.sqrt(rank) if self._config.get("use_rslora") else rank
-            modules[match[1]] = Factors(rank, self._alpha(match[1]) / divisor)
+            modules[match[1]] = LoraWeights(rank, self._alpha(match[1]) / divisor)
         if not modules:
             raise InputError(f"{source.path / file} holds no tensors.")
         self.lora = Lora(modules)

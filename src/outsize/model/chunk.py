@@ -7,7 +7,7 @@ from itertools import accumulate
 
 import torch
 
-from outsize.memory.kv_cache.page_pool import History, Window
+from outsize.memory.kv_cache.page_pool import SequenceCache, Window
 from outsize.planner.kv import PAGE_SHIFT, PAGE_TOKENS
 
 
@@ -15,7 +15,7 @@ from outsize.planner.kv import PAGE_SHIFT, PAGE_TOKENS
 class Span:
     """Neighbouring tokens of one sequence."""
 
-    history: History
+    history: SequenceCache
     token_ids: list[int]
     start: int
     known_tokens: int

@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 from outsize.errors import InputError
 
 
-class Route(StrEnum):
+class ExecutionMode(StrEnum):
     """From the one that asks most of an architecture to the one that asks least."""
 
     PACKED = "packed"
@@ -27,7 +27,7 @@ def census(name: str = "census.json") -> dict[str, str]:
     return results
 
 
-class Splits(NamedTuple):
+class ParallelSupport(NamedTuple):
     """The ways in which an architecture matched transformers on several ranks, by `python -m tests.compatibility.parallel`."""
 
     tensor: bool
@@ -52,10 +52,10 @@ def require_trainable(model_type: str) -> None:
         raise InputError(f"outsize does not train models of type {model_type}: {result.partition(': ')[2]}.")
 
 
-def routes_for(model_type: str) -> list[Route]:
+def modes_for(model_type: str) -> list[ExecutionMode]:
     """The census's route, then those to fall back on if this config does something that its tiny model did not."""
-    result = census().get(model_type, Route.UNCHUNKED)
+    result = census().get(model_type, ExecutionMode.UNCHUNKED)
     if result.startswith("refused"):
         raise InputError(f"outsize does not run models of type {model_type}: {result.partition(': ')[2]}.")
-    routes = list(Route)
-    return routes[routes.index(Route(result)) :]
+    routes = list(ExecutionMode)
+    return routes[routes.index(ExecutionMode(result)) :]

@@ -9,7 +9,7 @@ from transformers import CONFIG_MAPPING, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from outsize.checkpoint.quant_formats.methods import SETTINGS_KEYS, find_method
-from outsize.checkpoint.source import Folder
+from outsize.checkpoint.source import CheckpointSource
 from outsize.errors import InputError, first_line
 from outsize.model.compatibility import census
 
@@ -17,7 +17,7 @@ _OTHER_TASKS = re.compile(r"For(MaskedLM|PreTraining|QuestionAnswering|MultipleC
 _MOST_LAYERS = 2000
 
 
-def read_config(source: Folder) -> PreTrainedConfig:
+def read_config(source: CheckpointSource) -> PreTrainedConfig:
     """Always one of transformers' own classes: `auto_map` is never followed."""
     fields = source.config_fields()
     _check_fields(source.name, fields)

@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig
 
-from outsize.checkpoint.source import Folder
+from outsize.checkpoint.source import CheckpointSource
 from outsize.errors import InputError
 from outsize.model.config import context_limit, read_config, stated_dtype
-from outsize.model.meta_model import Skeleton
-from outsize.planner.catalog.dimensions import Dimensions, Quantization, Tensor
+from outsize.model.meta_model import MetaModel
+from outsize.planner.catalog.dimensions import Dimensions, Quantization, TensorDimensions
 
 
-def read_dimensions(source: Folder) -> Dimensions:
+def read_dimensions(source: CheckpointSource) -> Dimensions:
     config = read_config(source)
-    text, model = config.get_text_config(decoder=True), Skeleton(config, torch.float32).model
+    text, model = config.get_text_config(decoder=True), MetaModel(config, torch.float32).model
     counts = Counter((re.sub(r"\.\d+\.", ".*.", name), tuple(p.shape)) for name, p in model.named_parameters())
     layers, hidden, heads = (_first(text, name) for name in ("num_hidden_layers", "hidden_size", "num_attention_heads"))
     if not (layers and hidden):
@@ -37,7 +37,7 @@ def read_dimensions(source: Folder) -> Dimensions:
         ffn=(ffn or 4 * hidden) * max(1, routed),
         vocabulary=text.vocab_size,
         context=context_limit(config),
-        tensors=tuple(Tensor(name, shape, copies) for (name, shape), copies in counts.items()),
+        tensors=tuple(TensorDimensions(name, shape, copies) for (name, shape), copies in counts.items()),
         full_layers=kinds.count("full_attention") if heads else 0,
         sliding_layers=kinds.count("sliding_attention"),
         window=window,

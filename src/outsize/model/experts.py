@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from transformers.integrations.moe import ExpertsInterface
 
-from outsize.model.ops import Handle, seams_of
+from outsize.model.ops import WeightProxy, seams_of
 
 
 def use_our_experts(model: nn.Module) -> None:
@@ -20,7 +20,7 @@ def experts(module: Any, hidden_states: torch.Tensor, choices: torch.Tensor, sha
     """`hidden_states` is [tokens, hidden]; the router's `choices` and `shares` are [tokens, top_k]."""
     seams = seams_of(module)
     names = "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
-    handles = [weight for name in names if isinstance(weight := getattr(module, name), Handle)]
+    handles = [weight for name in names if isinstance(weight := getattr(module, name), WeightProxy)]
 
     if own := getattr(module, "own_experts", None):  # another rank's become one past the last, and are never run
         choices = torch.where((choices >= own.start) & (choices < own.stop), choices - own.start, len(own))

@@ -14,16 +14,16 @@ from torch import nn
 from transformers.models.llama import modeling_llama as llama
 
 from outsize.backend.kernels.compiled import CompiledKernels
-from outsize.checkpoint.slabs import Matrix
-from outsize.model.ops import Handle
+from outsize.checkpoint.slabs import SlabMatrix
+from outsize.model.ops import WeightProxy
 
 
 def call_linears_directly(
-    model: nn.Module, linear: Callable[..., Any], matrices: Mapping[str, Sequence[Matrix]]
+    model: nn.Module, linear: Callable[..., Any], matrices: Mapping[str, Sequence[SlabMatrix]]
 ) -> None:
     for module in model.modules():
         is_plain = type(module) is nn.Linear and not module._forward_hooks
-        if is_plain and isinstance(handle := module._parameters["weight"], Handle) and handle.name in matrices:
+        if is_plain and isinstance(handle := module._parameters["weight"], WeightProxy) and handle.name in matrices:
             direct = partial(linear, matrix=matrices[handle.name][0], transposed=False, bias=module.bias)
             module.forward = module._compiled_call_impl = direct
 

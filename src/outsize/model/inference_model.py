@@ -9,38 +9,43 @@ from typing import Any
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
 
-from outsize.distributed.communicator import Links
-from outsize.memory.kv_cache.page_pool import History
+from outsize.distributed.communicator import Communicator
+from outsize.memory.kv_cache.page_pool import SequenceCache
 from outsize.model import rope
 from outsize.model.attention.interface import attention, make_mask, mpt_attention
 from outsize.model.attention.paged_cache import PagedCache, view_from
 from outsize.model.chunk import Chunk
-from outsize.model.compatibility import Route
+from outsize.model.compatibility import ExecutionMode
 from outsize.model.experts import use_our_experts
-from outsize.model.meta_model import Skeleton
-from outsize.model.ops import Handle, Seams, Unsupported
-from outsize.model.parallel.pipeline_stage import Stage
+from outsize.model.meta_model import MetaModel
+from outsize.model.ops import ModelOps, UnsupportedModel, WeightProxy
+from outsize.model.parallel.pipeline_stage import PipelineStage
 
 _OURS = "outsize"
 
 
-class Network:
+class InferenceModel:
     """Takes over a skeleton. The caller fills in every tensor that is used and not `streamed`."""
 
     def __init__(
-        self, skeleton: Skeleton, route: Route, seams: Seams, streamed: Collection[str], device: torch.device
+        self,
+        skeleton: MetaModel,
+        route: ExecutionMode,
+        seams: ModelOps,
+        streamed: Collection[str],
+        device: torch.device,
     ) -> None:
         self.route, self.seams, self.blocks, self.device = route, seams, skeleton.blocks, device
         self._model = model = skeleton.model
-        self._stage: Stage | None = None
+        self._stage: PipelineStage | None = None
         self._accepts = inspect.signature(model.forward).parameters.keys()
         self._cache_argument = next((name for name in ("cache", "past_key_values") if name in self._accepts), "")
         if not self._cache_argument:
-            raise Unsupported("The model keeps no cache that transformers' generation could use.")
+            raise UnsupportedModel("The model keeps no cache that transformers' generation could use.")
         seams.attach(model)
         for name in streamed:
             place = skeleton.places[name]
-            place.put(Handle(seams, name, place.meta.shape, skeleton.dtype_of(name), device))
+            place.put(WeightProxy(seams, name, place.meta.shape, skeleton.dtype_of(name), device))
         self._register()
         ropes = rope.length_dependent_ropes(model)
         for module in ropes:
@@ -58,25 +63,25 @@ class Network:
         AttentionInterface.register(_OURS, attention)
         AttentionMaskInterface.register(_OURS, make_mask)
         use_our_experts(self._model)
-        ours = self.route in (Route.PACKED, Route.GENERAL)
+        ours = self.route in (ExecutionMode.PACKED, ExecutionMode.GENERAL)
         for module in self._model.modules():
             if ours and (config := module.__dict__.get("config")):
                 config._attn_implementation_internal = _OURS
             if ours and type(module).__name__ == "MptAttention":
                 module.forward = partial(mpt_attention, module)
 
-    def become_stage(self, names: Sequence[str], own: range, links: Links) -> None:
+    def become_stage(self, names: Sequence[str], own: range, links: Communicator) -> None:
         """Of a pipeline. `names` has the blocks of all stages."""
-        self._stage = Stage([self.blocks[name] for name in names], own, self.seams, links)
+        self._stage = PipelineStage([self.blocks[name] for name in names], own, self.seams, links)
         self.blocks = {name: self.blocks[name] for name in names[own.start : own.stop]}
 
-    def new_history(self) -> History:
-        own_cache = self.route in (Route.GENERAL, Route.OWN_ATTENTION)
-        return History(cache=DynamicCache(config=self._model.config) if own_cache else None)
+    def new_history(self) -> SequenceCache:
+        own_cache = self.route in (ExecutionMode.GENERAL, ExecutionMode.OWN_ATTENTION)
+        return SequenceCache(cache=DynamicCache(config=self._model.config) if own_cache else None)
 
     def forward(self, chunk: Chunk, *, alone: bool = True) -> torch.Tensor:
         """The logits that the spans ask for, [rows, vocabulary]. `alone`: no other chunk is under way."""
-        is_whole = len(chunk.spans) == 1 or self.route is Route.PACKED
+        is_whole = len(chunk.spans) == 1 or self.route is ExecutionMode.PACKED
         parts = [chunk] if is_whole else [Chunk((span,)) for span in chunk.spans]
         # In a later stage the first layers' caches are empty, and so cannot tell a sequence's length.
         each: Callable[[Chunk], torch.Tensor] = partial(
@@ -94,18 +99,18 @@ class Network:
         self.seams.chunk, span = chunk, chunk.spans[0]
         rows = torch.tensor(chunk.logit_rows(), dtype=torch.long, device=self.device)
         arguments: dict[str, Any] = {"input_ids": torch.tensor([chunk.token_ids()], device=self.device)}
-        if self.route is Route.PACKED or "position_ids" in self._accepts:
+        if self.route is ExecutionMode.PACKED or "position_ids" in self._accepts:
             arguments["position_ids"] = torch.tensor([chunk.positions()], device=self.device)
-        if self._stage and span.history.cache is None and self.route is Route.UNCHUNKED:
+        if self._stage and span.history.cache is None and self.route is ExecutionMode.UNCHUNKED:
             span.history.cache = DynamicCache(config=self._model.config)  # an early stage never sees one returned
-        if self.route is Route.PACKED:
+        if self.route is ExecutionMode.PACKED:
             arguments[self._cache_argument] = PagedCache(self.seams)
         else:
             arguments[self._cache_argument] = span.history.cache if alone else view_from(span.history.cache, span)
         if "logits_to_keep" in self._accepts:
             arguments["logits_to_keep"] = rows
         output = self._model(**arguments, use_cache=True, return_dict=True)
-        if self.route is Route.UNCHUNKED and not self._stage:
+        if self.route is ExecutionMode.UNCHUNKED and not self._stage:
             span.history.cache = output[self._cache_argument]
         logits: torch.Tensor = output.logits[0]
         return logits if "logits_to_keep" in self._accepts else logits[rows]

@@ -17,7 +17,7 @@ from transformers import PreTrainedConfig
 from transformers.initialization import TORCH_INIT_FUNCTIONS
 
 from outsize.errors import InputError, first_line
-from outsize.model.meta_model import Skeleton
+from outsize.model.meta_model import MetaModel
 
 _PIECE_VALUES = 1 << 16
 _REPEATABLE = {"normal_", "uniform_", "zero_", "fill_", "mul_", "div_", "add_", "clamp_"}
@@ -77,10 +77,10 @@ class Initializer:
     def __init__(self, config: PreTrainedConfig, seed: int) -> None:
         self._seed, self._whole, self._steps = seed, dict[str, torch.Tensor](), dict[str, list[_Step]]()
         real: set[str] = set()
-        while unfinished := self._run(Skeleton(config, torch.float32), real):
+        while unfinished := self._run(MetaModel(config, torch.float32), real):
             real |= unfinished  # such as a table of sines, which is computed whole
 
-    def _run(self, skeleton: Skeleton, real: set[str]) -> set[str]:
+    def _run(self, skeleton: MetaModel, real: set[str]) -> set[str]:
         """Returns the matrices that cannot be made in pieces."""
         ties, notes = skeleton.ties(), _Notes()
         places = {name: place for name, place in skeleton.places.items() if ties[name][0] == name}

@@ -7,13 +7,13 @@ from typing import Any, Self
 
 import torch
 
-from outsize.model.ops import Unsupported
+from outsize.model.ops import UnsupportedModel
 
 _ELEMENTWISE = {"mul", "div", "tanh", "sigmoid"}
 
 
 @dataclass(frozen=True, eq=False)
-class Logits:
+class LazyLogits:
     """The head's input, and what the model did to the head's output: some scale it, and some cap it."""
 
     hidden: torch.Tensor
@@ -27,7 +27,7 @@ class Logits:
 
     def _then(self, name: str, *numbers: Any) -> Self:
         if name not in _ELEMENTWISE or not all(isinstance(number, int | float) for number in numbers):
-            raise Unsupported(f"The model's head goes on to {name} its logits, which the loss cannot follow.")
+            raise UnsupportedModel(f"The model's head goes on to {name} its logits, which the loss cannot follow.")
         return replace(self, steps=(*self.steps, (name, numbers)))
 
     __mul__ = __rmul__ = partialmethod(_then, "mul")

@@ -6,49 +6,49 @@ from typing import Any
 
 import torch
 
-from outsize.backend.kernels.base import Kernels, Scoring
+from outsize.backend.kernels.base import Kernels, ScoreParams
 from outsize.backend.kernels.compiled import CompiledKernels
 from outsize.checkpoint.stored_tensor import Extent, StoredTensor
-from outsize.checkpoint.weight_files import Files
-from outsize.distributed.communicator import Links
-from outsize.memory.kv_cache.cache_offloader import Parking
-from outsize.memory.weights.weight_ops import Weights
+from outsize.checkpoint.weight_files import WeightFiles
+from outsize.distributed.communicator import Communicator
+from outsize.memory.kv_cache.cache_offloader import CacheOffloader
+from outsize.memory.weights.weight_ops import WeightOps
 from outsize.model import fused_ops
-from outsize.model.attention.interface import Mask
+from outsize.model.attention.interface import MaskRule
 from outsize.model.attention.paged import PagedAttention
 from outsize.model.chunk import Chunk
-from outsize.model.inference_model import Network
-from outsize.model.matmul_batcher import Joiner
-from outsize.model.meta_model import Skeleton
-from outsize.model.ops import Handle, Seams
-from outsize.model.traced_model import Blueprint
+from outsize.model.inference_model import InferenceModel
+from outsize.model.matmul_batcher import MatmulBatcher
+from outsize.model.meta_model import MetaModel
+from outsize.model.ops import ModelOps, WeightProxy
+from outsize.model.traced_model import TracedModel
 
 
-class LoadedSeams(Seams):
+class LoadedOps(ModelOps):
     def __init__(
         self,
-        blueprint: Blueprint,
-        weights: Weights,
+        blueprint: TracedModel,
+        weights: WeightOps,
         paged: PagedAttention | None,
         kernels: Kernels,
-        links: Links | None,
+        links: Communicator | None,
     ) -> None:
         self._links, self._experts = links, dict[str, list[Extent]]()
         self._matrices, self._weights, self._paged, self._kernels = blueprint.matrices, weights, paged, kernels
-        self._joiner = Joiner(weights, blueprint.cycle)
+        self._joiner = MatmulBatcher(weights, blueprint.cycle)
         self.multiply = weights.linear if paged else self._joiner.linear
 
-    def linear(self, x: torch.Tensor, weight: Handle, bias: torch.Tensor | None) -> torch.Tensor:
+    def linear(self, x: torch.Tensor, weight: WeightProxy, bias: torch.Tensor | None) -> torch.Tensor:
         if weight.name not in self._matrices:
             return _unneeded(x.shape[:-1], weight.shape[0], x.dtype, x.device)
         return self.multiply(x, self._matrices[weight.name][weight.expert], weight.transposed, bias)
 
-    def lookup(self, ids: torch.Tensor, weight: Handle) -> torch.Tensor:
+    def lookup(self, ids: torch.Tensor, weight: WeightProxy) -> torch.Tensor:
         if weight.name not in self._matrices:
             return _unneeded(ids.shape, weight.shape[1], weight.dtype, ids.device)
         return self._weights.lookup(ids, self._matrices[weight.name][weight.expert], weight.dtype)
 
-    def route(self, choices: torch.Tensor, weights: Sequence[Handle]) -> list[int]:
+    def route(self, choices: torch.Tensor, weights: Sequence[WeightProxy]) -> list[int]:
         num_experts = weights[0].shape[0] if weights else None
         counts: list[int] = torch.bincount(choices.flatten(), minlength=num_experts or 0)[:num_experts].tolist()
         if weights and weights[0].name in self._matrices:
@@ -64,7 +64,13 @@ class LoadedSeams(Seams):
         return self._paged.append(self.chunk, layer, keys, values)
 
     def attend(
-        self, queries: torch.Tensor, keys: Any, values: Any, mask: Mask, scoring: Scoring, log_sums: torch.Tensor | None
+        self,
+        queries: torch.Tensor,
+        keys: Any,
+        values: Any,
+        mask: MaskRule,
+        scoring: ScoreParams,
+        log_sums: torch.Tensor | None,
     ) -> torch.Tensor:
         if self._paged:
             return self._paged.attend(self.chunk, queries, keys, values, mask, scoring, log_sums)
@@ -89,13 +95,13 @@ def _unneeded(lead: Sequence[int], width: int, dtype: torch.dtype, device: torch
 
 
 def load_network(
-    blueprint: Blueprint, weights: Weights, paged: PagedAttention | None, kernels: Kernels, device: torch.device,
-    parking: Parking | None, links: Links | None,
-) -> Network:  # fmt: skip
-    skeleton = Skeleton(blueprint.config, blueprint.dtype, blueprint.lora, blueprint.role)
-    seams = LoadedSeams(blueprint, weights, paged, kernels, links)
+    blueprint: TracedModel, weights: WeightOps, paged: PagedAttention | None, kernels: Kernels, device: torch.device,
+    parking: CacheOffloader | None, links: Communicator | None,
+) -> InferenceModel:  # fmt: skip
+    skeleton = MetaModel(blueprint.config, blueprint.dtype, blueprint.lora, blueprint.role)
+    seams = LoadedOps(blueprint, weights, paged, kernels, links)
     load_whole_tensors(skeleton, blueprint.whole, blueprint.stored, weights.tiers.files, device)
-    network = Network(skeleton, blueprint.route, seams, blueprint.handled, device)
+    network = InferenceModel(skeleton, blueprint.route, seams, blueprint.handled, device)
     fused_ops.call_linears_directly(skeleton.model, seams.multiply, blueprint.matrices)
     if isinstance(kernels, CompiledKernels):
         fused_ops.fuse(skeleton.model, kernels)
@@ -106,7 +112,7 @@ def load_network(
     return network
 
 
-def _park_between_blocks(network: Network, parking: Parking) -> None:
+def _park_between_blocks(network: InferenceModel, parking: CacheOffloader) -> None:
     def run(layer: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         history = network.seams.chunk.spans[0].history
         parking.fetch(history, layer)
@@ -120,7 +126,11 @@ def _park_between_blocks(network: Network, parking: Parking) -> None:
 
 
 def load_whole_tensors(
-    skeleton: Skeleton, names: Sequence[str], stored: Mapping[str, StoredTensor], files: Files, device: torch.device
+    skeleton: MetaModel,
+    names: Sequence[str],
+    stored: Mapping[str, StoredTensor],
+    files: WeightFiles,
+    device: torch.device,
 ) -> None:
     """The model's own initialiser fills in what no checkpoint holds, such as RoPE's frequencies."""
     tensors = {

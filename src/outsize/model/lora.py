@@ -12,14 +12,14 @@ from transformers.pytorch_utils import Conv1D
 from outsize.errors import InputError
 
 
-class Factors(NamedTuple):
+class LoraWeights(NamedTuple):
     rank: int
     scale: float
 
 
 @dataclass(frozen=True)
 class Lora:
-    modules: Mapping[str, Factors]
+    modules: Mapping[str, LoraWeights]
 
     def attach(self, model: nn.Module, dtype: torch.dtype) -> None:
         linears = linear_modules(model)

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import torch
 from greenlet import getcurrent, greenlet
 
-from outsize.checkpoint.slabs import Matrix
+from outsize.checkpoint.slabs import SlabMatrix
 from outsize.checkpoint.stored_tensor import Extent
-from outsize.memory.weights.weight_ops import Weights
+from outsize.memory.weights.weight_ops import WeightOps
 
 
 class _Product(NamedTuple):
     x: torch.Tensor
-    matrix: Matrix
+    matrix: SlabMatrix
     transposed: bool
     bias: torch.Tensor | None
 
@@ -32,17 +32,17 @@ class _Forward:
     place: int = -1
 
 
-class Joiner:
+class MatmulBatcher:
     """Each forward runs in a greenlet that pauses at a product. The earliest weight then serves all its waiters."""
 
-    def __init__(self, weights: Weights, cycle: Sequence[Extent]) -> None:
+    def __init__(self, weights: WeightOps, cycle: Sequence[Extent]) -> None:
         self._weights, self._leader = weights, greenlet()
         self._places: Mapping[Extent, int] = {slab: place for place, slab in reversed(list(enumerate(cycle)))}
-        self._chosen: set[Matrix] = set()
+        self._chosen: set[SlabMatrix] = set()
         self._among: Sequence[Extent] = ()
         self.is_joining = False
 
-    def linear(self, x: torch.Tensor, matrix: Matrix, transposed: bool, bias: torch.Tensor | None) -> torch.Tensor:
+    def linear(self, x: torch.Tensor, matrix: SlabMatrix, transposed: bool, bias: torch.Tensor | None) -> torch.Tensor:
         if not self.is_joining:
             return self._weights.linear(x, matrix, transposed, bias)
         out: torch.Tensor = self._leader.switch(_Product(x, matrix, transposed, bias))
@@ -53,8 +53,8 @@ class Joiner:
         out: torch.Tensor = self._leader.switch(_Exchange(x, function)) if self.is_joining else function(x)
         return out
 
-    def expect(self, chosen: Sequence[Matrix], among: Sequence[Extent]) -> None:
-        """`Weights.expect`, once all the sequences have chosen."""
+    def expect(self, chosen: Sequence[SlabMatrix], among: Sequence[Extent]) -> None:
+        """`WeightOps.expect`, once all the sequences have chosen."""
         if self.is_joining:
             self._chosen, self._among = {*chosen, *(self._chosen if among is self._among else ())}, among
         else:

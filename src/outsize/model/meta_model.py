@@ -12,11 +12,11 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from outsize.errors import InputError, first_line
 from outsize.model.lora import Lora
-from outsize.model.parallel.tensor_parallel import Slicing
-from outsize.planner.inputs import Role
+from outsize.model.parallel.tensor_parallel import TensorParallel
+from outsize.planner.inputs import ShardSpec
 
 
-class Place(NamedTuple):
+class ParamRef(NamedTuple):
     """Where a parameter or buffer sits, and the meta tensor that gives its shape and dtype."""
 
     module: nn.Module
@@ -35,9 +35,9 @@ class Place(NamedTuple):
         (self.module._parameters if self.is_parameter else self.module._buffers)[self.attribute] = value  # type: ignore[assignment]
 
 
-class Skeleton:
+class MetaModel:
     def __init__(
-        self, config: PreTrainedConfig, dtype: torch.dtype, lora: Lora | None = None, role: Role | None = None
+        self, config: PreTrainedConfig, dtype: torch.dtype, lora: Lora | None = None, role: ShardSpec | None = None
     ) -> None:
         causal = config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
         factory: Any = AutoModelForCausalLM if causal else AutoModelForImageTextToText
@@ -51,18 +51,18 @@ class Skeleton:
             raise InputError(f"transformers cannot build this {config.model_type} model: {first_line(error)}") from None
         if lora:
             lora.attach(self.model, dtype)
-        self.slicing = Slicing(self.model, role.rank, role.ranks) if role and role.is_slice else None
+        self.slicing = TensorParallel(self.model, role.rank, role.ranks) if role and role.is_slice else None
         self.places = dict(self._find_places())
         self._full_precision = list(self.model._get_dtype_plan(dtype))
         self._full_precision_pattern = build_glob_alternation(self._full_precision)[0] if self._full_precision else None
         self.blocks = dict(_outermost_list_items(self.model, ""))
         """The repeated units, by name."""
 
-    def _find_places(self) -> Iterator[tuple[str, Place]]:
+    def _find_places(self) -> Iterator[tuple[str, ParamRef]]:
         for prefix, module in self.model.named_modules(remove_duplicate=False):
             for attribute, tensor in (*module._parameters.items(), *module._buffers.items()):
                 if tensor is not None:
-                    yield f"{prefix}.{attribute}".lstrip("."), Place(module, attribute, tensor)
+                    yield f"{prefix}.{attribute}".lstrip("."), ParamRef(module, attribute, tensor)
 
     def dtype_of(self, name: str) -> torch.dtype:
         """Some modules stay in float32 whatever the model's dtype."""

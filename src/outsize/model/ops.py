@@ -7,16 +7,16 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from outsize.backend.kernels.base import Scoring
+from outsize.backend.kernels.base import ScoreParams
 from outsize.errors import OutsizeError
 from outsize.model.chunk import Chunk
 
 
-class Unsupported(OutsizeError):
+class UnsupportedModel(OutsizeError):
     """The model does something that this route cannot reproduce."""
 
 
-class NeedsValues(Unsupported):
+class NeedsValues(UnsupportedModel):
     """The model uses a weight in some way other than a product or a lookup, so it has to be loaded whole."""
 
     def __init__(self, name: str, operation: str) -> None:
@@ -24,19 +24,19 @@ class NeedsValues(Unsupported):
         self.name = name
 
 
-class WeightSeams(ABC):
+class WeightHooks(ABC):
     """A run carries these out; a trace only takes note of them."""
 
     @abstractmethod
-    def linear(self, x: torch.Tensor, weight: "Handle", bias: torch.Tensor | None) -> torch.Tensor:
+    def linear(self, x: torch.Tensor, weight: "WeightProxy", bias: torch.Tensor | None) -> torch.Tensor:
         """`F.linear`."""
 
     @abstractmethod
-    def lookup(self, ids: torch.Tensor, weight: "Handle") -> torch.Tensor:
+    def lookup(self, ids: torch.Tensor, weight: "WeightProxy") -> torch.Tensor:
         """`F.embedding`."""
 
     @abstractmethod
-    def route(self, choices: torch.Tensor, weights: Sequence["Handle"]) -> list[int]:
+    def route(self, choices: torch.Tensor, weights: Sequence["WeightProxy"]) -> list[int]:
         """How many of `choices` ([tokens, top_k]) fall on each expert of these weights."""
 
     def attach(self, model: nn.Module) -> None:
@@ -45,7 +45,7 @@ class WeightSeams(ABC):
             module.__dict__["outsize_seams"] = self
 
 
-class Seams(WeightSeams):
+class ModelOps(WeightHooks):
     """Generation takes over the cache and attention too."""
 
     chunk: Chunk
@@ -57,7 +57,13 @@ class Seams(WeightSeams):
 
     @abstractmethod
     def attend(
-        self, queries: torch.Tensor, keys: Any, values: Any, mask: Any, scoring: Scoring, log_sums: torch.Tensor | None
+        self,
+        queries: torch.Tensor,
+        keys: Any,
+        values: Any,
+        mask: Any,
+        scoring: ScoreParams,
+        log_sums: torch.Tensor | None,
     ) -> torch.Tensor:
         """`Kernels.attend`, with a `Mask`, and keys and values that are `Paged` or from the model's own cache."""
 
@@ -74,12 +80,12 @@ class Seams(WeightSeams):
         return [forward(chunk) for chunk in chunks]
 
 
-def seams_of(module: nn.Module) -> Seams:
-    seams: Seams = module.__dict__["outsize_seams"]
+def seams_of(module: nn.Module) -> ModelOps:
+    seams: ModelOps = module.__dict__["outsize_seams"]
     return seams
 
 
-class Handle:
+class WeightProxy:
     """Stands in a module for a weight that is somewhere else.
 
     It answers the ways in which models multiply by a weight or look up its rows, whatever the module's class.
@@ -89,7 +95,7 @@ class Handle:
     requires_grad = False
 
     def __init__(
-        self, seams: WeightSeams, name: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device,
+        self, seams: WeightHooks, name: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device,
         expert: int = 0, transposed: bool = False,
     ) -> None:  # fmt: skip
         self.seams, self.name, self.shape, self.dtype, self.device = seams, name, torch.Size(shape), dtype, device
@@ -100,29 +106,29 @@ class Handle:
         cls, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> torch.Tensor:
         match function.__name__, (*args, *(kwargs or {}).values()):
-            case "linear", (torch.Tensor() as x, Handle(ndim=2) as weight, *bias):
+            case "linear", (torch.Tensor() as x, WeightProxy(ndim=2) as weight, *bias):
                 return weight.seams.linear(x, weight, bias[0] if bias else None)
-            case "addmm", (torch.Tensor(ndim=1) as bias, torch.Tensor() as x, Handle() as weight):
+            case "addmm", (torch.Tensor(ndim=1) as bias, torch.Tensor() as x, WeightProxy() as weight):
                 return weight.seams.linear(x, weight.T, bias)
-            case "matmul" | "__matmul__" | "mm", (torch.Tensor() as x, Handle(ndim=2) as weight):
+            case "matmul" | "__matmul__" | "mm", (torch.Tensor() as x, WeightProxy(ndim=2) as weight):
                 return weight.seams.linear(x, weight.T, None)
-            case "bmm", (torch.Tensor() as x, Handle() as weight):
+            case "bmm", (torch.Tensor() as x, WeightProxy() as weight):
                 return torch.stack([weight.seams.linear(rows, weight[i].T, None) for i, rows in enumerate(x)])
-            case "embedding", (torch.Tensor() as ids, Handle(transposed=False) as weight, _, None, *_):
+            case "embedding", (torch.Tensor() as ids, WeightProxy(transposed=False) as weight, _, None, *_):
                 return weight.seams.lookup(ids, weight)
             case operation, values:
                 flat = [item for value in values for item in (value if isinstance(value, list | tuple) else [value])]
-                raise NeedsValues(next(item.name for item in flat if isinstance(item, Handle)), operation)
+                raise NeedsValues(next(item.name for item in flat if isinstance(item, WeightProxy)), operation)
 
     @property
     def ndim(self) -> int:
         return len(self.shape)
 
     @property
-    def T(self) -> "Handle":
+    def T(self) -> "WeightProxy":
         return self.transpose(0, 1)
 
-    def t(self) -> "Handle":
+    def t(self) -> "WeightProxy":
         return self.T
 
     def size(self, dim: int | None = None) -> torch.Size | int:
@@ -131,25 +137,25 @@ class Handle:
     def is_floating_point(self) -> bool:
         return True
 
-    def transpose(self, dim0: int, dim1: int) -> "Handle":
+    def transpose(self, dim0: int, dim1: int) -> "WeightProxy":
         if {dim0 % self.ndim, dim1 % self.ndim} != {self.ndim - 2, self.ndim - 1}:
             self._needs_values()
         shape = (*self.shape[:-2], self.shape[-1], self.shape[-2])
-        return Handle(self.seams, self.name, shape, self.dtype, self.device, self.expert, not self.transposed)
+        return WeightProxy(self.seams, self.name, shape, self.dtype, self.device, self.expert, not self.transposed)
 
-    def __getitem__(self, expert: Any) -> "Handle":
+    def __getitem__(self, expert: Any) -> "WeightProxy":
         if self.ndim != 3 or not isinstance(expert, int):
             self._needs_values()
-        return Handle(self.seams, self.name, self.shape[1:], self.dtype, self.device, expert, self.transposed)
+        return WeightProxy(self.seams, self.name, self.shape[1:], self.dtype, self.device, expert, self.transposed)
 
-    def to(self, *args: Any, **kwargs: Any) -> "Handle":
+    def to(self, *args: Any, **kwargs: Any) -> "WeightProxy":
         """A product takes the dtype of its other side, so a cast changes nothing but the label."""
         dtype = next((value for value in (*args, *kwargs.values()) if isinstance(value, torch.dtype)), self.dtype)
-        return Handle(self.seams, self.name, self.shape, dtype, self.device, self.expert, self.transposed)
+        return WeightProxy(self.seams, self.name, self.shape, dtype, self.device, self.expert, self.transposed)
 
     type = to
 
-    def float(self) -> "Handle":
+    def float(self) -> "WeightProxy":
         return self.to(torch.float32)
 
     def _needs_values(self, *_: Any) -> NoReturn:

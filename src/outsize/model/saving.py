@@ -8,7 +8,7 @@ import torch
 from outsize.checkpoint.quant_formats.methods import SETTINGS_KEYS
 from outsize.checkpoint.quantizer.scheme import plain_dtype
 from outsize.checkpoint.stored_tensor import Extent, StoredTensor
-from outsize.model.meta_model import Skeleton
+from outsize.model.meta_model import MetaModel
 
 SIDE_FILES = "generation_config.json", "*processor_config.json"
 
@@ -27,7 +27,7 @@ def labelled(tensors: Mapping[str, torch.Tensor]) -> dict[str, StoredTensor]:
     return {key: StoredTensor.of(Extent.dense(key, 0, tensor.dtype, tensor.shape)) for key, tensor in tensors.items()}
 
 
-def saved_config(fields: Mapping[str, Any], skeleton: Skeleton, dtype: torch.dtype | None) -> dict[str, Any]:
+def saved_config(fields: Mapping[str, Any], skeleton: MetaModel, dtype: torch.dtype | None) -> dict[str, Any]:
     """It names no code of the checkpoint's own, and no quantization. With no `dtype`, it states what it did."""
     config = {
         name: value for name, value in fields.items() if name not in ("auto_map", "_name_or_path", *SETTINGS_KEYS)

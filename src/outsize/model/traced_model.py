@@ -9,30 +9,30 @@ from typing import Self
 import torch
 from transformers import PreTrainedConfig
 
-from outsize.checkpoint.ggml_blocks import BlockPacking
+from outsize.checkpoint.ggml_blocks import BlockLayout
 from outsize.checkpoint.quant_layout import PackedExtent
-from outsize.checkpoint.quantizer.layout import Placed, cache_layout, random_layout
-from outsize.checkpoint.quantizer.scheme import Scheme
-from outsize.checkpoint.slabs import Matrix, matrices
+from outsize.checkpoint.quantizer.layout import PlacedTensor, cache_layout, random_layout
+from outsize.checkpoint.quantizer.scheme import QuantScheme
+from outsize.checkpoint.slabs import SlabMatrix, matrices
 from outsize.checkpoint.stored_tensor import Extent, StoredTensor
 from outsize.errors import InputError, first_line
 from outsize.memory.kv_cache.kv_cache import TALLY_BYTES
 from outsize.memory.kv_cache.kv_layout import KVShape
-from outsize.model.compatibility import Route
+from outsize.model.compatibility import ExecutionMode
 from outsize.model.lora import Lora
-from outsize.model.meta_model import Skeleton
-from outsize.model.tracing.matrix_kinds import KindTracer
-from outsize.model.tracing.tracer import Measurement, Tracer
-from outsize.model.tracing.weight_usage import Usage, Use
+from outsize.model.meta_model import MetaModel
+from outsize.model.tracing.matrix_kinds import MatrixKindTracer
+from outsize.model.tracing.tracer import ChunkMeasurement, Tracer
+from outsize.model.tracing.weight_usage import WeightUsage, WeightUse
 from outsize.model.weight_mapping import match_tensors
 from outsize.options import Options
-from outsize.planner.inputs import ChunkShape, KVLayer, Role, Shapes, SlabShape
+from outsize.planner.inputs import ChunkShape, KVLayer, ModelShapes, ShardSpec, SlabShape
 from outsize.utils.units import KiB
 
 _FORWARD_BYTES = 256 * KiB  # the frames and cache objects of a paused forward
 
 
-class Blueprint:
+class TracedModel:
     """With no `index`, the weights are random, or else imagined as stored in `stored_dtype` and by `scheme`."""
 
     def __init__(
@@ -41,15 +41,15 @@ class Blueprint:
         config: PreTrainedConfig,
         index: Mapping[str, StoredTensor] | None,
         dtype: torch.dtype,
-        routes: Sequence[Route],
+        routes: Sequence[ExecutionMode],
         slab_bytes: int,
         lora: Lora | None = None,
         stored_dtype: torch.dtype | None = None,
-        scheme: Scheme | None = None,
+        scheme: QuantScheme | None = None,
     ) -> None:
         self.name, self.config, self.dtype, self._slab_bytes = name, config, dtype, slab_bytes
-        self.lora, self.role, self._stored_dtype = lora, Role(), stored_dtype or dtype
-        self._skeleton = self._unsliced = Skeleton(config, dtype, lora)
+        self.lora, self.role, self._stored_dtype = lora, ShardSpec(), stored_dtype or dtype
+        self._skeleton = self._unsliced = MetaModel(config, dtype, lora)
         self.route, tracer, usage = self._trace(routes)
         self._tracer: Tracer = tracer
         self.kinds, self.scheme, self._cache_file = tracer.kinds(self._skeleton, usage), scheme, ""
@@ -59,7 +59,7 @@ class Blueprint:
         """The weights that a `Handle` stands in for. A stage streams only some of them."""
         self.locate(index)
 
-    def for_role(self, role: Role, with_embeddings: bool = False, traced: Self | None = None) -> Self:
+    def for_role(self, role: ShardSpec, with_embeddings: bool = False, traced: Self | None = None) -> Self:
         """One rank's part of a whole model. `with_embeddings`: whether a later stage's blocks need them.
 
         `traced` is the same slice, stored in another way.
@@ -72,30 +72,30 @@ class Blueprint:
             part._skeleton, part._tracer = traced._skeleton, traced._tracer
             part._use(traced.usage)
         else:
-            part._skeleton = Skeleton(self.config, self.dtype, self.lora, role)
+            part._skeleton = MetaModel(self.config, self.dtype, self.lora, role)
             part._tracer = Tracer(self.config, self.dtype, self.route, self.lora, role)
             part._use(part._tracer.usage())
         part._take(self._found)
         return part
 
-    def quantized(self, scheme: Scheme, cache_file: str) -> Self:
+    def quantized(self, scheme: QuantScheme, cache_file: str) -> Self:
         """The same whole model, with its matrices where a cache has them, or will."""
         other = copy.copy(self)
         other.scheme, other._cache_file = scheme, cache_file
         other.use_cache()
         return other
 
-    def _use(self, usage: Usage) -> None:
+    def _use(self, usage: WeightUsage) -> None:
         self.usage = usage
         self.streamed = list(dict.fromkeys(use.name for use in usage.uses if use.kind != "whole"))
         used = {use.name for use in usage.uses if use.kind == "whole"}
         # A buffer can be read without any operation on it, as by `tolist`, so all that are not saved count as used.
         self.whole = [name for name, place in self._skeleton.places.items() if name in used or not place.is_saved]
 
-    def _trace(self, routes: Sequence[Route]) -> tuple[Route, KindTracer, Usage]:
+    def _trace(self, routes: Sequence[ExecutionMode]) -> tuple[ExecutionMode, MatrixKindTracer, WeightUsage]:
         for route in routes:
             try:
-                tracer = KindTracer(self.config, self.dtype, route, self.lora, self.role)
+                tracer = MatrixKindTracer(self.config, self.dtype, route, self.lora, self.role)
                 return route, tracer, tracer.usage()
             except Exception as error:  # the model's own code met a seam that it cannot use
                 failure = error
@@ -107,7 +107,7 @@ class Blueprint:
         """The tensors in the checkpoint itself."""
         self.use_cache()
 
-    def use_cache(self, layout: Mapping[str, Placed] | None = None) -> None:
+    def use_cache(self, layout: Mapping[str, PlacedTensor] | None = None) -> None:
         """With no `layout`, that of a cache that is yet to be made, if there is to be one."""
         if layout is None and self._cache_file and self.sources and self.scheme:
             layout = cache_layout(self.sources, self.kinds, self.scheme)
@@ -129,7 +129,7 @@ class Blueprint:
         else:
             own = [name for name in self.streamed + self.whole if name in found]
             self.stored = {name: cuts[name].of(found[name]) if name in cuts else found[name] for name in own}
-        made: dict[StoredTensor, tuple[Matrix, ...]] = {}
+        made: dict[StoredTensor, tuple[SlabMatrix, ...]] = {}
         self.matrices = {
             name: made.setdefault(
                 self.stored[name], matrices(self.stored[name], self._slab_bytes, is_slice=name in cuts)
@@ -144,7 +144,7 @@ class Blueprint:
             for slab in self.matrices[use.name][use.expert].slabs if use.kind != "whole" else ():
                 self.shares[slab] = max(self.shares.get(slab, 0.0), use.share)
 
-    def _multiplied(self, uses: Iterable[Use]) -> list[Extent]:
+    def _multiplied(self, uses: Iterable[WeightUse]) -> list[Extent]:
         return [slab for use in uses if use.kind == "product" for slab in self.matrices[use.name][use.expert].slabs]
 
     @property
@@ -165,9 +165,9 @@ class Blueprint:
 
     def shapes(
         self, context_tokens: int, chunk_tokens: range, options: Options, *, batched: bool = False, scores: bool = False
-    ) -> Shapes:
+    ) -> ModelShapes:
         """`chunk_tokens` has the sizes that a chunk may be."""
-        skeleton, packed = self._skeleton, self.route is Route.PACKED
+        skeleton, packed = self._skeleton, self.route is ExecutionMode.PACKED
         chunks, largest = self._chunks(context_tokens, chunk_tokens, scores)
         sequence_bytes = 12 * self.vocabulary_size  # its logits, which some heads rework in float32
         if packed:
@@ -179,14 +179,14 @@ class Blueprint:
             short, long = (self._tracer.measure(num_tokens, num_tokens).cache_bytes for num_tokens in (4, 8))
             per_token = (long - short) // 4
         if batched and not packed:  # each sequence has its own forward, and their rows are copied together
-            alone = self._tracer.measure(1, 1 if self.route is Route.UNCHUNKED else context_tokens).chunk
+            alone = self._tracer.measure(1, 1 if self.route is ExecutionMode.UNCHUNKED else context_tokens).chunk
             sequence_bytes += 2 * alone.working_bytes + _FORWARD_BYTES
             chunks = tuple(replace(chunk, working_bytes=2 * chunk.working_bytes) for chunk in chunks)
         if self.role.blocks:  # one state may be on its way out while the next comes in
             chunks = tuple(replace(c, working_bytes=c.working_bytes + 2 * c.paused_bytes) for c in chunks)
         text, widths = self.config.get_text_config(decoder=True), self._exchanges()
         heads_width = getattr(text, "hidden_size", 0) // (self.role.ranks if self.role.is_slice else 1)
-        return Shapes(
+        return ModelShapes(
             parameters=sum(parameter.numel() for parameter in self._unsliced.model.parameters()),
             weights_bytes=self.weights_bytes,
             slabs=tuple(SlabShape(slab.num_bytes, prod(slab.shape), share) for slab, share in self.shares.items()),
@@ -203,7 +203,7 @@ class Blueprint:
                 sum(slab.num_bytes for slab in set(self.block_slabs[name])) for name, _ in self.usage.stack
             ),
             exchanges=len(widths),
-            suits_cpu=all(isinstance(s.packing, BlockPacking) for s in self.cycle if isinstance(s, PackedExtent)),
+            suits_cpu=all(isinstance(s.packing, BlockLayout) for s in self.cycle if isinstance(s, PackedExtent)),
             exchanged_bytes=sum(widths) * self.dtype.itemsize,
         )
 
@@ -222,7 +222,9 @@ class Blueprint:
             layers.append(KVLayer(token_bytes, shape.row_bytes, shape.window, evicts * shape.heads * TALLY_BYTES))
         return layers
 
-    def _chunks(self, context_tokens: int, allowed: range, scores: bool) -> tuple[tuple[ChunkShape, ...], Measurement]:
+    def _chunks(
+        self, context_tokens: int, allowed: range, scores: bool
+    ) -> tuple[tuple[ChunkShape, ...], ChunkMeasurement]:
         """Traces the smallest and largest size. Memory is convex in the size, so the line between them bounds it."""
         sizes = [size for power in range(16) if (size := allowed[0] << power) < allowed[-1]] + [allowed[-1]]
         largest = self._tracer.measure(sizes[-1], context_tokens, scores)

@@ -12,11 +12,11 @@ from transformers.pytorch_utils import Conv1D
 from outsize.checkpoint.quant_layout import PackedExtent
 from outsize.checkpoint.stored_tensor import StoredTensor
 from outsize.errors import InputError, first_line
-from outsize.model.meta_model import Skeleton
+from outsize.model.meta_model import MetaModel
 
 
 def match_tensors(
-    skeleton: Skeleton, index: Mapping[str, StoredTensor], needed: Collection[str], model_name: str
+    skeleton: MetaModel, index: Mapping[str, StoredTensor], needed: Collection[str], model_name: str
 ) -> dict[str, StoredTensor]:
     """The stored form of each needed parameter and saved buffer, with its shape checked."""
     found, ties = _convert(skeleton, index, model_name), skeleton.ties()
@@ -57,7 +57,7 @@ def _was_made_linear(stored: StoredTensor) -> bool:
     return any(isinstance(extent, PackedExtent) and extent.packing.name in ("GPTQ", "AWQ") for extent in stored.extents)
 
 
-def _convert(skeleton: Skeleton, index: Mapping[str, StoredTensor], model_name: str) -> dict[str, StoredTensor]:
+def _convert(skeleton: MetaModel, index: Mapping[str, StoredTensor], model_name: str) -> dict[str, StoredTensor]:
     model = skeleton.model
     rules = get_model_conversion_mapping(model)
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]

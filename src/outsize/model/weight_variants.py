@@ -7,11 +7,11 @@ from pathlib import Path
 
 import torch
 
-from outsize.checkpoint.quantizer.cache import Cache, most_file_bytes
-from outsize.checkpoint.quantizer.scheme import Scheme, plain_dtype, quantized_formats, require_unquantized
+from outsize.checkpoint.quantizer.cache import QuantCache, most_file_bytes
+from outsize.checkpoint.quantizer.scheme import QuantScheme, plain_dtype, quantized_formats, require_unquantized
 from outsize.checkpoint.stored_tensor import StoredTensor
-from outsize.checkpoint.weight_files import Files
-from outsize.model.traced_model import Blueprint
+from outsize.checkpoint.weight_files import WeightFiles
+from outsize.model.traced_model import TracedModel
 from outsize.utils.reporter import Reporter
 
 Index = Mapping[str, StoredTensor]
@@ -30,7 +30,7 @@ def sample_digest(index: Index) -> str:
     """Of a little of each tensor."""
     samples, data = hashlib.sha256(), torch.empty(64, dtype=torch.uint8)
     extents = [raw for key in sorted(index) for extent in index[key].extents for raw, _ in extent.reads]
-    with Files({extent.file for extent in extents}) as files:
+    with WeightFiles({extent.file for extent in extents}) as files:
         for extent in extents:
             sample = data[: (extent.num_bytes + 1) // 2]
             files[extent.file].read(extent.offset + extent.num_bytes // 2, sample)
@@ -38,20 +38,22 @@ def sample_digest(index: Index) -> str:
     return samples.hexdigest()
 
 
-class Storage:
+class WeightVariants:
     """Its blueprints share one trace. `quantize` is the option's value."""
 
-    def __init__(self, plain: Blueprint, scratch: Path, reporter: Reporter) -> None:
+    def __init__(self, plain: TracedModel, scratch: Path, reporter: Reporter) -> None:
         self._plain, self._scratch, self._reporter = plain, scratch, reporter
         self._blueprints = {"none": plain}
 
-    def cache(self, quantize: str) -> Cache:
-        return Cache(self._scratch, self._plain.name, quantize, self._reporter)
+    def cache(self, quantize: str) -> QuantCache:
+        return QuantCache(self._scratch, self._plain.name, quantize, self._reporter)
 
-    def blueprint(self, quantize: str) -> Blueprint:
+    def blueprint(self, quantize: str) -> TracedModel:
         if quantize not in self._blueprints:
             require_unquantized(self._plain.name, self.formats("none"))
-            self._blueprints[quantize] = self._plain.quantized(Scheme.asked(quantize), str(self.cache(quantize).path))
+            self._blueprints[quantize] = self._plain.quantized(
+                QuantScheme.asked(quantize), str(self.cache(quantize).path)
+            )
             if not self.formats(quantize):
                 self._reporter.warn("--quantize has no effect, since no matrix has a multiple of 32 inputs.")
         return self._blueprints[quantize]

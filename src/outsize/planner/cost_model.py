@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import replace
 
 from outsize.planner.hardware import Hardware
-from outsize.planner.inputs import Job, Shapes
+from outsize.planner.inputs import InferenceJob, ModelShapes
 from outsize.planner.placement import Placement
 from outsize.planner.plan import Tier
 
@@ -15,10 +15,12 @@ _UNHIDDEN_SHARE = 0.5
 _FAR = Tier.RAM, Tier.DISK
 
 
-class Speed:
+class CostModel:
     """Reads, copies and arithmetic overlap, so a pass takes as long as the slowest of them."""
 
-    def __init__(self, shapes: Shapes, job: Job, hardware: Hardware, placement: Placement, cached: bool) -> None:
+    def __init__(
+        self, shapes: ModelShapes, job: InferenceJob, hardware: Hardware, placement: Placement, cached: bool
+    ) -> None:
         # Each of the passes under way has its own sequences, and this rank takes them in turn.
         self._job = job = replace(job, rows=-(-job.rows // job.depth), batch=-(-job.batch // job.depth))
         self._shapes, self._hardware, self._cached = shapes, hardware, cached

@@ -18,7 +18,7 @@ class Gpu(Protocol):
     def supports_bfloat16(self) -> bool: ...
 
 
-class Card(NamedTuple):
+class GpuInfo(NamedTuple):
     """A GPU that this process has not started."""
 
     number: int

@@ -40,7 +40,7 @@ class KVLayer:
 
 
 @dataclass(frozen=True)
-class Role:
+class ShardSpec:
     """A rank's part of a model: some `blocks` of a pipeline, or else a slice of every one."""
 
     rank: int = 0
@@ -53,7 +53,7 @@ class Role:
 
 
 @dataclass(frozen=True)
-class Shapes:
+class ModelShapes:
     """A model, or a rank's part of one, for one context length."""
 
     parameters: int
@@ -92,7 +92,7 @@ class Shapes:
 
 
 @dataclass(frozen=True)
-class Job:
+class InferenceJob:
     context_tokens: int
     """Of the longest sequence. The other lengths are of a usual one."""
     prompt_tokens: int
@@ -143,13 +143,13 @@ class Overheads:
 
 
 @dataclass(frozen=True)
-class Footprint:
+class MemoryUsage:
     """A budget or a peak, in bytes. `vram` has an entry for each GPU in use."""
 
     ram: int
     vram: tuple[int, ...] = ()
     disk: int = 0
 
-    def within(self, budget: "Footprint") -> bool:
+    def within(self, budget: "MemoryUsage") -> bool:
         vram_fits = all(used <= limit for used, limit in zip(self.vram, budget.vram, strict=True))
         return self.ram <= budget.ram and vram_fits and self.disk <= budget.disk

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Self
 
-from outsize.planner.inputs import Job, KVLayer, Shapes
-from outsize.planner.plan import Pool
+from outsize.planner.inputs import InferenceJob, KVLayer, ModelShapes
+from outsize.planner.plan import KVPoolSpec
 
 PAGE_SHIFT = 5
 PAGE_TOKENS = 1 << PAGE_SHIFT
@@ -17,7 +17,7 @@ def pages_for(num_tokens: int) -> int:
     return -(-num_tokens // PAGE_TOKENS)
 
 
-def _pool(window: int | None, job: Job) -> Pool:
+def _pool(window: int | None, job: InferenceJob) -> KVPoolSpec:
     """Room for the longest sequence beside usual ones."""
     longest, usual = job.context_tokens, min(job.context_tokens, job.prompt_tokens + job.new_tokens)
     if window is None and job.kept_tokens:
@@ -26,12 +26,12 @@ def _pool(window: int | None, job: Job) -> Pool:
     if job.is_served:  # most wait while the longest runs
         whole = max(job.batch * pages_for(usual), pages_for(longest) + min(2, job.batch - 1) * pages_for(usual))
     sliding = job.batch * (pages_for(window) + 2) + job.depth * pages_for(WINDOW_PASS_TOKENS) if window else whole
-    return Pool(min(whole, sliding), drops=sliding < whole)
+    return KVPoolSpec(min(whole, sliding), drops=sliding < whole)
 
 
 @dataclass(frozen=True)
 class KVSizes:
-    pools: dict[int | None, Pool]
+    pools: dict[int | None, KVPoolSpec]
     near_bytes: list[int]
     far_bytes: list[int]
     tally_bytes: int
@@ -41,7 +41,7 @@ class KVSizes:
     """In each tier that a spilled layer passes through."""
 
     @classmethod
-    def of(cls, shapes: Shapes, job: Job, block_bytes: int) -> Self:
+    def of(cls, shapes: ModelShapes, job: InferenceJob, block_bytes: int) -> Self:
         layers, num_caches = shapes.kv_layers, job.caches
         pools = {layer.window: _pool(layer.window, job) for layer in layers if layer.token_bytes}
 

@@ -5,21 +5,21 @@ from itertools import accumulate
 from typing import NamedTuple
 
 
-class Capacity(NamedTuple):
+class StageCapacity(NamedTuple):
     room_bytes: int
     near_rate: float
     far_rate: float
     """At which it gets through the bytes that have no room."""
 
 
-def cut_stages(block_bytes: Sequence[int], capacities: Sequence[Capacity], last_cut: int) -> list[range]:
+def cut_stages(block_bytes: Sequence[int], capacities: Sequence[StageCapacity], last_cut: int) -> list[range]:
     """At least a block each, and none begins after `last_cut`.
 
     It takes the least sum of squared times, which favours both a short trip for one token and even work for a batch.
     """
     edges, count = list(accumulate(block_bytes, initial=0)), len(block_bytes)
 
-    def cost(capacity: Capacity, start: int, stop: int) -> float:
+    def cost(capacity: StageCapacity, start: int, stop: int) -> float:
         num_bytes = edges[stop] - edges[start]
         overflow_bytes = max(0, num_bytes - max(0, capacity.room_bytes))
         return (num_bytes / capacity.near_rate + overflow_bytes / capacity.far_rate) ** 2

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from outsize.planner.inputs import SlabShape
 from outsize.planner.kv import KVSizes
-from outsize.planner.plan import Part, Tier
+from outsize.planner.plan import MemoryItem, Tier
 from outsize.utils.units import MiB
 
 _SLAB_ALIGNMENT = 256
@@ -52,14 +52,16 @@ class Placement:
             room_bytes += ring_bytes
         _move(self.homes, waiting, tier, room_bytes)
 
-    def parts(self) -> list[Part]:
+    def parts(self) -> list[MemoryItem]:
         kv, near = self._kv, self._near
-        parts = [Part(home, "weights", padded(s.num_bytes)) for s, home in zip(self._slabs, self.homes, strict=True)]
+        parts = [
+            MemoryItem(home, "weights", padded(s.num_bytes)) for s, home in zip(self._slabs, self.homes, strict=True)
+        ]
         for home, near_bytes, far_bytes in zip(self.kv_homes, kv.near_bytes, kv.far_bytes, strict=True):
-            parts.append(Part(home, "KV cache", near_bytes if home is near else far_bytes))
+            parts.append(MemoryItem(home, "KV cache", near_bytes if home is near else far_bytes))
         staging = {Tier.RAM} if Tier.DISK in self.kv_homes else set()
         staging |= {near} if set(self.kv_homes) - {near} else set()
-        return parts + [Part(tier, "read-ahead", kv.staging_bytes) for tier in sorted(staging)]
+        return parts + [MemoryItem(tier, "read-ahead", kv.staging_bytes) for tier in sorted(staging)]
 
     def disk_bytes(self, with_weights: bool) -> int:
         """Of scratch files, with a little for the file system's own use."""

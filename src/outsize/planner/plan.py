@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
-from outsize.planner.inputs import Footprint, Role
+from outsize.planner.inputs import MemoryUsage, ShardSpec
 
 PAGE_BYTES = 4096  # a direct read or write starts and ends on a multiple of this
 
@@ -16,24 +16,24 @@ class Tier(StrEnum):
     DISK = "disk"
 
 
-class Part(NamedTuple):
+class MemoryItem(NamedTuple):
     tier: Tier
     name: str
     num_bytes: int
 
 
-def total(parts: Sequence[Part], tier: Tier) -> int:
+def total(parts: Sequence[MemoryItem], tier: Tier) -> int:
     return sum(part.num_bytes for part in parts if part.tier is tier)
 
 
-def merged(parts: Sequence[Part]) -> tuple[Part, ...]:
+def merged(parts: Sequence[MemoryItem]) -> tuple[MemoryItem, ...]:
     totals: dict[tuple[Tier, str], int] = {}
     for tier, name, num_bytes in parts:
         totals[tier, name] = totals.get((tier, name), 0) + num_bytes
-    return tuple(Part(*key, num_bytes) for key, num_bytes in totals.items() if num_bytes)
+    return tuple(MemoryItem(*key, num_bytes) for key, num_bytes in totals.items() if num_bytes)
 
 
-class Pool(NamedTuple):
+class KVPoolSpec(NamedTuple):
     """The KV pages of the layers that have one window."""
 
     num_pages: int
@@ -45,7 +45,7 @@ class Pool(NamedTuple):
 class KVLayout:
     homes: tuple[Tier, ...]
     """Of each layer."""
-    pools: dict[int | None, Pool]
+    pools: dict[int | None, KVPoolSpec]
     block_pages: int
     """How many spilled pages attention takes at a time."""
     parked_bytes: int
@@ -55,7 +55,7 @@ class KVLayout:
 
 
 @dataclass(frozen=True)
-class Prices:
+class VerifyCosts:
     """What guesses cost: the seconds of a pass of each size that there is memory for."""
 
     cold: dict[int, float]
@@ -65,7 +65,7 @@ class Prices:
 
 
 @dataclass(frozen=True)
-class Layout:
+class ExecutionLayout:
     """The decisions that the job carries out."""
 
     homes: tuple[Tier, ...] = field(repr=False)
@@ -84,16 +84,16 @@ class Layout:
     depth: int = 1
     """How many passes are under way at once."""
     is_served: bool = False
-    members: tuple["Member", ...] = field(default=(), repr=False)
+    members: tuple["RankPlan", ...] = field(default=(), repr=False)
     """With several ranks, each one's own plan. They agree in how a pass is made up."""
     cpu_tokens: int = 0
     """Beside a GPU, the largest pass in which the CPU multiplies the weights that are in RAM."""
-    guesses: Prices | None = field(default=None, repr=False)
+    guesses: VerifyCosts | None = field(default=None, repr=False)
     draft: "Plan | None" = field(default=None, repr=False)
 
 
-class Member(NamedTuple):
-    role: Role
+class RankPlan(NamedTuple):
+    role: ShardSpec
     host: int
     plan: "Plan"
 
@@ -112,15 +112,15 @@ class Plan:
     prompt_tokens: int
     batch: int
     """How many sequences run at once."""
-    budget: Footprint
-    planned_peak: Footprint
-    minimum: Footprint
+    budget: MemoryUsage
+    planned_peak: MemoryUsage
+    minimum: MemoryUsage
     first_token_seconds: float
     tokens_per_second: float
     """Of one answer once it has begun or, for several, of the whole job with its prompts."""
     bottleneck: str
-    parts: tuple[Part, ...]
-    layout: Layout
+    parts: tuple[MemoryItem, ...]
+    layout: ExecutionLayout
     download_bytes: int = 0
     command: str = ""
     ranks: int = 1

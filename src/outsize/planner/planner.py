@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from outsize.planner import speculation
-from outsize.planner.cost_model import Speed
+from outsize.planner.cost_model import CostModel
 from outsize.planner.hardware import Hardware
-from outsize.planner.inputs import ChunkShape, Footprint, Job, Overheads, Shapes
+from outsize.planner.inputs import ChunkShape, InferenceJob, MemoryUsage, ModelShapes, Overheads
 from outsize.planner.kv import EVICTION_STEP, WINDOW_PASS_TOKENS, KVSizes
 from outsize.planner.placement import Placement
-from outsize.planner.plan import PAGE_BYTES, KVLayout, Layout, Part, Plan, Tier, merged, total
+from outsize.planner.plan import PAGE_BYTES, ExecutionLayout, KVLayout, MemoryItem, Plan, Tier, merged, total
 from outsize.utils.units import MiB
 
 RING_SLOTS = 4
@@ -31,13 +31,15 @@ def slab_bytes(hardware: Hardware) -> int:
     return 32 * MiB if hardware.gpu or hardware.threads > 16 else 8 * MiB
 
 
-def make_plan(shapes: Shapes, job: Job, hardware: Hardware, overheads: Overheads, budget: Footprint) -> Plan:
+def make_plan(
+    shapes: ModelShapes, job: InferenceJob, hardware: Hardware, overheads: Overheads, budget: MemoryUsage
+) -> Plan:
     return with_best_batch(
         shapes, job, partial(plan_batch, shapes, hardware=hardware, overheads=overheads, budget=budget)
     )
 
 
-def with_best_batch(shapes: Shapes, job: Job, plan_for: Callable[[Job], Plan]) -> Plan:
+def with_best_batch(shapes: ModelShapes, job: InferenceJob, plan_for: Callable[[InferenceJob], Plan]) -> Plan:
     """For several rows, it plans each size of batch, and takes the smallest that is about as fast as any."""
     most = min(job.rows, max(1, shapes.chunks[-1].num_tokens // 2), _BATCHES[-1])
     batches = *(batch for batch in _BATCHES if batch < most), most
@@ -55,7 +57,9 @@ def first_fast_enough(plans: Sequence[Plan], slack: float) -> Plan:
     return next((plan for plan in plans if plan.fits and plan.tokens_per_second * slack >= fastest), plans[0])
 
 
-def plan_batch(shapes: Shapes, job: Job, hardware: Hardware, overheads: Overheads, budget: Footprint) -> Plan:
+def plan_batch(
+    shapes: ModelShapes, job: InferenceJob, hardware: Hardware, overheads: Overheads, budget: MemoryUsage
+) -> Plan:
     if job.speculates and job.draft_seconds is None and shapes.own_cache_bytes:  # unasked, it must cost little
         plain = plan_batch(shapes, replace(job, speculates=False), hardware, overheads, budget)
         spare_bytes = budget.vram[0] - plain.minimum.vram[0] if budget.vram else budget.ram - plain.minimum.ram
@@ -85,7 +89,7 @@ class _Prefill:
     def num_bytes(self) -> int:
         return self.working_bytes + self.slots * self.slot_bytes
 
-    def best(self, speed: Speed, job: Job) -> tuple[float, int]:
+    def best(self, speed: CostModel, job: InferenceJob) -> tuple[float, int]:
         """The job's seconds, and the tokens in a pass that give them."""
         size, most = self.chunk.num_tokens, self.chunk.num_tokens * self.chunks_per_pass
         if job.rows == 1:
@@ -94,12 +98,12 @@ class _Prefill:
         return min((speed.batch(size, pass_tokens)[0], pass_tokens) for pass_tokens in choices)
 
 
-def _least_chunk(job: Job) -> int:
+def _least_chunk(job: InferenceJob) -> int:
     """A token for each sequence, and as many again for prompts."""
     return 2 * (job.batch - 1) + (EVICTION_STEP if job.kept_tokens else 0)
 
 
-def _prefills(shapes: Shapes, job: Job, slot_bytes: int, most_tokens: int) -> Iterator[_Prefill]:
+def _prefills(shapes: ModelShapes, job: InferenceJob, slot_bytes: int, most_tokens: int) -> Iterator[_Prefill]:
     holding_slots = max(shapes.block_slabs, default=0) + RING_SLOTS
     for chunk in [chunk for chunk in shapes.chunks if chunk.num_tokens >= _least_chunk(job)] or shapes.chunks[-1:]:
         yield _Prefill(chunk, 1, RING_SLOTS, slot_bytes)
@@ -112,21 +116,28 @@ def _prefills(shapes: Shapes, job: Job, slot_bytes: int, most_tokens: int) -> It
             yield _Prefill(chunk, count, holding_slots, slot_bytes)
 
 
-def _essentials(shapes: Shapes, job: Job, kv: KVSizes, overheads: Overheads, near: Tier) -> list[Part]:
+def _essentials(
+    shapes: ModelShapes, job: InferenceJob, kv: KVSizes, overheads: Overheads, near: Tier
+) -> list[MemoryItem]:
     return [
-        Part(Tier.RAM, "runtime", overheads.runtime_bytes + job.batch * overheads.sequence_bytes),
-        Part(Tier.VRAM, "runtime", overheads.gpu_context_bytes),
-        Part(near, "weights", shapes.fixed_bytes),
-        Part(near, "KV cache", kv.tally_bytes + job.caches * shapes.unspilled_bytes),
-        Part(near, "working", overheads.workspace_bytes + (job.batch - 1) * shapes.sequence_bytes),
-        Part(near, "working", speculation.least_guess_bytes(shapes, job)),
-        Part(Tier.RAM, "draft", overheads.draft_ram_bytes),
-        Part(Tier.VRAM, "draft", overheads.draft_vram_bytes),
+        MemoryItem(Tier.RAM, "runtime", overheads.runtime_bytes + job.batch * overheads.sequence_bytes),
+        MemoryItem(Tier.VRAM, "runtime", overheads.gpu_context_bytes),
+        MemoryItem(near, "weights", shapes.fixed_bytes),
+        MemoryItem(near, "KV cache", kv.tally_bytes + job.caches * shapes.unspilled_bytes),
+        MemoryItem(near, "working", overheads.workspace_bytes + (job.batch - 1) * shapes.sequence_bytes),
+        MemoryItem(near, "working", speculation.least_guess_bytes(shapes, job)),
+        MemoryItem(Tier.RAM, "draft", overheads.draft_ram_bytes),
+        MemoryItem(Tier.VRAM, "draft", overheads.draft_vram_bytes),
     ]
 
 
 def _plan(
-    shapes: Shapes, job: Job, hardware: Hardware, overheads: Overheads, budget: Footprint, may_spill: bool
+    shapes: ModelShapes,
+    job: InferenceJob,
+    hardware: Hardware,
+    overheads: Overheads,
+    budget: MemoryUsage,
+    may_spill: bool,
 ) -> Plan:
     slabs, near, gpu = shapes.slabs, Tier.VRAM if hardware.gpu else Tier.RAM, hardware.gpu
     kv = KVSizes.of(shapes, job, slab_bytes(hardware))
@@ -144,7 +155,7 @@ def _plan(
     limits = {Tier.RAM: budget.ram, Tier.VRAM: budget.vram[0] if gpu else 0}
     spare = {tier: max(0, limits[tier] - least[tier]) for tier in least}
 
-    streamed = Speed(shapes, job, hardware, placement, cached=False)
+    streamed = CostModel(shapes, job, hardware, placement, cached=False)
     guess_bytes = speculation.more_guess_bytes(shapes, job, streamed, spare[near])
     spare[near] -= guess_bytes
     seconds = [prefill.best(streamed, job)[0] for prefill in prefills]
@@ -164,7 +175,7 @@ def _plan(
     needed_bytes = least[Tier.RAM] + sum(slab.num_bytes for slab in slabs if slab.share) + sum(kv.far_bytes)
     needed_bytes += -(spare[Tier.VRAM] - prefill_bytes) if gpu else ample_bytes
     io = "direct" if job.io == "auto" and needed_bytes > 0.95 * hardware.cpu.free_bytes else job.io
-    speed = Speed(shapes, job, hardware, placement, cached=io != "direct")
+    speed = CostModel(shapes, job, hardware, placement, cached=io != "direct")
     affordable = [prefill for prefill in prefills if prefill.num_bytes <= prefills[0].num_bytes + prefill_bytes]
     prefill = min(affordable, key=lambda prefill: prefill.best(speed, job)[0])
     chunk_tokens, pass_tokens = prefill.chunk.num_tokens, prefill.best(speed, job)[1]
@@ -173,12 +184,12 @@ def _plan(
     slots[Tier.RAM] = RING_SLOTS if gpu else 0  # a GPU loads through them even when nothing streams
     slots[near] = prefill.slots if streams else 0
     slots[Tier.RAM] += deeper_bytes // slot_bytes if Tier.DISK in streams else 0
-    parts.append(Part(near, "working", prefill.working_bytes + guess_bytes))
-    parts += [Part(tier, "read-ahead", count * slot_bytes) for tier, count in slots.items()]
+    parts.append(MemoryItem(near, "working", prefill.working_bytes + guess_bytes))
+    parts += [MemoryItem(tier, "read-ahead", count * slot_bytes) for tier, count in slots.items()]
     parts += placement.parts()
 
-    def footprint(ram_bytes: int, vram_bytes: int, disk_bytes: int) -> Footprint:
-        return Footprint(max(ram_bytes, overheads.startup_peak_bytes), (vram_bytes,) if gpu else (), disk_bytes)
+    def footprint(ram_bytes: int, vram_bytes: int, disk_bytes: int) -> MemoryUsage:
+        return MemoryUsage(max(ram_bytes, overheads.startup_peak_bytes), (vram_bytes,) if gpu else (), disk_bytes)
 
     peak = footprint(total(parts, Tier.RAM), total(parts, Tier.VRAM), placement.disk_bytes(job.uses_scratch))
     least_ram_bytes = max(least[Tier.RAM], overheads.startup_peak_bytes)
@@ -205,7 +216,7 @@ def _plan(
         tokens_per_pass=tokens_per_pass,
         bottleneck=bottleneck,
         parts=merged(parts),
-        layout=Layout(
+        layout=ExecutionLayout(
             tuple(placement.homes), chunk_tokens, prefill.chunks_per_pass, pass_tokens,
             slots[Tier.RAM], slots[Tier.VRAM], slot_bytes, io,
             KVLayout(

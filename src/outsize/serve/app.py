@@ -13,14 +13,14 @@ from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
 from outsize.planner.plan import Plan
-from outsize.serve.listener import Door
-from outsize.serve.metrics import Figures
+from outsize.serve.listener import Listener
+from outsize.serve.metrics import Metrics
 from outsize.serve.parsed_request import Json
 from outsize.serve.protocols.chat_completions import ChatCompletion
 from outsize.serve.protocols.completions import TextCompletion
 from outsize.serve.protocols.metaseq import MetaseqCompletion
-from outsize.serve.request_handler import Desk, ReadOrder
-from outsize.serve.response_writer import Refusal, Reply
+from outsize.serve.request_handler import ReadOrder, RequestHandler
+from outsize.serve.response_writer import HttpError, ResponseWriter
 
 _COMPLETIONS: dict[str, ReadOrder] = {
     "/v1/chat/completions": ChatCompletion,
@@ -42,20 +42,20 @@ _PAGE_HEADERS = {
 class App:
     """An ASGI application, which answers from before the model is loaded."""
 
-    def __init__(self, door: Door) -> None:
+    def __init__(self, door: Listener) -> None:
         self.phase: tuple[str, float | None] = "Planning", None
         """While loading, with the share of it that is done."""
         self.is_draining = False
-        self.desk: Desk | None = None
+        self.desk: RequestHandler | None = None
         self._door, self._created, self._responses = door, int(time.time()), Counter[int]()
         routes = [Route(path, _Completions(self, read), methods=["POST"]) for path, read in _COMPLETIONS.items()]
         routes += [Route(path, self._page) for path in _PAGE]
         routes += [Route("/v1/models", self._models), Route("/v1/models/{name:path}", self._model)]
         routes += [Route("/health", self._health), Route("/status", self._status), Route("/metrics", self._metrics)]
-        self._router = Starlette(routes=routes, exception_handlers={HTTPException: _no_route, Refusal: _refused})
+        self._router = Starlette(routes=routes, exception_handlers={HTTPException: _no_route, HttpError: _refused})
 
-    def open(self, desk: Desk, plan: Plan) -> None:
-        self._figures = Figures(desk, plan, self._responses)
+    def open(self, desk: RequestHandler, plan: Plan) -> None:
+        self._figures = Metrics(desk, plan, self._responses)
         self.desk = desk
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -66,15 +66,17 @@ class App:
 
         headers = dict(scope["headers"])
         if scope["path"] != "/health" and not self._door.admits(headers.get(b"authorization", b"")):
-            await Reply(counting).refuse(Refusal(401, "Give the server's key, as Authorization: Bearer KEY."))
+            await ResponseWriter(counting).refuse(
+                HttpError(401, "Give the server's key, as Authorization: Bearer KEY.")
+            )
         elif scope["method"] == "POST" and headers.get(b"sec-fetch-site") == b"cross-site":  # only browsers send it
-            await Reply(counting).refuse(Refusal(403, "Another site's page may not use this server."))
+            await ResponseWriter(counting).refuse(HttpError(403, "Another site's page may not use this server."))
         else:
             await self._router(scope, receive, counting)
 
-    def ready_desk(self) -> Desk:
+    def ready_desk(self) -> RequestHandler:
         if not self.desk:
-            raise Refusal(503, f"The model is not ready: {self.phase[0].lower()}.")
+            raise HttpError(503, f"The model is not ready: {self.phase[0].lower()}.")
         return self.desk
 
     async def _health(self, _: Request) -> Response:
@@ -112,23 +114,23 @@ class _Completions:
         self._app, self._read_order = app, read_order
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        reply = Reply(send, for_metaseq=self._read_order is MetaseqCompletion)
+        reply = ResponseWriter(send, for_metaseq=self._read_order is MetaseqCompletion)
         try:
             if self._app.is_draining:
-                raise Refusal(503, "The server is shutting down.")
+                raise HttpError(503, "The server is shutting down.")
             desk = self._app.ready_desk()
-        except Refusal as refusal:
+        except HttpError as refusal:
             return await reply.refuse(refusal)
         await desk.answer(self._read_order, scope, receive, reply)
 
 
 async def _refused(_: Request, refusal: Exception) -> Response:
-    assert isinstance(refusal, Refusal)
+    assert isinstance(refusal, HttpError)
     return Response(refusal.as_json(), refusal.status, refusal.headers, "application/json")
 
 
 async def _no_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     return await _refused(
-        request, Refusal(error.status_code, f"There is no {request.method} {request.scope['path'][:200]}.")
+        request, HttpError(error.status_code, f"There is no {request.method} {request.scope['path'][:200]}.")
     )

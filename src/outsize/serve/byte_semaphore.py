@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 
-class Ledger:
+class ByteSemaphore:
     """For the event loop's thread."""
 
     def __init__(self, num_bytes: int) -> None:

@@ -10,10 +10,10 @@ import torch
 
 from outsize.errors import OutsizeError, first_line
 from outsize.inference.chat.grammar import Grammar
-from outsize.inference.generation_request import Answer
+from outsize.inference.generation_request import GenerationRequest
 from outsize.inference.request import NOT_FINITE, SCORED_ROWS
-from outsize.inference.sampling import Sampling
-from outsize.inference.tokenizer.detokenizer import TextStream
+from outsize.inference.sampling import SamplingParams
+from outsize.inference.tokenizer.detokenizer import Detokenizer
 from outsize.utils.units import KiB
 
 _CHOICE_BYTES = 16 * KiB
@@ -22,19 +22,19 @@ _LOGPROB_BYTES = 700
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 
-class Score(NamedTuple):
+class TokenLogprobs(NamedTuple):
     token: int
     logprob: float
     best: list[tuple[int, float]]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Wishes:
+class ChoiceParams:
     """What all the choices of a request share."""
 
-    sampling: Sampling
+    sampling: SamplingParams
     top_logprobs: int | None = None
-    """How many alternatives each `Score` has. With None, there are no scores."""
+    """How many alternatives each `TokenLogprobs` has. With None, there are no scores."""
     scores_prompt: bool = False
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
@@ -48,16 +48,16 @@ class Wishes:
         return _CHOICE_BYTES + (prompt_tokens + new_tokens) * _TOKEN_BYTES + logprob_bytes
 
 
-class Choice(Answer):
+class Choice(GenerationRequest):
     """The engine's thread only appends to `pieces` and `scores`, and has finished once `has_ended` is set."""
 
     def __init__(
-        self, prompt: list[int], new_tokens: int, wishes: Wishes, eos_ids: Collection[int], text: TextStream
+        self, prompt: list[int], new_tokens: int, wishes: ChoiceParams, eos_ids: Collection[int], text: Detokenizer
     ) -> None:
         super().__init__(prompt, max(1, new_tokens), wishes.sampling, eos_ids, text)
         self.wishes, self._only_scores = wishes, not new_tokens
         self.first_logit = 0 if wishes.scores_prompt and wishes.top_logprobs is not None else self.first_logit
-        self.scores: list[Score] = []
+        self.scores: list[TokenLogprobs] = []
         """Of any scored prompt's tokens after its first, and then the answer's."""
         self.has_ended = False
         self._counts = Counter[int]()
@@ -68,7 +68,11 @@ class Choice(Answer):
 
     @property
     def takes_the_best(self) -> bool:
-        return super().takes_the_best and self.wishes == Wishes(sampling=self.wishes.sampling) and not self._only_scores
+        return (
+            super().takes_the_best
+            and self.wishes == ChoiceParams(sampling=self.wishes.sampling)
+            and not self._only_scores
+        )
 
     @cached_property
     def _grammar(self) -> Grammar | None:
@@ -117,7 +121,7 @@ class Choice(Answer):
         own = logprobs.gather(1, torch.tensor(tokens, device=logprobs.device)[:, None]).flatten().tolist()
         values, best = logprobs.topk(min(self.wishes.top_logprobs or 0, logprobs.shape[1]))
         for token, logprob, ids, row in zip(tokens, own, best.tolist(), values.tolist(), strict=True):
-            self.scores.append(Score(token, logprob, list(zip(ids, row, strict=True))))
+            self.scores.append(TokenLogprobs(token, logprob, list(zip(ids, row, strict=True))))
 
 
 def penalise(logits: torch.Tensor, counts: Mapping[int, int], presence: float, frequency: float) -> None:

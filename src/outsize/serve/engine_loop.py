@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from outsize.errors import OutsizeError, first_line
 from outsize.inference.engine import Engine
-from outsize.planner.inputs import Footprint
+from outsize.planner.inputs import MemoryUsage
 from outsize.serve.choice import Choice
 
 _IDLE_SECONDS = 0.25
@@ -20,7 +20,7 @@ _RATE_SECONDS = 5.0
 
 
 @dataclass(eq=False)
-class Ticket:
+class PendingRequest:
     """One request's choices. The HTTP thread makes it, and after that only reads it, or cancels."""
 
     choices: Sequence[Choice]
@@ -38,13 +38,13 @@ class Ticket:
             self.loop.call_soon_threadsafe(self.has_news.set)
 
 
-class Service:
+class EngineLoop:
     """`run` is for the engine's thread, and the rest for any."""
 
-    def __init__(self, engine: Engine, measure: Callable[[], Footprint]) -> None:
+    def __init__(self, engine: Engine, measure: Callable[[], MemoryUsage]) -> None:
         self._engine, self._measure = engine, measure
-        self._inbox = queue.SimpleQueue[Ticket]()
-        self._tickets: list[Ticket] = []
+        self._inbox = queue.SimpleQueue[PendingRequest]()
+        self._tickets: list[PendingRequest] = []
         self._marks = deque([(time.monotonic(), 0)])  # of `new_tokens`
         self._measured_at = time.monotonic()
         self.failure: OutsizeError | None = None
@@ -52,7 +52,7 @@ class Service:
         self.new_tokens = self.prompt_tokens = self.passes = self.running = self.running_requests = self.kv_tokens = 0
         self.tokens_per_second = 0.0
 
-    def submit(self, ticket: Ticket) -> None:
+    def submit(self, ticket: PendingRequest) -> None:
         self._inbox.put(ticket)
         if self.failure:  # it may have come after the last were failed
             self._fail(ticket)
@@ -72,7 +72,7 @@ class Service:
                 self._fail(ticket)
             raise
 
-    def _fail(self, ticket: Ticket) -> None:
+    def _fail(self, ticket: PendingRequest) -> None:
         ticket.error, ticket.is_over = self.failure, True
         ticket.wake()
 

@@ -9,8 +9,8 @@ import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from outsize.serve.listener import Door
-from outsize.serve.response_writer import Refusal
+from outsize.serve.listener import Listener
+from outsize.serve.response_writer import HttpError
 from outsize.utils.units import KiB
 
 _IDLE_SECONDS = 30
@@ -19,14 +19,14 @@ _HEADER_BYTES = _BUFFER_BYTES = 16 * KiB
 
 
 @contextmanager
-def listening(app: ASGIApp, door: Door, most_connections: Callable[[], int]) -> Iterator[None]:
+def listening(app: ASGIApp, door: Listener, most_connections: Callable[[], int]) -> Iterator[None]:
     class Bounded(H11Protocol):
         def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
             super().connection_made(transport)
             transport.set_write_buffer_limits(_BUFFER_BYTES)
             self.loop.call_later(_IDLE_SECONDS, self._drop_if_silent)
             if len(self.connections) > most_connections():
-                body = Refusal.busy().as_json()
+                body = HttpError.busy().as_json()
                 head = f"HTTP/1.1 429 Too Many Requests\r\nretry-after: 2\r\ncontent-length: {len(body)}\r\n"
                 transport.write(f"{head}content-type: application/json\r\nconnection: close\r\n\r\n{body}".encode())
                 transport.close()

@@ -26,7 +26,7 @@ _MOST_UNASKED_TOKENS = 16384  # RAM is other programs' too, and a server keeps w
 
 
 @dataclass(frozen=True)
-class Limits:
+class ServerLimits:
     context_tokens: int
     batch: int
     queue: int
@@ -62,15 +62,15 @@ class Limits:
         return fixed_bytes + reading_bytes + self.questions_bytes + self.answers_bytes
 
 
-def served_workload(preparation: Preparation, queue: int) -> tuple[Workload, Limits]:
+def served_workload(preparation: Preparation, queue: int) -> tuple[Workload, ServerLimits]:
     """The context and the batch grow with the KV cache that the budget affords."""
 
-    def sized(kv_tokens: int) -> tuple[Workload, Limits]:
+    def sized(kv_tokens: int) -> tuple[Workload, ServerLimits]:
         context = preparation.options.context or min(max(kv_tokens, _CONTEXTS.start), _CONTEXTS.stop)
         context = min(context, preparation.context_limit)
         batch = min(max(kv_tokens // (2 * _LEAST_USUAL_TOKENS), _BATCHES.start), _BATCHES.stop)
         half = max(1, min(max(kv_tokens // batch, _LEAST_USUAL_TOKENS), context) // 2)
-        limits = Limits.of(context, batch, queue, preparation.budget().ram)
+        limits = ServerLimits.of(context, batch, queue, preparation.budget().ram)
         usual = replace(Workload.any_prompt(context, scores=True), usual_prompt=half, usual_answer=half, rows=batch)
         return replace(usual, held_bytes=limits.held_bytes, is_served=True), limits
 

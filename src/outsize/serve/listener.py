@@ -14,7 +14,7 @@ from outsize.errors import InputError
 
 
 @dataclass(frozen=True)
-class Door:
+class Listener:
     listener: socket.socket
     key: str | None
 

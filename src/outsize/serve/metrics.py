@@ -9,13 +9,13 @@ from outsize.backend.device import host
 from outsize.planner.kv import PAGE_TOKENS
 from outsize.planner.plan import Plan
 from outsize.serve.parsed_request import Json
-from outsize.serve.request_handler import Desk
+from outsize.serve.request_handler import RequestHandler
 
 
-class Figures:
+class Metrics:
     """It is a collector for `prometheus_client`."""
 
-    def __init__(self, desk: Desk, plan: Plan, responses: Counter[int]) -> None:
+    def __init__(self, desk: RequestHandler, plan: Plan, responses: Counter[int]) -> None:
         self._desk, self._plan, self._responses = desk, plan, responses
 
     def _tiers(self) -> list[Json]:

@@ -8,12 +8,12 @@ from functools import cached_property, partial
 from typing import Any
 
 from outsize.errors import FieldError, InputError
-from outsize.inference.chat.chat_prompt import Chat
-from outsize.inference.sampling import Sampling
-from outsize.inference.tokenizer.detokenizer import TextStream
+from outsize.inference.chat.chat_prompt import ChatRenderer
+from outsize.inference.sampling import SamplingParams
+from outsize.inference.tokenizer.detokenizer import Detokenizer
 from outsize.inference.tokenizer.tokenizer import Tokenizer
 from outsize.serve.choice import Choice
-from outsize.serve.limits import MOST_CHOICES, Limits
+from outsize.serve.limits import MOST_CHOICES, ServerLimits
 from outsize.utils.units import format_size
 
 Json = dict[str, Any]
@@ -21,20 +21,20 @@ PROMPT_TOKEN_BYTES = 40  # in a list
 
 
 @dataclass(frozen=True)
-class Served:
+class ServedModel:
     """The model, as the APIs see it."""
 
     name: str
     tokenizer: Tokenizer
-    chat: Chat
-    sampling: Sampling
+    chat: ChatRenderer
+    sampling: SamplingParams
     eos_ids: Collection[int]
     vocabulary_size: int
-    limits: Limits
+    limits: ServerLimits
 
     def offsets(self, token_ids: Iterable[int], start: int = 0) -> list[int]:
         """Where in their text each token begins."""
-        text, offsets = TextStream(self.tokenizer.decode, ()), []
+        text, offsets = Detokenizer(self.tokenizer.decode, ()), []
         for token in token_ids:
             offsets.append(start)
             start += len(text.add(token))
@@ -59,7 +59,7 @@ class Served:
         return found
 
 
-class Order(ABC):
+class ParsedRequest(ABC):
     is_streamed = False
     question_bytes: int
     """What it holds by itself."""
@@ -78,7 +78,7 @@ class Order(ABC):
         raise NotImplementedError
 
 
-def require_room(order: Order, limits: Limits) -> None:
+def require_room(order: ParsedRequest, limits: ServerLimits) -> None:
     """One that could never be admitted is refused, rather than left to wait."""
     if order.question_bytes > limits.questions_bytes:
         raise FieldError("prompt", "the prompts are too many tokens for one request. Send fewer at a time.")

@@ -10,55 +10,60 @@ from contextlib import AsyncExitStack, suppress
 from starlette.types import Receive, Scope
 
 from outsize.errors import FieldError, OutsizeError, first_line
-from outsize.serve.byte_semaphore import Ledger
-from outsize.serve.engine_loop import Service, Ticket
-from outsize.serve.parsed_request import Json, Order, Served
+from outsize.serve.byte_semaphore import ByteSemaphore
+from outsize.serve.engine_loop import EngineLoop, PendingRequest
+from outsize.serve.parsed_request import Json, ParsedRequest, ServedModel
 from outsize.serve.protocols.fields import parse_object
-from outsize.serve.response_writer import Refusal, Reply
+from outsize.serve.response_writer import HttpError, ResponseWriter
 from outsize.utils.units import format_size
 
 BODY_SECONDS = 30.0
-ReadOrder = Callable[[Json, Served], Order]
+ReadOrder = Callable[[Json, ServedModel], ParsedRequest]
 
 
-class Desk:
+class RequestHandler:
     """Where the open requests wait. For the event loop's thread."""
 
-    def __init__(self, served: Served, service: Service) -> None:
+    def __init__(self, served: ServedModel, service: EngineLoop) -> None:
         self.served, self.service = served, service
         self.open_requests = 0
-        self._questions, self._answers = Ledger(served.limits.questions_bytes), Ledger(served.limits.answers_bytes)
+        self._questions, self._answers = (
+            ByteSemaphore(served.limits.questions_bytes),
+            ByteSemaphore(served.limits.answers_bytes),
+        )
         self._clerk = ThreadPoolExecutor(1, "outsize-clerk")  # so that one body at a time is parsed and tokenized
 
-    async def answer(self, read_order: ReadOrder, scope: Scope, receive: Receive, reply: Reply) -> None:
+    async def answer(self, read_order: ReadOrder, scope: Scope, receive: Receive, reply: ResponseWriter) -> None:
         if self.open_requests >= self.served.limits.open_requests:
-            return await reply.refuse(Refusal.busy())
+            return await reply.refuse(HttpError.busy())
         self.open_requests += 1
         try:
             async with AsyncExitStack() as loans:
                 order = await self._take_order(read_order, scope, receive, loans)
                 await self._until_disconnected(receive, asyncio.create_task(self._fill(order, reply)))
-        except Refusal as refusal:
+        except HttpError as refusal:
             await reply.refuse(refusal)
         except FieldError as error:
-            await reply.refuse(Refusal(400, str(error), error.field))
+            await reply.refuse(HttpError(400, str(error), error.field))
         except ConnectionError:
             pass
         except Exception as error:
             if not isinstance(error, OutsizeError):
                 logging.getLogger("outsize").exception("A request failed.")
-            await reply.refuse(Refusal(500, first_line(error)))
+            await reply.refuse(HttpError(500, first_line(error)))
         finally:
             self.open_requests -= 1
 
-    async def _take_order(self, read_order: ReadOrder, scope: Scope, receive: Receive, loans: AsyncExitStack) -> Order:
+    async def _take_order(
+        self, read_order: ReadOrder, scope: Scope, receive: Receive, loans: AsyncExitStack
+    ) -> ParsedRequest:
         most_bytes, held_bytes, body = self.served.limits.body_bytes, 0, bytearray()
-        too_large = Refusal(413, f"body: it is larger than the limit of {format_size(most_bytes)}.", "body")
+        too_large = HttpError(413, f"body: it is larger than the limit of {format_size(most_bytes)}.", "body")
 
         def hold(num_bytes: int) -> None:
             nonlocal held_bytes
             if not self._questions.take(num_bytes - held_bytes):
-                raise Refusal.busy()
+                raise HttpError.busy()
             held_bytes = num_bytes
 
         loans.callback(hold, 0)
@@ -76,14 +81,14 @@ class Desk:
                     if not message["more_body"]:
                         break
         except TimeoutError:
-            raise Refusal(408, f"body: it did not arrive within {BODY_SECONDS:g} s.", "body") from None
+            raise HttpError(408, f"body: it did not arrive within {BODY_SECONDS:g} s.", "body") from None
         order = await asyncio.wrap_future(self._clerk.submit(self._read, read_order, body))
         if isinstance(order, FieldError):
             raise order
         hold(order.question_bytes)
         return order
 
-    def _read(self, read_order: ReadOrder, body: bytearray) -> Order | FieldError:
+    def _read(self, read_order: ReadOrder, body: bytearray) -> ParsedRequest | FieldError:
         """An error is made afresh, since its traceback would keep the parsed body alive while the next is parsed."""
         try:
             return read_order(parse_object(bytes(body)), self.served)
@@ -101,12 +106,12 @@ class Desk:
         with suppress(asyncio.CancelledError):
             await work
 
-    async def _fill(self, order: Order, reply: Reply) -> None:
+    async def _fill(self, order: ParsedRequest, reply: ResponseWriter) -> None:
         async with AsyncExitStack() as stack:
             if order.is_streamed:
                 await stack.enter_async_context(reply.streaming())
             await stack.enter_async_context(self._answers.lent(order.answer_bytes))
-            self.service.submit(ticket := Ticket(order.make_choices(), order.is_streamed))
+            self.service.submit(ticket := PendingRequest(order.make_choices(), order.is_streamed))
             stack.push_async_callback(_withdraw, ticket)
             is_over = False
             while not is_over:
@@ -123,7 +128,7 @@ class Desk:
         await reply.end()
 
 
-async def _withdraw(ticket: Ticket) -> None:
+async def _withdraw(ticket: PendingRequest) -> None:
     """Its memory is free only when the engine has let go of it, which is at the end of a pass."""
     ticket.is_cancelled = True
     while not ticket.is_over:

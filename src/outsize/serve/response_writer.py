@@ -17,7 +17,7 @@ _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_err
 _CODES = {401: "invalid_api_key", 429: "queue_full"}
 
 
-class Refusal(Exception):
+class HttpError(Exception):
     def __init__(self, status: int, message: str, field: str | None = None) -> None:
         super().__init__(message)
         self.status, self.field = status, field
@@ -43,7 +43,7 @@ class Refusal(Exception):
         return json.dumps({"error": {"message": str(self), "type": kind, "param": self.field, "code": code}})
 
 
-class Reply:
+class ResponseWriter:
     """`for_metaseq`: ParlAI retries a JSON error at once, and other bodies after a pause, so "later" is text."""
 
     def __init__(self, send: Send, for_metaseq: bool = False) -> None:
@@ -96,7 +96,7 @@ class Reply:
         await self._write("".join(f"data: {event}\n\n" for event in events).encode())
         self._is_writing = False
 
-    async def refuse(self, refusal: Refusal) -> None:
+    async def refuse(self, refusal: HttpError) -> None:
         headers = refusal.headers
         with suppress(ConnectionError):
             if self._is_streaming:

@@ -5,24 +5,24 @@ from contextlib import AbstractContextManager, closing
 from dataclasses import replace
 from functools import partial
 
-from outsize.inference.chat.chat_prompt import Chat
+from outsize.inference.chat.chat_prompt import ChatRenderer
 from outsize.inference.startup.job import Preparation
 from outsize.inference.startup.workload import Workload
-from outsize.planner.inputs import Footprint
+from outsize.planner.inputs import MemoryUsage
 from outsize.planner.plan import Plan
 from outsize.serve.app import App
-from outsize.serve.engine_loop import Service
+from outsize.serve.engine_loop import EngineLoop
 from outsize.serve.http import listening
 from outsize.serve.limits import served_workload
-from outsize.serve.listener import Door
-from outsize.serve.parsed_request import Served
-from outsize.serve.request_handler import Desk
+from outsize.serve.listener import Listener
+from outsize.serve.parsed_request import ServedModel
+from outsize.serve.request_handler import RequestHandler
 
 _CONNECTIONS_WHILE_LOADING = 128
 
 
 class Server:
-    def __init__(self, door: Door, queue: int) -> None:
+    def __init__(self, door: Listener, queue: int) -> None:
         self.app, self._door, self._queue = App(door), door, queue
 
     def listening(self) -> AbstractContextManager[None]:
@@ -33,19 +33,21 @@ class Server:
 
     def serve(
         self, preparation: Preparation, make_plan: Callable[[Workload], Plan], on_ready: Callable[[Plan], None]
-    ) -> Footprint:
+    ) -> MemoryUsage:
         """Loads the model, and runs it on this thread until it has drained. Returns the measured peak."""
         tokenizer, vocabulary_size = preparation.tokenizer, preparation.blueprint.vocabulary_size
-        chat = Chat(tokenizer, vocabulary_size, preparation.eos_ids)  # before planning, which measures the process
+        chat = ChatRenderer(
+            tokenizer, vocabulary_size, preparation.eos_ids
+        )  # before planning, which measures the process
         workload, limits = served_workload(preparation, self._queue)
         plan = make_plan(workload)
         limits = replace(limits, batch=plan.batch)
-        served = Served(
+        served = ServedModel(
             preparation.source.name, tokenizer, chat, preparation.sampling, preparation.eos_ids, vocabulary_size, limits
         )
         with closing(preparation.start(plan)) as engine:
-            service = Service(engine, measure := partial(preparation.measured_peak, engine))
-            self.app.open(desk := Desk(served, service), plan)
+            service = EngineLoop(engine, measure := partial(preparation.measured_peak, engine))
+            self.app.open(desk := RequestHandler(served, service), plan)
             on_ready(plan)
             service.run(lambda: self.app.is_draining and not desk.open_requests)
             return measure()

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from outsize.backend.kernels.base import Kernels, Scoring, Visibility
+from outsize.backend.kernels.base import AttentionMetadata, Kernels, ScoreParams
 from outsize.model.attention.interface import ONE_PAGE_SHIFT
 
 
@@ -41,10 +41,10 @@ class _Attend(torch.autograd.Function):
     ) -> torch.Tensor:
         rows, heads, num_tokens, _ = queries.shape
         last, starts = torch.arange(num_tokens, dtype=torch.int32), torch.tensor([0, num_tokens], dtype=torch.int32)
-        visibility = Visibility(torch.zeros_like(last), last, starts, starts.new_zeros((1, 1)), ONE_PAGE_SHIFT)
+        visibility = AttentionMetadata(torch.zeros_like(last), last, starts, starts.new_zeros((1, 1)), ONE_PAGE_SHIFT)
         log_sums = torch.empty((rows, num_tokens, heads))
         each = zip(queries, keys, values, log_sums, strict=True)
-        out = torch.stack([kernels.attend(q, k, v, visibility, Scoring(scale), sums) for q, k, v, sums in each])
+        out = torch.stack([kernels.attend(q, k, v, visibility, ScoreParams(scale), sums) for q, k, v, sums in each])
         out, ctx.scale = out.transpose(1, 2), scale
         ctx.save_for_backward(queries, keys, values, out, log_sums.transpose(1, 2))
         return out

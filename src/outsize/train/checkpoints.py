@@ -14,10 +14,10 @@ import torch
 from outsize.checkpoint.atomic_io import sync_folder, write_json, writing
 from outsize.checkpoint.source import read_json
 from outsize.checkpoint.stored_tensor import Extent
-from outsize.checkpoint.weight_files import Files
+from outsize.checkpoint.weight_files import WeightFiles
 from outsize.errors import InputError
-from outsize.train.ranks import Ranks
-from outsize.train.strategy import SECTIONS, Entry, Learner
+from outsize.train.ranks import TrainRanks
+from outsize.train.strategy import SECTIONS, StateEntry, TrainStrategy
 from outsize.utils.units import MiB
 
 VERSION = 1
@@ -52,8 +52,8 @@ class Checkpoint:
             self.progress = Progress(*(self.fields["progress"][field.name] for field in fields(Progress)))
         except KeyError as error:
             raise self._damaged(f"its {_MANIFEST} has no {error.args[0]}") from None
-        self._runs: dict[str, list[tuple[Entry, str, int]]] = defaultdict(list)
-        self._files = Files()
+        self._runs: dict[str, list[tuple[StateEntry, str, int]]] = defaultdict(list)
+        self._files = WeightFiles()
 
     def _damaged(self, cause: str) -> InputError:
         return InputError(f"The checkpoint {self.path} is damaged: {cause}. Restore it, or train into another folder.")
@@ -67,14 +67,14 @@ class Checkpoint:
             spans = sorted((entry.first, entry.first + entry.length) for entry, _, _ in self._runs[name])
             if [0, *(stop for _, stop in spans)] != [*(first for first, _ in spans), shape.numel()]:
                 raise self._damaged(f"it does not have all of {name}")
-        with Files(map(str, paths)) as self._files:
+        with WeightFiles(map(str, paths)) as self._files:
             yield
         self._runs.clear()
 
     def _index(self, path: Path) -> None:
         index = read_json(path.with_suffix(".json"), 32 * MiB)
         try:
-            entries, section_values = [Entry(*entry) for entry in index["entries"]], int(index["section_values"])
+            entries, section_values = [StateEntry(*entry) for entry in index["entries"]], int(index["section_values"])
             is_inside = all(
                 0 <= e.position <= e.position + e.length <= section_values and e.first >= 0 for e in entries
             )
@@ -115,7 +115,7 @@ class Checkpoints:
         for path in list(self._complete().values())[:-1]:
             shutil.rmtree(path.replace(self.folder / _PARTIAL), ignore_errors=True)
 
-    def write(self, learner: Learner, step: int, fields: Mapping[str, Any], ranks: Ranks) -> None:
+    def write(self, learner: TrainStrategy, step: int, fields: Mapping[str, Any], ranks: TrainRanks) -> None:
         rank, count, partial = ranks.place.rank, ranks.place.world_size, self.folder / _PARTIAL
         with writing(self.folder):
             try:

@@ -28,7 +28,7 @@ def require_number(name: str, value: Any, least: float, below: float = math.inf)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe:
+class TrainConfig:
     batch: int = DEFAULT_BATCH
     seq_len: int | None = None
     lr: float | None = None
@@ -80,7 +80,7 @@ class Recipe:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Course:
+class LoopConfig:
     """How long `outsize train` goes on, and what it does on the way."""
 
     steps: int | None = None

@@ -11,18 +11,18 @@ import torch
 
 from outsize.errors import InputError, OutsizeError
 from outsize.options import flag
-from outsize.planner.inputs import Footprint
+from outsize.planner.inputs import MemoryUsage
 from outsize.planner.training.plan import TrainPlan
 from outsize.train.checkpoints import Checkpoint, Checkpoints, Progress
 from outsize.train.data.token_dataset import NO_LOSS
 from outsize.train.export import export
 from outsize.train.host_memory import measured_peak
-from outsize.train.initial_state import Origin
-from outsize.train.strategies.replicated import ReplicatedLearner
-from outsize.train.strategies.sharded import ShardedLearner
-from outsize.train.strategies.streamed import StreamedLearner
-from outsize.train.strategy import Batch, Learner, Update
-from outsize.train.train_planner import TrainPreparation
+from outsize.train.initial_state import InitialState
+from outsize.train.strategies.replicated import ReplicatedStrategy
+from outsize.train.strategies.sharded import ShardedStrategy
+from outsize.train.strategies.streamed import StreamedStrategy
+from outsize.train.strategy import AdamWStep, TrainBatch, TrainStrategy
+from outsize.train.train_planner import TrainPlanner
 
 MOST_SKIPPED = 10
 _DIGESTS = {"model": "a different model", "data": "different data", "tokenizer": "a different tokenizer"}
@@ -53,11 +53,11 @@ def require_same(found: Mapping[str, Any], wanted: Mapping[str, Any], place: Pat
             raise InputError(f"{place} holds a run with {cause}. Train into another folder, or delete it.")
 
 
-class Run:
+class TrainEngine:
     """The weights must be local. With several ranks, all of them make each call."""
 
     def __init__(
-        self, preparation: TrainPreparation, plan: TrainPlan, checkpoint: Checkpoint | None, working: Path | None = None
+        self, preparation: TrainPlanner, plan: TrainPlan, checkpoint: Checkpoint | None, working: Path | None = None
     ) -> None:
         self.plan, self._preparation, self._ranks = plan, preparation, preparation.ranks
         self.settings = preparation.settings()
@@ -67,17 +67,17 @@ class Run:
             require_same(checkpoint.fields["settings"], self.settings, checkpoint.path)
             self.progress = replace(checkpoint.progress)
         with ExitStack() as stack:
-            self._origin = origin = stack.enter_context(Origin(preparation, checkpoint))
+            self._origin = origin = stack.enter_context(InitialState(preparation, checkpoint))
             with checkpoint.opened(preparation.units.trained) if checkpoint else nullcontext():
                 self.learner = stack.enter_context(closing(self._start(origin, working)))
             self._resources = stack.pop_all()
 
-    def _start(self, origin: Origin, working: Path | None) -> Learner:
+    def _start(self, origin: InitialState, working: Path | None) -> TrainStrategy:
         if not self.plan.layout.homes:
-            return ShardedLearner(self._preparation, self.plan, origin)
+            return ShardedStrategy(self._preparation, self.plan, origin)
         if self.plan.ranks > 1:
-            return ReplicatedLearner(self._preparation, self.plan, origin)
-        return StreamedLearner(self._preparation, self.plan, origin, working)
+            return ReplicatedStrategy(self._preparation, self.plan, origin)
+        return StreamedStrategy(self._preparation, self.plan, origin, working)
 
     @contextmanager
     def _working(self) -> Iterator[None]:
@@ -88,7 +88,7 @@ class Run:
         with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.inference_mode(False):
             yield
 
-    def step(self, batch: Batch, lr: float, poll: Callable[[], None] = lambda: None) -> Step:
+    def step(self, batch: TrainBatch, lr: float, poll: Callable[[], None] = lambda: None) -> Step:
         recipe, progress = self._preparation.recipe, self.progress
         [count] = self._ranks.sum(_count_targets(batch))
         if not count:
@@ -108,7 +108,7 @@ class Run:
                     progress.loss_scale, progress.scaled_at = scale, progress.step
                 excess = max(1.0, (norm + 1e-6) / recipe.max_grad_norm) if recipe.max_grad_norm else 1.0
                 self.learner.update(
-                    Update(progress.updates, lr, recipe.betas, recipe.eps, recipe.weight_decay, scale * excess)
+                    AdamWStep(progress.updates, lr, recipe.betas, recipe.eps, recipe.weight_decay, scale * excess)
                 )
         progress.step += 1
         progress.skipped_in_a_row = 0 if is_finite else progress.skipped_in_a_row + 1
@@ -127,7 +127,7 @@ class Run:
             )
         self._preparation.reporter.warn(f"The {what} of step {step} is not finite, so that step is skipped.")
 
-    def evaluate(self, batch: Batch, poll: Callable[[], None] = lambda: None) -> float:
+    def evaluate(self, batch: TrainBatch, poll: Callable[[], None] = lambda: None) -> float:
         """The mean loss, without dropout."""
         with self._working():
             loss, count = self._ranks.sum(self.learner.loss(batch, poll), _count_targets(batch))
@@ -148,7 +148,7 @@ class Run:
                 list(self.learner.masters())
         self._ranks.barrier()
 
-    def measured_peak(self) -> Footprint:
+    def measured_peak(self) -> MemoryUsage:
         peak = measured_peak(self._ranks, self._preparation.gpu, self.learner.disk_bytes())
         return replace(peak, disk=peak.disk + self._preparation.made_cache_bytes)
 
@@ -156,5 +156,5 @@ class Run:
         self._resources.close()
 
 
-def _count_targets(batch: Batch) -> int:
+def _count_targets(batch: TrainBatch) -> int:
     return int((batch.labels[:, 1:] != NO_LOSS).sum())

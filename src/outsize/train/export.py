@@ -10,22 +10,22 @@ from typing import Any
 import torch
 
 from outsize.checkpoint.atomic_io import copy_files, sync_folder, write_json, writing
-from outsize.checkpoint.safetensors_writer import Writer
+from outsize.checkpoint.safetensors_writer import SafetensorsWriter
 from outsize.checkpoint.stored_tensor import StoredTensor
 from outsize.model import adapter
 from outsize.model.lora import linear_modules
-from outsize.model.meta_model import Skeleton
+from outsize.model.meta_model import MetaModel
 from outsize.model.saving import SIDE_FILES, as_stored, labelled, meta, saved_config
 from outsize.model.weight_mapping import match_tensors
-from outsize.train.initial_state import Origin
-from outsize.train.strategy import Values
-from outsize.train.train_planner import TrainPreparation
+from outsize.train.initial_state import InitialState
+from outsize.train.strategy import TensorValues
+from outsize.train.train_planner import TrainPlanner
 
 DRAFT_FOLDER = ".partial"
 _RUN_VALUES = 1 << 18
 
 
-def export(preparation: TrainPreparation, origin: Origin, masters: Iterator[Values], folder: Path) -> None:
+def export(preparation: TrainPlanner, origin: InitialState, masters: Iterator[TensorValues], folder: Path) -> None:
     """The config goes first and comes back last, so a folder that loads is whole."""
     draft, skeleton = folder / DRAFT_FOLDER, preparation.units.new_student().skeleton
     with writing(folder):
@@ -48,12 +48,12 @@ def export(preparation: TrainPreparation, origin: Origin, masters: Iterator[Valu
 
 
 def _write_adapter(
-    preparation: TrainPreparation, skeleton: Skeleton, masters: Iterator[Values], folder: Path
+    preparation: TrainPlanner, skeleton: MetaModel, masters: Iterator[TensorValues], folder: Path
 ) -> dict[str, Any]:
     units, recipe, source = preparation.units, preparation.recipe, preparation.source
     assert units.lora
     tensors = {adapter.PREFIX + name: meta(shape, torch.float32) for name, shape in units.trained.items()}
-    with Writer(folder, tensors, adapter.WEIGHTS_FILE) as writer:
+    with SafetensorsWriter(folder, tensors, adapter.WEIGHTS_FILE) as writer:
         for name, first, values in masters:
             writer.write_run(writer.index[adapter.PREFIX + name], first, values)
     # PEFT matches a name's end, so a short one will do unless a module that we left alone has it too.
@@ -77,7 +77,7 @@ def _write_adapter(
 
 
 def _write_model(
-    preparation: TrainPreparation, origin: Origin, skeleton: Skeleton, masters: Iterator[Values], folder: Path
+    preparation: TrainPlanner, origin: InitialState, skeleton: MetaModel, masters: Iterator[TensorValues], folder: Path
 ) -> dict[str, Any]:
     """In the names and layout of the source, so that whatever read that reads this. Untrained tensors are copied."""
     units, source = preparation.units, preparation.source
@@ -94,7 +94,7 @@ def _write_model(
     tensors = saved if origin.initializer else as_stored(origin.index)
     by_key = match(labelled(tensors))
     dtypes = {extent.file: skeleton.dtype_of(name) for name, stored in by_key.items() for extent in stored.extents}
-    with Writer(folder, {key: tensor.to(dtypes.get(key)) for key, tensor in tensors.items()}) as writer:
+    with SafetensorsWriter(folder, {key: tensor.to(dtypes.get(key)) for key, tensor in tensors.items()}) as writer:
         places = match(writer.index)
         for name, first, values in masters:
             for stored in {places[alias] for alias in units.ties[name] if alias in places}:

@@ -7,13 +7,13 @@ from outsize.backend.device import host
 from outsize.backend.device.base import Accelerator
 from outsize.backend.device.factory import CUDA_HOST_BYTES
 from outsize.backend.kernels import compiled, portable
-from outsize.distributed.peaks import Peak, add_up
+from outsize.distributed.peaks import RankPeak, sum_peaks
 from outsize.distributed.rank_info import launcher_bytes
-from outsize.planner.gpu_info import Card, Gpu
+from outsize.planner.gpu_info import Gpu, GpuInfo
 from outsize.planner.hardware import Hardware
-from outsize.planner.inputs import Footprint, Overheads
+from outsize.planner.inputs import MemoryUsage, Overheads
 from outsize.planner.training.plan import TrainJob, TrainShapes
-from outsize.train.ranks import Ranks
+from outsize.train.ranks import TrainRanks
 from outsize.utils.units import KiB, MiB
 
 # What training adds that tracing cannot see, measured with benchmarks/train.py. Those for CUDA and NCCL are estimates.
@@ -35,7 +35,7 @@ class HostMemory(NamedTuple):
     shared_bytes: int
 
     @classmethod
-    def of(cls, ranks: Ranks, local_ranks: int) -> "HostMemory":
+    def of(cls, ranks: TrainRanks, local_ranks: int) -> "HostMemory":
         gc.collect()
         host.trim_heap()
         private = host.private_bytes()
@@ -45,7 +45,7 @@ class HostMemory(NamedTuple):
         return cls(sum(each[0] for each in own) + imagined_bytes + launcher, max(each[1] for each in own))
 
 
-def _on_this_host(ranks: Ranks, *sizes: int) -> list[tuple[int, ...]]:
+def _on_this_host(ranks: TrainRanks, *sizes: int) -> list[tuple[int, ...]]:
     node = ranks.place.node
     return [theirs for their_node, theirs in ranks.gather((node, sizes)) if their_node == node]
 
@@ -57,7 +57,7 @@ def measure_overheads(
     has_peers, threads = job.ranks > 1, hardware.threads
     own_bytes = _PROCESS_BYTES + held_bytes + len(shapes.units) * _UNIT_BYTES + has_peers * _RANK_BYTES
     own_bytes += job.rows * job.seq_len * _TOKEN_BYTES + (_CUDA_RAM_BYTES if gpu else threads * _THREAD_BYTES)
-    own_bytes += isinstance(gpu, Card) * CUDA_HOST_BYTES  # which this process has not spent
+    own_bytes += isinstance(gpu, GpuInfo) * CUDA_HOST_BYTES  # which this process has not spent
     runtime_bytes = memory.private_bytes + memory.shared_bytes + _CODE_BYTES + job.local_ranks * own_bytes
     if gpu:
         context_bytes = gpu.context_bytes + _CUDA_VRAM_BYTES + has_peers * _NCCL_BYTES
@@ -69,7 +69,7 @@ def measure_overheads(
     return Overheads(runtime_bytes, 0 if is_sharded else workspace_bytes, 0, startup_peak_bytes)
 
 
-def measured_peak(ranks: Ranks, gpu: Accelerator | None, disk_bytes: int) -> Footprint:
+def measured_peak(ranks: TrainRanks, gpu: Accelerator | None, disk_bytes: int) -> MemoryUsage:
     """Of this host."""
-    peaks = ranks.gather(Peak.own(ranks.place, gpu, disk_bytes))
-    return add_up([peak for peak in peaks if peak.node == ranks.place.node])
+    peaks = ranks.gather(RankPeak.own(ranks.place, gpu, disk_bytes))
+    return sum_peaks([peak for peak in peaks if peak.node == ranks.place.node])

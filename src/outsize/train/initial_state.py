@@ -7,18 +7,18 @@ from typing import Self
 import torch
 
 from outsize.checkpoint.stored_tensor import StoredTensor, files_of
-from outsize.checkpoint.weight_files import Files
+from outsize.checkpoint.weight_files import WeightFiles
 from outsize.errors import InputError
 from outsize.model.initializer import fill_by_piece, uniform
 from outsize.train.checkpoints import Checkpoint
 from outsize.train.strategy import SECTIONS
-from outsize.train.train_planner import TrainPreparation
+from outsize.train.train_planner import TrainPlanner
 
 
-class Origin:
+class InitialState:
     """The model's files stay open, and are only ever read."""
 
-    def __init__(self, preparation: TrainPreparation, checkpoint: Checkpoint | None) -> None:
+    def __init__(self, preparation: TrainPlanner, checkpoint: Checkpoint | None) -> None:
         self._units, self._checkpoint, self._seed = preparation.units, checkpoint, preparation.recipe.seed
         self.initializer = preparation.initializer
         self.index = {} if self.initializer else preparation.source.index()
@@ -26,7 +26,7 @@ class Origin:
         self.sections = SECTIONS if checkpoint else 1
         """How many of the state's sections `read` gives."""
         with ExitStack() as stack:
-            self.files = stack.enter_context(Files(files_of([*self.index.values(), *self.stored.values()])))
+            self.files = stack.enter_context(WeightFiles(files_of([*self.index.values(), *self.stored.values()])))
             self._check_ties(preparation.source.name)
             self._resources = stack.pop_all()
 

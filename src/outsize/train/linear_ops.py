@@ -13,7 +13,7 @@ from outsize.train.attention import NativeAttention
 _BLOCK_VALUES = 1 << 20, 1 << 24  # in the largest temporary, on a CPU and on a GPU
 
 
-class Products:
+class LinearOps:
     """With no `kernels` it is torch that multiplies, as on a GPU."""
 
     def __init__(self, kernels: Kernels | None) -> None:
@@ -68,12 +68,12 @@ def _widened(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     return torch.mm(left, right, out_dtype=torch.float32) if left.is_cuda else (left @ right).float()
 
 
-class Linear(torch.autograd.Function):
+class BufferedLinear(torch.autograd.Function):
     """Adds the weight's gradient to a planned buffer. The bay of both must not be refilled before the way back."""
 
     @staticmethod
     def forward(
-        ctx: Any, x: torch.Tensor, bias: torch.Tensor | None, anchor: torch.Tensor, products: Products,
+        ctx: Any, x: torch.Tensor, bias: torch.Tensor | None, anchor: torch.Tensor, products: LinearOps,
         weights: tuple[torch.Tensor, torch.Tensor | None], is_needed: bool,
     ) -> torch.Tensor:  # fmt: skip
         ctx.products, (ctx.weight, ctx.gradient), ctx.shape = products, weights, x.shape

@@ -17,14 +17,14 @@ from outsize.checkpoint.atomic_io import writing
 from outsize.errors import BudgetError, InputError, OutsizeError
 from outsize.inference.startup.basis import nearest_folder
 from outsize.planner.plan import Tier, total
-from outsize.planner.training.plan import Kind
-from outsize.train.config import Course
-from outsize.train.data.token_dataset import Corpus, Row
-from outsize.train.engine import Run, Step, require_same
+from outsize.planner.training.plan import StateKind
+from outsize.train.config import LoopConfig
+from outsize.train.data.token_dataset import TokenDataset, TokenRow
+from outsize.train.engine import Step, TrainEngine, require_same
 from outsize.train.output import OutputFolder
 from outsize.train.plot import loss_plot
-from outsize.train.strategy import Batch
-from outsize.train.train_planner import TrainPreparation
+from outsize.train.strategy import TrainBatch
+from outsize.train.train_planner import TrainPlanner
 from outsize.utils.units import format_size
 
 _SAVE_SECONDS = 1800
@@ -36,15 +36,15 @@ class Interrupted(Exception):
     """The user or the scheduler asked for a stop."""
 
 
-class Loop:
+class TrainLoop:
     """Every rank reads the same rows and takes its share, so the data's position does not depend on their number."""
 
-    def __init__(self, preparation: TrainPreparation, data: str | int, course: Course, folder: OutputFolder) -> None:
+    def __init__(self, preparation: TrainPlanner, data: str | int, course: LoopConfig, folder: OutputFolder) -> None:
         self._preparation, self._course, self._folder, self._ranks = preparation, course, folder, preparation.ranks
         recipe, validation = preparation.recipe, 0 if isinstance(data, int) else course.validation
         if isinstance(data, str) and folder.path.resolve().is_relative_to(Path(data).expanduser().resolve()):
             raise InputError(f"{folder.path} is inside {data}, and would be read as data. Choose another --out.")
-        self._corpus = corpus = Corpus(
+        self._corpus = corpus = TokenDataset(
             data, preparation.tokenizer, preparation.blueprint.vocabulary_size, seq_len=preparation.seq_len,
             seed=recipe.seed, validation=validation, reporter=preparation.reporter,
         )  # fmt: skip
@@ -66,7 +66,7 @@ class Loop:
         self._rows = corpus.rows(saved.get("position"))
         self._position = self._rows.position
         self.summary: dict[str, Any] = {"loss": None, "validation_loss": None} | saved.get("summary", {})
-        self._good_batch: Batch | None = None
+        self._good_batch: TrainBatch | None = None
         self._timed_steps, self._seconds, self._saved_at = 0, 0.0, 0.0
 
     def _shares_disk(self) -> bool:
@@ -76,7 +76,9 @@ class Loop:
     def _check_space(self) -> None:
         plan, folder = self.plan, self._folder.path
         result_bytes = 4 * plan.trained_parameters if self._preparation.units.lora else plan.weights_bytes
-        passing = [part for part in plan.parts if part.name in (Kind.GRADIENTS, Kind.INPUTS) and self._shares_disk()]
+        passing = [
+            part for part in plan.parts if part.name in (StateKind.GRADIENTS, StateKind.INPUTS) and self._shares_disk()
+        ]
         checkpoint_bytes = (1 if self.checkpoint else 2) * plan.checkpoint_bytes
         needed_bytes = checkpoint_bytes + result_bytes + total(passing, Tier.DISK)
         if needed_bytes > (free_bytes := shutil.disk_usage(nearest_folder(folder)).free):
@@ -85,25 +87,27 @@ class Loop:
                 f"checkpoints at a time; it has {format_size(free_bytes)} free. Choose another --out, or use --lora 16."
             )
 
-    def start(self) -> Run:
+    def start(self) -> TrainEngine:
         """The folder must be claimed, and the weights local."""
         checkpoints = self._folder.checkpoints.folder
-        run = Run(self._preparation, self.plan, self.checkpoint, checkpoints if self._shares_disk() else None)
+        run = TrainEngine(self._preparation, self.plan, self.checkpoint, checkpoints if self._shares_disk() else None)
         if self._ranks.place.rank == 0:
             self._folder.rewind_metrics(self.saved_step)
         return run
 
-    def _own(self, rows: Sequence[Row]) -> Batch:
+    def _own(self, rows: Sequence[TokenRow]) -> TrainBatch:
         place, seq_len = self._ranks.place, self._preparation.seq_len
         own = rows[len(rows) * place.rank // place.world_size : len(rows) * (place.rank + 1) // place.world_size]
         empty = torch.empty(0, dtype=torch.long)
-        return Batch(*(torch.cat([empty, *(row[field] for row in own)]).view(len(own), seq_len) for field in (0, 1)))
+        return TrainBatch(
+            *(torch.cat([empty, *(row[field] for row in own)]).view(len(own), seq_len) for field in (0, 1))
+        )
 
-    def _validate(self, run: Run, poll: Callable[[], None]) -> float | None:
+    def _validate(self, run: TrainEngine, poll: Callable[[], None]) -> float | None:
         rows = list(self._corpus.validation_rows(max(_VALIDATION_ROWS, self._preparation.recipe.batch)))
         return run.evaluate(self._own(rows), poll) if rows else None
 
-    def train(self, run: Run, should_stop: Callable[[], bool], on_step: Callable[[Step], None]) -> None:
+    def train(self, run: TrainEngine, should_stop: Callable[[], bool], on_step: Callable[[Step], None]) -> None:
         """Raises `Interrupted` once all that was done is saved."""
 
         def poll() -> None:
@@ -129,7 +133,7 @@ class Loop:
         """The first step has no earlier update to apply, so it counts only while there is no other."""
         return self._seconds and max(1, self._timed_steps - 1) * self.plan.batch * self.plan.seq_len / self._seconds
 
-    def _step(self, run: Run, poll: Callable[[], None]) -> Step:
+    def _step(self, run: TrainEngine, poll: Callable[[], None]) -> Step:
         recipe, every, start = self._preparation.recipe, self._course.save_every, time.perf_counter()
         lr = recipe.peak_lr * self._course.lr_share(run.progress.step + 1, self.steps)
         step = run.step(batch := self._own(list(islice(self._rows, recipe.batch))), lr, poll)
@@ -152,7 +156,7 @@ class Loop:
             self._save(run)
         return step
 
-    def _require_sound_weights(self, run: Run) -> None:
+    def _require_sound_weights(self, run: TrainEngine) -> None:
         """A loss that is not finite may be the rows' fault. It is the weights' if rows that passed now fail."""
         in_doubt = run.progress.skipped_in_a_row or not math.isfinite(self.summary["validation_loss"] or 0)
         # Ruined weights can still give a finite loss, so it is compared with the one that those rows had.
@@ -161,7 +165,7 @@ class Loop:
                 f"Training had diverged by step {run.progress.step}, so that is not saved. Try a lower --lr."
             )
 
-    def _save(self, run: Run) -> None:
+    def _save(self, run: TrainEngine) -> None:
         if run.progress.step > self.saved_step:
             self._require_sound_weights(run)
             fields = {"position": self._position, "epoch_rows": self._num_rows, "summary": self.summary}

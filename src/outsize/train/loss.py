@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from outsize.model.lazy_logits import Logits
-from outsize.train.linear_ops import Products
-from outsize.train.strategy import Chunk
+from outsize.model.lazy_logits import LazyLogits
+from outsize.train.linear_ops import LinearOps
+from outsize.train.strategy import MicroBatch
 
 _TILES = (512, 2048), (2048, 8192)  # tokens by words, on a CPU and on a GPU
 
 
-class Rows(NamedTuple):
+class HeadRows(NamedTuple):
     """Of a table, with the float32 buffer for their gradient if they are trained."""
 
     first: int
@@ -22,10 +22,10 @@ class Rows(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Head:
-    parts: Callable[[bool], Iterator[Rows]]
+class LMHead:
+    parts: Callable[[bool], Iterator[HeadRows]]
     """All its rows in order, on the way back or not."""
-    products: Products
+    products: LinearOps
     on_gpu: bool
     gradient: Callable[[], torch.Tensor | None] = lambda: None
     """What to hand autograd for the weight, once the way back is done."""
@@ -38,22 +38,28 @@ def tile_bytes(on_gpu: bool, capped: bool) -> int:
 
 
 def summed_loss(
-    head: Head, weight: torch.Tensor, bias: torch.Tensor | None, chunks: Sequence[Chunk], logits: Sequence[Logits]
+    head: LMHead,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    chunks: Sequence[MicroBatch],
+    logits: Sequence[LazyLogits],
 ) -> torch.Tensor:
     """`weight` is the head's, or any tensor that requires a gradient if the head keeps that itself."""
     hidden = torch.cat([own.hidden.flatten(0, 1)[chunk.places] for chunk, own in zip(chunks, logits, strict=True)])
     targets = torch.cat([chunk.targets for chunk in chunks])
-    loss: torch.Tensor = _Loss.apply(hidden, bias, weight, head, Logits(hidden.new_empty(0), logits[0].steps), targets)
+    loss: torch.Tensor = _Loss.apply(
+        hidden, bias, weight, head, LazyLogits(hidden.new_empty(0), logits[0].steps), targets
+    )
     return loss
 
 
-def _tiles(head: Head, num_tokens: int, backward: bool) -> Iterator[tuple[slice, slice, Rows]]:
+def _tiles(head: LMHead, num_tokens: int, backward: bool) -> Iterator[tuple[slice, slice, HeadRows]]:
     """Tokens, words, and those words' rows."""
     most_tokens, most_words = _TILES[head.on_gpu]
     for first, weight, gradient in head.parts(backward):
         for start in range(0, len(weight), most_words):
             own = slice(start, start + most_words)
-            rows = Rows(first + start, weight[own], None if gradient is None else gradient[own])
+            rows = HeadRows(first + start, weight[own], None if gradient is None else gradient[own])
             for token in range(0, num_tokens, most_tokens):
                 yield slice(token, token + most_tokens), slice(rows.first, rows.first + len(rows.weight)), rows
 
@@ -67,7 +73,7 @@ def _columns(targets: torch.Tensor, words: slice) -> tuple[torch.Tensor, torch.T
 class _Loss(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: torch.Tensor, bias: torch.Tensor | None, weight: torch.Tensor, head: Head, logits: Logits,
+        ctx: Any, hidden: torch.Tensor, bias: torch.Tensor | None, weight: torch.Tensor, head: LMHead, logits: LazyLogits,
         targets: torch.Tensor,
     ) -> torch.Tensor:  # fmt: skip
         log_sums = hidden.new_full((len(hidden), 1), -torch.inf, dtype=torch.float32)

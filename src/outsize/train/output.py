@@ -18,7 +18,7 @@ from outsize.errors import InputError
 from outsize.train.checkpoints import VERSION, Checkpoints, require_version
 from outsize.train.export import DRAFT_FOLDER
 from outsize.train.offload.state_store import WORKING_FILE
-from outsize.train.ranks import Ranks
+from outsize.train.ranks import TrainRanks
 
 _MARK, _LOCK = "training.json", ".lock"
 _KIND = "outsize training"
@@ -51,7 +51,7 @@ class OutputFolder:
         return mark
 
     @contextmanager
-    def claimed(self, ranks: Ranks, source: Path, *, must_be_new: bool = False) -> Iterator[None]:
+    def claimed(self, ranks: TrainRanks, source: Path, *, must_be_new: bool = False) -> Iterator[None]:
         """For this job alone, seen by all of its ranks, and rid of what a killed one left."""
         token = ranks.gather(secrets.token_hex(8))[0]
         with ExitStack() as stack:

@@ -7,24 +7,24 @@ from typing import Protocol, TypeVar
 import torch
 
 from outsize.distributed.devices import own_device
-from outsize.distributed.rank_info import Place
+from outsize.distributed.rank_info import RankInfo
 from outsize.errors import InputError
 
 T = TypeVar("T")
 
 
-class Ranks(Protocol):
-    """What training needs of a `Group`."""
+class TrainRanks(Protocol):
+    """What training needs of a `TrainGroup`."""
 
-    place: Place
+    place: RankInfo
 
     def gather(self, value: T) -> list[T]: ...
     def sum(self, *values: float) -> list[float]: ...
     def barrier(self) -> None: ...
 
 
-class Alone:
-    place = Place()
+class SingleProcess:
+    place = RankInfo()
 
     def gather(self, value: T) -> list[T]:
         return [value]
@@ -37,16 +37,16 @@ class Alone:
 
 
 @contextmanager
-def joined(place: Place | None, device: str) -> Iterator[Ranks]:
+def joined(place: RankInfo | None, device: str) -> Iterator[TrainRanks]:
     if place is None or place.world_size == 1:
-        yield Alone()
+        yield SingleProcess()
         return
-    from outsize.distributed.train_group import Group
+    from outsize.distributed.train_group import TrainGroup
 
     try:
         own = own_device(place, device)
     except InputError:
-        with Group(place, torch.device("cpu")):  # so that each host says it once
+        with TrainGroup(place, torch.device("cpu")):  # so that each host says it once
             raise
-    with Group(place, own) as group:
+    with TrainGroup(place, own) as group:
         yield group

@@ -17,7 +17,7 @@ Read = Callable[[int, str, int, torch.Tensor], None]
 """Fills a flat tensor from a section of the starting state, given a tensor's name and the first value wanted."""
 
 
-class Chunk(NamedTuple):
+class MicroBatch(NamedTuple):
     """The rows of one forward call."""
 
     input_ids: torch.Tensor  # [rows, tokens]
@@ -37,19 +37,19 @@ class Chunk(NamedTuple):
         return cls.of(torch.ones((1, 2), dtype=torch.long), torch.full((1, 2), NO_LOSS), 0, device)
 
 
-class Batch(NamedTuple):
+class TrainBatch(NamedTuple):
     """One rank's rows of a step, on the CPU. Labels are as transformers takes them."""
 
     input_ids: torch.Tensor
     labels: torch.Tensor
 
-    def chunks(self, chunk_rows: int, device: torch.device, rows: range | None = None) -> list[Chunk]:
+    def chunks(self, chunk_rows: int, device: torch.device, rows: range | None = None) -> list[MicroBatch]:
         rows = rows or range(len(self.labels))
         parts = (slice(first, min(first + chunk_rows, rows.stop)) for first in rows[::chunk_rows])
-        return [Chunk.of(self.input_ids[part], self.labels[part], part.start, device) for part in parts]
+        return [MicroBatch.of(self.input_ids[part], self.labels[part], part.start, device) for part in parts]
 
 
-class Values(NamedTuple):
+class TensorValues(NamedTuple):
     """A run of one tensor's values, counted row by row. It is valid until the next is asked for."""
 
     name: str
@@ -57,7 +57,7 @@ class Values(NamedTuple):
     values: torch.Tensor
 
 
-class Entry(NamedTuple):
+class StateEntry(NamedTuple):
     """Where a run of one tensor's values lies in each section of a state file."""
 
     name: str
@@ -67,7 +67,7 @@ class Entry(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Update:
+class AdamWStep:
     """One step of AdamW."""
 
     number: int
@@ -104,29 +104,29 @@ def seed_dropout(device: torch.device, *place: int | str) -> None:
         torch.cuda.default_generators[device.index].manual_seed(seed)
 
 
-class Learner(Protocol):
+class TrainStrategy(Protocol):
     """Holds the state. With several ranks, all of them make each call."""
 
     @property
     def is_whole(self) -> bool:
         """False once a failed transfer may have left an update half done."""
 
-    def gradients(self, batch: Batch, weight: float, seed: int, poll: Callable[[], None]) -> tuple[float, float]:
+    def gradients(self, batch: TrainBatch, weight: float, seed: int, poll: Callable[[], None]) -> tuple[float, float]:
         """This rank's summed loss, and its part of the squared norm of the gradient of `weight` times every rank's.
 
         `poll` is called now and then, and may raise. The state is then as it was.
         """
 
-    def loss(self, batch: Batch, poll: Callable[[], None]) -> float:
+    def loss(self, batch: TrainBatch, poll: Callable[[], None]) -> float:
         """Summed, and without dropout."""
 
-    def update(self, update: Update) -> None:
+    def update(self, update: AdamWStep) -> None:
         """Uses the last gradients. It may be put off until the weights are next needed."""
 
-    def masters(self) -> Iterator[Values]:
+    def masters(self) -> Iterator[TensorValues]:
         """All the trained values on the first rank, a few MiB at a time, and none on the others."""
 
-    def write_state(self, path: Path) -> tuple[list[Entry], int]:
+    def write_state(self, path: Path) -> tuple[list[StateEntry], int]:
         """Makes a file of this rank's state. Returns what is in it, and the number of values in a section."""
 
     def disk_bytes(self) -> int: ...

@@ -10,18 +10,18 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from outsize.model.ops import Handle
-from outsize.model.tracing.memory_tracker import Tracker
-from outsize.model.tracing.tracer import Blank, build_of
-from outsize.model.training_model import Student
+from outsize.model.ops import WeightProxy
+from outsize.model.tracing.memory_tracker import MemoryTracker
+from outsize.model.tracing.tracer import TensorSpec, build_of
+from outsize.model.training_model import TrainingModel
 from outsize.planner.training.plan import TrainShapes, UnitShape
-from outsize.train.linear_ops import Products
+from outsize.train.linear_ops import LinearOps
 from outsize.train.loss import tile_bytes
-from outsize.train.offload.frozen_weights import Frozen
-from outsize.train.offload.layerwise_pass import Sweep
-from outsize.train.offload.stages import Call
-from outsize.train.offload.unit_prefetcher import Bay, Visit
-from outsize.train.strategy import Chunk
+from outsize.train.offload.frozen_weights import FrozenWeights
+from outsize.train.offload.layerwise_pass import LayerwisePass
+from outsize.train.offload.stages import PausedCall
+from outsize.train.offload.unit_prefetcher import UnitBuffer, UnitLoad
+from outsize.train.strategy import MicroBatch
 from outsize.train.units import Unit, Units
 from outsize.utils.units import KiB, TiB
 
@@ -29,9 +29,9 @@ _CALL_BYTES = 8 * KiB  # of Python objects, for each chunk's call of each block
 _FORWARD_BYTES = 128 * KiB  # the frames of a paused forward
 
 
-class Trace(NamedTuple):
+class TrainTrace(NamedTuple):
     shapes: TrainShapes
-    order: list[Visit]
+    order: list[UnitLoad]
     unneeded: frozenset[str]
 
 
@@ -47,21 +47,21 @@ class _Twin(NamedTuple):
     output: Any
 
 
-class _Tracer(Sweep):
+class _Tracer(LayerwisePass):
     """Blocks that are built and called alike behave alike, so only the first of each kind is run."""
 
-    def __init__(self, units: Units, student: Student, device: torch.device, on_gpu: bool) -> None:
-        self.student, self.tracker = student, Tracker()
+    def __init__(self, units: Units, student: TrainingModel, device: torch.device, on_gpu: bool) -> None:
+        self.student, self.tracker = student, MemoryTracker()
         skeleton = self.student.skeleton
         self._builds = {name: build_of(name, skeleton.blocks[name]) for name in units.blocks}
         kernels: Any = _NoKernels()
-        super().__init__(units, self.student, Products(kernels), device, on_gpu, self._note_visit)
+        super().__init__(units, self.student, LinearOps(kernels), device, on_gpu, self._note_visit)
         for name in units.fixed:
             place = skeleton.places[name]
             place.put(torch.empty(place.meta.shape, dtype=skeleton.dtype_of(name), device=device))
         memory = torch.empty(TiB, dtype=torch.uint8, device=device)
-        self.bay = Bay(memory, torch.empty(TiB, device=device), torch.empty_like(memory))
-        self.order: list[Visit] = []
+        self.bay = UnitBuffer(memory, torch.empty(TiB, device=device), torch.empty_like(memory))
+        self.order: list[UnitLoad] = []
         self.input_bytes: dict[Unit, int] = {}
         self.chunk_bytes = 0
         self._twins: dict[Any, _Twin] = {}
@@ -70,7 +70,7 @@ class _Tracer(Sweep):
         self.twin_of: dict[str, str] = {}
 
     @contextmanager
-    def _note_visit(self, visit: Visit) -> Iterator[Bay]:
+    def _note_visit(self, visit: UnitLoad) -> Iterator[UnitBuffer]:
         self.order.append(visit)
         self.bay.input_bytes = 0
         with self._apart() if visit.unit in self._units.tables[self._units.head] else nullcontext():
@@ -78,9 +78,9 @@ class _Tracer(Sweep):
         self.input_bytes.setdefault(visit.unit, self.bay.input_bytes)
 
     @contextmanager
-    def _visiting(self, unit: Unit, backward: bool) -> Iterator[Bay]:
+    def _visiting(self, unit: Unit, backward: bool) -> Iterator[UnitBuffer]:
         """Fake views are slow to make, so only a block that is run gets its weights."""
-        with self._note_visit(Visit(unit, backward)) as bay:
+        with self._note_visit(UnitLoad(unit, backward)) as bay:
             yield bay
 
     @contextmanager
@@ -93,7 +93,7 @@ class _Tracer(Sweep):
         self.chunk_bytes = max(self.chunk_bytes, tracker.peak_bytes - max(start_bytes, tracker.live_bytes))
         tracker.peak_bytes = max(earlier_peak, tracker.live_bytes)
 
-    def run_block(self, name: str, first_rows: Sequence[int], index: int, call: Call, slopes: Any = None) -> Any:
+    def run_block(self, name: str, first_rows: Sequence[int], index: int, call: PausedCall, slopes: Any = None) -> Any:
         leaves = tree_leaves((call.args, call.kwargs))
         kind = self._builds[name], *(leaf.shape if isinstance(leaf, torch.Tensor) else type(leaf) for leaf in leaves)
         twin = self._twins.get(kind)
@@ -102,26 +102,28 @@ class _Tracer(Sweep):
             for leaf in leaves if slopes else ():
                 if isinstance(leaf, torch.Tensor) and leaf.requires_grad:
                     leaf.grad = torch.empty_like(leaf)
-            return tree_map_only(Blank, lambda b: torch.empty(b.shape, dtype=b.dtype, device=self._device), twin.output)
+            return tree_map_only(
+                TensorSpec, lambda b: torch.empty(b.shape, dtype=b.dtype, device=self._device), twin.output
+            )
         noting_saved = torch.autograd.graph.saved_tensors_hooks(self._note_saved, lambda tensor: tensor)
         with self._binding(self._units.blocks[name], self.bay), self._apart(), noting_saved:
             output = super().run_block(name, first_rows, index, call, slopes)
         if slopes:
             self._last_products[name] = self._last_product
         else:
-            self._twins[kind] = _Twin(name, tree_map_only(torch.Tensor, lambda t: Blank(t.shape, t.dtype), output))
+            self._twins[kind] = _Twin(name, tree_map_only(torch.Tensor, lambda t: TensorSpec(t.shape, t.dtype), output))
         return output
 
     def _note_saved(self, tensor: torch.Tensor) -> torch.Tensor:
         self._last_product = None  # the way back may need what it gave
         return tensor.detach()
 
-    def linear(self, x: torch.Tensor, weight: Handle, bias: torch.Tensor | None) -> torch.Tensor:
+    def linear(self, x: torch.Tensor, weight: WeightProxy, bias: torch.Tensor | None) -> torch.Tensor:
         out = super().linear(x, weight, bias)
         self._last_product = weight.name
         return out
 
-    def route(self, choices: torch.Tensor, weights: Sequence[Handle]) -> list[int]:
+    def route(self, choices: torch.Tensor, weights: Sequence[WeightProxy]) -> list[int]:
         """The worst case: every token on the same experts."""
         return [len(choices)] * choices.shape[1]
 
@@ -135,7 +137,7 @@ class _Tracer(Sweep):
         )
 
 
-def trace(units: Units, seq_len: int, device: torch.device, on_gpu: bool) -> Trace:
+def trace(units: Units, seq_len: int, device: torch.device, on_gpu: bool) -> TrainTrace:
     """`device` decides which of torch's attention kernels is taken."""
     student = units.new_student()
     # A real row has one sequence, and so needs no mask. transformers cannot see that in a fake one.
@@ -149,9 +151,9 @@ def trace(units: Units, seq_len: int, device: torch.device, on_gpu: bool) -> Tra
             torch.zeros((1, seq_len), dtype=torch.long, device=device),
         )
         with tracer.tracker, mock.patch("outsize.train.loss._tiles", _parts_only):
-            tracer.run([Chunk(ids.clone(), ids[0].clone(), ids[0].clone(), 0)], tracer.bay, 1.0, 0)
+            tracer.run([MicroBatch(ids.clone(), ids[0].clone(), ids[0].clone(), 0)], tracer.bay, 1.0, 0)
     skeleton, loads = tracer.student.skeleton, Counter(visit.unit for visit in tracer.order if visit.needs_weights)
-    frozen = Frozen(units.stored(), units.piece_bytes)
+    frozen = FrozenWeights(units.stored(), units.piece_bytes)
     held = {unit: frozen.held_bytes(unit) for unit in units.all}
     dtype_bytes = units.blueprint.dtype.itemsize
     shapes = TrainShapes(
@@ -169,7 +171,7 @@ def trace(units: Units, seq_len: int, device: torch.device, on_gpu: bool) -> Tra
         flops_per_token=_flops_per_token(units, seq_len),
         spared_bytes=sum(u.num_packed * dtype_bytes - (held[u] - u.plain_bytes) for u in units.all),
     )
-    return Trace(shapes, tracer.order, tracer.last_products())
+    return TrainTrace(shapes, tracer.order, tracer.last_products())
 
 
 def _parts_only(head: Any, num_tokens: int, backward: bool) -> Iterator[Any]:

@@ -14,26 +14,26 @@ from outsize.errors import InputError, first_line
 from outsize.inference.startup.basis import Basis
 from outsize.model.compatibility import require_trainable
 from outsize.model.initializer import Initializer
-from outsize.model.lora import Factors, Lora, linear_modules
-from outsize.model.meta_model import Skeleton
+from outsize.model.lora import Lora, LoraWeights, linear_modules
+from outsize.model.meta_model import MetaModel
 from outsize.options import Options
 from outsize.planner.catalog.machines import Machine
 from outsize.planner.shortfall import describe_training_shortfall
 from outsize.planner.training.plan import TrainJob, TrainPlan, piece_bytes
 from outsize.planner.training.sharded import plan_sharded
 from outsize.planner.training.streamed import plan_streamed
-from outsize.train.config import DEFAULT_SEQ_LEN, Recipe
+from outsize.train.config import DEFAULT_SEQ_LEN, TrainConfig
 from outsize.train.host_memory import HostMemory, measure_overheads
-from outsize.train.ranks import Alone, Ranks
-from outsize.train.trace import Trace, trace
+from outsize.train.ranks import SingleProcess, TrainRanks
+from outsize.train.trace import TrainTrace, trace
 from outsize.train.units import Units
 from outsize.utils import host_limits
 from outsize.utils.reporter import Reporter
 
 
-class TrainPreparation(Basis):
+class TrainPlanner(Basis):
     def __init__(
-        self, model: str | Path, options: Options, recipe: Recipe, reporter: Reporter, ranks: Ranks | None = None, *,
+        self, model: str | Path, options: Options, recipe: TrainConfig, reporter: Reporter, ranks: TrainRanks | None = None, *,
         planning_only: bool = False, machine: Machine | None = None,
     ) -> None:  # fmt: skip
         if options.adapter or options.is_lossy:
@@ -46,7 +46,7 @@ class TrainPreparation(Basis):
         if options.parallel != "auto":
             raise InputError("--parallel is for generation. Training shards its state over the ranks.")
         self.recipe = recipe = replace(recipe, from_scratch=recipe.from_scratch or options.random_weights)
-        self.ranks, self._traces = ranks or Alone(), dict[tuple[Units, int], Trace]()
+        self.ranks, self._traces = ranks or SingleProcess(), dict[tuple[Units, int], TrainTrace]()
         is_first = self.ranks.place.local_rank == 0
         if not is_first:  # so that one rank on each host downloads, and measures speeds undisturbed
             self.ranks.barrier()
@@ -74,7 +74,7 @@ class TrainPreparation(Basis):
         if any(use.share < 1 for use in self.blueprint.usage.uses if use.kind == "product") and recipe.from_scratch:
             reporter.warn("The loss has no term that balances the experts, so new routers may favour a few.")
 
-    def reconsider(self, options: Options, machine: Machine | None, recipe: Recipe) -> None:
+    def reconsider(self, options: Options, machine: Machine | None, recipe: TrainConfig) -> None:
         """Of the recipe, only the batch and the length of a row may change."""
         self.imagine(replace(options, random_weights=self.recipe.from_scratch), machine)
         self.recipe, self.seq_len = replace(self.recipe, batch=recipe.batch), recipe.seq_len or self.seq_len
@@ -93,7 +93,7 @@ class TrainPreparation(Basis):
         return torch.bfloat16 if has_bfloat16 else torch.float16
 
     def _choose_lora(self) -> Lora:
-        recipe, skeleton = self.recipe, Skeleton(self.config, self.blueprint.dtype)
+        recipe, skeleton = self.recipe, MetaModel(self.config, self.blueprint.dtype)
         assert recipe.lora
         head, streamed = skeleton.model.get_output_embeddings(), set(self.blueprint.streamed)
         linears = [n for n, m in linear_modules(skeleton.model).items() if m is not head and f"{n}.weight" in streamed]
@@ -102,9 +102,9 @@ class TrainPreparation(Basis):
             known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in linears))
             raise InputError(f"--lora-targets has {target}, and the layers that can be adapted are {known}.")
         names = [name for name in linears if not chosen or any(name in own for own in chosen.values())]
-        return Lora(dict.fromkeys(names, Factors(recipe.lora, recipe.alpha / recipe.lora)))
+        return Lora(dict.fromkeys(names, LoraWeights(recipe.lora, recipe.alpha / recipe.lora)))
 
-    def trace(self, seq_len: int) -> Trace:
+    def trace(self, seq_len: int) -> TrainTrace:
         if (key := (self.units, seq_len)) not in self._traces:
             device = self.device if torch.cuda.is_initialized() else torch.device("cpu")
             self._traces[key] = trace(self.units, seq_len, device, bool(self.card))
@@ -122,7 +122,11 @@ class TrainPreparation(Basis):
             free_bytes = host_limits.ram_total_and_available()[1] + memory.private_bytes
             self.hardware = replace(self.hardware, cpu=replace(self.hardware.cpu, free_bytes=free_bytes))
             self._asked_ram_bytes = self._ram_budget(free_bytes)
-        planner = plan_streamed if shapes.is_packed or (isinstance(self.ranks, Alone) and ranks == 1) else plan_sharded
+        planner = (
+            plan_streamed
+            if shapes.is_packed or (isinstance(self.ranks, SingleProcess) and ranks == 1)
+            else plan_sharded
+        )
         plan = self.plan_within_what_is_free(
             partial(planner, shapes, job, self.hardware, overheads), self.budget(), self.free()
         )

@@ -10,18 +10,18 @@ from typing import Any, Self
 
 import torch
 
-from outsize.distributed.rank_info import Place, find_place
+from outsize.distributed.rank_info import RankInfo, find_rank_info
 from outsize.errors import BudgetError, InputError, OutsizeError
 from outsize.options import Options
-from outsize.planner.inputs import Footprint
+from outsize.planner.inputs import MemoryUsage
 from outsize.planner.training.plan import TrainPlan
-from outsize.train.config import Recipe, require_number
+from outsize.train.config import TrainConfig, require_number
 from outsize.train.data.token_dataset import NO_LOSS
-from outsize.train.engine import Run, Step, require_same
+from outsize.train.engine import Step, TrainEngine, require_same
 from outsize.train.output import OutputFolder
 from outsize.train.ranks import joined
-from outsize.train.strategy import Batch
-from outsize.train.train_planner import TrainPreparation
+from outsize.train.strategy import TrainBatch
+from outsize.train.train_planner import TrainPlanner
 from outsize.utils.reporter import Reporter
 from outsize.utils.units import format_size
 
@@ -37,21 +37,23 @@ class Trainer:
     """
 
     def __init__(self, model: str | Path, *, resume: str | Path | None = None, **options: Any) -> None:
-        recipe = Recipe(**{field.name: options.pop(field.name) for field in fields(Recipe) if field.name in options})
+        recipe = TrainConfig(
+            **{field.name: options.pop(field.name) for field in fields(TrainConfig) if field.name in options}
+        )
         budget = Options(**options)
-        if budget.ranks not in (None, (find_place() or Place()).world_size):
+        if budget.ranks not in (None, (find_rank_info() or RankInfo()).world_size):
             raise InputError("A Trainer cannot start ranks, since each has to run your loop. Start it with torchrun.")
         checkpoint = OutputFolder(resume).checkpoints.latest() if resume else None
         if resume and not checkpoint:
             raise InputError(f"{resume} has no checkpoint to resume.")
         with ExitStack() as stack:
-            ranks = stack.enter_context(joined(find_place(), budget.device))
-            self._preparation = preparation = TrainPreparation(model, budget, recipe, Reporter(), ranks)
+            ranks = stack.enter_context(joined(find_rank_info(), budget.device))
+            self._preparation = preparation = TrainPlanner(model, budget, recipe, Reporter(), ranks)
             if checkpoint:
                 require_same(checkpoint.fields["settings"], preparation.mode(), checkpoint.path)
             preparation.require(plan := preparation.plan(split=checkpoint and checkpoint.fields["split"]))
             preparation.download()
-            self._run: Run | None = Run(preparation, plan, checkpoint)
+            self._run: TrainEngine | None = TrainEngine(preparation, plan, checkpoint)
             self._resources = stack.pop_all()
 
     @property
@@ -103,13 +105,13 @@ class Trainer:
                 output.note(settings=settings)
             yield output
 
-    def measured_peak(self) -> Footprint:
+    def measured_peak(self) -> MemoryUsage:
         return self._open().measured_peak()
 
-    def _batch(self, input_ids: Any, labels: Any) -> Batch:
+    def _batch(self, input_ids: Any, labels: Any) -> TrainBatch:
         vocabulary = self._preparation.blueprint.vocabulary_size
         ids = _as_rows("input_ids", input_ids)
-        batch = Batch(ids, ids if labels is None else _as_rows("labels", labels))
+        batch = TrainBatch(ids, ids if labels is None else _as_rows("labels", labels))
         if batch.labels.shape != ids.shape:
             raise InputError(f"labels has shape {list(batch.labels.shape)}, and input_ids {list(ids.shape)}.")
         for name, values in (("input_ids", ids), ("labels", batch.labels[batch.labels != NO_LOSS])):
@@ -143,10 +145,10 @@ class Trainer:
             self._run = None
             run.close()
             try:
-                self._run = Run(preparation, self._plan_for(num_tokens, disk_bytes), aside.checkpoints.latest())
+                self._run = TrainEngine(preparation, self._plan_for(num_tokens, disk_bytes), aside.checkpoints.latest())
             except BaseException:
                 preparation.seq_len = plan.seq_len
-                self._run = Run(preparation, plan, aside.checkpoints.latest())
+                self._run = TrainEngine(preparation, plan, aside.checkpoints.latest())
                 raise
         finally:
             if self._run or not saved_bytes:
@@ -169,7 +171,7 @@ class Trainer:
         preparation.require(plan)
         return plan
 
-    def _open(self) -> Run:
+    def _open(self) -> TrainEngine:
         if self._run is None:
             raise OutsizeError("This trainer is closed.")
         return self._run

@@ -12,10 +12,10 @@ import torch
 from outsize.checkpoint.quant_layout import PackedExtent
 from outsize.checkpoint.stored_tensor import StoredTensor
 from outsize.model.lora import Lora
-from outsize.model.meta_model import Skeleton
-from outsize.model.ops import Unsupported
-from outsize.model.traced_model import Blueprint
-from outsize.model.training_model import Student
+from outsize.model.meta_model import MetaModel
+from outsize.model.ops import UnsupportedModel
+from outsize.model.traced_model import TracedModel
+from outsize.model.training_model import TrainingModel
 from outsize.planner.plan import PAGE_BYTES
 from outsize.planner.training.plan import whole_pages
 
@@ -23,7 +23,7 @@ _ALIGNED_VALUES = 64
 _PAGE_VALUES = PAGE_BYTES // 4
 
 
-class Member(NamedTuple):
+class UnitMember(NamedTuple):
     """A tensor, or some rows of one."""
 
     name: str
@@ -52,7 +52,7 @@ class Member(NamedTuple):
         return None if self.state_at is None else gradients[self.state_at :][: self.length].view(self.shape)
 
 
-class Piece(NamedTuple):
+class StatePiece(NamedTuple):
     """Whole pages of a unit's state that are alike, and are moved and updated together."""
 
     start: int
@@ -61,7 +61,7 @@ class Piece(NamedTuple):
     dtype: torch.dtype
     decays: bool
 
-    def overlaps(self, members: Sequence[Member]) -> Iterator[tuple[Member, int, slice]]:
+    def overlaps(self, members: Sequence[UnitMember]) -> Iterator[tuple[UnitMember, int, slice]]:
         """The members in it, with the number of their first value in it, and where in it they lie."""
         for member in members:
             if member.state_at is not None:
@@ -75,22 +75,22 @@ class Piece(NamedTuple):
 class Unit:
     """Weights that are loaded together. The frozen ones come first, and of those the plain ones."""
 
-    members: list[Member]
-    pieces: list[Piece]
+    members: list[UnitMember]
+    pieces: list[StatePiece]
     plain_bytes: int
     """Of those that are frozen and not packed."""
     loaded_bytes: int
     num_trained: int
 
     @classmethod
-    def of(cls, frozen: Sequence[Member], trained: Sequence[Member], piece_bytes: int) -> "Unit":
+    def of(cls, frozen: Sequence[UnitMember], trained: Sequence[UnitMember], piece_bytes: int) -> "Unit":
         unit, step = cls([], [], 0, 0, 0), piece_bytes // 4
         for member in sorted(frozen, key=lambda member: member.is_packed):
             unit.members.append(member._replace(loaded_at=unit.loaded_bytes))
             unit.loaded_bytes += whole_pages(member.length * member.dtype.itemsize)
             unit.plain_bytes = unit.plain_bytes if member.is_packed else unit.loaded_bytes
 
-        def kind(member: Member) -> tuple[int, bool]:
+        def kind(member: UnitMember) -> tuple[int, bool]:
             return member.dtype.itemsize, len(member.shape) > 1
 
         for (size, decays), group in groupby(sorted(trained, key=kind), kind):
@@ -102,7 +102,7 @@ class Unit:
             count = -(-count // _PAGE_VALUES) * _PAGE_VALUES
             for start in range(0, count, step):
                 place = unit.num_trained + start, min(step, count - start), unit.loaded_bytes + start * size
-                unit.pieces.append(Piece(*place, member.dtype, decays))
+                unit.pieces.append(StatePiece(*place, member.dtype, decays))
             unit.loaded_bytes, unit.num_trained = unit.loaded_bytes + count * size, unit.num_trained + count
         return unit
 
@@ -117,7 +117,7 @@ class Units:
     Tied tensors go by the first of their names.
     """
 
-    def __init__(self, blueprint: Blueprint, lora: Lora | None, piece_bytes: int) -> None:
+    def __init__(self, blueprint: TracedModel, lora: Lora | None, piece_bytes: int) -> None:
         self.blueprint, self.lora, self.piece_bytes = blueprint, lora, piece_bytes
         student = self.new_student()
         places, self.ties = student.skeleton.places, student.skeleton.ties()
@@ -132,24 +132,24 @@ class Units:
         self.head = self.ties[student.head_weight][0]
         packed = {n for n, t in self.stored().items() if lora and any(isinstance(e, PackedExtent) for e in t.extents)}
         members = {
-            name: Member(
+            name: UnitMember(
                 name, 0, tuple(places[name].meta.shape), student.skeleton.dtype_of(name), is_packed=name in packed
             )
             for name in (self.ties[name][0] for name in [*self.matrices, *self.vectors])
         }
         tables = self._table_names(student)
-        owned: dict[str | None, list[Member]] = defaultdict(list)
+        owned: dict[str | None, list[UnitMember]] = defaultdict(list)
         for name in [name for name in members if name not in tables]:
             owned[student.block_of(self.ties[name])].append(members[name])
 
-        def unit(own: Sequence[Member]) -> Unit:
+        def unit(own: Sequence[UnitMember]) -> Unit:
             frozen, trained = ([m for m in own if (m.name in self.trained) == wanted] for wanted in (False, True))
             return Unit.of(frozen, trained, piece_bytes)
 
         self.outer = unit(owned[None])
         self.blocks = {name: unit(owned[name]) for name, _ in blueprint.usage.blocks}
         if not self.blocks or len(self.blocks) < len(blueprint.usage.blocks):
-            raise Unsupported("It does not go through its blocks once each.")
+            raise UnsupportedModel("It does not go through its blocks once each.")
         most_bytes = max(block.loaded_bytes for block in self.blocks.values())
         self.tables = {name: [unit([part]) for part in _cut(members[name], most_bytes)] for name in tables}
         self.all = [self.outer, *(part for parts in self.tables.values() for part in parts), *self.blocks.values()]
@@ -159,21 +159,21 @@ class Units:
         stored = self.blueprint.stored
         return {self.ties[name][0]: tensor for name, tensor in stored.items()} | stored
 
-    def new_student(self, dtype: torch.dtype | None = None) -> Student:
-        return Student(Skeleton(self.blueprint.config, dtype or self.blueprint.dtype, self.lora))
+    def new_student(self, dtype: torch.dtype | None = None) -> TrainingModel:
+        return TrainingModel(MetaModel(self.blueprint.config, dtype or self.blueprint.dtype, self.lora))
 
-    def _table_names(self, student: Student) -> list[str]:
+    def _table_names(self, student: TrainingModel) -> list[str]:
         usage, ties = self.blueprint.usage, self.ties
         in_blocks = {ties[use.name][0] for _, stretch in usage.blocks for use in usage.uses[stretch]}
         products = {ties[u.name][0] for u in usage.uses if u.kind != "lookup" and u.name != student.head_weight}
         names = [ties[use.name][0] for use in usage.uses if use.kind == "lookup" or use.name == student.head_weight]
         tables = [name for name in dict.fromkeys(names) if name not in in_blocks | products]
         if self.head not in tables:
-            raise Unsupported("It uses its head's weight for more than the logits.")
+            raise UnsupportedModel("It uses its head's weight for more than the logits.")
         return tables
 
 
-def _cut(table: Member, most_bytes: int) -> Iterator[Member]:
+def _cut(table: UnitMember, most_bytes: int) -> Iterator[UnitMember]:
     rows, width = table.shape
     count = -(-rows // max(16, most_bytes // (width * table.dtype.itemsize) // 16 * 16))
     step = -(-rows // (16 * count)) * 16

@@ -12,7 +12,7 @@ from outsize.errors import InputError
 _BETWEEN_VALUES = re.compile(r"[\s,\]]*")
 
 
-class Record(NamedTuple):
+class JsonRecord(NamedTuple):
     number: int
     """Its line or, in a CSV or a JSON array, its place among the rows."""
     value: Any
@@ -33,12 +33,12 @@ def json_layout(head: str, suffix: str) -> Literal["lines", "values"] | None:
     return "lines" if is_json else None
 
 
-def line_records(pieces: Iterable[str], most_characters: int, *, is_json: bool) -> Iterator[Record]:
+def line_records(pieces: Iterable[str], most_characters: int, *, is_json: bool) -> Iterator[JsonRecord]:
     for number, line in enumerate(split_lines(pieces, most_characters), 1):
         if len(line) > most_characters:
-            yield Record(number, None, f"It has more than {most_characters:,} characters.")
+            yield JsonRecord(number, None, f"It has more than {most_characters:,} characters.")
         elif line.strip():
-            yield parsed_record(number, line) if is_json else Record(number, line)
+            yield parsed_record(number, line) if is_json else JsonRecord(number, line)
 
 
 def split_lines(pieces: Iterable[str], most_characters: int) -> Iterator[str]:
@@ -53,15 +53,15 @@ def split_lines(pieces: Iterable[str], most_characters: int) -> Iterator[str]:
     yield from [held] if held else []
 
 
-def parsed_record(number: int, line: str) -> Record:
+def parsed_record(number: int, line: str) -> JsonRecord:
     try:
-        return Record(number, json.loads(line.strip().removesuffix(","), strict=False))
+        return JsonRecord(number, json.loads(line.strip().removesuffix(","), strict=False))
     except (ValueError, RecursionError) as error:
         where = f" ({error.msg}, at column {error.colno})" if isinstance(error, json.JSONDecodeError) else ""
-        return Record(number, None, f"It is not valid JSON{where}.")
+        return JsonRecord(number, None, f"It is not valid JSON{where}.")
 
 
-def json_values(path: Path, pieces: Iterator[str], most_characters: int) -> Iterator[Record]:
+def json_values(path: Path, pieces: Iterator[str], most_characters: int) -> Iterator[JsonRecord]:
     """An array's items, or objects that each take several lines. After a mistake, no later one can be found."""
     decoder, held, number, has_ended = json.JSONDecoder(strict=False), next(pieces).lstrip().removeprefix("["), 0, False
     while True:
@@ -79,4 +79,4 @@ def json_values(path: Path, pieces: Iterator[str], most_characters: int) -> Iter
             held, has_ended = held + more, not more
         else:
             held, number = held[end:], number + 1
-            yield Record(number, value)
+            yield JsonRecord(number, value)

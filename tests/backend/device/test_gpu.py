@@ -12,7 +12,7 @@ import transformers
 import outsize
 from outsize.backend.device import cuda, factory
 from outsize.errors import BudgetError, InputError
-from outsize.inference.sampling import Sampling
+from outsize.inference.sampling import SamplingParams
 from outsize.inference.startup.workload import Workload
 from outsize.planner.plan import Tier
 from outsize.utils.units import GiB, MiB
@@ -94,7 +94,7 @@ def test_a_small_copy_of_gpt_oss_stays_packed_in_vram_and_ram(gpu, tmp_path):
 
 def test_greedy_answers_share_one_copy_of_their_tokens(gpu, llama, llama_references):
     preparation = parity.prepare(llama, gpu=getattr(gpu, "enter_result", gpu))
-    greedy = Sampling(max_new_tokens=parity.NEW_TOKENS, ignore_eos=True)
+    greedy = SamplingParams(max_new_tokens=parity.NEW_TOKENS, ignore_eos=True)
     samplings = greedy, replace(greedy, temperature=1.0, top_k=1), greedy
     answers = [preparation.answer(p, True, sampling) for p, sampling in zip(parity.PROMPTS, samplings, strict=True)]
     with gpu, parity.start(preparation, Placement((Tier.VRAM,)), rows=3) as engine:

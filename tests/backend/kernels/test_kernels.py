@@ -6,7 +6,7 @@ import os
 import pytest
 import torch
 
-from outsize.backend.kernels.base import Scoring, Visibility
+from outsize.backend.kernels.base import AttentionMetadata, ScoreParams
 from outsize.backend.kernels.compiled import CompiledKernels
 from outsize.backend.kernels.library import usable_builds
 from outsize.backend.kernels.portable import PortableKernels
@@ -109,8 +109,8 @@ def test_attention_on_shuffled_pages(kernels, dtype, heads, kv_heads, key_dim, v
     first = (last - (window or 999) + 1).clamp(min=0)
     starts = torch.tensor([0, *itertools.accumulate(map(len, spans))]).int()
     queries, log_sums = torch.randn(len(last), heads, key_dim).to(dtype).transpose(0, 1), torch.empty(len(last), heads)
-    scoring = Scoring(key_dim**-0.5, softcap, torch.rand(heads) if alibi else None)
-    out = kernels.attend(queries, keys, values, Visibility(first, last, starts, pages, 5), scoring, log_sums)
+    scoring = ScoreParams(key_dim**-0.5, softcap, torch.rand(heads) if alibi else None)
+    out = kernels.attend(queries, keys, values, AttentionMetadata(first, last, starts, pages, 5), scoring, log_sums)
 
     for own_pages, rows in zip(pages, itertools.starmap(slice, itertools.pairwise(starts)), strict=True):
         slots, numbers = (32 * own_pages[:, None] + torch.arange(32)).flatten(), torch.arange(160)

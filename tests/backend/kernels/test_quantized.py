@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from outsize.backend.kernels.compiled import CompiledKernels
-from outsize.backend.kernels.library import Blocks, usable_builds
+from outsize.backend.kernels.library import BlocksArgs, usable_builds
 from outsize.backend.kernels.portable import PortableKernels
-from outsize.checkpoint.ggml_blocks import FORMATS, BlockPacking
+from outsize.checkpoint.ggml_blocks import FORMATS, BlockLayout
 from tests.support.blocks import QUANTIZED, random_blocks
 
 BUILDS = usable_builds()
@@ -20,9 +20,7 @@ def kernels(request):
 
 
 def _extent(name, shape, *offsets, **layout):
-    return (
-        BlockPacking(FORMATS[name], shape, *[("", offset) for offset in offsets or [0]], **layout).tensor().extents[0]
-    )
+    return BlockLayout(FORMATS[name], shape, *[("", offset) for offset in offsets or [0]], **layout).tensor().extents[0]
 
 
 def _tokens(count, width):
@@ -46,7 +44,7 @@ def test_each_format(kernels, name):
     width = 768 if name.endswith("K") else 608
     data, values = random_blocks(name, 107, width)
     prepared = kernels.prepare(_extent(name, values.shape).operand(data.flatten()))
-    assert isinstance(prepared, Blocks) == isinstance(kernels, CompiledKernels)
+    assert isinstance(prepared, BlocksArgs) == isinstance(kernels, CompiledKernels)
     for count, dtype in itertools.product((1, 7, 9, 50), (torch.float32, torch.bfloat16)):
         _check(kernels, prepared, _tokens(count, width).to(dtype), values, add=count % 3 == 1)
 

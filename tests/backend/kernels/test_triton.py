@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from outsize.backend.kernels import gpu
-from outsize.backend.kernels.base import Scoring, Visibility
+from outsize.backend.kernels.base import AttentionMetadata, ScoreParams
 from outsize.backend.kernels.gpu import TritonKernels
 
 INTERPRETS = os.environ.get("TRITON_INTERPRET") == "1"
@@ -39,8 +39,8 @@ def check(
     starts = torch.tensor([0, *itertools.accumulate(map(len, spans))]).int()
     queries, slopes = torch.randn(len(last), heads, key_dim).to(dtype).transpose(0, 1), torch.rand(heads)
 
-    kernels, visibility = TritonKernels(), Visibility(first, last, starts, pages, 5)
-    scoring = Scoring(key_dim**-0.5, softcap, slopes.to(device) if alibi else None)
+    kernels, visibility = TritonKernels(), AttentionMetadata(first, last, starts, pages, 5)
+    scoring = ScoreParams(key_dim**-0.5, softcap, slopes.to(device) if alibi else None)
     keys, values = cells.to(device).transpose(0, 1).split([key_dim, value_dim], 2)
     log_sums = torch.full((len(last), heads), torch.nan, device=device)
     totals = torch.ones(keys.shape[:2], device=device)

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import outsize
 from outsize.checkpoint.resolve import open_source
 from outsize.checkpoint.stored_tensor import files_of
-from outsize.checkpoint.weight_files import Files
+from outsize.checkpoint.weight_files import WeightFiles
 from outsize.cli.convert import convert
 from outsize.errors import InputError
 from outsize.model.config import read_config
@@ -37,7 +37,7 @@ def test_the_config_and_tensors_make_the_original_model(name, tmp_path):
     source = opened(ggufs.save(original, tmp_path / "tiny.gguf", "Q8_0"))
     model, index = AutoModelForCausalLM.from_config(read_config(source), dtype=torch.float32).eval(), source.index()
     assert index.keys() == dict(model.named_parameters()).keys()
-    with Files(files_of(index.values())) as files:
+    with WeightFiles(files_of(index.values())) as files:
         for key, parameter in model.named_parameters():
             files.load(index[key], parameter)
     prompt = torch.tensor(parity.PROMPTS[1:2])

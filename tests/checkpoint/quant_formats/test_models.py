@@ -8,7 +8,7 @@ import torch
 
 import outsize
 from outsize.checkpoint.stored_tensor import StoredTensor
-from outsize.planner.inputs import Role
+from outsize.planner.inputs import ShardSpec
 from outsize.planner.plan import Tier
 from tests.checkpoint.test_hub import hub  # noqa: F401
 from tests.support import parity, quantized, tiny
@@ -70,7 +70,7 @@ def test_each_rank_reads_its_slice(plain, tmp_path):
     model = quantized.quantize_projections(plain, tmp_path, "gptq")
     whole = parity.prepare(tmp_path, slab_bytes=SLAB_BYTES).blueprint
     for rank in range(2):
-        part = whole.for_role(Role(rank=rank, ranks=2))
+        part = whole.for_role(ShardSpec(rank=rank, ranks=2))
         for name, dim in (("self_attn.q_proj", 0), ("mlp.up_proj", 0), ("mlp.down_proj", 1)):
             (matrix,) = part.matrices[key := f"model.layers.0.{name}.weight"]
             values = quantized.load(StoredTensor(matrix.shape, matrix.slabs))

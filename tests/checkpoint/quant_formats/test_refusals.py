@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from outsize.checkpoint.source import Folder
+from outsize.checkpoint.source import CheckpointSource
 from outsize.errors import InputError
 from outsize.model.config import read_config
 from tests.support import parity, quantized, tiny
@@ -34,13 +34,15 @@ SETTINGS = {
 @pytest.mark.parametrize("message", SETTINGS)
 def test_what_is_not_read_is_refused_from_the_config_alone(message, tmp_path):
     with pytest.raises(InputError, match=message):
-        read_config(Folder("model", write(tmp_path, SETTINGS[message], {}, {"model_type": "llama"})))
+        read_config(CheckpointSource("model", write(tmp_path, SETTINGS[message], {}, {"model_type": "llama"})))
 
 
 def test_mlx_is_named(tmp_path):
     fields = {"bits": 4, "group_size": 64}
     with pytest.raises(InputError, match="quantized with MLX"):
-        read_config(Folder("model", write(tmp_path, fields, {}, {"model_type": "llama", "quantization": fields})))
+        read_config(
+            CheckpointSource("model", write(tmp_path, fields, {}, {"model_type": "llama", "quantization": fields}))
+        )
 
 
 DAMAGE = [
@@ -71,7 +73,7 @@ def test_a_broken_matrix_is_refused_with_its_cause(format, name, change, message
     tensor = tensors.pop(name)
     write(tmp_path, settings, named("m", tensors | ({name: change(tensor)} if change else {})))
     with pytest.raises(InputError, match=message):
-        Folder("model", tmp_path).index()
+        CheckpointSource("model", tmp_path).index()
 
 
 @pytest.mark.parametrize(

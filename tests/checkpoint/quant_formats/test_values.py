@@ -10,7 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 from outsize.checkpoint.slabs import cut
-from outsize.checkpoint.source import Folder
+from outsize.checkpoint.source import CheckpointSource
 from outsize.checkpoint.stored_tensor import StoredTensor
 from outsize.model.config import read_config
 from tests.peers.makers_check import KEPT, SAMPLE_STEP, SAMPLES
@@ -19,7 +19,7 @@ from tests.support.quantized import FORMATS, load, named, write
 
 
 def index(folder):
-    return Folder("model", Path(folder)).index()
+    return CheckpointSource("model", Path(folder)).index()
 
 
 def assert_reads(folder, settings, made):
@@ -100,6 +100,6 @@ def test_transformers_is_told_of_no_quantization(tmp_path):
     settings = FORMATS["fbgemm"][0]
     write(tmp_path, None, {}, {"model_type": "gemma3"})
     tiny.edit_json(tmp_path / "config.json", text_config={"quantization_config": settings})
-    source = Folder("model", tmp_path)
+    source = CheckpointSource("model", tmp_path)
     assert source.config_fields()["quantization_config"] == settings
     assert "quant" not in read_config(source).to_json_string()

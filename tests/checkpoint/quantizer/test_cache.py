@@ -16,11 +16,11 @@ from typer.testing import CliRunner
 
 import outsize
 from outsize.checkpoint.quantizer import cache
-from outsize.checkpoint.quantizer.cache_dir import Shelf
+from outsize.checkpoint.quantizer.cache_dir import QuantCacheDir
 from outsize.checkpoint.quantizer.layout import cache_layout
-from outsize.checkpoint.quantizer.scheme import Kind, Scheme
-from outsize.checkpoint.source import Folder
-from outsize.checkpoint.weight_files import Files
+from outsize.checkpoint.quantizer.scheme import MatrixKind, QuantScheme
+from outsize.checkpoint.source import CheckpointSource
+from outsize.checkpoint.weight_files import WeightFiles
 from outsize.cli.main import app
 from outsize.errors import BudgetError, InputError, OutsizeError
 from outsize.inference.startup.job import Preparation
@@ -38,13 +38,13 @@ class Kept:
 
     def __init__(self, model, scratch):
         self.model, self.reporter = model, mock.Mock(wraps=Reporter())
-        self.cache = cache.Cache(scratch, str(model), "int4", self.reporter)
+        self.cache = cache.QuantCache(scratch, str(model), "int4", self.reporter)
         self.path = self.cache.path
 
     def provide(self):
-        index = Folder("model", self.model).index()
-        kinds = {name: Kind("block") for name, stored in index.items() if len(stored.shape) == 2}
-        return self.cache.provide(cache_layout(index, kinds, Scheme.asked("int4")), index)
+        index = CheckpointSource("model", self.model).index()
+        kinds = {name: MatrixKind("block") for name, stored in index.items() if len(stored.shape) == 2}
+        return self.cache.provide(cache_layout(index, kinds, QuantScheme.asked("int4")), index)
 
     @property
     def times_made(self):
@@ -67,7 +67,10 @@ def flip(path, offset, keep_time=False):
 
 
 def replace_weights(kept):
-    size, weights = (path := kept.model / "model.safetensors").stat(), Folder("", kept.model).index()["lm_head.weight"]
+    size, weights = (
+        (path := kept.model / "model.safetensors").stat(),
+        CheckpointSource("", kept.model).index()["lm_head.weight"],
+    )
     flip(path, weights.extents[0].offset + weights.extents[0].num_bytes // 2, keep_time=True)
     assert path.stat().st_mtime_ns == size.st_mtime_ns
 
@@ -105,7 +108,7 @@ def test_several_that_want_it_at_once_make_it_once(kept):
 @pytest.mark.parametrize("is_nameless", [True, False])
 def test_a_full_disk_leaves_nothing_and_neither_would_a_kill(is_nameless, kept, monkeypatch):
     if not is_nameless:
-        monkeypatch.setattr(Shelf, "_open_nameless", lambda _: None)
+        monkeypatch.setattr(QuantCacheDir, "_open_nameless", lambda _: None)
     kept.path.parent.mkdir()
     (kept.path.parent / "killed-int8-0123456789.draft").touch()
 
@@ -129,11 +132,11 @@ def test_too_little_disk_is_said_before_anything_is_made(llama, tmp_path):
 def test_the_plan_from_before_the_download_is_the_one_that_runs(hub, tmp_path):  # noqa: F811
     options = {"quantize": "int4", "scratch": tmp_path, "context": 64, **hub.options}
     plan = outsize.plan("org/model", **options)
-    assert plan.download_bytes and not Shelf(tmp_path).entries()
+    assert plan.download_bytes and not QuantCacheDir(tmp_path).entries()
     with outsize.load("org/model", **options) as model:
         assert model._preparation.blueprint.weights_bytes == plan.weights_bytes < 1.2 * plan.parameters
         assert model.score([1], [2])[0] < 0
-    (entry,) = Shelf(tmp_path).entries()
+    (entry,) = QuantCacheDir(tmp_path).entries()
     assert entry.model == "org/model" and entry.bytes <= plan.planned_peak.disk
 
 
@@ -145,7 +148,7 @@ def test_a_cache_of_version_1_opens(tmp_path):
         shutil.copyfile(model / "int4.blocks", path)
         preparation.download()
     assert path.read_bytes() == (model / "int4.blocks").read_bytes()
-    with Files([str(path)]) as files:
+    with WeightFiles([str(path)]) as files:
         for name, source in load_file(model / "model.safetensors").items():
             if source.ndim == 2:
                 files.load(preparation.blueprint.stored[name], found := torch.empty(source.shape))

@@ -8,13 +8,13 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from outsize.checkpoint.source import Folder
+from outsize.checkpoint.source import CheckpointSource
 from outsize.checkpoint.stored_tensor import files_of
-from outsize.checkpoint.weight_files import Files
+from outsize.checkpoint.weight_files import WeightFiles
 from outsize.cli.main import app
 from outsize.errors import BudgetError, InputError
 from outsize.model.config import read_config
-from outsize.model.meta_model import Skeleton
+from outsize.model.meta_model import MetaModel
 from outsize.model.weight_mapping import match_tensors
 from tests.checkpoint.quantizer.test_weights import rounded
 from tests.cli.test_evaluate import plain_logprobs
@@ -35,11 +35,11 @@ def command(capsys, tmp_path, monkeypatch):
 
 
 def parameters(path):
-    source = Folder("model", path)
-    skeleton, index = Skeleton(read_config(source), torch.float32), source.index()
+    source = CheckpointSource("model", path)
+    skeleton, index = MetaModel(read_config(source), torch.float32), source.index()
     found = match_tensors(skeleton, index, [name for name, _ in skeleton.model.named_parameters()], "model")
     values = {name: torch.empty(stored.shape) for name, stored in found.items()}
-    with Files(files_of(index.values())) as files:
+    with WeightFiles(files_of(index.values())) as files:
         for name, stored in found.items():
             files.load(stored, values[name])
     return values

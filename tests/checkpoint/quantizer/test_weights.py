@@ -12,10 +12,10 @@ from safetensors.torch import load_file, save_file
 import outsize
 from outsize.checkpoint.ggml_blocks import FORMATS
 from outsize.checkpoint.quantizer import encode
-from outsize.checkpoint.quantizer.layout import Placed
+from outsize.checkpoint.quantizer.layout import PlacedTensor
 from outsize.checkpoint.random_weights import RandomFiles, random_file
 from outsize.checkpoint.stored_tensor import Extent, StoredTensor, files_of
-from outsize.checkpoint.weight_files import Files
+from outsize.checkpoint.weight_files import WeightFiles
 from outsize.errors import InputError
 from outsize.inference.startup.job import Preparation
 from outsize.options import Options
@@ -43,7 +43,7 @@ def test_bytes_are_those_of_the_gguf_library(format, transposed, tmp_path, monke
     stored = values.mT.contiguous() if transposed else values
     (path := tmp_path / "values").write_bytes(stored.numpy().tobytes())
     source = StoredTensor.of(Extent.dense(str(path), 0, torch.float32, stored.shape))
-    with Files([str(path)]) as files:
+    with WeightFiles([str(path)]) as files:
         bands = encode.bands(files, "w", source.transpose(1, 2) if transposed else source, format)
         ours = b"".join(band.numpy().tobytes() for band in bands)
     with np.errstate(all="ignore"):
@@ -64,7 +64,7 @@ def test_each_matrix_takes_its_format_along_its_inputs(model_type, quantize, cha
         stored = preparation.blueprint.stored
     assert [t.extents[0].reads for t in planned[0].values()] == [t.extents[0].reads for t in stored.values()]
     assert not any(offset % 4096 for offset in offsets) and offsets[:-1] == sorted(offsets[:-1])
-    with Files(files_of(stored.values())) as files:
+    with WeightFiles(files_of(stored.values())) as files:
         for name, wanted in plain.named_parameters():
             is_inner = ".h." in name or ".layers." in name
             transposed = is_inner and (model_type == "gpt2" or (model_type == "gpt_oss" and wanted.ndim == 3))
@@ -118,7 +118,7 @@ def test_a_config_alone_is_planned_and_run_in_its_own_quantization(copy_of_llama
 
 @pytest.mark.parametrize("format", ["Q2_K", "Q3_K", "MXFP4", "Q4_0", "Q5_0", "Q6_K", "Q8_0"])
 def test_random_blocks_have_the_usual_spread_and_are_the_same_on_disk(format, tmp_path):
-    placed = Placed(format, (64, 512), False, 16_380 * FORMATS[format].num_bytes)
+    placed = PlacedTensor(format, (64, 512), False, 16_380 * FORMATS[format].num_bytes)
     (extent,) = placed.tensor(random_file(format)).extents
     with RandomFiles(torch.float32) as files:
         files.read(extent, data := torch.empty(extent.num_bytes, dtype=torch.uint8))

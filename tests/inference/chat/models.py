@@ -6,8 +6,8 @@ from itertools import groupby
 import tokenizers
 from transformers import AutoTokenizer, LlamaConfig
 
-from outsize.checkpoint.source import Folder
-from outsize.inference.chat.chat_prompt import Chat
+from outsize.checkpoint.source import CheckpointSource
+from outsize.inference.chat.chat_prompt import ChatRenderer
 from outsize.inference.chat.deltas import CallArguments, CallStart, Content, Reasoning
 from outsize.inference.tokenizer.tokenizer import Tokenizer
 
@@ -45,8 +45,8 @@ class Model:
         self.reference.chat_template = template or self.reference.chat_template
         self.reference.save_pretrained(folder)
         config = LlamaConfig(vocab_size=VOCABULARY_SIZE)
-        self.tokenizer = Tokenizer(Folder(name, folder), config, own=False, random_weights=False)
-        self.chat = Chat(self.tokenizer, VOCABULARY_SIZE, [END])
+        self.tokenizer = Tokenizer(CheckpointSource(name, folder), config, own=False, random_weights=False)
+        self.chat = ChatRenderer(self.tokenizer, VOCABULARY_SIZE, [END])
 
 
 def tool(name, parameters=None, **more):

@@ -4,9 +4,9 @@ import re
 import pytest
 from transformers import LlamaConfig
 
-from outsize.checkpoint.source import Folder
+from outsize.checkpoint.source import CheckpointSource
 from outsize.errors import FieldError
-from outsize.inference.chat.chat_prompt import Chat
+from outsize.inference.chat.chat_prompt import ChatRenderer
 from outsize.inference.chat.settings import ChatSettings
 from outsize.inference.tokenizer.tokenizer import PromptTooLong, Tokenizer
 from tests.inference.chat.models import tool
@@ -85,10 +85,10 @@ def test_a_long_prompt_is_refused_as_too_long(turn_of):
 
 
 def test_what_a_model_lacks_is_refused_only_when_asked_for(model_of, tmp_path):
-    bare = Tokenizer(Folder("bare", tmp_path), LlamaConfig(vocab_size=260), own=False, random_weights=True)
+    bare = Tokenizer(CheckpointSource("bare", tmp_path), LlamaConfig(vocab_size=260), own=False, random_weights=True)
     with pytest.raises(FieldError, match="no chat template"):
-        Chat(bare, 260, [2]).turn(HI, ChatSettings(), 99)
-    endless = Chat(model_of("plain").tokenizer, 260, [])
+        ChatRenderer(bare, 260, [2]).turn(HI, ChatSettings(), 99)
+    endless = ChatRenderer(model_of("plain").tokenizer, 260, [])
     assert endless.turn(HI, ChatSettings(), 99).token_ids
     with pytest.raises(FieldError, match="response_format"):
         endless.turn(HI, ChatSettings(schema={}), 99)

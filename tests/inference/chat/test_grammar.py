@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from outsize.errors import FieldError, OutsizeError
-from outsize.inference.tokenizer.detokenizer import TextStream
+from outsize.inference.tokenizer.detokenizer import Detokenizer
 from tests.inference.chat.models import END, TEMPLATES, VOCABULARY_SIZE, answer, tool
 
 
@@ -32,7 +32,7 @@ UNIQUE = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems":
 
 def babble(turn, seed):
     """Random logits, which lean to markers and to the end."""
-    grammar, text, generator = turn.grammar(), TextStream(turn.decode, ()), torch.Generator().manual_seed(seed)
+    grammar, text, generator = turn.grammar(), Detokenizer(turn.decode, ()), torch.Generator().manual_seed(seed)
     for _ in range(2000):
         logits = torch.randn(VOCABULARY_SIZE, generator=generator) + (torch.arange(VOCABULARY_SIZE) >= END)
         grammar.mask(logits)

@@ -13,8 +13,8 @@ import transformers
 import outsize
 from outsize.backend.device.cuda import Cuda
 from outsize.errors import BudgetError, InputError
-from outsize.inference.sampling import Sampling
-from outsize.inference.speculative.draft_tree import Guess, Trial
+from outsize.inference.sampling import SamplingParams
+from outsize.inference.speculative.draft_tree import DraftNode, DraftTree
 from outsize.inference.speculative.ngrams import add_ngrams
 from outsize.inference.speculative.speculator import Speculator
 from outsize.planner.plan import Tier
@@ -24,7 +24,7 @@ from tests.support.gpu_double import GpuDouble
 from tests.support.parity import Placement
 
 _NEW_TOKENS = 30
-_GREEDY = Sampling(max_new_tokens=_NEW_TOKENS, ignore_eos=True)
+_GREEDY = SamplingParams(max_new_tokens=_NEW_TOKENS, ignore_eos=True)
 _WIDE = Placement((Tier.DISK, Tier.RAM), chunk_tokens=64)
 
 
@@ -148,7 +148,7 @@ def test_repeated_text_is_guessed_unasked(tmp_path):
 
 
 def test_the_longest_match_is_continued():
-    add_ngrams(root := Guess(), [7, 1, 2, 3, 4, 9, 2, 5, 1, 2], 3)
+    add_ngrams(root := DraftNode(), [7, 1, 2, 3, 4, 9, 2, 5, 1, 2], 3)
     assert [guess.token for guess in root.rate({"n-grams": 1}, True)] == [3, 4, 9]
 
 
@@ -175,10 +175,10 @@ def test_sampled_tokens_keep_the_models_distribution(tmp_path):
 
 
 def test_that_test_fails_if_any_guess_is_accepted(tmp_path):
-    def follow(trial, token, real=Trial.follow):
+    def follow(trial, token, real=DraftTree.follow):
         return real(trial, trial.trunk[0].token if trial.trunk else token)
 
-    with mock.patch.object(Trial, "follow", follow):
+    with mock.patch.object(DraftTree, "follow", follow):
         assert _chi_squared(tmp_path) > 37.7
 
 

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from outsize.checkpoint.weight_files import Files
+from outsize.checkpoint.weight_files import WeightFiles
 from outsize.planner.plan import Tier
 from tests.support import parity, tiny
 from tests.support.gpu_double import GpuDouble
@@ -27,7 +27,7 @@ def mixture(tmp_path_factory):
 def _expert_reads(preparation, placement, recorder):
     """The slabs of experts that each pass after the prompt's reads."""
     shares, passes = preparation.blueprint.shares, []
-    watching = mock.patch.object(Files, "fetch", autospec=True, side_effect=Files.fetch)
+    watching = mock.patch.object(WeightFiles, "fetch", autospec=True, side_effect=WeightFiles.fetch)
     with watching as fetch, parity.start(preparation, placement) as engine:
         engine.submit(recorder)
         while not engine.batcher.is_idle:

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from outsize.checkpoint.bundled import BundledFolder
+from outsize.checkpoint.bundled import BundledSource
 from outsize.model.dimensions import read_dimensions
 from outsize.planner.catalog.models import find_model
 
@@ -24,7 +24,7 @@ def test_parameter_counts_are_exact():
 @pytest.mark.parametrize("name", ["mpt-30b", "gemma-3-27b", "gpt-oss-20b", "Llama-3.1-8B"])
 def test_bundled_dimensions_are_those_of_their_configs(name):
     known = find_model(name)
-    assert replace(read_dimensions(BundledFolder(known)), name=known.name) == known.dimensions()
+    assert replace(read_dimensions(BundledSource(known)), name=known.name) == known.dimensions()
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ import torch
 from transformers import AutoTokenizer
 
 from outsize.cli.main import app
-from outsize.serve.protocols.nucleus import Rules
+from outsize.serve.protocols.nucleus import NucleusParams
 from tests.support import metaseq
 
 PARLAI = {
@@ -117,7 +117,9 @@ def test_samples_keep_to_the_factual_nucleus_and_the_best_come_first(ask, origin
 
 
 def test_the_nucleus_narrows_through_a_sentence():
-    rules = Rules(**dict.fromkeys(Rules.__dataclass_fields__) | {"top_p": 0.9, "decay": 0.5, "least_p": 0.3})
+    rules = NucleusParams(
+        **dict.fromkeys(NucleusParams.__dataclass_fields__) | {"top_p": 0.9, "decay": 0.5, "least_p": 0.3}
+    )
     assert [rules.share(since) for since in (None, 0, 1, 2, 3)] == [0.9, 0.9, 0.9, 0.45, 0.3]
 
 

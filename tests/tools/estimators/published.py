@@ -16,7 +16,7 @@ def vllm_figures():
         figure = json.loads(line)
         model, stated = find_model(figure["model"]).dimensions(), {k: v for k, v in figure.items() if k not in _ABOUT}
         settings = {"context_tokens": model.context} | stated | {"version": tuple(stated.get("version", ())) or None}
-        own = vllm.allocate(model, int(figure.get("card_gib", 80) * GiB), vllm.Settings(**settings))
+        own = vllm.allocate(model, int(figure.get("card_gib", 80) * GiB), vllm.VllmSettings(**settings))
         estimates = {
             "weights_gib": own.weights_bytes / GiB,
             "kv_cache_gib": own.pool_bytes / GiB,
@@ -27,5 +27,7 @@ def vllm_figures():
 
 def training_gib(name, rows, seq_len, **step):
     """In bfloat16."""
-    parts = transformers.training_parts(find_model(name).dimensions(), transformers.Step(rows, seq_len, 2, **step))
+    parts = transformers.training_parts(
+        find_model(name).dimensions(), transformers.TrainerStep(rows, seq_len, 2, **step)
+    )
     return sum(parts.values()) / GiB

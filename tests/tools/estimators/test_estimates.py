@@ -4,7 +4,7 @@ import torch
 from outsize.planner.catalog.machines import find_machine
 from outsize.planner.catalog.models import find_model
 from outsize.tools.estimators import transformers, vllm
-from outsize.tools.estimators.estimate import Question
+from outsize.tools.estimators.estimate import EngineQuery
 from outsize.utils.units import GiB
 from tests.tools.estimators.published import training_gib, vllm_figures
 
@@ -12,7 +12,7 @@ _FIGURES = list(vllm_figures())
 
 
 def _ask(engine, model, hardware, **fields):
-    return engine.advise(Question(model=find_model(model).dimensions(), machine=find_machine(hardware), **fields))
+    return engine.advise(EngineQuery(model=find_model(model).dimensions(), machine=find_machine(hardware), **fields))
 
 
 def test_vllms_weights_are_within_a_percent():

@@ -1,9 +1,9 @@
 import pytest
 from transformers import LlamaConfig
 
-from outsize.checkpoint.source import Folder
+from outsize.checkpoint.source import CheckpointSource
 from outsize.inference.tokenizer.tokenizer import Tokenizer
-from outsize.train.data.token_dataset import Corpus
+from outsize.train.data.token_dataset import TokenDataset
 from outsize.utils.reporter import Reporter
 from tests.support import tiny
 
@@ -22,7 +22,9 @@ def tokenizer_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tokenizer(tokenizer_folder):
-    return Tokenizer(Folder("tiny", tokenizer_folder), LlamaConfig(vocab_size=260), own=False, random_weights=False)
+    return Tokenizer(
+        CheckpointSource("tiny", tokenizer_folder), LlamaConfig(vocab_size=260), own=False, random_weights=False
+    )
 
 
 @pytest.fixture
@@ -33,7 +35,7 @@ def warnings():
 @pytest.fixture
 def corpus_of(tokenizer, warnings):
     def make(source, *, seq_len=64, seed=0, validation=0.0, vocabulary_size=260, tokenizer=tokenizer):
-        return Corpus(
+        return TokenDataset(
             source, tokenizer, vocabulary_size, seq_len=seq_len, seed=seed, validation=validation, reporter=warnings
         )
 

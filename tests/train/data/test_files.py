@@ -7,7 +7,7 @@ from itertools import islice
 import pytest
 
 from outsize.errors import InputError
-from outsize.train.data.source import Bad
+from outsize.train.data.source import InvalidRecord
 from outsize.train.data.text import TextFile
 from tests.train.data.reading import documents, epoch, learned, write_lines
 
@@ -57,7 +57,7 @@ def test_ranges_of_bytes_add_up_to_the_file(tmp_path, seed, newline):
     words = text.split(" ")
     *good, bad = read("ranges.jsonl", newline.join([*(json.dumps({"text": word}) for word in words), "oops"]))
     assert [each.text for each in good] == words
-    assert isinstance(bad, Bad) and bad.place().startswith(f"line {len(words) + 1} of")
+    assert isinstance(bad, InvalidRecord) and bad.place().startswith(f"line {len(words) + 1} of")
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.txt.gz", "a.jsonl", "a.json"])

@@ -5,7 +5,7 @@ import pytest
 from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer, LlamaConfig
 
-from outsize.checkpoint.source import Folder
+from outsize.checkpoint.source import CheckpointSource
 from outsize.errors import InputError
 from outsize.inference.tokenizer.tokenizer import Tokenizer
 from tests.train.data.reading import END, chat, decoded, epoch, ids, learned, write_lines
@@ -25,7 +25,7 @@ def tokenizer_with(tokenizer_folder, tmp_path):
     def make(template):
         folder = shutil.copytree(tokenizer_folder, tmp_path / f"tokenizer{hash(template)}")
         (folder / "chat_template.jinja").write_text(template)
-        return Tokenizer(Folder("tiny", folder), LlamaConfig(vocab_size=260), own=False, random_weights=False)
+        return Tokenizer(CheckpointSource("tiny", folder), LlamaConfig(vocab_size=260), own=False, random_weights=False)
 
     return make
 
@@ -60,7 +60,7 @@ def test_other_templates(tokenizer_with, template, messages, expected):
 def test_a_published_template():
     folder = Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json"]))
     plain, messages = AutoTokenizer.from_pretrained(folder), chat("Why? " * 900, "So it is. " * 500, "Oh", "Yes.")
-    tokenizer = Tokenizer(Folder("smol", folder), LlamaConfig(), own=False, random_weights=False)
+    tokenizer = Tokenizer(CheckpointSource("smol", folder), LlamaConfig(), own=False, random_weights=False)
     pairs = list(tokenizer.encode_conversation(messages))
     assert [token for token, _ in pairs] == plain.apply_chat_template(messages)["input_ids"]
     said = plain.decode([token for token, has_loss in pairs if has_loss])

@@ -5,14 +5,14 @@ from pathlib import Path
 
 import torch
 
-from outsize.distributed.rank_info import find_place
+from outsize.distributed.rank_info import find_rank_info
 from outsize.train.checkpoints import Checkpoints
 from outsize.train.ranks import joined
-from outsize.train.strategy import Batch
+from outsize.train.strategy import TrainBatch
 from tests.support import training
 
 root, names = Path(sys.argv[1]), sys.argv[2:]
-with joined(find_place(), "cpu") as ranks:
+with joined(find_rank_info(), "cpu") as ranks:
     rank, count = ranks.place.rank, ranks.place.world_size
     share = (
         slice(rank * 5 // count, (rank + 1) * 5 // count)
@@ -27,8 +27,8 @@ with joined(find_place(), "cpu") as ranks:
         with training.start(preparation, training.Placement(chunk_rows=2, pass_rows=2), checkpoint) as run:
             if checkpoint:
                 for input_ids, labels in list(training.batches(10))[run.progress.step :]:
-                    run.evaluate(Batch(input_ids[share], labels[share]))
-                    run.step(Batch(input_ids[share], labels[share]), training.LR)
+                    run.evaluate(TrainBatch(input_ids[share], labels[share]))
+                    run.step(TrainBatch(input_ids[share], labels[share]), training.LR)
                 outcome = training.weights_of(run, preparation)
             else:
                 outcome = tuple(training.train(run, preparation, 10, folder, share))

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from outsize.backend.device.base import Fence
-from outsize.planner.gpu_info import Card
+from outsize.planner.gpu_info import GpuInfo
 
 
 class Cuda:
@@ -102,7 +102,7 @@ class Cuda:
         torch.cuda.empty_cache()
 
 
-def other_cards() -> list[Card]:
+def other_cards() -> list[GpuInfo]:
     """The GPUs that torch sees besides the current one, with the most free first. It takes no memory on them."""
     cards = []
     for number in set(range(torch.cuda.device_count())) - {
@@ -114,7 +114,7 @@ def other_cards() -> list[Card]:
             pynvml.nvmlInit()
             handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{properties.uuid}")
             free_bytes = min(free_bytes, pynvml.nvmlDeviceGetMemoryInfo(handle).free)
-        cards.append(Card(number, properties.name, properties.total_memory, free_bytes, properties.major >= 8))
+        cards.append(GpuInfo(number, properties.name, properties.total_memory, free_bytes, properties.major >= 8))
     return sorted(cards, key=lambda card: (-card.free_bytes, card.number))
 
 

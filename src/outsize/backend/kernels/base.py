@@ -5,11 +5,11 @@ from typing import Any, Protocol
 
 import torch
 
-from outsize.checkpoint.quant_layout import Packed
+from outsize.checkpoint.quant_layout import PackedTensor
 
 
 @dataclass(frozen=True)
-class Visibility:
+class AttentionMetadata:
     """Which keys each query sees. A span is the run of tokens that belong to one sequence.
 
     All are int32 tensors on the CPU. Keys are counted along their own sequence, and key `k` of span `s` lies in slot
@@ -24,7 +24,7 @@ class Visibility:
 
 
 @dataclass(frozen=True)
-class Scoring:
+class ScoreParams:
     """score = softcap * tanh(q . k * scale / softcap) - slope * distance"""
 
     scale: float
@@ -33,7 +33,7 @@ class Scoring:
 
 
 class Kernels(Protocol):
-    def prepare(self, weight: torch.Tensor | Packed) -> Any:
+    def prepare(self, weight: torch.Tensor | PackedTensor) -> Any:
         """What `matmul` takes for a weight of [outputs, inputs], in any layout and type. It shares the memory."""
 
     def matmul(
@@ -56,8 +56,8 @@ class Kernels(Protocol):
         queries: torch.Tensor,  # [heads, tokens, key_dim]
         keys: torch.Tensor,  # [kv_heads, slots, key_dim]
         values: torch.Tensor,  # [kv_heads, slots, value_dim]
-        visibility: Visibility,
-        scoring: Scoring,
+        visibility: AttentionMetadata,
+        scoring: ScoreParams,
         log_sums: torch.Tensor | None = None,  # [tokens, heads], float32: receives each softmax's log-sum-exp
     ) -> torch.Tensor:
         """Returns [tokens, heads, value_dim]."""

@@ -2,7 +2,7 @@
 
 import torch
 
-from outsize.backend.kernels.base import Kernels, Scoring, Visibility
+from outsize.backend.kernels.base import AttentionMetadata, Kernels, ScoreParams
 
 
 def check_kernels(kernels: Kernels, device: torch.device) -> dict[str, bool]:
@@ -24,7 +24,9 @@ def check_kernels(kernels: Kernels, device: torch.device) -> dict[str, bool]:
             queries, keys, values = draw(dtype, 2, num_tokens, 64), draw(dtype, 2, 128, 64), draw(dtype, 2, 128, 64)
             last = torch.arange(128 - num_tokens, 128, dtype=torch.int32)
             spans, pages = torch.tensor([0, num_tokens]).int(), torch.tensor([[0]]).int()
-            out = kernels.attend(queries, keys, values, Visibility(0 * last, last, spans, pages, 7), Scoring(1 / 8))
+            out = kernels.attend(
+                queries, keys, values, AttentionMetadata(0 * last, last, spans, pages, 7), ScoreParams(1 / 8)
+            )
             scores = queries.float() @ keys.float().mT / 8
             scores.masked_fill_((torch.arange(128) > last[:, None]).to(device), -torch.inf)
             results["attention"] &= close(out, (scores.softmax(-1) @ values.float()).transpose(0, 1))

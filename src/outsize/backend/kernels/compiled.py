@@ -12,11 +12,11 @@ import torch
 
 from outsize.backend.device.host import allocate_host, new_empty
 from outsize.backend.kernels import library
-from outsize.backend.kernels.base import Scoring, Visibility
-from outsize.backend.kernels.library import DTYPES, Blocks, Weight
+from outsize.backend.kernels.base import AttentionMetadata, ScoreParams
+from outsize.backend.kernels.library import DTYPES, BlocksArgs, WeightArgs
 from outsize.backend.kernels.portable import PortableKernels
-from outsize.checkpoint.ggml_blocks import BlockPacking
-from outsize.checkpoint.quant_layout import Packed, PackedExtent
+from outsize.checkpoint.ggml_blocks import BlockLayout
+from outsize.checkpoint.quant_layout import PackedExtent, PackedTensor
 from outsize.checkpoint.stored_tensor import Extent
 
 _INTERLEAVED_VALUES = 1 << 18
@@ -31,19 +31,19 @@ def _address(tensor: torch.Tensor | None) -> int | None:
 
 
 class _Interleaved(NamedTuple):
-    """An unquantized weight whose heads are stored as `BlockPacking` describes."""
+    """An unquantized weight whose heads are stored as `BlockLayout` describes."""
 
     stored: Any
     head_rows: int
 
 
-_Prepared = Weight | Blocks | _Interleaved | torch.Tensor | Packed
+_Prepared = WeightArgs | BlocksArgs | _Interleaved | torch.Tensor | PackedTensor
 
 
-def _whole_blocks(extent: PackedExtent) -> BlockPacking | None:
+def _whole_blocks(extent: PackedExtent) -> BlockLayout | None:
     """Its packing, if the kernels can take its rows as they are stored."""
     packing = extent.packing
-    if not isinstance(packing, BlockPacking) or packing.shift or lcm(4, packing.head_rows or 1) > library.PANEL_ROWS:
+    if not isinstance(packing, BlockLayout) or packing.shift or lcm(4, packing.head_rows or 1) > library.PANEL_ROWS:
         return None
     is_whole = extent.strides == (packing.shape[1], 1) and extent.values == extent.box
     return packing if is_whole and extent.shape[1] <= 2 * library.MOST_INPUTS else None
@@ -57,27 +57,27 @@ class CompiledKernels:
     def __init__(self, build: Path, threads: int) -> None:
         self._library = library.open_library(build)
         self._memory = allocate_host(workspace_bytes(threads))
-        self._workspace = library.Workspace(self._memory.data_ptr(), threads)
+        self._workspace = library.WorkspaceArgs(self._memory.data_ptr(), threads)
         self._space = addressof(self._workspace)
         self._portable = PortableKernels()
 
-    def prepare(self, weight: torch.Tensor | Packed) -> _Prepared:
-        if isinstance(weight, Packed):
+    def prepare(self, weight: torch.Tensor | PackedTensor) -> _Prepared:
+        if isinstance(weight, PackedTensor):
             return self._prepare_packed(weight)
         if weight.dtype not in DTYPES or 1 not in weight.stride():
             return weight
         if weight.shape[1] > 2 * library.MOST_INPUTS:
             return weight
-        prepared = Weight(weight.data_ptr(), DTYPES[weight.dtype], *weight.shape, *weight.stride())
+        prepared = WeightArgs(weight.data_ptr(), DTYPES[weight.dtype], *weight.shape, *weight.stride())
         prepared.owner = weight
         return prepared
 
-    def _prepare_packed(self, weight: Packed) -> _Prepared:
+    def _prepare_packed(self, weight: PackedTensor) -> _Prepared:
         packing, cells = _whole_blocks(weight.extent), weight.cells
         if packing and packing.name in library.FORMATS:
             places = cells[0].data_ptr(), cells[1].data_ptr() if len(cells) > 1 else None
             format = library.FORMATS.index(packing.name)
-            prepared = Blocks(*places, format, *weight.shape, cells[0].stride(0), packing.head_rows)
+            prepared = BlocksArgs(*places, format, *weight.shape, cells[0].stride(0), packing.head_rows)
             prepared.owner = weight
             return prepared
         if (
@@ -97,19 +97,19 @@ class CompiledKernels:
             return None
         if not isinstance(slab, PackedExtent):
             return (
-                Weight(None, DTYPES[raw.dtype], outputs, inputs, inputs, 1, descriptor, raw.offset)
+                WeightArgs(None, DTYPES[raw.dtype], outputs, inputs, inputs, 1, descriptor, raw.offset)
                 if raw.dtype in DTYPES
                 else None
             )
         if not (packing := _whole_blocks(slab)):
             return None
         if dtype := packing.format.dtype:
-            plain = Weight(None, DTYPES[dtype], outputs, inputs, inputs, 1, descriptor, raw.offset)
+            plain = WeightArgs(None, DTYPES[dtype], outputs, inputs, inputs, 1, descriptor, raw.offset)
             return _Interleaved(plain, packing.head_rows) if packing.head_rows else plain
         if lcm(4, packing.head_rows or 1) * raw.shape[1] > library.PANEL_BYTES:
             return None
         format = library.FORMATS.index(packing.name)
-        return Blocks(None, None, format, outputs, inputs, raw.shape[1], packing.head_rows, descriptor, raw.offset)
+        return BlocksArgs(None, None, format, outputs, inputs, raw.shape[1], packing.head_rows, descriptor, raw.offset)
 
     def matmul(
         self,
@@ -120,9 +120,9 @@ class CompiledKernels:
         add: bool,
         same_x: bool = False,
     ) -> None:
-        if type(weight) is Weight:
+        if type(weight) is WeightArgs:
             multiply = self._library.outsize_matmul
-        elif type(weight) is Blocks:
+        elif type(weight) is BlocksArgs:
             multiply, x = self._library.outsize_matmul_blocks, x if x.stride(1) == 1 else x.contiguous()
         elif type(weight) is _Interleaved:
             return self._matmul_interleaved(x, weight, out, bias, add)
@@ -153,8 +153,8 @@ class CompiledKernels:
         queries: torch.Tensor,
         keys: torch.Tensor,
         values: torch.Tensor,
-        visibility: Visibility,
-        scoring: Scoring,
+        visibility: AttentionMetadata,
+        scoring: ScoreParams,
         log_sums: torch.Tensor | None = None,
     ) -> torch.Tensor:
         heads, num_tokens, key_dim = queries.shape
@@ -164,7 +164,7 @@ class CompiledKernels:
         if not dense or max(key_dim, value_dim) > library.MOST_HEAD_DIM:
             return self._portable.attend(queries, keys, values, visibility, scoring, log_sums)
         out = new_empty(queries, num_tokens, heads, value_dim)
-        arguments = library.Attention(
+        arguments = library.AttentionArgs(
             queries.data_ptr(), keys.data_ptr(), values.data_ptr(), out.data_ptr(),
             _address(log_sums), _address(scoring.slopes),
             visibility.first_keys.data_ptr(), visibility.last_keys.data_ptr(),

@@ -11,7 +11,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from outsize.backend.kernels import portable
-from outsize.backend.kernels.base import Scoring, Visibility
+from outsize.backend.kernels.base import AttentionMetadata, ScoreParams
 from outsize.backend.kernels.portable import PortableKernels
 from outsize.errors import first_line
 
@@ -23,7 +23,7 @@ _LEAST_PART_KEYS = 2048  # fewer take less time than merging the parts does
 
 
 class _Table(NamedTuple):
-    """A `Visibility` on the device, as kernels/triton_attention.py reads it."""
+    """A `AttentionMetadata` on the device, as kernels/triton_attention.py reads it."""
 
     data: torch.Tensor
     counts: tuple[int, ...]
@@ -33,7 +33,7 @@ class _Table(NamedTuple):
     """Of any one span."""
 
 
-def _make_table(visibility: Visibility, group: int, most_rows: int, device: torch.device) -> _Table:
+def _make_table(visibility: AttentionMetadata, group: int, most_rows: int, device: torch.device) -> _Table:
     first, last, starts = (t.numpy() for t in (visibility.first_keys, visibility.last_keys, visibility.span_starts))
     spans = np.zeros((len(starts), 3), np.int32)
     spans[:, 0] = starts
@@ -96,7 +96,7 @@ class TritonKernels(PortableKernels):
                 )
         return self.failure is None
 
-    def _table(self, visibility: Visibility, group: int, most_rows: int, device: torch.device) -> _Table:
+    def _table(self, visibility: AttentionMetadata, group: int, most_rows: int, device: torch.device) -> _Table:
         tables: dict[tuple[int, int], _Table] = self._uploaded.setdefault(visibility, {})
         if (group, most_rows) not in tables:
             tables[group, most_rows] = _make_table(visibility, group, most_rows, device)
@@ -107,8 +107,8 @@ class TritonKernels(PortableKernels):
         queries: torch.Tensor,
         keys: torch.Tensor,
         values: torch.Tensor,
-        visibility: Visibility,
-        scoring: Scoring,
+        visibility: AttentionMetadata,
+        scoring: ScoreParams,
         log_sums: torch.Tensor | None = None,
     ) -> torch.Tensor:
         if self.failure is not None or not _fits(queries, keys, values):
@@ -141,7 +141,7 @@ class TritonKernels(PortableKernels):
         return out
 
     def add_key_weights(
-        self, queries: torch.Tensor, keys: torch.Tensor, visibility: Visibility, scoring: Scoring,
+        self, queries: torch.Tensor, keys: torch.Tensor, visibility: AttentionMetadata, scoring: ScoreParams,
         log_sums: torch.Tensor, totals: torch.Tensor, total_pages: torch.Tensor,
     ) -> None:  # fmt: skip
         """`portable.add_key_weights`. No two spans may share a total."""
@@ -164,9 +164,9 @@ class TritonKernels(PortableKernels):
             portable.add_key_weights(queries, keys, visibility, scoring, log_sums, totals, total_pages)
 
 
-def _slopes(scoring: Scoring) -> torch.Tensor | None:
+def _slopes(scoring: ScoreParams) -> torch.Tensor | None:
     return None if scoring.slopes is None else scoring.slopes.contiguous()
 
 
-def _factors(scoring: Scoring) -> tuple[float, float]:
+def _factors(scoring: ScoreParams) -> tuple[float, float]:
     return float(scoring.scale), float(scoring.softcap or 0)

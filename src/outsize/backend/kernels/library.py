@@ -26,23 +26,23 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
     return [(name, kind) for name in names.split()]
 
 
-class Workspace(ctypes.Structure):
+class WorkspaceArgs(ctypes.Structure):
     _fields_ = _fields(c_void_p, "memory") + _fields(c_int64, "threads packed")
 
 
-class Weight(ctypes.Structure):
+class WeightArgs(ctypes.Structure):
     _fields_ = _fields(c_void_p, "data") + _fields(
         c_int64, "dtype outputs inputs output_stride input_stride file file_offset"
     )
 
 
-class Blocks(ctypes.Structure):
+class BlocksArgs(ctypes.Structure):
     _fields_ = _fields(c_void_p, "data odd_rows") + _fields(
         c_int64, "format outputs inputs stride_bytes head_rows file file_offset"
     )
 
 
-class Attention(ctypes.Structure):
+class AttentionArgs(ctypes.Structure):
     _fields_ = (
         _fields(c_void_p, "queries keys values out log_sums slopes first_keys last_keys span_starts pages")
         + _fields(c_int64, "dtype spans pages_stride page_shift heads kv_heads key_dim value_dim")

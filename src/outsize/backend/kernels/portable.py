@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 import torch.nn.functional as F
 
-from outsize.backend.kernels.base import Scoring, Visibility
-from outsize.checkpoint.quant_layout import Packed
+from outsize.backend.kernels.base import AttentionMetadata, ScoreParams
+from outsize.checkpoint.quant_layout import PackedTensor
 from outsize.utils.units import MiB
 
 _CPU_BLOCK, _GPU_BLOCK = 1 << 19, 1 << 23  # elements in the largest temporary
@@ -51,7 +51,7 @@ class _Queries:
         return behind, (behind >= 0) & (numbers >= self.first_keys.to(device)[:, None])
 
 
-def _split(visibility: Visibility, size: int) -> Iterator[_Queries]:
+def _split(visibility: AttentionMetadata, size: int) -> Iterator[_Queries]:
     starts = visibility.span_starts.tolist()
     for pages, start, stop in zip(visibility.pages, starts, starts[1:], strict=False):
         for first in range(start, stop, size):
@@ -64,11 +64,11 @@ def _split(visibility: Visibility, size: int) -> Iterator[_Queries]:
 class PortableKernels:
     """Implements `Kernels`, in blocks small enough for `workspace_bytes`."""
 
-    def prepare(self, weight: torch.Tensor | Packed) -> torch.Tensor | Packed:
+    def prepare(self, weight: torch.Tensor | PackedTensor) -> torch.Tensor | PackedTensor:
         return weight
 
     def matmul(
-        self, x: torch.Tensor, weight: torch.Tensor | Packed, out: torch.Tensor, bias: torch.Tensor | None, add: bool,
+        self, x: torch.Tensor, weight: torch.Tensor | PackedTensor, out: torch.Tensor, bias: torch.Tensor | None, add: bool,
         same_x: bool = False,
     ) -> None:  # fmt: skip
         # Most CPUs multiply many 16-bit rows several times faster after widening, and then need no oneDNN cache.
@@ -82,7 +82,7 @@ class PortableKernels:
                 torch.addmm(bias, x, weight.T, out=out)
             return
         block = _block(x)
-        num_tokens = max(1, (1 if isinstance(weight, Packed) else 2) * block // x.shape[1])
+        num_tokens = max(1, (1 if isinstance(weight, PackedTensor) else 2) * block // x.shape[1])
         as_stored = weight.dtype == dtype
         num_outputs = max(1, block // max(min(num_tokens, len(x)), 1 if as_stored else x.shape[1]))
         for row in range(0, len(x), num_tokens):
@@ -98,8 +98,8 @@ class PortableKernels:
         queries: torch.Tensor,
         keys: torch.Tensor,
         values: torch.Tensor,
-        visibility: Visibility,
-        scoring: Scoring,
+        visibility: AttentionMetadata,
+        scoring: ScoreParams,
         log_sums: torch.Tensor | None = None,
     ) -> torch.Tensor:
         heads, num_tokens, key_dim = queries.shape
@@ -132,7 +132,7 @@ def _attend_fused(
 
 
 def _attend_in_blocks(
-    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, part: _Queries, scoring: Scoring
+    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, part: _Queries, scoring: ScoreParams
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """A running softmax in fp32. Returns the output and the log-sum-exp."""
     kv_heads, num_queries, _ = queries.shape
@@ -147,7 +147,7 @@ def _attend_in_blocks(
 
 
 def _scores_in_blocks(
-    queries: torch.Tensor, keys: torch.Tensor, part: _Queries, scoring: Scoring
+    queries: torch.Tensor, keys: torch.Tensor, part: _Queries, scoring: ScoreParams
 ) -> Iterator[tuple[range, torch.Tensor]]:
     """Some keys, and their masked [kv_heads, queries, keys] scores in fp32."""
     kv_heads, num_queries, key_dim = queries.shape
@@ -167,7 +167,7 @@ def _scores_in_blocks(
 
 
 def add_key_weights(
-    queries: torch.Tensor, keys: torch.Tensor, visibility: Visibility, scoring: Scoring, log_sums: torch.Tensor,
+    queries: torch.Tensor, keys: torch.Tensor, visibility: AttentionMetadata, scoring: ScoreParams, log_sums: torch.Tensor,
     totals: torch.Tensor, total_pages: torch.Tensor,
 ) -> None:  # fmt: skip
     """Adds the attention that each key receives to `totals`, which is [kv_heads, slots] with its own page table."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from outsize.checkpoint.gguf.header import Array, Entry, Metadata
+from outsize.checkpoint.gguf.header import GgufArray, GgufMetadata, GgufTensor
 from outsize.checkpoint.gguf.vocabulary import special_id, stop_ids
 from outsize.errors import InputError
 
@@ -18,12 +18,12 @@ _YARN_KEYS = {"yarn_beta_fast": "beta_fast", "yarn_beta_slow": "beta_slow", "yar
 
 
 @dataclass(frozen=True)
-class Description:
+class GgufDescription:
     """What a config is made from. Keys are those after the architecture's name."""
 
-    metadata: Metadata
-    entries: Mapping[str, Entry]
-    read_floats: Callable[[Entry], list[float]]
+    metadata: GgufMetadata
+    entries: Mapping[str, GgufTensor]
+    read_floats: Callable[[GgufTensor], list[float]]
 
     @property
     def architecture(self) -> str:
@@ -52,7 +52,7 @@ class Description:
         return factors
 
 
-def check_architecture(metadata: Metadata) -> None:
+def check_architecture(metadata: GgufMetadata) -> None:
     if (kind := metadata.get("general.type", str, "model")) != "model":
         raise InputError(f"{metadata.path} is a GGUF of the type {kind[:40]!r}, not a whole language model.")
     if (name := metadata.get("general.architecture", str)) not in _ARCHITECTURES:
@@ -62,14 +62,14 @@ def check_architecture(metadata: Metadata) -> None:
         )
 
 
-def config_fields(file: Description) -> Fields:
+def config_fields(file: GgufDescription) -> Fields:
     if not file.get("attention.causal", bool, True):
         raise InputError(f"{file.metadata.path} is not a causal language model, so outsize cannot generate with it.")
     fields = _shared(file)
     return fields | _ARCHITECTURES[file.architecture](file, fields)
 
 
-def _shared(file: Description) -> Fields:
+def _shared(file: GgufDescription) -> Fields:
     if not (embedding := file.entries.get("token_embd.weight")):
         raise InputError(f"{file.metadata.path} lacks the tensor token_embd.weight, so it is not a whole model.")
     width, num_heads = file.count("embedding_length"), file.count("attention.head_count")
@@ -94,7 +94,7 @@ def _shared(file: Description) -> Fields:
     }
 
 
-def _rope(file: Description) -> Fields:
+def _rope(file: GgufDescription) -> Fields:
     rope: Fields = {"rope_type": "default", "rope_theta": file.positive("rope.freq_base", 10_000)}
     kind = file.get("rope.scaling.type", str, "linear")
     key = "rope.scaling.factor" if file.get("rope.scaling.factor", float, 0) else "rope.scale_linear"
@@ -112,7 +112,7 @@ def _rope(file: Description) -> Fields:
     return rope
 
 
-def _trained_context(file: Description) -> int:
+def _trained_context(file: GgufDescription) -> int:
     return file.count("rope.scaling.original_context_length", file.get("context_length", int), most=_MOST_CONTEXT)
 
 
@@ -134,15 +134,15 @@ def _named(model_type: str, prefix: str) -> Fields:
     return {"model_type": model_type, "architectures": [f"{prefix}ForCausalLM"]}
 
 
-def _experts(file: Description) -> Fields:
+def _experts(file: GgufDescription) -> Fields:
     count = file.count("expert_count")
     return {"num_local_experts": count, "num_experts_per_tok": file.count("expert_used_count", most=count)}
 
 
-def _layer_types(file: Description, shared: Fields, period: int) -> list[str]:
+def _layer_types(file: GgufDescription, shared: Fields, period: int) -> list[str]:
     """The last layer of each period sees the whole sequence."""
     key, count = file.key("attention.sliding_window_pattern"), shared["num_hidden_layers"]
-    if isinstance(file.metadata.values.get(key), Array):
+    if isinstance(file.metadata.values.get(key), GgufArray):
         slides = list(file.metadata.array(key, length=count))
     else:
         period = file.metadata.count(key, period)
@@ -150,7 +150,7 @@ def _layer_types(file: Description, shared: Fields, period: int) -> list[str]:
     return ["sliding_attention" if each else "full_attention" for each in slides]
 
 
-def _llama(file: Description, shared: Fields) -> Fields:
+def _llama(file: GgufDescription, shared: Fields) -> Fields:
     rope, head_size = shared["rope_parameters"], shared["head_dim"]
     if file.count("rope.dimension_count", head_size) != head_size:
         raise file.metadata.invalid(file.key("rope.dimension_count"))
@@ -168,15 +168,15 @@ def _llama(file: Description, shared: Fields) -> Fields:
     }
 
 
-def _qwen2(file: Description, shared: Fields) -> Fields:
+def _qwen2(file: GgufDescription, shared: Fields) -> Fields:
     return _named("qwen2", "Qwen2")
 
 
-def _qwen3(file: Description, shared: Fields) -> Fields:
+def _qwen3(file: GgufDescription, shared: Fields) -> Fields:
     return _named("qwen3", "Qwen3") | {"attention_bias": "blk.0.attn_q.bias" in file.entries}
 
 
-def _qwen3_moe(file: Description, shared: Fields) -> Fields:
+def _qwen3_moe(file: GgufDescription, shared: Fields) -> Fields:
     own = {"moe_intermediate_size": file.count("expert_feed_forward_length"), "norm_topk_prob": True}
     return _qwen3(file, shared) | _named("qwen3_moe", "Qwen3Moe") | _experts(file) | own
 
@@ -187,7 +187,7 @@ def _query_scalar(shared: Fields, layers_of_27b: int) -> int:
     return int(shared["hidden_size"] // shared["num_attention_heads"] if is_27b else shared["head_dim"])
 
 
-def _gemma2(file: Description, shared: Fields) -> Fields:
+def _gemma2(file: GgufDescription, shared: Fields) -> Fields:
     return _named("gemma2", "Gemma2") | {
         "query_pre_attn_scalar": _query_scalar(shared, 46),
         "sliding_window": file.count("attention.sliding_window", 4096),
@@ -197,7 +197,7 @@ def _gemma2(file: Description, shared: Fields) -> Fields:
     }
 
 
-def _gemma3(file: Description, shared: Fields) -> Fields:
+def _gemma3(file: GgufDescription, shared: Fields) -> Fields:
     slides = file.get("attention.sliding_window", int, 0)
     local = {"rope_type": "default", "rope_theta": file.positive("rope.freq_base_swa", 10_000)}
     return _named("gemma3_text", "Gemma3") | {
@@ -209,7 +209,7 @@ def _gemma3(file: Description, shared: Fields) -> Fields:
     }
 
 
-def _gpt_oss(file: Description, shared: Fields) -> Fields:
+def _gpt_oss(file: GgufDescription, shared: Fields) -> Fields:
     own = {
         "intermediate_size": file.count("expert_feed_forward_length"),
         "sliding_window": file.count("attention.sliding_window"),
@@ -218,7 +218,7 @@ def _gpt_oss(file: Description, shared: Fields) -> Fields:
     return _named("gpt_oss", "GptOss") | _experts(file) | own
 
 
-def _phi3(file: Description, shared: Fields) -> Fields:
+def _phi3(file: GgufDescription, shared: Fields) -> Fields:
     rotated, trained = file.count("rope.dimension_count", shared["head_dim"]), _trained_context(file)
     rope = shared["rope_parameters"] | {"partial_rotary_factor": rotated / shared["head_dim"]}
     if {"rope_factors_long.weight", "rope_factors_short.weight"} <= file.entries.keys():

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import IO, Any
 
-from outsize.checkpoint.ggml_blocks import FORMATS, Format
+from outsize.checkpoint.ggml_blocks import FORMATS, BlockFormat
 from outsize.checkpoint.stored_tensor import Shape
 from outsize.errors import InputError
 from outsize.utils.units import MiB, format_size
@@ -30,7 +30,7 @@ _REQUIRED: Any = object()
 
 
 @dataclass(frozen=True)
-class Array:
+class GgufArray:
     """Stays as its bytes, since a vocabulary takes ten times as much as Python's strings."""
 
     kind: int
@@ -52,7 +52,7 @@ class Array:
 
 
 @dataclass(frozen=True)
-class Metadata:
+class GgufMetadata:
     path: str
     values: dict[str, Any]
 
@@ -72,20 +72,20 @@ class Metadata:
             raise self.invalid(key)
         return value
 
-    def array(self, key: str, *, of_text: bool = False, length: int | None = None) -> Array:
-        found: Array = self.get(key, Array)
+    def array(self, key: str, *, of_text: bool = False, length: int | None = None) -> GgufArray:
+        found: GgufArray = self.get(key, GgufArray)
         if (found.kind == _STRING) != of_text or length not in (None, found.count):
             raise self.invalid(key)
         return found
 
     def invalid(self, key: str) -> InputError:
         value = self.values.get(key, 0)
-        found = f"a list of {value.count:,}" if isinstance(value, Array) else repr(value)[:40]
+        found = f"a list of {value.count:,}" if isinstance(value, GgufArray) else repr(value)[:40]
         return InputError(f"{self.path} has {found} as its {key}, which outsize cannot use.")
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class GgufTensor:
     """A tensor as the file has it. Its shape is in torch's order, which is the reverse of the header's."""
 
     name: str
@@ -95,7 +95,7 @@ class Entry:
     shape: Shape
 
     @property
-    def format(self) -> Format:
+    def format(self) -> BlockFormat:
         name = _TYPE_NAMES.get(self.kind, f"type {self.kind}")
         if name not in FORMATS:
             raise InputError(
@@ -110,9 +110,9 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Header:
-    metadata: Metadata
-    entries: tuple[Entry, ...]
+class GgufHeader:
+    metadata: GgufMetadata
+    entries: tuple[GgufTensor, ...]
     file_bytes: int
 
     def check_entries(self) -> None:
@@ -176,7 +176,7 @@ class _Cursor:
                 self._skip(_LENGTH.unpack_from(self._data, self._skip(_LENGTH.size))[0])
         else:
             self._skip(count * struct.calcsize("<" + _NUMBERS[kind]))
-        return Array(kind, count, bytes(self._data[start : self.at]))
+        return GgufArray(kind, count, bytes(self._data[start : self.at]))
 
 
 def _check_version(path: str, cursor: _Cursor) -> None:
@@ -189,11 +189,11 @@ def _check_version(path: str, cursor: _Cursor) -> None:
         raise InputError(f"{path} is in version {version} of GGUF. outsize reads versions 2 and 3.")
 
 
-def read_header(path: str, file: IO[bytes], file_bytes: int) -> Header:
+def read_header(path: str, file: IO[bytes], file_bytes: int) -> GgufHeader:
     cursor = _Cursor(path, file, file_bytes)
     _check_version(path, cursor)
     num_tensors, num_keys = cursor.count("tensors", _MOST_ENTRIES), cursor.count("keys", _MOST_ENTRIES)
-    metadata = Metadata(path, {(key := cursor.text()): cursor.value(key) for _ in range(num_keys)})
+    metadata = GgufMetadata(path, {(key := cursor.text()): cursor.value(key) for _ in range(num_keys)})
     listed = []
     for _ in range(num_tensors):
         name = cursor.text()
@@ -204,5 +204,5 @@ def read_header(path: str, file: IO[bytes], file_bytes: int) -> Header:
     for name, _, _, offset in listed:
         if offset % alignment or not name.isprintable():
             raise _damaged(path, f"it has a tensor {name!r} at {offset:,}")
-    entries = tuple(Entry(name, path, start + offset, kind, shape) for name, shape, kind, offset in listed)
-    return Header(metadata, entries, file_bytes)
+    entries = tuple(GgufTensor(name, path, start + offset, kind, shape) for name, shape, kind, offset in listed)
+    return GgufHeader(metadata, entries, file_bytes)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 
-class WordRule(NamedTuple):
+class PreTokenizerRule(NamedTuple):
     patterns: tuple[str, ...]
     """Each cuts the pieces that the one before it left."""
     prefers_whole_words: bool = False
@@ -29,15 +29,19 @@ def _by_case(number: str, ending: str = "") -> str:
 
 
 _FAMILIES = {
-    "default": WordRule((r"[\p{P}$+<=>^~|]+", _GPT_2, r"\p{N}+", "[0-9]{3}")),
-    "gpt-2 phi-2 mpt olmo": WordRule((_GPT_2,)),
-    "smollm starcoder refact command-r": WordRule((_DIGIT, _GPT_2)),
-    "falcon": WordRule((r"[\p{P}$+<=>^~|`]+", _GPT_2, "[0-9]{3}")),
-    "deepseek-coder": WordRule((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", _DIGIT)),
-    "llama-bpe llama3 llama-v3 falcon3": WordRule((_by_letters(_DIGITS),), prefers_whole_words=True, adds_bos=True),
-    "dbrx smaug-bpe": WordRule((_by_letters(_DIGITS),)),
-    "qwen2 deepseek-r1-qwen stablelm2": WordRule((_by_letters(_DIGIT),)),
-    "tekken pixtral": WordRule((_by_case(_DIGIT),), prefers_whole_words=True, adds_bos=True),
-    "gpt-4o llama4": WordRule((_by_case(_DIGITS, f"{_ENDING}?"),)),
+    "default": PreTokenizerRule((r"[\p{P}$+<=>^~|]+", _GPT_2, r"\p{N}+", "[0-9]{3}")),
+    "gpt-2 phi-2 mpt olmo": PreTokenizerRule((_GPT_2,)),
+    "smollm starcoder refact command-r": PreTokenizerRule((_DIGIT, _GPT_2)),
+    "falcon": PreTokenizerRule((r"[\p{P}$+<=>^~|`]+", _GPT_2, "[0-9]{3}")),
+    "deepseek-coder": PreTokenizerRule(
+        (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", _DIGIT)
+    ),
+    "llama-bpe llama3 llama-v3 falcon3": PreTokenizerRule(
+        (_by_letters(_DIGITS),), prefers_whole_words=True, adds_bos=True
+    ),
+    "dbrx smaug-bpe": PreTokenizerRule((_by_letters(_DIGITS),)),
+    "qwen2 deepseek-r1-qwen stablelm2": PreTokenizerRule((_by_letters(_DIGIT),)),
+    "tekken pixtral": PreTokenizerRule((_by_case(_DIGIT),), prefers_whole_words=True, adds_bos=True),
+    "gpt-4o llama4": PreTokenizerRule((_by_case(_DIGITS, f"{_ENDING}?"),)),
 }
 WORD_RULES = {name: rule for names, rule in _FAMILIES.items() for name in names.split()}

@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import IO, Any
 
 from outsize.checkpoint.gguf import config
-from outsize.checkpoint.gguf.header import Entry, Header, Metadata, read_header
+from outsize.checkpoint.gguf.header import GgufHeader, GgufMetadata, GgufTensor, read_header
 from outsize.checkpoint.gguf.tensors import index_tensors
-from outsize.checkpoint.hub import HubFolder
-from outsize.checkpoint.source import Folder, reading
+from outsize.checkpoint.hub import HubSource
+from outsize.checkpoint.source import CheckpointSource, reading
 from outsize.checkpoint.stored_tensor import StoredTensor
 from outsize.errors import InputError
 
 
-class GgufFolder(Folder):
+class GgufSource(CheckpointSource):
     """`files` are the parts in order, from `path`. The first has the config and the tokenizer."""
 
     def __init__(self, name: str, path: Path, files: Sequence[str]) -> None:
@@ -27,7 +27,7 @@ class GgufFolder(Folder):
         return list(self._files.values())
 
     @property
-    def metadata(self) -> Metadata:
+    def metadata(self) -> GgufMetadata:
         return self._first.metadata
 
     def config_fields(self) -> dict[str, Any]:
@@ -43,10 +43,10 @@ class GgufFolder(Folder):
         return config.config_fields(self._description)
 
     @cached_property
-    def _first(self) -> Header:
+    def _first(self) -> GgufHeader:
         return self._read_part(0)
 
-    def _read_part(self, number: int) -> Header:
+    def _read_part(self, number: int) -> GgufHeader:
         path, name = list(self._files.items())[number]
         with reading(path, lambda: self._open(name)) as (file, file_bytes):
             header = read_header(path, file, file_bytes)
@@ -59,8 +59,8 @@ class GgufFolder(Folder):
         return header
 
     @cached_property
-    def _description(self) -> config.Description:
-        entries: dict[str, Entry] = {}
+    def _description(self) -> config.GgufDescription:
+        entries: dict[str, GgufTensor] = {}
         for number in range(len(self._files)):
             header = self._read_part(number) if number else self._first
             header.check_entries()
@@ -72,18 +72,18 @@ class GgufFolder(Folder):
                 f"The parts of {self.name} have {len(entries):,} tensors, and the first counts {stated:,}. "
                 "Are they from the same model?"
             )
-        return config.Description(self.metadata, entries, self._read_floats)
+        return config.GgufDescription(self.metadata, entries, self._read_floats)
 
-    def _read_floats(self, entry: Entry) -> list[float]:
+    def _read_floats(self, entry: GgufTensor) -> list[float]:
         with reading(entry.file, lambda: self._open(self._files[entry.file])) as (file, _):
             file.seek(entry.offset)
             return [value for (value,) in struct.iter_unpack("<f", file.read(entry.num_bytes))]
 
 
-class HubGgufFolder(GgufFolder):
+class HubGgufSource(GgufSource):
     """Until `download`, the headers are read by range."""
 
-    def __init__(self, name: str, hub: HubFolder, files: Sequence[str]) -> None:
+    def __init__(self, name: str, hub: HubSource, files: Sequence[str]) -> None:
         super().__init__(name, hub.path, files)
         self._hub = hub
         hub.keep_to(files)

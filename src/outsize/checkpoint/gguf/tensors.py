@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from math import prod
 
-from outsize.checkpoint.ggml_blocks import BlockPacking
-from outsize.checkpoint.gguf.header import Entry
+from outsize.checkpoint.ggml_blocks import BlockLayout
+from outsize.checkpoint.gguf.header import GgufTensor
 from outsize.checkpoint.stored_tensor import Extent, Shape, StoredTensor
 from outsize.errors import InputError
 
@@ -52,7 +52,7 @@ _OF_AN_ARCHITECTURE = {
 _BARE_PARAMETERS = "mlp.experts.", "self_attn.sinks"
 
 
-def index_tensors(architecture: str, entries: Mapping[str, Entry], head_size: int) -> dict[str, StoredTensor]:
+def index_tensors(architecture: str, entries: Mapping[str, GgufTensor], head_size: int) -> dict[str, StoredTensor]:
     in_a_block, index = _IN_A_BLOCK | _OF_AN_ARCHITECTURE.get(architecture, {}), {}
     for entry in entries.values():
         match = _NAME.fullmatch(entry.name)
@@ -76,25 +76,25 @@ def index_tensors(architecture: str, entries: Mapping[str, Entry], head_size: in
     return index
 
 
-def _misshapen(entry: Entry) -> InputError:
+def _misshapen(entry: GgufTensor) -> InputError:
     return InputError(
         f"{entry.file} has {entry.name} as {entry.format.name} of shape {list(entry.shape)}, "
         "which does not fit the rest of the model."
     )
 
 
-def _as_stored(entry: Entry) -> StoredTensor:
+def _as_stored(entry: GgufTensor) -> StoredTensor:
     if dtype := entry.format.dtype:
         return StoredTensor.of(Extent.dense(entry.file, entry.offset, dtype, entry.shape))
     return _rearranged(entry.shape, entry)
 
 
-def _rearranged(shape: Shape, *entries: Entry, head_rows: int = 0, shift: float = 0) -> StoredTensor:
+def _rearranged(shape: Shape, *entries: GgufTensor, head_rows: int = 0, shift: float = 0) -> StoredTensor:
     places, matrix = [(entry.file, entry.offset) for entry in entries], (prod(shape[:-1]), shape[-1])
-    return BlockPacking(entries[0].format, matrix, *places, head_rows=head_rows, shift=shift).tensor(shape)
+    return BlockLayout(entries[0].format, matrix, *places, head_rows=head_rows, shift=shift).tensor(shape)
 
 
-def _rearranged_bias(shape: Shape, *entries: Entry, head_rows: int = 0) -> StoredTensor:
+def _rearranged_bias(shape: Shape, *entries: GgufTensor, head_rows: int = 0) -> StoredTensor:
     """Only rows can be rearranged, so each value is read as a row of its own."""
     if not entries[0].format.dtype:
         raise _misshapen(entries[0])
@@ -102,14 +102,14 @@ def _rearranged_bias(shape: Shape, *entries: Entry, head_rows: int = 0) -> Store
     return StoredTensor.of(column.select(0)).transpose(0, -1)
 
 
-def _unpermuted(entry: Entry, head_size: int) -> StoredTensor:
+def _unpermuted(entry: GgufTensor, head_size: int) -> StoredTensor:
     if len(entry.shape) > 2 or entry.shape[0] % head_size or head_size % 2:
         raise _misshapen(entry)
     rearrange = _rearranged if len(entry.shape) == 2 else _rearranged_bias
     return rearrange(entry.shape, entry, head_rows=head_size)
 
 
-def _experts(entry: Entry, entries: Mapping[str, Entry], *, is_gpt_oss: bool) -> StoredTensor:
+def _experts(entry: GgufTensor, entries: Mapping[str, GgufTensor], *, is_gpt_oss: bool) -> StoredTensor:
     """transformers has each expert's gate and then its up, except in gpt-oss: there they alternate, transposed."""
     is_bias = entry.name.endswith(".bias")
     if len(entry.shape) != (2 if is_bias else 3):

@@ -8,7 +8,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_
 from tokenizers.models import BPE
 
 from outsize.checkpoint.gguf import vocabulary
-from outsize.checkpoint.gguf.header import Array, Metadata
+from outsize.checkpoint.gguf.header import GgufArray, GgufMetadata
 from outsize.checkpoint.gguf.pretokenizers import WORD_RULES
 from outsize.errors import InputError
 
@@ -19,15 +19,15 @@ _MOST_PIECE_CHARACTERS = 256
 _SAVED_BYTES_PER_TOKEN = 256  # with its merges, indented
 
 
-def has_tokenizer(metadata: Metadata) -> bool:
+def has_tokenizer(metadata: GgufMetadata) -> bool:
     return vocabulary.TOKENS in metadata.values
 
 
-def most_saved_bytes(metadata: Metadata) -> int:
+def most_saved_bytes(metadata: GgufMetadata) -> int:
     return _SAVED_BYTES_PER_TOKEN * len(vocabulary.tokens(metadata))
 
 
-def build_tokenizer(metadata: Metadata) -> Any:
+def build_tokenizer(metadata: GgufMetadata) -> Any:
     kind = metadata.get("tokenizer.ggml.model", str)
     if kind not in ("gpt2", "llama"):
         raise _unread(metadata, f"a tokenizer of the kind {kind[:40]!r}")
@@ -48,11 +48,11 @@ def build_tokenizer(metadata: Metadata) -> Any:
     return wrapper
 
 
-def _unread(metadata: Metadata, what: str) -> InputError:
+def _unread(metadata: GgufMetadata, what: str) -> InputError:
     return InputError(f"{metadata.path} has {what}, which outsize does not read. Name the original with --tokenizer.")
 
 
-def _fill_byte_level(backend: Any, metadata: Metadata, tokens: list[str]) -> bool:
+def _fill_byte_level(backend: Any, metadata: GgufMetadata, tokens: list[str]) -> bool:
     """Returns whether a text starts with a mark, where the file does not say."""
     name = metadata.get("tokenizer.ggml.pre", str, "default")
     if not (rule := WORD_RULES.get(name)):
@@ -70,7 +70,7 @@ def _fill_byte_level(backend: Any, metadata: Metadata, tokens: list[str]) -> boo
     return rule.adds_bos
 
 
-def _stated_merges(merges: Array, tokens: list[str], ids: dict[str, int]) -> Iterator[tuple[str, str]]:
+def _stated_merges(merges: GgufArray, tokens: list[str], ids: dict[str, int]) -> Iterator[tuple[str, str]]:
     """Made of the vocabulary's own strings, which takes a third of the memory."""
     for merge in merges:
         left, _, right = merge.partition(" ")
@@ -78,7 +78,7 @@ def _stated_merges(merges: Array, tokens: list[str], ids: dict[str, int]) -> Ite
             yield tokens[ids[left]], tokens[ids[right]]
 
 
-def _fill_sentencepiece(backend: Any, metadata: Metadata, tokens: list[str]) -> bool:
+def _fill_sentencepiece(backend: Any, metadata: GgufMetadata, tokens: list[str]) -> bool:
     ids, unknown = {token: at for at, token in enumerate(tokens)}, vocabulary.special_id(metadata, "unknown")
     merges = list(_scored_merges(metadata, tokens, ids))
     fallback = {} if unknown is None else {"unk_token": tokens[unknown]}
@@ -92,7 +92,7 @@ def _fill_sentencepiece(backend: Any, metadata: Metadata, tokens: list[str]) -> 
     return True
 
 
-def _scored_merges(metadata: Metadata, tokens: list[str], ids: dict[str, int]) -> Iterator[tuple[str, str]]:
+def _scored_merges(metadata: GgufMetadata, tokens: list[str], ids: dict[str, int]) -> Iterator[tuple[str, str]]:
     """SentencePiece joins the two neighbours that make the token of the highest score."""
     scores = list(metadata.array("tokenizer.ggml.scores", length=len(tokens)))
     kinds = list(vocabulary.token_types(metadata))
@@ -104,7 +104,7 @@ def _scored_merges(metadata: Metadata, tokens: list[str], ids: dict[str, int]) -
                     yield tokens[left], tokens[right]
 
 
-def _added_tokens(metadata: Metadata, tokens: list[str]) -> Iterator[AddedToken]:
+def _added_tokens(metadata: GgufMetadata, tokens: list[str]) -> Iterator[AddedToken]:
     """Those that are found in a text before it is cut into words. Control tokens are left out of answers."""
     name = metadata.get("general.name", str, "").lower()
     takes_spaces = "phi-3" in name or "phi3" in name  # no key says so, and llama.cpp goes by the name too
@@ -115,6 +115,6 @@ def _added_tokens(metadata: Metadata, tokens: list[str]) -> Iterator[AddedToken]
             yield AddedToken(token, special=is_control, normalized=False, rstrip=rstrip)
 
 
-def _chat_template(metadata: Metadata) -> str | dict[str, str] | None:
+def _chat_template(metadata: GgufMetadata) -> str | dict[str, str] | None:
     usual, for_tools = metadata.get(_TEMPLATE, str, None), metadata.get(f"{_TEMPLATE}.tool_use", str, None)
     return {"default": usual, "tool_use": for_tools} if usual and for_tools else usual or None

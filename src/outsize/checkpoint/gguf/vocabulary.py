@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from itertools import repeat
 
-from outsize.checkpoint.gguf.header import Array, Metadata
+from outsize.checkpoint.gguf.header import GgufArray, GgufMetadata
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED = 1, 2, 3, 4
 TOKENS = "tokenizer.ggml.tokens"
@@ -15,23 +15,23 @@ ENDS_OF_TURNS = (
 )  # fmt: skip
 
 
-def tokens(metadata: Metadata) -> Array:
+def tokens(metadata: GgufMetadata) -> GgufArray:
     return metadata.array(TOKENS, of_text=True)
 
 
-def token_types(metadata: Metadata) -> Iterable[int]:
+def token_types(metadata: GgufMetadata) -> Iterable[int]:
     key, count = "tokenizer.ggml.token_type", len(tokens(metadata))
     return metadata.array(key, length=count) if key in metadata.values else repeat(NORMAL, count)
 
 
-def special_id(metadata: Metadata, role: str) -> int | None:
+def special_id(metadata: GgufMetadata, role: str) -> int | None:
     """An id outside the vocabulary is how some converters say that there is none."""
     usual = _SENTENCEPIECE_IDS if metadata.get("tokenizer.ggml.model", str, "") == "llama" else {}
     found: int = metadata.get(f"tokenizer.ggml.{role}_token_id", int, usual.get(role, -1))
     return found if found >= 0 and (TOKENS not in metadata.values or found < len(tokens(metadata))) else None
 
 
-def stop_ids(metadata: Metadata) -> list[int]:
+def stop_ids(metadata: GgufMetadata) -> list[int]:
     """A file names one end of text. As in llama.cpp, the other tokens that end a turn are known by their spelling."""
     ends = {}
     if TOKENS in metadata.values:

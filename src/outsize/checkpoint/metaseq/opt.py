@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from outsize.checkpoint.metaseq.parts import Part
+from outsize.checkpoint.metaseq.parts import MetaseqPart
 from outsize.checkpoint.stored_tensor import StoredTensor
 from outsize.errors import InputError
 
@@ -30,7 +30,7 @@ _SPLIT_ALONG = {
 _RENAMED = {"decoder.layer_norm.": "decoder.final_layer_norm.", "_in_dim.": "_in.", "_out_dim.": "_out."}
 
 
-def check_variant(part: Part) -> None:
+def check_variant(part: MetaseqPart) -> None:
     for name in _SIZES:
         if type(size := part.settings.get(name)) is not int or size < 1:
             raise InputError(f"{part.path} does not state {name} in its cfg, which every metaseq checkpoint does.")
@@ -44,7 +44,7 @@ def check_variant(part: Part) -> None:
             raise InputError(f"{part.path} lacks the matrix {key}, which every OPT has.")
 
 
-def _split_along(part: Part, key: str) -> int | None:
+def _split_along(part: MetaseqPart, key: str) -> int | None:
     for pattern, dim in _SPLIT_ALONG.items():
         if match := re.fullmatch(pattern, key):
             if int(match.groupdict().get("layer") or 0) >= (count := part.settings["decoder_layers"]):
@@ -53,14 +53,14 @@ def _split_along(part: Part, key: str) -> int | None:
     raise InputError(f"{part.path} holds {key}. outsize reads metaseq's OPT, which has no such tensor.")
 
 
-def num_parts(part: Part) -> int:
+def num_parts(part: MetaseqPart) -> int:
     whole, own = part.settings["decoder_ffn_embed_dim"], part.tensors[FIRST_FC1].shape[0]
     if whole % own or whole // own > part.settings["decoder_attention_heads"]:
         raise InputError(f"{part.path} has {own:,} rows of {FIRST_FC1}, which is no even share of its cfg's {whole:,}.")
     return int(whole // own)
 
 
-def join(parts: Sequence[Part]) -> dict[str, StoredTensor]:
+def join(parts: Sequence[MetaseqPart]) -> dict[str, StoredTensor]:
     tensors, first = dict[str, StoredTensor](), parts[0]
     for key in first.tensors:
         if key == "decoder.version" or (key == _HEAD and _is_tied(first)):
@@ -83,11 +83,11 @@ def _joined(key: str, pieces: Sequence[StoredTensor], dim: int | None) -> Iterat
         yield name, pieces[0] if dim is None else StoredTensor.cat(pieces, dim)
 
 
-def _is_tied(part: Part) -> bool:
+def _is_tied(part: MetaseqPart) -> bool:
     return bool(part.settings.get("share_decoder_input_output_embed", _HEAD not in part.tensors))
 
 
-def config_fields(part: Part, tensors: Mapping[str, StoredTensor]) -> dict[str, Any]:
+def config_fields(part: MetaseqPart, tensors: Mapping[str, StoredTensor]) -> dict[str, Any]:
     settings, embedding = part.settings, tensors[f"model.{EMBEDDING}"]
     has_last_norm = "decoder.layer_norm.weight" in part.tensors
     return {

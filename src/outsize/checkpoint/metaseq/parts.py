@@ -13,7 +13,7 @@ from outsize.checkpoint.pickle_stub import fields_of
 from outsize.checkpoint.pickles import index_training_state
 from outsize.checkpoint.source import FORMATS, reading, refuse_truncated
 from outsize.checkpoint.stored_tensor import StoredTensor
-from outsize.checkpoint.weight_files import Files
+from outsize.checkpoint.weight_files import WeightFiles
 from outsize.errors import InputError
 
 _WRAPPERS = re.compile(r"_fsdp_wrapped_module\.|_fpw_module\.")
@@ -23,7 +23,7 @@ _MOST_DRIFT = 0.5  # of a replica's norm. Those of one model differ by rounding,
 
 
 @dataclass(frozen=True)
-class Part:
+class MetaseqPart:
     path: Path
     settings: dict[str, Any]
     tensors: dict[str, StoredTensor]
@@ -53,7 +53,7 @@ class Part:
     def sample(self, key: str) -> torch.Tensor:
         stored = self.tensors[key]
         values = torch.empty(min(_SAMPLE_VALUES, prod(stored.shape) // 2))
-        with Files([str(self.path)]) as files:
+        with WeightFiles([str(self.path)]) as files:
             files.load_run(stored, prod(stored.shape) // 2, values)
         return values
 
@@ -72,14 +72,14 @@ def _flat(path: Path, has_metadata: bool) -> InputError:
     return InputError(f"{path} holds flat FSDP shards, which have to be consolidated first. {advice}")
 
 
-def _different(first: Part, other: Part, evidence: str) -> InputError:
+def _different(first: MetaseqPart, other: MetaseqPart, evidence: str) -> InputError:
     return InputError(
         f"{first.path.name} and {other.path.name} in {first.path.parent} are not parts of the same checkpoint: "
         f"{evidence}. Keep each checkpoint in a folder of its own."
     )
 
 
-def check_alike(first: Part, other: Part) -> None:
+def check_alike(first: MetaseqPart, other: MetaseqPart) -> None:
     ours, theirs = first.facts(), other.facts()
     for name in ours | theirs:
         if ours.get(name) != theirs.get(name):
@@ -90,11 +90,11 @@ def check_alike(first: Part, other: Part) -> None:
             )
 
 
-def check_values(parts: Sequence[Part], replicated: str, split: Sequence[str]) -> None:
+def check_values(parts: Sequence[MetaseqPart], replicated: str, split: Sequence[str]) -> None:
     """Neither a copied part nor a stranger of the same shape shows in the headers, so this reads a little of each."""
     if len(parts) == 1:
         return
-    replica, seen = parts[0].sample(replicated), dict[bytes, Part]()
+    replica, seen = parts[0].sample(replicated), dict[bytes, MetaseqPart]()
     for part in parts:
         if (part.sample(replicated) - replica).norm() > _MOST_DRIFT * replica.norm():
             raise _different(parts[0], part, f"their copies of {replicated} differ")

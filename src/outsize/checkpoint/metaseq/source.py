@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from outsize.checkpoint.metaseq import opt
-from outsize.checkpoint.metaseq.parts import Part, check_alike, check_values
-from outsize.checkpoint.source import Folder
+from outsize.checkpoint.metaseq.parts import MetaseqPart, check_alike, check_values
+from outsize.checkpoint.source import CheckpointSource
 from outsize.checkpoint.stored_tensor import StoredTensor
 from outsize.errors import InputError
 from outsize.utils.reporter import Reporter
@@ -36,7 +36,7 @@ def holds_metaseq(names: Collection[str]) -> bool:
     return any("config.json" not in names or key in _OF_ONE_MODEL or "*" in key for key in _groups(names))
 
 
-class MetaseqFolder(Folder):
+class MetaseqSource(CheckpointSource):
     """`only` names the checkpoint's file, one of its parts, or what they share, as `reshard.pt`."""
 
     def __init__(self, name: str, path: Path, reporter: Reporter, only: str | None = None) -> None:
@@ -70,11 +70,11 @@ class MetaseqFolder(Folder):
 
     @cached_property
     def _model(self) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
-        first = Part.read(self.path / self._files[0][0])
+        first = MetaseqPart.read(self.path / self._files[0][0])
         opt.check_variant(first)
         parts = [first]
         for match in self._files[1:]:
-            parts.append(Part.read(self.path / match[0]))
+            parts.append(MetaseqPart.read(self.path / match[0]))
             check_alike(first, parts[-1])
         self._check_numbers(opt.num_parts(first))
         check_values(parts, opt.POSITIONS, [opt.FIRST_FC1, opt.EMBEDDING])

@@ -6,18 +6,18 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from outsize.checkpoint.quant_formats.quant_grid import SCATTERED, Code, Span, Table
+from outsize.checkpoint.quant_formats.quant_grid import SCATTERED, NumberEncoding, QuantGrid, Span
 from outsize.checkpoint.quant_formats.raw_tensors import (
     EXPONENTS,
     FLOATS,
     FP8,
     WORDS,
+    QuantConfig,
     RawTensors,
-    Settings,
     reshaped,
     words,
 )
-from outsize.checkpoint.quant_formats.scaled_layout import ScaledPacking
+from outsize.checkpoint.quant_formats.scaled_layout import ScaledLayout
 from outsize.checkpoint.stored_tensor import StoredTensor
 from outsize.errors import InputError
 
@@ -41,7 +41,7 @@ class _Scheme:
     """0 for a whole side."""
 
     @classmethod
-    def read(cls, group: Settings, format: str) -> "_Scheme":
+    def read(cls, group: QuantConfig, format: str) -> "_Scheme":
         weights, targets = group.inner("weights"), group.fields.get("targets") or []
         if not isinstance(targets, list) or not all(isinstance(target, str) for target in targets):
             raise group.invalid("targets", targets)
@@ -68,7 +68,7 @@ class _Scheme:
 
 
 class CompressedTensors:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: QuantConfig) -> None:
         sparse = settings.inner("sparsity_config").fields.get("format", "dense")
         if sparse != "dense" or settings.fields.get("moe_sparsity_config"):
             what = "pruned experts" if sparse == "dense" else f"sparse weights ({sparse!s:.80})"
@@ -97,20 +97,20 @@ class CompressedTensors:
             raise self._settings.invalid("a pattern in targets", error.pattern) from None
 
 
-def _levels(raw: RawTensors, stem: str, scheme: _Scheme) -> tuple[str, Table]:
+def _levels(raw: RawTensors, stem: str, scheme: _Scheme) -> tuple[str, QuantGrid]:
     matrix = None, None
     if scheme.is_float and scheme.bits == 4:
-        levels = Table(raw.take(f"{stem}.weight_packed", (torch.uint8,), matrix), bits=4, code=Code.FP4)
+        levels = QuantGrid(raw.take(f"{stem}.weight_packed", (torch.uint8,), matrix), bits=4, code=NumberEncoding.FP4)
         return "NVFP4" if scheme.has_global_scale else "MXFP4", levels
     if scheme.is_float:
-        return "FP8", Table(raw.take(f"{stem}.weight", FP8, matrix))
+        return "FP8", QuantGrid(raw.take(f"{stem}.weight", FP8, matrix))
     if f"{stem}.weight" in raw.left:
-        return f"INT{scheme.bits}", Table(raw.take(f"{stem}.weight", (torch.int8,), matrix))
+        return f"INT{scheme.bits}", QuantGrid(raw.take(f"{stem}.weight", (torch.int8,), matrix))
     raw.left.pop(f"{stem}.weight_shape", None)  # its values are not in the header, and the packed shape says as much
-    return f"INT{scheme.bits}", Table(raw.take(f"{stem}.weight_packed", WORDS, matrix), bits=scheme.bits)
+    return f"INT{scheme.bits}", QuantGrid(raw.take(f"{stem}.weight_packed", WORDS, matrix), bits=scheme.bits)
 
 
-def _packing(raw: RawTensors, stem: str, scheme: _Scheme) -> ScaledPacking:
+def _packing(raw: RawTensors, stem: str, scheme: _Scheme) -> ScaledLayout:
     name, levels = _levels(raw, stem, scheme)
     fields, cells = levels.unit(1)
     shape = outputs, inputs = levels.extent.shape[0], levels.extent.shape[1] * fields // cells
@@ -121,17 +121,17 @@ def _packing(raw: RawTensors, stem: str, scheme: _Scheme) -> ScaledPacking:
     middle = 1 << (scheme.bits - 1) if levels.bits and not scheme.is_float else 0  # packed integers are unsigned
     zeros = divisors = groups = None
     if (key := f"{stem}.weight_g_idx") in raw.left and count > 1:
-        groups = Table(reshaped(raw.groups(key, inputs, count), 1, inputs), (outputs, 1))
+        groups = QuantGrid(reshaped(raw.groups(key, inputs, count), 1, inputs), (outputs, 1))
         scales = replace(scales, span=(span[0], SCATTERED))
     if not scheme.is_symmetric:
         key = f"{stem}.weight_zero_point"
         if middle and key in raw.left and raw.left[key].dtype in WORDS:
             extent = raw.take(key, WORDS, [words(rows, scheme.bits), count])
-            zeros, middle = Table(extent, scales.span, scheme.bits, axis=0), 0
+            zeros, middle = QuantGrid(extent, scales.span, scheme.bits, axis=0), 0
         else:
             extent = raw.take(key, FP8 if scheme.is_float else (torch.int8,))
             zeros = replace(raw.scales(key, extent, shape, [span]), span=scales.span)
     if scheme.has_global_scale:
         key = f"{stem}.weight_global_scale"
         divisors = raw.scales(key, raw.take(key, FLOATS), shape, [shape])
-    return ScaledPacking(name, shape, levels, scales, middle=middle, zeros=zeros, divisors=divisors, groups=groups)
+    return ScaledLayout(name, shape, levels, scales, middle=middle, zeros=zeros, divisors=divisors, groups=groups)

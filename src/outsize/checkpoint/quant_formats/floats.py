@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import torch
 
-from outsize.checkpoint.quant_formats.quant_grid import Code, Table
-from outsize.checkpoint.quant_formats.raw_tensors import EXPONENTS, FLOATS, FP8, RawTensors, Settings, reshaped
-from outsize.checkpoint.quant_formats.scaled_layout import ScaledPacking
+from outsize.checkpoint.quant_formats.quant_grid import NumberEncoding, QuantGrid
+from outsize.checkpoint.quant_formats.raw_tensors import EXPONENTS, FLOATS, FP8, QuantConfig, RawTensors, reshaped
+from outsize.checkpoint.quant_formats.scaled_layout import ScaledLayout
 from outsize.checkpoint.stored_tensor import Extent, StoredTensor
 from outsize.errors import InputError
 
@@ -16,7 +16,7 @@ _MOST_STACKED = 1 << 18  # matrices in all of a model's stacks of experts
 class Fp8:
     """Despite its name, a `_scale_inv` multiplies just as a `_scale` does."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: QuantConfig) -> None:
         self._block = settings.block("weight_block_size")
 
     def weights(self, raw: RawTensors) -> Iterator[tuple[str, StoredTensor]]:
@@ -41,13 +41,13 @@ class Fp8:
         rows, columns = levels.shape
         spans = [self._block] if self._block else []
         table = raw.scales(name, scales, levels.shape, [*spans, (rows, columns), (1, columns), (rows, 1)])
-        return ScaledPacking("FP8", (rows, columns), Table(levels), table).tensor()
+        return ScaledLayout("FP8", (rows, columns), QuantGrid(levels), table).tensor()
 
 
 class Mxfp4:
     """gpt-oss's experts, which are stored [experts, outputs, inputs] and used with the last two swapped."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: QuantConfig) -> None:
         pass
 
     def weights(self, raw: RawTensors) -> Iterator[tuple[str, StoredTensor]]:
@@ -56,10 +56,10 @@ class Mxfp4:
             scales = raw.take(f"{stem}_scales", EXPONENTS, levels.shape[:3])
             experts, outputs, blocks = scales.shape
             rows = experts * outputs
-            packing = ScaledPacking(
+            packing = ScaledLayout(
                 "MXFP4",
                 (rows, 32 * blocks),
-                Table(reshaped(levels, rows, 16 * blocks), bits=4, code=Code.FP4),
-                Table(reshaped(scales, rows, blocks), (1, 32), code=Code.EXPONENT),
+                QuantGrid(reshaped(levels, rows, 16 * blocks), bits=4, code=NumberEncoding.FP4),
+                QuantGrid(reshaped(scales, rows, blocks), (1, 32), code=NumberEncoding.EXPONENT),
             )
             yield stem, packing.tensor((experts, outputs, 32 * blocks)).transpose(1, 2)

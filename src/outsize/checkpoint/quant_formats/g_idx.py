@@ -6,7 +6,7 @@ import torch
 
 from outsize.checkpoint.quant_formats.raw_tensors import RawTensors
 from outsize.checkpoint.stored_tensor import Extent, StoredTensor
-from outsize.checkpoint.weight_files import Files
+from outsize.checkpoint.weight_files import WeightFiles
 from outsize.errors import InputError
 
 _SAMPLES = 16  # a config that is wrong about act-order is wrong about every matrix
@@ -18,7 +18,7 @@ def check_orders(raw: RawTensors) -> None:
     paths = {extent.file for _, extent, _ in raw.orders + unused}
     if not all(Path(path).exists() for path in paths):
         return
-    with Files(paths) as files:
+    with WeightFiles(paths) as files:
         for key, extent, count in raw.orders:
             groups = _read(files, extent)
             if len(wrong := groups[(groups < 0) | (groups >= count)]):
@@ -33,7 +33,7 @@ def check_orders(raw: RawTensors) -> None:
                 )
 
 
-def _read(files: Files, extent: Extent) -> torch.Tensor:
+def _read(files: WeightFiles, extent: Extent) -> torch.Tensor:
     groups = torch.empty(extent.shape, dtype=torch.int64)
     files.load(StoredTensor.of(extent), groups)
     return groups

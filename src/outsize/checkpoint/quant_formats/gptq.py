@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import torch
 
-from outsize.checkpoint.quant_formats.quant_grid import SCATTERED, Code, Table
-from outsize.checkpoint.quant_formats.raw_tensors import FLOATS, WORDS, RawTensors, Settings, reshaped, words
-from outsize.checkpoint.quant_formats.scaled_layout import ScaledPacking
+from outsize.checkpoint.quant_formats.quant_grid import SCATTERED, NumberEncoding, QuantGrid
+from outsize.checkpoint.quant_formats.raw_tensors import FLOATS, WORDS, QuantConfig, RawTensors, reshaped, words
+from outsize.checkpoint.quant_formats.scaled_layout import ScaledLayout
 from outsize.checkpoint.stored_tensor import StoredTensor
 from outsize.errors import InputError
 
@@ -16,7 +16,7 @@ _MATRIX = None, None
 
 
 class Gptq:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: QuantConfig) -> None:
         fields = settings.fields
         if fields.get("is_marlin_format"):
             raise settings.unread("GPTQ in Marlin's layout", "gptq or gptq_v2")
@@ -25,10 +25,12 @@ class Gptq:
         settings.choice("GPTQ", "pack_dtype", ("int32",), "int32")
         name = "checkpoint_format" if fields.get("checkpoint_format") else "format"
         is_first = settings.choice("GPTQ", name, ("gptq", "gptq_v2"), "gptq") == "gptq"
-        self._zeros_code = Code.LESS_ONE if is_first else Code.PLAIN
+        self._zeros_code = NumberEncoding.LESS_ONE if is_first else NumberEncoding.PLAIN
         # `dynamic` gives some matrices settings of their own. Their shapes tell which, so its patterns are not run.
         dynamic = settings.inner("dynamic")
-        variants = [settings] + [Settings(settings.model, fields | dynamic.inner(key).fields) for key in dynamic.fields]
+        variants = [settings] + [
+            QuantConfig(settings.model, fields | dynamic.inner(key).fields) for key in dynamic.fields
+        ]
         self._bits = list(dict.fromkeys(each.choice("GPTQ", "bits", _GPTQ_BITS) for each in variants))
         self._group_sizes = list(dict.fromkeys(each.group_size() for each in variants))
         self._is_in_order = all(each.fields.get("desc_act") is False for each in variants)
@@ -38,7 +40,7 @@ class Gptq:
         for stem in raw.stems(".qweight", ".qzeros"):
             yield f"{stem}.weight", self._packing(raw, stem).tensor().transpose(0, 1)
 
-    def _packing(self, raw: RawTensors, stem: str) -> ScaledPacking:
+    def _packing(self, raw: RawTensors, stem: str) -> ScaledLayout:
         levels = raw.take(f"{stem}.qweight", WORDS, _MATRIX)
         outputs, order = levels.shape[1], f"{stem}.g_idx"
         zeros = raw.take(f"{stem}.qzeros", WORDS, *([None, words(outputs, bits)] for bits in self._bits))
@@ -51,17 +53,20 @@ class Gptq:
         if count == 1:
             raw.left.pop(order, None)
         elif self._needs_order or (order in raw.left and not self._is_in_order):
-            span, groups = (SCATTERED, 1), Table(reshaped(raw.groups(order, inputs, count), inputs, 1), (1, outputs))
+            span, groups = (
+                (SCATTERED, 1),
+                QuantGrid(reshaped(raw.groups(order, inputs, count), inputs, 1), (1, outputs)),
+            )
         elif order in raw.left:
             raw.unused_orders.append((order, raw.take(order, (*WORDS, torch.int64), [inputs]), counts[count]))
-        return ScaledPacking(
-            "GPTQ", (inputs, outputs), Table(levels, bits=bits, axis=0), Table(scales, span),
-            zeros=Table(zeros, span, bits, code=self._zeros_code), groups=groups,
+        return ScaledLayout(
+            "GPTQ", (inputs, outputs), QuantGrid(levels, bits=bits, axis=0), QuantGrid(scales, span),
+            zeros=QuantGrid(zeros, span, bits, code=self._zeros_code), groups=groups,
         )  # fmt: skip
 
 
 class Awq:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: QuantConfig) -> None:
         for name in ("version", "format", "checkpoint_format"):
             settings.choice("AWQ", name, ("gemm",), "gemm")
         if str(settings.fields.get("backend")).lower() == "llm-awq":
@@ -82,7 +87,7 @@ class Awq:
         for stem in stems:
             yield f"{stem}.weight", self._packing(raw, stem, activations.get(stem)).tensor().transpose(0, 1)
 
-    def _packing(self, raw: RawTensors, stem: str, activation: str | None) -> ScaledPacking:
+    def _packing(self, raw: RawTensors, stem: str, activation: str | None) -> ScaledLayout:
         levels = raw.take(f"{stem}.qweight", WORDS, _MATRIX)
         inputs, outputs, divisors = levels.shape[0], 8 * levels.shape[1], None
         span = self._group_size or inputs, 1
@@ -90,8 +95,8 @@ class Awq:
         zeros = raw.take(f"{stem}.qzeros", WORDS, [count, levels.shape[1]])
         scales = raw.take(f"{stem}.scales", FLOATS, [count, outputs])
         if activation:
-            divisors = Table(reshaped(raw.take(activation, FLOATS, [inputs]), inputs, 1), (1, outputs))
-        return ScaledPacking(
-            "AWQ", (inputs, outputs), Table(levels, bits=4, code=Code.AWQ), Table(scales, span),
-            zeros=Table(zeros, span, 4, code=Code.AWQ), divisors=divisors,
+            divisors = QuantGrid(reshaped(raw.take(activation, FLOATS, [inputs]), inputs, 1), (1, outputs))
+        return ScaledLayout(
+            "AWQ", (inputs, outputs), QuantGrid(levels, bits=4, code=NumberEncoding.AWQ), QuantGrid(scales, span),
+            zeros=QuantGrid(zeros, span, 4, code=NumberEncoding.AWQ), divisors=divisors,
         )  # fmt: skip

@@ -7,7 +7,7 @@ from outsize.checkpoint.quant_formats.compressed_tensors import CompressedTensor
 from outsize.checkpoint.quant_formats.floats import Fp8, Mxfp4
 from outsize.checkpoint.quant_formats.g_idx import check_orders
 from outsize.checkpoint.quant_formats.gptq import Awq, Gptq
-from outsize.checkpoint.quant_formats.raw_tensors import RawTensors, Settings
+from outsize.checkpoint.quant_formats.raw_tensors import QuantConfig, RawTensors
 from outsize.checkpoint.stored_tensor import Extent, StoredTensor
 from outsize.errors import InputError
 
@@ -17,12 +17,12 @@ SETTINGS_KEYS = "quantization_config", "compression_config"
 _OLD_NAMES = {"w_bit": "bits", "wbits": "bits", "q_group_size": "group_size"}
 
 
-class Method(Protocol):
+class QuantMethod(Protocol):
     def weights(self, raw: RawTensors) -> Iterator[tuple[str, StoredTensor]]:
         """Takes each matrix's tensors, and gives it under the name that it would have unquantized."""
 
 
-_METHODS: dict[str, Callable[[Settings], Method]] = {
+_METHODS: dict[str, Callable[[QuantConfig], QuantMethod]] = {
     "gptq": Gptq, "awq": Awq, "fp8": Fp8, "fbgemm_fp8": Fp8, "mxfp4": Mxfp4, "compressed-tensors": CompressedTensors,
     "compressed_tensors": CompressedTensors, "sparseml": CompressedTensors,
 }  # fmt: skip
@@ -40,12 +40,12 @@ def from_settings_file(fields: Mapping[str, Any]) -> dict[str, Any] | None:
     return {"quant_method": "awq" if "w_bit" in fields else "gptq"} | settings if "bits" in settings else None
 
 
-def find_method(model: str, config: Mapping[str, Any]) -> Method | None:
+def find_method(model: str, config: Mapping[str, Any]) -> QuantMethod | None:
     """None for plain weights. Raises if outsize cannot read them."""
     fields, mlx = stated_settings(config), config.get("quantization")
     if not (fields or mlx):
         return None
-    settings = Settings(model, fields or {})
+    settings = QuantConfig(model, fields or {})
     name = settings.fields.get("quant_method")
     if name is None:
         is_bitsandbytes = "load_in_4bit" in settings.fields or "load_in_8bit" in settings.fields

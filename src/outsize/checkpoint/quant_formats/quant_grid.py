@@ -16,7 +16,7 @@ SCATTERED = 0
 """The span of a group whose members may be anywhere, as act-order leaves them."""
 
 
-class Code(Enum):
+class NumberEncoding(Enum):
     PLAIN = auto()
     AWQ = auto()  # a word holds its four even fields, then its four odd ones
     LESS_ONE = auto()  # the zeros of GPTQ's first format
@@ -25,14 +25,14 @@ class Code(Enum):
 
 
 @dataclass(frozen=True, slots=True)
-class Table:
+class QuantGrid:
     """A grid of numbers, each for a `span` of rows and columns. With `bits`, they are packed along `axis`."""
 
     extent: Extent
     span: Span = (1, 1)
     bits: int = 0
     axis: int = 1
-    code: Code = Code.PLAIN
+    code: NumberEncoding = NumberEncoding.PLAIN
 
     def unit(self, dim: int) -> tuple[int, int]:
         """The fewest numbers that fill whole cells, and those cells."""
@@ -53,7 +53,7 @@ class Table:
         if SCATTERED in self.span:
             assert groups is not None
             cells = cells.index_select(self.span.index(SCATTERED), groups)
-        if self.code is Code.EXPONENT:
+        if self.code is NumberEncoding.EXPONENT:
             return torch.exp2(cells.view(torch.uint8).float() - 127)
         if not self.bits:
             return cells.float()
@@ -62,17 +62,17 @@ class Table:
 
     def _unpack(self, cells: Tensor) -> Tensor:
         bits, axis, mask = self.bits, self.axis, (1 << self.bits) - 1
-        if self.code is Code.FP4:
+        if self.code is NumberEncoding.FP4:
             values = torch.tensor(FP4_VALUES, device=cells.device)
             pairs = torch.stack([values.repeat(16), values.repeat_interleave(16)], 1)  # by the byte that holds them
             return pairs.index_select(0, cells.int().flatten()).view(len(cells), -1)
         if 32 % bits:
             fields = _straddling(cells, bits, axis, *self.unit(axis))
-            return fields.add_(int(self.code is Code.LESS_ONE)).bitwise_and_(mask)
-        if self.code is Code.LESS_ONE:  # GPTQModel subtracts from whole words, so a zero of 0 has borrowed
+            return fields.add_(int(self.code is NumberEncoding.LESS_ONE)).bitwise_and_(mask)
+        if self.code is NumberEncoding.LESS_ONE:  # GPTQModel subtracts from whole words, so a zero of 0 has borrowed
             cells = cells + 0xFFFFFFFF // mask
         places = torch.arange(32 // bits, dtype=torch.int32, device=cells.device)
-        shifts = bits * (places // 2 + places % 2 * 4 if self.code is Code.AWQ else places)
+        shifts = bits * (places // 2 + places % 2 * 4 if self.code is NumberEncoding.AWQ else places)
         return (cells.unsqueeze(axis + 1) >> _along(shifts, axis)).bitwise_and_(mask).flatten(axis, axis + 1)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from outsize.checkpoint.quant_formats.quant_grid import Code, Span, Table
+from outsize.checkpoint.quant_formats.quant_grid import NumberEncoding, QuantGrid, Span
 from outsize.checkpoint.stored_tensor import Extent
 from outsize.errors import InputError
 
@@ -34,7 +34,7 @@ def reshaped(extent: Extent, *shape: int) -> Extent:
     return Extent.dense(extent.file, extent.offset, extent.dtype, shape)
 
 
-class Settings:
+class QuantConfig:
     """A `quantization_config`, or an object inside one."""
 
     def __init__(self, model: str, fields: Any, name: str = "quantization_config") -> None:
@@ -49,8 +49,8 @@ class Settings:
     def unread(self, what: str, instead: str) -> InputError:
         return InputError(f"{self.model} is quantized with {what}, and outsize reads {instead}.")
 
-    def inner(self, name: str) -> "Settings":
-        return Settings(self.model, self.fields.get(name) or {}, name)
+    def inner(self, name: str) -> "QuantConfig":
+        return QuantConfig(self.model, self.fields.get(name) or {}, name)
 
     def choice(self, method: str, name: str, allowed: Collection[Any], default: object = None) -> Any:
         value = default if self.fields.get(name) is None else self.fields[name]
@@ -110,13 +110,13 @@ class RawTensors:
             f"{key} has shape {list(extent.shape)} in {extent.file}, but its quantization calls for {wanted}."
         )
 
-    def scales(self, key: str, extent: Extent, shape: Sequence[int], spans: Sequence[Span]) -> Table:
+    def scales(self, key: str, extent: Extent, shape: Sequence[int], spans: Sequence[Span]) -> QuantGrid:
         """For the first of `spans` that they fit. One for each row, or one in all, may lack dimensions."""
         stored = (*extent.shape, 1, 1)[: max(2, len(extent.shape))]
         for span in spans:
             if stored == grid(shape, span):
-                code = Code.EXPONENT if extent.dtype in EXPONENTS else Code.PLAIN
-                return Table(reshaped(extent, *stored), span, code=code)
+                code = NumberEncoding.EXPONENT if extent.dtype in EXPONENTS else NumberEncoding.PLAIN
+                return QuantGrid(reshaped(extent, *stored), span, code=code)
         raise self.misshapen(key, extent, *(grid(shape, span) for span in spans))
 
     def groups(self, key: str, inputs: int, count: int) -> Extent:

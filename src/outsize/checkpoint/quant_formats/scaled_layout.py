@@ -5,16 +5,16 @@ from itertools import product
 
 from torch import Tensor
 
-from outsize.checkpoint.quant_formats.quant_grid import Table
-from outsize.checkpoint.quant_layout import Box, Packing
+from outsize.checkpoint.quant_formats.quant_grid import QuantGrid
+from outsize.checkpoint.quant_layout import Box, QuantLayout
 
 
-class ScaledPacking(Packing):
+class ScaledLayout(QuantLayout):
     """A value is `(level - middle - zero) * scale / divisor`. `groups` says which scattered group each input is in."""
 
     def __init__(
-        self, name: str, shape: tuple[int, int], levels: Table, scales: Table, *, middle: int = 0,
-        zeros: Table | None = None, divisors: Table | None = None, groups: Table | None = None,
+        self, name: str, shape: tuple[int, int], levels: QuantGrid, scales: QuantGrid, *, middle: int = 0,
+        zeros: QuantGrid | None = None, divisors: QuantGrid | None = None, groups: QuantGrid | None = None,
     ) -> None:  # fmt: skip
         self.name, self.shape, self.middle = name, shape, middle
         self.levels, self.scales, self.zeros, self.divisors, self.groups = levels, scales, zeros, divisors, groups
@@ -38,7 +38,7 @@ class ScaledPacking(Packing):
 
 
 def _spread(
-    operation: Callable[[Tensor, Tensor], Tensor], values: Tensor, numbers: Tensor, table: Table, box: Box
+    operation: Callable[[Tensor, Tensor], Tensor], values: Tensor, numbers: Tensor, table: QuantGrid, box: Box
 ) -> None:
     """Applies each number to the values that it spans, in place."""
     sides = (_runs(side, span or 1) for side, span in zip(box, table.span, strict=True))

@@ -11,12 +11,12 @@ from typing import IO, Any
 import torch
 
 from outsize.checkpoint.atomic_io import sync_folder
-from outsize.checkpoint.quantizer.cache_dir import Shelf, model_key
-from outsize.checkpoint.quantizer.cache_format import Table, Unusable
+from outsize.checkpoint.quantizer.cache_dir import QuantCacheDir, model_key
+from outsize.checkpoint.quantizer.cache_format import QuantCacheTable, UnusableCache
 from outsize.checkpoint.quantizer.encode import bands
-from outsize.checkpoint.quantizer.layout import Placed
+from outsize.checkpoint.quantizer.layout import PlacedTensor
 from outsize.checkpoint.stored_tensor import StoredTensor, files_of
-from outsize.checkpoint.weight_files import ALIGNMENT, Files, read_error, write_through
+from outsize.checkpoint.weight_files import ALIGNMENT, WeightFiles, read_error, write_through
 from outsize.errors import InputError, OutsizeError
 from outsize.utils.reporter import Advance, Reporter
 from outsize.utils.units import MiB
@@ -31,9 +31,14 @@ def most_file_bytes(tensors: Iterable[int]) -> int:
     return 16 * ALIGNMENT + sum(num_bytes + ALIGNMENT + 256 for num_bytes in tensors)
 
 
-class Cache:
+class QuantCache:
     def __init__(self, scratch: Path, model: str, quantize: str, reporter: Reporter) -> None:
-        self._shelf, self._key, self._quantize, self._reporter = Shelf(scratch), model_key(model), quantize, reporter
+        self._shelf, self._key, self._quantize, self._reporter = (
+            QuantCacheDir(scratch),
+            model_key(model),
+            quantize,
+            reporter,
+        )
         self._title, self.path = f"{quantize} cache of {model}", self._shelf.path(self._key, quantize)
 
     def disk_bytes(self) -> int:
@@ -42,23 +47,25 @@ class Cache:
         except OSError:
             return 0
 
-    def provide(self, layout: Mapping[str, Placed], sources: Mapping[str, StoredTensor]) -> dict[str, Placed]:
+    def provide(
+        self, layout: Mapping[str, PlacedTensor], sources: Mapping[str, StoredTensor]
+    ) -> dict[str, PlacedTensor]:
         """Where the file has these tensors. One that an earlier release made may have them in other places."""
         sources = {name: sources[name] for name in layout}
-        with suppress(Unusable, FileNotFoundError):
+        with suppress(UnusableCache, FileNotFoundError):
             return self._open(layout, sources)
         try:
             with self._shelf.locked(self._reporter):
                 try:
                     return self._open(layout, sources)  # whoever held the lock may have made it
-                except Unusable as cause:
+                except UnusableCache as cause:
                     self._reporter.warn(f"The {self._title} {cause}, so it is made again.")
                 except FileNotFoundError:
                     pass
                 with self._shelf.adding(self.path) as file:
                     self._make(file, layout, sources)
                 with suppress(OSError), self.path.open("rb") as file:
-                    self._seal(Table.read(file))
+                    self._seal(QuantCacheTable.read(file))
                 sync_folder(self._shelf.folder)
         except OSError as error:
             raise OutsizeError(
@@ -66,24 +73,24 @@ class Cache:
             ) from None
         return dict(layout)
 
-    def _seal(self, table: Table) -> None:
+    def _seal(self, table: QuantCacheTable) -> None:
         os.utime(self.path, (time.time(), table.made))
 
-    def _open(self, layout: Mapping[str, Placed], sources: Mapping[str, StoredTensor]) -> dict[str, Placed]:
+    def _open(self, layout: Mapping[str, PlacedTensor], sources: Mapping[str, StoredTensor]) -> dict[str, PlacedTensor]:
         try:
             with self.path.open("rb") as file:
-                table = Table.read(file)
+                table = QuantCacheTable.read(file)
                 if (table.files, table.samples) != (_stamps(sources), _samples(sources)):
-                    raise Unusable("is stale, since the model's files have changed")
+                    raise UnusableCache("is stale, since the model's files have changed")
                 found = {name: _find(table, name, placed) for name, placed in layout.items()}
                 self._check(file, table, {placed: name for name, placed in found.items()})
         except FileNotFoundError:
             raise
         except OSError as error:
-            raise Unusable(f"cannot be read ({error.strerror})") from None
+            raise UnusableCache(f"cannot be read ({error.strerror})") from None
         return found
 
-    def _check(self, file: IO[bytes], table: Table, names: Mapping[Placed, str]) -> None:
+    def _check(self, file: IO[bytes], table: QuantCacheTable, names: Mapping[PlacedTensor, str]) -> None:
         """All of a cache that is small, or was written to or copied. Of another, the two ends of each tensor."""
         status = os.fstat(file.fileno())
         is_touched, is_small = status.st_mtime != table.made, status.st_size <= _ALWAYS_CHECKED_BYTES
@@ -92,17 +99,17 @@ class Cache:
             for placed, name in names.items():
                 whole, ends = table.tensors[name][4:]
                 if _crc(file, placed, advance) != whole if is_touched or is_small else _ends_crc(file, placed) != ends:
-                    raise Unusable(f"is damaged in {name}")
+                    raise UnusableCache(f"is damaged in {name}")
         if is_touched:
             with suppress(OSError):
                 self._seal(table)
 
-    def _make(self, file: IO[bytes], layout: Mapping[str, Placed], sources: Mapping[str, StoredTensor]) -> None:
+    def _make(self, file: IO[bytes], layout: Mapping[str, PlacedTensor], sources: Mapping[str, StoredTensor]) -> None:
         stamps, samples = _stamps(sources), _samples(sources)
         names = {placed: name for name, placed in reversed([*layout.items()])}
         crcs, flushed = {}, 0
         with (
-            Files(files_of(sources.values())) as files,
+            WeightFiles(files_of(sources.values())) as files,
             self._reporter.progress("Quantizing", sum(placed.num_bytes for placed in names)) as advance,
         ):
             for placed in sorted(names, key=lambda placed: placed.offset):
@@ -121,16 +128,18 @@ class Cache:
             raise InputError(f"The model's files changed while the {self._title} was being made. Run it again.")
         tensors = {name: [*placed, *crcs[placed]] for name, placed in layout.items()}
         made = int(time.time()) // 2 * 2 - 2  # a time that any file system can hold, and that no later write gives
-        Table(self._key, self._quantize, made, stamps, samples, tensors).write(file, file.seek(0, os.SEEK_END))
+        QuantCacheTable(self._key, self._quantize, made, stamps, samples, tensors).write(
+            file, file.seek(0, os.SEEK_END)
+        )
         write_through(file)
 
 
-def _find(table: Table, name: str, wanted: Placed) -> Placed:
+def _find(table: QuantCacheTable, name: str, wanted: PlacedTensor) -> PlacedTensor:
     match table.tensors.get(name):
         case [format, list(shape), transposed, int(offset), int(), int()] if 0 < offset < 1 << 60:
-            if (found := Placed(format, tuple(shape), transposed, offset))[:3] == wanted[:3]:
+            if (found := PlacedTensor(format, tuple(shape), transposed, offset))[:3] == wanted[:3]:
                 return found
-    raise Unusable(f"is stale, since it lacks {name} as the model now has it")
+    raise UnusableCache(f"is stale, since it lacks {name} as the model now has it")
 
 
 def _stamps(sources: Mapping[str, StoredTensor]) -> list[list[Any]]:
@@ -147,7 +156,7 @@ def _stamps(sources: Mapping[str, StoredTensor]) -> list[list[Any]]:
 def _samples(sources: Mapping[str, StoredTensor]) -> int:
     """For files that are replaced and keep their times, as an image's do."""
     crc, data = 0, torch.empty(_SAMPLE_BYTES, dtype=torch.uint8)
-    with Files(files_of(sources.values())) as files:
+    with WeightFiles(files_of(sources.values())) as files:
         for name in sorted(sources):
             raw, _ = sources[name].extents[0].reads[0]
             files[raw.file].read(raw.offset + raw.num_bytes // 2, sample := data[: raw.num_bytes // 2])
@@ -155,7 +164,7 @@ def _samples(sources: Mapping[str, StoredTensor]) -> int:
     return crc
 
 
-def _crc(file: IO[bytes], placed: Placed, advance: Advance) -> int:
+def _crc(file: IO[bytes], placed: PlacedTensor, advance: Advance) -> int:
     crc = 0
     file.seek(placed.offset)
     for start in range(0, placed.num_bytes, MiB):
@@ -164,7 +173,7 @@ def _crc(file: IO[bytes], placed: Placed, advance: Advance) -> int:
     return crc
 
 
-def _ends_crc(file: IO[bytes], placed: Placed) -> int:
+def _ends_crc(file: IO[bytes], placed: PlacedTensor) -> int:
     crc, length = 0, min(ALIGNMENT, placed.num_bytes)
     for offset in (placed.offset, placed.offset + placed.num_bytes - length):
         file.seek(offset)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from outsize.checkpoint.quantizer.encode import WORKING_BYTES
-from outsize.planner.inputs import Footprint, Overheads
+from outsize.planner.inputs import MemoryUsage, Overheads
 from outsize.planner.plan import Plan
 from outsize.planner.training.plan import TrainPlan
 from outsize.utils.units import MiB, format_size, size_flag
@@ -21,7 +21,7 @@ def with_quantizing(overheads: Overheads) -> Overheads:
     return replace(overheads, runtime_bytes=runtime_bytes, startup_peak_bytes=peak_bytes)
 
 
-def beside_cache(make_plan: Callable[[Footprint], AnyPlan], budget: Footprint, cache_bytes: int) -> AnyPlan:
+def beside_cache(make_plan: Callable[[MemoryUsage], AnyPlan], budget: MemoryUsage, cache_bytes: int) -> AnyPlan:
     """Plans with the disk that the cache leaves, and then counts it in."""
     if not cache_bytes:
         return make_plan(budget)

@@ -11,14 +11,14 @@ from typing import IO
 
 from filelock import FileLock, Timeout
 
-from outsize.checkpoint.quantizer.cache_format import Table, Unusable
+from outsize.checkpoint.quantizer.cache_format import QuantCacheTable, UnusableCache
 from outsize.utils.reporter import Reporter
 
 _NAME = re.compile(r"[\w.-]*-int[48]-[0-9a-f]{10}\.(blocks|draft)", re.ASCII)
 
 
 @dataclass(frozen=True)
-class Entry:
+class QuantCacheEntry:
     name: str
     path: str
     bytes: int
@@ -35,7 +35,7 @@ def model_key(model: str) -> str:
     return str(path.resolve()) if path.exists() else model
 
 
-class Shelf:
+class QuantCacheDir:
     def __init__(self, scratch: Path) -> None:
         self.folder = scratch / "quantized"
 
@@ -47,18 +47,20 @@ class Shelf:
     def _paths(self) -> list[Path]:
         return sorted(path for path in self.folder.glob("*") if _NAME.fullmatch(path.name) and path.is_file())
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[QuantCacheEntry]:
         entries = []
         for path in self._paths():
             with suppress(FileNotFoundError):
                 known = path.stem, str(path), path.stat().st_size
                 try:
                     with path.open("rb") as file:
-                        table = Table.read(file)
-                    entries.append(Entry(*known, table.model, table.quantize, table.made))
-                except (Unusable, PermissionError) as error:
-                    problem = str(error) if isinstance(error, Unusable) else "cannot be read"
-                    entries.append(Entry(*known, problem="is unfinished" if path.suffix == ".draft" else problem))
+                        table = QuantCacheTable.read(file)
+                    entries.append(QuantCacheEntry(*known, table.model, table.quantize, table.made))
+                except (UnusableCache, PermissionError) as error:
+                    problem = str(error) if isinstance(error, UnusableCache) else "cannot be read"
+                    entries.append(
+                        QuantCacheEntry(*known, problem="is unfinished" if path.suffix == ".draft" else problem)
+                    )
         return entries
 
     @contextmanager

@@ -15,12 +15,12 @@ _HEADER = struct.Struct("<8sIQII")  # the magic and version, and the table's off
 _MOST_TABLE_BYTES = 16 * MiB
 
 
-class Unusable(Exception):
+class UnusableCache(Exception):
     """Its text follows "The cache of a model"."""
 
 
 @dataclass(frozen=True)
-class Table:
+class QuantCacheTable:
     model: str
     quantize: str
     made: int
@@ -43,24 +43,24 @@ class Table:
     def read(cls, file: IO[bytes]) -> Self:
         head, file_bytes = file.read(_HEADER.size), os.fstat(file.fileno()).st_size
         if len(head) < _HEADER.size:
-            raise Unusable(f"is truncated: it has {file_bytes:,} bytes")
+            raise UnusableCache(f"is truncated: it has {file_bytes:,} bytes")
         magic, version, offset, length, crc = _HEADER.unpack(head)
         if magic == _MAGIC and version != VERSION:
-            raise Unusable(f"has format version {version}, which this release does not read")
+            raise UnusableCache(f"has format version {version}, which this release does not read")
         if magic != _MAGIC or length > _MOST_TABLE_BYTES:
-            raise Unusable("has a damaged header")
+            raise UnusableCache("has a damaged header")
         if file_bytes < offset + length:
-            raise Unusable(f"is truncated: it has {file_bytes:,} of {offset + length:,} bytes")
+            raise UnusableCache(f"is truncated: it has {file_bytes:,} of {offset + length:,} bytes")
         file.seek(offset)
         if zlib.crc32(text := file.read(length)) != crc:
-            raise Unusable("has a damaged header")
+            raise UnusableCache("has a damaged header")
         try:
             table = cls(**json.loads(text))
             if all(isinstance(getattr(table, name), kind) for name, kind in _TYPES.items()):
                 return table
         except (ValueError, TypeError, RecursionError):
             pass
-        raise Unusable("has a damaged header")
+        raise UnusableCache("has a damaged header")
 
 
 _TYPES = {"model": str, "quantize": str, "made": int, "files": list, "tensors": dict}

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from outsize.checkpoint.ggml_blocks import FORMATS
 from outsize.checkpoint.stored_tensor import StoredTensor
-from outsize.checkpoint.weight_files import Files
+from outsize.checkpoint.weight_files import WeightFiles
 from outsize.errors import InputError
 from outsize.utils.units import MiB
 
@@ -57,7 +57,7 @@ def _encode(name: str, format: str, values: Tensor, out: Tensor) -> None:
     out[..., :2], out[..., 2:] = scales.view(torch.uint8).view(*out.shape[:2], 2), levels.view(*out.shape[:2], -1)
 
 
-def bands(files: Files, name: str, source: StoredTensor, format: str) -> Iterator[Tensor]:
+def bands(files: WeightFiles, name: str, source: StoredTensor, format: str) -> Iterator[Tensor]:
     """The rows of `source`, whose inputs come last, as bytes [rows, blocks, bytes]. Each band overwrites the last."""
     *lead, num_rows, width = source.shape
     blocks, block_bytes = width // BLOCK_VALUES, FORMATS[format].num_bytes

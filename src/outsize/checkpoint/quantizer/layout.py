@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import torch
 
-from outsize.checkpoint.ggml_blocks import FORMATS, BlockPacking
-from outsize.checkpoint.quantizer.scheme import Kind, Scheme
+from outsize.checkpoint.ggml_blocks import FORMATS, BlockLayout
+from outsize.checkpoint.quantizer.scheme import MatrixKind, QuantScheme
 from outsize.checkpoint.random_weights import random_file
 from outsize.checkpoint.stored_tensor import Extent, StoredTensor
 from outsize.checkpoint.weight_files import ALIGNMENT
 
 
-class Placed(NamedTuple):
+class PlacedTensor(NamedTuple):
     """A tensor in blocks. A `transposed` one is stored with its last two dimensions swapped, inputs last."""
 
     format: str
@@ -28,7 +28,7 @@ class Placed(NamedTuple):
     def tensor(self, file: str) -> StoredTensor:
         *lead, rows, columns = self.shape
         stored = (*lead, columns, rows) if self.transposed else self.shape
-        tensor = BlockPacking(FORMATS[self.format], (prod(stored[:-1]), stored[-1]), (file, self.offset)).tensor(stored)
+        tensor = BlockLayout(FORMATS[self.format], (prod(stored[:-1]), stored[-1]), (file, self.offset)).tensor(stored)
         return tensor.transpose(-2, -1) if self.transposed else tensor
 
 
@@ -36,28 +36,35 @@ def _rounded_up(offset: int, unit: int) -> int:
     return -(-offset // unit) * unit
 
 
-def cache_layout(tensors: Mapping[str, StoredTensor], kinds: Mapping[str, Kind], scheme: Scheme) -> dict[str, Placed]:
+def cache_layout(
+    tensors: Mapping[str, StoredTensor], kinds: Mapping[str, MatrixKind], scheme: QuantScheme
+) -> dict[str, PlacedTensor]:
     """In the order of `kinds`, each on a page of its own after the header's. Tied ones share a place."""
-    places: dict[tuple[StoredTensor, Kind], Placed] = {}
+    places: dict[tuple[StoredTensor, MatrixKind], PlacedTensor] = {}
     layout, offset = {}, ALIGNMENT
     for name, kind in kinds.items():
         if format := scheme.format_of(kind, (source := tensors[name]).shape):
             if (source, kind) not in places:
-                places[source, kind] = placed = Placed(format.name, source.shape, kind.transposed, offset)
+                places[source, kind] = placed = PlacedTensor(format.name, source.shape, kind.transposed, offset)
                 offset = _rounded_up(offset + placed.num_bytes, ALIGNMENT)
             layout[name] = places[source, kind]
     return layout
 
 
 def random_layout(
-    shapes: Mapping[str, tuple[int, ...]], dtype: torch.dtype, kinds: Mapping[str, Kind], scheme: Scheme | None
+    shapes: Mapping[str, tuple[int, ...]],
+    dtype: torch.dtype,
+    kinds: Mapping[str, MatrixKind],
+    scheme: QuantScheme | None,
 ) -> dict[str, StoredTensor]:
     """Places tensors one after another, where `RandomFiles` has values or whole blocks."""
     tensors, offset = {}, 0
     for name, shape in shapes.items():
         if scheme and name in kinds and (format := scheme.format_of(kinds[name], shape)):
             offset = _rounded_up(offset, lcm(format.num_bytes, 16))
-            tensors[name] = Placed(format.name, shape, kinds[name].transposed, offset).tensor(random_file(format.name))
+            tensors[name] = PlacedTensor(format.name, shape, kinds[name].transposed, offset).tensor(
+                random_file(format.name)
+            )
         else:
             offset = _rounded_up(offset, dtype.itemsize)
             tensors[name] = StoredTensor.of(Extent.dense(random_file(), offset, dtype, shape))

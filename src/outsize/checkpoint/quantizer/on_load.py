@@ -7,17 +7,17 @@ import torch
 
 from outsize.checkpoint.ggml_blocks import FORMATS
 from outsize.checkpoint.quantizer.encode import bands
-from outsize.checkpoint.quantizer.layout import Placed
+from outsize.checkpoint.quantizer.layout import PlacedTensor
 from outsize.checkpoint.stored_tensor import Extent, StoredTensor, files_of
-from outsize.checkpoint.weight_files import Files
+from outsize.checkpoint.weight_files import WeightFiles
 
 UNWRITTEN_CACHE = "the rounded weights"
 
 
-class RoundingFiles(Files):
+class RoundingFiles(WeightFiles):
     """Serves whole rows of one matrix at a time from `UNWRITTEN_CACHE`, and all else from the real files."""
 
-    def __init__(self, layout: Mapping[str, Placed], sources: Mapping[str, StoredTensor]) -> None:
+    def __init__(self, layout: Mapping[str, PlacedTensor], sources: Mapping[str, StoredTensor]) -> None:
         super().__init__(files_of(sources.values()))
         self._layout, self._sources, self._rounding = layout, sources, threading.Lock()
 

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 import torch
 
-from outsize.checkpoint.ggml_blocks import FORMATS, BlockPacking, Format
+from outsize.checkpoint.ggml_blocks import FORMATS, BlockFormat, BlockLayout
 from outsize.checkpoint.quant_layout import PackedExtent
 from outsize.checkpoint.stored_tensor import Extent, StoredTensor
 from outsize.errors import InputError
@@ -16,7 +16,7 @@ _ASKED = {"int8": "Q8_0", "int4": "Q4_0"}
 _STAND_INS = "Q2_K", "Q3_K", "MXFP4", "Q4_0", "Q5_0", "Q6_K", "Q8_0"  # smallest first
 
 
-class Kind(NamedTuple):
+class MatrixKind(NamedTuple):
     """What a pass does with a matrix. Embeddings, the head and whatever else lies outside the blocks are `outer`."""
 
     part: Literal["block", "experts", "outer"]
@@ -25,7 +25,7 @@ class Kind(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Scheme:
+class QuantScheme:
     """A matrix takes the first of its part's formats whose blocks divide its inputs."""
 
     name: str
@@ -45,7 +45,7 @@ class Scheme:
         inner = tuple(large) or _STAND_INS[-1:]
         return cls(stated.method, {"experts": inner, "block": () if stated.method == "mxfp4" else inner})
 
-    def format_of(self, kind: Kind, shape: tuple[int, ...]) -> Format | None:
+    def format_of(self, kind: MatrixKind, shape: tuple[int, ...]) -> BlockFormat | None:
         formats = (FORMATS[name] for name in self.formats.get(kind.part, ()))
         return next((each for each in formats if shape[-1 - kind.transposed] % each.values == 0), None)
 
@@ -54,7 +54,7 @@ def plain_dtype(extent: Extent) -> torch.dtype | None:
     """Of its values in their file, or None if they are quantized."""
     if not isinstance(extent, PackedExtent):
         return extent.dtype
-    return extent.packing.format.dtype if isinstance(extent.packing, BlockPacking) else None
+    return extent.packing.format.dtype if isinstance(extent.packing, BlockLayout) else None
 
 
 def quantized_formats(tensors: Mapping[str, StoredTensor]) -> list[str]:

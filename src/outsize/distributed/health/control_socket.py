@@ -7,7 +7,7 @@ import threading
 import time
 from typing import Any
 
-from outsize.distributed.rank_info import LOOPBACK, Place
+from outsize.distributed.rank_info import LOOPBACK, RankInfo
 
 BEAT_SECONDS = 1.0
 SILENCE_SECONDS = 30.0
@@ -16,11 +16,11 @@ _LONGEST_BYTES = 1 << 20
 Message = dict[str, Any]
 
 
-def host_of_rank_0(place: Place) -> str | None:
+def host_of_rank_0(place: RankInfo) -> str | None:
     return LOOPBACK if place.local_size == place.world_size and not place.agent_store else place.address
 
 
-def listen(place: Place, port: int = 0) -> socket.socket:
+def listen(place: RankInfo, port: int = 0) -> socket.socket:
     """On loopback alone if that will do. A name will not: it may mean loopback here, and this host elsewhere."""
     if host_of_rank_0(place) in (LOOPBACK, "localhost"):
         return socket.create_server((LOOPBACK, port), backlog=socket.SOMAXCONN)
@@ -29,7 +29,7 @@ def listen(place: Place, port: int = 0) -> socket.socket:
     return socket.create_server(("", port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both)
 
 
-class Line:
+class ControlSocket:
     """Any thread may send, and one receives."""
 
     def __init__(self, connection: socket.socket) -> None:
@@ -68,7 +68,7 @@ class Line:
         return self._silent_seconds > SILENCE_SECONDS / 2
 
 
-class Pulse:
+class HeartbeatTimer:
     def __init__(self) -> None:
         self._next = 0.0
 

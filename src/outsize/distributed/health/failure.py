@@ -13,8 +13,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from outsize.distributed.rank_info import Place
-from outsize.errors import OutsizeError, Reported, first_line
+from outsize.distributed.rank_info import RankInfo
+from outsize.errors import OutsizeError, ReportedElsewhere, first_line
 
 INTERRUPTED = 130
 SUPERVISOR_PIPE = "OUTSIZE_SUPERVISOR_PIPE"
@@ -37,7 +37,7 @@ class Failure:
     @classmethod
     def of(cls, error: BaseException, rank: int) -> "Failure":
         if isinstance(error, OutsizeError):
-            return cls("raised", rank, "" if isinstance(error, Reported) else str(error), error.exit_code)
+            return cls("raised", rank, "" if isinstance(error, ReportedElsewhere) else str(error), error.exit_code)
         if isinstance(error, KeyboardInterrupt):
             return cls("raised", rank, "", INTERRUPTED)
         if isinstance(error, SystemExit) and isinstance(error.code, int):
@@ -73,7 +73,7 @@ def tell_supervisor(failure: Failure | None) -> bool:
     return False
 
 
-def show_once(failure: Failure, place: Place, since: float) -> None:
+def show_once(failure: Failure, place: RankInfo, since: float) -> None:
     """Shows it unless a rank of this node has done so after `since`. No rank is chosen, as it might be the dead one."""
     with contextlib.ExitStack() as stack:
         note = None

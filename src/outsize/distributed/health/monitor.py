@@ -9,9 +9,9 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 
 from outsize.distributed.health import control_socket as lines
-from outsize.distributed.health.control_socket import Line, Message, Pulse
+from outsize.distributed.health.control_socket import ControlSocket, HeartbeatTimer, Message
 from outsize.distributed.health.failure import Failure, Kind
-from outsize.distributed.rank_info import Place
+from outsize.distributed.rank_info import RankInfo
 
 # After an exception: to learn whether all ranks share it, or whether it came of losing a peer.
 SETTLE_SECONDS = 3.0
@@ -20,7 +20,7 @@ _LINGER_SECONDS = 2.0
 
 
 @dataclass
-class Member:
+class RankStatus:
     rank: int
     host: str
     pid: int
@@ -50,16 +50,16 @@ class Member:
         return Failure(kind, self.rank, cause, host=self.host, pid=self.pid, phase=self.phase)
 
 
-class Hub:
-    def __init__(self, place: Place) -> None:
+class HealthMonitor:
+    def __init__(self, place: RankInfo) -> None:
         self._world_size = place.world_size
         self._listener = lines.listen(place)
         self.port: int = self._listener.getsockname()[1]
         self.token = secrets.token_hex(16)  # so that a port scan cannot end a job
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._listener, selectors.EVENT_READ)
-        self._lines: set[Line] = set()
-        self._members: dict[Line, Member] = {}
+        self._lines: set[ControlSocket] = set()
+        self._members: dict[ControlSocket, RankStatus] = {}
         self._failures: dict[int, Failure] = {}  # each rank's first, in the order heard
         self._deadline = float("inf")
         self._stalled_seconds = 0.0  # counted in beats, so that a suspended job keeps its time
@@ -71,7 +71,7 @@ class Hub:
         self.thread.start()
 
     def _run(self) -> None:
-        pulse = Pulse()
+        pulse = HeartbeatTimer()
         while not self.is_over():
             self._listen(min(pulse.seconds_left(), max(0.0, self._deadline - time.monotonic())))
             if pulse.is_due():
@@ -100,20 +100,20 @@ class Hub:
 
     def _accept(self) -> None:
         try:
-            line = Line(self._listener.accept()[0])
+            line = ControlSocket(self._listener.accept()[0])
         except OSError:
             return
         self._lines.add(line)
         self._selector.register(line.socket, selectors.EVENT_READ, line)
 
-    def _drop(self, line: Line) -> None:
+    def _drop(self, line: ControlSocket) -> None:
         self._lines.remove(line)
         self._selector.unregister(line.socket)
         line.socket.close()
         if member := self._members.get(line):
             self._note(member.lost())
 
-    def _hear(self, line: Line, message: Message) -> None:
+    def _hear(self, line: ControlSocket, message: Message) -> None:
         if member := self._members.get(line):
             member.calls = max(member.calls, message.get("calls", 0))
             member.has_left |= message.get("has_left", False)
@@ -124,7 +124,7 @@ class Hub:
                 failure = Failure(**message["failure"])
                 self._note(replace(failure, phase=failure.phase or member.phase))
         elif message.get("token") == self.token:
-            member = Member(**message["member"])
+            member = RankStatus(**message["member"])
             if any(member.rank == other.rank for other in self._members.values()):
                 cause = f"Two processes say that they are rank {member.rank}. Give each job a MASTER_PORT of its own."
                 line.send(verdict=asdict(Failure("late", member.rank, cause, shared=True)))
@@ -145,7 +145,7 @@ class Hub:
                 line.send()
         self._watch_progress(sorted(self._members.values(), key=lambda member: member.rank))
 
-    def _watch_progress(self, members: list[Member]) -> None:
+    def _watch_progress(self, members: list[RankStatus]) -> None:
         if len(members) < self._world_size:  # joining has its own deadline
             return
         if on_progress := self.on_progress:

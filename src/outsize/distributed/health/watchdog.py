@@ -17,17 +17,17 @@ import torch.distributed as dist
 
 from outsize.distributed.health import control_socket as lines
 from outsize.distributed.health.activity import Activity
-from outsize.distributed.health.control_socket import Line, Message, Pulse
+from outsize.distributed.health.control_socket import ControlSocket, HeartbeatTimer, Message
 from outsize.distributed.health.failure import Failure, show_once, tell_supervisor
-from outsize.distributed.health.monitor import Hub, Member
+from outsize.distributed.health.monitor import HealthMonitor, RankStatus
 from outsize.distributed.health.oom import OOM_CAUSE, OomCounter
-from outsize.distributed.rank_info import Place
+from outsize.distributed.rank_info import RankInfo
 from outsize.errors import OutsizeError
 
 JOIN_SECONDS = 300.0  # many ranks may be importing torch on a few cores, or from a network's disk
 
 
-class Owner(Protocol):
+class ChildRankOwner(Protocol):
     """A rank 0 that started the other ranks itself. A failure ends them, and not its own process."""
 
     def find_failure(self) -> Failure | None: ...
@@ -37,10 +37,10 @@ class Owner(Protocol):
 class Watchdog:
     """Watches the launcher and the deadline for joining from the start, and the other ranks after `connect`.
 
-    One that `trusts_rank_0` lets it be silent: an `Owner` may be suspended, or stopped in a debugger.
+    One that `trusts_rank_0` lets it be silent: an `ChildRankOwner` may be suspended, or stopped in a debugger.
     """
 
-    def __init__(self, place: Place, *, owner: Owner | None = None, trusts_rank_0: bool = False) -> None:
+    def __init__(self, place: RankInfo, *, owner: ChildRankOwner | None = None, trusts_rank_0: bool = False) -> None:
         self.is_joining, self.activity = True, Activity()
         self._owner, self._trusts_rank_0 = owner, trusts_rank_0
         self.calls = 0  # the group counts its collectives here
@@ -48,8 +48,8 @@ class Watchdog:
         self._started_at = time.time()
         self._joining_seconds = 0.0  # counted in beats, so that a suspended job keeps its time
         self._oom = OomCounter()
-        self._hub: Hub | None = None
-        self._line: Line | None = None
+        self._hub: HealthMonitor | None = None
+        self._line: ControlSocket | None = None
         self._own: Failure | None = None
         self._verdict: Failure | None = None
         self._woken = threading.Event()
@@ -89,14 +89,14 @@ class Watchdog:
 
     def invite(self) -> Message:
         """On rank 0: starts the hub, and returns what every rank needs to `connect`."""
-        self._hub = Hub(self._place)
+        self._hub = HealthMonitor(self._place)
         return {"port": self._hub.port, "token": self._hub.token, "member": asdict(self._member())}
 
     def connect(self, invitation: Message) -> None:
-        self._rank_0 = Member(**invitation["member"])
+        self._rank_0 = RankStatus(**invitation["member"])
         address = lines.host_of_rank_0(self._place) or self._rank_0.host, invitation["port"]
         try:
-            line = Line(socket.create_connection(address, lines.SILENCE_SECONDS))
+            line = ControlSocket(socket.create_connection(address, lines.SILENCE_SECONDS))
         except OSError as error:
             raise OutsizeError(
                 f"Cannot reach rank 0 at {address[0]}:{address[1]}: {error.strerror or error}. "
@@ -119,8 +119,8 @@ class Watchdog:
         self._thread.join()
         return self._verdict
 
-    def _member(self) -> Member:
-        return Member(self._place.rank, socket.gethostname(), os.getpid(), phase=self.activity.phase)
+    def _member(self) -> RankStatus:
+        return RankStatus(self._place.rank, socket.gethostname(), os.getpid(), phase=self.activity.phase)
 
     def _run(self) -> None:
         verdict = self._watch_alone() or (self._watch_with(self._line) if self._line else self._verdict)
@@ -143,8 +143,8 @@ class Watchdog:
                 return failure
         return None
 
-    def _watch_with(self, line: Line) -> Failure | None:
-        pulse = Pulse()
+    def _watch_with(self, line: ControlSocket) -> Failure | None:
+        pulse = HeartbeatTimer()
         with selectors.DefaultSelector() as selector:
             selector.register(line.socket, selectors.EVENT_READ)
             while True:

@@ -7,11 +7,11 @@ from functools import partial
 from typing import Any
 
 from outsize.errors import FieldError, InputError, OutsizeError
-from outsize.inference.chat.formats import HERMES, Layout, call_format, takes_tools
-from outsize.inference.chat.grammar import Compiler, Grammar, grammar_bytes
-from outsize.inference.chat.grammar_builder import Rules, needs_rules
+from outsize.inference.chat.formats import HERMES, OutputFormat, call_format, takes_tools
+from outsize.inference.chat.grammar import Grammar, GrammarCompiler, grammar_bytes
+from outsize.inference.chat.grammar_builder import GrammarBuilder, needs_rules
 from outsize.inference.chat.messages import read_messages
-from outsize.inference.chat.output_parser import Reader
+from outsize.inference.chat.output_parser import OutputParser
 from outsize.inference.chat.settings import ChatSettings
 from outsize.inference.chat.tool_prompt import describe_tools
 from outsize.inference.chat.tools import offered_tools
@@ -19,29 +19,29 @@ from outsize.inference.tokenizer.tokenizer import PromptTooLong, Tokenizer
 
 
 @dataclass(frozen=True)
-class Turn:
+class ChatPrompt:
     token_ids: list[int]
     decode: Callable[[Sequence[int]], str]
     """Keeps the special tokens that the reader needs, and drops the others."""
     grammar_bytes: int
     """The most that one grammar takes."""
-    _layout: Layout
+    _layout: OutputFormat
     _compile: Callable[[], Grammar] | None
 
-    def reader(self) -> Reader:
-        return Reader(self._layout)
+    def reader(self) -> OutputParser:
+        return OutputParser(self._layout)
 
     def grammar(self) -> Grammar | None:
         """Compiled anew, so that a request holds none while it waits."""
         return self._compile() if self._compile else None
 
 
-class Chat:
+class ChatRenderer:
     """One for each model. All that is large is built here, before the process's memory is measured."""
 
     def __init__(self, tokenizer: Tokenizer, vocabulary_size: int, eos_ids: Collection[int]) -> None:
         self._tokenizer, self._template = tokenizer, tokenizer.template
-        self._compiler = Compiler(tokenizer.backend if self._template.exists else None, vocabulary_size, eos_ids)
+        self._compiler = GrammarCompiler(tokenizer.backend if self._template.exists else None, vocabulary_size, eos_ids)
         source = self._template.source(with_tools=True)
         self._takes_tools, self._format = takes_tools(source), call_format(source)
         self._thought = self._template.thought_tags()
@@ -50,7 +50,7 @@ class Chat:
         with suppress(OutsizeError):
             self.turn([{"role": "user", "content": "Hello"}], ChatSettings(schema={"type": "object"}), 4096)
 
-    def turn(self, messages: Sequence[Mapping[str, Any]], settings: ChatSettings, most_tokens: int) -> Turn:
+    def turn(self, messages: Sequence[Mapping[str, Any]], settings: ChatSettings, most_tokens: int) -> ChatPrompt:
         """For one thread at a time."""
         tools, calls = tuple(offered_tools(settings)), self._format or HERMES
         if tools and not self._format:
@@ -64,14 +64,16 @@ class Chat:
             raise FieldError("messages", str(error)) from None
         is_open = self._thought is not None and self._thought.left_open_by(text)
         is_json = settings.schema is not None
-        layout = Layout(thought=self._thought, starts_in_thought=is_open, calls=calls, tools=tools, is_json=is_json)
+        layout = OutputFormat(
+            thought=self._thought, starts_in_thought=is_open, calls=calls, tools=tools, is_json=is_json
+        )
         if not needs_rules(layout, settings):
-            return Turn(token_ids, self._decoder(layout), 0, layout, None)
+            return ChatPrompt(token_ids, self._decoder(layout), 0, layout, None)
         if self._thought and text.rstrip().endswith(self._thought.closer):
             settings = replace(settings, think=False)
         rules = self._rules(layout, settings)
         num_bytes = grammar_bytes(rules, most_tokens - len(token_ids))
-        return Turn(token_ids, self._decoder(layout), num_bytes, layout, partial(self._compiler.compile, rules))
+        return ChatPrompt(token_ids, self._decoder(layout), num_bytes, layout, partial(self._compiler.compile, rules))
 
     def _render(
         self, given: Sequence[Mapping[str, Any]], settings: ChatSettings, tools: Sequence[Mapping[str, Any]]
@@ -86,7 +88,7 @@ class Chat:
         options = settings.template_options
         return self._template.render(messages, tools=tools or None, think=settings.think, options=options)
 
-    def _rules(self, layout: Layout, settings: ChatSettings) -> str:
+    def _rules(self, layout: OutputFormat, settings: ChatSettings) -> str:
         field = "tools" if layout.tools else "response_format"
         if refusal := self._compiler.refusal:
             raise FieldError(field, f"cannot be enforced with the tokenizer of {self._template.model_name}: {refusal}.")
@@ -99,9 +101,9 @@ class Chat:
                 self._checked_rules(replace(layout, tools=(tool,)), replace(settings, schema=None), tool.field)
             raise
 
-    def _checked_rules(self, layout: Layout, settings: ChatSettings, field: str) -> str:
+    def _checked_rules(self, layout: OutputFormat, settings: ChatSettings, field: str) -> str:
         try:
-            rules = Rules(layout, settings, self._compiler.special_ids).write()
+            rules = GrammarBuilder(layout, settings, self._compiler.special_ids).write()
             self._compiler.compile(rules)
         except FieldError:
             raise
@@ -109,7 +111,7 @@ class Chat:
             raise FieldError(field, f"cannot be enforced: {str(error).rstrip('.')}.") from None
         return rules
 
-    def _decoder(self, layout: Layout) -> Callable[[Sequence[int]], str]:
+    def _decoder(self, layout: OutputFormat) -> Callable[[Sequence[int]], str]:
         markers = layout.markers
         dropped = {token for token, text in self._special.items() if text not in markers}
         if len(dropped) == len(self._special):

@@ -10,7 +10,7 @@ from outsize.inference.tokenizer.chat_template import ThoughtTags
 
 
 @dataclass(frozen=True)
-class CallFormat:
+class ToolCallFormat:
     body: Literal["object", "list", "named", "xml", "channels"]
     """`{"name": ..., "arguments": ...}`, a list of those, `name[ARGS]{...}`, `<function=name>`, or gpt-oss's."""
     opener: str = ""
@@ -24,12 +24,12 @@ class CallFormat:
 
 ARGUMENTS_MARKER, ID_MARKER = "[ARGS]", "[CALL_ID]"
 
-HERMES = CallFormat("object", "<tool_call>", "</tool_call>")
-QWEN_XML = CallFormat("xml", "<tool_call>", "</tool_call>")
-MISTRAL_LIST = CallFormat("list", "[TOOL_CALLS]", short_ids=True)
-MISTRAL_NAMED = CallFormat("named", "[TOOL_CALLS]", inner_markers=(ARGUMENTS_MARKER, ID_MARKER), short_ids=True)
-LLAMA = CallFormat("object", arguments_key="parameters")
-HARMONY = CallFormat("channels")
+HERMES = ToolCallFormat("object", "<tool_call>", "</tool_call>")
+QWEN_XML = ToolCallFormat("xml", "<tool_call>", "</tool_call>")
+MISTRAL_LIST = ToolCallFormat("list", "[TOOL_CALLS]", short_ids=True)
+MISTRAL_NAMED = ToolCallFormat("named", "[TOOL_CALLS]", inner_markers=(ARGUMENTS_MARKER, ID_MARKER), short_ids=True)
+LLAMA = ToolCallFormat("object", arguments_key="parameters")
+HARMONY = ToolCallFormat("channels")
 
 
 def takes_tools(template: str) -> bool:
@@ -38,7 +38,7 @@ def takes_tools(template: str) -> bool:
     return bool(re.search(r"\btools\b", re.sub(r"""'(\\.|[^'\\])*'|"(\\.|[^"\\])*\"""", "", code)))
 
 
-def call_format(template: str) -> CallFormat | None:
+def call_format(template: str) -> ToolCallFormat | None:
     """None if it is one that we cannot read."""
     if not takes_tools(template):
         return HERMES
@@ -55,12 +55,12 @@ def call_format(template: str) -> CallFormat | None:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Layout:
+class OutputFormat:
     """What one answer may hold: reasoning first, then text and calls."""
 
     thought: ThoughtTags | None = None
     starts_in_thought: bool = False
-    calls: CallFormat = HERMES
+    calls: ToolCallFormat = HERMES
     tools: tuple[Tool, ...] = ()
     is_json: bool = False
     """Its text has a schema, and so a marker inside it is only data."""

@@ -40,7 +40,7 @@ class Grammar:
             raise OutsizeError(f"The answer could not be held to its schema: {problem}")
 
 
-class Compiler:
+class GrammarCompiler:
     """A model's vocabulary, as llguidance needs it. If it cannot be had, `refusal` says why."""
 
     def __init__(self, backend: Any, vocabulary_size: int, eos_ids: Collection[int]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from outsize.errors import FieldError
 from outsize.inference.chat import harmony, xml_values
-from outsize.inference.chat.formats import ARGUMENTS_MARKER, HARMONY, ID_MARKER, Layout
+from outsize.inference.chat.formats import ARGUMENTS_MARKER, HARMONY, ID_MARKER, OutputFormat
 from outsize.inference.chat.settings import ChatSettings
 from outsize.inference.chat.tools import Tool
 
@@ -18,15 +18,15 @@ _DEFINITIONS = ("$defs", "definitions")
 _XML_KEYWORDS = xml_values.NOTES | {"type", "properties", "required", "additionalProperties", *_DEFINITIONS}
 
 
-def needs_rules(layout: Layout, settings: ChatSettings) -> bool:
+def needs_rules(layout: OutputFormat, settings: ChatSettings) -> bool:
     limits_calls = settings.must_call or not settings.parallel_tool_calls or any(tool.strict for tool in layout.tools)
     return settings.schema is not None or (bool(layout.tools) and limits_calls)
 
 
-class Rules:
+class GrammarBuilder:
     """`special_ids` has the markers that are special tokens, which no text matches."""
 
-    def __init__(self, layout: Layout, settings: ChatSettings, special_ids: Mapping[str, int]) -> None:
+    def __init__(self, layout: OutputFormat, settings: ChatSettings, special_ids: Mapping[str, int]) -> None:
         self._layout, self._settings, self._special_ids = layout, settings, special_ids
         self._lines: list[str] = []
 

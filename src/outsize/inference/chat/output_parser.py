@@ -4,20 +4,20 @@ from dataclasses import replace
 from itertools import groupby
 
 from outsize.inference.chat.deltas import CallStart, Content, Delta, Reasoning
-from outsize.inference.chat.formats import HARMONY, Layout
-from outsize.inference.chat.harmony import ChannelReader
+from outsize.inference.chat.formats import HARMONY, OutputFormat
+from outsize.inference.chat.harmony import HarmonyParser
 from outsize.inference.chat.scanner import Scanner, Step
-from outsize.inference.chat.tool_call_parser import CallReader
+from outsize.inference.chat.tool_call_parser import ToolCallParser
 
 
-class Reader:
+class OutputParser:
     """However the text is cut, the joined result is the same. Only markers and the blanks around them are dropped."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: OutputFormat) -> None:
         self._layout, self._scanner = layout, Scanner()
         self._deltas: list[Delta] = []
-        self._calls = CallReader(self._scanner, layout, self._deltas.append)
-        channels = ChannelReader(self._scanner, {tool.name for tool in layout.tools}, self._deltas.append)
+        self._calls = ToolCallParser(self._scanner, layout, self._deltas.append)
+        channels = HarmonyParser(self._scanner, {tool.name for tool in layout.tools}, self._deltas.append)
         self._steps = channels.read() if layout.calls is HARMONY else self._read()
 
     def feed(self, text: str) -> list[Delta]:

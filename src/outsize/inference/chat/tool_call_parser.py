@@ -6,13 +6,13 @@ from typing import Any
 
 from outsize.inference.chat import xml_values
 from outsize.inference.chat.deltas import CallArguments, Delta, start_call
-from outsize.inference.chat.formats import ARGUMENTS_MARKER, ID_MARKER, Layout
+from outsize.inference.chat.formats import ARGUMENTS_MARKER, ID_MARKER, OutputFormat
 from outsize.inference.chat.scanner import Scanner, Step
 from outsize.inference.chat.tools import NAME_CHARACTER
 
 
-class CallReader:
-    def __init__(self, scanner: Scanner, layout: Layout, emit: Callable[[Delta], None]) -> None:
+class ToolCallParser:
+    def __init__(self, scanner: Scanner, layout: OutputFormat, emit: Callable[[Delta], None]) -> None:
         self._scanner, self._format, self._emit = scanner, layout.calls, emit
         self._tools = {tool.name: tool for tool in layout.tools}
         self.num_calls = 0

@@ -6,17 +6,17 @@ from functools import partial
 from itertools import accumulate
 from typing import Protocol
 
-from outsize.distributed.rank_info import Place
+from outsize.distributed.rank_info import RankInfo
 from outsize.errors import InputError, first_line
 from outsize.inference.startup.basis import Basis
-from outsize.inference.startup.worker import Standing, Worker
+from outsize.inference.startup.worker import RankResources, Worker
 from outsize.inference.startup.workload import Workload
-from outsize.model.compatibility import Route, Splits
+from outsize.model.compatibility import ExecutionMode, ParallelSupport
 from outsize.planner.catalog.machines import NETWORK
-from outsize.planner.gpu_info import Card
+from outsize.planner.gpu_info import GpuInfo
 from outsize.planner.hardware import Link
-from outsize.planner.inputs import Footprint, Job, Role, Shapes
-from outsize.planner.parallel import Split, stage_roles
+from outsize.planner.inputs import InferenceJob, MemoryUsage, ModelShapes, ShardSpec
+from outsize.planner.parallel import ParallelSplit, stage_roles
 from outsize.planner.plan import Plan, Tier
 from outsize.planner.planner import first_fast_enough
 
@@ -26,26 +26,26 @@ _LOOPBACK = Link(3e-4, 1e9)
 _GPU_LATENCY_SECONDS = 5e-5
 
 
-class Ranks(Protocol):
+class RankSource(Protocol):
     """Both lists are by rank."""
 
     link: Link
 
-    def standings(self, workload: Workload) -> list[Standing]: ...
-    def shapes(self, roles: Sequence[Role], workload: Workload) -> list[Shapes]: ...
+    def standings(self, workload: Workload) -> list[RankResources]: ...
+    def shapes(self, roles: Sequence[ShardSpec], workload: Workload) -> list[ModelShapes]: ...
 
 
-class Imagined:
+class SimulatedRanks:
     """Ranks like this process, which have not been started. `cards` are the other GPUs, in the order of their use."""
 
-    def __init__(self, basis: Basis, worker: Worker, count: int, cards: Sequence[Card]) -> None:
+    def __init__(self, basis: Basis, worker: Worker, count: int, cards: Sequence[GpuInfo]) -> None:
         self._basis, self._worker, self._count, self._cards = basis, worker, count, cards
         gpu, self._host_ranks = basis.hardware.gpu, basis.host_ranks(count)
         usual = Link(_GPU_LATENCY_SECONDS, gpu.feed_rate / 2) if gpu else _LOOPBACK
         self.link = NETWORK if count > self._host_ranks else basis.hardware.link or usual
 
-    def standings(self, workload: Workload) -> list[Standing]:
-        first, other = (self._worker.standing(Place(rank, local_rank=rank), workload) for rank in (0, 1))
+    def standings(self, workload: Workload) -> list[RankResources]:
+        first, other = (self._worker.standing(RankInfo(rank, local_rank=rank), workload) for rank in (0, 1))
         overheads, less = other.seat.overheads, self._basis.unshared_bytes
         overheads = replace(overheads, runtime_bytes=overheads.runtime_bytes - less, startup_peak_bytes=0)
         other = other._replace(seat=replace(other.seat, overheads=overheads))
@@ -56,26 +56,26 @@ class Imagined:
         ]
         return [first, *(self._on_card(other if local else first, host, card) for host, local, card in places)]
 
-    def _on_card(self, standing: Standing, host: int, card: Card) -> Standing:
+    def _on_card(self, standing: RankResources, host: int, card: GpuInfo) -> RankResources:
         seat, budget, free = standing
         assert seat.hardware.gpu
         gpu = replace(seat.hardware.gpu, name=card.name, total_bytes=card.total_bytes, free_bytes=card.free_bytes)
-        return Standing(
+        return RankResources(
             replace(seat, host=host, hardware=replace(seat.hardware, gpu=gpu)),
             replace(budget, vram=(self._basis.vram_budget(card.free_bytes, card.total_bytes),)),
             replace(free, vram=(card.free_bytes,)),
         )
 
-    def shapes(self, roles: Sequence[Role], workload: Workload) -> list[Shapes]:
+    def shapes(self, roles: Sequence[ShardSpec], workload: Workload) -> list[ModelShapes]:
         if roles[0].is_slice:  # no slice is larger than the first
             return [self._worker.shapes(roles[0], workload)] * len(roles)
         return [self._worker.shapes(role, workload) for role in roles]
 
 
-class Splitter:
+class ParallelPlanner:
     def __init__(self, basis: Basis, worker: Worker) -> None:
         self._basis, self._worker = basis, worker
-        self._splits = Splits.of(basis.config.model_type)
+        self._splits = ParallelSupport.of(basis.config.model_type)
 
     def obstacles(self, count: int) -> dict[str, str]:
         """For each way that the options allow, why it cannot be used on so many ranks, or nothing."""
@@ -95,34 +95,34 @@ class Splitter:
         return f"its blocks make at most {most} stage{'s' * (most > 1)}" if count > most else ""
 
     def _against_tensor(self, count: int) -> str:
-        if not self._splits.tensor or self._basis.blueprint.route not in (Route.PACKED, Route.GENERAL):
+        if not self._splits.tensor or self._basis.blueprint.route not in (ExecutionMode.PACKED, ExecutionMode.GENERAL):
             return f"there is no tested plan to slice {self._basis.config.model_type} models"
         try:
-            self._worker.blueprint(Role(0, count))
+            self._worker.blueprint(ShardSpec(0, count))
         except Exception as error:  # the model's own code can fail anywhere on a slice that it does not expect
             return first_line(error).rstrip(".")
         return ""
 
-    def plan(self, ranks: Ranks, count: int, workload: Workload, job: Job) -> Plan:
+    def plan(self, ranks: RankSource, count: int, workload: Workload, job: InferenceJob) -> Plan:
         """The faster way, of those that fit. At least one must have no obstacle."""
         ways = [way for way, obstacle in self.obstacles(count).items() if not obstacle]
-        whole = self._worker.shapes(Role(), workload)
-        slices = [Role(rank, count) for rank in range(count)]
+        whole = self._worker.shapes(ShardSpec(), workload)
+        slices = [ShardSpec(rank, count) for rank in range(count)]
         sliced = ranks.shapes(slices, workload) if "tensor" in ways else []
         standings = ranks.standings(workload)  # after tracing, which leaves a process a little larger
         seats = [replace(s.seat, hardware=replace(s.seat.hardware, link=ranks.link)) for s in standings]
 
-        def plan_within(way: str, budget: Footprint) -> Plan:
+        def plan_within(way: str, budget: MemoryUsage) -> Plan:
             if way == "tensor":
-                return Split(whole, slices, sliced, seats, budget).plan(job)
+                return ParallelSplit(whole, slices, sliced, seats, budget).plan(job)
             stages = stage_roles(whole, job, seats, budget, self._basis.blueprint.usage.last_cut)
-            return Split(whole, stages, ranks.shapes(stages, workload), seats, budget).plan(job)
+            return ParallelSplit(whole, stages, ranks.shapes(stages, workload), seats, budget).plan(job)
 
         budget, free = _for_all(standings)
         plans = [self._basis.plan_within_what_is_free(partial(plan_within, way), budget, free) for way in ways]
         return first_fast_enough(plans, 1)
 
-    def choose_count(self, alone: Plan, cards: Sequence[Card], workload: Workload, job: Job) -> Plan:
+    def choose_count(self, alone: Plan, cards: Sequence[GpuInfo], workload: Workload, job: InferenceJob) -> Plan:
         """The plan with the fewest GPUs that is about as fast as any."""
         plans, most = [alone], len(cards) + 1
         room = list(accumulate((card.free_bytes for card in cards), initial=sum(alone.budget.vram)))
@@ -134,17 +134,17 @@ class Splitter:
             if job.rows == 1 and is_resident and count > self._basis.host_ranks(count):
                 break  # a network would only slow one answer down
             if count <= most and not all(self.obstacles(count).values()):
-                plans.append(self.plan(Imagined(self._basis, self._worker, count, cards), count, workload, job))
+                plans.append(self.plan(SimulatedRanks(self._basis, self._worker, count, cards), count, workload, job))
         return first_fast_enough(plans, _WORTH_MORE_RANKS)
 
 
-def _for_all(standings: Sequence[Standing]) -> tuple[Footprint, Footprint]:
+def _for_all(standings: Sequence[RankResources]) -> tuple[MemoryUsage, MemoryUsage]:
     """The budget and what is free: of the poorest host, as its first rank saw it, and of each GPU."""
     firsts = {standing.seat.host: standing for standing in reversed(standings)}.values()
 
-    def joined(of_hosts: Sequence[Footprint], of_ranks: Sequence[Footprint]) -> Footprint:
+    def joined(of_hosts: Sequence[MemoryUsage], of_ranks: Sequence[MemoryUsage]) -> MemoryUsage:
         vram = tuple(size for each in of_ranks for size in each.vram)
-        return Footprint(min(each.ram for each in of_hosts), vram, min(each.disk for each in of_hosts))
+        return MemoryUsage(min(each.ram for each in of_hosts), vram, min(each.disk for each in of_hosts))
 
     return (
         joined([s.budget for s in firsts], [s.budget for s in standings]),

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 import torch
 
 from outsize.inference.kv_cache_manager import common_length
-from outsize.inference.model_runner import Runner
-from outsize.inference.speculative.draft_tree import Guess, branches
-from outsize.memory.kv_cache.page_pool import History, PagePool
+from outsize.inference.model_runner import ModelRunner
+from outsize.inference.speculative.draft_tree import DraftNode, branches
+from outsize.memory.kv_cache.page_pool import PagePool, SequenceCache
 from outsize.model.chunk import Chunk, Span
 from outsize.planner.plan import Plan
 
@@ -22,14 +22,14 @@ _LEAST_TEMPERATURE = 0.6  # at which the draft's probabilities are about the cha
 class _Lane:
     """What the draft has cached of one answer."""
 
-    history: History
+    history: SequenceCache
     token_ids: list[int] = field(default_factory=list)
 
 
-class Drafter:
+class DraftProposer:
     """It takes over `runner`, whose plan has room for a `batch` of sequences."""
 
-    def __init__(self, runner: Runner, plan: Plan, vocabulary: int, own_vocabulary: int) -> None:
+    def __init__(self, runner: ModelRunner, plan: Plan, vocabulary: int, own_vocabulary: int) -> None:
         self.runner, self.lanes, self.context_tokens = runner, plan.batch, plan.context_tokens
         self._vocabulary, self._own_vocabulary, self._chunk_tokens = (
             vocabulary,
@@ -38,13 +38,13 @@ class Drafter:
         )
         self._pool, self._caches = PagePool(plan.layout.kv.pools), runner.own_caches
         self._lanes: list[_Lane] = []  # the one in use is last
-        self._twin: History | None = None
+        self._twin: SequenceCache | None = None
 
     @property
     def takes_trees(self) -> bool:
         return not self._caches
 
-    def begin(self, token_ids: Sequence[int], root: Guess, temperature: float) -> None:
+    def begin(self, token_ids: Sequence[int], root: DraftNode, temperature: float) -> None:
         """Catches up with an answer, and adds the children of its root."""
         self._forget_twin()
         self._temperature = _LEAST_TEMPERATURE + (1 - _LEAST_TEMPERATURE) * min(temperature, 1)
@@ -57,7 +57,7 @@ class Drafter:
             lane.token_ids = known + new
             self._pool.drop_unseen(lane.history, len(lane.token_ids) - 1)
 
-    def extend(self, root: Guess, tips: Sequence[Guess]) -> None:
+    def extend(self, root: DraftNode, tips: Sequence[DraftNode]) -> None:
         """Adds the children of these. Unless it `takes_trees`, there is one, and it follows the last."""
         history, known = self._lanes[-1].history, self._lanes[-1].token_ids
         if self._caches:
@@ -68,10 +68,10 @@ class Drafter:
         tokens, parents = known[-1:] + self._tokens(guesses), branches(root, [], guesses, 1)
         self._run(Span(history, tokens, len(known) - 1, len(known), len(tips), parents), tips)
 
-    def _tokens(self, guesses: Sequence[Guess]) -> list[int]:
+    def _tokens(self, guesses: Sequence[DraftNode]) -> list[int]:
         return [guess.token if guess.token < self._own_vocabulary else 0 for guess in guesses]
 
-    def _run(self, span: Span, parents: Sequence[Guess]) -> None:
+    def _run(self, span: Span, parents: Sequence[DraftNode]) -> None:
         def add_children(_: Chunk, logits: torch.Tensor) -> None:
             scores = logits[:, : self._vocabulary].float() / self._temperature
             claims, tokens = scores.softmax(-1).nan_to_num().topk(min(_CHILDREN, scores.shape[1]))

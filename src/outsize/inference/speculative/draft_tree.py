@@ -11,7 +11,7 @@ _BENEFIT = 0.5  # of the doubt, in hits
 _MOST_CHANCE = 0.99
 
 
-class Trust:
+class AcceptanceStats:
     """How often each source has been right in one answer, beside how often it claimed that it would be."""
 
     def __init__(self) -> None:
@@ -20,7 +20,7 @@ class Trust:
     def __getitem__(self, source: str) -> float:
         return (self._hits.get(source, 0) + _BENEFIT) / (self._claims.get(source, 0) + _BENEFIT)
 
-    def learn(self, root: "Guess", tokens: Iterable[int]) -> None:
+    def learn(self, root: "DraftNode", tokens: Iterable[int]) -> None:
         """From the tokens that really followed. A source that goes unused is slowly trusted again."""
         for source in self._claims:
             self._hits[source] *= _MEMORY
@@ -36,26 +36,26 @@ class Trust:
 
 
 @dataclass(eq=False)
-class Guess:
+class DraftNode:
     """The root stands for the answer's last token."""
 
     token: int = -1
-    parent: "Guess | None" = None
+    parent: "DraftNode | None" = None
     depth: int = 0
     claims: dict[str, float] = field(default_factory=dict)
     """By source: its chance of following its parent."""
-    children: dict[int, "Guess"] = field(default_factory=dict)
+    children: dict[int, "DraftNode"] = field(default_factory=dict)
     chance: float = 1.0
     """That the answer goes this way, when it was last rated."""
     is_drafted: bool = False
     """Whether the draft has said what may follow it."""
 
-    def add(self, token: int, source: str, claim: float) -> "Guess":
-        child = self.children.setdefault(token, Guess(token, self, self.depth + 1))
+    def add(self, token: int, source: str, claim: float) -> "DraftNode":
+        child = self.children.setdefault(token, DraftNode(token, self, self.depth + 1))
         child.claims[source] = claim
         return child
 
-    def rate(self, trust: Trust, as_chain: bool) -> Iterator["Guess"]:
+    def rate(self, trust: AcceptanceStats, as_chain: bool) -> Iterator["DraftNode"]:
         """Yields all below it, each after its parent."""
         for child in self.children.values():
             child.chance = self.chance * min(_MOST_CHANCE, max(trust[s] * claim for s, claim in child.claims.items()))
@@ -64,26 +64,35 @@ class Guess:
             yield child
             yield from child.rate(trust, as_chain)
 
-    def path(self) -> list["Guess"]:
+    def path(self) -> list["DraftNode"]:
         """From below the root."""
         return [*self.parent.path(), self] if self.parent else []
 
 
-def branches(root: Guess, before: Sequence[Guess], branching: Sequence[Guess], num_known: int) -> tuple[int, ...]:
+def branches(
+    root: DraftNode, before: Sequence[DraftNode], branching: Sequence[DraftNode], num_known: int
+) -> tuple[int, ...]:
     """As a `Span` has them, where so many known tokens come before all the guesses."""
-    numbers: dict[Guess | None, int] = {guess: n for n, guess in enumerate([root, *before, *branching], num_known - 1)}
+    numbers: dict[DraftNode | None, int] = {
+        guess: n for n, guess in enumerate([root, *before, *branching], num_known - 1)
+    }
     return tuple(numbers[guess.parent] for guess in branching)
 
 
-class Trial:
+class DraftTree:
     """Some guesses on their way through a pass. They come likeliest first, and each after its parent.
 
     Their likeliest path, the trunk, is cached as if it were certain. A token from another is run again in the next
     pass, which costs less than moving its keys on every rank and in every tier.
     """
 
-    def __init__(self, request: Request, root: Guess, guesses: Sequence[Guess]) -> None:
-        self.root, self.known_tokens, self.trunk, others = root, len(request.token_ids), list[Guess](), list[Guess]()
+    def __init__(self, request: Request, root: DraftNode, guesses: Sequence[DraftNode]) -> None:
+        self.root, self.known_tokens, self.trunk, others = (
+            root,
+            len(request.token_ids),
+            list[DraftNode](),
+            list[DraftNode](),
+        )
         for guess in guesses:
             (self.trunk if guess.parent is (self.trunk[-1] if self.trunk else root) else others).append(guess)
         self._rows = {guess: row for row, guess in enumerate([root, *self.trunk, *others])}

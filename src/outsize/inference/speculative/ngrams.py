@@ -3,13 +3,13 @@
 import sys
 from collections.abc import Sequence
 
-from outsize.inference.speculative.draft_tree import Guess
+from outsize.inference.speculative.draft_tree import DraftNode
 
 _SEARCHED_TOKENS = 8192
 _CLAIMS = 0.15, 0.35, 0.5, 0.65, 0.75, 0.8, 0.85, 0.9  # by the length of the match
 
 
-def add_ngrams(root: Guess, token_ids: Sequence[int], most_depth: int) -> None:
+def add_ngrams(root: DraftNode, token_ids: Sequence[int], most_depth: int) -> None:
     recent = token_ids[-_SEARCHED_TOKENS:]
     text = "".join([chr(token % sys.maxunicode) for token in recent])  # which Python searches fast
     length = after = 0

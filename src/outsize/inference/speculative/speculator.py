@@ -9,14 +9,14 @@ from itertools import accumulate
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from outsize.inference.generation_request import Answer
-from outsize.inference.kv_cache_manager import Histories
-from outsize.inference.model_runner import Runner
+from outsize.inference.generation_request import GenerationRequest
+from outsize.inference.kv_cache_manager import KVCacheManager
+from outsize.inference.model_runner import ModelRunner
 from outsize.inference.request import Request
-from outsize.inference.speculative.draft_proposer import MOST_TIPS, SOURCE, Drafter
-from outsize.inference.speculative.draft_tree import Guess, Trial, Trust
+from outsize.inference.speculative.draft_proposer import MOST_TIPS, SOURCE, DraftProposer
+from outsize.inference.speculative.draft_tree import AcceptanceStats, DraftNode, DraftTree
 from outsize.inference.speculative.ngrams import add_ngrams
-from outsize.planner.plan import Prices
+from outsize.planner.plan import VerifyCosts
 
 _MOST_DEPTH = 15
 _LEAST_CHANCE, _LEAST_TIP_CHANCE = 0.01, 0.05
@@ -27,26 +27,26 @@ _MOST_STEP_SHARE = 0.2  # of a pass, so that a draft that the user named is alwa
 
 
 class _Tree(NamedTuple):
-    root: Guess
-    trust: Trust
+    root: DraftNode
+    trust: AcceptanceStats
     most_depth: int
 
 
 class _Choice(NamedTuple):
     tokens_per_second: float
-    guesses: set[Guess]
+    guesses: set[DraftNode]
 
 
 class Speculator:
-    def __init__(self, prices: Prices, runner: Runner, histories: Histories) -> None:
+    def __init__(self, prices: VerifyCosts, runner: ModelRunner, histories: KVCacheManager) -> None:
         self._prices, self._runner, self._histories = prices, runner, histories
         self._as_chain = bool(runner.own_caches)
-        self._trusts: WeakKeyDictionary[Request, Trust] = WeakKeyDictionary()
-        self.drafter: Drafter | None = None
+        self._trusts: WeakKeyDictionary[Request, AcceptanceStats] = WeakKeyDictionary()
+        self.drafter: DraftProposer | None = None
 
-    def propose(self, requests: Sequence[Request]) -> dict[Request, Trial]:
+    def propose(self, requests: Sequence[Request]) -> dict[Request, DraftTree]:
         """A trial for each, perhaps of no guesses. A pass that has a prompt in it, or is full, gets none."""
-        answers = [request for request in requests if isinstance(request, Answer) and request.is_decoding]
+        answers = [request for request in requests if isinstance(request, GenerationRequest) and request.is_decoding]
         self._known = sum(len(answer.token_ids) - answer.computed for answer in answers)
         self._seconds = self._prices.warm if self._runner.weights.tiers.disk.is_warm else self._prices.cold
         is_shared = self._as_chain and len(answers) > 1  # the plan has room for one cache to go back to
@@ -56,24 +56,26 @@ class Speculator:
         if self.drafter and len(answers) <= self.drafter.lanes:
             for answer in answers:
                 self._draft(self.drafter, answer, trees)
-        chosen, trials = self._choose(trees).guesses, dict[Request, Trial]()
+        chosen, trials = self._choose(trees).guesses, dict[Request, DraftTree]()
         for answer, (root, trust, _) in trees.items():
             guesses = sorted((g for g in root.rate(trust, self._as_chain) if g in chosen), key=lambda g: -g.chance)
-            trial = trials[answer] = Trial(answer, root, guesses)
+            trial = trials[answer] = DraftTree(answer, root, guesses)
             if trial.trunk and not self._histories.before_guesses(answer, trial.span.positions.stop):
-                trials[answer] = Trial(answer, root, [])
+                trials[answer] = DraftTree(answer, root, [])
         return trials
 
-    def learn(self, request: Request, trial: Trial) -> None:
+    def learn(self, request: Request, trial: DraftTree) -> None:
         self._trusts[request].learn(trial.root, request.token_ids[trial.known_tokens :])
 
-    def _plant(self, answer: Answer) -> _Tree:
+    def _plant(self, answer: GenerationRequest) -> _Tree:
         room = min(answer.most_tokens, self._runner.network.plain_length) - len(answer.token_ids)
-        tree = _Tree(Guess(), self._trusts.setdefault(answer, Trust()), min(room, _MOST_DEPTH))
+        tree = _Tree(DraftNode(), self._trusts.setdefault(answer, AcceptanceStats()), min(room, _MOST_DEPTH))
         add_ngrams(tree.root, answer.token_ids, tree.most_depth)
         return tree
 
-    def _draft(self, drafter: Drafter, answer: Answer, trees: Mapping[Answer, _Tree]) -> None:
+    def _draft(
+        self, drafter: DraftProposer, answer: GenerationRequest, trees: Mapping[GenerationRequest, _Tree]
+    ) -> None:
         """Takes steps for as long as they should yield tokens faster than the pass does."""
         root, trust, most_depth = trees[answer]
         most_depth = min(most_depth, drafter.context_tokens - len(answer.token_ids))
@@ -93,7 +95,7 @@ class Speculator:
                 drafter.begin(answer.token_ids, root, answer.temperature)
             self._spent_seconds, last = self._spent_seconds + step_seconds, tips[0]
 
-    def _choose(self, trees: Mapping[Answer, _Tree]) -> _Choice:
+    def _choose(self, trees: Mapping[GenerationRequest, _Tree]) -> _Choice:
         """The likeliest guesses of all the answers, as many as give the most tokens in a second."""
         rated = (guess for root, trust, _ in trees.values() for guess in root.rate(trust, self._as_chain))
         guesses = sorted((guess for guess in rated if guess.chance > _LEAST_CHANCE), key=lambda guess: -guess.chance)

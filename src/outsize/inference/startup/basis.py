@@ -14,25 +14,25 @@ from outsize.backend.device import host
 from outsize.backend.device.base import Accelerator
 from outsize.backend.device.factory import choose_accelerator
 from outsize.backend.probe import probe, ram_total_and_free
-from outsize.checkpoint.bundled import BundledFolder, open_for_planning
+from outsize.checkpoint.bundled import BundledSource, open_for_planning
 from outsize.checkpoint.quantizer.cache_budget import AnyPlan, beside_cache, describe_cache_shortfall
-from outsize.checkpoint.quantizer.scheme import Scheme
+from outsize.checkpoint.quantizer.scheme import QuantScheme
 from outsize.checkpoint.resolve import open_source
 from outsize.checkpoint.source import FORMATS, read_json
 from outsize.checkpoint.stored_tensor import StoredTensor
 from outsize.errors import BudgetError, InputError
-from outsize.inference.sampling import Sampling
+from outsize.inference.sampling import SamplingParams
 from outsize.inference.tokenizer.tokenizer import Tokenizer
 from outsize.model import config as configs
 from outsize.model.adapter import Adapter
-from outsize.model.compatibility import routes_for
-from outsize.model.traced_model import Blueprint
-from outsize.model.weight_variants import Storage, sample_digest, usual_stored_dtype
+from outsize.model.compatibility import modes_for
+from outsize.model.traced_model import TracedModel
+from outsize.model.weight_variants import WeightVariants, sample_digest, usual_stored_dtype
 from outsize.options import Options
 from outsize.planner.catalog.machines import Machine
 from outsize.planner.gpu_info import Gpu
 from outsize.planner.hardware import Hardware
-from outsize.planner.inputs import Footprint
+from outsize.planner.inputs import MemoryUsage
 from outsize.planner.planner import slab_bytes
 from outsize.utils import host_limits
 from outsize.utils.reporter import Reporter
@@ -71,7 +71,7 @@ class Basis:
             machine.hardware.cpu.free_bytes if machine else ram_total_and_free()[1]
         )
         self._read_config(is_elsewhere=bool(machine or beside))
-        routes = routes_for(self.config.model_type)
+        routes = modes_for(self.config.model_type)
         self.context_limit = self._context_limit()
         index = None if options.random_weights else self.source.index() or None
         if index is None and not (options.random_weights or planning_only):
@@ -109,12 +109,12 @@ class Basis:
         dtype = self._choose_dtype(usual_stored_dtype(index or {}))
         lora = self._adapter.lora if self._adapter else None
         is_published = (machine or self.is_bundled) and not options.random_weights
-        plain = Blueprint(
+        plain = TracedModel(
             self.source.name, self.config, self._with_adapter(index), dtype, routes, slab_bytes(self.hardware), lora,
             configs.stated_dtype(self.config) if is_published else None,
-            None if index else Scheme.stated(self.source.config_fields()),
+            None if index else QuantScheme.stated(self.source.config_fields()),
         )  # fmt: skip
-        self.storage = Storage(plain, self.scratch, reporter)
+        self.storage = WeightVariants(plain, self.scratch, reporter)
         self.storage.blueprint(options.quantize)
         self.note_startup_peak()
 
@@ -123,7 +123,7 @@ class Basis:
         self.startup_peak = peak_bytes if peak_bytes > self._earlier_peak else 0  # else it is the caller's own
 
     @property
-    def blueprint(self) -> Blueprint:
+    def blueprint(self) -> TracedModel:
         return self.storage.blueprint(self.options.quantize)
 
     @property
@@ -141,7 +141,7 @@ class Basis:
             self.source = open_for_planning(model, options, reporter, is_elsewhere=is_elsewhere)
         else:
             self.source = open_source(model, options.download_dir, reporter)
-        self.is_bundled = isinstance(self.source, BundledFolder)
+        self.is_bundled = isinstance(self.source, BundledSource)
         self.config = configs.read_config(self.source)
 
     def imagine(self, options: Options, machine: Machine | None) -> None:
@@ -199,7 +199,7 @@ class Basis:
         )
         settings = read_json(path) if path.exists() else {}
         try:
-            self.sampling = Sampling.from_generation_config(settings)
+            self.sampling = SamplingParams.from_generation_config(settings)
         except (InputError, TypeError) as error:
             raise InputError(f"{path} is not valid: {error}") from None
         text = self.config.get_text_config(decoder=True)
@@ -228,12 +228,12 @@ class Basis:
         asked = free_bytes - min(free_bytes // 32, GiB) if self.options.vram is None else self.options.vram
         return parse_size(asked, option="--vram", total_bytes=total_bytes)
 
-    def budget(self) -> Footprint:
+    def budget(self) -> MemoryUsage:
         vram = (self.vram_budget(self.card.free_bytes, self.card.total_bytes),) if self.card else ()
         total_bytes, disk_bytes = (self.machine.disk_bytes,) * 2 if self.machine else self._disk_total_and_free()
         if self.options.disk is not None:
             disk_bytes = min(disk_bytes, parse_size(self.options.disk, option="--disk", total_bytes=total_bytes))
-        return Footprint(self._asked_ram_bytes, vram, disk_bytes)
+        return MemoryUsage(self._asked_ram_bytes, vram, disk_bytes)
 
     def _disk_total_and_free(self) -> tuple[int, int]:
         folder = nearest_folder(self.scratch)
@@ -243,11 +243,11 @@ class Basis:
             free_bytes = max(0, free_bytes - self.source.download_bytes())
         return disk.total, free_bytes + (self.made_cache_bytes and self.cache_bytes)
 
-    def free(self) -> Footprint:
-        return Footprint(self.hardware.cpu.free_bytes, (self.card.free_bytes,) if self.card else ())
+    def free(self) -> MemoryUsage:
+        return MemoryUsage(self.hardware.cpu.free_bytes, (self.card.free_bytes,) if self.card else ())
 
     def plan_within_what_is_free(
-        self, make_plan: Callable[[Footprint], AnyPlan], budget: Footprint, free: Footprint
+        self, make_plan: Callable[[MemoryUsage], AnyPlan], budget: MemoryUsage, free: MemoryUsage
     ) -> AnyPlan:
         plan = beside_cache(make_plan, budget, self.cache_bytes)
         if plan.fits and not plan.planned_peak.within(replace(free, disk=budget.disk)):
@@ -256,7 +256,7 @@ class Basis:
             self.reporter.warn(f"The budget is more than is free {where} ({found}), and a run keeps to what is.")
             if not self._planning_only:
                 vram = tuple(min(asked, there * 15 // 16) for asked, there in zip(budget.vram, free.vram, strict=True))
-                budget = Footprint(min(budget.ram, free.ram * 15 // 16), vram, budget.disk)
+                budget = MemoryUsage(min(budget.ram, free.ram * 15 // 16), vram, budget.disk)
                 plan = beside_cache(make_plan, budget, self.cache_bytes)
         return plan
 

@@ -5,17 +5,17 @@ from dataclasses import replace
 
 from outsize.checkpoint.quantizer.cache_budget import CODE_BYTES
 from outsize.checkpoint.quantizer.on_load import UNWRITTEN_CACHE
-from outsize.checkpoint.quantizer.scheme import Scheme
+from outsize.checkpoint.quantizer.scheme import QuantScheme
 from outsize.errors import InputError
-from outsize.inference.model_runner import Equipment, Runner
-from outsize.inference.speculative.draft_proposer import MOST_TIPS, Drafter
+from outsize.inference.model_runner import DeviceContext, ModelRunner
+from outsize.inference.speculative.draft_proposer import MOST_TIPS, DraftProposer
 from outsize.inference.startup.basis import Basis
 from outsize.inference.startup.workload import Workload, model_object_bytes
 from outsize.inference.tokenizer.tokenizer import Tokenizer
-from outsize.model.compatibility import Route
-from outsize.model.traced_model import Blueprint
+from outsize.model.compatibility import ExecutionMode
+from outsize.model.traced_model import TracedModel
 from outsize.options import Options
-from outsize.planner.inputs import Footprint, Job, Overheads
+from outsize.planner.inputs import InferenceJob, MemoryUsage, Overheads
 from outsize.planner.plan import Plan
 from outsize.planner.planner import plan_batch
 
@@ -26,7 +26,7 @@ _AMPLE_BYTES = 1 << 60
 _PADDING_SHARE, _SAMPLED_TOKENS = 0.01, 1000  # sizes of one model may differ by padding, and by a few special tokens
 
 
-class Draft:
+class DraftModel:
     def __init__(self, target: Basis, planning_only: bool) -> None:
         asked = target.options
         options = Options(
@@ -38,20 +38,20 @@ class Draft:
             machine=target.machine, beside=target,
         )  # fmt: skip
         for basis in (target, self._basis):
-            if basis.blueprint.route is Route.UNCHUNKED:
+            if basis.blueprint.route is ExecutionMode.UNCHUNKED:
                 raise InputError(
                     f"{basis.config.model_type} models cannot go on from a cache by several tokens, as --draft needs."
                 )
         self._check_vocabulary()
         target.note_startup_peak()
 
-    def _blueprint(self) -> Blueprint:
+    def _blueprint(self) -> TracedModel:
         """In int8 where the CPU multiplies that faster. It guesses as well, and more of the model stays resident."""
         basis = self._basis
         has_bytes = (basis.hardware.kernels or "").startswith("avx") and basis.blueprint.dtype.itemsize == 2
         if basis.card or not has_bytes or basis.storage.formats("none"):
             return basis.blueprint
-        return basis.blueprint.quantized(Scheme.asked("int8"), UNWRITTEN_CACHE)
+        return basis.blueprint.quantized(QuantScheme.asked("int8"), UNWRITTEN_CACHE)
 
     def _check_vocabulary(self) -> None:
         target, own = self._target, self._basis
@@ -85,9 +85,9 @@ class Draft:
         lanes = max(
             1, min(workload.rows, _MOST_LANES, int(_CACHE_SHARE * shapes.weights_bytes / max(1, sequence_bytes)))
         )
-        job = Job(context, context, batch=lanes, snapshots=blueprint.route is not Route.PACKED)
+        job = InferenceJob(context, context, batch=lanes, snapshots=blueprint.route is not ExecutionMode.PACKED)
         overheads = Overheads(model_object_bytes(blueprint) + CODE_BYTES, MOST_TIPS * shapes.sequence_bytes)
-        hardware, ample = self._target.hardware, Footprint(_AMPLE_BYTES, (_AMPLE_BYTES,) * bool(basis.card))
+        hardware, ample = self._target.hardware, MemoryUsage(_AMPLE_BYTES, (_AMPLE_BYTES,) * bool(basis.card))
         plan = plan_batch(replace(shapes, layer_major=False), job, hardware, overheads, ample)
         return replace(
             plan, download_bytes=basis.download_bytes(), tokens_per_second=plan.tokens_per_second / _STEP_COST
@@ -96,8 +96,8 @@ class Draft:
     def download(self) -> None:
         self._basis.download()
 
-    def start(self, plan: Plan, equipment: Equipment) -> Drafter:
+    def start(self, plan: Plan, equipment: DeviceContext) -> DraftProposer:
         """`plan` has the budget of the job's own rank."""
         basis = self._basis
-        runner = Runner(self._blueprint(), plan, basis.options, replace(equipment, links=None), basis.reporter)
-        return Drafter(runner, plan, self._target.blueprint.vocabulary_size, basis.blueprint.vocabulary_size)
+        runner = ModelRunner(self._blueprint(), plan, basis.options, replace(equipment, links=None), basis.reporter)
+        return DraftProposer(runner, plan, self._target.blueprint.vocabulary_size, basis.blueprint.vocabulary_size)

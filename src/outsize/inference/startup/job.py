@@ -11,27 +11,27 @@ import torch
 
 from outsize.backend.device import host
 from outsize.backend.device.cuda import other_cards
-from outsize.distributed.peaks import Peak, add_up
+from outsize.distributed.peaks import RankPeak, sum_peaks
 from outsize.distributed.processes import threads_each
-from outsize.distributed.rank_info import Place, is_launched, shared_place, too_many_ranks
-from outsize.distributed.worker_group import Team
+from outsize.distributed.rank_info import RankInfo, is_launched, shared_rank_info, too_many_ranks
+from outsize.distributed.worker_group import WorkerGroup
 from outsize.errors import InputError
 from outsize.inference.engine import Engine
-from outsize.inference.generation_request import Answer
-from outsize.inference.parallel.distributed_executor import Crew
-from outsize.inference.parallel.parallel_planner import Imagined, Splitter
-from outsize.inference.sampling import Sampling
+from outsize.inference.generation_request import GenerationRequest
+from outsize.inference.parallel.distributed_executor import DistributedExecutor
+from outsize.inference.parallel.parallel_planner import ParallelPlanner, SimulatedRanks
+from outsize.inference.sampling import SamplingParams
 from outsize.inference.startup.basis import Basis
-from outsize.inference.startup.draft_model import Draft
+from outsize.inference.startup.draft_model import DraftModel
 from outsize.inference.startup.worker import Worker
 from outsize.inference.startup.workload import Workload
-from outsize.inference.tokenizer.detokenizer import TextStream
+from outsize.inference.tokenizer.detokenizer import Detokenizer
 from outsize.inference.tokenizer.tokenizer import Prompt
-from outsize.model.compatibility import Route
+from outsize.model.compatibility import ExecutionMode
 from outsize.options import Options, require_positive
 from outsize.planner.catalog.machines import Machine
-from outsize.planner.gpu_info import Card
-from outsize.planner.inputs import Footprint, Job, Role
+from outsize.planner.gpu_info import GpuInfo
+from outsize.planner.inputs import InferenceJob, MemoryUsage, ShardSpec
 from outsize.planner.plan import Plan
 from outsize.planner.planner import make_plan
 from outsize.planner.shortfall import describe_shortfall
@@ -55,18 +55,18 @@ class Preparation(Basis):
 
     def __init__(
         self, model: str | Path, options: Options, reporter: Reporter, *, planning_only: bool = False,
-        team: Team | None = None, machine: Machine | None = None,
+        team: WorkerGroup | None = None, machine: Machine | None = None,
     ) -> None:  # fmt: skip
-        self._team, self._crew = team, cast(Crew | None, None)
-        self._drafts: dict[object, Draft] = {}
+        self._team, self._crew = team, cast(DistributedExecutor | None, None)
+        self._drafts: dict[object, DraftModel] = {}
         with ExitStack() as stack:
-            if not (team or planning_only) and (place := shared_place(options.ranks, by_default=False)):
-                self._team = stack.enter_context(closing(Team.join(place, reporter)))
+            if not (team or planning_only) and (place := shared_rank_info(options.ranks, by_default=False)):
+                self._team = stack.enter_context(closing(WorkerGroup.join(place, reporter)))
             shares_cores = (options.ranks or 1) > 1 and not self._team
             with host.using_threads(threads_each(options.ranks or 1, core_quota())) if shares_cores else nullcontext():
                 super().__init__(model, options, reporter, planning_only=planning_only, machine=machine)
             self._worker = Worker(self)
-            self._splitter = Splitter(self, self._worker)
+            self._splitter = ParallelPlanner(self, self._worker)
             self._take_options()
             self._resources = stack.pop_all()
 
@@ -77,13 +77,13 @@ class Preparation(Basis):
     def _take_options(self) -> None:
         self._check_lossy_options()
         if self.options.has_draft and self.options.draft not in self._drafts:
-            self._drafts[self.options.draft] = Draft(self, self._planning_only)
+            self._drafts[self.options.draft] = DraftModel(self, self._planning_only)
         self._cards = self._usable_cards()
         self._count = self.options.ranks or (None if self._cards else 1)
         """Of ranks. Left open, the first plan that fits settles it."""
         self._check_ranks()
 
-    def _usable_cards(self) -> list[Card]:
+    def _usable_cards(self) -> list[GpuInfo]:
         """Besides our own. Unasked, none that lacks the model's dtype, and none that a launcher gave to others."""
         if self.machine and self.card:
             return list(self.machine.cards * self.machine.hosts)[1:]
@@ -103,20 +103,22 @@ class Preparation(Basis):
 
     def _check_lossy_options(self) -> None:
         options, usage, name = self.options, self.blueprint.usage, self.config.model_type
-        if options.is_lossy and self.blueprint.route is not Route.PACKED:
+        if options.is_lossy and self.blueprint.route is not ExecutionMode.PACKED:
             raise InputError(f"{name} models keep a cache of their own, so --kv-dtype and --kv-keep cannot be used.")
         if options.evicts and (usage.has_alibi or usage.lent_layers):
             reason = "use ALiBi" if usage.has_alibi else "share keys between layers"
             raise InputError(f"{name} models {reason}, so --kv-evict and --kv-keep cannot be used.")
 
-    def answer(self, prompt: Prompt, raw: bool, sampling: Sampling, context_tokens: int | None = None) -> Answer:
+    def answer(
+        self, prompt: Prompt, raw: bool, sampling: SamplingParams, context_tokens: int | None = None
+    ) -> GenerationRequest:
         """A request whose answer ends at the context, if not before."""
         tokenizer, context_tokens = self.tokenizer, context_tokens or self.context_limit
         token_ids = tokenizer.encode(prompt, raw=raw, most_tokens=context_tokens - 1, think=not sampling.no_think)
         continues = isinstance(prompt[0], int) or (isinstance(prompt, str) and (raw or not tokenizer.has_chat_template))
-        text = TextStream(tokenizer.decode, sampling.stop_strings, token_ids[-4:] if continues else ())
+        text = Detokenizer(tokenizer.decode, sampling.stop_strings, token_ids[-4:] if continues else ())
         new_tokens = min(sampling.max_new_tokens or DEFAULT_NEW_TOKENS, context_tokens - len(token_ids))
-        return Answer(token_ids, new_tokens, sampling, self.eos_ids, text)
+        return GenerationRequest(token_ids, new_tokens, sampling, self.eos_ids, text)
 
     def workload(self, prompt_tokens: int | None, new_tokens: int | None, rows: int | None = None) -> Workload:
         """Prompts and answers of these lengths."""
@@ -143,7 +145,9 @@ class Preparation(Basis):
     def plan(self, workload: Workload) -> Plan:
         """Unless it is only planning, a plan that fits on several ranks starts them, and is made again with them."""
         options, name = self.options, shlex.quote(self.source.name)
-        if options.evicts and not any(layer.tally_bytes for layer in self._worker.shapes(Role(), workload).kv_layers):
+        if options.evicts and not any(
+            layer.tally_bytes for layer in self._worker.shapes(ShardSpec(), workload).kv_layers
+        ):
             self.reporter.warn("--kv-keep has no effect, since every layer keeps only its window anyway.")
         draft = self._drafts[options.draft].plan(workload) if options.has_draft else None
         job, workload = self._job(workload, draft), replace(workload, draft=draft.planned_peak if draft else None)
@@ -162,32 +166,32 @@ class Preparation(Basis):
         plan = replace(plan, layout=replace(plan.layout, draft=draft))
         return replace(plan, download_bytes=download_bytes, command=self.launched(arguments, plan.ranks))
 
-    def _job(self, workload: Workload, draft: Plan | None) -> Job:
+    def _job(self, workload: Workload, draft: Plan | None) -> InferenceJob:
         options, batched = self.options, workload.rows > 1
         most_kept, usually_kept = map(options.kept_tokens, (workload.longest_prompt, workload.usual_prompt))
-        return Job(
+        return InferenceJob(
             workload.context_tokens, workload.usual_prompt, options.io, options.random_weights, workload.usual_answer,
             workload.rows, kept_tokens=(most_kept, usually_kept) if most_kept and usually_kept else None,
-            snapshots=self.blueprint.route in (Route.GENERAL, Route.OWN_ATTENTION) and (batched or workload.is_open),
+            snapshots=self.blueprint.route in (ExecutionMode.GENERAL, ExecutionMode.OWN_ATTENTION) and (batched or workload.is_open),
             is_served=workload.is_served, draft_seconds=1 / draft.tokens_per_second if draft else None,
-            speculates=options.draft != "none" and not options.evicts and self.blueprint.route is not Route.UNCHUNKED,
+            speculates=options.draft != "none" and not options.evicts and self.blueprint.route is not ExecutionMode.UNCHUNKED,
         )  # fmt: skip
 
-    def _plan_from_here(self, workload: Workload, job: Job) -> Plan:
+    def _plan_from_here(self, workload: Workload, job: InferenceJob) -> Plan:
         """Any other ranks are imagined."""
         count, worker = self._count, self._worker
         if count and count > 1:
-            return self._splitter.plan(Imagined(self, worker, count, self._cards), count, workload, job)
-        problem = worker.shapes(Role(), workload), job, self.hardware, worker.overheads(workload)
+            return self._splitter.plan(SimulatedRanks(self, worker, count, self._cards), count, workload, job)
+        problem = worker.shapes(ShardSpec(), workload), job, self.hardware, worker.overheads(workload)
         alone = self.plan_within_what_is_free(partial(make_plan, *problem), self.budget(), self.free())
         return alone if count else self._splitter.choose_count(alone, self._cards, workload, job)
 
-    def _gather_crew(self, count: int) -> Crew:
+    def _gather_crew(self, count: int) -> DistributedExecutor:
         gpus = []
         if not self._team:
             gpus = [self.gpu.torch_device.index, *(card.number for card in self._cards)] if self.gpu else []
-            self._team = self._resources.enter_context(closing(Team.spawn(count, core_quota(), self.reporter)))
-        self._crew = Crew(self._team, self, self._worker, gpus)
+            self._team = self._resources.enter_context(closing(WorkerGroup.spawn(count, core_quota(), self.reporter)))
+        self._crew = DistributedExecutor(self._team, self, self._worker, gpus)
         return self._crew
 
     def require(self, plan: Plan) -> None:
@@ -201,7 +205,7 @@ class Preparation(Basis):
             engine = self._crew.start(plan)
         else:
             self._worker.download()
-            engine = Engine(self._worker.load(Role(), plan, self.reporter), plan, self.options, self.reporter)
+            engine = Engine(self._worker.load(ShardSpec(), plan, self.reporter), plan, self.options, self.reporter)
         with ExitStack() as undo:
             undo.callback(engine.close)
             if draft := plan.layout.draft:
@@ -209,11 +213,11 @@ class Preparation(Basis):
             undo.pop_all()
         return engine
 
-    def measured_peak(self, engine: Engine) -> Footprint:
+    def measured_peak(self, engine: Engine) -> MemoryUsage:
         if self._crew:
             peak = self._crew.measured_peak(engine)
         else:
-            peak = add_up([Peak.own(Place(), self.gpu, engine.runner.disk_bytes())])
+            peak = sum_peaks([RankPeak.own(RankInfo(), self.gpu, engine.runner.disk_bytes())])
         return replace(peak, disk=peak.disk + self.made_cache_bytes)
 
     def close(self) -> None:

@@ -9,22 +9,22 @@ from outsize.backend.device import host
 from outsize.backend.kernels.factory import gpu_kernels
 from outsize.backend.probe import cpu_kernels
 from outsize.checkpoint.quantizer.cache_budget import with_quantizing
-from outsize.distributed.communicator import Links
+from outsize.distributed.communicator import Communicator
 from outsize.distributed.health.activity import ActivityReporter
-from outsize.distributed.peaks import Peak
+from outsize.distributed.peaks import RankPeak
 from outsize.distributed.rank import Rank
-from outsize.distributed.rank_info import Place, launcher_bytes
-from outsize.inference.hf_cache_store import Change
-from outsize.inference.model_runner import Equipment, Runner
+from outsize.distributed.rank_info import RankInfo, launcher_bytes
+from outsize.inference.hf_cache_store import CacheEvent
+from outsize.inference.model_runner import DeviceContext, ModelRunner
 from outsize.inference.startup.basis import Basis
 from outsize.inference.startup.workload import Workload, measure_overheads
 from outsize.model.chunk import Chunk
-from outsize.model.compatibility import Route, Splits
-from outsize.model.traced_model import Blueprint
+from outsize.model.compatibility import ExecutionMode, ParallelSupport
+from outsize.model.traced_model import TracedModel
 from outsize.options import Options
-from outsize.planner.inputs import Footprint, Overheads, Role, Shapes
+from outsize.planner.inputs import MemoryUsage, ModelShapes, Overheads, ShardSpec
 from outsize.planner.kv import EVICTION_STEP
-from outsize.planner.parallel import Seat
+from outsize.planner.parallel import RankSlot
 from outsize.planner.plan import Plan
 from outsize.planner.speculation import MOST_TOKENS, MOST_UNDRAFTED_TOKENS
 from outsize.utils.reporter import Reporter
@@ -35,29 +35,31 @@ _GLOO_BYTES = 6 * MiB  # its threads, and the mail
 _NCCL_RAM_BYTES, _NCCL_VRAM_BYTES = 512 * MiB, 512 * MiB  # estimates
 
 
-class Standing(NamedTuple):
+class RankResources(NamedTuple):
     """A rank's seat, and what there is at it."""
 
-    seat: Seat
-    budget: Footprint
-    free: Footprint
+    seat: RankSlot
+    budget: MemoryUsage
+    free: MemoryUsage
 
 
 class Worker:
     def __init__(self, basis: Basis) -> None:
         self._basis = basis
-        self._slices: dict[tuple[Role, str], Blueprint] = {}
+        self._slices: dict[tuple[ShardSpec, str], TracedModel] = {}
 
-    def blueprint(self, role: Role) -> Blueprint:
+    def blueprint(self, role: ShardSpec) -> TracedModel:
         whole = self._basis.blueprint
         if not role.is_slice:
-            return whole.for_role(role, Splits.of(whole.config.model_type).embeddings) if role.blocks else whole
+            return (
+                whole.for_role(role, ParallelSupport.of(whole.config.model_type).embeddings) if role.blocks else whole
+            )
         if (key := (role, self._basis.options.quantize)) not in self._slices:
             traced = next((each for each in self._slices.values() if each.role == role), None)
             self._slices = {key: whole.for_role(role, traced=traced)}
         return self._slices[key]
 
-    def shapes(self, role: Role, workload: Workload) -> Shapes:
+    def shapes(self, role: ShardSpec, workload: Workload) -> ModelShapes:
         sizes, options = self._chunk_sizes(workload), self._basis.options
         return self.blueprint(role).shapes(
             workload.context_tokens, sizes, options, batched=workload.rows > 1, scores=workload.scores
@@ -66,13 +68,13 @@ class Worker:
     def _chunk_sizes(self, workload: Workload) -> range:
         basis = self._basis
         route, most, evicts = basis.blueprint.route, 2048 if basis.card else 1024, basis.options.evicts
-        if route is Route.UNCHUNKED:
+        if route is ExecutionMode.UNCHUNKED:
             return range(workload.longest_prompt, workload.longest_prompt + 1)
         if workload.rows == 1:
             guesses = {"none": 1, "auto": MOST_UNDRAFTED_TOKENS}.get(str(basis.options.draft), MOST_TOKENS)
             longest = max(workload.longest_prompt, min(guesses, workload.context_tokens))
             most = min(longest, EVICTION_STEP if evicts else most)
-        elif route is not Route.PACKED:
+        elif route is not ExecutionMode.PACKED:
             most = min(workload.context_tokens, most)
         return range(min(most, EVICTION_STEP if evicts else _SMALLEST_CHUNK), most + 1)
 
@@ -85,7 +87,7 @@ class Worker:
             overheads = replace(overheads, draft_ram_bytes=draft.ram, draft_vram_bytes=sum(draft.vram))
         return with_quantizing(overheads) if basis.cache_bytes else overheads
 
-    def standing(self, place: Place, workload: Workload) -> Standing:
+    def standing(self, place: RankInfo, workload: Workload) -> RankResources:
         """As one of several ranks. The first on a host answers for the libraries that all map, and for the launcher."""
         basis = self._basis
         overheads = self.overheads(
@@ -99,26 +101,28 @@ class Worker:
             startup_peak_bytes=overheads.startup_peak_bytes + shift,
             gpu_context_bytes=overheads.gpu_context_bytes + (_NCCL_VRAM_BYTES if basis.card else 0),
         )
-        return Standing(Seat(place.node, basis.hardware, overheads), basis.budget(), basis.free())
+        return RankResources(RankSlot(place.node, basis.hardware, overheads), basis.budget(), basis.free())
 
     def download(self) -> None:
         if self._basis.download():
             self._slices.clear()
 
-    def load(self, role: Role, plan: Plan, reporter: Reporter, links: Links | None = None) -> Runner:
+    def load(self, role: ShardSpec, plan: Plan, reporter: Reporter, links: Communicator | None = None) -> ModelRunner:
         basis = self._basis
         gpu, threads = basis.gpu, basis.hardware.threads
         beside_gpu = cpu_kernels(threads) if gpu and (plan.layout.kv.attends_on_cpu or plan.layout.cpu_tokens) else None
-        equipment = Equipment(gpu_kernels(gpu) if gpu else cpu_kernels(threads), beside_gpu, gpu, basis.scratch, links)
-        return Runner(self.blueprint(role), plan, basis.options, equipment, reporter)
+        equipment = DeviceContext(
+            gpu_kernels(gpu) if gpu else cpu_kernels(threads), beside_gpu, gpu, basis.scratch, links
+        )
+        return ModelRunner(self.blueprint(role), plan, basis.options, equipment, reporter)
 
 
-def watch_work(rank: Rank, runner: Runner | None, on_gpu: bool) -> None:
+def watch_work(rank: Rank, runner: ModelRunner | None, on_gpu: bool) -> None:
     """A thread spins while it waits for a GPU, so its time says nothing of whether passes get anywhere."""
     rank.activity.work_done = (lambda: runner.weights.products) if runner and on_gpu else None
 
 
-class Follower:
+class RemoteWorker:
     """The orders that a rank other than the first takes. A sequence among the arguments is by rank."""
 
     def __init__(self, rank: Rank, model: str | Path, options: Options) -> None:
@@ -126,11 +130,11 @@ class Follower:
         self._basis = Basis(model, options, self._reporter, reads_text=False)
         self._worker = Worker(self._basis)
 
-    def standing(self, workload: Workload, options: Options) -> Standing:
+    def standing(self, workload: Workload, options: Options) -> RankResources:
         self._basis.options = options
         return self._worker.standing(self._rank.place, workload)
 
-    def shapes(self, roles: Sequence[Role], workload: Workload, options: Options) -> Shapes:
+    def shapes(self, roles: Sequence[ShardSpec], workload: Workload, options: Options) -> ModelShapes:
         """The lossy options may differ from plan to plan. Loading follows the last."""
         self._basis.options = options
         return self._worker.shapes(roles[self._rank.place.rank], workload)
@@ -143,15 +147,15 @@ class Follower:
         self._runner = self._worker.load(role, own, self._reporter, self._rank.links)
         watch_work(self._rank, self._runner, bool(self._basis.gpu))
 
-    def run(self, chunks: Sequence[Chunk], changes: Sequence[Change]) -> int:
+    def run(self, chunks: Sequence[Chunk], changes: Sequence[CacheEvent]) -> int:
         """One pass. Returns the bytes read so far."""
         if caches := self._runner.own_caches:
             chunks = caches.follow(changes, chunks)
         self._runner.scheduler.run(chunks, lambda *_: None)
         return self._runner.bytes_read()
 
-    def peak(self) -> Peak:
-        return Peak.own(self._rank.place, self._basis.gpu, self._runner.disk_bytes())
+    def peak(self) -> RankPeak:
+        return RankPeak.own(self._rank.place, self._basis.gpu, self._runner.disk_bytes())
 
     def unload(self) -> None:
         watch_work(self._rank, None, False)

@@ -13,12 +13,12 @@ from outsize.inference.request import SCORE_BYTES_PER_VOCABULARY_ENTRY
 from outsize.inference.sampling import BYTES_PER_VOCABULARY_ENTRY
 from outsize.inference.tokenizer.tokenizer import BYTES_PER_PROMPT_TOKEN
 from outsize.model.attention.eviction import BYTES_PER_KEY
-from outsize.model.compatibility import Route
-from outsize.model.traced_model import Blueprint
+from outsize.model.compatibility import ExecutionMode
+from outsize.model.traced_model import TracedModel
 from outsize.options import Options
-from outsize.planner.gpu_info import Card, Gpu
+from outsize.planner.gpu_info import Gpu, GpuInfo
 from outsize.planner.hardware import Hardware
-from outsize.planner.inputs import Footprint, Overheads
+from outsize.planner.inputs import MemoryUsage, Overheads
 from outsize.planner.kv import EVICTION_STEP
 from outsize.planner.planner import slab_bytes
 from outsize.utils.units import KiB, MiB
@@ -51,7 +51,7 @@ class Workload:
     """RAM that the caller will take for rows and results."""
     is_served: bool = False
     """Whether requests come at any time, with `rows` at once at most."""
-    draft: Footprint | None = None
+    draft: MemoryUsage | None = None
     """What rank 0 keeps for a draft model. The plan fills it in."""
 
     @classmethod
@@ -77,12 +77,12 @@ class Workload:
         return self.rows * (_SEQUENCE_BYTES + (self.usual_prompt + self.usual_answer) * _HELD_TOKEN_BYTES)
 
 
-def model_object_bytes(blueprint: Blueprint) -> int:
+def model_object_bytes(blueprint: TracedModel) -> int:
     return len(blueprint.usage.blocks) * _MODULE_BYTES + len(blueprint.shares) * _SLAB_BYTES
 
 
 def measure_overheads(
-    workload: Workload, blueprint: Blueprint, options: Options, hardware: Hardware, gpu: Gpu | None,
+    workload: Workload, blueprint: TracedModel, options: Options, hardware: Hardware, gpu: Gpu | None,
     startup_peak_bytes: int,
 ) -> Overheads:  # fmt: skip
     gc.collect()
@@ -100,14 +100,14 @@ def measure_overheads(
         # As much again for torch's allocator, which rounds sizes up and splits blocks.
         workspace_bytes = 2 * (workspace_bytes + portable.workspace_bytes(on_gpu=True))
         runtime_bytes += _CUDA_CODE_BYTES + cpu_bytes + _lossy_bytes(workload, blueprint, options, hardware)
-        runtime_bytes += uses_triton(gpu) * _TRITON_BYTES + isinstance(gpu, Card) * CUDA_HOST_BYTES
+        runtime_bytes += uses_triton(gpu) * _TRITON_BYTES + isinstance(gpu, GpuInfo) * CUDA_HOST_BYTES
         context_bytes = gpu.context_bytes + _CUDA_CODE_BYTES
         return Overheads(runtime_bytes, workspace_bytes, context_bytes, startup_peak_bytes, sequence_bytes)
-    workspace_bytes += cpu_bytes + (0 if blueprint.route is Route.PACKED else _GENERAL_PATH_BYTES)
+    workspace_bytes += cpu_bytes + (0 if blueprint.route is ExecutionMode.PACKED else _GENERAL_PATH_BYTES)
     return Overheads(runtime_bytes, workspace_bytes, 0, startup_peak_bytes, sequence_bytes)
 
 
-def _lossy_bytes(workload: Workload, blueprint: Blueprint, options: Options, hardware: Hardware) -> int:
+def _lossy_bytes(workload: Workload, blueprint: TracedModel, options: Options, hardware: Hardware) -> int:
     num_bytes = 0
     if options.kv_dtype == "int8":  # a block, its keys in float32, and all of it in the model's type
         num_bytes += slab_bytes(hardware) * (3 + blueprint.dtype.itemsize)

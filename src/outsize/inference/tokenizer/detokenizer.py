@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 
-class TextStream:
+class Detokenizer:
     """`lead` is a few tokens that come before: some tokenizers drop the space of a text's first word."""
 
     def __init__(self, decode: Callable[[Sequence[int]], str], stops: Sequence[str], lead: Sequence[int] = ()) -> None:

@@ -8,8 +8,8 @@ from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerFas
 
 from outsize.checkpoint.atomic_io import copy_files, matching_files
 from outsize.checkpoint.gguf import tokenizer as gguf
-from outsize.checkpoint.gguf.source import GgufFolder
-from outsize.checkpoint.source import TOKENIZER_FILES, Folder, read_json, refuse_lfs_pointer
+from outsize.checkpoint.gguf.source import GgufSource
+from outsize.checkpoint.source import TOKENIZER_FILES, CheckpointSource, read_json, refuse_lfs_pointer
 from outsize.errors import InputError, first_line
 from outsize.utils.units import MiB
 
@@ -20,9 +20,9 @@ _METASEQ_IDS = {"bos_token": 2, "pad_token": 1, "eos_token": 2, "unk_token": 3}
 
 
 class TokenizerFiles:
-    def __init__(self, source: Folder, config: PreTrainedConfig, *, own: bool) -> None:
+    def __init__(self, source: CheckpointSource, config: PreTrainedConfig, *, own: bool) -> None:
         self.folder, self._name, self._config, self._own = source.path, source.name, config, own
-        self._gguf = source.metadata if isinstance(source, GgufFolder) else None
+        self._gguf = source.metadata if isinstance(source, GgufSource) else None
         if self._gguf and not gguf.has_tokenizer(self._gguf):  # files beside it may have one
             self._gguf = None
         self._metaseq = self._first_of(*_METASEQ_MERGES) if config.model_type == "opt" else None

@@ -11,7 +11,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from outsize.checkpoint.source import Folder
+from outsize.checkpoint.source import CheckpointSource
 from outsize.errors import InputError
 from outsize.inference.tokenizer.chat_template import ChatTemplate
 from outsize.inference.tokenizer.files import TokenizerFiles
@@ -29,7 +29,7 @@ _MOST_CHARACTERS_PER_TOKEN = 256
 class Tokenizer:
     """With no tokenizer files, tokens read as `<id>`, and random weights take a text's bytes as its tokens."""
 
-    def __init__(self, source: Folder, config: PreTrainedConfig, *, own: bool, random_weights: bool) -> None:
+    def __init__(self, source: CheckpointSource, config: PreTrainedConfig, *, own: bool, random_weights: bool) -> None:
         self._name, self._takes_bytes = source.name, random_weights
         self._vocabulary_size: int = config.get_text_config(decoder=True).vocab_size
         self.files = TokenizerFiles(source, config, own=own)

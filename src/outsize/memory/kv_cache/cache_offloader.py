@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from outsize.checkpoint.scratch_file import ScratchFile
-from outsize.memory.kv_cache.page_pool import History
+from outsize.memory.kv_cache.page_pool import SequenceCache
 from outsize.planner.plan import Tier
 
 _MOST_TENSORS = 16  # of one layer; the file is sparse, so room for each costs nothing
@@ -28,7 +28,7 @@ class _Seat(NamedTuple):
     on_disk: dict[tuple[int, int], int]
 
 
-class Parking:
+class CacheOffloader:
     """A parked tensor leaves a meta tensor in its place, which still tells its length and fails loudly if used.
 
     Keys and values that only grow are stored token by token, and only new ones are written.
@@ -42,16 +42,16 @@ class Parking:
         self._stride = -(-layer_bytes // _ALIGNMENT) * _ALIGNMENT
         size = num_seats * len(homes) * _MOST_TENSORS * self._stride
         self.file = ScratchFile(scratch, size, keep_cached=True) if Tier.DISK in homes.values() else None
-        self._seats: dict[History, _Seat] = {}
+        self._seats: dict[SequenceCache, _Seat] = {}
         self.bytes_read = 0
 
-    def release(self, history: History) -> None:
+    def release(self, history: SequenceCache) -> None:
         self._seats.pop(history, None)
 
     def _offset(self, seat: _Seat, layer: int, index: int) -> int:
         return ((seat.number * len(self.layers) + self.layers.index(layer)) * _MOST_TENSORS + index) * self._stride
 
-    def park(self, history: History, layer: int) -> None:
+    def park(self, history: SequenceCache, layer: int) -> None:
         if history not in self._seats:
             number = min(set(range(self._num_seats)) - {seat.number for seat in self._seats.values()})
             self._seats[history] = _Seat(number, {}, {})
@@ -71,7 +71,7 @@ class Parking:
                 continue
             owner[key] = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
-    def fetch(self, history: History, layer: int) -> None:
+    def fetch(self, history: SequenceCache, layer: int) -> None:
         """Brings a layer back, and asks the disk for the next."""
         if (seat := self._seats.get(history)) is None:
             return

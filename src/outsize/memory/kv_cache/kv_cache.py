@@ -10,17 +10,22 @@ from outsize.backend.device.base import Accelerator
 from outsize.backend.device.host import allocate_host
 from outsize.checkpoint.scratch_file import ScratchFile
 from outsize.memory.kv_cache.kv_layout import KVShape
-from outsize.memory.kv_cache.kv_prefetcher import Block, Stager
+from outsize.memory.kv_cache.kv_prefetcher import KVBlock, KVPrefetcher
 from outsize.memory.kv_cache.page_stores import DiskStore, PlainStore, RowStore
 from outsize.planner.kv import PAGE_TOKENS
-from outsize.planner.plan import Layout, Tier
+from outsize.planner.plan import ExecutionLayout, Tier
 
 TALLY_BYTES = 8  # for each head and slot: a float32 score and an int32 position
 
 
 class KVCache:
     def __init__(
-        self, shapes: Mapping[int, KVShape], layout: Layout, evicts: bool, gpu: Accelerator | None, scratch: Path
+        self,
+        shapes: Mapping[int, KVShape],
+        layout: ExecutionLayout,
+        evicts: bool,
+        gpu: Accelerator | None,
+        scratch: Path,
     ) -> None:
         self.shapes, self.layout, self._gpu = shapes, layout.kv, gpu
         near, allocate = (Tier.VRAM, gpu.allocate) if gpu else (Tier.RAM, allocate_host)
@@ -50,7 +55,7 @@ class KVCache:
         self._far = {
             n: s for n, s in sorted(self.stores.items()) if homes[n] is not near and not isinstance(s, PlainStore)
         }
-        self._stager = Stager(self._far, layout.kv.block_pages, gpu) if self._far else None
+        self._stager = KVPrefetcher(self._far, layout.kv.block_pages, gpu) if self._far else None
 
     def _place_on_disk(self, sizes: Mapping[int, int], scratch: Path, direct: bool) -> None:
         self.file, offset = ScratchFile(scratch, sum(sizes.values()), keep_cached=not direct), 0
@@ -69,17 +74,17 @@ class KVCache:
         """Whether a block of it takes no memory, and so may be of any size."""
         return layer not in self._far and not self.shapes[layer].int8
 
-    def _is_staged(self, layer: int, block: Block) -> bool:
+    def _is_staged(self, layer: int, block: KVBlock) -> bool:
         return layer in self._far and not (block.on_cpu and isinstance(self._far[layer], RowStore))
 
-    def expect(self, blocks: Mapping[int | None, Sequence[Block]]) -> None:
+    def expect(self, blocks: Mapping[int | None, Sequence[KVBlock]]) -> None:
         """Starts to fetch a pass's blocks, which are given for each window."""
         if self._stager:
             reads = ((layer, block) for layer in self._far for block in blocks[self.shapes[layer].window])
             self._stager.expect(read for read in reads if self._is_staged(*read))
 
     @contextmanager
-    def reading(self, layer: int, block: Block) -> Iterator[tuple[torch.Tensor, torch.Tensor, list[int]]]:
+    def reading(self, layer: int, block: KVBlock) -> Iterator[tuple[torch.Tensor, torch.Tensor, list[int]]]:
         """Keys and values as [heads, slots, dim], and where in them each of the block's pages is."""
         store, shape, pages = self.stores[layer], self.shapes[layer], block.pages
         if self._stager and self._is_staged(layer, block):

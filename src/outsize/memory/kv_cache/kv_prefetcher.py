@@ -16,7 +16,7 @@ from outsize.memory.prefetch_ring import Slot
 from outsize.planner.kv import PAGE_TOKENS, STAGING_SLOTS
 
 
-class Piece(NamedTuple):
+class KeyRange(NamedTuple):
     """Some of the keys that one span's sequence had before it."""
 
     span: int
@@ -25,12 +25,12 @@ class Piece(NamedTuple):
 
 
 @dataclass(eq=False)
-class Block:
+class KVBlock:
     """The pieces of neighbouring spans of one chunk."""
 
     chunk: object
     on_cpu: bool
-    pieces: list[Piece]
+    pieces: list[KeyRange]
     is_fresh: bool = False
     """Whether an earlier chunk of the same pass writes to it, so that it cannot be read before its own chunk's turn."""
 
@@ -41,10 +41,10 @@ class Block:
 
 class _Read(NamedTuple):
     layer: int
-    block: Block
+    block: KVBlock
 
 
-class Stager:
+class KVPrefetcher:
     """One thread at a time may use it. Any order of `take` is correct, but only the one given to `expect` is fast."""
 
     def __init__(self, stores: Mapping[int, RowStore | DiskStore], block_pages: int, gpu: Accelerator | None) -> None:
@@ -64,13 +64,13 @@ class Stager:
         self._workers = ThreadPoolExecutor(1 if gpu else 2, "outsize-kv", yield_to_arithmetic)
         self.bytes_read = 0
 
-    def expect(self, reads: Iterable[tuple[int, Block]]) -> None:
+    def expect(self, reads: Iterable[tuple[int, KVBlock]]) -> None:
         """Starts on a pass's reads."""
         self._forget_started()
         self._waiting = deque(_Read(*read) for read in reads)
         self._top_up(None)
 
-    def take(self, layer: int, block: Block) -> torch.Tensor:
+    def take(self, layer: int, block: KVBlock) -> torch.Tensor:
         """The block's rows, page after page. They are valid until `done`."""
         read = _Read(layer, block)
         self._top_up(read)
@@ -83,7 +83,7 @@ class Stager:
         _, self._in_use, rows = self._started.popleft()
         return rows.result()
 
-    def done(self, layer: int, block: Block) -> None:
+    def done(self, layer: int, block: KVBlock) -> None:
         self._release()
         self._top_up(_Read(layer, block))
 
@@ -111,7 +111,7 @@ class Stager:
             self._free.append(slot)
             self._waiting.appendleft(read)
 
-    def _fetch(self, store: RowStore | DiskStore, block: Block, host: torch.Tensor, near: Slot) -> torch.Tensor:
+    def _fetch(self, store: RowStore | DiskStore, block: KVBlock, host: torch.Tensor, near: Slot) -> torch.Tensor:
         pages, page_bytes = block.pages, PAGE_TOKENS * store.shape.row_bytes
         if isinstance(store, DiskStore):
             store.read(pages, host)

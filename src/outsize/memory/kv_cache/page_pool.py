@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from outsize.planner.kv import PAGE_SHIFT, PAGE_TOKENS, pages_for
-from outsize.planner.plan import Pool
+from outsize.planner.plan import KVPoolSpec
 
 DROPPED = -1
 Window = int | None
 
 
 @dataclass(eq=False)
-class History:
+class SequenceCache:
     """What the model keeps of a sequence: pages on the packed path, and its own cache on the general one."""
 
     pages: dict[Window, list[int]] = field(default_factory=dict)
@@ -50,22 +50,22 @@ class PagePool:
     Only a pool that `drops` hands them out pass by pass, and the plan made it large enough for a whole batch.
     """
 
-    def __init__(self, pools: Mapping[Window, Pool]) -> None:
+    def __init__(self, pools: Mapping[Window, KVPoolSpec]) -> None:
         self._pools = pools
         self._pages = {window: _Pages(pool.num_pages) for window, pool in pools.items()}
 
-    def holds_prefix(self, history: History, num_tokens: int) -> bool:
+    def holds_prefix(self, history: SequenceCache, num_tokens: int) -> bool:
         """Whether every page that the token after these could see is still there."""
         firsts = {window: _first_seen_page(window, num_tokens // PAGE_TOKENS * PAGE_TOKENS) for window in history.pages}
         return not any(DROPPED in pages[firsts[window] :] for window, pages in history.pages.items())
 
-    def share(self, donor: History, history: History, num_tokens: int) -> None:
+    def share(self, donor: SequenceCache, history: SequenceCache, num_tokens: int) -> None:
         """Starts `history` on the donor's first pages. Only one of the two may go on to write in the last."""
         for window, pages in donor.pages.items():
             history.pages[window] = pages[: pages_for(num_tokens)]
             self._pages[window].count_users(history.pages[window], +1)
 
-    def make_private(self, history: History, num_tokens: int) -> int:
+    def make_private(self, history: SequenceCache, num_tokens: int) -> int:
         """Gives up a part-filled last page if another sequence has it too. Returns the tokens that are left."""
         shared = (self._pages[window].users[pages[-1]] > 1 for window, pages in history.pages.items())
         if num_tokens % PAGE_TOKENS and any(shared):
@@ -74,7 +74,7 @@ class PagePool:
             return num_tokens // PAGE_TOKENS * PAGE_TOKENS
         return num_tokens
 
-    def reserve(self, history: History, num_tokens: int) -> bool:
+    def reserve(self, history: SequenceCache, num_tokens: int) -> bool:
         """Takes the pages for a sequence of this length, unless there are too few."""
         counts = {w: pages_for(history.num_slots(w, num_tokens)) for w, pool in self._pools.items() if not pool.drops}
         if any(n - len(history.pages.get(window, ())) > len(self._pages[window].free) for window, n in counts.items()):
@@ -83,12 +83,12 @@ class PagePool:
             self._pages[window].grow(history.pages.setdefault(window, []), count)
         return True
 
-    def extend(self, history: History, num_tokens: int) -> None:
+    def extend(self, history: SequenceCache, num_tokens: int) -> None:
         for window, pool in self._pools.items():
             if pool.drops:
                 self._pages[window].grow(history.pages.setdefault(window, []), pages_for(num_tokens))
 
-    def drop_unseen(self, history: History, position: int) -> None:
+    def drop_unseen(self, history: SequenceCache, position: int) -> None:
         """Frees the pages that no token from `position` on can see."""
         for window, pages in history.pages.items():
             if self._pools[window].drops:
@@ -96,7 +96,7 @@ class PagePool:
                 self._pages[window].count_users(pages[:count], -1)
                 pages[:count] = [DROPPED] * count
 
-    def release(self, history: History) -> None:
+    def release(self, history: SequenceCache) -> None:
         while history.pages:
             window, pages = history.pages.popitem()
             self._pages[window].count_users(pages, -1)

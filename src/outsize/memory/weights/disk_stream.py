@@ -6,8 +6,8 @@ from collections.abc import Collection, Sequence
 import torch
 
 from outsize.checkpoint.stored_tensor import Extent
-from outsize.checkpoint.weight_files import Files
-from outsize.memory.prefetch_ring import Ring, Slot
+from outsize.checkpoint.weight_files import WeightFiles
+from outsize.memory.prefetch_ring import PrefetchRing, Slot
 
 _READERS = range(3, 8)  # several reads in flight keep the disk busy while a reader waits for the interpreter
 _SAMPLES = 16
@@ -18,14 +18,14 @@ class DiskStream:
 
     def __init__(
         self,
-        files: Files,
+        files: WeightFiles,
         cycle: Sequence[Extent],
         buffers: Sequence[torch.Tensor],
         io: str,
         routed: Collection[Extent],
     ) -> None:
         readers = min(max(_READERS.start, len(buffers) // 2), _READERS.stop)
-        self.ring = Ring(cycle, buffers, self._fill, readers, routed=routed)
+        self.ring = PrefetchRing(cycle, buffers, self._fill, readers, routed=routed)
         self.bytes_read = 0
         self.is_warm = False
         """Whether the slabs were in the page cache when this pass began."""

@@ -10,7 +10,7 @@ _MEMORY = 0.95  # of the counts, from one review to the next
 _LEAD = 2  # in choices, and as a ratio, that is taken for more than chance
 
 
-class Popularity:
+class ExpertCachePolicy:
     def __init__(self, routed: Iterable[Extent]) -> None:
         self._counts, self._passes = dict.fromkeys(routed, 0.0), 0
         self._in_use: Collection[Extent] = ()

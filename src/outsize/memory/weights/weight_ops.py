@@ -11,10 +11,10 @@ from outsize.backend.kernels import library
 from outsize.backend.kernels.base import Kernels
 from outsize.backend.kernels.compiled import CompiledKernels
 from outsize.checkpoint.quant_layout import PackedExtent
-from outsize.checkpoint.slabs import Matrix, join
+from outsize.checkpoint.slabs import SlabMatrix, join
 from outsize.checkpoint.stored_tensor import Extent
 from outsize.checkpoint.weight_files import read_error
-from outsize.memory.weights.weight_store import Tiers
+from outsize.memory.weights.weight_store import WeightStore
 
 
 class _Step(NamedTuple):
@@ -34,14 +34,14 @@ def _resident_step(slab: Extent, data: torch.Tensor, transposed: bool, kernels: 
     return _Step(slab, outputs, inputs, kernels.prepare(weight.T if transposed else weight))
 
 
-class Weights:
+class WeightOps:
     """`cpu_kernels` serve what the plan leaves in RAM beside a GPU."""
 
-    def __init__(self, tiers: Tiers, kernels: Kernels, cpu_kernels: Kernels | None = None) -> None:
+    def __init__(self, tiers: WeightStore, kernels: Kernels, cpu_kernels: Kernels | None = None) -> None:
         self.tiers, self._kernels, self._cpu_kernels = tiers, kernels, cpu_kernels
-        self._owners: dict[Extent, Matrix] = {}
-        self._steps: dict[tuple[Matrix, bool, bool], list[_Step]] = {}
-        self._tables: dict[Matrix, torch.Tensor | None] = {}
+        self._owners: dict[Extent, SlabMatrix] = {}
+        self._steps: dict[tuple[SlabMatrix, bool, bool], list[_Step]] = {}
+        self._tables: dict[SlabMatrix, torch.Tensor | None] = {}
         self._from_cache = False
         self.products = 0
 
@@ -51,7 +51,7 @@ class Weights:
         can_read = isinstance(self._kernels, CompiledKernels) and self._kernels.reads_files
         self._from_cache = can_read and num_tokens <= library.FEW_TOKENS and self.tiers.disk.is_warm
 
-    def expect(self, chosen: Sequence[Matrix], among: Sequence[Extent]) -> None:
+    def expect(self, chosen: Sequence[SlabMatrix], among: Sequence[Extent]) -> None:
         """Says which of a block's experts this pass will need, in order, so that only they are read."""
         if not self._from_cache:
             self.tiers.expect([slab for matrix in chosen for slab in matrix.slabs], among)
@@ -61,7 +61,7 @@ class Weights:
         self._tables.clear()
         return self.tiers.shed(num_bytes)
 
-    def linear(self, x: torch.Tensor, matrix: Matrix, transposed: bool, bias: torch.Tensor | None) -> torch.Tensor:
+    def linear(self, x: torch.Tensor, matrix: SlabMatrix, transposed: bool, bias: torch.Tensor | None) -> torch.Tensor:
         """`x @ matrix.T + bias`, or `x @ matrix + bias` if `transposed`, in the dtype of `x`."""
         self.products += 1
         *lead, num_inputs = x.shape
@@ -131,7 +131,7 @@ class Weights:
             if owner := self._owners.get(slab):
                 self._steps.pop((owner, transposed, in_place), None)
 
-    def _make_steps(self, matrix: Matrix, transposed: bool, in_place: bool) -> Iterator[_Step]:
+    def _make_steps(self, matrix: SlabMatrix, transposed: bool, in_place: bool) -> Iterator[_Step]:
         """`in_place`: whether streamed slabs are multiplied where they are, in the page cache or in a GPU's host."""
         if self.tiers.adapts:
             self._owners |= dict.fromkeys(matrix.slabs, matrix)
@@ -168,7 +168,7 @@ class Weights:
             runs.append((slab, data))
         return runs
 
-    def lookup(self, ids: torch.Tensor, matrix: Matrix, dtype: torch.dtype) -> torch.Tensor:
+    def lookup(self, ids: torch.Tensor, matrix: SlabMatrix, dtype: torch.dtype) -> torch.Tensor:
         """`matrix[ids]`. Of a slab on disk, only those rows are read."""
         numbers = ids.flatten().tolist()
         if numbers and not 0 <= min(numbers) <= max(numbers) < matrix.shape[0]:
@@ -182,7 +182,7 @@ class Weights:
                 out[places, left : left + width] = self._rows(slab, [numbers[p] - top for p in places]).to(out)
         return out.view(*ids.shape, matrix.shape[1])
 
-    def _table(self, matrix: Matrix) -> torch.Tensor | None:
+    def _table(self, matrix: SlabMatrix) -> torch.Tensor | None:
         """The matrix as one tensor, if it is resident and in one piece."""
         if matrix not in self._tables:
             (slab, data), *others = self._runs(matrix.slabs, False)

@@ -12,12 +12,12 @@ from outsize.backend.device.base import Accelerator
 from outsize.backend.device.host import HostBuffer, allocate_host
 from outsize.checkpoint.random_weights import RandomFiles
 from outsize.checkpoint.stored_tensor import Extent
-from outsize.checkpoint.weight_files import Files
-from outsize.memory.prefetch_ring import Ring, Slot
+from outsize.checkpoint.weight_files import WeightFiles
+from outsize.memory.prefetch_ring import PrefetchRing, Slot
 from outsize.memory.weights.disk_stream import DiskStream
-from outsize.memory.weights.expert_cache_policy import Popularity
+from outsize.memory.weights.expert_cache_policy import ExpertCachePolicy
 from outsize.planner.placement import padded
-from outsize.planner.plan import Layout, Tier
+from outsize.planner.plan import ExecutionLayout, Tier
 from outsize.planner.planner import RING_SLOTS
 from outsize.utils.reporter import Advance
 
@@ -29,16 +29,16 @@ def _share_out(arena: torch.Tensor, slabs: Sequence[Extent]) -> dict[Extent, tor
     return {slab: arena[start : start + slab.num_bytes] for slab, start in zip(slabs, starts, strict=False)}
 
 
-class Tiers:
+class WeightStore:
     """Allocates everything that the layout names for weights, once. `cycle` is the order in which a pass multiplies."""
 
     def __init__(
         self,
-        files: Files,
+        files: WeightFiles,
         homes: Mapping[Extent, Tier],
         cycle: Sequence[Extent],
         shares: Mapping[Extent, float],
-        layout: Layout,
+        layout: ExecutionLayout,
         gpu: Accelerator | None,
     ) -> None:
         self.files, self._cycle, self._layout, self._gpu = files, cycle, layout, gpu
@@ -48,7 +48,7 @@ class Tiers:
         for path in {raw.file for slab in far_experts for raw, _ in slab.reads}:
             files[path].stop_reading_ahead()
         adapts = far_experts and not gpu and not isinstance(files, RandomFiles)  # which hold only the streamed slabs
-        self._popularity = Popularity(self._routed) if adapts else None
+        self._popularity = ExpertCachePolicy(self._routed) if adapts else None
         self.multiplies_in_ram = False
         """Whether this pass has the CPU multiply what is in RAM, beside a GPU."""
         in_ram, in_vram = ([slab for slab in homes if homes[slab] is tier] for tier in (Tier.RAM, Tier.VRAM))
@@ -65,7 +65,7 @@ class Tiers:
             self.resident = _share_out(gpu.allocate(sum(padded(slab.num_bytes) for slab in in_vram)), in_vram)
             slots = gpu.allocate(layout.vram_slots * layout.slot_bytes).view(-1, layout.slot_bytes).unbind()
             far = [slab for slab in cycle if slab not in self.resident]
-            self.ring = Ring(far, slots, self._copy, 1, gpu.fence, self._routed)
+            self.ring = PrefetchRing(far, slots, self._copy, 1, gpu.fence, self._routed)
 
     @property
     def adapts(self) -> bool:
@@ -91,7 +91,7 @@ class Tiers:
             self.ring.unwanted = self.in_ram if self.multiplies_in_ram else ()
 
     def expect(self, chosen: Sequence[Extent], among: Sequence[Extent]) -> None:
-        """`Ring.expect`."""
+        """`PrefetchRing.expect`."""
         if not self.streams or among[0] not in self._routed:
             return
         if self._popularity and self.ring.is_patient:

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 from transformers.masking_utils import causal_mask_function
 
-from outsize.backend.kernels.base import Scoring, Visibility
+from outsize.backend.kernels.base import AttentionMetadata, ScoreParams
 from outsize.memory.kv_cache.page_pool import Window
 from outsize.model.chunk import Chunk, page_table
-from outsize.model.ops import Unsupported, seams_of
+from outsize.model.ops import UnsupportedModel, seams_of
 from outsize.planner.kv import PAGE_SHIFT
 
 # These say nothing that the mask does not. Any other argument with a value could change the answer.
@@ -19,7 +19,7 @@ _HARMLESS = {"dropout", "position_ids", "sliding_window", "use_cache", "return_d
 ONE_PAGE_SHIFT = 30
 
 
-class Paged(NamedTuple):
+class PagedKVRef(NamedTuple):
     """A layer's pool of keys or of values. It is no tensor, so a model that reworks its cache fails loudly."""
 
     pool: torch.Tensor
@@ -32,35 +32,35 @@ class Paged(NamedTuple):
 
 
 @dataclass
-class Mask:
+class MaskRule:
     """transformers' mask as the rule it is built from. Some models state their window nowhere else."""
 
     rule: Callable[..., Any]
     query_offset: int
     key_offset: int
     window: Window
-    _visibilities: dict[Window, Visibility] = field(default_factory=dict)
+    _visibilities: dict[Window, AttentionMetadata] = field(default_factory=dict)
 
     def to(self, *_: Any, **__: Any) -> Self:
         return self
 
-    def paged(self, chunk: Chunk, window: Window) -> Visibility:
+    def paged(self, chunk: Chunk, window: Window) -> AttentionMetadata:
         """Over each span's pages in the pool of this window."""
         if window not in self._visibilities:
             starts, last = (torch.tensor(values, dtype=torch.int32) for values in (chunk.starts, chunk.positions()))
             pages = page_table([span.history.pages[window] for span in chunk.spans])
-            self._visibilities[window] = Visibility(self._first_keys(last), last, starts, pages, PAGE_SHIFT)
+            self._visibilities[window] = AttentionMetadata(self._first_keys(last), last, starts, pages, PAGE_SHIFT)
         return self._visibilities[window]
 
-    def cached(self, chunk: Chunk, num_keys: int) -> Visibility:
+    def cached(self, chunk: Chunk, num_keys: int) -> AttentionMetadata:
         """Over the keys that the model's own cache gave."""
         if num_keys != self.query_offset + chunk.num_tokens - self.key_offset:
-            raise Unsupported("The model's cache and its mask disagree.")
+            raise UnsupportedModel("The model's cache and its mask disagree.")
         if not self._visibilities:
             starts, page = torch.tensor(chunk.starts, dtype=torch.int32), torch.zeros((1, 1), dtype=torch.int32)
             last = torch.arange(chunk.num_tokens, dtype=torch.int32) + int(self.query_offset)
             first = (self._first_keys(last) - self.key_offset).clamp(min=0)
-            self._visibilities[None] = Visibility(first, last - self.key_offset, starts, page, ONE_PAGE_SHIFT)
+            self._visibilities[None] = AttentionMetadata(first, last - self.key_offset, starts, page, ONE_PAGE_SHIFT)
         return self._visibilities[None]
 
     def _first_keys(self, positions: torch.Tensor) -> torch.Tensor:
@@ -69,7 +69,7 @@ class Mask:
         if self.rule is causal_mask_function:
             return low
         if self.rule(0, 0, positions, positions + 1).any():
-            raise Unsupported("The model's tokens look ahead, so it is not causal.")
+            raise UnsupportedModel("The model's tokens look ahead, so it is not causal.")
         if self.rule(0, 0, positions, low).all():
             return low
         for _ in range(int(positions.max()).bit_length()):
@@ -81,16 +81,16 @@ class Mask:
 
 def make_mask(
     *, mask_function: Callable[..., Any], q_offset: int = 0, kv_offset: int = 0, local_size: Window = None, **_: Any
-) -> Mask:
-    return Mask(mask_function, q_offset, kv_offset, local_size)
+) -> MaskRule:
+    return MaskRule(mask_function, q_offset, kv_offset, local_size)
 
 
 def attention(
     module: nn.Module,
     query: torch.Tensor,  # [1, heads, tokens, dim]
-    key: torch.Tensor | Paged,
-    value: torch.Tensor | Paged,
-    attention_mask: Mask,
+    key: torch.Tensor | PagedKVRef,
+    value: torch.Tensor | PagedKVRef,
+    attention_mask: MaskRule,
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: torch.Tensor | None = None,
@@ -99,15 +99,15 @@ def attention(
 ) -> tuple[torch.Tensor, None]:
     for name, given in others.items():
         if name not in _HARMLESS and given is not None and given is not (name == "is_causal"):
-            raise Unsupported(f"The model's attention takes {name}.")
+            raise UnsupportedModel(f"The model's attention takes {name}.")
     seams = seams_of(module)
     batch, heads, num_tokens, dim = query.shape
-    if not isinstance(attention_mask, Mask) or batch != 1 or num_tokens != seams.chunk.num_tokens:
-        raise Unsupported("The model's attention does not follow its mask.")
-    keys, values = (part.pool if isinstance(part, Paged) else part[0] for part in (key, value))
+    if not isinstance(attention_mask, MaskRule) or batch != 1 or num_tokens != seams.chunk.num_tokens:
+        raise UnsupportedModel("The model's attention does not follow its mask.")
+    keys, values = (part.pool if isinstance(part, PagedKVRef) else part[0] for part in (key, value))
     if heads % len(keys) or len(keys) != len(values) or keys.shape[2] != dim:
-        raise Unsupported("The model's heads do not share keys evenly.")
-    scoring = Scoring(dim**-0.5 if scaling is None else scaling, softcap, slopes)
+        raise UnsupportedModel("The model's heads do not share keys evenly.")
+    scoring = ScoreParams(dim**-0.5 if scaling is None else scaling, softcap, slopes)
     log_sums = None if s_aux is None else query.new_empty((num_tokens, heads), dtype=torch.float32)
     out = seams.attend(query[0], key, value, attention_mask, scoring, log_sums)
     if s_aux is not None and log_sums is not None:  # a sink is one more score, whose value is zero
@@ -116,7 +116,12 @@ def attention(
 
 
 def mpt_attention(
-    module: Any, hidden_states: torch.Tensor, position_bias: torch.Tensor, cache: Any, attention_mask: Mask, **_: Any
+    module: Any,
+    hidden_states: torch.Tensor,
+    position_bias: torch.Tensor,
+    cache: Any,
+    attention_mask: MaskRule,
+    **_: Any,
 ) -> tuple[torch.Tensor, None]:
     """MPT predates the attention interface, so this stands in for its attention module's forward."""
     mixed = module.Wqkv(hidden_states)

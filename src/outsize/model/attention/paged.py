@@ -13,16 +13,16 @@ from typing import NamedTuple
 
 import torch
 
-from outsize.backend.kernels.base import Kernels, Scoring, Visibility
+from outsize.backend.kernels.base import AttentionMetadata, Kernels, ScoreParams
 from outsize.backend.kernels.gpu import TritonKernels
 from outsize.backend.kernels.portable import add_key_weights
 from outsize.memory.kv_cache.kv_cache import KVCache
 from outsize.memory.kv_cache.kv_layout import KVShape
-from outsize.memory.kv_cache.kv_prefetcher import Block, Piece
-from outsize.memory.kv_cache.page_pool import History, Window
+from outsize.memory.kv_cache.kv_prefetcher import KeyRange, KVBlock
+from outsize.memory.kv_cache.page_pool import SequenceCache, Window
 from outsize.memory.kv_cache.page_stores import PlainStore
 from outsize.model.attention.eviction import Eviction
-from outsize.model.attention.interface import ONE_PAGE_SHIFT, Mask, Paged
+from outsize.model.attention.interface import ONE_PAGE_SHIFT, MaskRule, PagedKVRef
 from outsize.model.chunk import Chunk, page_table
 from outsize.planner.kv import PAGE_SHIFT, PAGE_TOKENS, pages_for
 
@@ -38,7 +38,7 @@ class _Sight(NamedTuple):
     """A block's tokens and what they see of it."""
 
     tokens: slice
-    visibility: Visibility
+    visibility: AttentionMetadata
     gaps: torch.Tensor
     """How far each is past its piece's last key."""
     unseen: torch.Tensor | None
@@ -49,9 +49,9 @@ class _Sight(NamedTuple):
 class _Shared:
     """What the next layer can use again, if it has the same chunk and mask."""
 
-    whole: Visibility
-    own: Visibility
-    sights: dict[Block, _Sight] = field(default_factory=dict)
+    whole: AttentionMetadata
+    own: AttentionMetadata
+    sights: dict[KVBlock, _Sight] = field(default_factory=dict)
     evictions: dict[KVShape, Eviction] = field(default_factory=dict)
 
 
@@ -63,7 +63,7 @@ class PagedAttention:
         self._tally = kernels.add_key_weights if isinstance(kernels, TritonKernels) else add_key_weights
         self._cuttings = {self._cutting(n) for n, store in cache.stores.items() if not isinstance(store, PlainStore)}
         self._all_cuttings = set(map(self._cutting, cache.stores))
-        self._blocks: dict[tuple[Chunk, _Cutting], list[Block]] = {}
+        self._blocks: dict[tuple[Chunk, _Cutting], list[KVBlock]] = {}
         self._latest: _Shared | None = None
         self._slots: dict[tuple[Chunk, Window, torch.device], torch.Tensor] = {}
 
@@ -74,7 +74,7 @@ class PagedAttention:
         self._latest = None
         self._blocks.clear()
         self._slots.clear()
-        firsts: dict[History, int] = {}
+        firsts: dict[SequenceCache, int] = {}
         for chunk in chunks:
             firsts = {span.history: span.start for span in chunk.spans} | firsts
             for cutting in self._all_cuttings if chunk.has_branches else self._cuttings:
@@ -82,7 +82,7 @@ class PagedAttention:
         fetched = [cutting for cutting in self._cuttings if not cutting.in_place]
         self._cache.expect({c.window: [block for chunk in chunks for block in self._blocks[chunk, c]] for c in fetched})
 
-    def _cut(self, chunk: Chunk, cutting: _Cutting, firsts: dict[History, int]) -> Iterator[Block]:
+    def _cut(self, chunk: Chunk, cutting: _Cutting, firsts: dict[SequenceCache, int]) -> Iterator[KVBlock]:
         """`firsts` has where each sequence stood when the pass began."""
         block, room, window = None, 0, cutting.window
         most_pages = sys.maxsize if cutting.in_place else self._cache.layout.block_pages
@@ -93,16 +93,18 @@ class PagedAttention:
             while page * PAGE_TOKENS < count:
                 if not block or not room or block.on_cpu != on_cpu or block.pieces[-1].span != index - 1:
                     yield from [block] if block else []
-                    block, room = Block(chunk, on_cpu, []), most_pages
+                    block, room = KVBlock(chunk, on_cpu, []), most_pages
                 stop = min(page + room, pages_for(count))
                 keys = range(page * PAGE_TOKENS, min(count, stop * PAGE_TOKENS))
-                block.pieces.append(Piece(index, keys, span.history.pages[window][page:stop]))
+                block.pieces.append(KeyRange(index, keys, span.history.pages[window][page:stop]))
                 changed_from = 0 if count < span.start else firsts[span.history]  # eviction writes anywhere
                 block.is_fresh |= span.start > firsts[span.history] and keys.stop > changed_from
                 page, room = stop, room - (stop - page)
         yield from [block] if block else []
 
-    def append(self, chunk: Chunk, layer: int, keys: torch.Tensor, values: torch.Tensor) -> tuple[Paged, Paged]:
+    def append(
+        self, chunk: Chunk, layer: int, keys: torch.Tensor, values: torch.Tensor
+    ) -> tuple[PagedKVRef, PagedKVRef]:
         """Stores [heads, tokens, dim] keys and values. With eviction, that waits until they have their scores."""
         store, shape = self._cache.stores[layer], self._cache.shapes[layer]
         if isinstance(store, PlainStore):
@@ -112,15 +114,15 @@ class PagedAttention:
             for pool, own in ((store.keys, keys), (store.values, values)):
                 pool.index_copy_(1, slots, own[:, chunk.cached_rows] if chunk.has_branches else own)
             keys, values = (keys, values) if chunk.has_branches else (store.keys, store.values)
-            return Paged(keys, layer), Paged(values, layer)
+            return PagedKVRef(keys, layer), PagedKVRef(values, layer)
         rows = shape.encode(keys, values)
         if layer not in self._cache.tallies:
             store.write(chunk.slots(shape.window), rows[chunk.cached_rows] if chunk.has_branches else rows)
         keys, values = shape.decode(rows)  # so that a key counts the same in its own chunk as in later ones
-        return Paged(keys, layer, rows), Paged(values, layer)
+        return PagedKVRef(keys, layer, rows), PagedKVRef(values, layer)
 
     def attend(
-        self, chunk: Chunk, queries: torch.Tensor, keys: Paged, values: Paged, mask: Mask, scoring: Scoring,
+        self, chunk: Chunk, queries: torch.Tensor, keys: PagedKVRef, values: PagedKVRef, mask: MaskRule, scoring: ScoreParams,
         log_sums: torch.Tensor | None,
     ) -> torch.Tensor:  # fmt: skip
         layer, window = keys.layer, self._cache.shapes[keys.layer].window
@@ -141,7 +143,7 @@ class PagedAttention:
             log_sums.copy_(sums)
         return out.copy_(total)
 
-    def _sight(self, chunk: Chunk, layer: int, block: Block, pages: list[int], shared: _Shared) -> _Sight:
+    def _sight(self, chunk: Chunk, layer: int, block: KVBlock, pages: list[int], shared: _Shared) -> _Sight:
         if not self._cache.is_read_in_place(layer):  # such blocks are too many to remember
             return _block_keys(chunk, block, pages, shared.whole)
         if block not in shared.sights:
@@ -149,7 +151,7 @@ class PagedAttention:
         return shared.sights[block]
 
     def _add_block(
-        self, chunk: Chunk, layer: int, block: Block, queries: torch.Tensor, shared: _Shared, scoring: Scoring,
+        self, chunk: Chunk, layer: int, block: KVBlock, queries: torch.Tensor, shared: _Shared, scoring: ScoreParams,
         total: torch.Tensor, total_sums: torch.Tensor,
     ) -> None:  # fmt: skip
         kernels, device, slopes = self._kernels, queries.device, scoring.slopes
@@ -170,7 +172,7 @@ class PagedAttention:
         torch.logaddexp(earlier_sums, sums, out=earlier_sums)
 
     def _evict(
-        self, chunk: Chunk, queries: torch.Tensor, keys: Paged, shared: _Shared, scoring: Scoring,
+        self, chunk: Chunk, queries: torch.Tensor, keys: PagedKVRef, shared: _Shared, scoring: ScoreParams,
         log_sums: torch.Tensor,
     ) -> None:  # fmt: skip
         """Goes over the keys again, now that each softmax's sum is known, to tally the attention that they received."""
@@ -189,15 +191,15 @@ class PagedAttention:
         shared.evictions[shape].keep_heavy_hitters(cache, layer, keys.rows, new_scores)
 
 
-def _own_keys(whole: Visibility) -> Visibility:
+def _own_keys(whole: AttentionMetadata) -> AttentionMetadata:
     """Over the chunk's own keys, counted along the chunk."""
     starts = whole.span_starts
     last = torch.arange(len(whole.last_keys), dtype=torch.int32)
     first = torch.maximum(last - whole.last_keys + whole.first_keys, starts[:-1].repeat_interleave(starts.diff()))
-    return Visibility(first, last, starts, starts.new_zeros((len(starts) - 1, 1)), ONE_PAGE_SHIFT)
+    return AttentionMetadata(first, last, starts, starts.new_zeros((len(starts) - 1, 1)), ONE_PAGE_SHIFT)
 
 
-def _tree_keys(chunk: Chunk, whole: Visibility) -> Visibility:
+def _tree_keys(chunk: Chunk, whole: AttentionMetadata) -> AttentionMetadata:
     """Over the chunk's own keys. Each branch is a sequence of its own, whose pages are the single keys on its path."""
     starts, pages, origins = [], [], []
     for span, start in zip(chunk.spans, chunk.starts, strict=False):
@@ -205,10 +207,12 @@ def _tree_keys(chunk: Chunk, whole: Visibility) -> Visibility:
         pages += [[start + number for number in path] for path in (range(len(span.positions)), *span.paths)]
         origins += [span.start] * len(span.token_ids)
     origin, bounds = (torch.tensor(values, dtype=torch.int32) for values in (origins, [*starts, chunk.num_tokens]))
-    return Visibility((whole.first_keys - origin).clamp(min=0), whole.last_keys - origin, bounds, page_table(pages), 0)
+    return AttentionMetadata(
+        (whole.first_keys - origin).clamp(min=0), whole.last_keys - origin, bounds, page_table(pages), 0
+    )
 
 
-def _block_keys(chunk: Chunk, block: Block, pages: list[int], whole: Visibility) -> _Sight:
+def _block_keys(chunk: Chunk, block: KVBlock, pages: list[int], whole: AttentionMetadata) -> _Sight:
     pieces = block.pieces
     starts = whole.span_starts[pieces[0].span : pieces[-1].span + 2]
     tokens = slice(chunk.starts[pieces[0].span], chunk.starts[pieces[-1].span + 1])
@@ -217,6 +221,6 @@ def _block_keys(chunk: Chunk, block: Block, pages: list[int], whole: Visibility)
     first = whole.first_keys[tokens] - offsets
     places = accumulate((len(piece.pages) for piece in pieces), initial=0)
     table = page_table([pages[at : at + len(piece.pages)] for piece, at in zip(pieces, places, strict=False)])
-    visibility = Visibility(first.clamp(min=0).minimum(last), last, starts - starts[0], table, PAGE_SHIFT)
+    visibility = AttentionMetadata(first.clamp(min=0).minimum(last), last, starts - starts[0], table, PAGE_SHIFT)
     unseen = first > last
     return _Sight(tokens, visibility, whole.last_keys[tokens] - offsets - last, unseen if unseen.any() else None)

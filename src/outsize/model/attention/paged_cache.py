@@ -7,13 +7,13 @@ import torch
 from transformers.cache_utils import Cache, CacheLayerMixin
 
 from outsize.model.chunk import Span
-from outsize.model.ops import Seams, Unsupported
+from outsize.model.ops import ModelOps, UnsupportedModel
 
 
 class PagedCache(Cache):
     """The packed path: keys and values go to the chunk's pages."""
 
-    def __init__(self, seams: Seams) -> None:
+    def __init__(self, seams: ModelOps) -> None:
         super().__init__(layers=[])
         self._seams, self._start = seams, seams.chunk.spans[0].start
         self._num_tokens = seams.chunk.num_tokens
@@ -21,7 +21,7 @@ class PagedCache(Cache):
 
     def update(self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *_: Any, **__: Any) -> Any:
         if layer_idx in self._written or key_states.ndim != 4 or key_states.shape[2] != self._num_tokens:
-            raise Unsupported("The model does not cache one key for each token and layer.")
+            raise UnsupportedModel("The model does not cache one key for each token and layer.")
         self._written.add(layer_idx)
         return self._seams.append(layer_idx, key_states[0], value_states[0])
 

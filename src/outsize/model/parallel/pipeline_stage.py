@@ -11,17 +11,17 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from outsize.distributed.communicator import Links
+from outsize.distributed.communicator import Communicator
 from outsize.model.chunk import Chunk
-from outsize.model.ops import Seams
+from outsize.model.ops import ModelOps
 
 
 class _Finished(BaseException):
     """Passes through the model's own handlers."""
 
 
-class Stage:
-    def __init__(self, blocks: Sequence[nn.Module], own: range, seams: Seams, links: Links) -> None:
+class PipelineStage:
+    def __init__(self, blocks: Sequence[nn.Module], own: range, seams: ModelOps, links: Communicator) -> None:
         self._seams, self._links = seams, links
         self._is_first, self.is_last = own.start == 0, own.stop == len(blocks)
         self._states: dict[Chunk, Any] = {}

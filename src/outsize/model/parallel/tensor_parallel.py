@@ -14,7 +14,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from outsize.checkpoint.stored_tensor import StoredTensor
-from outsize.model.ops import Unsupported, seams_of
+from outsize.model.ops import UnsupportedModel, seams_of
 
 _OUR_PLANS = {
     "opt": {
@@ -35,7 +35,7 @@ _STYLES = "colwise", "colwise_in_thirds", "colwise_gather_output", "rowwise", "r
 _UNIT = 16  # an uneven share still starts on a whole vector
 
 
-class Cut(NamedTuple):
+class ShardRanges(NamedTuple):
     """The runs of one dimension that a rank keeps."""
 
     dim: int
@@ -45,21 +45,21 @@ class Cut(NamedTuple):
         return StoredTensor.cat([whole.narrow(self.dim, run.start, len(run)) for run in self.runs], self.dim)
 
 
-class Slicing:
+class TensorParallel:
     """Cuts a model on the meta device down to one rank's share. No share is larger than rank 0's."""
 
     def __init__(self, model: PreTrainedModel, rank: int, ranks: int) -> None:
         self._rank, self._ranks = rank, ranks
-        self.cuts: dict[int, Cut] = {}
+        self.cuts: dict[int, ShardRanges] = {}
         """By the `id` of the parameter."""
         self.exchanges: dict[nn.Module, int] = {}
         """The modules that end in one, with the values in it for each token."""
         plan = _OUR_PLANS.get(model.config.model_type) or model.tp_plan or {}
         text, head = model.config.get_text_config(decoder=True), model.get_output_embeddings()
         if not any(style.startswith("rowwise") for style in plan.values()):
-            raise Unsupported("transformers has no plan to split its matrices")
+            raise UnsupportedModel("transformers has no plan to split its matrices")
         if text.num_attention_heads % ranks:
-            raise Unsupported(f"its {text.num_attention_heads} heads do not divide by {ranks}")
+            raise UnsupportedModel(f"its {text.num_attention_heads} heads do not divide by {ranks}")
         for name, module in list(model.named_modules()):
             self._slice_children(module, re.sub(r"\b\d+\b", "*", name), plan, head)
             if hasattr(module, "has_gate") and hasattr(module, "down_proj"):
@@ -72,13 +72,13 @@ class Slicing:
         """Of every rank."""
         unit = _UNIT if size % self._ranks and size % _UNIT == 0 and size >= _UNIT * self._ranks else 1
         if size < self._ranks:
-            raise Unsupported(f"a matrix of {size} rows or experts does not divide by {self._ranks}")
+            raise UnsupportedModel(f"a matrix of {size} rows or experts does not divide by {self._ranks}")
         edges = [-(-size // unit * rank // self._ranks) * unit for rank in range(self._ranks + 1)]
         return list(map(range, edges, edges[1:]))
 
     def _cut(self, parameter: torch.Tensor | None, dim: int, *runs: range) -> None:
         if parameter is not None and id(parameter) not in self.cuts:  # a tied one comes twice
-            self.cuts[id(parameter)] = Cut(dim, runs)
+            self.cuts[id(parameter)] = ShardRanges(dim, runs)
             shape = (*parameter.shape[:dim], sum(map(len, runs)), *parameter.shape[dim + 1 :])
             parameter.data = parameter.new_empty(shape)
 
@@ -90,7 +90,7 @@ class Slicing:
             if (style := plan.get(f"{pattern}.{name}")) not in _STYLES or module is head:
                 continue
             if type(module) is not nn.Linear:
-                raise Unsupported(f"its {name} is no plain matrix")
+                raise UnsupportedModel(f"its {name} is no plain matrix")
             if style.startswith("rowwise"):
                 self._slice_inputs(module, splits=style == "rowwise_split_input")
             elif style == "colwise" and name in ("k_proj", "v_proj") and hasattr(parent, "head_dim"):
@@ -108,7 +108,7 @@ class Slicing:
     def _kv_rows(self, heads: int, head_dim: int) -> range:
         """With fewer heads than ranks, several ranks keep the same one."""
         if heads % self._ranks and self._ranks % heads:
-            raise Unsupported(f"its {heads} key heads do not divide by {self._ranks}")
+            raise UnsupportedModel(f"its {heads} key heads do not divide by {self._ranks}")
         first = self._rank * heads // self._ranks
         return range(first * head_dim, (first + max(1, heads // self._ranks)) * head_dim)
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from outsize.checkpoint.quantizer.scheme import Kind
-from outsize.model.meta_model import Skeleton
-from outsize.model.ops import Handle
+from outsize.checkpoint.quantizer.scheme import MatrixKind
+from outsize.model.meta_model import MetaModel
+from outsize.model.ops import WeightProxy
 from outsize.model.tracing.tracer import Tracer
-from outsize.model.tracing.weight_usage import Usage
+from outsize.model.tracing.weight_usage import WeightUsage
 
 
 def is_kept_exact(name: str) -> bool:
@@ -22,18 +22,18 @@ def _in_any_block(name: str) -> str:
     return re.sub(r"\.\d+\.", ".*.", name)
 
 
-class KindTracer(Tracer):
+class MatrixKindTracer(Tracer):
     """Also notes along which dimension each matrix takes its inputs."""
 
     def __init__(self, *args: Any) -> None:
         self._transposed = defaultdict[str, set[bool]](set)
         super().__init__(*args)
 
-    def linear(self, x: torch.Tensor, weight: Handle, bias: torch.Tensor | None) -> torch.Tensor:
+    def linear(self, x: torch.Tensor, weight: WeightProxy, bias: torch.Tensor | None) -> torch.Tensor:
         self._transposed[_in_any_block(weight.name)].add(weight.transposed)
         return super().linear(x, weight, bias)
 
-    def kinds(self, skeleton: Skeleton, usage: Usage) -> dict[str, Kind]:
+    def kinds(self, skeleton: MetaModel, usage: WeightUsage) -> dict[str, MatrixKind]:
         """Of the matrices that may be quantized, in the order of a pass."""
         blocks, kinds = tuple(f"{name}." for name, _ in usage.blocks), {}
         tables = {use.name for use in usage.uses if use.kind == "lookup"}
@@ -42,7 +42,7 @@ class KindTracer(Tracer):
             if len(ways) != 1 or is_kept_exact(name):
                 continue
             if name in tables or not name.startswith(blocks):
-                kinds[name] = Kind("outer", *ways)
+                kinds[name] = MatrixKind("outer", *ways)
             else:
-                kinds[name] = Kind("experts" if skeleton.places[name].meta.ndim == 3 else "block", *ways)
+                kinds[name] = MatrixKind("experts" if skeleton.places[name].meta.ndim == 3 else "block", *ways)
         return kinds

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 
-class Tracker(TorchDispatchMode):
+class MemoryTracker(TorchDispatchMode):
     """Sees only what is made while it is active. Asked for a fake tensor's value, it answers zero."""
 
     def __init__(self, on_input: Callable[[torch.Tensor], None] = lambda tensor: None) -> None:

@@ -16,24 +16,24 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import PreTrainedConfig
 
-from outsize.backend.kernels.base import Scoring
+from outsize.backend.kernels.base import ScoreParams
 from outsize.memory.kv_cache.kv_layout import KVShape
-from outsize.memory.kv_cache.page_pool import History
-from outsize.model.attention.interface import Mask, Paged
+from outsize.memory.kv_cache.page_pool import SequenceCache
+from outsize.model.attention.interface import MaskRule, PagedKVRef
 from outsize.model.chunk import Chunk, Span
-from outsize.model.compatibility import Route
-from outsize.model.inference_model import Network
+from outsize.model.compatibility import ExecutionMode
+from outsize.model.inference_model import InferenceModel
 from outsize.model.lora import Lora
-from outsize.model.meta_model import Skeleton
-from outsize.model.ops import Handle, NeedsValues, Seams
-from outsize.model.tracing.memory_tracker import Tracker
-from outsize.model.tracing.weight_usage import Usage, Use
-from outsize.planner.inputs import ChunkShape, Role
+from outsize.model.meta_model import MetaModel
+from outsize.model.ops import ModelOps, NeedsValues, WeightProxy
+from outsize.model.tracing.memory_tracker import MemoryTracker
+from outsize.model.tracing.weight_usage import WeightUsage, WeightUse
+from outsize.planner.inputs import ChunkShape, ShardSpec
 
 _CPU = torch.device("cpu")
 
 
-class Measurement(NamedTuple):
+class ChunkMeasurement(NamedTuple):
     chunk: ChunkShape
     cache_bytes: int
     """In the model's own cache, once the chunk is through."""
@@ -45,7 +45,7 @@ class _Twin(NamedTuple):
     """The first block of its kind, and what running it did."""
 
     name: str
-    uses: list[Use]
+    uses: list[WeightUse]
     kv: dict[int, KVShape]
     output: Any
     kept_bytes: int
@@ -53,24 +53,24 @@ class _Twin(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Blank:
+class TensorSpec:
     shape: torch.Size
     dtype: torch.dtype
 
 
-class Tracer(Seams):
+class Tracer(ModelOps):
     def __init__(
-        self, config: PreTrainedConfig, dtype: torch.dtype, route: Route, lora: Lora | None, role: Role
+        self, config: PreTrainedConfig, dtype: torch.dtype, route: ExecutionMode, lora: Lora | None, role: ShardSpec
     ) -> None:
-        self._skeleton = skeleton = Skeleton(config, dtype, lora, role)
-        self._measurements: dict[tuple[int, int, bool], Measurement] = {}
+        self._skeleton = skeleton = MetaModel(config, dtype, lora, role)
+        self._measurements: dict[tuple[int, int, bool], ChunkMeasurement] = {}
         self._fake = FakeTensorMode(allow_non_fake_inputs=True)
-        self._tracker = Tracker(self._note_input)
+        self._tracker = MemoryTracker(self._note_input)
         self._names: dict[int, str] = {}
         self._appended: int | None = None
         self._routed: set[str] = set()
         self._twins: dict[Any, _Twin] = {}
-        self._usage, self._start_bytes, self._paused_bytes = Usage(), 0, 0
+        self._usage, self._start_bytes, self._paused_bytes = WeightUsage(), 0, 0
         self._streamed = {
             name
             for name, place in skeleton.places.items()
@@ -79,13 +79,13 @@ class Tracer(Seams):
             and place.meta.is_floating_point()
             and place.meta.numel()
         }
-        self._network = Network(skeleton, route, self, self._streamed, _CPU)
+        self._network = InferenceModel(skeleton, route, self, self._streamed, _CPU)
         for name in skeleton.places.keys() - self._streamed:
             self._make_whole(name)
         for name, block in skeleton.blocks.items():
             block.forward = partial(self._run_block, name, build_of(name, block), block.forward)
 
-    def usage(self) -> Usage:
+    def usage(self) -> WeightUsage:
         """Prefill's uses in order, then any that only decode has."""
         while True:
             try:
@@ -102,18 +102,18 @@ class Tracer(Seams):
                 prefill.uses += [use for use in decode.uses if use not in seen]
                 return prefill
 
-    def measure(self, chunk_tokens: int, context_tokens: int, all_logits: bool = False) -> Measurement:
+    def measure(self, chunk_tokens: int, context_tokens: int, all_logits: bool = False) -> ChunkMeasurement:
         """A chunk that ends the context."""
         if (key := (chunk_tokens, context_tokens, all_logits)) not in self._measurements:
             self._measurements[key] = self._measure(*key)
         return self._measurements[key]
 
-    def _measure(self, chunk_tokens: int, context_tokens: int, all_logits: bool) -> Measurement:
+    def _measure(self, chunk_tokens: int, context_tokens: int, all_logits: bool) -> ChunkMeasurement:
         with self._tracing() as tracker:
             history, start = self._network.new_history(), max(0, context_tokens - chunk_tokens)
-            if self._network.route is Route.UNCHUNKED:
+            if self._network.route is ExecutionMode.UNCHUNKED:
                 start = 0
-            elif self._network.route is not Route.PACKED:
+            elif self._network.route is not ExecutionMode.PACKED:
                 # A sliding layer keeps a view of its last call's keys, so that call has to be of the usual size.
                 middle = max(0, start - chunk_tokens)
                 for first, stop in ((0, middle), (middle, start)):
@@ -128,17 +128,19 @@ class Tracer(Seams):
                 grown_bytes = self.measure(context_tokens, context_tokens).cache_bytes
                 peak_bytes, cache_bytes = peak_bytes + max(0, grown_bytes - cache_bytes) * 5 // 4, grown_bytes
             chunk = ChunkShape(chunk_tokens, max(0, peak_bytes - cache_bytes), paused_bytes)
-            return Measurement(chunk, cache_bytes, [] if self._network.route is Route.UNCHUNKED else layers)
+            return ChunkMeasurement(
+                chunk, cache_bytes, [] if self._network.route is ExecutionMode.UNCHUNKED else layers
+            )
 
     @contextmanager
-    def _tracing(self) -> Iterator[Tracker]:
-        self._tracker = Tracker(self._note_input)
+    def _tracing(self) -> Iterator[MemoryTracker]:
+        self._tracker = MemoryTracker(self._note_input)
         self._cached_bytes = dict.fromkeys(self._skeleton.blocks, 0)
         with torch.no_grad(), self._fake, self._tracker:
             yield self._tracker
 
-    def _run(self, history: History, start: int, num_tokens: int, all_logits: bool = False) -> Usage:
-        self._usage, self._twins, self._paused_bytes = Usage(), {}, 0
+    def _run(self, history: SequenceCache, start: int, num_tokens: int, all_logits: bool = False) -> WeightUsage:
+        self._usage, self._twins, self._paused_bytes = WeightUsage(), {}, 0
         self._start_bytes = self._tracker.live_bytes
         span = Span(history, [0] * num_tokens, start, start + num_tokens, num_tokens if all_logits else 1)
         self._network.forward(Chunk((span,)))
@@ -153,7 +155,7 @@ class Tracer(Seams):
 
     def _note_input(self, tensor: torch.Tensor) -> None:
         if name := self._names.get(id(tensor)):
-            self._usage.uses.append(Use(name, "whole"))
+            self._usage.uses.append(WeightUse(name, "whole"))
 
     def _run_block(self, name: str, build: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         tracker, usage = self._tracker, self._usage
@@ -167,7 +169,7 @@ class Tracer(Seams):
         else:
             earlier_peak, tracker.peak_bytes = tracker.peak_bytes, live_bytes
             output = forward(*args, **kwargs)
-            blank = tree_map_only(torch.Tensor, lambda tensor: Blank(tensor.shape, tensor.dtype), output)
+            blank = tree_map_only(torch.Tensor, lambda tensor: TensorSpec(tensor.shape, tensor.dtype), output)
             kv = {layer: shape for layer, shape in usage.kv.items() if layer not in layers}
             kept_bytes, extra_bytes = tracker.live_bytes - live_bytes, tracker.peak_bytes - live_bytes
             self._twins[build, call] = _Twin(name, usage.uses[first_use:], kv, blank, kept_bytes, extra_bytes)
@@ -186,42 +188,48 @@ class Tracer(Seams):
         shift = int(name.rpartition(".")[2]) - int(twin.name.rpartition(".")[2])
         self._usage.kv |= {layer + shift * len(twin.kv): shape for layer, shape in twin.kv.items()}
         tracker.peak_bytes = max(tracker.peak_bytes, live_bytes + twin.extra_bytes)
-        output = tree_map_only(Blank, lambda blank: torch.empty(blank.shape, dtype=blank.dtype), twin.output)
+        output = tree_map_only(TensorSpec, lambda blank: torch.empty(blank.shape, dtype=blank.dtype), twin.output)
         tracker.add(live_bytes + twin.kept_bytes - tracker.live_bytes)  # what the block would have put in its cache
         return output
 
-    def linear(self, x: torch.Tensor, weight: Handle, bias: torch.Tensor | None) -> torch.Tensor:
+    def linear(self, x: torch.Tensor, weight: WeightProxy, bias: torch.Tensor | None) -> torch.Tensor:
         if bias is not None:
             self._note_input(bias)
         if weight.name not in self._routed:
-            self._usage.uses.append(Use(weight.name, "product", weight.expert))
+            self._usage.uses.append(WeightUse(weight.name, "product", weight.expert))
         out = x.contiguous().new_empty((*x.shape[:-1], weight.shape[0]))
         if weight.transposed:  # its slabs each give a part of every sum, which are added up in float32
             torch.empty_like(out, dtype=torch.float32)
         return out
 
-    def lookup(self, ids: torch.Tensor, weight: Handle) -> torch.Tensor:
-        self._usage.uses.append(Use(weight.name, "lookup", weight.expert, 0.0))
+    def lookup(self, ids: torch.Tensor, weight: WeightProxy) -> torch.Tensor:
+        self._usage.uses.append(WeightUse(weight.name, "lookup", weight.expert, 0.0))
         return torch.empty((*ids.shape, weight.shape[1]), dtype=torch.float32).to(weight.dtype, copy=True)
 
-    def route(self, choices: torch.Tensor, weights: Sequence[Handle]) -> list[int]:
+    def route(self, choices: torch.Tensor, weights: Sequence[WeightProxy]) -> list[int]:
         """The worst case: every token on one expert."""
         for expert in range(weights[0].shape[0] if weights else 0):
             count = getattr(self._skeleton.places[weights[0].name].module, "all_experts", weights[0].shape[0])
             share = min(1.0, choices.shape[1] / count)
-            self._usage.uses += [Use(weight.name, "product", expert, share) for weight in weights]
+            self._usage.uses += [WeightUse(weight.name, "product", expert, share) for weight in weights]
         self._routed |= {weight.name for weight in weights}
         return [len(choices)]
 
     def append(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> Any:
         self._usage.kv[layer] = KVShape(len(keys), keys.shape[2], values.shape[2], keys.dtype)
         self._appended = layer
-        return Paged(keys, layer), Paged(values, layer)
+        return PagedKVRef(keys, layer), PagedKVRef(values, layer)
 
     def attend(
-        self, queries: torch.Tensor, keys: Any, values: Any, mask: Mask, scoring: Scoring, log_sums: torch.Tensor | None
+        self,
+        queries: torch.Tensor,
+        keys: Any,
+        values: Any,
+        mask: MaskRule,
+        scoring: ScoreParams,
+        log_sums: torch.Tensor | None,
     ) -> torch.Tensor:
-        if not isinstance(keys, Paged):
+        if not isinstance(keys, PagedKVRef):
             return queries.new_empty((queries.shape[1], len(queries), values.shape[3]))
         usage, shape = self._usage, self._usage.kv[keys.layer]
         is_own, self._appended = self._appended == keys.layer, None
@@ -241,8 +249,8 @@ class Tracer(Seams):
 
 
 def _kind_of(argument: Any) -> Any:
-    if isinstance(argument, Mask):
-        return Mask, argument.window
+    if isinstance(argument, MaskRule):
+        return MaskRule, argument.window
     return argument.shape if isinstance(argument, torch.Tensor) else type(argument)
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from outsize.memory.kv_cache.kv_layout import KVShape
 
 
-class Use(NamedTuple):
+class WeightUse(NamedTuple):
     name: str
     kind: str  # "product", "lookup" or "whole"
     expert: int = 0
@@ -15,8 +15,8 @@ class Use(NamedTuple):
 
 
 @dataclass
-class Usage:
-    uses: list[Use] = field(default_factory=list)
+class WeightUsage:
+    uses: list[WeightUse] = field(default_factory=list)
     blocks: list[tuple[str, slice]] = field(default_factory=list)
     """Each call of a block, with its stretch of `uses`."""
     kv: dict[int, KVShape] = field(default_factory=dict)
@@ -43,7 +43,7 @@ class Usage:
             return 0
         return min([len(names) - 1, *(names.index(self.kv_blocks[layer]) for layer in self.lent_layers)])
 
-    def of_stage(self, own: range, with_embeddings: bool) -> "Usage":
+    def of_stage(self, own: range, with_embeddings: bool) -> "WeightUsage":
         """The first stage also has what comes before the stack, and the last what comes after."""
         stack, blocks = self.stack, []
         before, after = self.uses[: stack[0][1].start], self.uses[stack[-1][1].stop :]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 
 
-class Tensor(NamedTuple):
+class TensorDimensions(NamedTuple):
     name: str
     """With * for the number of a block."""
     shape: tuple[int, ...]
@@ -41,7 +41,7 @@ class Quantization(NamedTuple):
             return cls(method, 4.25 if method == "mxfp4" or fields.get("load_in_4bit") else 8)
         return cls(method, bits + ((16 + bits) / group if isinstance(group, int) and group > 0 else 0))
 
-    def covers(self, tensor: Tensor) -> bool:
+    def covers(self, tensor: TensorDimensions) -> bool:
         is_router = tensor.name.endswith((".gate.weight", ".router.weight"))
         return tensor.is_block_matrix and (len(tensor.shape) == 3 if self.method == "mxfp4" else not is_router)
 
@@ -60,7 +60,7 @@ class Dimensions:
     """The width that one token passes through: over all its experts, in a mixture."""
     vocabulary: int
     context: int | None
-    tensors: tuple[Tensor, ...]
+    tensors: tuple[TensorDimensions, ...]
     """Tied ones appear once."""
     full_layers: int
     """Those that keep every token's keys. Sliding ones keep `window`, and the rest none."""
@@ -91,7 +91,7 @@ class Dimensions:
     def value_bytes(self) -> int:
         return DTYPE_BYTES[self.dtype]
 
-    def tensor_bytes(self, tensor: Tensor, value_bytes: int) -> int:
+    def tensor_bytes(self, tensor: TensorDimensions, value_bytes: int) -> int:
         """Of one copy."""
         packed = self.quantization
         return int(tensor.values * (packed.bits / 8 if packed and packed.covers(tensor) else value_bytes))

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from outsize.errors import InputError
-from outsize.planner.gpu_info import Card
+from outsize.planner.gpu_info import GpuInfo
 from outsize.planner.hardware import Hardware, Link, Processor
 from outsize.utils.units import GiB, MiB, parse_size
 
@@ -34,7 +34,7 @@ class Machine:
     name: str
     hardware: Hardware
     """With its first GPU, and the link between its GPUs."""
-    cards: tuple[Card, ...]
+    cards: tuple[GpuInfo, ...]
     disk_bytes: int
     hosts: int = 1
     has_peer_access: bool = True
@@ -130,7 +130,7 @@ def _build(gpu: dict[str, Any], instance: dict[str, Any], hosts: int, gpus: int)
     return Machine(
         name="".join(f"{count}x" for count in counts) + entry["name"],
         hardware=Hardware(cpu, max(1, cores // gpus), "avx2", _DISK_RATE, card, peers),
-        cards=tuple(Card(n, gpu["name"], total_bytes, total_bytes, gpu["bfloat16"]) for n in range(gpus)),
+        cards=tuple(GpuInfo(n, gpu["name"], total_bytes, total_bytes, gpu["bfloat16"]) for n in range(gpus)),
         disk_bytes=entry.get("disk_gb", _DISK_GB) * 10**9,
         hosts=hosts,
         has_peer_access=bool(gpu["peer_gb_s"]),
@@ -162,11 +162,15 @@ def _from_report(name: str, report: dict[str, Any]) -> Machine:
     links = report.get("link") if gpu else None
     link = Link(_positive(links["latency_seconds"]), _positive(links["byte_rate"])) if links else None
     cards = [
-        Card(n, str(card["name"]), int(card["total_bytes"]), int(card["free_bytes"]), bool(card["supports_bfloat16"]))
+        GpuInfo(
+            n, str(card["name"]), int(card["total_bytes"]), int(card["free_bytes"]), bool(card["supports_bfloat16"])
+        )
         for n, card in enumerate(report.get("cards") or [])
     ]
     if gpu and not cards:
-        cards = [Card(0, gpu.name, gpu.total_bytes, gpu.free_bytes, (_find_gpu(gpu.name) or {}).get("bfloat16", True))]
+        cards = [
+            GpuInfo(0, gpu.name, gpu.total_bytes, gpu.free_bytes, (_find_gpu(gpu.name) or {}).get("bfloat16", True))
+        ]
     threads, disk_rate = math.ceil(_positive(report["threads"])), _positive(report["disk_rate"])
     hardware = Hardware(cpu, threads, report["kernels"] and str(report["kernels"]), disk_rate, gpu, link)
     disk_bytes = int(report.get("disk_bytes", _DISK_GB * 10**9))

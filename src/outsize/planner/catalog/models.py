@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from outsize.planner.catalog.dimensions import Dimensions, Quantization, Tensor
+from outsize.planner.catalog.dimensions import Dimensions, Quantization, TensorDimensions
 
 # Words that tell tunings of one model apart.
 _TUNING = re.compile(r"^meta-|[-_ ](instruct|chat|hf|it|pt|base|uncensored|bf16|fp16)(?![a-z0-9])")
@@ -29,7 +29,7 @@ class KnownModel:
 
     def dimensions(self) -> Dimensions:
         fields = _read("dimensions.json")[self.entry]
-        tensors = tuple(Tensor(name, tuple(shape), copies) for name, shape, copies in fields["tensors"])
+        tensors = tuple(TensorDimensions(name, tuple(shape), copies) for name, shape, copies in fields["tensors"])
         quantization = Quantization.of(self.config_fields().get("quantization_config"))
         return Dimensions(**fields | {"name": self.name, "tensors": tensors, "quantization": quantization})
 

@@ -6,8 +6,8 @@ from enum import StrEnum
 from typing import Any, Self
 
 from outsize.planner.hardware import Hardware
-from outsize.planner.inputs import Footprint
-from outsize.planner.plan import PAGE_BYTES, Part, Tier
+from outsize.planner.inputs import MemoryUsage
+from outsize.planner.plan import PAGE_BYTES, MemoryItem, Tier
 from outsize.utils.units import MiB
 
 _NEAR_ENOUGH = 1.02
@@ -21,7 +21,7 @@ _NETWORK_RATE = 12.5e9  # between hosts, which is not measured
 _OTHER_WORK = 1.3  # a step's time over that of its products
 
 
-class Kind(StrEnum):
+class StateKind(StrEnum):
     """What a unit keeps between its visits, in the order in which they are given the nearest tier."""
 
     MASTERS = "weights"
@@ -60,10 +60,14 @@ class UnitShape:
     num_packed: int = 0
     """The values that are expanded at each load."""
 
-    def bytes_of(self, kind: Kind, pass_rows: int) -> int:
-        if kind is Kind.INPUTS:
+    def bytes_of(self, kind: StateKind, pass_rows: int) -> int:
+        if kind is StateKind.INPUTS:
             return whole_pages(self.input_bytes * pass_rows)
-        return self.frozen_bytes if kind is Kind.FROZEN else (8 if kind is Kind.MOMENTS else 4) * self.num_trained
+        return (
+            self.frozen_bytes
+            if kind is StateKind.FROZEN
+            else (8 if kind is StateKind.MOMENTS else 4) * self.num_trained
+        )
 
 
 @dataclass(frozen=True)
@@ -133,7 +137,7 @@ def _even_parts(rows: int) -> list[int]:
 class TrainLayout:
     chunk_rows: int
     pass_rows: int
-    homes: tuple[Mapping[Kind, Tier], ...] = field(default=(), repr=False)
+    homes: tuple[Mapping[StateKind, Tier], ...] = field(default=(), repr=False)
     """Of each unit."""
     bays: int = 0
     """With two, one unit is fetched and another put away while the processor works."""
@@ -155,22 +159,22 @@ class TrainPlan:
     batch: int
     seq_len: int
     ranks: int
-    budget: Footprint
-    planned_peak: Footprint
-    minimum: Footprint
+    budget: MemoryUsage
+    planned_peak: MemoryUsage
+    minimum: MemoryUsage
     step_seconds: float
     tokens_per_second: float
     written_bytes_per_step: int
     read_bytes_per_step: int
     bottleneck: str
-    parts: tuple[Part, ...]
+    parts: tuple[MemoryItem, ...]
     layout: TrainLayout
     download_bytes: int = 0
     command: str = ""
 
     @classmethod
     def of(
-        cls, shapes: TrainShapes, job: TrainJob, budget: Footprint, peak: Footprint, seconds: float, **others: Any
+        cls, shapes: TrainShapes, job: TrainJob, budget: MemoryUsage, peak: MemoryUsage, seconds: float, **others: Any
     ) -> Self:
         """Fills in the fields that follow from these."""
         return cls(

@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from outsize.planner.hardware import Hardware
-from outsize.planner.inputs import Footprint, Overheads
-from outsize.planner.plan import Part, Tier, merged, total
+from outsize.planner.inputs import MemoryUsage, Overheads
+from outsize.planner.plan import MemoryItem, Tier, merged, total
 from outsize.planner.training.plan import (
-    Kind,
+    StateKind,
     TrainJob,
     TrainLayout,
     TrainPlan,
@@ -20,7 +20,7 @@ _UPDATE_BYTES = 32  # that pass through memory for each parameter
 
 
 def plan_sharded(
-    shapes: TrainShapes, job: TrainJob, hardware: Hardware, overheads: Overheads, budget: Footprint
+    shapes: TrainShapes, job: TrainJob, hardware: Hardware, overheads: Overheads, budget: MemoryUsage
 ) -> TrainPlan:
     """`overheads.runtime_bytes` is that of the whole host, and the others are one rank's."""
     sizes = sorted({chunk_rows for chunk_rows, _ in job.splits()})
@@ -33,7 +33,7 @@ def plan_sharded(
     return replace(best, minimum=(smallest if best.fits else best).minimum)
 
 
-def _excess_bytes(peak: Footprint, budget: Footprint) -> int:
+def _excess_bytes(peak: MemoryUsage, budget: MemoryUsage) -> int:
     return max(0, peak.ram - budget.ram) + max(0, peak.vram[0] - budget.vram[0]) * len(peak.vram)
 
 
@@ -52,32 +52,37 @@ def _gathered_bytes(shapes: TrainShapes, ranks: int, on_gpu: bool) -> int:
 
 
 def _plan(
-    shapes: TrainShapes, job: TrainJob, hardware: Hardware, overheads: Overheads, budget: Footprint, layout: TrainLayout
+    shapes: TrainShapes,
+    job: TrainJob,
+    hardware: Hardware,
+    overheads: Overheads,
+    budget: MemoryUsage,
+    layout: TrainLayout,
 ) -> TrainPlan:
     gpu, rows = hardware.gpu, layout.chunk_rows
     near = Tier.VRAM if gpu else Tier.RAM
     home = Tier.RAM if layout.offloads else near
-    sizes = {kind: sum(unit.bytes_of(kind, rows) for unit in shapes.units) for kind in Kind}
+    sizes = {kind: sum(unit.bytes_of(kind, rows) for unit in shapes.units) for kind in StateKind}
     gathered_bytes = _gathered_bytes(shapes, job.ranks, bool(gpu))
     own = [
-        Part(Tier.VRAM, "runtime", overheads.gpu_context_bytes),
-        Part(
+        MemoryItem(Tier.VRAM, "runtime", overheads.gpu_context_bytes),
+        MemoryItem(
             near,
             "working",
             overheads.workspace_bytes + shapes.fixed_bytes + shapes.working_bytes(rows, rows, bool(gpu)),
         ),
-        Part(near, "read-ahead", gathered_bytes),
-        Part(Tier.RAM, "read-ahead", layout.offloads * gathered_bytes // job.ranks),
-        Part(near, Kind.INPUTS.value, sizes.pop(Kind.INPUTS)),
-        *(Part(home, kind.value, -(-num_bytes // job.ranks)) for kind, num_bytes in sizes.items()),
+        MemoryItem(near, "read-ahead", gathered_bytes),
+        MemoryItem(Tier.RAM, "read-ahead", layout.offloads * gathered_bytes // job.ranks),
+        MemoryItem(near, StateKind.INPUTS.value, sizes.pop(StateKind.INPUTS)),
+        *(MemoryItem(home, kind.value, -(-num_bytes // job.ranks)) for kind, num_bytes in sizes.items()),
     ]
-    parts = [Part(tier, name, n * (job.local_ranks if tier is Tier.RAM else 1)) for tier, name, n in own]
-    parts.insert(0, Part(Tier.RAM, "runtime", overheads.runtime_bytes))
+    parts = [MemoryItem(tier, name, n * (job.local_ranks if tier is Tier.RAM else 1)) for tier, name, n in own]
+    parts.insert(0, MemoryItem(Tier.RAM, "runtime", overheads.runtime_bytes))
     ram_bytes = max(total(parts, Tier.RAM), overheads.startup_peak_bytes)
-    peak = Footprint(ram_bytes, (total(parts, Tier.VRAM),) * len(budget.vram))
+    peak = MemoryUsage(ram_bytes, (total(parts, Tier.VRAM),) * len(budget.vram))
 
     chunks = -(-job.rows // (job.ranks * rows))
-    sent_bytes = chunks * (2 * sum(unit.loaded_bytes for unit in shapes.units) + sizes[Kind.GRADIENTS])
+    sent_bytes = chunks * (2 * sum(unit.loaded_bytes for unit in shapes.units) + sizes[StateKind.GRADIENTS])
     times = {
         "arithmetic": compute_seconds(shapes, job, hardware, rows),
         "communication": sent_bytes / exchange_rate(job, hardware),
@@ -92,7 +97,7 @@ def _plan(
         budget,
         peak,
         seconds,
-        minimum=Footprint(overheads.steady(peak.ram), peak.vram),
+        minimum=MemoryUsage(overheads.steady(peak.ram), peak.vram),
         written_bytes_per_step=0,
         read_bytes_per_step=0,
         bottleneck=max(times, key=times.__getitem__),

@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from outsize.planner.hardware import Hardware
-from outsize.planner.inputs import Footprint, Overheads
+from outsize.planner.inputs import MemoryUsage, Overheads
 from outsize.planner.placement import spread
-from outsize.planner.plan import Part, Tier, merged, total
+from outsize.planner.plan import MemoryItem, Tier, merged, total
 from outsize.planner.training.plan import (
-    Kind,
+    StateKind,
     TrainJob,
     TrainLayout,
     TrainPlan,
@@ -32,11 +32,11 @@ _FORWARD_SHARE = 0.27
 _EXPANSION_BYTES = 16  # for each value: its float32, and the temporaries that `Packing.decode` is allowed
 _EXPANSION_TRAFFIC_BYTES = 24  # and what passes through memory for it
 
-Homes = Sequence[Mapping[Kind, Tier]]
+Homes = Sequence[Mapping[StateKind, Tier]]
 
 
 def plan_streamed(
-    shapes: TrainShapes, job: TrainJob, hardware: Hardware, overheads: Overheads, budget: Footprint
+    shapes: TrainShapes, job: TrainJob, hardware: Hardware, overheads: Overheads, budget: MemoryUsage
 ) -> TrainPlan:
     layouts = [TrainLayout(*split, (), *conveyor) for split in job.splits() for conveyor in _CONVEYORS]
     plans = [_plan(shapes, job, hardware, overheads, budget, layout) for layout in layouts]
@@ -45,32 +45,34 @@ def plan_streamed(
 
 def _essentials(
     shapes: TrainShapes, job: TrainJob, hardware: Hardware, overheads: Overheads, layout: TrainLayout
-) -> list[Part]:
+) -> list[MemoryItem]:
     """Of one rank, without the host's runtime."""
     near, (outer, *units) = Tier.VRAM if hardware.gpu else Tier.RAM, shapes.units
     bay_bytes = max(unit.loaded_bytes for unit in units)
-    bay_bytes += sum(max(u.bytes_of(kind, layout.pass_rows) for u in units) for kind in (Kind.GRADIENTS, Kind.INPUTS))
+    bay_bytes += sum(
+        max(u.bytes_of(kind, layout.pass_rows) for u in units) for kind in (StateKind.GRADIENTS, StateKind.INPUTS)
+    )
     working_bytes = shapes.working_bytes(layout.chunk_rows, layout.pass_rows, bool(hardware.gpu))
     staging_bytes = layout.workers * piece_bytes(hardware)
     most_packed = max(unit.num_packed for unit in shapes.units)
     expanded = min(most_packed, expanded_values(piece_bytes(hardware), bool(hardware.gpu)))
     return [
-        Part(Tier.VRAM, "runtime", overheads.gpu_context_bytes),
-        Part(near, "working", overheads.workspace_bytes + working_bytes),
+        MemoryItem(Tier.VRAM, "runtime", overheads.gpu_context_bytes),
+        MemoryItem(near, "working", overheads.workspace_bytes + working_bytes),
         # The reserve and, in all but the smallest plans, as much again for the holes that reused memory leaves.
-        Part(Tier.RAM, "working", layout.reserve_bytes * layout.bays),
-        Part(near, "working", shapes.fixed_bytes + outer.loaded_bytes + 4 * outer.num_trained),
-        Part(near, "working", piece_bytes(hardware) if job.ranks > 1 else 0),  # in which gradients are summed
-        Part(near, "read-ahead", layout.workers * expanded * _EXPANSION_BYTES),
-        Part(near, "read-ahead", layout.bays * bay_bytes + PIECES_PER_WORKER * staging_bytes),
-        Part(Tier.RAM, "read-ahead", staging_bytes if hardware.gpu else 0),
+        MemoryItem(Tier.RAM, "working", layout.reserve_bytes * layout.bays),
+        MemoryItem(near, "working", shapes.fixed_bytes + outer.loaded_bytes + 4 * outer.num_trained),
+        MemoryItem(near, "working", piece_bytes(hardware) if job.ranks > 1 else 0),  # in which gradients are summed
+        MemoryItem(near, "read-ahead", layout.workers * expanded * _EXPANSION_BYTES),
+        MemoryItem(near, "read-ahead", layout.bays * bay_bytes + PIECES_PER_WORKER * staging_bytes),
+        MemoryItem(Tier.RAM, "read-ahead", staging_bytes if hardware.gpu else 0),
     ]
 
 
 def _place(shapes: TrainShapes, pass_rows: int, room: dict[Tier, int]) -> Homes:
-    homes = [dict[Kind, Tier]() for _ in shapes.units]
+    homes = [dict[StateKind, Tier]() for _ in shapes.units]
     order = sorted(range(len(homes)), key=spread)
-    for kind in Kind:
+    for kind in StateKind:
         for index in order:
             num_bytes = shapes.units[index].bytes_of(kind, pass_rows)
             home = homes[index][kind] = next((tier for tier in room if num_bytes <= room[tier]), Tier.DISK)
@@ -86,11 +88,11 @@ def _traffic(shapes: TrainShapes, job: TrainJob, pass_rows: int, homes: Homes) -
         later_loads = (unit.loads - 1) * passes
         # Reads and writes on the way forward, and then on the way back.
         counts = {
-            Kind.MASTERS: (passes, 1, later_loads, 0),
-            Kind.MOMENTS: (1, 1, 0, 0),
-            Kind.GRADIENTS: (1, 0, passes - 1, passes),
-            Kind.INPUTS: (0, passes, passes, 0),
-            Kind.FROZEN: (passes, 0, later_loads, 0),
+            StateKind.MASTERS: (passes, 1, later_loads, 0),
+            StateKind.MOMENTS: (1, 1, 0, 0),
+            StateKind.GRADIENTS: (1, 0, passes - 1, passes),
+            StateKind.INPUTS: (0, passes, passes, 0),
+            StateKind.FROZEN: (passes, 0, later_loads, 0),
         }
         for kind, home in own.items():
             num_bytes = unit.bytes_of(kind, pass_rows)
@@ -123,7 +125,12 @@ def _step_seconds(
 
 
 def _plan(
-    shapes: TrainShapes, job: TrainJob, hardware: Hardware, overheads: Overheads, budget: Footprint, layout: TrainLayout
+    shapes: TrainShapes,
+    job: TrainJob,
+    hardware: Hardware,
+    overheads: Overheads,
+    budget: MemoryUsage,
+    layout: TrainLayout,
 ) -> TrainPlan:
     layout = replace(layout, reserve_bytes=0 if hardware.gpu else shapes.chunk_bytes(layout.chunk_rows))
     own, copies = _essentials(shapes, job, hardware, overheads, layout), job.local_ranks
@@ -131,16 +138,16 @@ def _plan(
     room = {Tier.VRAM: max(0, min(budget.vram) - least[Tier.VRAM])} if budget.vram else {}
     homes = _place(shapes, layout.pass_rows, room | {Tier.RAM: max(0, budget.ram - least[Tier.RAM]) // copies})
     for unit, its_homes in zip(shapes.units, homes, strict=True):
-        own += [Part(home, kind.value, unit.bytes_of(kind, layout.pass_rows)) for kind, home in its_homes.items()]
-    parts = [Part(Tier.RAM, "runtime", overheads.runtime_bytes)]
-    parts += [Part(tier, name, n * (1 if tier is Tier.VRAM else copies)) for tier, name, n in own]
-    disk_bytes = total([part for part in parts if part.name != Kind.FROZEN], Tier.DISK)  # those are read in place
+        own += [MemoryItem(home, kind.value, unit.bytes_of(kind, layout.pass_rows)) for kind, home in its_homes.items()]
+    parts = [MemoryItem(Tier.RAM, "runtime", overheads.runtime_bytes)]
+    parts += [MemoryItem(tier, name, n * (1 if tier is Tier.VRAM else copies)) for tier, name, n in own]
+    disk_bytes = total([part for part in parts if part.name != StateKind.FROZEN], Tier.DISK)  # those are read in place
     disk_bytes += disk_bytes and disk_bytes // 500 + MiB
     ram_bytes, vram_bytes = max(total(parts, Tier.RAM), overheads.startup_peak_bytes), total(parts, Tier.VRAM)
-    peak = Footprint(ram_bytes, (vram_bytes,) * len(budget.vram), disk_bytes)
+    peak = MemoryUsage(ram_bytes, (vram_bytes,) * len(budget.vram), disk_bytes)
     least_ram_bytes = overheads.steady(max(least[Tier.RAM], overheads.startup_peak_bytes))
     all_bytes = copies * sum(
-        unit.bytes_of(kind, 1) for unit in shapes.units for kind in Kind if kind is not Kind.FROZEN
+        unit.bytes_of(kind, 1) for unit in shapes.units for kind in StateKind if kind is not StateKind.FROZEN
     )
     moved = _traffic(shapes, job, layout.pass_rows, homes)
     compute = compute_seconds(shapes, job, hardware, layout.chunk_rows)
@@ -154,7 +161,7 @@ def _plan(
         budget,
         peak,
         seconds,
-        minimum=Footprint(
+        minimum=MemoryUsage(
             least_ram_bytes, (overheads.steady(least[Tier.VRAM]),) * len(budget.vram), all_bytes * 501 // 500 + MiB
         ),
         written_bytes_per_step=copies * (moved[Tier.DISK, "write", True] + moved[Tier.DISK, "write", False]),

@@ -9,13 +9,13 @@ from pydantic import Field
 
 from outsize.errors import FieldError
 from outsize.inference.chat.deltas import CallArguments, CallStart, Content, Delta, Reasoning
-from outsize.inference.chat.output_parser import Reader
+from outsize.inference.chat.output_parser import OutputParser
 from outsize.inference.chat.settings import ChatSettings
-from outsize.inference.tokenizer.detokenizer import TextStream
-from outsize.serve.choice import Choice, Score
+from outsize.inference.tokenizer.detokenizer import Detokenizer
+from outsize.serve.choice import Choice, TokenLogprobs
 from outsize.serve.limits import MOST_LOGPROBS, PARSED_BYTES_PER_BYTE
-from outsize.serve.parsed_request import PROMPT_TOKEN_BYTES, Json, Served, blaming, require_room
-from outsize.serve.protocols.fields import Count, Fields, checked
+from outsize.serve.parsed_request import PROMPT_TOKEN_BYTES, Json, ServedModel, blaming, require_room
+from outsize.serve.protocols.fields import Count, RequestFields, checked
 from outsize.serve.protocols.openai import (
     CommonFields,
     Completion,
@@ -26,11 +26,11 @@ from outsize.serve.protocols.openai import (
 )
 
 
-class _Schema(Fields):
+class _Schema(RequestFields):
     body: dict[str, Any] = Field(alias="schema")
 
 
-class _Format(Fields):
+class _Format(RequestFields):
     type: Annotated[str, Field(pattern="^(text|json_object|json_schema)$")] = "text"
     json_schema: _Schema | None = None
 
@@ -76,7 +76,7 @@ def _read_settings(fields: _Fields) -> ChatSettings:
 class _Told:
     """How much of a choice has been sent."""
 
-    reader: Reader
+    reader: OutputParser
     has_begun: bool = False
     has_called: bool = False
     pieces: int = 0
@@ -86,7 +86,7 @@ class _Told:
 class ChatCompletion(Completion):
     id_prefix, object_names = "chatcmpl", ("chat.completion", "chat.completion.chunk")
 
-    def __init__(self, given: Json, served: Served) -> None:
+    def __init__(self, given: Json, served: ServedModel) -> None:
         refuse_unsupported(given, "echo")
         super().__init__(fields := checked(_Fields, given), served)
         if not fields.messages or not all(
@@ -124,7 +124,7 @@ class ChatCompletion(Completion):
                 self._new_tokens,
                 reseeded(self._wishes, n),
                 self._served.eos_ids,
-                TextStream(turn.decode, stops),
+                Detokenizer(turn.decode, stops),
             )
             for n in range(self._n)
         ]
@@ -161,7 +161,7 @@ class ChatCompletion(Completion):
         told.has_begun = True
         return iter(items)
 
-    def _logprobs(self, scores: Sequence[Score]) -> Json:
+    def _logprobs(self, scores: Sequence[TokenLogprobs]) -> Json:
         def entry(token: int, logprob: float) -> Json:
             text = self._served.spell(token)
             return {"token": text, "logprob": logprob, "bytes": None if "\ufffd" in text else list(text.encode())}

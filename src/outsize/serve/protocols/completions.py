@@ -7,10 +7,17 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from outsize.inference.tokenizer.detokenizer import TextStream
-from outsize.serve.choice import Choice, Score
+from outsize.inference.tokenizer.detokenizer import Detokenizer
+from outsize.serve.choice import Choice, TokenLogprobs
 from outsize.serve.limits import MOST_LOGPROBS
-from outsize.serve.parsed_request import PROMPT_TOKEN_BYTES, Json, Served, blaming, require_few_choices, require_room
+from outsize.serve.parsed_request import (
+    PROMPT_TOKEN_BYTES,
+    Json,
+    ServedModel,
+    blaming,
+    require_few_choices,
+    require_room,
+)
 from outsize.serve.protocols.fields import checked, read_prompts
 from outsize.serve.protocols.openai import (
     CommonFields,
@@ -43,7 +50,7 @@ class _Told:
 class TextCompletion(Completion):
     id_prefix, object_names = "cmpl", ("text_completion", "text_completion")
 
-    def __init__(self, given: Json, served: Served) -> None:
+    def __init__(self, given: Json, served: ServedModel) -> None:
         given = {name: value for name, value in given.items() if name != "logprobs" or value is not False}
         refuse_unsupported(given, "tools", *["response_format"] * (given.get("response_format") != {"type": "text"}))
         super().__init__(fields := checked(_Fields, given), served)
@@ -70,7 +77,7 @@ class TextCompletion(Completion):
                 count,
                 reseeded(self._wishes, n),
                 served.eos_ids,
-                TextStream(served.tokenizer.decode, stops, ids[-4:]),
+                Detokenizer(served.tokenizer.decode, stops, ids[-4:]),
             )
             for ids, count in self._prompts
             for n in range(self._n)
@@ -94,7 +101,7 @@ class TextCompletion(Completion):
         told.has_begun, told.pieces = True, told.pieces + len(pieces)
         yield item | {"finish_reason": choice.finish_reason if has_ended else None}
 
-    def _logprobs(self, scores: list[Score], unscored: list[int], told: _Told) -> Json:
+    def _logprobs(self, scores: list[TokenLogprobs], unscored: list[int], told: _Told) -> Json:
         served, token_ids = self._served, unscored + [score.token for score in scores]
         spell, nothing = served.spell, [None] * len(unscored)
         *offsets, told.offset = served.offsets([*token_ids, 0], told.offset)

@@ -15,13 +15,13 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 
 
-class Fields(BaseModel):
+class RequestFields(BaseModel):
     """Lists that could be long are left as `Any`, since pydantic would describe every bad item."""
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False, extra="ignore")
 
 
-AnyFields = TypeVar("AnyFields", bound=Fields)
+AnyFields = TypeVar("AnyFields", bound=RequestFields)
 
 
 def parse_object(body: bytes) -> dict[str, Any]:

@@ -11,28 +11,28 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field
 
-from outsize.inference.sampling import Sampling
-from outsize.inference.tokenizer.detokenizer import TextStream
+from outsize.inference.sampling import SamplingParams
+from outsize.inference.tokenizer.detokenizer import Detokenizer
 from outsize.inference.tokenizer.tokenizer import PromptTooLong
-from outsize.serve.choice import Choice, Wishes
+from outsize.serve.choice import Choice, ChoiceParams
 from outsize.serve.limits import MOST_LOGPROBS
 from outsize.serve.parsed_request import (
     PROMPT_TOKEN_BYTES,
     Json,
-    Order,
-    Served,
+    ParsedRequest,
+    ServedModel,
     blaming,
     require_few_choices,
     require_room,
 )
-from outsize.serve.protocols.fields import Count, Fields, checked, read_prompts, read_stops
-from outsize.serve.protocols.nucleus import NucleusChoice, Rules
+from outsize.serve.protocols.fields import Count, RequestFields, checked, read_prompts, read_stops
+from outsize.serve.protocols.nucleus import NucleusChoice, NucleusParams
 
 _MOST_SAMPLES = 16
 _Tenths = Annotated[float, Field(ge=-1e4, le=1e4), AfterValidator(lambda value: round(value, 1))]
 
 
-class _Fields(Fields, strict=False):
+class _Fields(RequestFields, strict=False):
     prompt: Any
     max_tokens: Count | None = None
     min_tokens: int = 0
@@ -52,15 +52,17 @@ class _Fields(Fields, strict=False):
     alpha_src_penalty_end_idx: int = -1
 
 
-class MetaseqCompletion(Order):
-    def __init__(self, given: Json, served: Served) -> None:
+class MetaseqCompletion(ParsedRequest):
+    def __init__(self, given: Json, served: ServedModel) -> None:
         self._served, fields = served, checked(_Fields, given)
         prompts = read_prompts(fields.prompt, served.vocabulary_size)
         self._n = min(max(1, fields.n), _MOST_SAMPLES)
         self._samples = min(max(self._n, fields.best_of), _MOST_SAMPLES)
         require_few_choices(len(prompts), self._samples, "best_of")
         top_logprobs = min(fields.logprobs, MOST_LOGPROBS)
-        self._wishes = Wishes(sampling=Sampling(temperature=1), top_logprobs=top_logprobs, scores_prompt=fields.echo)
+        self._wishes = ChoiceParams(
+            sampling=SamplingParams(temperature=1), top_logprobs=top_logprobs, scores_prompt=fields.echo
+        )
         special = served.tokenizer.special_ids()
         with blaming("prompt"):
             first = served.tokenizer.encode("a", raw=True, most_tokens=8)[0]
@@ -75,12 +77,12 @@ class MetaseqCompletion(Order):
             self.answer_bytes += self._samples * self._wishes.most_bytes(len(trimmed[0]), trimmed[1])
             require_room(self, served.limits)
 
-    def _read_rules(self, fields: _Fields, num_prompts: int, pad: int | None) -> Rules:
+    def _read_rules(self, fields: _Fields, num_prompts: int, pad: int | None) -> NucleusParams:
         def first_tokens(texts: Sequence[str]) -> frozenset[int]:
             return frozenset(token for text in texts for token in self._last_tokens(text)[:1])
 
         counted = fields.alpha_src_penalty_end_idx
-        return Rules(
+        return NucleusParams(
             temperature=fields.temperature,
             top_p=fields.top_p,
             decay=fields.lambda_decay,
@@ -118,7 +120,7 @@ class MetaseqCompletion(Order):
         served = self._served
         return [
             NucleusChoice(
-                ids, count, self._wishes, served.eos_ids, TextStream(served.tokenizer.decode, ()), self._rules
+                ids, count, self._wishes, served.eos_ids, Detokenizer(served.tokenizer.decode, ()), self._rules
             )
             for ids, count in self._prompts
             for _ in range(self._samples)

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import torch
 
-from outsize.inference.tokenizer.detokenizer import TextStream
-from outsize.serve.choice import Choice, Wishes, penalise
+from outsize.inference.tokenizer.detokenizer import Detokenizer
+from outsize.serve.choice import Choice, ChoiceParams, penalise
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rules:
+class NucleusParams:
     temperature: float
     top_p: float
     decay: float
@@ -35,8 +35,8 @@ class Rules:
 
 class NucleusChoice(Choice):
     def __init__(
-        self, prompt: list[int], new_tokens: int, wishes: Wishes, eos_ids: Collection[int], text: TextStream,
-        rules: Rules,
+        self, prompt: list[int], new_tokens: int, wishes: ChoiceParams, eos_ids: Collection[int], text: Detokenizer,
+        rules: NucleusParams,
     ) -> None:  # fmt: skip
         super().__init__(prompt, new_tokens, wishes, eos_ids, text)
         self._rules, self._prompt_counts = rules, Counter(prompt[: rules.counted_prompt_tokens])

@@ -10,10 +10,10 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from outsize.errors import FieldError
-from outsize.serve.choice import Choice, Wishes
+from outsize.serve.choice import Choice, ChoiceParams
 from outsize.serve.limits import MOST_BIASES, MOST_N
-from outsize.serve.parsed_request import Json, Order, Served
-from outsize.serve.protocols.fields import Count, Fields, Penalty, Share, read_stops
+from outsize.serve.parsed_request import Json, ParsedRequest, ServedModel
+from outsize.serve.protocols.fields import Count, Penalty, RequestFields, Share, read_stops
 
 _SEED_STRIDE = 0x9E3779B1  # torch's generator takes only a seed's low 32 bits
 # Fields of OpenAI's API and its imitators that would change the answer, unless they are empty or have this value.
@@ -29,11 +29,11 @@ _UNSUPPORTED: dict[str, Any] = {
 ))  # fmt: skip
 
 
-class StreamOptions(Fields):
+class StreamOptions(RequestFields):
     include_usage: bool | None = None
 
 
-class CommonFields(Fields):
+class CommonFields(RequestFields):
     max_tokens: Count | None = None
     n: Annotated[int, Field(ge=1, le=MOST_N)] = 1
     best_of: Count | None = None
@@ -58,7 +58,7 @@ def refuse_unsupported(given: Json, *also: str) -> None:
             raise FieldError(name, "outsize does not support it, and it would change the answer.")
 
 
-def read_wishes(fields: CommonFields, served: Served) -> Wishes:
+def read_wishes(fields: CommonFields, served: ServedModel) -> ChoiceParams:
     if fields.best_of not in (None, fields.n):
         raise FieldError("best_of", "outsize supports it only when it equals n.")
     settings = fields.model_dump(include={"temperature", "top_p", "min_p", "repetition_penalty", "seed", "ignore_eos"})
@@ -66,7 +66,7 @@ def read_wishes(fields: CommonFields, served: Served) -> Wishes:
     neutral = {"top_p": 1, "top_k": 0, "min_p": 0}  # clients send these unasked, and they must not turn sampling on
     if served.sampling.temperature == 0 and fields.temperature is None:
         settings |= {name: None for name, value in neutral.items() if settings[name] == value}
-    return Wishes(
+    return ChoiceParams(
         sampling=served.sampling.overridden(settings),
         presence_penalty=fields.presence_penalty,
         frequency_penalty=fields.frequency_penalty,
@@ -85,7 +85,7 @@ def _read_biases(given: Any, vocabulary_size: int) -> dict[int, float]:
     return {int(key): float(bias) for key, bias in given.items()}
 
 
-def new_tokens_for(prompt_tokens: int, asked: int | None, usual: int | None, field: str, served: Served) -> int:
+def new_tokens_for(prompt_tokens: int, asked: int | None, usual: int | None, field: str, served: ServedModel) -> int:
     context_tokens = served.limits.context_tokens
     if asked is not None and prompt_tokens + asked > context_tokens:
         sizes = f"{asked:,} after a prompt of {prompt_tokens:,} tokens is more than the context of {context_tokens:,}"
@@ -93,7 +93,7 @@ def new_tokens_for(prompt_tokens: int, asked: int | None, usual: int | None, fie
     return min(usual or context_tokens, context_tokens - prompt_tokens) if asked is None else asked
 
 
-def reseeded(wishes: Wishes, number: int) -> Wishes:
+def reseeded(wishes: ChoiceParams, number: int) -> ChoiceParams:
     """So that a request's choices differ, and each repeats."""
     seed = wishes.sampling.seed
     return (
@@ -103,13 +103,13 @@ def reseeded(wishes: Wishes, number: int) -> Wishes:
     )
 
 
-class Completion(Order):
+class Completion(ParsedRequest):
     """A subclass words each choice, and this the envelope."""
 
     id_prefix: str
     object_names: tuple[str, str]  # whole, and streamed
 
-    def __init__(self, fields: CommonFields, served: Served) -> None:
+    def __init__(self, fields: CommonFields, served: ServedModel) -> None:
         self._served, self._n, self.is_streamed = served, fields.n, fields.stream
         self._streams_usage = bool(fields.stream_options.include_usage)
         self._head = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": served.name}

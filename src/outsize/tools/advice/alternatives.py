@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 from outsize.errors import InputError
 from outsize.planner.catalog.drafts import usual_draft
-from outsize.planner.inputs import Footprint
+from outsize.planner.inputs import MemoryUsage
 from outsize.planner.plan import Plan
 from outsize.planner.training.plan import TrainPlan
-from outsize.tools.advice.plan_request import Brief, Outcome, Subject
+from outsize.tools.advice.plan_request import Estimator, Outcome, PlanRequest
 from outsize.utils.units import size_flag
 
 _EXACT, _ALL_FREE, _DRAFTED = "the same results", "all that is free", "a draft"
@@ -23,10 +23,10 @@ class Alternative:
     command: str
     tokens_per_second: float
     quality: str
-    planned_peak: Footprint
+    planned_peak: MemoryUsage
 
 
-def alternatives(subject: Subject, brief: Brief, outcome: Outcome) -> list[Alternative]:
+def alternatives(subject: Estimator, brief: PlanRequest, outcome: Outcome) -> list[Alternative]:
     """Those that fit. A lossy one, or one with more memory, must be faster or fit where the job does not."""
     found, plan = [], outcome.plan
     for name, quality, other in _candidates(brief, outcome):
@@ -38,7 +38,7 @@ def alternatives(subject: Subject, brief: Brief, outcome: Outcome) -> list[Alter
     return found
 
 
-def _candidates(brief: Brief, outcome: Outcome) -> Iterator[tuple[str, str, Brief]]:
+def _candidates(brief: PlanRequest, outcome: Outcome) -> Iterator[tuple[str, str, PlanRequest]]:
     plan, options = outcome.plan, brief.options
     assert isinstance(plan, Plan | TrainPlan)
     settled = brief.settled(plan)

@@ -16,13 +16,13 @@ from outsize.inference.startup.job import DEFAULT_NEW_TOKENS, Preparation
 from outsize.model.dimensions import read_dimensions
 from outsize.options import as_flags, require_positive
 from outsize.planner.catalog.machines import Machine
-from outsize.planner.gpu_info import Card
+from outsize.planner.gpu_info import GpuInfo
 from outsize.planner.plan import Plan, Tier
-from outsize.tools.advice.plan_request import Brief, Outcome
+from outsize.tools.advice.plan_request import Outcome, PlanRequest
 from outsize.tools.estimators import transformers, vllm
-from outsize.tools.estimators.estimate import Question
+from outsize.tools.estimators.estimate import EngineQuery
 from outsize.train.config import DEFAULT_SEQ_LEN, training_ranks
-from outsize.train.train_planner import TrainPreparation
+from outsize.train.train_planner import TrainPlanner
 from outsize.utils.host_limits import cache_folder
 from outsize.utils.reporter import Reporter
 from outsize.utils.units import MiB, parse_size
@@ -31,18 +31,18 @@ _USUAL_DATA_BYTES = 16 * MiB
 _ENGINES = {"vllm": vllm.advise, "transformers": transformers.advise}
 
 
-def _kind(brief: Brief) -> tuple[bool, ...]:
+def _kind(brief: PlanRequest) -> tuple[bool, ...]:
     """Briefs of one kind compute on the same device and in the same dtype."""
     return tuple(card.supports_bfloat16 for card in brief.machine.cards[:1]) if brief.machine else ()
 
 
-class Generation:
-    def __init__(self, brief: Brief, reporter: Reporter) -> None:
+class GenerationEstimator:
+    def __init__(self, brief: PlanRequest, reporter: Reporter) -> None:
         self._reporter, self._preparations = reporter, dict[tuple[bool, ...], Preparation]()
         self.basis = self._prepare(brief)
         self.context_limit, self.weights_bytes = self.basis.longest_context, self.basis.blueprint.weights_bytes
 
-    def _prepare(self, brief: Brief) -> Preparation:
+    def _prepare(self, brief: PlanRequest) -> Preparation:
         if (kind := _kind(brief)) in self._preparations:
             self._preparations[kind].reconsider(brief.options, brief.machine)
         else:
@@ -51,7 +51,7 @@ class Generation:
             )
         return self._preparations[kind]
 
-    def attempt(self, brief: Brief) -> Outcome:
+    def attempt(self, brief: PlanRequest) -> Outcome:
         preparation = self._prepare(brief)
         self.workload = preparation.workload(brief.prompt_tokens, brief.new_tokens, brief.rows)
         plan = preparation.plan(replace(self.workload, is_served=brief.all_at_once))
@@ -67,22 +67,22 @@ def _is_resident(plan: Plan) -> bool:
     return not slots and all(home is near for home in layout.kv.homes)
 
 
-class Training:
-    def __init__(self, brief: Brief, reporter: Reporter) -> None:
-        self._reporter, self._preparations = reporter, dict[object, TrainPreparation]()
+class TrainingEstimator:
+    def __init__(self, brief: PlanRequest, reporter: Reporter) -> None:
+        self._reporter, self._preparations = reporter, dict[object, TrainPlanner]()
         self.basis = self._prepare(brief)
         self.context_limit, self.weights_bytes = self.basis.context_limit, self.basis.blueprint.weights_bytes
 
-    def _prepare(self, brief: Brief) -> TrainPreparation:
+    def _prepare(self, brief: PlanRequest) -> TrainPlanner:
         assert brief.recipe
         if (kind := (_kind(brief), brief.recipe.lora)) not in self._preparations:
-            self._preparations[kind] = TrainPreparation(
+            self._preparations[kind] = TrainPlanner(
                 brief.model, brief.options, brief.recipe, self._reporter, planning_only=True, machine=brief.machine
             )
         self._preparations[kind].reconsider(brief.options, brief.machine, brief.recipe)
         return self._preparations[kind]
 
-    def attempt(self, brief: Brief) -> Outcome:
+    def attempt(self, brief: PlanRequest) -> Outcome:
         preparation, ranks = self._prepare(brief), training_ranks(brief.options, brief.machine)
         local = preparation.host_ranks(ranks)
         plan = preparation.plan(_USUAL_DATA_BYTES, hosts=(ranks // local, local))
@@ -97,10 +97,10 @@ class Training:
         return Outcome(plan, plan.fits, plan.fits and is_near)
 
 
-class Engine:
+class EngineEstimator:
     """Named as `vllm`, or with its version as `vllm==0.6.3`."""
 
-    def __init__(self, name: str, brief: Brief, reporter: Reporter) -> None:
+    def __init__(self, name: str, brief: PlanRequest, reporter: Reporter) -> None:
         match = re.fullmatch(rf"({'|'.join(_ENGINES)})(?:[=@ -]+v?(\d{{1,4}})\.(\d{{1,4}})\S*)?", name.strip().lower())
         if not match:
             raise InputError(f"--engine is {name!r}, and must be {' or '.join(_ENGINES)}.")
@@ -121,16 +121,18 @@ class Engine:
     def _here(self) -> Machine:
         gpu = choose_accelerator(self._options.device, ram_total_and_free()[1], self._reporter)
         cards = (
-            [Card(0, gpu.name, gpu.total_bytes, gpu.free_bytes, gpu.supports_bfloat16), *other_cards()] if gpu else []
+            [GpuInfo(0, gpu.name, gpu.total_bytes, gpu.free_bytes, gpu.supports_bfloat16), *other_cards()]
+            if gpu
+            else []
         )
         return Machine("this machine", probe(gpu, nearest_folder(cache_folder())), tuple(cards), 0, is_measured=True)
 
-    def attempt(self, brief: Brief) -> Outcome:
+    def attempt(self, brief: PlanRequest) -> Outcome:
         advice = _ENGINES[self.name](self._question(brief))
         fits = advice.fits and (advice.rows_at_once >= (brief.rows or 1) or not brief.all_at_once)
         return Outcome(advice, fits, fits)
 
-    def _question(self, brief: Brief) -> Question:
+    def _question(self, brief: PlanRequest) -> EngineQuery:
         options, recipe, machine = brief.options, brief.recipe, brief.machine or self._here
         for name, value in {
             "prompt_tokens": brief.prompt_tokens,
@@ -153,7 +155,7 @@ class Engine:
                 ("--vram", options.vram, min((card.total_bytes for card in machine.cards), default=0)),
             )
         )
-        return Question(
+        return EngineQuery(
             model=self.model, machine=machine, rows=recipe.batch if recipe else brief.rows or 1,
             prompt_tokens=recipe.seq_len or DEFAULT_SEQ_LEN if recipe else brief.prompt_tokens or 64,
             new_tokens=brief.new_tokens or DEFAULT_NEW_TOKENS, context_tokens=options.context, dtype=options.dtype,

@@ -7,7 +7,7 @@ from functools import cache
 
 from outsize.errors import InputError
 from outsize.planner.catalog.machines import Machine, find_machine, gpu_names
-from outsize.tools.advice.plan_request import Brief, Outcome, Subject
+from outsize.tools.advice.plan_request import Estimator, Outcome, PlanRequest
 
 _CONTEXT_STEP, _MOST_ROWS = 256, 256
 _NEAR_ENOUGH = 1.03
@@ -26,7 +26,7 @@ class Limit:
         return cls(value, outcome.is_resident, outcome.plan.tokens_per_second, outcome.plan.command)
 
 
-def find(question: str, subject: Subject, brief: Brief, outcome: Outcome) -> list[Limit]:
+def find(question: str, subject: Estimator, brief: PlanRequest, outcome: Outcome) -> list[Limit]:
     """The resident answers come first."""
     if question == "hardware":
         return list(_smallest_machines(subject, brief))
@@ -54,7 +54,7 @@ def _bisect(holds: Callable[[int], bool], low: int, high: int, step: int) -> int
     return low
 
 
-def _smallest_machines(subject: Subject, brief: Brief) -> Iterator[Limit]:
+def _smallest_machines(subject: Estimator, brief: PlanRequest) -> Iterator[Limit]:
     """The smallest GPU that keeps the job resident, for each number of them. Then the smallest that runs it at all."""
     brief, card_bytes = brief.changed(ram=None, vram=None, parallel="auto"), 1 << 60
     for hosts, gpus in ((1, 1), (1, 2), (1, 4), (1, 8), (2, 8), (4, 8)):
@@ -79,7 +79,7 @@ def _machines(hosts: int, gpus: int) -> list[Machine]:
     return sorted(machines, key=lambda machine: machine.cards[0].total_bytes)
 
 
-def _attempts(subject: Subject, brief: Brief, machines: list[Machine]) -> Iterator[tuple[Machine, Outcome]]:
+def _attempts(subject: Estimator, brief: PlanRequest, machines: list[Machine]) -> Iterator[tuple[Machine, Outcome]]:
     for machine in machines:
         with suppress(InputError):  # the model does not split that way, or the GPU lacks its dtype
             ranks = machine.gpus if machine.gpus > 1 else None

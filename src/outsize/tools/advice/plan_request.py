@@ -7,12 +7,12 @@ from outsize.options import Options
 from outsize.planner.catalog.machines import Machine
 from outsize.planner.plan import Plan
 from outsize.planner.training.plan import TrainPlan
-from outsize.tools.estimators.estimate import Advice
-from outsize.train.config import Course, Recipe
+from outsize.tools.estimators.estimate import EngineEstimate
+from outsize.train.config import LoopConfig, TrainConfig
 
 
 @dataclass(frozen=True)
-class Brief:
+class PlanRequest:
     model: str
     options: Options = field(default_factory=Options)
     machine: Machine | None = None
@@ -20,9 +20,9 @@ class Brief:
     prompt_tokens: int | None = None
     new_tokens: int | None = None
     rows: int | None = None
-    recipe: Recipe | None = None
+    recipe: TrainConfig | None = None
     """With one, the job is training."""
-    course: Course = field(default_factory=Course)
+    course: LoopConfig = field(default_factory=LoopConfig)
     all_at_once: bool = False
     """Whether the rows are to run together, even where fewer would be as fast."""
 
@@ -45,7 +45,7 @@ class Brief:
         return self.changed(ranks=plan.ranks, parallel=plan.parallel)
 
 
-AnyPlan = Plan | TrainPlan | Advice
+AnyPlan = Plan | TrainPlan | EngineEstimate
 
 
 class Outcome(NamedTuple):
@@ -55,10 +55,10 @@ class Outcome(NamedTuple):
     """Whether it fits with nothing streamed, spilled or offloaded."""
 
 
-class Subject(Protocol):
+class Estimator(Protocol):
     """outsize's generation, its training, or another engine."""
 
     context_limit: int
     weights_bytes: int
 
-    def attempt(self, brief: Brief) -> Outcome: ...
+    def attempt(self, brief: PlanRequest) -> Outcome: ...

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from xml.sax.saxutils import escape
 
 from outsize.planner.plan import Tier, total
-from outsize.tools.advice.plan_request import AnyPlan, Brief, Subject
+from outsize.tools.advice.plan_request import AnyPlan, Estimator, PlanRequest
 from outsize.utils.svg import document, ticks
 from outsize.utils.units import GiB, format_size
 
@@ -13,7 +13,7 @@ _POINTS, _BAR_STEP = 12, 64
 _COLOURS = "#8c8c8c", "#1f77b4", "#9467bd", "#e6ab02", "#2ca02c", "#d95f02", "#e377c2", "#17becf"
 
 
-def speed_curve(subject: Subject, brief: Brief, plan: AnyPlan) -> list[tuple[int, float]]:
+def speed_curve(subject: Estimator, brief: PlanRequest, plan: AnyPlan) -> list[tuple[int, float]]:
     """Of VRAM on a GPU, and else of RAM: from the least to the plan's budget, or on to where nothing streams."""
     name, least, asked = (
         ("vram", max(plan.minimum.vram), max(plan.budget.vram))

@@ -8,12 +8,12 @@ from typing import Any
 
 from outsize.api import Model
 from outsize.errors import InputError, OutsizeError
-from outsize.inference.generation_request import Answer
-from outsize.inference.sampling import Sampling
+from outsize.inference.generation_request import GenerationRequest
+from outsize.inference.sampling import SamplingParams
 from outsize.inference.startup.job import Preparation
 from outsize.inference.startup.workload import Workload
-from outsize.tools.batch.results import Results, digest
-from outsize.tools.batch.rows import Row
+from outsize.tools.batch.results import ResultsFile, digest
+from outsize.tools.batch.rows import BatchRow
 from outsize.utils.reporter import Advance
 
 _BYTES_PER_CHARACTER = 12  # of a record, while it is read and parsed
@@ -23,7 +23,7 @@ class BatchJob:
     """`read_rows` gives the rows afresh each time. Those that `results` has already are passed over."""
 
     def __init__(
-        self, preparation: Preparation, read_rows: Callable[[], Iterable[Row]], results: Results, raw: bool,
+        self, preparation: Preparation, read_rows: Callable[[], Iterable[BatchRow]], results: ResultsFile, raw: bool,
         settings: dict[str, Any],
     ) -> None:  # fmt: skip
         self._preparation, self._read_rows, self._results = preparation, read_rows, results
@@ -31,7 +31,7 @@ class BatchJob:
         self._input_digest, self._longest_row = "", 0
         self.num_rows = self.new_tokens = 0
 
-    def _rows(self) -> Iterator[tuple[int, Row, Answer | str]]:
+    def _rows(self) -> Iterator[tuple[int, BatchRow, GenerationRequest | str]]:
         """Each row that is left, with its place and its request or problem."""
         hasher, preparation = hashlib.sha256(), self._preparation
         for place, row in enumerate(self._read_rows(), 1):
@@ -51,7 +51,7 @@ class BatchJob:
 
     def _settings_digest(self) -> str:
         """Of what changes answers, left out where it has its default, so that a later option changes no digest."""
-        options, plain = self._preparation.options, asdict(Sampling())
+        options, plain = self._preparation.options, asdict(SamplingParams())
         sampling = asdict(self._preparation.sampling.overridden(self._settings))
         chosen = {name: value for name, value in sampling.items() if value != plain[name]}
         chosen |= {"raw": self._raw, "context": options.context, "int8": options.kv_dtype == "int8"}
@@ -61,7 +61,7 @@ class BatchJob:
 
     def survey(self) -> Workload:
         """Reads the whole input, and refuses results that it did not make. The workload is of the rows left."""
-        answers = (answer for _, _, answer in self._rows() if isinstance(answer, Answer))
+        answers = (answer for _, _, answer in self._rows() if isinstance(answer, GenerationRequest))
         workload = Workload.of((answer.prompt_tokens, answer.most_new_tokens) for answer in answers)
         self._results.check(self._input_digest, self._settings_digest())
         return replace(workload, held_bytes=self._longest_row * _BYTES_PER_CHARACTER)
@@ -72,10 +72,10 @@ class BatchJob:
 
     def run(self, model: Model | None, advance: Advance) -> None:
         """With no model, only rows with problems are left. `advance` counts rows, and parts of them."""
-        running: dict[Answer, tuple[int, Row]] = {}
+        running: dict[GenerationRequest, tuple[int, BatchRow]] = {}
         ended = shown = 0.0
 
-        def requests() -> Iterator[Answer]:
+        def requests() -> Iterator[GenerationRequest]:
             for place, row, request in self._rows():
                 if isinstance(request, str):
                     self._results.add(place, row.id, {"error": f"Row {row.number}: {request}"})

@@ -8,7 +8,7 @@ from typing import Any
 
 from outsize.errors import InputError
 from outsize.utils.json_records import (
-    Record,
+    JsonRecord,
     json_layout,
     json_values,
     key_of,
@@ -22,7 +22,7 @@ _HEADER_LINES = 20  # how far down a CSV's header may be
 _DELIMITERS = ",;\t|"
 
 
-def read_records(path: Path, most_characters: int) -> Iterator[Record]:
+def read_records(path: Path, most_characters: int) -> Iterator[JsonRecord]:
     """The name's ending decides the format or, where it says nothing, the first line does."""
     if path.exists() and not path.is_file():
         raise InputError(f"{path} is not a file. It has to be one, since it is read again when a job continues.")
@@ -39,7 +39,7 @@ def read_records(path: Path, most_characters: int) -> Iterator[Record]:
             yield from line_records(pieces, most_characters, is_json=is_json)
 
 
-def _csv_records(path: Path, lines: Iterator[str], most_characters: int) -> Iterator[Record]:
+def _csv_records(path: Path, lines: Iterator[str], most_characters: int) -> Iterator[JsonRecord]:
     above, delimiter, names = [], "", list[str]()
     for line in islice(lines, _HEADER_LINES):
         headers = {each: [key_of(cell) for cell in next(csv.reader([line], delimiter=each))] for each in _DELIMITERS}
@@ -70,16 +70,16 @@ def _csv_records(path: Path, lines: Iterator[str], most_characters: int) -> Iter
                 message = f"A quote that opens on line {first_line} of {path} is not closed as CSV needs ({error})."
                 raise InputError(f"{message} It is unclear where the later rows begin.") from None
             number += 1
-            yield Record(number, None, f"Line {first_line} is not valid CSV ({error}).")
+            yield JsonRecord(number, None, f"Line {first_line} is not valid CSV ({error}).")
             continue
         if any(cell.strip() for cell in cells) and [key_of(cell) for cell in cells] != names:
             number += 1
             yield _csv_record(number, first_line, names, cells, most_characters)
 
 
-def _csv_record(number: int, line: int, names: list[str], cells: list[str], most_characters: int) -> Record:
+def _csv_record(number: int, line: int, names: list[str], cells: list[str], most_characters: int) -> JsonRecord:
     if any(cell.strip() for cell in cells[len(names) :]):
-        return Record(
+        return JsonRecord(
             number, None, f"Line {line} has {len(cells)} cells, and the header {len(names)}. Quote the prompt."
         )
     fields: dict[str, Any] = {name: cell for name, cell in zip(names, cells, strict=False) if name and cell.strip()}
@@ -87,5 +87,5 @@ def _csv_record(number: int, line: int, names: list[str], cells: list[str], most
         parsed = parsed_record(0, fields[name].lower() if len(fields[name]) < 6 else fields[name])
         fields[name] = fields[name] if parsed.problem else parsed.value
     if max(map(len, cells)) > most_characters:
-        return Record(number, fields, f"It has more than {most_characters:,} characters.")
-    return Record(number, fields)
+        return JsonRecord(number, fields, f"It has more than {most_characters:,} characters.")
+    return JsonRecord(number, fields)

@@ -27,7 +27,7 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:8]
 
 
-class Results:
+class ResultsFile:
     """Reads what is there on opening, and changes nothing until `begin`."""
 
     def __init__(self, path: Path) -> None:

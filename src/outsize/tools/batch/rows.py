@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from outsize.inference.sampling import Sampling
-from outsize.tools.batch.records import Record, key_of
+from outsize.inference.sampling import SamplingParams
+from outsize.utils.json_records import JsonRecord, key_of
 
-_SETTINGS = {setting.name: setting.name for setting in fields(Sampling)}
+_SETTINGS = {setting.name: setting.name for setting in fields(SamplingParams)}
 _SETTINGS |= {"max_tokens": "max_new_tokens", "max_completion_tokens": "max_new_tokens"}
 # OpenAI's fields that would change the answer, with the values that do not.
 _UNSUPPORTED: dict[str, Any] = {
@@ -18,7 +18,7 @@ _UNSUPPORTED: dict[str, Any] = {
 
 
 @dataclass(frozen=True)
-class Row:
+class BatchRow:
     number: int
     id: Any
     prompt: Any = None
@@ -27,7 +27,7 @@ class Row:
     problem: str | None = None
 
 
-def make_row(record: Record) -> Row:
+def make_row(record: JsonRecord) -> BatchRow:
     """Fields that mean nothing to outsize, such as a user's own labels, are passed over."""
     number, value, problem = record
     given = {key_of(key): item for key, item in value.items()} if isinstance(value, dict) else {"prompt": value}
@@ -46,11 +46,11 @@ def make_row(record: Record) -> Row:
         if given.get(key) not in (None, harmless):
             problem = problem or f"It asks for {key}, which outsize does not support."
     if problem:
-        return Row(number, name, problem=problem)
+        return BatchRow(number, name, problem=problem)
     settings = {_SETTINGS[key]: item for key, item in given.items() if key in _SETTINGS and item is not None}
-    return Row(number, name, prompts[0], given.get("raw") is True, settings)
+    return BatchRow(number, name, prompts[0], given.get("raw") is True, settings)
 
 
-def synthetic_rows(count: int, prompt_tokens: int, vocabulary_size: int) -> Iterator[Row]:
+def synthetic_rows(count: int, prompt_tokens: int, vocabulary_size: int) -> Iterator[BatchRow]:
     for number in range(1, count + 1):
-        yield Row(number, number, random.Random(number).choices(range(vocabulary_size), k=prompt_tokens))
+        yield BatchRow(number, number, random.Random(number).choices(range(vocabulary_size), k=prompt_tokens))

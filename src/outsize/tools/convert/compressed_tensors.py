@@ -9,11 +9,11 @@ from transformers.pytorch_utils import Conv1D
 from outsize.checkpoint.quantizer.encode import BLOCK_VALUES, round_blocks
 from outsize.checkpoint.stored_tensor import Extent, StoredTensor
 from outsize.model.lora import linear_modules
-from outsize.model.meta_model import Skeleton
+from outsize.model.meta_model import MetaModel
 from outsize.model.saving import meta
 from outsize.model.tracing.matrix_kinds import is_kept_exact
 from outsize.tools.convert.contents import Contents
-from outsize.tools.convert.tensor_copier import Mover, Update
+from outsize.tools.convert.tensor_copier import LoraDelta, TensorCopier
 
 _BITS = {"int8": 8, "int4": 4}
 
@@ -28,7 +28,7 @@ class _Matrix(NamedTuple):
 class Compression:
     """The form holds 2-D tensors of linear layers, so experts that are stored as one stack are `left` as they are."""
 
-    def __init__(self, skeleton: Skeleton, contents: Contents, quantize: str) -> None:
+    def __init__(self, skeleton: MetaModel, contents: Contents, quantize: str) -> None:
         self._contents, self._bits = contents, _BITS[quantize]
         self.matrices: dict[str, _Matrix] = {}
         """By key."""
@@ -80,11 +80,11 @@ class Compression:
             "config_groups": groups, "ignore": self._ignored,
         }  # fmt: skip
 
-    def write(self, key: str, mover: Mover, update: Update | None) -> None:
+    def write(self, key: str, mover: TensorCopier, update: LoraDelta | None) -> None:
         """`update` is of the whole parameter."""
         (_, part, transposed), source = self.matrices[key], self._contents.sources[key]
         if update:
-            update = Update(update.left.narrow(0, part.origin[0], part.shape[0]), update.right, update.scale)
+            update = LoraDelta(update.left.narrow(0, part.origin[0], part.shape[0]), update.right, update.scale)
 
         def put(suffix: str, row: int, values: torch.Tensor) -> None:
             target: StoredTensor = mover.writer.index[f"{key}_{suffix}"]

@@ -9,7 +9,7 @@ from transformers.pytorch_utils import Conv1D
 
 from outsize.checkpoint.quant_layout import PackedExtent
 from outsize.checkpoint.stored_tensor import StoredTensor
-from outsize.model.meta_model import Skeleton
+from outsize.model.meta_model import MetaModel
 from outsize.model.saving import as_stored, labelled
 from outsize.model.weight_mapping import match_tensors
 
@@ -23,7 +23,7 @@ class Contents:
     def __init__(
         self,
         model: str,
-        skeleton: Skeleton,
+        skeleton: MetaModel,
         index: Mapping[str, StoredTensor],
         merged: list[str],
         dtype: torch.dtype | None,

@@ -13,23 +13,23 @@ from outsize.checkpoint.atomic_io import copy_files, write_json, writing
 from outsize.checkpoint.quant_layout import PackedExtent
 from outsize.checkpoint.quantizer.scheme import quantized_formats, require_unquantized
 from outsize.checkpoint.resolve import open_source
-from outsize.checkpoint.safetensors_writer import Writer
+from outsize.checkpoint.safetensors_writer import SafetensorsWriter
 from outsize.checkpoint.source import FORMATS
 from outsize.checkpoint.stored_tensor import StoredTensor, files_of
-from outsize.checkpoint.weight_files import Files
+from outsize.checkpoint.weight_files import WeightFiles
 from outsize.errors import BudgetError, InputError
 from outsize.inference.tokenizer.tokenizer import Tokenizer
 from outsize.model.adapter import Adapter
 from outsize.model.config import read_config, stated_dtype
-from outsize.model.meta_model import Skeleton
+from outsize.model.meta_model import MetaModel
 from outsize.model.saving import SIDE_FILES, labelled, saved_config
 from outsize.model.weight_mapping import match_tensors
 from outsize.model.weight_variants import usual_stored_dtype
 from outsize.options import Options
-from outsize.planner.inputs import Footprint
+from outsize.planner.inputs import MemoryUsage
 from outsize.tools.convert.compressed_tensors import Compression
 from outsize.tools.convert.contents import Contents
-from outsize.tools.convert.tensor_copier import RUN_BYTES, Mover, Update
+from outsize.tools.convert.tensor_copier import RUN_BYTES, LoraDelta, TensorCopier
 from outsize.utils import host_limits
 from outsize.utils.reporter import Reporter
 from outsize.utils.units import KiB, MiB, format_size, parse_size, size_flag
@@ -54,7 +54,7 @@ class Conversion:
         text_source = open_source(options.tokenizer, options.download_dir, reporter) if options.tokenizer else None
         self._tokenizer = Tokenizer(text_source or self.source, self._config, own=not text_source, random_weights=False)
         adapter = Adapter(open_source(options.adapter, options.download_dir, reporter)) if options.adapter else None
-        self._skeleton = Skeleton(self._config, self._dtype or torch.float32, adapter.lora if adapter else None)
+        self._skeleton = MetaModel(self._config, self._dtype or torch.float32, adapter.lora if adapter else None)
         self._updates = self._read_updates(adapter) if adapter else {}
         self._take_contents(index)
         self._check_compression()
@@ -71,14 +71,14 @@ class Conversion:
         if unused := replace(self._options, **used, dtype="auto", device="auto").flags():  # type: ignore[arg-type]
             self._reporter.warn(f"Converting ignores {unused}.")
 
-    def _read_updates(self, adapter: Adapter) -> dict[str, Update]:
+    def _read_updates(self, adapter: Adapter) -> dict[str, LoraDelta]:
         factors = match_tensors(self._skeleton, adapter.index, adapter.lora.names(), str(self._options.adapter))
         updates = {}
         for module, (_, scale) in adapter.lora.modules.items():
             left, right = factors[f"{module}.lora_B.weight"], factors[f"{module}.lora_A.weight"]
             if isinstance(self._skeleton.places[f"{module}.weight"].module, Conv1D):  # [inputs, outputs]
                 left, right = right.transpose(0, 1), left.transpose(0, 1)
-            updates[f"{module}.weight"] = Update(left, right, scale)
+            updates[f"{module}.weight"] = LoraDelta(left, right, scale)
         return updates
 
     def _choose_dtype(self, index: dict[str, StoredTensor]) -> torch.dtype | None:
@@ -110,13 +110,13 @@ class Conversion:
         if any(matrix.transposed for matrix in compression.matrices.values()):
             self._reporter.warn("Only outsize will read the result, since this model's matrices are transposed.")
 
-    def _plan(self) -> Footprint:
+    def _plan(self) -> MemoryUsage:
         index_bytes = _BYTES_PER_EXTENT * sum(len(stored.extents) for stored in self.contents.sources.values())
         index_bytes *= 3 if self._compression else 1
         update_bytes = max((update.working_bytes for update in self._updates.values()), default=0)
         ram_bytes = host.resident_bytes() + _LATE_BYTES + RUN_BYTES + index_bytes + update_bytes
         small_bytes = self._tokenizer.files.most_saved_bytes() + index_bytes + MiB
-        return Footprint(max(ram_bytes, host.peak_resident_bytes()), (), self.weights_bytes + small_bytes)
+        return MemoryUsage(max(ram_bytes, host.peak_resident_bytes()), (), self.weights_bytes + small_bytes)
 
     def require(self, folder: Path) -> None:
         """Raises unless the plan can be carried out, with `folder` as the place to write."""
@@ -150,25 +150,28 @@ class Conversion:
         if needed_bytes > (room_bytes := free_bytes + host.resident_bytes()):
             raise BudgetError(f"{least}; there is room for {format_size(room_bytes)}. End another program.")
 
-    def write(self, folder: Path) -> Footprint:
+    def write(self, folder: Path) -> MemoryUsage:
         """Returns the measured peak."""
         if self.source.download():
             self._take_contents(self.source.index())
         with writing(folder):
             self._write_weights(folder)
             self._write_text_files(folder)
-        return Footprint(host.peak_resident_bytes(), (), sum(path.stat().st_size for path in folder.iterdir()))
+        return MemoryUsage(host.peak_resident_bytes(), (), sum(path.stat().st_size for path in folder.iterdir()))
 
     def _write_weights(self, folder: Path) -> None:
         contents, compression = self.contents, self._compression
         packed = compression.matrices if compression else {}
         inputs = [*contents.sources.values(), *(t for u in self._updates.values() for t in (u.left, u.right))]
         with (
-            Files(files_of(inputs)) as files,
-            Writer(folder, self._tensors) as writer,
+            WeightFiles(files_of(inputs)) as files,
+            SafetensorsWriter(folder, self._tensors) as writer,
             self._reporter.progress("Converting", self.weights_bytes) as advance,
         ):
-            mover, places = Mover(files, writer, advance), contents.match(labelled(contents.tensors) | writer.index)
+            mover, places = (
+                TensorCopier(files, writer, advance),
+                contents.match(labelled(contents.tensors) | writer.index),
+            )
             for key in (key for key in contents.copied_keys() if key not in packed):
                 mover.copy(key, contents.sources[key], writer.index[key])
             for name, update in self._updates.items():

@@ -14,7 +14,7 @@ from outsize.errors import InputError
 _SUFFIX = ".converting"
 
 
-class Draft:
+class StagedOutput:
     """A new folder is written beside its place, and renamed.
 
     One that exists may be a mount point or someone's working directory, so it is filled from within, config last.

@@ -6,9 +6,9 @@ from math import prod
 
 import torch
 
-from outsize.checkpoint.safetensors_writer import Writer
+from outsize.checkpoint.safetensors_writer import SafetensorsWriter
 from outsize.checkpoint.stored_tensor import StoredTensor
-from outsize.checkpoint.weight_files import Files
+from outsize.checkpoint.weight_files import WeightFiles
 from outsize.errors import InputError
 from outsize.utils.reporter import Advance
 
@@ -17,7 +17,7 @@ RUN_BYTES = 24 * _RUN_VALUES  # a run as read and as written, in up to float64, 
 
 
 @dataclass(frozen=True)
-class Update:
+class LoraDelta:
     """Adds `scale * left @ right` to a matrix."""
 
     left: StoredTensor
@@ -30,9 +30,9 @@ class Update:
 
 
 @dataclass(frozen=True)
-class Mover:
-    files: Files
-    writer: Writer
+class TensorCopier:
+    files: WeightFiles
+    writer: SafetensorsWriter
     advance: Advance
 
     def copy(self, name: str, source: StoredTensor, target: StoredTensor) -> None:
@@ -43,13 +43,13 @@ class Mover:
             self.files.load_run(source, first, values)
             self._write(name, target, first, values)
 
-    def merge(self, name: str, source: StoredTensor, target: StoredTensor, update: Update) -> None:
+    def merge(self, name: str, source: StoredTensor, target: StoredTensor, update: LoraDelta) -> None:
         """The sum is in float32, and is rounded once."""
         for row, values in self.rows(source, update):
             self._write(name, target, row * source.shape[1], values.view(-1))
 
     def rows(
-        self, source: StoredTensor, update: Update | None, multiple: int = 1
+        self, source: StoredTensor, update: LoraDelta | None, multiple: int = 1
     ) -> Iterator[tuple[int, torch.Tensor]]:
         """A multiple of so many at a time, in float32, with the number of the first."""
         if update:

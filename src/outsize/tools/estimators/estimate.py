@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 from outsize.planner.catalog.dimensions import Dimensions
 from outsize.planner.catalog.machines import Machine
-from outsize.planner.inputs import Footprint
-from outsize.planner.plan import Part
+from outsize.planner.inputs import MemoryUsage
+from outsize.planner.plan import MemoryItem
 
 
 @dataclass(frozen=True, kw_only=True)
-class Question:
+class EngineQuery:
     """What is left out is the adviser's to choose."""
 
     model: Dimensions
@@ -42,7 +42,7 @@ class Question:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Advice:
+class EngineEstimate:
     """One that does not fit describes the job at its smallest."""
 
     fits: bool
@@ -53,10 +53,10 @@ class Advice:
     kv_bytes_per_token: int
     context_tokens: int
     rows_at_once: int
-    budget: Footprint
-    planned_peak: Footprint
-    minimum: Footprint
-    parts: tuple[Part, ...]
+    budget: MemoryUsage
+    planned_peak: MemoryUsage
+    minimum: MemoryUsage
+    parts: tuple[MemoryItem, ...]
     """Of the fullest GPU, and of a host."""
     first_token_seconds: float
     tokens_per_second: float
@@ -65,7 +65,7 @@ class Advice:
     kv_cache_tokens: int | None = None
 
 
-def roofline(question: Question, weights_bytes: int, at_once: int) -> tuple[float, float]:
+def roofline(question: EngineQuery, weights_bytes: int, at_once: int) -> tuple[float, float]:
     """The first token's seconds and then tokens a second, when `at_once` devices share each product."""
     model, hardware = question.model, question.machine.hardware
     processor = hardware.gpu or hardware.cpu

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from outsize.planner.catalog.dimensions import DTYPE_BYTES, Dimensions
-from outsize.planner.inputs import Footprint
-from outsize.planner.plan import Part, Tier, total
-from outsize.tools.estimators.estimate import Advice, Question, roofline
+from outsize.planner.inputs import MemoryUsage
+from outsize.planner.plan import MemoryItem, Tier, total
+from outsize.tools.estimators.estimate import EngineEstimate, EngineQuery, roofline
 from outsize.utils.units import GiB, MiB, format_size
 
 _PROCESS_BYTES, _CUDA_RAM_BYTES, _CUDA_VRAM_BYTES = 400 * MiB, 5 * GiB // 4, 600 * MiB
@@ -30,7 +30,7 @@ def generation_parts(model: Dimensions, rows: int, prompt_tokens: int, new_token
 
 
 @dataclass(frozen=True)
-class Step:
+class TrainerStep:
     rows: int
     """That one device takes at a time."""
     seq_len: int
@@ -41,7 +41,7 @@ class Step:
     shards: int = 1
 
 
-def training_parts(model: Dimensions, step: Step) -> dict[str, int]:
+def training_parts(model: Dimensions, step: TrainerStep) -> dict[str, int]:
     """With AdamW, whose moments have the weights' dtype. Gradients appear as activations go, unless they accumulate."""
     size, tokens = step.size, step.rows * step.seq_len
     trained_bytes = model.parameters * size // step.shards
@@ -80,7 +80,7 @@ class _Way:
     notes: tuple[str, ...] = ()
 
 
-def _ways_to_generate(question: Question) -> Iterator[_Way]:
+def _ways_to_generate(question: EngineQuery) -> Iterator[_Way]:
     model, machine, size = question.model, question.machine, DTYPE_BYTES[question.usable_dtype]
     new_tokens = question.context_tokens - question.prompt_tokens if question.context_tokens else question.new_tokens
     most = min(question.ranks or len(machine.cards), len(machine.cards)) or 1
@@ -101,7 +101,7 @@ def _ways_to_generate(question: Question) -> Iterator[_Way]:
             )
 
 
-def _ways_to_train(question: Question) -> Iterator[_Way]:
+def _ways_to_train(question: EngineQuery) -> Iterator[_Way]:
     model, machine = question.model, question.machine
     dtype = "float32" if question.usable_dtype == "float16" and question.dtype == "auto" else question.usable_dtype
     dtype = "bfloat16" if dtype != question.usable_dtype and all(c.supports_bfloat16 for c in machine.cards) else dtype
@@ -116,7 +116,7 @@ def _ways_to_train(question: Question) -> Iterator[_Way]:
         )
     for shards in dict.fromkeys((1, ranks)):
         for checkpoints, rows in [(False, own_rows), *((True, rows) for rows in _halves(own_rows))]:
-            step = Step(rows, question.prompt_tokens, size, question.lora, checkpoints, rows < own_rows, shards)
+            step = TrainerStep(rows, question.prompt_tokens, size, question.lora, checkpoints, rows < own_rows, shards)
             flags = [f"--per_device_train_batch_size {rows}"]
             flags += [f"--gradient_accumulation_steps {-(-own_rows // rows)}"] * step.accumulates
             flags += ["--gradient_checkpointing"] * checkpoints + ["--fsdp"] * (shards > 1)
@@ -133,7 +133,7 @@ def _halves(rows: int) -> list[int]:
     return [rows] + (_halves(-(-rows // 2)) if rows > 1 else [])
 
 
-def advise(question: Question) -> Advice:
+def advise(question: EngineQuery) -> EngineEstimate:
     """The first way that fits, of ever more thrifty ones."""
     for way in _ways_to_train(question) if question.trains else _ways_to_generate(question):
         if (advice := _advice(question, way)).fits:
@@ -141,30 +141,31 @@ def advise(question: Question) -> Advice:
     return advice
 
 
-def _advice(question: Question, way: _Way) -> Advice:
+def _advice(question: EngineQuery, way: _Way) -> EngineEstimate:
     model, cards = question.model, question.machine.cards
     if cards:
-        parts = [Part(Tier.VRAM, name, n) for name, n in ({"runtime": _CUDA_VRAM_BYTES} | way.parts).items()]
-        parts.append(Part(Tier.RAM, "runtime", way.processes * (_PROCESS_BYTES + _CUDA_RAM_BYTES)))
-        parts.append(Part(Tier.RAM, "weights", way.loaded_bytes))
+        parts = [MemoryItem(Tier.VRAM, name, n) for name, n in ({"runtime": _CUDA_VRAM_BYTES} | way.parts).items()]
+        parts.append(MemoryItem(Tier.RAM, "runtime", way.processes * (_PROCESS_BYTES + _CUDA_RAM_BYTES)))
+        parts.append(MemoryItem(Tier.RAM, "weights", way.loaded_bytes))
     else:
         parts = [
-            Part(Tier.RAM, name, n * way.processes) for name, n in ({"runtime": _PROCESS_BYTES} | way.parts).items()
+            MemoryItem(Tier.RAM, name, n * way.processes)
+            for name, n in ({"runtime": _PROCESS_BYTES} | way.parts).items()
         ]
     gpus, size = way.devices if cards else 0, DTYPE_BYTES[question.usable_dtype]
     vram_bytes = (
         min((card.free_bytes for card in cards), default=0) if question.vram_bytes is None else question.vram_bytes
     )
-    peak = Footprint(total(parts, Tier.RAM), (total(parts, Tier.VRAM),) * gpus)
+    peak = MemoryUsage(total(parts, Tier.RAM), (total(parts, Tier.VRAM),) * gpus)
     budget, flags = (
-        Footprint(question.ram_budget, (vram_bytes,) * gpus),
+        MemoryUsage(question.ram_budget, (vram_bytes,) * gpus),
         (" " if question.trains else ", ").join(way.flags),
     )
     first_seconds, rate = roofline(question, model.weights_bytes(size), way.devices if question.trains else 1)
     loading = ", ".join([repr(model.name), *(flag for flag in way.flags if not flag.startswith("batch_size"))])
     hosts = f"--nnodes {way.devices // way.processes} " * (way.devices > way.processes)
     training = f"torchrun {hosts}--nproc-per-node {way.processes} train.py {flags}"
-    return Advice(
+    return EngineEstimate(
         fits=peak.within(budget),
         flags=flags,
         command=training if question.trains else f"AutoModelForCausalLM.from_pretrained({loading})",

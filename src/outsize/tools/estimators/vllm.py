@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from outsize.errors import InputError
-from outsize.planner.catalog.dimensions import DTYPE_BYTES, Dimensions, Tensor
-from outsize.planner.inputs import Footprint
-from outsize.planner.plan import Part, Tier
+from outsize.planner.catalog.dimensions import DTYPE_BYTES, Dimensions, TensorDimensions
+from outsize.planner.inputs import MemoryUsage
+from outsize.planner.plan import MemoryItem, Tier
 from outsize.tools.estimators.allocator import allocated_bytes
-from outsize.tools.estimators.estimate import Advice, Question, roofline
+from outsize.tools.estimators.estimate import EngineEstimate, EngineQuery, roofline
 from outsize.utils.units import GiB, MiB, format_size
 
 USUAL_UTILIZATION, _MOST_UTILIZATION = 0.9, 0.95
@@ -27,7 +27,7 @@ _OLD_OTHER_BYTES, _OTHER_BYTES, _NCCL_BYTES, _EXPERTS_BYTES = 358 * MiB, 256 * M
 
 
 @dataclass(frozen=True)
-class Settings:
+class VllmSettings:
     context_tokens: int
     tensor_ranks: int = 1
     stages: int = 1
@@ -40,7 +40,7 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Allocation:
+class VllmAllocation:
     """On the fullest GPU."""
 
     weights_bytes: int
@@ -66,7 +66,7 @@ class Allocation:
         return self.pool_bytes >= self.request_bytes
 
 
-def allocate(model: Dimensions, card_bytes: int, settings: Settings) -> Allocation:
+def allocate(model: Dimensions, card_bytes: int, settings: VllmSettings) -> VllmAllocation:
     weights_bytes = _weights_bytes(model, settings)
     versions = [settings.version] if settings.version else [(0, 6), _LEAN_SAMPLER]
     activation_bytes, other_bytes = max((_profiled(model, card_bytes, settings, v) for v in versions), key=sum)
@@ -74,7 +74,7 @@ def allocate(model: Dimensions, card_bytes: int, settings: Settings) -> Allocati
     full, sliding = (-(-n // settings.stages) for n in (model.full_layers, model.sliding_layers))
     context = -(-settings.context_tokens // _BLOCK_TOKENS) * _BLOCK_TOKENS
     kept = full * context + sliding * min(context, model.window + _step_tokens(card_bytes))
-    return Allocation(
+    return VllmAllocation(
         weights_bytes, activation_bytes, other_bytes,
         pool_bytes=int(card_bytes * settings.utilization) - weights_bytes - activation_bytes - other_bytes,
         token_bytes=(full + sliding) * values * settings.kv_value_bytes,
@@ -82,10 +82,10 @@ def allocate(model: Dimensions, card_bytes: int, settings: Settings) -> Allocati
     )  # fmt: skip
 
 
-def _weights_bytes(model: Dimensions, settings: Settings) -> int:
+def _weights_bytes(model: Dimensions, settings: VllmSettings) -> int:
     """It fuses each block's queries, keys and values, and its gate with its up."""
 
-    def own_bytes(tensor: Tensor) -> int:
+    def own_bytes(tensor: TensorDimensions) -> int:
         shares = min(settings.tensor_ranks, model.kv_heads) if re.search(r"\.[kv]_proj", tensor.name) else None
         shares = 1 if len(tensor.shape) == 1 else shares or settings.tensor_ranks
         return model.tensor_bytes(tensor, settings.value_bytes) // shares
@@ -105,7 +105,7 @@ def _step_tokens(card_bytes: int) -> int:
     return 8192 if card_bytes >= 70 * GiB else 2048
 
 
-def _profiled(model: Dimensions, card_bytes: int, settings: Settings, version: tuple[int, ...]) -> tuple[int, int]:
+def _profiled(model: Dimensions, card_bytes: int, settings: VllmSettings, version: tuple[int, ...]) -> tuple[int, int]:
     """Its largest step is in a block's MLP or in the sampler. The old engine took a whole context in one."""
     is_old, context = version < _V1, settings.context_tokens
     tokens = (max(context, 2048) if context <= 32768 else 512) if is_old else _step_tokens(card_bytes)
@@ -117,7 +117,7 @@ def _profiled(model: Dimensions, card_bytes: int, settings: Settings, version: t
     return activation_bytes, (_OLD_OTHER_BYTES if is_old else _OTHER_BYTES) + uses_nccl * _NCCL_BYTES
 
 
-def longest_context(model: Dimensions, card_bytes: int, settings: Settings) -> int:
+def longest_context(model: Dimensions, card_bytes: int, settings: VllmSettings) -> int:
     """Up to the one in `settings`, in steps of 256, with room for the estimate's error."""
 
     def fits(num_tokens: int) -> bool:
@@ -131,7 +131,7 @@ def longest_context(model: Dimensions, card_bytes: int, settings: Settings) -> i
     return next(filter(fits, hopeful), 0)
 
 
-def _split(question: Question) -> tuple[int, int]:
+def _split(question: EngineQuery) -> tuple[int, int]:
     """Tensor ranks within a host, as many as divide the heads, and stages for the rest."""
     model, gpus = question.model, question.ranks or question.machine.gpus
     if question.parallel == "pipeline":
@@ -144,7 +144,7 @@ def _split(question: Question) -> tuple[int, int]:
     return tensor_ranks, gpus // tensor_ranks
 
 
-def _choices(question: Question, card_bytes: int, first: Settings) -> Iterator[Settings]:
+def _choices(question: EngineQuery, card_bytes: int, first: VllmSettings) -> Iterator[VllmSettings]:
     """From the fewest changes to the most. A context that was not asked for gives way first."""
     steps = [first]
     if question.vram_bytes is None:
@@ -159,7 +159,7 @@ def _choices(question: Question, card_bytes: int, first: Settings) -> Iterator[S
         yield replace(settings, context_tokens=max(longest, least))
 
 
-def advise(question: Question) -> Advice:
+def advise(question: EngineQuery) -> EngineEstimate:
     model, machine = question.model, question.machine
     if not machine.cards or question.trains:
         raise InputError("vLLM does not train." if question.trains else "--engine vllm needs a GPU: give --hardware.")
@@ -169,7 +169,7 @@ def advise(question: Question) -> Advice:
     free_share = int(100 * min(card.free_bytes for card in machine.cards) / card_bytes) / 100
     if asked is None and free_share < USUAL_UTILIZATION:
         asked, question = free_share, replace(question, vram_bytes=int(free_share * card_bytes))
-    first = Settings(
+    first = VllmSettings(
         question.context_tokens or model.context or _SHORTEST_USEFUL_CONTEXT, *_split(question),
         USUAL_UTILIZATION if asked is None else asked, None, value_bytes, 1 if question.packs_kv else value_bytes,
         question.version,
@@ -180,7 +180,7 @@ def advise(question: Question) -> Advice:
     return _advice(question, card_bytes, settings, allocation)
 
 
-def _flags(question: Question, settings: Settings) -> str:
+def _flags(question: EngineQuery, settings: VllmSettings) -> str:
     dtype = question.usable_dtype
     values = {
         "--tensor-parallel-size": settings.tensor_ranks > 1 and settings.tensor_ranks,
@@ -194,15 +194,15 @@ def _flags(question: Question, settings: Settings) -> str:
     return " ".join(f"{flag} {value}" for flag, value in values.items() if value)
 
 
-def _advice(question: Question, card_bytes: int, settings: Settings, own: Allocation) -> Advice:
+def _advice(question: EngineQuery, card_bytes: int, settings: VllmSettings, own: VllmAllocation) -> EngineEstimate:
     model, machine, gpus = question.model, question.machine, settings.tensor_ranks * settings.stages
     ram_bytes, share_bytes = min(gpus, len(machine.cards)) * _RANK_RAM_BYTES, int(card_bytes * settings.utilization)
     parts = (
-        Part(Tier.VRAM, "runtime", own.other_bytes),
-        Part(Tier.VRAM, "weights", own.weights_bytes),
-        Part(Tier.VRAM, "KV cache", max(own.pool_bytes, own.request_bytes)),
-        Part(Tier.VRAM, "working", own.activation_bytes),
-        Part(Tier.RAM, "runtime", ram_bytes),
+        MemoryItem(Tier.VRAM, "runtime", own.other_bytes),
+        MemoryItem(Tier.VRAM, "weights", own.weights_bytes),
+        MemoryItem(Tier.VRAM, "KV cache", max(own.pool_bytes, own.request_bytes)),
+        MemoryItem(Tier.VRAM, "working", own.activation_bytes),
+        MemoryItem(Tier.RAM, "runtime", ram_bytes),
     )
     notes = []
     if own.fits:
@@ -217,7 +217,7 @@ def _advice(question: Question, card_bytes: int, settings: Settings, own: Alloca
         notes.append("These GPUs have no peer access. If start-up fails or hangs, set NCCL_P2P_DISABLE=1.")
     weights_bytes = own.weights_bytes * gpus if settings.stages == 1 else model.weights_bytes(settings.value_bytes)
     first_seconds, rate = roofline(question, weights_bytes, settings.tensor_ranks)
-    return Advice(
+    return EngineEstimate(
         fits=own.fits and ram_bytes <= question.ram_budget,
         flags=_flags(question, settings),
         command=f"vllm serve {shlex.quote(model.name)} {_flags(question, settings)}",
@@ -225,9 +225,9 @@ def _advice(question: Question, card_bytes: int, settings: Settings, own: Alloca
         kv_bytes_per_token=own.token_bytes * gpus,
         context_tokens=settings.context_tokens,
         rows_at_once=own.kv_cache_tokens // (question.context_tokens or question.prompt_tokens + question.new_tokens),
-        budget=Footprint(question.ram_budget, (share_bytes,) * gpus),
-        planned_peak=Footprint(ram_bytes, (max(share_bytes, own.least_bytes),) * gpus),
-        minimum=Footprint(ram_bytes, (own.least_bytes,) * gpus),
+        budget=MemoryUsage(question.ram_budget, (share_bytes,) * gpus),
+        planned_peak=MemoryUsage(ram_bytes, (max(share_bytes, own.least_bytes),) * gpus),
+        minimum=MemoryUsage(ram_bytes, (own.least_bytes,) * gpus),
         parts=parts,
         first_token_seconds=first_seconds,
         tokens_per_second=rate,

@@ -2,14 +2,14 @@
 
 import shlex
 
-from outsize.tools.explain.failed_job import SERVERS, Job
+from outsize.tools.explain.failed_job import SERVERS, FailedJob
 from outsize.tools.explain.startup import read_pool
 from outsize.tools.explain.verdict import Cause
 
 _BEYOND_AN_ENGINE = Cause.NOT_MEMORY, Cause.SHARED_MEMORY
 
 
-def outsize_fixes(job: Job, cause: Cause) -> list[str]:
+def outsize_fixes(job: FailedJob, cause: Cause) -> list[str]:
     if cause in _BEYOND_AN_ENGINE:
         return []
     model = job.model_name or "MODEL"
@@ -30,7 +30,7 @@ def _flags(values: dict[str, float | None]) -> list[str]:
     return [word for flag, value in values.items() if value for word in (flag, str(value))]
 
 
-def _training(job: Job, model: str) -> list[str]:
+def _training(job: FailedJob, model: str) -> list[str]:
     lora = job.settings.count("lora") or 16 if job.has_adapter else None
     words = ["outsize", "train", model, "--data", "DATA", "--out", "DIR"]
     words += _flags({"--seq-len": job.settings.count("seq_len"), "--lora": lora})
@@ -41,7 +41,7 @@ def _training(job: Job, model: str) -> list[str]:
     return ["torchrun", *launcher, "--node-rank", "NODE", "--master-addr", "FIRST_HOST", "-m", *words]
 
 
-def _batch(job: Job, model: str) -> list[str]:
+def _batch(job: FailedJob, model: str) -> list[str]:
     count, ratio = job.settings.count, job.settings.number("hh_ratio")
     prompt, new = count("seq_len") or 512, count("new_tokens") or 32
     words = ["outsize", "batch", model]

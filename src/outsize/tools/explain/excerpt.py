@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import IO
 
-from outsize.tools.explain.lines import Line, clean_lines, squeezed
-from outsize.tools.explain.messages import HINTS, Message, find_message
+from outsize.tools.explain.lines import LogLine, clean_lines, squeezed
+from outsize.tools.explain.messages import HINTS, LogMessage, find_message
 from outsize.utils.text_files import encoding_of
 
 BLOCK_CHARACTERS = 1 << 17
@@ -16,10 +16,10 @@ _MARGIN_CHARACTERS = 1 << 15
 
 @dataclass(frozen=True)
 class Excerpt:
-    message: Message | None
-    before: list[Line]
+    message: LogMessage | None
+    before: list[LogLine]
     """With no message, up to the end of the log."""
-    after: list[Line]
+    after: list[LogLine]
     """From the message's line on."""
 
     @cached_property
@@ -41,7 +41,7 @@ class Excerpt:
 
 def read_excerpt(file: IO[bytes]) -> Excerpt:
     """A pipe is read to its end, so that the program which writes to it is not cut off."""
-    head: list[Line] = []
+    head: list[LogLine] = []
     best = Excerpt(None, [], [])
     for earlier, block, later in _blocks(file):
         if best.message and best.message.tier == 0:

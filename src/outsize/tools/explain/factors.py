@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from outsize.planner.catalog.dimensions import Dimensions
 from outsize.planner.catalog.models import find_model, known_names
-from outsize.tools.explain.failed_job import Job
-from outsize.tools.explain.figures import Request
-from outsize.tools.explain.frames import Site
-from outsize.tools.explain.verdict import FAIR, STRONG, WEAK, Cause, Clue
+from outsize.tools.explain.failed_job import FailedJob
+from outsize.tools.explain.figures import FailedAllocation
+from outsize.tools.explain.frames import SiteKind
+from outsize.tools.explain.verdict import FAIR, STRONG, WEAK, Cause, Evidence
 from outsize.utils.units import GiB, MiB, format_size
 
 _USUAL_ROWS, _USUAL_LENGTHS = [1 << n for n in range(8)], [1 << n for n in range(8, 18)]
@@ -28,7 +28,7 @@ class _Shape(NamedTuple):
     weight: float
 
 
-def factor_clues(job: Job) -> list[Clue]:
+def factor_clues(job: FailedJob) -> list[Evidence]:
     """The likeliest shape for each cause. A size that fits several says less about each."""
     if not (request := job.request) or request.num_bytes < _LEAST_BYTES:
         return []
@@ -37,18 +37,18 @@ def factor_clues(job: Job) -> list[Clue]:
         if job.model
         else list(_of_any_model(job, request))
     )
-    clues: dict[Cause, Clue] = {}
+    clues: dict[Cause, Evidence] = {}
     for shape, size in product(shapes, (job.value_bytes, 6 - job.value_bytes)):
         if shape.cause not in clues and request.could_be(prod(n for n, _ in shape.factors) * size):
             factors = " x ".join(f"{n}{unit}" for n, unit in shape.factors)
             evidence = f"{format_size(request.num_bytes)} = {factors} x {size} B, {shape.name}."
-            clues[shape.cause] = Clue(shape.cause, shape.weight, evidence)
+            clues[shape.cause] = Evidence(shape.cause, shape.weight, evidence)
     best = max((clue.weight for clue in clues.values()), default=0)
     likeliest = [clue for clue in clues.values() if clue.weight == best]
     return [clue._replace(weight=best / len(likeliest)) for clue in likeliest]
 
 
-def _matrices(job: Job, model: Dimensions) -> Iterator[_Shape]:
+def _matrices(job: FailedJob, model: Dimensions) -> Iterator[_Shape]:
     """Each weight matrix, whole or shared among GPUs, and as engines fuse it with its neighbours."""
     shapes = {tensor.name: tensor.shape for tensor in model.tensors if len(tensor.shape) > 1}
     for pattern, joined in _FUSED.items():
@@ -56,9 +56,13 @@ def _matrices(job: Job, model: Dimensions) -> Iterator[_Shape]:
         if len(parts) > 1:
             name, shape = next(iter(parts.items()))
             shapes[re.sub(pattern, joined, name)] = (sum(each[0] for each in parts.values()), shape[1])
-    is_state = job.site is Site.OPTIMIZER
+    is_state = job.site is SiteKind.OPTIMIZER
     # In a pass, a tensor of a few thousand tokens has the size of a matrix by chance.
-    weight = WEAK if job.site in (Site.FORWARD, Site.BACKWARD, Site.SCORES, Site.LOGITS, Site.KV) else FAIR
+    weight = (
+        WEAK
+        if job.site in (SiteKind.FORWARD, SiteKind.BACKWARD, SiteKind.SCORES, SiteKind.LOGITS, SiteKind.KV)
+        else FAIR
+    )
     for shares, (name, shape) in product(dict.fromkeys((1, job.split)), shapes.items()):
         what = f"one {name.removesuffix('.weight').rpartition('.')[2]} matrix"
         what = f"a GPU's share of {what}" if shares > 1 else what
@@ -75,7 +79,7 @@ def _matrices(job: Job, model: Dimensions) -> Iterator[_Shape]:
         yield _Shape(Cause.OPTIMIZER_STATE, "a flat buffer of gradients or optimizer state", flat, STRONG)
 
 
-def _stated(job: Job, model: Dimensions) -> Iterator[_Shape]:
+def _stated(job: FailedJob, model: Dimensions) -> Iterator[_Shape]:
     """For the batch and lengths that the log gives."""
     rows, length = job.settings.count("rows") or 1, job.settings.count("seq_len")
     if length:
@@ -87,7 +91,7 @@ def _stated(job: Job, model: Dimensions) -> Iterator[_Shape]:
         yield _Shape(Cause.LOGITS, "the logits", ((sequences, " sequences"), (model.vocabulary, " words")), STRONG)
 
 
-def _supposed(job: Job, model: Dimensions, request: Request) -> Iterator[_Shape]:
+def _supposed(job: FailedJob, model: Dimensions, request: FailedAllocation) -> Iterator[_Shape]:
     """For the usual batches and lengths, and where the traceback names the tensor, for the length that it implies."""
     if not job.asks_for_much:  # too many shapes have a small size
         return
@@ -97,15 +101,15 @@ def _supposed(job: Job, model: Dimensions, request: Request) -> Iterator[_Shape]
     shapes = [shape for rows, length in batches for shape in _of_a_pass(job, model, rows, length, WEAK)]
     rows, size = stated_rows or 1, 4 if job.mentions(r"float32\)|\.float\(|cross_entropy") else job.value_bytes
     values = request.num_bytes // rows // size
-    lengths = {Site.SCORES: isqrt(values // max(1, model.heads)), Site.LOGITS: values // model.vocabulary}
+    lengths = {SiteKind.SCORES: isqrt(values // max(1, model.heads)), SiteKind.LOGITS: values // model.vocabulary}
     if job.site in lengths:
-        cause = Cause.LOGITS if job.site is Site.LOGITS else Cause.ATTENTION_SCORES
+        cause = Cause.LOGITS if job.site is SiteKind.LOGITS else Cause.ATTENTION_SCORES
         shapes += _of_a_pass(job, model, rows, lengths[job.site], WEAK)
         shapes = [shape for shape in shapes if shape.cause is cause]
     yield from (shape._replace(name=f"which would be {shape.name}") for shape in shapes)
 
 
-def _of_a_pass(job: Job, model: Dimensions, rows: int, length: int, weight: float) -> Iterator[_Shape]:
+def _of_a_pass(job: FailedJob, model: Dimensions, rows: int, length: int, weight: float) -> Iterator[_Shape]:
     shares, tokens = job.settings.count("split") or 1, ((rows, ""), (length, " tokens"))
     scores = (rows, ""), (model.heads // shares, " heads"), (length, ""), (length, "")
     yield _Shape(Cause.ATTENTION_SCORES, "the attention scores", scores, weight)
@@ -115,14 +119,14 @@ def _of_a_pass(job: Job, model: Dimensions, rows: int, length: int, weight: floa
     yield _Shape(Cause.ACTIVATIONS, "the hidden states", (*tokens, (model.hidden, " wide")), weight)
 
 
-def _caches(job: Job, model: Dimensions, rows: int, length: int, weight: float) -> Iterator[_Shape]:
+def _caches(job: FailedJob, model: Dimensions, rows: int, length: int, weight: float) -> Iterator[_Shape]:
     if not job.trains:
         keys = (rows, ""), (length, " tokens"), (model.kv_heads, " heads"), (model.head_dim, "")
         yield _Shape(Cause.KV_CACHE, "one layer's keys", keys, weight)
         yield _Shape(Cause.KV_CACHE, "the KV cache", ((model.layers, " layers"), (2, ""), *keys), weight)
 
 
-def _of_any_model(job: Job, request: Request) -> Iterator[_Shape]:
+def _of_any_model(job: FailedJob, request: FailedAllocation) -> Iterator[_Shape]:
     """Vocabularies are few and odd, so logits can be told with no model."""
     if request.num_bytes < GiB // 2:
         return

@@ -7,12 +7,12 @@ from functools import cached_property
 from outsize.planner.catalog.dimensions import Dimensions
 from outsize.planner.catalog.machines import Machine
 from outsize.tools.explain.excerpt import Excerpt
-from outsize.tools.explain.figures import Card, Request, find_size, read_card, read_request, to_bytes
-from outsize.tools.explain.frames import Place, Site, find_place
+from outsize.tools.explain.figures import FailedAllocation, GpuSnapshot, find_size, read_card, read_request, to_bytes
+from outsize.tools.explain.frames import CrashSite, SiteKind, find_place
 from outsize.tools.explain.lines import phrase
-from outsize.tools.explain.messages import Kind
+from outsize.tools.explain.messages import MessageKind
 from outsize.tools.explain.names import find_engine, find_named_machine, find_named_model
-from outsize.tools.explain.settings import Settings
+from outsize.tools.explain.settings import LoggedSettings
 from outsize.utils.units import GiB
 
 SERVERS = ("vLLM", "SGLang", "TGI", "metaseq")
@@ -27,19 +27,19 @@ _RAM = re.compile(
 
 
 @dataclass(frozen=True)
-class Job:
+class FailedJob:
     excerpt: Excerpt
-    settings: Settings
+    settings: LoggedSettings
     engine: str | None
     model_name: str | None
     model: Dimensions | None
     machine: Machine | None
-    place: Place | None
+    place: CrashSite | None
 
     @classmethod
-    def read(cls, excerpt: Excerpt, name: str | None, model: Dimensions | None, machine: Machine | None) -> "Job":
+    def read(cls, excerpt: Excerpt, name: str | None, model: Dimensions | None, machine: Machine | None) -> "FailedJob":
         """What the user gives is taken over what the log says."""
-        settings = Settings(excerpt)
+        settings = LoggedSettings(excerpt)
         if name is None:
             name, known = find_named_model(settings.words("model"), excerpt.text)
             model = known.dimensions() if known else None
@@ -50,7 +50,7 @@ class Job:
         return bool(phrase(pattern).search(self.excerpt.squeezed))
 
     @property
-    def kind(self) -> Kind | None:
+    def kind(self) -> MessageKind | None:
         return self.excerpt.message.kind if self.excerpt.message else None
 
     @property
@@ -58,16 +58,20 @@ class Job:
         return self.excerpt.message.text if self.excerpt.message else ""
 
     @property
-    def site(self) -> Site | None:
+    def site(self) -> SiteKind | None:
         return self.place.site if self.place else None
 
     @cached_property
-    def request(self) -> Request | None:
-        return read_request(self.message) if self.kind in (Kind.GPU_ALLOCATOR, Kind.CPU_ALLOCATOR, Kind.GGML) else None
+    def request(self) -> FailedAllocation | None:
+        return (
+            read_request(self.message)
+            if self.kind in (MessageKind.GPU_ALLOCATOR, MessageKind.CPU_ALLOCATOR, MessageKind.GGML)
+            else None
+        )
 
     @cached_property
-    def card(self) -> Card | None:
-        return read_card(self.message) if self.kind is Kind.GPU_ALLOCATOR else None
+    def card(self) -> GpuSnapshot | None:
+        return read_card(self.message) if self.kind is MessageKind.GPU_ALLOCATOR else None
 
     @property
     def vram_bytes(self) -> int | None:
@@ -117,7 +121,7 @@ class Job:
     @cached_property
     def trains(self) -> bool:
         if self.engine in (*SERVERS, "FlexGen", "llama.cpp"):
-            return self.site in (Site.BACKWARD, Site.OPTIMIZER)
+            return self.site in (SiteKind.BACKWARD, SiteKind.OPTIMIZER)
         return self.engine == "ColossalAI" or self.mentions(_TRAINING)
 
     @cached_property

@@ -30,7 +30,7 @@ def find_count(text: str, pattern: str) -> int | None:
 
 
 @dataclass(frozen=True)
-class Request:
+class FailedAllocation:
     """The allocation that failed. Its message is rounded, so its true size is only known to lie in a range."""
 
     num_bytes: int
@@ -41,18 +41,20 @@ class Request:
         return self.least_bytes <= num_bytes <= self.most_bytes
 
 
-def read_request(text: str) -> Request | None:
+def read_request(text: str) -> FailedAllocation | None:
     if exact := find_count(text, r"(?:of size|allocate|mmap) {} (?:bytes|(?![\d.]|[kmgt]i?b))"):
-        return Request(exact, exact - 4096, exact)  # ggml pads its buffers
+        return FailedAllocation(exact, exact - 4096, exact)  # ggml pads its buffers
     match = phrase(rf"(?:to allocate|allocating|requested :) {SIZE}").search(text)
     if not match or (size := to_bytes(match[1], match[2])) <= 0:
         return None
     error = 0 if match[2] == "mib" and size % MiB == 0 else to_bytes("0.005", match[2])
-    return Request(size, size - error - 2 * MiB + 1, size + error)  # PyTorch asks the driver for multiples of 2 MiB
+    return FailedAllocation(
+        size, size - error - 2 * MiB + 1, size + error
+    )  # PyTorch asks the driver for multiples of 2 MiB
 
 
 @dataclass(frozen=True)
-class Card:
+class GpuSnapshot:
     """A GPU's memory, as the allocator saw it."""
 
     total_bytes: int
@@ -66,7 +68,7 @@ class Card:
     allowed_bytes: int | None
 
 
-def read_card(text: str) -> Card | None:
+def read_card(text: str) -> GpuSnapshot | None:
     text = "triedtoallocate".join(text.split("triedtoallocate")[:2])  # without the next rank's message
     total = find_size(text, "total capaci?ty of {}", "{} total capaci?ty", "max allowed: {}", "device limit : {}")
     allocated = find_size(text, "{} (?:already allocated|is allocated by)", "(?:mps|currently) allocated : {}")
@@ -83,4 +85,4 @@ def read_card(text: str) -> Card | None:
     listed.append(find_size(text, "this process has {}") or 0)
     own = listed[-1] if listed[-1] >= allocated else min((n for n in listed if n >= allocated + idle), default=None)
     others = total - free - (own or allocated + idle + _CONTEXT_BYTES)
-    return Card(total, free, allocated, idle, max(0, others), own is not None, find_size(text, "{} allowed"))
+    return GpuSnapshot(total, free, allocated, idle, max(0, others), own is not None, find_size(text, "{} allowed"))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from outsize.planner.catalog.dimensions import Dimensions
 from outsize.tools.estimators import vllm
-from outsize.tools.explain.failed_job import Job
+from outsize.tools.explain.failed_job import FailedJob
 
 _USABLE_SHARE = 0.95
 _HIDDEN_COPIES = 6  # a block's input, its norm, queries, keys, values and output
@@ -39,7 +39,7 @@ class FlexGenJob:
         return max(0, int(vram_bytes * _USABLE_SHARE - self.fixed_bytes) // self.row_bytes)
 
 
-def read_flexgen(job: Job) -> FlexGenJob | None:
+def read_flexgen(job: FailedJob) -> FlexGenJob | None:
     """H2O's fork keeps twice its ratio of the prompt, and takes the softmax in float32."""
     if not job.model:
         return None
@@ -55,7 +55,7 @@ def read_flexgen(job: Job) -> FlexGenJob | None:
     )
 
 
-def fewer_rows(job: Job) -> int | None:
+def fewer_rows(job: FailedJob) -> int | None:
     """A batch whose failed tensor, and one copy of it, fit in what was free. If it was small, half the batch."""
     rows = job.settings.count("rows")
     if not rows or rows == 1:
@@ -65,20 +65,20 @@ def fewer_rows(job: Job) -> int | None:
     return rows // 2
 
 
-def vllm_settings(job: Job) -> vllm.Settings | None:
+def vllm_settings(job: FailedJob) -> vllm.VllmSettings | None:
     """The fewest GPUs, no fewer than it had, on which vLLM starts with a useful context, and the longest one there."""
     model, vram_bytes = job.model, job.vram_bytes
     if not (model and vram_bytes) or job.is_quantized:
         return None
     context = job.settings.count("seq_len") or model.context or 2048
     for ranks in (n for n in (1, 2, 4, 8) if n >= job.split and model.heads % n == 0):
-        settings = vllm.Settings(min(context, 1 << 20), ranks)
+        settings = vllm.VllmSettings(min(context, 1 << 20), ranks)
         if (longest := vllm.longest_context(model, vram_bytes, settings)) >= min(context, 2048):
             return replace(settings, context_tokens=longest)
     return None
 
 
-def more_gpus(job: Job) -> int:
+def more_gpus(job: FailedJob) -> int:
     """At least twice as many, and a power of two on which the weights leave a fifth of each."""
     shares = int(job.weights_bytes / (0.8 * job.vram_bytes)) if job.weights_bytes and job.vram_bytes else 0
     return max(2 * job.split, 1 << shares.bit_length())

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterator
 
-from outsize.tools.explain.failed_job import Job
+from outsize.tools.explain.failed_job import FailedJob
 from outsize.tools.explain.figures import find_count
 from outsize.tools.explain.fitting import fewer_rows, more_gpus, read_flexgen, vllm_settings
-from outsize.tools.explain.frames import Site
-from outsize.tools.explain.messages import Kind
+from outsize.tools.explain.frames import SiteKind
+from outsize.tools.explain.messages import MessageKind
 from outsize.tools.explain.startup import read_free_memory, read_pool
 from outsize.tools.explain.verdict import Cause
 from outsize.utils.units import format_size
@@ -17,13 +17,13 @@ _OF_THE_MODEL = Cause.WEIGHTS, Cause.OPTIMIZER_STATE
 _OF_THE_HOST = Cause.HOST_RAM, Cause.HOST_RAM_DUPLICATE_LOAD
 
 
-def own_fixes(job: Job, cause: Cause) -> list[str]:
+def own_fixes(job: FailedJob, cause: Cause) -> list[str]:
     """With no engine named, those for transformers, which most scripts are built on."""
     engine = job.engine or "transformers"
     return [*(f"In {engine}, {fix}" for fix in _ENGINES[engine](job, cause)), *_anywhere(job, cause)]
 
 
-def _anywhere(job: Job, cause: Cause) -> _Fixes:
+def _anywhere(job: FailedJob, cause: Cause) -> _Fixes:
     match cause:
         case Cause.OTHER_PROCESS:
             yield "End the other processes that `nvidia-smi` lists, or choose an idle GPU with CUDA_VISIBLE_DEVICES."
@@ -39,23 +39,23 @@ def _anywhere(job: Job, cause: Cause) -> _Fixes:
             yield "Give it more RAM: raise the limit of its container, job or WSL, or run fewer processes beside it."
 
 
-def _smaller_batch(job: Job, flag: str) -> str:
+def _smaller_batch(job: FailedJob, flag: str) -> str:
     if rows := fewer_rows(job):
         return f"set {flag} {rows}"
     return "shorten the sequences, since the batch is 1 already" if job.settings.count("rows") else f"lower {flag}"
 
 
-def _vllm(job: Job, cause: Cause) -> _Fixes:
+def _vllm(job: FailedJob, cause: Cause) -> _Fixes:
     utilization = job.settings.number("utilization") or 0.9
     if cause is Cause.KV_CACHE and (tokens := read_pool(job).fitting_tokens):
         yield f"set --max-model-len {tokens}, or keep about twice that with --kv-cache-dtype fp8 (lossy)."
-    elif cause is Cause.KV_CACHE and job.kind is not Kind.SHORT_POOL:
+    elif cause is Cause.KV_CACHE and job.kind is not MessageKind.SHORT_POOL:
         yield f"which fills its share of memory with KV cache, set --gpu-memory-utilization {0.8 * utilization:.2f}."
     elif cause is Cause.KV_CACHE:
         yield "lower --max-model-len."
     elif cause is Cause.WEIGHTS:
         yield from _vllm_weights(job, utilization)
-    elif cause in _OF_THE_BATCH and job.site is Site.GRAPHS:
+    elif cause in _OF_THE_BATCH and job.site is SiteKind.GRAPHS:
         yield "set --enforce-eager, which captures no graphs."
     elif cause in _OF_THE_BATCH:
         sequences, tokens = job.settings.count("sequences") or 256, job.settings.count("step_tokens") or 2048
@@ -71,8 +71,8 @@ def _vllm(job: Job, cause: Cause) -> _Fixes:
         yield "set --max-parallel-loading-workers 1 and --swap-space 0, if your version has them."
 
 
-def _vllm_weights(job: Job, utilization: float) -> _Fixes:
-    if job.kind is Kind.NO_POOL and utilization < 0.95:
+def _vllm_weights(job: FailedJob, utilization: float) -> _Fixes:
+    if job.kind is MessageKind.NO_POOL and utilization < 0.95:
         yield "set --gpu-memory-utilization 0.95 --max-num-seqs 16, to leave more for the KV cache."
     if (settings := vllm_settings(job)) and settings.tensor_ranks > job.split:
         ranks = settings.tensor_ranks
@@ -83,7 +83,7 @@ def _vllm_weights(job: Job, utilization: float) -> _Fixes:
         yield "use more GPUs with --tensor-parallel-size, a quantized checkpoint, or host RAM with --cpu-offload-gb."
 
 
-def _flexgen(job: Job, cause: Cause) -> _Fixes:
+def _flexgen(job: FailedJob, cause: Cause) -> _Fixes:
     if cause in _OF_THE_BATCH:
         run = read_flexgen(job)
         rows = run.most_rows(job.vram_bytes) if run and job.vram_bytes else 0
@@ -100,7 +100,7 @@ def _flexgen(job: Job, cause: Cause) -> _Fixes:
         yield "set --pin-weight 0, or lower the second number of --percent, which sends the rest to disk."
 
 
-def _metaseq(job: Job, cause: Cause) -> _Fixes:
+def _metaseq(job: FailedJob, cause: Cause) -> _Fixes:
     if cause is Cause.WEIGHTS:
         gpus = more_gpus(job)
         yield (
@@ -111,7 +111,7 @@ def _metaseq(job: Job, cause: Cause) -> _Fixes:
         yield f"set MAX_BATCH_TOKENS to {(job.settings.count('step_tokens') or 3072) // 2} in its constants.py."
 
 
-def _colossalai(job: Job, cause: Cause) -> _Fixes:
+def _colossalai(job: FailedJob, cause: Cause) -> _Fixes:
     if cause in _OF_THE_HOST:
         yield "build the model inside `with LazyInitContext():`, so that no rank makes a whole copy in RAM."
         yield "if it is lazy already, lower GeminiPlugin's offload_optim_frac, which puts optimizer state in RAM."
@@ -121,7 +121,7 @@ def _colossalai(job: Job, cause: Cause) -> _Fixes:
         yield f"call model.gradient_checkpointing_enable(), and {_smaller_batch(job, '--batch_size')}."
 
 
-def _litgpt(job: Job, cause: Cause) -> _Fixes:
+def _litgpt(job: FailedJob, cause: Cause) -> _Fixes:
     if cause in _OF_THE_BATCH and job.trains:
         smaller = _smaller_batch(job, "--train.micro_batch_size") if job.settings.count("rows") else None
         yield f"{smaller or 'set --train.micro_batch_size 1'}, or lower --train.max_seq_length."
@@ -131,7 +131,7 @@ def _litgpt(job: Job, cause: Cause) -> _Fixes:
         yield "set --precision bf16-true, or --quantize bnb.nf4 (lossy)."
 
 
-def _deepspeed(job: Job, cause: Cause) -> _Fixes:
+def _deepspeed(job: FailedJob, cause: Cause) -> _Fixes:
     if cause is Cause.OPTIMIZER_STATE:
         yield 'under zero_optimization, set "stage": 3 and "offload_optimizer": {"device": "cpu"}.'
     elif cause is Cause.WEIGHTS:
@@ -144,10 +144,10 @@ def _deepspeed(job: Job, cause: Cause) -> _Fixes:
         yield f"{_smaller_batch(job, 'train_micro_batch_size_per_gpu')}, and checkpoint the activations."
 
 
-def _transformers(job: Job, cause: Cause) -> _Fixes:
+def _transformers(job: FailedJob, cause: Cause) -> _Fixes:
     if cause is Cause.ATTENTION_SCORES:
         yield 'load with attn_implementation="sdpa" or "flash_attention_2", which build no matrix of scores.'
-    if cause is Cause.WEIGHTS and job.site is Site.SAVE:
+    if cause is Cause.WEIGHTS and job.site is SiteKind.SAVE:
         yield "gather the weights in host RAM, with FullStateDictConfig(offload_to_cpu=True, rank0_only=True)."
     elif cause is Cause.WEIGHTS and not job.trains:
         yield 'load with dtype="auto", device_map="auto", which uses every GPU and then host RAM.'
@@ -163,11 +163,11 @@ def _transformers(job: Job, cause: Cause) -> _Fixes:
         yield f"{_smaller_batch(job, 'batch_size')}, and run under torch.inference_mode()."
     elif cause is Cause.HOST_RAM_DUPLICATE_LOAD:
         yield """with --fsdp, load on one rank only: --fsdp_config '{"cpu_ram_efficient_loading": true}'."""
-    elif cause is Cause.HOST_RAM and job.site is Site.LOAD:
+    elif cause is Cause.HOST_RAM and job.site is SiteKind.LOAD:
         yield 'load with dtype="auto", device_map="auto", which builds no float32 copy in RAM.'
 
 
-def _llama_cpp(job: Job, cause: Cause) -> _Fixes:
+def _llama_cpp(job: FailedJob, cause: Cause) -> _Fixes:
     if cause is Cause.KV_CACHE:
         context = job.settings.count("seq_len")
         yield f"lower --ctx-size, say to {context // 4 if context else 8192}, or set --cache-type-k q8_0 (lossy)."
@@ -177,7 +177,7 @@ def _llama_cpp(job: Job, cause: Cause) -> _Fixes:
         yield "set --ubatch-size 128, and turn on --flash-attn."
 
 
-def _tgi(job: Job, cause: Cause) -> _Fixes:
+def _tgi(job: FailedJob, cause: Cause) -> _Fixes:
     if cause in _OF_THE_BATCH:
         tokens = find_count(job.message, "{} prefill") or job.settings.count("step_tokens") or 4096
         yield f"set --max-batch-prefill-tokens {tokens // 2}, and --max-input-length no higher."
@@ -185,15 +185,15 @@ def _tgi(job: Job, cause: Cause) -> _Fixes:
         yield f"split the weights with --num-shard {more_gpus(job)}, or use --quantize (lossy)."
 
 
-def _sglang(job: Job, cause: Cause) -> _Fixes:
+def _sglang(job: FailedJob, cause: Cause) -> _Fixes:
     if cause is Cause.WEIGHTS:
-        share = "set --mem-fraction-static 0.92, or " * (job.kind is Kind.NO_POOL)
+        share = "set --mem-fraction-static 0.92, or " * (job.kind is MessageKind.NO_POOL)
         yield f"{share}split the weights with --tp-size {more_gpus(job)}."
     elif cause in _OF_THE_BATCH:
         yield "set --chunked-prefill-size 2048, or lower --mem-fraction-static."
 
 
-_ENGINES: dict[str, Callable[[Job, Cause], _Fixes]] = {
+_ENGINES: dict[str, Callable[[FailedJob, Cause], _Fixes]] = {
     "vLLM": _vllm,
     "FlexGen": _flexgen,
     "metaseq": _metaseq,

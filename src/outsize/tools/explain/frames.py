@@ -8,7 +8,7 @@ from outsize.tools.explain.excerpt import Excerpt
 from outsize.tools.explain.lines import phrase, squeezed
 
 
-class Site(Enum):
+class SiteKind(Enum):
     LOAD = "loading the model"
     SAVE = "gathering the weights to save them"
     OPTIMIZER = "the optimizer"
@@ -22,22 +22,22 @@ class Site(Enum):
 
 # The first that a frame matches is its site.
 _SITES = {
-    Site.LOGITS: r"logits|lm_head|cross_?entropy|log_softmax|logprobs|log_probs|logps|sampler\.py|dummy_sampler"
+    SiteKind.LOGITS: r"logits|lm_head|cross_?entropy|log_softmax|logprobs|log_probs|logps|sampler\.py|dummy_sampler"
     r"|loss_fct|loss_utils|warming up sampler",
-    Site.KV: r"kv_?cache|cache_engine|_gpu_cache|initialize_cache|init_cache|cache_utils|key_cache|layer_past"
+    SiteKind.KV: r"kv_?cache|cache_engine|_gpu_cache|initialize_cache|init_cache|cache_utils|key_cache|layer_past"
     r"|past_key_values?[\[.]|memory_pool\.py|cat\(\W*past_",
-    Site.SCORES: r"softmax|att(n|ention)_(weights|scores|probs)|scaled_dot_product|eager_attention|baddbmm|causal_mask"
+    SiteKind.SCORES: r"softmax|att(n|ention)_(weights|scores|probs)|scaled_dot_product|eager_attention|baddbmm|causal_mask"
     r"|_attn_mask|attn_mask_utils|scores =|matmul\(q",
-    Site.OPTIMIZER: r"exp_avg|optim(izer)?[._]?step|/optim/|adamw?\.py|_init_group|initialize_optimizer"
+    SiteKind.OPTIMIZER: r"exp_avg|optim(izer)?[._]?step|/optim/|adamw?\.py|_init_group|initialize_optimizer"
     r"|_configure_\w{0,9}optimizer|(_optim|_optimizer|stage3|stage_1_and_2)\.py.{0,20}in (step|__init__)",
-    Site.SAVE: r"(?<!load_)(?<!from_)state_dict\(\)|state_dict_hook|save_model|save_pretrained|save_checkpoint"
+    SiteKind.SAVE: r"(?<!load_)(?<!from_)state_dict\(\)|state_dict_hook|save_model|save_pretrained|save_checkpoint"
     r"|in state_dict|\W save$",
-    Site.LOAD: r"from_pretrained|load_(model|weights|state_dict|checkpoint|pretrained)|create_weights|get_model"
+    SiteKind.LOAD: r"from_pretrained|load_(model|weights|state_dict|checkpoint|pretrained)|create_weights|get_model"
     r"|model_loader|set_module_tensor|in _apply|in convert|parameter\(|model\.(to|cuda|half)\(|torch\.load"
     r"|loading (the )?(model|weights|checkpoint shards)|process_weights|\W load$",
-    Site.GRAPHS: r"capture_model|\.capture\(|graph_capture",
-    Site.BACKWARD: r"backward",
-    Site.FORWARD: r"forward|prefill",
+    SiteKind.GRAPHS: r"capture_model|\.capture\(|graph_capture",
+    SiteKind.BACKWARD: r"backward",
+    SiteKind.FORWARD: r"forward|prefill",
 }
 _PATTERNS = {site: phrase(pattern) for site, pattern in _SITES.items()}
 _FRAME_START = re.compile(r"""File ["']|\.py(?::\d+)? in |Cell In|File \S{1,300}:\d""")
@@ -52,13 +52,13 @@ _MOST_LINES, _LOOSE_LINES, _INNER_FRAMES, _LINE_CHARACTERS = 300, 6, 3, 500
 
 
 @dataclass(frozen=True)
-class Place:
-    site: Site
+class CrashSite:
+    site: SiteKind
     is_traced: bool
     """Otherwise it is only what the log last spoke of."""
 
 
-def find_place(excerpt: Excerpt) -> Place | None:
+def find_place(excerpt: Excerpt) -> CrashSite | None:
     near = excerpt.before[-8 * _MOST_LINES :]
     sources = [line.source for line in near if _FRAME_START.search(line.text)]
     own = excerpt.after[0].source if excerpt.after else ""
@@ -71,10 +71,10 @@ def find_place(excerpt: Excerpt) -> Place | None:
     )
     if frames := _frames(lines[start:]):
         site = _traced_site(frames)
-        return site and Place(site, is_traced=True)
+        return site and CrashSite(site, is_traced=True)
     loose = [line.text for line in excerpt.before[-_LOOSE_LINES:] if "--" not in line.text and line.text.count("=") < 2]
     site = next(filter(None, (_site_of(squeezed(f":{line[-_LINE_CHARACTERS:]}")) for line in reversed(loose))), None)
-    return site and Place(site, is_traced=False)
+    return site and CrashSite(site, is_traced=False)
 
 
 def _frames(lines: list[str]) -> list[str]:
@@ -88,28 +88,28 @@ def _frames(lines: list[str]) -> list[str]:
     return frames[::-1]
 
 
-def _site_of(frame: str) -> Site | None:
+def _site_of(frame: str) -> SiteKind | None:
     return next((site for site, pattern in _PATTERNS.items() if pattern.search(frame)), None)
 
 
-def _traced_site(frames: list[str]) -> Site | None:
+def _traced_site(frames: list[str]) -> SiteKind | None:
     """A tensor is named only by the innermost frames, since outer ones pass masks and caches along. A phase, by any."""
     sites = [_site_of(frame) for frame in frames]
     inner = [site for site, frame in zip(sites, frames, strict=True) if not _PLUMBING.search(frame)][:_INNER_FRAMES]
     is_computing = any("inforward" in frame for frame in frames)
-    if Site.LOAD in sites and not is_computing and not {Site.KV, Site.OPTIMIZER} & set(inner):
-        return Site.LOAD
-    if Site.SCORES in inner[:1] and Site.LOGITS in inner:  # the sampler has a softmax too
-        return Site.LOGITS
+    if SiteKind.LOAD in sites and not is_computing and not {SiteKind.KV, SiteKind.OPTIMIZER} & set(inner):
+        return SiteKind.LOAD
+    if SiteKind.SCORES in inner[:1] and SiteKind.LOGITS in inner:  # the sampler has a softmax too
+        return SiteKind.LOGITS
     for site in inner:
-        if site in (Site.LOGITS, Site.KV, Site.SCORES):
+        if site in (SiteKind.LOGITS, SiteKind.KV, SiteKind.SCORES):
             return site
-        if site is Site.FORWARD:
+        if site is SiteKind.FORWARD:
             break
-    phases = Site.GRAPHS, *[Site.SAVE, Site.KV, Site.OPTIMIZER] * (not is_computing), Site.FORWARD
-    if Site.BACKWARD in sites:
-        return Site.BACKWARD
-    return next((site for site in phases if site in sites), Site.FORWARD if is_computing else None)
+    phases = SiteKind.GRAPHS, *[SiteKind.SAVE, SiteKind.KV, SiteKind.OPTIMIZER] * (not is_computing), SiteKind.FORWARD
+    if SiteKind.BACKWARD in sites:
+        return SiteKind.BACKWARD
+    return next((site for site in phases if site in sites), SiteKind.FORWARD if is_computing else None)
 
 
 def other_error(excerpt: Excerpt) -> str | None:

@@ -3,27 +3,27 @@
 from collections.abc import Iterator
 
 from outsize.tools.explain.factors import factor_clues
-from outsize.tools.explain.failed_job import Job
-from outsize.tools.explain.figures import Card
-from outsize.tools.explain.frames import Site
-from outsize.tools.explain.verdict import FAIR, GUESS, PROOF, STRONG, WEAK, Cause, Clue
+from outsize.tools.explain.failed_job import FailedJob
+from outsize.tools.explain.figures import GpuSnapshot
+from outsize.tools.explain.frames import SiteKind
+from outsize.tools.explain.verdict import FAIR, GUESS, PROOF, STRONG, WEAK, Cause, Evidence
 from outsize.utils.units import GiB, format_size
 
 ADAM_BYTES = 16  # for each parameter: its weight, gradient, float32 master and two moments
 _SITES = {
-    Site.LOAD: (Cause.WEIGHTS, STRONG),
-    Site.SAVE: (Cause.WEIGHTS, STRONG),
-    Site.OPTIMIZER: (Cause.OPTIMIZER_STATE, STRONG),
-    Site.KV: (Cause.KV_CACHE, STRONG),
-    Site.LOGITS: (Cause.LOGITS, STRONG),
-    Site.SCORES: (Cause.ATTENTION_SCORES, STRONG),
-    Site.GRAPHS: (Cause.ACTIVATIONS, FAIR),
-    Site.BACKWARD: (Cause.ACTIVATIONS, WEAK),
-    Site.FORWARD: (Cause.ACTIVATIONS, WEAK),
+    SiteKind.LOAD: (Cause.WEIGHTS, STRONG),
+    SiteKind.SAVE: (Cause.WEIGHTS, STRONG),
+    SiteKind.OPTIMIZER: (Cause.OPTIMIZER_STATE, STRONG),
+    SiteKind.KV: (Cause.KV_CACHE, STRONG),
+    SiteKind.LOGITS: (Cause.LOGITS, STRONG),
+    SiteKind.SCORES: (Cause.ATTENTION_SCORES, STRONG),
+    SiteKind.GRAPHS: (Cause.ACTIVATIONS, FAIR),
+    SiteKind.BACKWARD: (Cause.ACTIVATIONS, WEAK),
+    SiteKind.FORWARD: (Cause.ACTIVATIONS, WEAK),
 }
 
 
-def gpu_clues(job: Job) -> list[Clue]:
+def gpu_clues(job: FailedJob) -> list[Evidence]:
     clues = [*site_clues(job), *factor_clues(job)]
     if job.card and job.request and not job.asks_for_much:
         clues = [_as_last_straw(job, clue) for clue in clues]
@@ -33,25 +33,25 @@ def gpu_clues(job: Job) -> list[Clue]:
     return clues
 
 
-def _as_last_straw(job: Job, clue: Clue) -> Clue:
+def _as_last_straw(job: FailedJob, clue: Evidence) -> Evidence:
     """Whatever small tensor comes next fails on a full GPU. Weights and optimizer state are made of small ones."""
     if clue.cause in (Cause.WEIGHTS, Cause.OPTIMIZER_STATE):
         return clue
     # In training, each block's scores are kept for the backward pass, among its other activations.
     is_kept = job.trains and clue.cause is Cause.ATTENTION_SCORES
-    return Clue(Cause.ACTIVATIONS if is_kept else clue.cause, clue.weight * 0.6, clue.evidence)
+    return Evidence(Cause.ACTIVATIONS if is_kept else clue.cause, clue.weight * 0.6, clue.evidence)
 
 
-def site_clues(job: Job) -> Iterator[Clue]:
+def site_clues(job: FailedJob) -> Iterator[Evidence]:
     if place := job.place:
         cause, weight = _SITES[place.site]
         if place.is_traced:
-            yield Clue(cause, weight, f"The traceback ends in {place.site.value}.")
+            yield Evidence(cause, weight, f"The traceback ends in {place.site.value}.")
         else:
-            yield Clue(cause, weight * 0.8, f"The last lines before the failure speak of {place.site.value}.")
+            yield Evidence(cause, weight * 0.8, f"The last lines before the failure speak of {place.site.value}.")
 
 
-def size_clues(job: Job) -> Iterator[Clue]:
+def size_clues(job: FailedJob) -> Iterator[Evidence]:
     """What the model needs whatever the batch, against the GPU."""
     if not (job.model and job.vram_bytes and job.weights_bytes):
         return
@@ -60,40 +60,42 @@ def size_clues(job: Job) -> Iterator[Clue]:
     weights = f"The weights take {format_size(job.weights_bytes)}{each}, and a GPU has {vram}"
     state_bytes = ADAM_BYTES * job.model.parameters // job.split
     # Far more than fits, in a job that got past loading, means that they are split or packed in a way the log omits.
-    is_loaded = job.site not in (None, Site.LOAD, Site.SAVE)
+    is_loaded = job.site not in (None, SiteKind.LOAD, SiteKind.SAVE)
     if share > 0.88 * job.vram_bytes and not (is_loaded and share > job.vram_bytes):
-        yield Clue(Cause.WEIGHTS, STRONG, f"{weights}: no batch size or context makes room.")
+        yield Evidence(Cause.WEIGHTS, STRONG, f"{weights}: no batch size or context makes room.")
         if job.card and job.card.allocated_bytes < 0.9 * share:
             held = format_size(job.card.allocated_bytes)
-            yield Clue(Cause.WEIGHTS, WEAK, f"Only {held} had been allocated: it died while loading.")
-    elif job.trains and not job.has_adapter and state_bytes > job.vram_bytes and job.site is not Site.LOAD:
+            yield Evidence(Cause.WEIGHTS, WEAK, f"Only {held} had been allocated: it died while loading.")
+    elif job.trains and not job.has_adapter and state_bytes > job.vram_bytes and job.site is not SiteKind.LOAD:
         state = f"{job.model.parameters / 1e9:.1f}B parameters x {ADAM_BYTES} B"
         state += f" / {job.split} GPUs" * (job.split > 1)
         evidence = f"Training with Adam holds {state} = {format_size(state_bytes)}, and a GPU has {vram}."
-        yield Clue(Cause.OPTIMIZER_STATE, FAIR, evidence)
+        yield Evidence(Cause.OPTIMIZER_STATE, FAIR, evidence)
     elif job.engine in (None, "transformers") and not (job.trains or is_loaded or job.settings.words("dtype")):
-        doubled = Clue(Cause.WEIGHTS, WEAK, f"{weights}, but loaded in float32 they take twice that.")
+        doubled = Evidence(Cause.WEIGHTS, WEAK, f"{weights}, but loaded in float32 they take twice that.")
         yield from [doubled] * (2 * share > job.vram_bytes)
 
 
-def _outside(card: Card, request_bytes: int) -> Iterator[Clue]:
+def _outside(card: GpuSnapshot, request_bytes: int) -> Iterator[Evidence]:
     """Memory that this process could not have, though the GPU has it."""
     others, total, free = map(format_size, (card.others_bytes, card.total_bytes, card.free_bytes))
     share = card.others_bytes / card.total_bytes
     if share > 0.15 and card.others_bytes > max(GiB, request_bytes - card.free_bytes):
         if card.names_others:
             weight = PROOF + FAIR if share > 0.5 else STRONG + WEAK if share > 0.25 else FAIR
-            yield Clue(Cause.OTHER_PROCESS, weight, f"Other processes hold {others} of the GPU's {total}.")
+            yield Evidence(Cause.OTHER_PROCESS, weight, f"Other processes hold {others} of the GPU's {total}.")
         else:
             own = format_size(card.allocated_bytes + card.idle_bytes)
             evidence = f"{total} - {free} free - {own} reserved leaves about {others} that PyTorch does not hold."
-            yield Clue(Cause.OTHER_PROCESS, STRONG + 2 * WEAK * share if share > 0.3 else FAIR, evidence)
+            yield Evidence(Cause.OTHER_PROCESS, STRONG + 2 * WEAK * share if share > 0.3 else FAIR, evidence)
     if card.free_bytes > 1.1 * request_bytes + GiB // 4 and not card.allowed_bytes:
         evidence = f"The driver refused {format_size(request_bytes)} with {free} free."
-        yield Clue(Cause.HOST_RAM, WEAK + GUESS, f"{evidence} Windows and WSL do so when the host's memory is short.")
+        yield Evidence(
+            Cause.HOST_RAM, WEAK + GUESS, f"{evidence} Windows and WSL do so when the host's memory is short."
+        )
 
 
-def _fragments(job: Job, card: Card, request_bytes: int) -> Iterator[Clue]:
+def _fragments(job: FailedJob, card: GpuSnapshot, request_bytes: int) -> Iterator[Evidence]:
     """A few percent always lie idle. They could save one large tensor, but not the next of many small ones."""
     lacking_bytes, share = request_bytes - card.free_bytes, card.idle_bytes / card.total_bytes
     if card.idle_bytes < 2 * lacking_bytes or card.idle_bytes < card.total_bytes / 50:
@@ -106,10 +108,10 @@ def _fragments(job: Job, card: Card, request_bytes: int) -> Iterator[Clue]:
         return
     idle, request, free = map(format_size, (card.idle_bytes, request_bytes, card.free_bytes))
     evidence = f"PyTorch holds {idle} in no tensor. With the {free} free, that would cover the {request} it asked for."
-    yield Clue(Cause.FRAGMENTATION, weight, evidence)
+    yield Evidence(Cause.FRAGMENTATION, weight, evidence)
 
 
-def _guesses(job: Job) -> Iterator[Clue]:
+def _guesses(job: FailedJob) -> Iterator[Evidence]:
     """What the size of the request suggests by itself, from the likeliest."""
     card, request = job.card, job.request
     if not request:
@@ -132,4 +134,4 @@ def _guesses(job: Job) -> Iterator[Clue]:
         elif card and card.idle_bytes > card.total_bytes / 100:  # loading frees nothing, so it leaves no gaps
             causes[:2] = causes[1::-1]
     for order, cause in enumerate(causes):
-        yield Clue(cause, GUESS - order / 100, evidence)
+        yield Evidence(cause, GUESS - order / 100, evidence)

@@ -21,13 +21,13 @@ _PREFIX = re.compile(
 _TERMINAL_WIDTHS = range(40, 241)
 
 
-class Line(NamedTuple):
+class LogLine(NamedTuple):
     source: str
     """The rank or process that wrote it, where the log says."""
     text: str
 
 
-def clean_lines(text: str) -> list[Line]:
+def clean_lines(text: str) -> list[LogLine]:
     text = _ESCAPE.sub("", text).replace("\\n", "\n").replace('\\"', '"')  # a traceback inside JSON
     text = _BLANK.sub(" ", _UNPRINTABLE.sub("", text)).translate(_QUOTES)
     lines, source = [], ""
@@ -38,7 +38,7 @@ def clean_lines(text: str) -> list[Line]:
             sources.append(prefix["source"] or "")
         source = "".join(sources) or source  # the rest of a wrapped line has no prefix
         if words := line[start:].strip():
-            lines.append(Line(source, words))
+            lines.append(LogLine(source, words))
     return lines
 
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import accumulate, pairwise
 
-from outsize.tools.explain.lines import Line, phrase, squeezed
+from outsize.tools.explain.lines import LogLine, phrase, squeezed
 
 
-class Kind(Enum):
+class MessageKind(Enum):
     GPU_ALLOCATOR = auto()
     CPU_ALLOCATOR = auto()
     GGML = auto()
@@ -29,36 +29,36 @@ _EXIT = r"(exit|return) (ed with )?(code|status)\W{0,3}"
 # From those that say most. A vaguer one counts only where no clearer one follows, since it is often an echo.
 _TIERS = (
     {
-        Kind.GPU_ALLOCATOR: r"out of memory\W{0,3} tried to allocate \d|mps backend out of memory"
+        MessageKind.GPU_ALLOCATOR: r"out of memory\W{0,3} tried to allocate \d|mps backend out of memory"
         r"|allocation on device \d* would exceed allowed memory",
-        Kind.CPU_ALLOCATOR: r"defaultcpuallocator: (can't allocate|not enough) memory|unable to mmap \d+ bytes"
+        MessageKind.CPU_ALLOCATOR: r"defaultcpuallocator: (can't allocate|not enough) memory|unable to mmap \d+ bytes"
         r"(?=.{0,300} cannot allocate memory)|unable to allocate [\d.]+ [kmgt]ib for an array",
-        Kind.GGML: r"failed to allocate buffer of size \d|allocating [\d.]+ mib on device \d+: \w{1,20} failed"
+        MessageKind.GGML: r"failed to allocate buffer of size \d|allocating [\d.]+ mib on device \d+: \w{1,20} failed"
         r"|failed to allocate (buffer for kv cache|compute (pp )?buffers)|unable to allocate \w{1,12} buffer"
         r"|ggml_\w{1,60}: (failed to allocate|insufficient memory|device memory allocation of size \d+ failed)",
-        Kind.SHORT_POOL: r"larger than the (maximum number of tokens that can be stored in|available) kv cache",
-        Kind.NO_POOL: r"no available memory for the cache blocks|(reserved for kv cache is|kv cache memory:) -\d"
+        MessageKind.SHORT_POOL: r"larger than the (maximum number of tokens that can be stored in|available) kv cache",
+        MessageKind.NO_POOL: r"no available memory for the cache blocks|(reserved for kv cache is|kv cache memory:) -\d"
         r"|not enough memory\. please try to increase --mem-fraction-static",
-        Kind.BUSY_GPU: r"on startup is less than desired gpu memory|error in memory profiling"
+        MessageKind.BUSY_GPU: r"on startup is less than desired gpu memory|error in memory profiling"
         r"|the memory capacity is unbalanced",
-        Kind.PEER_ACCESS: r"peer access is not supported|peer mapping resources exhausted|errorpeeraccessunsupported",
-        Kind.SHARED_MEMORY: r"error while (creating|attaching to) shared memory segment|posix_fallocate failed"
+        MessageKind.PEER_ACCESS: r"peer access is not supported|peer mapping resources exhausted|errorpeeraccessunsupported",
+        MessageKind.SHARED_MEMORY: r"error while (creating|attaching to) shared memory segment|posix_fallocate failed"
         r"|(insufficient|out of) shared memory|failed to extend /dev/shm|/dev/shm.{0,80} no space left"
         r"|unable to (write to file|allocate shared memory\W*(shm\W*)?for file) </torch_",
-        Kind.OOM_KILLER: r"out of memory: kill(ed)? process|invoked oom-killer|oom-kill:constraint"
+        MessageKind.OOM_KILLER: r"out of memory: kill(ed)? process|invoked oom-killer|oom-kill:constraint"
         r"|detected \d+ oom[-_]kill|task \d+: out of memory|exceeded (job|step) memory limit|oomkilled(?!\W{0,3}false)"
         r"|due to (the node running low on memory|memory pressure)|rayoutofmemoryerror",
     },
     {
-        Kind.GPU_DRIVER: r"(cuda|hip|xpu|npu) (runtime )?(error|failure)?\W{0,3}\d?\W{0,3} out of memory"
+        MessageKind.GPU_DRIVER: r"(cuda|hip|xpu|npu) (runtime )?(error|failure)?\W{0,3}\d?\W{0,3} out of memory"
         r"|cuda_?error_?(out_of_memory|memoryallocation)|cublas_status_alloc_failed|hiperroroutofmemory"
         r"|(torch|cuda)\.outofmemoryerror",
-        Kind.CPU_ALLOCATOR: r"std::bad_alloc|(?<!outof)memoryerror(?!\))|(errno 12\]|error:) cannot allocate memory",
+        MessageKind.CPU_ALLOCATOR: r"std::bad_alloc|(?<!outof)memoryerror(?!\))|(errno 12\]|error:) cannot allocate memory",
     },
     {
-        Kind.WARM_UP: r"not enough memory to handle \d+",
-        Kind.BUS_ERROR: rf"{_EXIT}(-7|135)(?!\d)|signal:? (7 \()?sigbus|(?<!d)bus error",
-        Kind.KILLED: rf"{_EXIT}(-9|137)(?!\d)|exited \(137\)|signal:? (9 \()?(sigkill|killed)|signal 9(?!\d)"
+        MessageKind.WARM_UP: r"not enough memory to handle \d+",
+        MessageKind.BUS_ERROR: rf"{_EXIT}(-7|135)(?!\d)|signal:? (7 \()?sigbus|(?<!d)bus error",
+        MessageKind.KILLED: rf"{_EXIT}(-9|137)(?!\d)|exited \(137\)|signal:? (9 \()?(sigkill|killed)|signal 9(?!\d)"
         r"|<signals\.sigkill",
     },
 )
@@ -81,8 +81,8 @@ HINTS = (
 
 
 @dataclass(frozen=True)
-class Message:
-    kind: Kind
+class LogMessage:
+    kind: MessageKind
     tier: int
     """0 is the clearest."""
     line: int
@@ -90,7 +90,7 @@ class Message:
     """Squeezed, from the start of its line, with what follows it from the same rank."""
 
 
-def find_message(lines: list[Line], spare_characters: int = 0) -> Message | None:
+def find_message(lines: list[LogLine], spare_characters: int = 0) -> LogMessage | None:
     """The first of the clearest tier, with at least `spare_characters` after it."""
     parts = [squeezed(line.text) for line in lines]
     # A number that ends a line must not run into one that starts the next.
@@ -102,16 +102,18 @@ def find_message(lines: list[Line], spare_characters: int = 0) -> Message | None
             for kind, pattern in patterns.items()
             for match in pattern.finditer(text, 0, len(text) - spare_characters)
         ]
-        if Kind.KILLED in patterns:
-            found += [(starts[n], Kind.KILLED) for n, line in enumerate(lines) if _SHELL_KILLED.search(line.text)]
+        if MessageKind.KILLED in patterns:
+            found += [
+                (starts[n], MessageKind.KILLED) for n, line in enumerate(lines) if _SHELL_KILLED.search(line.text)
+            ]
         for at, kind in sorted(found, key=lambda each: each[0]):
             index = bisect_right(starts, at) - 1
             if not _NO_FAILURE.search(lines[index].text[-_MESSAGE_CHARACTERS:]):
                 # A line may be as long as the log.
-                return Message(kind, tier, index, _text_from(lines[index:], max(0, at - starts[index] - 300)))
+                return LogMessage(kind, tier, index, _text_from(lines[index:], max(0, at - starts[index] - 300)))
     return None
 
 
-def _text_from(lines: list[Line], start: int) -> str:
+def _text_from(lines: list[LogLine], start: int) -> str:
     own = (squeezed(line.text) for line in lines[:60] if line.source == lines[0].source)
     return "".join(own)[start : start + _MESSAGE_CHARACTERS]

@@ -43,7 +43,7 @@ _WORD = _pattern(
 )
 
 
-class Settings:
+class LoggedSettings:
     """Where a log has several runs, the values are those of the run that failed."""
 
     def __init__(self, excerpt: Excerpt) -> None:

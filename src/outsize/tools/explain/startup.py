@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from outsize.tools.explain.factors import factor_clues
-from outsize.tools.explain.failed_job import Job
+from outsize.tools.explain.failed_job import FailedJob
 from outsize.tools.explain.figures import find_count, find_size, to_bytes
-from outsize.tools.explain.frames import Site, other_error
+from outsize.tools.explain.frames import SiteKind, other_error
 from outsize.tools.explain.gpu import size_clues
 from outsize.tools.explain.lines import phrase
-from outsize.tools.explain.verdict import FAIR, GUESS, PROOF, STRONG, WEAK, Cause, Clue
+from outsize.tools.explain.verdict import FAIR, GUESS, PROOF, STRONG, WEAK, Cause, Evidence
 from outsize.utils.units import MiB, format_size
 
 _GGML_BUFFERS = {
@@ -20,7 +20,7 @@ _GGML_BUFFERS = {
 
 
 @dataclass(frozen=True)
-class Pool:
+class LoggedKVPool:
     """What vLLM says of its KV pool."""
 
     context_tokens: int | None
@@ -29,39 +29,39 @@ class Pool:
     available_bytes: int | None
 
 
-def read_pool(job: Job) -> Pool:
+def read_pool(job: FailedJob) -> LoggedKVPool:
     text = job.excerpt.squeezed
     context = find_count(text, r"max seq len \({}\)")
     needed, available = find_size(text, "{} kv cache is needed"), find_size(text, r"available kv cache memory \({}")
     fitting = find_count(text, r"(?:stored in kv cache \(|estimated maximum model length is ){}")
     if not fitting and context and needed and available:
         fitting = context * available // needed
-    return Pool(context, fitting, needed, available)
+    return LoggedKVPool(context, fitting, needed, available)
 
 
-def read_free_memory(job: Job) -> tuple[int, int] | None:
+def read_free_memory(job: FailedJob) -> tuple[int, int] | None:
     """The free and total bytes that vLLM found at its start."""
     match = phrase(r"\((\d{1,6}\.?\d*)/([1-9]\d{0,5}\.?\d*) gib\) on startup").search(job.excerpt.squeezed)
     return (to_bytes(match[1], "g"), to_bytes(match[2], "g")) if match else None
 
 
-def short_pool_clues(job: Job) -> Iterator[Clue]:
+def short_pool_clues(job: FailedJob) -> Iterator[Evidence]:
     pool = read_pool(job)
     evidence = "The KV pool cannot hold one sequence of the whole context."
     if pool.context_tokens and pool.fitting_tokens:
         evidence = f"The context is {pool.context_tokens:,} tokens, and the KV pool holds {pool.fitting_tokens:,}."
-    yield Clue(Cause.KV_CACHE, PROOF, evidence)
+    yield Evidence(Cause.KV_CACHE, PROOF, evidence)
     if pool.needed_bytes and pool.available_bytes:
         needed, left = format_size(pool.needed_bytes), format_size(pool.available_bytes)
-        yield Clue(Cause.KV_CACHE, WEAK, f"One such sequence takes {needed}, and the weights leave {left}.")
+        yield Evidence(Cause.KV_CACHE, WEAK, f"One such sequence takes {needed}, and the weights leave {left}.")
     elif job.model and pool.context_tokens:
         needed = format_size(job.model.kv_bytes(pool.context_tokens, job.value_bytes))
-        yield Clue(Cause.KV_CACHE, WEAK, f"One such sequence takes {needed} of keys and values.")
+        yield Evidence(Cause.KV_CACHE, WEAK, f"One such sequence takes {needed} of keys and values.")
     if pool.fitting_tokens and pool.fitting_tokens < 1024:
-        yield Clue(Cause.WEIGHTS, FAIR, "The weights leave too little for a context of any useful length.")
+        yield Evidence(Cause.WEIGHTS, FAIR, "The weights leave too little for a context of any useful length.")
 
 
-def no_pool_clues(job: Job) -> Iterator[Clue]:
+def no_pool_clues(job: FailedJob) -> Iterator[Evidence]:
     text = job.excerpt.squeezed
     parts = {
         Cause.WEIGHTS: find_size(text, "model weights take {}", "(?:model loading|loading model weights) took {}"),
@@ -79,39 +79,43 @@ def no_pool_clues(job: Job) -> Iterator[Clue]:
             # The weights are expected to take most, and the others are not.
             weight = (STRONG if share > 0.7 else WEAK) if cause is Cause.WEIGHTS else FAIR if share > 0.3 else WEAK
             evidence = f"{name} {format_size(size)} of the {format_size(share_bytes)} that the engine may use."
-            yield Clue(cause, weight, evidence)
+            yield Evidence(cause, weight, evidence)
     if not parts[Cause.WEIGHTS]:
         yield from size_clues(job)
     evidence = (
         "After the weights and one trial step, nothing of the engine's share of the GPU was left for the KV cache"
     )
     evidence += f": it lacked {format_size(-rest)}." if rest and rest < 0 else "."
-    yield Clue(Cause.WEIGHTS, WEAK, evidence)
-    yield Clue(Cause.ACTIVATIONS, GUESS, "The trial step grows with the context and the number of sequences.")
-    yield Clue(Cause.OTHER_PROCESS, GUESS, "What other processes hold counts against that share.")
+    yield Evidence(Cause.WEIGHTS, WEAK, evidence)
+    yield Evidence(Cause.ACTIVATIONS, GUESS, "The trial step grows with the context and the number of sequences.")
+    yield Evidence(Cause.OTHER_PROCESS, GUESS, "What other processes hold counts against that share.")
 
 
-def busy_clues(job: Job) -> Iterator[Clue]:
+def busy_clues(job: FailedJob) -> Iterator[Evidence]:
     if not (sizes := read_free_memory(job)):
-        yield Clue(Cause.OTHER_PROCESS, STRONG, "The GPU's free memory was not what the engine expected as it started.")
+        yield Evidence(
+            Cause.OTHER_PROCESS, STRONG, "The GPU's free memory was not what the engine expected as it started."
+        )
         return
     free, total = sizes
     evidence = f"Before it loaded anything, {format_size(total - free)} of the GPU's {format_size(total)} was in use."
-    yield Clue(Cause.OTHER_PROCESS, PROOF if free < 0.85 * total else STRONG, evidence)
+    yield Evidence(Cause.OTHER_PROCESS, PROOF if free < 0.85 * total else STRONG, evidence)
 
 
-def warm_up_clues(job: Job) -> Iterator[Clue]:
+def warm_up_clues(job: FailedJob) -> Iterator[Evidence]:
     """TGI and its forks say that memory was short after any error in their warm-up."""
     if error := other_error(job.excerpt):
-        yield Clue(
+        yield Evidence(
             Cause.NOT_MEMORY, STRONG, f"The server blames memory for any error in its warm-up. Its own was {error}"
         )
     yield from size_clues(job)
-    yield Clue(Cause.ACTIVATIONS, WEAK, "The server failed in a trial pass over its largest batch of prompts.")
-    yield Clue(Cause.NOT_MEMORY, GUESS, "It gives this message for any error there, and the log shows no allocator's.")
+    yield Evidence(Cause.ACTIVATIONS, WEAK, "The server failed in a trial pass over its largest batch of prompts.")
+    yield Evidence(
+        Cause.NOT_MEMORY, GUESS, "It gives this message for any error there, and the log shows no allocator's."
+    )
 
 
-def ggml_clues(job: Job) -> Iterator[Clue]:
+def ggml_clues(job: FailedJob) -> Iterator[Evidence]:
     """llama.cpp names the buffer in the lines after the allocator's."""
     size = f"{format_size(job.request.num_bytes)} " if job.request else ""
     named = [
@@ -119,16 +123,16 @@ def ggml_clues(job: Job) -> Iterator[Clue]:
     ]
     if named:
         cause = min(named)[1]
-        yield Clue(
+        yield Evidence(
             cause, STRONG + WEAK, f"llama.cpp could not allocate the {size}buffer for {_GGML_BUFFERS[cause][1]}."
         )
-    elif job.site is Site.KV:
-        yield Clue(Cause.KV_CACHE, FAIR, f"The {size}buffer failed as llama.cpp made its KV cache.")
+    elif job.site is SiteKind.KV:
+        yield Evidence(Cause.KV_CACHE, FAIR, f"The {size}buffer failed as llama.cpp made its KV cache.")
     yield from factor_clues(job)
     context = job.settings.count("seq_len") or 8192
     if job.request and (excess := job.request.num_bytes % (context * MiB // 256)) <= 4096:
         each = format_size((job.request.num_bytes - excess) // context)
         stated = f"{context:,} tokens x {each}" if job.settings.count("seq_len") else "a round number"
-        yield Clue(Cause.KV_CACHE, WEAK, f"The {size}buffer is {stated}, as a KV cache is and weights are not.")
+        yield Evidence(Cause.KV_CACHE, WEAK, f"The {size}buffer is {stated}, as a KV cache is and weights are not.")
     for cause in (Cause.WEIGHTS, Cause.KV_CACHE):
-        yield Clue(cause, GUESS, f"llama.cpp could not allocate a {size}buffer.")
+        yield Evidence(cause, GUESS, f"llama.cpp could not allocate a {size}buffer.")

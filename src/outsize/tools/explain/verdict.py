@@ -29,7 +29,7 @@ class Cause(StrEnum):
     NOT_MEMORY = auto()
 
 
-class Clue(NamedTuple):
+class Evidence(NamedTuple):
     cause: Cause
     weight: float
     evidence: str
@@ -43,7 +43,7 @@ class Finding:
     fixes: tuple[str, ...] = ()
 
 
-def rank(clues: Iterable[Clue]) -> list[Finding]:
+def rank(clues: Iterable[Evidence]) -> list[Finding]:
     """Confidence is high only when nothing else has a fair case. Guesses are dropped once something better is known."""
     ordered = sorted(clues, key=lambda clue: -clue.weight)
     scores = defaultdict[Cause, float](float)

@@ -10,14 +10,14 @@ from outsize.train.data.fingerprint import fingerprint
 from outsize.train.data.litdata_chunks import is_chunk_index
 from outsize.train.data.parquet import RowGroups, row_groups_of
 from outsize.train.data.source import RECORD_BYTES, Bundle, Document, bundle_bytes, bundled, num_sweeps
-from outsize.train.data.text import TextFile, Unusable
+from outsize.train.data.text import TextFile, UnusableFile
 from outsize.utils.reporter import Reporter
 from outsize.utils.units import MiB
 
 _SMALL_BYTES = 128 * MiB  # read in a fraction of a second
 
 
-class Files:
+class FileSource:
     def __init__(self, path: Path, seq_len: int, reporter: Reporter) -> None:
         self._paths: list[Path] = []
         texts: list[TextFile] = []
@@ -26,19 +26,21 @@ class Files:
         for each in _walk(path, skipped, set()) if path.is_dir() else [path]:
             try:
                 if not each.is_file():
-                    raise Unusable("not a file that can be read again each epoch")
+                    raise UnusableFile("not a file that can be read again each epoch")
                 if not each.stat().st_size:
                     continue
                 if is_chunk_index(each):
                     raise InputError(f"{each.parent} holds litdata chunks. Give one such folder itself, not {path}.")
                 if each == path and each.suffix.lower() in (".csv", ".tsv"):
-                    raise Unusable("a table. Save it as JSON Lines or Parquet, or name it .txt to train on it as it is")
+                    raise UnusableFile(
+                        "a table. Save it as JSON Lines or Parquet, or name it .txt to train on it as it is"
+                    )
                 if _is_parquet(each):
                     tables += row_groups_of(each, seq_len)
                 else:
                     texts.append(TextFile.inspect(each))
                 self._paths.append(each)
-            except Unusable as error:
+            except UnusableFile as error:
                 if each == path:
                     raise InputError(f"{path} is {error}.") from None
                 skipped.append(f"{each.relative_to(path)} ({error})")

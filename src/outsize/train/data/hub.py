@@ -8,7 +8,7 @@ from outsize.backend.device.host import resident_bytes
 from outsize.errors import InputError, OutsizeError, first_line
 from outsize.train.data.extras import import_extra
 from outsize.train.data.source import COLUMNS, RECORD_BYTES, Bundle, Document, bundle_bytes, bundled, document_of
-from outsize.utils.json_records import Record, key_of
+from outsize.utils.json_records import JsonRecord, key_of
 from outsize.utils.units import MiB
 
 DATASET_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([^:@]*))?(?::([^:@]+))?(?:@(.+))?")
@@ -16,7 +16,7 @@ DATASET_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([^:@]*))?(?::([^:@]+))?(?:@(
 _FEWEST_READER_BYTES = 64 * MiB
 
 
-class HubDataset:
+class HubDatasetSource:
     """Each shard is read once an epoch and from its start, since reading is downloading."""
 
     def __init__(self, name: re.Match[str], seq_len: int) -> None:
@@ -57,6 +57,6 @@ class HubDataset:
         try:
             for number, fields in enumerate(self._dataset.shard(self.num_parts, shard), 1):
                 place = partial("row {:,} of shard {} of {}".format, number, shard + 1, self._name)
-                yield document_of(Record(number, fields), place)
+                yield document_of(JsonRecord(number, fields), place)
         except Exception as error:
             raise OutsizeError(f"Cannot read shard {shard + 1} of {self._name}: {first_line(error)}") from None

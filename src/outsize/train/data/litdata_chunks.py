@@ -26,7 +26,7 @@ def is_chunk_index(path: Path) -> bool:
         return b'"chunks"' in file.read(64) or any(path.parent.glob("chunk-*.bin"))
 
 
-class Chunks:
+class LitdataSource:
     """A chunk's tokens are taken as they are, with nothing put between documents."""
 
     def __init__(self, folder: Path, seq_len: int) -> None:

@@ -7,17 +7,17 @@ import numpy as np
 
 from outsize.errors import InputError
 from outsize.inference.tokenizer.tokenizer import Tokenizer
-from outsize.train.data.source import Bad, Bundle, Conversation, Text, Tokens
+from outsize.train.data.source import Bundle, Conversation, InvalidRecord, TextDocument, Tokens
 from outsize.utils.text_files import SURROGATE
 
 
-class Packer:
+class RowPacker:
     def __init__(self, tokenizer: Tokenizer, vocabulary_size: int, seq_len: int, warn: Callable[[str], None]) -> None:
         self._tokenizer, self._vocabulary_size, self._seq_len, self._warn = tokenizer, vocabulary_size, seq_len, warn
         eos_id = tokenizer.eos_id
         self._padding = ~(eos_id if eos_id is not None and eos_id < vocabulary_size else 0)
 
-    def rows(self, bundle: Bundle, skip: Callable[[Bad], None]) -> Iterator[Tokens]:
+    def rows(self, bundle: Bundle, skip: Callable[[InvalidRecord], None]) -> Iterator[Tokens]:
         last = self._padding
         for tokens in self._cut(self._runs(bundle, skip)):
             # Nothing predicts a row's first token, so one that is alone with a loss needs the token before it.
@@ -52,13 +52,13 @@ class Packer:
                 row = []
         yield from [row] if row else []
 
-    def _runs(self, bundle: Bundle, skip: Callable[[Bad], None]) -> Iterator[tuple[Iterable[int], bool]]:
+    def _runs(self, bundle: Bundle, skip: Callable[[InvalidRecord], None]) -> Iterator[tuple[Iterable[int], bool]]:
         for document in bundle:
-            if isinstance(document, Bad):
+            if isinstance(document, InvalidRecord):
                 skip(document)
-            elif isinstance(document, Text):
+            elif isinstance(document, TextDocument):
                 if SURROGATE.search(document.text):
-                    skip(Bad("It is not valid Unicode. Save the file as UTF-8.", document.place))
+                    skip(InvalidRecord("It is not valid Unicode. Save the file as UTF-8.", document.place))
                     document = document._replace(text="")
                 if not (document.starts and document.ends) or (document.text and not document.text.isspace()):
                     yield self._text(document), False
@@ -68,13 +68,13 @@ class Packer:
                 try:
                     first = list(islice(pairs, 1))
                 except InputError as error:
-                    skip(Bad(str(error), document.place))
+                    skip(InvalidRecord(str(error), document.place))
                 else:
                     yield (token if has_loss else ~token for token, has_loss in chain(first, pairs)), True
             else:
                 yield document.tolist(), False
 
-    def _text(self, document: Text) -> Iterator[int]:
+    def _text(self, document: TextDocument) -> Iterator[int]:
         token, eos_id = None, self._tokenizer.eos_id
         for token in self._tokenizer.encode_stream([document.text], starts=document.starts):
             yield token

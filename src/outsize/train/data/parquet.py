@@ -7,8 +7,17 @@ from typing import Any
 
 from outsize.errors import InputError, first_line
 from outsize.train.data.extras import import_extra
-from outsize.train.data.source import COLUMNS, Bad, Bundle, Document, bundle_bytes, bundled, document_of, num_sweeps
-from outsize.utils.json_records import Record, key_of
+from outsize.train.data.source import (
+    COLUMNS,
+    Bundle,
+    Document,
+    InvalidRecord,
+    bundle_bytes,
+    bundled,
+    document_of,
+    num_sweeps,
+)
+from outsize.utils.json_records import JsonRecord, key_of
 from outsize.utils.units import KiB, MiB
 
 _BUFFER_BYTES = 64 * KiB
@@ -55,9 +64,9 @@ class RowGroups:
                         try:
                             fields = {name: batch[name][at].as_py() for name in self._columns}
                         except UnicodeError:
-                            yield Bad("It is not valid UTF-8.", place)
+                            yield InvalidRecord("It is not valid UTF-8.", place)
                         else:
-                            yield document_of(Record(number, fields), place)
+                            yield document_of(JsonRecord(number, fields), place)
         except (OSError, arrow.ArrowException) as error:
             raise InputError(f"Cannot read {self._path} after row {number:,}: {first_line(error)}") from None
 

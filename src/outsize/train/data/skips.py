@@ -1,6 +1,6 @@
 """Says which rows were skipped: the first few by place, then how many, and nothing twice."""
 
-from outsize.train.data.source import Bad
+from outsize.train.data.source import InvalidRecord
 from outsize.utils.reporter import Reporter
 
 _MOST_SHOWN = 5
@@ -17,7 +17,7 @@ class Skips:
             self._said.add(message)
             self._reporter.warn(message)
 
-    def report(self, bad: Bad) -> None:
+    def report(self, bad: InvalidRecord) -> None:
         if self._is_full:
             return
         message = f"Skipped {bad.place()}: {bad.problem}"
@@ -38,7 +38,7 @@ class Tally:
     def __init__(self, skips: Skips) -> None:
         self._skips, self._count = skips, 0
 
-    def __call__(self, bad: Bad) -> None:
+    def __call__(self, bad: InvalidRecord) -> None:
         self._count += 1
         self._skips.report(bad)
 

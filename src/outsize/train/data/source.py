@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outsize.inference.tokenizer.tokenizer import Messages
-from outsize.utils.json_records import Record, key_of
+from outsize.utils.json_records import JsonRecord, key_of
 from outsize.utils.units import KiB
 
 COLUMNS = ("text", "messages", "tools")
@@ -28,7 +28,7 @@ Place = Callable[[], str]
 """Says where a document is. Finding a line's number can take long, and is seldom needed."""
 
 
-class Text(NamedTuple):
+class TextDocument(NamedTuple):
     text: str
     place: Place
     starts: bool = True
@@ -41,16 +41,16 @@ class Conversation(NamedTuple):
     place: Place
 
 
-class Bad(NamedTuple):
+class InvalidRecord(NamedTuple):
     problem: str
     place: Place
 
 
-Document = Text | Conversation | Bad | Tokens
+Document = TextDocument | Conversation | InvalidRecord | Tokens
 Bundle = Iterable[Document]
 
 
-class Source(Protocol):
+class DataSource(Protocol):
     num_parts: int
     num_bundles: int
     """An estimate."""
@@ -80,16 +80,16 @@ def bundled(documents: Iterable[Document], seq_len: int, sweep: int = 0, num_swe
             number, size = number + 1, 0
         if isinstance(document, Conversation):
             size += sum(32 + len(message["content"]) for message in document.messages)
-        elif isinstance(document, Text):
+        elif isinstance(document, TextDocument):
             size += len(document.text)
         return number
 
     return (bundle for at, bundle in groupby(documents, number_of) if at % num_sweeps == sweep)
 
 
-def document_of(record: Record, place: Place) -> Document:
+def document_of(record: JsonRecord, place: Place) -> Document:
     if record.problem:
-        return Bad(record.problem, place)
+        return InvalidRecord(record.problem, place)
     value = record.value
     if not isinstance(value, Mapping):
         value = {"messages" if isinstance(value, list) else "text": value}
@@ -98,17 +98,17 @@ def document_of(record: Record, place: Place) -> Document:
         return _conversation(fields["messages"], fields.get("tools") or None, place)
     if "text" not in fields:
         names = ", ".join(map(str, value))[:200] or "none"
-        return Bad(f"It has no text and no messages. Its fields are: {names}.", place)
+        return InvalidRecord(f"It has no text and no messages. Its fields are: {names}.", place)
     if not isinstance(fields["text"], str):
-        return Bad(f"Its text is {type(fields['text']).__name__}, and must be a string.", place)
+        return InvalidRecord(f"Its text is {type(fields['text']).__name__}, and must be a string.", place)
     if len(fields["text"]) > MOST_RECORD_CHARACTERS:
-        return Bad(f"It has more than {MOST_RECORD_CHARACTERS:,} characters.", place)
-    return Text(fields["text"], place)
+        return InvalidRecord(f"It has more than {MOST_RECORD_CHARACTERS:,} characters.", place)
+    return TextDocument(fields["text"], place)
 
 
 def _conversation(given: Any, tools: Any, place: Place) -> Document:
     if not isinstance(given, list) or not all(isinstance(message, Mapping) for message in given):
-        return Bad('Its messages must be a list such as [{"role": "user", "content": "Hello"}].', place)
+        return InvalidRecord('Its messages must be a list such as [{"role": "user", "content": "Hello"}].', place)
     messages = []
     for number, each in enumerate(given, 1):
         # Parquet gives every message all the fields that any has, and templates test whether a field is there.
@@ -117,10 +117,10 @@ def _conversation(given: Any, tools: Any, place: Place) -> Document:
         if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
             content = "".join(part["text"] for part in content)
         if not isinstance(role, str) or not isinstance(content, str):
-            return Bad(f"Its message {number} needs a role and a content that is text.", place)
+            return InvalidRecord(f"Its message {number} needs a role and a content that is text.", place)
         messages.append(message | {"role": role.strip().lower(), "content": content})
     if not any(message["role"] == "assistant" for message in messages):
-        return Bad("It has no message with the role assistant, so nothing to learn.", place)
+        return InvalidRecord("It has no message with the role assistant, so nothing to learn.", place)
     if sum(len(message["content"]) for message in messages) > MOST_RECORD_CHARACTERS:
-        return Bad(f"It has more than {MOST_RECORD_CHARACTERS:,} characters.", place)
+        return InvalidRecord(f"It has more than {MOST_RECORD_CHARACTERS:,} characters.", place)
     return Conversation(messages, tools, place)

@@ -9,7 +9,7 @@ from outsize.train.data.rng import random_bytes
 from outsize.train.data.source import ROWS_PER_BUNDLE, Bundle, Tokens
 
 
-class Synthetic:
+class SyntheticSource:
     held_bytes = 0
 
     def __init__(self, num_rows: int, vocabulary_size: int, seq_len: int, seed: int) -> None:

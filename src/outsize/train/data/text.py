@@ -16,9 +16,9 @@ from outsize.inference.tokenizer.tokenizer import PASSAGE_CHARACTERS
 from outsize.train.data.source import (
     BYTES_PER_RECORD_CHARACTER,
     MOST_RECORD_CHARACTERS,
-    Bad,
     Document,
-    Text,
+    InvalidRecord,
+    TextDocument,
     document_of,
 )
 from outsize.utils.json_records import json_layout, json_values, line_records
@@ -31,7 +31,7 @@ _CHARACTER_START = re.compile(rb"[^\n\x80-\xbf]")
 _GZIP_ERRORS = (EOFError, zlib.error, gzip.BadGzipFile)
 
 
-class Unusable(Exception):
+class UnusableFile(Exception):
     """Says what a file is instead of training data."""
 
 
@@ -53,14 +53,14 @@ class TextFile:
                 with gzip.open(path) as unpacked:
                     data = unpacked.read(_LOOK_BYTES)
             except _GZIP_ERRORS:
-                raise Unusable("a damaged gzip file") from None
+                raise UnusableFile("a damaged gzip file") from None
         if data.startswith(b"version https://git-lfs"):
-            raise Unusable("a Git LFS pointer, which `git lfs pull` replaces")
+            raise UnusableFile("a Git LFS pointer, which `git lfs pull` replaces")
         encoding = encoding_of(data)
         head = data.decode(encoding, "replace")
         num_odd = len(re.findall(r"[\x01-\x08\x0e-\x1a\ufffd]", head[:-1]))
         if "\0" in head or head.startswith("%PDF-") or num_odd > 1 + len(head) // 10:
-            raise Unusable("not UTF-8 or UTF-16 text")
+            raise UnusableFile("not UTF-8 or UTF-16 text")
         layout = json_layout(head, Path(path.name.lower().removesuffix(".gz")).suffix)
         can_seek = not is_compressed and encoding == "utf-8-sig" and layout != "values"
         return cls(path, path.stat().st_size, is_compressed, can_seek, layout)
@@ -120,10 +120,10 @@ class TextFile:
                     yield document_of(record, place(number))
             else:
                 for passage, following in pairwise(chain(_passages(pieces), [""])):
-                    yield Text(passage, place(number + 1), starts, ends and not following)
+                    yield TextDocument(passage, place(number + 1), starts, ends and not following)
                     number, starts = number + passage.count("\n"), False
         except (InputError, *_GZIP_ERRORS) as error:
-            yield Bad(first_line(error), place(number + 1, "what follows, from {} {:,} of {}"))
+            yield InvalidRecord(first_line(error), place(number + 1, "what follows, from {} {:,} of {}"))
         except OSError as error:
             raise InputError(f"Cannot read {self.path}: {error.strerror}.") from None
 

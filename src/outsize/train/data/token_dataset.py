@@ -15,7 +15,7 @@ import torch
 from outsize.errors import InputError
 from outsize.inference.tokenizer.tokenizer import Tokenizer
 from outsize.train.data.factory import open_source
-from outsize.train.data.packing import Packer
+from outsize.train.data.packing import RowPacker
 from outsize.train.data.rng import fraction, shuffled
 from outsize.train.data.skips import Skips
 from outsize.train.data.source import Tokens
@@ -30,7 +30,7 @@ _PACKING_BYTES_PER_TOKEN = 160  # a few rows as Python's lists, and as tensors
 _TOKENIZER_BYTES = 7 * MiB  # one passage, and the cache of words
 
 
-class Row(NamedTuple):
+class TokenRow(NamedTuple):
     input_ids: torch.Tensor
     labels: torch.Tensor
     """Not shifted, and -100 where there is no loss."""
@@ -43,7 +43,7 @@ class _Cursor(NamedTuple):
     row: int = 0
 
 
-class Rows(Iterator[Row]):
+class ShuffledRows(Iterator[TokenRow]):
     """Fills a window with the epoch's next rows, and gives them out shuffled."""
 
     def __init__(
@@ -67,7 +67,7 @@ class Rows(Iterator[Row]):
         """The epoch, the part, bundle and row that the window starts with, and how many rows it has given out."""
         return [self._epoch, *self._start, self._num_taken]
 
-    def __next__(self) -> Row:
+    def __next__(self) -> TokenRow:
         if self._num_taken >= self._num_rows:
             self._fill()
         at = shuffled(self._num_taken, self._num_rows, "window", self._seed, self._epoch, *self._start)
@@ -86,7 +86,7 @@ class Rows(Iterator[Row]):
             self._fill()
 
 
-class Corpus:
+class TokenDataset:
     """`source` is a path, a hub dataset's id, or a number of synthetic rows. `validation` is the share held out."""
 
     def __init__(
@@ -107,7 +107,7 @@ class Corpus:
         self._name, self._seed, self._validation, self._reporter = str(source), seed, validation, reporter
         self._source = open_source(source, vocabulary_size, seq_len, seed, reporter)
         self._skips = Skips(reporter)
-        self._packer = Packer(tokenizer, vocabulary_size, seq_len, self._skips.warn_once)
+        self._packer = RowPacker(tokenizer, vocabulary_size, seq_len, self._skips.warn_once)
         self._window_shape = max(_FEWEST_WINDOW_ROWS, _WINDOW_TOKENS // seq_len), seq_len
         self._num_rows: int | None = None
         # Held-out rows come from few bundles, so that finding them does not mean tokenizing everything.
@@ -127,10 +127,10 @@ class Corpus:
                 self._num_rows = sum(1 for _ in self._epoch(0, _Cursor(), advance))
         return self._num_rows
 
-    def rows(self, position: Any = None) -> Rows:
-        return Rows(self._epoch, np.empty(self._window_shape, np.int32), self._seed, position)
+    def rows(self, position: Any = None) -> ShuffledRows:
+        return ShuffledRows(self._epoch, np.empty(self._window_shape, np.int32), self._seed, position)
 
-    def validation_rows(self, most: int) -> Iterator[Row]:
+    def validation_rows(self, most: int) -> Iterator[TokenRow]:
         """They do not depend on the seed, so runs can be compared."""
         return map(_row_of, islice(self._held_out(), most if self._validation else 0))
 
@@ -171,6 +171,6 @@ class Corpus:
         return lambda row: row >= first and (phase + row * share) % 1 < share
 
 
-def _row_of(tokens: Tokens) -> Row:
+def _row_of(tokens: Tokens) -> TokenRow:
     wide = tokens.astype(np.int64)
-    return Row(torch.from_numpy(np.maximum(wide, ~wide)), torch.from_numpy(np.where(wide < 0, NO_LOSS, wide)))
+    return TokenRow(torch.from_numpy(np.maximum(wide, ~wide)), torch.from_numpy(np.where(wide < 0, NO_LOSS, wide)))

@@ -10,17 +10,17 @@ import torch
 from outsize.checkpoint.quant_layout import PackedExtent
 from outsize.checkpoint.slabs import cut
 from outsize.checkpoint.stored_tensor import Extent, StoredTensor
-from outsize.checkpoint.weight_files import ALIGNMENT, Files
+from outsize.checkpoint.weight_files import ALIGNMENT, WeightFiles
 from outsize.planner.training.plan import expanded_values, whole_pages
-from outsize.train.offload.regions import Bench, MemoryRegion, Task, in_pieces
-from outsize.train.units import Member, Unit
+from outsize.train.offload.regions import IOBuffers, MemoryRegion, Task, in_pieces
+from outsize.train.units import Unit, UnitMember
 
 _SLAB_ALIGNMENT = 64
 _NEAR_ENOUGH = 1.05
 
 
 class _Slab(NamedTuple):
-    member: Member
+    member: UnitMember
     extent: Extent
     held_at: int
     """Where its unit's home has it, if its member is packed."""
@@ -30,7 +30,7 @@ class _Slab(NamedTuple):
         return -(-self.extent.num_bytes // _SLAB_ALIGNMENT) * _SLAB_ALIGNMENT * self.member.is_packed
 
 
-class Frozen:
+class FrozenWeights:
     """A unit's home starts with its plain weights, as a bay has them. The slabs of its packed ones follow, as stored.
 
     A unit whose home is the disk is read in place.
@@ -54,8 +54,8 @@ class Frozen:
         packed_bytes = sum(slab.held_bytes for slab in self._slabs(unit)) if unit.num_packed else 0
         return unit.plain_bytes + whole_pages(packed_bytes)
 
-    def fills(self, unit: Unit, files: Files, home: MemoryRegion) -> list[Task]:
-        def fill(slab: _Slab, bench: Bench) -> None:
+    def fills(self, unit: Unit, files: WeightFiles, home: MemoryRegion) -> list[Task]:
+        def fill(slab: _Slab, bench: IOBuffers) -> None:
             if slab.member.is_packed:
                 home.store(slab.held_at, files.fetch(slab.extent, bench.in_ram, direct=True), bench)
             else:
@@ -63,24 +63,24 @@ class Frozen:
 
         return [partial(fill, slab) for slab in self._slabs(unit)]
 
-    def loads(self, unit: Unit, files: Files, home: MemoryRegion | None, loaded: torch.Tensor) -> list[Task]:
+    def loads(self, unit: Unit, files: WeightFiles, home: MemoryRegion | None, loaded: torch.Tensor) -> list[Task]:
         if not home:
             return [partial(self._read, files, slab, loaded) for slab in self._slabs(unit)]
 
-        def load(slab: _Slab, bench: Bench) -> None:
+        def load(slab: _Slab, bench: IOBuffers) -> None:
             with home.borrow(slab.held_at, bench.spares[0][: slab.extent.num_bytes], bench, changes=False) as data:
                 self._expand(slab, data, loaded, bench)
 
         packed = [slab for slab in self._slabs(unit) if slab.member.is_packed] if unit.num_packed else []
         return in_pieces(home.fetch, loaded[: unit.plain_bytes], self._piece_bytes) + [partial(load, s) for s in packed]
 
-    def _read(self, files: Files, slab: _Slab, loaded: torch.Tensor, bench: Bench) -> None:
+    def _read(self, files: WeightFiles, slab: _Slab, loaded: torch.Tensor, bench: IOBuffers) -> None:
         data = files.fetch(slab.extent, bench.in_ram, direct=True)
         if loaded.device != data.device:  # so that it is expanded, cast and laid out there
             data = bench.spares[0][: len(data)].copy_(data, non_blocking=True)
         self._expand(slab, data, loaded, bench)
 
-    def _expand(self, slab: _Slab, data: torch.Tensor, loaded: torch.Tensor, bench: Bench) -> None:
+    def _expand(self, slab: _Slab, data: torch.Tensor, loaded: torch.Tensor, bench: IOBuffers) -> None:
         weight, extent = slab.member.weight(loaded), slab.extent
         if isinstance(extent, PackedExtent):
             packed = extent.operand(data)

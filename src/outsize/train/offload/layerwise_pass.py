@@ -15,22 +15,22 @@ from greenlet import getcurrent, greenlet
 from torch.utils._pytree import tree_leaves
 
 from outsize.model.experts import use_our_experts
-from outsize.model.ops import Handle, Unsupported, WeightSeams
-from outsize.model.training_model import Student
-from outsize.train.linear_ops import Linear, Products
-from outsize.train.loss import Head, Rows, summed_loss
-from outsize.train.offload.stages import BlockStage, Call, LookupStage
-from outsize.train.offload.unit_prefetcher import Bay, Visit
-from outsize.train.strategy import Chunk, seed_dropout
+from outsize.model.ops import UnsupportedModel, WeightHooks, WeightProxy
+from outsize.model.training_model import TrainingModel
+from outsize.train.linear_ops import BufferedLinear, LinearOps
+from outsize.train.loss import HeadRows, LMHead, summed_loss
+from outsize.train.offload.stages import BlockStage, LookupStage, PausedCall
+from outsize.train.offload.unit_prefetcher import UnitBuffer, UnitLoad
+from outsize.train.strategy import MicroBatch, seed_dropout
 from outsize.train.units import Unit, Units
 
 
-class Sweep(WeightSeams):
+class LayerwisePass(WeightHooks):
     """`visit` gives the bay in which a unit is loaded."""
 
     def __init__(
-        self, units: Units, student: Student, products: Products, device: torch.device, on_gpu: bool,
-        visit: Callable[[Visit], AbstractContextManager[Bay]],
+        self, units: Units, student: TrainingModel, products: LinearOps, device: torch.device, on_gpu: bool,
+        visit: Callable[[UnitLoad], AbstractContextManager[UnitBuffer]],
     ) -> None:  # fmt: skip
         self._units, self._student, self._products, self._device, self._visit = units, student, products, device, visit
         self._on_gpu, self._places = on_gpu, student.skeleton.places
@@ -44,11 +44,11 @@ class Sweep(WeightSeams):
         use_our_experts(student.skeleton.model)
         for name in units.matrices:
             place = self._places[name]
-            place.put(Handle(self, name, place.meta.shape, student.skeleton.dtype_of(name), device))
+            place.put(WeightProxy(self, name, place.meta.shape, student.skeleton.dtype_of(name), device))
         for name in units.blocks:
             student.skeleton.blocks[name].forward = partial(_pause_at_block, name)
 
-    def run(self, chunks: Sequence[Chunk], outer: Bay, weight: float | None, seed: int) -> torch.Tensor:
+    def run(self, chunks: Sequence[MicroBatch], outer: UnitBuffer, weight: float | None, seed: int) -> torch.Tensor:
         """Returns the summed loss. Given a `weight`, it goes back too, for the gradients of that multiple of it."""
         self._seed = seed
         self._student.skeleton.model.train(weight is not None)
@@ -64,14 +64,14 @@ class Sweep(WeightSeams):
             while not forwards[0].dead:
                 results, stops = self._join(chunks, stops), []
                 stops += [forward.switch(results.pop(0)) for forward in forwards]
-            head = Head(partial(self._table_parts, self._units.head, True), self._products, self._on_gpu)
+            head = LMHead(partial(self._table_parts, self._units.head, True), self._products, self._on_gpu)
             loss = summed_loss(head, self._anchor, self._student.head.bias, chunks, stops)
             del stops
             if weight is not None:
                 torch.autograd.backward(loss, torch.full_like(loss, weight))
         return loss.detach()
 
-    def _join(self, chunks: Sequence[Chunk], calls: Sequence[Call]) -> list[Any]:
+    def _join(self, chunks: Sequence[MicroBatch], calls: Sequence[PausedCall]) -> list[Any]:
         name = calls[0].name
         assert all(call.name == name for call in calls), "the chunks of a pass take one way through the blocks"
         if name in self._forwards:
@@ -79,7 +79,7 @@ class Sweep(WeightSeams):
             return BlockStage(calls, partial(self._visiting, self._units.blocks[name]), run).results(self._anchor)
         return self._look_up(calls, partial(self._table_parts, self._units.ties[name][0], False))
 
-    def run_block(self, name: str, first_rows: Sequence[int], index: int, call: Call, slopes: Any = None) -> Any:
+    def run_block(self, name: str, first_rows: Sequence[int], index: int, call: PausedCall, slopes: Any = None) -> Any:
         """One chunk's call. Given the `slopes` of its outputs, it backpropagates them."""
         seed_dropout(self._device, self._seed, first_rows[index], name)
         self._skipped = frozenset() if slopes is None else self.unneeded
@@ -94,12 +94,12 @@ class Sweep(WeightSeams):
         return None
 
     @contextmanager
-    def _visiting(self, unit: Unit, backward: bool) -> Iterator[Bay]:
-        with self._visit(Visit(unit, backward)) as bay, self._binding(unit, bay):
+    def _visiting(self, unit: Unit, backward: bool) -> Iterator[UnitBuffer]:
+        with self._visit(UnitLoad(unit, backward)) as bay, self._binding(unit, bay):
             yield bay
 
     @contextmanager
-    def _binding(self, unit: Unit, bay: Bay) -> Iterator[None]:
+    def _binding(self, unit: Unit, bay: UnitBuffer) -> Iterator[None]:
         for member in unit.members:
             weight, gradient = member.weight(bay.loaded), member.gradient(bay.gradients)
             self._bound[member.name] = weight, gradient
@@ -112,15 +112,15 @@ class Sweep(WeightSeams):
         for member in unit.members:
             del self._bound[member.name]
 
-    def _table_parts(self, name: str, is_head: bool, backward: bool) -> Iterator[Rows]:
+    def _table_parts(self, name: str, is_head: bool, backward: bool) -> Iterator[HeadRows]:
         for unit in self._units.tables[name]:
-            with self._visit(Visit(unit, backward, is_head or not backward)) as bay:
+            with self._visit(UnitLoad(unit, backward, is_head or not backward)) as bay:
                 [member] = unit.members
-                yield Rows(member.first_row, member.weight(bay.loaded), member.gradient(bay.gradients))
+                yield HeadRows(member.first_row, member.weight(bay.loaded), member.gradient(bay.gradients))
 
-    def _resolve(self, handle: Handle) -> tuple[torch.Tensor, torch.Tensor | None]:
+    def _resolve(self, handle: WeightProxy) -> tuple[torch.Tensor, torch.Tensor | None]:
         if not (bound := self._bound.get(self._units.ties[handle.name][0])):
-            raise Unsupported(f"It uses {handle.name} outside its block.")
+            raise UnsupportedModel(f"It uses {handle.name} outside its block.")
 
         def select(tensor: torch.Tensor) -> torch.Tensor:
             matrix = tensor[handle.expert] if tensor.ndim == 3 else tensor
@@ -128,28 +128,30 @@ class Sweep(WeightSeams):
 
         return select(bound[0]), None if bound[1] is None else select(bound[1])
 
-    def linear(self, x: torch.Tensor, weight: Handle, bias: torch.Tensor | None) -> torch.Tensor:
+    def linear(self, x: torch.Tensor, weight: WeightProxy, bias: torch.Tensor | None) -> torch.Tensor:
         is_needed = weight.name not in self._skipped
-        out: torch.Tensor = Linear.apply(x, bias, self._anchor, self._products, self._resolve(weight), is_needed)
+        out: torch.Tensor = BufferedLinear.apply(
+            x, bias, self._anchor, self._products, self._resolve(weight), is_needed
+        )
         return out
 
-    def lookup(self, ids: torch.Tensor, weight: Handle) -> torch.Tensor:
+    def lookup(self, ids: torch.Tensor, weight: WeightProxy) -> torch.Tensor:
         out: torch.Tensor
         if self._units.ties[weight.name][0] in self._units.tables:
             out = _pause(weight.name, ids)
         else:
-            table = Rows(0, *self._resolve(weight))
-            [out] = self._look_up([Call(weight.name, (ids,), {})], lambda backward: iter([table]))
+            table = HeadRows(0, *self._resolve(weight))
+            [out] = self._look_up([PausedCall(weight.name, (ids,), {})], lambda backward: iter([table]))
         return out
 
-    def _look_up(self, calls: Sequence[Call], parts: Callable[[bool], Iterator[Rows]]) -> list[torch.Tensor]:
+    def _look_up(self, calls: Sequence[PausedCall], parts: Callable[[bool], Iterator[HeadRows]]) -> list[torch.Tensor]:
         name = calls[0].name
         padding = getattr(self._places[name].module, "padding_idx", None)
         return LookupStage(calls, parts, padding, self._units.ties[name][0] in self._units.trained).results(
             self._anchor
         )
 
-    def route(self, choices: torch.Tensor, weights: Sequence[Handle]) -> list[int]:
+    def route(self, choices: torch.Tensor, weights: Sequence[WeightProxy]) -> list[int]:
         counts: list[int] = torch.bincount(choices.flatten())[: weights[0].shape[0] if weights else None].tolist()
         return counts
 
@@ -157,7 +159,7 @@ class Sweep(WeightSeams):
 def _pause(name: str, /, *args: Any, **kwargs: Any) -> Any:
     scheduler = getcurrent().parent
     assert scheduler
-    return scheduler.switch(Call(name, args, kwargs))
+    return scheduler.switch(PausedCall(name, args, kwargs))
 
 
 def _pause_at_block(name: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -166,7 +168,9 @@ def _pause_at_block(name: str, /, *args: Any, **kwargs: Any) -> Any:
     kwargs |= {key: dict(value) for key, value in shared.items()}
     for leaf in tree_leaves((args, kwargs)):
         if not isinstance(leaf, torch.Tensor | int | float | str | None):
-            raise Unsupported(f"Its blocks take a {type(leaf).__name__}, so they may not be safe to compute twice.")
+            raise UnsupportedModel(
+                f"Its blocks take a {type(leaf).__name__}, so they may not be safe to compute twice."
+            )
     output, changes = _pause(name, *args, **kwargs)
     for key, value in shared.items():
         value.update(changes[key])

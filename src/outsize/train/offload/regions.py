@@ -14,7 +14,7 @@ from outsize.checkpoint.stored_tensor import Extent
 from outsize.planner.training.streamed import PIECES_PER_WORKER
 
 
-class Bench:
+class IOBuffers:
     """One worker's buffers. With a GPU, files are read and written through one more, in RAM."""
 
     def __init__(self, gpu: Accelerator | None, piece_bytes: int) -> None:
@@ -43,10 +43,10 @@ class Bench:
         file.write_direct(offset, source)
 
 
-Task = Callable[[Bench], Any]
+Task = Callable[[IOBuffers], Any]
 
 
-def in_pieces(move: Callable[[int, torch.Tensor, Bench], None], data: torch.Tensor, piece_bytes: int) -> list[Task]:
+def in_pieces(move: Callable[[int, torch.Tensor, IOBuffers], None], data: torch.Tensor, piece_bytes: int) -> list[Task]:
     return [partial(move, start, data[start : start + piece_bytes]) for start in range(0, len(data), piece_bytes)]
 
 
@@ -56,14 +56,14 @@ class MemoryRegion:
     def __init__(self, data: torch.Tensor, is_near: bool) -> None:
         self.data, self._is_near = data, is_near
 
-    def fetch(self, start: int, target: torch.Tensor, bench: Bench) -> None:
+    def fetch(self, start: int, target: torch.Tensor, bench: IOBuffers) -> None:
         target.copy_(self.data[start : start + len(target)], non_blocking=True)
 
-    def store(self, start: int, source: torch.Tensor, bench: Bench) -> None:
+    def store(self, start: int, source: torch.Tensor, bench: IOBuffers) -> None:
         self.data[start : start + len(source)].copy_(source, non_blocking=True)
 
     @contextmanager
-    def borrow(self, start: int, spare: torch.Tensor, bench: Bench, *, changes: bool) -> Iterator[torch.Tensor]:
+    def borrow(self, start: int, spare: torch.Tensor, bench: IOBuffers, *, changes: bool) -> Iterator[torch.Tensor]:
         """As many bytes as `spare` has, in place or in it."""
         if self._is_near:
             yield self.data[start : start + len(spare)]
@@ -85,26 +85,26 @@ class DiskRegion:
     def is_in(self, file: ScratchFile, start: int) -> bool:
         return self._latest.get(start) is file
 
-    def fetch(self, start: int, target: torch.Tensor, bench: Bench) -> None:
+    def fetch(self, start: int, target: torch.Tensor, bench: IOBuffers) -> None:
         """What was never stored is zero."""
         if file := self._latest.get(start):
             bench.read(file, self._offset + start, target)
         else:
             target.zero_()
 
-    def store(self, start: int, source: torch.Tensor, bench: Bench) -> None:
+    def store(self, start: int, source: torch.Tensor, bench: IOBuffers) -> None:
         bench.write(self._file, self._offset + start, source)
         self._latest[start] = self._file
 
     @contextmanager
-    def borrow(self, start: int, spare: torch.Tensor, bench: Bench, *, changes: bool) -> Iterator[torch.Tensor]:
+    def borrow(self, start: int, spare: torch.Tensor, bench: IOBuffers, *, changes: bool) -> Iterator[torch.Tensor]:
         yield from _borrow(self, start, spare, bench, changes)
 
 
 Region = MemoryRegion | DiskRegion
 
 
-def _borrow(region: Region, start: int, spare: torch.Tensor, bench: Bench, changes: bool) -> Iterator[torch.Tensor]:
+def _borrow(region: Region, start: int, spare: torch.Tensor, bench: IOBuffers, changes: bool) -> Iterator[torch.Tensor]:
     region.fetch(start, spare, bench)
     yield spare
     if changes:

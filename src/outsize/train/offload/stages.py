@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from outsize.train.loss import Rows
-from outsize.train.offload.unit_prefetcher import Bay
+from outsize.train.loss import HeadRows
+from outsize.train.offload.unit_prefetcher import UnitBuffer
 
 Slopes = Sequence[torch.Tensor | None]
 _ALIGNMENT = 64
 
 
-class Call(NamedTuple):
+class PausedCall(NamedTuple):
     """Where a chunk's forward paused."""
 
     name: str
@@ -27,7 +27,7 @@ class Call(NamedTuple):
 class _Saved:
     """An input that waits in a bay, or in its home."""
 
-    def __init__(self, tensor: torch.Tensor, bay: Bay) -> None:
+    def __init__(self, tensor: torch.Tensor, bay: UnitBuffer) -> None:
         self._start, self._num_bytes, self._shape, self._dtype = (
             bay.input_bytes,
             tensor.nbytes,
@@ -37,7 +37,7 @@ class _Saved:
         bay.input_bytes += -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
         self.view(bay).copy_(tensor)
 
-    def view(self, bay: Bay) -> torch.Tensor:
+    def view(self, bay: UnitBuffer) -> torch.Tensor:
         return bay.inputs[self._start :][: self._num_bytes].view(self._dtype).view(self._shape)
 
 
@@ -63,7 +63,10 @@ class _Step(torch.autograd.Function):
 
 class BlockStage(_Stage):
     def __init__(
-        self, calls: Sequence[Call], visiting: Callable[[bool], AbstractContextManager[Bay]], run: Callable[..., Any]
+        self,
+        calls: Sequence[PausedCall],
+        visiting: Callable[[bool], AbstractContextManager[UnitBuffer]],
+        run: Callable[..., Any],
     ) -> None:
         self._calls, self._visiting, self._run = list(calls), visiting, run
         self._outputs: list[Any] = []
@@ -105,7 +108,11 @@ class LookupStage(_Stage):
     """It asks a GPU no questions, so every part of the table takes every id, and ignores those that are not its own."""
 
     def __init__(
-        self, calls: Sequence[Call], parts: Callable[[bool], Iterator[Rows]], padding: int | None, is_trained: bool
+        self,
+        calls: Sequence[PausedCall],
+        parts: Callable[[bool], Iterator[HeadRows]],
+        padding: int | None,
+        is_trained: bool,
     ) -> None:
         self._ids = [call.args[0] for call in calls]
         self._parts, self._padding, self._is_trained = parts, padding, is_trained
@@ -114,7 +121,7 @@ class LookupStage(_Stage):
         return list(_Step.apply(self, anchor))
 
     @staticmethod
-    def _own(ids: torch.Tensor, rows: Rows) -> tuple[torch.Tensor, torch.Tensor]:
+    def _own(ids: torch.Tensor, rows: HeadRows) -> tuple[torch.Tensor, torch.Tensor]:
         numbers = ids.long() - rows.first
         return numbers % len(rows.weight), ((numbers >= 0) & (numbers < len(rows.weight)))[..., None]
 

@@ -12,50 +12,54 @@ import torch
 from outsize.backend.device.base import Accelerator
 from outsize.backend.device.host import allocate_host
 from outsize.checkpoint.scratch_file import ScratchFile
-from outsize.checkpoint.weight_files import Files
+from outsize.checkpoint.weight_files import WeightFiles
 from outsize.planner.plan import Tier
-from outsize.planner.training.plan import Kind, TrainLayout, TrainShapes
-from outsize.train.offload.frozen_weights import Frozen
-from outsize.train.offload.regions import Bench, DiskRegion, MemoryRegion, Region, Task
-from outsize.train.strategy import SECTIONS, Entry, Read, Update, sum_of_squares
-from outsize.train.units import Piece, Unit, Units
+from outsize.planner.training.plan import StateKind, TrainLayout, TrainShapes
+from outsize.train.offload.frozen_weights import FrozenWeights
+from outsize.train.offload.regions import DiskRegion, IOBuffers, MemoryRegion, Region, Task
+from outsize.train.strategy import SECTIONS, AdamWStep, Read, StateEntry, sum_of_squares
+from outsize.train.units import StatePiece, Unit, Units
 
 WORKING_FILE = "working.bin"
-_SECTION_KINDS = Kind.MASTERS, Kind.MOMENTS, Kind.MOMENTS
-_PASSING_KINDS = Kind.GRADIENTS, Kind.INPUTS
+_SECTION_KINDS = StateKind.MASTERS, StateKind.MOMENTS, StateKind.MOMENTS
+_PASSING_KINDS = StateKind.GRADIENTS, StateKind.INPUTS
 
 
 class _Wanted(NamedTuple):
     unit: Unit
-    kind: Kind
+    kind: StateKind
     home: Tier
     num_bytes: int
 
 
-class State:
+class TrainStateStore:
     """Master weights and moments on disk lie where a checkpoint has them, so that their file can become one.
 
     That file is in `working` if that is given, and is nameless otherwise. Different pieces may be used at once.
     """
 
     def __init__(
-        self, units: Units, shapes: TrainShapes, layout: TrainLayout, files: Files, gpu: Accelerator | None,
+        self, units: Units, shapes: TrainShapes, layout: TrainLayout, files: WeightFiles, gpu: Accelerator | None,
         scratch: Path, working: Path | None,
     ) -> None:  # fmt: skip
         self._files, self._scratch, self._working = files, scratch, working
-        self._frozen = frozen = Frozen(units.stored(), units.piece_bytes)
+        self._frozen = frozen = FrozenWeights(units.stored(), units.piece_bytes)
         self._starts = dict(zip(units.all, accumulate((u.num_trained for u in units.all), initial=0), strict=False))
         self.section_values = sum(unit.num_trained for unit in units.all)
         self._file: ScratchFile | None = None
         self._saved: list[ScratchFile] = []
         self.sections: dict[Unit, list[Region]] = {unit: [] for unit in units.all}
-        self.regions: dict[tuple[Unit, Kind], Region] = {}
+        self.regions: dict[tuple[Unit, StateKind], Region] = {}
         """The other kinds. Frozen weights on disk have none, since they are read in place."""
         wanted = [
             _Wanted(unit, kind, homes[kind], num_bytes // max(1, _SECTION_KINDS.count(kind)))
             for unit, shape, homes in zip(units.all, shapes.units, layout.homes, strict=True)
-            for kind in (*_SECTION_KINDS, *_PASSING_KINDS, Kind.FROZEN)
-            if (num_bytes := frozen.held_bytes(unit) if kind is Kind.FROZEN else shape.bytes_of(kind, layout.pass_rows))
+            for kind in (*_SECTION_KINDS, *_PASSING_KINDS, StateKind.FROZEN)
+            if (
+                num_bytes := frozen.held_bytes(unit)
+                if kind is StateKind.FROZEN
+                else shape.bytes_of(kind, layout.pass_rows)
+            )
         ]
         passing_bytes = sum(w.num_bytes for w in wanted if w.home is Tier.DISK and w.kind in _PASSING_KINDS)
         self._passing = ScratchFile(scratch, passing_bytes) if passing_bytes else None
@@ -91,7 +95,7 @@ class State:
     def _offset(self, unit: Unit, section: int) -> int:
         return 4 * (section * self.section_values + self._starts[unit])
 
-    def fill(self, unit: Unit, piece: Piece, read: Read, sections: int, bench: Bench) -> None:
+    def fill(self, unit: Unit, piece: StatePiece, read: Read, sections: int, bench: IOBuffers) -> None:
         """Moments that are not read start at zero."""
         data = bench.in_ram[: 4 * piece.length]
         for section, region in enumerate(self.sections[unit][:sections]):
@@ -102,7 +106,7 @@ class State:
                 region.store(4 * piece.start, bench.spares[0][: len(data)].copy_(data), bench)
 
     def _frozen_home(self, unit: Unit) -> MemoryRegion | None:
-        home = self.regions.get((unit, Kind.FROZEN))
+        home = self.regions.get((unit, StateKind.FROZEN))
         return home if isinstance(home, MemoryRegion) else None
 
     def frozen_fills(self, unit: Unit) -> list[Task]:
@@ -113,13 +117,15 @@ class State:
         return self._frozen.loads(unit, self._files, self._frozen_home(unit), loaded)
 
     def borrow(
-        self, region: Region, piece: Piece, spare: int, bench: Bench, *, changes: bool = False
+        self, region: Region, piece: StatePiece, spare: int, bench: IOBuffers, *, changes: bool = False
     ) -> AbstractContextManager[torch.Tensor]:
         return region.borrow(4 * piece.start, bench.spares[spare][: 4 * piece.length], bench, changes=changes)
 
-    def load(self, unit: Unit, piece: Piece, update: Update | None, loaded: torch.Tensor | None, bench: Bench) -> None:
+    def load(
+        self, unit: Unit, piece: StatePiece, update: AdamWStep | None, loaded: torch.Tensor | None, bench: IOBuffers
+    ) -> None:
         """Brings a piece up to date, and casts it into its place among the loaded weights."""
-        regions = [*self.sections[unit], self.regions[unit, Kind.GRADIENTS]][: None if update else 1]
+        regions = [*self.sections[unit], self.regions[unit, StateKind.GRADIENTS]][: None if update else 1]
         with ExitStack() as stack:
             master, *others = (
                 stack.enter_context(self.borrow(region, piece, n, bench, changes=bool(update) and n < SECTIONS))
@@ -131,9 +137,11 @@ class State:
             if loaded is not None:
                 loaded[piece.loaded_at :][: piece.length * piece.dtype.itemsize].view(piece.dtype).copy_(master)
 
-    def put_gradient(self, unit: Unit, piece: Piece, gradients: torch.Tensor, adds: bool, bench: Bench) -> torch.Tensor:
+    def put_gradient(
+        self, unit: Unit, piece: StatePiece, gradients: torch.Tensor, adds: bool, bench: IOBuffers
+    ) -> torch.Tensor:
         """Leaves zeros behind, and returns the sum of the squares of what the piece now has."""
-        region, values = self.regions[unit, Kind.GRADIENTS], gradients[piece.start :][: piece.length]
+        region, values = self.regions[unit, StateKind.GRADIENTS], gradients[piece.start :][: piece.length]
         if adds:
             with self.borrow(region, piece, 0, bench) as earlier:
                 values += earlier.view(torch.float32)
@@ -142,9 +150,9 @@ class State:
         values.zero_()
         return squares
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[StateEntry]:
         return [
-            Entry(member.name, member.first, member.length, start + member.state_at)
+            StateEntry(member.name, member.first, member.length, start + member.state_at)
             for unit, start in self._starts.items()
             for member in unit.members
             if member.state_at is not None
@@ -156,7 +164,7 @@ class State:
             return self._file
         return ScratchFile(path.parent, SECTIONS * 4 * self.section_values, name=path.name)
 
-    def save(self, unit: Unit, piece: Piece, file: ScratchFile, bench: Bench) -> None:
+    def save(self, unit: Unit, piece: StatePiece, file: ScratchFile, bench: IOBuffers) -> None:
         for section, region in enumerate(self.sections[unit]):
             start, data = 4 * piece.start, bench.spares[0][: 4 * piece.length]
             if not isinstance(region, DiskRegion) or file is not self._file:

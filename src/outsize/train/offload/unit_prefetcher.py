@@ -17,21 +17,21 @@ import torch
 
 from outsize.backend.device.base import Accelerator, Fence
 from outsize.backend.device.host import allocate_host, compute_alone
-from outsize.planner.training.plan import Kind, TrainLayout, TrainShapes, whole_pages
-from outsize.train.offload.regions import Bench, Task, in_pieces
-from outsize.train.offload.state_store import State
-from outsize.train.strategy import Update
-from outsize.train.units import Piece, Unit, Units
+from outsize.planner.training.plan import StateKind, TrainLayout, TrainShapes, whole_pages
+from outsize.train.offload.regions import IOBuffers, Task, in_pieces
+from outsize.train.offload.state_store import TrainStateStore
+from outsize.train.strategy import AdamWStep
+from outsize.train.units import StatePiece, Unit, Units
 
 
-class Visit(NamedTuple):
+class UnitLoad(NamedTuple):
     unit: Unit
     backward: bool
     needs_weights: bool = True
 
 
 @dataclass
-class Bay:
+class UnitBuffer:
     """A loaded unit. On the way back its gradients start at zero."""
 
     loaded: torch.Tensor
@@ -44,33 +44,34 @@ class Bay:
     last_use: Fence | None = None
 
 
-class Conveyor:
+class UnitPrefetcher:
     def __init__(
-        self, units: Units, shapes: TrainShapes, layout: TrainLayout, state: State, gpu: Accelerator | None,
+        self, units: Units, shapes: TrainShapes, layout: TrainLayout, state: TrainStateStore, gpu: Accelerator | None,
         piece_bytes: int,
     ) -> None:  # fmt: skip
         self._state, self._gpu, self._piece_bytes, self._outer = state, gpu, piece_bytes, units.outer
         allocate = gpu.allocate if gpu else allocate_host
 
-        def bay(served: Sequence[Any]) -> Bay:
+        def bay(served: Sequence[Any]) -> UnitBuffer:
             kinds = (
-                max(unit.bytes_of(kind, layout.pass_rows) for unit in served) for kind in (Kind.GRADIENTS, Kind.INPUTS)
+                max(unit.bytes_of(kind, layout.pass_rows) for unit in served)
+                for kind in (StateKind.GRADIENTS, StateKind.INPUTS)
             )
             loaded, gradients, inputs = map(allocate, (max(unit.loaded_bytes for unit in served), *kinds))
-            return Bay(loaded, gradients.zero_().view(torch.float32), inputs)
+            return UnitBuffer(loaded, gradients.zero_().view(torch.float32), inputs)
 
         self._outer_bay, self._bays = bay(shapes.units[:1]), [bay(shapes.units[1:]) for _ in range(layout.bays)]
-        self._benches = queue.SimpleQueue[Bench]()
+        self._benches = queue.SimpleQueue[IOBuffers]()
         for _ in range(layout.workers):
-            self._benches.put(Bench(gpu, piece_bytes))
+            self._benches.put(IOBuffers(gpu, piece_bytes))
         self._workers = ThreadPoolExecutor(layout.workers, "outsize-train", compute_alone)
-        self._ahead = deque[tuple[Visit, Bay]]()
-        self._order: Iterator[Visit] = iter(())
+        self._ahead = deque[tuple[UnitLoad, UnitBuffer]]()
+        self._order: Iterator[UnitLoad] = iter(())
         self._busy: dict[Unit, list[Future[Any]]] = {}
         self._input_bytes: dict[Unit, int] = {}
-        self.updates: dict[Unit, Update] = {}
+        self.updates: dict[Unit, AdamWStep] = {}
         """Those that have yet to be applied."""
-        self.unfinished_updates: set[tuple[Unit, Piece]] = set()
+        self.unfinished_updates: set[tuple[Unit, StatePiece]] = set()
         self.squares: dict[Unit, list[Future[torch.Tensor]]] = {}
         """Of each gradient piece that this step has so far. Clear it to start a new sum."""
 
@@ -95,9 +96,9 @@ class Conveyor:
         return self._gpu.fence() if self._gpu else None
 
     @contextmanager
-    def passing(self, order: Sequence[Visit], learns: bool) -> Iterator[Bay]:
+    def passing(self, order: Sequence[UnitLoad], learns: bool) -> Iterator[UnitBuffer]:
         """Yields the bay of the unit that stays loaded. However the block ends, no transfer is left half done."""
-        self._order, outer = iter(order), Visit(self._outer, learns)
+        self._order, outer = iter(order), UnitLoad(self._outer, learns)
         try:
             for bay in (self._outer_bay, *self._bays):
                 bay.last_use = self.fence()
@@ -119,7 +120,7 @@ class Conveyor:
             finish([future for futures in busy.values() for future in futures])
 
     @contextmanager
-    def visit(self, visit: Visit) -> Iterator[Bay]:
+    def visit(self, visit: UnitLoad) -> Iterator[UnitBuffer]:
         expected, bay = self._ahead.popleft()
         assert visit == expected, "a pass makes the visits that its trace did"
         finish(bay.filling + bay.emptying)
@@ -128,24 +129,24 @@ class Conveyor:
         self._empty(bay, visit)
         self._send_next(bay)
 
-    def _send_next(self, bay: Bay) -> None:
+    def _send_next(self, bay: UnitBuffer) -> None:
         if visit := next(self._order, None):
             self._fill(bay, visit)
             self._ahead.append((visit, bay))
 
-    def _fill(self, bay: Bay, visit: Visit) -> None:
+    def _fill(self, bay: UnitBuffer, visit: UnitLoad) -> None:
         unit, state, tasks = visit.unit, self._state, list[Task]()
         if visit.needs_weights:
             tasks += self._loads(unit, bay.loaded) + state.frozen_loads(unit, bay.loaded)
         earlier = self._busy.get(unit, [])
         bay.filling = self.submit(tasks, earlier, bay.last_use)
-        if visit.backward and (inputs := state.regions.get((unit, Kind.INPUTS))):
+        if visit.backward and (inputs := state.regions.get((unit, StateKind.INPUTS))):
             tasks = in_pieces(inputs.fetch, bay.inputs[: self._input_bytes[unit]], self._piece_bytes)
             bay.filling += self.submit(tasks, earlier + bay.emptying, bay.last_use)
         self._busy[unit] = earlier + bay.filling
 
     def _loads(self, unit: Unit, loaded: torch.Tensor | None) -> list[Task]:
-        def load(piece: Piece, bench: Bench) -> None:
+        def load(piece: StatePiece, bench: IOBuffers) -> None:
             self._state.load(unit, piece, update, loaded, bench)
             self.unfinished_updates.discard((unit, piece))
 
@@ -153,7 +154,7 @@ class Conveyor:
             self.unfinished_updates.update((unit, piece) for piece in unit.pieces)
         return [partial(load, piece) for piece in unit.pieces]
 
-    def _empty(self, bay: Bay, visit: Visit) -> None:
+    def _empty(self, bay: UnitBuffer, visit: UnitLoad) -> None:
         unit, state, earlier = visit.unit, self._state, self._busy.get(visit.unit, [])
         bay.last_use, bay.emptying = self.fence(), []
         if visit.backward:
@@ -163,7 +164,7 @@ class Conveyor:
         elif bay.input_bytes:
             self._input_bytes[unit] = whole_pages(bay.input_bytes)
             saved = bay.inputs[: self._input_bytes[unit]]
-            stores = in_pieces(state.regions[unit, Kind.INPUTS].store, saved, self._piece_bytes)
+            stores = in_pieces(state.regions[unit, StateKind.INPUTS].store, saved, self._piece_bytes)
             bay.emptying = self.submit(stores, (), bay.last_use)
         self._busy[unit] = [future for future in earlier if not future.done() or future.exception()] + bay.emptying
 

@@ -8,42 +8,42 @@ import torch
 import torch.distributed as dist
 
 from outsize.backend.device.host import allocate_host
-from outsize.planner.training.plan import Kind, TrainPlan
-from outsize.train.initial_state import Origin
+from outsize.planner.training.plan import StateKind, TrainPlan
+from outsize.train.initial_state import InitialState
 from outsize.train.offload.unit_prefetcher import finish
-from outsize.train.strategies.streamed import StreamedLearner
-from outsize.train.strategy import Batch, Chunk, Entry, Values, sum_of_squares
-from outsize.train.train_planner import TrainPreparation
+from outsize.train.strategies.streamed import StreamedStrategy
+from outsize.train.strategy import MicroBatch, StateEntry, TensorValues, TrainBatch, sum_of_squares
+from outsize.train.train_planner import TrainPlanner
 
 
-class ReplicatedLearner(StreamedLearner):
+class ReplicatedStrategy(StreamedStrategy):
     """Every rank has the whole adapter and takes the same updates, so the first speaks for all."""
 
-    def __init__(self, preparation: TrainPreparation, plan: TrainPlan, origin: Origin) -> None:
+    def __init__(self, preparation: TrainPlanner, plan: TrainPlan, origin: InitialState) -> None:
         super().__init__(preparation, plan, origin, None)
         self._ranks, self._is_first = preparation.ranks, preparation.ranks.place.rank == 0
         self._buffer = (preparation.gpu.allocate if preparation.gpu else allocate_host)(self._piece_bytes)
 
-    def _passes(self, batch: Batch) -> list[list[Chunk]]:
+    def _passes(self, batch: TrainBatch) -> list[list[MicroBatch]]:
         """The ranks poll together at each visit, so one with fewer passes adds some that have nothing to learn."""
         passes = super()._passes(batch)
-        return passes + [[Chunk.blank(self._device)]] * (max(self._ranks.gather(len(passes))) - len(passes))
+        return passes + [[MicroBatch.blank(self._device)]] * (max(self._ranks.gather(len(passes))) - len(passes))
 
-    def gradients(self, batch: Batch, weight: float, seed: int, poll: Callable[[], None]) -> tuple[float, float]:
+    def gradients(self, batch: TrainBatch, weight: float, seed: int, poll: Callable[[], None]) -> tuple[float, float]:
         place, squares = self._ranks.place, []
         loss, _ = super().gradients(batch, weight, seed * place.world_size + place.rank, poll)
         for unit, piece in self._pieces():
-            region, data = self._state.regions[unit, Kind.GRADIENTS], self._buffer[: 4 * piece.length]
+            region, data = self._state.regions[unit, StateKind.GRADIENTS], self._buffer[: 4 * piece.length]
             finish(self._conveyor.submit([partial(region.fetch, 4 * piece.start, data)], (), self._conveyor.fence()))
             dist.all_reduce(values := data.view(torch.float32))
             squares.append(sum_of_squares(values))
             finish(self._conveyor.submit([partial(region.store, 4 * piece.start, data)], (), self._conveyor.fence()))
         return loss, float(torch.stack(squares).sum()) if self._is_first else 0.0
 
-    def masters(self) -> Iterator[Values]:
+    def masters(self) -> Iterator[TensorValues]:
         return super().masters() if self._is_first else iter(())
 
-    def write_state(self, path: Path) -> tuple[list[Entry], int]:
+    def write_state(self, path: Path) -> tuple[list[StateEntry], int]:
         if self._is_first:
             return super().write_state(path)
         path.touch()

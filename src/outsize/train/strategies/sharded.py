@@ -20,22 +20,22 @@ from torch.utils.checkpoint import checkpoint
 from outsize.checkpoint.scratch_file import ScratchFile
 from outsize.errors import InputError
 from outsize.model.loaded_ops import load_whole_tensors
-from outsize.model.training_model import Student
+from outsize.model.training_model import TrainingModel
 from outsize.planner.training.plan import TrainPlan
-from outsize.train.initial_state import Origin
-from outsize.train.linear_ops import Products
-from outsize.train.loss import Head, Rows, summed_loss
+from outsize.train.initial_state import InitialState
+from outsize.train.linear_ops import LinearOps
+from outsize.train.loss import HeadRows, LMHead, summed_loss
 from outsize.train.strategy import (
     SECTIONS,
-    Batch,
-    Chunk,
-    Entry,
-    Update,
-    Values,
+    AdamWStep,
+    MicroBatch,
+    StateEntry,
+    TensorValues,
+    TrainBatch,
     seed_dropout,
     sum_of_squares,
 )
-from outsize.train.train_planner import TrainPreparation
+from outsize.train.train_planner import TrainPlanner
 
 _RUN_VALUES = 1 << 20
 _HEAD_ROWS = 8192
@@ -44,24 +44,24 @@ _HEAD_ROWS = 8192
 class _Objective(nn.Module):
     """The loss is inside FSDP2's root, so that the head's weight is whole while it is needed."""
 
-    def __init__(self, student: Student) -> None:
+    def __init__(self, student: TrainingModel) -> None:
         super().__init__()
         self.model, self._student = student.skeleton.model, student
 
-    def forward(self, chunk: Chunk) -> torch.Tensor:
+    def forward(self, chunk: MicroBatch) -> torch.Tensor:
         logits, weight = self._student.forward(chunk.input_ids), self._student.head.weight
         gradients: list[torch.Tensor] = []
 
-        def parts(backward: bool) -> Iterator[Rows]:
+        def parts(backward: bool) -> Iterator[HeadRows]:
             gradients.extend([torch.empty_like(weight)] if backward and weight.requires_grad else [])
             for first in range(0, len(weight), _HEAD_ROWS):
                 rows = weight.detach()[first : first + _HEAD_ROWS]
                 total = torch.zeros_like(rows, dtype=torch.float32) if gradients else None
-                yield Rows(first, rows, total)
+                yield HeadRows(first, rows, total)
                 if total is not None:
                     gradients[0][first : first + _HEAD_ROWS] = total
 
-        head = Head(parts, Products(None), weight.is_cuda, lambda: gradients.pop() if gradients else None)
+        head = LMHead(parts, LinearOps(None), weight.is_cuda, lambda: gradients.pop() if gradients else None)
         return summed_loss(head, weight, self._student.head.bias, [chunk], [logits])
 
 
@@ -71,12 +71,12 @@ def _recomputed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
     return tree_map_only(torch.Tensor, lambda tensor: tensor.clone() if tensor._is_view() else tensor, output)
 
 
-class ShardedLearner:
+class ShardedStrategy:
     """Implements `Learner`."""
 
     is_whole = True
 
-    def __init__(self, preparation: TrainPreparation, plan: TrainPlan, origin: Origin) -> None:
+    def __init__(self, preparation: TrainPlanner, plan: TrainPlan, origin: InitialState) -> None:
         self._units, self._plan, self._ranks, self._gpu = preparation.units, plan, preparation.ranks, preparation.gpu
         self._device, units = preparation.device, preparation.units
         if self._gpu:
@@ -91,7 +91,7 @@ class ShardedLearner:
         self._moments: dict[str, list[torch.Tensor]] = {name: [] for name in units.trained}
         self._load(origin, preparation)
 
-    def _shard(self, student: Student) -> nn.Module:
+    def _shard(self, student: TrainingModel) -> nn.Module:
         """Master weights are float32. What the text never passes through, such as a vision tower, stays unloaded."""
         units, skeleton, sharded = self._units, student.skeleton, set[nn.Parameter]()
         for name in {units.ties[name][0] for name in units.matrices + units.vectors}:
@@ -130,7 +130,7 @@ class ShardedLearner:
         each = -(-rows // self._ranks.place.world_size)
         return range(min(rank * each, rows) * prod(rest), min((rank + 1) * each, rows) * prod(rest))
 
-    def _load(self, origin: Origin, preparation: TrainPreparation) -> None:
+    def _load(self, origin: InitialState, preparation: TrainPlanner) -> None:
         total_bytes, buffer = sum(self._local(name).nbytes for name in self._shards), torch.empty(_RUN_VALUES)
         with preparation.reporter.progress("Loading", total_bytes) as advance:
             for name in self._shards:
@@ -152,13 +152,13 @@ class ShardedLearner:
             self._moments[name] += [torch.zeros_like(self._local(name)) for _ in range(SECTIONS - 1)]
         return [self._local(name), *self._moments.get(name, ())]
 
-    def _chunks(self, batch: Batch) -> list[Chunk]:
+    def _chunks(self, batch: TrainBatch) -> list[MicroBatch]:
         """Every rank must make as many calls, so one with fewer rows adds some that have nothing to learn."""
         rows = self._plan.layout.chunk_rows * self._plan.rows_per_row(batch.labels.shape[1])
         chunks = batch.chunks(rows, self._device)
-        return chunks + [Chunk.blank(self._device)] * (max(self._ranks.gather(len(chunks))) - len(chunks))
+        return chunks + [MicroBatch.blank(self._device)] * (max(self._ranks.gather(len(chunks))) - len(chunks))
 
-    def gradients(self, batch: Batch, weight: float, seed: int, poll: Callable[[], None]) -> tuple[float, float]:
+    def gradients(self, batch: TrainBatch, weight: float, seed: int, poll: Callable[[], None]) -> tuple[float, float]:
         self._objective.train()
         self._objective.zero_grad()
         place, losses = self._ranks.place, []
@@ -177,7 +177,7 @@ class ShardedLearner:
         return ((name, gradient.to_local().view(-1)) for name, gradient in found if gradient is not None)
 
     @torch.no_grad()
-    def loss(self, batch: Batch, poll: Callable[[], None]) -> float:
+    def loss(self, batch: TrainBatch, poll: Callable[[], None]) -> float:
         self._objective.eval()
         loss = 0.0
         for chunk in self._chunks(batch):
@@ -187,13 +187,13 @@ class ShardedLearner:
         return loss
 
     @torch.no_grad()
-    def update(self, update: Update) -> None:
+    def update(self, update: AdamWStep) -> None:
         for name, gradient in self._gradients():
             if len(gradient):
                 master, first, second = self._sections(name)
                 update.apply(master, first, second, gradient, decays=self._shards[name].ndim > 1)
 
-    def masters(self) -> Iterator[Values]:
+    def masters(self) -> Iterator[TensorValues]:
         place, buffer = self._ranks.place, torch.empty(_RUN_VALUES, device=self._device)
         for name in self._moments:
             for rank in range(place.world_size):
@@ -204,13 +204,13 @@ class ShardedLearner:
                         run.copy_(self._local(name)[first - span.start :][: len(run)])
                     dist.broadcast(run, rank)
                     if place.rank == 0:
-                        yield Values(name, first, run.cpu())
+                        yield TensorValues(name, first, run.cpu())
 
-    def write_state(self, path: Path) -> tuple[list[Entry], int]:
+    def write_state(self, path: Path) -> tuple[list[StateEntry], int]:
         entries, position = [], 0
         for name in self._moments:
             span = self._span(name, self._ranks.place.rank)
-            entries += [Entry(name, span.start, len(span), position)] * bool(span)
+            entries += [StateEntry(name, span.start, len(span), position)] * bool(span)
             position += len(span)
         with closing(ScratchFile(path.parent, SECTIONS * 4 * position, name=path.name)) as file:
             for entry in entries:

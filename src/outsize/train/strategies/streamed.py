@@ -12,21 +12,21 @@ from outsize.backend.device import host
 from outsize.backend.probe import cpu_kernels
 from outsize.model.loaded_ops import load_whole_tensors
 from outsize.planner.training.plan import TrainPlan, piece_bytes
-from outsize.train.initial_state import Origin
-from outsize.train.linear_ops import Products
-from outsize.train.offload.layerwise_pass import Sweep
-from outsize.train.offload.regions import Bench, Task
-from outsize.train.offload.state_store import State
-from outsize.train.offload.unit_prefetcher import Bay, Conveyor, Visit, finish
-from outsize.train.strategy import Batch, Chunk, Entry, Update, Values
-from outsize.train.train_planner import TrainPreparation
-from outsize.train.units import Piece, Unit
+from outsize.train.initial_state import InitialState
+from outsize.train.linear_ops import LinearOps
+from outsize.train.offload.layerwise_pass import LayerwisePass
+from outsize.train.offload.regions import IOBuffers, Task
+from outsize.train.offload.state_store import TrainStateStore
+from outsize.train.offload.unit_prefetcher import UnitBuffer, UnitLoad, UnitPrefetcher, finish
+from outsize.train.strategy import AdamWStep, MicroBatch, StateEntry, TensorValues, TrainBatch
+from outsize.train.train_planner import TrainPlanner
+from outsize.train.units import StatePiece, Unit
 
 
-class StreamedLearner:
+class StreamedStrategy:
     """Implements `Learner`. `working` is a folder from which the state's file can be renamed into a checkpoint."""
 
-    def __init__(self, preparation: TrainPreparation, plan: TrainPlan, origin: Origin, working: Path | None) -> None:
+    def __init__(self, preparation: TrainPlanner, plan: TrainPlan, origin: InitialState, working: Path | None) -> None:
         units, gpu, trace = preparation.units, preparation.gpu, preparation.trace(plan.seq_len)
         self._units, self._plan, self._order, self._device = units, plan, trace.order, preparation.device
         self._poll: Callable[[], None] = lambda: None
@@ -36,14 +36,14 @@ class StreamedLearner:
             if gpu:
                 stack.callback(gpu.release)
                 gpu.limit(plan.budget.vram[0])
-            state = State(units, trace.shapes, plan.layout, origin.files, gpu, preparation.scratch, working)
+            state = TrainStateStore(units, trace.shapes, plan.layout, origin.files, gpu, preparation.scratch, working)
             self._state = stack.enter_context(closing(state))
-            conveyor = Conveyor(units, trace.shapes, plan.layout, state, gpu, self._piece_bytes)
+            conveyor = UnitPrefetcher(units, trace.shapes, plan.layout, state, gpu, self._piece_bytes)
             self._conveyor = stack.enter_context(closing(conveyor))
             student = units.new_student()
             load_whole_tensors(student.skeleton, units.fixed, origin.stored, origin.files, self._device)
-            self._products = products = Products(None if gpu else cpu_kernels(preparation.hardware.threads))
-            self._sweep = Sweep(units, student, products, self._device, bool(gpu), self._visit)
+            self._products = products = LinearOps(None if gpu else cpu_kernels(preparation.hardware.threads))
+            self._sweep = LayerwisePass(units, student, products, self._device, bool(gpu), self._visit)
             self._sweep.unneeded = trace.unneeded
             tasks = [partial(state.fill, unit, piece, origin.read, origin.sections) for unit, piece in self._pieces()]
             fills = (task for unit in units.all for task in state.frozen_fills(unit))
@@ -54,21 +54,21 @@ class StreamedLearner:
     def is_whole(self) -> bool:
         return not self._conveyor.unfinished_updates
 
-    def _pieces(self) -> list[tuple[Unit, Piece]]:
+    def _pieces(self) -> list[tuple[Unit, StatePiece]]:
         return [(unit, piece) for unit in self._units.all for piece in unit.pieces]
 
-    def _run_all(self, label: str, tasks: Iterable[Task], preparation: TrainPreparation) -> None:
+    def _run_all(self, label: str, tasks: Iterable[Task], preparation: TrainPlanner) -> None:
         futures = self._conveyor.submit(tasks, (), self._conveyor.fence())
         with preparation.reporter.progress(label, len(futures) * self._piece_bytes) as advance:
             for future in futures:
                 future.result()
                 advance(self._piece_bytes)
 
-    def _visit(self, visit: Visit) -> AbstractContextManager[Bay]:
+    def _visit(self, visit: UnitLoad) -> AbstractContextManager[UnitBuffer]:
         self._poll()
         return self._conveyor.visit(visit)
 
-    def _passes(self, batch: Batch) -> list[list[Chunk]]:
+    def _passes(self, batch: TrainBatch) -> list[list[MicroBatch]]:
         """Shorter rows than the plan's go more at a time."""
         layout, (num_rows, num_tokens) = self._plan.layout, batch.labels.shape
         chunk_rows, pass_rows = (
@@ -77,7 +77,7 @@ class StreamedLearner:
         rows = range(num_rows)
         return [batch.chunks(chunk_rows, self._device, rows[first : first + pass_rows]) for first in rows[::pass_rows]]
 
-    def _run(self, batch: Batch, weight: float | None, seed: int) -> float:
+    def _run(self, batch: TrainBatch, weight: float | None, seed: int) -> float:
         learns = weight is not None
         order, loss = [visit for visit in self._order if learns or not visit.backward], 0.0
         for chunks in self._passes(batch):
@@ -90,36 +90,36 @@ class StreamedLearner:
             return nullcontext(lambda: None)
         return host.reusing_memory(self._plan.planned_peak.ram - self._plan.layout.reserve_bytes)
 
-    def gradients(self, batch: Batch, weight: float, seed: int, poll: Callable[[], None]) -> tuple[float, float]:
+    def gradients(self, batch: TrainBatch, weight: float, seed: int, poll: Callable[[], None]) -> tuple[float, float]:
         self._conveyor.squares.clear()
         self._poll = poll
         loss = self._run(batch, weight, seed)
         squares = [future.result() for futures in self._conveyor.squares.values() for future in futures]
         return loss, float(torch.stack(squares).sum())
 
-    def loss(self, batch: Batch, poll: Callable[[], None]) -> float:
+    def loss(self, batch: TrainBatch, poll: Callable[[], None]) -> float:
         self._poll = poll
         return self._run(batch, None, 0)
 
-    def update(self, update: Update) -> None:
+    def update(self, update: AdamWStep) -> None:
         assert not self._conveyor.updates
         self._state.prepare_to_update()
         self._conveyor.updates = dict.fromkeys(self._units.all, update)
 
-    def masters(self) -> Iterator[Values]:
+    def masters(self) -> Iterator[TensorValues]:
         self._conveyor.apply_updates()
 
-        def read(unit: Unit, piece: Piece, bench: Bench) -> torch.Tensor:
+        def read(unit: Unit, piece: StatePiece, bench: IOBuffers) -> torch.Tensor:
             with self._state.borrow(self._state.sections[unit][0], piece, 0, bench) as data:
                 return bench.in_ram[: len(data)].copy_(data).view(torch.float32)
 
         for unit, piece in self._pieces():
             values = self._conveyor.submit([partial(read, unit, piece)])[0].result()
             yield from (
-                Values(member.name, first, values[place]) for member, first, place in piece.overlaps(unit.members)
+                TensorValues(member.name, first, values[place]) for member, first, place in piece.overlaps(unit.members)
             )
 
-    def write_state(self, path: Path) -> tuple[list[Entry], int]:
+    def write_state(self, path: Path) -> tuple[list[StateEntry], int]:
         self._conveyor.apply_updates()
         file = self._state.begin_saving(path)
         finish(self._conveyor.submit(partial(self._state.save, unit, piece, file) for unit, piece in self._pieces()))
