@@ -10,8 +10,15 @@ from benchmarks.measure import MiB, Run, batch_rate, prefill_rate
 from benchmarks.speed import Row, Side, print_rows
 
 _ROWS, _PROMPT_TOKENS, _NEW_TOKENS = 64, 128, 32
-_LEAST_WEIGHTS = "--ram", "200MiB"
-_COLD = "--device", "cpu", "--ram", "1GiB", "--io", "direct"  # direct, or the page cache would keep the scratch file
+_MIN_WEIGHTS = "--ram", "200MiB"
+_COLD = (
+    "--device",
+    "cpu",
+    "--ram",
+    "1GiB",
+    "--io",
+    "direct",
+)  # direct, or the page cache would keep the scratch file
 
 
 def _checked(result: Run) -> Run:
@@ -23,8 +30,10 @@ def _checked(result: Run) -> Run:
 def _accelerate_rows() -> int:
     """The largest batch whose peak stays in 1 GiB. Rows pay far more than resident weights, so those get the least."""
     for rows in range(10, 0, -1):
-        flags = *_LEAST_WEIGHTS, "--rows", rows
-        trial = peers.torch_peer("accelerate", measure.model_folder(), _PROMPT_TOKENS + _NEW_TOKENS // 2, 2, *flags)
+        flags = *_MIN_WEIGHTS, "--rows", rows
+        trial = peers.torch_peer(
+            "accelerate", measure.model_folder(), _PROMPT_TOKENS + _NEW_TOKENS // 2, 2, *flags
+        )
         print(f"Accelerate with {rows} rows: {trial.peak_bytes // MiB} MiB", file=sys.stderr)
         if trial.peak_bytes <= 1024 * MiB:
             return rows
@@ -34,22 +43,35 @@ def _accelerate_rows() -> int:
 def cold() -> Iterator[Row]:
     """Accelerate runs one of its batches, since each of the others would take as long."""
     folder, rows = measure.model_folder(), _accelerate_rows()
-    flags, folders = (*_LEAST_WEIGHTS, "--rows", rows), [folder, peers.HOME / "scratch"]
-    theirs = peers.torch_peer("accelerate", folder, _PROMPT_TOKENS, _NEW_TOKENS, *flags, cold=folders)
+    flags, folders = (*_MIN_WEIGHTS, "--rows", rows), [folder, peers.HOME / "scratch"]
+    theirs = peers.torch_peer(
+        "accelerate", folder, _PROMPT_TOKENS, _NEW_TOKENS, *flags, cold=folders
+    )
     rate = rows * _NEW_TOKENS / (theirs.output["prefill_seconds"] + theirs.output["decode_seconds"])
-    ours = _checked(measure.outsize_batch(folder, _ROWS, _PROMPT_TOKENS, _NEW_TOKENS, *_COLD, cold=[folder]))
+    ours = _checked(
+        measure.outsize_batch(folder, _ROWS, _PROMPT_TOKENS, _NEW_TOKENS, *_COLD, cold=[folder])
+    )
     sides = Side(batch_rate(ours), ours.peak_bytes), Side(rate, theirs.peak_bytes)
-    yield Row("64 prompts at 1 GiB, cold", f"Accelerate, {rows} rows at once", "tokens/s", 3.5, *sides)
+    yield Row(
+        "64 prompts at 1 GiB, cold", f"Accelerate, {rows} rows at once", "tokens/s", 3.5, *sides
+    )
 
 
 def resident() -> Iterator[Row]:
     folder = measure.model_folder()
     tools = peers.install_llama_cpp(folder)
-    theirs = peers.llama_batched_bench(tools, measure.machine()["threads"], _ROWS, _PROMPT_TOKENS, _NEW_TOKENS)
-    ours = _checked(
-        measure.outsize_batch(folder, _ROWS, _PROMPT_TOKENS, _NEW_TOKENS, "--device", "cpu", "--ram", "8GiB")
+    theirs = peers.llama_batched_bench(
+        tools, measure.machine()["threads"], _ROWS, _PROMPT_TOKENS, _NEW_TOKENS
     )
-    sides = Side(batch_rate(ours), ours.peak_bytes), Side(_ROWS * _NEW_TOKENS / theirs.output["t"], theirs.peak_bytes)
+    ours = _checked(
+        measure.outsize_batch(
+            folder, _ROWS, _PROMPT_TOKENS, _NEW_TOKENS, "--device", "cpu", "--ram", "8GiB"
+        )
+    )
+    sides = (
+        Side(batch_rate(ours), ours.peak_bytes),
+        Side(_ROWS * _NEW_TOKENS / theirs.output["t"], theirs.peak_bytes),
+    )
     yield Row("64 prompts, resident", "llama.cpp", "tokens/s", 0.9, *sides)
 
 
@@ -64,7 +86,10 @@ def long() -> Iterator[Row]:
 
 def rows() -> Iterator[Row]:
     folder = measure.model_folder()
-    few, many = (_checked(measure.outsize_batch(folder, count, 6, 2, *_COLD, cold=[folder])) for count in (100, 1000))
+    few, many = (
+        _checked(measure.outsize_batch(folder, count, 6, 2, *_COLD, cold=[folder]))
+        for count in (100, 1000)
+    )
     sides = (Side(batch_rate(result), result.peak_bytes) for result in (many, few))
     yield Row("1,000 short prompts at 1 GiB, cold", "outsize with 100", "tokens/s", 0.9, *sides)
 

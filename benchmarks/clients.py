@@ -25,7 +25,9 @@ _BAD_BODIES = (
 
 
 def _client(url: str) -> httpx2.AsyncClient:
-    return httpx2.AsyncClient(base_url=url, timeout=None, limits=httpx2.Limits(max_connections=None))
+    return httpx2.AsyncClient(
+        base_url=url, timeout=None, limits=httpx2.Limits(max_connections=None)
+    )
 
 
 async def rate(url: str, prompts: Sequence[list[int]], new_tokens: int) -> float:
@@ -34,7 +36,9 @@ async def rate(url: str, prompts: Sequence[list[int]], new_tokens: int) -> float
     fields |= {"stream": True, "stream_options": {"include_usage": True}}
     async with _client(url) as http:
         start = time.perf_counter()
-        responses = await asyncio.gather(*(http.post("/v1/completions", json=fields | {"prompt": p}) for p in prompts))
+        responses = await asyncio.gather(
+            *(http.post("/v1/completions", json=fields | {"prompt": p}) for p in prompts)
+        )
         seconds = time.perf_counter() - start
     lasts = [json.loads(response.text.split("data: ")[-2]) for response in responses]
     return sum(last["usage"]["completion_tokens"] for last in lasts) / seconds
@@ -43,7 +47,10 @@ async def rate(url: str, prompts: Sequence[list[int]], new_tokens: int) -> float
 def _any_request(chance: random.Random) -> tuple[str, dict]:
     text = " ".join(chance.choices(WORDS, k=chance.choices([5, 40, 300, 1700], [50, 40, 9, 1])[0]))
     usual = {"max_tokens": chance.choice([4, 16, 64]), "temperature": chance.choice([0, 1])}
-    chat = usual | {"messages": [{"role": "user", "content": text}], "stream": chance.random() < 0.5}
+    chat = usual | {
+        "messages": [{"role": "user", "content": text}],
+        "stream": chance.random() < 0.5,
+    }
     schema = {"type": "json_schema", "json_schema": {"name": "place", "schema": _SCHEMA}}
     return chance.choice(
         [
@@ -51,7 +58,11 @@ def _any_request(chance: random.Random) -> tuple[str, dict]:
             ("/v1/chat/completions", chat | {"logprobs": True, "top_logprobs": 20, "n": 2}),
             ("/v1/chat/completions", chat | {"response_format": schema}),
             ("/v1/completions", usual | {"prompt": text, "echo": True, "logprobs": 5}),
-            ("/completions", usual | {"prompt": text, "top_p": 0.9, "lambda_decay": 0.9, "alpha_presence_src": 0.5}),
+            (
+                "/completions",
+                usual
+                | {"prompt": text, "top_p": 0.9, "lambda_decay": 0.9, "alpha_presence_src": 0.5},
+            ),
         ]
     )
 
@@ -65,7 +76,9 @@ async def crowd(url: str, count: int, seconds: float) -> Counter[str]:
             route, body = _any_request(chance)
             content = chance.choice(_BAD_BODIES) if chance.random() < 0.2 else json.dumps(body)
             try:
-                async with asyncio.timeout(chance.uniform(0, 20) if chance.random() < 0.25 else None):
+                async with asyncio.timeout(
+                    chance.uniform(0, 20) if chance.random() < 0.25 else None
+                ):
                     response = await http.post(
                         route if isinstance(content, str) else "/v1/completions", content=content
                     )
@@ -87,17 +100,33 @@ async def crowd(url: str, count: int, seconds: float) -> Counter[str]:
 
 def write_task(folder: Path) -> Path:
     """For lm-evaluation-harness, under the name `local`."""
-    capitals = {"France": "Paris", "Japan": "Tokyo", "Kenya": "Nairobi", "Peru": "Lima", "Iceland": "Reykjavík"}
+    capitals = {
+        "France": "Paris",
+        "Japan": "Tokyo",
+        "Kenya": "Nairobi",
+        "Peru": "Lima",
+        "Iceland": "Reykjavík",
+    }
     rows = [
-        {"text": f"{lead}The capital of {country} is", "choices": list(capitals.values()), "label": label}
+        {
+            "text": f"{lead}The capital of {country} is",
+            "choices": list(capitals.values()),
+            "label": label,
+        }
         for lead in ("", "Question: where is the seat of government?\nAnswer: ")
         for label, country in enumerate(capitals)
     ]
     (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     task = {
-        "task": "local", "dataset_path": "json", "dataset_kwargs": {"data_files": {"test": str(folder / "rows.jsonl")}},
-        "test_split": "test", "output_type": "multiple_choice", "doc_to_text": "text", "doc_to_choice": "choices",
-        "doc_to_target": "label", "metric_list": [{"metric": "acc"}],
-    }  # fmt: skip
+        "task": "local",
+        "dataset_path": "json",
+        "dataset_kwargs": {"data_files": {"test": str(folder / "rows.jsonl")}},
+        "test_split": "test",
+        "output_type": "multiple_choice",
+        "doc_to_text": "text",
+        "doc_to_choice": "choices",
+        "doc_to_target": "label",
+        "metric_list": [{"metric": "acc"}],
+    }
     (folder / "local.yaml").write_text(json.dumps(task))
     return folder

@@ -23,9 +23,22 @@ def _peer_limits(folder: Path, budget: tuple[str, ...]) -> tuple[str, ...]:
     """Accelerate's limits count weights alone, so it gets as many bytes of weights as the plan kept in each tier."""
     lengths = "--prompt-tokens", _PROMPT_TOKENS, "--max-new-tokens", _NEW_TOKENS
     plan = measure.run(
-        [sys.executable, "-m", "outsize", "plan", folder, "--device", "cuda", *budget, *lengths, "--json"]
+        [
+            sys.executable,
+            "-m",
+            "outsize",
+            "plan",
+            folder,
+            "--device",
+            "cuda",
+            *budget,
+            *lengths,
+            "--json",
+        ]
     )
-    kept = {"ram": 0} | {p["tier"]: p["bytes"] for p in plan.output["parts"] if p["name"] == "weights"}
+    kept = {"ram": 0} | {
+        p["tier"]: p["bytes"] for p in plan.output["parts"] if p["name"] == "weights"
+    }
     return "--vram", f"{kept['vram'] // MiB + 1024}MiB", "--ram", f"{kept['ram'] // MiB + 1024}MiB"
 
 
@@ -40,13 +53,28 @@ def _compare(part: str, folder: Path) -> bool:
     theirs = peers.torch_peer(peer, folder, *lengths, "--device", "cuda", *limits, cold=cold)
 
     planned, measured = ours.output["planned_peak"], ours.output["measured_peak"]
-    rates = [(name, rate(ours), rate(theirs)) for name, rate in (("prefill", prefill_rate), ("decode", decode_rate))]
+    rates = [
+        (name, rate(ours), rate(theirs))
+        for name, rate in (("prefill", prefill_rate), ("decode", decode_rate))
+    ]
     rows: list[tuple[object, ...]] = [
         (f"{name}, tokens/s", f"{a:.3g}", f"{b:.3g}", f"{a / b:.2f}x") for name, a, b in rates
     ]
-    rows.append(("RAM, MiB", ours.peak_bytes // MiB, theirs.peak_bytes // MiB, f"planned {planned['ram'] // MiB}"))
     rows.append(
-        ("VRAM, MiB", measured["vram"][0] // MiB, theirs.output["vram"] // MiB, f"planned {planned['vram'][0] // MiB}")
+        (
+            "RAM, MiB",
+            ours.peak_bytes // MiB,
+            theirs.peak_bytes // MiB,
+            f"planned {planned['ram'] // MiB}",
+        )
+    )
+    rows.append(
+        (
+            "VRAM, MiB",
+            measured["vram"][0] // MiB,
+            theirs.output["vram"] // MiB,
+            f"planned {planned['vram'][0] // MiB}",
+        )
     )
     measure.print_table((part, "outsize", peer, ""), rows)
     return bool(ours.peak_bytes <= planned["ram"] and measured["vram"][0] <= planned["vram"][0])
@@ -62,9 +90,16 @@ def _large_batch() -> bool:
     rows = [
         ("tokens/s", f"{measure.batch_rate(result):,.0f}", "1,161", ""),
         ("RAM, MiB", result.peak_bytes // MiB, "", f"planned {planned['ram'] // MiB}"),
-        ("VRAM, MiB", measured["vram"][0] // MiB, round(75.7 * 1024), f"planned {planned['vram'][0] // MiB}"),
+        (
+            "VRAM, MiB",
+            measured["vram"][0] // MiB,
+            round(75.7 * 1024),
+            f"planned {planned['vram'][0] // MiB}",
+        ),
     ]
-    measure.print_table(("OPT-6.7B, 64 x (2,048 + 2,048)", "outsize", "H2O, as published", ""), rows)
+    measure.print_table(
+        ("OPT-6.7B, 64 x (2,048 + 2,048)", "outsize", "H2O, as published", ""), rows
+    )
     return bool(result.peak_bytes <= planned["ram"] and measured["vram"][0] <= planned["vram"][0])
 
 
@@ -75,7 +110,10 @@ def main() -> None:
     parts = parser.parse_args().only
     if not measure.machine()["gpu"]:
         raise SystemExit("There is no GPU that this torch can use.")
-    passed = "tests" not in parts or subprocess.call([sys.executable, "-m", "pytest", "-q", "-m", "gpu"]) == 0
+    passed = (
+        "tests" not in parts
+        or subprocess.call([sys.executable, "-m", "pytest", "-q", "-m", "gpu"]) == 0
+    )
     if comparisons := [part for part in parts if part in _BUDGETS]:
         peers.HOME.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=peers.HOME) as folder:

@@ -26,17 +26,41 @@ def compare() -> bool:
             for case, own in _BUDGETS.items()
         }
         plain = measure.run(
-            [sys.executable, Path(__file__).with_name("torch_trainer.py"), folder, *_SIZES, "--device", "cuda"]
+            [
+                sys.executable,
+                Path(__file__).with_name("torch_trainer.py"),
+                folder,
+                *_SIZES,
+                "--device",
+                "cuda",
+            ]
         )
     resident, rows, holds = runs["all in VRAM"].output["tokens_per_second"], [], True
     for case, result in runs.items():
         rate, planned = result.output["tokens_per_second"], result.output["planned_peak"]
-        peaks = (result.output["measured_peak"]["vram"][0], planned["vram"][0]), (result.peak_bytes, planned["ram"])
+        peaks = (
+            (result.output["measured_peak"]["vram"][0], planned["vram"][0]),
+            (result.peak_bytes, planned["ram"]),
+        )
         rows.append(
-            (case, f"{rate:,.0f}", f"{rate / resident:.2f}x", *(f"{a // MiB:,} of {b // MiB:,}" for a, b in peaks))
+            (
+                case,
+                f"{rate:,.0f}",
+                f"{rate / resident:.2f}x",
+                *(f"{a // MiB:,} of {b // MiB:,}" for a, b in peaks),
+            )
         )
         holds &= all(measured <= most for measured, most in peaks)
     rate, peaks = plain.output["tokens_per_second"], (plain.output["vram"], plain.peak_bytes)
-    rows.append(("plain PyTorch", f"{rate:,.0f}", f"{rate / resident:.2f}x", *(f"{n // MiB:,}" for n in peaks)))
-    measure.print_table(("Training", "tokens/s", "of resident", "VRAM of planned, MiB", "RAM of planned, MiB"), rows)
+    rows.append(
+        (
+            "plain PyTorch",
+            f"{rate:,.0f}",
+            f"{rate / resident:.2f}x",
+            *(f"{n // MiB:,}" for n in peaks),
+        )
+    )
+    measure.print_table(
+        ("Training", "tokens/s", "of resident", "VRAM of planned, MiB", "RAM of planned, MiB"), rows
+    )
     return holds

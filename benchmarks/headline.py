@@ -30,8 +30,20 @@ class Cases(quantized.Cases):
     kinds = ("Q4_K_M",)
 
     def _answer(self, prompt: str, new_tokens: int, draft: object, *flags: object) -> Run:
-        command = sys.executable, "-m", "outsize", "run", self.folder, prompt, "--max-new-tokens", new_tokens, "--json"
-        result = measure.run([*command, *BUDGET, "--device", "cpu", "--draft", draft, *flags], cold=[self.folder])
+        command = (
+            sys.executable,
+            "-m",
+            "outsize",
+            "run",
+            self.folder,
+            prompt,
+            "--max-new-tokens",
+            new_tokens,
+            "--json",
+        )
+        result = measure.run(
+            [*command, *BUDGET, "--device", "cpu", "--draft", draft, *flags], cold=[self.folder]
+        )
         if result.peak_bytes > result.output["planned_peak"]["ram"]:
             raise SystemExit(f"outsize passed its plan: {result}")
         return result
@@ -44,18 +56,33 @@ class Cases(quantized.Cases):
         runs += [self._answer(prompt, 96, draft) for prompt in _PROMPTS[half:]]
         for run in runs:
             count, passes = len(run.output["token_ids"]), run.output["passes"]
-            print(f"{count} tokens in {passes} passes, {measure.decode_rate(run):.2f} tokens/s", file=sys.stderr)
-        rate = sum(len(run.output["token_ids"]) - 1 for run in runs) / sum(run.output["decode_seconds"] for run in runs)
+            print(
+                f"{count} tokens in {passes} passes, {measure.decode_rate(run):.2f} tokens/s",
+                file=sys.stderr,
+            )
+        rate = sum(len(run.output["token_ids"]) - 1 for run in runs) / sum(
+            run.output["decode_seconds"] for run in runs
+        )
         ours = Side(rate, max(run.peak_bytes for run in runs))
-        yield Row("8 chats with a draft, at 1 GiB, cold", "Accelerate", "tokens/s", 3.5, ours, theirs)
+        yield Row(
+            "8 chats with a draft, at 1 GiB, cold", "Accelerate", "tokens/s", 3.5, ours, theirs
+        )
 
     def noise(self) -> Iterator[Row]:
         """At this temperature, tokens are all but random."""
         flags = "--temperature", 50, "--top-k", 0, "--seed", 0, "--ignore-eos"
         plain, drafted = (
-            decode(self._answer(_PROMPTS[0], 48, d, *flags)) for d in ("none", measure.model_folder(_DRAFT))
+            decode(self._answer(_PROMPTS[0], 48, d, *flags))
+            for d in ("none", measure.model_folder(_DRAFT))
         )
-        yield Row("text that the draft cannot guess", "outsize with no guesses", "tokens/s", 0.9, drafted, plain)
+        yield Row(
+            "text that the draft cannot guess",
+            "outsize with no guesses",
+            "tokens/s",
+            0.9,
+            drafted,
+            plain,
+        )
 
     def large(self) -> Iterator[Row]:
         """Both read one file. llama.cpp maps it, and has all of RAM as its page cache."""
@@ -71,7 +98,14 @@ class Cases(quantized.Cases):
         tools = peers.build_llama_cpp() / "llama-bench", path
         theirs = peers.llama_bench(tools, self.machine["threads"], "-p", 0, "-n", 4, "-lm", "mmap")
         case = f"decode, random weights of {path.stat().st_size / ram_bytes:.1f}x RAM"
-        yield Row(case, "llama.cpp", "tokens/s", 1, decode(ours), Side(theirs.output["avg_ts"], theirs.peak_bytes))
+        yield Row(
+            case,
+            "llama.cpp",
+            "tokens/s",
+            1,
+            decode(ours),
+            Side(theirs.output["avg_ts"], theirs.peak_bytes),
+        )
 
 
 if __name__ == "__main__":

@@ -66,7 +66,9 @@ def warm(folders: Sequence[Path]) -> None:
                 pass
 
 
-def run(command: Sequence[object], *, cold: Sequence[Path] = (), env: dict[str, str] | None = None) -> Run:
+def run(
+    command: Sequence[object], *, cold: Sequence[Path] = (), env: dict[str, str] | None = None
+) -> Run:
     """Files under the `cold` folders are kept out of the page cache, as on a machine too small for them."""
     evict(cold)
     finished = threading.Event()
@@ -77,36 +79,78 @@ def run(command: Sequence[object], *, cold: Sequence[Path] = (), env: dict[str, 
 
     with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
         words = [str(word) for word in command]
-        child = subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=out, stderr=err, env=os.environ | (env or {}))
+        child = subprocess.Popen(
+            words, stdin=subprocess.DEVNULL, stdout=out, stderr=err, env=os.environ | (env or {})
+        )
         threading.Thread(target=keep_cold, daemon=True).start()
         _, status, usage = os.wait4(child.pid, 0)
         finished.set()
         child.returncode = os.waitstatus_to_exitcode(status)
         out.seek(0), err.seek(0)
         if child.returncode:
-            raise subprocess.CalledProcessError(child.returncode, words, out.read(), err.read().decode()[-2000:])
+            raise subprocess.CalledProcessError(
+                child.returncode, words, out.read(), err.read().decode()[-2000:]
+            )
         return Run(json.loads(out.read()), usage.ru_maxrss * 1024, usage.ru_inblock * 512)
 
 
 def outsize(
-    model: object, prompt_tokens: int, new_tokens: int, *flags: object, cold: Sequence[Path] = (), python: object = None
+    model: object,
+    prompt_tokens: int,
+    new_tokens: int,
+    *flags: object,
+    cold: Sequence[Path] = (),
+    python: object = None,
 ) -> Run:
     prompt = "".join(" " + WORDS[index % len(WORDS)] for index in range(prompt_tokens))
-    answer = "--raw", "--ignore-eos", "--temperature", 0, "--max-new-tokens", new_tokens, *NO_GUESSES, "--json"
-    return run([python or sys.executable, "-m", "outsize", "run", model, prompt, *answer, *flags], cold=cold)
+    answer = (
+        "--raw",
+        "--ignore-eos",
+        "--temperature",
+        0,
+        "--max-new-tokens",
+        new_tokens,
+        *NO_GUESSES,
+        "--json",
+    )
+    return run(
+        [python or sys.executable, "-m", "outsize", "run", model, prompt, *answer, *flags],
+        cold=cold,
+    )
 
 
 def outsize_batch(
-    model: object, rows: int, prompt_tokens: int, new_tokens: int, *flags: object, cold: Sequence[Path] = ()
+    model: object,
+    rows: int,
+    prompt_tokens: int,
+    new_tokens: int,
+    *flags: object,
+    cold: Sequence[Path] = (),
 ) -> Run:
     lengths = "--synthetic", rows, "--prompt-tokens", prompt_tokens, "--max-new-tokens", new_tokens
     with tempfile.TemporaryDirectory() as folder:
-        answer = "-o", Path(folder) / "out.jsonl", "--ignore-eos", "--temperature", 0, *NO_GUESSES, "--json"
-        return run([sys.executable, "-m", "outsize", "batch", model, *lengths, *answer, *flags], cold=cold)
+        answer = (
+            "-o",
+            Path(folder) / "out.jsonl",
+            "--ignore-eos",
+            "--temperature",
+            0,
+            *NO_GUESSES,
+            "--json",
+        )
+        return run(
+            [sys.executable, "-m", "outsize", "batch", model, *lengths, *answer, *flags], cold=cold
+        )
 
 
 def outsize_train(
-    model: object, rows: int, tokens: int, steps: int, *flags: object, home: Path, cold: bool = False
+    model: object,
+    rows: int,
+    tokens: int,
+    steps: int,
+    *flags: object,
+    home: Path,
+    cold: bool = False,
 ) -> Run:
     """On synthetic rows. All that it writes goes under `home`, and is removed."""
     sizes = "--synthetic", rows * steps, "--batch", rows, "--seq-len", tokens, "--steps", steps
@@ -139,7 +183,10 @@ def model_folder(model: str = MODEL) -> Path:
 
 def direct_read_rate(path: Path) -> float:
     """The best of 1, 2 and 4 readers, each reading 8 MiB at a time until the whole file is read."""
-    descriptor, offsets = os.open(path, os.O_RDONLY | os.O_DIRECT), range(0, path.stat().st_size, 8 * MiB)
+    descriptor, offsets = (
+        os.open(path, os.O_RDONLY | os.O_DIRECT),
+        range(0, path.stat().st_size, 8 * MiB),
+    )
 
     def read(share: range) -> int:
         buffer = mmap.mmap(-1, 8 * MiB, flags=mmap.MAP_PRIVATE)

@@ -20,7 +20,9 @@ def speed(rounds: int) -> bool:
     """Resident, with one thread for each rank."""
 
     def side(*flags: object) -> Side:
-        result = measure.outsize_batch(folder, _ROWS, _PROMPT_TOKENS, _NEW_TOKENS, "--device", "cpu", *flags)
+        result = measure.outsize_batch(
+            folder, _ROWS, _PROMPT_TOKENS, _NEW_TOKENS, "--device", "cpu", *flags
+        )
         return Side(batch_rate(result), result.output["measured_peak"]["ram"])
 
     folder, cases = measure.model_folder(), {split: list[Row]() for split in _SPLITS}
@@ -34,7 +36,15 @@ def speed(rounds: int) -> bool:
 
 
 def bounds(_: int) -> bool:
-    command = "-m", "outsize", "run", str(measure.model_folder()), "Why is the sky blue?", "--max-new-tokens", "12"
+    command = (
+        "-m",
+        "outsize",
+        "run",
+        str(measure.model_folder()),
+        "Why is the sky blue?",
+        "--max-new-tokens",
+        "12",
+    )
     command += "--temperature", "0", "--device", "cpu", "--json"
 
     def spawned(split: str) -> list[psutil.Popen]:
@@ -42,13 +52,25 @@ def bounds(_: int) -> bool:
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         return [psutil.Popen([sys.executable, *command, *flags], text=True, **pipes)]
 
-    cases = {f"`--ranks 2 --parallel {split} --ram 1.5GiB`": lambda split=split: spawned(split) for split in _SPLITS}
-    cases["Two torchrun nodes, `--ram 1GiB` each"] = lambda: jobs.torchrun(2, 1, *command, "--ram", "1GiB")
+    cases = {
+        f"`--ranks 2 --parallel {split} --ram 1.5GiB`": lambda split=split: spawned(split)
+        for split in _SPLITS
+    }
+    cases["Two torchrun nodes, `--ram 1GiB` each"] = lambda: jobs.torchrun(
+        2, 1, *command, "--ram", "1GiB"
+    )
     rows = []
     for name, start in cases.items():
         peak_bytes = jobs.watch(hosts := start())
         result = json.loads(jobs.finish(hosts))
-        rows.append((name, len(hosts) * result["planned_peak"]["ram"] // MiB, peak_bytes // MiB, result["text"]))
+        rows.append(
+            (
+                name,
+                len(hosts) * result["planned_peak"]["ram"] // MiB,
+                peak_bytes // MiB,
+                result["text"],
+            )
+        )
     measure.print_table(("Case", "Planned, MiB", "Measured, MiB", "Answer"), rows)
     return all(measured <= planned for _, planned, measured, _ in rows)
 

@@ -30,7 +30,17 @@ _SMALL, _SMALLEST = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM
 
 @contextlib.contextmanager
 def _serving(model: object, *flags: object) -> Iterator[tuple[dict, psutil.Popen]]:
-    command = [sys.executable, "-m", "outsize", "serve", str(model), "--port", "0", "--json", *map(str, flags)]
+    command = [
+        sys.executable,
+        "-m",
+        "outsize",
+        "serve",
+        str(model),
+        "--port",
+        "0",
+        "--json",
+        *map(str, flags),
+    ]
     with psutil.Popen(command, stdout=subprocess.PIPE) as process:
         try:
             yield json.loads(process.stdout.readline()), process
@@ -48,7 +58,9 @@ def _peak_bytes(process: psutil.Popen) -> int:
 def speed(_: argparse.Namespace) -> bool:
     """Each side has prompts that it has not seen: those of `batch --synthetic`, and one more for the lone client."""
     folder = measure.model_folder()
-    prompts = [random.Random(number).choices(range(49152), k=_TOKENS) for number in range(1, _CLIENTS + 2)]
+    prompts = [
+        random.Random(number).choices(range(49152), k=_TOKENS) for number in range(1, _CLIENTS + 2)
+    ]
     batch = measure.outsize_batch(folder, _CLIENTS, _TOKENS, _TOKENS, *_COLD, cold=[folder])
     with _serving(folder, *_COLD) as (server, process):
         measure.evict([folder])
@@ -56,7 +68,10 @@ def speed(_: argparse.Namespace) -> bool:
             Side(asyncio.run(clients.rate(server["url"], some, _TOKENS)), _peak_bytes(process))
             for some in (prompts[:-1], prompts[-1:])
         )
-    case, batched = f"{_CLIENTS} clients at 1 GiB, cold", Side(measure.batch_rate(batch), batch.peak_bytes)
+    case, batched = (
+        f"{_CLIENTS} clients at 1 GiB, cold",
+        Side(measure.batch_rate(batch), batch.peak_bytes),
+    )
     rows = (
         Row(case, "one client", "tokens/s", 10, many, one),
         Row(case, "`outsize batch`", "tokens/s", 0.9, many, batched),
@@ -67,7 +82,10 @@ def speed(_: argparse.Namespace) -> bool:
 
 def soak(arguments: argparse.Namespace) -> bool:
     samples, done = [], threading.Event()
-    with _serving(measure.model_folder(_SMALL), "--device", "cpu", "--ram", "900MiB") as (server, process):
+    with _serving(measure.model_folder(_SMALL), "--device", "cpu", "--ram", "900MiB") as (
+        server,
+        process,
+    ):
 
         def sample() -> None:
             while not done.wait(1):
@@ -75,13 +93,16 @@ def soak(arguments: argparse.Namespace) -> bool:
 
         threading.Thread(target=sample).start()
         try:
-            outcomes: Counter[str] = asyncio.run(clients.crowd(server["url"], 64, arguments.minutes * 60))
+            outcomes: Counter[str] = asyncio.run(
+                clients.crowd(server["url"], 64, arguments.minutes * 60)
+            )
         finally:
             done.set()
         time.sleep(10)
         status, peak_bytes = httpx2.get(f"{server['url']}/status").json(), _peak_bytes(process)
     fifths = [
-        round(statistics.median(samples[n * len(samples) // 5 : (n + 1) * len(samples) // 5]) / MiB) for n in range(5)
+        round(statistics.median(samples[n * len(samples) // 5 : (n + 1) * len(samples) // 5]) / MiB)
+        for n in range(5)
     ]
     row = (
         server["planned_peak"]["ram"] // MiB,
@@ -89,7 +110,9 @@ def soak(arguments: argparse.Namespace) -> bool:
         ", ".join(map(str, fifths)),
         dict(sorted(outcomes.items())),
     )
-    measure.print_table(("Planned, MiB", "Peak, MiB", "Median of each fifth, MiB", "Outcomes"), [row])
+    measure.print_table(
+        ("Planned, MiB", "Peak, MiB", "Median of each fifth, MiB", "Outcomes"), [row]
+    )
     is_empty = status["running"] == status["waiting"] == status["kv"]["used"] == 0
     has_failed = any(outcome.startswith(("5", "error")) for outcome in outcomes)
     return peak_bytes <= server["planned_peak"]["ram"] and is_empty and not has_failed
@@ -109,17 +132,48 @@ def harness(_: argparse.Namespace) -> bool:
         }
         found = []
         for backend, settings in backends.items():
-            flags = "--tasks", "local", "--include_path", home, "--batch_size", "4", "--device", "cpu", "--log_samples"
-            command = [python, "-m", "lm_eval", "--model", backend, "--model_args", settings, *flags]
+            flags = (
+                "--tasks",
+                "local",
+                "--include_path",
+                home,
+                "--batch_size",
+                "4",
+                "--device",
+                "cpu",
+                "--log_samples",
+            )
+            command = [
+                python,
+                "-m",
+                "lm_eval",
+                "--model",
+                backend,
+                "--model_args",
+                settings,
+                *flags,
+            ]
             variables = os.environ | {"HF_DATASETS_CACHE": name}
-            subprocess.run([*command, "--output_path", home / backend], check=True, env=variables, stdout=sys.stderr)
+            subprocess.run(
+                [*command, "--output_path", home / backend],
+                check=True,
+                env=variables,
+                stdout=sys.stderr,
+            )
             lines = next((home / backend).rglob("samples_*")).read_text().splitlines()
             rows = sorted(map(json.loads, lines), key=lambda row: row["doc_id"])
-            found.append([(float(answer[0]), str(answer[1])) for row in rows for answer in row["filtered_resps"]])
+            found.append(
+                [
+                    (float(answer[0]), str(answer[1]))
+                    for row in rows
+                    for answer in row["filtered_resps"]
+                ]
+            )
     gap = max(abs(ours[0] - theirs[0]) for theirs, ours in zip(*found, strict=True))
     agree = all(ours[1] == theirs[1] for theirs, ours in zip(*found, strict=True))
     measure.print_table(
-        ("Log-likelihoods", "Largest difference", "Greedy flags agree"), [(len(found[0]), f"{gap:.1e}", agree)]
+        ("Log-likelihoods", "Largest difference", "Greedy flags agree"),
+        [(len(found[0]), f"{gap:.1e}", agree)],
     )
     return gap < 1e-3 and agree
 

@@ -32,7 +32,10 @@ class Row(NamedTuple):
         return self.ours.rate / self.theirs.rate
 
     def logged(self) -> "Row":
-        print(f"{self.case}, {self.peer}: {self.ours.rate:.3g} / {self.theirs.rate:.3g}", file=sys.stderr)
+        print(
+            f"{self.case}, {self.peer}: {self.ours.rate:.3g} / {self.theirs.rate:.3g}",
+            file=sys.stderr,
+        )
         return self
 
 
@@ -49,15 +52,21 @@ class Cases:
         self.machine = measure.machine()
         self._best_llama_flags: dict[tuple[object, ...], tuple[object, ...]] = {}
 
-    def _outsize(self, prompt_tokens: int, new_tokens: int, *flags: object, cold: bool = False) -> Run:
+    def _outsize(
+        self, prompt_tokens: int, new_tokens: int, *flags: object, cold: bool = False
+    ) -> Run:
         folders = [self.folder] if cold else []
-        return measure.outsize(self.folder, prompt_tokens, new_tokens, "--device", "cpu", *flags, cold=folders)
+        return measure.outsize(
+            self.folder, prompt_tokens, new_tokens, "--device", "cpu", *flags, cold=folders
+        )
 
     @cached_property
     def _accelerate(self) -> Callable[..., Run]:
         """With the largest `max_memory` whose measured peak stays inside outsize's budget."""
         for mebibytes in range(832, 0, -64):
-            start = partial(peers.torch_peer, "accelerate", self.folder, 32, 8, "--ram", f"{mebibytes}MiB")
+            start = partial(
+                peers.torch_peer, "accelerate", self.folder, 32, 8, "--ram", f"{mebibytes}MiB"
+            )
             if start().peak_bytes <= 1024 * MiB:
                 return start
         raise SystemExit("Accelerate does not fit in 1 GiB with this build of torch.")
@@ -73,9 +82,16 @@ class Cases:
     def _llama(self, *test: object, kind: str = "BF16") -> Side:
         """The first round tries each way of loading and of attending, and later ones keep the best."""
         flags = self._best_llama_flags.get((kind, *test), ("-lm", "mmap,none", "-fa", "on,off"))
-        result = peers.llama_bench(peers.install_llama_cpp(self.folder, kind), self.machine["threads"], *test, *flags)
+        result = peers.llama_bench(
+            peers.install_llama_cpp(self.folder, kind), self.machine["threads"], *test, *flags
+        )
         best = result.output
-        self._best_llama_flags[kind, *test] = "-lm", best["load_mode"], "-fa", "on" if best["flash_attn"] else "off"
+        self._best_llama_flags[kind, *test] = (
+            "-lm",
+            best["load_mode"],
+            "-fa",
+            "on" if best["flash_attn"] else "off",
+        )
         return Side(best["avg_ts"], result.peak_bytes)
 
     def cold(self) -> Iterator[Row]:
@@ -83,16 +99,22 @@ class Cases:
         disk_rate = partial(measure.direct_read_rate, self.folder / "model.safetensors")
         before, ours, after = disk_rate(), self._outsize(32, 12, *BUDGET, cold=True), disk_rate()
         disk = Side((before + after) / 2e9, None)
-        read = Side(ours.output["decode_bytes_read"] / ours.output["decode_seconds"] / 1e9, ours.peak_bytes)
+        read = Side(
+            ours.output["decode_bytes_read"] / ours.output["decode_seconds"] / 1e9, ours.peak_bytes
+        )
         yield Row("decode at 1 GiB, cold", "the disk's direct reads", "GB/s", 0.9, read, disk)
-        yield Row("decode at 1 GiB, cold", "Accelerate", "tokens/s", 1, decode(ours), decode(accelerate))
+        yield Row(
+            "decode at 1 GiB, cold", "Accelerate", "tokens/s", 1, decode(ours), decode(accelerate)
+        )
 
     def warm(self) -> Iterator[Row]:
         row = partial(Row, "decode at 1 GiB, warm")
         accelerate = decode(self._warm(self._accelerate))
         ours = decode(self._warm(partial(self._outsize, 32, 32, *BUDGET)))
         yield row("Accelerate", "tokens/s", 2, ours, accelerate)
-        if not (peers.HOME / "scratch/airllm").exists():  # its first run writes a second copy of the model
+        if not (
+            peers.HOME / "scratch/airllm"
+        ).exists():  # its first run writes a second copy of the model
             peers.torch_peer("airllm", self.folder, 8, 1)
         airllm = self._warm(partial(peers.torch_peer, "airllm", self.folder, 32, 3))
         yield row("AirLLM", "tokens/s", 8, ours, decode(airllm))
@@ -104,7 +126,11 @@ class Cases:
             ours = decode(self._outsize(context, 49, "--ram", "5GiB"))
             yield row("llama.cpp", "tokens/s", 0.9, ours, llama)
             yield row(
-                "transformers", "tokens/s", 2, ours, decode(peers.torch_peer("transformers", self.folder, context, 17))
+                "transformers",
+                "tokens/s",
+                2,
+                ours,
+                decode(peers.torch_peer("transformers", self.folder, context, 17)),
             )
 
     def prefill(self) -> Iterator[Row]:
@@ -112,26 +138,50 @@ class Cases:
         for case, ram, cold in (("resident", "5GiB", False), ("at 1 GiB, cold", "1GiB", True)):
             ours = self._outsize(512, 1, "--ram", ram, cold=cold)
             yield Row(
-                f"prefill of 512, {case}", "llama.cpp", "tokens/s", 1, Side(prefill_rate(ours), ours.peak_bytes), llama
+                f"prefill of 512, {case}",
+                "llama.cpp",
+                "tokens/s",
+                1,
+                Side(prefill_rate(ours), ours.peak_bytes),
+                llama,
             )
 
 
 def _cell(side: Side, unit: str) -> str:
-    return f"{side.rate:.3g} {unit}" + (f", {side.peak_bytes / MiB:,.0f} MiB" if side.peak_bytes else "")
+    return f"{side.rate:.3g} {unit}" + (
+        f", {side.peak_bytes / MiB:,.0f} MiB" if side.peak_bytes else ""
+    )
 
 
 def print_rows(cases: list[list[Row]], model: str = measure.MODEL) -> None:
     """Each case has a row for each round."""
     machine, table = measure.machine(), []
-    print(f"{model} on {machine['cpu']['name']}, {machine['threads']} threads, {machine['kernels']}")
-    print(*(f"{name} {number}" for name, number in machine["versions"].items()), sep=", ", end="\n\n")
+    print(
+        f"{model} on {machine['cpu']['name']}, {machine['threads']} threads, {machine['kernels']}"
+    )
+    print(
+        *(f"{name} {number}" for name, number in machine["versions"].items()), sep=", ", end="\n\n"
+    )
     for rows in cases:
         rows.sort(key=lambda row: row.ratio)
         row = rows[(len(rows) - 1) // 2]
-        ratio = f"**{row.ratio:.2f}x**" + (f" ({rows[0].ratio:.2f} to {rows[-1].ratio:.2f})" if rows[1:] else "")
+        ratio = f"**{row.ratio:.2f}x**" + (
+            f" ({rows[0].ratio:.2f} to {rows[-1].ratio:.2f})" if rows[1:] else ""
+        )
         target = f"{row.target:g}x" + ("" if row.ratio >= row.target else ", missed")
-        table.append((row.case, _cell(row.ours, row.unit), row.peer, _cell(row.theirs, row.unit), ratio, target))
-    measure.print_table(("Case", "outsize, and its peak", "Peer", "Peer, and its peak", "Ratio", "Target"), table)
+        table.append(
+            (
+                row.case,
+                _cell(row.ours, row.unit),
+                row.peer,
+                _cell(row.theirs, row.unit),
+                ratio,
+                target,
+            )
+        )
+    measure.print_table(
+        ("Case", "outsize, and its peak", "Peer", "Peer, and its peak", "Ratio", "Target"), table
+    )
 
 
 def main(kind: type[Cases] = Cases, rounds: int = 3) -> None:

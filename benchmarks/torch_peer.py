@@ -34,12 +34,17 @@ def load(arguments: argparse.Namespace) -> Any:
             arguments.model, device="cpu", dtype=torch.bfloat16, layer_shards_saving_path=shards
         )
     if arguments.peer == "transformers":
-        return AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.bfloat16).to(arguments.device)
+        return AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.bfloat16).to(
+            arguments.device
+        )
     limits = {"cpu": arguments.ram} | ({0: arguments.vram} if arguments.vram else {})
     return AutoModelForCausalLM.from_pretrained(
-        arguments.model, dtype=torch.bfloat16, device_map="auto", max_memory=limits,
+        arguments.model,
+        dtype=torch.bfloat16,
+        device_map="auto",
+        max_memory=limits,
         offload_folder=arguments.scratch / "accelerate",
-    )  # fmt: skip
+    )
 
 
 def main() -> None:
@@ -57,7 +62,9 @@ def main() -> None:
     with contextlib.redirect_stdout(sys.stderr):
         model, count = load(arguments), arguments.new_tokens
         prompt, clock = (
-            torch.randint(100, 10_000, (arguments.rows, arguments.prompt_tokens), device=arguments.device),
+            torch.randint(
+                100, 10_000, (arguments.rows, arguments.prompt_tokens), device=arguments.device
+            ),
             Clock(),
         )
         output = model.generate(
@@ -73,7 +80,15 @@ def main() -> None:
     if arguments.device == "cuda":
         free_bytes, total_bytes = torch.cuda.mem_get_info()
         timings["vram"] = total_bytes - free_bytes
-    print(json.dumps({"prompt_tokens": arguments.prompt_tokens, "token_ids": output[0, -count:].tolist(), **timings}))
+    print(
+        json.dumps(
+            {
+                "prompt_tokens": arguments.prompt_tokens,
+                "token_ids": output[0, -count:].tolist(),
+                **timings,
+            }
+        )
+    )
 
 
 if __name__ == "__main__":

@@ -15,15 +15,23 @@ def main() -> None:
         parser.add_argument(name, type=int)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--float32", action="store_true", help="No autocast to bfloat16.")
-    parser.add_argument("--only-load", action="store_true", help="As each rank does before it is sharded.")
-    parser.add_argument("--only-shard", action="store_true", help="As each of outsize's ranks does.")
+    parser.add_argument(
+        "--only-load", action="store_true", help="As each rank does before it is sharded."
+    )
+    parser.add_argument(
+        "--only-shard", action="store_true", help="As each of outsize's ranks does."
+    )
     arguments = parser.parse_args()
     if arguments.only_shard:
         import outsize
 
-        with outsize.Trainer(arguments.model, device="cpu", batch=arguments.rows, seq_len=arguments.tokens):
+        with outsize.Trainer(
+            arguments.model, device="cpu", batch=arguments.rows, seq_len=arguments.tokens
+        ):
             return time.sleep(2)
-    model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32).to(arguments.device)
+    model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32).to(
+        arguments.device
+    )
     if arguments.only_load:
         torch.distributed.init_process_group("gloo")
         torch.distributed.barrier()
@@ -31,7 +39,9 @@ def main() -> None:
     model.train().gradient_checkpointing_enable()
     optimizer, times = torch.optim.AdamW(model.parameters(), 2e-5, fused=True), []
     for _ in range(arguments.steps):
-        ids = torch.randint(model.config.vocab_size, (arguments.rows, arguments.tokens), device=arguments.device)
+        ids = torch.randint(
+            model.config.vocab_size, (arguments.rows, arguments.tokens), device=arguments.device
+        )
         with torch.autocast(arguments.device, torch.bfloat16, enabled=not arguments.float32):
             loss = model(ids, labels=ids, use_cache=False).loss
         loss.backward()

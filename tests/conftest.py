@@ -9,7 +9,9 @@ from huggingface_hub import constants
 
 from tests.support import parity, tiny
 
-hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=150
+)
 hypothesis.settings.load_profile("seeded")
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
@@ -27,7 +29,9 @@ def _own_cache(tmp_path_factory, worker_id):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_HOME", constants.HF_HOME)
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
-        if worker_id != "master":  # threads that spin for a core held by another worker are very slow
+        if (
+            worker_id != "master"
+        ):  # threads that spin for a core held by another worker are very slow
             patch.setenv("OMP_NUM_THREADS", "1")
             torch.set_num_threads(1)
         yield

@@ -43,7 +43,9 @@ def plan(
     """
     settings = Options(**options)
     machine = None if hardware is None else find_machine(hardware, settings.ram)
-    with closing(Preparation(model, settings, Reporter(), planning_only=True, machine=machine)) as preparation:
+    with closing(
+        Preparation(model, settings, Reporter(), planning_only=True, machine=machine)
+    ) as preparation:
         if prompt_tokens is None and max_new_tokens is None and batch is None:
             return preparation.plan(preparation.open_workload())
         return preparation.plan(preparation.workload(prompt_tokens, max_new_tokens, batch))
@@ -77,12 +79,16 @@ class Model:
     """
 
     def __init__(
-        self, preparation: Preparation, workload: Workload, plan: Plan, owned: ExitStack | None = None
+        self,
+        preparation: Preparation,
+        workload: Workload,
+        plan: Plan,
+        owned: ExitStack | None = None,
     ) -> None:
         self.plan = plan
         """The plan in force. A longer sequence, a list of prompts or `score` may replace it, inside the same budget."""
         self._preparation, self._workload, self._lock = preparation, workload, threading.Lock()
-        self._most_context = preparation.context_limit if workload.is_open else plan.context_tokens
+        self._max_context = preparation.context_limit if workload.is_open else plan.context_tokens
         self._engine: Engine | None = preparation.start(plan)
         self._release = weakref.finalize(self, (owned or ExitStack()).pop_all().close)
 
@@ -94,7 +100,9 @@ class Model:
     ) -> list[Result]: ...
     def generate(self, prompt: Any, *, raw: bool = False, **settings: Any) -> Result | list[Result]:
         """The whole answer to a prompt, or the answers to a list of prompts, which share their passes."""
-        if not isinstance(prompt, list | tuple) or not all(isinstance(item, str | list | tuple) for item in prompt):
+        if not isinstance(prompt, list | tuple) or not all(
+            isinstance(item, str | list | tuple) for item in prompt
+        ):
             stream = self.stream(prompt, raw=raw, **settings)
             while True:
                 try:
@@ -105,29 +113,35 @@ class Model:
         sampling = self._preparation.sampling.overridden(settings)
         answers = [self._preparation.answer(item, raw, sampling) for item in prompt]
         if answers:
-            workload = Workload.of((a.prompt_tokens, a.most_new_tokens) for a in answers)
+            workload = Workload.of((a.prompt_tokens, a.max_new_tokens) for a in answers)
             self._make_room(replace(workload, held_bytes=workload.result_bytes()))
             list(self._run(answers))
         peaks = self.plan.planned_peak, self._measured_peak()
         return [answer.result(*peaks) for answer in answers]
 
-    def stream(self, prompt: Prompt, *, raw: bool = False, **settings: Any) -> Generator[str, None, Result]:
+    def stream(
+        self, prompt: Prompt, *, raw: bool = False, **settings: Any
+    ) -> Generator[str, None, Result]:
         """Yields the answer's text as it is written. The generator's return value is the `Result`."""
         sampling = self._preparation.sampling.overridden(settings)
-        least_tokens = sampling.max_new_tokens or DEFAULT_NEW_TOKENS // 2
+        min_tokens = sampling.max_new_tokens or DEFAULT_NEW_TOKENS // 2
         answer = self._preparation.answer(
-            prompt, raw, replace(sampling, max_new_tokens=least_tokens), self._most_context
+            prompt, raw, replace(sampling, max_new_tokens=min_tokens), self._max_context
         )
         return self._stream(answer, may_fill_context=sampling.max_new_tokens is None)
 
-    def _stream(self, answer: GenerationRequest, may_fill_context: bool) -> Generator[str, None, Result]:
-        self._make_room_for(answer.prompt_tokens, answer.most_tokens + 1, scores=False)
-        answer.most_tokens = self.plan.context_tokens - 1 if may_fill_context else answer.most_tokens
+    def _stream(
+        self, answer: GenerationRequest, may_fill_context: bool
+    ) -> Generator[str, None, Result]:
+        self._make_room_for(answer.prompt_tokens, answer.max_num_tokens + 1, scores=False)
+        answer.max_num_tokens = (
+            self.plan.context_tokens - 1 if may_fill_context else answer.max_num_tokens
+        )
         answer.shows_progress, shown = True, 0
         with self._lock:
             self._open_engine().submit(answer)
         try:
-            while not answer.is_done or shown < len(answer.pieces):
+            while not answer.is_finished or shown < len(answer.pieces):
                 if shown < len(answer.pieces):
                     yield answer.pieces[shown]
                     shown += 1
@@ -135,19 +149,23 @@ class Model:
                 with self._lock:
                     self._open_engine().step()
         finally:
-            answer.is_done = True
+            answer.is_finished = True
         return answer.result(self.plan.planned_peak, self._measured_peak())
 
     def score(self, context: Prompt, continuation: str | Sequence[int]) -> list[float]:
         """The natural log-probability of each token of `continuation`. Only messages go into the chat template."""
-        token_ids, num_given = self._preparation.tokenizer.encode_pair(context, continuation, self._most_context)
+        token_ids, num_given = self._preparation.tokenizer.encode_pair(
+            context, continuation, self._max_context
+        )
         self._make_room_for(len(token_ids) - 1, len(token_ids), scores=True)
         [likelihood] = self._run([ScoringRequest(token_ids, num_given)])
         if likelihood.error:
             raise likelihood.error
         return likelihood.logprobs
 
-    def _run(self, requests: Iterable[AnyRequest], on_pass: Callable[[], None] = lambda: None) -> Iterator[AnyRequest]:
+    def _run(
+        self, requests: Iterable[AnyRequest], on_pass: Callable[[], None] = lambda: None
+    ) -> Iterator[AnyRequest]:
         """Yields each as it ends, taking no more from `requests` than the next pass could start."""
         source, unfinished = iter(requests), list[AnyRequest]()
         try:
@@ -161,17 +179,21 @@ class Model:
                         self._open_engine().submit(request)
                     self._open_engine().step()
                 on_pass()
-                for request in [request for request in unfinished if request.is_done]:
+                for request in [request for request in unfinished if request.is_finished]:
                     unfinished.remove(request)
                     yield request
         finally:
             for request in unfinished:
-                request.is_done = True
+                request.is_finished = True
 
     def _make_room_for(self, prompt_tokens: int, context_tokens: int, scores: bool) -> None:
-        if not self._workload.holds(Workload(context_tokens, prompt_tokens, prompt_tokens, scores=scores)):
-            roomy = min(max(context_tokens * 3 // 2, self.plan.context_tokens), self._most_context)
-            self._make_room(*(Workload.any_prompt(size, scores=scores) for size in (roomy, context_tokens)))
+        if not self._workload.holds(
+            Workload(context_tokens, prompt_tokens, prompt_tokens, scores=scores)
+        ):
+            roomy = min(max(context_tokens * 3 // 2, self.plan.context_tokens), self._max_context)
+            self._make_room(
+                *(Workload.any_prompt(size, scores=scores) for size in (roomy, context_tokens))
+            )
 
     def _make_room(self, *choices: Workload) -> None:
         """Plans again for the first that fits, which trades resident weights for KV cache or the other way."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from outsize.errors import InputError
 
-_USUAL_KEPT_SHARE = 0.4
+_TYPICAL_KEPT_SHARE = 0.4
 CHOICES = {
     "device": ("auto", "cpu", "cuda"),
     "dtype": ("auto", "float32", "float16", "bfloat16"),
@@ -64,14 +64,20 @@ class Options:
                 object.__setattr__(self, name, "none")
         for name, choices in CHOICES.items():
             if getattr(self, name) not in choices:
-                raise InputError(f"{flag(name)} is {getattr(self, name)!r}, and must be one of {', '.join(choices)}.")
+                raise InputError(
+                    f"{flag(name)} is {getattr(self, name)!r}, and must be one of {', '.join(choices)}."
+                )
         require_positive("context", self.context)
         require_positive("ranks", self.ranks)
         self.kept_tokens(1)
         if self.has_draft and self.evicts:
-            raise InputError("--draft cannot go with --kv-evict or --kv-keep, since a guess would change what is kept.")
+            raise InputError(
+                "--draft cannot go with --kv-evict or --kv-keep, since a guess would change what is kept."
+            )
         if self.adapter and self.random_weights:
-            raise InputError("--adapter needs the weights that it was trained on, so it cannot go with random ones.")
+            raise InputError(
+                "--adapter needs the weights that it was trained on, so it cannot go with random ones."
+            )
 
     @property
     def evicts(self) -> bool:
@@ -94,14 +100,16 @@ class Options:
         """The slots, heavy and recent together, of a sequence with such a prompt."""
         if not self.evicts:
             return None
-        text = str(_USUAL_KEPT_SHARE if self.kv_keep is None else self.kv_keep).strip()
+        text = str(_TYPICAL_KEPT_SHARE if self.kv_keep is None else self.kv_keep).strip()
         if re.fullmatch(r"\d{1,9}", text) and int(text) >= 2:
             return int(text)
         if re.fullmatch(r"\d*\.\d+|\d+(\.\d+)?%", text):
             share = Fraction(text.rstrip("%")) / (100 if text.endswith("%") else 1)
             if 0 < share <= 1:
                 return max(2, int(share * prompt_tokens))
-        raise InputError(f"--kv-keep is {text}. Give a share of the prompt, such as 0.4, or 2 or more tokens.")
+        raise InputError(
+            f"--kv-keep is {text}. Give a share of the prompt, such as 0.4, or 2 or more tokens."
+        )
 
     def flags(self) -> str:
         return as_flags(self)
@@ -118,6 +126,8 @@ def as_flags(settings: Any) -> str:
             in_bytes = isinstance(value, int) and field.name in ("ram", "vram", "disk")
             words += [
                 flag(field.name),
-                *map(str, value if isinstance(value, tuple) else [f"{value}B" if in_bytes else value]),
+                *map(
+                    str, value if isinstance(value, tuple) else [f"{value}B" if in_bytes else value]
+                ),
             ]
     return shlex.join(words)

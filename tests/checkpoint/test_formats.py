@@ -14,13 +14,18 @@ from tests.support import parity, tiny
 
 
 def take_tensors(folder):
-    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    tensors = {
+        name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()
+    }
     (folder / "model.safetensors").unlink()
     return tensors
 
 
 def save_shards(tensors, folder, stem, suffix, save):
-    files = {name: f"{stem}-0000{number % 3 + 1}-of-00003.{suffix}" for number, name in enumerate(tensors)}
+    files = {
+        name: f"{stem}-0000{number % 3 + 1}-of-00003.{suffix}"
+        for number, name in enumerate(tensors)
+    }
     for file in set(files.values()):
         save({name: tensors[name] for name in files if files[name] == file}, folder / file)
     (folder / f"{stem}.{suffix}.index.json").write_text(json.dumps({"weight_map": files}))
@@ -32,7 +37,11 @@ def save_legacy(tensors, path):
 
 def as_views(tensors):
     """Column-major, with gaps between columns, and all in one storage."""
-    storage, views, start = torch.zeros(3 * sum(tensor.numel() for tensor in tensors.values())), {}, 5
+    storage, views, start = (
+        torch.zeros(3 * sum(tensor.numel() for tensor in tensors.values())),
+        {},
+        5,
+    )
     for name, tensor in tensors.items():
         strides = (1, len(tensor) + 3) if tensor.ndim == 2 else (2,)
         views[name] = storage.as_strided(tensor.shape, strides, start).copy_(tensor)
@@ -48,13 +57,23 @@ def save_unaligned(tensors, path):
 
 
 LAYOUTS = {
-    "sharded safetensors": lambda tensors, folder: save_shards(tensors, folder, "model", "safetensors", save_file),
-    "unaligned safetensors": lambda tensors, folder: save_unaligned(tensors, folder / "model.safetensors"),
+    "sharded safetensors": lambda tensors, folder: save_shards(
+        tensors, folder, "model", "safetensors", save_file
+    ),
+    "unaligned safetensors": lambda tensors, folder: save_unaligned(
+        tensors, folder / "model.safetensors"
+    ),
     "zipped pickle": lambda tensors, folder: torch.save(tensors, folder / "pytorch_model.bin"),
     "legacy pickle": lambda tensors, folder: save_legacy(tensors, folder / "pytorch_model.bin"),
-    "sharded pickles": lambda tensors, folder: save_shards(tensors, folder, "pytorch_model", "bin", torch.save),
-    "strided views": lambda tensors, folder: torch.save(as_views(tensors), folder / "pytorch_model.bin"),
-    "legacy views": lambda tensors, folder: save_legacy(as_views(tensors), folder / "pytorch_model.bin"),
+    "sharded pickles": lambda tensors, folder: save_shards(
+        tensors, folder, "pytorch_model", "bin", torch.save
+    ),
+    "strided views": lambda tensors, folder: torch.save(
+        as_views(tensors), folder / "pytorch_model.bin"
+    ),
+    "legacy views": lambda tensors, folder: save_legacy(
+        as_views(tensors), folder / "pytorch_model.bin"
+    ),
 }
 
 
@@ -74,8 +93,13 @@ def test_half_precision_files_compute_exactly_in_float32(tmp_path, dtype):
 def test_old_key_layouts(tmp_path, model_type, prefix):
     model = tiny.save_tiny(model_type, tmp_path)
     tensors = {name.removeprefix(prefix): tensor for name, tensor in take_tensors(tmp_path).items()}
-    save_legacy(tensors | {"h.0.attn.bias": torch.ones(1, 1, 8, 8, dtype=torch.bool)}, tmp_path / "pytorch_model.bin")
-    parity.assert_parity(parity.prepare(tmp_path), [parity.reference(model, prompt) for prompt in parity.PROMPTS])
+    save_legacy(
+        tensors | {"h.0.attn.bias": torch.ones(1, 1, 8, 8, dtype=torch.bool)},
+        tmp_path / "pytorch_model.bin",
+    )
+    parity.assert_parity(
+        parity.prepare(tmp_path), [parity.reference(model, prompt) for prompt in parity.PROMPTS]
+    )
 
 
 def test_the_head_may_be_the_stored_side_of_a_tie(tmp_path):
@@ -83,7 +107,9 @@ def test_the_head_may_be_the_stored_side_of_a_tie(tmp_path):
     tensors = take_tensors(tmp_path)
     tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
     save_file(tensors, tmp_path / "model.safetensors")
-    parity.assert_parity(parity.prepare(tmp_path), [parity.reference(model, prompt) for prompt in parity.PROMPTS])
+    parity.assert_parity(
+        parity.prepare(tmp_path), [parity.reference(model, prompt) for prompt in parity.PROMPTS]
+    )
 
 
 class Payload:
@@ -96,7 +122,10 @@ class Payload:
 
 @pytest.mark.parametrize("save", [torch.save, save_legacy])
 def test_a_pickle_cannot_run_code(copy_of_llama, save):
-    save(take_tensors(copy_of_llama) | {"x": Payload(copy_of_llama / "ran")}, copy_of_llama / "pytorch_model.bin")
+    save(
+        take_tensors(copy_of_llama) | {"x": Payload(copy_of_llama / "ran")},
+        copy_of_llama / "pytorch_model.bin",
+    )
     with pytest.raises(InputError, match="mkdir"):
         outsize.load(copy_of_llama)
     assert not (copy_of_llama / "ran").exists()
@@ -104,13 +133,21 @@ def test_a_pickle_cannot_run_code(copy_of_llama, save):
 
 def test_auto_map_is_never_followed(copy_of_llama, llama_references):
     (copy_of_llama / "own.py").write_text("raise SystemExit('ran the code of a checkpoint')")
-    tiny.edit_json(copy_of_llama / "config.json", auto_map={"AutoConfig": "own.C", "AutoModelForCausalLM": "own.M"})
     tiny.edit_json(
-        copy_of_llama / "tokenizer_config.json", tokenizer_class="T", auto_map={"AutoTokenizer": ["own.T", None]}
+        copy_of_llama / "config.json",
+        auto_map={"AutoConfig": "own.C", "AutoModelForCausalLM": "own.M"},
+    )
+    tiny.edit_json(
+        copy_of_llama / "tokenizer_config.json",
+        tokenizer_class="T",
+        auto_map={"AutoTokenizer": ["own.T", None]},
     )
     preparation = parity.prepare(copy_of_llama)
     parity.assert_parity(preparation, llama_references, [parity.RESIDENT])
-    assert preparation.tokenizer.decode(preparation.tokenizer.encode("Hi", raw=True, most_tokens=9)) == "Hi"
+    assert (
+        preparation.tokenizer.decode(preparation.tokenizer.encode("Hi", raw=True, max_num_tokens=9))
+        == "Hi"
+    )
 
 
 def rewrite(folder, change):
@@ -118,7 +155,9 @@ def rewrite(folder, change):
 
 
 def write_header(folder, **entry):
-    header = json.dumps({"lm_head.weight": {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]} | entry}).encode()
+    header = json.dumps(
+        {"lm_head.weight": {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]} | entry}
+    ).encode()
     (folder / "model.safetensors").write_bytes(struct.pack("<Q", len(header)) + header + bytes(4))
 
 
@@ -143,16 +182,22 @@ def overwrite(name, data):
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
 NORM = "model.norm.weight"
 DAMAGE = {
-    r"model\.safetensors is truncated": lambda folder: os.truncate(folder / "model.safetensors", 200_000),
+    r"model\.safetensors is truncated": lambda folder: os.truncate(
+        folder / "model.safetensors", 200_000
+    ),
     r"ends inside its header": lambda folder: os.truncate(folder / "model.safetensors", 100),
     r"pytorch_model\.bin is truncated or damaged": lambda folder: cut_pickle(folder, torch.save),
     r"pytorch_model\.bin is truncated:": lambda folder: cut_pickle(folder, save_legacy),
     r"lacks model-00002-of-00003": lose_shard,
     r"model\.safetensors is a Git LFS pointer": overwrite("model.safetensors", POINTER),
     r"tokenizer\.json is a Git LFS pointer": overwrite("tokenizer.json", POINTER),
-    r"lacks the tensor model\.norm\.weight": lambda f: rewrite(f, lambda t: {n: t[n] for n in t if n != NORM}),
+    r"lacks the tensor model\.norm\.weight": lambda f: rewrite(
+        f, lambda t: {n: t[n] for n in t if n != NORM}
+    ),
     r"has shape \[96, 64\].*calls for \[128, 64\]": configure(intermediate_size=128),
-    r"stores model\.norm\.weight as torch\.int8": lambda f: rewrite(f, lambda t: t | {NORM: t[NORM].char()}),
+    r"stores model\.norm\.weight as torch\.int8": lambda f: rewrite(
+        f, lambda t: t | {NORM: t[NORM].char()}
+    ),
     r"claims a header of 9,223": overwrite("model.safetensors", struct.pack("<Q", 2**63) + b"{}"),
     r"but the header gives it 4": lambda folder: write_header(folder, shape=[2**40, 2**40]),
     r"no valid shape": lambda folder: write_header(folder, shape=[-1]),
@@ -161,7 +206,9 @@ DAMAGE = {
     r"has no weights.*--random-weights": take_tensors,
     r"quantized with hqq": configure(quantization_config={"quant_method": "hqq"}),
     r"not a causal language model \(it is t5\)": configure(model_type="t5"),
-    r"not a causal language model \(it is LlamaForSeq": configure(architectures=["LlamaForSequenceClassification"]),
+    r"not a causal language model \(it is LlamaForSeq": configure(
+        architectures=["LlamaForSequenceClassification"]
+    ),
     r"'homemade', which transformers .* does not have": configure(model_type="homemade"),
     r"num_hidden_layers is 1,000,000": configure(num_hidden_layers=10**6),
     r"config\.json is not valid JSON": overwrite("config.json", b"{"),

@@ -41,14 +41,21 @@ class Handler(BaseHTTPRequestHandler):
         if "org/absent" in self.path:
             return self.reply(404, X_Error_Code="RepoNotFound")
         if self.path.startswith("/api/models/"):
-            siblings = [{"rfilename": path.relative_to(hub.folder).as_posix()} for path in hub.folder.rglob("*.*")]
-            return self.reply(200, json.dumps({"id": "org/model", "sha": COMMIT, "siblings": siblings}).encode())
+            siblings = [
+                {"rfilename": path.relative_to(hub.folder).as_posix()}
+                for path in hub.folder.rglob("*.*")
+            ]
+            return self.reply(
+                200, json.dumps({"id": "org/model", "sha": COMMIT, "siblings": siblings}).encode()
+            )
         if "org/gated" in self.path:
             return self.reply(403, X_Error_Code="GatedRepo")
         name = self.path.partition(f"{COMMIT}/")[2]
         data = (hub.folder / name).read_bytes()
         if self.command == "HEAD":
-            return self.reply(200, data, ETag=f'"{hashlib.sha256(data).hexdigest()}"', X_Repo_Commit=COMMIT)
+            return self.reply(
+                200, data, ETag=f'"{hashlib.sha256(data).hexdigest()}"', X_Repo_Commit=COMMIT
+            )
         start, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
         body = data[start : last + 1]
         if name.endswith((".safetensors", ".gguf")):
@@ -67,7 +74,9 @@ def hub(llama, tmp_path, monkeypatch):
         endpoint = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", endpoint)
         monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+            constants,
+            "HUGGINGFACE_CO_URL_TEMPLATE",
+            endpoint + "/{repo_id}/resolve/{revision}/{filename}",
         )
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
@@ -79,18 +88,25 @@ def hub(llama, tmp_path, monkeypatch):
 
 def answer(hub, name="org/model"):
     with outsize.load(name, **hub.options) as model:
-        return model.generate(parity.PROMPTS[0], max_new_tokens=parity.NEW_TOKENS, ignore_eos=True).token_ids
+        return model.generate(
+            parity.PROMPTS[0], max_new_tokens=parity.NEW_TOKENS, ignore_eos=True
+        ).token_ids
 
 
 def test_a_plan_needs_only_the_header(hub, llama):
-    plan, file_bytes = outsize.plan("org/model", **hub.options), (llama / "model.safetensors").stat().st_size
+    plan, file_bytes = (
+        outsize.plan("org/model", **hub.options),
+        (llama / "model.safetensors").stat().st_size,
+    )
     assert (plan.download_bytes, plan.parameters) == (file_bytes, outsize.plan(llama).parameters)
     assert hub.weight_bytes <= 256 * 1024 < file_bytes
 
 
 def test_a_download_lands_in_the_shared_cache_and_then_works_offline(hub, llama, llama_references):
     assert answer(hub) == llama_references[0][0]
-    cached = huggingface_hub.try_to_load_from_cache("org/model", "model.safetensors", hub.options["download_dir"])
+    cached = huggingface_hub.try_to_load_from_cache(
+        "org/model", "model.safetensors", hub.options["download_dir"]
+    )
     assert filecmp.cmp(cached, llama / "model.safetensors", shallow=False)
     hub.shutdown()
     hub.server_close()
@@ -132,7 +148,8 @@ def test_what_cannot_fit_is_not_downloaded(hub, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [("org/absent", "no such model"), ("org/gated", "is gated"), ("./no/such", "does not exist")]
+    ("name", "message"),
+    [("org/absent", "no such model"), ("org/gated", "is gated"), ("./no/such", "does not exist")],
 )
 def test_a_model_that_cannot_be_had(hub, name, message):
     with pytest.raises(InputError, match=message):
@@ -148,26 +165,45 @@ def test_no_network(hub):
 
 def test_converting_downloads_only_once_it_fits(hub, plain_llama, tmp_path):
     with pytest.raises(BudgetError):
-        convert("org/model", Options(ram="1MiB", **hub.options), tmp_path / "out", yes=True, as_json=True)
+        convert(
+            "org/model",
+            Options(ram="1MiB", **hub.options),
+            tmp_path / "out",
+            yes=True,
+            as_json=True,
+        )
     assert not list(hub.options["download_dir"].rglob("model.safetensors"))
     convert("org/model", Options(**hub.options), tmp_path / "out", yes=True, as_json=True)
     converted = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     torch.testing.assert_close(converted.state_dict(), plain_llama.state_dict(), rtol=0, atol=0)
 
 
-def test_only_the_chosen_gguf_is_downloaded_and_then_works_offline(hub, plain_llama, llama_references, tmp_path):
+def test_only_the_chosen_gguf_is_downloaded_and_then_works_offline(
+    hub, plain_llama, llama_references, tmp_path
+):
     hub.folder = tmp_path / "repo"
     (hub.folder / "F32").mkdir(parents=True)
-    ggufs.save(plain_llama, hub.folder / "F32/tiny-F32.gguf", metadata=ggufs.BYTE_TOKENIZER, split_max_tensors=20)
+    ggufs.save(
+        plain_llama,
+        hub.folder / "F32/tiny-F32.gguf",
+        metadata=ggufs.BYTE_TOKENIZER,
+        split_max_tensors=20,
+    )
     parts = sorted(hub.folder.glob("F32/*"))
     for name in ("config.json", "mmproj-F32.gguf"):
         (hub.folder / name).write_text("{}")
-    assert outsize.plan("org/model", **hub.options).download_bytes == sum(path.stat().st_size for path in parts)
+    assert outsize.plan("org/model", **hub.options).download_bytes == sum(
+        path.stat().st_size for path in parts
+    )
     assert hub.weight_bytes <= len(parts) * 256 * 1024 < sum(path.stat().st_size for path in parts)
     (hub.folder / "tiny-Q8_0.gguf").touch()
-    with pytest.raises(InputError, match=r"2 GGUF models: F32, Q8_0. Choose one, as in org/model:F32"):
+    with pytest.raises(
+        InputError, match=r"2 GGUF models: F32, Q8_0. Choose one, as in org/model:F32"
+    ):
         outsize.plan("org/model", **hub.options)
-    assert outsize.plan(f"https://huggingface.co/org/model/blob/main/F32/{parts[1].name}", **hub.options).fits
+    assert outsize.plan(
+        f"https://huggingface.co/org/model/blob/main/F32/{parts[1].name}", **hub.options
+    ).fits
     assert answer(hub, "org/model:f32") == llama_references[0][0]
     cached = hub.options["download_dir"].glob("*/snapshots/*/**/*.*")
     assert sorted(path.name for path in cached) == [path.name for path in parts]

@@ -30,10 +30,22 @@ def answers(llama):
 def batch(llama, tmp_path, capsys, monkeypatch):
     """Runs the command on in.jsonl, and returns its summary."""
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "in.jsonl").write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in PROMPTS))
+    (tmp_path / "in.jsonl").write_text(
+        "".join(json.dumps({"prompt": prompt}) + "\n" for prompt in PROMPTS)
+    )
 
     def call(*flags, model=llama):
-        words = "batch", model, "in.jsonl", "-o", "out.jsonl", "--max-new-tokens", 6, "--json", *flags
+        words = (
+            "batch",
+            model,
+            "in.jsonl",
+            "-o",
+            "out.jsonl",
+            "--max-new-tokens",
+            6,
+            "--json",
+            *flags,
+        )
         app(list(map(str, words)), standalone_mode=False)
         return json.loads(capsys.readouterr().out)
 
@@ -41,12 +53,21 @@ def batch(llama, tmp_path, capsys, monkeypatch):
 
 
 def results(folder):
-    return sorted(map(json.loads, (folder / "out.jsonl").read_text().splitlines()), key=lambda result: result["row"])
+    return sorted(
+        map(json.loads, (folder / "out.jsonl").read_text().splitlines()),
+        key=lambda result: result["row"],
+    )
 
 
 def assert_answered(folder, answers):
-    found = [(line["id"], line["text"], line["token_ids"], line["finish_reason"]) for line in results(folder)]
-    assert found == [(n, answer.text, answer.token_ids, answer.finish_reason) for n, answer in enumerate(answers, 1)]
+    found = [
+        (line["id"], line["text"], line["token_ids"], line["finish_reason"])
+        for line in results(folder)
+    ]
+    assert found == [
+        (n, answer.text, answer.token_ids, answer.finish_reason)
+        for n, answer in enumerate(answers, 1)
+    ]
 
 
 def test_each_row_gets_the_answer_that_it_would_alone(batch, tmp_path, answers):
@@ -70,7 +91,11 @@ def test_bad_rows_get_an_error_and_the_rest_go_on(batch, tmp_path, answers):
     *bad, good = results(tmp_path)
     causes = "JSON", "3,002 tokens", "Unicode", "--top-p", "not int", "--stop", "message"
     for number, (result, cause) in enumerate(zip(bad, causes, strict=True), 1):
-        assert result["id"] == number and result["error"].startswith(f"Row {number}: ") and cause in result["error"]
+        assert (
+            result["id"] == number
+            and result["error"].startswith(f"Row {number}: ")
+            and cause in result["error"]
+        )
     assert (good["id"], good["token_ids"]) == ("good", answers[0].token_ids[:2])
 
 
@@ -91,7 +116,11 @@ def test_results_of_format_1_can_be_continued(batch, tmp_path, answers):
     batch()
     (tmp_path / "out.jsonl").write_text(line % results(tmp_path)[0]["job"].rpartition("-")[2])
     assert batch()["resumed"] == 1
-    assert [result["text"] for result in results(tmp_path)] == [answers[0].text, "kept", *(a.text for a in answers[2:])]
+    assert [result["text"] for result in results(tmp_path)] == [
+        answers[0].text,
+        "kept",
+        *(a.text for a in answers[2:]),
+    ]
 
 
 def test_it_continues_after_a_kill_and_leaves_no_scratch(llama, tmp_path):
@@ -102,12 +131,16 @@ def test_it_continues_after_a_kill_and_leaves_no_scratch(llama, tmp_path):
         main()"""
     flags = "--synthetic 300 --prompt-tokens 200 --max-new-tokens 3 --ignore-eos -o out.jsonl --scratch scratch --json"
     out, words = tmp_path / "out.jsonl", ["batch", llama, *flags.split()]
-    with subprocess.Popen([sys.executable, "-c", spilling, *words], cwd=tmp_path, stderr=subprocess.DEVNULL) as process:
+    with subprocess.Popen(
+        [sys.executable, "-c", spilling, *words], cwd=tmp_path, stderr=subprocess.DEVNULL
+    ) as process:
         while process.poll() is None and not (out.exists() and out.stat().st_size > 2000):
             time.sleep(0.01)
         process.kill()
     assert not list((tmp_path / "scratch").iterdir())
-    summary = json.loads(subprocess.check_output([sys.executable, "-m", "outsize", *words], cwd=tmp_path))
+    summary = json.loads(
+        subprocess.check_output([sys.executable, "-m", "outsize", *words], cwd=tmp_path)
+    )
     assert 0 < summary["resumed"] < 300
     assert [result["id"] for result in results(tmp_path)] == list(range(1, 301))
 
@@ -124,13 +157,17 @@ def test_it_refuses_to_mix_jobs_and_loses_nothing(batch, tmp_path, llama):
     for flags in (["--temperature", 1], ["--raw"], ["--kv-keep", 0.5], ["--kv-dtype", "int8"]):
         with pytest.raises(InputError, match="from other settings"):
             batch(*flags)
-    (tmp_path / "in.jsonl").write_text((tmp_path / "in.jsonl").read_text().replace("Question 11", "Question 12"))
+    (tmp_path / "in.jsonl").write_text(
+        (tmp_path / "in.jsonl").read_text().replace("Question 11", "Question 12")
+    )
     with pytest.raises(InputError, match="from another input"):
         batch()
     assert (tmp_path / "out.jsonl").read_bytes() == before
 
 
-@pytest.mark.parametrize("text", ["my notes", '{"id": 1, "prompt": "a"}', '{"id": 1, "row": 1, "job": "2-a"}\n'])
+@pytest.mark.parametrize(
+    "text", ["my notes", '{"id": 1, "prompt": "a"}', '{"id": 1, "row": 1, "job": "2-a"}\n']
+)
 def test_it_never_writes_into_another_file(batch, tmp_path, text):
     (tmp_path / "out.jsonl").write_text(text)
     with pytest.raises(InputError, match=r"no result of this job|newer outsize"):
@@ -139,7 +176,10 @@ def test_it_never_writes_into_another_file(batch, tmp_path, text):
 
 
 def test_two_runs_cannot_share_a_file(batch, tmp_path):
-    with (tmp_path / "out.jsonl").open("w") as file, pytest.raises(InputError, match="Another process"):
+    with (
+        (tmp_path / "out.jsonl").open("w") as file,
+        pytest.raises(InputError, match="Another process"),
+    ):
         fcntl.flock(file, fcntl.LOCK_EX)
         batch()
 
@@ -150,7 +190,9 @@ def test_a_full_scratch_disk_is_foreseen(tmp_path):
     least = outsize.plan(tmp_path, **lengths).minimum
     assert least.disk > 2008 * 2**19
     with pytest.raises(BudgetError, match="of scratch disk for the KV cache"):
-        flags = f"--device cpu --prompt-tokens 2000 --max-new-tokens 8 --ram {least.ram}B --disk 100MiB"
+        flags = (
+            f"--device cpu --prompt-tokens 2000 --max-new-tokens 8 --ram {least.ram}B --disk 100MiB"
+        )
         app(["plan", str(tmp_path), *flags.split()], standalone_mode=False)
 
 
@@ -165,7 +207,9 @@ def test_finished_rows_are_safe_if_the_scratch_disk_fills_anyway(batch, tmp_path
         mock.patch.multiple(planner, slab_bytes=lambda _: 1, _BATCHES=(2,)),
         mock.patch.multiple(scratch_file, _DIRTY_BYTES=0),
         mock.patch.object(scratch_file.ScratchFile, "flush", fill_up),
-        pytest.raises(OutsizeError, match=r"No space left on device.* [12] rows are safe in out\.jsonl"),
+        pytest.raises(
+            OutsizeError, match=r"No space left on device.* [12] rows are safe in out\.jsonl"
+        ),
     ):
         batch()
     assert batch()["resumed"] in (1, 2)

@@ -18,7 +18,9 @@ ENDLESS = "--raw", "--ignore-eos", "--max-new-tokens", "2000"
 
 
 def call(*arguments, stdin=b""):
-    done = subprocess.run([*COMMAND, *map(str, arguments)], input=stdin, capture_output=True, timeout=300)
+    done = subprocess.run(
+        [*COMMAND, *map(str, arguments)], input=stdin, capture_output=True, timeout=300
+    )
     return done.returncode, done.stdout.decode(), done.stderr.decode()
 
 
@@ -35,7 +37,14 @@ def test_the_answer_alone_goes_to_standard_output(llama, expected):
 
 
 def test_json_from_piped_utf16(llama, expected):
-    code, out, _ = call("run", llama, "--max-new-tokens", 16, "--json", stdin="Why?\r\nBecause.\r\n".encode("utf-16"))
+    code, out, _ = call(
+        "run",
+        llama,
+        "--max-new-tokens",
+        16,
+        "--json",
+        stdin="Why?\r\nBecause.\r\n".encode("utf-16"),
+    )
     result = json.loads(out)
     assert (code, result["token_ids"], result["text"], result["prompt_tokens"]) == (
         0,
@@ -43,8 +52,16 @@ def test_json_from_piped_utf16(llama, expected):
         expected.text,
         15,
     )
-    assert result.keys() >= {"finish_reason", "prefill_seconds", "decode_seconds", "passes", "bytes_read"}
-    assert result["planned_peak"].keys() == result["measured_peak"].keys() == {"ram", "vram", "disk"}
+    assert result.keys() >= {
+        "finish_reason",
+        "prefill_seconds",
+        "decode_seconds",
+        "passes",
+        "bytes_read",
+    }
+    assert (
+        result["planned_peak"].keys() == result["measured_peak"].keys() == {"ram", "vram", "disk"}
+    )
 
 
 def test_a_chat_remembers_its_turns(llama):
@@ -55,16 +72,27 @@ def test_a_chat_remembers_its_turns(llama):
     keyboard, terminal = pty.openpty()
     os.write(keyboard, b"one\ntwo\n/clear\none\n/exit\n")
     done = subprocess.run(
-        [*COMMAND, "run", llama, "--max-new-tokens", "8"], stdin=terminal, capture_output=True, timeout=300
+        [*COMMAND, "run", llama, "--max-new-tokens", "8"],
+        stdin=terminal,
+        capture_output=True,
+        timeout=300,
     )
     os.close(keyboard), os.close(terminal)
     first = turns[1]["content"]
-    assert (done.returncode, done.stdout.decode()) == (0, f"\n> {first}\n\n> {second}\n\n> \n> {first}\n\n> ")
+    assert (done.returncode, done.stdout.decode()) == (
+        0,
+        f"\n> {first}\n\n> {second}\n\n> \n> {first}\n\n> ",
+    )
 
 
 def test_plan_draws_the_tiers(llama):
     code, out, _ = call("plan", llama, "--ram", "4GiB", "--device", "cpu")
-    assert code == 0 and "of 4.00 GiB" in out and "limited by memory bandwidth" in out and "Least  --ram" in out
+    assert (
+        code == 0
+        and "of 4.00 GiB" in out
+        and "limited by memory bandwidth" in out
+        and "Least  --ram" in out
+    )
 
 
 def test_doctor():
@@ -90,7 +118,11 @@ def test_bad_input_gets_one_line_and_its_exit_code(llama, flags, exit_code, mess
 def test_an_endless_prompt_is_refused(llama):
     with subprocess.Popen(["yes"], stdout=subprocess.PIPE) as writer:
         done = subprocess.run(
-            [*COMMAND, "run", llama], stdin=writer.stdout, capture_output=True, text=True, timeout=300
+            [*COMMAND, "run", llama],
+            stdin=writer.stdout,
+            capture_output=True,
+            text=True,
+            timeout=300,
         )
     assert done.returncode == 2 and "more than 2,047 tokens" in done.stderr
 
@@ -113,17 +145,40 @@ def test_help_does_not_import_torch():
 
 def test_a_model_larger_than_its_budget_stays_inside_it(tmp_path):
     """The peak is the kernel's figure, taken by a small parent, since a child's starts from its parent's."""
-    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 3, "vocab_size": 32000}
-    checkpoints.write_random_llama(tmp_path, sizes | {"num_attention_heads": 16, "num_key_value_heads": 16})
+    sizes = {
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_hidden_layers": 3,
+        "vocab_size": 32000,
+    }
+    checkpoints.write_random_llama(
+        tmp_path, sizes | {"num_attention_heads": 16, "num_key_value_heads": 16}
+    )
     checkpoints.write_word_tokenizer(tmp_path, measure.WORDS)
     lengths = "--max-new-tokens", "3", "--device", "cpu", "--json"
-    least_bytes = json.loads(call("plan", tmp_path, "--prompt-tokens", 100, *lengths)[1])["minimum"]["ram"]
+    min_bytes = json.loads(call("plan", tmp_path, "--prompt-tokens", 100, *lengths)[1])["minimum"][
+        "ram"
+    ]
     watch = "import sys, os; print(os.wait4(os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0)[2].ru_maxrss)"
     answers = []
-    for budget_bytes in (least_bytes, least_bytes + 200 * MiB):
-        run = *COMMAND, "run", tmp_path, "the " * 100, "--ram", f"{budget_bytes}B", "--ignore-eos", *lengths
-        result, kibibytes = map(json.loads, subprocess.check_output([sys.executable, "-c", watch, *run]).splitlines())
-        assert kibibytes * 1024 <= result["planned_peak"]["ram"] <= budget_bytes and result["bytes_read"] > 400 * MiB
+    for budget_bytes in (min_bytes, min_bytes + 200 * MiB):
+        run = (
+            *COMMAND,
+            "run",
+            tmp_path,
+            "the " * 100,
+            "--ram",
+            f"{budget_bytes}B",
+            "--ignore-eos",
+            *lengths,
+        )
+        result, kibibytes = map(
+            json.loads, subprocess.check_output([sys.executable, "-c", watch, *run]).splitlines()
+        )
+        assert (
+            kibibytes * 1024 <= result["planned_peak"]["ram"] <= budget_bytes
+            and result["bytes_read"] > 400 * MiB
+        )
         answers.append(result["token_ids"])
     (tmp_path / "model.safetensors").unlink()
     assert answers[0] == answers[1]

@@ -59,7 +59,11 @@ def test_metaseq_parts_become_shards_with_a_tokenizer(tmp_path, out, capsys):
     assert list(out.parent.iterdir()) == [out]
     report = json.loads(capsys.readouterr().out)
     assert report["weights_bytes"] == 2 * opt.num_parameters()
-    assert report["planned_peak"]["disk"] >= report["measured_peak"]["disk"] == sum(map(len, contents(out).values()))
+    assert (
+        report["planned_peak"]["disk"]
+        >= report["measured_peak"]["disk"]
+        == sum(map(len, contents(out).values()))
+    )
 
 
 @pytest.mark.parametrize("layout", ["sharded pickles", "legacy views"])
@@ -67,13 +71,18 @@ def test_pickles_into_a_folder_that_exists(copy_of_llama, plain_llama, out, layo
     LAYOUTS[layout](take_tensors(copy_of_llama), copy_of_llama)
     out.mkdir(parents=True)
     assert_same_weights(convert(copy_of_llama, out), plain_llama)
-    small = {path.name for path in copy_of_llama.iterdir() if not path.name.startswith("pytorch_model")}
+    small = {
+        path.name for path in copy_of_llama.iterdir() if not path.name.startswith("pytorch_model")
+    }
     assert {path.name for path in out.iterdir()} == {"model.safetensors", *small}
 
 
 def test_old_keys_a_tie_and_a_masks_constant_in_float16(tmp_path, out):
     model = tiny.save_tiny("gpt2", tmp_path / "model", tie_word_embeddings=True)
-    tensors = {name.removeprefix("transformer."): tensor for name, tensor in take_tensors(tmp_path / "model").items()}
+    tensors = {
+        name.removeprefix("transformer."): tensor
+        for name, tensor in take_tensors(tmp_path / "model").items()
+    }
     tensors |= {"lm_head.weight": tensors["wte.weight"], "h.0.attn.masked_bias": torch.tensor(-1e9)}
     save_legacy(tensors, tmp_path / "model/pytorch_model.bin")
     assert_same_weights(convert(tmp_path / "model", out, dtype="float16"), model.half())
@@ -81,7 +90,9 @@ def test_old_keys_a_tie_and_a_masks_constant_in_float16(tmp_path, out):
 
 
 def adapted(model, folder, targets, **settings):
-    config = peft.LoraConfig(r=4, lora_alpha=12, target_modules=targets, init_lora_weights=False, **settings)
+    config = peft.LoraConfig(
+        r=4, lora_alpha=12, target_modules=targets, init_lora_weights=False, **settings
+    )
     tuned = peft.get_peft_model(model, config).eval()
     tuned.save_pretrained(folder, save_embedding_layers=False)
     return tuned
@@ -90,7 +101,11 @@ def adapted(model, folder, targets, **settings):
 @pytest.mark.parametrize(
     ("model_type", "targets", "settings"),
     [
-        ("llama", "all-linear", {"use_rslora": True, "rank_pattern": {"v_proj": 2}, "alpha_pattern": {"q_proj": 3}}),
+        (
+            "llama",
+            "all-linear",
+            {"use_rslora": True, "rank_pattern": {"v_proj": 2}, "alpha_pattern": {"q_proj": 3}},
+        ),
         ("gpt2", ["c_attn", "c_fc"], {"fan_in_fan_out": True}),
         ("mixtral", ["q_proj", "o_proj"], {}),
         ("opt", ["q_proj", "fc2"], {}),
@@ -102,7 +117,9 @@ def test_an_adapter_merges_as_in_peft(tmp_path, out, model_type, targets, settin
     else:
         model = tiny.save_tiny(model_type, tmp_path / "model")
     expected = adapted(model, tmp_path / "lora", targets, **settings).merge_and_unload()
-    assert_same_weights(convert(tmp_path / "model", out, adapter=tmp_path / "lora"), expected, atol=1e-6)
+    assert_same_weights(
+        convert(tmp_path / "model", out, adapter=tmp_path / "lora"), expected, atol=1e-6
+    )
 
 
 @pytest.mark.filterwarnings("ignore:.*tie")
@@ -110,7 +127,10 @@ def test_an_adapter_on_a_tied_head_leaves_the_embedding_alone(tmp_path, out):
     model = tiny.save_tiny("llama", tmp_path / "model", tie_word_embeddings=True)
     tuned, ids = adapted(model, tmp_path / "lora", ["lm_head"]), torch.tensor(parity.PROMPTS[:1])
     with torch.no_grad():
-        parity.assert_close(convert(tmp_path / "model", out, adapter=tmp_path / "lora")(ids).logits, tuned(ids).logits)
+        parity.assert_close(
+            convert(tmp_path / "model", out, adapter=tmp_path / "lora")(ids).logits,
+            tuned(ids).logits,
+        )
 
 
 def test_an_adapter_of_another_model_is_refused(llama, tmp_path, out):
@@ -120,12 +140,18 @@ def test_an_adapter_of_another_model_is_refused(llama, tmp_path, out):
 
 
 def test_an_overflow_is_refused_and_auto_keeps_each_type(copy_of_llama, out):
-    rewrite(copy_of_llama, lambda t: t | {NORM: t[NORM].index_fill(0, torch.tensor(5), -7e4).bfloat16()})
-    with pytest.raises(InputError, match=r"model\.norm\.weight holds -70144, and float16 ends at 65504"):
+    rewrite(
+        copy_of_llama, lambda t: t | {NORM: t[NORM].index_fill(0, torch.tensor(5), -7e4).bfloat16()}
+    )
+    with pytest.raises(
+        InputError, match=r"model\.norm\.weight holds -70144, and float16 ends at 65504"
+    ):
         convert(copy_of_llama, out, dtype="float16")
     assert not list(out.parent.iterdir())
     convert(copy_of_llama, out)
-    torch.testing.assert_close(*(load_file(f / "model.safetensors") for f in (out, copy_of_llama)), rtol=0, atol=0)
+    torch.testing.assert_close(
+        *(load_file(f / "model.safetensors") for f in (out, copy_of_llama)), rtol=0, atol=0
+    )
 
 
 @pytest.mark.parametrize("short", ["ram", "disk", "free"])
@@ -133,8 +159,14 @@ def test_too_little_is_said_before_any_weight_is_read(llama, out, monkeypatch, s
     with monkeypatch.context() as patch:
         patch.setattr(WeightFile, "read", None)
         if short == "free":
-            patch.setattr(shutil, "disk_usage", lambda path, real=shutil.disk_usage: real(path)._replace(free=1000))
-        with pytest.raises(BudgetError, match="is free at --out" if short == "free" else f"Give it --{short}") as error:
+            patch.setattr(
+                shutil,
+                "disk_usage",
+                lambda path, real=shutil.disk_usage: real(path)._replace(free=1000),
+            )
+        with pytest.raises(
+            BudgetError, match="is free at --out" if short == "free" else f"Give it --{short}"
+        ) as error:
             convert(llama, out, **{} if short == "free" else {short: "1MiB"})
     assert not list(out.parent.iterdir())
     if short != "free":
@@ -159,7 +191,9 @@ def test_a_full_disk_leaves_nothing(llama, out):
     assert not list(out.parent.iterdir())
 
 
-def test_a_second_process_is_refused_and_a_killed_ones_draft_is_cleared(llama, plain_llama, out, tmp_path):
+def test_a_second_process_is_refused_and_a_killed_ones_draft_is_cleared(
+    llama, plain_llama, out, tmp_path
+):
     draft = StagedOutput(out)
     with draft.claimed():
         (draft.folder / "model-00001-of-00002.safetensors").write_text("half")
@@ -168,4 +202,6 @@ def test_a_second_process_is_refused_and_a_killed_ones_draft_is_cleared(llama, p
         shutil.copytree(out.parent, tmp_path / "as killed")
     assert not (tmp_path / "as killed/out").exists()
     assert_same_weights(convert(llama, tmp_path / "as killed/out"), plain_llama)
-    assert [path.name for path in (tmp_path / "as killed").rglob("*.safetensors")] == ["model.safetensors"]
+    assert [path.name for path in (tmp_path / "as killed").rglob("*.safetensors")] == [
+        "model.safetensors"
+    ]

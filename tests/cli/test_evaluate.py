@@ -18,7 +18,9 @@ TEXT = "The café by the river closed at 9, and nobody said why.\n\n  It rained.
 @torch.no_grad()
 def plain_logprobs(model, token_ids):
     ids = torch.tensor(token_ids)
-    return model(ids[None, :-1]).logits[0].log_softmax(-1).gather(1, ids[1:, None]).flatten().tolist()
+    return (
+        model(ids[None, :-1]).logits[0].log_softmax(-1).gather(1, ids[1:, None]).flatten().tolist()
+    )
 
 
 def evaluate(capsys, *words):
@@ -30,7 +32,9 @@ def test_perplexity_matches_transformers(llama, plain_llama, tmp_path, capsys):
     (tmp_path / "text").write_bytes(TEXT.replace("\n", "\r\n").encode("utf-16"))
     ids = AutoTokenizer.from_pretrained(llama).encode(TEXT)
     logprobs = [
-        value for at in range(0, len(ids) - 1, 199) for value in plain_logprobs(plain_llama, ids[at : at + 200])
+        value
+        for at in range(0, len(ids) - 1, 199)
+        for value in plain_logprobs(plain_llama, ids[at : at + 200])
     ]
     expected = pytest.approx(math.exp(-sum(logprobs) / len(logprobs)), rel=1e-5)
     exact = evaluate(capsys, llama, tmp_path / "text", "--context", 200)
@@ -40,7 +44,9 @@ def test_perplexity_matches_transformers(llama, plain_llama, tmp_path, capsys):
     assert lossy["change"] == lossy["perplexity"] / lossy["exact_perplexity"] - 1
 
 
-@pytest.mark.parametrize(("data", "message"), [(b"a", "fewer than two tokens"), (b"\xff\xd8\xff", "not UTF-8")])
+@pytest.mark.parametrize(
+    ("data", "message"), [(b"a", "fewer than two tokens"), (b"\xff\xd8\xff", "not UTF-8")]
+)
 def test_a_text_that_cannot_be_scored(llama, tmp_path, capsys, data, message):
     (tmp_path / "text").write_bytes(data)
     with pytest.raises(InputError, match=message):
@@ -50,9 +56,12 @@ def test_a_text_that_cannot_be_scored(llama, tmp_path, capsys, data, message):
 def test_score(llama, plain_llama):
     encode = AutoTokenizer.from_pretrained(llama).encode
     cases = [
-        ("Why", " not?", "Why", " not?"), ("", "Hi", "<end>", "Hi"), (encode("a"), encode("bc"), "a", "bc"),
-        ([{"role": "user", "content": "Hi"}], "Yes", "<user>Hi<end>", "Yes"), (TEXT[:9], TEXT[9:], TEXT[:9], TEXT[9:]),
-    ]  # fmt: skip
+        ("Why", " not?", "Why", " not?"),
+        ("", "Hi", "<end>", "Hi"),
+        (encode("a"), encode("bc"), "a", "bc"),
+        ([{"role": "user", "content": "Hi"}], "Yes", "<user>Hi<end>", "Yes"),
+        (TEXT[:9], TEXT[9:], TEXT[:9], TEXT[9:]),
+    ]
     with outsize.load(llama) as model:
         for context, continuation, before, after in cases:
             expected = plain_logprobs(plain_llama, encode(before + after))[-len(encode(after)) :]

@@ -37,14 +37,36 @@ def test_two_torchrun_nodes_answer_a_batch_once(llama, expected, listener, tmp_p
         f"--master-port={listener.getsockname()[1]}",
     )
     listener.close()
-    job = "-m", "outsize", "batch", llama, "in.txt", "-o", "out.jsonl", "--max-new-tokens", "8", "--json"
+    job = (
+        "-m",
+        "outsize",
+        "batch",
+        llama,
+        "in.txt",
+        "-o",
+        "out.jsonl",
+        "--max-new-tokens",
+        "8",
+        "--json",
+    )
     nodes = [
-        subprocess.Popen([sys.executable, *launcher, f"--node-rank={node}", *job], cwd=tmp_path, stdout=subprocess.PIPE)
+        subprocess.Popen(
+            [sys.executable, *launcher, f"--node-rank={node}", *job],
+            cwd=tmp_path,
+            stdout=subprocess.PIPE,
+        )
         for node in (0, 1)
     ]
     summary, nothing = (node.communicate(timeout=300)[0] for node in nodes)
-    assert [node.returncode for node in nodes] == [0, 0] and not nothing and json.loads(summary)["completed"] == 3
-    rows = sorted(map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines()), key=lambda row: row["id"])
+    assert (
+        [node.returncode for node in nodes] == [0, 0]
+        and not nothing
+        and json.loads(summary)["completed"] == 3
+    )
+    rows = sorted(
+        map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines()),
+        key=lambda row: row["id"],
+    )
     assert [row["token_ids"] for row in rows] == expected
 
 
@@ -62,21 +84,33 @@ assert not psutil.Process().children() and not psutil.Process().net_connections(
 assert torch.get_num_threads() == threads and not torch.distributed.is_initialized()
 print(json.dumps([result.token_ids for result in (first, *results)]))
 """)
-    output = subprocess.run([sys.executable, script], check=True, stdout=subprocess.PIPE, text=True, timeout=300).stdout
+    output = subprocess.run(
+        [sys.executable, script], check=True, stdout=subprocess.PIPE, text=True, timeout=300
+    ).stdout
     assert output == f"started\n{json.dumps([expected[0], *expected])}\n"
 
 
 @pytest.mark.parametrize("victim", ["the command", pytest.param("a rank", marks=pytest.mark.slow)])
 def test_a_kill_leaves_no_orphan(llama, victim):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    process = psutil.Popen([*COMMAND, "run", llama, "Hello", *ENDLESS, "--ranks", "2", "--device", "cpu"], **pipes)
+    process = psutil.Popen(
+        [*COMMAND, "run", llama, "Hello", *ENDLESS, "--ranks", "2", "--device", "cpu"], **pipes
+    )
     assert process.stdout.read(1)
-    [rank] = [child for child in process.children() if "outsize.distributed.worker_main" in child.cmdline()]
+    [rank] = [
+        child
+        for child in process.children()
+        if "outsize.distributed.worker_main" in child.cmdline()
+    ]
     (rank if victim == "a rank" else process).kill()
-    error = process.communicate(timeout=60)[1].decode()  # the pipes close only when every descendant has ended
+    error = process.communicate(timeout=60)[
+        1
+    ].decode()  # the pipes close only when every descendant has ended
     if victim == "a rank":
         assert process.returncode == 1 and "Traceback" not in error
-        assert error.endswith(f"error: rank 1 on {socket.gethostname()}, while generating, was killed by SIGKILL.\n")
+        assert error.endswith(
+            f"error: rank 1 on {socket.gethostname()}, while generating, was killed by SIGKILL.\n"
+        )
 
 
 def test_a_port_in_use_is_named(llama, listener, monkeypatch):

@@ -24,8 +24,23 @@ from outsize.planner.training import streamed
 from outsize.train import checkpoints
 from tests.support import tiny
 
-TEXT = "".join(f"The river ran past house number {number}, and down to a field.\n" for number in range(60))
-FLAGS = ["--data", "notes", "--batch", "4", "--seq-len", "32", "--lr", "3e-3", "--validation", "0.1", "--device", "cpu"]
+TEXT = "".join(
+    f"The river ran past house number {number}, and down to a field.\n" for number in range(60)
+)
+FLAGS = [
+    "--data",
+    "notes",
+    "--batch",
+    "4",
+    "--seq-len",
+    "32",
+    "--lr",
+    "3e-3",
+    "--validation",
+    "0.1",
+    "--device",
+    "cpu",
+]
 
 
 @pytest.fixture(scope="module")
@@ -56,8 +71,15 @@ def train(model, tmp_path, capsys, monkeypatch):
 
 
 def metrics(folder):
-    lines = (folder / "metrics.jsonl").read_text().splitlines() if (folder / "metrics.jsonl").exists() else []
-    return [{name: json.loads(line)[name] for name in ("step", "loss", "grad_norm", "lr")} for line in lines]
+    lines = (
+        (folder / "metrics.jsonl").read_text().splitlines()
+        if (folder / "metrics.jsonl").exists()
+        else []
+    )
+    return [
+        {name: json.loads(line)[name] for name in ("step", "loss", "grad_norm", "lr")}
+        for line in lines
+    ]
 
 
 def assert_same_run(folder, other):
@@ -94,10 +116,14 @@ def wait_for_step(step, folder, *processes):
 def test_it_learns_the_text_and_the_result_loads(train, model, tmp_path):
     summary, out = train("--steps", 21, "--warmup-steps", 4), tmp_path / "out"
     ids = AutoTokenizer.from_pretrained(out)(TEXT[:32], return_tensors="pt").input_ids
-    before, after = (AutoModelForCausalLM.from_pretrained(each)(ids, labels=ids).loss for each in (model, out))
+    before, after = (
+        AutoModelForCausalLM.from_pretrained(each)(ids, labels=ids).loss for each in (model, out)
+    )
     assert after < before - 2 and summary["validation_loss"] < summary["first_validation_loss"] - 2
     lines = metrics(out)
-    assert (summary["steps"], summary["loss"]) == (21, lines[-1]["loss"]) and summary["tokens_per_second"] > 0
+    assert (summary["steps"], summary["loss"]) == (21, lines[-1]["loss"]) and summary[
+        "tokens_per_second"
+    ] > 0
     assert 0 < summary["measured_peak"]["disk"] <= summary["planned_peak"]["disk"]
     shares = [0.25, 0.5, 0.75, 1, *(0.55 + 0.45 * math.cos(math.pi * n / 16) for n in range(17))]
     assert [line["lr"] for line in lines] == pytest.approx([3e-3 * share for share in shares])
@@ -106,20 +132,30 @@ def test_it_learns_the_text_and_the_result_loads(train, model, tmp_path):
     assert torch.corrcoef(torch.tensor([heights, [line["loss"] for line in lines]]))[0, 1] > 0.9999
     assert [path.name for path in (out / "checkpoints").iterdir()] == ["0001-step-21"]
 
-    assert train("--steps", 21, "--warmup-steps", 4)["loss"] == summary["loss"] and metrics(out) == lines
+    assert (
+        train("--steps", 21, "--warmup-steps", 4)["loss"] == summary["loss"]
+        and metrics(out) == lines
+    )
     assert train("--steps", 23)["steps"] == 23 and metrics(out)[:21] == lines
 
 
 def test_an_adapter_is_trained_for_an_epoch_and_then_used(train, model, tmp_path, capsys):
-    assert train("--lora", 4, "--validation", 0, "--lr", 1e-2)["steps"] == math.ceil(len(TEXT) / 32 / 4)
+    assert train("--lora", 4, "--validation", 0, "--lr", 1e-2)["steps"] == math.ceil(
+        len(TEXT) / 32 / 4
+    )
     perplexities = []
     for flags in ([], ["--adapter", "out"]):
-        app(["eval", str(model), "notes/river.txt", "--context", "32", "--json", *flags], standalone_mode=False)
+        app(
+            ["eval", str(model), "notes/river.txt", "--context", "32", "--json", *flags],
+            standalone_mode=False,
+        )
         perplexities.append(json.loads(capsys.readouterr().out)["perplexity"])
     assert perplexities[1] < perplexities[0] / 3
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, pytest.param(signal.SIGINT, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "how", [signal.SIGKILL, pytest.param(signal.SIGINT, marks=pytest.mark.slow)]
+)
 def test_a_run_that_is_stopped_reaches_the_same_weights(how, train, model, tmp_path):
     flags = "--steps", 40, "--save-every", 1 if how == signal.SIGKILL else 100
     process = start(model, *flags)
@@ -140,7 +176,11 @@ def test_a_run_that_is_stopped_reaches_the_same_weights(how, train, model, tmp_p
 
 @pytest.mark.parametrize(
     ("target", "name"),
-    [(scratch_file.os, "posix_fallocate"), (scratch_file.os, "pwrite"), (checkpoints, "write_json")],
+    [
+        (scratch_file.os, "posix_fallocate"),
+        (scratch_file.os, "pwrite"),
+        (checkpoints, "write_json"),
+    ],
 )
 def test_a_full_disk_loses_nothing_that_was_saved(target, name, train, tmp_path, monkeypatch):
     real = getattr(target, name)
@@ -150,7 +190,10 @@ def test_a_full_disk_loses_nothing_that_was_saved(target, name, train, tmp_path,
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         return real(*args)
 
-    with monkeypatch.context() as patch, pytest.raises(OutsizeError, match=r"No space left .* Step 2 is safe"):
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(OutsizeError, match=r"No space left .* Step 2 is safe"),
+    ):
         patch.setattr(target, name, fail_later)
         train("--steps", 6, "--save-every", 2)
     assert [path.name for path in (tmp_path / "out/checkpoints").iterdir()] == ["0001-step-2"]
@@ -165,21 +208,28 @@ def test_two_nodes_save_when_terminated_and_end_when_a_rank_dies(train, llama, t
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         launcher = f"-m torch.distributed.run --nnodes 2 --master-addr 127.0.0.1 --master-port {port} --node-rank"
-        return [start(llama, "--steps", 60, launcher=f"{launcher} {node}".split()) for node in range(2)]
+        return [
+            start(llama, "--steps", 60, launcher=f"{launcher} {node}".split()) for node in range(2)
+        ]
 
     out, agents = tmp_path / "out", nodes()
     wait_for_step(3, out, *agents)
     agents[1].terminate()
     errors = [agent.communicate(timeout=100)[1] for agent in agents]
     saved = checkpoints.Checkpoints(out / "checkpoints").latest()
-    assert (saved.fields["ranks"], saved.progress.step) == (2, len(metrics(out))) and "is safe" in errors[0]
+    assert (saved.fields["ranks"], saved.progress.step) == (
+        2,
+        len(metrics(out)),
+    ) and "is safe" in errors[0]
 
     wait_for_step(saved.progress.step + 2, out, *(agents := nodes()))
     ranks = [psutil.Process(agent.pid).children()[0] for agent in agents]
     ranks[1].kill()
     assert "error: rank 1" in agents[0].communicate(timeout=60)[1]
     agents[1].communicate(timeout=60)
-    assert all(agent.returncode for agent in agents) and not any(rank.is_running() for rank in ranks)
+    assert all(agent.returncode for agent in agents) and not any(
+        rank.is_running() for rank in ranks
+    )
 
     train("--steps", 60, model=llama)
     train("--steps", 60, model=llama, out="whole")
@@ -210,7 +260,10 @@ def test_a_trainer_replaces_no_other_runs_work(train, model, tmp_path):
         trainer.save_checkpoint("own")
         with pytest.raises(InputError, match="a run of outsize train"):
             trainer.save_checkpoint("out")
-    with outsize.Trainer(model, seq_len=8, lora=2) as trainer, pytest.raises(InputError, match="--lora"):
+    with (
+        outsize.Trainer(model, seq_len=8, lora=2) as trainer,
+        pytest.raises(InputError, match="--lora"),
+    ):
         trainer.save("own")
     with pytest.raises(InputError, match=r"a run of outsize\.Trainer"):
         train("--steps", 2, out="own")
@@ -220,17 +273,28 @@ def test_ranks_launches_one_host(train, llama, tmp_path):
     process = start(llama, "--steps", 3, "--ranks", 2, "--json")
     summary, error = process.communicate()
     assert process.returncode == 0 and error.count("sharded over 2 ranks") == 1, error
-    assert json.loads(summary)["loss"] == pytest.approx(train("--steps", 3, model=llama, out="alone")["loss"], rel=1e-4)
+    assert json.loads(summary)["loss"] == pytest.approx(
+        train("--steps", 3, model=llama, out="alone")["loss"], rel=1e-4
+    )
     ours, theirs = (load_file(tmp_path / name / "model.safetensors") for name in ("out", "alone"))
     first = load_file(llama / "model.safetensors")
-    error, change = (torch.cat([(w[name] - theirs[name]).flatten() for name in theirs]).norm() for w in (ours, first))
-    assert error <= 3e-4 * change  # not value by value: Adam magnifies the rounding of a gradient near zero
+    error, change = (
+        torch.cat([(w[name] - theirs[name]).flatten() for name in theirs]).norm()
+        for w in (ours, first)
+    )
+    assert (
+        error <= 3e-4 * change
+    )  # not value by value: Adam magnifies the rounding of a gradient near zero
 
 
 def test_another_run_is_refused_by_what_differs(train, llama, tmp_path):
     train("--steps", 1)
     before = {path: path.read_bytes() for path in (tmp_path / "out").rglob("*") if path.is_file()}
-    for flags, cause in [(("--batch", 2), "--batch 4, not 2"), (("--seed", 1), "--seed"), (("--lora", 2), "--lora")]:
+    for flags, cause in [
+        (("--batch", 2), "--batch 4, not 2"),
+        (("--seed", 1), "--seed"),
+        (("--lora", 2), "--lora"),
+    ]:
         with pytest.raises(InputError, match=cause):
             train("--steps", 2, *flags)
     with pytest.raises(InputError, match="a different model"):
@@ -240,7 +304,9 @@ def test_another_run_is_refused_by_what_differs(train, llama, tmp_path):
     (tmp_path / "notes/more.txt").write_text(TEXT)
     with pytest.raises(InputError, match="different data"):
         train("--steps", 2)
-    assert all(path.read_bytes() == data for path, data in before.items() if path.name != "training.json")
+    assert all(
+        path.read_bytes() == data for path, data in before.items() if path.name != "training.json"
+    )
     (tmp_path / "out/checkpoints").rename(tmp_path / "away")
     with pytest.raises(InputError, match="a finished model"):
         train("--steps", 2)
@@ -269,10 +335,22 @@ def test_bad_input_is_named_before_anything_is_written(flags, kind, cause, train
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["notes", "river.txt"]
 
 
-def test_the_plan_gives_a_command_and_the_bytes_that_a_step_writes(train, model, capsys, monkeypatch):
+def test_the_plan_gives_a_command_and_the_bytes_that_a_step_writes(
+    train, model, capsys, monkeypatch
+):
     app(["plan", str(model), "--job", "train", *FLAGS[2:], "--json"], standalone_mode=False)
-    plan, written, write = json.loads(capsys.readouterr().out), [], scratch_file.ScratchFile.write_direct
-    assert plan["fits"] and "--data DATA --out DIR --device cpu --batch 4 --seq-len 32 --lr 0.003" in plan["command"]
-    monkeypatch.setattr(scratch_file.ScratchFile, "write_direct", lambda *a: written.append(len(a[2])) or write(*a))
+    plan, written, write = (
+        json.loads(capsys.readouterr().out),
+        [],
+        scratch_file.ScratchFile.write_direct,
+    )
+    assert (
+        plan["fits"]
+        and "--data DATA --out DIR --device cpu --batch 4 --seq-len 32 --lr 0.003"
+        in plan["command"]
+    )
+    monkeypatch.setattr(
+        scratch_file.ScratchFile, "write_direct", lambda *a: written.append(len(a[2])) or write(*a)
+    )
     totals = [train("--steps", steps, out=f"out{steps}") and sum(written) for steps in (1, 2)]
     assert totals[1] - 2 * totals[0] == plan["written_bytes_per_step"]

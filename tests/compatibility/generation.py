@@ -34,7 +34,7 @@ def check_route(folder, references):
     preparation = parity.prepare(folder)
     parity.assert_parity(preparation, references)
     parity.assert_batches(preparation, references)
-    return preparation.blueprint.route
+    return preparation.traced_model.mode
 
 
 def quieten():
@@ -54,17 +54,19 @@ def examine(model_type):
             model = tiny.save_tiny(model_type, folder)
             references = [parity.reference(model, prompt) for prompt in parity.PROMPTS]
         except Exception as error:
-            return "refused: the census has no tiny model of it that transformers runs", [describe(error)]
+            return "refused: the census has no tiny model of it that transformers runs", [
+                describe(error)
+            ]
         reasons = []
-        for route in ExecutionMode:
+        for mode in ExecutionMode:
             with (
-                mock.patch("outsize.inference.startup.basis.routes_for", return_value=[route]),
+                mock.patch("outsize.inference.startup.basis.routes_for", return_value=[mode]),
                 mock.patch("outsize.model.config.census", return_value=MULTIMODAL),
             ):
                 try:
                     return str(check_route(folder, references)), reasons
                 except Exception as error:
-                    reasons.append(f"{route}: {describe(error)}")
+                    reasons.append(f"{mode}: {describe(error)}")
                     wrong = isinstance(error, AssertionError)
     if wrong:
         return "refused: its results do not match transformers'", reasons
@@ -73,13 +75,16 @@ def examine(model_type):
 
 def describe(error):
     frame = traceback.extract_tb((error.__cause__ or error).__traceback__)[-1]
-    return f"{type(error).__name__} at {Path(frame.filename).name}:{frame.lineno}: {first_line(error)}"
+    return (
+        f"{type(error).__name__} at {Path(frame.filename).name}:{frame.lineno}: {first_line(error)}"
+    )
 
 
 def as_markdown(results):
     sections = []
     for result in sorted(
-        set(results.values()), key=lambda r: (list(ExecutionMode).index(r), r) if r in list(ExecutionMode) else (9, r)
+        set(results.values()),
+        key=lambda r: (list(ExecutionMode).index(r), r) if r in list(ExecutionMode) else (9, r),
     ):
         names = [name for name in results if results[name] == result]
         listed = textwrap.fill(", ".join(names), 120, break_on_hyphens=False)
@@ -97,8 +102,12 @@ def main(chosen):
     results = dict(sorted(results.items()))
     (ROOT / "src/outsize/model/census.json").write_text(json.dumps(results, indent=0) + "\n")
     page = ROOT / "docs/models.md"
-    page.write_text(page.read_text().partition(LISTS_MARK)[0] + LISTS_MARK + "\n" + as_markdown(results))
-    print(f"{sum(not result.startswith('refused') for result in results.values())} of {len(results)} pass")
+    page.write_text(
+        page.read_text().partition(LISTS_MARK)[0] + LISTS_MARK + "\n" + as_markdown(results)
+    )
+    print(
+        f"{sum(not result.startswith('refused') for result in results.values())} of {len(results)} pass"
+    )
 
 
 if __name__ == "__main__":

@@ -18,7 +18,10 @@ from tests.compatibility.generation import LISTS_MARK, ROOT, describe, quieten
 from tests.support import parity, tiny, worker_groups
 
 # Blocks that share keys stay in one stage, so these need some blocks before those.
-_FIVE = {"num_hidden_layers": 5, "layer_types": ["sliding_attention", *["sliding_attention", "full_attention"] * 2]}
+_FIVE = {
+    "num_hidden_layers": 5,
+    "layer_types": ["sliding_attention", *["sliding_attention", "full_attention"] * 2],
+}
 _DEEPER = {
     "gemma3n_text": _FIVE | {"activation_sparsity_pattern": [0.95] + [0.0] * 4},
     "gemma4_text": _FIVE,
@@ -31,12 +34,12 @@ def allow(_, splits):
     ParallelSupport.of = lambda _: splits
 
 
-def check(team, folder, references, parallel, embeddings=False):
+def check(workers, folder, references, parallel, embeddings=False):
     splits = ParallelSupport(True, True, embeddings)
-    with team.phase("starting"):
-        team.ask(allow, splits)
+    with workers.phase("starting"):
+        workers.ask(allow, splits)
     with mock.patch.object(ParallelSupport, "of", return_value=splits):
-        preparation = parity.prepare(folder, team=team, parallel=parallel)
+        preparation = parity.prepare(folder, workers=workers, parallel=parallel)
         for latest in (False, True) if parallel == "pipeline" else (False,):
 
             def cut(sizes, _, last_cut, latest=latest):
@@ -52,14 +55,14 @@ def check(team, folder, references, parallel, embeddings=False):
 class Examiner(contextlib.ExitStack):
     """A failure inside a pass ends the other rank, so the next check starts a new one."""
 
-    team = None
+    workers = None
 
     def passes(self, *arguments):
-        if not self.team or self.team.has_ended:
+        if not self.workers or self.workers.has_ended:
             self.close()
-            self.team = self.enter_context(worker_groups.started(2))
+            self.workers = self.enter_context(worker_groups.started(2))
         try:
-            check(self.team, *arguments)
+            check(self.workers, *arguments)
         except Exception as error:
             print(f"    {' '.join(map(str, arguments[2:]))}: {describe(error)}", flush=True)
             return False
@@ -78,10 +81,19 @@ class Examiner(contextlib.ExitStack):
 
 
 def as_markdown(results):
-    kinds = {"Either way": (1, 1), "Pipeline only": (0, 1), "Tensor only": (1, 0), "One rank only": (0, 0)}
+    kinds = {
+        "Either way": (1, 1),
+        "Pipeline only": (0, 1),
+        "Tensor only": (1, 0),
+        "One rank only": (0, 0),
+    }
     text = ""
     for title, kind in kinds.items():
-        if names := [name for name, words in results.items() if ("tensor" in words, "pipeline" in words) == kind]:
+        if names := [
+            name
+            for name, words in results.items()
+            if ("tensor" in words, "pipeline" in words) == kind
+        ]:
             text += f"\n### {title} ({len(names)})\n\n{textwrap.fill(', '.join(names), 120, break_on_hyphens=False)}\n"
     return text
 
@@ -90,13 +102,17 @@ def main(chosen):
     quieten()
     results = census("splits.json") if chosen else {}
     with Examiner() as examiner:
-        for model_type in chosen or [name for name, route in census().items() if not route.startswith("refused")]:
+        for model_type in chosen or [
+            name for name, mode in census().items() if not mode.startswith("refused")
+        ]:
             results[model_type] = examiner.examine(model_type)
             print(f"{model_type}: {results[model_type]}", flush=True)
     results = dict(sorted(results.items()))
     (ROOT / "src/outsize/model/splits.json").write_text(json.dumps(results, indent=0) + "\n")
     page = ROOT / "docs/ranks.md"
-    page.write_text(page.read_text().partition(LISTS_MARK)[0] + LISTS_MARK + "\n" + as_markdown(results))
+    page.write_text(
+        page.read_text().partition(LISTS_MARK)[0] + LISTS_MARK + "\n" + as_markdown(results)
+    )
 
 
 if __name__ == "__main__":

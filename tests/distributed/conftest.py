@@ -10,9 +10,7 @@ import psutil
 import pytest
 
 RANK = str(Path(__file__).with_name("rank.py"))
-LAUNCH = (
-    "import sys; from outsize.distributed.supervisor import launch; sys.exit(launch(sys.argv[2:], int(sys.argv[1])))"
-)
+LAUNCH = "import sys; from outsize.distributed.supervisor import launch; sys.exit(launch(sys.argv[2:], int(sys.argv[1])))"
 
 
 class Jobs:
@@ -25,10 +23,15 @@ class Jobs:
             self.port = listener.getsockname()[1]
 
     def start(self, *arguments, **variables):
-        variables |= {"TMPDIR": self.folder, "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+        variables |= {
+            "TMPDIR": self.folder,
+            "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+        }
         env = os.environ | {name: str(value) for name, value in variables.items()}
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        process = psutil.Popen([sys.executable, *map(str, arguments)], env=env, text=True, process_group=0, **pipes)
+        process = psutil.Popen(
+            [sys.executable, *map(str, arguments)], env=env, text=True, process_group=0, **pipes
+        )
         self.started.append(process)
         return process
 
@@ -36,18 +39,34 @@ class Jobs:
         return self.start("-c", LAUNCH, ranks, sys.executable, "-c", code, self.folder, **variables)
 
     def launch(self, scenario, ranks=2, **variables):
-        return self.start("-c", LAUNCH, ranks, sys.executable, RANK, scenario, self.folder, **variables)
+        return self.start(
+            "-c", LAUNCH, ranks, sys.executable, RANK, scenario, self.folder, **variables
+        )
 
     def by_hand(self, scenario, rank, world_size, **variables):
         """One rank, as a node of its own."""
-        place = {"RANK": rank, "WORLD_SIZE": world_size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": self.port}
+        place = {
+            "RANK": rank,
+            "WORLD_SIZE": world_size,
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": self.port,
+        }
         return self.start(RANK, scenario, self.folder, **place, **variables)
 
     def torchrun(self, scenario, sizes, **variables):
-        shared = ["-m", "torch.distributed.run", f"--nnodes={len(sizes)}", "--master-addr=127.0.0.1"]
+        shared = [
+            "-m",
+            "torch.distributed.run",
+            f"--nnodes={len(sizes)}",
+            "--master-addr=127.0.0.1",
+        ]
         shared.append(f"--master-port={self.port}")
-        nodes = [(f"--node-rank={node}", f"--nproc-per-node={size}") for node, size in enumerate(sizes)]
-        return [self.start(*shared, *node, RANK, scenario, self.folder, **variables) for node in nodes]
+        nodes = [
+            (f"--node-rank={node}", f"--nproc-per-node={size}") for node, size in enumerate(sizes)
+        ]
+        return [
+            self.start(*shared, *node, RANK, scenario, self.folder, **variables) for node in nodes
+        ]
 
     def ranks(self, count=2):
         paths = [self.folder / f"{rank}.pid" for rank in range(count)]

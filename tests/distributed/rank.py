@@ -73,7 +73,10 @@ def ready(place):
 
 
 def main():
-    control_socket.BEAT_SECONDS, monitor.SETTLE_SECONDS = 0.1, float(os.environ.get("SETTLE_SECONDS", 10))
+    control_socket.BEAT_SECONDS, monitor.SETTLE_SECONDS = (
+        0.1,
+        float(os.environ.get("SETTLE_SECONDS", 10)),
+    )
     control_socket.SILENCE_SECONDS = float(os.environ.get("SILENCE_SECONDS", 30))
     watchdog.JOIN_SECONDS = float(os.environ.get("JOIN_SECONDS", 60))
     try:

@@ -8,10 +8,21 @@ from outsize.distributed import rank_info
 from outsize.distributed.rank_info import RankInfo, find_rank_info, launcher_bytes, visible_gpus
 from outsize.errors import InputError
 
-TORCHRUN = {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "4", "GROUP_RANK": "1"}
+TORCHRUN = {
+    "RANK": "5",
+    "WORLD_SIZE": "8",
+    "LOCAL_RANK": "1",
+    "LOCAL_WORLD_SIZE": "4",
+    "GROUP_RANK": "1",
+}
 TORCHRUN |= {"MASTER_ADDR": "first", "MASTER_PORT": "1234"}
 SLURM = {"SLURM_JOB_ID": "77", "SLURM_STEP_NUM_TASKS": "7", "SLURM_STEP_TASKS_PER_NODE": "2(x2),3"}
-SLURM |= {"SLURM_PROCID": "6", "SLURM_NODEID": "2", "SLURM_LOCALID": "2", "SLURM_STEP_NODELIST": "gpu[07-08,11]"}
+SLURM |= {
+    "SLURM_PROCID": "6",
+    "SLURM_NODEID": "2",
+    "SLURM_LOCALID": "2",
+    "SLURM_STEP_NODELIST": "gpu[07-08,11]",
+}
 
 
 @pytest.fixture
@@ -38,7 +49,9 @@ def test_torchrun_comes_before_slurm(found):
 def test_slurm(found):
     expected = RankInfo(6, 7, 2, 3, 2, "gpu07", 15077, launcher_pid=os.getppid())
     assert found(SLURM) == expected
-    assert found(SLURM | {"MASTER_ADDR": "a", "MASTER_PORT": "9"}) == replace(expected, address="a", port=9)
+    assert found(SLURM | {"MASTER_ADDR": "a", "MASTER_PORT": "9"}) == replace(
+        expected, address="a", port=9
+    )
     for nodes, first in [("a,b[1-2]", "a"), ("r[1-2]-n[03,05].ib,c", "r1-n03.ib")]:
         assert found(SLURM | {"SLURM_STEP_NODELIST": nodes}).address == first
 
@@ -64,7 +77,16 @@ def test_bad_values_are_named(found, base, name, value):
 
 @pytest.mark.parametrize(
     ("chosen", "count"),
-    [(None, 3), ("", 0), ("-1", 0), ("2, 0", 2), ("0,7,1", 1), ("1,1", 0), ("GPU-b,GPU-a1", 2), ("GPU-a", 0)],
+    [
+        (None, 3),
+        ("", 0),
+        ("-1", 0),
+        ("2, 0", 2),
+        ("0,7,1", 1),
+        ("1,1", 0),
+        ("GPU-b,GPU-a1", 2),
+        ("GPU-a", 0),
+    ],
 )
 def test_visible_gpus(found, monkeypatch, chosen, count):
     monkeypatch.setattr(rank_info, "_gpu_uuids", lambda: ["GPU-a1", "GPU-a2", "GPU-b1"])

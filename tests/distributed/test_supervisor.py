@@ -28,17 +28,25 @@ sys.exit(130)
 
 
 def signals_seen(jobs):
-    jobs.until(lambda: len([path for path in jobs.folder.glob("*.signals") if path.read_text()]) == 2)
+    jobs.until(
+        lambda: len([path for path in jobs.folder.glob("*.signals") if path.read_text()]) == 2
+    )
     time.sleep(0.3)
-    return [int(word) for path in jobs.folder.glob("*.signals") for word in path.read_text().split()]
+    return [
+        int(word) for path in jobs.folder.glob("*.signals") for word in path.read_text().split()
+    ]
 
 
 @pytest.mark.parametrize(("threads", "expected"), [(None, "1"), ("5", "5")])
 def test_ranks_get_their_places_and_threads(monkeypatch, capfd, threads, expected):
-    monkeypatch.setenv("OMP_NUM_THREADS", threads) if threads else monkeypatch.delenv("OMP_NUM_THREADS", False)
+    monkeypatch.setenv("OMP_NUM_THREADS", threads) if threads else monkeypatch.delenv(
+        "OMP_NUM_THREADS", False
+    )
     echo = "echo $RANK $WORLD_SIZE $LOCAL_RANK $LOCAL_WORLD_SIZE $MASTER_ADDR $OMP_NUM_THREADS"
     assert supervisor.launch(["sh", "-c", echo], 2, cores=2) == 0
-    assert sorted(capfd.readouterr().out.splitlines()) == [f"{r} 2 {r} 2 127.0.0.1 {expected}" for r in range(2)]
+    assert sorted(capfd.readouterr().out.splitlines()) == [
+        f"{r} 2 {r} 2 127.0.0.1 {expected}" for r in range(2)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -81,7 +89,9 @@ def test_a_rank_that_ends_before_joining_strands_nobody(monkeypatch, capfd):
     monkeypatch.setattr(supervisor, "GRACE_SECONDS", 0.05)
     joining = "from outsize.distributed.health.failure import *; os.environ['RANK'] == '0' and tell_supervisor(None) and time.sleep"
     assert supervisor.launch([sys.executable, "-c", f"{joining}(1000)"], 2) == 1
-    assert capfd.readouterr().err == f"error: rank 1 on {HOST} exited with code 0 before the others.\n"
+    assert (
+        capfd.readouterr().err == f"error: rank 1 on {HOST} exited with code 0 before the others.\n"
+    )
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -110,8 +120,16 @@ def test_ctrl_z_suspends_the_ranks_and_nothing_outlives_a_killed_parent(jobs):
     parent = jobs.launch_code(WITH_CHILD)
     ranks = jobs.ranks()
     assert parent.memory_info().rss < 40 << 20
-    for number, stopped in [(signal.SIGTSTP, True), (signal.SIGCONT, False), (signal.SIGTSTP, True)]:
+    for number, stopped in [
+        (signal.SIGTSTP, True),
+        (signal.SIGCONT, False),
+        (signal.SIGTSTP, True),
+    ]:
         parent.send_signal(number)
-        jobs.until(lambda s=stopped: all((p.status() == psutil.STATUS_STOPPED) == s for p in (parent, *ranks)))
+        jobs.until(
+            lambda s=stopped: all(
+                (p.status() == psutil.STATUS_STOPPED) == s for p in (parent, *ranks)
+            )
+        )
     parent.kill()
     jobs.end(parent)

@@ -50,7 +50,10 @@ def test_a_bug_has_one_traceback_in_the_callers_own_group(jobs):
 
 def test_a_rank_that_finishes_early_hangs_nobody(jobs):
     code, errors = jobs.end(jobs.launch("early_finish", SETTLE_SECONDS=0.1))
-    assert (code, errors) == (1, f"error: rank 1 on {HOST} failed: it finished while others wait for it.\n")
+    assert (code, errors) == (
+        1,
+        f"error: rank 1 on {HOST} failed: it finished while others wait for it.\n",
+    )
 
 
 def test_a_killed_rank(jobs):
@@ -67,18 +70,28 @@ def test_a_rank_that_never_comes(jobs):
 
 def test_a_port_in_use(capfd, monkeypatch):
     monkeypatch.setattr(watchdog, "_exit", pytest.fail)
-    with socket.create_server(("127.0.0.1", 0)) as other, pytest.raises(ReportedElsewhere) as raised:
+    with (
+        socket.create_server(("127.0.0.1", 0)) as other,
+        pytest.raises(ReportedElsewhere) as raised,
+    ):
         port = other.getsockname()[1]
         TrainGroup(RankInfo(0, 2, address="127.0.0.1", port=port), CPU)
     assert raised.value.exit_code == 2
-    assert capfd.readouterr().err == f"error: Port {port} on {HOST} is in use. Set MASTER_PORT to another.\n"
+    assert (
+        capfd.readouterr().err
+        == f"error: Port {port} on {HOST} is in use. Set MASTER_PORT to another.\n"
+    )
 
 
 @pytest.mark.parametrize(
     ("sizes", "harm", "message"),
     [
         ([1, 3], lambda agents, ranks: ranks[1].kill(), "rank 1 on {} ended without a word"),
-        ([2, 1], lambda agents, ranks: ranks[0].suspend(), "rank 0 on {} has not answered for 1.5 s"),
+        (
+            [2, 1],
+            lambda agents, ranks: ranks[0].suspend(),
+            "rank 0 on {} has not answered for 1.5 s",
+        ),
         ([1, 1], lambda agents, ranks: agents[0].kill(), "rank 0 on {} lost its launcher"),
     ],
     ids=["killed rank", "stopped rank", "killed agent"],

@@ -25,7 +25,9 @@ HOST = socket.gethostname()
 def spawn():
     earlier = set(psutil.Process().children(recursive=True))
     with contextlib.ExitStack() as stack:
-        yield lambda count=2: stack.enter_context(contextlib.closing(WorkerGroup.spawn(count, 1, Reporter())))
+        yield lambda count=2: stack.enter_context(
+            contextlib.closing(WorkerGroup.spawn(count, 1, Reporter()))
+        )
     assert set(psutil.Process().children(recursive=True)) <= earlier
 
 
@@ -54,18 +56,27 @@ def total(rank):
         ("sum NOTHING", "Gloo", "a sum between the ranks gave wrong values"),
     ],
 )
-def test_a_faulty_transport_is_passed_over(spawn, with_fault, monkeypatch, caplog, fault, transport, said):
+def test_a_faulty_transport_is_passed_over(
+    spawn, with_fault, monkeypatch, caplog, fault, transport, said
+):
     with_fault(fault)
     monkeypatch.setitem(connect.TRANSPORTS, "cpu", connect.TRANSPORTS["cuda"])
-    team = spawn()
-    assert connect.connect(team, "cpu", (), Reporter()).transport == transport
+    workers = spawn()
+    assert connect.connect(workers, "cpu", (), Reporter()).transport == transport
     [warning] = caplog.messages
-    assert said in warning and f"Using {transport}, where" in warning and "GB/s" in warning and "\n" not in warning
-    with team.phase("testing"):
-        assert team.everyone(total) == [3, 3]
+    assert (
+        said in warning
+        and f"Using {transport}, where" in warning
+        and "GB/s" in warning
+        and "\n" not in warning
+    )
+    with workers.phase("testing"):
+        assert workers.everyone(total) == [3, 3]
 
 
-@pytest.mark.parametrize(("fault", "said"), [("sum", "Over Gloo, a sum .* wrong"), ("hang", "rank 1 .* no progress")])
+@pytest.mark.parametrize(
+    ("fault", "said"), [("sum", "Over Gloo, a sum .* wrong"), ("hang", "rank 1 .* no progress")]
+)
 def test_a_fault_in_the_last_transport_is_an_error(spawn, with_fault, monkeypatch, fault, said):
     with_fault(f"{fault} gloo")
     monkeypatch.setattr(monitor, "STALL_SECONDS", 3)
@@ -95,18 +106,22 @@ def misbehave(rank, how):
         ("raises", "failed: There is no such file here"),
     ],
 )
-def test_a_failing_rank_is_named_with_its_phase_and_this_process_lives_on(spawn, monkeypatch, how, said):
-    connect.connect(team := spawn(3), "cpu", (), Reporter())
-    monkeypatch.setattr(*((control_socket, "SILENCE_SECONDS") if how == "stops" else (monitor, "STALL_SECONDS")), 3)
+def test_a_failing_rank_is_named_with_its_phase_and_this_process_lives_on(
+    spawn, monkeypatch, how, said
+):
+    connect.connect(workers := spawn(3), "cpu", (), Reporter())
+    monkeypatch.setattr(
+        *((control_socket, "SILENCE_SECONDS") if how == "stops" else (monitor, "STALL_SECONDS")), 3
+    )
     monkeypatch.setattr(monitor, "SETTLE_SECONDS", 0.1)
     who = r"\d" if how == "waits" else 2
     with (
         pytest.raises(OutsizeError, match=f"rank {who} on {HOST}, while loading, {said}") as caught,
-        team.phase("loading"),
+        workers.phase("loading"),
     ):
-        team.everyone(misbehave, how)
+        workers.everyone(misbehave, how)
     assert caught.value.exit_code == (2 if how == "raises" else 1)
-    with pytest.raises(OutsizeError, match="Load the model again"), team.phase("generating"):
+    with pytest.raises(OutsizeError, match="Load the model again"), workers.phase("generating"):
         pass
 
 
@@ -117,8 +132,8 @@ def crawl(rank):
 
 
 def test_a_slow_rank_that_moves_has_no_deadline_and_shows_its_progress(spawn, monkeypatch):
-    team, amounts = spawn(), []
+    workers, amounts = spawn(), []
     monkeypatch.setattr(monitor, "STALL_SECONDS", 3)
-    with team.phase("loading"), team.showing(amounts.append):
-        team.ask(crawl)
+    with workers.phase("loading"), workers.showing(amounts.append):
+        workers.ask(crawl)
     assert 4 <= sum(amounts) <= 10

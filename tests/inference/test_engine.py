@@ -10,7 +10,7 @@ from tests.support.parity import PROMPTS, Placement, Recorder
 
 
 def streamed_bytes(preparation):
-    return sum(slab.num_bytes for slab in preparation.blueprint.cycle)
+    return sum(slab.num_bytes for slab in preparation.traced_model.cycle)
 
 
 def test_layer_major_prefill_reads_the_weights_once(llama):
@@ -18,7 +18,9 @@ def test_layer_major_prefill_reads_the_weights_once(llama):
     for chunks_per_pass in (1, 5):
         with parity.start(preparation, Placement((Tier.DISK,), 9, chunks_per_pass)) as engine:
             parity.run(engine, Recorder(PROMPTS[1], 1, first_logit=-1))
-            reads[engine.runner.scheduler.passes] = engine.runner.bytes_read() / streamed_bytes(preparation)
+            reads[engine.runner.scheduler.passes] = engine.runner.bytes_read() / streamed_bytes(
+                preparation
+            )
     assert 1 <= reads[1] < 1.5 and reads[5] > 4
 
 
@@ -49,11 +51,16 @@ def test_a_read_error_names_the_file(copy_of_llama, io):
             parity.run(engine, Recorder([5]))
 
 
-def test_resident_weights_are_shed_when_others_take_the_ram(llama, llama_references, monkeypatch, caplog):
+def test_resident_weights_are_shed_when_others_take_the_ram(
+    llama, llama_references, monkeypatch, caplog
+):
     preparation = parity.prepare(llama)
     with parity.start(preparation, parity.RESIDENT) as engine:
         parity.run(engine, Recorder(PROMPTS[2]))
         monkeypatch.setattr(host_limits, "ram_total_and_available", lambda: (1 << 30, 0))
         engine._checked_at -= 10
         parity.assert_matches(parity.run(engine, Recorder(PROMPTS[0])), llama_references[0])
-        assert engine.runner.bytes_read() > 5 * streamed_bytes(preparation) and "RAM is running out" in caplog.text
+        assert (
+            engine.runner.bytes_read() > 5 * streamed_bytes(preparation)
+            and "RAM is running out" in caplog.text
+        )

@@ -11,19 +11,39 @@ LOGITS = torch.randn(200, generator=torch.Generator().manual_seed(0)) * 2
 def transformers_distribution(seen, temperature, top_k, top_p, min_p, repetition_penalty):
     steps = transformers.LogitsProcessorList()
     steps.append(transformers.RepetitionPenaltyLogitsProcessor(repetition_penalty))
-    steps += [transformers.TemperatureLogitsWarper(temperature), transformers.TopKLogitsWarper(top_k or 999)]
+    steps += [
+        transformers.TemperatureLogitsWarper(temperature),
+        transformers.TopKLogitsWarper(top_k or 999),
+    ]
     steps += [transformers.TopPLogitsWarper(top_p), transformers.MinPLogitsWarper(min_p)]
     return steps(torch.tensor([seen]), LOGITS[None].clone())[0].softmax(0)
 
 
 @pytest.mark.parametrize(
-    "values", [(1.0, 0, 1.0, 0.0, 1.0), (0.7, 12, 1.0, 0.0, 1.5), (1.3, 0, 0.6, 0.0, 1.0), (0.9, 40, 0.9, 0.1, 1.2)]
+    "values",
+    [
+        (1.0, 0, 1.0, 0.0, 1.0),
+        (0.7, 12, 1.0, 0.0, 1.5),
+        (1.3, 0, 0.6, 0.0, 1.0),
+        (0.9, 40, 0.9, 0.1, 1.2),
+    ],
 )
 def test_samples_follow_transformers_distribution(values):
-    settings = dict(zip(("temperature", "top_k", "top_p", "min_p", "repetition_penalty"), values, strict=True))
-    seen, sampler, draws = LOGITS.topk(3).indices.tolist(), Sampler(SamplingParams(seed=1, **settings)), 4000
+    settings = dict(
+        zip(("temperature", "top_k", "top_p", "min_p", "repetition_penalty"), values, strict=True)
+    )
+    seen, sampler, draws = (
+        LOGITS.topk(3).indices.tolist(),
+        Sampler(SamplingParams(seed=1, **settings)),
+        4000,
+    )
     expected = transformers_distribution(seen, **settings)
-    shares = torch.bincount(torch.tensor([sampler.choose(LOGITS, seen) for _ in range(draws)]), minlength=200) / draws
+    shares = (
+        torch.bincount(
+            torch.tensor([sampler.choose(LOGITS, seen) for _ in range(draws)]), minlength=200
+        )
+        / draws
+    )
     assert not shares[expected == 0].any()
     assert ((shares - expected).abs() <= 4.5 * (expected / draws).sqrt() + 1 / draws).all()
 
@@ -37,15 +57,25 @@ def test_a_seed_repeats_and_leaves_the_global_generator_alone():
 
 def test_defaults_come_from_the_generation_config():
     assert SamplingParams.from_generation_config({"temperature": 0.6}).temperature == 0
-    sampled = SamplingParams.from_generation_config({"do_sample": True, "temperature": 0.6, "top_p": 0.9})
+    sampled = SamplingParams.from_generation_config(
+        {"do_sample": True, "temperature": 0.6, "top_p": 0.9}
+    )
     assert sampled == SamplingParams(temperature=0.6, top_p=0.9, top_k=50)
-    assert sampled.overridden({"temperature": 0, "top_p": None}) == SamplingParams(top_p=0.9, top_k=50)
+    assert sampled.overridden({"temperature": 0, "top_p": None}) == SamplingParams(
+        top_p=0.9, top_k=50
+    )
     assert SamplingParams().overridden({"top_k": 5}).temperature == 1
 
 
 @pytest.mark.parametrize(
     "setting",
-    [{"temperature": -1}, {"temperature": float("nan")}, {"top_p": 1.5}, {"max_new_tokens": 0}, {"stop": [""]}],
+    [
+        {"temperature": -1},
+        {"temperature": float("nan")},
+        {"top_p": 1.5},
+        {"max_new_tokens": 0},
+        {"stop": [""]},
+    ],
 )
 def test_bad_settings_are_named(setting):
     with pytest.raises(InputError, match=next(iter(setting)).replace("_", "-")):

@@ -16,7 +16,9 @@ ON_DISK = (Tier.DISK,)
 
 def check(model, recorders):
     for recorder in recorders:
-        parity.assert_matches(recorder, parity.reference(model, recorder.token_ids[: recorder.prompt_tokens]))
+        parity.assert_matches(
+            recorder, parity.reference(model, recorder.token_ids[: recorder.prompt_tokens])
+        )
 
 
 def last_only(prompt):
@@ -29,19 +31,31 @@ def test_any_mix_of_prompts_in_any_layout(model_type, seed, tmp_path):
     draw, model = random.Random(seed), tiny.save_tiny(model_type, tmp_path)
     stems = [draw.choices(range(3, 140), k=70) for _ in range(2)]
     prompts = [
-        draw.choice(stems)[: draw.randint(0, 70)] + draw.choices(range(3, 140), k=draw.randint(1, 15)) for _ in range(9)
+        draw.choice(stems)[: draw.randint(0, 70)]
+        + draw.choices(range(3, 140), k=draw.randint(1, 15))
+        for _ in range(9)
     ]
     kv_tiers = [(Tier.RAM,), ON_DISK, (Tier.RAM, Tier.DISK)][seed]
     placement = Placement(
-        (Tier.DISK, Tier.RAM), draw.randint(10, 40), 1 + seed, ["direct", "cached"][seed % 2], kv_tiers
+        (Tier.DISK, Tier.RAM),
+        draw.randint(10, 40),
+        1 + seed,
+        ["direct", "cached"][seed % 2],
+        kv_tiers,
     )
-    with parity.start(parity.prepare(tmp_path), placement, rows=9, batch=draw.randint(2, 5)) as engine:
+    with parity.start(
+        parity.prepare(tmp_path), placement, rows=9, batch=draw.randint(2, 5)
+    ) as engine:
         check(model, parity.run(engine, *map(last_only, prompts)))
 
 
-@pytest.mark.parametrize(("model_type", "tokens_saved"), [("llama", 5 * 64), ("qwen3_next", 4 * 70), ("phi3", 0)])
+@pytest.mark.parametrize(
+    ("model_type", "tokens_saved"), [("llama", 5 * 64), ("qwen3_next", 4 * 70), ("phi3", 0)]
+)
 @pytest.mark.parametrize("kv_tiers", [(Tier.RAM,), ON_DISK])
-def test_an_equal_prefix_is_computed_once_where_that_is_exact(model_type, tokens_saved, kv_tiers, tmp_path):
+def test_an_equal_prefix_is_computed_once_where_that_is_exact(
+    model_type, tokens_saved, kv_tiers, tmp_path
+):
     """Pages are shared whole. A recurrent model's snapshot comes from the second prompt. Long RoPE allows neither."""
     model, stem = tiny.save_tiny(model_type, tmp_path), (PROMPTS[0] + PROMPTS[1])[:70]
     with parity.start(parity.prepare(tmp_path), Placement(kv_tiers=kv_tiers), rows=6) as engine:
@@ -65,7 +79,10 @@ def test_a_sliding_layer_keeps_only_its_window(kv_tiers, tmp_path, monkeypatch):
     model = tiny.save_tiny("gemma2", tmp_path, max_position_embeddings=900, sliding_window=40)
     prompts = [random.Random(0).choices(range(3, 140), k=length) for length in (800, 333, 800, 5)]
     with parity.start(
-        parity.prepare(tmp_path, context=900), Placement((Tier.RAM,), 32, 2, kv_tiers=kv_tiers), 4, 2
+        parity.prepare(tmp_path, context=900),
+        Placement((Tier.RAM,), 32, 2, kv_tiers=kv_tiers),
+        4,
+        2,
     ) as engine:
         pools = engine.batcher.layout.kv.pools
         assert (pools[40].num_pages, pools[None].num_pages) == (10, 58)
@@ -82,7 +99,9 @@ def test_phi3_computes_its_cache_again_once_as_it_passes_its_threshold(tmp_path)
 def test_new_sequences_join_as_others_end(llama):
     """Two at a time: one answer of 12 tokens beside four of 3 takes 12 passes, with no token of padding."""
     with parity.start(parity.prepare(llama), parity.RESIDENT, rows=5, batch=2) as engine:
-        parity.run(engine, Recorder([5, 6], 12), *(Recorder([token, 6, 7], 3) for token in range(10, 14)))
+        parity.run(
+            engine, Recorder([5, 6], 12), *(Recorder([token, 6, 7], 3) for token in range(10, 14))
+        )
         assert (engine.runner.scheduler.passes, engine.batcher.tokens_run) == (12, 13 + 4 * 5)
 
 
@@ -99,7 +118,9 @@ def test_sampled_tokens_do_not_depend_on_neighbours(llama):
     preparation = parity.prepare(llama)
 
     def answer(index, seed):
-        return preparation.answer(PROMPTS[index], True, SamplingParams(max_new_tokens=20, temperature=1.5, seed=seed))
+        return preparation.answer(
+            PROMPTS[index], True, SamplingParams(max_new_tokens=20, temperature=1.5, seed=seed)
+        )
 
     with parity.start(preparation, parity.RESIDENT) as engine:
         alone = parity.run(engine, answer(0, 7)).token_ids
@@ -115,7 +136,7 @@ def test_a_request_that_fails_or_is_cancelled_leaves_the_others_alone(llama, pla
         for request in (failing, cancelled, *others):
             engine.submit(request)
         assert engine.step() == [failing] and str(failing.error) == "not finite"
-        cancelled.is_done = True
+        cancelled.is_finished = True
         while not engine.batcher.is_idle:
             engine.step()
     check(plain_llama, others)

@@ -18,10 +18,15 @@ def make_ring(num_slots, reads):
         time.sleep(0)
         return slot.buffer.fill_(slab.offset)
 
-    return contextlib.closing(PrefetchRing(SLABS[:8], torch.empty(num_slots, 1, dtype=torch.uint8).unbind(), fill, 3))
+    return contextlib.closing(
+        PrefetchRing(SLABS[:8], torch.empty(num_slots, 1, dtype=torch.uint8).unbind(), fill, 3)
+    )
 
 
-@given(st.lists(st.lists(st.sampled_from(SLABS), min_size=1, max_size=3, unique=True)), st.sets(st.sampled_from(SLABS)))
+@given(
+    st.lists(st.lists(st.sampled_from(SLABS), min_size=1, max_size=3, unique=True)),
+    st.sets(st.sampled_from(SLABS)),
+)
 def test_any_order_gets_the_right_bytes(groups, unwanted):
     with make_ring(4, []) as ring:
         ring.unwanted = unwanted

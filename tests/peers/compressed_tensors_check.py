@@ -19,12 +19,20 @@ from tests.support import tiny
 @torch.no_grad()
 def check(model_type, bits, folder):
     plain, ids = tiny.save_tiny(model_type, folder / "plain"), torch.arange(20)[None]
-    convert(str(folder / "plain"), Options(quantize=f"int{bits}"), folder / "packed", yes=True, as_json=False)
+    convert(
+        str(folder / "plain"),
+        Options(quantize=f"int{bits}"),
+        folder / "packed",
+        yes=True,
+        as_json=False,
+    )
     for name, weight in plain.named_parameters():
         if weight.ndim > 1 and ".layers." in name and not name.endswith("gate.weight"):
             weight.copy_(rounded(weight, f"Q{bits}_0"))
     packed = AutoModelForCausalLM.from_pretrained(folder / "packed", dtype=torch.float32)
-    print(f"{model_type} int{bits}: logits differ by {(packed(ids).logits - plain(ids).logits).abs().max():.1e}")
+    print(
+        f"{model_type} int{bits}: logits differ by {(packed(ids).logits - plain(ids).logits).abs().max():.1e}"
+    )
 
 
 if __name__ == "__main__":

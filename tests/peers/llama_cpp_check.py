@@ -39,7 +39,9 @@ from tests.support import parity, tiny
 peers.install_packages()
 PROGRAMS = peers.build_llama_cpp()
 SOURCE = PROGRAMS.parents[1]
-sys.path[:0] = map(str, (SOURCE / "gguf-py", SOURCE, peers.PACKAGES))  # the converter needs its own gguf
+sys.path[:0] = map(
+    str, (SOURCE / "gguf-py", SOURCE, peers.PACKAGES)
+)  # the converter needs its own gguf
 
 import gguf  # noqa: E402
 import sentencepiece  # noqa: E402
@@ -49,15 +51,51 @@ from tests.support import ggufs  # noqa: E402
 PROSE = "\n".join(text for _, text in sorted(pydoc_data.topics.topics.items()))
 CHUNKS, CHUNK_TOKENS = 4, 512
 _ODD_PIECES = (
-    " ", "  ", "     ", "\n", "\n\n", "\r\n", "\t", "the", "The", "DON'T", "it's", "we'LL", "camelCase", "1", "2024",
-    "3.14159", "...", "?!", "/", "$", "naïve", "Größe", "Привет", "语言模型", "こんにちは", "한국어",
-    "مرحبا", "हिन्दी", "🙂",
-    "👩‍🚀", "\u00a0", "<|im_start|>", "<|im_end|>", "<|endoftext|>", "<s>", "<|eot_id|>", "<start_of_turn>", "<table>",
-)  # fmt: skip
+    " ",
+    "  ",
+    "     ",
+    "\n",
+    "\n\n",
+    "\r\n",
+    "\t",
+    "the",
+    "The",
+    "DON'T",
+    "it's",
+    "we'LL",
+    "camelCase",
+    "1",
+    "2024",
+    "3.14159",
+    "...",
+    "?!",
+    "/",
+    "$",
+    "naïve",
+    "Größe",
+    "Привет",
+    "语言模型",
+    "こんにちは",
+    "한국어",
+    "مرحبا",
+    "हिन्दी",
+    "🙂",
+    "👩‍🚀",
+    "\u00a0",
+    "<|im_start|>",
+    "<|im_end|>",
+    "<|endoftext|>",
+    "<s>",
+    "<|eot_id|>",
+    "<start_of_turn>",
+    "<table>",
+)
 
 
 def call(program, *arguments):
-    done = subprocess.run([PROGRAMS / program, *map(str, arguments)], capture_output=True, check=True)
+    done = subprocess.run(
+        [PROGRAMS / program, *map(str, arguments)], capture_output=True, check=True
+    )
     return done.stdout.decode(errors="replace"), done.stderr.decode(errors="replace")
 
 
@@ -68,7 +106,11 @@ def report(passed, what):
 
 @functools.cache
 def smollm():
-    return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.txt", "model*"]))
+    return Path(
+        snapshot_download(
+            "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.txt", "model*"]
+        )
+    )
 
 
 def smollm_as(kind):
@@ -86,10 +128,17 @@ def save_original(name, folder):
     folder.mkdir()
     if has_pieces := name.startswith(("gemma", "qwen2", "phi3", "mistral")):
         sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=iter(PROSE.splitlines()), model_prefix=str(folder / "tokenizer"), vocab_size=2000,
-            model_type="bpe", byte_fallback=True, add_dummy_prefix=False, remove_extra_whitespaces=False, minloglevel=2,
-            normalization_rule_name="identity", user_defined_symbols=["<start_of_turn>", "<table>", "\n", "▁▁", "▁▁▁"],
-        )  # fmt: skip
+            sentence_iterator=iter(PROSE.splitlines()),
+            model_prefix=str(folder / "tokenizer"),
+            vocab_size=2000,
+            model_type="bpe",
+            byte_fallback=True,
+            add_dummy_prefix=False,
+            remove_extra_whitespaces=False,
+            minloglevel=2,
+            normalization_rule_name="identity",
+            user_defined_symbols=["<start_of_turn>", "<table>", "\n", "▁▁", "▁▁▁"],
+        )
     else:
         transformers.AutoTokenizer.from_pretrained(smollm()).save_pretrained(folder)
     model = ggufs.model_of(name.removesuffix(" in MXFP4"), vocab_size=2000 if has_pieces else 49152)
@@ -119,8 +168,14 @@ def converter(scratch):
         path = convert(scratch / str(number), scratch / f"{number}.gguf", "--outtype", "f32")
         expected = parity.reference(model, parity.PROMPTS[1])[1]
         with parity.start(parity.prepare(path), parity.CHUNKED) as engine:
-            error = (parity.run(engine, parity.Recorder(parity.PROMPTS[1])).logits - expected).abs().max()
-        yield report(error <= parity.TOLERANCE, f"{name}: logits within {error:.1e} of the original's")
+            error = (
+                (parity.run(engine, parity.Recorder(parity.PROMPTS[1])).logits - expected)
+                .abs()
+                .max()
+            )
+        yield report(
+            error <= parity.TOLERANCE, f"{name}: logits within {error:.1e} of the original's"
+        )
 
 
 def weights(scratch):
@@ -129,45 +184,88 @@ def weights(scratch):
     sizes = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "vocab_size": 49152}
     ggufs.model_of("llama 3", **sizes).save_pretrained(scratch / "wide")
     wide = convert(scratch / "wide", scratch / "wide.gguf", "--outtype", "f16")
-    for kind in ("Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "Q6_K", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0"):
+    for kind in (
+        "Q2_K",
+        "Q3_K_M",
+        "Q4_K_M",
+        "Q5_K_M",
+        "Q6_K",
+        "Q4_0",
+        "Q4_1",
+        "Q5_0",
+        "Q5_1",
+        "Q8_0",
+    ):
         call("llama-quantize", wide, scratch / f"{kind}.gguf", kind, 1)
-        yield report(has_weights_of(scratch / f"{kind}.gguf", scratch / f"{kind}.gguf"), f"weights in {kind}")
-    call("llama-gguf-split", "--split-max-size", "30M", "--no-tensor-first-split", smollm_as("Q4_K_M"), scratch / "s")
+        yield report(
+            has_weights_of(scratch / f"{kind}.gguf", scratch / f"{kind}.gguf"), f"weights in {kind}"
+        )
+    call(
+        "llama-gguf-split",
+        "--split-max-size",
+        "30M",
+        "--no-tensor-first-split",
+        smollm_as("Q4_K_M"),
+        scratch / "s",
+    )
     parts = sorted(scratch.glob("s-*"))
-    yield report(has_weights_of(parts[-1], smollm_as("Q4_K_M")), f"weights of SmolLM2 in Q4_K_M, in {len(parts)} parts")
+    yield report(
+        has_weights_of(parts[-1], smollm_as("Q4_K_M")),
+        f"weights of SmolLM2 in Q4_K_M, in {len(parts)} parts",
+    )
 
 
 def has_weights_of(path, whole):
-    source, theirs = open_source(path, None, Reporter()), {each.name: each for each in gguf.GGUFReader(whole).tensors}
+    source, theirs = (
+        open_source(path, None, Reporter()),
+        {each.name: each for each in gguf.GGUFReader(whole).tensors},
+    )
     index, fields = source.index(), source.config_fields()
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, fields["num_hidden_layers"])
     with WeightFiles(files_of(index.values())) as files:
         for key, stored in index.items():
             files.load(stored, ours := torch.empty(stored.shape))
             if "q_proj" in key or "k_proj" in key:
-                ours = ours.unflatten(0, (-1, 2, fields["head_dim"] // 2)).transpose(1, 2).flatten(0, 2)
+                ours = (
+                    ours.unflatten(0, (-1, 2, fields["head_dim"] // 2))
+                    .transpose(1, 2)
+                    .flatten(0, 2)
+                )
             tensor = theirs.pop(names.get_name(key, (".weight",)))
-            if not torch.equal(ours, torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))):
+            if not torch.equal(
+                ours, torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
+            ):
                 return False
     return set(theirs) <= {"rope_freqs.weight"}
 
 
 def llama_3_cut_as(pre, scratch):
     """For the pre-tokenizers of which llama.cpp keeps no vocabulary."""
-    stated = open_source(SOURCE / "models/ggml-vocab-llama-bpe.gguf", None, Reporter()).metadata.values
+    stated = open_source(
+        SOURCE / "models/ggml-vocab-llama-bpe.gguf", None, Reporter()
+    ).metadata.values
     keys = {
-        key: list(value) if isinstance(value, GgufArray) else value for key, value in stated.items() if "ggml" in key
+        key: list(value) if isinstance(value, GgufArray) else value
+        for key, value in stated.items()
+        if "ggml" in key
     }
     return ggufs.write(scratch / f"{pre}.gguf", "llama", keys | {"tokenizer.ggml.pre": pre})
 
 
 def tokens(scratch):
     chance = random.Random(0)
-    (scratch / "text").write_bytes((text := PROSE[:100_000] + "".join(chance.choices(_ODD_PIECES, k=20_000))).encode())
+    (scratch / "text").write_bytes(
+        (text := PROSE[:100_000] + "".join(chance.choices(_ODD_PIECES, k=20_000))).encode()
+    )
     save_original("gemma 3", scratch / "gemma")
     gemma = convert(scratch / "gemma", scratch / "gemma-like.gguf", "--vocab-only")
     others = [llama_3_cut_as(pre, scratch) for pre in ("gpt-4o", "tekken", "dbrx")]
-    for path in [smollm_as("Q8_0"), gemma, *others, *sorted(SOURCE.glob("models/ggml-vocab-*.gguf"))]:
+    for path in [
+        smollm_as("Q8_0"),
+        gemma,
+        *others,
+        *sorted(SOURCE.glob("models/ggml-vocab-*.gguf")),
+    ]:
         name = "SmolLM2" if path == smollm_as("Q8_0") else path.stem.removeprefix("ggml-vocab-")
         try:
             tokenizer = build_tokenizer(open_source(path, None, Reporter()).metadata)
@@ -177,12 +275,24 @@ def tokens(scratch):
         flags = "--ids", "--no-escape", "--log-disable"
         theirs = json.loads(call("llama-tokenize", "-m", path, "-f", scratch / "text", *flags)[0])
         ours = tokenizer.encode(text)
-        same = next((at for at, pair in enumerate(zip(ours, theirs, strict=False)) if pair[0] != pair[1]), len(ours))
-        near = [tokenizer.convert_ids_to_tokens(ids[max(0, same - 2) : same + 4]) for ids in (ours, theirs)]
-        yield report(ours == theirs, f"{name}: {same:,} of {len(theirs):,} tokens" + f" {near}" * (ours != theirs))
+        same = next(
+            (at for at, pair in enumerate(zip(ours, theirs, strict=False)) if pair[0] != pair[1]),
+            len(ours),
+        )
+        near = [
+            tokenizer.convert_ids_to_tokens(ids[max(0, same - 2) : same + 4])
+            for ids in (ours, theirs)
+        ]
+        yield report(
+            ours == theirs,
+            f"{name}: {same:,} of {len(theirs):,} tokens" + f" {near}" * (ours != theirs),
+        )
         if (cases := Path(f"{path}.inp")).exists():
             texts = cases.read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
-            expected = [[*map(int, line.split())] for line in cases.with_suffix(".out").read_text().splitlines()]
+            expected = [
+                [*map(int, line.split())]
+                for line in cases.with_suffix(".out").read_text().splitlines()
+            ]
             found = [tokenizer.encode(each, add_special_tokens=False) for each in texts]
             yield report(found == expected, f"{name}: llama.cpp's {len(texts)} test cases")
 
@@ -192,15 +302,22 @@ def perplexity(scratch):
     (scratch / "text").write_text(text := PROSE[:20_000])
     for kind in ("Q8_0", "Q4_0", "Q4_K_M"):
         flags = "-c", CHUNK_TOKENS, "--chunks", CHUNKS, "-t", 1, "--no-escape"
-        output = "".join(call("llama-perplexity", "-m", smollm_as(kind), "-f", scratch / "text", *flags))
+        output = "".join(
+            call("llama-perplexity", "-m", smollm_as(kind), "-f", scratch / "text", *flags)
+        )
         theirs = float(re.search(r"PPL = ([\d.]+)", output)[1])
         ids = build_tokenizer(open_source(smollm_as(kind), None, Reporter()).metadata).encode(text)
         chunks = [ids[at * CHUNK_TOKENS : (at + 1) * CHUNK_TOKENS] for at in range(CHUNKS)]
         given = CHUNK_TOKENS // 2 + 1
         with outsize.load(smollm_as(kind), context=2 * CHUNK_TOKENS) as model:
-            logprobs = [each for chunk in chunks for each in model.score(chunk[:given], chunk[given:])]
+            logprobs = [
+                each for chunk in chunks for each in model.score(chunk[:given], chunk[given:])
+            ]
         ours = math.exp(-sum(logprobs) / len(logprobs))
-        yield report(abs(ours / theirs - 1) < 0.01, f"{kind}: perplexity {ours:.3f}, and llama.cpp's {theirs:.3f}")
+        yield report(
+            abs(ours / theirs - 1) < 0.01,
+            f"{kind}: perplexity {ours:.3f}, and llama.cpp's {theirs:.3f}",
+        )
 
 
 def main():

@@ -65,24 +65,43 @@ def auto_gptq(weight, bits, group, sym=False, act_order=False):
     layer.pack(*_gptq_grid(_gptq_quantizer(bits, sym), weight, group, act_order))
     tensors = dict(layer.state_dict(), scales=layer.scales.half())
     settings = quantized.gptq_settings(bits, group, act_order, sym=sym)
-    return f"auto-gptq {version('auto_gptq')}", settings, tensors, layer(torch.eye(weight.shape[1])).T
+    return (
+        f"auto-gptq {version('auto_gptq')}",
+        settings,
+        tensors,
+        layer(torch.eye(weight.shape[1])).T,
+    )
 
 
 def gptqmodel(weight, bits, group, format, act_order=False):
     formats = import_module("gptqmodel.utils.model")
     layer = import_module("gptqmodel.nn_modules.qlinear.torch").TorchLinear(
-        bits=bits, group_size=group, sym=False, desc_act=act_order, in_features=weight.shape[1],
-        out_features=len(weight), bias=False, pack_dtype=torch.int32,
-    )  # fmt: skip
-    weight[::5] = weight[::5].abs()  # these rows have a zero of 0, which the first format cannot hold plainly
+        bits=bits,
+        group_size=group,
+        sym=False,
+        desc_act=act_order,
+        in_features=weight.shape[1],
+        out_features=len(weight),
+        bias=False,
+        pack_dtype=torch.int32,
+    )
+    weight[::5] = weight[
+        ::5
+    ].abs()  # these rows have a zero of 0, which the first format cannot hold plainly
     layer.pack_original(*_gptq_grid(_gptq_quantizer(bits, False), weight, group, act_order))
     if format == "gptq":
-        formats.convert_gptq_v2_to_v1_format_module(layer, types.SimpleNamespace(bits=bits, pack_dtype=torch.int32))
-    tensors = {name: getattr(layer, name).clone() for name in ("qweight", "qzeros", "scales", "g_idx")}
+        formats.convert_gptq_v2_to_v1_format_module(
+            layer, types.SimpleNamespace(bits=bits, pack_dtype=torch.int32)
+        )
+    tensors = {
+        name: getattr(layer, name).clone() for name in ("qweight", "qzeros", "scales", "g_idx")
+    }
     if format == "gptq":
         formats.convert_gptq_v1_to_v2_format_module(layer, bits, torch.int32)
     layer.scales = layer.scales.float()
-    values = import_module("gptqmodel.nn_modules.qlinear").PackableQuantLinear.dequantize_weight(layer).T
+    values = (
+        import_module("gptqmodel.nn_modules.qlinear").PackableQuantLinear.dequantize_weight(layer).T
+    )
     settings = quantized.gptq_settings(bits, group, act_order, sym=False, checkpoint_format=format)
     return f"gptqmodel {import_module('gptqmodel.version').__version__}", settings, tensors, values
 
@@ -92,7 +111,13 @@ def autoawq(weight, group):
     linear, scales, zeros, _ = _gptq_grid(_gptq_quantizer(4, False), weight, group, False)
     layer = gemm.WQLinear_GEMM.from_linear(linear, 4, group, scales=scales.T, zeros=zeros.T)
     values = gemm.dequantize_gemm(layer.qweight, layer.qzeros, layer.scales.float(), 4, group).T
-    settings = {"quant_method": "awq", "bits": 4, "group_size": group, "version": "gemm", "zero_point": True}
+    settings = {
+        "quant_method": "awq",
+        "bits": 4,
+        "group_size": group,
+        "version": "gemm",
+        "zero_point": True,
+    }
     return f"autoawq {version('autoawq')}", settings, dict(layer.state_dict()), values
 
 
@@ -104,7 +129,12 @@ def transformers_fp8(weight, block, scale_fmt="float"):
     quantizer = types.SimpleNamespace(quantization_config=config)
     tensors = Fp8Quantize(quantizer).convert({"weight": weight})
     values = Fp8Dequantize(quantizer)._dequantize_one(*tensors.values(), torch.float32)
-    return f"transformers {version('transformers')}", json.loads(config.to_json_string(False)), tensors, values
+    return (
+        f"transformers {version('transformers')}",
+        json.loads(config.to_json_string(False)),
+        tensors,
+        values,
+    )
 
 
 def transformers_mxfp4(weight):
@@ -126,18 +156,22 @@ def compressed_tensors(weight, format, **fields):
     args = q.QuantizationArgs(**fields)
     scheme, state = q.QuantizationScheme(targets=["Linear"], weights=args), {"weight": weight}
     rows, columns = fields.get("block_structure") or (
-        len(weight) if args.strategy == "tensor" else 1, fields.get("group_size") or weight.shape[1]
-    )  # fmt: skip
+        len(weight) if args.strategy == "tensor" else 1,
+        fields.get("group_size") or weight.shape[1],
+    )
     tiles, more = weight, {}
     if fields.get("actorder"):
         order = torch.randperm(weight.shape[1])
         tiles, state["weight_g_idx"] = weight[:, order], (order.argsort() // columns).int()
     if args.strategy == "tensor_group":
-        state["weight_global_scale"] = more["global_scale"] = generate_gparam(weight.min(), weight.max())
+        state["weight_global_scale"] = more["global_scale"] = generate_gparam(
+            weight.min(), weight.max()
+        )
     tiles = torch.nn.functional.pad(tiles, (0, -weight.shape[1] % columns, 0, -len(weight) % rows))
     tiles = tiles.unflatten(1, (-1, columns)).unflatten(0, (-1, rows))
     limits = [
-        each.flatten() if args.strategy == "tensor" else each for each in (tiles.amin((1, 3)), tiles.amax((1, 3)))
+        each.flatten() if args.strategy == "tensor" else each
+        for each in (tiles.amin((1, 3)), tiles.amax((1, 3)))
     ]
     state["weight_scale"], state["weight_zero_point"] = calculate_qparams(*limits, args, **more)
     compressor = BaseCompressor.load_from_registry(format)
@@ -151,13 +185,21 @@ def compressed_tensors(weight, format, **fields):
     else:
         tensors = compressor.compress(state, scheme)
         values = compressor.decompress(tensors, scheme)["weight"]
-    config = q.QuantizationConfig(config_groups={"group_0": scheme}, format=format, quantization_status="compressed")
+    config = q.QuantizationConfig(
+        config_groups={"group_0": scheme}, format=format, quantization_status="compressed"
+    )
     settings = json.loads(json.dumps(config.model_dump(exclude_none=True), default=str))
     return f"compressed-tensors {version('compressed_tensors')}", settings, tensors, values
 
 
 def _compressed(format, num_bits, strategy, **fields):
-    return partial(compressed_tensors, format=f"{format}-quantized", num_bits=num_bits, strategy=strategy, **fields)
+    return partial(
+        compressed_tensors,
+        format=f"{format}-quantized",
+        num_bits=num_bits,
+        strategy=strategy,
+        **fields,
+    )
 
 
 WITH_G_IDX = {"pack-act-order": _compressed("pack", 4, "group", group_size=16, actorder="group")}
@@ -167,7 +209,9 @@ CASES = {
     "gptq-3-act-order": partial(auto_gptq, bits=3, group=16, act_order=True),
     "gptq-one-group": partial(auto_gptq, bits=4, group=-1, sym=True, act_order=True),
     **{
-        f"gptqmodel-{bits}-v{number}": partial(gptqmodel, bits=bits, group=32, format=format, act_order=bits == 4)
+        f"gptqmodel-{bits}-v{number}": partial(
+            gptqmodel, bits=bits, group=32, format=format, act_order=bits == 4
+        )
         for bits in (2, 3, 4, 8)
         for number, format in ((1, "gptq"), (2, "gptq_v2"))
     },
@@ -177,7 +221,10 @@ CASES = {
     "fp8-tensor": partial(transformers_fp8, block=None),
     "gpt-oss": transformers_mxfp4,
     "pack": _compressed("pack", 4, "group", group_size=32),
-    **{f"pack-{n}-zeros": _compressed("pack", n, "group", group_size=32, symmetric=False) for n in range(2, 9)},
+    **{
+        f"pack-{n}-zeros": _compressed("pack", n, "group", group_size=32, symmetric=False)
+        for n in range(2, 9)
+    },
     "pack-channels": _compressed("pack", 8, "channel"),
     "pack-tensor-zeros": _compressed("pack", 4, "tensor", symmetric=False),
     "int": _compressed("int", 8, "channel"),
@@ -185,8 +232,12 @@ CASES = {
     "float-tensor": _compressed("float", 8, "tensor", type="float"),
     "float-channels": _compressed("float", 8, "channel", type="float"),
     "float-ragged-blocks": _compressed("float", 8, "block", type="float", block_structure=[24, 40]),
-    "nvfp4": _compressed("nvfp4-pack", 4, "tensor_group", type="float", group_size=16, scale_dtype=quantized.FP8),
-    "mxfp4": _compressed("mxfp4-pack", 4, "group", type="float", group_size=32, scale_dtype=torch.uint8),
+    "nvfp4": _compressed(
+        "nvfp4-pack", 4, "tensor_group", type="float", group_size=16, scale_dtype=quantized.FP8
+    ),
+    "mxfp4": _compressed(
+        "mxfp4-pack", 4, "group", type="float", group_size=32, scale_dtype=torch.uint8
+    ),
     "mxfp8": _compressed("mxfp8", 8, "group", type="float", group_size=32, scale_dtype=torch.uint8),
 }
 KEPT = (
@@ -199,22 +250,35 @@ KEPT = (
 def check(name, make, shape):
     torch.manual_seed(0)
     maker, settings, tensors, values = make(torch.randn(shape))
-    tensors = {key: tensor.contiguous() for key, tensor in quantized.named("layer", tensors).items()}
+    tensors = {
+        key: tensor.contiguous() for key, tensor in quantized.named("layer", tensors).items()
+    }
     with tempfile.TemporaryDirectory() as path:
         ours = quantized.load(
-            CheckpointSource(name, quantized.write(Path(path), settings, tensors)).index()["layer.weight"]
+            CheckpointSource(name, quantized.write(Path(path), settings, tensors)).index()[
+                "layer.weight"
+            ]
         )
     if values.dtype is torch.float32:
-        assert torch.equal(ours, values), f"{name} differs from {maker} by {(ours - values).abs().max()}"
+        assert torch.equal(ours, values), (
+            f"{name} differs from {maker} by {(ours - values).abs().max()}"
+        )
     else:  # it decodes FP4 in bfloat16 only, where NVFP4's scales and then their products are rounded
         torch.testing.assert_close(ours, values.float(), rtol=2**-7, atol=0)
-    print(f"{name} {list(shape)}: {'equals' if torch.equal(ours, values.float()) else 'rounds to'} {maker}")
-    return tensors | {"decoded": values.flatten()[::SAMPLE_STEP].clone()}, {"maker": maker, "settings": settings}
+    print(
+        f"{name} {list(shape)}: {'equals' if torch.equal(ours, values.float()) else 'rounds to'} {maker}"
+    )
+    return tensors | {"decoded": values.flatten()[::SAMPLE_STEP].clone()}, {
+        "maker": maker,
+        "settings": settings,
+    }
 
 
 def main():
     skip_heavy_imports()
-    for name, make in (WITH_G_IDX if version("compressed_tensors").startswith("0.10.") else CASES).items():
+    for name, make in (
+        WITH_G_IDX if version("compressed_tensors").startswith("0.10.") else CASES
+    ).items():
         check(name, make, (384, 1024))
         tensors, notes = check(name, make, (32, 64))
         if "--write" in sys.argv and name in KEPT.split():

@@ -35,17 +35,26 @@ def test_it_fits_79_gib_with_nothing_lossy(tmp_path):
 
 def test_all_64_fit_45_gib_with_eviction(tmp_path):
     plan, kv_bytes = plan_on(tmp_path, 45, kv_keep=0.4)
-    assert (plan.batch, list(kv_bytes), set(plan.layout.homes)) == (64, ["vram"], {"vram"})
+    assert (plan.batch, list(kv_bytes), set(plan.layout.tiers)) == (64, ["vram"], {"vram"})
     assert kv_bytes["vram"] == pytest.approx(64 * 819 * GiB / 2048, rel=0.05)
 
 
 @pytest.mark.parametrize("lossy", [[], ["--kv-keep", "0.4"]])
 def test_a_small_copy_runs_as_users_type_it(tmp_path, capsys, lossy):
-    small = {"hidden_size": 64, "word_embed_proj_dim": 64, "ffn_dim": 128, "num_hidden_layers": 2, "vocab_size": 300}
+    small = {
+        "hidden_size": 64,
+        "word_embed_proj_dim": 64,
+        "ffn_dim": 128,
+        "num_hidden_layers": 2,
+        "vocab_size": 300,
+    }
     (tmp_path / "config.json").write_text(
         json.dumps(OPT_6_7B | small | {"num_attention_heads": 4, "max_position_embeddings": 24})
     )
     flags = "--random-weights --context 48 --synthetic 64 --prompt-tokens 24 --max-new-tokens 24 --ignore-eos --json"
-    app(["batch", str(tmp_path), "-o", str(tmp_path / "out.jsonl"), *flags.split(), *lossy], standalone_mode=False)
+    app(
+        ["batch", str(tmp_path), "-o", str(tmp_path / "out.jsonl"), *flags.split(), *lossy],
+        standalone_mode=False,
+    )
     summary = json.loads(capsys.readouterr().out)
     assert (summary["completed"], summary["failed"], summary["new_tokens"]) == (64, 0, 64 * 24)

@@ -32,9 +32,19 @@ MODELS = {
         "vocab_size": 50272,
     },
     "LLaMA-33B": _LLAMA
-    | {"hidden_size": 6656, "intermediate_size": 17920, "num_attention_heads": 52, "num_hidden_layers": 60},
+    | {
+        "hidden_size": 6656,
+        "intermediate_size": 17920,
+        "num_attention_heads": 52,
+        "num_hidden_layers": 60,
+    },
     "LLaMA-65B": _LLAMA
-    | {"hidden_size": 8192, "intermediate_size": 22016, "num_attention_heads": 64, "num_hidden_layers": 80},
+    | {
+        "hidden_size": 8192,
+        "intermediate_size": 22016,
+        "num_attention_heads": 64,
+        "num_hidden_layers": 80,
+    },
     "MPT-30B": {
         "model_type": "mpt",
         "dtype": "bfloat16",
@@ -44,7 +54,12 @@ MODELS = {
         "vocab_size": 50432,
     },
     "LLaMA-1B": _LLAMA
-    | {"hidden_size": 2048, "intermediate_size": 5632, "num_attention_heads": 32, "num_hidden_layers": 22},
+    | {
+        "hidden_size": 2048,
+        "intermediate_size": 5632,
+        "num_attention_heads": 32,
+        "num_hidden_layers": 22,
+    },
 }
 
 
@@ -65,7 +80,9 @@ def plan_on(tmp_path):
             mock.patch("outsize.inference.startup.job.other_cards", return_value=others),
             mock.patch("outsize.backend.rates.gpu_rates", return_value=rates),
         ):
-            return outsize.plan(tmp_path, ram="192GiB", prompt_tokens=1536, max_new_tokens=512, **options)
+            return outsize.plan(
+                tmp_path, ram="192GiB", prompt_tokens=1536, max_new_tokens=512, **options
+            )
 
     return plan
 
@@ -75,13 +92,17 @@ def weights(plan):
 
 
 @pytest.mark.parametrize(
-    ("model", "card", "count"), [("OPT-30B", "T4", 4), ("LLaMA-33B", "A100", 1), ("LLaMA-65B", "A10G", 4)]
+    ("model", "card", "count"),
+    [("OPT-30B", "T4", 4), ("LLaMA-33B", "A100", 1), ("LLaMA-65B", "A10G", 4)],
 )
 def test_what_overflows_the_cards_streams_from_ram(plan_on, model, card, count):
     plan = plan_on(model, card, [1] * count)
     assert plan.fits and plan.ranks == count and not any(part.tier == "disk" for part in plan.parts)
     assert all(0.85 <= used / (CARDS[card][0] * GiB) <= 1 for used in plan.planned_peak.vram)
-    assert sum(weights(plan).values()) == pytest.approx(2 * plan.parameters, rel=0.02) and weights(plan)["ram"]
+    assert (
+        sum(weights(plan).values()) == pytest.approx(2 * plan.parameters, rel=0.02)
+        and weights(plan)["ram"]
+    )
     assert plan.planned_peak.ram < weights(plan)["ram"] + 3 * count * GiB
 
 
@@ -93,9 +114,11 @@ def test_mpt_30b_sits_in_vram(plan_on, card, count):
 
 def test_a_partly_used_card_gets_fewer_blocks(plan_on):
     plan = plan_on("MPT-30B", "A100", [1, 0.72])
-    counts = [len(member.role.blocks) for member in plan.layout.members]
+    counts = [len(member.shard_spec.blocks) for member in plan.layout.members]
     assert plan.parallel == "pipeline" and counts[0] > 1.2 * counts[1]
-    assert weights(plan).get("ram", 0) <= 50432 * 7168 * 2  # at most the embedding, which is read by row
+    assert (
+        weights(plan).get("ram", 0) <= 50432 * 7168 * 2
+    )  # at most the embedding, which is read by row
 
 
 def test_gpus_that_do_not_help_are_left_alone(plan_on):
@@ -116,11 +139,16 @@ def test_ranks_share_the_hosts_ram_and_its_minimum_works(tmp_path):
             assert plan.fits and 0.9 * ram_bytes < sum(own) == plan.planned_peak.ram <= ram_bytes
 
 
-@given(st.lists(st.integers(1, 9), min_size=3, max_size=7), st.lists(st.integers(0, 30), min_size=2, max_size=3))
+@given(
+    st.lists(st.integers(1, 9), min_size=3, max_size=7),
+    st.lists(st.integers(0, 30), min_size=2, max_size=3),
+)
 def test_no_other_cut_is_better(sizes, rooms):
     def cost(stages):
         loads = [sum(sizes[index] for index in stage) for stage in stages]
-        return sum((load + 8 * max(0, load - room)) ** 2 for load, room in zip(loads, rooms, strict=True))
+        return sum(
+            (load + 8 * max(0, load - room)) ** 2 for load, room in zip(loads, rooms, strict=True)
+        )
 
     cuts = combinations(range(1, len(sizes)), len(rooms) - 1)
     every = [[range(*ends) for ends in pairwise([0, *cut, len(sizes)])] for cut in cuts]

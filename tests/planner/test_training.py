@@ -22,26 +22,45 @@ from outsize.utils.units import GiB, MiB, TiB
 from tests.support.gpu_double import GpuDouble
 
 OPT_66B = OPT_6_7B | {
-    "hidden_size": 9216, "word_embed_proj_dim": 9216, "ffn_dim": 36864, "num_hidden_layers": 64,
+    "hidden_size": 9216,
+    "word_embed_proj_dim": 9216,
+    "ffn_dim": 36864,
+    "num_hidden_layers": 64,
     "num_attention_heads": 72,
-}  # fmt: skip
+}
 LLAMA_30B = {
-    "model_type": "llama", "dtype": "bfloat16", "hidden_size": 6656, "intermediate_size": 17920,
-    "num_hidden_layers": 60, "num_attention_heads": 52, "vocab_size": 32000,
-}  # fmt: skip
+    "model_type": "llama",
+    "dtype": "bfloat16",
+    "hidden_size": 6656,
+    "intermediate_size": 17920,
+    "num_hidden_layers": 60,
+    "num_attention_heads": 52,
+    "vocab_size": 32000,
+}
 
 
-def prepare(folder, config, vram_gib, ram_gib, link_rate, **recipe):
+def prepare(folder, config, vram_gib, ram_gib, link_rate, **train_config):
     (folder / "config.json").write_text(json.dumps(config))
     gpu = GpuDouble()
-    gpu.context_bytes, gpu.total_bytes, gpu.free_bytes = GiB * 2 // 3, int(vram_gib * GiB), int(vram_gib * GiB)
+    gpu.context_bytes, gpu.total_bytes, gpu.free_bytes = (
+        GiB * 2 // 3,
+        int(vram_gib * GiB),
+        int(vram_gib * GiB),
+    )
     with (
         mock.patch("outsize.inference.startup.basis.choose_accelerator", return_value=gpu),
-        mock.patch("outsize.inference.startup.basis.ram_total_and_free", return_value=(ram_gib * GiB, ram_gib * GiB)),
+        mock.patch(
+            "outsize.inference.startup.basis.ram_total_and_free",
+            return_value=(ram_gib * GiB, ram_gib * GiB),
+        ),
         mock.patch("outsize.backend.rates.gpu_rates", return_value=[7e14, 3e12, link_rate]),
     ):
         preparation = TrainPlanner(
-            folder, Options(disk=0), TrainConfig(seq_len=2048, **recipe), Reporter(), planning_only=True
+            folder,
+            Options(disk=0),
+            TrainConfig(seq_len=2048, **train_config),
+            Reporter(),
+            planning_only=True,
         )
     cpu = Processor("host", ram_gib * GiB, ram_gib * GiB, 2e12, 2e11, 1e11)
     card = Processor("card", gpu.total_bytes, gpu.free_bytes, 7e14, 3e12, link_rate)
@@ -50,8 +69,12 @@ def prepare(folder, config, vram_gib, ram_gib, link_rate, **recipe):
 
 
 def assert_fits_without_disk(plan, vram_gib, ram_gib):
-    assert plan.fits and plan.planned_peak.within(MemoryUsage(ram_gib * GiB, (int(vram_gib * GiB),), 0))
-    assert plan.written_bytes_per_step == plan.read_bytes_per_step == total(plan.parts, Tier.DISK) == 0
+    assert plan.fits and plan.planned_peak.within(
+        MemoryUsage(ram_gib * GiB, (int(vram_gib * GiB),), 0)
+    )
+    assert (
+        plan.written_bytes_per_step == plan.read_bytes_per_step == total(plan.parts, Tier.DISK) == 0
+    )
 
 
 def test_opt_66b_fits_two_hosts_of_eight_h100(tmp_path):
@@ -59,13 +82,18 @@ def test_opt_66b_fits_two_hosts_of_eight_h100(tmp_path):
     assert_fits_without_disk(plan := preparation.plan(hosts=(2, 8)), 79.17, 1000)
     assert (plan.parameters, plan.ranks) == (65_719_701_504, 16)
     state = [part for part in plan.parts if part.name in ("weights", "moments", "gradients")]
-    assert total(state, Tier.VRAM) * 16 + total(state, Tier.RAM) * 2 == pytest.approx(16 * plan.parameters, rel=0.001)
+    assert total(state, Tier.VRAM) * 16 + total(state, Tier.RAM) * 2 == pytest.approx(
+        16 * plan.parameters, rel=0.001
+    )
 
 
 def test_offload_is_on_only_when_needed_and_sums_the_hosts_ranks(tmp_path):
     preparation = prepare(tmp_path, OPT_6_7B, 22, 96, 1.2e10, batch=16)
     roomy, tight, over = (preparation.plan(hosts=hosts) for hosts in ((4, 4), (2, 2), (1, 4)))
-    assert [(plan.fits, plan.layout.offloads) for plan in (roomy, tight)] == [(True, False), (True, True)]
+    assert [(plan.fits, plan.layout.offloads) for plan in (roomy, tight)] == [
+        (True, False),
+        (True, True),
+    ]
     assert tight.planned_peak.ram > 16 * tight.parameters / 2 and not over.fits
 
 
@@ -82,15 +110,26 @@ def problem(tmp_path_factory):
     return preparation.trace(2048).shapes, preparation.hardware
 
 
-@given(ram=st.integers(0, 20 * GiB), vram=st.none() | st.integers(0, 20 * GiB), rows=st.integers(1, 9))
+@given(
+    ram=st.integers(0, 20 * GiB), vram=st.none() | st.integers(0, 20 * GiB), rows=st.integers(1, 9)
+)
 def test_a_plan_keeps_to_its_budget_and_its_minimum_works(problem, ram, vram, rows):
     shapes, hardware = problem
-    inputs = shapes, TrainJob(rows, 2048), replace(hardware, gpu=None if vram is None else hardware.gpu)
+    inputs = (
+        shapes,
+        TrainJob(rows, 2048),
+        replace(hardware, gpu=None if vram is None else hardware.gpu),
+    )
     overheads, budget = (
         Overheads(400 * MiB, 0, 0 if vram is None else GiB),
         MemoryUsage(ram, () if vram is None else (vram,), TiB),
     )
     plan = plan_streamed(*inputs, overheads, budget)
-    assert plan.fits == plan.planned_peak.within(budget) and (plan.fits or not plan.minimum.within(budget))
-    assert sum(part.num_bytes for part in plan.parts if part.name == "moments") >= 8 * shapes.parameters
+    assert plan.fits == plan.planned_peak.within(budget) and (
+        plan.fits or not plan.minimum.within(budget)
+    )
+    assert (
+        sum(part.num_bytes for part in plan.parts if part.name == "moments")
+        >= 8 * shapes.parameters
+    )
     assert plan_streamed(*inputs, overheads, plan.minimum).fits

@@ -25,7 +25,9 @@ class Running:
 
     @property
     def client(self):
-        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=self.key or "none", max_retries=0, timeout=60)
+        return openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key=self.key or "none", max_retries=0, timeout=60
+        )
 
     def status(self):
         return self.http.get("/status").json()
@@ -40,7 +42,11 @@ class Running:
 @contextlib.contextmanager
 def serving(model, key=None, queue=128, **options):
     """A real server on a thread of this process."""
-    preparation, ready, ended = Preparation(model, Options(device="cpu", **options), Reporter()), Future(), Future()
+    preparation, ready, ended = (
+        Preparation(model, Options(device="cpu", **options), Reporter()),
+        Future(),
+        Future(),
+    )
 
     def run():
         try:
@@ -48,11 +54,16 @@ def serving(model, key=None, queue=128, **options):
         except BaseException as error:
             (ended if ready.done() else ready).set_exception(error)
 
-    with Listener.open("127.0.0.1", 0, key) as door, (server := Server(door, queue)).listening():
+    with (
+        Listener.open("127.0.0.1", 0, key) as listener,
+        (server := Server(listener, queue)).listening(),
+    ):
         (thread := threading.Thread(target=run, daemon=True)).start()
         ready.result(120)
-        with httpx2.Client(base_url=door.url, headers={"Authorization": f"Bearer {key}"}, timeout=60) as http:
-            yield Running(door.url, key, server, ended, http)
+        with httpx2.Client(
+            base_url=listener.url, headers={"Authorization": f"Bearer {key}"}, timeout=60
+        ) as http:
+            yield Running(listener.url, key, server, ended, http)
         server.drain()
         thread.join(60)
         assert not thread.is_alive()

@@ -8,7 +8,9 @@ from playwright.sync_api import expect, sync_playwright
 
 from outsize.utils.units import GiB, MiB, format_size
 
-CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
+CHROMIUM = next(
+    filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None
+)
 MARKUP = '<img src="x"><b>bold</b> &amp;'
 STATUS = {
     "model": "tiny",
@@ -29,8 +31,12 @@ pytestmark = pytest.mark.skipif(not CHROMIUM, reason="no Chromium on PATH")
 @pytest.fixture(scope="module")
 def context(server):
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=["--disable-gpu", "--disable-quic"])
-        yield browser.new_context(base_url=server.url, http_credentials={"username": "any", "password": server.key})
+        browser = playwright.chromium.launch(
+            executable_path=CHROMIUM, args=["--disable-gpu", "--disable-quic"]
+        )
+        yield browser.new_context(
+            base_url=server.url, http_credentials={"username": "any", "password": server.key}
+        )
         browser.close()
 
 
@@ -83,7 +89,10 @@ def test_the_chat_and_the_bars_agree_with_the_api(page, server):
     page.on("request", lambda request: urls.append(request.url))
     page.on("console", lambda message: complaints.append(message.text))
     limit = {"max_tokens": 32}  # a random model talks until its context is full
-    page.route("**/completions", lambda route: route.continue_(post_data=route.request.post_data_json | limit))
+    page.route(
+        "**/completions",
+        lambda route: route.continue_(post_data=route.request.post_data_json | limit),
+    )
     page.goto("/")
     send(page, question := "Why is the sky blue?")
     body = {"messages": [{"role": "user", "content": question}]} | limit
@@ -93,14 +102,21 @@ def test_the_chat_and_the_bars_agree_with_the_api(page, server):
     assert page.locator(".answer").text_content() == chat["choices"][0]["message"]["content"] != ""
     expect(page.locator("#model")).to_have_text(status["model"])
     for tier in status["tiers"]:
-        expect(page.get_by_role("meter", name=tier["name"])).to_contain_text(f"of {format_size(tier['budget_bytes'])}")
+        expect(page.get_by_role("meter", name=tier["name"])).to_contain_text(
+            f"of {format_size(tier['budget_bytes'])}"
+        )
     assert all(url.startswith(f"{server.url}/") for url in urls)
     assert not complaints
 
 
 def test_the_page_follows_the_server_from_loading_until_it_is_gone(page):
     state, ram = page.get_by_role("status"), page.get_by_role("meter", name="RAM", exact=True)
-    reply(page, "health", status=503, json={"status": "loading", "phase": "Downloading", "progress": 0.4})
+    reply(
+        page,
+        "health",
+        status=503,
+        json={"status": "loading", "phase": "Downloading", "progress": 0.4},
+    )
     page.goto("/")
     expect(state).to_have_text("Downloading 40%")
     expect(page.get_by_role("button", name="Send")).to_be_disabled()
@@ -114,7 +130,11 @@ def test_the_page_follows_the_server_from_loading_until_it_is_gone(page):
     expect(ram.locator(".fill")).to_have_attribute("style", "width: 25%;")
     expect(page.locator("#speed")).to_have_text("7.5")
 
-    reply(page, "status", json=STATUS | {"tiers": [{"name": "RAM", "used_bytes": 768 * MiB, "budget_bytes": GiB}]})
+    reply(
+        page,
+        "status",
+        json=STATUS | {"tiers": [{"name": "RAM", "used_bytes": 768 * MiB, "budget_bytes": GiB}]},
+    )
     poll(page)
     expect(ram.locator(".fill")).to_have_attribute("style", "width: 75%;")
 
@@ -175,7 +195,9 @@ def test_errors_and_stopping_lose_no_text(page):
     page.route("**/v1/chat/completions", lambda route: held.append(route))
     send(page, "Slow")
     page.get_by_label("Message").fill("Next")
-    with page.expect_event("requestfailed", lambda request: request.post_data and "Slow" in request.post_data):
+    with page.expect_event(
+        "requestfailed", lambda request: request.post_data and "Slow" in request.post_data
+    ):
         press(page, "Stop")
     expect(page.get_by_label("Message")).to_have_value("Slow\nNext")
     expect(page.get_by_role("alert")).to_be_empty()

@@ -27,6 +27,8 @@ def random_blocks(name, rows, columns, seed=0):
         blocks[:, 0] = chance.integers(118, 123, len(blocks))
     else:
         for at in _SCALES_AT.get(name, (0,)):
-            blocks[:, at : at + 2] = chance.normal(0, 1e-3, (len(blocks), 1)).astype(np.float16).view(np.uint8)
+            blocks[:, at : at + 2] = (
+                chance.normal(0, 1e-3, (len(blocks), 1)).astype(np.float16).view(np.uint8)
+            )
     data = blocks.reshape(rows, -1)
     return torch.from_numpy(data), torch.from_numpy(gguf.dequantize(data, kind))

@@ -7,7 +7,13 @@ from tokenizers.pre_tokenizers import ByteLevel
 from tests.support import tiny
 
 _NO_WINDOWS = {"use_sliding_window": False, "layer_types": ["full_attention"] * tiny.LAYERS}
-_LLAMA_3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_LLAMA_3 = {
+    "rope_type": "llama3",
+    "rope_theta": 5e5,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+}
 _GEMMA_ROPE = {
     "full_attention": {"rope_type": "linear", "rope_theta": 1e6, "factor": 8.0},
     "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
@@ -16,7 +22,11 @@ _GEMMA_ROPE = {
 
 def _llama_3(trained):
     rope = _LLAMA_3 | {"original_max_position_embeddings": trained}
-    return {"rope_parameters": rope, "max_position_embeddings": 16 * trained, "tie_word_embeddings": True}
+    return {
+        "rope_parameters": rope,
+        "max_position_embeddings": 16 * trained,
+        "tie_word_embeddings": True,
+    }
 
 
 MODELS = {
@@ -31,12 +41,22 @@ MODELS = {
     "gemma 2": ("gemma2", {"query_pre_attn_scalar": 16}),
     "gemma 3": (
         "gemma3_text",
-        {"query_pre_attn_scalar": 16, "num_hidden_layers": 6, "layer_types": None, "rope_parameters": _GEMMA_ROPE},
+        {
+            "query_pre_attn_scalar": 16,
+            "num_hidden_layers": 6,
+            "layer_types": None,
+            "rope_parameters": _GEMMA_ROPE,
+        },
     ),
     "gpt-oss": ("gpt_oss", {}),
     "phi3": ("phi3", {}),
 }
-_ARCHITECTURES = {"mistral": "LLAMA", "mixtral": "LLAMA", "qwen3_moe": "QWEN3MOE", "gemma3_text": "GEMMA3"}
+_ARCHITECTURES = {
+    "mistral": "LLAMA",
+    "mixtral": "LLAMA",
+    "qwen3_moe": "QWEN3MOE",
+    "gemma3_text": "GEMMA3",
+}
 TEMPLATE = "{% for m in messages %}{% if m.role == 'user' %}<user>{% endif %}{{ m.content }}<end>{% endfor %}"
 BYTE_TOKENIZER = {
     "tokenizer.ggml.model": "gpt2",
@@ -58,7 +78,9 @@ def write(path, architecture, metadata, tensors=(), **options):
     """Each tensor is a name, an array, and the type of its blocks if it has any."""
     writer = gguf.GGUFWriter(path, architecture, **options)
     for key, value in metadata.items():
-        kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        kind = (
+            gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        )
         writer.add_key_value(key, value, kind)
     for name, data, kind in tensors:
         writer.add_tensor(name, data, raw_dtype=kind)
@@ -73,20 +95,35 @@ def save(model, path, kind="F32", metadata=None, **options):
     """Matrices are stored as `kind`, and the model is left with the values that those stand for."""
     config = model.config
     architecture = gguf.MODEL_ARCH[_ARCHITECTURES.get(config.model_type, config.model_type.upper())]
-    name, names = gguf.MODEL_ARCH_NAMES[architecture], gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
+    name, names = (
+        gguf.MODEL_ARCH_NAMES[architecture],
+        gguf.get_tensor_name_map(architecture, config.num_hidden_layers),
+    )
     tensors = [(key, factors.numpy(), None) for key, factors in _rope_tensors(model)]
-    for key, values in (part for whole in model.named_parameters() for part in _parts(name, *whole)):
+    for key, values in (
+        part for whole in model.named_parameters() for part in _parts(name, *whole)
+    ):
         is_matrix = values.ndim > 1 and not key.endswith(("bias", "gate.weight", "router.weight"))
         own = gguf.GGMLQuantizationType[kind if is_matrix else "F32"]
         data = gguf.quantize(values.contiguous().numpy().copy(), own)
         values.copy_(torch.from_numpy(gguf.dequantize(data, own)))
         if name == "llama" and ("q_proj" in key or "k_proj" in key):
-            data = data.reshape(-1, 2, config.head_dim // 2, *data.shape[1:]).swapaxes(1, 2).reshape(data.shape)
+            data = (
+                data.reshape(-1, 2, config.head_dim // 2, *data.shape[1:])
+                .swapaxes(1, 2)
+                .reshape(data.shape)
+            )
         data = data + 1 if name.startswith("gemma") and "norm" in key else data
         tensors.append((names.get_name(key, (".weight", ".bias")), data, own))
-    stated = {f"{name}.{key}": value for key, value in _metadata(model).items() if value is not None}
+    stated = {
+        f"{name}.{key}": value for key, value in _metadata(model).items() if value is not None
+    }
     return write(
-        path, name, {k: v for k, v in (stated | (metadata or {})).items() if v is not None}, tensors, **options
+        path,
+        name,
+        {k: v for k, v in (stated | (metadata or {})).items() if v is not None},
+        tensors,
+        **options,
     )
 
 
@@ -101,14 +138,20 @@ def _parts(architecture, key, values):
     if "gate_up" not in key:
         return [(key, values)]
     halves = (values[:, ::2], values[:, 1::2]) if architecture == "gpt-oss" else values.chunk(2, 1)
-    return [(key.replace("gate_up", half), part) for half, part in zip(("gate", "up"), halves, strict=True)]
+    return [
+        (key.replace("gate_up", half), part)
+        for half, part in zip(("gate", "up"), halves, strict=True)
+    ]
 
 
 def _rope_tensors(model):
     rope = model.config.rope_parameters
     if rope.get("rope_type") == "llama3":
         rotary = model.model.rotary_emb
-        yield "rope_freqs.weight", rotary.compute_default_rope_parameters(model.config)[0] / rotary.inv_freq
+        yield (
+            "rope_freqs.weight",
+            rotary.compute_default_rope_parameters(model.config)[0] / rotary.inv_freq,
+        )
     if rope.get("rope_type") == "longrope":
         for reach in ("long", "short"):
             yield f"rope_factors_{reach}.weight", torch.tensor(rope[f"{reach}_factor"])
@@ -122,7 +165,9 @@ def _metadata(model):
         "context_length": fields["max_position_embeddings"],
         "embedding_length": fields["hidden_size"],
         "feed_forward_length": fields["intermediate_size"],
-        "expert_feed_forward_length": fields.get("moe_intermediate_size", fields["intermediate_size"]),
+        "expert_feed_forward_length": fields.get(
+            "moe_intermediate_size", fields["intermediate_size"]
+        ),
         "expert_count": fields.get("num_local_experts", fields.get("num_experts")),
         "expert_used_count": fields.get("num_experts_per_tok"),
         "attention.head_count": fields["num_attention_heads"],
@@ -136,5 +181,7 @@ def _metadata(model):
         "rope.scaling.type": rope["rope_type"] if rope["rope_type"] in ("linear", "yarn") else None,
         "rope.scaling.factor": rope["factor"] if rope["rope_type"] in ("linear", "yarn") else None,
         "rope.scaling.original_context_length": rope.get("original_max_position_embeddings"),
-        "rope.scaling.attn_factor": model.model.rotary_emb.attention_scaling if "long_factor" in rope else None,
+        "rope.scaling.attn_factor": model.model.rotary_emb.attention_scaling
+        if "long_factor" in rope
+        else None,
     }

@@ -28,14 +28,18 @@ class OnGpu(torch.Tensor):
     @classmethod
     def __torch_function__(cls, function, types, args=(), kwargs=None):
         name, kwargs = function.__name__, kwargs or {}
-        tensors = [value for value in tree_leaves((args, kwargs)) if isinstance(value, torch.Tensor)]
-        if name == "__setitem__":  # an index may be on the CPU, and a value may too if the index is only slices
+        tensors = [
+            value for value in tree_leaves((args, kwargs)) if isinstance(value, torch.Tensor)
+        ]
+        if (
+            name == "__setitem__"
+        ):  # an index may be on the CPU, and a value may too if the index is only slices
             is_copy = all(isinstance(index, slice | int) for index in tree_leaves(args[1]))
             tensors = [args[0], args[2]] if torch.is_tensor(args[2]) and not is_copy else []
         strays = [tensor for tensor in tensors if not isinstance(tensor, cls) and tensor.ndim]
-        assert not strays or (name in _MAY_MIX and (name != "__getitem__" or isinstance(args[0], cls))), (
-            f"{name} has tensors on both devices"
-        )
+        assert not strays or (
+            name in _MAY_MIX and (name != "__getitem__" or isinstance(args[0], cls))
+        ), f"{name} has tensors on both devices"
         assert name != "numpy", "a GPU's tensor is not in RAM"
         return super().__torch_function__(function, types, args, kwargs)
 
@@ -50,15 +54,21 @@ class _Placing(TorchFunctionMode):
                 return WeightProxy.__torch_function__(function, types, args, kwargs)
         name, device = function.__name__, kwargs.get("device")
         if name in ("to", "type_as"):
-            named = [value for value in args[1:] if isinstance(value, str | torch.device | torch.Tensor)]
+            named = [
+                value for value in args[1:] if isinstance(value, str | torch.device | torch.Tensor)
+            ]
             device = getattr(named[0], "device", named[0]) if named else device
-            args = tuple("cpu" if isinstance(value, str | torch.device) else value for value in args)
+            args = tuple(
+                "cpu" if isinstance(value, str | torch.device) else value for value in args
+            )
         device = "cpu" if name == "cpu" else device
         if device is None or torch.device(device).type == "meta":
             return function(*args, **kwargs)
         kwargs |= {"device": "cpu"} if "device" in kwargs else {}
         kind = OnGpu if torch.device(device).type == "cuda" else torch.Tensor
-        return tree_map_only(torch.Tensor, lambda tensor: tensor.as_subclass(kind), function(*args, **kwargs))
+        return tree_map_only(
+            torch.Tensor, lambda tensor: tensor.as_subclass(kind), function(*args, **kwargs)
+        )
 
 
 class _Fence:
@@ -118,11 +128,15 @@ class GpuDouble:
         return _Fence(lambda: setattr(self, "_finished_reads", max(self._finished_reads, count)))
 
     def copy(self, target, source, after=None):
-        assert isinstance(target, OnGpu) and any(source.data_ptr() in pages for pages in self._pinned)
+        assert isinstance(target, OnGpu) and any(
+            source.data_ptr() in pages for pages in self._pinned
+        )
         if after:
             after.synchronize()
         written = range(target.data_ptr(), target.data_ptr() + target.nbytes)
-        assert not any(read in written for read in self._reads[self._finished_reads :]), "overwrote a weight in use"
+        assert not any(read in written for read in self._reads[self._finished_reads :]), (
+            "overwrote a weight in use"
+        )
         target.fill_(_POISON)
         self.copied_bytes += target.nbytes
         return _Fence(lambda: target.copy_(source))
@@ -134,4 +148,8 @@ class GpuDouble:
         return self.context_bytes + self._peak_bytes
 
     def release(self):
-        self._limit_bytes, self._pinned, self._finished_reads = self.total_bytes, [], len(self._reads)
+        self._limit_bytes, self._pinned, self._finished_reads = (
+            self.total_bytes,
+            [],
+            len(self._reads),
+        )

@@ -27,9 +27,16 @@ MERGES = [("t", "h"), ("th", "e"), ("Ġ", "the")]
 def tiny_opt(**changes):
     """It splits into as many as 8 parts, and has a row for each token that `write_tokenizer` has."""
     usual = {
-        "vocab_size": 272, "hidden_size": 64, "word_embed_proj_dim": 64, "num_attention_heads": 8,
-        "num_hidden_layers": 2, "tie_word_embeddings": True, "pad_token_id": 1, "bos_token_id": 2, "eos_token_id": 2,
-    }  # fmt: skip
+        "vocab_size": 272,
+        "hidden_size": 64,
+        "word_embed_proj_dim": 64,
+        "num_attention_heads": 8,
+        "num_hidden_layers": 2,
+        "tie_word_embeddings": True,
+        "pad_token_id": 1,
+        "bos_token_id": 2,
+        "eos_token_id": 2,
+    }
     return tiny.tiny_model("opt", **usual | changes)
 
 
@@ -37,19 +44,31 @@ def write(model, folder, kind="model_parallel", parts=1, *, legacy=False, edit=N
     """Returns what to give as MODEL. `edit` may change each part's dictionary before it is saved."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    name = KINDS[kind] if parts == 1 or "{}" in KINDS[kind] else KINDS[kind].replace(".pt", "-model_part-{}.pt")
+    name = (
+        KINDS[kind]
+        if parts == 1 or "{}" in KINDS[kind]
+        else KINDS[kind].replace(".pt", "-model_part-{}.pt")
+    )
     modules, classes = _absent_packages()
     for part in range(parts):
         tensors = _tensors(model, part, parts, fused=kind != "restored")
         state = {
             "model": _in_one_storage(tensors) if kind == "resharded" else tensors,
             "cfg": {"model": _settings(model.config), "common": {"model_parallel_size": 2}},
-            "extra_state": {"train_iterator": classes.Iterator(), "order": np.arange(3), "seen": {1, 2}},
-            "optimizer_history": [{"optimizer_name": "MemoryEfficientFP16Optimizer", "num_updates": 4800}],
+            "extra_state": {
+                "train_iterator": classes.Iterator(),
+                "order": np.arange(3),
+                "seen": {1, 2},
+            },
+            "optimizer_history": [
+                {"optimizer_name": "MemoryEfficientFP16Optimizer", "num_updates": 4800}
+            ],
             "args": None,
         }
         if kind == "resharded":
-            state["shard_metadata"] = {"param_metadata": [{"fsdp_path": "", "params": {"flat_param_0": {}}}]}
+            state["shard_metadata"] = {
+                "param_metadata": [{"fsdp_path": "", "params": {"flat_param_0": {}}}]
+            }
         if edit:
             edit(state)
         if kind == "restored":
@@ -61,22 +80,38 @@ def write(model, folder, kind="model_parallel", parts=1, *, legacy=False, edit=N
 
 
 def write_tokenizer(folder):
-    tokens = ["<s>", "<pad>", "</s>", "<unk>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
+    tokens = [
+        "<s>",
+        "<pad>",
+        "</s>",
+        "<unk>",
+        *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()),
+    ]
     tokens += [left + right for left, right in MERGES]
-    (folder / "gpt2-vocab.json").write_text(json.dumps({token: number for number, token in enumerate(tokens)}))
+    (folder / "gpt2-vocab.json").write_text(
+        json.dumps({token: number for number, token in enumerate(tokens)})
+    )
     lines = ["#version: 0.2", *(" ".join(pair) for pair in MERGES)]
     (folder / "gpt2-merges.txt").write_text("\n".join(lines) + "\n", encoding="utf-8")
 
 
 def _settings(config):
     return argparse.Namespace(
-        arch="transformer_lm_megatron", decoder_layers=config.num_hidden_layers, decoder_embed_dim=config.hidden_size,
-        decoder_ffn_embed_dim=config.ffn_dim, decoder_attention_heads=config.num_attention_heads,
-        decoder_input_dim=config.word_embed_proj_dim, decoder_normalize_before=config.do_layer_norm_before,
-        max_target_positions=config.max_position_embeddings, activation_fn=config.activation_function,
-        share_decoder_input_output_embed=config.tie_word_embeddings, decoder_learned_pos=True, no_scale_embedding=True,
-        dropout=config.dropout, model_parallel_size=2,
-    )  # fmt: skip
+        arch="transformer_lm_megatron",
+        decoder_layers=config.num_hidden_layers,
+        decoder_embed_dim=config.hidden_size,
+        decoder_ffn_embed_dim=config.ffn_dim,
+        decoder_attention_heads=config.num_attention_heads,
+        decoder_input_dim=config.word_embed_proj_dim,
+        decoder_normalize_before=config.do_layer_norm_before,
+        max_target_positions=config.max_position_embeddings,
+        activation_fn=config.activation_function,
+        share_decoder_input_output_embed=config.tie_word_embeddings,
+        decoder_learned_pos=True,
+        no_scale_embedding=True,
+        dropout=config.dropout,
+        model_parallel_size=2,
+    )
 
 
 def _tensors(model, part, parts, fused):
@@ -92,7 +127,10 @@ def _tensors(model, part, parts, fused):
     for number, layer in enumerate(decoder.layers):
         attention, own = layer.self_attn, {}
         for kind in ("weight", "bias"):
-            q, k, v = (share(getattr(p, kind)) for p in (attention.q_proj, attention.k_proj, attention.v_proj))
+            q, k, v = (
+                share(getattr(p, kind))
+                for p in (attention.q_proj, attention.k_proj, attention.v_proj)
+            )
             projections = {"qkv": torch.cat([k, v, q])} if fused else {"q": q, "k": k, "v": v}
             own |= {f"self_attn.{name}_proj.{kind}": tensor for name, tensor in projections.items()}
             own[f"fc1.{kind}"] = share(getattr(layer.fc1, kind))
@@ -115,18 +153,28 @@ def _tensors(model, part, parts, fused):
 
 
 def _in_one_storage(tensors):
-    runs = torch.cat([tensor.flatten() for tensor in tensors.values()]).split([t.numel() for t in tensors.values()])
-    return {name: run.view(tensor.shape) for (name, tensor), run in zip(tensors.items(), runs, strict=True)}
+    runs = torch.cat([tensor.flatten() for tensor in tensors.values()]).split(
+        [t.numel() for t in tensors.values()]
+    )
+    return {
+        name: run.view(tensor.shape)
+        for (name, tensor), run in zip(tensors.items(), runs, strict=True)
+    }
 
 
 def _absent_packages():
     """Classes under the names that real files have, importable only while a file is saved."""
     homes = {
-        "Iterator": "metaseq.data.iterators", "DictConfig": "omegaconf.dictconfig", "AnyNode": "omegaconf.nodes",
+        "Iterator": "metaseq.data.iterators",
+        "DictConfig": "omegaconf.dictconfig",
+        "AnyNode": "omegaconf.nodes",
         "Metadata": "omegaconf.base",
-    }  # fmt: skip
+    }
     classes = {name: type(name, (), {"__module__": home}) for name, home in homes.items()}
-    modules = {name: types.ModuleType(name) for name in ("metaseq", "metaseq.data", "omegaconf", *homes.values())}
+    modules = {
+        name: types.ModuleType(name)
+        for name in ("metaseq", "metaseq.data", "omegaconf", *homes.values())
+    }
     for name, home in homes.items():
         setattr(modules[home], name, classes[name])
     return modules, types.SimpleNamespace(**classes)
@@ -135,7 +183,9 @@ def _absent_packages():
 def _as_omegaconf(value, parent, classes):
     node = classes.DictConfig() if isinstance(value, dict) else classes.AnyNode()
     node._metadata, node._parent = classes.Metadata(), parent
-    vars(node._metadata).update(ref_type=typing.Any, object_type=dict, resolver_cache=collections.defaultdict(dict))
+    vars(node._metadata).update(
+        ref_type=typing.Any, object_type=dict, resolver_cache=collections.defaultdict(dict)
+    )
     if isinstance(value, dict):
         node._content = {key: _as_omegaconf(each, node, classes) for key, each in value.items()}
     else:

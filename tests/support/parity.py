@@ -14,7 +14,7 @@ from outsize.inference.startup.workload import Workload
 from outsize.options import Options
 from outsize.planner.plan import Tier
 from outsize.planner.planner import RING_SLOTS
-from outsize.planner.speculation import MOST_TOKENS
+from outsize.planner.speculation import MAX_TOKENS
 from outsize.utils.reporter import Reporter
 
 TOLERANCE = 1e-4
@@ -40,7 +40,9 @@ class Placement:
 RESIDENT = Placement()
 STREAMED = Placement((Tier.DISK,))
 CHUNKED = Placement((Tier.DISK, Tier.RAM, Tier.DISK), chunk_tokens=9, io="cached")
-LAYER_MAJOR = Placement((Tier.DISK, Tier.DISK, Tier.RAM), 9, 3, kv_tiers=(Tier.DISK, Tier.RAM, Tier.DISK))
+LAYER_MAJOR = Placement(
+    (Tier.DISK, Tier.DISK, Tier.RAM), 9, 3, kv_tiers=(Tier.DISK, Tier.RAM, Tier.DISK)
+)
 SPILLED = Placement((Tier.DISK, Tier.RAM), chunk_tokens=24, kv_tiers=(Tier.DISK,))
 PLACEMENTS = RESIDENT, STREAMED, CHUNKED, LAYER_MAJOR
 
@@ -57,21 +59,24 @@ class Recorder(Request):
         self.first_logit += len(logits)
         if self.first_logit == len(self.token_ids):
             self.token_ids.append(int(self.logits[-1].argmax()))
-            self.is_done = len(self.token_ids) > self.most_tokens
+            self.is_finished = len(self.token_ids) > self.max_num_tokens
 
     @property
     def answer(self):
         return self.token_ids[self.prompt_tokens :]
 
 
-def prepare(folder, gpu=None, slab_bytes=13_000, team=None, **options):
+def prepare(folder, gpu=None, slab_bytes=13_000, workers=None, **options):
     """Slabs are made small enough to cut every matrix of a tiny model."""
-    options = Options(**{"dtype": "float32", "context": CONTEXT, "ranks": team and team.place.world_size} | options)
+    options = Options(
+        **{"dtype": "float32", "context": CONTEXT, "ranks": workers and workers.place.world_size}
+        | options
+    )
     with (
         mock.patch("outsize.inference.startup.basis.slab_bytes", return_value=slab_bytes),
         mock.patch("outsize.inference.startup.basis.choose_accelerator", return_value=gpu),
     ):
-        return Preparation(folder, options, Reporter(), team=team)
+        return Preparation(folder, options, Reporter(), workers=workers)
 
 
 def start(preparation, placement, rows=1, batch=None):
@@ -80,20 +85,25 @@ def start(preparation, placement, rows=1, batch=None):
     with mock.patch("outsize.planner.planner._BATCHES", (batch or rows,)):
         plan = preparation.plan(workload)
     members = tuple(
-        member._replace(plan=_placed(member.plan, preparation, placement, rows)) for member in plan.layout.members
+        member._replace(plan=_placed(member.plan, preparation, placement, rows))
+        for member in plan.layout.members
     )
     plan = _placed(plan, preparation, placement, rows)
-    return contextlib.closing(preparation.start(replace(plan, layout=replace(plan.layout, members=members))))
+    return contextlib.closing(
+        preparation.start(replace(plan, layout=replace(plan.layout, members=members)))
+    )
 
 
 def _placed(plan, preparation, placement, rows):
-    block_slabs = max(map(len, preparation.blueprint.block_slabs.values())) * (2 if preparation.options.ranks else 1)
+    block_slabs = max(map(len, preparation.traced_model.block_slabs.values())) * (
+        2 if preparation.options.ranks else 1
+    )
     slots = RING_SLOTS + block_slabs * (placement.chunks_per_pass > 1)
     kv = plan.layout.kv
-    kv_homes = tuple(islice(cycle(placement.kv_tiers or kv.homes), len(kv.homes)))
+    kv_tiers = tuple(islice(cycle(placement.kv_tiers or kv.tiers), len(kv.tiers)))
     layout = replace(
         plan.layout,
-        homes=tuple(islice(cycle(placement.tiers), len(plan.layout.homes))),
+        tiers=tuple(islice(cycle(placement.tiers), len(plan.layout.tiers))),
         chunk_tokens=placement.chunk_tokens,
         chunks_per_pass=placement.chunks_per_pass,
         pass_tokens=placement.chunk_tokens * placement.chunks_per_pass,
@@ -101,9 +111,11 @@ def _placed(plan, preparation, placement, rows):
         vram_slots=slots if preparation.gpu else 0,
         io=placement.io,
         cpu_tokens=placement.cpu_tokens,
-        guesses=plan.layout.guesses if placement.chunk_tokens >= MOST_TOKENS else None,
+        guesses=plan.layout.guesses if placement.chunk_tokens >= MAX_TOKENS else None,
         depth=plan.ranks if plan.parallel == "pipeline" else 1,
-        kv=replace(kv, homes=kv_homes, block_pages=min(rows, 3), attends_on_cpu=placement.attends_on_cpu),
+        kv=replace(
+            kv, tiers=kv_tiers, block_pages=min(rows, 3), attends_on_cpu=placement.attends_on_cpu
+        ),
     )
     return replace(plan, layout=layout)
 
@@ -124,9 +136,13 @@ def reference(model, prompt):
     logits = model(ids).logits[0]
     model.generation_config = GenerationConfig()
     output = model.generate(
-        ids, attention_mask=torch.ones_like(ids), max_new_tokens=NEW_TOKENS, do_sample=False, output_logits=True,
+        ids,
+        attention_mask=torch.ones_like(ids),
+        max_new_tokens=NEW_TOKENS,
+        do_sample=False,
+        output_logits=True,
         return_dict_in_generate=True,
-    )  # fmt: skip
+    )
     return output.sequences[0, len(prompt) :].tolist(), torch.cat([logits[:-1], *output.logits])
 
 

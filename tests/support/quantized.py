@@ -25,9 +25,13 @@ class Made(NamedTuple):
 
 def pack(fields, bits, dtype=np.int32):
     """Each row as one little-endian run of bits."""
-    stream = (fields.numpy()[..., None] >> np.arange(bits) & 1).reshape(len(fields), -1).astype(np.uint8)
+    stream = (
+        (fields.numpy()[..., None] >> np.arange(bits) & 1).reshape(len(fields), -1).astype(np.uint8)
+    )
     stream = np.pad(stream, [(0, 0), (0, -stream.shape[1] % (8 * np.dtype(dtype).itemsize))])
-    return torch.from_numpy(np.ascontiguousarray(np.packbits(stream, axis=1, bitorder="little")).view(dtype))
+    return torch.from_numpy(
+        np.ascontiguousarray(np.packbits(stream, axis=1, bitorder="little")).view(dtype)
+    )
 
 
 def _integers(outputs, inputs, bits, group, is_scattered=False):
@@ -40,36 +44,59 @@ def _integers(outputs, inputs, bits, group, is_scattered=False):
 
 def gptq(outputs, inputs, bits=4, group=32, act_order=False, less=1):
     levels, zeros, scales, groups = _integers(outputs, inputs, bits, group, act_order)
-    tensors = {"qweight": pack(levels, bits).T, "qzeros": pack(zeros.T - less, bits), "scales": scales.T}
-    return Made((levels - zeros[:, groups]) * scales.float()[:, groups], tensors | {"g_idx": groups.int()})
+    tensors = {
+        "qweight": pack(levels, bits).T,
+        "qzeros": pack(zeros.T - less, bits),
+        "scales": scales.T,
+    }
+    return Made(
+        (levels - zeros[:, groups]) * scales.float()[:, groups], tensors | {"g_idx": groups.int()}
+    )
 
 
 def awq(outputs, inputs):
     levels, zeros, scales, groups = _integers(outputs, inputs, 4, 32)
     order = torch.arange(outputs).view(-1, 8)[:, [0, 2, 4, 6, 1, 3, 5, 7]].flatten()
-    tensors = {"qweight": pack(levels[order].T, 4), "qzeros": pack(zeros[order].T, 4), "scales": scales.T}
+    tensors = {
+        "qweight": pack(levels[order].T, 4),
+        "qzeros": pack(zeros[order].T, 4),
+        "scales": scales.T,
+    }
     return Made((levels - zeros[:, groups]) * scales.float()[:, groups], tensors)
 
 
 def packed_integers(outputs, inputs, bits=4, group=32, symmetric=True, act_order=False):
     levels, zeros, scales, groups = _integers(outputs, inputs, bits, group, act_order)
-    tensors = {"weight_packed": pack(levels, bits), "weight_scale": scales, "weight_shape": torch.tensor(levels.shape)}
+    tensors = {
+        "weight_packed": pack(levels, bits),
+        "weight_scale": scales,
+        "weight_shape": torch.tensor(levels.shape),
+    }
     tensors |= {} if symmetric else {"weight_zero_point": pack(zeros.T, bits).T}
     tensors |= {"weight_g_idx": groups.int()} if act_order else {}
-    return Made((levels - (2 ** (bits - 1) if symmetric else zeros[:, groups])) * scales.float()[:, groups], tensors)
+    return Made(
+        (levels - (2 ** (bits - 1) if symmetric else zeros[:, groups])) * scales.float()[:, groups],
+        tensors,
+    )
 
 
 def bytewise(outputs, inputs, dtype=FP8, span=(1, 999), name="weight_scale", shape=None):
     levels = (30 * torch.randn(outputs, inputs)).clamp(-127, 127).to(dtype)
     scales = (1 + torch.rand(-(-outputs // span[0]), -(-inputs // span[1]))) / 400
-    values = levels.float() * scales[torch.arange(outputs) // span[0]][:, torch.arange(inputs) // span[1]]
+    values = (
+        levels.float()
+        * scales[torch.arange(outputs) // span[0]][:, torch.arange(inputs) // span[1]]
+    )
     stored = scales if shape is None else scales.reshape(shape)
     return Made(values, {"weight": levels, name: stored, "input_scale": torch.tensor(0.5)})
 
 
 def fp4(outputs, inputs, is_nvidias=False):
     codes, group = torch.randint(16, (outputs, inputs)), 16 if is_nvidias else 32
-    levels, tensors = _FP4[codes % 8] * (1 - codes // 8 * 2), {"weight_packed": pack(codes, 4, np.uint8)}
+    levels, tensors = (
+        _FP4[codes % 8] * (1 - codes // 8 * 2),
+        {"weight_packed": pack(codes, 4, np.uint8)},
+    )
     if is_nvidias:
         stored = (1 + 3 * torch.rand(outputs, inputs // group)).to(FP8)
         scales, tensors["weight_global_scale"] = stored.float() / 64, torch.tensor([64.0])
@@ -80,12 +107,22 @@ def fp4(outputs, inputs, is_nvidias=False):
 
 
 def gptq_settings(bits=4, group_size=32, desc_act=False, **more):
-    return {"quant_method": "gptq", "bits": bits, "group_size": group_size, "desc_act": desc_act} | more
+    return {
+        "quant_method": "gptq",
+        "bits": bits,
+        "group_size": group_size,
+        "desc_act": desc_act,
+    } | more
 
 
 def compressed_settings(format, **weights):
     groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
-    return {"quant_method": "compressed-tensors", "format": format, "config_groups": groups, "ignore": ["lm_head"]}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": format,
+        "config_groups": groups,
+        "ignore": ["lm_head"],
+    }
 
 
 _GROUPS = {"num_bits": 4, "strategy": "group", "group_size": 32}
@@ -101,7 +138,10 @@ FORMATS = {
         partial(bytewise, span=(24, 40), name="weight_scale_inv"),
     ),
     "fp8-tensor": ({"quant_method": "fp8"}, partial(bytewise, span=(999, 999), shape=())),
-    "fp8-channels": ({"quant_method": "fp8"}, partial(bytewise, dtype=torch.float8_e5m2, shape=(-1,))),
+    "fp8-channels": (
+        {"quant_method": "fp8"},
+        partial(bytewise, dtype=torch.float8_e5m2, shape=(-1,)),
+    ),
     "fbgemm": ({"quant_method": "fbgemm_fp8"}, bytewise),
     "pack": (compressed_settings("pack-quantized", **_GROUPS), packed_integers),
     "pack-zeros-act-order": (
@@ -112,14 +152,22 @@ FORMATS = {
         compressed_settings("pack-quantized", num_bits=6, strategy="channel", symmetric=False),
         partial(packed_integers, bits=6, group=-1, symmetric=False),
     ),
-    "int": (compressed_settings("int-quantized", num_bits=8, strategy="channel"), partial(bytewise, dtype=torch.int8)),
-    "float": (compressed_settings("float-quantized", type="float", num_bits=8, strategy="channel"), bytewise),
+    "int": (
+        compressed_settings("int-quantized", num_bits=8, strategy="channel"),
+        partial(bytewise, dtype=torch.int8),
+    ),
+    "float": (
+        compressed_settings("float-quantized", type="float", num_bits=8, strategy="channel"),
+        bytewise,
+    ),
     "nvfp4": (
-        compressed_settings("nvfp4-pack-quantized", type="float", num_bits=4, strategy="tensor_group", group_size=16),
+        compressed_settings(
+            "nvfp4-pack-quantized", type="float", num_bits=4, strategy="tensor_group", group_size=16
+        ),
         partial(fp4, is_nvidias=True),
     ),
     "mxfp4": (compressed_settings("mxfp4-pack-quantized", type="float", **_GROUPS), fp4),
-}  # fmt: skip
+}
 
 
 def write(folder, settings, tensors, config=None):
@@ -127,7 +175,9 @@ def write(folder, settings, tensors, config=None):
     folder.mkdir(exist_ok=True)
     keys = sorted(tensors)
     for shard in range(2):
-        own = {key: tensors[key].clone(memory_format=torch.contiguous_format) for key in keys[shard::2]}
+        own = {
+            key: tensors[key].clone(memory_format=torch.contiguous_format) for key in keys[shard::2]
+        }
         save_file(own, folder / f"model-{shard}.safetensors")
     (folder / "config.json").write_text("{}")
     tiny.edit_json(folder / "config.json", **(config or {}), quantization_config=settings)
@@ -159,7 +209,10 @@ def quantize(plain, folder, settings, replace):
     write(folder, settings, tensors, config)
     with tempfile.TemporaryDirectory() as decoded:
         shutil.copy(plain / "config.json", decoded)
-        save_file({key: value.contiguous() for key, value in values.items()}, f"{decoded}/model.safetensors")
+        save_file(
+            {key: value.contiguous() for key, value in values.items()},
+            f"{decoded}/model.safetensors",
+        )
         return AutoModelForCausalLM.from_pretrained(decoded, dtype=torch.float32).eval()
 
 

@@ -9,15 +9,18 @@ import json
 
 import tokenizers
 import torch
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
+from transformers import (
+    CONFIG_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+)
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 VOCABULARY = 160
 LAYERS = 4
 
-_LAYER_COUNTS = (
-    "num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers num_decoder_layers num_blocks"
-)
+_LAYER_COUNTS = "num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers num_decoder_layers num_blocks"
 _SIZES = {
     64: "hidden_size n_embd d_model emb_dim embedding_size embedding_dim word_embed_proj_dim input_embedding_size "
     "output_embedding_size attention_hidden_size lru_width out_hidden_size",
@@ -41,16 +44,26 @@ _SIZES = {
     128: "max_position_embeddings n_positions max_seq_len max_target_positions",
     VOCABULARY: "vocab_size vocab_size_per_layer_input decoder_vocab_size unpadded_vocab_size",
 }
-_SHRUNK = {name: size for size, names in [*_SIZES.items(), (LAYERS, _LAYER_COUNTS)] for name in names.split()}
+_SHRUNK = {
+    name: size
+    for size, names in [*_SIZES.items(), (LAYERS, _LAYER_COUNTS)]
+    for name in names.split()
+}
 
 _LONG_ROPE = {
     "original_max_position_embeddings": 40,
     "rope_parameters": {
-        "rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 40, "factor": 3.2,
-        "short_factor": [1.0] * 8, "long_factor": [1.0 + n for n in range(8)],
+        "rope_type": "longrope",
+        "rope_theta": 1e4,
+        "original_max_position_embeddings": 40,
+        "factor": 3.2,
+        "short_factor": [1.0] * 8,
+        "long_factor": [1.0 + n for n in range(8)],
     },
-}  # fmt: skip
-_SHORT_MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}}
+}
+_SHORT_MROPE = {
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
+}
 _WINDOWS = {"use_sliding_window": True, "max_window_layers": 2}
 _MAMBA2 = {"mamba_expand": 2, "mamba_d_ssm": 128}
 _SHARED_KV = {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2}
@@ -62,7 +75,11 @@ _OVERRIDES = {
     "qwen3": _WINDOWS,
     "qwen2_moe": _WINDOWS,
     "qwen3_moe": {"use_sliding_window": True},
-    "gemma2": {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0, "query_pre_attn_scalar": 9},
+    "gemma2": {
+        "attn_logit_softcapping": 2.0,
+        "final_logit_softcapping": 3.0,
+        "query_pre_attn_scalar": 9,
+    },
     "gemma3n_text": _SHARED_KV | {"activation_sparsity_pattern": [0.95, 0.0, 0.0, 0.0]},
     "gemma4_text": _SHARED_KV | {"enable_moe_block": True, "per_layer_config": None},
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
@@ -89,7 +106,9 @@ _OVERRIDES = {
 def _fields(config_class):
     defaults = {}
     for field in dataclasses.fields(config_class):
-        defaults[field.name] = field.default_factory() if callable(field.default_factory) else field.default
+        defaults[field.name] = (
+            field.default_factory() if callable(field.default_factory) else field.default
+        )
     try:
         built = config_class()
     except Exception:
@@ -109,19 +128,33 @@ def tiny_fields(config_class):
         if name.endswith(("_token_id", "_token_index")) and value is not None:
             fields[name] = 0 if name.startswith("pad") else VOCABULARY - 1 - len(name) % 7
         elif isinstance(value, list | tuple) and len(value) == num_layers and name not in fields:
-            kinds = [_SHRUNK["num_attention_heads"]] if "heads" in name else list(dict.fromkeys(value))
+            kinds = (
+                [_SHRUNK["num_attention_heads"]] if "heads" in name else list(dict.fromkeys(value))
+            )
             fields[name] = (kinds * LAYERS)[:LAYERS]
         elif name in config_class.sub_configs and dataclasses.is_dataclass(value):
             fields[name] = tiny_fields(type(value)) | {"model_type": value.model_type}
-        elif name == "rope_parameters" and isinstance(value, dict) and "original_max_position_embeddings" in value:
+        elif (
+            name == "rope_parameters"
+            and isinstance(value, dict)
+            and "original_max_position_embeddings" in value
+        ):
             fields[name] = value | {"original_max_position_embeddings": 16}
     flags = {"is_decoder": True, "is_encoder_decoder": False, "causal": True}
     fields |= {name: value for name, value in flags.items() if name in defaults}
-    return {k: v for k, v in (fields | _OVERRIDES.get(config_class.model_type, {})).items() if v is not None}
+    return {
+        k: v
+        for k, v in (fields | _OVERRIDES.get(config_class.model_type, {})).items()
+        if v is not None
+    }
 
 
 def model_factory(model_type):
-    return AutoModelForCausalLM if model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES else AutoModelForImageTextToText
+    return (
+        AutoModelForCausalLM
+        if model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        else AutoModelForImageTextToText
+    )
 
 
 def tiny_model(model_type, **changes):
@@ -134,7 +167,9 @@ def tiny_model(model_type, **changes):
     model = model_factory(model_type).from_config(config, dtype=torch.float32).eval()
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            if name.endswith("A_log"):  # by default a recurrent state is gone within a token, and rounding runs wild
+            if name.endswith(
+                "A_log"
+            ):  # by default a recurrent state is gone within a token, and rounding runs wild
                 parameter.uniform_(-4, -2)
             elif parameter.ndim > 1:
                 parameter.normal_(std=0.12)
@@ -153,12 +188,16 @@ def save_tiny(model_type, folder, **changes):
 def save_tokenizer(folder):
     """A token for each byte, then <user> and <end>."""
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE({letter: i for i, letter in enumerate(alphabet)}, []))
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.BPE({letter: i for i, letter in enumerate(alphabet)}, [])
+    )
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
     backend.add_special_tokens(["<user>", "<end>"])
     template = "{% for m in messages %}{% if m.role == 'user' %}<user>{% endif %}{{ m.content }}<end>{% endfor %}"
-    PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>", chat_template=template).save_pretrained(folder)
+    PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<end>", chat_template=template
+    ).save_pretrained(folder)
 
 
 def read_json(path):

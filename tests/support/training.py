@@ -23,7 +23,11 @@ from tests.support import tiny
 LR, MAX_NORM, DECAY = 1e-3, 0.1, 0.1
 ROWS, TOKENS = 5, 20
 NAMED = ["llama", "qwen3_5", "opt", "mpt", "gpt2", "gemma2", "mixtral"]
-MODES = {"lora": {"lora": 4}, "int4": {"lora": 4, "quantize": "int4"}, "new": {"from_scratch": True}}
+MODES = {
+    "lora": {"lora": 4},
+    "int4": {"lora": 4, "quantize": "int4"},
+    "new": {"from_scratch": True},
+}
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,9 @@ def batches(steps, rows=ROWS):
     for _ in range(steps):
         input_ids = torch.randint(0, 140, (rows, TOKENS), generator=generator)
         input_ids[:, 3] = 0
-        keeps = torch.rand(input_ids.shape, generator=generator) < torch.linspace(0.3, 1, rows)[:, None]
+        keeps = (
+            torch.rand(input_ids.shape, generator=generator) < torch.linspace(0.3, 1, rows)[:, None]
+        )
         yield TrainBatch(input_ids, input_ids.where(keeps, -100))
 
 
@@ -80,9 +86,15 @@ class Outcome(NamedTuple):
 
 
 def reference(model, steps, before_step=lambda number: None):
-    trained = {name: parameter for name, parameter in model.train().named_parameters() if parameter.requires_grad}
+    trained = {
+        name: parameter
+        for name, parameter in model.train().named_parameters()
+        if parameter.requires_grad
+    }
     start = {name: parameter.detach().clone() for name, parameter in trained.items()}
-    matrices, vectors = ([p for p in trained.values() if (p.ndim > 1) == wanted] for wanted in (True, False))
+    matrices, vectors = (
+        [p for p in trained.values() if (p.ndim > 1) == wanted] for wanted in (True, False)
+    )
     optimizer = torch.optim.AdamW(
         [{"params": matrices, "weight_decay": DECAY}, {"params": vectors, "weight_decay": 0}], LR
     )
@@ -90,15 +102,21 @@ def reference(model, steps, before_step=lambda number: None):
     for number, (input_ids, labels) in enumerate(batches(steps)):
         before_step(number)
         logits = model(input_ids=input_ids, use_cache=False).logits
-        loss = torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
+        loss = torch.nn.functional.cross_entropy(
+            logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten()
+        )
         loss.backward()
-        gradients = gradients or {name: p.grad.clone() for name, p in trained.items() if p.grad is not None}
+        gradients = gradients or {
+            name: p.grad.clone() for name, p in trained.items() if p.grad is not None
+        }
         losses.append(loss.item())
         norms.append(float(torch.nn.utils.clip_grad_norm_(trained.values(), MAX_NORM)))
         optimizer.step()
         optimizer.zero_grad()
     assert min(norms) > MAX_NORM, "clipping must be active"
-    return Outcome(losses, norms, gradients, {name: trained[name].detach() for name in gradients}, start)
+    return Outcome(
+        losses, norms, gradients, {name: trained[name].detach() for name in gradients}, start
+    )
 
 
 def peft_reference(model, adapter, steps):
@@ -110,16 +128,25 @@ def peft_reference(model, adapter, steps):
 
 
 def without_peft_names(tensors):
-    return {name.removeprefix("base_model.model.").replace(".default", ""): t for name, t in tensors.items()}
+    return {
+        name.removeprefix("base_model.model.").replace(".default", ""): t
+        for name, t in tensors.items()
+    }
 
 
-def prepare(folder, gpu=None, ranks=None, dtype="float32", quantize="none", **recipe):
+def prepare(folder, gpu=None, ranks=None, dtype="float32", quantize="none", **train_config):
     """Pieces are made small enough to cut the matrices of a tiny model."""
-    recipe = TrainConfig(
-        **{"batch": ROWS, "seq_len": TOKENS, "max_grad_norm": MAX_NORM, "weight_decay": DECAY} | recipe
+    train_config = TrainConfig(
+        **{"batch": ROWS, "seq_len": TOKENS, "max_grad_norm": MAX_NORM, "weight_decay": DECAY}
+        | train_config
     )
-    with small_pieces(), mock.patch("outsize.inference.startup.basis.choose_accelerator", return_value=gpu):
-        return TrainPlanner(folder, Options(dtype=dtype, quantize=quantize), recipe, Reporter(), ranks)
+    with (
+        small_pieces(),
+        mock.patch("outsize.inference.startup.basis.choose_accelerator", return_value=gpu),
+    ):
+        return TrainPlanner(
+            folder, Options(dtype=dtype, quantize=quantize), train_config, Reporter(), ranks
+        )
 
 
 def small_pieces():
@@ -127,19 +154,28 @@ def small_pieces():
 
 
 def start(preparation, placement=RESIDENT, checkpoint=None, working=None):
-    plan, tiers = preparation.plan(), cycle(placement.tiers)
+    plan, dealt = preparation.plan(), cycle(placement.tiers)
     preparation.download()
-    if plan.layout.homes:
-        homes = tuple({kind: next(tiers) for kind in StateKind} for _ in plan.layout.homes)
-        plan = replace(plan, layout=replace(plan.layout, homes=homes, bays=placement.bays, workers=placement.workers))
+    if plan.layout.tiers:
+        tiers = tuple({kind: next(dealt) for kind in StateKind} for _ in plan.layout.tiers)
+        plan = replace(
+            plan,
+            layout=replace(
+                plan.layout, tiers=tiers, bays=placement.bays, workers=placement.workers
+            ),
+        )
     layout = replace(plan.layout, chunk_rows=placement.chunk_rows, pass_rows=placement.pass_rows)
     with small_pieces():
-        return contextlib.closing(TrainEngine(preparation, replace(plan, layout=layout), checkpoint, working))
+        return contextlib.closing(
+            TrainEngine(preparation, replace(plan, layout=layout), checkpoint, working)
+        )
 
 
 def weights_of(run, preparation):
-    weights = {name: torch.full(shape, torch.nan) for name, shape in preparation.units.trained.items()}
-    for name, first, values in run.learner.masters():
+    weights = {
+        name: torch.full(shape, torch.nan) for name, shape in preparation.units.trained.items()
+    }
+    for name, first, values in run.strategy.masters():
         weights[name].view(-1)[first : first + len(values)] = values
     return weights
 
@@ -160,17 +196,29 @@ def train(run, preparation, steps, folder, share=slice(None)):
 
 
 def distance(tensors, others, names):
-    return float(torch.cat([(tensors[name] - others[name]).detach().flatten() for name in names]).double().norm())
+    return float(
+        torch.cat([(tensors[name] - others[name]).detach().flatten() for name in names])
+        .double()
+        .norm()
+    )
 
 
 def assert_matches(outcome, expected, tolerance=1e-4, drift=3e-4):
     names, scale = list(expected.first_gradients), expected.norms[0]
-    assert set(names) <= set(outcome.first_gradients), f"{set(names) - set(outcome.first_gradients)} is not trained"
-    assert distance(outcome.first_gradients, expected.first_gradients, names) <= tolerance * scale, "gradients differ"
+    assert set(names) <= set(outcome.first_gradients), (
+        f"{set(names) - set(outcome.first_gradients)} is not trained"
+    )
+    assert (
+        distance(outcome.first_gradients, expected.first_gradients, names) <= tolerance * scale
+    ), "gradients differ"
     for name in names:  # so that a small tensor cannot hide behind the large ones
         allowed = 10 * tolerance * (float(expected.first_gradients[name].norm()) + 1e-4 * scale)
-        assert distance(outcome.first_gradients, expected.first_gradients, [name]) <= allowed, f"{name} differs"
+        assert distance(outcome.first_gradients, expected.first_gradients, [name]) <= allowed, (
+            f"{name} differs"
+        )
     torch.testing.assert_close(outcome.losses, expected.losses, rtol=tolerance, atol=0)
     torch.testing.assert_close(outcome.norms, expected.norms, rtol=tolerance, atol=0)
-    error = distance(outcome.weights, expected.weights, names) / distance(expected.weights, expected.start, names)
+    error = distance(outcome.weights, expected.weights, names) / distance(
+        expected.weights, expected.start, names
+    )
     assert error <= drift, f"the weights are off by {error:.1e} of the way that they moved"

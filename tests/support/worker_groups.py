@@ -18,7 +18,9 @@ def _ready(_):
     mock.patch("outsize.inference.startup.basis.slab_bytes", return_value=13_000).start()
     transformers.logging.set_verbosity_error()
     torch.set_num_threads(1)
-    gc.collect = gc.freeze  # a real one walks all of torch and transformers, each time that a model is unloaded
+    gc.collect = (
+        gc.freeze
+    )  # a real one walks all of torch and transformers, each time that a model is unloaded
 
 
 def use_a_gpu_double(rank):
@@ -31,14 +33,14 @@ def use_a_gpu_double(rank):
 
 @contextlib.contextmanager
 def started(count):
-    with contextlib.closing(WorkerGroup.spawn(count, 1, Reporter())) as team:
-        with team.phase("starting"):
-            team.ask(_ready)
-        yield team
+    with contextlib.closing(WorkerGroup.spawn(count, 1, Reporter())) as workers:
+        with workers.phase("starting"):
+            workers.ask(_ready)
+        yield workers
 
 
-def assert_split_matches(team, folder, references, parallel, **options):
+def assert_split_matches(workers, folder, references, parallel, **options):
     """Streamed, with several chunks in a pass and the KV cache spilled; then resident, in batches."""
-    preparation = parity.prepare(folder, team=team, parallel=parallel, **options)
+    preparation = parity.prepare(folder, workers=workers, parallel=parallel, **options)
     parity.assert_parity(preparation, references[:1], [parity.LAYER_MAJOR])
     parity.assert_batches(preparation, references, parity.Placement(chunk_tokens=24))

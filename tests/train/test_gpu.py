@@ -60,15 +60,23 @@ def test_lora_gives_what_it_does_on_the_cpu(gpu, llama, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("has_bfloat16", "dtype", "tolerance"), [(True, torch.bfloat16, 0.06), (False, torch.float16, 0.06)]
+    ("has_bfloat16", "dtype", "tolerance"),
+    [(True, torch.bfloat16, 0.06), (False, torch.float16, 0.06)],
 )
 def test_a_card_without_bfloat16_scales_its_loss(gpu, has_bfloat16, dtype, tolerance, tmp_path):
-    training.save_tiny("llama", tmp_path / "model").to(torch.bfloat16).save_pretrained(tmp_path / "model")
-    expected, gpu.supports_bfloat16 = training.reference(training.load("llama", tmp_path / "model"), 3), has_bfloat16
+    training.save_tiny("llama", tmp_path / "model").to(torch.bfloat16).save_pretrained(
+        tmp_path / "model"
+    )
+    expected, gpu.supports_bfloat16 = (
+        training.reference(training.load("llama", tmp_path / "model"), 3),
+        has_bfloat16,
+    )
     preparation = training.prepare(tmp_path / "model", gpu, dtype="auto")
-    assert preparation.blueprint.dtype is dtype
+    assert preparation.traced_model.dtype is dtype
     with training.start(preparation, PLACEMENTS[-1]) as run:
-        training.assert_matches(training.train(run, preparation, 3, tmp_path), expected, tolerance, drift=0.3)
+        training.assert_matches(
+            training.train(run, preparation, 3, tmp_path), expected, tolerance, drift=0.3
+        )
 
 
 @pytest.mark.gpu
@@ -82,7 +90,9 @@ def test_recomputation_drops_the_same_values(tmp_path):
     with training.start(preparation, PLACEMENTS[-1]) as run:
         first = run.step(batch, 1.0)  # with such an eps, a step of -gradient / 1000
         run.progress.step = 0
-        assert first.loss - run.step(batch, 1.0).loss == pytest.approx(first.grad_norm**2 / 1000, rel=0.05)
+        assert first.loss - run.step(batch, 1.0).loss == pytest.approx(
+            first.grad_norm**2 / 1000, rel=0.05
+        )
 
 
 @pytest.mark.gpu
@@ -93,7 +103,9 @@ def test_fsdp2_on_one_card(offloads, tmp_path):
         preparation = training.prepare(tmp_path / "model", cuda.Cuda(), group)
         plan = preparation.plan()
         run = TrainEngine(
-            preparation, replace(plan, layout=replace(plan.layout, chunk_rows=2, offloads=offloads)), None
+            preparation,
+            replace(plan, layout=replace(plan.layout, chunk_rows=2, offloads=offloads)),
+            None,
         )
         training.assert_matches(training.train(run, preparation, 10, tmp_path), expected)
         run.close()

@@ -11,11 +11,14 @@ from tests.support import parity, tiny, training
 
 
 @pytest.mark.parametrize(
-    ("model_type", "targets"), [("llama", None), ("gpt2", None), ("opt", "q_proj,fc2"), ("mixtral", None)]
+    ("model_type", "targets"),
+    [("llama", None), ("gpt2", None), ("opt", "q_proj,fc2"), ("mixtral", None)],
 )
 def test_lora_matches_peft(model_type, targets, tmp_path):
     model, adapter = training.save_tiny(model_type, tmp_path / "model"), tmp_path / "adapter"
-    preparation = training.prepare(tmp_path / "model", lora=4, lora_alpha=6, lora_targets=targets, max_grad_norm=0.1)
+    preparation = training.prepare(
+        tmp_path / "model", lora=4, lora_alpha=6, lora_targets=targets, max_grad_norm=0.1
+    )
     adapter.mkdir()
     with training.start(preparation) as run:
         run.export(adapter)
@@ -26,7 +29,9 @@ def test_lora_matches_peft(model_type, targets, tmp_path):
         assert 0.9 * bound <= start.abs().max() <= bound
     for placement in (training.RESIDENT, training.ON_DISK, training.MIXED):
         with training.start(preparation, placement) as run:
-            training.assert_matches(outcome := training.train(run, preparation, 10, tmp_path), expected)
+            training.assert_matches(
+                outcome := training.train(run, preparation, 10, tmp_path), expected
+            )
             run.export(adapter)
     saved = training.without_peft_names(load_file(adapter / "adapter_model.safetensors"))
     assert all(saved[name].equal(values) for name, values in outcome.weights.items())
@@ -34,7 +39,9 @@ def test_lora_matches_peft(model_type, targets, tmp_path):
 
 def save_adapter(model, folder, **settings):
     torch.manual_seed(1)
-    adapted = peft.get_peft_model(model, peft.LoraConfig(**{"r": 4, "init_lora_weights": False} | settings))
+    adapted = peft.get_peft_model(
+        model, peft.LoraConfig(**{"r": 4, "init_lora_weights": False} | settings)
+    )
     adapted.save_pretrained(folder)
     return adapted.eval()
 
@@ -42,13 +49,22 @@ def save_adapter(model, folder, **settings):
 @pytest.mark.parametrize(
     ("model_type", "settings"),
     [
-        ("llama", {"target_modules": "all-linear", "rank_pattern": {"q_proj": 2}, "alpha_pattern": {"up_proj": 3}}),
+        (
+            "llama",
+            {
+                "target_modules": "all-linear",
+                "rank_pattern": {"q_proj": 2},
+                "alpha_pattern": {"up_proj": 3},
+            },
+        ),
         ("gpt2", {"use_rslora": True, "fan_in_fan_out": True}),
         ("qwen3_next", {"target_modules": ["in_proj_qkvz", "o_proj"]}),
     ],
 )
 def test_generation_with_an_adapter_matches_peft(model_type, settings, tmp_path):
-    adapted = save_adapter(tiny.save_tiny(model_type, tmp_path / "model"), tmp_path / "adapter", **settings)
+    adapted = save_adapter(
+        tiny.save_tiny(model_type, tmp_path / "model"), tmp_path / "adapter", **settings
+    )
     references = [parity.reference(adapted.base_model.model, prompt) for prompt in parity.PROMPTS]
     preparation = parity.prepare(tmp_path / "model", adapter=tmp_path / "adapter")
     parity.assert_parity(preparation, references, (parity.RESIDENT, parity.LAYER_MAJOR))
@@ -69,7 +85,11 @@ def test_other_kinds_of_adapter_are_refused(settings, cause, llama, tmp_path):
 def test_an_adapter_for_another_model_is_refused(llama, tmp_path):
     save_adapter(tiny.tiny_model("gpt2"), tmp_path / "gpt2", fan_in_fan_out=True)
     save_adapter(tiny.tiny_model("llama", hidden_size=32), tmp_path / "narrow")
-    for name, cause in (("gpt2", "Is it for this model"), ("narrow", "lora_A.weight has shape"), (".", "not a PEFT")):
+    for name, cause in (
+        ("gpt2", "Is it for this model"),
+        ("narrow", "lora_A.weight has shape"),
+        (".", "not a PEFT"),
+    ):
         with pytest.raises(InputError, match=cause):
             outsize.load(llama, adapter=tmp_path / name)
 

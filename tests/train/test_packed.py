@@ -39,8 +39,12 @@ def pack(model_type, root, **changes):
                 data = data.reshape(-1, 2, head_rows // 2, data.shape[1]).swapaxes(1, 2)
             parts = [data[0::2], data[1::2]] if "lm_head" in name else [data]
             (root / name).write_bytes(b"odd" + np.concatenate(parts).tobytes())
-            places = [(str(root / name), 3 + number * part.size) for number, part in enumerate(parts)]
-            index[name] = BlockLayout(FORMATS[kind.name], tuple(weight.shape), *places, head_rows=head_rows).tensor()
+            places = [
+                (str(root / name), 3 + number * part.size) for number, part in enumerate(parts)
+            ]
+            index[name] = BlockLayout(
+                FORMATS[kind.name], tuple(weight.shape), *places, head_rows=head_rows
+            ).tensor()
     shutil.copytree(root / "model", root / "decoded")
     save_file(tensors, root / "decoded/model.safetensors", {"format": "pt"})
     return index, training.load(model_type, root / "decoded")
@@ -50,7 +54,9 @@ def pack(model_type, root, **changes):
 def packed(request, tmp_path_factory):
     """A folder whose index has packed matrices, and what PEFT makes of them. Llama's MLP takes several slabs."""
     root, real = tmp_path_factory.mktemp("packed"), CheckpointSource.index
-    index, decoded = pack(request.param, root, **({"intermediate_size": 1056} if request.param == "llama" else {}))
+    index, decoded = pack(
+        request.param, root, **({"intermediate_size": 1056} if request.param == "llama" else {})
+    )
     with mock.patch.object(CheckpointSource, "index", lambda folder: real(folder) | index):
         with training.start(preparation := training.prepare(root / "model", lora=4)) as run:
             run.export(root)
@@ -61,14 +67,18 @@ def test_every_placement_matches_peft(packed, tmp_path):
     preparation, expected = packed
     for placement in (training.RESIDENT, training.ON_DISK, training.MIXED):
         with training.start(preparation, placement) as run:
-            training.assert_matches(training.train(run, preparation, STEPS, tmp_path), expected, drift=DRIFT)
+            training.assert_matches(
+                training.train(run, preparation, STEPS, tmp_path), expected, drift=DRIFT
+            )
 
 
 def test_every_placement_beside_a_gpu_matches_peft(packed, gpu, tmp_path):  # noqa: F811
     preparation = training.prepare(packed[0].source.path, gpu, lora=4)
     for placement in PLACEMENTS:
         with training.start(preparation, placement) as run:
-            training.assert_matches(training.train(run, preparation, STEPS, tmp_path), packed[1], drift=DRIFT)
+            training.assert_matches(
+                training.train(run, preparation, STEPS, tmp_path), packed[1], drift=DRIFT
+            )
             assert gpu.peak_bytes() <= run.plan.planned_peak.vram[0]
 
 
@@ -82,21 +92,37 @@ def test_weights_are_held_packed_and_expanded_a_little_at_a_time(packed):
     with mock.patch.object(PackedTensor, "expand", expand), training.start(preparation) as run:
         assert not decoded
         run.evaluate(next(training.batches(1)))
-        homes = [home for (_, kind), home in run.learner._state.regions.items() if kind is StateKind.FROZEN]
-    assert all(isinstance(home, MemoryRegion) for home in homes) and 0 < max(decoded) <= 4096
-    held_bytes, stored_bytes = sum(len(home.data) for home in homes), preparation.blueprint.weights_bytes
-    assert held_bytes == total([part for part in run.plan.parts if part.name == StateKind.FROZEN], Tier.RAM)
-    assert held_bytes == pytest.approx(stored_bytes, abs=4096 * len(homes))
-    assert run.plan.weights_bytes == pytest.approx(held_bytes + 4 * run.plan.trained_parameters, rel=0.01)
+        tiers = [
+            home
+            for (_, kind), home in run.strategy._state.regions.items()
+            if kind is StateKind.FROZEN
+        ]
+    assert all(isinstance(home, MemoryRegion) for home in tiers) and 0 < max(decoded) <= 4096
+    held_bytes, stored_bytes = (
+        sum(len(home.data) for home in tiers),
+        preparation.traced_model.weights_bytes,
+    )
+    assert held_bytes == total(
+        [part for part in run.plan.parts if part.name == StateKind.FROZEN], Tier.RAM
+    )
+    assert held_bytes == pytest.approx(stored_bytes, abs=4096 * len(tiers))
+    assert run.plan.weights_bytes == pytest.approx(
+        held_bytes + 4 * run.plan.trained_parameters, rel=0.01
+    )
 
 
 def test_all_weights_of_a_gguf_train_from_their_values_into_an_ordinary_checkpoint(tmp_path):
     model = ggufs.model_of("llama", num_hidden_layers=1, pad_token_id=None, vocab_size=258)
     ggufs.save(model, tmp_path / "model.gguf", "Q4_0", ggufs.BYTE_TOKENIZER)
-    expected, preparation = training.reference(model, STEPS), training.prepare(tmp_path / "model.gguf")
+    expected, preparation = (
+        training.reference(model, STEPS),
+        training.prepare(tmp_path / "model.gguf"),
+    )
     (out := tmp_path / "out").mkdir()
     with training.start(preparation) as run:
         outcome = training.train(run, preparation, STEPS, tmp_path)
         run.export(out)
-    training.assert_matches(outcome._replace(weights=training.load("llama", out).state_dict()), expected, drift=DRIFT)
+    training.assert_matches(
+        outcome._replace(weights=training.load("llama", out).state_dict()), expected, drift=DRIFT
+    )
     assert (out / "tokenizer.json").exists()

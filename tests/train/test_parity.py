@@ -22,7 +22,9 @@ def test_ten_steps_match_in_every_placement(model_type, tmp_path):
     preparation = training.prepare(tmp_path / "model")
     for placement in (RESIDENT, ON_DISK, MIXED):
         with training.start(preparation, placement) as run:
-            training.assert_matches(outcome := training.train(run, preparation, 10, tmp_path), expected)
+            training.assert_matches(
+                outcome := training.train(run, preparation, 10, tmp_path), expected
+            )
             run.export(tmp_path)
         saved = dict(training.load(model_type, tmp_path).named_parameters())
         assert all(saved[name].equal(values) for name, values in outcome.weights.items())
@@ -31,14 +33,19 @@ def test_ten_steps_match_in_every_placement(model_type, tmp_path):
 @pytest.mark.parametrize(
     ("model_type", "changes"),
     [
-        ("llama", {"tie_word_embeddings": True, "vocab_size": 2500}),  # in several parts, and several tiles
+        (
+            "llama",
+            {"tie_word_embeddings": True, "vocab_size": 2500},
+        ),  # in several parts, and several tiles
         ("gptj", {}),  # a head with a bias
         ("gpt_oss", {}),  # transposed experts with biases
         ("cohere", {}),  # scaled logits
     ],
 )
 def test_other_heads_and_experts(model_type, changes, tmp_path, monkeypatch):
-    monkeypatch.setattr("outsize.train.loss._TILES", [(16, 48)] * 2 if not changes else [(32, 512)] * 2)
+    monkeypatch.setattr(
+        "outsize.train.loss._TILES", [(16, 48)] * 2 if not changes else [(32, 512)] * 2
+    )
     expected = training.reference(training.save_tiny(model_type, tmp_path / "model", **changes), 2)
     preparation = training.prepare(tmp_path / "model")
     with training.start(preparation, MIXED) as run:
@@ -54,7 +61,9 @@ def test_blocks_that_share_keys_pass_their_gradients_back(tmp_path):
 
 
 def test_recomputed_dropout_gives_the_gradients_of_stored_activations(tmp_path):
-    model = training.save_tiny("gpt2", tmp_path / "model", resid_pdrop=0.2, attn_pdrop=0.3, embd_pdrop=0.1)
+    model = training.save_tiny(
+        "gpt2", tmp_path / "model", resid_pdrop=0.2, attn_pdrop=0.3, embd_pdrop=0.1
+    )
     cpu, steps = torch.device("cpu"), []
 
     def before_step(number):
@@ -65,7 +74,10 @@ def test_recomputed_dropout_gives_the_gradients_of_stored_activations(tmp_path):
         block.register_forward_pre_hook(
             partial(lambda i, *_: seed_dropout(cpu, steps[-1], 0, f"transformer.h.{i}"), index)
         )
-    expected, preparation = training.reference(model, 3, before_step), training.prepare(tmp_path / "model")
+    expected, preparation = (
+        training.reference(model, 3, before_step),
+        training.prepare(tmp_path / "model"),
+    )
     state = torch.get_rng_state()
     with training.start(preparation) as run:
         batch = next(training.batches(1))
@@ -80,8 +92,12 @@ def test_half_precision_stays_near_float32(dtype, tolerance, tmp_path):
     preparation = training.prepare(tmp_path / "model", dtype=dtype)
     with training.start(preparation, MIXED) as run:
         run.progress.loss_scale = 2.0**30
-        training.assert_matches(training.train(run, preparation, 3, tmp_path), expected, tolerance, drift=0.3)
-        assert (run.progress.loss_scale < 2.0**30) == (dtype == "float16"), "an overflow lowers the scale"
+        training.assert_matches(
+            training.train(run, preparation, 3, tmp_path), expected, tolerance, drift=0.3
+        )
+        assert (run.progress.loss_scale < 2.0**30) == (dtype == "float16"), (
+            "an overflow lowers the scale"
+        )
 
 
 def test_evaluation_sees_the_last_update(tmp_path):
@@ -90,13 +106,18 @@ def test_evaluation_sees_the_last_update(tmp_path):
     batch = next(training.batches(1))
     with training.start(training.prepare(tmp_path / "model"), MIXED) as run:
         run.step(batch, LR)
-        assert run.evaluate(batch) == pytest.approx(model(batch.input_ids, labels=batch.labels).loss.item(), rel=1e-5)
+        assert run.evaluate(batch) == pytest.approx(
+            model(batch.input_ids, labels=batch.labels).loss.item(), rel=1e-5
+        )
 
 
 @pytest.mark.parametrize("polls", [1, 5, 9, 14])
 def test_a_step_that_is_stopped_leaves_no_trace(polls, tmp_path):
     expected = training.reference(training.save_tiny("llama", tmp_path / "model"), 3)
-    preparation, poll = training.prepare(tmp_path / "model"), mock.Mock(side_effect=[None] * polls + [TimeoutError])
+    preparation, poll = (
+        training.prepare(tmp_path / "model"),
+        mock.Mock(side_effect=[None] * polls + [TimeoutError]),
+    )
     with training.start(preparation, MIXED) as run:
         for number, batch in enumerate(training.batches(3)):
             if number == 1:
@@ -106,7 +127,9 @@ def test_a_step_that_is_stopped_leaves_no_trace(polls, tmp_path):
 
 
 def test_every_type_that_runs_has_been_tried():
-    assert training_census().keys() == {name for name, route in census().items() if not route.startswith("refused")}
+    assert training_census().keys() == {
+        name for name, route in census().items() if not route.startswith("refused")
+    }
     assert {training_census()[name] for name in NAMED} == {"trains"}
 
 

@@ -31,7 +31,12 @@ def frozen_bytes(plan):
 def test_a_4_bit_70b_needs_no_disk_beside_24_gib_of_vram_and_64_of_ram():
     options, machine = Options(quantize="int4", ram="64GiB"), find_machine("rtx-4090", "64GiB")
     preparation = TrainPlanner(
-        "meta-llama/Llama-3.1-70B", options, TrainConfig(lora=16), Reporter(), planning_only=True, machine=machine
+        "meta-llama/Llama-3.1-70B",
+        options,
+        TrainConfig(lora=16),
+        Reporter(),
+        planning_only=True,
+        machine=machine,
     )
     tables = 2 * 128256 * 8192
     stored_bytes = (70.55e9 - tables) * 18 / 32 + tables * 34 / 32
@@ -41,9 +46,13 @@ def test_a_4_bit_70b_needs_no_disk_beside_24_gib_of_vram_and_64_of_ram():
     assert sum(frozen_bytes(plan).values()) == pytest.approx(stored_bytes, rel=1e-3)
     assert plan.weights_bytes == pytest.approx(stored_bytes, rel=0.02)
 
-    preparation.reconsider(replace(options, ram="96GiB"), find_machine("2xrtx-4090", "96GiB"), preparation.recipe)
+    preparation.reconsider(
+        replace(options, ram="96GiB"), find_machine("2xrtx-4090", "96GiB"), preparation.train_config
+    )
     held = frozen_bytes(pair := preparation.plan(hosts=(1, 2)))
-    assert pair.fits and held[Tier.VRAM] + held[Tier.RAM] / 2 == pytest.approx(stored_bytes, rel=1e-3)
+    assert pair.fits and held[Tier.VRAM] + held[Tier.RAM] / 2 == pytest.approx(
+        stored_bytes, rel=1e-3
+    )
 
 
 def test_a_small_copy_of_that_matches_peft(gpu, tmp_path):  # noqa: F811
@@ -52,12 +61,16 @@ def test_a_small_copy_of_that_matches_peft(gpu, tmp_path):  # noqa: F811
     for name, weight in model.named_parameters():
         if weight.ndim == 2:
             kind = gguf.GGMLQuantizationType["Q4_0" if ".layers." in name else "Q8_0"]
-            weight.data = torch.from_numpy(gguf.dequantize(gguf.quantize(weight.data.numpy(), kind), kind))
+            weight.data = torch.from_numpy(
+                gguf.dequantize(gguf.quantize(weight.data.numpy(), kind), kind)
+            )
     preparation = training.prepare(tmp_path / "model", gpu, quantize="int4", lora=4)
     with training.small_pieces():
         preparation.options = replace(preparation.options, vram=1)
         least = preparation.plan()
-        in_ram = sum(p.num_bytes for p in least.parts if p.tier is Tier.RAM and p.name in list(StateKind))
+        in_ram = sum(
+            p.num_bytes for p in least.parts if p.tier is Tier.RAM and p.name in list(StateKind)
+        )
         vram_bytes = least.planned_peak.vram[0] + in_ram - frozen_bytes(least)[Tier.RAM] // 2
         preparation.options = replace(preparation.options, vram=vram_bytes)
         preparation.require(plan := preparation.plan(split=(1, 1)))
@@ -77,7 +90,10 @@ def test_only_an_adapter_trains(llama):
 
 def test_resuming_notices_a_change(tmp_path):
     fixture, batch = Path(__file__).with_name("version_1"), next(training.batches(1))
-    model, settings = shutil.copytree(fixture / "model", tmp_path / "model"), {"lora": 2, "seq_len": 20, "lr": 1e-2}
+    model, settings = (
+        shutil.copytree(fixture / "model", tmp_path / "model"),
+        {"lora": 2, "seq_len": 20, "lr": 1e-2},
+    )
     with outsize.Trainer(model, quantize="int8", **settings) as trainer:
         trainer.step(*batch)
         trainer.save_checkpoint(out := tmp_path / "out")
@@ -88,6 +104,8 @@ def test_resuming_notices_a_change(tmp_path):
         outsize.Trainer(model, resume=out, **settings)
     [manifest] = out.rglob("checkpoint.json")  # as it was before there was such a setting
     earlier = tiny.read_json(manifest)["settings"]
-    tiny.edit_json(manifest, settings={name: value for name, value in earlier.items() if name != "quantize"})
+    tiny.edit_json(
+        manifest, settings={name: value for name, value in earlier.items() if name != "quantize"}
+    )
     with pytest.raises(InputError, match="--quantize none, not int8"):
         outsize.Trainer(model, resume=out, quantize="int8", **settings)

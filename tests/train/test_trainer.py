@@ -27,11 +27,16 @@ def expected(llama):
 
 def assert_ends_as(folder, expected):
     weights, names = dict(training.load("llama", folder).named_parameters()), expected.weights
-    assert training.distance(weights, names, names) <= 3e-4 * training.distance(names, expected.start, names)
+    assert training.distance(weights, names, names) <= 3e-4 * training.distance(
+        names, expected.start, names
+    )
 
 
 def test_a_loop_of_ones_own_with_longer_rows_and_a_resume(llama, expected, tmp_path):
-    batches, before = list(training.batches(4)), {path: path.read_bytes() for path in llama.iterdir()}
+    batches, before = (
+        list(training.batches(4)),
+        {path: path.read_bytes() for path in llama.iterdir()},
+    )
     with outsize.Trainer(llama, seq_len=8, scratch=tmp_path / "scratch", **SETTINGS) as trainer:
         steps = [trainer.step(*batches[0])]
         padded = [
@@ -42,7 +47,9 @@ def test_a_loop_of_ones_own_with_longer_rows_and_a_resume(llama, expected, tmp_p
         assert trainer.plan.seq_len >= 50
         trainer.save_checkpoint(tmp_path / "out")
     with outsize.Trainer(llama, resume=tmp_path / "out", **SETTINGS) as trainer:
-        steps += [trainer.step(input_ids.tolist(), labels.numpy()) for input_ids, labels in batches[2:]]
+        steps += [
+            trainer.step(input_ids.tolist(), labels.numpy()) for input_ids, labels in batches[2:]
+        ]
         trainer.save(tmp_path / "out")
     assert [step.step for step in steps] == [1, 2, 3, 4]
     assert [step.loss for step in steps] == pytest.approx(expected.losses, rel=1e-4)
@@ -84,7 +91,9 @@ def test_a_new_plan_that_fails_loses_nothing(llama, expected, tmp_path, monkeypa
         assert trainer.step(*batches[2]).loss == pytest.approx(expected.losses[2], rel=1e-4)
 
 
-def test_the_working_file_becomes_the_checkpoint_and_is_never_written_again(llama, expected, tmp_path):
+def test_the_working_file_becomes_the_checkpoint_and_is_never_written_again(
+    llama, expected, tmp_path
+):
     preparation, checkpoints = training.prepare(llama), Checkpoints(tmp_path / "checkpoints")
     checkpoints.folder.mkdir()
     with training.start(preparation, training.MIXED, working=checkpoints.folder) as run:
@@ -108,7 +117,9 @@ def test_version_1_checkpoints_still_resume(tmp_path):
     fixture = Path(__file__).with_name("version_1")
     model = training.load("llama", fixture / "model")
     expected = training.reference(model, 4)
-    with outsize.Trainer(fixture / "model", resume=fixture / "out", seq_len=20, **SETTINGS) as trainer:
+    with outsize.Trainer(
+        fixture / "model", resume=fixture / "out", seq_len=20, **SETTINGS
+    ) as trainer:
         losses = [trainer.step(*batch).loss for batch in list(training.batches(4))[trainer.steps :]]
         trainer.save(tmp_path)
     assert losses == pytest.approx(expected.losses[2:], rel=1e-4)
@@ -149,7 +160,10 @@ def test_a_loss_that_is_not_finite_skips_the_step(tmp_path, caplog):
     expected, poisoned = training.reference(model, 2), [[5, 150, 6]]
     with outsize.Trainer(tmp_path, seq_len=20, **SETTINGS) as trainer:
         for batch, loss in zip(training.batches(2), expected.losses, strict=True):
-            assert trainer.step(poisoned).skipped and f"step {trainer.steps} is not finite" in caplog.text
+            assert (
+                trainer.step(poisoned).skipped
+                and f"step {trainer.steps} is not finite" in caplog.text
+            )
             assert trainer.step(*batch).loss == pytest.approx(loss, rel=1e-5)
         with pytest.raises(OutsizeError, match="10 steps in a row, up to step 14"):
             for _ in range(10):
@@ -160,7 +174,9 @@ def test_a_state_that_is_half_updated_is_never_saved(llama, tmp_path, monkeypatc
     with training.start(training.prepare(llama), training.ON_DISK) as run:
         run.step(batch := next(training.batches(1)), LR)
         with monkeypatch.context() as patch, pytest.raises(OutsizeError, match="No space left"):
-            patch.setattr("outsize.checkpoint.scratch_file.ScratchFile.write_direct", fail_for_space)
+            patch.setattr(
+                "outsize.checkpoint.scratch_file.ScratchFile.write_direct", fail_for_space
+            )
             run.step(batch, LR)
         with pytest.raises(OutsizeError, match="half done"):
             run.save_checkpoint(Checkpoints(tmp_path), {})
@@ -202,8 +218,18 @@ def test_the_result_has_the_layout_of_its_source(model_type, tmp_path, monkeypat
     with outsize.Trainer(tmp_path / "model", seq_len=8, lr=0) as trainer:
         trainer.step([1, 2, 3])
         trainer.save(tmp_path / "out")
-    source, shards = load_file(tmp_path / "model/model.safetensors"), tmp_path / "out/model.safetensors.index.json"
+    source, shards = (
+        load_file(tmp_path / "model/model.safetensors"),
+        tmp_path / "out/model.safetensors.index.json",
+    )
     places = json.loads(shards.read_text())["weight_map"]
-    saved = {key: tensor for name in set(places.values()) for key, tensor in load_file(tmp_path / "out" / name).items()}
+    saved = {
+        key: tensor
+        for name in set(places.values())
+        for key, tensor in load_file(tmp_path / "out" / name).items()
+    }
     assert saved.keys() == source.keys() == places.keys()
-    assert all(saved[key].dtype == tensor.dtype and saved[key].equal(tensor) for key, tensor in source.items())
+    assert all(
+        saved[key].dtype == tensor.dtype and saved[key].equal(tensor)
+        for key, tensor in source.items()
+    )

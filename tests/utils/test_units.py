@@ -8,9 +8,18 @@ from outsize.utils.units import parse_size, size_flag
 
 @pytest.mark.parametrize(
     ("text", "num_bytes"),
-    [("1GiB", 2**30), ("1.5 gib", 3 * 2**29), ("900MiB", 900 * 2**20), ("8G", 2**33), ("8GB", 8 * 10**9), ("80%", 800),
-     ("2Gi", 2**31), (" 12b ", 12), (4096, 4096)],
-)  # fmt: skip
+    [
+        ("1GiB", 2**30),
+        ("1.5 gib", 3 * 2**29),
+        ("900MiB", 900 * 2**20),
+        ("8G", 2**33),
+        ("8GB", 8 * 10**9),
+        ("80%", 800),
+        ("2Gi", 2**31),
+        (" 12b ", 12),
+        (4096, 4096),
+    ],
+)
 def test_sizes(text, num_bytes):
     assert parse_size(text, option="--ram", total_bytes=1000) == num_bytes
 

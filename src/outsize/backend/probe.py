@@ -36,27 +36,47 @@ def probe(gpu: Accelerator | None, weights: Path, *, remeasure: bool = False) ->
     """`weights` is a weight file, or the folder that will hold them."""
     if (quota := host_limits.core_quota()) and quota < torch.get_num_threads():
         torch.set_num_threads(quota)
-    name, threads, build = _cpu_name(), torch.get_num_threads(), next(reversed(usable_builds()), None)
-    cpu_rates = _remembered(f"{name} x{threads} {build}", lambda: rates.cpu_rates(cpu_kernels(threads)), 3, remeasure)
-    disk_rates = _remembered(f"disk {weights.stat().st_dev}", lambda: _disk_rates(weights), 1, remeasure)
+    name, threads, build = (
+        _cpu_name(),
+        torch.get_num_threads(),
+        next(reversed(usable_builds()), None),
+    )
+    cpu_rates = _remembered(
+        f"{name} x{threads} {build}", lambda: rates.cpu_rates(cpu_kernels(threads)), 3, remeasure
+    )
+    disk_rates = _remembered(
+        f"disk {weights.stat().st_dev}", lambda: _disk_rates(weights), 1, remeasure
+    )
     card = None
     if gpu:
-        gpu_rates = _remembered(gpu.name, lambda: rates.gpu_rates(gpu, PortableKernels()), 3, remeasure)
+        gpu_rates = _remembered(
+            gpu.name, lambda: rates.gpu_rates(gpu, PortableKernels()), 3, remeasure
+        )
         gpu.release()
         card = Processor(gpu.name, gpu.total_bytes, gpu.free_bytes, *gpu_rates)
     cpu = Processor(name, *ram_total_and_free(), *cpu_rates)
-    return Hardware(cpu, threads, build, disk_rates[0] if disk_rates else _UNMEASURED_DISK_RATE, card)
+    return Hardware(
+        cpu, threads, build, disk_rates[0] if disk_rates else _UNMEASURED_DISK_RATE, card
+    )
 
 
 def _disk_rates(weights: Path) -> list[float]:
     """Before a download there is no weight file, but torch's own library may lie on the same disk."""
     for path in (weights, *Path(torch.__file__).parent.glob("lib/*torch_cpu*")):
-        if path.is_file() and path.stat().st_dev == weights.stat().st_dev and (rate := rates.disk_rate(path)):
-            return [max(rate, rates.disk_rate(path) or 0)]  # it is remembered, so one bad moment must not decide
+        if (
+            path.is_file()
+            and path.stat().st_dev == weights.stat().st_dev
+            and (rate := rates.disk_rate(path))
+        ):
+            return [
+                max(rate, rates.disk_rate(path) or 0)
+            ]  # it is remembered, so one bad moment must not decide
     return []
 
 
-def _remembered(key: str, measure: Callable[[], list[float]], count: int, remeasure: bool) -> list[float]:
+def _remembered(
+    key: str, measure: Callable[[], list[float]], count: int, remeasure: bool
+) -> list[float]:
     path = host_limits.cache_folder() / "rates-v1.json"
     known = {}
     with contextlib.suppress(OSError, ValueError, TypeError):

@@ -21,7 +21,9 @@ _READ_BYTES = 4 * MiB
 _QUEUED = 16
 
 
-def _seconds(work: Callable[[], object], repeats: int, before: Callable[[], object] = lambda: None) -> float:
+def _seconds(
+    work: Callable[[], object], repeats: int, before: Callable[[], object] = lambda: None
+) -> float:
     times = []
     for _ in range(repeats):
         before()
@@ -32,7 +34,10 @@ def _seconds(work: Callable[[], object], repeats: int, before: Callable[[], obje
 
 
 def _matmul_seconds(kernels: Kernels, weight: torch.Tensor, num_tokens: int, repeats: int) -> float:
-    x, out = weight.new_ones((num_tokens, weight.shape[1])), weight.new_empty((num_tokens, len(weight)))
+    x, out = (
+        weight.new_ones((num_tokens, weight.shape[1])),
+        weight.new_empty((num_tokens, len(weight))),
+    )
     multiply = partial(kernels.matmul, x, kernels.prepare(weight), out, None, False)
     if isinstance(kernels, CompiledKernels):
         return _seconds(multiply, repeats, before=lambda: kernels.evict(weight))
@@ -44,7 +49,11 @@ def cpu_rates(kernels: Kernels) -> list[float]:
     weight = allocate_host(8 * MiB).view(torch.bfloat16).view(-1, _WIDTH).fill_(1)
     flop_rate = 2 * 256 * weight.numel() / _matmul_seconds(kernels, weight, 256, 10)
     memory_rate = weight.nbytes / _matmul_seconds(kernels, weight, 1, 40)
-    return [flop_rate, memory_rate, memory_rate / 2]  # from the page cache, each byte is copied first
+    return [
+        flop_rate,
+        memory_rate,
+        memory_rate / 2,
+    ]  # from the page cache, each byte is copied first
 
 
 def gpu_rates(gpu: Accelerator, kernels: Kernels) -> list[float]:
@@ -54,10 +63,16 @@ def gpu_rates(gpu: Accelerator, kernels: Kernels) -> list[float]:
 
     def queued_seconds(work: Callable[[], Fence | None]) -> float:
         """One call takes less time than waking up after it does, so many are queued for each wait."""
-        return _seconds(lambda: ([work() for _ in range(_QUEUED)][-1] or gpu.fence()).synchronize(), 5) / _QUEUED
+        return (
+            _seconds(lambda: ([work() for _ in range(_QUEUED)][-1] or gpu.fence()).synchronize(), 5)
+            / _QUEUED
+        )
 
     def matmul_seconds(num_tokens: int) -> float:
-        x, out = weight.new_ones((num_tokens, weight.shape[1])), weight.new_empty((num_tokens, len(weight)))
+        x, out = (
+            weight.new_ones((num_tokens, weight.shape[1])),
+            weight.new_empty((num_tokens, len(weight))),
+        )
         return queued_seconds(partial(kernels.matmul, x, kernels.prepare(weight), out, None, False))
 
     compute, memory = matmul_seconds(512), matmul_seconds(1)
@@ -76,7 +91,9 @@ def disk_rate(path: Path) -> float | None:
     def read_half(half: int) -> int:
         buffer, done = allocate_host(_READ_BYTES + 2 * ALIGNMENT), 0
         while done < count // 2 and (done == 0 or time.perf_counter() < deadline):
-            extent = Extent.dense(str(path), (2 * done + half) * _READ_BYTES, torch.uint8, [_READ_BYTES])
+            extent = Extent.dense(
+                str(path), (2 * done + half) * _READ_BYTES, torch.uint8, [_READ_BYTES]
+            )
             files[extent.file].read_direct(extent, buffer)
             done += 1
         return done

@@ -46,7 +46,9 @@ def write_json(path: Path, value: Any, indent: int | None = 1) -> None:
 
 def matching_files(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
     files = [path for path in folder.iterdir() if path.is_file()]
-    return [path for path in files if any(fnmatch.fnmatch(path.name, pattern) for pattern in patterns)]
+    return [
+        path for path in files if any(fnmatch.fnmatch(path.name, pattern) for pattern in patterns)
+    ]
 
 
 def copy_files(source: Path, patterns: tuple[str, ...], folder: Path) -> None:

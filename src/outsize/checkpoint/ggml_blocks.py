@@ -13,7 +13,12 @@ FP4_VALUES = 0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6
 
 
 def _half(blocks: Tensor, at: int) -> Tensor:
-    return blocks[:, at : at + 2].clone(memory_format=torch.contiguous_format).view(torch.float16).float()
+    return (
+        blocks[:, at : at + 2]
+        .clone(memory_format=torch.contiguous_format)
+        .view(torch.float16)
+        .float()
+    )
 
 
 def _fields(data: Tensor, bits: int, run: int) -> Tensor:
@@ -41,7 +46,11 @@ def _k_scales(b: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _q2_k(b: Tensor) -> Tensor:
-    return _grouped(_fields(b[:, 16:80], 2, 32), _half(b, 80) * (b[:, :16] & 15), _half(b, 82) * (b[:, :16] >> 4))
+    return _grouped(
+        _fields(b[:, 16:80], 2, 32),
+        _half(b, 80) * (b[:, :16] & 15),
+        _half(b, 82) * (b[:, :16] >> 4),
+    )
 
 
 def _q3_k(b: Tensor) -> Tensor:
@@ -85,10 +94,21 @@ FORMATS = {
         _plain("F16", torch.float16),
         _plain("BF16", torch.bfloat16),
         BlockFormat("Q8_0", 32, 34, lambda b: _grouped(b[:, 2:].view(torch.int8), _half(b, 0))),
-        BlockFormat("Q4_0", 32, 18, lambda b: _grouped(_fields(b[:, 2:], 4, 16).view(torch.int8) - 8, _half(b, 0))),
-        BlockFormat("Q4_1", 32, 20, lambda b: _grouped(_fields(b[:, 4:], 4, 16), _half(b, 0), -_half(b, 2))),
-        BlockFormat("Q5_0", 32, 22, lambda b: _grouped(_five_bits(b, 2).view(torch.int8) - 16, _half(b, 0))),
-        BlockFormat("Q5_1", 32, 24, lambda b: _grouped(_five_bits(b, 4), _half(b, 0), -_half(b, 2))),
+        BlockFormat(
+            "Q4_0",
+            32,
+            18,
+            lambda b: _grouped(_fields(b[:, 2:], 4, 16).view(torch.int8) - 8, _half(b, 0)),
+        ),
+        BlockFormat(
+            "Q4_1", 32, 20, lambda b: _grouped(_fields(b[:, 4:], 4, 16), _half(b, 0), -_half(b, 2))
+        ),
+        BlockFormat(
+            "Q5_0", 32, 22, lambda b: _grouped(_five_bits(b, 2).view(torch.int8) - 16, _half(b, 0))
+        ),
+        BlockFormat(
+            "Q5_1", 32, 24, lambda b: _grouped(_five_bits(b, 4), _half(b, 0), -_half(b, 2))
+        ),
         BlockFormat("Q2_K", 256, 84, _q2_k),
         BlockFormat("Q3_K", 256, 110, _q3_k),
         BlockFormat("Q4_K", 256, 144, lambda b: _grouped(_fields(b[:, 16:], 4, 32), *_k_scales(b))),
@@ -114,18 +134,33 @@ class BlockLayout(QuantLayout):
         head_rows: int = 0,
         shift: float = 0,
     ) -> None:
-        self.name, self.format, self.shape, self.head_rows, self.shift = format.name, format, shape, head_rows, shift
+        self.name, self.format, self.shape, self.head_rows, self.shift = (
+            format.name,
+            format,
+            shape,
+            head_rows,
+            shift,
+        )
         stored = shape[0] // len(places), shape[1] // format.values * format.num_bytes
-        self.parts = tuple(Extent.dense(file, offset, torch.uint8, stored) for file, offset in places)
+        self.parts = tuple(
+            Extent.dense(file, offset, torch.uint8, stored) for file, offset in places
+        )
         self.step = head_rows or len(places), format.values
 
     def windows(self, box: Box) -> tuple[Box, ...]:
         count = len(self.parts)
-        return (Box(scaled(box.rows, count), scaled(box.columns, self.format.values, self.format.num_bytes)),) * count
+        return (
+            Box(
+                scaled(box.rows, count),
+                scaled(box.columns, self.format.values, self.format.num_bytes),
+            ),
+        ) * count
 
     def decode(self, cells: Sequence[Tensor], box: Box) -> Tensor:
         rows = cells[0] if len(cells) == 1 else torch.stack(list(cells), 1).flatten(0, 1)
         if self.head_rows:
             rows = rows.unflatten(0, (-1, self.head_rows // 2, 2)).transpose(1, 2)
-        values = self.format.decode(rows.reshape(-1, self.format.num_bytes)).reshape(-1, len(box.columns))
+        values = self.format.decode(rows.reshape(-1, self.format.num_bytes)).reshape(
+            -1, len(box.columns)
+        )
         return values + self.shift if self.shift else values

@@ -22,9 +22,14 @@ from outsize.utils.reporter import Advance, Reporter
 from outsize.utils.units import MiB, format_size
 
 _SMALL_FILES = (
-    "config.json", "generation_config.json", "adapter_config.json", "model.safetensors.index.json",
-    "pytorch_model.bin.index.json", *SETTINGS_FILES, *TOKENIZER_FILES,
-)  # fmt: skip
+    "config.json",
+    "generation_config.json",
+    "adapter_config.json",
+    "model.safetensors.index.json",
+    "pytorch_model.bin.index.json",
+    *SETTINGS_FILES,
+    *TOKENIZER_FILES,
+)
 _SPARE_DISK_BYTES = 64 * MiB
 _STALLED_SECONDS = 60
 
@@ -42,7 +47,14 @@ class HubSource(CheckpointSource):
 
     def fetch_text_files(self) -> None:
         """The config and the tokenizer."""
-        self._start([name for each in _SMALL_FILES for name in fnmatch.filter(self._listing, each) if "/" not in name])
+        self._start(
+            [
+                name
+                for each in _SMALL_FILES
+                for name in fnmatch.filter(self._listing, each)
+                if "/" not in name
+            ]
+        )
 
     def keep_to(self, names: Collection[str]) -> None:
         """Makes these the weight files, for a format that needs no others."""
@@ -67,15 +79,21 @@ class HubSource(CheckpointSource):
         main = self._root / "refs" / "main"
         try:
             with _hub_errors(repo):
-                info = HfApi().model_info(repo, timeout=TIMEOUT_SECONDS / (6 if main.exists() else 2))
+                info = HfApi().model_info(
+                    repo, timeout=TIMEOUT_SECONDS / (6 if main.exists() else 2)
+                )
                 if not re.fullmatch(r"\w+", info.sha or ""):
                     raise InputError(f"The hub named no commit for {repo}. Is HF_ENDPOINT right?")
             return str(info.sha), {file.rfilename for file in info.siblings or []}
         except InputError:
-            snapshot = self._root / "snapshots" / main.read_text().strip() if main.exists() else None
+            snapshot = (
+                self._root / "snapshots" / main.read_text().strip() if main.exists() else None
+            )
             if snapshot is None or not snapshot.is_dir():
                 raise
-            return snapshot.name, {entry.relative_to(snapshot).as_posix() for entry in snapshot.rglob("*")}
+            return snapshot.name, {
+                entry.relative_to(snapshot).as_posix() for entry in snapshot.rglob("*")
+            }
 
     def names(self) -> Collection[str]:
         return self._listing
@@ -102,7 +120,9 @@ class HubSource(CheckpointSource):
         return 0
 
     def download_bytes(self) -> int:
-        return sum(file.num_bytes - self._fetched_bytes(file) for file in self._absent(self.weight_files()))
+        return sum(
+            file.num_bytes - self._fetched_bytes(file) for file in self._absent(self.weight_files())
+        )
 
     def check_space(self) -> None:
         needed_bytes, free_bytes = self.download_bytes(), shutil.disk_usage(self._root).free
@@ -114,7 +134,10 @@ class HubSource(CheckpointSource):
 
     def download(self) -> bool:
         if files := self._absent(self.weight_files()):
-            with self._writing(), self._reporter.progress("Downloading", self.download_bytes()) as advance:
+            with (
+                self._writing(),
+                self._reporter.progress("Downloading", self.download_bytes()) as advance,
+            ):
                 for file in files:
                     self._fetch(file, advance)
         return bool(files)
@@ -146,11 +169,17 @@ class HubSource(CheckpointSource):
                 lock.acquire(timeout=1 if seen_bytes is None else _STALLED_SECONDS)
                 break
             except Timeout:
-                now_bytes = sum(path.stat().st_size for path in self._root.glob(f"blobs/{file.etag}*"))
+                now_bytes = sum(
+                    path.stat().st_size for path in self._root.glob(f"blobs/{file.etag}*")
+                )
                 if seen_bytes is None:
-                    self._reporter.warn(f"Waiting for another process that is downloading {file.name}.")
+                    self._reporter.warn(
+                        f"Waiting for another process that is downloading {file.name}."
+                    )
                 elif now_bytes == seen_bytes:
-                    raise OutsizeError(f"Another process holds {lock.lock_file}, and has stalled. End it.") from None
+                    raise OutsizeError(
+                        f"Another process holds {lock.lock_file}, and has stalled. End it."
+                    ) from None
                 seen_bytes = now_bytes
         try:
             yield
@@ -182,7 +211,9 @@ def _hub_errors(repo: str) -> Iterator[None]:
             "Check the spelling, or run `hf auth login` if it is private."
         ) from None
     except errors.OfflineModeIsEnabled:
-        raise InputError(f"{repo} is not a folder here or in the download cache, and HF_HUB_OFFLINE is set.") from None
+        raise InputError(
+            f"{repo} is not a folder here or in the download cache, and HF_HUB_OFFLINE is set."
+        ) from None
     except errors.HfHubHTTPError as error:
         raise InputError(
             f"{repo} is not a folder here, and the hub answered {error.response.status_code} for it. "

@@ -32,4 +32,8 @@ def fields_of(saved: Any) -> dict[Any, Any]:
 
 def _unwrap(value: Any) -> Any:
     """OmegaConf keeps each value in a node."""
-    return value.state.get("_val", value) if isinstance(value, PickleStub) and isinstance(value.state, dict) else value
+    return (
+        value.state.get("_val", value)
+        if isinstance(value, PickleStub) and isinstance(value.state, dict)
+        else value
+    )

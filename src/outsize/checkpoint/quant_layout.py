@@ -54,7 +54,9 @@ class QuantLayout(ABC):
         whole = Extent.dense(self.parts[0].file, 0, torch.float32, shape or self.shape)
         assert prod(whole.shape) == prod(self.shape) and whole.shape[-1] == self.shape[1]
         return StoredTensor.of(
-            PackedExtent(whole.file, 0, whole.dtype, whole.shape, whole.strides, whole.origin, 0, self)
+            PackedExtent(
+                whole.file, 0, whole.dtype, whole.shape, whole.strides, whole.origin, 0, self
+            )
         )
 
 
@@ -73,25 +75,43 @@ class PackedExtent(Extent):
         width = self.packing.shape[1]
         top, left = divmod(self.offset // self.dtype.itemsize, width)
         reaches = [
-            ((size - 1) * stride, stride >= width) for size, stride in zip(self.shape, self.strides, strict=True)
+            ((size - 1) * stride, stride >= width)
+            for size, stride in zip(self.shape, self.strides, strict=True)
         ]
-        down, across = (sum(reach for reach, is_down in reaches if is_down == wanted) for wanted in (True, False))
+        down, across = (
+            sum(reach for reach, is_down in reaches if is_down == wanted)
+            for wanted in (True, False)
+        )
         return Box(range(top, top + down // width + 1), range(left, left + across + 1))
 
     @property
     def box(self) -> Box:
         """The least that can be decoded."""
         sides = zip(self.values, self.packing.step, self.packing.shape, strict=True)
-        return Box(*(scaled(side, step, step)[: size - side.start // step * step] for side, step, size in sides))
+        return Box(
+            *(
+                scaled(side, step, step)[: size - side.start // step * step]
+                for side, step, size in sides
+            )
+        )
 
     @cached_property
     def reads(self) -> tuple[tuple[Extent, int], ...]:
         reads, at = [], 0
-        for part, (rows, columns) in zip(self.packing.parts, self.packing.windows(self.box), strict=True):
+        for part, (rows, columns) in zip(
+            self.packing.parts, self.packing.windows(self.box), strict=True
+        ):
             size, width = part.dtype.itemsize, part.shape[1]
             offset = part.offset + (rows.start * width + columns.start) * size
             raw = Extent.dense(part.file, offset, part.dtype, (len(rows), len(columns)))
-            reads.append((replace(raw, pitch=width * size) if len(columns) < width and len(rows) > 1 else raw, at))
+            reads.append(
+                (
+                    replace(raw, pitch=width * size)
+                    if len(columns) < width and len(rows) > 1
+                    else raw,
+                    at,
+                )
+            )
             at += -(-raw.num_bytes // PART_ALIGNMENT) * PART_ALIGNMENT
         return tuple(reads)
 
@@ -128,7 +148,9 @@ class PackedTensor:
     def T(self) -> "PackedTensor":
         own = self.extent
         return PackedTensor(
-            own._viewed(own.offset, own.shape[::-1], own.strides[::-1], own.origin[::-1]), self.box, self.cells
+            own._viewed(own.offset, own.shape[::-1], own.strides[::-1], own.origin[::-1]),
+            self.box,
+            self.cells,
         )
 
     def __getitem__(self, rows: slice) -> torch.Tensor:
@@ -141,11 +163,17 @@ class PackedTensor:
         packing, box, (rows, columns) = part.packing, part.box, part.values
         cells = [
             held[_within(own.rows, whole.rows), _within(own.columns, whole.columns)]
-            for held, own, whole in zip(self.cells, packing.windows(box), packing.windows(self.box), strict=True)
+            for held, own, whole in zip(
+                self.cells, packing.windows(box), packing.windows(self.box), strict=True
+            )
         ]
-        corner = packing.decode(cells, box)[rows.start - box.rows.start :, columns.start - box.columns.start :]
+        corner = packing.decode(cells, box)[
+            rows.start - box.rows.start :, columns.start - box.columns.start :
+        ]
         width, (down, across) = packing.shape[1], corner.stride()
-        return corner.as_strided(part.shape, [s // width * down if s >= width else s * across for s in part.strides])
+        return corner.as_strided(
+            part.shape, [s // width * down if s >= width else s * across for s in part.strides]
+        )
 
 
 def _within(inner: range, outer: range) -> slice:

@@ -24,7 +24,9 @@ def random_file(format: str = "") -> str:
 
 def _random_blocks(format: BlockFormat, chance: torch.Generator) -> torch.Tensor:
     """Any levels, with scales of either sign that give the values their usual spread."""
-    blocks = torch.randint(256, (_BLOCK_PERIOD, format.num_bytes), generator=chance, dtype=torch.uint8)
+    blocks = torch.randint(
+        256, (_BLOCK_PERIOD, format.num_bytes), generator=chance, dtype=torch.uint8
+    )
     if format.name == "MXFP4":
         blocks[:, 0] = 120  # 2^-7
         return blocks.flatten()
@@ -55,7 +57,9 @@ class RandomFiles(WeightFiles):
 
     def _fill(self, file: str, offset: int, target: torch.Tensor) -> None:
         if file not in self._patterns:
-            self._patterns[file] = _random_blocks(FORMATS[file.split()[-1]], torch.Generator().manual_seed(0))
+            self._patterns[file] = _random_blocks(
+                FORMATS[file.split()[-1]], torch.Generator().manual_seed(0)
+            )
         pattern = self._patterns[file]
         while len(target):
             piece = pattern[offset % len(pattern) :][: len(target)]
@@ -64,10 +68,15 @@ class RandomFiles(WeightFiles):
 
     def write(self, slabs: Sequence[Extent], scratch: Path, reporter: Reporter) -> ScratchFile:
         """Puts the streamed slabs on disk, so that reading them costs what real ones would."""
-        buffer, runs = torch.empty(MiB, dtype=torch.uint8), [raw for slab in slabs for raw, _ in slab.reads]
+        buffer, runs = (
+            torch.empty(MiB, dtype=torch.uint8),
+            [raw for slab in slabs for raw, _ in slab.reads],
+        )
         file = ScratchFile(scratch, max(run.offset + run.num_bytes for run in runs))
         self._files |= dict.fromkeys((run.file for run in runs), file)
-        with reporter.progress("Writing random weights", sum(run.num_bytes for run in runs)) as advance:
+        with reporter.progress(
+            "Writing random weights", sum(run.num_bytes for run in runs)
+        ) as advance:
             for run in sorted(runs, key=lambda run: run.offset):
                 for start in range(0, run.num_bytes, MiB):
                     piece = buffer[: run.num_bytes - start]

@@ -40,7 +40,9 @@ class RemoteFile:
         url = hf_hub_url(repo, name, revision=commit)
         metadata = get_hf_file_metadata(url, timeout=TIMEOUT_SECONDS)
         if metadata.size is None or not re.fullmatch(r"[\w-]+", metadata.etag or ""):
-            raise InputError(f"The hub gave no size or checksum for {name} of {repo}. Is HF_ENDPOINT right?")
+            raise InputError(
+                f"The hub gave no size or checksum for {name} of {repo}. Is HF_ENDPOINT right?"
+            )
         return cls(name, url, str(metadata.etag), metadata.size)
 
     def pieces(self, start: int, stop: int) -> Iterator[bytes]:
@@ -57,7 +59,9 @@ class RemoteFile:
                     "GET", self.url, headers=headers, timeout=TIMEOUT_SECONDS, follow_redirects=True
                 ) as response:
                     hf_raise_for_status(response)
-                    position = start if response.status_code == 206 else 0  # a server may ignore the range
+                    position = (
+                        start if response.status_code == 206 else 0
+                    )  # a server may ignore the range
                     for received in response.iter_bytes():
                         piece = received[max(0, start - position) : stop - position]
                         position, start = position + len(received), start + len(piece)
@@ -70,7 +74,9 @@ class RemoteFile:
                 failures = 1 if start > request_start else failures + 1
                 status = getattr(getattr(error, "response", None), "status_code", 500)
                 if failures == _ATTEMPTS or (status < 500 and status != 429):
-                    message = f"The download of {self.name} stopped: {first_line(error).rstrip('.')}."
+                    message = (
+                        f"The download of {self.name} stopped: {first_line(error).rstrip('.')}."
+                    )
                     raise OutsizeError(f"{message} Run the command again to resume.") from None
                 time.sleep(2 ** (failures - 1) - 1)
 
@@ -95,9 +101,13 @@ class RemoteFile:
                     flushed = file.tell()
                     write_through(file)
             write_through(file)
-        if len(self.etag) == 64 and digest.hexdigest() != self.etag:  # a small file's tag is not a SHA-256
+        if (
+            len(self.etag) == 64 and digest.hexdigest() != self.etag
+        ):  # a small file's tag is not a SHA-256
             partial.unlink()
-            raise OutsizeError(f"{self.name} arrived damaged (its checksum is wrong). Run the command again.")
+            raise OutsizeError(
+                f"{self.name} arrived damaged (its checksum is wrong). Run the command again."
+            )
 
 
 class _RangeReader(io.RawIOBase):
@@ -115,7 +125,11 @@ class _RangeReader(io.RawIOBase):
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        data = b"".join(self._file.pieces(self._position, min(self._position + len(buffer), self._file.num_bytes)))
+        data = b"".join(
+            self._file.pieces(
+                self._position, min(self._position + len(buffer), self._file.num_bytes)
+            )
+        )
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)

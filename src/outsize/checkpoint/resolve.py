@@ -22,7 +22,9 @@ _STANDS_FOR_ITS_FOLDER = re.compile(
 )
 
 
-def open_source(model: str | Path, download_dir: str | Path | None, reporter: Reporter) -> CheckpointSource:
+def open_source(
+    model: str | Path, download_dir: str | Path | None, reporter: Reporter
+) -> CheckpointSource:
     """A folder, a file in one, or a hub id. After a folder or a hub id, `:Q4_K_M` chooses among its GGUFs."""
     name, path = str(model), Path(model).expanduser()
     if not name.strip():
@@ -33,13 +35,19 @@ def open_source(model: str | Path, download_dir: str | Path | None, reporter: Re
             names := file_selection.local_names(path)
         ):
             return GgufSource(name, folder.path, file_selection.choose_files(name, names, None))
-        return MetaseqSource(name, folder.path, reporter) if holds_metaseq(folder.names()) else folder
+        return (
+            MetaseqSource(name, folder.path, reporter) if holds_metaseq(folder.names()) else folder
+        )
     if path.suffix == ".pt" and path.parent.is_dir():
         return MetaseqSource(name, path.absolute().parent, reporter, only=path.name)
     if path.exists():
         if file_selection.is_gguf(path.name):
             folder = CheckpointSource(name, path.absolute().parent)
-            return GgufSource(name, folder.path, file_selection.parts_of(str(folder.path), path.name, folder.names()))
+            return GgufSource(
+                name,
+                folder.path,
+                file_selection.parts_of(str(folder.path), path.name, folder.names()),
+            )
         if _STANDS_FOR_ITS_FOLDER.search(path.name):
             return CheckpointSource(name, path.absolute().parent)
         if path.suffix in (".safetensors", ".bin"):
@@ -49,14 +57,26 @@ def open_source(model: str | Path, download_dir: str | Path | None, reporter: Re
     place, _, tag = name.rpartition(":")
     if place and tag and (path := Path(place).expanduser()).is_dir():
         return GgufSource(
-            name, path.absolute(), file_selection.choose_files(place, file_selection.local_names(path), tag)
+            name,
+            path.absolute(),
+            file_selection.choose_files(place, file_selection.local_names(path), tag),
         )
     repo, tag = _repo_and_tag(name)
     if isinstance(model, Path) or not _HUB_ID.fullmatch(repo):
-        raise InputError(f"{name} does not exist, and is not a hub id such as HuggingFaceTB/SmolLM2-135M-Instruct.")
-    hub = HubSource(repo, Path(download_dir or constants.HF_HUB_CACHE).expanduser().absolute(), reporter)
-    if tag or (not file_selection.has_other_weights(hub.names()) and file_selection.has_models(hub.names())):
-        return HubGgufSource(f"{repo}:{tag}" if tag else repo, hub, file_selection.choose_files(repo, hub.names(), tag))
+        raise InputError(
+            f"{name} does not exist, and is not a hub id such as HuggingFaceTB/SmolLM2-135M-Instruct."
+        )
+    hub = HubSource(
+        repo, Path(download_dir or constants.HF_HUB_CACHE).expanduser().absolute(), reporter
+    )
+    if tag or (
+        not file_selection.has_other_weights(hub.names()) and file_selection.has_models(hub.names())
+    ):
+        return HubGgufSource(
+            f"{repo}:{tag}" if tag else repo,
+            hub,
+            file_selection.choose_files(repo, hub.names(), tag),
+        )
     hub.fetch_text_files()
     return hub
 

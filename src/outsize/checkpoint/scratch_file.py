@@ -21,12 +21,18 @@ _DIRTY_BYTES = 32 * MiB
 class ScratchFile(WeightFile):
     """It is sparse and, unless given a `name`, vanishes however the process ends. Any thread may read and write."""
 
-    def __init__(self, folder: Path, num_bytes: int, *, keep_cached: bool = False, name: str | None = None) -> None:
+    def __init__(
+        self, folder: Path, num_bytes: int, *, keep_cached: bool = False, name: str | None = None
+    ) -> None:
         self._folder, self._keep_cached, self._dirty_bytes = folder, keep_cached, 0
         self.location = folder / name if name else None
         with self._writing():
             folder.mkdir(parents=True, exist_ok=True)
-            with self.location.open("w+b") if self.location else tempfile.TemporaryFile(dir=folder) as file:
+            with (
+                self.location.open("w+b")
+                if self.location
+                else tempfile.TemporaryFile(dir=folder) as file
+            ):
                 file.truncate(num_bytes)
                 path = str(self.location or f"a scratch file in {folder}")
                 super().__init__(path, io.FileIO(os.dup(file.fileno()), "r+"))
@@ -76,4 +82,6 @@ class ScratchFile(WeightFile):
             yield
         except OSError as error:
             advice = "" if self.location else " Choose another --scratch."
-            raise OutsizeError(f"Cannot write to {self._folder}: {error.strerror}.{advice}") from None
+            raise OutsizeError(
+                f"Cannot write to {self._folder}: {error.strerror}.{advice}"
+            ) from None

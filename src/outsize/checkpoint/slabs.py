@@ -23,7 +23,9 @@ def cut(extent: Extent, slab_bytes: int) -> Iterator[Extent]:
     if extent.num_bytes <= slab_bytes or max(extent.shape, default=1) == 1:
         yield extent
         return
-    dim = max((d for d, size in enumerate(extent.shape) if size > 1), key=extent.strides.__getitem__)
+    dim = max(
+        (d for d, size in enumerate(extent.shape) if size > 1), key=extent.strides.__getitem__
+    )
     size = extent.shape[dim]
     most, least = max(1, slab_bytes // (extent.strides[dim] * extent.dtype.itemsize)), 1
     if isinstance(extent, PackedExtent):
@@ -46,10 +48,15 @@ def _cut_without_gaps(extent: Extent, slab_bytes: int) -> Iterator[Extent]:
     if extent.strides[1 - outer] != 1 or stride <= width or isinstance(extent, PackedExtent):
         return cut(extent, slab_bytes)
     strides, pitch = (1, width) if outer else (width, 1), stride * extent.dtype.itemsize
-    return (replace(slab, strides=strides, pitch=pitch) for slab in cut(extent, slab_bytes // width * stride))
+    return (
+        replace(slab, strides=strides, pitch=pitch)
+        for slab in cut(extent, slab_bytes // width * stride)
+    )
 
 
-def matrices(tensor: StoredTensor, slab_bytes: int, *, is_slice: bool = False) -> tuple[SlabMatrix, ...]:
+def matrices(
+    tensor: StoredTensor, slab_bytes: int, *, is_slice: bool = False
+) -> tuple[SlabMatrix, ...]:
     """The one matrix of a 2-D tensor, or one for each index of a 3-D tensor's first dimension."""
     groups = [list(tensor.extents)]
     if len(tensor.shape) == 3:
@@ -59,7 +66,8 @@ def matrices(tensor: StoredTensor, slab_bytes: int, *, is_slice: bool = False) -
                 groups[extent.origin[0] + index].append(extent.select(index))
     shape, slabs = (tensor.shape[-2], tensor.shape[-1]), _cut_without_gaps if is_slice else cut
     return tuple(
-        SlabMatrix(shape, tuple(slab for part in group for slab in slabs(part, slab_bytes))) for group in groups
+        SlabMatrix(shape, tuple(slab for part in group for slab in slabs(part, slab_bytes)))
+        for group in groups
     )
 
 
@@ -68,7 +76,10 @@ def join(first: Extent, second: Extent) -> Extent | None:
     (raw, _), *others = first.reads
     if second.reads[0][0].offset == raw.offset + raw.num_bytes and not raw.pitch and not others:
         for dim in range(2):
-            shape = (first.shape[0] + second.shape[0] * (1 - dim), first.shape[1] + second.shape[1] * dim)
+            shape = (
+                first.shape[0] + second.shape[0] * (1 - dim),
+                first.shape[1] + second.shape[1] * dim,
+            )
             joined = replace(first, shape=shape)
             if joined.narrow(dim, first.shape[dim], second.shape[dim]) == second:
                 return joined

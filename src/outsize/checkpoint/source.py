@@ -8,7 +8,12 @@ from pathlib import Path
 from typing import IO, Any
 
 from outsize.checkpoint.pickles import index_pickle
-from outsize.checkpoint.quant_formats.methods import SETTINGS_FILES, from_settings_file, read_weights, stated_settings
+from outsize.checkpoint.quant_formats.methods import (
+    SETTINGS_FILES,
+    from_settings_file,
+    read_weights,
+    stated_settings,
+)
 from outsize.checkpoint.safetensors import index_safetensors
 from outsize.checkpoint.stored_tensor import Extent, StoredTensor
 from outsize.errors import InputError
@@ -16,9 +21,15 @@ from outsize.utils.units import MiB, format_size
 
 FORMATS = "safetensors, GGUF, pytorch_model*.bin and metaseq's .pt files"
 TOKENIZER_FILES = (
-    "tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "vocab.json", "vocab.txt", "merges.txt",
-    "*.model", "chat_template.j*",
-)  # fmt: skip
+    "tokenizer*.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "*.model",
+    "chat_template.j*",
+)
 _ENTRY_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
@@ -26,15 +37,23 @@ _ENTRY_FILES = (
     "pytorch_model.bin.index.json",
 )
 _OTHER_FORMATS = {
-    ".ggml": "GGML", ".onnx": "ONNX", ".h5": "TensorFlow", ".msgpack": "Flax", ".npz": "NumPy",
-    ".pth": "raw PyTorch", ".pt": "raw PyTorch", ".ckpt": "Lightning or TensorFlow",
-}  # fmt: skip
+    ".ggml": "GGML",
+    ".onnx": "ONNX",
+    ".h5": "TensorFlow",
+    ".msgpack": "Flax",
+    ".npz": "NumPy",
+    ".pth": "raw PyTorch",
+    ".pt": "raw PyTorch",
+    ".ckpt": "Lightning or TensorFlow",
+}
 _LFS_POINTER = b"version https://git-lfs"
 
 
 def refuse_lfs_pointer(name: str | Path, head: bytes) -> None:
     if head.startswith(_LFS_POINTER):
-        raise InputError(f"{name} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.")
+        raise InputError(
+            f"{name} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder."
+        )
 
 
 def refuse_other_formats(model: str, names: Collection[str]) -> None:
@@ -44,16 +63,16 @@ def refuse_other_formats(model: str, names: Collection[str]) -> None:
 
 
 def read_json(
-    path: Path, most_bytes: int = 4 * MiB, open_file: Callable[[], IO[bytes]] | None = None
+    path: Path, max_bytes: int = 4 * MiB, open_file: Callable[[], IO[bytes]] | None = None
 ) -> dict[str, Any]:
     try:
         with open_file() if open_file else path.open("rb") as file:
-            data = file.read(most_bytes + 1)
+            data = file.read(max_bytes + 1)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     refuse_lfs_pointer(path, data)
-    if len(data) > most_bytes:
-        raise InputError(f"{path} is larger than {format_size(most_bytes)}, which no real one is.")
+    if len(data) > max_bytes:
+        raise InputError(f"{path} is larger than {format_size(max_bytes)}, which no real one is.")
     try:
         value = json.loads(data)
     except (ValueError, RecursionError) as error:
@@ -114,7 +133,11 @@ class CheckpointSource:
 
     def _settings_file(self) -> dict[str, Any] | None:
         name = next((name for name in SETTINGS_FILES if name in self.names()), None)
-        return from_settings_file(read_json(self.path / name, open_file=lambda: self._open(name))) if name else None
+        return (
+            from_settings_file(read_json(self.path / name, open_file=lambda: self._open(name)))
+            if name
+            else None
+        )
 
     def choose(self, name: str) -> None:
         """Makes this the only weight file."""
@@ -136,13 +159,19 @@ class CheckpointSource:
         if not entry.endswith(".json"):
             return [entry]
         shards = read_json(self.path / entry, 32 * MiB).get("weight_map")
-        if not isinstance(shards, dict) or not shards or not all(isinstance(name, str) for name in shards.values()):
+        if (
+            not isinstance(shards, dict)
+            or not shards
+            or not all(isinstance(name, str) for name in shards.values())
+        ):
             raise InputError(f"{self.path / entry} has no weight_map of tensor names to files.")
         files = sorted(set(shards.values()))
         for name in files:
             inside = not Path(name).is_absolute() and ".." not in Path(name).parts
             if not inside or not (name in names or (self.path / name).is_file()):
-                raise InputError(f"{self.name} lacks {name}, which {entry} lists. Download it again.")
+                raise InputError(
+                    f"{self.name} lacks {name}, which {entry} lists. Download it again."
+                )
         return files
 
     def index(self) -> dict[str, StoredTensor]:
@@ -155,7 +184,9 @@ class CheckpointSource:
                         f"{self.name} has {key} in both {Path(tensors[key].file).name} and {name}. "
                         "Give the path of the weight file to use."
                     )
-        is_model = "config.json" in self.names() and not (self._only or "").startswith("adapter_model.")
+        is_model = "config.json" in self.names() and not (self._only or "").startswith(
+            "adapter_model."
+        )
         return read_weights(self.name, self.config_fields() if is_model else {}, tensors)
 
     def _has_index_file(self) -> bool:

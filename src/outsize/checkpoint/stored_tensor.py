@@ -39,7 +39,9 @@ class Extent:
     @property
     def num_bytes(self) -> int:
         """From the first byte to the last, gaps included."""
-        last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        last = sum(
+            (size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)
+        )
         return 0 if 0 in self.shape else (last + 1) * self.dtype.itemsize
 
     @property
@@ -95,7 +97,11 @@ class StoredTensor:
 
     @classmethod
     def __torch_function__(
-        cls, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+        cls,
+        function: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
     ) -> Any:
         if function.__name__ not in ("cat", "stack", "chunk", "split", "transpose"):
             raise NotImplementedError(f"torch.{function.__name__} needs the values")
@@ -107,7 +113,9 @@ class StoredTensor:
         extents, size = [], 0
         for part in parts:
             if _put(part.shape, dim) != _put(parts[0].shape, dim):
-                raise ValueError(f"parts of shapes {list(parts[0].shape)} and {list(part.shape)} do not join")
+                raise ValueError(
+                    f"parts of shapes {list(parts[0].shape)} and {list(part.shape)} do not join"
+                )
             extents += [extent.moved(dim, size) for extent in part.extents]
             size += part.shape[dim]
         return StoredTensor(_put(parts[0].shape, dim, size), tuple(extents))
@@ -121,7 +129,12 @@ class StoredTensor:
             return (*values[:dim], value, *values[dim:])
 
         extents = (
-            replace(e, shape=insert(e.shape, 1), strides=insert(e.strides, 0), origin=insert(e.origin, 0))
+            replace(
+                e,
+                shape=insert(e.shape, 1),
+                strides=insert(e.strides, 0),
+                origin=insert(e.origin, 0),
+            )
             for e in self.extents
         )
         return StoredTensor(insert(self.shape, 1), tuple(extents))
@@ -133,7 +146,9 @@ class StoredTensor:
             first = max(start, extent.origin[dim])
             stop = min(start + length, extent.origin[dim] + extent.shape[dim])
             if first < stop:
-                extents.append(extent.narrow(dim, first - extent.origin[dim], stop - first).moved(dim, -start))
+                extents.append(
+                    extent.narrow(dim, first - extent.origin[dim], stop - first).moved(dim, -start)
+                )
         return StoredTensor(_put(self.shape, dim, length), tuple(extents))
 
     def boxes(self, first: int, count: int) -> Iterator[tuple["StoredTensor", slice]]:
@@ -163,7 +178,12 @@ class StoredTensor:
     def transpose(self, dim0: int, dim1: int) -> "StoredTensor":
         dims = dim0 % len(self.shape), dim1 % len(self.shape)
         extents = (
-            replace(e, shape=_swap(e.shape, *dims), strides=_swap(e.strides, *dims), origin=_swap(e.origin, *dims))
+            replace(
+                e,
+                shape=_swap(e.shape, *dims),
+                strides=_swap(e.strides, *dims),
+                origin=_swap(e.origin, *dims),
+            )
             for e in self.extents
         )
         return StoredTensor(_swap(self.shape, *dims), tuple(extents))

@@ -22,7 +22,9 @@ ALIGNMENT = 4096
 
 
 def read_error(path: str, error: OSError) -> OutsizeError:
-    return OutsizeError(f"Cannot read {path}: {error.strerror}. Was it changed, or its disk removed?")
+    return OutsizeError(
+        f"Cannot read {path}: {error.strerror}. Was it changed, or its disk removed?"
+    )
 
 
 def write_through(file: IO[Any], *, keep_cached: bool = False) -> None:
@@ -51,7 +53,9 @@ class WeightFile:
         with contextlib.suppress(OSError):
             if sys.platform == "linux":
                 mode, access = ("r+", os.O_RDWR) if self._file.writable() else ("r", os.O_RDONLY)
-                return io.FileIO(os.open(f"/proc/self/fd/{self.descriptor}", access | os.O_DIRECT), mode)
+                return io.FileIO(
+                    os.open(f"/proc/self/fd/{self.descriptor}", access | os.O_DIRECT), mode
+                )
             if sys.platform == "darwin":
                 import fcntl
 
@@ -76,7 +80,12 @@ class WeightFile:
         view, run_bytes = data.numpy().data, max(extent.strides) * extent.dtype.itemsize
         try:
             for row, start in enumerate(range(0, len(view), run_bytes)):
-                self._read(self._file, extent.offset + row * extent.pitch, view[start : start + run_bytes], run_bytes)
+                self._read(
+                    self._file,
+                    extent.offset + row * extent.pitch,
+                    view[start : start + run_bytes],
+                    run_bytes,
+                )
         except OSError as error:
             raise read_error(self.path, error) from None
         return data
@@ -109,7 +118,9 @@ class WeightFile:
                     file.seek(offset + done)
                     count = file.readinto(view[done:]) or 0
             done += count
-            if count == 0 or (done < needed_bytes and os.fstat(file.fileno()).st_size < offset + needed_bytes):
+            if count == 0 or (
+                done < needed_bytes and os.fstat(file.fileno()).st_size < offset + needed_bytes
+            ):
                 raise OSError(errno.EIO, "the file ends early")
 
     def will_read(self, offset: int, num_bytes: int) -> None:

@@ -44,16 +44,25 @@ class BatchInput:
 
     def rows(self, preparation: Preparation) -> Iterable[BatchRow]:
         if self.path:
-            most_characters = min(_CHARACTERS_PER_TOKEN * preparation.context_limit + 65536, 4 * MiB)
-            return map(make_row, read_records(self.path, most_characters))
+            max_characters = min(_CHARACTERS_PER_TOKEN * preparation.context_limit + 65536, 4 * MiB)
+            return map(make_row, read_records(self.path, max_characters))
         prompt_tokens = preparation.workload(self.prompt_tokens, 1).longest_prompt
-        return synthetic_rows(self.synthetic or 0, prompt_tokens, preparation.blueprint.vocabulary_size)
+        return synthetic_rows(
+            self.synthetic or 0, prompt_tokens, preparation.traced_model.vocabulary_size
+        )
 
 
 def batch(
-    model: str, options: Options, source: BatchInput, out: Path, raw: bool, settings: dict[str, Any], *, yes: bool,
+    model: str,
+    options: Options,
+    source: BatchInput,
+    out: Path,
+    raw: bool,
+    settings: dict[str, Any],
+    *,
+    yes: bool,
     as_json: bool,
-) -> None:  # fmt: skip
+) -> None:
     SamplingParams().overridden(settings)
     terminal = Terminal()
     with ResultsFile(out) as results, ExitStack() as stack:
@@ -65,11 +74,17 @@ def batch(
             raise InputError(f"{source.path} has no prompts.")
         if earlier:
             terminal.console.print(f"{out} has {earlier:,} of the {job.num_rows:,} rows already.")
-        begins_early = earlier or not workload.rows  # so that another model's results are refused before loading
+        begins_early = (
+            earlier or not workload.rows
+        )  # so that another model's results are refused before loading
         if begins_early:
             preparation.download(quantize=False)
             job.begin()
-        with start_model(preparation, workload, terminal, yes) if workload.rows else nullcontext() as loaded:
+        with (
+            start_model(preparation, workload, terminal, yes)
+            if workload.rows
+            else nullcontext() as loaded
+        ):
             if not begins_early:
                 job.begin()
             start = time.perf_counter()
@@ -77,12 +92,12 @@ def batch(
                 with terminal.progress("Answering", workload.rows, "rows") as advance:
                     job.run(loaded, advance)
             except OutsizeError as error:
-                saved = (
-                    f"{results.completed + results.failed:,} rows are safe in {out}, and the same command continues."
-                )
+                saved = f"{results.completed + results.failed:,} rows are safe in {out}, and the same command continues."
                 raise OutsizeError(f"{error} {saved}") from None
             seconds = time.perf_counter() - start
-            measured = loaded._measured_peak() if loaded else MemoryUsage(host.peak_resident_bytes())
+            measured = (
+                loaded._measured_peak() if loaded else MemoryUsage(host.peak_resident_bytes())
+            )
             planned = loaded.plan.planned_peak if loaded else measured
     if as_json:
         counts = {"completed": results.completed, "failed": results.failed, "resumed": earlier}
@@ -90,7 +105,10 @@ def batch(
         print(json.dumps(counts | {"new_tokens": job.new_tokens, "seconds": seconds} | peaks))
     words = [f"{results.completed:,} rows answered", f"{results.failed:,} failed"]
     if job.new_tokens:
-        words += [f"{job.new_tokens:,} tokens in {format_seconds(seconds)}", format_rate(job.new_tokens / seconds)]
+        words += [
+            f"{job.new_tokens:,} tokens in {format_seconds(seconds)}",
+            format_rate(job.new_tokens / seconds),
+        ]
         words.append(describe_peaks(planned, measured))
     terminal.console.print(", ".join(words), style="bright_black")
     if results.failed:

@@ -13,40 +13,51 @@ from outsize.utils.units import format_size
 
 
 def cache(scratch: Path | None, clear: str | None, *, as_json: bool) -> None:
-    shelf = QuantCacheDir((scratch or cache_folder()).expanduser().absolute())
+    cache_dir = QuantCacheDir((scratch or cache_folder()).expanduser().absolute())
     try:
-        cleared = [] if clear is None else _clear(shelf, clear)
-        entries = shelf.entries()
+        cleared = [] if clear is None else _clear(cache_dir, clear)
+        entries = cache_dir.entries()
     except OSError as error:
-        raise InputError(f"Cannot use {shelf.folder}: {error.strerror}.") from None
+        raise InputError(f"Cannot use {cache_dir.folder}: {error.strerror}.") from None
     if as_json:
         lists = {"entries": [*map(asdict, entries)], "cleared": [*map(asdict, cleared)]}
-        print(json.dumps({"folder": str(shelf.folder), "bytes": sum(entry.bytes for entry in entries)} | lists))
+        print(
+            json.dumps(
+                {"folder": str(cache_dir.folder), "bytes": sum(entry.bytes for entry in entries)}
+                | lists
+            )
+        )
     elif clear is not None:
         print(f"Cleared {_summary(cleared)}")
     else:
         width = max((len(entry.name) for entry in entries), default=0)
         for entry in entries:
             made = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.made))
-            print(f"{entry.name:{width}}  {format_size(entry.bytes):>9}  {entry.problem or f'{made}  {entry.model}'}")
-        print(f"{_summary(entries)} in {shelf.folder}")
+            print(
+                f"{entry.name:{width}}  {format_size(entry.bytes):>9}  {entry.problem or f'{made}  {entry.model}'}"
+            )
+        print(f"{_summary(entries)} in {cache_dir.folder}")
 
 
 def _summary(entries: list[QuantCacheEntry]) -> str:
     return f"{len(entries)} cache{'s' * (len(entries) != 1)} ({format_size(sum(entry.bytes for entry in entries))})"
 
 
-def _clear(shelf: QuantCacheDir, which: str) -> list[QuantCacheEntry]:
+def _clear(cache_dir: QuantCacheDir, which: str) -> list[QuantCacheEntry]:
     def chosen() -> list[QuantCacheEntry]:
-        return [e for e in shelf.entries() if which in ("all", e.name) or (which and model_key(which) == e.model)]
+        return [
+            e
+            for e in cache_dir.entries()
+            if which in ("all", e.name) or (which and model_key(which) == e.model)
+        ]
 
     if not chosen():
         if which == "all":
             return []
         raise InputError(
-            f"{shelf.folder} has no cache of {which!r}. Give a name or a model that `outsize cache` lists."
+            f"{cache_dir.folder} has no cache of {which!r}. Give a name or a model that `outsize cache` lists."
         )
-    with shelf.locked(Terminal()):  # a draft may be in the making
+    with cache_dir.locked(Terminal()):  # a draft may be in the making
         for entry in (entries := chosen()):
             Path(entry.path).unlink(missing_ok=True)
     return entries

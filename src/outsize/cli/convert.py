@@ -21,7 +21,10 @@ def convert(model: str, options: Options, out: Path, *, yes: bool, as_json: bool
         conversion = Conversion(model, options, terminal)
     with draft.claimed():
         conversion.require(draft.folder)
-        if not yes and (download_bytes := conversion.source.download_bytes()) > _LARGE_DOWNLOAD_BYTES:
+        if (
+            not yes
+            and (download_bytes := conversion.source.download_bytes()) > _LARGE_DOWNLOAD_BYTES
+        ):
             ask(terminal, f"The download is {format_size(download_bytes)}.")
         start = time.perf_counter()
         planned, measured = conversion.planned_peak, conversion.write(draft.folder)

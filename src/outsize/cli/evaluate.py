@@ -20,7 +20,7 @@ from outsize.options import Options
 from outsize.utils.text_files import open_text, read_pieces
 from outsize.utils.units import MiB
 
-_USUAL_CONTEXT = 2048
+_TYPICAL_CONTEXT = 2048
 _TEXT_BYTES = 4 * MiB  # to tokenize a piece of the file
 
 
@@ -34,18 +34,26 @@ def evaluate(model: str, path: Path, options: Options, *, yes: bool, as_json: bo
         _evaluate(preparation, path, terminal, yes=yes, as_json=as_json)
 
 
-def _evaluate(preparation: Preparation, path: Path, terminal: Terminal, *, yes: bool, as_json: bool) -> None:
+def _evaluate(
+    preparation: Preparation, path: Path, terminal: Terminal, *, yes: bool, as_json: bool
+) -> None:
     options = preparation.options
     with terminal.spinning("Planning"):
-        size = options.context or min(preparation.context_limit, _USUAL_CONTEXT)
+        size = options.context or min(preparation.context_limit, _TYPICAL_CONTEXT)
         lengths = Workload.of((len(window) - 1, 1) for window in _windows(preparation, path, size))
     if not lengths.rows:
         raise InputError(f"{path} has fewer than two tokens, so there is nothing to predict.")
-    workload = replace(Workload.any_prompt(lengths.context_tokens, scores=True), held_bytes=_TEXT_BYTES)
-    exact_options = replace(options, quantize="none", kv_dtype="auto", kv_evict="none", kv_keep=None)
+    workload = replace(
+        Workload.any_prompt(lengths.context_tokens, scores=True), held_bytes=_TEXT_BYTES
+    )
+    exact_options = replace(
+        options, quantize="none", kv_dtype="auto", kv_evict="none", kv_keep=None
+    )
     if is_lossy := options.is_lossy or options.quantizes:
         preparation.options = exact_options
-        preparation.require(preparation.plan(workload))  # so that the second run cannot fail after the first
+        preparation.require(
+            preparation.plan(workload)
+        )  # so that the second run cannot fail after the first
         preparation.options = options
     report = _measure(preparation, workload, path, lengths.rows, terminal, yes)
     line = f"Perplexity {report['perplexity']:.4f} over {report['tokens']:,} tokens"
@@ -53,8 +61,13 @@ def _evaluate(preparation: Preparation, path: Path, terminal: Terminal, *, yes: 
         preparation.options = exact_options
         exact = _measure(preparation, workload, path, lengths.rows, terminal, yes=True)
         for peak in ("planned_peak", "measured_peak"):
-            report[peak] = {tier: max(report[peak][tier], size) for tier, size in exact[peak].items()}
-        report |= {"exact_perplexity": exact["perplexity"], "change": report["perplexity"] / exact["perplexity"] - 1}
+            report[peak] = {
+                tier: max(report[peak][tier], size) for tier, size in exact[peak].items()
+            }
+        report |= {
+            "exact_perplexity": exact["perplexity"],
+            "change": report["perplexity"] / exact["perplexity"] - 1,
+        }
         line += f", {report['change']:+.2%} from the exact {exact['perplexity']:.4f}"
     print(json.dumps(report) if as_json else line)
 
@@ -65,21 +78,30 @@ def _windows(preparation: Preparation, path: Path, size: int) -> Iterator[list[i
         tokens = preparation.tokenizer.encode_stream(read_pieces(file, str(path)))
         window = list(islice(tokens, 1))
         while len(window := window[-1:] + list(islice(tokens, size - 1))) > 1:
-            yield preparation.tokenizer.encode(window, raw=True, most_tokens=size)
+            yield preparation.tokenizer.encode(window, raw=True, max_num_tokens=size)
 
 
 def _measure(
-    preparation: Preparation, workload: Workload, path: Path, count: int, terminal: Terminal, yes: bool
+    preparation: Preparation,
+    workload: Workload,
+    path: Path,
+    count: int,
+    terminal: Terminal,
+    yes: bool,
 ) -> dict[str, Any]:
     total, num_tokens = 0.0, 0
     with start_model(preparation, workload, terminal, yes) as model:
         with terminal.progress("Scoring", count, "windows") as advance:
             for done in model._run(
-                ScoringRequest(ids, 1) for ids in _windows(preparation, path, workload.context_tokens)
+                ScoringRequest(ids, 1)
+                for ids in _windows(preparation, path, workload.context_tokens)
             ):
                 if done.error:
                     raise done.error
-                total, num_tokens = total + math.fsum(done.logprobs), num_tokens + len(done.logprobs)
+                total, num_tokens = (
+                    total + math.fsum(done.logprobs),
+                    num_tokens + len(done.logprobs),
+                )
                 advance(1)
         planned, measured = model.plan.planned_peak, model._measured_peak()
     terminal.console.print(describe_peaks(planned, measured), style="bright_black")

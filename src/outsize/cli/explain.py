@@ -70,7 +70,9 @@ def _show(diagnosis: Diagnosis) -> None:
     if known := [name for name in (diagnosis.engine, diagnosis.model, diagnosis.hardware) if name]:
         console.print(", ".join(known), style="dim")
     for number, finding in enumerate(diagnosis.causes):
-        lines = [line for line in (*finding.evidence, *map(_labelled, finding.fixes)) if line not in said]
+        lines = [
+            line for line in (*finding.evidence, *map(_labelled, finding.fixes)) if line not in said
+        ]
         said.update(lines)
         if lines:
             heading = _HEADINGS[finding.cause]

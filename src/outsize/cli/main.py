@@ -38,7 +38,9 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 
 
 @app.callback(invoke_without_command=True)
-def _root(show_version: Annotated[bool, Option("--version", help="Print the version.")] = False) -> None:
+def _root(
+    show_version: Annotated[bool, Option("--version", help="Print the version.")] = False,
+) -> None:
     """Run and train language models too large for the machine, inside a hard memory budget."""
     if show_version:
         print(f"outsize {version('outsize')}")
@@ -51,8 +53,12 @@ def run(
     model: ModelName,
     flags: JobFlags,
     answer: AnswerFlags,
-    prompt: Annotated[str | None, Argument(metavar="[PROMPT]", help="Without one: standard input, or a chat.")] = None,
-    prompt_file: Annotated[Path | None, option("Answer", "Read the prompt from a file, or - for a pipe.", "F")] = None,
+    prompt: Annotated[
+        str | None, Argument(metavar="[PROMPT]", help="Without one: standard input, or a chat.")
+    ] = None,
+    prompt_file: Annotated[
+        Path | None, option("Answer", "Read the prompt from a file, or - for a pipe.", "F")
+    ] = None,
     raw: Raw = False,
     yes: Yes = False,
     as_json: Json = False,
@@ -61,7 +67,13 @@ def run(
     options = lead_or_follow(flags.options())
     from outsize.cli.run import RunInput, run
 
-    run(model, options, RunInput(prompt, prompt_file, raw, answer.settings()), yes=yes, as_json=as_json)
+    run(
+        model,
+        options,
+        RunInput(prompt, prompt_file, raw, answer.settings()),
+        yes=yes,
+        as_json=as_json,
+    )
 
 
 @app.command()
@@ -70,10 +82,21 @@ def batch(
     model: ModelName,
     flags: JobFlags,
     answer: AnswerFlags,
-    out: Annotated[Path, Option("--out", "-o", metavar="OUT.jsonl", help="The results. An unfinished one continues.")],
-    prompts: Annotated[Path | None, Argument(metavar="IN", help="JSON Lines, CSV, or a prompt on each line.")] = None,
-    synthetic: Annotated[int | None, option("Answer", "N rows of random tokens in place of a file.", "N")] = None,
-    prompt_tokens: Annotated[int | None, option("Answer", "The length of those rows. Default: 64.", "N")] = None,
+    out: Annotated[
+        Path,
+        Option(
+            "--out", "-o", metavar="OUT.jsonl", help="The results. An unfinished one continues."
+        ),
+    ],
+    prompts: Annotated[
+        Path | None, Argument(metavar="IN", help="JSON Lines, CSV, or a prompt on each line.")
+    ] = None,
+    synthetic: Annotated[
+        int | None, option("Answer", "N rows of random tokens in place of a file.", "N")
+    ] = None,
+    prompt_tokens: Annotated[
+        int | None, option("Answer", "The length of those rows. Default: 64.", "N")
+    ] = None,
     raw: Raw = False,
     yes: Yes = False,
     as_json: Json = False,
@@ -91,24 +114,30 @@ def batch(
 def serve(
     model: ModelName,
     flags: JobFlags,
-    host: Annotated[str, option("Server", "Default: 127.0.0.1, this machine alone.", "H")] = "127.0.0.1",
+    host: Annotated[
+        str, option("Server", "Default: 127.0.0.1, this machine alone.", "H")
+    ] = "127.0.0.1",
     port: Annotated[int, option("Server", "Default: 8000. With 0, any free one.", "P")] = 8000,
-    api_key: Annotated[str | None, option("Server", "Guards all but /health. Or set OUTSIZE_API_KEY.", "KEY")] = None,
+    api_key: Annotated[
+        str | None, option("Server", "Guards all but /health. Or set OUTSIZE_API_KEY.", "KEY")
+    ] = None,
     queue: Annotated[int, option("Server", "Requests that may wait. Default: 128.", "N")] = 128,
     yes: Yes = False,
     as_json: Json = False,
 ) -> None:
     """Serve OpenAI's and metaseq's HTTP APIs, and a page to chat on."""
     require_positive("queue", queue)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # torchrun sends it to every rank, and rank 0 needs them to drain
+    signal.signal(
+        signal.SIGTERM, signal.SIG_IGN
+    )  # torchrun sends it to every rank, and rank 0 needs them to drain
     options = lead_or_follow(flags.options())
     signal.signal(signal.SIGTERM, lambda *_: exit_now(0))  # until there are requests to finish
     with Listener.open(
         host, port, api_key if api_key is not None else os.environ.get("OUTSIZE_API_KEY") or None
-    ) as door:
+    ) as listener:
         from outsize.cli.serve import serve
 
-        serve(model, options, door, queue, yes=yes, as_json=as_json)
+        serve(model, options, listener, queue, yes=yes, as_json=as_json)
 
 
 @app.command("eval")
@@ -116,7 +145,9 @@ def serve(
 def evaluate(
     model: ModelName,
     flags: JobFlags,
-    text_file: Annotated[Path, Argument(metavar="TEXT_FILE", help="Scored in windows of --context, or 2,048 tokens.")],
+    text_file: Annotated[
+        Path, Argument(metavar="TEXT_FILE", help="Scored in windows of --context, or 2,048 tokens.")
+    ],
     yes: Yes = False,
     as_json: Json = False,
 ) -> None:
@@ -133,25 +164,48 @@ def train(
     model: ModelName,
     flags: JobFlags,
     training: TrainFlags,
-    out: Annotated[Path, Option("--out", "-o", metavar="DIR", help="The result. An unfinished run continues.")],
-    data: Annotated[str | None, Option(metavar="PATH", help="Text, JSON Lines, Parquet, litdata or a hub id.")] = None,
-    synthetic: Annotated[int | None, Option(metavar="N", help="N rows of random tokens in place of --data.")] = None,
+    out: Annotated[
+        Path, Option("--out", "-o", metavar="DIR", help="The result. An unfinished run continues.")
+    ],
+    data: Annotated[
+        str | None, Option(metavar="PATH", help="Text, JSON Lines, Parquet, litdata or a hub id.")
+    ] = None,
+    synthetic: Annotated[
+        int | None, Option(metavar="N", help="N rows of random tokens in place of --data.")
+    ] = None,
     rows: Annotated[
-        int | None, option("Training", "Rows in a step, over all ranks. Default: 8.", "N", "--batch")
+        int | None,
+        option("Training", "Rows in a step, over all ranks. Default: 8.", "N", "--batch"),
     ] = None,
     yes: Yes = False,
     as_json: Json = False,
 ) -> None:
     """Fine-tune a model, or train a new one."""
-    options, (recipe, course), place = flags.without_draft(), training.settings(rows), find_rank_info()
+    options, (train_config, loop_config), place = (
+        flags.without_draft(),
+        training.settings(rows),
+        find_rank_info(),
+    )
     require_positive("synthetic", synthetic)
     if bool(data) == bool(synthetic):
         raise InputError("Give either --data PATH or --synthetic N.")
     if place is None and (ranks := training_ranks(options)) > 1:
-        raise typer.Exit(launch([sys.executable, "-m", "outsize", *sys.argv[1:]], ranks, core_quota()))
+        raise typer.Exit(
+            launch([sys.executable, "-m", "outsize", *sys.argv[1:]], ranks, core_quota())
+        )
     from outsize.cli.train import train
 
-    train(model, options, recipe, course, data or synthetic or 0, out, place, yes=yes, as_json=as_json)
+    train(
+        model,
+        options,
+        train_config,
+        loop_config,
+        data or synthetic or 0,
+        out,
+        place,
+        yes=yes,
+        as_json=as_json,
+    )
 
 
 @app.command()
@@ -160,13 +214,23 @@ def plan(
     model: ModelName,
     flags: JobFlags,
     training: TrainFlags,
-    prompt_tokens: Annotated[int | None, option("Answer", "The prompt's length. Default: 64.", "N")] = None,
+    prompt_tokens: Annotated[
+        int | None, option("Answer", "The prompt's length. Default: 64.", "N")
+    ] = None,
     max_new_tokens: MaxNewTokens = None,
-    rows: Annotated[int | None, option("Answer", "N such prompts, or rows a step.", "N", "--batch")] = None,
+    rows: Annotated[
+        int | None, option("Answer", "N such prompts, or rows a step.", "N", "--batch")
+    ] = None,
     job: Annotated[str, option("Advice", "The job to plan.", "run|train")] = "run",
-    hardware: Annotated[str | None, option("Advice", "As 4xt4, g5.12xlarge or a doctor --json file.", "NAME")] = None,
-    engine: Annotated[str | None, option("Advice", "Plan for vllm or transformers instead.", "NAME")] = None,
-    find: Annotated[str | None, option("Advice", "The most or least that fits.", "context|batch|hardware")] = None,
+    hardware: Annotated[
+        str | None, option("Advice", "As 4xt4, g5.12xlarge or a doctor --json file.", "NAME")
+    ] = None,
+    engine: Annotated[
+        str | None, option("Advice", "Plan for vllm or transformers instead.", "NAME")
+    ] = None,
+    find: Annotated[
+        str | None, option("Advice", "The most or least that fits.", "context|batch|hardware")
+    ] = None,
     plot: Annotated[Path | None, option("Advice", "Draw speed and memory, as SVG.", "FILE")] = None,
     yes: Yes = False,
     as_json: Json = False,
@@ -183,7 +247,7 @@ def plan(
         raise InputError(f"--find is {find!r}, and must be context, batch or hardware.")
     if plot and plot.suffix.lower() != ".svg":
         raise InputError(f"--plot draws SVG, so its file must end in .svg, and is {plot}.")
-    machine, (recipe, course) = (
+    machine, (train_config, loop_config) = (
         None if hardware is None else find_machine(hardware, options.ram),
         training.settings(rows),
     )
@@ -191,17 +255,30 @@ def plan(
         from outsize.cli.plan import plan
         from outsize.tools.advice.plan_request import PlanRequest
 
-    brief = PlanRequest(
-        model, options, machine, prompt_tokens, max_new_tokens, rows, recipe if job == "train" else None, course
+    plan_request = PlanRequest(
+        model,
+        options,
+        machine,
+        prompt_tokens,
+        max_new_tokens,
+        rows,
+        train_config if job == "train" else None,
+        loop_config,
     )
-    plan(brief, engine, find, plot, as_json=as_json)
+    plan(plan_request, engine, find, plot, as_json=as_json)
 
 
 @app.command()
 def explain(
-    log: Annotated[Path | None, Argument(metavar="[LOG]", help="Without one: standard input.")] = None,
-    model: Annotated[str | None, Option("--model", metavar="MODEL", help="If the log does not name it.")] = None,
-    hardware: Annotated[str | None, Option(metavar="NAME", help="If the log does not show it.")] = None,
+    log: Annotated[
+        Path | None, Argument(metavar="[LOG]", help="Without one: standard input.")
+    ] = None,
+    model: Annotated[
+        str | None, Option("--model", metavar="MODEL", help="If the log does not name it.")
+    ] = None,
+    hardware: Annotated[
+        str | None, Option(metavar="NAME", help="If the log does not show it.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Say why a job ran out of memory, and what to change."""
@@ -228,8 +305,12 @@ def convert(
 
 @app.command()
 def cache(
-    clear: Annotated[str | None, Option(metavar="NAME|MODEL|all", help="Delete one, a model's, or all.")] = None,
-    scratch: Annotated[Path | None, Option(metavar="DIR", help="Default: ~/.cache/outsize.")] = None,
+    clear: Annotated[
+        str | None, Option(metavar="NAME|MODEL|all", help="Delete one, a model's, or all.")
+    ] = None,
+    scratch: Annotated[
+        Path | None, Option(metavar="DIR", help="Default: ~/.cache/outsize.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """List or clear the quantized weights that --quantize keeps."""
@@ -240,7 +321,9 @@ def cache(
 
 @app.command()
 def doctor(
-    ranks: Annotated[int | None, Option(metavar="N", help="Check the links between N. Default: all GPUs.")] = None,
+    ranks: Annotated[
+        int | None, Option(metavar="N", help="Check the links between N. Default: all GPUs.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Show the machine as outsize sees it, and check the kernels and the links between ranks."""
@@ -255,7 +338,9 @@ def main() -> NoReturn:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "16")  # it keeps code for every shape that it sees
+    os.environ.setdefault(
+        "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "16"
+    )  # it keeps code for every shape that it sees
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     try:
         app(prog_name="outsize")

@@ -36,8 +36,12 @@ _LOOKS = {
 
 
 def plan_fields(plan: AnyPlan) -> dict[str, Any]:
-    values = {field.name: getattr(plan, field.name) for field in fields(plan) if field.name != "layout"}
-    values["parts"] = [{"tier": tier, "name": name, "bytes": num_bytes} for tier, name, num_bytes in plan.parts]
+    values = {
+        field.name: getattr(plan, field.name) for field in fields(plan) if field.name != "layout"
+    }
+    values["parts"] = [
+        {"tier": tier, "name": name, "bytes": num_bytes} for tier, name, num_bytes in plan.parts
+    ]
     return values
 
 
@@ -56,47 +60,73 @@ def describe_peaks(planned: MemoryUsage, measured: MemoryUsage) -> str:
         (planned.ram, *sorted(planned.vram, reverse=True)),
         strict=False,
     )
-    return ", ".join(f"peak {tier} {format_size(used)} of {format_size(most)} planned" for tier, used, most in tiers)
+    return ", ".join(
+        f"peak {tier} {format_size(used)} of {format_size(most)} planned"
+        for tier, used, most in tiers
+    )
 
 
-def least_flags(plan: Plan | TrainPlan) -> str:
+def min_flags(plan: Plan | TrainPlan) -> str:
     return " ".join(
-        [f"--ram {size_flag(plan.minimum.ram)}", *(f"--vram {size_flag(n)}" for n in sorted(plan.minimum.vram)[-1:])]
+        [
+            f"--ram {size_flag(plan.minimum.ram)}",
+            *(f"--vram {size_flag(n)}" for n in sorted(plan.minimum.vram)[-1:]),
+        ]
     )
 
 
 def show_memory(console: Console, basis: Basis, plan: Plan | TrainPlan) -> None:
     ranks = plan.ranks
-    hardware, dtype = basis.hardware, str(basis.blueprint.dtype).removeprefix("torch.")
+    hardware, dtype = basis.hardware, str(basis.traced_model.dtype).removeprefix("torch.")
     processor = (
-        f"{hardware.threads} CPU threads ({hardware.kernels or 'PyTorch'})" if ranks == 1 else f"{ranks} CPU ranks"
+        f"{hardware.threads} CPU threads ({hardware.kernels or 'PyTorch'})"
+        if ranks == 1
+        else f"{ranks} CPU ranks"
     )
     processor = f"{ranks} x " * (ranks > 1) + hardware.gpu.name if hardware.gpu else processor
     console.print(basis.source.name, style="bold")
     formats = ", ".join(basis.storage.formats(basis.options.quantize))
-    weights = describe_weights(plan.parameters, plan.weights_bytes) + f" ({formats})" * bool(formats)
+    weights = describe_weights(plan.parameters, plan.weights_bytes) + f" ({formats})" * bool(
+        formats
+    )
     console.print(f"{weights}, {dtype} on {processor}\n")
     show_tiers(console, plan)
     if basis.cache_bytes:
         state = "made earlier" if basis.made_cache_bytes and not basis.machine else "to make first"
-        console.print(f"Cache  {format_size(basis.cache_bytes)} of {basis.options.quantize} weights on disk, {state}")
+        console.print(
+            f"Cache  {format_size(basis.cache_bytes)} of {basis.options.quantize} weights on disk, {state}"
+        )
 
 
 def describe_weights(parameters: int, weights_bytes: int) -> str:
-    count = f"{parameters / 1e9:.1f}B" if parameters >= 1e9 else f"{round(parameters / 1e6, 2):.3g}M"
+    count = (
+        f"{parameters / 1e9:.1f}B" if parameters >= 1e9 else f"{round(parameters / 1e6, 2):.3g}M"
+    )
     return f"{count} parameters, {format_size(weights_bytes)} of weights"
 
 
 def show_tiers(console: Console, plan: AnyPlan) -> None:
     """GPUs that are used alike share a bar."""
-    plans: list[AnyPlan] = [member.plan for member in plan.layout.members] if isinstance(plan, Plan) else []
+    plans: list[AnyPlan] = (
+        [member.plan for member in plan.layout.members] if isinstance(plan, Plan) else []
+    )
     for own in {(own.planned_peak.vram, own.budget.vram): own for own in plans or [plan]}.values():
-        for vram_bytes, most_bytes in zip(own.planned_peak.vram[:1], own.budget.vram[:1], strict=True):
-            _show_tier(console, own, Tier.VRAM, most_bytes, f"{format_size(vram_bytes)} of {format_size(most_bytes)}")
+        for vram_bytes, max_bytes in zip(
+            own.planned_peak.vram[:1], own.budget.vram[:1], strict=True
+        ):
+            _show_tier(
+                console,
+                own,
+                Tier.VRAM,
+                max_bytes,
+                f"{format_size(vram_bytes)} of {format_size(max_bytes)}",
+            )
     ram_caption = f"{format_size(plan.planned_peak.ram)} of {format_size(plan.budget.ram)}"
     _show_tier(console, plan, Tier.RAM, plan.budget.ram, ram_caption)
     if on_disk := {part.name: part.num_bytes for part in plan.parts if part.tier is Tier.DISK}:
-        caption = ", ".join(f"{format_size(num_bytes)} of {name}" for name, num_bytes in on_disk.items())
+        caption = ", ".join(
+            f"{format_size(num_bytes)} of {name}" for name, num_bytes in on_disk.items()
+        )
         full_bytes = sum(part.num_bytes for part in plan.parts if part.name in on_disk)
         _show_tier(console, plan, Tier.DISK, full_bytes, f"{caption}, streamed")
 
@@ -107,10 +137,15 @@ def _show_tier(console: Console, plan: AnyPlan, tier: Tier, full_bytes: int, cap
     for name, (symbol, style) in _LOOKS.items():
         if name in sizes:
             total_bytes += sizes[name]
-            bar.append(symbol * (min(_BAR_WIDTH, round(_BAR_WIDTH * total_bytes / full_bytes)) - len(bar)), style)
+            bar.append(
+                symbol * (min(_BAR_WIDTH, round(_BAR_WIDTH * total_bytes / full_bytes)) - len(bar)),
+                style,
+            )
             legend.append(symbol, style).append(f" {name} {format_size(sizes[name])}  ")
     bar.append("·" * (_BAR_WIDTH - len(bar)), "bright_black")
-    console.print(Text.assemble(f"{'Disk' if tier is Tier.DISK else tier.name:7}", bar, f"  {caption}"))
+    console.print(
+        Text.assemble(f"{'Disk' if tier is Tier.DISK else tier.name:7}", bar, f"  {caption}")
+    )
     if tier is not Tier.DISK:
         legend.rstrip()
         console.print(legend)

@@ -38,14 +38,23 @@ def run(model: str, options: Options, question: RunInput, *, yes: bool, as_json:
     is_chat = question.prompt is None and not question.prompt_file and sys.stdin.isatty()
     if is_chat and as_json:
         raise InputError("--json prints one answer, so it needs a prompt.")
-    file = None if is_chat or question.prompt is not None else open_text(question.prompt_file or Path("-"))
+    file = (
+        None
+        if is_chat or question.prompt is not None
+        else open_text(question.prompt_file or Path("-"))
+    )
     terminal = Terminal()
     with terminal.spinning("Planning"):
         preparation = Preparation(model, options, terminal)
     with contextlib.closing(preparation):
         if is_chat:
             with start_model(preparation, preparation.open_workload(), terminal, yes) as loaded:
-                _chat(loaded, question, preparation.tokenizer.has_chat_template and not question.raw, terminal)
+                _chat(
+                    loaded,
+                    question,
+                    preparation.tokenizer.has_chat_template and not question.raw,
+                    terminal,
+                )
         else:
             _answer(preparation, question, file, terminal, yes=yes, as_json=as_json)
 
@@ -59,30 +68,52 @@ def _answer(
     yes: bool,
     as_json: bool,
 ) -> None:
-    tokenizer, most_tokens, prompt = preparation.tokenizer, preparation.context_limit - 1, question.prompt or ""
+    tokenizer, max_num_tokens, prompt = (
+        preparation.tokenizer,
+        preparation.context_limit - 1,
+        question.prompt or "",
+    )
     if file:
-        prompt = tokenizer.gather(read_pieces(file, str(question.prompt_file or "Standard input")), most_tokens)
-        prompt = prompt if question.raw else prompt.rstrip("\n")  # an editor's last newline is no part of a question
+        prompt = tokenizer.gather(
+            read_pieces(file, str(question.prompt_file or "Standard input")), max_num_tokens
+        )
+        prompt = (
+            prompt if question.raw else prompt.rstrip("\n")
+        )  # an editor's last newline is no part of a question
     num_tokens = len(
-        tokenizer.encode(prompt, raw=question.raw, most_tokens=most_tokens, think=not question.settings["no_think"])
+        tokenizer.encode(
+            prompt,
+            raw=question.raw,
+            max_num_tokens=max_num_tokens,
+            think=not question.settings["no_think"],
+        )
     )
     workload = preparation.workload(num_tokens, question.settings["max_new_tokens"])
     with start_model(preparation, workload, terminal, yes) as loaded:
         plan = loaded.plan
-        result = _drain(loaded.stream(prompt, raw=question.raw, **question.settings), show=not as_json)
+        result = _drain(
+            loaded.stream(prompt, raw=question.raw, **question.settings), show=not as_json
+        )
         if as_json:
             print(json.dumps(asdict(result)), flush=True)
         _show_closing_line(terminal, result, plan)
-        if result.finish_reason == "length" and len(result.token_ids) != question.settings["max_new_tokens"]:
+        if (
+            result.finish_reason == "length"
+            and len(result.token_ids) != question.settings["max_new_tokens"]
+        ):
             at_limit = plan.context_tokens == preparation.context_limit
             terminal.warn(
-                "The answer filled the context." if at_limit else "For a longer answer, raise --max-new-tokens."
+                "The answer filled the context."
+                if at_limit
+                else "For a longer answer, raise --max-new-tokens."
             )
 
 
 def _drain(stream: Generator[str, None, Result], show: bool) -> Result:
     """At a terminal, control characters are dropped, since they would let a model's output drive it."""
-    controls = dict.fromkeys({*range(32), *range(127, 160)} - {9, 10}) if sys.stdout.isatty() else {}
+    controls = (
+        dict.fromkeys({*range(32), *range(127, 160)} - {9, 10}) if sys.stdout.isatty() else {}
+    )
     try:
         while True:
             piece = next(stream)
@@ -99,7 +130,9 @@ def _drain(stream: Generator[str, None, Result], show: bool) -> Result:
 def _chat(model: Model, question: RunInput, with_template: bool, terminal: Terminal) -> None:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  (gives `input` line editing and history)
-    terminal.console.print("Type a message. /clear forgets the chat, and Ctrl-D ends it.", style="bright_black")
+    terminal.console.print(
+        "Type a message. /clear forgets the chat, and Ctrl-D ends it.", style="bright_black"
+    )
     if not with_template:
         terminal.warn("With no chat template, the model continues the text so far.")
     turns: list[dict[str, str]] = []
@@ -118,7 +151,12 @@ def _chat(model: Model, question: RunInput, with_template: bool, terminal: Termi
 
 
 def _take_turn(
-    model: Model, question: RunInput, turns: list[dict[str, str]], line: str, with_template: bool, terminal: Terminal
+    model: Model,
+    question: RunInput,
+    turns: list[dict[str, str]],
+    line: str,
+    with_template: bool,
+    terminal: Terminal,
 ) -> None:
     """Adds an exchange to `turns`, forgetting the oldest ones if the context or the budget cannot hold them."""
     for first in range(0, len(turns) + 1, 2):
@@ -132,18 +170,27 @@ def _take_turn(
             turns[:] = [*kept, {"role": "assistant", "content": result.text}]
             _show_closing_line(terminal, result, model.plan)
             if first:
-                terminal.warn("The chat outgrew the context, so its oldest turns are being forgotten.")
+                terminal.warn(
+                    "The chat outgrew the context, so its oldest turns are being forgotten."
+                )
             return
     terminal.console.print(f"error: {problem}")
 
 
 def _show_closing_line(terminal: Terminal, result: Result, plan: Plan) -> None:
-    words = [f"{len(result.token_ids):,} tokens", f"first after {format_seconds(result.prefill_seconds)}"]
+    words = [
+        f"{len(result.token_ids):,} tokens",
+        f"first after {format_seconds(result.prefill_seconds)}",
+    ]
     if rate := result.tokens_per_second:
-        streamed = any(part.name == "read-ahead" for part in plan.parts) and result.decode_bytes_read
+        streamed = (
+            any(part.name == "read-ahead" for part in plan.parts) and result.decode_bytes_read
+        )
         per_pass = max(1, len(result.token_ids) / result.passes)
         byte_rate = (
-            result.decode_bytes_read / result.decode_seconds if streamed else plan.active_bytes * rate / per_pass
+            result.decode_bytes_read / result.decode_seconds
+            if streamed
+            else plan.active_bytes * rate / per_pass
         )
         words += [format_rate(rate), f"{per_pass:.1f} tokens per pass"]
         words.append(f"{byte_rate / 1e9:.2f} GB/s {'streamed' if streamed else 'from memory'}")

@@ -43,18 +43,28 @@ class _Announcer(Terminal):
             yield advance
 
 
-def serve(model: str, options: Options, door: Listener, queue: int, *, yes: bool, as_json: bool) -> None:
-    server = Server(door, queue)
+def serve(
+    model: str, options: Options, listener: Listener, queue: int, *, yes: bool, as_json: bool
+) -> None:
+    server = Server(listener, queue)
     terminal, plans = _Announcer(server.app), list[Plan]()
-    if door.is_open_to_all:
-        terminal.warn(f"Anyone who can reach {door.url} can use this model. Set --api-key or OUTSIZE_API_KEY.")
+    if listener.is_open_to_all:
+        terminal.warn(
+            f"Anyone who can reach {listener.url} can use this model. Set --api-key or OUTSIZE_API_KEY."
+        )
 
     def on_ready(plan: Plan) -> None:
         plans.append(plan)
         signal.signal(signal.SIGTERM, lambda *_: server.drain())
-        terminal.console.print(f"Serving at {door.url}. OpenAI's clients take {door.url}/v1 as their base URL.")
+        terminal.console.print(
+            f"Serving at {listener.url}. OpenAI's clients take {listener.url}/v1 as their base URL."
+        )
         if as_json:
-            summary = {"url": door.url, "context_tokens": plan.context_tokens, "batch": plan.batch}
+            summary = {
+                "url": listener.url,
+                "context_tokens": plan.context_tokens,
+                "batch": plan.batch,
+            }
             print(json.dumps(summary | {"planned_peak": asdict(plan.planned_peak)}), flush=True)
 
     with server.listening():
@@ -63,4 +73,6 @@ def serve(model: str, options: Options, door: Listener, queue: int, *, yes: bool
         with closing(preparation):
             make_plan = partial(confirmed_plan, preparation, terminal=terminal, yes=yes)
             measured = server.serve(preparation, make_plan, on_ready)
-    terminal.console.print(f"Stopped, {describe_peaks(plans[0].planned_peak, measured)}", style="bright_black")
+    terminal.console.print(
+        f"Stopped, {describe_peaks(plans[0].planned_peak, measured)}", style="bright_black"
+    )

@@ -3,7 +3,7 @@
 from rich.console import Console
 
 from outsize.api import Model
-from outsize.cli.plan_view import ask, least_flags, show_memory
+from outsize.cli.plan_view import ask, min_flags, show_memory
 from outsize.cli.terminal import Terminal
 from outsize.inference.startup.job import Preparation
 from outsize.inference.startup.workload import Workload
@@ -16,11 +16,15 @@ _SLOW_BATCH_SECONDS = 12 * 3600
 _LARGE_DOWNLOAD_BYTES = 50 * GiB
 
 
-def start_model(preparation: Preparation, workload: Workload, terminal: Terminal, yes: bool) -> Model:
+def start_model(
+    preparation: Preparation, workload: Workload, terminal: Terminal, yes: bool
+) -> Model:
     return Model(preparation, workload, confirmed_plan(preparation, workload, terminal, yes))
 
 
-def confirmed_plan(preparation: Preparation, workload: Workload, terminal: Terminal, yes: bool) -> Plan:
+def confirmed_plan(
+    preparation: Preparation, workload: Workload, terminal: Terminal, yes: bool
+) -> Plan:
     """Shows the plan and, at a terminal, asks before a very slow job."""
     plan, worry = preparation.plan(workload), None
     preparation.require(plan)
@@ -28,7 +32,11 @@ def confirmed_plan(preparation: Preparation, workload: Workload, terminal: Termi
     terminal.console.print()
     if workload.rows > 1 and (seconds := _batch_seconds(workload, plan)) > _SLOW_BATCH_SECONDS:
         worry = f"This will take up to {format_seconds(seconds)}."
-    elif workload.rows == 1 and plan.tokens_per_second < 1 / _SLOW_TOKEN_SECONDS and not workload.scores:
+    elif (
+        workload.rows == 1
+        and plan.tokens_per_second < 1 / _SLOW_TOKEN_SECONDS
+        and not workload.scores
+    ):
         worry = f"Each token will take about {format_seconds(1 / plan.tokens_per_second)}."
     elif plan.first_token_seconds > _SLOW_FIRST_TOKEN_SECONDS and not workload.is_open:
         worry = f"The first token will take about {format_seconds(plan.first_token_seconds)}."
@@ -40,7 +48,7 @@ def confirmed_plan(preparation: Preparation, workload: Workload, terminal: Termi
 
 
 def _batch_seconds(workload: Workload, plan: Plan) -> float:
-    return workload.rows * workload.usual_answer / plan.tokens_per_second
+    return workload.rows * workload.typical_answer / plan.tokens_per_second
 
 
 def show_plan(console: Console, preparation: Preparation, workload: Workload, plan: Plan) -> None:
@@ -52,7 +60,9 @@ def show_plan(console: Console, preparation: Preparation, workload: Workload, pl
     if workload.scores and not workload.is_served:
         console.print(f"Speed  about {first} for each {plan.prompt_tokens:,} tokens")
     else:
-        console.print(f"Speed  about {format_rate(plan.tokens_per_second)}, limited by {plan.bottleneck}")
+        console.print(
+            f"Speed  about {format_rate(plan.tokens_per_second)}, limited by {plan.bottleneck}"
+        )
     if plan.layout.draft and workload.rows == 1:
         console.print(f"Draft  {preparation.options.draft}: {_describe_gain(plan)}")
     if workload.is_served:
@@ -62,7 +72,7 @@ def show_plan(console: Console, preparation: Preparation, workload: Workload, pl
         console.print(f"Batch  {plan.batch} of {workload.rows:,} rows at once; up to {time} in all")
     elif not workload.scores:
         console.print(f"First  token after about {first} ({plan.prompt_tokens:,} prompt tokens)")
-    console.print(f"Least  {least_flags(plan)}, for a context of {plan.context_tokens:,} tokens")
+    console.print(f"Least  {min_flags(plan)}, for a context of {plan.context_tokens:,} tokens")
     if plan.download_bytes:
         console.print(f"Fetch  {format_size(plan.download_bytes)} to download first")
 
@@ -81,4 +91,8 @@ def _describe_split(plan: Plan) -> str:
 
 
 def format_rate(tokens_per_second: float) -> str:
-    return f"{tokens_per_second:.1f} tokens/s" if tokens_per_second >= 1 else f"{1 / tokens_per_second:.1f} s/token"
+    return (
+        f"{tokens_per_second:.1f} tokens/s"
+        if tokens_per_second >= 1
+        else f"{1 / tokens_per_second:.1f} s/token"
+    )

@@ -65,17 +65,30 @@ class Terminal(Reporter):
     def progress(self, label: str, total: int, unit: str = "bytes") -> Iterator[Advance]:
         if not self.console.is_terminal:
             if total >= (GiB if unit == "bytes" else 256):
-                self.console.print(f"{label}: {format_size(total) if unit == 'bytes' else f'{total:,} {unit}'}")
+                self.console.print(
+                    f"{label}: {format_size(total) if unit == 'bytes' else f'{total:,} {unit}'}"
+                )
             yield self._plain_progress(total, unit) if unit != "bytes" else lambda amount: None
             return
-        amounts: list[progress.ProgressColumn] = [progress.TextColumn(f"{{task.completed:,.0f}}/{total:,} {unit}")]
+        amounts: list[progress.ProgressColumn] = [
+            progress.TextColumn(f"{{task.completed:,.0f}}/{total:,} {unit}")
+        ]
         if unit == "bytes":
             amounts = [progress.DownloadColumn(binary_units=True), progress.TransferSpeedColumn()]
-        columns = [progress.TextColumn(label), progress.BarColumn(), *amounts, progress.TimeRemainingColumn()]
+        columns = [
+            progress.TextColumn(label),
+            progress.BarColumn(),
+            *amounts,
+            progress.TimeRemainingColumn(),
+        ]
         with progress.Progress(
-            *columns, console=self.console, transient=True, refresh_per_second=4, redirect_stdout=False,
+            *columns,
+            console=self.console,
+            transient=True,
+            refresh_per_second=4,
+            redirect_stdout=False,
             speed_estimate_period=600,
-        ) as bar:  # fmt: skip
+        ) as bar:
             task = bar.add_task(label, total=total)
             yield lambda amount: bar.advance(task, amount)
 
@@ -83,7 +96,11 @@ class Terminal(Reporter):
     def steps(self, done: int, total: int) -> Iterator[Callable[[int, str], None]]:
         """Yields a function that takes the step just done, and a few words on it."""
         start, shown_at = time.monotonic(), -float("inf")
-        columns = progress.TextColumn("Training"), progress.BarColumn(), progress.TextColumn("{task.description}")
+        columns = (
+            progress.TextColumn("Training"),
+            progress.BarColumn(),
+            progress.TextColumn("{task.description}"),
+        )
         is_live = self.console.is_terminal
         with (
             progress.Progress(*columns, console=self.console, transient=True, auto_refresh=False)

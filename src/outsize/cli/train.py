@@ -13,7 +13,7 @@ from typing import Any
 import typer
 from rich.console import Console
 
-from outsize.cli.plan_view import ask, describe_peaks, least_flags, show_memory
+from outsize.cli.plan_view import ask, describe_peaks, min_flags, show_memory
 from outsize.cli.terminal import Terminal
 from outsize.distributed.rank_info import RankInfo
 from outsize.errors import OutsizeError
@@ -31,40 +31,59 @@ _SLOW_SECONDS = 24 * 3600
 _WEARING_BYTES = 30 * TiB  # about a twentieth of what an SSD of 1 TB is rated for
 
 
-def show_plan(console: Console, preparation: TrainPlanner, plan: TrainPlan, steps: int | None) -> None:
+def show_plan(
+    console: Console, preparation: TrainPlanner, plan: TrainPlan, steps: int | None
+) -> None:
     show_memory(console, preparation, plan)
-    recipe, layout = preparation.recipe, plan.layout
-    mode = f"LoRA of rank {recipe.lora}" if recipe.lora else "from scratch" if recipe.from_scratch else "all weights"
-    mode += f", {'on' if layout.homes else 'sharded over'} {plan.ranks} ranks" * (plan.ranks > 1)
+    train_config, layout = preparation.train_config, plan.layout
+    mode = (
+        f"LoRA of rank {train_config.lora}"
+        if train_config.lora
+        else "from scratch"
+        if train_config.from_scratch
+        else "all weights"
+    )
+    mode += f", {'on' if layout.tiers else 'sharded over'} {plan.ranks} ranks" * (plan.ranks > 1)
     mode += ", with CPU offload" * layout.offloads
     console.print(
         f"\nTrain  {mode}; {plan.batch} rows of {plan.seq_len:,} tokens a step, {layout.chunk_rows} at a time"
     )
     speed = f"about {format_seconds(plan.step_seconds)} a step, limited by {plan.bottleneck}"
     console.print(
-        f"Speed  {speed}" + (f"; {format_seconds(steps * plan.step_seconds)} for {steps:,} steps" if steps else "")
+        f"Speed  {speed}"
+        + (f"; {format_seconds(steps * plan.step_seconds)} for {steps:,} steps" if steps else "")
     )
     in_all = f", {format_size(steps * plan.written_bytes_per_step)} in all" if steps else ""
     wear = f"{format_size(plan.written_bytes_per_step)} written to disk a step{in_all}"
     checkpoint = f"a checkpoint is {format_size(plan.checkpoint_bytes)}"
-    console.print(f"Wear   {wear if plan.written_bytes_per_step else 'a step writes nothing to disk'}; {checkpoint}")
-    console.print(f"Least  {least_flags(plan)}")
+    console.print(
+        f"Wear   {wear if plan.written_bytes_per_step else 'a step writes nothing to disk'}; {checkpoint}"
+    )
+    console.print(f"Least  {min_flags(plan)}")
     if plan.download_bytes:
         console.print(f"Fetch  {format_size(plan.download_bytes)} to download first")
 
 
 def train(
-    model: str, options: Options, recipe: TrainConfig, course: LoopConfig, data: str | int, out: Path, place: RankInfo | None, *,
-    yes: bool, as_json: bool,
-) -> None:  # fmt: skip
+    model: str,
+    options: Options,
+    train_config: TrainConfig,
+    loop_config: LoopConfig,
+    data: str | int,
+    out: Path,
+    place: RankInfo | None,
+    *,
+    yes: bool,
+    as_json: bool,
+) -> None:
     folder, terminal = OutputFolder(out), Terminal(quiet=bool(place and place.rank))
     with joined(place, options.device) as ranks, ExitStack() as stack:
         is_ours = ranks.gather(bool(folder.check()))[0]
         with terminal.spinning("Planning"):
-            preparation = TrainPlanner(model, options, recipe, terminal, ranks)
+            preparation = TrainPlanner(model, options, train_config, terminal, ranks)
         if is_ours:  # so that the plan has the disk space that a killed run was using
             stack.enter_context(folder.claimed(ranks, preparation.source.path))
-        loop = TrainLoop(preparation, data, course, folder)
+        loop = TrainLoop(preparation, data, loop_config, folder)
         _confirm(terminal, preparation, loop, yes)
         if not is_ours:
             stack.enter_context(folder.claimed(ranks, preparation.source.path, must_be_new=True))
@@ -80,15 +99,21 @@ def train(
         print(json.dumps(summary | {"tokens_per_second": loop.tokens_per_second} | peaks))
     words = [f"{steps:,} steps", *_describe_losses(loop.summary)]
     words += [f"{loop.tokens_per_second:,.0f} tokens/s"] * bool(loop.tokens_per_second)
-    terminal.console.print(", ".join([*words, describe_peaks(loop.plan.planned_peak, measured)]), style="bright_black")
-    use = shlex.join([model, "--adapter", str(out)] if recipe.lora else [str(out)])
+    terminal.console.print(
+        ", ".join([*words, describe_peaks(loop.plan.planned_peak, measured)]), style="bright_black"
+    )
+    use = shlex.join([model, "--adapter", str(out)] if train_config.lora else [str(out)])
     terminal.console.print(f"Try it with: outsize run {use}")
     size = format_size(loop.plan.checkpoint_bytes)
-    terminal.console.print(f"{out / 'checkpoints'} ({size}) is needed only to train further.", style="bright_black")
+    terminal.console.print(
+        f"{out / 'checkpoints'} ({size}) is needed only to train further.", style="bright_black"
+    )
 
 
 def _describe_losses(summary: dict[str, Any]) -> Iterator[str]:
-    loss, first, last = (summary.get(name) for name in ("loss", "first_validation_loss", "validation_loss"))
+    loss, first, last = (
+        summary.get(name) for name in ("loss", "first_validation_loss", "validation_loss")
+    )
     if loss is not None:
         yield f"loss {loss:.3f}"
     if last is not None:
@@ -98,15 +123,24 @@ def _describe_losses(summary: dict[str, Any]) -> Iterator[str]:
 def _confirm(terminal: Terminal, preparation: TrainPlanner, loop: TrainLoop, yes: bool) -> None:
     plan, steps = loop.plan, max(0, loop.steps - loop.saved_step)
     show_plan(terminal.console, preparation, plan, steps)
-    terminal.console.print(f"\nResuming after step {loop.saved_step:,}." if loop.saved_step and steps else "")
+    terminal.console.print(
+        f"\nResuming after step {loop.saved_step:,}." if loop.saved_step and steps else ""
+    )
     if not steps:
-        terminal.warn(f"This run has taken {loop.saved_step:,} steps already. To go on, raise --steps or --epochs.")
+        terminal.warn(
+            f"This run has taken {loop.saved_step:,} steps already. To go on, raise --steps or --epochs."
+        )
     if plan.batch < plan.ranks:
-        terminal.warn(f"--batch is {plan.batch}, so some of the {plan.ranks} ranks have no row to work on.")
+        terminal.warn(
+            f"--batch is {plan.batch}, so some of the {plan.ranks} ranks have no row to work on."
+        )
     if yes or plan.ranks > 1:
         return
     if steps * plan.written_bytes_per_step > _WEARING_BYTES:
-        ask(terminal, f"This will write {format_size(steps * plan.written_bytes_per_step)}, which wears an SSD.")
+        ask(
+            terminal,
+            f"This will write {format_size(steps * plan.written_bytes_per_step)}, which wears an SSD.",
+        )
     elif steps * plan.step_seconds > _SLOW_SECONDS:
         ask(terminal, f"This will take about {format_seconds(steps * plan.step_seconds)}.")
 
@@ -115,9 +149,16 @@ def _take_steps(loop: TrainLoop, run: TrainEngine, terminal: Terminal, out: Path
     """Whether it got to the end."""
 
     def resuming() -> str:
-        return f"Step {loop.saved_step:,} is safe in {out}, and the same command continues." if loop.saved_step else ""
+        return (
+            f"Step {loop.saved_step:,} is safe in {out}, and the same command continues."
+            if loop.saved_step
+            else ""
+        )
 
-    with _stop_requests(terminal) as requests, terminal.steps(run.progress.step, loop.steps) as show:
+    with (
+        _stop_requests(terminal) as requests,
+        terminal.steps(run.progress.step, loop.steps) as show,
+    ):
 
         def on_step(step: Step) -> None:
             show(step.step, f"loss {step.loss:.3f}")
@@ -135,7 +176,10 @@ def _take_steps(loop: TrainLoop, run: TrainEngine, terminal: Terminal, out: Path
 @contextmanager
 def _stop_requests(terminal: Terminal) -> Iterator[list[int]]:
     """The first Ctrl-C or SIGTERM only asks. A second Ctrl-C ends the process at once."""
-    requests, earlier = list[int](), {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    requests, earlier = (
+        list[int](),
+        {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)},
+    )
 
     def request(number: int, _: object) -> None:
         if not requests and not terminal.console.quiet:

@@ -18,7 +18,9 @@ from outsize.distributed.rank_info import LOOPBACK, RankInfo
 from outsize.errors import OutsizeError
 from outsize.utils.units import MiB
 
-PATIENT_TIMEOUT = timedelta(days=20)  # as milliseconds, it must fit 31 bits. The watchdog has the real deadlines
+PATIENT_TIMEOUT = timedelta(
+    days=20
+)  # as milliseconds, it must fit 31 bits. The watchdog has the real deadlines
 CPU = torch.device("cpu")
 TRIAL_BYTES = 4 * MiB
 
@@ -43,19 +45,24 @@ def open_backend(name: str, store: dist.Store, place: RankInfo) -> Any:
 
 
 class RpcChannel:
-    """Python values between two ranks, in order. A send returns at once, unless `most_unread` others are unread."""
+    """Python values between two ranks, in order. A send returns at once, unless `max_unread` others are unread."""
 
-    def __init__(self, gloo: Any, tag: int, most_unread: int, activity: Activity) -> None:
-        self._gloo, self._tag, self._most_unread, self._activity = gloo, tag, most_unread, activity
+    def __init__(self, gloo: Any, tag: int, max_unread: int, activity: Activity) -> None:
+        self._gloo, self._tag, self._max_unread, self._activity = gloo, tag, max_unread, activity
         self._sends: defaultdict[int, deque[list[Any]]] = defaultdict(deque)
 
     def send(self, value: object, ranks: Sequence[int]) -> None:
         data = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
         for rank in ranks:
             sends = self._sends[rank]
-            sends.append([self._gloo.send([part], rank, self._tag) for part in (torch.tensor([len(data)]), data)])
+            sends.append(
+                [
+                    self._gloo.send([part], rank, self._tag)
+                    for part in (torch.tensor([len(data)]), data)
+                ]
+            )
             with self._activity.waiting():
-                for work in sends.popleft() if len(sends) > self._most_unread else ():
+                for work in sends.popleft() if len(sends) > self._max_unread else ():
                     work.wait()
 
     def receive(self, rank: int) -> Any:
@@ -71,7 +78,12 @@ class Communicator:
     """Tensors on `device`. Gloo carries a GPU's through RAM. `forms` carries their shapes."""
 
     def __init__(
-        self, backend: Any, place: RankInfo, device: torch.device, forms: RpcChannel, activity: Activity
+        self,
+        backend: Any,
+        place: RankInfo,
+        device: torch.device,
+        forms: RpcChannel,
+        activity: Activity,
     ) -> None:
         self._backend, self._device, self._forms, self._activity = backend, device, forms, activity
         self._rank, self._count = place.rank, place.world_size
@@ -94,22 +106,39 @@ class Communicator:
         """Joins the ranks' last dimensions. Unless `everywhere`, only rank 0 gets more than its own."""
         if not x.numel():
             return x.new_empty((*x.shape[:-1], sum(widths)))
-        own = torch.nn.functional.pad(x, (0, max(widths) - x.shape[-1])).to(self._carrier).contiguous()
+        own = (
+            torch.nn.functional.pad(x, (0, max(widths) - x.shape[-1]))
+            .to(self._carrier)
+            .contiguous()
+        )
         parts = [torch.empty_like(own) for _ in widths] if everywhere or self._rank == 0 else []
-        self._wait(self._backend.allgather(parts, own) if everywhere else self._backend.gather(parts, own, 0))
+        self._wait(
+            self._backend.allgather(parts, own)
+            if everywhere
+            else self._backend.gather(parts, own, 0)
+        )
         if not parts:
             return x
-        return torch.cat([part[..., :width] for part, width in zip(parts, widths, strict=True)], -1).to(self._device)
+        return torch.cat(
+            [part[..., :width] for part, width in zip(parts, widths, strict=True)], -1
+        ).to(self._device)
 
     def pass_on(self, value: Any) -> None:
         """Sends nested tensors to the next rank, which for the last is rank 0. It waits only for the send before."""
         self._wait(*self._sends)
         to = (self._rank + 1) % self._count
         self._forms.send(
-            tree_map_only(torch.Tensor, lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta"), value), [to]
+            tree_map_only(
+                torch.Tensor, lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta"), value
+            ),
+            [to],
         )
-        tensors = [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor) and leaf.numel()]
-        self._sends = [self._backend.send([tensor.to(self._carrier).contiguous()], to, 0) for tensor in tensors]
+        tensors = [
+            leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor) and leaf.numel()
+        ]
+        self._sends = [
+            self._backend.send([tensor.to(self._carrier).contiguous()], to, 0) for tensor in tensors
+        ]
 
     def take_over(self) -> Any:
         """What the rank before passed on."""

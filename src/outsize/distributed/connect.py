@@ -13,20 +13,24 @@ from outsize.errors import OutsizeError
 from outsize.utils.reporter import Reporter
 
 
-def connect(team: WorkerGroup, device: str, gpus: Sequence[int], reporter: Reporter) -> Connection:
+def connect(
+    workers: WorkerGroup, device: str, gpus: Sequence[int], reporter: Reporter
+) -> Connection:
     """`gpus` has the card for each local rank, or nothing to take them in order."""
     choices = TRANSPORTS[device]
 
     def fault_of(transport: Transport) -> str:
-        faults: list[transport_probe.TransportFault] = team.everyone(
+        faults: list[transport_probe.TransportFault] = workers.everyone(
             _try, transport, device, gpus, secrets.token_hex(8)
         )
         return max(faults).text
 
-    with reporter.phase("Checking the links"), team.phase("checking the links"):
+    with reporter.phase("Checking the links"), workers.phase("checking the links"):
         transport, fault = choose_transport(choices, fault_of)
-        speeds = team.everyone(_connect, transport, device, gpus)
-    connection = Connection(transport.name, max(s[0] for s in speeds), min(s[1] for s in speeds), fault)
+        speeds = workers.everyone(_connect, transport, device, gpus)
+    connection = Connection(
+        transport.name, max(s[0] for s in speeds), min(s[1] for s in speeds), fault
+    )
     if fault:
         reporter.warn(
             f"{choices[0].name} failed its check ({fault}). Using {transport.name}, where {transport.cost}: "
@@ -41,7 +45,9 @@ def _try(
     return transport_probe.find_fault(rank, transport, own_device(rank.place, device, gpus), key)
 
 
-def _connect(rank: Rank, transport: Transport, device: str, gpus: Sequence[int]) -> tuple[float, float]:
+def _connect(
+    rank: Rank, transport: Transport, device: str, gpus: Sequence[int]
+) -> tuple[float, float]:
     own = own_device(rank.place, device, gpus)
     if own.type == "cuda":
         rank.activity.work_done = lambda: 0

@@ -22,12 +22,16 @@ class RankPeak(NamedTuple):
         mapped_bytes = host.resident_bytes() - host.private_bytes()
         shared_bytes = mapped_bytes + (launcher_bytes() if place.launcher_is_apart else 0)
         vram = (gpu.peak_bytes(),) if gpu else ()
-        return cls(place.node, host.peak_resident_bytes() - mapped_bytes, shared_bytes, vram, disk_bytes)
+        return cls(
+            place.node, host.peak_resident_bytes() - mapped_bytes, shared_bytes, vram, disk_bytes
+        )
 
 
 def sum_peaks(peaks: Sequence[RankPeak]) -> MemoryUsage:
     """The fullest host's RAM and disk. The ranks' peaks may have come at different times, so it errs high."""
-    hosts = [[peak for peak in peaks if peak.node == node] for node in {peak.node for peak in peaks}]
+    hosts = [
+        [peak for peak in peaks if peak.node == node] for node in {peak.node for peak in peaks}
+    ]
     return MemoryUsage(
         max(sum(p.private_bytes for p in own) + max(p.shared_bytes for p in own) for own in hosts),
         tuple(size for peak in peaks for size in peak.vram),

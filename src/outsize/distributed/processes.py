@@ -24,7 +24,9 @@ def threads_each(ranks: int, cores: int | None) -> int:
     if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(asked):
         return int(asked)
     allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else None
-    cores = min((count for count in (cores, allowed, psutil.cpu_count(logical=False)) if count), default=1)
+    cores = min(
+        (count for count in (cores, allowed, psutil.cpu_count(logical=False)) if count), default=1
+    )
     return max(1, cores // ranks)
 
 
@@ -34,9 +36,22 @@ def local_variables(ranks: int, port: int, cores: int | None) -> dict[str, str]:
         "OMP_NUM_THREADS": threads_each(ranks, cores),
         "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
     }
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith("TORCHELASTIC_")}
-    ours = {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks, "GROUP_RANK": 0, SUPERVISOR_PID: os.getpid()}
-    ours_and_theirs = {**defaults, **inherited, **ours, "MASTER_ADDR": LOOPBACK, "MASTER_PORT": port}
+    inherited = {
+        name: value for name, value in os.environ.items() if not name.startswith("TORCHELASTIC_")
+    }
+    ours = {
+        "WORLD_SIZE": ranks,
+        "LOCAL_WORLD_SIZE": ranks,
+        "GROUP_RANK": 0,
+        SUPERVISOR_PID: os.getpid(),
+    }
+    ours_and_theirs = {
+        **defaults,
+        **inherited,
+        **ours,
+        "MASTER_ADDR": LOOPBACK,
+        "MASTER_PORT": port,
+    }
     return {name: str(value) for name, value in ours_and_theirs.items()}
 
 
@@ -55,21 +70,33 @@ def describe_exit(code: int, oom: OomCounter) -> str:
 
 
 class Child:
-    def __init__(self, index: int, command: Sequence[str], variables: dict[str, str], process_group: int) -> None:
+    def __init__(
+        self, index: int, command: Sequence[str], variables: dict[str, str], process_group: int
+    ) -> None:
         self.index = index
         self.came = False  # it has begun to join the others
         self.verdict: Failure | None = None
         self._unread = b""
         self.pipe, theirs = os.pipe()
         os.set_blocking(self.pipe, False)
-        own = {"RANK": str(index), "LOCAL_RANK": str(index), SUPERVISOR_PIPE: f"{theirs}:{os.fstat(theirs).st_ino}"}
+        own = {
+            "RANK": str(index),
+            "LOCAL_RANK": str(index),
+            SUPERVISOR_PIPE: f"{theirs}:{os.fstat(theirs).st_ino}",
+        }
         try:
             self.process = subprocess.Popen(
-                command, env=variables | own, stdin=subprocess.DEVNULL, pass_fds=[theirs], process_group=process_group
+                command,
+                env=variables | own,
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs],
+                process_group=process_group,
             )
         except OSError as error:
             os.close(self.pipe)
-            raise OutsizeError(f"Cannot start rank {index} as {command[0]}: {error.strerror}.") from error
+            raise OutsizeError(
+                f"Cannot start rank {index} as {command[0]}: {error.strerror}."
+            ) from error
         finally:
             os.close(theirs)
 
@@ -98,10 +125,14 @@ class Processes:
 
     def __init__(self) -> None:
         if sys.platform == "win32":
-            raise InputError("--ranks needs Linux or macOS. On Windows, start the ranks with torchrun.")
+            raise InputError(
+                "--ranks needs Linux or macOS. On Windows, start the ranks with torchrun."
+            )
         self.children: list[Child] = []
         self.oom = OomCounter()
-        self._guard = subprocess.Popen(["/bin/sh", "-c", _GUARD], stdin=subprocess.PIPE, process_group=0)
+        self._guard = subprocess.Popen(
+            ["/bin/sh", "-c", _GUARD], stdin=subprocess.PIPE, process_group=0
+        )
 
     def start(self, index: int, command: Sequence[str], variables: dict[str, str]) -> None:
         self.children.append(Child(index, command, variables, self._guard.pid))

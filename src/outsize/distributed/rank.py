@@ -31,7 +31,9 @@ class Rank:
         os.environ.update(transport.variables)
         store = dist.PrefixStore("links", self.store)
         backend = (
-            self._gloo if transport.backend == "gloo" else linking.open_backend(transport.backend, store, self.place)
+            self._gloo
+            if transport.backend == "gloo"
+            else linking.open_backend(transport.backend, store, self.place)
         )
         self.links = Communicator(
             backend, self.place, device, RpcChannel(self._gloo, 2, 2, self.activity), self.activity

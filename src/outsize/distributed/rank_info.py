@@ -51,16 +51,24 @@ def shared_rank_info(ranks: int | None, *, by_default: bool) -> RankInfo | None:
     That takes `ranks` to be their number or, `by_default`, torchrun's variables. Otherwise each has a model of its own.
     """
     is_torchrun = all(os.environ.get(name) for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
-    place = find_rank_info() if (ranks or 0) > 1 or (ranks is None and by_default and is_torchrun) else None
+    place = (
+        find_rank_info()
+        if (ranks or 0) > 1 or (ranks is None and by_default and is_torchrun)
+        else None
+    )
     if place is None or place.world_size == 1:
         return None
     if ranks not in (None, place.world_size):
-        raise InputError(f"--ranks is {ranks}, and the launcher started {place.world_size}. Make them agree.")
+        raise InputError(
+            f"--ranks is {ranks}, and the launcher started {place.world_size}. Make them agree."
+        )
     return place
 
 
 def too_many_ranks(ranks: int, gpus: int) -> InputError:
-    return InputError(f"There are {ranks} ranks on this host, and GPUs for {gpus}. Each needs its own: lower --ranks.")
+    return InputError(
+        f"There are {ranks} ranks on this host, and GPUs for {gpus}. Each needs its own: lower --ranks."
+    )
 
 
 def is_launched() -> bool:
@@ -71,13 +79,17 @@ def _from_torchrun() -> RankInfo:
     world_size = _number("WORLD_SIZE", 1)
     rank = _number("RANK", 0, world_size - 1)
     # Some schedulers start one process on each host, and set no local variables.
-    local_size = _number("LOCAL_WORLD_SIZE", 1, world_size, default=None if os.environ.get("LOCAL_RANK") else 1)
+    local_size = _number(
+        "LOCAL_WORLD_SIZE", 1, world_size, default=None if os.environ.get("LOCAL_RANK") else 1
+    )
     local_rank = _number("LOCAL_RANK", 0, local_size - 1, default=0 if local_size == 1 else None)
     address = _text("MASTER_ADDR") if world_size > 1 else None
     port = _number("MASTER_PORT", 1, 65535, default=None if world_size > 1 else RankInfo.port)
     node = _number("GROUP_RANK", 0, default=rank - local_rank)
     agent_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    return RankInfo(rank, world_size, local_rank, local_size, node, address, port, agent_store, _launcher_pid())
+    return RankInfo(
+        rank, world_size, local_rank, local_size, node, address, port, agent_store, _launcher_pid()
+    )
 
 
 def _launcher_pid() -> int | None:
@@ -86,7 +98,9 @@ def _launcher_pid() -> int | None:
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return None  # started by hand, from a shell that is free to leave
     if sys.platform != "win32":
-        with contextlib.suppress(psutil.Error):  # the agent starts each rank, or its wrapper, as a session's leader
+        with contextlib.suppress(
+            psutil.Error
+        ):  # the agent starts each rank, or its wrapper, as a session's leader
             return psutil.Process(os.getsid(0)).ppid() or os.getppid()
     return os.getppid()
 
@@ -99,9 +113,13 @@ def _from_slurm() -> RankInfo:
     local_rank = _number("SLURM_LOCALID", 0, sizes[node] - 1)
     address = os.environ.get("MASTER_ADDR") or _first_host(_text("SLURM_STEP_NODELIST"))
     # Below the ports that the kernel hands out, and apart for steps that run side by side.
-    own_port = 15000 + (_number("SLURM_JOB_ID", 0) + 997 * _number("SLURM_STEP_ID", 0, default=0)) % 14000
+    own_port = (
+        15000 + (_number("SLURM_JOB_ID", 0) + 997 * _number("SLURM_STEP_ID", 0, default=0)) % 14000
+    )
     port = _number("MASTER_PORT", 1, 65535, default=own_port)
-    return RankInfo(rank, world_size, local_rank, sizes[node], node, address, port, launcher_pid=os.getppid())
+    return RankInfo(
+        rank, world_size, local_rank, sizes[node], node, address, port, launcher_pid=os.getppid()
+    )
 
 
 def _tasks_by_node(world_size: int) -> list[int]:
@@ -110,7 +128,9 @@ def _tasks_by_node(world_size: int) -> list[int]:
     runs = [re.fullmatch(r"(\d+)(?:\(x(\d+)\))?", run) for run in text.split(",")]
     sizes = [int(run[1]) for run in runs if run for _ in range(int(run[2] or 1))]
     if not all(runs) or sum(sizes) != world_size:
-        raise InputError(f"SLURM_STEP_TASKS_PER_NODE is {text!r}, which does not add up to {world_size} tasks.")
+        raise InputError(
+            f"SLURM_STEP_TASKS_PER_NODE is {text!r}, which does not add up to {world_size} tasks."
+        )
     return sizes
 
 
@@ -118,14 +138,18 @@ def _first_host(nodes: str) -> str:
     """Of `rack[1-2]-gpu[07,09],login`, that is `rack1-gpu07`."""
     host = re.sub(r"\[(\d+)[\d,-]*\]", r"\1", nodes).split(",")[0]
     if not re.fullmatch(r"[\w.-]+", host):
-        raise InputError(f"SLURM_STEP_NODELIST is {nodes!r}, which names no host. Set MASTER_ADDR to the first node.")
+        raise InputError(
+            f"SLURM_STEP_NODELIST is {nodes!r}, which names no host. Set MASTER_ADDR to the first node."
+        )
     return host
 
 
 def _text(name: str) -> str:
     if text := os.environ.get(name, "").strip():
         return text
-    raise InputError(f"This process was started as one rank of a job, but {name} is not set. Set it, or use torchrun.")
+    raise InputError(
+        f"This process was started as one rank of a job, but {name} is not set. Set it, or use torchrun."
+    )
 
 
 def _number(name: str, least: int, most: int | None = None, *, default: int | None = None) -> int:
@@ -161,7 +185,11 @@ def visible_gpus() -> int:
     for word in (word.strip() for word in chosen.split(",")):
         if word.startswith("MIG-"):
             return len(seen) or 1  # a process can use only one slice
-        found = [i for i, uuid in enumerate(uuids) if word == str(i) or (word[:4] == "GPU-" and uuid.startswith(word))]
+        found = [
+            i
+            for i, uuid in enumerate(uuids)
+            if word == str(i) or (word[:4] == "GPU-" and uuid.startswith(word))
+        ]
         if len(found) != 1:
             break  # CUDA keeps those before a bad entry
         if found[0] in seen:
@@ -175,7 +203,11 @@ def _torch_has_cuda() -> bool:
     if spec is None or spec.origin is None:
         return False
     try:
-        return bool(re.search(r"(?m)^cuda\b.*= *['\"]", Path(spec.origin).with_name("version.py").read_text()))
+        return bool(
+            re.search(
+                r"(?m)^cuda\b.*= *['\"]", Path(spec.origin).with_name("version.py").read_text()
+            )
+        )
     except OSError:
         return False
 
@@ -187,7 +219,10 @@ def _gpu_uuids() -> list[str]:
         pynvml.nvmlInit()
         try:
             count = pynvml.nvmlDeviceGetCount()
-            return [pynvml.nvmlDeviceGetUUID(pynvml.nvmlDeviceGetHandleByIndex(index)) for index in range(count)]
+            return [
+                pynvml.nvmlDeviceGetUUID(pynvml.nvmlDeviceGetHandleByIndex(index))
+                for index in range(count)
+            ]
         finally:
             pynvml.nvmlShutdown()
     except pynvml.NVMLError:

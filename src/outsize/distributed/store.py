@@ -19,13 +19,17 @@ def open_store(place: RankInfo) -> dist.Store:
     """Waits for the store to be served. Its keys are apart from those of any group that these ranks made before."""
     if place.world_size == 1:
         return dist.HashStore()
-    return _for_group(_serve(place) if place.rank == 0 and not place.agent_store else connect_store(place), place)
+    return _for_group(
+        _serve(place) if place.rank == 0 and not place.agent_store else connect_store(place), place
+    )
 
 
 def new_local_store(ranks: int) -> tuple[RankInfo, dist.Store]:
     """Rank 0's, for a job on this host alone, on any free port."""
     listener = lines.listen(RankInfo())
-    place = RankInfo(world_size=ranks, local_size=ranks, address=LOOPBACK, port=listener.getsockname()[1])
+    place = RankInfo(
+        world_size=ranks, local_size=ranks, address=LOOPBACK, port=listener.getsockname()[1]
+    )
     return place, _for_group(_serve_on(listener), place)
 
 
@@ -36,9 +40,15 @@ def _for_group(store: dist.Store, place: RankInfo) -> dist.Store:
 @functools.cache  # torch may hold a store long after its group has gone, so a second could not have the port
 def _serve(place: RankInfo) -> dist.Store:
     try:
-        listener = lines.listen(place, place.port)  # torch's own would be open to the network even for one host
+        listener = lines.listen(
+            place, place.port
+        )  # torch's own would be open to the network even for one host
     except OSError as error:
-        problem = "is in use" if error.errno == errno.EADDRINUSE else f"cannot be opened ({error.strerror})"
+        problem = (
+            "is in use"
+            if error.errno == errno.EADDRINUSE
+            else f"cannot be opened ({error.strerror})"
+        )
         raise InputError(
             f"Port {place.port} on {socket.gethostname()} {problem}. Set MASTER_PORT to another."
         ) from None
@@ -48,7 +58,13 @@ def _serve(place: RankInfo) -> dist.Store:
 def _serve_on(listener: socket.socket) -> dist.Store:
     port = listener.getsockname()[1]
     return dist.TCPStore(
-        LOOPBACK, port, None, True, _TIMEOUT, wait_for_workers=False, master_listen_fd=listener.detach()
+        LOOPBACK,
+        port,
+        None,
+        True,
+        _TIMEOUT,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
     )
 
 
@@ -61,7 +77,9 @@ def connect_store(place: RankInfo) -> dist.Store:
             socket.create_connection((host, place.port), 10).close()
         except OSError as error:
             if place.agent_store and isinstance(error, ConnectionRefusedError):
-                raise OutsizeError(f"torchrun's agent at {host}:{place.port} ended before all ranks came.") from None
+                raise OutsizeError(
+                    f"torchrun's agent at {host}:{place.port} ended before all ranks came."
+                ) from None
             time.sleep(0.1)
         else:
             return dist.TCPStore(host, place.port, timeout=_TIMEOUT)

@@ -16,7 +16,9 @@ from outsize.errors import InputError
 
 GRACE_SECONDS = 3.0  # after a failure, for the other ranks to end by themselves
 _POLL_SECONDS = 0.05
-_ECHO_SECONDS = 0.2  # a wrapper such as `timeout` or `uv run` may pass on the Ctrl-C that we got as well
+_ECHO_SECONDS = (
+    0.2  # a wrapper such as `timeout` or `uv run` may pass on the Ctrl-C that we got as well
+)
 _EXPLAINED = (2, 3, INTERRUPTED)  # a rank that exits with one of these has said why
 
 
@@ -43,7 +45,9 @@ def _free_port() -> Iterator[int]:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind((LOOPBACK, 0))
         port = holder.getsockname()[1]
-        if sys.platform != "linux":  # Linux lets rank 0 listen on a port that we keep others from being given
+        if (
+            sys.platform != "linux"
+        ):  # Linux lets rank 0 listen on a port that we keep others from being given
             holder.close()
         yield port
 
@@ -57,10 +61,16 @@ class _Job:
         self._signal: int | None = None
         self._signalled_at = 0.0
         self._impatient = False
-        handlers = {signal.SIGINT: self._stop, signal.SIGTERM: self._stop, signal.SIGTSTP: self._suspend}
+        handlers = {
+            signal.SIGINT: self._stop,
+            signal.SIGTERM: self._stop,
+            signal.SIGTSTP: self._suspend,
+        }
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
             handlers[signal.SIGHUP] = self._stop
-        self._handlers = {number: signal.signal(number, handler) for number, handler in handlers.items()}
+        self._handlers = {
+            number: signal.signal(number, handler) for number, handler in handlers.items()
+        }
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -79,7 +89,11 @@ class _Job:
             if first is None and (first := next(filter(self._has_failed, self._ranks), None)):
                 deadline = time.monotonic() + GRACE_SECONDS
             codes = [rank.code for rank in self._ranks]
-            if None not in codes or any(code and code < 0 for code in codes) or time.monotonic() > deadline:
+            if (
+                None not in codes
+                or any(code and code < 0 for code in codes)
+                or time.monotonic() > deadline
+            ):
                 first = first or next((rank for rank in self._ranks if rank.code), None)
                 return self._explain(first) if first else None
             time.sleep(_POLL_SECONDS)
@@ -106,7 +120,9 @@ class _Job:
         if code in _EXPLAINED:
             return replace(failure, cause="", exit_code=code)
         if self._signal and code in (-self._signal, 128 + self._signal):
-            return replace(failure, cause="", exit_code=INTERRUPTED if self._signal == signal.SIGINT else 1)
+            return replace(
+                failure, cause="", exit_code=INTERRUPTED if self._signal == signal.SIGINT else 1
+            )
         return failure
 
     def _stop(self, number: int, _: object) -> None:

@@ -29,7 +29,10 @@ class TrainGroup:
     def __init__(self, place: RankInfo, device: torch.device) -> None:
         self.place = place
         self._owns_default = not dist.is_initialized()
-        if not self._owns_default and (dist.get_rank(), dist.get_world_size()) != (place.rank, place.world_size):
+        if not self._owns_default and (dist.get_rank(), dist.get_world_size()) != (
+            place.rank,
+            place.world_size,
+        ):
             raise InputError(
                 f"torch.distributed has this process as rank {dist.get_rank()} of {dist.get_world_size()}, "
                 f"but it was launched as rank {place.rank} of {place.world_size}."
@@ -43,7 +46,9 @@ class TrainGroup:
             # Our own, so that it can wait for longer, and has Gloo whatever the default group has.
             self._gloo = dist.new_group(backend="gloo", timeout=PATIENT_TIMEOUT)
             if not self._owns_default and place.world_size > 1:
-                self._watchdog.connect(self.gather(self._watchdog.invite() if place.rank == 0 else {})[0])
+                self._watchdog.connect(
+                    self.gather(self._watchdog.invite() if place.rank == 0 else {})[0]
+                )
             self.barrier()
         except BaseException as error:
             self._leave(error)
@@ -56,7 +61,11 @@ class TrainGroup:
             self._watchdog.meet(store)
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(
-            backend, store=store, rank=place.rank, world_size=place.world_size, timeout=_COLLECTIVE_TIMEOUT
+            backend,
+            store=store,
+            rank=place.rank,
+            world_size=place.world_size,
+            timeout=_COLLECTIVE_TIMEOUT,
         )
 
     def __enter__(self) -> "TrainGroup":
@@ -69,7 +78,11 @@ class TrainGroup:
         del self._gloo  # its threads must end before the interpreter does
 
     def _leave(self, error: BaseException | None) -> None:
-        failure = Failure.of(error, self.place.rank) if error is not None and self.place.world_size > 1 else None
+        failure = (
+            Failure.of(error, self.place.rank)
+            if error is not None and self.place.world_size > 1
+            else None
+        )
         if verdict := self._watchdog.leave(failure):
             raise ReportedElsewhere(verdict.exit_code) from error
 

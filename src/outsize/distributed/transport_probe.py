@@ -38,19 +38,28 @@ def find_fault(rank: Rank, transport: Transport, device: torch.device, key: str)
     command, variables = python_command("outsize.distributed.transport_probe")
     oom, deadline = OomCounter(), time.monotonic() + START_SECONDS
     with subprocess.Popen(
-        [*command, order], env=os.environ | variables, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL,
+        [*command, order],
+        env=os.environ | variables,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
-    ) as child:  # fmt: skip
+    ) as child:
         store = dist.PrefixStore(key, connect_store(rank.place))
         while child.poll() is None and time.monotonic() < deadline and not store.check(["fault"]):
             time.sleep(_POLL_SECONDS)
-        with contextlib.suppress(subprocess.TimeoutExpired):  # a peer sees a crash before the parent can
+        with contextlib.suppress(
+            subprocess.TimeoutExpired
+        ):  # a peer sees a crash before the parent can
             child.wait(_CRASH_SECONDS)
         code = child.returncode
         child.kill()
     if code == 0:
         return TransportFault(False, "")
-    ending = f"did not start in {START_SECONDS:g} s" if code is None else describe_exit(code, oom).rstrip(".")
+    ending = (
+        f"did not start in {START_SECONDS:g} s"
+        if code is None
+        else describe_exit(code, oom).rstrip(".")
+    )
     own = f"the trial on rank {rank.place.rank} {ending}"
     first = store.compare_set("fault", "", own).decode()
     return TransportFault(True, own) if code and code < 0 else TransportFault(False, first)
@@ -60,12 +69,16 @@ def _try(place: RankInfo, transport: Transport, device: torch.device, key: str) 
     store = dist.PrefixStore(key, connect_store(place))
 
     def fail(fault: str) -> NoReturn:
-        dist.PrefixStore(key, connect_store(place)).compare_set("fault", "", fault)  # `store` may be in use
+        dist.PrefixStore(key, connect_store(place)).compare_set(
+            "fault", "", fault
+        )  # `store` may be in use
         os._exit(1)
 
     try:
         torch.zeros(1, device=device)
-        rank = Rank(place, store, Activity())  # all are ready once this returns, so the deadline is the links' alone
+        rank = Rank(
+            place, store, Activity()
+        )  # all are ready once this returns, so the deadline is the links' alone
         threading.Timer(TRIAL_SECONDS, fail, [f"an exchange hung for {TRIAL_SECONDS:g} s"]).start()
         rank.connect(transport, device)
         store.set(f"passed {place.rank}", "")

@@ -25,7 +25,12 @@ class Transport:
 _GLOO = Transport("Gloo", "gloo", cost="every exchange goes through RAM, the CPU and a socket")
 _FOR_GPUS = (
     Transport("NCCL", "nccl"),
-    Transport("NCCL without peer access", "nccl", {"NCCL_P2P_DISABLE": "1"}, "every exchange goes through RAM"),
+    Transport(
+        "NCCL without peer access",
+        "nccl",
+        {"NCCL_P2P_DISABLE": "1"},
+        "every exchange goes through RAM",
+    ),
     Transport(
         "NCCL over sockets",
         "nccl",
@@ -37,11 +42,17 @@ _FOR_GPUS = (
 TRANSPORTS = {"cpu": (_GLOO,), "cuda": _FOR_GPUS}
 
 
-def choose_transport(choices: Sequence[Transport], fault_of: Callable[[Transport], str]) -> tuple[Transport, str]:
+def choose_transport(
+    choices: Sequence[Transport], fault_of: Callable[[Transport], str]
+) -> tuple[Transport, str]:
     """The first without a fault, or else the last, which is not tried. With it, what was wrong with the first."""
     faults: list[str] = []
     for transport in choices[:-1]:
-        if faults and _SHARED_MEMORY.search(faults[-1]) and "NCCL_SHM_DISABLE" not in transport.variables:
+        if (
+            faults
+            and _SHARED_MEMORY.search(faults[-1])
+            and "NCCL_SHM_DISABLE" not in transport.variables
+        ):
             continue
         if not (fault := fault_of(transport)):
             break
@@ -58,6 +69,8 @@ def _explained(fault: str) -> str:
     if _SHARED_MEMORY.search(fault):
         with contextlib.suppress(OSError):
             if (free_bytes := shutil.disk_usage("/dev/shm").free) < GiB:
-                return f"/dev/shm has only {format_size(free_bytes)} free; in Docker, raise --shm-size"
+                return (
+                    f"/dev/shm has only {format_size(free_bytes)} free; in Docker, raise --shm-size"
+                )
         return "it could not use shared memory in /dev/shm"
     return fault if len(fault) < 200 else f"{fault[:100]} ... {fault[-100:]}"

@@ -51,7 +51,11 @@ class WorkerGroup:
         command, variables = python_command("outsize.distributed.worker_main")
         try:
             for index in range(1, count):
-                processes.start(index, command, local_variables(count, place.port, cores) | variables | {LEADER: "1"})
+                processes.start(
+                    index,
+                    command,
+                    local_variables(count, place.port, cores) | variables | {LEADER: "1"},
+                )
         except BaseException:
             processes.close()
             raise
@@ -63,7 +67,10 @@ class WorkerGroup:
         return cls(place, None, reporter)._meet(lambda: open_store(place))
 
     def _meet(self, find_store: Callable[[], dist.Store]) -> Self:
-        with self._reporter.phase(f"Starting {self.place.world_size} ranks"), self.phase("starting"):
+        with (
+            self._reporter.phase(f"Starting {self.place.world_size} ranks"),
+            self.phase("starting"),
+        ):
             self._watchdog.meet(store := find_store())
             self._watchdog.wait_for_all()
             self.rank = self._unless_ended(lambda: Rank(self.place, store, self.activity))
@@ -116,7 +123,9 @@ class WorkerGroup:
 
     def tell(self, function: Callable[..., object], *arguments: object) -> None:
         """Has each other rank call it, as `follow` describes. Their `answers` must be taken, in the same order."""
-        self.rank.mail.send((self.activity.phase, function, arguments), range(1, self.place.world_size))
+        self.rank.mail.send(
+            (self.activity.phase, function, arguments), range(1, self.place.world_size)
+        )
 
     def answers(self) -> list[Any]:
         return [self.rank.mail.receive(other) for other in range(1, self.place.world_size)]

@@ -27,14 +27,14 @@ def follow(place: RankInfo) -> NoReturn:
 
 def _obey(rank: Rank, watchdog: Watchdog) -> None:
     """An order is a function of the `Rank`. If it is a class, later orders are methods of what it makes."""
-    subject: object = rank
+    estimator: object = rank
     while order := rank.mail.receive(0):
         phase, function, arguments = order
         watchdog.enter(phase)
         if isinstance(function, type):
-            subject, answer = function(rank, *arguments), None
+            estimator, answer = function(rank, *arguments), None
         else:
-            answer = function(subject, *arguments)
+            answer = function(estimator, *arguments)
         rank.mail.send(answer, [0])
 
 

@@ -36,23 +36,33 @@ class Engine:
     ) -> None:
         self.runner, self._followers = runner, followers
         self._options, self._reporter, self._checked_at = options, reporter, time.monotonic()
-        network, kv = runner.network, plan.layout.kv
-        may_reuse = not (network.depends_on_length or options.evicts or network.route is ExecutionMode.UNCHUNKED)
+        inference_model, kv = runner.inference_model, plan.layout.kv
+        may_reuse = not (
+            inference_model.depends_on_length
+            or options.evicts
+            or inference_model.mode is ExecutionMode.UNCHUNKED
+        )
         # A pool that drops pages has none to spare, and eviction would choose otherwise if a sequence started again.
-        chats = plan.batch * (plan.layout.is_served and not any(pool.drops for pool in kv.pools.values()))
-        if runner.own_caches:
-            histories: KVCacheManager = HFCacheManager(runner.own_caches, may_reuse, chats, kv.snapshots)
+        chats = plan.batch * (
+            plan.layout.is_served and not any(pool.drops for pool in kv.pools.values())
+        )
+        if runner.hf_caches:
+            cache_manager: KVCacheManager = HFCacheManager(
+                runner.hf_caches, may_reuse, chats, kv.snapshots
+            )
         else:
-            grow = plan.layout.is_served and not (options.evicts or network.depends_on_length)
-            histories = PagedCacheManager(PagePool(kv.pools), may_reuse, chats, grow)
-        self.batcher = Scheduler(plan, runner, followers, histories, reporter)
+            grow = plan.layout.is_served and not (
+                options.evicts or inference_model.depends_on_length
+            )
+            cache_manager = PagedCacheManager(PagePool(kv.pools), may_reuse, chats, grow)
+        self.batcher = Scheduler(plan, runner, followers, cache_manager, reporter)
 
     def add_draft(self, start: Callable[[DeviceContext], DraftProposer]) -> None:
         if speculator := self.batcher.speculator:
-            speculator.drafter = start(self.runner.equipment)
+            speculator.draft_proposer = start(self.runner.device_context)
 
     def submit(self, request: Request) -> None:
-        request.history.kept_tokens = self._options.kept_tokens(request.prompt_tokens)
+        request.seq_cache.kept_tokens = self._options.kept_tokens(request.prompt_tokens)
         self.batcher.waiting.append(request)
 
     def step(self) -> list[Request]:
@@ -70,11 +80,16 @@ class Engine:
     def _make_room_for_others(self) -> None:
         """When the machine runs short, streaming more is better than being killed."""
         if self.runner.can_shed and time.monotonic() - self._checked_at > 1:
-            self._checked_at, is_low = time.monotonic(), host_limits.ram_total_and_available()[1] < _LOW_HEADROOM_BYTES
+            self._checked_at, is_low = (
+                time.monotonic(),
+                host_limits.ram_total_and_available()[1] < _LOW_HEADROOM_BYTES,
+            )
             if is_low and (freed := self.runner.weights.shed(_SHED_BYTES)):
                 # The ring may now be too small to hold a block.
                 self.batcher.layout = replace(self.batcher.layout, chunks_per_pass=1)
-                self._reporter.warn(f"RAM is running out, so {format_size(freed)} more of the weights now stream.")
+                self._reporter.warn(
+                    f"RAM is running out, so {format_size(freed)} more of the weights now stream."
+                )
 
     def close(self) -> None:
         try:
@@ -82,8 +97,8 @@ class Engine:
                 self.settle()
                 self._followers.unload()
         finally:
-            drafter = self.batcher.speculator and self.batcher.speculator.drafter
+            draft_proposer = self.batcher.speculator and self.batcher.speculator.draft_proposer
             del self.batcher, self._followers
-            if drafter:
-                drafter.runner.close()
+            if draft_proposer:
+                draft_proposer.runner.close()
             self.runner.close()

@@ -24,17 +24,27 @@ class LayerMajorExecutor:
     """
 
     def __init__(
-        self, network: InferenceModel, weights: WeightOps, block_slabs: Mapping[str, Sequence[Extent]],
+        self,
+        inference_model: InferenceModel,
+        weights: WeightOps,
+        block_slabs: Mapping[str, Sequence[Extent]],
         paged: PagedAttention | None,
-    ) -> None:  # fmt: skip
-        self._network, self._weights, self._block_slabs, self._paged = network, weights, block_slabs, paged
+    ) -> None:
+        self._inference_model, self._weights, self._block_slabs, self._paged = (
+            inference_model,
+            weights,
+            block_slabs,
+            paged,
+        )
         self.passes = 0
 
     @torch.inference_mode()
     def run(
-        self, chunks: Sequence[Chunk], on_logits: Callable[[Chunk, torch.Tensor], None],
+        self,
+        chunks: Sequence[Chunk],
+        on_logits: Callable[[Chunk, torch.Tensor], None],
         on_block: Callable[[], None] | None = None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         """Each chunk's logits are handed over, and gone, before the next's exist.
 
         If it raises, the chunks' histories are no longer usable.
@@ -46,7 +56,7 @@ class LayerMajorExecutor:
         alone = len(chunks) == 1
 
         def forward(chunk: Chunk) -> None:
-            on_logits(chunk, self._network.forward(chunk, alone=alone))
+            on_logits(chunk, self._inference_model.forward(chunk, alone=alone))
 
         if alone and on_block is None:
             return forward(chunks[0])
@@ -54,8 +64,14 @@ class LayerMajorExecutor:
         with self._pausing(forwards):
             stops = self._advance(chunks, forwards)
             while not forwards[0].dead:
-                assert all(stop == stops[0] for stop in stops), "the chunks of a pass take one way through the blocks"
-                with nullcontext() if alone else self._weights.tiers.holding(self._block_slabs[stops[0]]):
+                assert all(stop == stops[0] for stop in stops), (
+                    "the chunks of a pass take one way through the blocks"
+                )
+                with (
+                    nullcontext()
+                    if alone
+                    else self._weights.weight_store.holding(self._block_slabs[stops[0]])
+                ):
                     self._advance(chunks, forwards)
                 if on_block:
                     on_block()
@@ -65,7 +81,7 @@ class LayerMajorExecutor:
         """Runs each chunk to its next pause. Returns the name of the block ahead of each."""
         stops = []
         for chunk, forward in zip(chunks, forwards, strict=True):
-            self._network.seams.chunk = chunk
+            self._inference_model.ops.chunk = chunk
             stops.append(forward.switch())
         return stops
 
@@ -77,7 +93,7 @@ class LayerMajorExecutor:
             scheduler.switch(name)
 
         with ExitStack() as stack:
-            for name, block in self._network.blocks.items():
+            for name, block in self._inference_model.blocks.items():
                 stack.callback(block.register_forward_pre_hook(partial(pause, name)).remove)
                 stack.callback(block.register_forward_hook(partial(pause, name)).remove)
             for forward in forwards:

@@ -39,13 +39,24 @@ class GenerationRequest(Request):
     """Samples up to `new_tokens`, and gathers their text in `pieces`."""
 
     def __init__(
-        self, prompt: list[int], new_tokens: int, sampling: SamplingParams, eos_ids: Collection[int], text: Detokenizer
+        self,
+        prompt: list[int],
+        new_tokens: int,
+        sampling: SamplingParams,
+        eos_ids: Collection[int],
+        text: Detokenizer,
     ) -> None:
-        super().__init__(prompt, len(prompt) - 1, len(prompt) + new_tokens - 1)  # the last token is never run
-        self.most_new_tokens, self.temperature = new_tokens, sampling.temperature
+        super().__init__(
+            prompt, len(prompt) - 1, len(prompt) + new_tokens - 1
+        )  # the last token is never run
+        self.max_new_tokens, self.temperature = new_tokens, sampling.temperature
         self._sampler, self._text = Sampler(sampling), text
         self._eos_ids = () if sampling.ignore_eos else eos_ids
-        self._seconds, self._bytes_read, self._passes = [0.0, 0.0], [0, 0], 0  # of prefill and of decode
+        self._seconds, self._bytes_read, self._passes = (
+            [0.0, 0.0],
+            [0, 0],
+            0,
+        )  # of prefill and of decode
         self._stopped = False
         self.pieces: list[str] = []
 
@@ -58,14 +69,20 @@ class GenerationRequest(Request):
 
     @property
     def is_decoding(self) -> bool:
-        return len(self.token_ids) > self.prompt_tokens and not self.under_way and not self.snapshot_at
+        return (
+            len(self.token_ids) > self.prompt_tokens and not self.under_way and not self.snapshot_at
+        )
 
     def add(self, token: int) -> None:
         self.token_ids.append(token)
         self.first_logit += 1
         piece = "" if token in self._eos_ids else self._text.add(token)
-        self.is_done = token in self._eos_ids or self._text.stopped or len(self.token_ids) > self.most_tokens
-        piece += self._text.finish() if self.is_done else ""
+        self.is_finished = (
+            token in self._eos_ids
+            or self._text.stopped
+            or len(self.token_ids) > self.max_num_tokens
+        )
+        piece += self._text.finish() if self.is_finished else ""
         self._stopped = token in self._eos_ids or self._text.stopped
         self.pieces += [piece] if piece else []
 
@@ -83,7 +100,15 @@ class GenerationRequest(Request):
         if self.error:
             raise self.error
         return Result(
-            "".join(self.pieces), self.token_ids[self.prompt_tokens :], self.prompt_tokens, self.finish_reason,
-            self._seconds[0], self._seconds[1], self._passes, sum(self._bytes_read), self._bytes_read[1],
-            planned_peak, measured_peak,
-        )  # fmt: skip
+            "".join(self.pieces),
+            self.token_ids[self.prompt_tokens :],
+            self.prompt_tokens,
+            self.finish_reason,
+            self._seconds[0],
+            self._seconds[1],
+            self._passes,
+            sum(self._bytes_read),
+            self._bytes_read[1],
+            planned_peak,
+            measured_peak,
+        )

@@ -16,51 +16,59 @@ from outsize.model.inference_model import InferenceModel
 class CacheEvent(NamedTuple):
     """By the `id` of rank 0's histories. With no `twin`, it was released."""
 
-    history: int
+    seq_cache: int
     twin: int | None = None
 
 
 class HFCacheStore:
-    def __init__(self, network: InferenceModel, parking: CacheOffloader) -> None:
-        self._network, self._parking = network, parking
+    def __init__(self, inference_model: InferenceModel, offloader: CacheOffloader) -> None:
+        self._inference_model, self._offloader = inference_model, offloader
         self.changes: list[CacheEvent] | None = None
         """Where to note them, if other ranks have to follow."""
         self._followed: dict[int, SequenceCache] = {}
 
     def new(self) -> SequenceCache:
-        return self._network.new_history()
+        return self._inference_model.new_seq_cache()
 
     @torch.inference_mode()
-    def copy(self, history: SequenceCache) -> SequenceCache:
-        twin = SequenceCache(cache=copy.deepcopy(history.cache))
-        for layer in self._parking.layers:
-            self._parking.fetch(history, layer)
-            twin.cache.layers[layer] = copy.deepcopy(history.cache.layers[layer])
-            self._parking.park(history, layer)
-            self._parking.park(twin, layer)
+    def copy(self, seq_cache: SequenceCache) -> SequenceCache:
+        twin = SequenceCache(cache=copy.deepcopy(seq_cache.cache))
+        for layer in self._offloader.layers:
+            self._offloader.fetch(seq_cache, layer)
+            twin.cache.layers[layer] = copy.deepcopy(seq_cache.cache.layers[layer])
+            self._offloader.park(seq_cache, layer)
+            self._offloader.park(twin, layer)
         if self.changes is not None:
-            self.changes.append(CacheEvent(id(history), id(twin)))
+            self.changes.append(CacheEvent(id(seq_cache), id(twin)))
         return twin
 
-    def release(self, history: SequenceCache) -> None:
-        self._parking.release(history)
-        history.cache = None
+    def release(self, seq_cache: SequenceCache) -> None:
+        self._offloader.release(seq_cache)
+        seq_cache.cache = None
         if self.changes is not None:
-            self.changes.append(CacheEvent(id(history)))
+            self.changes.append(CacheEvent(id(seq_cache)))
 
     @staticmethod
     def labelled(chunk: Chunk) -> Chunk:
         """To send: each history holds its `id` in place of its cache."""
-        return Chunk(tuple(replace(span, history=SequenceCache(cache=id(span.history))) for span in chunk.spans))
+        return Chunk(
+            tuple(
+                replace(span, seq_cache=SequenceCache(cache=id(span.seq_cache)))
+                for span in chunk.spans
+            )
+        )
 
     def follow(self, changes: Iterable[CacheEvent], labelled: Iterable[Chunk]) -> list[Chunk]:
         """Does as rank 0 did, and returns its chunks with this rank's histories."""
-        for history, twin in changes:
+        for seq_cache, twin in changes:
             if twin:
-                self._followed[twin] = self.copy(self._followed[history])
-            elif history in self._followed:
-                self.release(self._followed.pop(history))
-        return [Chunk(tuple(replace(s, history=self._own(s.history.cache)) for s in c.spans)) for c in labelled]
+                self._followed[twin] = self.copy(self._followed[seq_cache])
+            elif seq_cache in self._followed:
+                self.release(self._followed.pop(seq_cache))
+        return [
+            Chunk(tuple(replace(s, seq_cache=self._own(s.seq_cache.cache)) for s in c.spans))
+            for c in labelled
+        ]
 
     def _own(self, label: int) -> SequenceCache:
         if label not in self._followed:

@@ -15,13 +15,17 @@ _FIRST_ANSWER_TOKENS = 64  # that a served request has pages for when it starts
 
 class _Kept(NamedTuple):
     token_ids: list[int]
-    history: SequenceCache
+    seq_cache: SequenceCache
     prompt_tokens: int = 0
 
 
 def common_length(first: list[int], second: list[int], most: int) -> int:
     most = min(len(first), len(second), most)
-    return most if first[:most] == second[:most] else next(i for i in range(most) if first[i] != second[i])
+    return (
+        most
+        if first[:most] == second[:most]
+        else next(i for i in range(most) if first[i] != second[i])
+    )
 
 
 class KVCacheManager(ABC):
@@ -39,7 +43,7 @@ class KVCacheManager(ABC):
         """Sets its history and what that has `computed`, unless it has to wait for memory or for a prefix."""
 
     @abstractmethod
-    def release(self, history: SequenceCache) -> None: ...
+    def release(self, seq_cache: SequenceCache) -> None: ...
 
     def grow(self, request: Request) -> bool:
         """Whether it has the memory for its next token."""
@@ -60,7 +64,7 @@ class KVCacheManager(ABC):
         """Given how many of its cached tokens are true, says how many stay computed."""
 
     def restart(self, request: Request) -> None:
-        self.release(request.history)
+        self.release(request.seq_cache)
         request.computed = 0
         started = self.start(request, [])
         assert started, "it takes what it gave back"
@@ -68,13 +72,17 @@ class KVCacheManager(ABC):
     def finish(self, request: Request) -> None:
         self._keep_at_most(max(0, self._chats - 1))
         if self._may_reuse and request.computed and not request.error:
-            self._kept.append(_Kept(request.token_ids[: request.computed], request.history, request.prompt_tokens))
+            self._kept.append(
+                _Kept(
+                    request.token_ids[: request.computed], request.seq_cache, request.prompt_tokens
+                )
+            )
         else:
-            self.release(request.history)
+            self.release(request.seq_cache)
 
     def _keep_at_most(self, count: int) -> None:
         while len(self._kept) > count:
-            self.release(self._kept.pop(0).history)
+            self.release(self._kept.pop(0).seq_cache)
 
 
 class PagedCacheManager(KVCacheManager):
@@ -85,52 +93,63 @@ class PagedCacheManager(KVCacheManager):
         self._pool, self._grow = pool, grow
 
     def start(self, request: Request, running: Sequence[Request]) -> bool:
-        pool, history, tokens = self._pool, request.history, request.token_ids
+        pool, seq_cache, tokens = self._pool, request.seq_cache, request.token_ids
         offers, promised = [(0, SequenceCache())], 0
         for other in running if self._may_reuse else ():
             common = common_length(other.token_ids, tokens, request.first_logit)
-            offers.append((min(common, other.computed) // PAGE_TOKENS * PAGE_TOKENS, other.history))
-            promised = max(promised, common // PAGE_TOKENS * PAGE_TOKENS * (other.computed < common))
-        offers += [(common_length(kept.token_ids, tokens, request.first_logit), kept.history) for kept in self._kept]
-        shared, donor = max((o for o in offers if pool.holds_prefix(o[1], o[0])), key=lambda offer: offer[0])
+            offers.append(
+                (min(common, other.computed) // PAGE_TOKENS * PAGE_TOKENS, other.seq_cache)
+            )
+            promised = max(
+                promised, common // PAGE_TOKENS * PAGE_TOKENS * (other.computed < common)
+            )
+        offers += [
+            (common_length(kept.token_ids, tokens, request.first_logit), kept.seq_cache)
+            for kept in self._kept
+        ]
+        shared, donor = max(
+            (o for o in offers if pool.holds_prefix(o[1], o[0])), key=lambda offer: offer[0]
+        )
         if promised >= shared + _WORTH_A_WAIT_TOKENS:
             return False
-        pool.share(donor, history, shared)
+        pool.share(donor, seq_cache, shared)
         # One whose whole prompt it continues was its own chat's last turn, and so is the first to go.
-        outdated = [kept for kept in self._kept if kept.history is donor and shared >= kept.prompt_tokens]
+        outdated = [
+            kept for kept in self._kept if kept.seq_cache is donor and shared >= kept.prompt_tokens
+        ]
         self._kept = outdated + [kept for kept in self._kept if kept not in outdated]
         self._keep_at_most(len(self._kept) - len(outdated) if self._chats else 0)
-        request.computed = pool.make_private(history, shared)
-        num_tokens = len(tokens) + _FIRST_ANSWER_TOKENS if self._grow else request.most_tokens
-        has_room = self._reserve(history, min(num_tokens, request.most_tokens))
+        request.computed = pool.make_private(seq_cache, shared)
+        num_tokens = len(tokens) + _FIRST_ANSWER_TOKENS if self._grow else request.max_num_tokens
+        has_room = self._reserve(seq_cache, min(num_tokens, request.max_num_tokens))
         if not has_room:
-            pool.release(history)
+            pool.release(seq_cache)
         return has_room
 
     def grow(self, request: Request) -> bool:
-        return not self._grow or self._reserve(request.history, len(request.token_ids))
+        return not self._grow or self._reserve(request.seq_cache, len(request.token_ids))
 
     def before_guesses(self, request: Request, num_tokens: int) -> bool:
-        return not self._grow or self._reserve(request.history, num_tokens)
+        return not self._grow or self._reserve(request.seq_cache, num_tokens)
 
     def after_guesses(self, request: Request, num_tokens: int, all_true: bool) -> int:
         return num_tokens  # the others are written over
 
-    def _reserve(self, history: SequenceCache, num_tokens: int) -> bool:
-        while not self._pool.reserve(history, num_tokens):
+    def _reserve(self, seq_cache: SequenceCache, num_tokens: int) -> bool:
+        while not self._pool.reserve(seq_cache, num_tokens):
             if not self._kept:
                 return False
             self._keep_at_most(len(self._kept) - 1)
         return True
 
-    def release(self, history: SequenceCache) -> None:
-        self._pool.release(history)
+    def release(self, seq_cache: SequenceCache) -> None:
+        self._pool.release(seq_cache)
 
     def before_pass(self, request: Request, num_tokens: int) -> None:
-        self._pool.extend(request.history, num_tokens)
+        self._pool.extend(request.seq_cache, num_tokens)
 
     def after_pass(self, request: Request) -> None:
-        self._pool.drop_unseen(request.history, request.computed)
+        self._pool.drop_unseen(request.seq_cache, request.computed)
 
 
 class HFCacheManager(KVCacheManager):
@@ -151,17 +170,25 @@ class HFCacheManager(KVCacheManager):
             return len(prefix) * (common_length(prefix, tokens, most) == len(prefix))
 
         last = max(self._kept, key=lambda kept: reach(kept.token_ids), default=None)
-        by_last, by_snapshot = (reach(kept.token_ids) if kept else 0 for kept in (last, self._snapshot))
+        by_last, by_snapshot = (
+            reach(kept.token_ids) if kept else 0 for kept in (last, self._snapshot)
+        )
         request.computed = max(by_last, by_snapshot)
-        if any(reach(other.token_ids[: other.snapshot_at or 0]) > request.computed for other in running):
+        if any(
+            reach(other.token_ids[: other.snapshot_at or 0]) > request.computed for other in running
+        ):
             return False
         if last and by_last and by_last >= by_snapshot:
             self._kept.remove(last)
-            request.history = last.history
+            request.seq_cache = last.seq_cache
         else:
-            self._keep_at_most(max(0, self._chats - len(running) - 1))  # each takes a running sequence's place
+            self._keep_at_most(
+                max(0, self._chats - len(running) - 1)
+            )  # each takes a running sequence's place
             source = self._snapshot if by_snapshot else None
-            request.history = self._caches.copy(source.history) if source else self._caches.new()
+            request.seq_cache = (
+                self._caches.copy(source.seq_cache) if source else self._caches.new()
+            )
         common, self._last_prompt = common_length(self._last_prompt, tokens, most), list(tokens)
         if self._snapshots and common >= request.computed + _WORTH_A_WAIT_TOKENS:
             request.snapshot_at = common
@@ -170,14 +197,14 @@ class HFCacheManager(KVCacheManager):
     def before_guesses(self, request: Request, num_tokens: int) -> bool:
         if self._before_guesses:  # another stage's pass has it
             return False
-        self._before_guesses, self._guessed_for = self._caches.copy(request.history), request
+        self._before_guesses, self._guessed_for = self._caches.copy(request.seq_cache), request
         return True
 
     def after_guesses(self, request: Request, num_tokens: int, all_true: bool) -> int:
         """After a wrong one it goes back, and the true ones are run again with the next pass's."""
         assert self._before_guesses
         if not all_true:
-            request.history, self._before_guesses = self._before_guesses, request.history
+            request.seq_cache, self._before_guesses = self._before_guesses, request.seq_cache
         self._forget_guesses()
         return num_tokens if all_true else request.computed
 
@@ -194,9 +221,11 @@ class HFCacheManager(KVCacheManager):
     def after_pass(self, request: Request) -> None:
         if request.snapshot_at == request.computed:
             if self._snapshot:
-                self.release(self._snapshot.history)
-            self._snapshot = _Kept(request.token_ids[: request.computed], self._caches.copy(request.history))
+                self.release(self._snapshot.seq_cache)
+            self._snapshot = _Kept(
+                request.token_ids[: request.computed], self._caches.copy(request.seq_cache)
+            )
             request.snapshot_at = None
 
-    def release(self, history: SequenceCache) -> None:
-        self._caches.release(history)
+    def release(self, seq_cache: SequenceCache) -> None:
+        self._caches.release(seq_cache)

@@ -24,7 +24,7 @@ from outsize.memory.weights.weight_ops import WeightOps
 from outsize.memory.weights.weight_store import WeightStore
 from outsize.model.attention.paged import PagedAttention
 from outsize.model.compatibility import ExecutionMode
-from outsize.model.loaded_ops import load_network
+from outsize.model.loaded_ops import load_inference_model
 from outsize.model.traced_model import TracedModel
 from outsize.options import Options
 from outsize.planner.plan import Plan, Tier
@@ -50,66 +50,111 @@ class ModelRunner:
     """One thread at a time may use it."""
 
     def __init__(
-        self, blueprint: TracedModel, plan: Plan, options: Options, equipment: DeviceContext, reporter: Reporter
+        self,
+        traced_model: TracedModel,
+        plan: Plan,
+        options: Options,
+        device_context: DeviceContext,
+        reporter: Reporter,
     ) -> None:
-        self.equipment, self._scratch_files = equipment, list[ScratchFile | None]()
-        self.can_shed, gpu = not (equipment.gpu or equipment.links or options.random_weights), equipment.gpu
-        homes = dict(zip(blueprint.shares, plan.layout.homes, strict=True))
+        self.device_context, self._scratch_files = device_context, list[ScratchFile | None]()
+        self.can_shed, gpu = (
+            not (device_context.gpu or device_context.links or options.random_weights),
+            device_context.gpu,
+        )
+        tiers = dict(zip(traced_model.shares, plan.layout.tiers, strict=True))
         with ExitStack() as stack:
             stack.callback(gc.collect)  # modules and their seams point at each other
             if gpu:
                 stack.callback(gpu.release)
                 gpu.limit(plan.budget.vram[0])
             if options.random_weights:
-                files: WeightFiles = stack.enter_context(random := RandomFiles(blueprint.dtype))
-                on_disk = [slab for slab, home in homes.items() if home is Tier.DISK]
-                self._scratch_files.append(random.write(on_disk, equipment.scratch, reporter) if on_disk else None)
-            elif blueprint.sources and UNWRITTEN_CACHE in files_of(blueprint.stored.values()):
-                files = stack.enter_context(RoundingFiles(blueprint.cached, blueprint.sources))
+                files: WeightFiles = stack.enter_context(random := RandomFiles(traced_model.dtype))
+                on_disk = [slab for slab, home in tiers.items() if home is Tier.DISK]
+                self._scratch_files.append(
+                    random.write(on_disk, device_context.scratch, reporter) if on_disk else None
+                )
+            elif traced_model.sources and UNWRITTEN_CACHE in files_of(traced_model.stored.values()):
+                files = stack.enter_context(
+                    RoundingFiles(traced_model.cached, traced_model.sources)
+                )
             else:
-                files = stack.enter_context(WeightFiles(files_of(blueprint.stored.values())))
-            tiers = stack.enter_context(
-                closing(WeightStore(files, homes, blueprint.cycle, blueprint.shares, plan.layout, gpu))
+                files = stack.enter_context(WeightFiles(files_of(traced_model.stored.values())))
+            weight_store = stack.enter_context(
+                closing(
+                    WeightStore(
+                        files, tiers, traced_model.cycle, traced_model.shares, plan.layout, gpu
+                    )
+                )
             )
-            self.weights = WeightOps(tiers, equipment.kernels, equipment.cpu_kernels)
-            self._start_network(blueprint, plan, options, equipment, stack)
-            with reporter.progress("Loading", sum(s.num_bytes for s in homes if homes[s] is not Tier.DISK)) as advance:
-                tiers.load(advance)
-                if isinstance(equipment.kernels, TritonKernels) and blueprint.route in (
+            self.weights = WeightOps(
+                weight_store, device_context.kernels, device_context.cpu_kernels
+            )
+            self._start_inference_model(traced_model, plan, options, device_context, stack)
+            with reporter.progress(
+                "Loading", sum(s.num_bytes for s in tiers if tiers[s] is not Tier.DISK)
+            ) as advance:
+                weight_store.load(advance)
+                if isinstance(device_context.kernels, TritonKernels) and traced_model.mode in (
                     ExecutionMode.PACKED,
                     ExecutionMode.GENERAL,
                 ):
-                    equipment.kernels.start(equipment.device)
+                    device_context.kernels.start(device_context.device)
             self._resources = stack.pop_all()
 
-    def _start_network(
-        self, blueprint: TracedModel, plan: Plan, options: Options, equipment: DeviceContext, stack: ExitStack
+    def _start_inference_model(
+        self,
+        traced_model: TracedModel,
+        plan: Plan,
+        options: Options,
+        device_context: DeviceContext,
+        stack: ExitStack,
     ) -> None:
-        kv, paged, parking = plan.layout.kv, None, None
-        if blueprint.route is ExecutionMode.PACKED:
-            shapes = blueprint.kv_shapes(plan.context_tokens, options.kv_dtype == "int8")
+        kv, paged, offloader = plan.layout.kv, None, None
+        if traced_model.mode is ExecutionMode.PACKED:
+            shapes = traced_model.kv_shapes(plan.context_tokens, options.kv_dtype == "int8")
             self._cache: KVCache | CacheOffloader
-            self._cache = pages = KVCache(shapes, plan.layout, options.evicts, equipment.gpu, equipment.scratch)
-            paged = PagedAttention(pages, equipment.kernels, equipment.cpu_kernels if kv.attends_on_cpu else None)
+            self._cache = pages = KVCache(
+                shapes, plan.layout, options.evicts, device_context.gpu, device_context.scratch
+            )
+            paged = PagedAttention(
+                pages,
+                device_context.kernels,
+                device_context.cpu_kernels if kv.attends_on_cpu else None,
+            )
         else:
-            far = {n: home for n, home in enumerate(kv.homes) if home is not (Tier.VRAM if equipment.gpu else Tier.RAM)}
+            far = {
+                n: home
+                for n, home in enumerate(kv.tiers)
+                if home is not (Tier.VRAM if device_context.gpu else Tier.RAM)
+            }
             caches = plan.batch + kv.snapshots + bool(plan.layout.guesses)
-            self._cache = parking = CacheOffloader(far, kv.parked_bytes, caches, equipment.device, equipment.scratch)
+            self._cache = offloader = CacheOffloader(
+                far, kv.parked_bytes, caches, device_context.device, device_context.scratch
+            )
         stack.callback(self._cache.close)
         self._scratch_files.append(self._cache.file)
-        self.network = load_network(
-            blueprint, self.weights, paged, equipment.kernels, equipment.device, parking, equipment.links
+        self.inference_model = load_inference_model(
+            traced_model,
+            self.weights,
+            paged,
+            device_context.kernels,
+            device_context.device,
+            offloader,
+            device_context.links,
         )
-        self.own_caches = HFCacheStore(self.network, parking) if parking else None
-        self.scheduler = LayerMajorExecutor(self.network, self.weights, blueprint.block_slabs, paged)
+        self.hf_caches = HFCacheStore(self.inference_model, offloader) if offloader else None
+        self.scheduler = LayerMajorExecutor(
+            self.inference_model, self.weights, traced_model.block_slabs, paged
+        )
 
     def bytes_read(self) -> int:
         """Streamed from files since loading."""
-        return self.weights.tiers.disk.bytes_read + self._cache.bytes_read
+        return self.weights.weight_store.disk.bytes_read + self._cache.bytes_read
 
     def disk_bytes(self) -> int:
         return sum(file.disk_bytes() for file in self._scratch_files if file)
 
     def close(self) -> None:
-        del self.weights, self.network, self.own_caches, self.scheduler, self._cache
+        del self.weights, self.inference_model, self.hf_caches, self.scheduler, self._cache
         self._resources.close()

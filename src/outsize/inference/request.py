@@ -13,15 +13,19 @@ SCORE_BYTES_PER_VOCABULARY_ENTRY = 3 * 4 * SCORED_ROWS
 
 
 class Request(ABC):
-    """Tokens to run, of which those from `first_logit` on give logits. Setting `is_done` cancels it."""
+    """Tokens to run, of which those from `first_logit` on give logits. Setting `is_finished` cancels it."""
 
-    def __init__(self, token_ids: list[int], first_logit: int, most_tokens: int) -> None:
-        self.token_ids, self.first_logit, self.most_tokens = list(token_ids), first_logit, most_tokens
+    def __init__(self, token_ids: list[int], first_logit: int, max_num_tokens: int) -> None:
+        self.token_ids, self.first_logit, self.max_num_tokens = (
+            list(token_ids),
+            first_logit,
+            max_num_tokens,
+        )
         self.prompt_tokens = len(token_ids)
-        self.shows_progress = self.is_done = False
+        self.shows_progress = self.is_finished = False
         self.error: OutsizeError | None = None
         # The batcher's own:
-        self.history = SequenceCache()
+        self.seq_cache = SequenceCache()
         self.computed = self.reused_tokens = 0
         self.under_way = 0
         """Tokens after those, in passes that have begun."""
@@ -51,9 +55,11 @@ class ScoringRequest(Request):
 
     def take(self, logits: torch.Tensor) -> None:
         for rows in logits.split(SCORED_ROWS):
-            targets = torch.tensor(self._targets[len(self.logprobs) :][: len(rows)], device=rows.device)
+            targets = torch.tensor(
+                self._targets[len(self.logprobs) :][: len(rows)], device=rows.device
+            )
             logprobs = rows.float().log_softmax(-1).gather(1, targets[:, None])
             if logprobs.isnan().any():
                 raise OutsizeError(NOT_FINITE)
             self.logprobs += logprobs.flatten().tolist()
-        self.is_done = len(self.logprobs) == len(self._targets)
+        self.is_finished = len(self.logprobs) == len(self._targets)

@@ -32,10 +32,18 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         require_positive("max_new_tokens", self.max_new_tokens)
-        ranges = {"temperature": math.inf, "top_p": 1, "top_k": math.inf, "min_p": 1, "repetition_penalty": math.inf}
+        ranges = {
+            "temperature": math.inf,
+            "top_p": 1,
+            "top_k": math.inf,
+            "min_p": 1,
+            "repetition_penalty": math.inf,
+        }
         for name, most in ranges.items():
             value = getattr(self, name)
-            if not isinstance(value, int | float) or not (0 <= value <= most and math.isfinite(value)):
+            if not isinstance(value, int | float) or not (
+                0 <= value <= most and math.isfinite(value)
+            ):
                 wanted = "0 or more" if most == math.inf else f"from 0 to {most}"
                 raise InputError(f"{flag(name)} is {value!r}, and must be a number {wanted}.")
         if self.repetition_penalty == 0:
@@ -43,8 +51,12 @@ class SamplingParams:
         if not isinstance(self.seed, int | None) or not all(
             isinstance(on, bool) for on in (self.ignore_eos, self.no_think)
         ):
-            raise InputError("--seed must be a whole number, and --ignore-eos and --no-think true or false.")
-        if not isinstance(self.stop, Sequence) or not all(isinstance(stop, str) and stop for stop in self.stop_strings):
+            raise InputError(
+                "--seed must be a whole number, and --ignore-eos and --no-think true or false."
+            )
+        if not isinstance(self.stop, Sequence) or not all(
+            isinstance(stop, str) and stop for stop in self.stop_strings
+        ):
             raise InputError("--stop must be text, and not empty.")
 
     @property
@@ -55,7 +67,9 @@ class SamplingParams:
     def from_generation_config(cls, config: Mapping[str, Any]) -> Self:
         names = "max_new_tokens", "temperature", "top_p", "top_k", "min_p", "repetition_penalty"
         stated = {name: config[name] for name in names if config.get(name) is not None}
-        stated["top_k"] = max(0, stated.get("top_k", 50 if config.get("do_sample") else 0))  # transformers' default
+        stated["top_k"] = max(
+            0, stated.get("top_k", 50 if config.get("do_sample") else 0)
+        )  # transformers' default
         stated["temperature"] = stated.get("temperature", 1.0) if config.get("do_sample") else 0.0
         return cls(**stated, stop=config.get("stop_strings") or ())
 
@@ -99,7 +113,9 @@ class Sampler:
         if penalty == 1:
             return logits
         seen = torch.tensor(list(set(token_ids)))
-        return logits.index_put((seen,), torch.where(logits[seen] < 0, logits[seen] * penalty, logits[seen] / penalty))
+        return logits.index_put(
+            (seen,), torch.where(logits[seen] < 0, logits[seen] * penalty, logits[seen] / penalty)
+        )
 
     def candidates(self, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The probabilities of the tokens that pass top-k, top-p and min-p, in that order, and those tokens."""

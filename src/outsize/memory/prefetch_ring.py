@@ -66,10 +66,15 @@ class PrefetchRing:
         if among[0] not in self._stretches:
             own = [self._positions[slab] for slab in among if slab in self._positions]
             self._stretches[among[0]] = range(min(own, default=0), max(own, default=-1) + 1)
-        stretch, start = self._stretches[among[0]], 0 if self.is_patient else self._next % max(1, len(self._cycle))
+        stretch, start = (
+            self._stretches[among[0]],
+            0 if self.is_patient else self._next % max(1, len(self._cycle)),
+        )
         if stretch and not self._held and (self.is_patient or start in stretch):
             begun = {entry.slab for entry in self._window}
-            self._chosen = deque(s for s in chosen if self._positions.get(s, -1) >= start and s not in begun)
+            self._chosen = deque(
+                s for s in chosen if self._positions.get(s, -1) >= start and s not in begun
+            )
             self._next = stretch.stop
             self._top_up()
 
@@ -93,7 +98,13 @@ class PrefetchRing:
     def holding(self, slabs: Sequence[Extent]) -> Iterator[None]:
         """Keeps these slabs, and serves no others, so that each can be used many times for one read."""
         self._seek(slabs[0])
-        ready = len(list(takewhile(lambda pair: pair[0].slab == pair[1], zip(self._window, slabs, strict=False))))
+        ready = len(
+            list(
+                takewhile(
+                    lambda pair: pair[0].slab == pair[1], zip(self._window, slabs, strict=False)
+                )
+            )
+        )
         if ready < len(slabs):
             while len(self._window) > ready:
                 self._drop(self._window.pop())

@@ -15,7 +15,7 @@ from outsize.planner.kv import PAGE_SHIFT, PAGE_TOKENS
 class Span:
     """Neighbouring tokens of one sequence."""
 
-    history: SequenceCache
+    seq_cache: SequenceCache
     token_ids: list[int]
     start: int
     known_tokens: int
@@ -35,7 +35,9 @@ class Span:
         """For each branch, the numbers of the span's tokens that lead to it, and its own."""
         paths: list[list[int]] = []
         for number, parent in enumerate(self.branches, count := len(self.positions)):
-            paths.append([*(range(parent + 1) if parent < count else paths[parent - count]), number])
+            paths.append(
+                [*(range(parent + 1) if parent < count else paths[parent - count]), number]
+            )
         return paths
 
 
@@ -61,7 +63,9 @@ class Chunk:
     @cached_property
     def cached_rows(self) -> list[int]:
         return [
-            start + n for span, start in zip(self.spans, self.starts, strict=False) for n in range(len(span.positions))
+            start + n
+            for span, start in zip(self.spans, self.starts, strict=False)
+            for n in range(len(span.positions))
         ]
 
     def token_ids(self) -> list[int]:
@@ -69,18 +73,25 @@ class Chunk:
 
     def positions(self) -> list[int]:
         ends = ([span.start + len(path) - 1 for path in span.paths] for span in self.spans)
-        return [position for span, own in zip(self.spans, ends, strict=True) for position in (*span.positions, *own)]
+        return [
+            position
+            for span, own in zip(self.spans, ends, strict=True)
+            for position in (*span.positions, *own)
+        ]
 
     def logit_rows(self) -> list[int]:
         stops = self.starts[1:]
         return [
-            row for span, stop in zip(self.spans, stops, strict=True) for row in range(stop - span.num_logits, stop)
+            row
+            for span, stop in zip(self.spans, stops, strict=True)
+            for row in range(stop - span.num_logits, stop)
         ]
 
     def slots(self, window: Window) -> list[int]:
         """Where each cached token's keys and values go."""
         return [
-            span.history.pages[window][position >> PAGE_SHIFT] * PAGE_TOKENS + position % PAGE_TOKENS
+            span.seq_cache.pages[window][position >> PAGE_SHIFT] * PAGE_TOKENS
+            + position % PAGE_TOKENS
             for span in self.spans
             for position in span.positions
         ]

@@ -47,15 +47,21 @@ def training_census() -> dict[str, str]:
 
 
 def require_trainable(model_type: str) -> None:
-    result = training_census().get(model_type, "refused: its gradients have not been compared with transformers'")
+    result = training_census().get(
+        model_type, "refused: its gradients have not been compared with transformers'"
+    )
     if result.startswith("refused"):
-        raise InputError(f"outsize does not train models of type {model_type}: {result.partition(': ')[2]}.")
+        raise InputError(
+            f"outsize does not train models of type {model_type}: {result.partition(': ')[2]}."
+        )
 
 
 def modes_for(model_type: str) -> list[ExecutionMode]:
     """The census's route, then those to fall back on if this config does something that its tiny model did not."""
     result = census().get(model_type, ExecutionMode.UNCHUNKED)
     if result.startswith("refused"):
-        raise InputError(f"outsize does not run models of type {model_type}: {result.partition(': ')[2]}.")
-    routes = list(ExecutionMode)
-    return routes[routes.index(ExecutionMode(result)) :]
+        raise InputError(
+            f"outsize does not run models of type {model_type}: {result.partition(': ')[2]}."
+        )
+    modes = list(ExecutionMode)
+    return modes[modes.index(ExecutionMode(result)) :]

@@ -13,8 +13,10 @@ from outsize.checkpoint.source import CheckpointSource
 from outsize.errors import InputError, first_line
 from outsize.model.compatibility import census
 
-_OTHER_TASKS = re.compile(r"For(MaskedLM|PreTraining|QuestionAnswering|MultipleChoice|\w+Classification)$")
-_MOST_LAYERS = 2000
+_OTHER_TASKS = re.compile(
+    r"For(MaskedLM|PreTraining|QuestionAnswering|MultipleChoice|\w+Classification)$"
+)
+_MAX_LAYERS = 2000
 
 
 def read_config(source: CheckpointSource) -> PreTrainedConfig:
@@ -29,12 +31,15 @@ def read_config(source: CheckpointSource) -> PreTrainedConfig:
     try:
         config: PreTrainedConfig = CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
     except Exception as error:  # each config class validates in its own way
-        raise InputError(f"The config.json of {source.name} is not valid: {first_line(error)}") from None
+        raise InputError(
+            f"The config.json of {source.name} is not valid: {first_line(error)}"
+        ) from None
     text = config.get_text_config(decoder=True)
     only_encodes = getattr(text, "is_decoder", None) is False and "bert" in str(type(text)).lower()
-    looks_ahead = getattr(text, "use_bidirectional_attention", None) in (True, "all") or not getattr(
-        text, "is_causal", True
-    )
+    looks_ahead = getattr(text, "use_bidirectional_attention", None) in (
+        True,
+        "all",
+    ) or not getattr(text, "is_causal", True)
     if only_encodes or looks_ahead or config.is_encoder_decoder:
         raise _not_causal(source.name, config.model_type)
     return config
@@ -43,7 +48,9 @@ def read_config(source: CheckpointSource) -> PreTrainedConfig:
 def _without_quantization(fields: dict[str, Any]) -> dict[str, Any]:
     """To transformers, the weights are plain ones."""
     return {
-        key: _without_quantization(value) if key == "text_config" and isinstance(value, dict) else value
+        key: _without_quantization(value)
+        if key == "text_config" and isinstance(value, dict)
+        else value
         for key, value in fields.items()
         if key not in SETTINGS_KEYS
     }
@@ -66,12 +73,18 @@ def _check_fields(name: str, fields: dict[str, Any]) -> None:
     find_method(name, fields)
     for part in (fields, fields.get("text_config")):
         for key in ("num_hidden_layers", "n_layer", "n_layers", "num_layers"):
-            if isinstance(part, dict) and isinstance(part.get(key), int) and not 0 < part[key] <= _MOST_LAYERS:
+            if (
+                isinstance(part, dict)
+                and isinstance(part.get(key), int)
+                and not 0 < part[key] <= _MAX_LAYERS
+            ):
                 raise InputError(f"The config.json of {name} is not valid: {key} is {part[key]:,}.")
 
 
 def _not_causal(name: str, kind: str) -> InputError:
-    return InputError(f"{name} is not a causal language model (it is {kind}), so outsize cannot generate with it.")
+    return InputError(
+        f"{name} is not a causal language model (it is {kind}), so outsize cannot generate with it."
+    )
 
 
 def context_limit(config: PreTrainedConfig) -> int | None:
@@ -80,7 +93,10 @@ def context_limit(config: PreTrainedConfig) -> int | None:
     for name in ("max_position_embeddings", "max_seq_len", "max_target_positions"):
         if isinstance(limit := getattr(text, name, None), int) and limit > 0:
             rope = getattr(text, "rope_parameters", None) or {}
-            if rope.get("rope_type") in ("dynamic", "yarn"):  # these may stretch it without restating it
+            if rope.get("rope_type") in (
+                "dynamic",
+                "yarn",
+            ):  # these may stretch it without restating it
                 trained = rope.get("original_max_position_embeddings") or limit
                 return max(limit, int(trained * (rope.get("factor") or 1)))
             return limit

@@ -16,14 +16,20 @@ def use_our_experts(model: nn.Module) -> None:
             config._experts_implementation_internal = "outsize"
 
 
-def experts(module: Any, hidden_states: torch.Tensor, choices: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
+def experts(
+    module: Any, hidden_states: torch.Tensor, choices: torch.Tensor, shares: torch.Tensor
+) -> torch.Tensor:
     """`hidden_states` is [tokens, hidden]; the router's `choices` and `shares` are [tokens, top_k]."""
-    seams = seams_of(module)
+    ops = seams_of(module)
     names = "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
     handles = [weight for name in names if isinstance(weight := getattr(module, name), WeightProxy)]
 
-    if own := getattr(module, "own_experts", None):  # another rank's become one past the last, and are never run
-        choices = torch.where((choices >= own.start) & (choices < own.stop), choices - own.start, len(own))
+    if own := getattr(
+        module, "own_experts", None
+    ):  # another rank's become one past the last, and are never run
+        choices = torch.where(
+            (choices >= own.start) & (choices < own.stop), choices - own.start, len(own)
+        )
 
     def project(x: torch.Tensor, name: str, expert: int) -> torch.Tensor:
         weight = getattr(module, name)[expert]
@@ -32,12 +38,14 @@ def experts(module: Any, hidden_states: torch.Tensor, choices: torch.Tensor, sha
 
     out = torch.zeros_like(hidden_states, dtype=torch.float32)
     order, start = choices.flatten().argsort(stable=True), 0
-    for expert, count in enumerate(seams.route(choices, handles)):
+    for expert, count in enumerate(ops.mode(choices, handles)):
         if count:
             picks, start = order[start : start + count], start + count
             tokens = picks // choices.shape[1]
             x = project(hidden_states[tokens], names[0], expert)
-            x = project(module._apply_gate(x) if module.has_gate else module.act_fn(x), names[1], expert)
+            x = project(
+                module._apply_gate(x) if module.has_gate else module.act_fn(x), names[1], expert
+            )
             if module.has_post_expert_norm:
                 x = module._apply_post_expert_norm(x, torch.full_like(tokens, expert))
             out.index_add_(0, tokens, x.float() * shares.flatten()[picks, None])

@@ -29,23 +29,27 @@ class InferenceModel:
 
     def __init__(
         self,
-        skeleton: MetaModel,
-        route: ExecutionMode,
-        seams: ModelOps,
+        meta_model: MetaModel,
+        mode: ExecutionMode,
+        ops: ModelOps,
         streamed: Collection[str],
         device: torch.device,
     ) -> None:
-        self.route, self.seams, self.blocks, self.device = route, seams, skeleton.blocks, device
-        self._model = model = skeleton.model
+        self.mode, self.ops, self.blocks, self.device = mode, ops, meta_model.blocks, device
+        self._model = model = meta_model.model
         self._stage: PipelineStage | None = None
         self._accepts = inspect.signature(model.forward).parameters.keys()
-        self._cache_argument = next((name for name in ("cache", "past_key_values") if name in self._accepts), "")
+        self._cache_argument = next(
+            (name for name in ("cache", "past_key_values") if name in self._accepts), ""
+        )
         if not self._cache_argument:
-            raise UnsupportedModel("The model keeps no cache that transformers' generation could use.")
-        seams.attach(model)
+            raise UnsupportedModel(
+                "The model keeps no cache that transformers' generation could use."
+            )
+        ops.attach(model)
         for name in streamed:
-            place = skeleton.places[name]
-            place.put(WeightProxy(seams, name, place.meta.shape, skeleton.dtype_of(name), device))
+            place = meta_model.places[name]
+            place.put(WeightProxy(ops, name, place.meta.shape, meta_model.dtype_of(name), device))
         self._register()
         ropes = rope.length_dependent_ropes(model)
         for module in ropes:
@@ -56,14 +60,16 @@ class InferenceModel:
         """Up to which they do not."""
         prepare: Any = model.prepare_inputs_for_generation
         recomputes = ropes and "original_max_position" in inspect.getsource(prepare)
-        self.recompute_past: int | None = model.config.original_max_position_embeddings if recomputes else None
+        self.recompute_past: int | None = (
+            model.config.original_max_position_embeddings if recomputes else None
+        )
         """Phi-3 and its kin compute their whole cache again when a sequence grows past this length."""
 
     def _register(self) -> None:
         AttentionInterface.register(_OURS, attention)
         AttentionMaskInterface.register(_OURS, make_mask)
         use_our_experts(self._model)
-        ours = self.route in (ExecutionMode.PACKED, ExecutionMode.GENERAL)
+        ours = self.mode in (ExecutionMode.PACKED, ExecutionMode.GENERAL)
         for module in self._model.modules():
             if ours and (config := module.__dict__.get("config")):
                 config._attn_implementation_internal = _OURS
@@ -72,16 +78,16 @@ class InferenceModel:
 
     def become_stage(self, names: Sequence[str], own: range, links: Communicator) -> None:
         """Of a pipeline. `names` has the blocks of all stages."""
-        self._stage = PipelineStage([self.blocks[name] for name in names], own, self.seams, links)
+        self._stage = PipelineStage([self.blocks[name] for name in names], own, self.ops, links)
         self.blocks = {name: self.blocks[name] for name in names[own.start : own.stop]}
 
-    def new_history(self) -> SequenceCache:
-        own_cache = self.route in (ExecutionMode.GENERAL, ExecutionMode.OWN_ATTENTION)
+    def new_seq_cache(self) -> SequenceCache:
+        own_cache = self.mode in (ExecutionMode.GENERAL, ExecutionMode.OWN_ATTENTION)
         return SequenceCache(cache=DynamicCache(config=self._model.config) if own_cache else None)
 
     def forward(self, chunk: Chunk, *, alone: bool = True) -> torch.Tensor:
         """The logits that the spans ask for, [rows, vocabulary]. `alone`: no other chunk is under way."""
-        is_whole = len(chunk.spans) == 1 or self.route is ExecutionMode.PACKED
+        is_whole = len(chunk.spans) == 1 or self.mode is ExecutionMode.PACKED
         parts = [chunk] if is_whole else [Chunk((span,)) for span in chunk.spans]
         # In a later stage the first layers' caches are empty, and so cannot tell a sequence's length.
         each: Callable[[Chunk], torch.Tensor] = partial(
@@ -91,26 +97,32 @@ class InferenceModel:
             each = partial(self._stage.through_own_blocks, each)
 
         def together() -> torch.Tensor:
-            return each(chunk) if is_whole else torch.cat(self.seams.join(parts, each))
+            return each(chunk) if is_whole else torch.cat(self.ops.join(parts, each))
 
         return self._stage.run(parts, together) if self._stage else together()
 
     def _forward(self, chunk: Chunk, alone: bool) -> torch.Tensor:
-        self.seams.chunk, span = chunk, chunk.spans[0]
+        self.ops.chunk, span = chunk, chunk.spans[0]
         rows = torch.tensor(chunk.logit_rows(), dtype=torch.long, device=self.device)
-        arguments: dict[str, Any] = {"input_ids": torch.tensor([chunk.token_ids()], device=self.device)}
-        if self.route is ExecutionMode.PACKED or "position_ids" in self._accepts:
+        arguments: dict[str, Any] = {
+            "input_ids": torch.tensor([chunk.token_ids()], device=self.device)
+        }
+        if self.mode is ExecutionMode.PACKED or "position_ids" in self._accepts:
             arguments["position_ids"] = torch.tensor([chunk.positions()], device=self.device)
-        if self._stage and span.history.cache is None and self.route is ExecutionMode.UNCHUNKED:
-            span.history.cache = DynamicCache(config=self._model.config)  # an early stage never sees one returned
-        if self.route is ExecutionMode.PACKED:
-            arguments[self._cache_argument] = PagedCache(self.seams)
+        if self._stage and span.seq_cache.cache is None and self.mode is ExecutionMode.UNCHUNKED:
+            span.seq_cache.cache = DynamicCache(
+                config=self._model.config
+            )  # an early stage never sees one returned
+        if self.mode is ExecutionMode.PACKED:
+            arguments[self._cache_argument] = PagedCache(self.ops)
         else:
-            arguments[self._cache_argument] = span.history.cache if alone else view_from(span.history.cache, span)
+            arguments[self._cache_argument] = (
+                span.seq_cache.cache if alone else view_from(span.seq_cache.cache, span)
+            )
         if "logits_to_keep" in self._accepts:
             arguments["logits_to_keep"] = rows
         output = self._model(**arguments, use_cache=True, return_dict=True)
-        if self.route is ExecutionMode.UNCHUNKED and not self._stage:
-            span.history.cache = output[self._cache_argument]
+        if self.mode is ExecutionMode.UNCHUNKED and not self._stage:
+            span.seq_cache.cache = output[self._cache_argument]
         logits: torch.Tensor = output.logits[0]
         return logits if "logits_to_keep" in self._accepts else logits[rows]

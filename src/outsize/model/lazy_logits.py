@@ -26,8 +26,12 @@ class LazyLogits:
         return products
 
     def _then(self, name: str, *numbers: Any) -> Self:
-        if name not in _ELEMENTWISE or not all(isinstance(number, int | float) for number in numbers):
-            raise UnsupportedModel(f"The model's head goes on to {name} its logits, which the loss cannot follow.")
+        if name not in _ELEMENTWISE or not all(
+            isinstance(number, int | float) for number in numbers
+        ):
+            raise UnsupportedModel(
+                f"The model's head goes on to {name} its logits, which the loss cannot follow."
+            )
         return replace(self, steps=(*self.steps, (name, numbers)))
 
     __mul__ = __rmul__ = partialmethod(_then, "mul")
@@ -35,7 +39,11 @@ class LazyLogits:
 
     @classmethod
     def __torch_function__(
-        cls, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+        cls,
+        function: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
     ) -> Any:
         logits = next(value for value in args if isinstance(value, cls))
         return logits._then(function.__name__, *(value for value in args if value is not logits))

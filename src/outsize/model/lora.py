@@ -25,7 +25,9 @@ class Lora:
         linears = linear_modules(model)
         for name, (rank, scale) in self.modules.items():
             if name not in linears:
-                raise InputError(f"The adapter changes {name}, which is no linear layer here. Is it for this model?")
+                raise InputError(
+                    f"The adapter changes {name}, which is no linear layer here. Is it for this model?"
+                )
             module = linears[name]
             outputs, inputs = module.weight.shape[:: -1 if isinstance(module, Conv1D) else 1]
             module.lora_A = nn.Linear(inputs, rank, bias=False, device="meta", dtype=dtype)
@@ -36,7 +38,9 @@ class Lora:
         return [f"{module}.lora_{factor}.weight" for module in self.modules for factor in "AB"]
 
 
-def _add_update(scale: float, module: Any, args: Sequence[torch.Tensor], output: torch.Tensor) -> torch.Tensor:
+def _add_update(
+    scale: float, module: Any, args: Sequence[torch.Tensor], output: torch.Tensor
+) -> torch.Tensor:
     return torch.add(output, module.lora_B(module.lora_A(args[0])), alpha=scale)
 
 

@@ -37,30 +37,43 @@ class MatmulBatcher:
 
     def __init__(self, weights: WeightOps, cycle: Sequence[Extent]) -> None:
         self._weights, self._leader = weights, greenlet()
-        self._places: Mapping[Extent, int] = {slab: place for place, slab in reversed(list(enumerate(cycle)))}
+        self._places: Mapping[Extent, int] = {
+            slab: place for place, slab in reversed(list(enumerate(cycle)))
+        }
         self._chosen: set[SlabMatrix] = set()
         self._among: Sequence[Extent] = ()
         self.is_joining = False
 
-    def linear(self, x: torch.Tensor, matrix: SlabMatrix, transposed: bool, bias: torch.Tensor | None) -> torch.Tensor:
+    def linear(
+        self, x: torch.Tensor, matrix: SlabMatrix, transposed: bool, bias: torch.Tensor | None
+    ) -> torch.Tensor:
         if not self.is_joining:
             return self._weights.linear(x, matrix, transposed, bias)
         out: torch.Tensor = self._leader.switch(_Product(x, matrix, transposed, bias))
         return out
 
-    def exchange(self, x: torch.Tensor, function: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    def exchange(
+        self, x: torch.Tensor, function: Callable[[torch.Tensor], torch.Tensor]
+    ) -> torch.Tensor:
         """With other ranks. It waits for every forward, since each rank's would come to it in another order."""
-        out: torch.Tensor = self._leader.switch(_Exchange(x, function)) if self.is_joining else function(x)
+        out: torch.Tensor = (
+            self._leader.switch(_Exchange(x, function)) if self.is_joining else function(x)
+        )
         return out
 
     def expect(self, chosen: Sequence[SlabMatrix], among: Sequence[Extent]) -> None:
         """`WeightOps.expect`, once all the sequences have chosen."""
         if self.is_joining:
-            self._chosen, self._among = {*chosen, *(self._chosen if among is self._among else ())}, among
+            self._chosen, self._among = (
+                {*chosen, *(self._chosen if among is self._among else ())},
+                among,
+            )
         else:
             self._weights.expect(chosen, among)
 
-    def run(self, calls: Sequence[tuple[Callable[[], None], Callable[[], torch.Tensor]]]) -> list[torch.Tensor]:
+    def run(
+        self, calls: Sequence[tuple[Callable[[], None], Callable[[], torch.Tensor]]]
+    ) -> list[torch.Tensor]:
         """Each call is a function that makes its sequence the current one, and its forward."""
         self._leader, self.is_joining = getcurrent(), True
         forwards = [_Forward(greenlet(forward), enter) for enter, forward in calls]
@@ -73,7 +86,9 @@ class MatmulBatcher:
             self.is_joining, self._among = False, ()
             for forward in forwards:
                 forward.run.throw()  # unwinds those that an error left paused
-        return [forward.waits_for for forward in forwards if isinstance(forward.waits_for, torch.Tensor)]
+        return [
+            forward.waits_for for forward in forwards if isinstance(forward.waits_for, torch.Tensor)
+        ]
 
     def _resume(self, forward: _Forward, *result: torch.Tensor) -> None:
         forward.enter()
@@ -83,7 +98,9 @@ class MatmulBatcher:
 
     def _serve(self, waiting: Sequence[_Forward]) -> None:
         if self._among:
-            self._weights.expect(sorted(self._chosen, key=lambda matrix: self._places[matrix.slabs[0]]), self._among)
+            self._weights.expect(
+                sorted(self._chosen, key=lambda matrix: self._places[matrix.slabs[0]]), self._among
+            )
             self._among = ()
         products = [(f, f.waits_for) for f in waiting if isinstance(f.waits_for, _Product)]
         if products:
@@ -92,10 +109,14 @@ class MatmulBatcher:
             self._share(alike, lambda rows: self._weights.linear(rows, *first[1:]))
         else:
             exchanges = [(f, f.waits_for) for f in waiting if isinstance(f.waits_for, _Exchange)]
-            self._share([(forward, exchange.x) for forward, exchange in exchanges], exchanges[0][1].function)
+            self._share(
+                [(forward, exchange.x) for forward, exchange in exchanges], exchanges[0][1].function
+            )
 
     def _share(
-        self, alike: Sequence[tuple[_Forward, torch.Tensor]], function: Callable[[torch.Tensor], torch.Tensor]
+        self,
+        alike: Sequence[tuple[_Forward, torch.Tensor]],
+        function: Callable[[torch.Tensor], torch.Tensor],
     ) -> None:
         rows = [x.reshape(-1, x.shape[-1]) for _, x in alike]
         out = function(torch.cat(rows))

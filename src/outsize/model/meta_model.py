@@ -6,7 +6,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 from transformers.core_model_loading import build_glob_alternation
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -32,12 +37,18 @@ class ParamRef(NamedTuple):
         return self.attribute not in self.module._non_persistent_buffers_set
 
     def put(self, value: object) -> None:
-        (self.module._parameters if self.is_parameter else self.module._buffers)[self.attribute] = value  # type: ignore[assignment]
+        (self.module._parameters if self.is_parameter else self.module._buffers)[self.attribute] = (
+            value  # type: ignore[assignment]
+        )
 
 
 class MetaModel:
     def __init__(
-        self, config: PreTrainedConfig, dtype: torch.dtype, lora: Lora | None = None, role: ShardSpec | None = None
+        self,
+        config: PreTrainedConfig,
+        dtype: torch.dtype,
+        lora: Lora | None = None,
+        shard_spec: ShardSpec | None = None,
     ) -> None:
         causal = config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
         factory: Any = AutoModelForCausalLM if causal else AutoModelForImageTextToText
@@ -46,15 +57,25 @@ class MetaModel:
         config._experts_implementation = None
         try:
             with torch.device("meta"):
-                self.model: PreTrainedModel = factory.from_config(config, dtype=dtype, trust_remote_code=False).eval()
+                self.model: PreTrainedModel = factory.from_config(
+                    config, dtype=dtype, trust_remote_code=False
+                ).eval()
         except Exception as error:  # a bad config can fail anywhere in a constructor
-            raise InputError(f"transformers cannot build this {config.model_type} model: {first_line(error)}") from None
+            raise InputError(
+                f"transformers cannot build this {config.model_type} model: {first_line(error)}"
+            ) from None
         if lora:
             lora.attach(self.model, dtype)
-        self.slicing = TensorParallel(self.model, role.rank, role.ranks) if role and role.is_slice else None
+        self.slicing = (
+            TensorParallel(self.model, shard_spec.rank, shard_spec.ranks)
+            if shard_spec and shard_spec.is_slice
+            else None
+        )
         self.places = dict(self._find_places())
         self._full_precision = list(self.model._get_dtype_plan(dtype))
-        self._full_precision_pattern = build_glob_alternation(self._full_precision)[0] if self._full_precision else None
+        self._full_precision_pattern = (
+            build_glob_alternation(self._full_precision)[0] if self._full_precision else None
+        )
         self.blocks = dict(_outermost_list_items(self.model, ""))
         """The repeated units, by name."""
 
@@ -67,7 +88,11 @@ class MetaModel:
     def dtype_of(self, name: str) -> torch.dtype:
         """Some modules stay in float32 whatever the model's dtype."""
         meta, pattern = self.places[name].meta, self._full_precision_pattern
-        return torch.float32 if pattern and meta.is_floating_point() and pattern.search(name) else meta.dtype
+        return (
+            torch.float32
+            if pattern and meta.is_floating_point() and pattern.search(name)
+            else meta.dtype
+        )
 
     def bytes_of(self, name: str) -> int:
         return self.places[name].meta.numel() * self.dtype_of(name).itemsize

@@ -28,7 +28,9 @@ class WeightHooks(ABC):
     """A run carries these out; a trace only takes note of them."""
 
     @abstractmethod
-    def linear(self, x: torch.Tensor, weight: "WeightProxy", bias: torch.Tensor | None) -> torch.Tensor:
+    def linear(
+        self, x: torch.Tensor, weight: "WeightProxy", bias: torch.Tensor | None
+    ) -> torch.Tensor:
         """`F.linear`."""
 
     @abstractmethod
@@ -36,7 +38,7 @@ class WeightHooks(ABC):
         """`F.embedding`."""
 
     @abstractmethod
-    def route(self, choices: torch.Tensor, weights: Sequence["WeightProxy"]) -> list[int]:
+    def mode(self, choices: torch.Tensor, weights: Sequence["WeightProxy"]) -> list[int]:
         """How many of `choices` ([tokens, top_k]) fall on each expert of these weights."""
 
     def attach(self, model: nn.Module) -> None:
@@ -62,7 +64,7 @@ class ModelOps(WeightHooks):
         keys: Any,
         values: Any,
         mask: Any,
-        scoring: ScoreParams,
+        score_params: ScoreParams,
         log_sums: torch.Tensor | None,
     ) -> torch.Tensor:
         """`Kernels.attend`, with a `Mask`, and keys and values that are `Paged` or from the model's own cache."""
@@ -75,14 +77,16 @@ class ModelOps(WeightHooks):
     def gather(self, x: torch.Tensor, widths: Sequence[int], everywhere: bool) -> torch.Tensor:
         """`Links.gather`."""
 
-    def join(self, chunks: Sequence[Chunk], forward: Callable[[Chunk], torch.Tensor]) -> list[torch.Tensor]:
+    def join(
+        self, chunks: Sequence[Chunk], forward: Callable[[Chunk], torch.Tensor]
+    ) -> list[torch.Tensor]:
         """The forwards of different sequences' chunks, sharing what they can."""
         return [forward(chunk) for chunk in chunks]
 
 
 def seams_of(module: nn.Module) -> ModelOps:
-    seams: ModelOps = module.__dict__["outsize_seams"]
-    return seams
+    ops: ModelOps = module.__dict__["outsize_seams"]
+    return ops
 
 
 class WeightProxy:
@@ -91,34 +95,71 @@ class WeightProxy:
     It answers the ways in which models multiply by a weight or look up its rows, whatever the module's class.
     """
 
-    __slots__ = ("device", "dtype", "expert", "name", "seams", "shape", "transposed")
+    __slots__ = ("device", "dtype", "expert", "name", "ops", "shape", "transposed")
     requires_grad = False
 
     def __init__(
-        self, seams: WeightHooks, name: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device,
-        expert: int = 0, transposed: bool = False,
-    ) -> None:  # fmt: skip
-        self.seams, self.name, self.shape, self.dtype, self.device = seams, name, torch.Size(shape), dtype, device
+        self,
+        ops: WeightHooks,
+        name: str,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        device: torch.device,
+        expert: int = 0,
+        transposed: bool = False,
+    ) -> None:
+        self.ops, self.name, self.shape, self.dtype, self.device = (
+            ops,
+            name,
+            torch.Size(shape),
+            dtype,
+            device,
+        )
         self.expert, self.transposed = expert, transposed
 
     @classmethod
     def __torch_function__(
-        cls, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+        cls,
+        function: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
     ) -> torch.Tensor:
         match function.__name__, (*args, *(kwargs or {}).values()):
             case "linear", (torch.Tensor() as x, WeightProxy(ndim=2) as weight, *bias):
-                return weight.seams.linear(x, weight, bias[0] if bias else None)
-            case "addmm", (torch.Tensor(ndim=1) as bias, torch.Tensor() as x, WeightProxy() as weight):
-                return weight.seams.linear(x, weight.T, bias)
-            case "matmul" | "__matmul__" | "mm", (torch.Tensor() as x, WeightProxy(ndim=2) as weight):
-                return weight.seams.linear(x, weight.T, None)
+                return weight.ops.linear(x, weight, bias[0] if bias else None)
+            case "addmm", (
+                torch.Tensor(ndim=1) as bias,
+                torch.Tensor() as x,
+                WeightProxy() as weight,
+            ):
+                return weight.ops.linear(x, weight.T, bias)
+            case "matmul" | "__matmul__" | "mm", (
+                torch.Tensor() as x,
+                WeightProxy(ndim=2) as weight,
+            ):
+                return weight.ops.linear(x, weight.T, None)
             case "bmm", (torch.Tensor() as x, WeightProxy() as weight):
-                return torch.stack([weight.seams.linear(rows, weight[i].T, None) for i, rows in enumerate(x)])
-            case "embedding", (torch.Tensor() as ids, WeightProxy(transposed=False) as weight, _, None, *_):
-                return weight.seams.lookup(ids, weight)
+                return torch.stack(
+                    [weight.ops.linear(rows, weight[i].T, None) for i, rows in enumerate(x)]
+                )
+            case "embedding", (
+                torch.Tensor() as ids,
+                WeightProxy(transposed=False) as weight,
+                _,
+                None,
+                *_,
+            ):
+                return weight.ops.lookup(ids, weight)
             case operation, values:
-                flat = [item for value in values for item in (value if isinstance(value, list | tuple) else [value])]
-                raise NeedsValues(next(item.name for item in flat if isinstance(item, WeightProxy)), operation)
+                flat = [
+                    item
+                    for value in values
+                    for item in (value if isinstance(value, list | tuple) else [value])
+                ]
+                raise NeedsValues(
+                    next(item.name for item in flat if isinstance(item, WeightProxy)), operation
+                )
 
     @property
     def ndim(self) -> int:
@@ -141,17 +182,26 @@ class WeightProxy:
         if {dim0 % self.ndim, dim1 % self.ndim} != {self.ndim - 2, self.ndim - 1}:
             self._needs_values()
         shape = (*self.shape[:-2], self.shape[-1], self.shape[-2])
-        return WeightProxy(self.seams, self.name, shape, self.dtype, self.device, self.expert, not self.transposed)
+        return WeightProxy(
+            self.ops, self.name, shape, self.dtype, self.device, self.expert, not self.transposed
+        )
 
     def __getitem__(self, expert: Any) -> "WeightProxy":
         if self.ndim != 3 or not isinstance(expert, int):
             self._needs_values()
-        return WeightProxy(self.seams, self.name, self.shape[1:], self.dtype, self.device, expert, self.transposed)
+        return WeightProxy(
+            self.ops, self.name, self.shape[1:], self.dtype, self.device, expert, self.transposed
+        )
 
     def to(self, *args: Any, **kwargs: Any) -> "WeightProxy":
         """A product takes the dtype of its other side, so a cast changes nothing but the label."""
-        dtype = next((value for value in (*args, *kwargs.values()) if isinstance(value, torch.dtype)), self.dtype)
-        return WeightProxy(self.seams, self.name, self.shape, dtype, self.device, self.expert, self.transposed)
+        dtype = next(
+            (value for value in (*args, *kwargs.values()) if isinstance(value, torch.dtype)),
+            self.dtype,
+        )
+        return WeightProxy(
+            self.ops, self.name, self.shape, dtype, self.device, self.expert, self.transposed
+        )
 
     type = to
 
@@ -161,7 +211,9 @@ class WeightProxy:
     def _needs_values(self, *_: Any) -> NoReturn:
         raise NeedsValues(self.name, "arithmetic or indexing")
 
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __neg__ = __matmul__ = _needs_values
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __neg__ = (
+        __matmul__
+    ) = _needs_values
 
     def __getattr__(self, attribute: str) -> NoReturn:
         if attribute.startswith("_"):

@@ -26,17 +26,26 @@ def compute_per_sequence(rope: nn.Module) -> None:
 
 
 def _forward(
-    rope: nn.Module, forward: Callable[..., Any], x: torch.Tensor, position_ids: torch.Tensor, *args: Any, **kwargs: Any
+    rope: nn.Module,
+    forward: Callable[..., Any],
+    x: torch.Tensor,
+    position_ids: torch.Tensor,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     chunk, results = seams_of(rope).chunk, []
     for span, start, stop in zip(chunk.spans, chunk.starts, chunk.starts[1:], strict=False):
         positions = position_ids[..., start:stop]
-        forward(x, torch.zeros_like(positions[..., :1]), *args, **kwargs)  # a short call makes it forget
+        forward(
+            x, torch.zeros_like(positions[..., :1]), *args, **kwargs
+        )  # a short call makes it forget
         longest = torch.full_like(positions[..., :1], span.known_tokens - 1)
         results.append(forward(x, torch.cat([positions, longest], dim=-1), *args, **kwargs))
     if isinstance(results[0], torch.Tensor):
         return torch.cat([result[:, :-1] for result in results], dim=1)
-    return tuple(torch.cat([part[:, :-1] for part in parts], dim=1) for parts in zip(*results, strict=True))
+    return tuple(
+        torch.cat([part[:, :-1] for part in parts], dim=1) for parts in zip(*results, strict=True)
+    )
 
 
 def plain_length(module: Any) -> int:

@@ -13,16 +13,20 @@ from outsize.model.ops import UnsupportedModel
 class TrainingModel:
     """Takes over a skeleton. The caller fills in every tensor that is used."""
 
-    def __init__(self, skeleton: MetaModel) -> None:
-        self.skeleton, self._model = skeleton, skeleton.model
+    def __init__(self, meta_model: MetaModel) -> None:
+        self.meta_model, self._model = meta_model, meta_model.model
         self._model.train()
         for module in self._model.modules():
             if getattr(module, "layerdrop", 0):
-                raise UnsupportedModel("Its config sets layerdrop, which skips blocks at random. Set that to 0.")
+                raise UnsupportedModel(
+                    "Its config sets layerdrop, which skips blocks at random. Set that to 0."
+                )
             if getattr(config := module.__dict__.get("config"), "output_router_logits", False):
                 config.output_router_logits = False  # type: ignore[union-attr]
         self.head: Any = self._model.get_output_embeddings()
-        name = next((name for name, module in self._model.named_modules() if module is self.head), None)
+        name = next(
+            (name for name, module in self._model.named_modules() if module is self.head), None
+        )
         if name is None or type(self.head).forward is not torch.nn.Linear.forward:
             raise UnsupportedModel("Its head is not a plain linear layer.")
         self.head.forward = LazyLogits
@@ -39,4 +43,11 @@ class TrainingModel:
 
     def block_of(self, names: Collection[str]) -> str | None:
         """The block that has all these tensors, if one does."""
-        return next((block for block in self.skeleton.blocks if all(n.startswith(f"{block}.") for n in names)), None)
+        return next(
+            (
+                block
+                for block in self.meta_model.blocks
+                if all(n.startswith(f"{block}.") for n in names)
+            ),
+            None,
+        )

@@ -85,10 +85,14 @@ class ModelShapes:
     """Whether the CPU's kernels multiply its weights as they are stored."""
 
     @property
-    def own_cache_bytes(self) -> int:
+    def hf_cache_bytes(self) -> int:
         """Of one sequence, unless it is kept in pages."""
         is_paged = any(layer.token_bytes for layer in self.kv_layers)
-        return 0 if is_paged else self.unspilled_bytes + sum(layer.sequence_bytes for layer in self.kv_layers)
+        return (
+            0
+            if is_paged
+            else self.unspilled_bytes + sum(layer.sequence_bytes for layer in self.kv_layers)
+        )
 
 
 @dataclass(frozen=True)
@@ -137,9 +141,9 @@ class Overheads:
     draft_ram_bytes: int = 0
     draft_vram_bytes: int = 0
 
-    def steady(self, least_bytes: int) -> int:
+    def steady(self, min_bytes: int) -> int:
         """A minimum that can be stated."""
-        return -(-(least_bytes + int(_JITTER_SHARE * self.runtime_bytes)) // MiB) * MiB
+        return -(-(min_bytes + int(_JITTER_SHARE * self.runtime_bytes)) // MiB) * MiB
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,12 @@ from outsize.planner.plan import KVPoolSpec
 PAGE_SHIFT = 5
 PAGE_TOKENS = 1 << PAGE_SHIFT
 STAGING_SLOTS = 3
-WINDOW_PASS_TOKENS = 2048  # the most that a pass takes when pages are dropped, since they go only between passes
-EVICTION_STEP = 128  # tokens of a prompt between evictions; fixed, so that results do not depend on the plan
+WINDOW_PASS_TOKENS = (
+    2048  # the most that a pass takes when pages are dropped, since they go only between passes
+)
+EVICTION_STEP = (
+    128  # tokens of a prompt between evictions; fixed, so that results do not depend on the plan
+)
 
 
 def pages_for(num_tokens: int) -> int:
@@ -24,8 +28,15 @@ def _pool(window: int | None, job: InferenceJob) -> KVPoolSpec:
         longest, usual = min(longest, job.kept_tokens[0]), min(usual, job.kept_tokens[1])
     whole = pages_for(longest) + (job.batch - 1) * pages_for(usual)
     if job.is_served:  # most wait while the longest runs
-        whole = max(job.batch * pages_for(usual), pages_for(longest) + min(2, job.batch - 1) * pages_for(usual))
-    sliding = job.batch * (pages_for(window) + 2) + job.depth * pages_for(WINDOW_PASS_TOKENS) if window else whole
+        whole = max(
+            job.batch * pages_for(usual),
+            pages_for(longest) + min(2, job.batch - 1) * pages_for(usual),
+        )
+    sliding = (
+        job.batch * (pages_for(window) + 2) + job.depth * pages_for(WINDOW_PASS_TOKENS)
+        if window
+        else whole
+    )
     return KVPoolSpec(min(whole, sliding), drops=sliding < whole)
 
 
@@ -50,7 +61,11 @@ class KVSizes:
             return num_tokens * token_bytes + num_caches * layer.sequence_bytes
 
         page_bytes = PAGE_TOKENS * max((layer.row_bytes for layer in layers), default=0)
-        block_pages = min(max(1, block_bytes // page_bytes), max(p.num_pages for p in pools.values())) if pools else 0
+        block_pages = (
+            min(max(1, block_bytes // page_bytes), max(p.num_pages for p in pools.values()))
+            if pools
+            else 0
+        )
         parked_bytes = max((layer.sequence_bytes for layer in layers), default=0)
         return cls(
             pools,
@@ -59,5 +74,6 @@ class KVSizes:
             sum(size(layer, layer.tally_bytes) for layer in layers if layer.tally_bytes),
             block_pages,
             parked_bytes,
-            STAGING_SLOTS * block_pages * page_bytes + (job.batch + 2) * parked_bytes,  # a layer is copied as it moves
+            STAGING_SLOTS * block_pages * page_bytes
+            + (job.batch + 2) * parked_bytes,  # a layer is copied as it moves
         )

@@ -12,7 +12,9 @@ class StageCapacity(NamedTuple):
     """At which it gets through the bytes that have no room."""
 
 
-def cut_stages(block_bytes: Sequence[int], capacities: Sequence[StageCapacity], last_cut: int) -> list[range]:
+def cut_stages(
+    block_bytes: Sequence[int], capacities: Sequence[StageCapacity], last_cut: int
+) -> list[range]:
     """At least a block each, and none begins after `last_cut`.
 
     It takes the least sum of squared times, which favours both a short trip for one token and even work for a batch.
@@ -29,7 +31,9 @@ def cut_stages(block_bytes: Sequence[int], capacities: Sequence[StageCapacity], 
         stops = [count] if stage == len(capacities) else range(stage, last_cut + 1)
         best = {
             stop: min(
-                (sum_ + cost(capacity, at, stop), [*cuts, stop]) for at, (sum_, cuts) in best.items() if at < stop
+                (sum_ + cost(capacity, at, stop), [*cuts, stop])
+                for at, (sum_, cuts) in best.items()
+                if at < stop
             )
             for stop in stops
         }

@@ -43,7 +43,7 @@ class KVPoolSpec(NamedTuple):
 
 @dataclass(frozen=True)
 class KVLayout:
-    homes: tuple[Tier, ...]
+    tiers: tuple[Tier, ...]
     """Of each layer."""
     pools: dict[int | None, KVPoolSpec]
     block_pages: int
@@ -68,7 +68,7 @@ class VerifyCosts:
 class ExecutionLayout:
     """The decisions that the job carries out."""
 
-    homes: tuple[Tier, ...] = field(repr=False)
+    tiers: tuple[Tier, ...] = field(repr=False)
     """Of each slab."""
     chunk_tokens: int
     chunks_per_pass: int
@@ -93,7 +93,7 @@ class ExecutionLayout:
 
 
 class RankPlan(NamedTuple):
-    role: ShardSpec
+    shard_spec: ShardSpec
     host: int
     plan: "Plan"
 

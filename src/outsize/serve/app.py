@@ -26,7 +26,10 @@ _COMPLETIONS: dict[str, ReadOrder] = {
     "/v1/chat/completions": ChatCompletion,
     "/v1/completions": TextCompletion,
     "/completions": MetaseqCompletion,
-    **{f"{version}/engines/{{engine:path}}/completions": MetaseqCompletion for version in ("", "/v1", "/v2")},
+    **{
+        f"{version}/engines/{{engine:path}}/completions": MetaseqCompletion
+        for version in ("", "/v1", "/v2")
+    },
 }
 _PAGE = {
     "/": ("index.html", "text/html"),
@@ -42,21 +45,30 @@ _PAGE_HEADERS = {
 class App:
     """An ASGI application, which answers from before the model is loaded."""
 
-    def __init__(self, door: Listener) -> None:
+    def __init__(self, listener: Listener) -> None:
         self.phase: tuple[str, float | None] = "Planning", None
         """While loading, with the share of it that is done."""
         self.is_draining = False
-        self.desk: RequestHandler | None = None
-        self._door, self._created, self._responses = door, int(time.time()), Counter[int]()
-        routes = [Route(path, _Completions(self, read), methods=["POST"]) for path, read in _COMPLETIONS.items()]
+        self.handler: RequestHandler | None = None
+        self._listener, self._created, self._responses = listener, int(time.time()), Counter[int]()
+        routes = [
+            Route(path, _Completions(self, read), methods=["POST"])
+            for path, read in _COMPLETIONS.items()
+        ]
         routes += [Route(path, self._page) for path in _PAGE]
         routes += [Route("/v1/models", self._models), Route("/v1/models/{name:path}", self._model)]
-        routes += [Route("/health", self._health), Route("/status", self._status), Route("/metrics", self._metrics)]
-        self._router = Starlette(routes=routes, exception_handlers={HTTPException: _no_route, HttpError: _refused})
+        routes += [
+            Route("/health", self._health),
+            Route("/status", self._status),
+            Route("/metrics", self._metrics),
+        ]
+        self._router = Starlette(
+            routes=routes, exception_handlers={HTTPException: _no_route, HttpError: _refused}
+        )
 
-    def open(self, desk: RequestHandler, plan: Plan) -> None:
-        self._figures = Metrics(desk, plan, self._responses)
-        self.desk = desk
+    def open(self, handler: RequestHandler, plan: Plan) -> None:
+        self._figures = Metrics(handler, plan, self._responses)
+        self.handler = handler
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def counting(message: Message) -> None:
@@ -65,24 +77,38 @@ class App:
             await send(message)
 
         headers = dict(scope["headers"])
-        if scope["path"] != "/health" and not self._door.admits(headers.get(b"authorization", b"")):
+        if scope["path"] != "/health" and not self._listener.admits(
+            headers.get(b"authorization", b"")
+        ):
             await ResponseWriter(counting).refuse(
                 HttpError(401, "Give the server's key, as Authorization: Bearer KEY.")
             )
-        elif scope["method"] == "POST" and headers.get(b"sec-fetch-site") == b"cross-site":  # only browsers send it
-            await ResponseWriter(counting).refuse(HttpError(403, "Another site's page may not use this server."))
+        elif (
+            scope["method"] == "POST" and headers.get(b"sec-fetch-site") == b"cross-site"
+        ):  # only browsers send it
+            await ResponseWriter(counting).refuse(
+                HttpError(403, "Another site's page may not use this server.")
+            )
         else:
             await self._router(scope, receive, counting)
 
     def ready_desk(self) -> RequestHandler:
-        if not self.desk:
+        if not self.handler:
             raise HttpError(503, f"The model is not ready: {self.phase[0].lower()}.")
-        return self.desk
+        return self.handler
 
     async def _health(self, _: Request) -> Response:
-        if not self.desk:
-            return JSONResponse({"status": "loading", "phase": self.phase[0], "progress": self.phase[1]}, 503)
-        state = "failed" if self.desk.service.failure else "draining" if self.is_draining else "ready"
+        if not self.handler:
+            return JSONResponse(
+                {"status": "loading", "phase": self.phase[0], "progress": self.phase[1]}, 503
+            )
+        state = (
+            "failed"
+            if self.handler.service.failure
+            else "draining"
+            if self.is_draining
+            else "ready"
+        )
         return JSONResponse({"status": state}, 200 if state == "ready" else 503)
 
     async def _status(self, _: Request) -> Response:
@@ -95,7 +121,12 @@ class App:
 
     def _description(self) -> Json:
         served = self.ready_desk().served
-        usual = {"id": served.name, "object": "model", "created": self._created, "owned_by": "outsize"}
+        usual = {
+            "id": served.name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "outsize",
+        }
         return usual | {"max_model_len": served.limits.context_tokens}
 
     async def _models(self, _: Request) -> Response:
@@ -106,7 +137,11 @@ class App:
 
     async def _page(self, request: Request) -> Response:
         name, kind = _PAGE[request.scope["path"]]
-        return Response((Path(__file__).with_name("page") / name).read_bytes(), headers=_PAGE_HEADERS, media_type=kind)
+        return Response(
+            (Path(__file__).with_name("page") / name).read_bytes(),
+            headers=_PAGE_HEADERS,
+            media_type=kind,
+        )
 
 
 class _Completions:
@@ -118,10 +153,10 @@ class _Completions:
         try:
             if self._app.is_draining:
                 raise HttpError(503, "The server is shutting down.")
-            desk = self._app.ready_desk()
+            handler = self._app.ready_desk()
         except HttpError as refusal:
             return await reply.refuse(refusal)
-        await desk.answer(self._read_order, scope, receive, reply)
+        await handler.answer(self._read_order, scope, receive, reply)
 
 
 async def _refused(_: Request, refusal: Exception) -> Response:
@@ -132,5 +167,8 @@ async def _refused(_: Request, refusal: Exception) -> Response:
 async def _no_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     return await _refused(
-        request, HttpError(error.status_code, f"There is no {request.method} {request.scope['path'][:200]}.")
+        request,
+        HttpError(
+            error.status_code, f"There is no {request.method} {request.scope['path'][:200]}."
+        ),
     )

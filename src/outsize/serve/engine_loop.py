@@ -49,18 +49,20 @@ class EngineLoop:
         self._measured_at = time.monotonic()
         self.failure: OutsizeError | None = None
         self.peak = measure()
-        self.new_tokens = self.prompt_tokens = self.passes = self.running = self.running_requests = self.kv_tokens = 0
+        self.new_tokens = self.prompt_tokens = self.passes = self.running = (
+            self.running_requests
+        ) = self.kv_tokens = 0
         self.tokens_per_second = 0.0
 
-    def submit(self, ticket: PendingRequest) -> None:
-        self._inbox.put(ticket)
+    def submit(self, pending: PendingRequest) -> None:
+        self._inbox.put(pending)
         if self.failure:  # it may have come after the last were failed
-            self._fail(ticket)
+            self._fail(pending)
 
-    def run(self, is_finished: Callable[[], bool]) -> None:
+    def run(self, should_stop: Callable[[], bool]) -> None:
         """If the engine fails, so does every request, and this raises."""
         try:
-            while self._tickets or not is_finished():
+            while self._tickets or not should_stop():
                 self._take_in()
                 self._drop_cancelled()
                 self._engine.step()
@@ -68,56 +70,70 @@ class EngineLoop:
         except BaseException as error:
             self.failure = OutsizeError(f"The engine failed: {first_line(error)}")
             self._take_in()
-            for ticket in self._tickets:
-                self._fail(ticket)
+            for pending in self._tickets:
+                self._fail(pending)
             raise
 
-    def _fail(self, ticket: PendingRequest) -> None:
-        ticket.error, ticket.is_over = self.failure, True
-        ticket.wake()
+    def _fail(self, pending: PendingRequest) -> None:
+        pending.error, pending.is_over = self.failure, True
+        pending.wake()
 
     def _take_in(self) -> None:
         was_idle = not self._tickets and self._engine.batcher.is_idle
         with contextlib.suppress(queue.Empty):
-            ticket = self._inbox.get(was_idle, _IDLE_SECONDS)
+            pending = self._inbox.get(was_idle, _IDLE_SECONDS)
             while True:
-                self._tickets.append(ticket)
-                for choice in ticket.choices:
+                self._tickets.append(pending)
+                for choice in pending.choices:
                     self._engine.submit(choice)
                     self.prompt_tokens += choice.prompt_tokens
-                ticket = self._inbox.get(was_idle, _GATHER_SECONDS)
+                pending = self._inbox.get(was_idle, _GATHER_SECONDS)
                 was_idle &= len(self._tickets) < self._engine.batcher.batch
 
     def _drop_cancelled(self) -> None:
-        dropped = [ticket for ticket in self._tickets if ticket.is_cancelled or ticket.error]
-        for choice in (choice for ticket in dropped for choice in ticket.choices):
-            choice.is_done = True
+        dropped = [pending for pending in self._tickets if pending.is_cancelled or pending.error]
+        for choice in (choice for pending in dropped for choice in pending.choices):
+            choice.is_finished = True
         if dropped:
             self._engine.batcher.drop_cancelled()
 
     def _report(self) -> None:
         batcher = self._engine.batcher
         running = set(batcher.running)
-        for ticket in self._tickets:
-            fresh = sum(len(choice.token_ids) - choice.prompt_tokens for choice in ticket.choices) - ticket.new_tokens
-            ticket.new_tokens, self.new_tokens = ticket.new_tokens + fresh, self.new_tokens + fresh
-            ticket.error = next((choice.error for choice in ticket.choices if choice.error), None)
-            for choice in ticket.choices:
-                choice.has_ended = choice.is_done and not ticket.error and choice not in running
-            ticket.is_over = all(choice.is_done and choice not in running for choice in ticket.choices)
-        self.running_requests = sum(not running.isdisjoint(ticket.choices) for ticket in self._tickets)
+        for pending in self._tickets:
+            fresh = (
+                sum(len(choice.token_ids) - choice.prompt_tokens for choice in pending.choices)
+                - pending.new_tokens
+            )
+            pending.new_tokens, self.new_tokens = (
+                pending.new_tokens + fresh,
+                self.new_tokens + fresh,
+            )
+            pending.error = next((choice.error for choice in pending.choices if choice.error), None)
+            for choice in pending.choices:
+                choice.has_ended = (
+                    choice.is_finished and not pending.error and choice not in running
+                )
+            pending.is_over = all(
+                choice.is_finished and choice not in running for choice in pending.choices
+            )
+        self.running_requests = sum(
+            not running.isdisjoint(pending.choices) for pending in self._tickets
+        )
         self.running, self.kv_tokens = len(running), sum(request.computed for request in running)
         self.passes = self._engine.runner.scheduler.passes
-        for ticket in self._tickets:
-            if ticket.is_over or (ticket.is_streamed and not running.isdisjoint(ticket.choices)):
-                ticket.wake()
-        self._tickets = [ticket for ticket in self._tickets if not ticket.is_over]
+        for pending in self._tickets:
+            if pending.is_over or (pending.is_streamed and not running.isdisjoint(pending.choices)):
+                pending.wake()
+        self._tickets = [pending for pending in self._tickets if not pending.is_over]
         self._note_rates(time.monotonic())
 
     def _note_rates(self, now: float) -> None:
         self._marks.append((now, self.new_tokens))
         while now - self._marks[1][0] > _RATE_SECONDS:
             self._marks.popleft()
-        self.tokens_per_second = (self.new_tokens - self._marks[0][1]) / max(1e-3, now - self._marks[0][0])
+        self.tokens_per_second = (self.new_tokens - self._marks[0][1]) / max(
+            1e-3, now - self._marks[0][0]
+        )
         if now - self._measured_at > _MEASURE_SECONDS:
             self.peak, self._measured_at = self._measure(), now

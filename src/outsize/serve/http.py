@@ -19,16 +19,20 @@ _HEADER_BYTES = _BUFFER_BYTES = 16 * KiB
 
 
 @contextmanager
-def listening(app: ASGIApp, door: Listener, most_connections: Callable[[], int]) -> Iterator[None]:
+def listening(
+    app: ASGIApp, listener: Listener, max_connections: Callable[[], int]
+) -> Iterator[None]:
     class Bounded(H11Protocol):
         def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
             super().connection_made(transport)
             transport.set_write_buffer_limits(_BUFFER_BYTES)
             self.loop.call_later(_IDLE_SECONDS, self._drop_if_silent)
-            if len(self.connections) > most_connections():
+            if len(self.connections) > max_connections():
                 body = HttpError.busy().as_json()
                 head = f"HTTP/1.1 429 Too Many Requests\r\nretry-after: 2\r\ncontent-length: {len(body)}\r\n"
-                transport.write(f"{head}content-type: application/json\r\nconnection: close\r\n\r\n{body}".encode())
+                transport.write(
+                    f"{head}content-type: application/json\r\nconnection: close\r\n\r\n{body}".encode()
+                )
                 transport.close()
 
         def _drop_if_silent(self) -> None:
@@ -36,13 +40,25 @@ def listening(app: ASGIApp, door: Listener, most_connections: Callable[[], int])
                 self.transport.abort()
 
     config = uvicorn.Config(
-        app, http=Bounded, ws="none", loop="asyncio", lifespan="off", interface="asgi3", log_config=None,
-        log_level="critical", access_log=False, server_header=False, proxy_headers=False,
-        timeout_keep_alive=_IDLE_SECONDS, timeout_graceful_shutdown=_FLUSH_SECONDS,
+        app,
+        http=Bounded,
+        ws="none",
+        loop="asyncio",
+        lifespan="off",
+        interface="asgi3",
+        log_config=None,
+        log_level="critical",
+        access_log=False,
+        server_header=False,
+        proxy_headers=False,
+        timeout_keep_alive=_IDLE_SECONDS,
+        timeout_graceful_shutdown=_FLUSH_SECONDS,
         h11_max_incomplete_event_size=_HEADER_BYTES,
-    )  # fmt: skip
+    )
     server = uvicorn.Server(config)
-    thread = threading.Thread(target=server.run, args=[[door.listener]], name="outsize-http", daemon=True)
+    thread = threading.Thread(
+        target=server.run, args=[[listener.sock]], name="outsize-http", daemon=True
+    )
     thread.start()
     try:
         yield

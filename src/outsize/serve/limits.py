@@ -8,21 +8,21 @@ from outsize.inference.startup.job import Preparation, affordable_kv_tokens
 from outsize.inference.startup.workload import Workload
 from outsize.utils.units import GiB, KiB, MiB
 
-MOST_N = 32
-MOST_PROMPTS = 128
-MOST_CHOICES = 256
-MOST_STOPS = 16
-MOST_STOP_CHARACTERS = 256
-MOST_LOGPROBS = 20
-MOST_BIASES = 1024
+MAX_N = 32
+MAX_PROMPTS = 128
+MAX_CHOICES = 256
+MAX_STOPS = 16
+MAX_STOP_CHARACTERS = 256
+MAX_LOGPROBS = 20
+MAX_BIASES = 1024
 PARSED_BYTES_PER_BYTE = 26  # of a body that is all empty lists
 _SPARE_CONNECTIONS = 112  # besides those with a request: idle ones, health checks and the page
 _CONNECTION_BYTES = 48 * KiB
 _CODE_BYTES = 8 * MiB  # of the HTTP stack, first used by a request
 _CONTEXTS = range(2048, 32768)
 _BATCHES = range(16, 64)
-_LEAST_USUAL_TOKENS = 128
-_MOST_UNASKED_TOKENS = 16384  # RAM is other programs' too, and a server keeps what it takes
+_MIN_USUAL_TOKENS = 128
+_MAX_UNASKED_TOKENS = 16384  # RAM is other programs' too, and a server keeps what it takes
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,12 @@ class ServerLimits:
 
     @classmethod
     def of(cls, context_tokens: int, batch: int, queue: int, ram_bytes: int) -> Self:
-        return cls(context_tokens, batch, queue, min(max(ram_bytes // 32, 16 * MiB, context_tokens * KiB), GiB))
+        return cls(
+            context_tokens,
+            batch,
+            queue,
+            min(max(ram_bytes // 32, 16 * MiB, context_tokens * KiB), GiB),
+        )
 
     @property
     def body_bytes(self) -> int:
@@ -66,14 +71,21 @@ def served_workload(preparation: Preparation, queue: int) -> tuple[Workload, Ser
     """The context and the batch grow with the KV cache that the budget affords."""
 
     def sized(kv_tokens: int) -> tuple[Workload, ServerLimits]:
-        context = preparation.options.context or min(max(kv_tokens, _CONTEXTS.start), _CONTEXTS.stop)
+        context = preparation.options.context or min(
+            max(kv_tokens, _CONTEXTS.start), _CONTEXTS.stop
+        )
         context = min(context, preparation.context_limit)
-        batch = min(max(kv_tokens // (2 * _LEAST_USUAL_TOKENS), _BATCHES.start), _BATCHES.stop)
-        half = max(1, min(max(kv_tokens // batch, _LEAST_USUAL_TOKENS), context) // 2)
+        batch = min(max(kv_tokens // (2 * _MIN_USUAL_TOKENS), _BATCHES.start), _BATCHES.stop)
+        half = max(1, min(max(kv_tokens // batch, _MIN_USUAL_TOKENS), context) // 2)
         limits = ServerLimits.of(context, batch, queue, preparation.budget().ram)
-        usual = replace(Workload.any_prompt(context, scores=True), usual_prompt=half, usual_answer=half, rows=batch)
+        usual = replace(
+            Workload.any_prompt(context, scores=True),
+            typical_prompt=half,
+            typical_answer=half,
+            rows=batch,
+        )
         return replace(usual, held_bytes=limits.held_bytes, is_served=True), limits
 
     kv_tokens = affordable_kv_tokens(preparation.plan(sized(0)[0]))
     is_granted = preparation.gpu or preparation.options.ram is not None
-    return sized(kv_tokens if is_granted else min(kv_tokens, _MOST_UNASKED_TOKENS))
+    return sized(kv_tokens if is_granted else min(kv_tokens, _MAX_UNASKED_TOKENS))

@@ -15,7 +15,7 @@ from outsize.errors import InputError
 
 @dataclass(frozen=True)
 class Listener:
-    listener: socket.socket
+    sock: socket.socket
     key: str | None
 
     @classmethod
@@ -26,22 +26,26 @@ class Listener:
         if not 0 <= port < 1 << 16:
             raise InputError(f"--port is {port}, and must be from 0 to 65535.")
         try:
-            listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+            sock = socket.create_server(
+                (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+            )
         except OSError as error:
             if error.errno == errno.EADDRINUSE:
-                raise InputError(f"Port {port} on {host} is in use. Choose another --port.") from None
+                raise InputError(
+                    f"Port {port} on {host} is in use. Choose another --port."
+                ) from None
             raise InputError(f"Cannot listen on {host}, port {port}: {error.strerror}.") from None
-        with listener:
-            yield cls(listener, key and key.strip())
+        with sock:
+            yield cls(sock, key and key.strip())
 
     @property
     def url(self) -> str:
-        host, port, *_ = self.listener.getsockname()
+        host, port, *_ = self.sock.getsockname()
         return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
     @property
     def is_open_to_all(self) -> bool:
-        return not self.key and not ipaddress.ip_address(self.listener.getsockname()[0]).is_loopback
+        return not self.key and not ipaddress.ip_address(self.sock.getsockname()[0]).is_loopback
 
     def admits(self, authorization: bytes) -> bool:
         """The key as a bearer token or, so that a browser can ask for it, as the password of HTTP Basic."""

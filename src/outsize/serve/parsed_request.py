@@ -13,7 +13,7 @@ from outsize.inference.sampling import SamplingParams
 from outsize.inference.tokenizer.detokenizer import Detokenizer
 from outsize.inference.tokenizer.tokenizer import Tokenizer
 from outsize.serve.choice import Choice
-from outsize.serve.limits import MOST_CHOICES, ServerLimits
+from outsize.serve.limits import MAX_CHOICES, ServerLimits
 from outsize.utils.units import format_size
 
 Json = dict[str, Any]
@@ -81,16 +81,22 @@ class ParsedRequest(ABC):
 def require_room(order: ParsedRequest, limits: ServerLimits) -> None:
     """One that could never be admitted is refused, rather than left to wait."""
     if order.question_bytes > limits.questions_bytes:
-        raise FieldError("prompt", "the prompts are too many tokens for one request. Send fewer at a time.")
+        raise FieldError(
+            "prompt", "the prompts are too many tokens for one request. Send fewer at a time."
+        )
     if order.answer_bytes > limits.answers_bytes:
         sizes = f"{format_size(order.answer_bytes)}, and the budget leaves {format_size(limits.answers_bytes)}"
-        raise FieldError("max_tokens", f"the answers could take {sizes}. Lower it, n, logprobs or the prompts' number.")
+        raise FieldError(
+            "max_tokens",
+            f"the answers could take {sizes}. Lower it, n, logprobs or the prompts' number.",
+        )
 
 
 def require_few_choices(prompts: int, each: int, field: str) -> None:
-    if prompts * each > MOST_CHOICES:
+    if prompts * each > MAX_CHOICES:
         raise FieldError(
-            field, f"{each} for each of {prompts} prompts is more than the limit of {MOST_CHOICES} in all."
+            field,
+            f"{each} for each of {prompts} prompts is more than the limit of {MAX_CHOICES} in all.",
         )
 
 

@@ -31,16 +31,22 @@ class RequestHandler:
             ByteSemaphore(served.limits.questions_bytes),
             ByteSemaphore(served.limits.answers_bytes),
         )
-        self._clerk = ThreadPoolExecutor(1, "outsize-clerk")  # so that one body at a time is parsed and tokenized
+        self._clerk = ThreadPoolExecutor(
+            1, "outsize-clerk"
+        )  # so that one body at a time is parsed and tokenized
 
-    async def answer(self, read_order: ReadOrder, scope: Scope, receive: Receive, reply: ResponseWriter) -> None:
+    async def answer(
+        self, read_order: ReadOrder, scope: Scope, receive: Receive, reply: ResponseWriter
+    ) -> None:
         if self.open_requests >= self.served.limits.open_requests:
             return await reply.refuse(HttpError.busy())
         self.open_requests += 1
         try:
             async with AsyncExitStack() as loans:
                 order = await self._take_order(read_order, scope, receive, loans)
-                await self._until_disconnected(receive, asyncio.create_task(self._fill(order, reply)))
+                await self._until_disconnected(
+                    receive, asyncio.create_task(self._fill(order, reply))
+                )
         except HttpError as refusal:
             await reply.refuse(refusal)
         except FieldError as error:
@@ -57,8 +63,10 @@ class RequestHandler:
     async def _take_order(
         self, read_order: ReadOrder, scope: Scope, receive: Receive, loans: AsyncExitStack
     ) -> ParsedRequest:
-        most_bytes, held_bytes, body = self.served.limits.body_bytes, 0, bytearray()
-        too_large = HttpError(413, f"body: it is larger than the limit of {format_size(most_bytes)}.", "body")
+        max_bytes, held_bytes, body = self.served.limits.body_bytes, 0, bytearray()
+        too_large = HttpError(
+            413, f"body: it is larger than the limit of {format_size(max_bytes)}.", "body"
+        )
 
         def hold(num_bytes: int) -> None:
             nonlocal held_bytes
@@ -67,21 +75,23 @@ class RequestHandler:
             held_bytes = num_bytes
 
         loans.callback(hold, 0)
-        if int(dict(scope["headers"]).get(b"content-length", 0)) > most_bytes:
+        if int(dict(scope["headers"]).get(b"content-length", 0)) > max_bytes:
             raise too_large
         try:
             async with asyncio.timeout(BODY_SECONDS):
                 while True:
                     if (message := await receive())["type"] == "http.disconnect":
                         raise ConnectionError
-                    if (size := len(body) + len(message["body"])) > most_bytes:
+                    if (size := len(body) + len(message["body"])) > max_bytes:
                         raise too_large
                     hold(2 * size)  # it is copied as it grows
                     body += message["body"]
                     if not message["more_body"]:
                         break
         except TimeoutError:
-            raise HttpError(408, f"body: it did not arrive within {BODY_SECONDS:g} s.", "body") from None
+            raise HttpError(
+                408, f"body: it did not arrive within {BODY_SECONDS:g} s.", "body"
+            ) from None
         order = await asyncio.wrap_future(self._clerk.submit(self._read, read_order, body))
         if isinstance(order, FieldError):
             raise order
@@ -111,26 +121,30 @@ class RequestHandler:
             if order.is_streamed:
                 await stack.enter_async_context(reply.streaming())
             await stack.enter_async_context(self._answers.lent(order.answer_bytes))
-            self.service.submit(ticket := PendingRequest(order.make_choices(), order.is_streamed))
-            stack.push_async_callback(_withdraw, ticket)
+            self.service.submit(pending := PendingRequest(order.make_choices(), order.is_streamed))
+            stack.push_async_callback(_withdraw, pending)
             is_over = False
             while not is_over:
-                await ticket.has_news.wait()
-                ticket.has_news.clear()
-                is_over = ticket.is_over
-                if ticket.error:
-                    raise ticket.error
+                await pending.has_news.wait()
+                pending.has_news.clear()
+                is_over = pending.is_over
+                if pending.error:
+                    raise pending.error
                 if order.is_streamed:
-                    await reply.send_events([*map(json.dumps, order.news(ticket.choices)), *["[DONE]"] * is_over])
+                    await reply.send_events(
+                        [*map(json.dumps, order.news(pending.choices)), *["[DONE]"] * is_over]
+                    )
             if not order.is_streamed:
-                worded = self._clerk.submit(lambda: json.dumps(order.whole(ticket.choices)).encode())
+                worded = self._clerk.submit(
+                    lambda: json.dumps(order.whole(pending.choices)).encode()
+                )
                 await reply.send_json(await asyncio.wrap_future(worded))
         await reply.end()
 
 
-async def _withdraw(ticket: PendingRequest) -> None:
+async def _withdraw(pending: PendingRequest) -> None:
     """Its memory is free only when the engine has let go of it, which is at the end of a pass."""
-    ticket.is_cancelled = True
-    while not ticket.is_over:
-        await ticket.has_news.wait()
-        ticket.has_news.clear()
+    pending.is_cancelled = True
+    while not pending.is_over:
+        await pending.has_news.wait()
+        pending.has_news.clear()

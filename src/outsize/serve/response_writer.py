@@ -11,9 +11,16 @@ from starlette.types import Message, Send
 from outsize.utils.units import KiB
 
 KEEP_ALIVE_SECONDS = 5.0
-READER_SECONDS = 60.0  # a client that takes nothing for so long is dropped, and its memory lent to others
+READER_SECONDS = (
+    60.0  # a client that takes nothing for so long is dropped, and its memory lent to others
+)
 _PIECE_BYTES = 16 * KiB
-_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+_TYPES = {
+    401: "authentication_error",
+    429: "rate_limit_error",
+    500: "server_error",
+    503: "server_error",
+}
 _CODES = {401: "invalid_api_key", 429: "queue_full"}
 
 
@@ -40,7 +47,9 @@ class HttpError(Exception):
         is_too_long = self.status == 400 and "the context" in str(self)
         code = "context_length_exceeded" if is_too_long else _CODES.get(self.status)
         kind = _TYPES.get(self.status, "invalid_request_error")
-        return json.dumps({"error": {"message": str(self), "type": kind, "param": self.field, "code": code}})
+        return json.dumps(
+            {"error": {"message": str(self), "type": kind, "param": self.field, "code": code}}
+        )
 
 
 class ResponseWriter:
@@ -58,16 +67,25 @@ class ResponseWriter:
             raise ConnectionError from None
 
     async def _begin(self, status: int, headers: dict[str, str]) -> None:
-        self._has_begun, pairs = True, [(name.encode(), value.encode()) for name, value in headers.items()]
+        self._has_begun, pairs = (
+            True,
+            [(name.encode(), value.encode()) for name, value in headers.items()],
+        )
         await self._put({"type": "http.response.start", "status": status, "headers": pairs})
 
     async def _write(self, data: bytes) -> None:
         for start in range(0, len(data), _PIECE_BYTES):
             await self._put(
-                {"type": "http.response.body", "body": data[start : start + _PIECE_BYTES], "more_body": True}
+                {
+                    "type": "http.response.body",
+                    "body": data[start : start + _PIECE_BYTES],
+                    "more_body": True,
+                }
             )
 
-    async def send_json(self, data: bytes, status: int = 200, headers: dict[str, str] | None = None) -> None:
+    async def send_json(
+        self, data: bytes, status: int = 200, headers: dict[str, str] | None = None
+    ) -> None:
         usual = {"content-type": "application/json", "content-length": str(len(data))}
         await self._begin(status, usual | (headers or {}))
         await self._write(data)
@@ -83,7 +101,12 @@ class ResponseWriter:
 
         self._is_streaming = True
         await self._begin(
-            200, {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
+            200,
+            {
+                "content-type": "text/event-stream",
+                "cache-control": "no-cache",
+                "x-accel-buffering": "no",
+            },
         )
         ticking = asyncio.create_task(keep_alive())
         try:
@@ -104,7 +127,9 @@ class ResponseWriter:
             elif self._has_begun:
                 return
             elif refusal.passes and self._for_metaseq:
-                await self.send_json(str(refusal).encode(), refusal.status, headers | {"content-type": "text/plain"})
+                await self.send_json(
+                    str(refusal).encode(), refusal.status, headers | {"content-type": "text/plain"}
+                )
             else:
                 await self.send_json(refusal.as_json().encode(), refusal.status, headers)
             await self.end()

@@ -22,20 +22,27 @@ _CONNECTIONS_WHILE_LOADING = 128
 
 
 class Server:
-    def __init__(self, door: Listener, queue: int) -> None:
-        self.app, self._door, self._queue = App(door), door, queue
+    def __init__(self, listener: Listener, queue: int) -> None:
+        self.app, self._listener, self._queue = App(listener), listener, queue
 
     def listening(self) -> AbstractContextManager[None]:
-        def most_connections() -> int:
-            return self.app.desk.served.limits.connections if self.app.desk else _CONNECTIONS_WHILE_LOADING
+        def max_connections() -> int:
+            return (
+                self.app.handler.served.limits.connections
+                if self.app.handler
+                else _CONNECTIONS_WHILE_LOADING
+            )
 
-        return listening(self.app, self._door, most_connections)
+        return listening(self.app, self._listener, max_connections)
 
     def serve(
-        self, preparation: Preparation, make_plan: Callable[[Workload], Plan], on_ready: Callable[[Plan], None]
+        self,
+        preparation: Preparation,
+        make_plan: Callable[[Workload], Plan],
+        on_ready: Callable[[Plan], None],
     ) -> MemoryUsage:
         """Loads the model, and runs it on this thread until it has drained. Returns the measured peak."""
-        tokenizer, vocabulary_size = preparation.tokenizer, preparation.blueprint.vocabulary_size
+        tokenizer, vocabulary_size = preparation.tokenizer, preparation.traced_model.vocabulary_size
         chat = ChatRenderer(
             tokenizer, vocabulary_size, preparation.eos_ids
         )  # before planning, which measures the process
@@ -43,13 +50,19 @@ class Server:
         plan = make_plan(workload)
         limits = replace(limits, batch=plan.batch)
         served = ServedModel(
-            preparation.source.name, tokenizer, chat, preparation.sampling, preparation.eos_ids, vocabulary_size, limits
+            preparation.source.name,
+            tokenizer,
+            chat,
+            preparation.sampling,
+            preparation.eos_ids,
+            vocabulary_size,
+            limits,
         )
         with closing(preparation.start(plan)) as engine:
             service = EngineLoop(engine, measure := partial(preparation.measured_peak, engine))
-            self.app.open(desk := RequestHandler(served, service), plan)
+            self.app.open(handler := RequestHandler(served, service), plan)
             on_ready(plan)
-            service.run(lambda: self.app.is_draining and not desk.open_requests)
+            service.run(lambda: self.app.is_draining and not handler.open_requests)
             return measure()
 
     def drain(self) -> None:

@@ -27,7 +27,9 @@ _NAME = re.compile(r"(\d+)-step-\d+")
 
 def require_version(path: Path, fields: Mapping[str, Any]) -> None:
     if fields.get("version") != VERSION:
-        raise InputError(f"{path} is of version {fields.get('version')}, and this outsize reads {VERSION}. Upgrade it.")
+        raise InputError(
+            f"{path} is of version {fields.get('version')}, and this outsize reads {VERSION}. Upgrade it."
+        )
 
 
 @dataclass
@@ -46,17 +48,23 @@ class Checkpoint:
         self.path, self.fields = path, read_json(path / _MANIFEST, 32 * MiB)
         require_version(path / _MANIFEST, self.fields)
         kinds = {"ranks": int, "settings": dict, "progress": dict, "split": list}
-        if lacking := [name for name, kind in kinds.items() if not isinstance(self.fields.get(name), kind)]:
+        if lacking := [
+            name for name, kind in kinds.items() if not isinstance(self.fields.get(name), kind)
+        ]:
             raise self._damaged(f"its {_MANIFEST} has no {lacking[0]}")
         try:
-            self.progress = Progress(*(self.fields["progress"][field.name] for field in fields(Progress)))
+            self.progress = Progress(
+                *(self.fields["progress"][field.name] for field in fields(Progress))
+            )
         except KeyError as error:
             raise self._damaged(f"its {_MANIFEST} has no {error.args[0]}") from None
         self._runs: dict[str, list[tuple[StateEntry, str, int]]] = defaultdict(list)
         self._files = WeightFiles()
 
     def _damaged(self, cause: str) -> InputError:
-        return InputError(f"The checkpoint {self.path} is damaged: {cause}. Restore it, or train into another folder.")
+        return InputError(
+            f"The checkpoint {self.path} is damaged: {cause}. Restore it, or train into another folder."
+        )
 
     @contextmanager
     def opened(self, trained: Mapping[str, torch.Size]) -> Iterator[None]:
@@ -64,7 +72,9 @@ class Checkpoint:
         for path in paths:
             self._index(path)
         for name, shape in trained.items():
-            spans = sorted((entry.first, entry.first + entry.length) for entry, _, _ in self._runs[name])
+            spans = sorted(
+                (entry.first, entry.first + entry.length) for entry, _, _ in self._runs[name]
+            )
             if [0, *(stop for _, stop in spans)] != [*(first for first, _ in spans), shape.numel()]:
                 raise self._damaged(f"it does not have all of {name}")
         with WeightFiles(map(str, paths)) as self._files:
@@ -74,22 +84,31 @@ class Checkpoint:
     def _index(self, path: Path) -> None:
         index = read_json(path.with_suffix(".json"), 32 * MiB)
         try:
-            entries, section_values = [StateEntry(*entry) for entry in index["entries"]], int(index["section_values"])
+            entries, section_values = (
+                [StateEntry(*entry) for entry in index["entries"]],
+                int(index["section_values"]),
+            )
             is_inside = all(
-                0 <= e.position <= e.position + e.length <= section_values and e.first >= 0 for e in entries
+                0 <= e.position <= e.position + e.length <= section_values and e.first >= 0
+                for e in entries
             )
         except (KeyError, TypeError, ValueError):
             is_inside = False
         if not is_inside:
             raise self._damaged(f"{path.stem}.json is not an index of {path.name}")
         if not path.is_file() or path.stat().st_size != SECTIONS * 4 * section_values:
-            raise self._damaged(f"{path.name} is missing, or not {SECTIONS * 4 * section_values:,} bytes long")
+            raise self._damaged(
+                f"{path.name} is missing, or not {SECTIONS * 4 * section_values:,} bytes long"
+            )
         for entry in entries:
             self._runs[entry.name].append((entry, str(path), section_values))
 
     def read(self, section: int, name: str, first: int, target: torch.Tensor) -> None:
         for entry, file, section_values in self._runs[name]:
-            start, stop = max(first, entry.first), min(first + len(target), entry.first + entry.length)
+            start, stop = (
+                max(first, entry.first),
+                min(first + len(target), entry.first + entry.length),
+            )
             if start < stop:
                 offset = 4 * (section * section_values + entry.position + start - entry.first)
                 extent = Extent.dense(file, offset, torch.float32, [stop - start])
@@ -104,7 +123,9 @@ class Checkpoints:
 
     def _complete(self) -> dict[int, Path]:
         paths = self.folder.iterdir() if self.folder.is_dir() else ()
-        return dict(sorted((int(match[1]), path) for path in paths if (match := _NAME.fullmatch(path.name))))
+        return dict(
+            sorted((int(match[1]), path) for path in paths if (match := _NAME.fullmatch(path.name)))
+        )
 
     def latest(self) -> Checkpoint | None:
         return next((Checkpoint(path) for path in reversed(self._complete().values())), None)
@@ -115,7 +136,9 @@ class Checkpoints:
         for path in list(self._complete().values())[:-1]:
             shutil.rmtree(path.replace(self.folder / _PARTIAL), ignore_errors=True)
 
-    def write(self, learner: TrainStrategy, step: int, fields: Mapping[str, Any], ranks: TrainRanks) -> None:
+    def write(
+        self, strategy: TrainStrategy, step: int, fields: Mapping[str, Any], ranks: TrainRanks
+    ) -> None:
         rank, count, partial = ranks.place.rank, ranks.place.world_size, self.folder / _PARTIAL
         with writing(self.folder):
             try:
@@ -123,13 +146,19 @@ class Checkpoints:
                     self.tidy()
                     partial.mkdir(parents=True)
                 ranks.barrier()
-                entries, section_values = learner.write_state(partial / f"rank-{rank}.bin")
-                write_json(partial / f"rank-{rank}.json", {"section_values": section_values, "entries": entries}, None)
+                entries, section_values = strategy.write_state(partial / f"rank-{rank}.bin")
+                write_json(
+                    partial / f"rank-{rank}.json",
+                    {"section_values": section_values, "entries": entries},
+                    None,
+                )
                 ranks.barrier()
                 if rank == 0:
                     write_json(partial / _MANIFEST, {"version": VERSION, "ranks": count, **fields})
                     sync_folder(partial)
-                    partial.replace(self.folder / f"{max(self._complete(), default=0) + 1:04}-step-{step}")
+                    partial.replace(
+                        self.folder / f"{max(self._complete(), default=0) + 1:04}-step-{step}"
+                    )
                     sync_folder(self.folder)
             finally:
                 if rank == 0:

@@ -22,7 +22,9 @@ def training_ranks(options: Options, machine: Machine | None = None) -> int:
 
 
 def require_number(name: str, value: Any, least: float, below: float = math.inf) -> None:
-    if value is not None and (type(value) is bool or not isinstance(value, int | float) or not least <= value < below):
+    if value is not None and (
+        type(value) is bool or not isinstance(value, int | float) or not least <= value < below
+    ):
         bounds = f"at least {least:g}" + f" and less than {below:g}" * (below < math.inf)
         raise InputError(f"{flag(name)} is {value!r}, and must be a number of {bounds}.")
 
@@ -51,9 +53,13 @@ class TrainConfig:
             require_number(name, getattr(self, name), 0)
         require_number("seq_len", self.seq_len, 2)
         if not isinstance(self.seed, int) or not 0 <= self.seed < 2**63:
-            raise InputError(f"--seed is {self.seed!r}, and must be a whole number from 0 to 2**63 - 1.")
+            raise InputError(
+                f"--seed is {self.seed!r}, and must be a whole number from 0 to 2**63 - 1."
+            )
         if not isinstance(self.betas, tuple | list) or len(self.betas) != 2:
-            raise InputError(f"--betas is {self.betas!r}, and must be two numbers, such as 0.9 and 0.95.")
+            raise InputError(
+                f"--betas is {self.betas!r}, and must be two numbers, such as 0.9 and 0.95."
+            )
         for beta in self.betas:
             require_number("betas", beta, 0, 1)
         if not self.eps:
@@ -61,11 +67,21 @@ class TrainConfig:
         if not self.lora and (self.lora_alpha is not None or self.lora_targets):
             raise InputError("--lora-alpha and --lora-targets go with --lora RANK.")
         if self.lora and self.from_scratch:
-            raise InputError("--lora adapts a trained model, so it cannot go with --from-scratch or --random-weights.")
+            raise InputError(
+                "--lora adapts a trained model, so it cannot go with --from-scratch or --random-weights."
+            )
 
     @property
     def peak_lr(self) -> float:
-        return self.lr if self.lr is not None else 3e-4 if self.from_scratch else 2e-4 if self.lora else 2e-5
+        return (
+            self.lr
+            if self.lr is not None
+            else 3e-4
+            if self.from_scratch
+            else 2e-4
+            if self.lora
+            else 2e-5
+        )
 
     @property
     def alpha(self) -> float:

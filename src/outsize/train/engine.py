@@ -24,8 +24,12 @@ from outsize.train.strategies.streamed import StreamedStrategy
 from outsize.train.strategy import AdamWStep, TrainBatch, TrainStrategy
 from outsize.train.train_planner import TrainPlanner
 
-MOST_SKIPPED = 10
-_DIGESTS = {"model": "a different model", "data": "different data", "tokenizer": "a different tokenizer"}
+MAX_SKIPPED = 10
+_DIGESTS = {
+    "model": "a different model",
+    "data": "different data",
+    "tokenizer": "a different tokenizer",
+}
 _UNSTATED = {"quantize": "none"}  # by runs from before there was such a setting
 _STEPS_TO_RAISE_SCALE = 500
 
@@ -48,20 +52,28 @@ def require_same(found: Mapping[str, Any], wanted: Mapping[str, Any], place: Pat
     found = {**_UNSTATED, **found} if found else found
     for name, value in wanted.items():
         if found.get(name, value) != value:
-            earlier, now = (" ".join(map(str, v)) if isinstance(v, list) else v for v in (found[name], value))
+            earlier, now = (
+                " ".join(map(str, v)) if isinstance(v, list) else v for v in (found[name], value)
+            )
             cause = _DIGESTS.get(name) or f"{flag(name)} {earlier}, not {now}"
-            raise InputError(f"{place} holds a run with {cause}. Train into another folder, or delete it.")
+            raise InputError(
+                f"{place} holds a run with {cause}. Train into another folder, or delete it."
+            )
 
 
 class TrainEngine:
     """The weights must be local. With several ranks, all of them make each call."""
 
     def __init__(
-        self, preparation: TrainPlanner, plan: TrainPlan, checkpoint: Checkpoint | None, working: Path | None = None
+        self,
+        preparation: TrainPlanner,
+        plan: TrainPlan,
+        checkpoint: Checkpoint | None,
+        working: Path | None = None,
     ) -> None:
         self.plan, self._preparation, self._ranks = plan, preparation, preparation.ranks
         self.settings = preparation.settings()
-        self._scales = preparation.blueprint.dtype is torch.float16
+        self._scales = preparation.traced_model.dtype is torch.float16
         self.progress = Progress()
         if checkpoint:
             require_same(checkpoint.fields["settings"], self.settings, checkpoint.path)
@@ -69,11 +81,11 @@ class TrainEngine:
         with ExitStack() as stack:
             self._origin = origin = stack.enter_context(InitialState(preparation, checkpoint))
             with checkpoint.opened(preparation.units.trained) if checkpoint else nullcontext():
-                self.learner = stack.enter_context(closing(self._start(origin, working)))
+                self.strategy = stack.enter_context(closing(self._start(origin, working)))
             self._resources = stack.pop_all()
 
     def _start(self, origin: InitialState, working: Path | None) -> TrainStrategy:
-        if not self.plan.layout.homes:
+        if not self.plan.layout.tiers:
             return ShardedStrategy(self._preparation, self.plan, origin)
         if self.plan.ranks > 1:
             return ReplicatedStrategy(self._preparation, self.plan, origin)
@@ -82,21 +94,28 @@ class TrainEngine:
     @contextmanager
     def _working(self) -> Iterator[None]:
         """Leaves the caller's random numbers as they were."""
-        if not self.learner.is_whole:
-            raise OutsizeError("An earlier failure left an update half done. Resume from the last checkpoint.")
+        if not self.strategy.is_whole:
+            raise OutsizeError(
+                "An earlier failure left an update half done. Resume from the last checkpoint."
+            )
         device = self._preparation.device
-        with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.inference_mode(False):
+        with (
+            torch.random.fork_rng([device] if device.type == "cuda" else []),
+            torch.inference_mode(False),
+        ):
             yield
 
     def step(self, batch: TrainBatch, lr: float, poll: Callable[[], None] = lambda: None) -> Step:
-        recipe, progress = self._preparation.recipe, self.progress
+        train_config, progress = self._preparation.train_config, self.progress
         [count] = self._ranks.sum(_count_targets(batch))
         if not count:
             raise InputError("No token after the first has a label, so there is nothing to learn.")
         with self._working():
             scale = progress.loss_scale if self._scales else 1.0
             while True:
-                own = self.learner.gradients(batch, scale / count, recipe.seed * 2**32 + progress.step, poll)
+                own = self.strategy.gradients(
+                    batch, scale / count, train_config.seed * 2**32 + progress.step, poll
+                )
                 loss, squares = self._ranks.sum(*own)
                 if math.isfinite(squares) or not math.isfinite(loss) or scale <= 1:
                     break
@@ -106,9 +125,20 @@ class TrainEngine:
                 progress.updates += 1
                 if self._scales and scale < progress.loss_scale:
                     progress.loss_scale, progress.scaled_at = scale, progress.step
-                excess = max(1.0, (norm + 1e-6) / recipe.max_grad_norm) if recipe.max_grad_norm else 1.0
-                self.learner.update(
-                    AdamWStep(progress.updates, lr, recipe.betas, recipe.eps, recipe.weight_decay, scale * excess)
+                excess = (
+                    max(1.0, (norm + 1e-6) / train_config.max_grad_norm)
+                    if train_config.max_grad_norm
+                    else 1.0
+                )
+                self.strategy.update(
+                    AdamWStep(
+                        progress.updates,
+                        lr,
+                        train_config.betas,
+                        train_config.eps,
+                        train_config.weight_decay,
+                        scale * excess,
+                    )
                 )
         progress.step += 1
         progress.skipped_in_a_row = 0 if is_finite else progress.skipped_in_a_row + 1
@@ -120,36 +150,46 @@ class TrainEngine:
 
     def _report_skip(self, what: str) -> None:
         step = self.progress.step
-        if self.progress.skipped_in_a_row >= MOST_SKIPPED:
-            advice = "a lower --lr" + " or --dtype float32" * (self._preparation.blueprint.dtype is not torch.float32)
-            raise OutsizeError(
-                f"The {what} was not finite for {MOST_SKIPPED} steps in a row, up to step {step}. Try {advice}."
+        if self.progress.skipped_in_a_row >= MAX_SKIPPED:
+            advice = "a lower --lr" + " or --dtype float32" * (
+                self._preparation.traced_model.dtype is not torch.float32
             )
-        self._preparation.reporter.warn(f"The {what} of step {step} is not finite, so that step is skipped.")
+            raise OutsizeError(
+                f"The {what} was not finite for {MAX_SKIPPED} steps in a row, up to step {step}. Try {advice}."
+            )
+        self._preparation.reporter.warn(
+            f"The {what} of step {step} is not finite, so that step is skipped."
+        )
 
     def evaluate(self, batch: TrainBatch, poll: Callable[[], None] = lambda: None) -> float:
         """The mean loss, without dropout."""
         with self._working():
-            loss, count = self._ranks.sum(self.learner.loss(batch, poll), _count_targets(batch))
+            loss, count = self._ranks.sum(self.strategy.loss(batch, poll), _count_targets(batch))
         return loss / count if count else math.nan
 
-    def save_checkpoint(self, checkpoints: Checkpoints, settings: Mapping[str, Any], **fields: Any) -> None:
+    def save_checkpoint(
+        self, checkpoints: Checkpoints, settings: Mapping[str, Any], **fields: Any
+    ) -> None:
         """`settings` are those that the caller must have to resume, and `fields` whatever else it will need."""
         split = self.plan.layout.chunk_rows, self.plan.layout.pass_rows
-        fields |= {"settings": self.settings | dict(settings), "progress": asdict(self.progress), "split": split}
+        fields |= {
+            "settings": self.settings | dict(settings),
+            "progress": asdict(self.progress),
+            "split": split,
+        }
         with self._working():
-            checkpoints.write(self.learner, self.progress.step, fields, self._ranks)
+            checkpoints.write(self.strategy, self.progress.step, fields, self._ranks)
 
     def export(self, folder: Path) -> None:
         with self._working():
             if self._ranks.place.rank == 0:
-                export(self._preparation, self._origin, self.learner.masters(), folder)
+                export(self._preparation, self._origin, self.strategy.masters(), folder)
             else:
-                list(self.learner.masters())
+                list(self.strategy.masters())
         self._ranks.barrier()
 
     def measured_peak(self) -> MemoryUsage:
-        peak = measured_peak(self._ranks, self._preparation.gpu, self.learner.disk_bytes())
+        peak = measured_peak(self._ranks, self._preparation.gpu, self.strategy.disk_bytes())
         return replace(peak, disk=peak.disk + self._preparation.made_cache_bytes)
 
     def close(self) -> None:

@@ -40,9 +40,13 @@ class HostMemory(NamedTuple):
         host.trim_heap()
         private = host.private_bytes()
         own = _on_this_host(ranks, private, host.resident_bytes() - private)
-        imagined_bytes = (local_ranks - len(own)) * private + (local_ranks > len(own)) * _LAUNCHER_BYTES
+        imagined_bytes = (local_ranks - len(own)) * private + (
+            local_ranks > len(own)
+        ) * _LAUNCHER_BYTES
         launcher = launcher_bytes() if ranks.place.world_size > 1 else 0
-        return cls(sum(each[0] for each in own) + imagined_bytes + launcher, max(each[1] for each in own))
+        return cls(
+            sum(each[0] for each in own) + imagined_bytes + launcher, max(each[1] for each in own)
+        )
 
 
 def _on_this_host(ranks: TrainRanks, *sizes: int) -> list[tuple[int, ...]]:
@@ -51,20 +55,38 @@ def _on_this_host(ranks: TrainRanks, *sizes: int) -> list[tuple[int, ...]]:
 
 
 def measure_overheads(
-    memory: HostMemory, shapes: TrainShapes, job: TrainJob, hardware: Hardware, gpu: Gpu | None,
-    held_bytes: int, startup_peak_bytes: int,
-) -> Overheads:  # fmt: skip
+    memory: HostMemory,
+    shapes: TrainShapes,
+    job: TrainJob,
+    hardware: Hardware,
+    gpu: Gpu | None,
+    held_bytes: int,
+    startup_peak_bytes: int,
+) -> Overheads:
     has_peers, threads = job.ranks > 1, hardware.threads
-    own_bytes = _PROCESS_BYTES + held_bytes + len(shapes.units) * _UNIT_BYTES + has_peers * _RANK_BYTES
-    own_bytes += job.rows * job.seq_len * _TOKEN_BYTES + (_CUDA_RAM_BYTES if gpu else threads * _THREAD_BYTES)
+    own_bytes = (
+        _PROCESS_BYTES + held_bytes + len(shapes.units) * _UNIT_BYTES + has_peers * _RANK_BYTES
+    )
+    own_bytes += job.rows * job.seq_len * _TOKEN_BYTES + (
+        _CUDA_RAM_BYTES if gpu else threads * _THREAD_BYTES
+    )
     own_bytes += isinstance(gpu, GpuInfo) * CUDA_HOST_BYTES  # which this process has not spent
-    runtime_bytes = memory.private_bytes + memory.shared_bytes + _CODE_BYTES + job.local_ranks * own_bytes
+    runtime_bytes = (
+        memory.private_bytes + memory.shared_bytes + _CODE_BYTES + job.local_ranks * own_bytes
+    )
     if gpu:
         context_bytes = gpu.context_bytes + _CUDA_VRAM_BYTES + has_peers * _NCCL_BYTES
         return Overheads(
-            runtime_bytes + has_peers * job.local_ranks * _NCCL_BYTES // 2, 0, context_bytes, startup_peak_bytes
+            runtime_bytes + has_peers * job.local_ranks * _NCCL_BYTES // 2,
+            0,
+            context_bytes,
+            startup_peak_bytes,
         )
-    workspace_bytes = compiled.workspace_bytes(threads) if hardware.kernels else portable.workspace_bytes(on_gpu=False)
+    workspace_bytes = (
+        compiled.workspace_bytes(threads)
+        if hardware.kernels
+        else portable.workspace_bytes(on_gpu=False)
+    )
     is_sharded = has_peers and not shapes.is_packed
     return Overheads(runtime_bytes, 0 if is_sharded else workspace_bytes, 0, startup_peak_bytes)
 

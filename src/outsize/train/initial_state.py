@@ -19,14 +19,20 @@ class InitialState:
     """The model's files stay open, and are only ever read."""
 
     def __init__(self, preparation: TrainPlanner, checkpoint: Checkpoint | None) -> None:
-        self._units, self._checkpoint, self._seed = preparation.units, checkpoint, preparation.recipe.seed
+        self._units, self._checkpoint, self._seed = (
+            preparation.units,
+            checkpoint,
+            preparation.train_config.seed,
+        )
         self.initializer = preparation.initializer
         self.index = {} if self.initializer else preparation.source.index()
         self.stored: Mapping[str, StoredTensor] = {} if self.initializer else self._units.stored()
         self.sections = SECTIONS if checkpoint else 1
         """How many of the state's sections `read` gives."""
         with ExitStack() as stack:
-            self.files = stack.enter_context(WeightFiles(files_of([*self.index.values(), *self.stored.values()])))
+            self.files = stack.enter_context(
+                WeightFiles(files_of([*self.index.values(), *self.stored.values()]))
+            )
             self._check_ties(preparation.source.name)
             self._resources = stack.pop_all()
 
@@ -50,7 +56,9 @@ class InitialState:
             self.initializer.read(name, first, target)
         elif self._units.lora:  # as PEFT starts, so that the adapter changes nothing yet
             shape = self._units.trained[name]
-            steps = uniform(shape.numel(), shape[1] ** -0.5) if name.endswith("lora_A.weight") else []
+            steps = (
+                uniform(shape.numel(), shape[1] ** -0.5) if name.endswith("lora_A.weight") else []
+            )
             fill_by_piece(name, self._seed, first, target, steps)
         else:
             self.files.load_run(self.stored[name], first, target)

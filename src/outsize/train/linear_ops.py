@@ -18,12 +18,18 @@ class LinearOps:
 
     def __init__(self, kernels: Kernels | None) -> None:
         self._kernels, self._can_add_wider = kernels, True
-        self.attention = NativeAttention(kernels) if isinstance(kernels, CompiledKernels) else nullcontext()
+        self.attention = (
+            NativeAttention(kernels) if isinstance(kernels, CompiledKernels) else nullcontext()
+        )
         self.before: Callable[[], None] = lambda: None
         """Called ahead of each new output."""
 
     def linear(
-        self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, dtype: torch.dtype | None = None
+        self,
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        dtype: torch.dtype | None = None,
     ) -> torch.Tensor:
         """`x @ weight.T + bias` for a contiguous 2-D `x`, in the dtype of `x` or in float32."""
         self.before()
@@ -49,11 +55,16 @@ class LinearOps:
         elif left.dtype == right.dtype == total.dtype:
             total.addmm_(left, right)
         elif not (left.is_cuda and self._add_in_one_call(total, left, right.to(left.dtype))):
-            step, right = max(1, _BLOCK_VALUES[left.is_cuda] // total.shape[1]), right.to(left.dtype)
+            step, right = (
+                max(1, _BLOCK_VALUES[left.is_cuda] // total.shape[1]),
+                right.to(left.dtype),
+            )
             for part, rows in zip(total.split(step), left.split(step), strict=True):
                 part += _widened(rows, right)
 
-    def _add_in_one_call(self, total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> bool:
+    def _add_in_one_call(
+        self, total: torch.Tensor, left: torch.Tensor, right: torch.Tensor
+    ) -> bool:
         """Older versions of torch refuse a sum that is wider than the factors."""
         try:
             if self._can_add_wider:
@@ -65,7 +76,9 @@ class LinearOps:
 
 def _widened(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     """A product of 16-bit factors, in float32."""
-    return torch.mm(left, right, out_dtype=torch.float32) if left.is_cuda else (left @ right).float()
+    return (
+        torch.mm(left, right, out_dtype=torch.float32) if left.is_cuda else (left @ right).float()
+    )
 
 
 class BufferedLinear(torch.autograd.Function):
@@ -73,13 +86,22 @@ class BufferedLinear(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: torch.Tensor, bias: torch.Tensor | None, anchor: torch.Tensor, products: LinearOps,
-        weights: tuple[torch.Tensor, torch.Tensor | None], is_needed: bool,
-    ) -> torch.Tensor:  # fmt: skip
+        ctx: Any,
+        x: torch.Tensor,
+        bias: torch.Tensor | None,
+        anchor: torch.Tensor,
+        products: LinearOps,
+        weights: tuple[torch.Tensor, torch.Tensor | None],
+        is_needed: bool,
+    ) -> torch.Tensor:
         ctx.products, (ctx.weight, ctx.gradient), ctx.shape = products, weights, x.shape
         rows = x.reshape(-1, x.shape[-1]).contiguous()
         ctx.save_for_backward(None if ctx.gradient is None else rows)
-        out = products.linear(rows, ctx.weight, bias) if is_needed else rows.new_zeros((len(rows), len(ctx.weight)))
+        out = (
+            products.linear(rows, ctx.weight, bias)
+            if is_needed
+            else rows.new_zeros((len(rows), len(ctx.weight)))
+        )
         # Not a view, which the model could not change in place.
         return torch.ops.aten._unsafe_view(out, (*x.shape[:-1], out.shape[1]))  # type: ignore[no-any-return]
 
@@ -88,5 +110,9 @@ class BufferedLinear(torch.autograd.Function):
         slopes = slopes_of[0].reshape(-1, len(ctx.weight)).contiguous()
         if ctx.gradient is not None:
             ctx.products.accumulate(ctx.gradient, slopes.T, ctx.saved_tensors[0])
-        of_x = ctx.products.linear(slopes, ctx.weight.T).view(ctx.shape) if ctx.needs_input_grad[0] else None
+        of_x = (
+            ctx.products.linear(slopes, ctx.weight.T).view(ctx.shape)
+            if ctx.needs_input_grad[0]
+            else None
+        )
         return of_x, slopes.sum(0) if ctx.needs_input_grad[1] else None, None, None, None, None

@@ -39,18 +39,51 @@ class Interrupted(Exception):
 class TrainLoop:
     """Every rank reads the same rows and takes its share, so the data's position does not depend on their number."""
 
-    def __init__(self, preparation: TrainPlanner, data: str | int, course: LoopConfig, folder: OutputFolder) -> None:
-        self._preparation, self._course, self._folder, self._ranks = preparation, course, folder, preparation.ranks
-        recipe, validation = preparation.recipe, 0 if isinstance(data, int) else course.validation
-        if isinstance(data, str) and folder.path.resolve().is_relative_to(Path(data).expanduser().resolve()):
-            raise InputError(f"{folder.path} is inside {data}, and would be read as data. Choose another --out.")
-        self._corpus = corpus = TokenDataset(
-            data, preparation.tokenizer, preparation.blueprint.vocabulary_size, seq_len=preparation.seq_len,
-            seed=recipe.seed, validation=validation, reporter=preparation.reporter,
-        )  # fmt: skip
-        tokenizer = hashlib.sha256(json.dumps(preparation.tokenizer.identity()).encode()).hexdigest()[:32]
-        self._settings = {"data": corpus.identity(), "tokenizer": tokenizer, "validation": validation}
-        self._settings |= {"batch": recipe.batch, "seq_len": preparation.seq_len, "seed": recipe.seed}
+    def __init__(
+        self,
+        preparation: TrainPlanner,
+        data: str | int,
+        loop_config: LoopConfig,
+        folder: OutputFolder,
+    ) -> None:
+        self._preparation, self._loop_config, self._folder, self._ranks = (
+            preparation,
+            loop_config,
+            folder,
+            preparation.ranks,
+        )
+        train_config, validation = (
+            preparation.train_config,
+            0 if isinstance(data, int) else loop_config.validation,
+        )
+        if isinstance(data, str) and folder.path.resolve().is_relative_to(
+            Path(data).expanduser().resolve()
+        ):
+            raise InputError(
+                f"{folder.path} is inside {data}, and would be read as data. Choose another --out."
+            )
+        self._dataset = dataset = TokenDataset(
+            data,
+            preparation.tokenizer,
+            preparation.traced_model.vocabulary_size,
+            seq_len=preparation.seq_len,
+            seed=train_config.seed,
+            validation=validation,
+            reporter=preparation.reporter,
+        )
+        tokenizer = hashlib.sha256(
+            json.dumps(preparation.tokenizer.identity()).encode()
+        ).hexdigest()[:32]
+        self._settings = {
+            "data": dataset.identity(),
+            "tokenizer": tokenizer,
+            "validation": validation,
+        }
+        self._settings |= {
+            "batch": train_config.batch,
+            "seq_len": preparation.seq_len,
+            "seed": train_config.seed,
+        }
         mark, self.checkpoint = folder.check(), folder.checkpoints.latest()
         saved = self.checkpoint.fields if self.checkpoint else {}
         if self.checkpoint:
@@ -58,26 +91,44 @@ class TrainLoop:
         elif mark.get("has_model"):
             raise folder.lacks_checkpoint()
         self.saved_step = self.checkpoint.progress.step if self.checkpoint else 0
-        self.plan = preparation.plan(corpus.held_bytes, saved.get("split"))
+        self.plan = preparation.plan(dataset.held_bytes, saved.get("split"))
         preparation.require(self.plan)
         self._check_space()
-        self._num_rows: int | None = None if course.steps else saved.get("epoch_rows") or corpus.count()
-        self.steps = course.steps or math.ceil((course.epochs or 1) * (self._num_rows or 0) / recipe.batch)
-        self._rows = corpus.rows(saved.get("position"))
+        self._num_rows: int | None = (
+            None if loop_config.steps else saved.get("epoch_rows") or dataset.count()
+        )
+        self.steps = loop_config.steps or math.ceil(
+            (loop_config.epochs or 1) * (self._num_rows or 0) / train_config.batch
+        )
+        self._rows = dataset.rows(saved.get("position"))
         self._position = self._rows.position
-        self.summary: dict[str, Any] = {"loss": None, "validation_loss": None} | saved.get("summary", {})
+        self.summary: dict[str, Any] = {"loss": None, "validation_loss": None} | saved.get(
+            "summary", {}
+        )
         self._good_batch: TrainBatch | None = None
         self._timed_steps, self._seconds, self._saved_at = 0, 0.0, 0.0
 
     def _shares_disk(self) -> bool:
         """Whether --scratch is on the disk of --out. The state then lies there, where a rename can save it."""
-        return len({nearest_folder(path).stat().st_dev for path in (self._preparation.scratch, self._folder.path)}) == 1
+        return (
+            len(
+                {
+                    nearest_folder(path).stat().st_dev
+                    for path in (self._preparation.scratch, self._folder.path)
+                }
+            )
+            == 1
+        )
 
     def _check_space(self) -> None:
         plan, folder = self.plan, self._folder.path
-        result_bytes = 4 * plan.trained_parameters if self._preparation.units.lora else plan.weights_bytes
+        result_bytes = (
+            4 * plan.trained_parameters if self._preparation.units.lora else plan.weights_bytes
+        )
         passing = [
-            part for part in plan.parts if part.name in (StateKind.GRADIENTS, StateKind.INPUTS) and self._shares_disk()
+            part
+            for part in plan.parts
+            if part.name in (StateKind.GRADIENTS, StateKind.INPUTS) and self._shares_disk()
         ]
         checkpoint_bytes = (1 if self.checkpoint else 2) * plan.checkpoint_bytes
         needed_bytes = checkpoint_bytes + result_bytes + total(passing, Tier.DISK)
@@ -90,24 +141,42 @@ class TrainLoop:
     def start(self) -> TrainEngine:
         """The folder must be claimed, and the weights local."""
         checkpoints = self._folder.checkpoints.folder
-        run = TrainEngine(self._preparation, self.plan, self.checkpoint, checkpoints if self._shares_disk() else None)
+        run = TrainEngine(
+            self._preparation,
+            self.plan,
+            self.checkpoint,
+            checkpoints if self._shares_disk() else None,
+        )
         if self._ranks.place.rank == 0:
             self._folder.rewind_metrics(self.saved_step)
         return run
 
     def _own(self, rows: Sequence[TokenRow]) -> TrainBatch:
         place, seq_len = self._ranks.place, self._preparation.seq_len
-        own = rows[len(rows) * place.rank // place.world_size : len(rows) * (place.rank + 1) // place.world_size]
+        own = rows[
+            len(rows) * place.rank // place.world_size : len(rows)
+            * (place.rank + 1)
+            // place.world_size
+        ]
         empty = torch.empty(0, dtype=torch.long)
         return TrainBatch(
-            *(torch.cat([empty, *(row[field] for row in own)]).view(len(own), seq_len) for field in (0, 1))
+            *(
+                torch.cat([empty, *(row[field] for row in own)]).view(len(own), seq_len)
+                for field in (0, 1)
+            )
         )
 
     def _validate(self, run: TrainEngine, poll: Callable[[], None]) -> float | None:
-        rows = list(self._corpus.validation_rows(max(_VALIDATION_ROWS, self._preparation.recipe.batch)))
+        rows = list(
+            self._dataset.validation_rows(
+                max(_VALIDATION_ROWS, self._preparation.train_config.batch)
+            )
+        )
         return run.evaluate(self._own(rows), poll) if rows else None
 
-    def train(self, run: TrainEngine, should_stop: Callable[[], bool], on_step: Callable[[Step], None]) -> None:
+    def train(
+        self, run: TrainEngine, should_stop: Callable[[], bool], on_step: Callable[[Step], None]
+    ) -> None:
         """Raises `Interrupted` once all that was done is saved."""
 
         def poll() -> None:
@@ -131,21 +200,33 @@ class TrainLoop:
     @property
     def tokens_per_second(self) -> float:
         """The first step has no earlier update to apply, so it counts only while there is no other."""
-        return self._seconds and max(1, self._timed_steps - 1) * self.plan.batch * self.plan.seq_len / self._seconds
+        return (
+            self._seconds
+            and max(1, self._timed_steps - 1) * self.plan.batch * self.plan.seq_len / self._seconds
+        )
 
     def _step(self, run: TrainEngine, poll: Callable[[], None]) -> Step:
-        recipe, every, start = self._preparation.recipe, self._course.save_every, time.perf_counter()
-        lr = recipe.peak_lr * self._course.lr_share(run.progress.step + 1, self.steps)
-        step = run.step(batch := self._own(list(islice(self._rows, recipe.batch))), lr, poll)
+        train_config, every, start = (
+            self._preparation.train_config,
+            self._loop_config.save_every,
+            time.perf_counter(),
+        )
+        lr = train_config.peak_lr * self._loop_config.lr_share(run.progress.step + 1, self.steps)
+        step = run.step(batch := self._own(list(islice(self._rows, train_config.batch))), lr, poll)
         self._good_batch = self._good_batch if step.skipped else batch
         self._position, seconds = self._rows.position, time.perf_counter() - start
         self._seconds = seconds + (self._seconds if self._timed_steps > 1 else 0)
         self._timed_steps += 1
         self.summary |= {} if step.skipped else {"loss": step.loss}
         is_due = (
-            step.step % every == 0 if every else self._ranks.sum(time.monotonic() - self._saved_at > _SAVE_SECONDS)[0]
+            step.step % every == 0
+            if every
+            else self._ranks.sum(time.monotonic() - self._saved_at > _SAVE_SECONDS)[0]
         )
-        saves, fields = is_due or step.step == self.steps, asdict(step) | {"seconds": round(seconds, 4)}
+        saves, fields = (
+            is_due or step.step == self.steps,
+            asdict(step) | {"seconds": round(seconds, 4)},
+        )
         try:
             if saves and (loss := self._validate(run, poll)) is not None:
                 fields["validation_loss"] = self.summary["validation_loss"] = loss
@@ -158,9 +239,15 @@ class TrainLoop:
 
     def _require_sound_weights(self, run: TrainEngine) -> None:
         """A loss that is not finite may be the rows' fault. It is the weights' if rows that passed now fail."""
-        in_doubt = run.progress.skipped_in_a_row or not math.isfinite(self.summary["validation_loss"] or 0)
+        in_doubt = run.progress.skipped_in_a_row or not math.isfinite(
+            self.summary["validation_loss"] or 0
+        )
         # Ruined weights can still give a finite loss, so it is compared with the one that those rows had.
-        if in_doubt and self._good_batch and not run.evaluate(self._good_batch) <= self.summary["loss"] + _WORSE_LOSS:
+        if (
+            in_doubt
+            and self._good_batch
+            and not run.evaluate(self._good_batch) <= self.summary["loss"] + _WORSE_LOSS
+        ):
             raise OutsizeError(
                 f"Training had diverged by step {run.progress.step}, so that is not saved. Try a lower --lr."
             )
@@ -168,7 +255,11 @@ class TrainLoop:
     def _save(self, run: TrainEngine) -> None:
         if run.progress.step > self.saved_step:
             self._require_sound_weights(run)
-            fields = {"position": self._position, "epoch_rows": self._num_rows, "summary": self.summary}
+            fields = {
+                "position": self._position,
+                "epoch_rows": self._num_rows,
+                "summary": self.summary,
+            }
             run.save_checkpoint(self._folder.checkpoints, self._settings, **fields)
             self.saved_step, self._saved_at = run.progress.step, time.monotonic()
             if self._ranks.place.rank == 0:

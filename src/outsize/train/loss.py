@@ -45,7 +45,9 @@ def summed_loss(
     logits: Sequence[LazyLogits],
 ) -> torch.Tensor:
     """`weight` is the head's, or any tensor that requires a gradient if the head keeps that itself."""
-    hidden = torch.cat([own.hidden.flatten(0, 1)[chunk.places] for chunk, own in zip(chunks, logits, strict=True)])
+    hidden = torch.cat(
+        [own.hidden.flatten(0, 1)[chunk.places] for chunk, own in zip(chunks, logits, strict=True)]
+    )
     targets = torch.cat([chunk.targets for chunk in chunks])
     loss: torch.Tensor = _Loss.apply(
         hidden, bias, weight, head, LazyLogits(hidden.new_empty(0), logits[0].steps), targets
@@ -53,15 +55,21 @@ def summed_loss(
     return loss
 
 
-def _tiles(head: LMHead, num_tokens: int, backward: bool) -> Iterator[tuple[slice, slice, HeadRows]]:
+def _tiles(
+    head: LMHead, num_tokens: int, backward: bool
+) -> Iterator[tuple[slice, slice, HeadRows]]:
     """Tokens, words, and those words' rows."""
-    most_tokens, most_words = _TILES[head.on_gpu]
+    max_num_tokens, max_words = _TILES[head.on_gpu]
     for first, weight, gradient in head.parts(backward):
-        for start in range(0, len(weight), most_words):
-            own = slice(start, start + most_words)
+        for start in range(0, len(weight), max_words):
+            own = slice(start, start + max_words)
             rows = HeadRows(first + start, weight[own], None if gradient is None else gradient[own])
-            for token in range(0, num_tokens, most_tokens):
-                yield slice(token, token + most_tokens), slice(rows.first, rows.first + len(rows.weight)), rows
+            for token in range(0, num_tokens, max_num_tokens):
+                yield (
+                    slice(token, token + max_num_tokens),
+                    slice(rows.first, rows.first + len(rows.weight)),
+                    rows,
+                )
 
 
 def _columns(targets: torch.Tensor, words: slice) -> tuple[torch.Tensor, torch.Tensor]:
@@ -73,18 +81,27 @@ def _columns(targets: torch.Tensor, words: slice) -> tuple[torch.Tensor, torch.T
 class _Loss(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: torch.Tensor, bias: torch.Tensor | None, weight: torch.Tensor, head: LMHead, logits: LazyLogits,
+        ctx: Any,
+        hidden: torch.Tensor,
+        bias: torch.Tensor | None,
+        weight: torch.Tensor,
+        head: LMHead,
+        logits: LazyLogits,
         targets: torch.Tensor,
-    ) -> torch.Tensor:  # fmt: skip
+    ) -> torch.Tensor:
         log_sums = hidden.new_full((len(hidden), 1), -torch.inf, dtype=torch.float32)
         picked = torch.zeros_like(log_sums)
         for tokens, words, rows in _tiles(head, len(hidden), False):
             own_bias = None if bias is None else bias[words]
-            tile = logits.finish(head.products.linear(hidden[tokens], rows.weight, own_bias, torch.float32))
+            tile = logits.finish(
+                head.products.linear(hidden[tokens], rows.weight, own_bias, torch.float32)
+            )
             columns, is_here = _columns(targets[tokens], words)
             picked[tokens] += tile.gather(1, columns).where(is_here, 0)
             best = tile.amax(1, keepdim=True)
-            log_sums[tokens] = log_sums[tokens].logaddexp(tile.sub_(best).exp_().sum(1, keepdim=True).log_() + best)
+            log_sums[tokens] = log_sums[tokens].logaddexp(
+                tile.sub_(best).exp_().sum(1, keepdim=True).log_() + best
+            )
         ctx.save_for_backward(hidden, bias, targets, log_sums)
         ctx.head, ctx.logits = head, logits
         return (log_sums - picked).sum()
@@ -95,10 +112,14 @@ class _Loss(torch.autograd.Function):
         of_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         of_bias = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         for tokens, words, rows in _tiles(ctx.head, len(hidden), True):
-            raw = products.linear(hidden[tokens], rows.weight, None if bias is None else bias[words], torch.float32)
+            raw = products.linear(
+                hidden[tokens], rows.weight, None if bias is None else bias[words], torch.float32
+            )
             with torch.enable_grad():
                 tile = ctx.logits.finish(raw.requires_grad_(bool(ctx.logits.steps)))
-            slopes = (tile - log_sums[tokens] if tile.requires_grad else tile.sub_(log_sums[tokens])).exp_()
+            slopes = (
+                tile - log_sums[tokens] if tile.requires_grad else tile.sub_(log_sums[tokens])
+            ).exp_()
             columns, is_here = _columns(targets[tokens], words)
             slopes.scatter_add_(1, columns, -is_here.float()).mul_(scale[0])
             if tile.requires_grad:

@@ -31,32 +31,47 @@ class OutputFolder:
     def __init__(self, path: str | Path, writer: str = "outsize train") -> None:
         self._writer = writer
         self.path = Path(path).expanduser().absolute()
-        self.checkpoints, self._metrics = Checkpoints(self.path / "checkpoints"), self.path / "metrics.jsonl"
+        self.checkpoints, self._metrics = (
+            Checkpoints(self.path / "checkpoints"),
+            self.path / "metrics.jsonl",
+        )
 
     def check(self) -> dict[str, Any]:
         """What its mark says."""
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file, and training needs a folder.")
         try:
-            names = sorted({path.name for path in self.path.iterdir()} - _NOT_CONTENT) if self.path.exists() else []
+            names = (
+                sorted({path.name for path in self.path.iterdir()} - _NOT_CONTENT)
+                if self.path.exists()
+                else []
+            )
         except OSError as error:
             raise InputError(f"Cannot read {self.path}: {error.strerror}.") from None
         mark = read_json(self.path / _MARK) if _MARK in names else {}
         if names and mark.get("kind") != _KIND:
-            raise InputError(f"{self.path} holds something else ({names[0]}). Choose an empty or new folder.")
+            raise InputError(
+                f"{self.path} holds something else ({names[0]}). Choose an empty or new folder."
+            )
         if mark:
             require_version(self.path / _MARK, mark)
         if (writer := mark.get("writer", self._writer)) != self._writer:
-            raise InputError(f"{self.path} holds a run of {writer}, which this would replace. Choose another folder.")
+            raise InputError(
+                f"{self.path} holds a run of {writer}, which this would replace. Choose another folder."
+            )
         return mark
 
     @contextmanager
-    def claimed(self, ranks: TrainRanks, source: Path, *, must_be_new: bool = False) -> Iterator[None]:
+    def claimed(
+        self, ranks: TrainRanks, source: Path, *, must_be_new: bool = False
+    ) -> Iterator[None]:
         """For this job alone, seen by all of its ranks, and rid of what a killed one left."""
         token = ranks.gather(secrets.token_hex(8))[0]
         with ExitStack() as stack:
             if self.path.exists() and self.path.samefile(source):
-                raise InputError(f"{self.path} is the model that training starts from, which is never written.")
+                raise InputError(
+                    f"{self.path} is the model that training starts from, which is never written."
+                )
             if ranks.place.rank == 0:
                 if self.check() and must_be_new:
                     raise InputError(f"Another process has begun to train into {self.path}.")
@@ -73,8 +88,13 @@ class OutputFolder:
                     shutil.rmtree(self.path / DRAFT_FOLDER, ignore_errors=True)
                     self.checkpoints.tidy()
             ranks.barrier()
-            if not (self.path / _MARK).exists() or read_json(self.path / _MARK).get("token") != token:
-                raise InputError(f"{self.path} is not the same folder on every host. Put it on a shared file system.")
+            if (
+                not (self.path / _MARK).exists()
+                or read_json(self.path / _MARK).get("token") != token
+            ):
+                raise InputError(
+                    f"{self.path} is not the same folder on every host. Put it on a shared file system."
+                )
             ranks.barrier()
             yield
 
@@ -86,7 +106,8 @@ class OutputFolder:
     def note(self, **fields: Any) -> None:
         with writing(self.path):
             write_json(
-                self.path / _MARK, self.check() | {"kind": _KIND, "version": VERSION, "writer": self._writer} | fields
+                self.path / _MARK,
+                self.check() | {"kind": _KIND, "version": VERSION, "writer": self._writer} | fields,
             )
 
     def metrics(self) -> Iterator[dict[str, Any]]:
@@ -102,7 +123,9 @@ class OutputFolder:
         draft = self.path / ".metrics.draft"
         with writing(self.path):
             with draft.open("w") as file:
-                file.writelines(json.dumps(fields) + "\n" for fields in self.metrics() if fields["step"] <= step)
+                file.writelines(
+                    json.dumps(fields) + "\n" for fields in self.metrics() if fields["step"] <= step
+                )
                 write_through(file)
             draft.replace(self._metrics)
 

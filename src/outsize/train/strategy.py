@@ -26,7 +26,9 @@ class MicroBatch(NamedTuple):
     first_row: int
 
     @classmethod
-    def of(cls, input_ids: torch.Tensor, labels: torch.Tensor, first_row: int, device: torch.device) -> Self:
+    def of(
+        cls, input_ids: torch.Tensor, labels: torch.Tensor, first_row: int, device: torch.device
+    ) -> Self:
         shifted = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=NO_LOSS).flatten()
         places = (shifted != NO_LOSS).nonzero()[:, 0]
         return cls(input_ids.to(device), places.to(device), shifted[places].to(device), first_row)
@@ -43,10 +45,15 @@ class TrainBatch(NamedTuple):
     input_ids: torch.Tensor
     labels: torch.Tensor
 
-    def chunks(self, chunk_rows: int, device: torch.device, rows: range | None = None) -> list[MicroBatch]:
+    def chunks(
+        self, chunk_rows: int, device: torch.device, rows: range | None = None
+    ) -> list[MicroBatch]:
         rows = rows or range(len(self.labels))
         parts = (slice(first, min(first + chunk_rows, rows.stop)) for first in rows[::chunk_rows])
-        return [MicroBatch.of(self.input_ids[part], self.labels[part], part.start, device) for part in parts]
+        return [
+            MicroBatch.of(self.input_ids[part], self.labels[part], part.start, device)
+            for part in parts
+        ]
 
 
 class TensorValues(NamedTuple):
@@ -79,20 +86,40 @@ class AdamWStep:
     """Of the gradients, which undoes loss scaling and does the clipping."""
 
     def apply(
-        self, master: torch.Tensor, first: torch.Tensor, second: torch.Tensor, gradient: torch.Tensor, decays: bool
+        self,
+        master: torch.Tensor,
+        first: torch.Tensor,
+        second: torch.Tensor,
+        gradient: torch.Tensor,
+        decays: bool,
     ) -> None:
         """It overwrites `gradient` too."""
         number, divisor = (master.new_full((), value) for value in (self.number, self.divisor))
         torch._fused_adamw_(
-            [master], [gradient], [first], [second], [], [number], lr=self.lr, beta1=self.betas[0], beta2=self.betas[1],
-            weight_decay=self.weight_decay * decays, eps=self.eps, amsgrad=False, maximize=False, grad_scale=divisor,
-        )  # fmt: skip
+            [master],
+            [gradient],
+            [first],
+            [second],
+            [],
+            [number],
+            lr=self.lr,
+            beta1=self.betas[0],
+            beta2=self.betas[1],
+            weight_decay=self.weight_decay * decays,
+            eps=self.eps,
+            amsgrad=False,
+            maximize=False,
+            grad_scale=divisor,
+        )
 
 
 def sum_of_squares(values: torch.Tensor) -> torch.Tensor:
     """Of a flat tensor, in float64. One long sum in float32 would lose the small terms."""
     whole = len(values) // 1024 * 1024
-    norms = [torch.linalg.vector_norm(part, dim=-1) for part in (values[:whole].view(-1, 1024), values[None, whole:])]
+    norms = [
+        torch.linalg.vector_norm(part, dim=-1)
+        for part in (values[:whole].view(-1, 1024), values[None, whole:])
+    ]
     return torch.cat(norms).double().square().sum()
 
 
@@ -111,7 +138,9 @@ class TrainStrategy(Protocol):
     def is_whole(self) -> bool:
         """False once a failed transfer may have left an update half done."""
 
-    def gradients(self, batch: TrainBatch, weight: float, seed: int, poll: Callable[[], None]) -> tuple[float, float]:
+    def gradients(
+        self, batch: TrainBatch, weight: float, seed: int, poll: Callable[[], None]
+    ) -> tuple[float, float]:
         """This rank's summed loss, and its part of the squared norm of the gradient of `weight` times every rank's.
 
         `poll` is called now and then, and may raise. The state is then as it was.

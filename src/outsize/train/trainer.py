@@ -36,22 +36,34 @@ class Trainer:
     Under torchrun the state is sharded. Each rank then makes every call, and passes its own rows.
     """
 
-    def __init__(self, model: str | Path, *, resume: str | Path | None = None, **options: Any) -> None:
-        recipe = TrainConfig(
-            **{field.name: options.pop(field.name) for field in fields(TrainConfig) if field.name in options}
+    def __init__(
+        self, model: str | Path, *, resume: str | Path | None = None, **options: Any
+    ) -> None:
+        train_config = TrainConfig(
+            **{
+                field.name: options.pop(field.name)
+                for field in fields(TrainConfig)
+                if field.name in options
+            }
         )
         budget = Options(**options)
         if budget.ranks not in (None, (find_rank_info() or RankInfo()).world_size):
-            raise InputError("A Trainer cannot start ranks, since each has to run your loop. Start it with torchrun.")
+            raise InputError(
+                "A Trainer cannot start ranks, since each has to run your loop. Start it with torchrun."
+            )
         checkpoint = OutputFolder(resume).checkpoints.latest() if resume else None
         if resume and not checkpoint:
             raise InputError(f"{resume} has no checkpoint to resume.")
         with ExitStack() as stack:
             ranks = stack.enter_context(joined(find_rank_info(), budget.device))
-            self._preparation = preparation = TrainPlanner(model, budget, recipe, Reporter(), ranks)
+            self._preparation = preparation = TrainPlanner(
+                model, budget, train_config, Reporter(), ranks
+            )
             if checkpoint:
                 require_same(checkpoint.fields["settings"], preparation.mode(), checkpoint.path)
-            preparation.require(plan := preparation.plan(split=checkpoint and checkpoint.fields["split"]))
+            preparation.require(
+                plan := preparation.plan(split=checkpoint and checkpoint.fields["split"])
+            )
             preparation.download()
             self._run: TrainEngine | None = TrainEngine(preparation, plan, checkpoint)
             self._resources = stack.pop_all()
@@ -74,7 +86,9 @@ class Trainer:
         """
         require_number("lr", lr, 0)
         batch = self._batch(input_ids, labels)
-        return self._open().step(batch, self._preparation.recipe.peak_lr if lr is None else lr)
+        return self._open().step(
+            batch, self._preparation.train_config.peak_lr if lr is None else lr
+        )
 
     def evaluate(self, input_ids: Any, labels: Any = None) -> float:
         """The mean loss, with no dropout and no update."""
@@ -109,14 +123,18 @@ class Trainer:
         return self._open().measured_peak()
 
     def _batch(self, input_ids: Any, labels: Any) -> TrainBatch:
-        vocabulary = self._preparation.blueprint.vocabulary_size
+        vocabulary = self._preparation.traced_model.vocabulary_size
         ids = _as_rows("input_ids", input_ids)
         batch = TrainBatch(ids, ids if labels is None else _as_rows("labels", labels))
         if batch.labels.shape != ids.shape:
-            raise InputError(f"labels has shape {list(batch.labels.shape)}, and input_ids {list(ids.shape)}.")
+            raise InputError(
+                f"labels has shape {list(batch.labels.shape)}, and input_ids {list(ids.shape)}."
+            )
         for name, values in (("input_ids", ids), ("labels", batch.labels[batch.labels != NO_LOSS])):
             if len(bad := values[(values < 0) | (values >= vocabulary)]):
-                raise InputError(f"{name} has token {int(bad[0])}, and the model has {vocabulary:,}.")
+                raise InputError(
+                    f"{name} has token {int(bad[0])}, and the model has {vocabulary:,}."
+                )
         if ids.shape[1] > self.plan.seq_len:
             with torch.inference_mode(False):
                 self._make_room(ids.shape[1])
@@ -126,7 +144,9 @@ class Trainer:
         """Plans again, with the state in a checkpoint meanwhile. If that fails, the old plan goes on."""
         preparation, run = self._preparation, self._open()
         if num_tokens > preparation.context_limit:
-            raise InputError(f"A row has {num_tokens:,} tokens, and the model takes {preparation.context_limit:,}.")
+            raise InputError(
+                f"A row has {num_tokens:,} tokens, and the model takes {preparation.context_limit:,}."
+            )
         saved_bytes, plan = run.plan.checkpoint_bytes * bool(run.progress.step), run.plan
         too_long = f"A row has {num_tokens:,} tokens, and the plan is for {plan.seq_len:,}"
         if plan.ranks > 1:
@@ -145,7 +165,9 @@ class Trainer:
             self._run = None
             run.close()
             try:
-                self._run = TrainEngine(preparation, self._plan_for(num_tokens, disk_bytes), aside.checkpoints.latest())
+                self._run = TrainEngine(
+                    preparation, self._plan_for(num_tokens, disk_bytes), aside.checkpoints.latest()
+                )
             except BaseException:
                 preparation.seq_len = plan.seq_len
                 self._run = TrainEngine(preparation, plan, aside.checkpoints.latest())
@@ -196,5 +218,7 @@ def _as_rows(name: str, values: Any) -> torch.Tensor:
     except (TypeError, ValueError, RuntimeError):
         raise InputError(f"{name} must be rows of token ids, all of one length.") from None
     if rows.is_floating_point() or rows.ndim not in (1, 2) or not rows.numel():
-        raise InputError(f"{name} must be whole numbers of shape [rows, tokens], not {rows.dtype} {list(rows.shape)}.")
+        raise InputError(
+            f"{name} must be whole numbers of shape [rows, tokens], not {rows.dtype} {list(rows.shape)}."
+        )
     return rows.to("cpu", torch.long).reshape(-1, rows.shape[-1])

@@ -25,7 +25,9 @@ def _cgroups(controller: str, root: Path) -> Iterator[Path]:
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             own = Path(path.lstrip("/"))
-            yield from (root / "sys/fs/cgroup" / controllers / group for group in (own, *own.parents))
+            yield from (
+                root / "sys/fs/cgroup" / controllers / group for group in (own, *own.parents)
+            )
 
 
 def _memory_limits(root: Path) -> Iterator[tuple[int, int]]:
@@ -35,9 +37,15 @@ def _memory_limits(root: Path) -> Iterator[tuple[int, int]]:
     for group in _cgroups("memory", root):
         for limit_file, usage_file, prefix in versions:
             with contextlib.suppress(OSError, ValueError):  # absent, or "max"
-                limit, usage = (int((group / name).read_text()) for name in (limit_file, usage_file))
-                stat = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-                cached = sum(int(stat.get(prefix + name, 0)) for name in ("active_file", "inactive_file"))
+                limit, usage = (
+                    int((group / name).read_text()) for name in (limit_file, usage_file)
+                )
+                stat = dict(
+                    line.split() for line in (group / "memory.stat").read_text().splitlines()
+                )
+                cached = sum(
+                    int(stat.get(prefix + name, 0)) for name in ("active_file", "inactive_file")
+                )
                 yield limit, max(0, limit - usage + cached)
 
 
@@ -53,7 +61,9 @@ def core_quota(root: Path = _ROOT) -> int | None:
     for group in _cgroups("cpu", root):
         for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
             with contextlib.suppress(OSError, ValueError):
-                quota, period = (int(word) for name in names for word in (group / name).read_text().split())
+                quota, period = (
+                    int(word) for name in names for word in (group / name).read_text().split()
+                )
                 if quota > 0:
                     quotas.append(math.ceil(quota / period))
     return min(quotas, default=None)
@@ -61,5 +71,12 @@ def core_quota(root: Path = _ROOT) -> int | None:
 
 def is_in_ram(folder: Path) -> bool:
     """Whether files here would take RAM, as on tmpfs."""
-    mounts = [mount for mount in psutil.disk_partitions(all=True) if folder.resolve().is_relative_to(mount.mountpoint)]
-    return bool(mounts) and max(reversed(mounts), key=lambda m: len(m.mountpoint)).fstype in ("tmpfs", "ramfs")
+    mounts = [
+        mount
+        for mount in psutil.disk_partitions(all=True)
+        if folder.resolve().is_relative_to(mount.mountpoint)
+    ]
+    return bool(mounts) and max(reversed(mounts), key=lambda m: len(m.mountpoint)).fstype in (
+        "tmpfs",
+        "ramfs",
+    )

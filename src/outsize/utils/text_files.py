@@ -14,9 +14,11 @@ SURROGATE = re.compile(r"[\ud800-\udfff]")  # what a bad byte becomes
 _PIECE_BYTES = 8192
 _LAST_SPACE = re.compile(r".*\S(?= \S)", re.DOTALL)
 _MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"),
-)  # fmt: skip
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
 
 
 def open_text(path: Path) -> IO[bytes]:
@@ -43,21 +45,23 @@ def read_pieces(
         except UnicodeError:
             text = "\0"
         if "\0" in text:
-            raise InputError(f"{name} is not UTF-8 or UTF-16 text, or has NUL characters. Save it as UTF-8.")
+            raise InputError(
+                f"{name} is not UTF-8 or UTF-16 text, or has NUL characters. Save it as UTF-8."
+            )
         yield text
         if not data:
             return
         data = file.read(_PIECE_BYTES)
 
 
-def cut_between_words(pieces: Iterable[str], most_characters: int) -> Iterator[str]:
+def cut_between_words(pieces: Iterable[str], max_characters: int) -> Iterator[str]:
     """The same text, cut where it can be before a lone space between words, since tokenizers cut it there too."""
     held = ""
     for piece in pieces:
         held, start = held + piece, 0
-        while len(held) - start > most_characters:
-            between_words = _LAST_SPACE.match(held, start, start + most_characters)
-            stop = between_words.end() if between_words else start + most_characters
+        while len(held) - start > max_characters:
+            between_words = _LAST_SPACE.match(held, start, start + max_characters)
+            stop = between_words.end() if between_words else start + max_characters
             yield held[start:stop]
             start = stop
         held = held[start:]
@@ -69,6 +73,8 @@ def encoding_of(head: bytes) -> str:
         if head.startswith(mark):
             return encoding
     even_zeros, odd_zeros = head[::2].count(0), head[1::2].count(0)
-    if abs(even_zeros - odd_zeros) > len(head) // 20:  # UTF-16 with no mark: spaces and Latin letters have a zero half
+    if (
+        abs(even_zeros - odd_zeros) > len(head) // 20
+    ):  # UTF-16 with no mark: spaces and Latin letters have a zero half
         return "utf-16-be" if even_zeros > odd_zeros else "utf-16-le"
     return "utf-8-sig"

@@ -17,7 +17,9 @@ def parse_size(size: str | int, *, option: str, total_bytes: int) -> int:
         return size
     match = _SIZE.fullmatch(str(size).strip().lower())
     if not match:
-        raise InputError(f"{option} {size!r} is not a size. Write it as 900MiB, 1.5GiB, 8GB or 80%.")
+        raise InputError(
+            f"{option} {size!r} is not a size. Write it as 900MiB, 1.5GiB, 8GB or 80%."
+        )
     number, unit = match.groups()
     if unit is None:
         raise InputError(f"{option} {number} has no unit. Write {number}GiB or {number}MiB.")

@@ -25,7 +25,9 @@ PLACEMENTS = (
     Placement((Tier.VRAM,)),
     Placement((Tier.RAM,)),
     Placement((Tier.DISK,), chunk_tokens=9),
-    Placement((Tier.DISK, Tier.RAM, Tier.VRAM, Tier.DISK), chunk_tokens=9, chunks_per_pass=3, io="cached"),
+    Placement(
+        (Tier.DISK, Tier.RAM, Tier.VRAM, Tier.DISK), chunk_tokens=9, chunks_per_pass=3, io="cached"
+    ),
     Placement((Tier.RAM,), 9, 2, kv_tiers=(Tier.RAM, Tier.DISK, Tier.VRAM)),
     Placement((Tier.RAM, Tier.VRAM, Tier.RAM, Tier.DISK), 9, 2, cpu_tokens=12),
 )
@@ -42,7 +44,8 @@ def gpu(request):
 
 
 @pytest.mark.parametrize(
-    "model_type", ["llama", "gpt2", "mpt", "gpt_oss", "bloom", *slow("gemma2", "phi3", "qwen3_next")]
+    "model_type",
+    ["llama", "gpt2", "mpt", "gpt_oss", "bloom", *slow("gemma2", "phi3", "qwen3_next")],
 )
 def test_every_placement_matches_transformers(gpu, model_type, tmp_path):
     model = tiny.save_tiny(model_type, tmp_path)
@@ -58,8 +61,13 @@ def test_lossy_options_give_what_they_do_on_the_cpu(gpu, llama, lossy):
     with parity.start(parity.prepare(llama, **lossy), parity.RESIDENT) as engine:
         expected = parity.run(engine, Recorder(parity.PROMPTS[0]))
     preparation = parity.prepare(llama, gpu=getattr(gpu, "enter_result", gpu), **lossy)
-    with gpu, parity.start(preparation, Placement(kv_tiers=(Tier.VRAM, Tier.RAM, Tier.DISK))) as engine:
-        parity.assert_close(parity.run(engine, Recorder(parity.PROMPTS[0])).logits, expected.logits, 0.05)
+    with (
+        gpu,
+        parity.start(preparation, Placement(kv_tiers=(Tier.VRAM, Tier.RAM, Tier.DISK))) as engine,
+    ):
+        parity.assert_close(
+            parity.run(engine, Recorder(parity.PROMPTS[0])).logits, expected.logits, 0.05
+        )
 
 
 def test_the_least_vram_holds_and_gives_the_same_answer(gpu, llama, llama_references):
@@ -74,7 +82,12 @@ def test_the_least_vram_holds_and_gives_the_same_answer(gpu, llama, llama_refere
 
 def test_a_small_copy_of_gpt_oss_stays_packed_in_vram_and_ram(gpu, tmp_path):
     """As gpt-oss-120b on a card of 24 GiB: the shared weights and some experts fit it, and RAM has the rest."""
-    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_local_experts": 128, "num_experts_per_tok": 4}
+    sizes = {
+        "hidden_size": 256,
+        "intermediate_size": 256,
+        "num_local_experts": 128,
+        "num_experts_per_tok": 4,
+    }
     config = transformers.GptOssConfig(**tiny.tiny_fields(transformers.GptOssConfig) | sizes)
     config.save_pretrained(tmp_path)
     tiny.edit_json(tmp_path / "config.json", quantization_config={"quant_method": "mxfp4"})
@@ -84,22 +97,36 @@ def test_a_small_copy_of_gpt_oss_stays_packed_in_vram_and_ram(gpu, tmp_path):
     accelerator, workload = getattr(gpu, "enter_result", gpu), Workload(parity.CONTEXT, 11, 11, 3)
     preparation = prepare(gpu=accelerator)
     least = preparation.plan(workload)
-    preparation.reconsider(replace(preparation.options, vram=least.minimum.vram[0] + 10 * MiB), None)
+    preparation.reconsider(
+        replace(preparation.options, vram=least.minimum.vram[0] + 10 * MiB), None
+    )
     plan = preparation.plan(workload)
-    assert set(plan.layout.homes) == {Tier.VRAM, Tier.RAM} and plan.weights_bytes < 0.6 * plan.parameters
+    assert (
+        set(plan.layout.tiers) == {Tier.VRAM, Tier.RAM}
+        and plan.weights_bytes < 0.6 * plan.parameters
+    )
     with gpu, contextlib.closing(preparation.start(plan)) as engine:
-        parity.assert_close(parity.run(engine, Recorder(parity.PROMPTS[2], 3)).logits, expected.logits)
-        assert accelerator.peak_bytes() <= plan.planned_peak.vram[0] and not engine.runner.bytes_read()
+        parity.assert_close(
+            parity.run(engine, Recorder(parity.PROMPTS[2], 3)).logits, expected.logits
+        )
+        assert (
+            accelerator.peak_bytes() <= plan.planned_peak.vram[0] and not engine.runner.bytes_read()
+        )
 
 
 def test_greedy_answers_share_one_copy_of_their_tokens(gpu, llama, llama_references):
     preparation = parity.prepare(llama, gpu=getattr(gpu, "enter_result", gpu))
     greedy = SamplingParams(max_new_tokens=parity.NEW_TOKENS, ignore_eos=True)
     samplings = greedy, replace(greedy, temperature=1.0, top_k=1), greedy
-    answers = [preparation.answer(p, True, sampling) for p, sampling in zip(parity.PROMPTS, samplings, strict=True)]
+    answers = [
+        preparation.answer(p, True, sampling)
+        for p, sampling in zip(parity.PROMPTS, samplings, strict=True)
+    ]
     with gpu, parity.start(preparation, Placement((Tier.VRAM,)), rows=3) as engine:
         parity.run(engine, *answers)
-    assert [answer.token_ids[answer.prompt_tokens :] for answer in answers] == [ids for ids, _ in llama_references]
+    assert [answer.token_ids[answer.prompt_tokens :] for answer in answers] == [
+        ids for ids, _ in llama_references
+    ]
 
 
 @pytest.mark.gpu
@@ -108,17 +135,24 @@ def test_half_precision_stays_near_float32(llama, llama_references, dtype):
     preparation = parity.prepare(llama, gpu=cuda.Cuda(), dtype=dtype)
     with parity.start(preparation, PLACEMENTS[-1]) as engine:
         prompt = parity.PROMPTS[0]
-        parity.assert_close(parity.run(engine, Recorder(prompt, 1)).logits, llama_references[0][1][: len(prompt)], 0.25)
+        parity.assert_close(
+            parity.run(engine, Recorder(prompt, 1)).logits,
+            llama_references[0][1][: len(prompt)],
+            0.25,
+        )
 
 
 def test_bfloat16_weights_do_not_overflow_on_a_card_without_it(gpu, tmp_path, caplog):
     model = tiny.tiny_model("llama").to(torch.bfloat16)
-    model.model.layers[0].mlp.down_proj.weight.data *= 1e6  # past float16's range, in the weights and the activations
+    model.model.layers[
+        0
+    ].mlp.down_proj.weight.data *= 1e6  # past float16's range, in the weights and the activations
     model.save_pretrained(tmp_path)
     accelerator = getattr(gpu, "enter_result", gpu)
     accelerator.supports_bfloat16 = False
     expected = parity.reference(
-        transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype="float32"), parity.PROMPTS[2]
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype="float32"),
+        parity.PROMPTS[2],
     )
     preparation = parity.prepare(tmp_path, gpu=accelerator, dtype="auto")
     with gpu, parity.start(preparation, PLACEMENTS[1]) as engine:
@@ -169,7 +203,10 @@ class TestChoice:
     def test_a_cpu_build_warns_of_the_idle_card(self, monkeypatch):
         monkeypatch.setattr(torch.version, "cuda", None)
         assert factory.choose_accelerator("auto", 64 * GiB, self.reporter) is None
-        assert "not the Tesla T4" in (warning := self.reporter.warn.call_args[0][0]) and "without CUDA" in warning
+        assert (
+            "not the Tesla T4" in (warning := self.reporter.warn.call_args[0][0])
+            and "without CUDA" in warning
+        )
         with pytest.raises(InputError, match="without CUDA"):
             factory.choose_accelerator("cuda", 64 * GiB, self.reporter)
 

@@ -16,11 +16,19 @@ BUILDS = usable_builds()
 
 @pytest.fixture(scope="module", params=[*BUILDS, "portable"])
 def kernels(request):
-    return CompiledKernels(BUILDS[request.param], threads=2) if request.param in BUILDS else PortableKernels()
+    return (
+        CompiledKernels(BUILDS[request.param], threads=2)
+        if request.param in BUILDS
+        else PortableKernels()
+    )
 
 
 def _extent(name, shape, *offsets, **layout):
-    return BlockLayout(FORMATS[name], shape, *[("", offset) for offset in offsets or [0]], **layout).tensor().extents[0]
+    return (
+        BlockLayout(FORMATS[name], shape, *[("", offset) for offset in offsets or [0]], **layout)
+        .tensor()
+        .extents[0]
+    )
 
 
 def _tokens(count, width):
@@ -51,17 +59,27 @@ def test_each_format(kernels, name):
 
 @pytest.mark.parametrize("name", ["Q8_0", "Q6_K"])
 def test_the_largest_products_do_not_overflow(kernels, name):
-    data = torch.full((12, 272 if name == "Q8_0" else 210), 127 if name == "Q8_0" else 255, dtype=torch.uint8)
+    data = torch.full(
+        (12, 272 if name == "Q8_0" else 210), 127 if name == "Q8_0" else 255, dtype=torch.uint8
+    )
     data[:, 1 :: 34 if name == "Q8_0" else 208] = 60
     weight = _extent(name, (12, 256)).operand(data.flatten())
     for count in (1, 20):
-        _check(kernels, kernels.prepare(weight), torch.ones(count, 256, dtype=torch.bfloat16), weight[:])
+        _check(
+            kernels,
+            kernels.prepare(weight),
+            torch.ones(count, 256, dtype=torch.bfloat16),
+            weight[:],
+        )
 
 
 @pytest.mark.parametrize("count", [1, 40])
 def test_rounding_tokens_costs_about_what_bfloat16_does(kernels, count):
     data, values = random_blocks("Q4_0", 64, 1024)
-    x, out = torch.randn(count, 1024, generator=torch.Generator().manual_seed(0)).bfloat16(), torch.empty(count, 64)
+    x, out = (
+        torch.randn(count, 1024, generator=torch.Generator().manual_seed(0)).bfloat16(),
+        torch.empty(count, 64),
+    )
     prepared = kernels.prepare(_extent("Q4_0", values.shape).operand(data.flatten()))
     kernels.matmul(x, prepared, out, None, False)
     assert (out - x.float() @ values.T).norm() < 2**-7 * out.norm()
@@ -70,21 +88,39 @@ def test_rounding_tokens_costs_about_what_bfloat16_does(kernels, count):
     assert out[0].isnan().all() and out[1:].isfinite().all()
 
 
-@pytest.mark.parametrize(("count", "dtype"), list(itertools.product((1, 20), (torch.float32, torch.bfloat16))))
+@pytest.mark.parametrize(
+    ("count", "dtype"), list(itertools.product((1, 20), (torch.float32, torch.bfloat16)))
+)
 def test_rows_in_another_order_and_other_views(kernels, count, dtype):
     (data, values), x = random_blocks("Q4_0", 1248, 64), _tokens(count, 64).to(dtype)
     by_half = values.view(-1, 3, 2, 64).transpose(1, 2).flatten(0, 2)
-    heads, pairs = _extent("Q4_0", values.shape, head_rows=6), _extent("Q4_0", values.shape, 0, data.numel() // 2)
+    heads, pairs = (
+        _extent("Q4_0", values.shape, head_rows=6),
+        _extent("Q4_0", values.shape, 0, data.numel() // 2),
+    )
     _check(kernels, kernels.prepare(heads.operand(data.flatten())), x, by_half)
-    _check(kernels, kernels.prepare(pairs.operand(data.flatten())), x, torch.stack(values.chunk(2), 1).flatten(0, 1))
+    _check(
+        kernels,
+        kernels.prepare(pairs.operand(data.flatten())),
+        x,
+        torch.stack(values.chunk(2), 1).flatten(0, 1),
+    )
     plain = _extent("F32", values.shape, head_rows=6).operand(values.view(torch.uint8).flatten())
     _check(kernels, kernels.prepare(plain), x, by_half, add=True)
-    _check(kernels, kernels.prepare(heads.operand(data.flatten()).T), _tokens(count, 1248).to(dtype), by_half.T)
+    _check(
+        kernels,
+        kernels.prepare(heads.operand(data.flatten()).T),
+        _tokens(count, 1248).to(dtype),
+        by_half.T,
+    )
 
 
 @pytest.mark.parametrize("build", BUILDS)
 def test_blocks_are_read_from_a_file(build, tmp_path):
-    (data, values), kernels = random_blocks("Q8_0", 1200, 1024), CompiledKernels(BUILDS[build], threads=2)
+    (data, values), kernels = (
+        random_blocks("Q8_0", 1200, 1024),
+        CompiledKernels(BUILDS[build], threads=2),
+    )
     (tmp_path / "blocks").write_bytes(b"odd" + data.numpy().tobytes())
     with (tmp_path / "blocks").open("rb") as file:
         prepared = kernels.prepare_in_file(

@@ -27,7 +27,9 @@ def opened(model):
 
 @pytest.fixture(scope="module")
 def whole(plain_llama, tmp_path_factory):
-    return ggufs.save(plain_llama, tmp_path_factory.mktemp("gguf") / "tiny.gguf", metadata=ggufs.BYTE_TOKENIZER)
+    return ggufs.save(
+        plain_llama, tmp_path_factory.mktemp("gguf") / "tiny.gguf", metadata=ggufs.BYTE_TOKENIZER
+    )
 
 
 @pytest.mark.parametrize("name", ggufs.MODELS)
@@ -35,7 +37,10 @@ def whole(plain_llama, tmp_path_factory):
 def test_the_config_and_tensors_make_the_original_model(name, tmp_path):
     original = ggufs.model_of(name)
     source = opened(ggufs.save(original, tmp_path / "tiny.gguf", "Q8_0"))
-    model, index = AutoModelForCausalLM.from_config(read_config(source), dtype=torch.float32).eval(), source.index()
+    model, index = (
+        AutoModelForCausalLM.from_config(read_config(source), dtype=torch.float32).eval(),
+        source.index(),
+    )
     assert index.keys() == dict(model.named_parameters()).keys()
     with WeightFiles(files_of(index.values())) as files:
         for key, parameter in model.named_parameters():
@@ -45,17 +50,28 @@ def test_the_config_and_tensors_make_the_original_model(name, tmp_path):
     assert name != "llama 3" or model.config.rope_parameters["rope_type"] == "llama3"
 
 
-@pytest.mark.parametrize(("name", "kind"), [("llama", "F16"), ("qwen3 moe", "Q5_1"), ("gpt-oss", "MXFP4")])
+@pytest.mark.parametrize(
+    ("name", "kind"), [("llama", "F16"), ("qwen3 moe", "Q5_1"), ("gpt-oss", "MXFP4")]
+)
 def test_a_split_model_streams(name, kind, tmp_path):
     model = ggufs.model_of(name)
     ggufs.save(model, tmp_path / "tiny.gguf", kind, split_max_tensors=11, small_first_shard=True)
     preparation = parity.prepare(sorted(tmp_path.iterdir())[2])
-    parity.assert_parity(preparation, [parity.reference(model, parity.PROMPTS[0])], [parity.CHUNKED])
+    parity.assert_parity(
+        preparation, [parity.reference(model, parity.PROMPTS[0])], [parity.CHUNKED]
+    )
 
 
-@pytest.mark.parametrize(("kind", "dtype"), [("F32", "float32"), ("F16", "float16"), ("Q4_0", "bfloat16")])
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [("F32", "float32"), ("F16", "float16"), ("Q4_0", "bfloat16")]
+)
 def test_the_stated_dtype(kind, dtype, tmp_path):
-    assert opened(ggufs.save(ggufs.model_of("llama"), tmp_path / "tiny.gguf", kind)).config_fields()["dtype"] == dtype
+    assert (
+        opened(ggufs.save(ggufs.model_of("llama"), tmp_path / "tiny.gguf", kind)).config_fields()[
+            "dtype"
+        ]
+        == dtype
+    )
 
 
 def test_a_chat_has_the_originals_tokens(whole, llama, plain_llama):
@@ -76,14 +92,25 @@ def test_it_converts_to_what_transformers_loads(whole, llama, plain_llama, tmp_p
 
 
 _SHELF = (
-    "m-Q4_K_M.gguf", "m-Q4_K.gguf", "m.f16.GGUF", "m-BF16.gguf", "mmproj-F16.gguf", "m.imatrix.gguf", "config.json",
-    "m-Q2_K.gguf", "m-UD-Q2_K.gguf", "Q8_0/m-00001-of-00002.gguf", "Q8_0/m-00002-of-00002.gguf", "a-Q6_K.gguf",
-    "b-Q6_K.gguf", "m-Q5_0-00002-of-00003.gguf",
-)  # fmt: skip
+    "m-Q4_K_M.gguf",
+    "m-Q4_K.gguf",
+    "m.f16.GGUF",
+    "m-BF16.gguf",
+    "mmproj-F16.gguf",
+    "m.imatrix.gguf",
+    "config.json",
+    "m-Q2_K.gguf",
+    "m-UD-Q2_K.gguf",
+    "Q8_0/m-00001-of-00002.gguf",
+    "Q8_0/m-00002-of-00002.gguf",
+    "a-Q6_K.gguf",
+    "b-Q6_K.gguf",
+    "m-Q5_0-00002-of-00003.gguf",
+)
 
 
 @pytest.fixture
-def shelf(tmp_path):
+def cache_dir(tmp_path):
     (tmp_path / "Q8_0").mkdir()
     for name in _SHELF:
         (tmp_path / name).touch()
@@ -102,8 +129,8 @@ def shelf(tmp_path):
         ("b-Q6_K", [12]),
     ],
 )
-def test_a_tag_chooses_the_files(shelf, tag, chosen):
-    assert opened(f"{shelf}:{tag}").weight_files() == [_SHELF[at] for at in chosen]
+def test_a_tag_chooses_the_files(cache_dir, tag, chosen):
+    assert opened(f"{cache_dir}:{tag}").weight_files() == [_SHELF[at] for at in chosen]
 
 
 @pytest.mark.parametrize(
@@ -116,9 +143,9 @@ def test_a_tag_chooses_the_files(shelf, tag, chosen):
         ("/absent.gguf", "does not exist"),
     ],
 )
-def test_an_unclear_choice_lists_what_there_is(shelf, ending, message):
+def test_an_unclear_choice_lists_what_there_is(cache_dir, ending, message):
     with pytest.raises(InputError, match=message):
-        opened(f"{shelf}{ending}")
+        opened(f"{cache_dir}{ending}")
 
 
 def test_safetensors_come_first_unless_a_tag_is_given(copy_of_llama, whole):
@@ -148,14 +175,18 @@ DAMAGE = {
     r"counts 1,099,511,627,776 tensors": patch(b"GGUF", 4, "<Q", 2**40),
     r"counts 1,099,511,627,776 keys": patch(b"GGUF", 12, "<Q", 2**40),
     r"counts 1,099,511,627,776 bytes in one string": patch(b"GGUF", 20, "<Q", 2**40),
-    r"counts 1,099,511,627,776 items in 'tokenizer.ggml.tokens'": patch(b"ggml.tokens", 8, "<Q", 2**40),
+    r"counts 1,099,511,627,776 items in 'tokenizer.ggml.tokens'": patch(
+        b"ggml.tokens", 8, "<Q", 2**40
+    ),
     r"longer than 48": patch(b"ggml.tokens", 16, "<Q", 2**40),
     r"has values of type 9": patch(b"ggml.tokens", 4, "<I", 9),
     r"counts 9 dimensions": patch(EMBEDDING, 0, "<I", 9),
     r"truncated: it has 0 bytes": lambda data: b"",
     r"truncated: it has 2,000 bytes, and its header goes on": lambda data: data[:2000],
     r"truncated: it has 99,000 bytes, and its header needs": lambda data: data[:99_000],
-    r"stores token_embd.weight as IQ4_XS": patch(EMBEDDING, 20, "<I", gguf.GGMLQuantizationType.IQ4_XS),
+    r"stores token_embd.weight as IQ4_XS": patch(
+        EMBEDDING, 20, "<I", gguf.GGMLQuantizationType.IQ4_XS
+    ),
     r"as type 999": patch(EMBEDDING, 20, "<I", 999),
     r"is Q4_K of shape \[260, 64\]": patch(EMBEDDING, 20, "<I", gguf.GGMLQuantizationType.Q4_K),
     r"architecture 'mamba'": rename(b"llama", b"mamba"),
@@ -163,7 +194,9 @@ DAMAGE = {
     r"0 as its llama.attention.head_count": patch(b"head_count", 4, "<I", 0),
     r"nan as its llama.rope.freq_base": patch(b"freq_base", 4, "<f", float("nan")),
     r"lacks llama.context_length": rename(b"context_length", b"context_height"),
-    r"tensor blk.1.ffn_ux.weight, for which llama has no place": rename(b"blk.1.ffn_up", b"blk.1.ffn_ux"),
+    r"tensor blk.1.ffn_ux.weight, for which llama has no place": rename(
+        b"blk.1.ffn_up", b"blk.1.ffn_ux"
+    ),
     r"blk.0.ffn_up.weight twice": rename(b"blk.1.ffn_up", b"blk.0.ffn_up"),
     r"lacks the tensor model.layers.4": patch(b"block_count", 4, "<I", 5),
     r"pre-tokenizer 'gpt-9'.*--tokenizer": rename(b"gpt-2", b"gpt-9"),
@@ -181,7 +214,10 @@ def test_a_broken_file_is_refused_with_its_cause(whole, tmp_path, message):
 def test_no_change_to_a_header_raises_anything_else(whole, tmp_path):
     data, chance = whole.read_bytes(), np.random.default_rng(0)
     path = shutil.copy(whole, tmp_path / "changed.gguf")
-    places = [*range(data.index(b"ggml.tokens")), *range(data.index(EMBEDDING), data.index(b"blk.1."))]
+    places = [
+        *range(data.index(b"ggml.tokens")),
+        *range(data.index(EMBEDDING), data.index(b"blk.1.")),
+    ]
     for at in chance.choice(places, 300):
         with path.open("r+b") as file:
             file.write(data[:at] + chance.bytes(1) + data[at + 1 : places[-1] + 1])

@@ -53,12 +53,17 @@ def test_every_layout_gives_the_originals_logits(opt, references, tmp_path, kind
     ("parts", "changes"),
     [
         (1, {"do_layer_norm_before": False, "word_embed_proj_dim": 32}),  # as OPT-350M
-        (16, {"num_attention_heads": 16, "tie_word_embeddings": False}),  # part 10 comes after part 9
+        (
+            16,
+            {"num_attention_heads": 16, "tie_word_embeddings": False},
+        ),  # part 10 comes after part 9
     ],
 )
 def test_other_shapes(tmp_path, parts, changes):
     model = metaseq.tiny_opt(**changes)
-    assert_same(metaseq.write(model, tmp_path, parts=parts), [parity.reference(model, parity.PROMPTS[0])])
+    assert_same(
+        metaseq.write(model, tmp_path, parts=parts), [parity.reference(model, parity.PROMPTS[0])]
+    )
 
 
 def files_of(path):
@@ -66,7 +71,12 @@ def files_of(path):
 
 
 def test_what_may_name_a_checkpoint(opt, halves, caplog):
-    assert files_of(halves) == files_of(halves / PART(1)) == files_of(halves / "reshard.pt") == [PART(0), PART(1)]
+    assert (
+        files_of(halves)
+        == files_of(halves / PART(1))
+        == files_of(halves / "reshard.pt")
+        == [PART(0), PART(1)]
+    )
     metaseq.write(opt, halves, "consolidated")
     assert files_of(halves / PART(0)) == [PART(0), PART(1)]
     assert files_of(halves) == ["consolidated.pt"]
@@ -87,9 +97,11 @@ def test_the_tokenizer_is_metaseqs_and_a_prompt_starts_with_token_2(halves, tmp_
         plain.save(str(halves / "gpt2-unified.json"))
     merges.write_bytes(b"\xef\xbb\xbf" + merges.read_bytes().replace(b"\n", b" \r\n") + b"\r\n")
     for path in () if form == "beside" else (vocabulary, merges):
-        path.rename(halves / path.name.removeprefix("gpt2-") if form == "renamed" else tmp_path / path.name)
+        path.rename(
+            halves / path.name.removeprefix("gpt2-") if form == "renamed" else tmp_path / path.name
+        )
     tokenizer = tokenizer_of(halves, tmp_path / vocabulary.name if form == "elsewhere" else None)
-    token_ids = tokenizer.encode(TEXT, raw=False, most_tokens=99)
+    token_ids = tokenizer.encode(TEXT, raw=False, max_num_tokens=99)
     assert token_ids == [2, *plain.encode(TEXT).ids]
     assert tokenizer.decode([*token_ids, 1, 271]) == TEXT
     assert tokenizer.special_ids() == {"bos_token_id": 2, "eos_token_id": 2, "pad_token_id": 1}
@@ -101,7 +113,7 @@ def test_a_tokenizer_that_is_absent_or_half_there(halves):
         tokenizer_of(halves)
     (halves / "gpt2-vocab.json").unlink()
     with pytest.raises(InputError, match=r"gpt2-vocab\.json .* --tokenizer facebook/opt-125m"):
-        tokenizer_of(halves).encode(TEXT, raw=True, most_tokens=99)
+        tokenizer_of(halves).encode(TEXT, raw=True, max_num_tokens=99)
 
 
 def test_mpt_names_a_tokenizer_class_that_has_no_slow_form(tmp_path):
@@ -111,14 +123,19 @@ def test_mpt_names_a_tokenizer_class_that_has_no_slow_form(tmp_path):
         '{"tokenizer_class": "GPTNeoXTokenizer", "add_prefix_space": false, "bos_token": "<end>", '
         '"eos_token": "<end>", "unk_token": "<end>", "model_max_length": 8192}'
     )
-    plain, tokenizer = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json")), tokenizer_of(tmp_path)
-    assert tokenizer.encode(TEXT, raw=True, most_tokens=99) == plain.encode(TEXT).ids
+    plain, tokenizer = (
+        tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json")),
+        tokenizer_of(tmp_path),
+    )
+    assert tokenizer.encode(TEXT, raw=True, max_num_tokens=99) == plain.encode(TEXT).ids
     assert tokenizer.eos_id == plain.token_to_id("<end>")
 
 
 def test_training_starts_from_parts_and_saves_what_transformers_loads(tmp_path):
     model, ids = metaseq.tiny_opt(dropout=0.0), torch.tensor(parity.PROMPTS[:1])
-    with outsize.Trainer(metaseq.write(model, tmp_path / "model", parts=2), lr=1e-3, device="cpu") as trainer:
+    with outsize.Trainer(
+        metaseq.write(model, tmp_path / "model", parts=2), lr=1e-3, device="cpu"
+    ) as trainer:
         assert trainer.step(ids).loss == pytest.approx(model(ids, labels=ids).loss.item(), abs=1e-4)
         trainer.save(tmp_path / "out")
         loss = trainer.step(ids).loss
@@ -138,9 +155,13 @@ class Harmless:
 @pytest.mark.parametrize("legacy", [False, True])
 def test_nothing_that_a_pickle_names_is_called(opt, tmp_path, legacy):
     ran = tmp_path / "ran"
-    metaseq.write(opt, tmp_path, legacy=legacy, edit=lambda state: state.update(extra_state=Harmless(ran)))
+    metaseq.write(
+        opt, tmp_path, legacy=legacy, edit=lambda state: state.update(extra_state=Harmless(ran))
+    )
     assert open_source(tmp_path, None, Reporter()).index()
-    metaseq.write(opt, tmp_path, legacy=legacy, edit=lambda state: state.update(extra_state=Payload(ran)))
+    metaseq.write(
+        opt, tmp_path, legacy=legacy, edit=lambda state: state.update(extra_state=Payload(ran))
+    )
     with pytest.raises(InputError, match="mkdir"):
         outsize.load(tmp_path)
     assert not ran.exists()
@@ -156,7 +177,9 @@ def setting(**changes):
 
 def stranger(parts=2, edit=None, **changes):
     def swap(folder, opt):
-        other = metaseq.write(metaseq.tiny_opt(**changes), folder.parent / "other", parts=parts, edit=edit)
+        other = metaseq.write(
+            metaseq.tiny_opt(**changes), folder.parent / "other", parts=parts, edit=edit
+        )
         (other / PART(1)).replace(folder / PART(1))
 
     return swap
@@ -170,12 +193,17 @@ def raw_shards(folder, opt):
     for part in range(2):
         (folder / PART(part)).unlink()
         for shard in range(2):
-            state = {"model": {"flat_param_0": torch.ones(9)}, "shard_metadata": {"param_metadata": []}}
+            state = {
+                "model": {"flat_param_0": torch.ones(9)},
+                "shard_metadata": {"param_metadata": []},
+            }
             torch.save(state, folder / f"checkpoint_last-model_part-{part}-shard{shard}.pt")
 
 
 DAMAGE = {
-    r"lacks reshard-model_part-1\.pt, of the model's 2 parts": lambda folder, opt: (folder / PART(1)).unlink(),
+    r"lacks reshard-model_part-1\.pt, of the model's 2 parts": lambda folder, opt: (
+        folder / PART(1)
+    ).unlink(),
     r"lacks reshard-model_part-0\.pt": lambda folder, opt: (folder / PART(0)).unlink(),
     r"part-1\.pt is a copy of reshard-model_part-0": copied(PART(0), PART(1)),
     r"part-01\.pt and .*part-1\.pt .* both part 1": copied(PART(1), PART("01")),
@@ -183,25 +211,35 @@ DAMAGE = {
     r"both other\.pt and reshard-model_part-\*\.pt": copied(PART(1), "other.pt"),
     r"same checkpoint: decoder_layers is 2 in one and 1": stranger(num_hidden_layers=1),
     r"same checkpoint: decoder\.embed_tokens\.weight is \[136, 64\].*\[68, 64\]": stranger(parts=4),
-    r"same checkpoint: the training step": stranger(edit=lambda s: s["optimizer_history"][0].update(num_updates=1)),
-    r"same checkpoint: their copies": stranger(edit=lambda s: s["model"]["decoder.embed_positions.weight"].normal_()),
+    r"same checkpoint: the training step": stranger(
+        edit=lambda s: s["optimizer_history"][0].update(num_updates=1)
+    ),
+    r"same checkpoint: their copies": stranger(
+        edit=lambda s: s["model"]["decoder.embed_positions.weight"].normal_()
+    ),
     r"sets no_scale_embedding to False": setting(no_scale_embedding=False),
     r"sets decoder_learned_pos to False": setting(decoder_learned_pos=False),
     r"sets activation_fn to swiglu": setting(activation_fn="swiglu"),
     r"its cfg has only 1 layers": setting(decoder_layers=1),
     r"does not state decoder_layers": edited(lambda state: state.pop("cfg")),
     r"holds decoder\.layers\.0\.ffn_layernorm": edited(
-        lambda state: state["model"].update({"decoder.layers.0.ffn_layernorm.weight": torch.ones(4)})
+        lambda state: state["model"].update(
+            {"decoder.layers.0.ffn_layernorm.weight": torch.ones(4)}
+        )
     ),
     r"lacks the tensor model\.decoder\.layers\.1\.fc2\.bias": edited(
         lambda state: state["model"].pop("decoder.layers.1.fc2.bias")
     ),
     r"flat FSDP.*reshard_fsdp --input '.*part-0-shard\*\.pt' --output \S*reshard-model_part-0\.pt": raw_shards,
-    r"flat FSDP.*convert_to_singleton": edited(lambda state: state.update(model={"flat_param_0": torch.ones(9)})),
-    r"raw PyTorch format, and not from metaseq": edited(lambda state: state.update(model={"wte": torch.ones(9)})),
+    r"flat FSDP.*convert_to_singleton": edited(
+        lambda state: state.update(model={"flat_param_0": torch.ones(9)})
+    ),
+    r"raw PyTorch format, and not from metaseq": edited(
+        lambda state: state.update(model={"wte": torch.ones(9)})
+    ),
     r"part-1\.pt is truncated": lambda folder, opt: os.truncate(folder / PART(1), 50_000),
     r"part-1\.pt is a Git LFS pointer": lambda folder, opt: (folder / PART(1)).write_bytes(POINTER),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("message", DAMAGE)

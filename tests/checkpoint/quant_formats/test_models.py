@@ -39,7 +39,9 @@ def test_llama(plain, format, tmp_path):
 
 def test_experts_stored_one_by_one(tmp_path):
     tiny.tiny_model("qwen3_moe", num_hidden_layers=1).save_pretrained(tmp_path / "plain")
-    assert_matches(tmp_path, quantized.quantize_projections(tmp_path / "plain", tmp_path, "gptq"), [MIXED])
+    assert_matches(
+        tmp_path, quantized.quantize_projections(tmp_path / "plain", tmp_path, "gptq"), [MIXED]
+    )
 
 
 def test_gpt_oss(tmp_path):
@@ -47,12 +49,20 @@ def test_gpt_oss(tmp_path):
         if key.endswith("_proj"):
             experts, inputs, outputs = tensor.shape
             values, tensors = quantized.fp4(experts * outputs, inputs)
-            blocks, scales = tensors["weight_packed"].view(experts, outputs, -1, 16), tensors["weight_scale"]
+            blocks, scales = (
+                tensors["weight_packed"].view(experts, outputs, -1, 16),
+                tensors["weight_scale"],
+            )
             stored = {f"{key}_blocks": blocks, f"{key}_scales": scales.view(blocks.shape[:3])}
             return values.view(experts, outputs, inputs).mT, stored
 
-    tiny.tiny_model("gpt_oss", num_hidden_layers=1, layer_types=["full_attention"]).save_pretrained(tmp_path / "plain")
-    assert_matches(tmp_path, quantized.quantize(tmp_path / "plain", tmp_path, {"quant_method": "mxfp4"}, replace))
+    tiny.tiny_model("gpt_oss", num_hidden_layers=1, layer_types=["full_attention"]).save_pretrained(
+        tmp_path / "plain"
+    )
+    assert_matches(
+        tmp_path,
+        quantized.quantize(tmp_path / "plain", tmp_path, {"quant_method": "mxfp4"}, replace),
+    )
 
 
 def test_gpt2_whose_matrices_are_transposed(tmp_path):
@@ -62,15 +72,19 @@ def test_gpt2_whose_matrices_are_transposed(tmp_path):
             return values.T, named(key.removesuffix(".weight"), tensors)
 
     tiny.tiny_model("gpt2", n_layer=1).save_pretrained(tmp_path / "plain")
-    assert_matches(tmp_path, quantized.quantize(tmp_path / "plain", tmp_path, FORMATS["gptq"][0], replace), [MIXED])
+    assert_matches(
+        tmp_path,
+        quantized.quantize(tmp_path / "plain", tmp_path, FORMATS["gptq"][0], replace),
+        [MIXED],
+    )
 
 
 def test_each_rank_reads_its_slice(plain, tmp_path):
     """With 48 inputs each, the ranks share a group."""
     model = quantized.quantize_projections(plain, tmp_path, "gptq")
-    whole = parity.prepare(tmp_path, slab_bytes=SLAB_BYTES).blueprint
+    whole = parity.prepare(tmp_path, slab_bytes=SLAB_BYTES).traced_model
     for rank in range(2):
-        part = whole.for_role(ShardSpec(rank=rank, ranks=2))
+        part = whole.for_shard(ShardSpec(rank=rank, ranks=2))
         for name, dim in (("self_attn.q_proj", 0), ("mlp.up_proj", 0), ("mlp.down_proj", 1)):
             (matrix,) = part.matrices[key := f"model.layers.0.{name}.weight"]
             values = quantized.load(StoredTensor(matrix.shape, matrix.slabs))
@@ -84,7 +98,9 @@ def test_an_old_repo_on_the_hub_is_planned_from_its_headers(hub, plain, tmp_path
     (hub.folder / "quantize_config.json").write_text(json.dumps(FORMATS["gptq-act-order"][0]))
     tiny.edit_json(hub.folder / "config.json", quantization_config=None)
     plan = outsize.plan("org/model", **hub.options)
-    assert plan.download_bytes == sum(path.stat().st_size for path in hub.folder.glob("*.safetensors"))
+    assert plan.download_bytes == sum(
+        path.stat().st_size for path in hub.folder.glob("*.safetensors")
+    )
     assert plan.weights_bytes == outsize.plan(hub.folder).weights_bytes < plan.download_bytes
 
 
@@ -94,4 +110,6 @@ def test_on_a_gpu(plain, tmp_path):
     with mock.patch("outsize.backend.rates.gpu_rates", return_value=[1e14, 1e12, 2e10]):
         preparation = parity.prepare(tmp_path, gpu, SLAB_BYTES)
         with gpu:
-            parity.assert_parity(preparation, references, [Placement((Tier.DISK, Tier.RAM, Tier.VRAM))])
+            parity.assert_parity(
+                preparation, references, [Placement((Tier.DISK, Tier.RAM, Tier.VRAM))]
+            )

@@ -24,7 +24,8 @@ SETTINGS = {
     "layout of llm-awq": AWQ | {"backend": "llm-awq"},
     r"weight_block_size is \[0, 128\]": {"quant_method": "fp8", "weight_block_size": [0, 128]},
     "format is marlin-24": PACK | {"format": "marlin-24"},
-    r"sparse weights \(sparse-24-bitmask\)": PACK | {"sparsity_config": {"format": "sparse-24-bitmask"}},
+    r"sparse weights \(sparse-24-bitmask\)": PACK
+    | {"sparsity_config": {"format": "sparse-24-bitmask"}},
     "transform_config": PACK | {"transform_config": {"config_groups": {"u": {"type": "hadamard"}}}},
     "strategy is token": quantized.compressed_settings("int-quantized", strategy="token"),
     r"config_groups is \[1\]": PACK | {"config_groups": [1]},
@@ -34,27 +35,44 @@ SETTINGS = {
 @pytest.mark.parametrize("message", SETTINGS)
 def test_what_is_not_read_is_refused_from_the_config_alone(message, tmp_path):
     with pytest.raises(InputError, match=message):
-        read_config(CheckpointSource("model", write(tmp_path, SETTINGS[message], {}, {"model_type": "llama"})))
+        read_config(
+            CheckpointSource(
+                "model", write(tmp_path, SETTINGS[message], {}, {"model_type": "llama"})
+            )
+        )
 
 
 def test_mlx_is_named(tmp_path):
     fields = {"bits": 4, "group_size": 64}
     with pytest.raises(InputError, match="quantized with MLX"):
         read_config(
-            CheckpointSource("model", write(tmp_path, fields, {}, {"model_type": "llama", "quantization": fields}))
+            CheckpointSource(
+                "model",
+                write(tmp_path, fields, {}, {"model_type": "llama", "quantization": fields}),
+            )
         )
 
 
 DAMAGE = [
     ("gptq", "scales", None, r"lacks the tensor m\.scales"),
     ("gptq", "qweight", None, r"lacks the tensor m\.qweight"),
-    ("gptq", "qweight", torch.Tensor.float, r"m\.qweight as float32; its quantization calls for int32"),
+    (
+        "gptq",
+        "qweight",
+        torch.Tensor.float,
+        r"m\.qweight as float32; its quantization calls for int32",
+    ),
     ("gptq", "qweight", lambda t: t[:0], r"m\.qweight empty"),
     ("gptq", "qzeros", lambda t: t[:1], r"m\.qzeros has shape \[1, 4\].*calls for \[2, 4\]"),
     ("gptq", "qzeros", lambda t: t[:, :2], r"calls for \[any, 4\]"),
     ("gptq", "g_idx", lambda t: t.flip(0), "has desc_act off, but m.g_idx is not in plain order"),
     ("gptq-act-order", "g_idx", None, r"lacks the tensor m\.g_idx"),
-    ("gptq-act-order", "g_idx", lambda t: t * 2, r"m\.g_idx names group 2, and the groups are 0 to 1"),
+    (
+        "gptq-act-order",
+        "g_idx",
+        lambda t: t * 2,
+        r"m\.g_idx names group 2, and the groups are 0 to 1",
+    ),
     ("pack-zeros-act-order", "weight_g_idx", lambda t: t - 1, "names group -1"),
     ("pack-zeros-act-order", "weight_zero_point", None, r"lacks the tensor m\.weight_zero_point"),
     ("awq", "scales", lambda t: t.T, r"m\.scales has shape \[32, 2\]"),
@@ -77,7 +95,8 @@ def test_a_broken_matrix_is_refused_with_its_cause(format, name, change, message
 
 
 @pytest.mark.parametrize(
-    ("format", "message"), [("gptq", "has no quantization_config"), ("fbgemm", "as torch.float8_e4m3fn, without the")]
+    ("format", "message"),
+    [("gptq", "has no quantization_config"), ("fbgemm", "as torch.float8_e4m3fn, without the")],
 )
 def test_quantized_weights_are_never_taken_for_plain_ones(llama, format, message, tmp_path):
     quantized.quantize_projections(llama, tmp_path, format)

@@ -23,7 +23,13 @@ def index(folder):
 
 
 def assert_reads(folder, settings, made):
-    stored = index(write(folder, settings, {k: v for stem in made for k, v in named(stem, made[stem].tensors).items()}))
+    stored = index(
+        write(
+            folder,
+            settings,
+            {k: v for stem in made for k, v in named(stem, made[stem].tensors).items()},
+        )
+    )
     for stem in made:
         assert torch.equal(load(stored[f"{stem}.weight"]), made[stem].values)
 
@@ -35,9 +41,13 @@ def test_a_makers_own_file_has_the_values_that_it_decodes(name, tmp_path):
         notes = json.loads(file.metadata()["notes"])
     tensors = load_file(path)
     expected = tensors.pop("decoded").float()
-    values = load(index(write(tmp_path, notes["settings"], tensors))["layer.weight"]).flatten()[::SAMPLE_STEP]
+    values = load(index(write(tmp_path, notes["settings"], tensors))["layer.weight"]).flatten()[
+        ::SAMPLE_STEP
+    ]
     rounding = 2**-7 if name == "nvfp4" else 0  # its library decodes in bfloat16
-    torch.testing.assert_close(values, expected, rtol=rounding, atol=0, msg=f"differs from {notes['maker']}")
+    torch.testing.assert_close(
+        values, expected, rtol=rounding, atol=0, msg=f"differs from {notes['maker']}"
+    )
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -49,46 +59,79 @@ def test_any_part_has_the_values_of_the_whole(format, tmp_path):
     assert torch.equal(load(stored), values)
     chance = random.Random(0)
     for _ in range(12):
-        (top, bottom), (left, right) = (sorted(chance.sample(range(size + 1), 2)) for size in values.shape)
+        (top, bottom), (left, right) = (
+            sorted(chance.sample(range(size + 1), 2)) for size in values.shape
+        )
         part = stored.narrow(0, top, bottom - top).narrow(1, left, right - left)
         assert torch.equal(load(part), values[top:bottom, left:right])
 
     slabs = list(cut(stored.extents[0], 3000))
-    assert len(slabs) > 1 and not any(slab.reads[0][0].pitch for slab in slabs), "each slab is one run of the file"
+    assert len(slabs) > 1 and not any(slab.reads[0][0].pitch for slab in slabs), (
+        "each slab is one run of the file"
+    )
     assert torch.equal(load(StoredTensor(stored.shape, tuple(slabs))), values)
 
 
 def test_gptq_modules_may_have_bits_and_groups_of_their_own(tmp_path):
     settings = quantized.gptq_settings(dynamic={"+:b": {"bits": 8, "group_size": 64}, "-:c": {}})
-    assert_reads(tmp_path, settings, {"a": quantized.gptq(32, 128), "b": quantized.gptq(32, 128, bits=8, group=64)})
+    assert_reads(
+        tmp_path,
+        settings,
+        {"a": quantized.gptq(32, 128), "b": quantized.gptq(32, 128, bits=8, group=64)},
+    )
 
 
 def test_each_module_has_the_scheme_that_names_it_most_closely(tmp_path):
     """The shapes of these two do not tell them apart."""
     settings = quantized.compressed_settings("pack-quantized", num_bits=4, group_size=64)
-    settings["config_groups"]["wider"] = {"targets": ["re:.*down"], "weights": {"num_bits": 8, "group_size": 32}}
-    made = {"a.up": quantized.packed_integers(8, 128, 4, 64), "a.down": quantized.packed_integers(8, 64, 8, 32)}
+    settings["config_groups"]["wider"] = {
+        "targets": ["re:.*down"],
+        "weights": {"num_bits": 8, "group_size": 32},
+    }
+    made = {
+        "a.up": quantized.packed_integers(8, 128, 4, 64),
+        "a.down": quantized.packed_integers(8, 64, 8, 32),
+    }
     assert_reads(tmp_path, settings, made)
 
 
 def test_awq_scales_of_an_activation_divide_the_next_matrix(tmp_path):
     (values, tensors), divisors = quantized.awq(32, 64), (1 + torch.rand(64)).half()
-    stored = index(write(tmp_path, FORMATS["awq"][0], named("ffn.down_proj", tensors) | {"ffn.act.scales": divisors}))
+    stored = index(
+        write(
+            tmp_path,
+            FORMATS["awq"][0],
+            named("ffn.down_proj", tensors) | {"ffn.act.scales": divisors},
+        )
+    )
     assert torch.equal(load(stored["ffn.down_proj.weight"]), values / divisors)
 
 
 def test_stacked_fp8_experts_each_have_their_own_blocks(tmp_path):
     settings, make = FORMATS["fp8-blocks"]
     made = [make(40, 64) for _ in range(3)]
-    tensors = {f"up{end}": torch.stack([m.tensors[f"weight{end}"] for m in made]) for end in ("", "_scale_inv")}
-    assert torch.equal(load(index(write(tmp_path, settings, tensors))["up"]), torch.stack([m.values for m in made]))
+    tensors = {
+        f"up{end}": torch.stack([m.tensors[f"weight{end}"] for m in made])
+        for end in ("", "_scale_inv")
+    }
+    assert torch.equal(
+        load(index(write(tmp_path, settings, tensors))["up"]), torch.stack([m.values for m in made])
+    )
 
 
 @pytest.mark.parametrize(
     ("format", "file", "fields"),
     [
-        ("gptq-act-order", "quantize_config.json", {"bits": 4, "group_size": 32, "desc_act": True, "sym": True}),
-        ("awq", "quant_config.json", {"w_bit": 4, "q_group_size": 32, "zero_point": True, "version": "GEMM"}),
+        (
+            "gptq-act-order",
+            "quantize_config.json",
+            {"bits": 4, "group_size": 32, "desc_act": True, "sym": True},
+        ),
+        (
+            "awq",
+            "quant_config.json",
+            {"w_bit": 4, "q_group_size": 32, "zero_point": True, "version": "GEMM"},
+        ),
     ],
 )
 def test_an_old_repo_has_its_settings_in_a_file_of_their_own(format, file, fields, tmp_path):

@@ -43,7 +43,9 @@ class Kept:
 
     def provide(self):
         index = CheckpointSource("model", self.model).index()
-        kinds = {name: MatrixKind("block") for name, stored in index.items() if len(stored.shape) == 2}
+        kinds = {
+            name: MatrixKind("block") for name, stored in index.items() if len(stored.shape) == 2
+        }
         return self.cache.provide(cache_layout(index, kinds, QuantScheme.asked("int4")), index)
 
     @property
@@ -116,7 +118,10 @@ def test_a_full_disk_leaves_nothing_and_neither_would_a_kill(is_nameless, kept, 
         assert kept.files() == [kept.path.with_suffix(".draft").name] * (not is_nameless)
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    with mock.patch.object(cache, "write_through", fill_up), pytest.raises(OutsizeError, match="No space left"):
+    with (
+        mock.patch.object(cache, "write_through", fill_up),
+        pytest.raises(OutsizeError, match="No space left"),
+    ):
         kept.provide()
     assert not kept.files()
     assert kept.provide() and kept.files() == [kept.path.name]
@@ -124,7 +129,10 @@ def test_a_full_disk_leaves_nothing_and_neither_would_a_kill(is_nameless, kept, 
 
 def test_too_little_disk_is_said_before_anything_is_made(llama, tmp_path):
     options = Options(quantize="int8", scratch=tmp_path, disk="100KiB", context=64)
-    with closing(Preparation(llama, options, Reporter())) as job, pytest.raises(BudgetError, match="its quantized"):
+    with (
+        closing(Preparation(llama, options, Reporter())) as job,
+        pytest.raises(BudgetError, match="its quantized"),
+    ):
         job.start(job.plan(job.open_workload()))
     assert not list(tmp_path.iterdir())
 
@@ -134,7 +142,11 @@ def test_the_plan_from_before_the_download_is_the_one_that_runs(hub, tmp_path): 
     plan = outsize.plan("org/model", **options)
     assert plan.download_bytes and not QuantCacheDir(tmp_path).entries()
     with outsize.load("org/model", **options) as model:
-        assert model._preparation.blueprint.weights_bytes == plan.weights_bytes < 1.2 * plan.parameters
+        assert (
+            model._preparation.traced_model.weights_bytes
+            == plan.weights_bytes
+            < 1.2 * plan.parameters
+        )
         assert model.score([1], [2])[0] < 0
     (entry,) = QuantCacheDir(tmp_path).entries()
     assert entry.model == "org/model" and entry.bytes <= plan.planned_peak.disk
@@ -143,7 +155,9 @@ def test_the_plan_from_before_the_download_is_the_one_that_runs(hub, tmp_path): 
 def test_a_cache_of_version_1_opens(tmp_path):
     model, reporter = shutil.copytree(VERSION_1, tmp_path / "model"), mock.Mock(wraps=Reporter())
     os.utime(model / "model.safetensors", (0, 0))
-    with closing(Preparation(model, Options(quantize="int4", scratch=tmp_path), reporter)) as preparation:
+    with closing(
+        Preparation(model, Options(quantize="int4", scratch=tmp_path), reporter)
+    ) as preparation:
         (path := preparation.storage.cache("int4").path).parent.mkdir()
         shutil.copyfile(model / "int4.blocks", path)
         preparation.download()
@@ -151,8 +165,12 @@ def test_a_cache_of_version_1_opens(tmp_path):
     with WeightFiles([str(path)]) as files:
         for name, source in load_file(model / "model.safetensors").items():
             if source.ndim == 2:
-                files.load(preparation.blueprint.stored[name], found := torch.empty(source.shape))
-                assert found.equal(rounded(source, "Q4_0", True) if ".h." in name else rounded(source, "Q8_0"))
+                files.load(
+                    preparation.traced_model.stored[name], found := torch.empty(source.shape)
+                )
+                assert found.equal(
+                    rounded(source, "Q4_0", True) if ".h." in name else rounded(source, "Q8_0")
+                )
 
 
 def test_the_command_lists_and_clears_only_caches(kept, llama, tmp_path):
@@ -173,5 +191,7 @@ def test_the_command_lists_and_clears_only_caches(kept, llama, tmp_path):
     assert len(listed) == 3 and "has a damaged header" in command()
     assert isinstance(command("--clear", "mine"), InputError)
     assert "Cleared 1 cache " in command("--clear", str(kept.model)) and not kept.path.exists()
-    assert [entry["name"] for entry in command("--clear", other.path.stem, "--json")["cleared"]] == [other.path.stem]
+    assert [
+        entry["name"] for entry in command("--clear", other.path.stem, "--json")["cleared"]
+    ] == [other.path.stem]
     assert not command("--clear", "all", "--json")["entries"] and kept.files() == ["mine.blocks"]

@@ -36,8 +36,10 @@ def command(capsys, tmp_path, monkeypatch):
 
 def parameters(path):
     source = CheckpointSource("model", path)
-    skeleton, index = MetaModel(read_config(source), torch.float32), source.index()
-    found = match_tensors(skeleton, index, [name for name, _ in skeleton.model.named_parameters()], "model")
+    meta_model, index = MetaModel(read_config(source), torch.float32), source.index()
+    found = match_tensors(
+        meta_model, index, [name for name, _ in meta_model.model.named_parameters()], "model"
+    )
     values = {name: torch.empty(stored.shape) for name, stored in found.items()}
     with WeightFiles(files_of(index.values())) as files:
         for name, stored in found.items():
@@ -46,16 +48,31 @@ def parameters(path):
 
 
 def test_eval_shows_the_cost_beside_the_unquantized_model(command, llama, plain_llama, tmp_path):
-    (tmp_path / "text").write_text(text := "The café by the river closed at 9, and nobody said why.")
+    (tmp_path / "text").write_text(
+        text := "The café by the river closed at 9, and nobody said why."
+    )
     logprobs = plain_logprobs(plain_llama, AutoTokenizer.from_pretrained(llama).encode(text))
     report = command("eval", llama, "text", "--quantize", "int4", "--scratch", tmp_path)
-    assert report["exact_perplexity"] == pytest.approx(math.exp(-sum(logprobs) / len(logprobs)), rel=1e-5)
+    assert report["exact_perplexity"] == pytest.approx(
+        math.exp(-sum(logprobs) / len(logprobs)), rel=1e-5
+    )
     assert 1e-4 < abs(report["change"]) < 0.1 and "(Q4_0, Q8_0)" in command.err
     assert 0 < report["measured_peak"]["disk"] <= report["planned_peak"]["disk"]
 
 
 def test_a_batch_does_not_continue_with_other_weights(command, llama, tmp_path):
-    words = "batch", llama, "--synthetic", 1, "--prompt-tokens", 4, "--max-new-tokens", 1, "-o", "out.jsonl"
+    words = (
+        "batch",
+        llama,
+        "--synthetic",
+        1,
+        "--prompt-tokens",
+        4,
+        "--max-new-tokens",
+        1,
+        "-o",
+        "out.jsonl",
+    )
     assert command(*words, "--quantize", "int8", "--scratch", tmp_path)["completed"] == 1
     with pytest.raises(InputError, match="settings"):
         command(*words)
@@ -78,7 +95,11 @@ def test_plan_blames_the_cache_only_if_it_was_asked_for(command, llama):
 def test_convert_holds_the_same_values_and_converts_back(model_type, bits, command, tmp_path):
     wanted = dict(tiny.save_tiny(model_type, tmp_path / "model").named_parameters())
     for name, weight in wanted.items():
-        if weight.ndim > 1 and (".h." in name or ".layers." in name) and not name.endswith("gate.weight"):
+        if (
+            weight.ndim > 1
+            and (".h." in name or ".layers." in name)
+            and not name.endswith("gate.weight")
+        ):
             wanted[name] = rounded(weight, f"Q{bits}_0", model_type == "gpt2")
     command("convert", "model", "--quantize", f"int{bits}", "--out", "packed")
     torch.testing.assert_close(parameters(tmp_path / "packed"), wanted, rtol=0, atol=0)
@@ -89,7 +110,9 @@ def test_convert_holds_the_same_values_and_converts_back(model_type, bits, comma
     command("convert", "packed", "--out", "plain")
     assert "quantization_config" not in tiny.read_json(tmp_path / "plain" / "config.json")
     found = dict(AutoModelForCausalLM.from_pretrained(tmp_path / "plain").named_parameters())
-    torch.testing.assert_close(found, {name: weight.bfloat16() for name, weight in wanted.items()}, rtol=0, atol=0)
+    torch.testing.assert_close(
+        found, {name: weight.bfloat16() for name, weight in wanted.items()}, rtol=0, atol=0
+    )
 
 
 def test_a_gguf_file_becomes_ordinary_safetensors(command, tmp_path):
@@ -107,5 +130,8 @@ def test_convert_merges_an_adapter_before_it_rounds(command, llama, tmp_path):
     command("convert", llama, "--adapter", "adapter", "--out", "merged")
     command("convert", llama, "--adapter", "adapter", "--out", "packed", "--quantize", "int4")
     merged = parameters(tmp_path / "merged")
-    wanted = {name: rounded(weight, "Q4_0") if "_proj" in name else weight for name, weight in merged.items()}
+    wanted = {
+        name: rounded(weight, "Q4_0") if "_proj" in name else weight
+        for name, weight in merged.items()
+    }
     torch.testing.assert_close(parameters(tmp_path / "packed"), wanted, rtol=0, atol=0)

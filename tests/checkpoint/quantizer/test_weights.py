@@ -52,25 +52,37 @@ def test_bytes_are_those_of_the_gguf_library(format, transposed, tmp_path, monke
 
 @pytest.mark.parametrize(
     ("model_type", "quantize", "changes"),
-    [("gpt2", "int8", {}), ("gpt_oss", "int4", {}), ("qwen3_moe", "int4", {"moe_intermediate_size": 48})],
+    [
+        ("gpt2", "int8", {}),
+        ("gpt_oss", "int4", {}),
+        ("qwen3_moe", "int4", {"moe_intermediate_size": 48}),
+    ],
 )
 def test_each_matrix_takes_its_format_along_its_inputs(model_type, quantize, changes, tmp_path):
     plain = tiny.save_tiny(model_type, tmp_path / "model", **changes)
     options = Options(quantize=quantize, scratch=tmp_path, device="cpu")
     with closing(Preparation(tmp_path / "model", options, Reporter())) as preparation:
-        planned = preparation.blueprint.stored, [*map(str, preparation.blueprint.cached)]
-        offsets = [placed.offset for placed in preparation.blueprint.cached.values()]
+        planned = preparation.traced_model.stored, [*map(str, preparation.traced_model.cached)]
+        offsets = [placed.offset for placed in preparation.traced_model.cached.values()]
         preparation.download()
-        stored = preparation.blueprint.stored
-    assert [t.extents[0].reads for t in planned[0].values()] == [t.extents[0].reads for t in stored.values()]
+        stored = preparation.traced_model.stored
+    assert [t.extents[0].reads for t in planned[0].values()] == [
+        t.extents[0].reads for t in stored.values()
+    ]
     assert not any(offset % 4096 for offset in offsets) and offsets[:-1] == sorted(offsets[:-1])
     with WeightFiles(files_of(stored.values())) as files:
         for name, wanted in plain.named_parameters():
             is_inner = ".h." in name or ".layers." in name
-            transposed = is_inner and (model_type == "gpt2" or (model_type == "gpt_oss" and wanted.ndim == 3))
-            is_matrix = wanted.ndim > 1 and not name.endswith(("bias", "gate.weight", "router.weight"))
+            transposed = is_inner and (
+                model_type == "gpt2" or (model_type == "gpt_oss" and wanted.ndim == 3)
+            )
+            is_matrix = wanted.ndim > 1 and not name.endswith(
+                ("bias", "gate.weight", "router.weight")
+            )
             if is_matrix and wanted.shape[-1 - transposed] % 32 == 0:
-                wanted = rounded(wanted, "Q4_0" if is_inner and quantize == "int4" else "Q8_0", transposed)
+                wanted = rounded(
+                    wanted, "Q4_0" if is_inner and quantize == "int4" else "Q8_0", transposed
+                )
             files.load(stored[name], found := torch.empty(wanted.shape))
             assert found.equal(wanted), name
 
@@ -89,11 +101,16 @@ def test_a_quantized_model_scores_as_transformers_does_with_the_same_weights(tmp
 
 @pytest.mark.parametrize("value", [math.nan, -math.inf, 1e9])
 def test_a_weight_that_no_scale_can_hold_is_refused_by_name(value, copy_of_llama, tmp_path):
-    tensors, name = load_file(copy_of_llama / "model.safetensors"), "model.layers.2.mlp.up_proj.weight"
+    tensors, name = (
+        load_file(copy_of_llama / "model.safetensors"),
+        "model.layers.2.mlp.up_proj.weight",
+    )
     tensors[name][7, 9] = value
     save_file(tensors, copy_of_llama / "new.safetensors")
     with pytest.raises(InputError, match=f"{name} holds {value:g}".replace("+", r"\+")):
-        outsize.load(copy_of_llama / "new.safetensors", quantize="int4", scratch=tmp_path, context=64)
+        outsize.load(
+            copy_of_llama / "new.safetensors", quantize="int4", scratch=tmp_path, context=64
+        )
     assert not list(tmp_path.glob("quantized/[!.]*"))
 
 
@@ -106,7 +123,8 @@ def test_gpt_oss_120b_fits_a_24_gib_card_and_64_gib_with_nothing_on_disk():
 def test_a_config_alone_is_planned_and_run_in_its_own_quantization(copy_of_llama):
     (copy_of_llama / "model.safetensors").unlink()
     tiny.edit_json(
-        copy_of_llama / "config.json", quantization_config={"quant_method": "awq", "bits": 4, "group_size": 64}
+        copy_of_llama / "config.json",
+        quantization_config={"quant_method": "awq", "bits": 4, "group_size": 64},
     )
     with pytest.raises(InputError, match=r"is quantized already \(awq\)"):
         outsize.plan(copy_of_llama, quantize="int8")

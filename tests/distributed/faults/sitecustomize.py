@@ -36,7 +36,11 @@ class Faulty:
 def open_backend(name, store, place, real=communicator.open_backend):
     fault, cure = os.environ["LINK_FAULT"].split()
     gloo = real("gloo", store, place)
-    return Faulty(gloo, fault) if place.rank == 1 and cure not in os.environ and name in (cure, "nccl") else gloo
+    return (
+        Faulty(gloo, fault)
+        if place.rank == 1 and cure not in os.environ and name in (cure, "nccl")
+        else gloo
+    )
 
 
 communicator.open_backend = open_backend

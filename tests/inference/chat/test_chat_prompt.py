@@ -27,21 +27,33 @@ def history(arguments, system="system", content=""):
 
 def test_a_plain_turn_is_the_tokenizers_own(model_of, turn_of):
     tokenizer, turn = model_of("plain").tokenizer, turn_of("plain")
-    assert turn.token_ids == tokenizer.encode(HI, raw=False, most_tokens=99)
-    assert turn.token_ids == turn_of("plain", [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]).token_ids
+    assert turn.token_ids == tokenizer.encode(HI, raw=False, max_num_tokens=99)
+    assert (
+        turn.token_ids
+        == turn_of(
+            "plain", [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]
+        ).token_ids
+    )
     assert turn.decode(turn.token_ids) == tokenizer.decode(turn.token_ids) == "Hi"
     assert (turn.grammar(), turn.grammar_bytes) == (None, 0)
 
 
 @pytest.mark.parametrize("name", ["hermes", "xml", "llama"])
 def test_calls_and_results_reach_the_template(model_of, turn_of, name):
-    expected = model_of(name).reference.apply_chat_template(history({"a": 1}), tools=TOOLS)["input_ids"]
+    expected = model_of(name).reference.apply_chat_template(history({"a": 1}), tools=TOOLS)[
+        "input_ids"
+    ]
     assert turn_of(name, history('{"a": 1}', "developer", None), tools=TOOLS).token_ids == expected
 
 
 def test_a_template_without_tools_gets_them_as_text(turn_of):
     turn = turn_of("plain", history('{"a": 1}'), tools=TOOLS)
-    parts = "Be brief.", json.dumps(TOOLS), '{"name": "f", "arguments": {"a": 1}}', "<tool_response>\n42"
+    parts = (
+        "Be brief.",
+        json.dumps(TOOLS),
+        '{"name": "f", "arguments": {"a": 1}}',
+        "<tool_response>\n42",
+    )
     assert all(part in turn.decode(turn.token_ids) for part in parts)
 
 
@@ -53,7 +65,9 @@ def test_mistral_gets_matching_ids_of_nine_characters(turn_of):
 @pytest.mark.parametrize("name", ["hermes", "opened"])
 def test_the_switch_leaves_thinking_closed(model_of, turn_of, name):
     turn = turn_of(name, think=False)
-    assert turn.token_ids == model_of(name).tokenizer.encode("Hi", raw=False, most_tokens=99, think=False)
+    assert turn.token_ids == model_of(name).tokenizer.encode(
+        "Hi", raw=False, max_num_tokens=99, think=False
+    )
     assert re.search(r"Hi<think>\s*</think>\s*$", turn.decode(turn.token_ids))
 
 
@@ -62,7 +76,11 @@ def test_the_switch_leaves_thinking_closed(model_of, turn_of, name):
     [
         ("plain", {"messages": [{"role": "robot"}]}, "messages[0].role"),
         ("plain", {"messages": [*HI, {"role": "user", "content": 3}]}, "messages[1].content"),
-        ("plain", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0].type"),
+        (
+            "plain",
+            {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+            "messages[0].content[0].type",
+        ),
         ("plain", {"messages": [{"role": "user", "content": "\ud800"}]}, "messages"),
         ("plain", {"messages": history("{")}, "messages[2].tool_calls[0].function.arguments"),
         ("plain", {"tools": TOOLS * 2}, "tools[1].function.name"),
@@ -85,7 +103,12 @@ def test_a_long_prompt_is_refused_as_too_long(turn_of):
 
 
 def test_what_a_model_lacks_is_refused_only_when_asked_for(model_of, tmp_path):
-    bare = Tokenizer(CheckpointSource("bare", tmp_path), LlamaConfig(vocab_size=260), own=False, random_weights=True)
+    bare = Tokenizer(
+        CheckpointSource("bare", tmp_path),
+        LlamaConfig(vocab_size=260),
+        own=False,
+        random_weights=True,
+    )
     with pytest.raises(FieldError, match="no chat template"):
         ChatRenderer(bare, 260, [2]).turn(HI, ChatSettings(), 99)
     endless = ChatRenderer(model_of("plain").tokenizer, 260, [])

@@ -32,9 +32,15 @@ UNIQUE = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems":
 
 def babble(turn, seed):
     """Random logits, which lean to markers and to the end."""
-    grammar, text, generator = turn.grammar(), Detokenizer(turn.decode, ()), torch.Generator().manual_seed(seed)
+    grammar, text, generator = (
+        turn.grammar(),
+        Detokenizer(turn.decode, ()),
+        torch.Generator().manual_seed(seed),
+    )
     for _ in range(2000):
-        logits = torch.randn(VOCABULARY_SIZE, generator=generator) + (torch.arange(VOCABULARY_SIZE) >= END)
+        logits = torch.randn(VOCABULARY_SIZE, generator=generator) + (
+            torch.arange(VOCABULARY_SIZE) >= END
+        )
         grammar.mask(logits)
         grammar.accept(token := int(logits.argmax()))
         if token == END:
@@ -105,7 +111,9 @@ def test_a_model_that_may_choose_is_held_to_one_call_or_a_strict_one(allows, nam
         assert name == "llama" or allows(name, f"So:\n{call}", **settings)
     assert not allows(name, f"{call}\n{call}", **one)
     assert name in ("llama", "mistral list") or allows(name, f"{call}\n{call}", **strict)
-    assert allows(name, call.replace("3", "99"), **one) and not allows(name, call.replace("3", "99"), **strict)
+    assert allows(name, call.replace("3", "99"), **one) and not allows(
+        name, call.replace("3", "99"), **strict
+    )
     assert allows(name, call, **one, schema=ORDER) and not allows(name, "No.", **one, schema=ORDER)
 
 
@@ -123,7 +131,11 @@ def test_xml_text_is_free_until_its_closing_tag(allows):
         ({"schema": UNIQUE, "tools": TOOLS}, "response_format", "uniqueItems"),
         ({"schema": {"$ref": "#/$defs/lost"}}, "response_format", "lost"),
         ({"schema": {"enum": list(range(50_000))}}, "response_format", "characters"),
-        ({"tools": [TOOLS[0], tool("f", UNIQUE, strict=True)]}, "tools[1].function.parameters", "uniqueItems"),
+        (
+            {"tools": [TOOLS[0], tool("f", UNIQUE, strict=True)]},
+            "tools[1].function.parameters",
+            "uniqueItems",
+        ),
     ],
 )
 def test_a_schema_is_refused_rather_than_loosened(turn_of, settings, field, word):

@@ -15,20 +15,52 @@ VALUES = (("s", ' a "b"\n'), ("n", 12), ("o", 12), ("other", True))
 THOUGHT = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
 ANSWERS = [
     ("harmony", THOUGHT + "<|channel|>final<|message|>Yes.", "Hm.", "Yes.", []),
-    ("harmony", THOUGHT + " to=functions.g<|channel|>commentary json<|message|>{}", "Hm.", "", CALLS[1:]),
-    ("hermes", f"<think>\nHm.\n</think>\n\nSo:\n<tool_call>\n{F}\n</tool_call>\n<tool_call>{G}\n", "Hm.", "So:", CALLS),
+    (
+        "harmony",
+        THOUGHT + " to=functions.g<|channel|>commentary json<|message|>{}",
+        "Hm.",
+        "",
+        CALLS[1:],
+    ),
+    (
+        "hermes",
+        f"<think>\nHm.\n</think>\n\nSo:\n<tool_call>\n{F}\n</tool_call>\n<tool_call>{G}\n",
+        "Hm.",
+        "So:",
+        CALLS,
+    ),
     ("plain", f"<tool_call>[{F}, {G}]</tool_call> Done.", "", " Done.", CALLS),
-    ("hermes", '<tool_call>{"arguments": "{\\"n\\": 1}", "name": "f"}</tool_call>', "", "", [("f", {"n": 1})]),
+    (
+        "hermes",
+        '<tool_call>{"arguments": "{\\"n\\": 1}", "name": "f"}</tool_call>',
+        "",
+        "",
+        [("f", {"n": 1})],
+    ),
     ("opened", f"Not <tool_call>{G}</think>Yes <think>", f"Not <tool_call>{G}", "Yes <think>", []),
     ("mistral list", f'[TOOL_CALLS] [{F[:-1]}, "id": "abcdefghi"}}, {G}]', "", "", CALLS),
-    ("mistral named", "So[TOOL_CALLS]g[ARGS]{}[TOOL_CALLS]g[CALL_ID]a1[ARGS]{}", "", "So", [("g", {})] * 2),
+    (
+        "mistral named",
+        "So[TOOL_CALLS]g[ARGS]{}[TOOL_CALLS]g[CALL_ID]a1[ARGS]{}",
+        "",
+        "So",
+        [("g", {})] * 2,
+    ),
     ("llama", F.replace("arguments", "parameters"), "", "", CALLS[:1]),
-    ("xml", XML.format("".join(PARAMETER.format(*pair) for pair in VALUES)), "", "", [("f", dict(VALUES, o="12"))]),
+    (
+        "xml",
+        XML.format("".join(PARAMETER.format(*pair) for pair in VALUES)),
+        "",
+        "",
+        [("f", dict(VALUES, o="12"))],
+    ),
 ]
 
 
 @pytest.mark.parametrize(("name", "text", "reasoning", "content", "calls"), ANSWERS)
-def test_each_format_is_read_whole_or_by_the_character(turn_of, name, text, reasoning, content, calls):
+def test_each_format_is_read_whole_or_by_the_character(
+    turn_of, name, text, reasoning, content, calls
+):
     turn = turn_of(name, tools=TOOLS)
     assert answer(turn, [text]) == answer(turn, text) == (reasoning, content, calls)
 
@@ -47,13 +79,26 @@ def test_without_tools_nothing_is_read_into_the_text(turn_of, settings):
 
 @pytest.mark.parametrize(
     ("name", "text"),
-    [("hermes", '<tool_call>{"name": "f", "arguments": {"s": "ab'), ("xml", "<tool_call><function=f><parameter=s>ab")],
+    [
+        ("hermes", '<tool_call>{"name": "f", "arguments": {"s": "ab'),
+        ("xml", "<tool_call><function=f><parameter=s>ab"),
+    ],
 )
 def test_arguments_stream_before_their_call_ends(turn_of, name, text):
     assert turn_of(name, tools=TOOLS).reader().feed(text)[-1] == CallArguments(0, '{"s": "ab')
 
 
-FRAGMENTS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", F, G, *'{}[]"\\,< \na', " " * 70]
+FRAGMENTS = [
+    "<think>",
+    "</think>",
+    "<tool_call>",
+    "</tool_call>",
+    "[TOOL_CALLS]",
+    F,
+    G,
+    *'{}[]"\\,< \na',
+    " " * 70,
+]
 
 
 @given(st.sampled_from(ANSWERS), st.data())

@@ -32,7 +32,9 @@ def save_pair(model_type, home, noise=0.02, **changes):
     """A model, and as its draft a copy that is often a little wrong."""
     model = tiny.save_tiny(model_type, home / "model", **changes)
     draft = tiny.tiny_model(model_type, **changes)
-    draft.get_output_embeddings().weight.data += noise * torch.randn_like(draft.get_output_embeddings().weight)
+    draft.get_output_embeddings().weight.data += noise * torch.randn_like(
+        draft.get_output_embeddings().weight
+    )
     draft.save_pretrained(home / "draft")
     return model
 
@@ -40,7 +42,9 @@ def save_pair(model_type, home, noise=0.02, **changes):
 def greedy(model, prompt):
     model.generation_config = transformers.GenerationConfig()
     ids = torch.tensor([prompt])
-    return model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=_NEW_TOKENS)[0].tolist()
+    return model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=_NEW_TOKENS)[
+        0
+    ].tolist()
 
 
 def _watching():
@@ -69,11 +73,13 @@ def answer(preparation, prompts, placement=_WIDE):
 def test_greedy_tokens_are_transformers(model_type, placement, tmp_path):
     model, prompt = save_pair(model_type, tmp_path), parity.PROMPTS[2]
     preparation = parity.prepare(tmp_path / "model", draft=tmp_path / "draft")
-    [own], trials = answer(preparation, [prompt], placement)
-    assert own.token_ids == greedy(model, prompt) and len(trials) < 0.7 * _NEW_TOKENS
-    assert any(trial.span.branches for trial in trials) == (model_type not in ("qwen3_next", "bloom"))
+    [own], draft_trees = answer(preparation, [prompt], placement)
+    assert own.token_ids == greedy(model, prompt) and len(draft_trees) < 0.7 * _NEW_TOKENS
+    assert any(trial.span.branches for trial in draft_trees) == (
+        model_type not in ("qwen3_next", "bloom")
+    )
     if model_type in ("llama", "qwen3_next"):  # some tokens had to be run again
-        assert any(trial.known_tokens - trial.span.start > 1 for trial in trials)
+        assert any(trial.known_tokens - trial.span.start > 1 for trial in draft_trees)
 
 
 @pytest.fixture(scope="module")
@@ -94,17 +100,24 @@ def test_answers_share_their_passes_and_their_draft(pair, device):
         gpu if device == "double" else contextlib.nullcontext(),
         mock.patch("outsize.inference.startup.draft_model._CACHE_SHARE", 9),
     ):
-        answers, trials = answer(preparation, prompts, placement)
+        answers, draft_trees = answer(preparation, prompts, placement)
     assert [own.token_ids for own in answers] == [greedy(model, prompt) for prompt in prompts]
-    assert len(trials) < _NEW_TOKENS
+    assert len(draft_trees) < _NEW_TOKENS
 
 
 def test_a_quantized_model_keeps_its_own_tokens(pair, tmp_path):
     results = []
     for draft in ("none", pair[1]):
-        with outsize.load(pair[0], quantize="int8", scratch=tmp_path, dtype="float32", draft=draft) as model:
-            results.append(model.generate(parity.PROMPTS[2], max_new_tokens=_NEW_TOKENS, ignore_eos=True))
-    assert results[0].token_ids == results[1].token_ids and results[1].passes < results[0].passes / 2 == _NEW_TOKENS / 2
+        with outsize.load(
+            pair[0], quantize="int8", scratch=tmp_path, dtype="float32", draft=draft
+        ) as model:
+            results.append(
+                model.generate(parity.PROMPTS[2], max_new_tokens=_NEW_TOKENS, ignore_eos=True)
+            )
+    assert (
+        results[0].token_ids == results[1].token_ids
+        and results[1].passes < results[0].passes / 2 == _NEW_TOKENS / 2
+    )
 
 
 @pytest.mark.parametrize("model_type", ["gpt2", "gpt_oss"])
@@ -116,16 +129,26 @@ def test_a_draft_in_16_bits_is_rounded_as_it_loads(model_type, tmp_path):
     ):
         if not model._preparation.hardware.kernels.startswith("avx"):
             pytest.skip("only x86 kernels multiply bytes")
-        runners = model._engine.batcher.speculator.drafter.runner, cached._engine.runner
-        ours, theirs = (torch.cat(list(runner.weights.tiers.in_ram.values())) for runner in runners)
-        assert ours.equal(theirs) and model.generate([5, 6], max_new_tokens=30, ignore_eos=True).passes < 20
+        runners = model._engine.batcher.speculator.draft_proposer.runner, cached._engine.runner
+        ours, theirs = (
+            torch.cat(list(runner.weights.weight_store.in_ram.values())) for runner in runners
+        )
+        assert (
+            ours.equal(theirs)
+            and model.generate([5, 6], max_new_tokens=30, ignore_eos=True).passes < 20
+        )
 
 
 def test_a_server_keeps_its_logprobs_and_penalties(llama):
-    choices, asked = [], {"prompt": "Why?", "max_tokens": 24, "seed": 1, "logprobs": 1, "frequency_penalty": 0.5}
+    choices, asked = (
+        [],
+        {"prompt": "Why?", "max_tokens": 24, "seed": 1, "logprobs": 1, "frequency_penalty": 0.5},
+    )
     for draft in ("none", llama):
         with serving(llama, draft=draft, context=64) as server, _watching() as spy:
-            choices += server.http.post("/v1/completions", json=asked | {"temperature": 0.3}).json()["choices"]
+            choices += server.http.post(
+                "/v1/completions", json=asked | {"temperature": 0.3}
+            ).json()["choices"]
     plain, drafted = (choice["logprobs"] for choice in choices)
     assert plain["tokens"] == drafted["tokens"] and 0 < spy.call_count < 16
     assert plain["token_logprobs"] == pytest.approx(drafted["token_logprobs"], abs=1e-4)
@@ -133,14 +156,21 @@ def test_a_server_keeps_its_logprobs_and_penalties(llama):
 
 def test_a_draft_that_is_always_wrong_is_soon_left_alone(pair, tmp_path):
     save_pair("llama", tmp_path, noise=5)
-    [own], trials = answer(parity.prepare(pair[0], draft=tmp_path / "draft"), [parity.PROMPTS[2]])
+    [own], draft_trees = answer(
+        parity.prepare(pair[0], draft=tmp_path / "draft"), [parity.PROMPTS[2]]
+    )
     assert own.token_ids == greedy(pair[2], parity.PROMPTS[2])
-    assert sum(len(trial.trunk) for trial in trials[1:]) < 2 * len(trials) and len(trials[0].trunk) > 3
+    assert (
+        sum(len(trial.trunk) for trial in draft_trees[1:]) < 2 * len(draft_trees)
+        and len(draft_trees[0].trunk) > 3
+    )
 
 
 def test_repeated_text_is_guessed_unasked(tmp_path):
     model = tiny.tiny_model("llama", num_hidden_layers=1)
-    model.model.layers[0].self_attn.o_proj.weight.data.zero_()  # each token then depends on the last alone, and loops
+    model.model.layers[
+        0
+    ].self_attn.o_proj.weight.data.zero_()  # each token then depends on the last alone, and loops
     model.save_pretrained(tmp_path)
     with outsize.load(tmp_path) as loaded:
         result = loaded.generate([5, 6], max_new_tokens=90, ignore_eos=True)
@@ -155,15 +185,26 @@ def test_the_longest_match_is_continued():
 def _chi_squared(tmp_path, count=250):
     """Of the second and third tokens, which guesses can decide, against their exact joint distribution."""
     model, prompt = (
-        save_pair("llama", tmp_path, noise=0.1, vocab_size=4, num_hidden_layers=1, bos_token_id=0, eos_token_id=0),
+        save_pair(
+            "llama",
+            tmp_path,
+            noise=0.1,
+            vocab_size=4,
+            num_hidden_layers=1,
+            bos_token_id=0,
+            eos_token_id=0,
+        ),
         [1, 2],
     )
     texts = torch.cartesian_prod(*[torch.arange(4)] * 3)
-    logprobs = (model(torch.cat([torch.tensor(prompt).expand(64, -1), texts], 1)).logits[:, 1:-1] / 1.5).log_softmax(-1)
+    logprobs = (
+        model(torch.cat([torch.tensor(prompt).expand(64, -1), texts], 1)).logits[:, 1:-1] / 1.5
+    ).log_softmax(-1)
     expected = count * logprobs.gather(2, texts[..., None]).sum((1, 2)).exp().view(4, 16).sum(0)
     with outsize.load(tmp_path / "model", draft=tmp_path / "draft") as loaded:
         results = [
-            loaded.generate(prompt, max_new_tokens=3, temperature=1.5, seed=n, ignore_eos=True) for n in range(count)
+            loaded.generate(prompt, max_new_tokens=3, temperature=1.5, seed=n, ignore_eos=True)
+            for n in range(count)
         ]
     assert sum(result.passes for result in results) < 2.5 * count
     seen = Counter(4 * result.token_ids[1] + result.token_ids[2] for result in results)
@@ -171,7 +212,9 @@ def _chi_squared(tmp_path, count=250):
 
 
 def test_sampled_tokens_keep_the_models_distribution(tmp_path):
-    assert _chi_squared(tmp_path) < 37.7  # chance exceeds it once in a thousand, with 15 degrees of freedom
+    assert (
+        _chi_squared(tmp_path) < 37.7
+    )  # chance exceeds it once in a thousand, with 15 degrees of freedom
 
 
 def test_that_test_fails_if_any_guess_is_accepted(tmp_path):
@@ -187,7 +230,9 @@ def test_another_vocabulary_is_refused(llama, pair, tmp_path):
         outsize.plan(llama, draft=pair[1])
     path = shutil.copytree(llama, tmp_path / "draft") / "tokenizer.json"
     own = tiny.read_json(path)["model"]
-    tiny.edit_json(path, model=own | {"vocab": {token: 255 - number for token, number in own["vocab"].items()}})
+    tiny.edit_json(
+        path, model=own | {"vocab": {token: 255 - number for token, number in own["vocab"].items()}}
+    )
     with pytest.raises(InputError, match=r"another vocabulary .* \(token 255 is"):
         outsize.plan(llama, draft=path.parent)
 

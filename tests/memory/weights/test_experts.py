@@ -20,20 +20,28 @@ def mixture(tmp_path_factory):
     """The folder, a greedy sequence, and the experts of its tokens as [layers, tokens, 2]."""
     folder = tmp_path_factory.mktemp("mixture")
     model = tiny.save_tiny("qwen3_moe", folder, num_experts=32, use_sliding_window=False)
-    ids = model.generate(torch.tensor([_PROMPT]), max_new_tokens=80, do_sample=False, eos_token_id=None)
-    return folder, ids[0].tolist(), torch.stack(model(ids, output_router_logits=True).router_logits).topk(2).indices
+    ids = model.generate(
+        torch.tensor([_PROMPT]), max_new_tokens=80, do_sample=False, eos_token_id=None
+    )
+    return (
+        folder,
+        ids[0].tolist(),
+        torch.stack(model(ids, output_router_logits=True).router_logits).topk(2).indices,
+    )
 
 
 def _expert_reads(preparation, placement, recorder):
     """The slabs of experts that each pass after the prompt's reads."""
-    shares, passes = preparation.blueprint.shares, []
+    shares, passes = preparation.traced_model.shares, []
     watching = mock.patch.object(WeightFiles, "fetch", autospec=True, side_effect=WeightFiles.fetch)
     with watching as fetch, parity.start(preparation, placement) as engine:
         engine.submit(recorder)
         while not engine.batcher.is_idle:
             fetch.reset_mock()
             engine.step()
-            passes.append([call.args[1] for call in fetch.call_args_list if shares[call.args[1]] < 1])
+            passes.append(
+                [call.args[1] for call in fetch.call_args_list if shares[call.args[1]] < 1]
+            )
     return passes[1:]
 
 
@@ -42,7 +50,7 @@ def test_a_token_reads_only_its_own_experts(mixture, on_gpu):
     (folder, ids, choices), gpu = mixture, GpuDouble()
     with mock.patch("outsize.backend.rates.gpu_rates", return_value=[1e14, 1e12, 2e10]):
         preparation = parity.prepare(folder, gpu=gpu if on_gpu else None)
-    matrices = preparation.blueprint.matrices
+    matrices = preparation.traced_model.matrices
     with gpu:
         passes = _expert_reads(preparation, parity.STREAMED, recorder := Recorder(_PROMPT))
     assert recorder.token_ids == ids[: len(recorder.token_ids)]

@@ -15,7 +15,10 @@ from tests.support import parity
 from tests.support.parity import Placement, Recorder
 
 # Their last steps are of unequal but like sizes, so that they are padded to one shape.
-PROMPTS = [random.Random(length).choices(range(3, 250), k=length) for length in (300, 170, 190, 40, 50, 129, 3)]
+PROMPTS = [
+    random.Random(length).choices(range(3, 250), k=length)
+    for length in (300, 170, 190, 40, 50, 129, 3)
+]
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -23,22 +26,33 @@ PROMPTS = [random.Random(length).choices(range(3, 250), k=length) for length in 
 def test_prompts_side_by_side_evict_as_each_does_alone(llama, device, kv_keep, chunks_per_pass):
     gpu = cuda.Cuda() if device == "cuda" else None
     preparation = parity.prepare(llama, gpu=gpu, context=CONTEXT, kv_keep=kv_keep)
-    homes = (Tier.VRAM if gpu else Tier.RAM, Tier.DISK)
-    with parity.start(preparation, Placement((Tier.RAM,), 600, chunks_per_pass, kv_tiers=homes), 7) as engine:
+    tiers = (Tier.VRAM if gpu else Tier.RAM, Tier.DISK)
+    with parity.start(
+        preparation, Placement((Tier.RAM,), 600, chunks_per_pass, kv_tiers=tiers), 7
+    ) as engine:
         recorders = parity.run(engine, *(Recorder(prompt, 8) for prompt in PROMPTS))
-        assert engine.runner.scheduler.passes <= 11  # three steps of the longest prompt, and its answer
+        assert (
+            engine.runner.scheduler.passes <= 11
+        )  # three steps of the longest prompt, and its answer
     for recorder in recorders:
-        plain = plain_h2o(recorder.prompt_tokens, preparation.options.kept_tokens(recorder.prompt_tokens))
+        plain = plain_h2o(
+            recorder.prompt_tokens, preparation.options.kept_tokens(recorder.prompt_tokens)
+        )
         parity.assert_close(recorder.logits, logits_of(with_attention(llama, plain), recorder))
 
 
-@pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1" or not find_spec("triton"), reason="Triton's interpreter")
+@pytest.mark.skipif(
+    os.environ.get("TRITON_INTERPRET") != "1" or not find_spec("triton"),
+    reason="Triton's interpreter",
+)
 @pytest.mark.filterwarnings("error:Triton cannot be used")
 def test_the_triton_kernels_evict_alike(llama):
     preparation = parity.prepare(llama, context=CONTEXT, kv_keep=33)
     with (
         mock.patch("outsize.inference.startup.job.cpu_kernels", return_value=TritonKernels()),
-        parity.start(preparation, Placement((Tier.RAM,), 600, kv_tiers=(Tier.RAM, Tier.DISK)), 3) as engine,
+        parity.start(
+            preparation, Placement((Tier.RAM,), 600, kv_tiers=(Tier.RAM, Tier.DISK)), 3
+        ) as engine,
     ):
         recorders = parity.run(engine, *(Recorder(prompt, 3) for prompt in PROMPTS[-3:]))
     for recorder in recorders:

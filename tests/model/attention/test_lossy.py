@@ -33,11 +33,20 @@ def attend(query, key, value, seen, scaling):
 def plain_h2o(prompt_tokens, keep):
     def attention(module, query, key, value, mask, scaling, **_):
         (query,), (key,), (value,), length = query, key, value, key.shape[2]
-        stops = [*range(EVICTION_STEP, prompt_tokens, EVICTION_STEP), *range(prompt_tokens, length + 1)]
-        alive, received, outputs = torch.ones(len(key), length, dtype=torch.bool), torch.zeros(len(key), length), []
+        stops = [
+            *range(EVICTION_STEP, prompt_tokens, EVICTION_STEP),
+            *range(prompt_tokens, length + 1),
+        ]
+        alive, received, outputs = (
+            torch.ones(len(key), length, dtype=torch.bool),
+            torch.zeros(len(key), length),
+            [],
+        )
         for start, stop in zip([0, *stops], stops, strict=False):
             causal = torch.arange(length) <= torch.arange(start, stop)[:, None]
-            output, weights = attend(query[:, start:stop], key, value, causal & alive[:, None], scaling)
+            output, weights = attend(
+                query[:, start:stop], key, value, causal & alive[:, None], scaling
+            )
             outputs.append(output)
             received += weights
             for head in range(len(key)):
@@ -50,7 +59,10 @@ def plain_h2o(prompt_tokens, keep):
 
 
 def plain_int8(module, query, key, value, mask, scaling, **_):
-    key, value = ((x / (scale := x.abs().amax(-1, keepdim=True) / 127)).round() * scale for x in (key[0], value[0]))
+    key, value = (
+        (x / (scale := x.abs().amax(-1, keepdim=True) / 127)).round() * scale
+        for x in (key[0], value[0])
+    )
     causal = torch.ones(len(key), key.shape[1], key.shape[1], dtype=torch.bool).tril()
     return attend(query[0], key, value, causal, scaling)[0][None], None
 
@@ -63,16 +75,22 @@ def logits_of(model, recorder):
 @pytest.mark.parametrize("kv_keep", [0.25, 33])
 @pytest.mark.parametrize(
     ("placement", "batch"),
-    [(Placement(chunk_tokens=128), 1), (Placement((Tier.DISK,), 140, 3, kv_tiers=(Tier.DISK, Tier.RAM)), 3)],
+    [
+        (Placement(chunk_tokens=128), 1),
+        (Placement((Tier.DISK,), 140, 3, kv_tiers=(Tier.DISK, Tier.RAM)), 3),
+    ],
 )
 def test_h2o_matches_a_plain_one(llama, kv_keep, placement, batch):
-    with parity.start(parity.prepare(llama, context=CONTEXT, kv_keep=kv_keep), placement, 3, batch) as engine:
+    with parity.start(
+        parity.prepare(llama, context=CONTEXT, kv_keep=kv_keep), placement, 3, batch
+    ) as engine:
         assert engine.batcher.layout.kv.pools[None].num_pages <= 3 * batch  # of 10 without eviction
         recorders = parity.run(engine, *(Recorder(prompt, 15) for prompt in LONG))
     for recorder in recorders:
         keep = kv_keep if kv_keep > 1 else int(kv_keep * recorder.prompt_tokens)
         parity.assert_close(
-            recorder.logits, logits_of(with_attention(llama, plain_h2o(recorder.prompt_tokens, keep)), recorder)
+            recorder.logits,
+            logits_of(with_attention(llama, plain_h2o(recorder.prompt_tokens, keep)), recorder),
         )
 
 
@@ -87,14 +105,18 @@ def test_h2o_is_exact_when_its_slots_hold_the_sequence(model_type, tmp_path):
 def test_int8_matches_a_plain_one(llama, plain_llama, placement):
     with parity.start(parity.prepare(llama, context=CONTEXT, kv_dtype="int8"), placement) as engine:
         recorder = parity.run(engine, Recorder(LONG[1]))
-    plain, exact = logits_of(with_attention(llama, plain_int8), recorder), logits_of(plain_llama, recorder)
+    plain, exact = (
+        logits_of(with_attention(llama, plain_int8), recorder),
+        logits_of(plain_llama, recorder),
+    )
     # A value on the edge between two steps can round either way.
     assert (recorder.logits - plain).norm() < 0.3 * (plain - exact).norm() < 0.01 * exact.norm()
 
 
 def test_both_together_stay_near_eviction_alone(llama):
     with parity.start(
-        parity.prepare(llama, kv_keep=20, kv_dtype="int8"), Placement(kv_tiers=(Tier.DISK, Tier.RAM))
+        parity.prepare(llama, kv_keep=20, kv_dtype="int8"),
+        Placement(kv_tiers=(Tier.DISK, Tier.RAM)),
     ) as engine:
         recorder = parity.run(engine, Recorder(LONG[2]))
     expected = logits_of(with_attention(llama, plain_h2o(40, 20)), recorder)
@@ -107,7 +129,10 @@ def test_both_together_stay_near_eviction_alone(llama):
         ("qwen3_next", {"kv_dtype": "int8"}, "cache of their own"),
         ("mpt", {"kv_evict": "h2o"}, "ALiBi"),
         ("gemma4_text", {"kv_keep": 0.5}, "share keys"),
-        *(("llama", {"kv_keep": value}, "--kv-keep is") for value in (0, 1, 1.5, "most", "-3", "0,4")),
+        *(
+            ("llama", {"kv_keep": value}, "--kv-keep is")
+            for value in (0, 1, 1.5, "most", "-3", "0,4")
+        ),
     ],
 )
 def test_what_cannot_be_done_is_refused(model_type, options, message, tmp_path):

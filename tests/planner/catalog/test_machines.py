@@ -6,7 +6,13 @@ from outsize.errors import InputError
 from outsize.planner.catalog.machines import find_machine, gpu_names
 from outsize.utils.units import GiB
 
-_CPU = {"name": "CPU", "total_bytes": 64 * GiB, "free_bytes": 60 * GiB, "flop_rate": 1e11, "memory_rate": 2e10}
+_CPU = {
+    "name": "CPU",
+    "total_bytes": 64 * GiB,
+    "free_bytes": 60 * GiB,
+    "flop_rate": 1e11,
+    "memory_rate": 2e10,
+}
 _REPORT = {
     "format": 1,
     "cpu": _CPU | {"feed_rate": 1e10},
@@ -66,11 +72,17 @@ def test_unknown_hardware_is_refused(name, message):
 def test_a_report_gives_its_own_figures(tmp_path, encoding):
     (path := tmp_path / "box.json").write_text(json.dumps(_REPORT), encoding)
     machine = find_machine(path)
-    assert (machine.hardware.cpu.free_bytes, machine.hardware.disk_rate, machine.cards) == (60 * GiB, 1e9, ())
+    assert (machine.hardware.cpu.free_bytes, machine.hardware.disk_rate, machine.cards) == (
+        60 * GiB,
+        1e9,
+        (),
+    )
     assert machine.is_measured
 
 
-@pytest.mark.parametrize("changes", [{"format": 2}, {"disk_rate": 0}, {"cpu": []}, {"threads": "many"}])
+@pytest.mark.parametrize(
+    "changes", [{"format": 2}, {"disk_rate": 0}, {"cpu": []}, {"threads": "many"}]
+)
 def test_a_wrong_report_is_named(tmp_path, changes):
     (path := tmp_path / "box.json").write_text(json.dumps(_REPORT | changes))
     with pytest.raises(InputError, match=r"box\.json"):

@@ -16,7 +16,9 @@ def main():
         fields = asdict(read_dimensions(BundledSource(KnownModel(name, name, None))))
         del fields["name"], fields["quantization"]
         lines.append(f" {json.dumps(name)}: {json.dumps(fields, separators=(',', ':'))}")
-    Path(catalog.__file__).with_name("dimensions.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    Path(catalog.__file__).with_name("dimensions.json").write_text(
+        "{\n" + ",\n".join(lines) + "\n}\n"
+    )
 
 
 if __name__ == "__main__":

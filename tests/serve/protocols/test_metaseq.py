@@ -18,12 +18,31 @@ from outsize.serve.protocols.nucleus import NucleusParams
 from tests.support import metaseq
 
 PARLAI = {
-    "prompt": "the river\r\nran past", "min_tokens": 1, "max_tokens": 10, "best_of": 1, "top_p": -1, "stop": "\n",
-    "temperature": 1.0, "echo": False, "lambda_decay": -1, "omega_bound": 0.3, "alpha_presence": 0,
-    "alpha_frequency": 0, "alpha_presence_src": 0, "alpha_frequency_src": 0, "alpha_src_penalty_end_idx": -1,
-}  # fmt: skip
-PENALTIES = {"alpha_presence": 0.5, "alpha_frequency": 0.5, "alpha_presence_src": 0.5, "alpha_frequency_src": 0.54}
-DIALOGUE = PARLAI | PENALTIES | {"top_p": 0.9, "lambda_decay": 0.9, "min_tokens": 20, "max_tokens": 40}
+    "prompt": "the river\r\nran past",
+    "min_tokens": 1,
+    "max_tokens": 10,
+    "best_of": 1,
+    "top_p": -1,
+    "stop": "\n",
+    "temperature": 1.0,
+    "echo": False,
+    "lambda_decay": -1,
+    "omega_bound": 0.3,
+    "alpha_presence": 0,
+    "alpha_frequency": 0,
+    "alpha_presence_src": 0,
+    "alpha_frequency_src": 0,
+    "alpha_src_penalty_end_idx": -1,
+}
+PENALTIES = {
+    "alpha_presence": 0.5,
+    "alpha_frequency": 0.5,
+    "alpha_presence_src": 0.5,
+    "alpha_frequency_src": 0.54,
+}
+DIALOGUE = (
+    PARLAI | PENALTIES | {"top_p": 0.9, "lambda_decay": 0.9, "min_tokens": 20, "max_tokens": 40}
+)
 SCORING = PARLAI | {"max_tokens": 0, "echo": True, "stop": None}
 PAD, EOS = 1, 2
 
@@ -45,10 +64,14 @@ class Original:
     def next_logprobs(self, body, new):
         prompt = self.encode(body["prompt"])
         logprobs, end = self.logprobs(prompt + new)[-1], body["alpha_src_penalty_end_idx"]
-        logprobs[[PAD, *([EOS, self.encode(body["stop"])[0]] if len(new) < body["min_tokens"] else [])]] = -torch.inf
+        logprobs[
+            [PAD, *([EOS, self.encode(body["stop"])[0]] if len(new) < body["min_tokens"] else [])]
+        ] = -torch.inf
         for tokens, suffix in ((new, ""), ([EOS, *prompt][: end if end > 0 else None], "_src")):
             for token, count in Counter(tokens).items():
-                logprobs[token] -= body[f"alpha_presence{suffix}"] + count * round(body[f"alpha_frequency{suffix}"], 1)
+                logprobs[token] -= body[f"alpha_presence{suffix}"] + count * round(
+                    body[f"alpha_frequency{suffix}"], 1
+                )
         return logprobs
 
     def assert_greedy(self, body, choice):
@@ -63,11 +86,16 @@ class Original:
         return new
 
     def assert_scored(self, token_ids, choice):
-        found, expected = choice["logprobs"], self.logprobs(token_ids)[:-1].gather(1, torch.tensor(token_ids)[:, None])
+        found, expected = (
+            choice["logprobs"],
+            self.logprobs(token_ids)[:-1].gather(1, torch.tensor(token_ids)[:, None]),
+        )
         assert (found["tokens"][0], found["token_logprobs"][0]) == ("</s>", None)
         assert found["token_logprobs"][1:] == pytest.approx(expected.flatten().tolist(), abs=1e-4)
         assert choice["text"] == self.tokenizer.decode(token_ids) == "".join(found["tokens"][1:])
-        assert found["text_offset"] == [len(self.tokenizer.decode(token_ids[:at])) for at in range(len(token_ids))]
+        assert found["text_offset"] == [
+            len(self.tokenizer.decode(token_ids[:at])) for at in range(len(token_ids))
+        ]
 
     def assert_sampled(self, body, choice):
         """A token is known by its logprob, and has to lie in that step's nucleus."""
@@ -95,15 +123,23 @@ def ask(serve, original):
 def test_greedy_with_penalties_a_stop_token_and_min_tokens(ask, original):
     response = ask(PARLAI)
     assert response.keys() == {"id", "object", "created", "model", "choices"}
-    assert response["choices"][0]["logprobs"].items() >= {"top_logprobs": None, "finish_reason": "length"}.items()
+    assert (
+        response["choices"][0]["logprobs"].items()
+        >= {"top_logprobs": None, "finish_reason": "length"}.items()
+    )
     original.assert_greedy(PARLAI, response["choices"][0])
     for end in (-1, 3):
         body = PARLAI | PENALTIES | {"max_tokens": 30, "alpha_src_penalty_end_idx": end}
         new = original.assert_greedy(body, ask(body, "/v2/engines/any/completions")["choices"][0])
-    stop = next(text for token in new[1:] if (text := original.tokenizer.decode(token)).isascii()) + " and more"
+    stop = (
+        next(text for token in new[1:] if (text := original.tokenizer.decode(token)).isascii())
+        + " and more"
+    )
     for least in (0, 25):
         stopping = body | {"stop": stop, "min_tokens": least}
-        assert (len(original.assert_greedy(stopping, ask(stopping)["choices"][0])) < 25) == (least == 0)
+        assert (len(original.assert_greedy(stopping, ask(stopping)["choices"][0])) < 25) == (
+            least == 0
+        )
 
 
 def test_samples_keep_to_the_factual_nucleus_and_the_best_come_first(ask, original):
@@ -118,7 +154,8 @@ def test_samples_keep_to_the_factual_nucleus_and_the_best_come_first(ask, origin
 
 def test_the_nucleus_narrows_through_a_sentence():
     rules = NucleusParams(
-        **dict.fromkeys(NucleusParams.__dataclass_fields__) | {"top_p": 0.9, "decay": 0.5, "least_p": 0.3}
+        **dict.fromkeys(NucleusParams.__dataclass_fields__)
+        | {"top_p": 0.9, "decay": 0.5, "min_top_p": 0.3}
     )
     assert [rules.share(since) for since in (None, 0, 1, 2, 3)] == [0.9, 0.9, 0.9, 0.45, 0.3]
 
@@ -127,7 +164,9 @@ def test_the_nucleus_narrows_through_a_sentence():
     "prompt", [SCORING["prompt"], "the river ran past. " * 500], ids=["short", "cut from the left"]
 )
 def test_scoring(ask, original, prompt):
-    original.assert_scored(original.encode(prompt)[-127:], ask(SCORING | {"prompt": prompt})["choices"][0])
+    original.assert_scored(
+        original.encode(prompt)[-127:], ask(SCORING | {"prompt": prompt})["choices"][0]
+    )
 
 
 @pytest.mark.slow
@@ -142,7 +181,8 @@ def test_on_four_ranks_from_loading_to_a_drain(original):
                 assert (health := http.get("/health")).status_code == 503 and health.json()["phase"]
                 assert json.loads(process.stdout.readline())["url"].endswith(f":{port}")
                 greedy, sampled, scored = (
-                    http.post("/completions", json=b).json()["choices"][0] for b in (PARLAI, DIALOGUE, SCORING)
+                    http.post("/completions", json=b).json()["choices"][0]
+                    for b in (PARLAI, DIALOGUE, SCORING)
                 )
                 original.assert_greedy(PARLAI, greedy)
                 original.assert_sampled(DIALOGUE, sampled)
@@ -151,7 +191,8 @@ def test_on_four_ranks_from_loading_to_a_drain(original):
                 with http.stream("POST", "/v1/completions", json=body) as stream:
                     process.send_signal(signal.SIGTERM)
                     assert (
-                        stream.read().endswith(b"data: [DONE]\n\n") and b'"finish_reason": "length"' in stream.content
+                        stream.read().endswith(b"data: [DONE]\n\n")
+                        and b'"finish_reason": "length"' in stream.content
                     )
             assert process.wait(60) == 0
         finally:
@@ -159,6 +200,10 @@ def test_on_four_ranks_from_loading_to_a_drain(original):
 
 
 def _port_of(pid):
-    while not (listening := [each for each in psutil.Process(pid).net_connections() if each.status == "LISTEN"]):
+    while not (
+        listening := [
+            each for each in psutil.Process(pid).net_connections() if each.status == "LISTEN"
+        ]
+    ):
         time.sleep(0.01)
     return listening[0].laddr.port

@@ -15,11 +15,15 @@ import outsize
 MESSAGES = [{"role": "user", "content": "Why is the sky blue?"}]
 PROMPT = list(range(40, 75))
 
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:deprecated"
+)  # the client says so of /v1/completions
 
 
 def chat(server, **fields):
-    return server.client.chat.completions.create(**{"model": "any", "messages": MESSAGES, "max_tokens": 24} | fields)
+    return server.client.chat.completions.create(
+        **{"model": "any", "messages": MESSAGES, "max_tokens": 24} | fields
+    )
 
 
 def complete(server, **fields):
@@ -45,11 +49,20 @@ def test_a_greedy_answer_is_that_of_run_streamed_or_not(server, llama):
     whole = chat(server, top_p=1, user="someone", store=False, metadata={"a": "b"})
     *chunks, last = chat(server, stream=True, stream_options={"include_usage": True})
     assert (
-        whole.choices[0].message.content == "".join(c.choices[0].delta.content or "" for c in chunks) == expected.text
+        whole.choices[0].message.content
+        == "".join(c.choices[0].delta.content or "" for c in chunks)
+        == expected.text
     )
-    assert whole.choices[0].finish_reason == chunks[-1].choices[0].finish_reason == expected.finish_reason
+    assert (
+        whole.choices[0].finish_reason
+        == chunks[-1].choices[0].finish_reason
+        == expected.finish_reason
+    )
     for usage in (whole.usage, last.usage):
-        assert (usage.prompt_tokens, usage.completion_tokens) == (expected.prompt_tokens, len(expected.token_ids))
+        assert (usage.prompt_tokens, usage.completion_tokens) == (
+            expected.prompt_tokens,
+            len(expected.token_ids),
+        )
     assert [model.id for model in server.client.models.list()] == [str(llama)]
 
 
@@ -61,7 +74,9 @@ def test_echo_gives_the_models_logprobs_for_a_list_of_prompts(server, plain_llam
         found = choice.logprobs
         targets = torch.tensor([*prompt[1:], int(expected[-1].argmax())])
         assert found.token_logprobs[0] is None and choice.text.startswith(tokenizer.decode(prompt))
-        assert found.token_logprobs[1:] == pytest.approx(expected.gather(1, targets[:, None])[:, 0].tolist(), abs=1e-4)
+        assert found.token_logprobs[1:] == pytest.approx(
+            expected.gather(1, targets[:, None])[:, 0].tolist(), abs=1e-4
+        )
         assert [max(top.values()) for top in found.top_logprobs[1:]] == pytest.approx(
             expected.amax(1).tolist(), abs=1e-4
         )
@@ -77,7 +92,9 @@ def test_streamed_logprobs_are_the_whole_ones(server):
     whole = chat(server, **fields).choices[0].logprobs.content
     chunks = [chunk.choices[0].logprobs for chunk in chat(server, stream=True, **fields)]
     streamed = [entry for logprobs in chunks if logprobs for entry in logprobs.content]
-    assert [e.logprob for e in streamed] == pytest.approx([e.top_logprobs[0].logprob for e in whole], abs=1e-4)
+    assert [e.logprob for e in streamed] == pytest.approx(
+        [e.top_logprobs[0].logprob for e in whole], abs=1e-4
+    )
     texts = [chunk.choices[0] for chunk in complete(server, stream=True, echo=True, logprobs=1)]
     plain = complete(server, echo=True, logprobs=1).choices[0]
     assert "".join(c.text for c in texts) == plain.text
@@ -89,19 +106,42 @@ def test_penalties_and_biases_follow_openais_formula(server, plain_llama, tokeni
 
     def adjust(logits, new):
         counts = torch.bincount(torch.tensor(new, dtype=torch.long), minlength=len(logits))
-        return logits - 0.4 * counts - 0.7 * (counts > 0) + torch.tensor([biases.get(n, 0) for n in range(len(logits))])
+        return (
+            logits
+            - 0.4 * counts
+            - 0.7 * (counts > 0)
+            + torch.tensor([biases.get(n, 0) for n in range(len(logits))])
+        )
 
-    found = complete(server, max_tokens=30, presence_penalty=0.7, frequency_penalty=0.4, logit_bias=biases)
-    assert found.choices[0].text == tokenizer.decode(greedy(plain_llama, PROMPT, 30, adjust), skip_special_tokens=True)
-    assert found.choices[0].text != complete(server, max_tokens=30, logit_bias=biases).choices[0].text
+    found = complete(
+        server, max_tokens=30, presence_penalty=0.7, frequency_penalty=0.4, logit_bias=biases
+    )
+    assert found.choices[0].text == tokenizer.decode(
+        greedy(plain_llama, PROMPT, 30, adjust), skip_special_tokens=True
+    )
+    assert (
+        found.choices[0].text != complete(server, max_tokens=30, logit_bias=biases).choices[0].text
+    )
     stop = found.choices[0].text[4:6]
-    cut = complete(server, max_tokens=30, presence_penalty=0.7, frequency_penalty=0.4, logit_bias=biases, stop=stop)
-    assert (cut.choices[0].text, cut.choices[0].finish_reason) == (found.choices[0].text.partition(stop)[0], "stop")
+    cut = complete(
+        server,
+        max_tokens=30,
+        presence_penalty=0.7,
+        frequency_penalty=0.4,
+        logit_bias=biases,
+        stop=stop,
+    )
+    assert (cut.choices[0].text, cut.choices[0].finish_reason) == (
+        found.choices[0].text.partition(stop)[0],
+        "stop",
+    )
 
 
 def test_seeded_choices_differ_and_repeat_beside_other_clients(server):
     with ThreadPoolExecutor(6) as pool:
-        responses = list(pool.map(lambda seed: chat(server, n=3, temperature=1, seed=seed), [7, 8, 7, 9, 10, 7]))
+        responses = list(
+            pool.map(lambda seed: chat(server, n=3, temperature=1, seed=seed), [7, 8, 7, 9, 10, 7])
+        )
     texts = [tuple(choice.message.content for choice in response.choices) for response in responses]
     assert texts[0] == texts[2] == texts[5] != texts[1] and len(set(texts[0])) == 3
 
@@ -114,27 +154,42 @@ class Weather(pydantic.BaseModel):
 def test_a_schema_is_kept_to(server):
     fields = {"model": "any", "messages": MESSAGES, "temperature": 1, "seed": 1, "max_tokens": 200}
     assert isinstance(
-        server.client.chat.completions.parse(response_format=Weather, **fields).choices[0].message.parsed, Weather
+        server.client.chat.completions.parse(response_format=Weather, **fields)
+        .choices[0]
+        .message.parsed,
+        Weather,
     )
 
 
 def test_tool_calls_streamed_or_not(server):
-    fields = {"tools": [openai.pydantic_function_tool(Weather)], "tool_choice": "required", "max_tokens": 300}
+    fields = {
+        "tools": [openai.pydantic_function_tool(Weather)],
+        "tool_choice": "required",
+        "max_tokens": 300,
+    }
     whole = chat(server, parallel_tool_calls=False, **fields).choices[0]
     with server.client.chat.completions.stream(
         model="any", messages=MESSAGES, parallel_tool_calls=False, **fields
     ) as stream:
         streamed = stream.get_final_completion().choices[0]
     [call], [same] = whole.message.tool_calls, streamed.message.tool_calls
-    assert (whole.finish_reason, streamed.finish_reason, call.function.name) == ("tool_calls", "tool_calls", "Weather")
+    assert (whole.finish_reason, streamed.finish_reason, call.function.name) == (
+        "tool_calls",
+        "tool_calls",
+        "Weather",
+    )
     assert Weather(**json.loads(call.function.arguments)) == same.function.parsed_arguments
     result = {"role": "tool", "tool_call_id": call.id, "content": "Done."}
-    assert chat(server, messages=[*MESSAGES, whole.message, result], tools=fields["tools"]).usage.completion_tokens
+    assert chat(
+        server, messages=[*MESSAGES, whole.message, result], tools=fields["tools"]
+    ).usage.completion_tokens
 
 
 def test_interleaved_chats_compute_no_earlier_turn_again(server):
     chats = [[{"role": "user", "content": word * 40}] for word in ("one ", "two ", "three ")]
-    earlier = [chat(server, messages=messages, max_tokens=2).usage.prompt_tokens for messages in chats]
+    earlier = [
+        chat(server, messages=messages, max_tokens=2).usage.prompt_tokens for messages in chats
+    ]
     for messages, num_tokens in zip(chats, earlier, strict=True):
         later = [*messages, {"role": "assistant", "content": "Yes."}, *MESSAGES]
         assert chat(server, messages=later).usage.prompt_tokens_details.cached_tokens >= num_tokens
@@ -155,7 +210,11 @@ def test_interleaved_chats_compute_no_earlier_turn_again(server):
         ("completions", {"prompt": ["a"] * 129}, "prompt"),
         ("completions", {"prompt": ["a"] * 128, "n": 3}, "n"),
         ("completions", {"prompt": "a", "max_tokens": 2048}, "max_tokens"),
-        ("completions", {"prompt": ["a"] * 8, "n": 32, "max_tokens": 2000, "logprobs": 20}, "max_tokens"),
+        (
+            "completions",
+            {"prompt": ["a"] * 8, "n": 32, "max_tokens": 2000, "logprobs": 20},
+            "max_tokens",
+        ),
         ("completions", {"prompt": "a", "temperature": float("nan")}, "temperature"),
         ("completions", {"prompt": "a", "n": "2"}, "n"),
         ("completions", {"prompt": "a", "stop": list("abcdefghijklmnopq")}, "stop"),
@@ -166,14 +225,24 @@ def test_interleaved_chats_compute_no_earlier_turn_again(server):
         ("chat/completions", {"messages": MESSAGES, "n": 33}, "n"),
         ("chat/completions", {"messages": MESSAGES, "modalities": ["audio"]}, "modalities"),
         ("chat/completions", {"messages": MESSAGES, "tool_choice": 3}, "tool_choice"),
-        ("chat/completions", {"messages": MESSAGES, "response_format": {"type": "xml"}}, "response_format.type"),
+        (
+            "chat/completions",
+            {"messages": MESSAGES, "response_format": {"type": "xml"}},
+            "response_format.type",
+        ),
     ],
     ids=lambda value: str(value)[:40].encode("ascii", "replace").decode(),
 )
 def test_bad_input_names_its_field(server, route, body, field):
-    response = server.http.post(f"/v1/{route}", content=body if isinstance(body, str) else json.dumps(body))
+    response = server.http.post(
+        f"/v1/{route}", content=body if isinstance(body, str) else json.dumps(body)
+    )
     error = response.json()["error"]
-    assert (response.status_code, error["param"], error["type"]) == (400, field, "invalid_request_error")
+    assert (response.status_code, error["param"], error["type"]) == (
+        400,
+        field,
+        "invalid_request_error",
+    )
     assert error["message"].startswith(f"{field}: ")
 
 
@@ -184,9 +253,21 @@ def test_a_large_body_is_refused_whether_or_not_it_states_its_length(server):
 
 def test_the_key_guards_every_route_but_health(server):
     wrong = {"Authorization": "Bearer open"}
-    for path in ("/", "/page.js", "/status", "/metrics", "/v1/models", "/completions", "/v1/completions", "/nothing"):
+    for path in (
+        "/",
+        "/page.js",
+        "/status",
+        "/metrics",
+        "/v1/models",
+        "/completions",
+        "/v1/completions",
+        "/nothing",
+    ):
         assert server.http.get(path, headers=wrong).status_code == 401
     assert server.http.get("/health", headers=wrong).json() == {"status": "ready"}
     assert server.http.get("/status", auth=("anyone", server.key)).status_code == 200
-    assert server.http.post("/completions", headers={"Sec-Fetch-Site": "cross-site"}).status_code == 403
+    assert (
+        server.http.post("/completions", headers={"Sec-Fetch-Site": "cross-site"}).status_code
+        == 403
+    )
     assert server.http.get("/nothing").json()["error"]["message"] == "There is no GET /nothing."

@@ -11,7 +11,8 @@ OBJECTS = [{"prompt": prompt} for prompt in PROMPTS]
 QUOTED = ['"Why, oh why?"', '"Say ""é""; twice"', "空"]
 FILES = {
     "lines.jsonl": "\n".join(map(json.dumps, OBJECTS)),
-    "capitals.jsonl": "\n\n".join(json.dumps({"Prompt": prompt, "label": 1}) for prompt in PROMPTS) + "\n \n",
+    "capitals.jsonl": "\n\n".join(json.dumps({"Prompt": prompt, "label": 1}) for prompt in PROMPTS)
+    + "\n \n",
     "strings.jsonl": "\n".join(map(json.dumps, PROMPTS)),
     "array.json": json.dumps(OBJECTS, indent=2),
     "array.jsonl": json.dumps(OBJECTS),
@@ -21,18 +22,21 @@ FILES = {
     "plain.txt": "\n\n".join(PROMPTS) + "\n",
     "one_column.csv": "prompt\n" + "\n".join(QUOTED),
     "commas.csv": "topic,prompt\n" + "".join(f"x, {cell}\n,\n" for cell in QUOTED),
-    "titled.csv": "My prompts, March;;\n\nTopic; Prompt ;\n" + "".join(f"x;{cell};\n" for cell in QUOTED),
+    "titled.csv": "My prompts, March;;\n\nTopic; Prompt ;\n"
+    + "".join(f"x;{cell};\n" for cell in QUOTED),
     "tabs.tsv": "prompt\ttopic\n" + "".join(f"{cell}\tx\n" for cell in QUOTED),
 }
 
 
-def rows_of(tmp_path, name, data, most_characters=1000):
+def rows_of(tmp_path, name, data, max_characters=1000):
     (tmp_path / name).write_bytes(data if isinstance(data, bytes) else data.encode())
-    return [make_row(record) for record in read_records(tmp_path / name, most_characters)]
+    return [make_row(record) for record in read_records(tmp_path / name, max_characters)]
 
 
 @pytest.mark.parametrize("name", FILES)
-@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
+)
 def test_files_as_people_save_them(tmp_path, name, encoding, newline):
     rows = rows_of(tmp_path, name, FILES[name].replace("\n", newline).encode(encoding))
     assert [(row.prompt, row.problem) for row in rows] == [(prompt, None) for prompt in PROMPTS]
@@ -40,17 +44,37 @@ def test_files_as_people_save_them(tmp_path, name, encoding, newline):
 
 def test_a_large_array_is_read_in_pieces(tmp_path):
     prompts = [f"{number} " + "é" * (number % 900) for number in range(2000)]
-    assert [row.prompt for row in rows_of(tmp_path, "in.json", json.dumps(prompts), 10_000)] == prompts
+    assert [
+        row.prompt for row in rows_of(tmp_path, "in.json", json.dumps(prompts), 10_000)
+    ] == prompts
 
 
 def test_ids_and_settings(tmp_path):
-    body = {"model": "any", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 5, "n": 1}
-    lines = [{"id": 0, "prompt": "a", "seed": 3}, {"custom_id": "r", "url": "/v1/chat/completions", "body": body}]
-    lines += [{"custom_id": "s", "url": "/v1/completions", "body": {"prompt": "b"}}, {"prompt": "c"}]
+    body = {
+        "model": "any",
+        "messages": [{"role": "user", "content": "Hi"}],
+        "max_tokens": 5,
+        "n": 1,
+    }
+    lines = [
+        {"id": 0, "prompt": "a", "seed": 3},
+        {"custom_id": "r", "url": "/v1/chat/completions", "body": body},
+    ]
+    lines += [
+        {"custom_id": "s", "url": "/v1/completions", "body": {"prompt": "b"}},
+        {"prompt": "c"},
+    ]
     rows = rows_of(tmp_path, "in.jsonl", "\n\n".join(map(json.dumps, lines)))
-    expected = [(0, False, {"seed": 3}), ("r", False, {"max_new_tokens": 5}), ("s", True, {}), (7, False, {})]
+    expected = [
+        (0, False, {"seed": 3}),
+        ("r", False, {"max_new_tokens": 5}),
+        ("s", True, {}),
+        (7, False, {}),
+    ]
     assert [(row.id, row.raw, row.settings) for row in rows] == expected
-    [row] = rows_of(tmp_path, "in.csv", 'ID,Prompt,Max New Tokens,ignore_eos,stop\n007,"a\n\nb",5,TRUE,1')
+    [row] = rows_of(
+        tmp_path, "in.csv", 'ID,Prompt,Max New Tokens,ignore_eos,stop\n007,"a\n\nb",5,TRUE,1'
+    )
     assert (row.id, row.prompt, row.settings) == (
         "007",
         "a\n\nb",
@@ -81,7 +105,11 @@ def test_a_bad_row_spoils_only_itself(tmp_path, name, bad, problem):
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("in.csv", "question,answer\na,b", "no column named prompt. Its first line is 'question,answer'"),
+        (
+            "in.csv",
+            "question,answer\na,b",
+            "no column named prompt. Its first line is 'question,answer'",
+        ),
         ("in.csv", "prompt,Prompt\na,b", "2 columns named prompt"),
         ("in.csv", 'prompt\n"a\nb\nc', "quote that opens on line 2"),
         ("in.json", '[{"prompt": "a"}, {"prompt": ', "Item 2 .* not valid JSON"),

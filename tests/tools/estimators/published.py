@@ -14,9 +14,18 @@ def vllm_figures():
     """Each is a line that vLLM printed as it started, with the estimate added."""
     for line in Path(__file__).with_name("vllm_figures.jsonl").read_text().splitlines():
         figure = json.loads(line)
-        model, stated = find_model(figure["model"]).dimensions(), {k: v for k, v in figure.items() if k not in _ABOUT}
-        settings = {"context_tokens": model.context} | stated | {"version": tuple(stated.get("version", ())) or None}
-        own = vllm.allocate(model, int(figure.get("card_gib", 80) * GiB), vllm.VllmSettings(**settings))
+        model, stated = (
+            find_model(figure["model"]).dimensions(),
+            {k: v for k, v in figure.items() if k not in _ABOUT},
+        )
+        settings = (
+            {"context_tokens": model.context}
+            | stated
+            | {"version": tuple(stated.get("version", ())) or None}
+        )
+        own = vllm.allocate(
+            model, int(figure.get("card_gib", 80) * GiB), vllm.VllmSettings(**settings)
+        )
         estimates = {
             "weights_gib": own.weights_bytes / GiB,
             "kv_cache_gib": own.pool_bytes / GiB,

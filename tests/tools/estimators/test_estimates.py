@@ -12,7 +12,9 @@ _FIGURES = list(vllm_figures())
 
 
 def _ask(engine, model, hardware, **fields):
-    return engine.advise(EngineQuery(model=find_model(model).dimensions(), machine=find_machine(hardware), **fields))
+    return engine.advise(
+        EngineQuery(model=find_model(model).dimensions(), machine=find_machine(hardware), **fields)
+    )
 
 
 def test_vllms_weights_are_within_a_percent():
@@ -26,14 +28,25 @@ def test_vllms_pool_is_within_seven_percent_for_llama_and_qwen():
 
 
 def test_vllm_gets_more_of_the_card_only_for_a_context_that_it_refused():
-    started, refused = (_ask(vllm, "Llama-3.1-8B", "rtx-3090", context_tokens=n).flags for n in (20_000, 29_000))
-    assert (started, refused) == ("--max-model-len 20000", "--max-model-len 29000 --gpu-memory-utilization 0.95")
+    started, refused = (
+        _ask(vllm, "Llama-3.1-8B", "rtx-3090", context_tokens=n).flags for n in (20_000, 29_000)
+    )
+    assert (started, refused) == (
+        "--max-model-len 20000",
+        "--max-model-len 29000 --gpu-memory-utilization 0.95",
+    )
 
 
 def test_vllm_is_given_every_gpu_and_a_dtype_that_they_have():
-    assert _ask(vllm, "mpt-30b", "g5.12xlarge").flags == "--tensor-parallel-size 4 --max-model-len 8192"
+    assert (
+        _ask(vllm, "mpt-30b", "g5.12xlarge").flags
+        == "--tensor-parallel-size 4 --max-model-len 8192"
+    )
     assert "--dtype float16" in _ask(vllm, "Llama-3.1-8B", "2xt4").flags
-    assert "--tensor-parallel-size 4 --pipeline-parallel-size 2" in _ask(vllm, "Qwen2.5-7B", "g5.48xlarge").flags
+    assert (
+        "--tensor-parallel-size 4 --pipeline-parallel-size 2"
+        in _ask(vllm, "Qwen2.5-7B", "g5.48xlarge").flags
+    )
     assert not _ask(vllm, "mpt-30b", "a10g").fits
 
 
@@ -47,5 +60,13 @@ def test_transformers_counts_the_scores_of_a_model_without_fused_attention():
 
 
 def test_each_rank_loads_a_copy_unless_it_is_told_not_to():
-    advice = _ask(transformers, "opt-66b", "2x8xh100", trains=True, rows=16, dtype="float32", ram_bytes=1000 * GiB)
+    advice = _ask(
+        transformers,
+        "opt-66b",
+        "2x8xh100",
+        trains=True,
+        rows=16,
+        dtype="float32",
+        ram_bytes=1000 * GiB,
+    )
     assert "8 x 244.82 GiB" in advice.notes[1] and "cpu_ram_efficient_loading" in advice.flags

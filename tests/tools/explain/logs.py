@@ -13,7 +13,10 @@ SAMPLES = Path(__file__).parents[3] / "docs" / "how-to" / "logs"
 def explained(log, model=None, hardware=None):
     data = log if isinstance(log, bytes) else log.encode()
     return diagnose(
-        io.BytesIO(data), model, model and find_model(model).dimensions(), hardware and find_machine(hardware)
+        io.BytesIO(data),
+        model,
+        model and find_model(model).dimensions(),
+        hardware and find_machine(hardware),
     )
 
 
@@ -33,5 +36,7 @@ def cuda(asked, total=80.0, free=0.05, allocated=79.0, idle=0.1, processes=""):
 
 def traceback(*frames):
     """Each frame is a file, a function and a line of code."""
-    lines = (f'  File "{file}", line 7, in {function}\n    {code}\n' for file, function, code in frames)
+    lines = (
+        f'  File "{file}", line 7, in {function}\n    {code}\n' for file, function, code in frames
+    )
     return "Traceback (most recent call last):\n" + "".join(lines)

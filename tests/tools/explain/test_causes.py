@@ -5,49 +5,93 @@ from outsize.tools.explain.fitting import FlexGenJob
 from outsize.tools.explain.messages import HINTS
 from tests.tools.explain.logs import cuda, explained, first, traceback
 
-KILLED = "torch.distributed.elastic.multiprocessing.api: failed (exitcode: -9) local_rank: 0 (pid: 71)\n"
-FORWARD = ("modeling_llama.py", "forward", "outputs = self.model(input_ids, attention_mask=causal_mask)")
+KILLED = (
+    "torch.distributed.elastic.multiprocessing.api: failed (exitcode: -9) local_rank: 0 (pid: 71)\n"
+)
+FORWARD = (
+    "modeling_llama.py",
+    "forward",
+    "outputs = self.model(input_ids, attention_mask=causal_mask)",
+)
 
 
 @pytest.mark.parametrize(
     ("cause", "log"),
     [
-        ("weights", "HIP out of memory. Tried to allocate 64.00 MiB. GPU 0 has a total capacity of 15.98 GiB"),
-        ("weights", "MPS backend out of memory (MPS allocated: 18.05 GB, other allocations: 4.48 MB, max allowed: 18.13"
-         " GB). Tried to allocate 192.00 MB on private pool."),
+        (
+            "weights",
+            "HIP out of memory. Tried to allocate 64.00 MiB. GPU 0 has a total capacity of 15.98 GiB",
+        ),
+        (
+            "weights",
+            "MPS backend out of memory (MPS allocated: 18.05 GB, other allocations: 4.48 MB, max allowed: 18.13"
+            " GB). Tried to allocate 192.00 MB on private pool.",
+        ),
         ("weights", "RuntimeError: CUDA error: out of memory"),
         ("weights", "NCCL WARN Cuda failure 2 'out of memory'"),
         ("weights", "ValueError: No available memory for the cache blocks."),
-        ("weights", "RuntimeError: Not enough memory. Please try to increase --mem-fraction-static."),
-        ("weights", "allocating 9000.11 MiB on device 0: cudaMalloc failed: out of memory\nerror loading model"),
-        ("host_ram", "DefaultCPUAllocator: can't allocate memory: you tried to allocate 4009910272 bytes."),
-        ("host_ram", "DefaultCPUAllocator: not enough memory: you tried to allocate 90177536 bytes."),
+        (
+            "weights",
+            "RuntimeError: Not enough memory. Please try to increase --mem-fraction-static.",
+        ),
+        (
+            "weights",
+            "allocating 9000.11 MiB on device 0: cudaMalloc failed: out of memory\nerror loading model",
+        ),
+        (
+            "host_ram",
+            "DefaultCPUAllocator: can't allocate memory: you tried to allocate 4009910272 bytes.",
+        ),
+        (
+            "host_ram",
+            "DefaultCPUAllocator: not enough memory: you tried to allocate 90177536 bytes.",
+        ),
         ("host_ram", "MemoryError"),
         ("host_ram", KILLED),
         ("host_ram", "api-1 exited with code 137\n10 containers stopped"),
         ("host_ram", "run.sh: line 4: 1234 Killed                  python chat.py"),
         ("host_ram", "Loading checkpoint shards:  62%|###   | 5/8 [00:32<00:19]Killed"),
-        ("host_ram", "[8412.77] Out of memory: Killed process 71 (python) total-vm:9kB, anon-rss:62914560kB"),
+        (
+            "host_ram",
+            "[8412.77] Out of memory: Killed process 71 (python) total-vm:9kB, anon-rss:62914560kB",
+        ),
         ("host_ram", "slurmstepd: error: Detected 1 oom_kill event in StepId=12.0."),
         ("host_ram", "    Reason:       OOMKilled"),
-        ("host_ram", "ray.exceptions.OutOfMemoryError: Task was killed due to the node running low on memory."),
+        (
+            "host_ram",
+            "ray.exceptions.OutOfMemoryError: Task was killed due to the node running low on memory.",
+        ),
         ("shared_memory", "exits with return code = -7"),
-        ("shared_memory", "DataLoader worker (pid 9) is killed by signal: Bus error. It is possible that dataloader's"
-         " workers are out of shared memory."),
-        ("peer_access", "Cuda failure 217 'peer access is not supported between these two devices'"),
+        (
+            "shared_memory",
+            "DataLoader worker (pid 9) is killed by signal: Bus error. It is possible that dataloader's"
+            " workers are out of shared memory.",
+        ),
+        (
+            "peer_access",
+            "Cuda failure 217 'peer access is not supported between these two devices'",
+        ),
         ("not_memory", ""),
         ("not_memory", "step 1 loss 2.3\nKilled 3 stale workers\nexit code 1370\ndone"),
         ("not_memory", "Lower the batch to avoid CUDA out of memory errors.\nKeyError: 'labels'"),
         ("not_memory", "    except torch.cuda.OutOfMemoryError:\nValueError: bad shape"),
         ("not_memory", "KeyError: 'labels'\n" + KILLED),
         ("not_memory", "JOB 12 CANCELLED DUE TO TIME LIMIT\n" + KILLED),
-        ("not_memory", "TypeError: bad argument\nRuntimeError: Not enough memory to handle 4096 prefill tokens"),
-        ("not_memory", "Watchdog caught collective operation timeout: WorkNCCL(SeqNum=1, OpType=ALLREDUCE)"),
+        (
+            "not_memory",
+            "TypeError: bad argument\nRuntimeError: Not enough memory to handle 4096 prefill tokens",
+        ),
+        (
+            "not_memory",
+            "Watchdog caught collective operation timeout: WorkNCCL(SeqNum=1, OpType=ALLREDUCE)",
+        ),
     ],
-)  # fmt: skip
+)
 def test_each_family_of_messages(cause, log):
     assert first(log).cause == cause
-    assert cause == "not_memory" or any(hint in log.lower() for hint in HINTS)  # or a long log would hide it
+    assert cause == "not_memory" or any(
+        hint in log.lower() for hint in HINTS
+    )  # or a long log would hide it
 
 
 def test_an_empty_log_asks_for_standard_error():
@@ -60,20 +104,30 @@ def test_an_empty_log_asks_for_standard_error():
         ("attention_scores", 3 * 32 * 5000 * 5000 * 4, "3 x 32 heads x 5000 x 5000 x 4 B"),
         ("logits", 3 * 5000 * 128256 * 4, "3 x 5000 tokens x 128256 words x 4 B"),
         ("activations", 3 * 5000 * 2 * 14336 * 2, "3 x 5000 tokens x"),
-        ("kv_cache", 32 * 2 * 3 * 5000 * 8 * 128 * 2, "32 layers x 2 x 3 x 5000 tokens x 8 heads x 128 x 2 B"),
+        (
+            "kv_cache",
+            32 * 2 * 3 * 5000 * 8 * 128 * 2,
+            "32 layers x 2 x 3 x 5000 tokens x 8 heads x 128 x 2 B",
+        ),
         ("weights", 128256 * 4096 * 2, "128256 x 4096 x 2 B"),
     ],
 )
 def test_the_request_is_factored(cause, num_bytes, factors):
     error = cuda(f"{num_bytes / 2**30:.2f} GiB", total=24, allocated=23)
-    finding = first(f"python run.py --model meta-llama/Llama-3.1-8B --batch-size 3 --seq-len 5000\n{error}")
+    finding = first(
+        f"python run.py --model meta-llama/Llama-3.1-8B --batch-size 3 --seq-len 5000\n{error}"
+    )
     assert finding.cause == cause
     assert factors in finding.evidence[0]
 
 
 def test_a_length_that_the_log_omits_is_worked_out():
-    frames = traceback(("modeling_llama.py", "forward", "weights = softmax(weights, dtype=torch.float32)"))
-    finding = first(frames + cuda(f"{32 * 11115**2 * 4 / 2**30:.2f} GiB", free=3, allocated=76), "Llama-2-7b-hf")
+    frames = traceback(
+        ("modeling_llama.py", "forward", "weights = softmax(weights, dtype=torch.float32)")
+    )
+    finding = first(
+        frames + cuda(f"{32 * 11115**2 * 4 / 2**30:.2f} GiB", free=3, allocated=76), "Llama-2-7b-hf"
+    )
     assert finding.cause == "attention_scores"
     assert "32 heads x 1111" in finding.evidence[1]
 
@@ -82,11 +136,35 @@ def test_a_length_that_the_log_omits_is_worked_out():
     ("cause", "frames"),
     [
         ("logits", [FORWARD, ("loss_utils.py", "ForCausalLMLoss", "logits = logits.float()")]),
-        ("logits", [("sampler.py", "forward", "probs = logits.softmax(-1)"), ("functional.py", "softmax", "x")]),
-        ("activations", [FORWARD, ("modeling_llama.py", "forward", "x = self.act_fn(self.gate_proj(x))")]),
-        ("kv_cache", [FORWARD, ("cache_utils.py", "update", "self.keys = torch.cat([self.keys, keys], dim=-2)")]),
-        ("optimizer_state", [("torch/optim/adam.py", "_init_group", "state['exp_avg'] = torch.zeros_like(p)")]),
-        ("weights", [("loader.py", "load_model", "model = build()"), ("qwen2.py", "__init__", "self.lm_head = H()")]),
+        (
+            "logits",
+            [
+                ("sampler.py", "forward", "probs = logits.softmax(-1)"),
+                ("functional.py", "softmax", "x"),
+            ],
+        ),
+        (
+            "activations",
+            [FORWARD, ("modeling_llama.py", "forward", "x = self.act_fn(self.gate_proj(x))")],
+        ),
+        (
+            "kv_cache",
+            [
+                FORWARD,
+                ("cache_utils.py", "update", "self.keys = torch.cat([self.keys, keys], dim=-2)"),
+            ],
+        ),
+        (
+            "optimizer_state",
+            [("torch/optim/adam.py", "_init_group", "state['exp_avg'] = torch.zeros_like(p)")],
+        ),
+        (
+            "weights",
+            [
+                ("loader.py", "load_model", "model = build()"),
+                ("qwen2.py", "__init__", "self.lm_head = H()"),
+            ],
+        ),
     ],
 )
 def test_the_frames_name_the_tensor(cause, frames):
@@ -95,14 +173,24 @@ def test_the_frames_name_the_tensor(cause, frames):
 
 @pytest.mark.parametrize(("idle", "is_blamed"), [(0.1, False), (2.5, False), (20, True)])
 def test_fragmentation_is_blamed_only_when_much_lies_idle(idle, is_blamed):
-    causes = [finding.cause for finding in explained(cuda("300.00 MiB", allocated=79.2 - idle, idle=idle)).causes]
+    causes = [
+        finding.cause
+        for finding in explained(cuda("300.00 MiB", allocated=79.2 - idle, idle=idle)).causes
+    ]
     assert ("fragmentation" in causes, causes[0] == "fragmentation") == (is_blamed, is_blamed)
 
 
 def test_another_process_is_told_from_its_own_under_another_number():
-    others = cuda("1.00 GiB", allocated=9, processes="Process 4 has 70.00 GiB memory in use. Process 5 has 9.90 GiB. ")
+    others = cuda(
+        "1.00 GiB",
+        allocated=9,
+        processes="Process 4 has 70.00 GiB memory in use. Process 5 has 9.90 GiB. ",
+    )
     assert "Other processes hold 70.05 GiB" in first(others).evidence[0]
-    assert first(cuda("1.00 GiB", processes="Process 5 has 79.90 GiB memory in use. ")).cause != "other_process"
+    assert (
+        first(cuda("1.00 GiB", processes="Process 5 has 79.90 GiB memory in use. ")).cause
+        != "other_process"
+    )
 
 
 def test_vllm_gets_the_context_that_fits():
@@ -113,13 +201,13 @@ def test_vllm_gets_the_context_that_fits():
 
 
 def test_vllm_gets_the_share_that_is_free():
-    log = (
-        "Free memory on device (15.32/22.04 GiB) on startup is less than desired GPU memory utilization (0.9, 19.8 GiB)"
-    )
+    log = "Free memory on device (15.32/22.04 GiB) on startup is less than desired GPU memory utilization (0.9, 19.8 GiB)"
     assert "--gpu-memory-utilization 0.68" in first(log).fixes[0]
 
 
-@pytest.mark.parametrize(("rows", "cached", "peak_gib"), [(24, 4096, 74.8), (24, 818, 36.4), (64, 818, 75.7)])
+@pytest.mark.parametrize(
+    ("rows", "cached", "peak_gib"), [(24, 4096, 74.8), (24, 818, 36.4), (64, 818, 75.7)]
+)
 def test_flexgen_peaks_match_those_that_h2o_published(rows, cached, peak_gib):
     run = FlexGenJob(find_model("opt-6.7b").dimensions(), 2048, cached, score_bytes=4)
     assert (run.fixed_bytes + rows * run.row_bytes) / 2**30 == pytest.approx(peak_gib, rel=0.02)

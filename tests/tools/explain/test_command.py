@@ -18,18 +18,24 @@ def outsize(*arguments, options=(), **more):
 
 
 def test_json_from_a_pipe_without_torch():
-    done = outsize("--json", options=["-X", "importtime"], input=(SAMPLES / "vllm-mpt-30b.log").read_text())
+    done = outsize(
+        "--json", options=["-X", "importtime"], input=(SAMPLES / "vllm-mpt-30b.log").read_text()
+    )
     answer = json.loads(done.stdout)
     assert set(answer["causes"][0]) == {"cause", "confidence", "evidence", "fixes"}
     assert (answer["causes"][0]["cause"], answer["causes"][0]["confidence"]) == ("weights", "high")
     assert answer["question"] is None
-    assert not {"torch", "transformers"} & {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert not {"torch", "transformers"} & {
+        line.rpartition("|")[2].strip() for line in done.stderr.splitlines()
+    }
 
 
 def test_a_missing_file(tmp_path):
     done = outsize(tmp_path / "gone.log")
     assert done.returncode == 2
-    assert done.stderr == f"error: Cannot read {tmp_path / 'gone.log'}: No such file or directory.\n"
+    assert (
+        done.stderr == f"error: Cannot read {tmp_path / 'gone.log'}: No such file or directory.\n"
+    )
 
 
 def test_unknown_hardware_and_a_missing_model():
@@ -41,14 +47,18 @@ def test_unknown_hardware_and_a_missing_model():
 
 
 def test_a_model_in_a_folder_gives_its_dimensions(llama, plain_llama, tmp_path, capsys):
-    (log := tmp_path / "log").write_text("trainer.train()\n" + cuda("2.00 MiB").replace("80.00 GiB", "1.00 KiB"))
+    (log := tmp_path / "log").write_text(
+        "trainer.train()\n" + cuda("2.00 MiB").replace("80.00 GiB", "1.00 KiB")
+    )
     explain(log, str(llama), None, as_json=True)
     size = 2 * plain_llama.num_parameters()
     assert f"The weights take {size / 1024:.0f} KiB" in capsys.readouterr().out
 
 
 def test_a_log_cannot_write_markup_or_escapes(tmp_path, capsys):
-    (log := tmp_path / "log").write_text("KeyError: [bold]x[/nope] :smile: \x1b]0;title\a\x1b[2J\x9b\x1bc\u202e end")
+    (log := tmp_path / "log").write_text(
+        "KeyError: [bold]x[/nope] :smile: \x1b]0;title\a\x1b[2J\x9b\x1bc\u202e end"
+    )
     explain(log, None, None, as_json=False)
     shown = capsys.readouterr().out
     assert "[bold]x[/nope] :smile:" in shown

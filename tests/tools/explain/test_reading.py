@@ -18,11 +18,17 @@ def each_line(change):
 
 
 DRESSES = {
-    "colour": each_line(lambda line: re.sub(r"[\d.]+ [GM]iB|Error", "\x1b[1;31m\\g<0>\x1b[0m", line)),
+    "colour": each_line(
+        lambda line: re.sub(r"[\d.]+ [GM]iB|Error", "\x1b[1;31m\\g<0>\x1b[0m", line)
+    ),
     "timestamps": each_line(lambda line: f"2025-08-06T18:45:39.846593152Z {line}"),
     "ranks": each_line(lambda line: f"[rank3]: {line}"),
-    "vllm": each_line(lambda line: f"(Worker rank=5 pid=3073) ERROR 04-19 15:32:42 [core.py:1108] {line}"),
-    "wrapped": each_line(lambda line: textwrap.fill(line, 72, break_on_hyphens=False, break_long_words=False)),
+    "vllm": each_line(
+        lambda line: f"(Worker rank=5 pid=3073) ERROR 04-19 15:32:42 [core.py:1108] {line}"
+    ),
+    "wrapped": each_line(
+        lambda line: textwrap.fill(line, 72, break_on_hyphens=False, break_long_words=False)
+    ),
     "folded": each_line(lambda line: "\n".join(re.findall(".{1,60}", line))),
     "crlf": lambda log: log.replace("\n", "\r\n"),
     "utf-16": lambda log: log.encode("utf-16"),
@@ -47,8 +53,14 @@ def test_the_size_that_wsl_cannot_count_is_ignored():
 
 def test_the_first_real_failure_among_ranks():
     own = traceback(("adam.py", "step", "exp_avg = torch.zeros_like(p)")) + cuda("224.00 MiB")
-    other = traceback(("llama.py", "forward", "logits = self.lm_head(x)")) + "RuntimeError: NCCL error\n"
-    mixed = "".join(f"[rank1]: {a}\n[rank0]: {b}\n" for a, b in zip(other.splitlines(), own.splitlines(), strict=True))
+    other = (
+        traceback(("llama.py", "forward", "logits = self.lm_head(x)"))
+        + "RuntimeError: NCCL error\n"
+    )
+    mixed = "".join(
+        f"[rank1]: {a}\n[rank0]: {b}\n"
+        for a, b in zip(other.splitlines(), own.splitlines(), strict=True)
+    )
     survived = "CUDA out of memory. Tried to allocate 90.00 GiB, retrying with a smaller batch\n"
     assert first(f"{survived}exitcode: -9\n{mixed}{cuda('64.00 GiB')}").cause == "optimizer_state"
 
@@ -63,7 +75,9 @@ def test_a_message_across_two_blocks(offset):
     command, _, rest = (SAMPLES / "flexgen-h2o.log").read_text().partition("\n")
     length = 3 * BLOCK_CHARACTERS + offset - len(command) - rest.index("torch.cuda.Out") - 2
     filler = (NOISE * (length // len(NOISE) + 1))[:length]
-    assert explained(f"{command}\n{filler}\n{rest}{NOISE * 6000}") == explained(f"{command}\n{rest}")
+    assert explained(f"{command}\n{filler}\n{rest}{NOISE * 6000}") == explained(
+        f"{command}\n{rest}"
+    )
 
 
 @pytest.mark.parametrize("filler", [NOISE, "x"], ids=["lines", "one line"])

@@ -5,14 +5,22 @@ import pytest
 
 from tests.tools.explain.logs import SAMPLES, explained, first
 
-REPORTS = json.loads(Path(__file__).with_name("reports.json").read_text(encoding="utf-8"))["reports"]
+REPORTS = json.loads(Path(__file__).with_name("reports.json").read_text(encoding="utf-8"))[
+    "reports"
+]
 
 
 @pytest.mark.parametrize("is_bare", [False, True])
 def test_public_reports_are_mostly_right_and_never_confidently_wrong(is_bare):
     reports = [report for report in REPORTS if report["set"] == "development" or not is_bare]
-    findings = [first(report["log"].splitlines()[-1] if is_bare else report["log"]) for report in reports]
-    wrong = {r["source"]: f.confidence for r, f in zip(reports, findings, strict=True) if f.cause != r["cause"]}
+    findings = [
+        first(report["log"].splitlines()[-1] if is_bare else report["log"]) for report in reports
+    ]
+    wrong = {
+        r["source"]: f.confidence
+        for r, f in zip(reports, findings, strict=True)
+        if f.cause != r["cause"]
+    }
     assert len(wrong) <= 1
     assert "high" not in wrong.values()
 
@@ -20,14 +28,50 @@ def test_public_reports_are_mostly_right_and_never_confidently_wrong(is_bare):
 @pytest.mark.parametrize(
     ("name", "cause", "evidence", "fix", "command"),
     [
-        ("colossalai-opt-66b", "host_ram_duplicate_load", "8 ranks x 244.82 GiB", "LazyInitContext", "--nnodes 2"),
-        ("flexgen-h2o", "attention_scores", "64 x 32 heads x 2048 x 2048 x 4 B", "--gpu-batch-size 42", "-keep 0.4"),
-        ("metaseq-blenderbot", "weights", "13.96 GiB on each of 4", "--num-output-parts 8", "--port 6010"),
-        ("litgpt-gh200", "activations", "91.40 GiB of 94.88 GiB", "--train.micro_batch_size", "--from-scratch"),
-        ("vllm-mpt-30b", "weights", "294 MiB = 21504 x 7168 x 2 B, one Wqkv", "--tensor-parallel-size 4", "mpt-30b"),
-        ("vllm-peer-access", "peer_access", "another's memory", "NCCL_P2P_DISABLE=1", "outsize serve"),
+        (
+            "colossalai-opt-66b",
+            "host_ram_duplicate_load",
+            "8 ranks x 244.82 GiB",
+            "LazyInitContext",
+            "--nnodes 2",
+        ),
+        (
+            "flexgen-h2o",
+            "attention_scores",
+            "64 x 32 heads x 2048 x 2048 x 4 B",
+            "--gpu-batch-size 42",
+            "-keep 0.4",
+        ),
+        (
+            "metaseq-blenderbot",
+            "weights",
+            "13.96 GiB on each of 4",
+            "--num-output-parts 8",
+            "--port 6010",
+        ),
+        (
+            "litgpt-gh200",
+            "activations",
+            "91.40 GiB of 94.88 GiB",
+            "--train.micro_batch_size",
+            "--from-scratch",
+        ),
+        (
+            "vllm-mpt-30b",
+            "weights",
+            "294 MiB = 21504 x 7168 x 2 B, one Wqkv",
+            "--tensor-parallel-size 4",
+            "mpt-30b",
+        ),
+        (
+            "vllm-peer-access",
+            "peer_access",
+            "another's memory",
+            "NCCL_P2P_DISABLE=1",
+            "outsize serve",
+        ),
     ],
-)  # fmt: skip
+)
 def test_the_sample_logs(name, cause, evidence, fix, command):
     finding = first((SAMPLES / f"{name}.log").read_bytes())
     assert finding.cause == cause

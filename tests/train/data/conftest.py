@@ -23,7 +23,10 @@ def tokenizer_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tokenizer(tokenizer_folder):
     return Tokenizer(
-        CheckpointSource("tiny", tokenizer_folder), LlamaConfig(vocab_size=260), own=False, random_weights=False
+        CheckpointSource("tiny", tokenizer_folder),
+        LlamaConfig(vocab_size=260),
+        own=False,
+        random_weights=False,
     )
 
 
@@ -34,9 +37,17 @@ def warnings():
 
 @pytest.fixture
 def corpus_of(tokenizer, warnings):
-    def make(source, *, seq_len=64, seed=0, validation=0.0, vocabulary_size=260, tokenizer=tokenizer):
+    def make(
+        source, *, seq_len=64, seed=0, validation=0.0, vocabulary_size=260, tokenizer=tokenizer
+    ):
         return TokenDataset(
-            source, tokenizer, vocabulary_size, seq_len=seq_len, seed=seed, validation=validation, reporter=warnings
+            source,
+            tokenizer,
+            vocabulary_size,
+            seq_len=seq_len,
+            seed=seed,
+            validation=validation,
+            reporter=warnings,
         )
 
     return make

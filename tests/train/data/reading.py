@@ -8,7 +8,9 @@ import tokenizers
 USER, END = 256, 257
 _LETTERS = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
 _UNPRINTABLE = [byte for byte in range(256) if chr(byte) not in _LETTERS]
-_BYTES = [bytes([ord(each) if ord(each) < 256 else _UNPRINTABLE[ord(each) - 256]]) for each in _LETTERS]
+_BYTES = [
+    bytes([ord(each) if ord(each) < 256 else _UNPRINTABLE[ord(each) - 256]]) for each in _LETTERS
+]
 _BYTES += [b"<user>", b"<end>"]
 
 
@@ -35,7 +37,9 @@ def documents(corpus):
 
 
 def chat(*turns):
-    return [{"role": ("user", "assistant")[at % 2], "content": turn} for at, turn in enumerate(turns)]
+    return [
+        {"role": ("user", "assistant")[at % 2], "content": turn} for at, turn in enumerate(turns)
+    ]
 
 
 def write_lines(path, records):

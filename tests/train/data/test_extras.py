@@ -16,7 +16,9 @@ from tests.train.data.reading import chat, epoch, ids, learned, write_lines
 @pytest.fixture
 def write_parquet():
     arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
-    return lambda path, rows, **options: parquet.write_table(arrow.Table.from_pylist(rows), path, **options)
+    return lambda path, rows, **options: parquet.write_table(
+        arrow.Table.from_pylist(rows), path, **options
+    )
 
 
 @pytest.mark.parametrize("row_group_size", [7, 1000])
@@ -33,7 +35,9 @@ def test_parquet_messages_equal_json_lines(corpus_of, write_parquet, tmp_path):
     rows = [{"messages": chat(f"{n}?", "yes")} for n in range(20)]
     rows[3]["messages"][0]["name"] = "Ada"
     write_parquet(tmp_path / "a.parquet", rows)
-    assert ids(epoch(corpus_of(tmp_path / "a.parquet"))) == ids(epoch(corpus_of(write_lines(tmp_path / "b", rows))))
+    assert ids(epoch(corpus_of(tmp_path / "a.parquet"))) == ids(
+        epoch(corpus_of(write_lines(tmp_path / "b", rows)))
+    )
 
 
 def test_unusable_parquet(corpus_of, write_parquet, tmp_path):
@@ -47,14 +51,18 @@ def test_unusable_parquet(corpus_of, write_parquet, tmp_path):
 
 def write_chunks(folder, arrays):
     litdata = pytest.importorskip("litdata")
-    cache = litdata.streaming.Cache(str(folder), chunk_bytes=3000, item_loader=litdata.TokensLoader())
+    cache = litdata.streaming.Cache(
+        str(folder), chunk_bytes=3000, item_loader=litdata.TokensLoader()
+    )
     for number, array in enumerate(arrays):
         cache[number] = array
     cache.done()
     cache.merge()
 
 
-@pytest.mark.parametrize("kind", [lambda ids: torch.tensor(ids, dtype=torch.int32), lambda ids: np.array(ids, "u2")])
+@pytest.mark.parametrize(
+    "kind", [lambda ids: torch.tensor(ids, dtype=torch.int32), lambda ids: np.array(ids, "u2")]
+)
 def test_litdata_chunks_give_every_token_in_order(corpus_of, tmp_path, kind):
     write_chunks(tmp_path, [kind(range(start, start + 101)) for start in range(0, 5050, 101)])
     rows = epoch(corpus_of(tmp_path, seq_len=8, vocabulary_size=5050))
@@ -96,7 +104,10 @@ def test_a_hub_dataset(corpus_of, hub):
     for name in ("train-0", "train-1", "test-0"):
         write_lines(folder / f"{name}.jsonl", [{"text": f"{name} {n}", "id": n} for n in range(2)])
     rows = epoch(corpus_of("org/name"))
-    assert sorted(learned(rows)) == [b"train-0 0<end>train-0 1<end>", b"train-1 0<end>train-1 1<end>"]
+    assert sorted(learned(rows)) == [
+        b"train-0 0<end>train-0 1<end>",
+        b"train-1 0<end>train-1 1<end>",
+    ]
     assert learned(epoch(corpus_of("org/name:en:test@v1"))) == [b"test-0 0<end>test-0 1<end>"]
     assert asked == [("org/name", None, None), ("org/name", "en", "v1")]
     with pytest.raises(InputError, match="no split named dev, only train, test"):

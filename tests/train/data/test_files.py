@@ -18,7 +18,8 @@ LINES = "\n\n".join(json.dumps(record, ensure_ascii=False) for record in RECORDS
 
 @pytest.mark.parametrize("compress", [bytes, gzip.compress])
 @pytest.mark.parametrize(
-    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-16-be", "\r")]
+    ("encoding", "newline"),
+    [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-16-be", "\r")],
 )
 @pytest.mark.parametrize(
     ("name", "text", "expected"),
@@ -31,7 +32,9 @@ LINES = "\n\n".join(json.dumps(record, ensure_ascii=False) for record in RECORDS
     ],
     ids=["text", "lines", "unnamed", "array", "strings"],
 )
-def test_files_as_people_save_them(corpus_of, warnings, tmp_path, name, text, expected, encoding, newline, compress):
+def test_files_as_people_save_them(
+    corpus_of, warnings, tmp_path, name, text, expected, encoding, newline, compress
+):
     path = tmp_path / (name if compress is bytes else f"{name}.gz")
     path.write_bytes(compress(text.replace("\n", newline).encode(encoding)))
     assert (documents(corpus_of(path)), warnings) == (expected, [])
@@ -49,13 +52,19 @@ def test_ranges_of_bytes_add_up_to_the_file(tmp_path, seed, newline):
         path.write_bytes(content.encode("utf-8-sig"))
         file = TextFile.inspect(path)
         edges = sorted({0, file.num_bytes, *(cut for cut in cuts if cut < file.num_bytes)})
-        return [each for at, stop in enumerate(edges[1:]) for each in file.documents_between(edges[at], stop)]
+        return [
+            each
+            for at, stop in enumerate(edges[1:])
+            for each in file.documents_between(edges[at], stop)
+        ]
 
     passages = read("ranges.txt", text)
     assert "".join(each.text for each in passages) == text.replace("\r\n", "\n").replace("\r", "\n")
     assert [each.ends for each in passages] == [False] * (len(passages) - 1) + [True]
     words = text.split(" ")
-    *good, bad = read("ranges.jsonl", newline.join([*(json.dumps({"text": word}) for word in words), "oops"]))
+    *good, bad = read(
+        "ranges.jsonl", newline.join([*(json.dumps({"text": word}) for word in words), "oops"])
+    )
     assert [each.text for each in good] == words
     assert isinstance(bad, InvalidRecord) and bad.place().startswith(f"line {len(words) + 1} of")
 
@@ -64,19 +73,28 @@ def test_ranges_of_bytes_add_up_to_the_file(tmp_path, seed, newline):
 def test_no_text_is_lost_or_repeated(corpus_of, tmp_path, name):
     texts = [f"{n} é空 " * (n % 50) + "." for n in range(450)]
     records = [{"text": text, "padding": "-" * 400} for text in texts]
-    content = {"a.json": json.dumps(records), "a.jsonl": "\n".join(map(json.dumps, records))}.get(name)
+    content = {"a.json": json.dumps(records), "a.jsonl": "\n".join(map(json.dumps, records))}.get(
+        name
+    )
     data = (content or "".join(texts)).encode()
     (tmp_path / name).write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
     expected = ("<end>" if content else "").join(texts) + "<end>"
-    assert Counter(b"".join(learned(epoch(corpus_of(tmp_path / name))))) == Counter(expected.encode())
+    assert Counter(b"".join(learned(epoch(corpus_of(tmp_path / name))))) == Counter(
+        expected.encode()
+    )
 
 
 def test_a_folder(corpus_of, warnings, tmp_path):
     files = {
-        "b.md": b"two", "a/deep/one.txt": b"one", "c.jsonl": b'{"text": "three"}', "empty.txt": b"",
-        "blank.txt": b" \n", ".git/config": b"no", "photo.png": b"\x89PNG\r\n\x1a\n\0\0\0\r",
+        "b.md": b"two",
+        "a/deep/one.txt": b"one",
+        "c.jsonl": b'{"text": "three"}',
+        "empty.txt": b"",
+        "blank.txt": b" \n",
+        ".git/config": b"no",
+        "photo.png": b"\x89PNG\r\n\x1a\n\0\0\0\r",
         "paper.pdf": b"%PDF-1.4\n",
-    }  # fmt: skip
+    }
     for name, data in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_bytes(data)
@@ -86,11 +104,24 @@ def test_a_folder(corpus_of, warnings, tmp_path):
 
 
 def test_bad_rows_are_reported_once_by_line(corpus_of, warnings, tmp_path):
-    bad = [{"prompt": "x"}, {"text": 3}, {"messages": "hi"}, {"messages": [{"role": "user", "content": "x"}]}]
-    path = write_lines(tmp_path / "a.jsonl", [{"text": "good"}, *bad, {"text": "\ud800"}, *[None] * 4])
+    bad = [
+        {"prompt": "x"},
+        {"text": 3},
+        {"messages": "hi"},
+        {"messages": [{"role": "user", "content": "x"}]},
+    ]
+    path = write_lines(
+        tmp_path / "a.jsonl", [{"text": "good"}, *bad, {"text": "\ud800"}, *[None] * 4]
+    )
     corpus = corpus_of(path)
     assert learned(islice(corpus.rows(), 3)) == [b"good<end>"] * 3 and corpus.count() == 1
-    causes = ["fields are: prompt", "text is int", "must be a list", "role assistant", "not valid Unicode"]
+    causes = [
+        "fields are: prompt",
+        "text is int",
+        "must be a list",
+        "role assistant",
+        "not valid Unicode",
+    ]
     for line, (warning, cause) in enumerate(zip(warnings, causes, strict=False), 2):
         assert warning.startswith(f"Skipped line {line} of {path}") and cause in warning
     assert len(warnings) == 7 and "9 rows" in warnings[-1]

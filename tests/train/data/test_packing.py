@@ -14,10 +14,13 @@ TURN = "{% for m in messages %}<user>{{ m.role }}\n"
 PROMPT = "{% endfor %}{% if add_generation_prompt %}<user>assistant\n{% endif %}"
 PLAIN = TURN + "{{ m.content | trim }}{{ m.tool_calls or '' }}<end>;" + PROMPT
 MARKED = (
-    TURN + "{% if m.role == 'assistant' %}{% generation %}{{ m.content | trim }}<end>{% endgeneration %}"
+    TURN
+    + "{% if m.role == 'assistant' %}{% generation %}{{ m.content | trim }}<end>{% endgeneration %}"
     "{% else %}{{ m.content | trim }}<end>{% endif %};" + PROMPT
 )
-FORGETFUL = TURN + "{{ m.content if loop.last else m.content.split('</think>')[-1] }}<end>;" + PROMPT
+FORGETFUL = (
+    TURN + "{{ m.content if loop.last else m.content.split('</think>')[-1] }}<end>;" + PROMPT
+)
 
 
 @pytest.fixture
@@ -25,28 +28,47 @@ def tokenizer_with(tokenizer_folder, tmp_path):
     def make(template):
         folder = shutil.copytree(tokenizer_folder, tmp_path / f"tokenizer{hash(template)}")
         (folder / "chat_template.jinja").write_text(template)
-        return Tokenizer(CheckpointSource("tiny", folder), LlamaConfig(vocab_size=260), own=False, random_weights=False)
+        return Tokenizer(
+            CheckpointSource("tiny", folder),
+            LlamaConfig(vocab_size=260),
+            own=False,
+            random_weights=False,
+        )
 
     return make
 
 
 @pytest.mark.parametrize(
-    "turns", [("Hi", " Hello ", "Hello", "Hello"), ("assistant", "", "x", "空 🙂"), ("空" * 2035, "b" * 3000)]
+    "turns",
+    [
+        ("Hi", " Hello ", "Hello", "Hello"),
+        ("assistant", "", "x", "空 🙂"),
+        ("空" * 2035, "b" * 3000),
+    ],
 )
 def test_the_loss_is_where_transformers_marks_it(tokenizer_with, tokenizer_folder, turns):
     expected = AutoTokenizer.from_pretrained(tokenizer_folder).apply_chat_template(
         chat(*turns), chat_template=MARKED, return_dict=True, return_assistant_tokens_mask=True
     )
     for template in (PLAIN, MARKED):
-        tokens, has_loss = zip(*tokenizer_with(template).encode_conversation(chat(*turns)), strict=True)
-        assert (list(tokens), list(has_loss)) == (expected["input_ids"], expected["assistant_masks"])
+        tokens, has_loss = zip(
+            *tokenizer_with(template).encode_conversation(chat(*turns)), strict=True
+        )
+        assert (list(tokens), list(has_loss)) == (
+            expected["input_ids"],
+            expected["assistant_masks"],
+        )
 
 
 @pytest.mark.parametrize(
     ("template", "messages", "expected"),
     [
         (FORGETFUL, chat("a", "hm</think>b", "c", "so</think>d"), b"b<end>so</think>d<end>"),
-        (PLAIN, [*chat("a"), {"role": "assistant", "content": "", "tool_calls": "f(1)"}], b"f(1)<end>"),
+        (
+            PLAIN,
+            [*chat("a"), {"role": "assistant", "content": "", "tool_calls": "f(1)"}],
+            b"f(1)<end>",
+        ),
         (TURN + "{{ m.content }}" + PROMPT, chat("a", "b"), b"b<end>"),
     ],
     ids=["rewrites earlier turns", "calls a tool", "has no end token"],
@@ -58,9 +80,16 @@ def test_other_templates(tokenizer_with, template, messages, expected):
 
 @pytest.mark.hub
 def test_a_published_template():
-    folder = Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json"]))
-    plain, messages = AutoTokenizer.from_pretrained(folder), chat("Why? " * 900, "So it is. " * 500, "Oh", "Yes.")
-    tokenizer = Tokenizer(CheckpointSource("smol", folder), LlamaConfig(), own=False, random_weights=False)
+    folder = Path(
+        snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json"])
+    )
+    plain, messages = (
+        AutoTokenizer.from_pretrained(folder),
+        chat("Why? " * 900, "So it is. " * 500, "Oh", "Yes."),
+    )
+    tokenizer = Tokenizer(
+        CheckpointSource("smol", folder), LlamaConfig(), own=False, random_weights=False
+    )
     pairs = list(tokenizer.encode_conversation(messages))
     assert [token for token, _ in pairs] == plain.apply_chat_template(messages)["input_ids"]
     said = plain.decode([token for token, has_loss in pairs if has_loss])
@@ -68,7 +97,9 @@ def test_a_published_template():
 
 
 def test_conversations_stay_whole_and_rows_are_padded(corpus_of, tmp_path):
-    path = write_lines(tmp_path / "a.jsonl", [{"messages": chat("q", letter * 3)} for letter in "abc"])
+    path = write_lines(
+        tmp_path / "a.jsonl", [{"messages": chat("q", letter * 3)} for letter in "abc"]
+    )
     rows = sorted(epoch(corpus_of(path, seq_len=16)), key=lambda row: row.input_ids.tolist())
     assert [decoded(row) for row in ids(rows)] == [
         b"<user>q<end>aaa<end><user>q<end>bbb<end>" + b"<end>" * 2,
@@ -91,8 +122,12 @@ def test_a_token_left_over_is_still_predicted(corpus_of, tmp_path):
 
 
 def test_a_template_that_refuses_or_is_missing(corpus_of, tokenizer_with, warnings, tmp_path):
-    path = write_lines(tmp_path / "a.jsonl", [{"messages": chat("a", "b", "c")}, {"messages": chat("a", "d")}])
-    strict = tokenizer_with("{% if messages | length > 2 %}{{ raise_exception('Too many') }}{% endif %}" + PLAIN)
+    path = write_lines(
+        tmp_path / "a.jsonl", [{"messages": chat("a", "b", "c")}, {"messages": chat("a", "d")}]
+    )
+    strict = tokenizer_with(
+        "{% if messages | length > 2 %}{{ raise_exception('Too many') }}{% endif %}" + PLAIN
+    )
     assert learned(epoch(corpus_of(path, tokenizer=strict))) == [b"d<end>"]
     assert "line 1 of" in warnings[0] and "Too many" in warnings[0]
     with pytest.raises(InputError, match="no chat template"):

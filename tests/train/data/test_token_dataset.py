@@ -47,7 +47,9 @@ def test_a_position_continues_with_the_next_row(corpus_of, numbers, encoding):
     numbers.write_text(numbers.read_text(), encoding=encoding)
     corpus = corpus_of(numbers, validation=0.05)
     count, rows = corpus.count(), corpus.rows()
-    positions, stream = zip(*((json.dumps(rows.position), next(rows)) for _ in range(count + 450)), strict=True)
+    positions, stream = zip(
+        *((json.dumps(rows.position), next(rows)) for _ in range(count + 450)), strict=True
+    )
     for at in (0, 1, 199, 200, 201, 777, count - 1, count, count + 1, count + 200):
         resumed = corpus_of(numbers, validation=0.05).rows(json.loads(positions[at]))
         assert ids(islice(resumed, 210)) == ids(stream[at : at + 210])
@@ -57,7 +59,11 @@ def test_a_position_continues_with_the_next_row(corpus_of, numbers, encoding):
 def test_resuming_does_not_tokenize_what_came_before(corpus_of, numbers, tokenizer, monkeypatch):
     rows, lengths, encode = corpus_of(numbers).rows(), [], tokenizer.encode_stream
     list(islice(rows, 1250))
-    monkeypatch.setattr(tokenizer, "encode_stream", lambda text, **k: lengths.append(len(text[0])) or encode(text, **k))
+    monkeypatch.setattr(
+        tokenizer,
+        "encode_stream",
+        lambda text, **k: lengths.append(len(text[0])) or encode(text, **k),
+    )
     next(corpus_of(numbers).rows(rows.position))
     assert sum(lengths) < numbers.stat().st_size / 2
 
@@ -66,15 +72,24 @@ def test_the_order_that_checkpoints_rely_on(corpus_of, numbers, tmp_path):
     """If this fails, earlier checkpoints would continue at the wrong row."""
 
     def digest(rows):
-        return hashlib.sha256(json.dumps([[each.tolist() for each in row] for row in rows]).encode()).hexdigest()[:12]
+        return hashlib.sha256(
+            json.dumps([[each.tolist() for each in row] for row in rows]).encode()
+        ).hexdigest()[:12]
 
-    write_lines(tmp_path / "a.jsonl", [{"messages": chat(f"{n}?", "yes " * (n % 9))} for n in range(150)])
+    write_lines(
+        tmp_path / "a.jsonl", [{"messages": chat(f"{n}?", "yes " * (n % 9))} for n in range(150)]
+    )
     (tmp_path / "b.json").write_text(json.dumps([{"text": f"{n} " * 200} for n in range(330)]))
     found = []
     for source in (tmp_path, 20_000):
         corpus = corpus_of(source, seed=3, validation=0.02)
         rows = corpus.rows([1, 1, 0, 2, 5])
-        found += [digest(islice(rows, 20)), rows.position, digest(corpus.validation_rows(5)), corpus.identity()]
+        found += [
+            digest(islice(rows, 20)),
+            rows.position,
+            digest(corpus.validation_rows(5)),
+            corpus.identity(),
+        ]
     assert found == [
         "40b572eda33c",
         [1, 1, 0, 2, 25],
@@ -90,14 +105,18 @@ def test_the_order_that_checkpoints_rely_on(corpus_of, numbers, tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_a_sorted_file_is_mixed_beyond_one_window(corpus_of, tmp_path, monkeypatch, encoding):
     monkeypatch.setattr(corpus_module, "_WINDOW_TOKENS", 2**18)
-    (tmp_path / "sorted.txt").write_text(" ".join(f"{n:06}" for n in range(400_000)), encoding=encoding)
+    (tmp_path / "sorted.txt").write_text(
+        " ".join(f"{n:06}" for n in range(400_000)), encoding=encoding
+    )
     seen = [int(text.split()[1]) for text in learned(islice(corpus_of(tmp_path).rows(), 100))]
     assert max(seen) - min(seen) > 200_000
     assert 30 < sum(a < b for a, b in pairwise(seen)) < 70
 
 
 @pytest.mark.parametrize(("kind", "share"), [("text", 0.02), ("text", 0.5), ("synthetic", 0.02)])
-def test_validation_rows_are_a_fixed_share_that_is_never_trained_on(corpus_of, numbers, kind, share):
+def test_validation_rows_are_a_fixed_share_that_is_never_trained_on(
+    corpus_of, numbers, kind, share
+):
     source = numbers if kind == "text" else 6400
     corpus, everything = corpus_of(source, validation=share), ids(epoch(corpus_of(source)))
     held = ids(corpus.validation_rows(10**6))
@@ -116,7 +135,9 @@ def test_synthetic_rows(corpus_of):
     rows = epoch(corpus_of(70, vocabulary_size=50))
     assert len(set(ids(rows))) == 70
     assert {token for row in ids(rows) for token in row} == set(range(50))
-    assert all(row.input_ids.dtype == torch.int64 and row.labels.equal(row.input_ids) for row in rows)
+    assert all(
+        row.input_ids.dtype == torch.int64 and row.labels.equal(row.input_ids) for row in rows
+    )
 
 
 def test_identity_follows_content_and_not_place(corpus_of, numbers, tmp_path):

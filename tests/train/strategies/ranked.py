@@ -21,10 +21,12 @@ with joined(find_rank_info(), "cpu") as ranks:
     )
     for name in names:
         model_type, _, mode = name.partition("+")
-        folder, recipe = root / f"{name}-{count}", training.MODES.get(mode, {})
-        preparation = training.prepare(root / model_type, ranks=ranks, **recipe)
+        folder, train_config = root / f"{name}-{count}", training.MODES.get(mode, {})
+        preparation = training.prepare(root / model_type, ranks=ranks, **train_config)
         checkpoint = Checkpoints(root / "alone").latest() if mode == "resumed" else None
-        with training.start(preparation, training.Placement(chunk_rows=2, pass_rows=2), checkpoint) as run:
+        with training.start(
+            preparation, training.Placement(chunk_rows=2, pass_rows=2), checkpoint
+        ) as run:
             if checkpoint:
                 for input_ids, labels in list(training.batches(10))[run.progress.step :]:
                     run.evaluate(TrainBatch(input_ids[share], labels[share]))

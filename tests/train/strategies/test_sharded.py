@@ -15,13 +15,20 @@ from tests.support.training import LR, NAMED
 def run_ranks(count, root, names, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[3]), prepend=":")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    assert launch([sys.executable, str(Path(__file__).with_name("ranked.py")), str(root), *names], count) == 0
+    assert (
+        launch(
+            [sys.executable, str(Path(__file__).with_name("ranked.py")), str(root), *names], count
+        )
+        == 0
+    )
     return {name: torch.load(root / f"{name}-{count}.pt") for name in names}
 
 
 @pytest.mark.parametrize("count", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_ten_steps_match(count, tmp_path, monkeypatch):
-    expected = {name: training.reference(training.save_tiny(name, tmp_path / name), 10) for name in NAMED}
+    expected = {
+        name: training.reference(training.save_tiny(name, tmp_path / name), 10) for name in NAMED
+    }
     preparation, batches = training.prepare(tmp_path / "llama"), list(training.batches(10))
     with training.start(preparation) as run:
         for batch in batches[:4]:
@@ -33,7 +40,9 @@ def test_ten_steps_match(count, tmp_path, monkeypatch):
         training.assert_matches(training.Outcome(*outcomes[name]), expected[name])
 
     # A checkpoint of one rank resumes on several, and theirs on one.
-    with training.start(preparation, checkpoint=Checkpoints(tmp_path / f"llama-{count}/first").latest()) as run:
+    with training.start(
+        preparation, checkpoint=Checkpoints(tmp_path / f"llama-{count}/first").latest()
+    ) as run:
         for batch in batches[1:]:
             run.step(batch, LR)
         for weights in (outcomes["llama+resumed"], training.weights_of(run, preparation)):

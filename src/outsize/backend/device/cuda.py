@@ -48,13 +48,19 @@ class Cuda:
     def _charged_bytes(self) -> int:
         with contextlib.suppress(pynvml.NVMLError):
             pynvml.nvmlInit()
-            processes = pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByUUID(self._uuid))
-            return sum(process.usedGpuMemory or 0 for process in processes if process.pid == os.getpid())
+            processes = pynvml.nvmlDeviceGetComputeRunningProcesses(
+                pynvml.nvmlDeviceGetHandleByUUID(self._uuid)
+            )
+            return sum(
+                process.usedGpuMemory or 0 for process in processes if process.pid == os.getpid()
+            )
         return 0
 
     def limit(self, budget_bytes: int) -> None:
         for_tensors = budget_bytes - self.context_bytes + self._reserved_at_start
-        torch.cuda.set_per_process_memory_fraction(min(1.0, for_tensors / self.total_bytes), self.torch_device)
+        torch.cuda.set_per_process_memory_fraction(
+            min(1.0, for_tensors / self.total_bytes), self.torch_device
+        )
 
     def allocate(self, num_bytes: int) -> torch.Tensor:
         return torch.empty(num_bytes, dtype=torch.uint8, device=self.torch_device)
@@ -62,7 +68,9 @@ class Cuda:
     def pin(self, host: torch.Tensor) -> None:
         # torch's own pinned allocator would round the size up to a power of two.
         if host.nbytes:
-            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(host.data_ptr(), host.nbytes, 0))
+            torch.cuda.check_error(
+                torch.cuda.cudart().cudaHostRegister(host.data_ptr(), host.nbytes, 0)
+            )
             self._pinned.append(host)
 
     def fence(self) -> Fence:
@@ -114,7 +122,11 @@ def other_cards() -> list[GpuInfo]:
             pynvml.nvmlInit()
             handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{properties.uuid}")
             free_bytes = min(free_bytes, pynvml.nvmlDeviceGetMemoryInfo(handle).free)
-        cards.append(GpuInfo(number, properties.name, properties.total_memory, free_bytes, properties.major >= 8))
+        cards.append(
+            GpuInfo(
+                number, properties.name, properties.total_memory, free_bytes, properties.major >= 8
+            )
+        )
     return sorted(cards, key=lambda card: (-card.free_bytes, card.number))
 
 
@@ -122,7 +134,9 @@ def installed_gpus() -> list[str]:
     """The names of the GPUs that the driver sees, whether or not torch can use them. Starts no CUDA runtime."""
     try:
         pynvml.nvmlInit()
-        handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+        handles = [
+            pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())
+        ]
         return [str(pynvml.nvmlDeviceGetName(handle)) for handle in handles]
     except pynvml.NVMLError:
         return []

@@ -24,13 +24,13 @@ def choose_accelerator(device: str, ram_bytes: int, reporter: Reporter) -> Accel
     if torch.version.cuda is None and torch.version.hip is None:
         reason = f"torch {torch.__version__} is built without CUDA; pytorch.org/get-started has builds with it"
     elif gpus and needed_bytes > ram_bytes:
-        reason = (
-            f"with CUDA's runtime it takes --ram {size_flag(needed_bytes)}, and the budget is {format_size(ram_bytes)}"
-        )
+        reason = f"with CUDA's runtime it takes --ram {size_flag(needed_bytes)}, and the budget is {format_size(ram_bytes)}"
         if device == "cuda":
             raise BudgetError(f"Cannot use the GPU: {reason}. Raise --ram, or use --device cpu.")
     elif not torch.cuda.is_available():
-        reason = f"torch {torch.__version__} finds no GPU with a driver for CUDA {torch.version.cuda}"
+        reason = (
+            f"torch {torch.__version__} finds no GPU with a driver for CUDA {torch.version.cuda}"
+        )
     else:
         try:
             return cuda.Cuda()

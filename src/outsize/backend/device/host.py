@@ -22,7 +22,9 @@ class HostBuffer:
     """Page-aligned bytes, as direct reads need. They return to the OS when the last view of `tensor` is gone."""
 
     def __init__(self, num_bytes: int) -> None:
-        mapped_bytes = num_bytes + _HUGE_PAGE_BYTES  # to start on a huge page; the rest is never touched
+        mapped_bytes = (
+            num_bytes + _HUGE_PAGE_BYTES
+        )  # to start on a huge page; the rest is never touched
         if sys.platform == "win32":
             self._pages = mmap.mmap(-1, mapped_bytes)
         else:
@@ -30,7 +32,9 @@ class HostBuffer:
         mapped = torch.frombuffer(self._pages, dtype=torch.uint8)
         start = -mapped.data_ptr() % _HUGE_PAGE_BYTES
         self._advise("MADV_HUGEPAGE", start, num_bytes)
-        self._advise("MADV_DONTFORK")  # a fork during a direct read could otherwise divert it to the child's copy
+        self._advise(
+            "MADV_DONTFORK"
+        )  # a fork during a direct read could otherwise divert it to the child's copy
         self.tensor = mapped[start : start + num_bytes]
 
     def give_back(self, part: torch.Tensor) -> None:
@@ -97,17 +101,17 @@ def steady_allocator() -> None:
 
 
 @contextlib.contextmanager
-def reusing_memory(most_bytes: int) -> Iterator[Callable[[], None]]:
+def reusing_memory(max_bytes: int) -> Iterator[Callable[[], None]]:
     """Keeps freed blocks for a while: faulting them in again takes a third of a training step.
 
-    Holes then pile up, so call what it yields often. That returns them whenever more than `most_bytes` is resident.
+    Holes then pile up, so call what it yields often. That returns them whenever more than `max_bytes` is resident.
     """
     if not (libc := _glibc()):
         yield lambda: None
         return
 
     def check() -> None:
-        if int(os.pread(sizes.fileno(), 64, 0).split()[1]) * mmap.PAGESIZE > most_bytes:
+        if int(os.pread(sizes.fileno(), 64, 0).split()[1]) * mmap.PAGESIZE > max_bytes:
             libc.malloc_trim(0)
 
     with Path("/proc/self/statm").open("rb", buffering=0) as sizes:

@@ -56,8 +56,9 @@ class Kernels(Protocol):
         queries: torch.Tensor,  # [heads, tokens, key_dim]
         keys: torch.Tensor,  # [kv_heads, slots, key_dim]
         values: torch.Tensor,  # [kv_heads, slots, value_dim]
-        visibility: AttentionMetadata,
-        scoring: ScoreParams,
-        log_sums: torch.Tensor | None = None,  # [tokens, heads], float32: receives each softmax's log-sum-exp
+        metadata: AttentionMetadata,
+        score_params: ScoreParams,
+        log_sums: torch.Tensor
+        | None = None,  # [tokens, heads], float32: receives each softmax's log-sum-exp
     ) -> torch.Tensor:
         """Returns [tokens, heads, value_dim]."""

@@ -13,8 +13,8 @@ from outsize.utils.units import MiB
 SHARED_BYTES = 8 * MiB
 THREAD_BYTES = 1 * MiB
 FEW_TOKENS = 8
-MOST_INPUTS = 32768  # four rows of a weight must fit a thread's scratch
-MOST_HEAD_DIM = 576
+MAX_INPUTS = 32768  # four rows of a weight must fit a thread's scratch
+MAX_HEAD_DIM = 576
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 FORMATS = "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "MXFP4", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"
 PANEL_BYTES, PANEL_ROWS = MiB // 2, 512  # the most that a thread takes at a time
@@ -44,9 +44,15 @@ class BlocksArgs(ctypes.Structure):
 
 class AttentionArgs(ctypes.Structure):
     _fields_ = (
-        _fields(c_void_p, "queries keys values out log_sums slopes first_keys last_keys span_starts pages")
+        _fields(
+            c_void_p,
+            "queries keys values out log_sums slopes first_keys last_keys span_starts pages",
+        )
         + _fields(c_int64, "dtype spans pages_stride page_shift heads kv_heads key_dim value_dim")
-        + _fields(c_int64, "query_head_stride query_stride key_head_stride key_stride value_head_stride value_stride")
+        + _fields(
+            c_int64,
+            "query_head_stride query_stride key_head_stride key_stride value_head_stride value_stride",
+        )
         + _fields(c_double, "scale softcap")
     )
 

@@ -37,26 +37,60 @@ def _vectors(starts, wanted, DIM: tl.constexpr, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def _scores(q, k, numbers, first, last, slope, scale, softcap, CAPPED: tl.constexpr, ALIBI: tl.constexpr):
-    scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale  # float32 would otherwise be rounded to tf32
+def _scores(
+    q, k, numbers, first, last, slope, scale, softcap, CAPPED: tl.constexpr, ALIBI: tl.constexpr
+):
+    scores = (
+        tl.dot(q, tl.trans(k), input_precision="ieee") * scale
+    )  # float32 would otherwise be rounded to tf32
     if CAPPED:
         x = scores / softcap
         square = x * x  # near zero the formula loses digits, and the series does not
         series = x * (1 + square * (-1 / 3 + square * (2 / 15 - square * (17 / 315))))
-        scores = softcap * tl.where(square < 0.04, series, 1 - 2 / (tl.exp(tl.minimum(2 * x, 60.0)) + 1))
+        scores = softcap * tl.where(
+            square < 0.04, series, 1 - 2 / (tl.exp(tl.minimum(2 * x, 60.0)) + 1)
+        )
     if ALIBI:
         scores -= slope[:, None] * (last[:, None] - numbers[None, :]).to(tl.float32)
-    return tl.where((numbers[None, :] >= first[:, None]) & (numbers[None, :] <= last[:, None]), scores, -float("inf"))
+    return tl.where(
+        (numbers[None, :] >= first[:, None]) & (numbers[None, :] <= last[:, None]),
+        scores,
+        -float("inf"),
+    )
 
 
 @triton.jit(do_not_specialize=_COUNTS, do_not_specialize_on_alignment=["log_sums", "slopes"])
 def attend(
-    queries, keys, values, out, log_sums, slopes, table, scale, softcap,
-    query_head_stride, query_token_stride, key_head_stride, key_slot_stride, value_head_stride, value_slot_stride,
-    num_tokens, num_spans, pages_at, num_pages, page_shift,
-    GROUP: tl.constexpr, KEY_DIM: tl.constexpr, KEY_WIDTH: tl.constexpr, VALUE_DIM: tl.constexpr,
-    VALUE_WIDTH: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, CAPPED: tl.constexpr, ALIBI: tl.constexpr,
-):  # fmt: skip
+    queries,
+    keys,
+    values,
+    out,
+    log_sums,
+    slopes,
+    table,
+    scale,
+    softcap,
+    query_head_stride,
+    query_token_stride,
+    key_head_stride,
+    key_slot_stride,
+    value_head_stride,
+    value_slot_stride,
+    num_tokens,
+    num_spans,
+    pages_at,
+    num_pages,
+    page_shift,
+    GROUP: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    KEY_WIDTH: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    VALUE_WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    CAPPED: tl.constexpr,
+    ALIBI: tl.constexpr,
+):
     """The grid is (tiles, kv_heads, parts). Each part takes a share of the keys, and has its own `out` and sums."""
     kv_head, part = tl.program_id(1).to(tl.int64), tl.program_id(2)
     spans = table + 2 * num_tokens
@@ -65,13 +99,18 @@ def attend(
     rows = tl.load(tile + 1) + tl.arange(0, ROWS)
     tokens, heads = (rows // GROUP).to(tl.int64), kv_head * GROUP + rows % GROUP
     real = tokens < tl.load(spans + 3 * (span + 1))
-    first, last = tl.load(table + tokens, real, 1 << 30), tl.load(table + num_tokens + tokens, real, -1)
+    first, last = (
+        tl.load(table + tokens, real, 1 << 30),
+        tl.load(table + num_tokens + tokens, real, -1),
+    )
     start, stop = tl.min(first), tl.max(last) + 1
     share = tl.cdiv(tl.cdiv(stop - start, KEYS), tl.num_programs(2)) * KEYS
     start += part * share
     stop = tl.minimum(stop, start + share)
 
-    q = _vectors(queries + heads * query_head_stride + tokens * query_token_stride, real, KEY_DIM, KEY_WIDTH)
+    q = _vectors(
+        queries + heads * query_head_stride + tokens * query_token_stride, real, KEY_DIM, KEY_WIDTH
+    )
     slope = tl.load(slopes + heads) if ALIBI else 0.0
     pages = table + pages_at + span * num_pages
     keys += kv_head * key_head_stride
@@ -93,7 +132,11 @@ def attend(
     weight_sum = tl.where(weight_sum == 0, 1.0, weight_sum)  # a part may hold none of a row's keys
     places = (part * num_tokens + tokens) * (GROUP * tl.num_programs(1)) + heads
     dims = tl.arange(0, VALUE_WIDTH)[None, :]
-    tl.store(out + places[:, None] * VALUE_DIM + dims, total / weight_sum[:, None], real[:, None] & (dims < VALUE_DIM))
+    tl.store(
+        out + places[:, None] * VALUE_DIM + dims,
+        total / weight_sum[:, None],
+        real[:, None] & (dims < VALUE_DIM),
+    )
     tl.store(log_sums + places, best + tl.log(weight_sum), real)
 
 
@@ -102,12 +145,34 @@ def attend(
     do_not_specialize_on_alignment=["log_sums", "slopes", "totals"],
 )
 def add_key_weights(
-    queries, keys, log_sums, totals, total_pages, slopes, table, scale, softcap,
-    query_head_stride, query_token_stride, key_head_stride, key_slot_stride, total_head_stride, num_total_pages,
-    num_tokens, num_spans, pages_at, num_pages, page_shift,
-    GROUP: tl.constexpr, KEY_DIM: tl.constexpr, KEY_WIDTH: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
-    CAPPED: tl.constexpr, ALIBI: tl.constexpr,
-):  # fmt: skip
+    queries,
+    keys,
+    log_sums,
+    totals,
+    total_pages,
+    slopes,
+    table,
+    scale,
+    softcap,
+    query_head_stride,
+    query_token_stride,
+    key_head_stride,
+    key_slot_stride,
+    total_head_stride,
+    num_total_pages,
+    num_tokens,
+    num_spans,
+    pages_at,
+    num_pages,
+    page_shift,
+    GROUP: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    KEY_WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    CAPPED: tl.constexpr,
+    ALIBI: tl.constexpr,
+):
     """The grid is (blocks of keys, kv_heads, spans). One program owns each total, so a run repeats to the bit."""
     kv_head, span = tl.program_id(1).to(tl.int64), tl.program_id(2)
     own = table + 2 * num_tokens + 3 * span
@@ -116,13 +181,27 @@ def add_key_weights(
         numbers = start + tl.arange(0, KEYS)
         wanted = numbers <= last_key
         slots = _slots(table + pages_at + span * num_pages, numbers, wanted, page_shift)
-        k = _vectors(keys + kv_head * key_head_stride + slots * key_slot_stride, wanted, KEY_DIM, KEY_WIDTH)
+        k = _vectors(
+            keys + kv_head * key_head_stride + slots * key_slot_stride, wanted, KEY_DIM, KEY_WIDTH
+        )
         received, stop = tl.zeros((KEYS,), tl.float32), tl.load(own + 3) * GROUP
         for at in range(tl.load(own) * GROUP, stop, ROWS):
             rows = at + tl.arange(0, ROWS)
-            tokens, heads, real = (rows // GROUP).to(tl.int64), kv_head * GROUP + rows % GROUP, rows < stop
-            first, last = tl.load(table + tokens, real, 1 << 30), tl.load(table + num_tokens + tokens, real, -1)
-            q = _vectors(queries + heads * query_head_stride + tokens * query_token_stride, real, KEY_DIM, KEY_WIDTH)
+            tokens, heads, real = (
+                (rows // GROUP).to(tl.int64),
+                kv_head * GROUP + rows % GROUP,
+                rows < stop,
+            )
+            first, last = (
+                tl.load(table + tokens, real, 1 << 30),
+                tl.load(table + num_tokens + tokens, real, -1),
+            )
+            q = _vectors(
+                queries + heads * query_head_stride + tokens * query_token_stride,
+                real,
+                KEY_DIM,
+                KEY_WIDTH,
+            )
             slope = tl.load(slopes + heads) if ALIBI else 0.0
             scores = _scores(q, k, numbers, first, last, slope, scale, softcap, CAPPED, ALIBI)
             sums = tl.load(log_sums + tokens * (GROUP * tl.num_programs(1)) + heads, real, 0.0)

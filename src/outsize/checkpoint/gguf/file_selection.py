@@ -9,9 +9,11 @@ from outsize.errors import InputError
 
 _SPLIT = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
 _NOT_A_MODEL = re.compile(r"^\.|mmproj|(^|\.)imatrix[^-]*$", re.IGNORECASE)
-_QUANTIZATION = re.compile(r"(?<![a-z0-9])(UD-)?([IT]?Q\d\w*|BF16|FP?16|FP?32|MXFP4\w*)", re.IGNORECASE)
+_QUANTIZATION = re.compile(
+    r"(?<![a-z0-9])(UD-)?([IT]?Q\d\w*|BF16|FP?16|FP?32|MXFP4\w*)", re.IGNORECASE
+)
 _OTHER_WEIGHTS = ".safetensors", ".bin", ".pt"
-_MOST_LISTED = 40
+_MAX_LISTED = 40
 
 
 def is_gguf(name: str) -> bool:
@@ -54,7 +56,9 @@ def parts_of(model: str, name: str, names: Collection[str]) -> list[str]:
     parts = [_part(name, number + 1) for number in range(int(split["count"]))] if split else []
     if missing := [part for part in parts if part not in present]:
         others = f" and {len(missing) - 1} more" * (len(missing) > 1)
-        raise InputError(f"{model} lacks {missing[0]}{others}, of its {len(parts)} parts. Put them all in one folder.")
+        raise InputError(
+            f"{model} lacks {missing[0]}{others}, of its {len(parts)} parts. Put them all in one folder."
+        )
     return parts or [name]
 
 
@@ -62,7 +66,9 @@ def _matching(firsts: list[str], tag: str) -> list[str]:
     """Q4_K is not Q4_K_M, and F16 is not BF16."""
     word = re.compile(rf"(?<![a-z0-9]){re.escape(_part(tag, 1))}(?![a-z0-9_])", re.IGNORECASE)
     found = [name for name in firsts if word.search(name)]
-    exact = [name for name in found if _part(tag, 1).lower() in (name.lower(), _label(name).lower())]
+    exact = [
+        name for name in found if _part(tag, 1).lower() in (name.lower(), _label(name).lower())
+    ]
     return exact or found
 
 
@@ -78,7 +84,10 @@ def choose_files(place: str, names: Collection[str], tag: str | None) -> list[st
     found = _matching(firsts, tag) if tag else firsts
     if len(found) == 1:
         return parts_of(place, found[0], names)
-    labels = [_label(name) if _matching(firsts, _label(name)) == [name] else name for name in (found or firsts)[:200]]
-    listed = ", ".join(labels[:_MOST_LISTED]) + " and more" * (len(labels) > _MOST_LISTED)
+    labels = [
+        _label(name) if _matching(firsts, _label(name)) == [name] else name
+        for name in (found or firsts)[:200]
+    ]
+    listed = ", ".join(labels[:_MAX_LISTED]) + " and more" * (len(labels) > _MAX_LISTED)
     problem = f"has {len(found)} GGUF models" if found else f"has no {tag}. It has"
     raise InputError(f"{place} {problem}: {listed}. Choose one, as in {place}:{labels[0]}.")

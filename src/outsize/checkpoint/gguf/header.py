@@ -12,19 +12,63 @@ from outsize.errors import InputError
 from outsize.utils.units import MiB, format_size
 
 _TYPE_NAMES = {
-    0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 8: "Q8_0", 9: "Q8_1", 10: "Q2_K", 11: "Q3_K",
-    12: "Q4_K", 13: "Q5_K", 14: "Q6_K", 15: "Q8_K", 16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S",
-    20: "IQ4_NL", 21: "IQ3_S", 22: "IQ2_S", 23: "IQ4_XS", 24: "I8", 25: "I16", 26: "I32", 27: "I64", 28: "F64",
-    29: "IQ1_M", 30: "BF16", 31: "Q4_0_4_4", 32: "Q4_0_4_8", 33: "Q4_0_8_8", 34: "TQ1_0", 35: "TQ2_0", 39: "MXFP4",
-    40: "NVFP4", 41: "Q1_0",
-}  # fmt: skip
-_NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+    0: "F32",
+    1: "F16",
+    2: "Q4_0",
+    3: "Q4_1",
+    6: "Q5_0",
+    7: "Q5_1",
+    8: "Q8_0",
+    9: "Q8_1",
+    10: "Q2_K",
+    11: "Q3_K",
+    12: "Q4_K",
+    13: "Q5_K",
+    14: "Q6_K",
+    15: "Q8_K",
+    16: "IQ2_XXS",
+    17: "IQ2_XS",
+    18: "IQ3_XXS",
+    19: "IQ1_S",
+    20: "IQ4_NL",
+    21: "IQ3_S",
+    22: "IQ2_S",
+    23: "IQ4_XS",
+    24: "I8",
+    25: "I16",
+    26: "I32",
+    27: "I64",
+    28: "F64",
+    29: "IQ1_M",
+    30: "BF16",
+    31: "Q4_0_4_4",
+    32: "Q4_0_4_8",
+    33: "Q4_0_8_8",
+    34: "TQ1_0",
+    35: "TQ2_0",
+    39: "MXFP4",
+    40: "NVFP4",
+    41: "Q1_0",
+}
+_NUMBERS = {
+    0: "B",
+    1: "b",
+    2: "H",
+    3: "h",
+    4: "I",
+    5: "i",
+    6: "f",
+    7: "?",
+    10: "Q",
+    11: "q",
+    12: "d",
+}
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
 _VERSIONS = 2, 3
-_MOST_HEADER_BYTES = 48 * MiB  # the largest vocabularies take 16
-_MOST_ENTRIES = 1 << 16
-_MOST_ITEMS = 1 << 21
+_MAX_HEADER_BYTES = 48 * MiB  # the largest vocabularies take 16
+_MAX_ENTRIES = 1 << 16
+_MAX_ITEMS = 1 << 21
 _READ_BYTES = MiB // 4
 _REQUIRED: Any = object()
 
@@ -42,7 +86,9 @@ class GgufArray:
 
     def __iter__(self) -> Iterator[Any]:
         if self.kind != _STRING:
-            yield from (value for (value,) in struct.iter_unpack("<" + _NUMBERS[self.kind], self.data))
+            yield from (
+                value for (value,) in struct.iter_unpack("<" + _NUMBERS[self.kind], self.data)
+            )
             return
         stop = 0
         for _ in range(self.count):
@@ -120,7 +166,9 @@ class GgufHeader:
         path = self.metadata.path
         for entry in self.entries:
             if 0 in entry.shape or entry.shape[-1] % entry.format.values:
-                raise _damaged(path, f"{entry.name} is {entry.format.name} of shape {list(entry.shape)}")
+                raise _damaged(
+                    path, f"{entry.name} is {entry.format.name} of shape {list(entry.shape)}"
+                )
         needed_bytes = max((entry.offset + entry.num_bytes for entry in self.entries), default=0)
         if needed_bytes > self.file_bytes:
             raise _truncated(path, self.file_bytes, f"needs {needed_bytes:,}")
@@ -131,7 +179,9 @@ def _damaged(path: str, problem: str) -> InputError:
 
 
 def _truncated(path: str, file_bytes: int, need: str) -> InputError:
-    return InputError(f"{path} is truncated: it has {file_bytes:,} bytes, and its header {need}. Download it again.")
+    return InputError(
+        f"{path} is truncated: it has {file_bytes:,} bytes, and its header {need}. Download it again."
+    )
 
 
 class _Cursor:
@@ -143,15 +193,20 @@ class _Cursor:
         """Returns where those bytes start."""
         start, self.at = self.at, self.at + num_bytes
         if self.at > len(self._data):
-            if self.at > _MOST_HEADER_BYTES:
-                raise _damaged(self._path, f"it is longer than {format_size(_MOST_HEADER_BYTES)}, which no real one is")
+            if self.at > _MAX_HEADER_BYTES:
+                raise _damaged(
+                    self._path,
+                    f"it is longer than {format_size(_MAX_HEADER_BYTES)}, which no real one is",
+                )
             self._data += self._file.read(max(_READ_BYTES, self.at - len(self._data)))
             if self.at > len(self._data):
                 raise _truncated(self._path, self._file_bytes, "goes on past them")
         return start
 
     def number(self, code: str) -> Any:
-        return struct.unpack_from("<" + code, self._data, self._skip(struct.calcsize("<" + code)))[0]
+        return struct.unpack_from("<" + code, self._data, self._skip(struct.calcsize("<" + code)))[
+            0
+        ]
 
     def count(self, things: str, most: int, code: str = "Q") -> int:
         count: int = self.number(code)
@@ -159,18 +214,20 @@ class _Cursor:
             raise _damaged(self._path, f"it counts {count:,} {things}")
         return count
 
-    def text(self, most_bytes: int = 256) -> str:
-        return self._data[self._skip(self.count("bytes in one string", most_bytes)) : self.at].decode(errors="replace")
+    def text(self, max_bytes: int = 256) -> str:
+        return self._data[
+            self._skip(self.count("bytes in one string", max_bytes)) : self.at
+        ].decode(errors="replace")
 
     def value(self, key: str) -> Any:
         kind = self.number("I")
         if kind in _NUMBERS:
             return self.number(_NUMBERS[kind])
         if kind == _STRING:
-            return self.text(_MOST_HEADER_BYTES)
+            return self.text(_MAX_HEADER_BYTES)
         if kind != _ARRAY or ((kind := self.number("I")) != _STRING and kind not in _NUMBERS):
             raise _damaged(self._path, f"{key!r} has values of type {kind}")
-        count, start = self.count(f"items in {key!r}", _MOST_ITEMS), self.at
+        count, start = self.count(f"items in {key!r}", _MAX_ITEMS), self.at
         if kind == _STRING:
             for _ in range(count):
                 self._skip(_LENGTH.unpack_from(self._data, self._skip(_LENGTH.size))[0])
@@ -181,10 +238,14 @@ class _Cursor:
 
 def _check_version(path: str, cursor: _Cursor) -> None:
     if cursor.number("4s") != b"GGUF":
-        raise InputError(f"{path} is not a GGUF file: it does not start with those four letters. Download it again.")
+        raise InputError(
+            f"{path} is not a GGUF file: it does not start with those four letters. Download it again."
+        )
     version = cursor.number("I")
     if version and not version & 0xFFFF:
-        raise InputError(f"{path} is big-endian. Convert it with llama.cpp's gguf_convert_endian.py.")
+        raise InputError(
+            f"{path} is big-endian. Convert it with llama.cpp's gguf_convert_endian.py."
+        )
     if version not in _VERSIONS:
         raise InputError(f"{path} is in version {version} of GGUF. outsize reads versions 2 and 3.")
 
@@ -192,17 +253,26 @@ def _check_version(path: str, cursor: _Cursor) -> None:
 def read_header(path: str, file: IO[bytes], file_bytes: int) -> GgufHeader:
     cursor = _Cursor(path, file, file_bytes)
     _check_version(path, cursor)
-    num_tensors, num_keys = cursor.count("tensors", _MOST_ENTRIES), cursor.count("keys", _MOST_ENTRIES)
-    metadata = GgufMetadata(path, {(key := cursor.text()): cursor.value(key) for _ in range(num_keys)})
+    num_tensors, num_keys = (
+        cursor.count("tensors", _MAX_ENTRIES),
+        cursor.count("keys", _MAX_ENTRIES),
+    )
+    metadata = GgufMetadata(
+        path, {(key := cursor.text()): cursor.value(key) for _ in range(num_keys)}
+    )
     listed = []
     for _ in range(num_tensors):
         name = cursor.text()
         sizes = [cursor.number("Q") for _ in range(cursor.count(f"dimensions in {name!r}", 4, "I"))]
-        listed.append((name, tuple(reversed(sizes)) or (1,), cursor.number("I"), cursor.number("Q")))
+        listed.append(
+            (name, tuple(reversed(sizes)) or (1,), cursor.number("I"), cursor.number("Q"))
+        )
     alignment = metadata.count("general.alignment", 32)
     start = -(-cursor.at // alignment) * alignment
     for name, _, _, offset in listed:
         if offset % alignment or not name.isprintable():
             raise _damaged(path, f"it has a tensor {name!r} at {offset:,}")
-    entries = tuple(GgufTensor(name, path, start + offset, kind, shape) for name, shape, kind, offset in listed)
+    entries = tuple(
+        GgufTensor(name, path, start + offset, kind, shape) for name, shape, kind, offset in listed
+    )
     return GgufHeader(metadata, entries, file_bytes)

@@ -41,7 +41,9 @@ _FAMILIES = {
     ),
     "dbrx smaug-bpe": PreTokenizerRule((_by_letters(_DIGITS),)),
     "qwen2 deepseek-r1-qwen stablelm2": PreTokenizerRule((_by_letters(_DIGIT),)),
-    "tekken pixtral": PreTokenizerRule((_by_case(_DIGIT),), prefers_whole_words=True, adds_bos=True),
+    "tekken pixtral": PreTokenizerRule(
+        (_by_case(_DIGIT),), prefers_whole_words=True, adds_bos=True
+    ),
     "gpt-4o llama4": PreTokenizerRule((_by_case(_DIGITS, f"{_ENDING}?"),)),
 }
 WORD_RULES = {name: rule for names, rule in _FAMILIES.items() for name in names.split()}

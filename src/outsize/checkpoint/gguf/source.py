@@ -50,7 +50,10 @@ class GgufSource(CheckpointSource):
         path, name = list(self._files.items())[number]
         with reading(path, lambda: self._open(name)) as (file, file_bytes):
             header = read_header(path, file, file_bytes)
-        stated = header.metadata.get("split.no", int, 0), header.metadata.get("split.count", int, 0) or 1
+        stated = (
+            header.metadata.get("split.no", int, 0),
+            header.metadata.get("split.count", int, 0) or 1,
+        )
         if stated != (number, len(self._files)):
             raise InputError(
                 f"{path} is part {stated[0] + 1} of {stated[1]}, which its name does not say. Put all the parts in one "

@@ -11,7 +11,11 @@ from outsize.errors import InputError
 
 _NAME = re.compile(r"(blk\.(?P<layer>\d+)\.)?(?P<stem>\w+)(?P<suffix>\.weight|\.bias|)")
 _IN_THE_CONFIG = "rope_freqs", "rope_factors_long", "rope_factors_short"
-_OUTSIDE_BLOCKS = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
+_OUTSIDE_BLOCKS = {
+    "token_embd": "model.embed_tokens",
+    "output_norm": "model.norm",
+    "output": "lm_head",
+}
 _IN_A_BLOCK = {
     "attn_norm": "input_layernorm",
     "attn_q": "self_attn.q_proj",
@@ -52,14 +56,20 @@ _OF_AN_ARCHITECTURE = {
 _BARE_PARAMETERS = "mlp.experts.", "self_attn.sinks"
 
 
-def index_tensors(architecture: str, entries: Mapping[str, GgufTensor], head_size: int) -> dict[str, StoredTensor]:
+def index_tensors(
+    architecture: str, entries: Mapping[str, GgufTensor], head_size: int
+) -> dict[str, StoredTensor]:
     in_a_block, index = _IN_A_BLOCK | _OF_AN_ARCHITECTURE.get(architecture, {}), {}
     for entry in entries.values():
         match = _NAME.fullmatch(entry.name)
         if match and match["stem"] in _IN_THE_CONFIG:
             continue
-        if not match or not (name := (in_a_block if match["layer"] else _OUTSIDE_BLOCKS).get(match["stem"])):
-            raise InputError(f"{entry.file} has a tensor {entry.name}, for which {architecture} has no place.")
+        if not match or not (
+            name := (in_a_block if match["layer"] else _OUTSIDE_BLOCKS).get(match["stem"])
+        ):
+            raise InputError(
+                f"{entry.file} has a tensor {entry.name}, for which {architecture} has no place."
+            )
         stem, suffix = match["stem"], match["suffix"]
         if stem == "ffn_up_exps":  # it is taken with its gate
             continue
@@ -89,9 +99,16 @@ def _as_stored(entry: GgufTensor) -> StoredTensor:
     return _rearranged(entry.shape, entry)
 
 
-def _rearranged(shape: Shape, *entries: GgufTensor, head_rows: int = 0, shift: float = 0) -> StoredTensor:
-    places, matrix = [(entry.file, entry.offset) for entry in entries], (prod(shape[:-1]), shape[-1])
-    return BlockLayout(entries[0].format, matrix, *places, head_rows=head_rows, shift=shift).tensor(shape)
+def _rearranged(
+    shape: Shape, *entries: GgufTensor, head_rows: int = 0, shift: float = 0
+) -> StoredTensor:
+    places, matrix = (
+        [(entry.file, entry.offset) for entry in entries],
+        (prod(shape[:-1]), shape[-1]),
+    )
+    return BlockLayout(entries[0].format, matrix, *places, head_rows=head_rows, shift=shift).tensor(
+        shape
+    )
 
 
 def _rearranged_bias(shape: Shape, *entries: GgufTensor, head_rows: int = 0) -> StoredTensor:
@@ -109,7 +126,9 @@ def _unpermuted(entry: GgufTensor, head_size: int) -> StoredTensor:
     return rearrange(entry.shape, entry, head_rows=head_size)
 
 
-def _experts(entry: GgufTensor, entries: Mapping[str, GgufTensor], *, is_gpt_oss: bool) -> StoredTensor:
+def _experts(
+    entry: GgufTensor, entries: Mapping[str, GgufTensor], *, is_gpt_oss: bool
+) -> StoredTensor:
     """transformers has each expert's gate and then its up, except in gpt-oss: there they alternate, transposed."""
     is_bias = entry.name.endswith(".bias")
     if len(entry.shape) != (2 if is_bias else 3):
@@ -122,7 +141,9 @@ def _experts(entry: GgufTensor, entries: Mapping[str, GgufTensor], *, is_gpt_oss
         raise _misshapen(up)
     elif is_gpt_oss:
         num_experts, num_rows, *columns = entry.shape
-        stored = (_rearranged_bias if is_bias else _rearranged)((num_experts, 2 * num_rows, *columns), entry, up)
+        stored = (_rearranged_bias if is_bias else _rearranged)(
+            (num_experts, 2 * num_rows, *columns), entry, up
+        )
     else:
         stored = StoredTensor.cat([_as_stored(entry), _as_stored(up)], 1)
     return stored.transpose(1, 2) if is_gpt_oss and not is_bias else stored

@@ -10,9 +10,18 @@ TOKENS = "tokenizer.ggml.tokens"
 
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 ENDS_OF_TURNS = (
-    "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|return|>", "<|call|>", "<end_of_turn>", "<|endoftext|>",
-    "<|end_of_text|>", "<EOT>", "<｜end▁of▁sentence｜>",  # noqa: RUF001
-)  # fmt: skip
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|im_end|>",
+    "<|end|>",
+    "<|return|>",
+    "<|call|>",
+    "<end_of_turn>",
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<EOT>",
+    "<｜end▁of▁sentence｜>",  # noqa: RUF001
+)
 
 
 def tokens(metadata: GgufMetadata) -> GgufArray:
@@ -28,7 +37,11 @@ def special_id(metadata: GgufMetadata, role: str) -> int | None:
     """An id outside the vocabulary is how some converters say that there is none."""
     usual = _SENTENCEPIECE_IDS if metadata.get("tokenizer.ggml.model", str, "") == "llama" else {}
     found: int = metadata.get(f"tokenizer.ggml.{role}_token_id", int, usual.get(role, -1))
-    return found if found >= 0 and (TOKENS not in metadata.values or found < len(tokens(metadata))) else None
+    return (
+        found
+        if found >= 0 and (TOKENS not in metadata.values or found < len(tokens(metadata)))
+        else None
+    )
 
 
 def stop_ids(metadata: GgufMetadata) -> list[int]:

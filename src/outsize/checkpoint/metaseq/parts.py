@@ -17,9 +17,16 @@ from outsize.checkpoint.weight_files import WeightFiles
 from outsize.errors import InputError
 
 _WRAPPERS = re.compile(r"_fsdp_wrapped_module\.|_fpw_module\.")
-_SHARED_SETTINGS = "decoder_layers", "decoder_embed_dim", "decoder_ffn_embed_dim", "decoder_attention_heads"
+_SHARED_SETTINGS = (
+    "decoder_layers",
+    "decoder_embed_dim",
+    "decoder_ffn_embed_dim",
+    "decoder_attention_heads",
+)
 _SAMPLE_VALUES = 256
-_MOST_DRIFT = 0.5  # of a replica's norm. Those of one model differ by rounding, and unrelated ones by 1.4
+_MAX_DRIFT = (
+    0.5  # of a replica's norm. Those of one model differ by rounding, and unrelated ones by 1.4
+)
 
 
 @dataclass(frozen=True)
@@ -36,18 +43,31 @@ class MetaseqPart:
         refuse_truncated(str(path), extents, file_bytes)
         if any("flat_param" in key for key in extents):
             raise _flat(path, has_metadata=bool(state.get("shard_metadata")))
-        tensors = {_WRAPPERS.sub("", key): StoredTensor.of(extent) for key, extent in extents.items()}
+        tensors = {
+            _WRAPPERS.sub("", key): StoredTensor.of(extent) for key, extent in extents.items()
+        }
         if not any(key.startswith("decoder.") for key in tensors):
-            raise InputError(f"{path} is in raw PyTorch format, and not from metaseq. outsize reads {FORMATS}.")
-        settings = fields_of(fields_of(state.get("cfg")).get("model")) or fields_of(state.get("args"))
+            raise InputError(
+                f"{path} is in raw PyTorch format, and not from metaseq. outsize reads {FORMATS}."
+            )
+        settings = fields_of(fields_of(state.get("cfg")).get("model")) or fields_of(
+            state.get("args")
+        )
         history = state.get("optimizer_history")
-        step = fields_of(history[-1]).get("num_updates") if isinstance(history, list) and history else None
+        step = (
+            fields_of(history[-1]).get("num_updates")
+            if isinstance(history, list) and history
+            else None
+        )
         return cls(path, settings, tensors, step if isinstance(step, int) else None)
 
     def facts(self) -> dict[str, str]:
         """What every part of a model has in common."""
         facts = {name: str(self.settings.get(name)) for name in _SHARED_SETTINGS}
-        facts |= {key: f"{list(stored.shape)} ({stored.extents[0].dtype})" for key, stored in self.tensors.items()}
+        facts |= {
+            key: f"{list(stored.shape)} ({stored.extents[0].dtype})"
+            for key, stored in self.tensors.items()
+        }
         return facts | {"the training step": str(self.step)}
 
     def sample(self, key: str) -> torch.Tensor:
@@ -69,7 +89,9 @@ def _flat(path: Path, has_metadata: bool) -> InputError:
         )
     else:
         advice = f"Run metaseq's `python -m metaseq.scripts.convert_to_singleton {path.parent}`, and open restored.pt."
-    return InputError(f"{path} holds flat FSDP shards, which have to be consolidated first. {advice}")
+    return InputError(
+        f"{path} holds flat FSDP shards, which have to be consolidated first. {advice}"
+    )
 
 
 def _different(first: MetaseqPart, other: MetaseqPart, evidence: str) -> InputError:
@@ -96,8 +118,10 @@ def check_values(parts: Sequence[MetaseqPart], replicated: str, split: Sequence[
         return
     replica, seen = parts[0].sample(replicated), dict[bytes, MetaseqPart]()
     for part in parts:
-        if (part.sample(replicated) - replica).norm() > _MOST_DRIFT * replica.norm():
+        if (part.sample(replicated) - replica).norm() > _MAX_DRIFT * replica.norm():
             raise _different(parts[0], part, f"their copies of {replicated} differ")
         own = torch.cat([part.sample(key) for key in split])
         if (twin := seen.setdefault(own.numpy().tobytes(), part)) is not part and own.any():
-            raise InputError(f"{part.path} is a copy of {twin.path.name}. Replace the wrong one with the real part.")
+            raise InputError(
+                f"{part.path} is a copy of {twin.path.name}. Replace the wrong one with the real part."
+            )

@@ -14,7 +14,9 @@ from outsize.checkpoint.stored_tensor import StoredTensor
 from outsize.errors import InputError
 from outsize.utils.reporter import Reporter
 
-_NAME = re.compile(r"(?!\.)(?P<stem>.+?)(-model_part-(?P<part>\d{1,4}))?(-shard(?P<shard>\d+))?\.pt")
+_NAME = re.compile(
+    r"(?!\.)(?P<stem>.+?)(-model_part-(?P<part>\d{1,4}))?(-shard(?P<shard>\d+))?\.pt"
+)
 _OF_ONE_MODEL = "restored.pt", "consolidated.pt", "reshard.pt", "reshard-model_part-*.pt"
 """What metaseq's scripts leave side by side, in order of preference."""
 
@@ -23,8 +25,12 @@ def _groups(names: Collection[str]) -> dict[str, list[re.Match[str]]]:
     """The files of each checkpoint in order, under their name with a * for each number."""
     groups = defaultdict(list)
     matches = [match for name in sorted(names) if (match := _NAME.fullmatch(name))]
-    for match in sorted(matches, key=lambda match: (int(match["shard"] or 0), int(match["part"] or 0))):
-        pattern = match["stem"] + "-model_part-*" * bool(match["part"]) + "-shard*" * bool(match["shard"])
+    for match in sorted(
+        matches, key=lambda match: (int(match["shard"] or 0), int(match["part"] or 0))
+    ):
+        pattern = (
+            match["stem"] + "-model_part-*" * bool(match["part"]) + "-shard*" * bool(match["shard"])
+        )
         groups[f"{pattern}.pt"].append(match)
     return groups
 
@@ -33,7 +39,9 @@ def holds_metaseq(names: Collection[str]) -> bool:
     """Weights in transformers' formats come first, and beside a config.json only metaseq's own file names count."""
     if any(name.endswith((".safetensors", ".bin")) for name in names):
         return False
-    return any("config.json" not in names or key in _OF_ONE_MODEL or "*" in key for key in _groups(names))
+    return any(
+        "config.json" not in names or key in _OF_ONE_MODEL or "*" in key for key in _groups(names)
+    )
 
 
 class MetaseqSource(CheckpointSource):
@@ -56,14 +64,24 @@ class MetaseqSource(CheckpointSource):
     def _files(self) -> list[re.Match[str]]:
         groups = _groups(self.names())
         if self._only:
-            exact = {key: files for key, files in groups.items() if any(file[0] == self._only for file in files)}
-            groups = exact or {key: files for key, files in groups.items() if f"{files[0]['stem']}.pt" == self._only}
+            exact = {
+                key: files
+                for key, files in groups.items()
+                if any(file[0] == self._only for file in files)
+            }
+            groups = exact or {
+                key: files
+                for key, files in groups.items()
+                if f"{files[0]['stem']}.pt" == self._only
+            }
         if not groups:
             raise InputError(f"{self.name} does not exist, and neither do parts of it.")
         keys = sorted(key for key in groups if not key.endswith("-shard*.pt")) or sorted(groups)
         if len(keys) > 1:
             if not set(keys) <= set(_OF_ONE_MODEL):
-                raise InputError(f"{self.name} holds both {keys[0]} and {keys[1]}. Give the path of the file to use.")
+                raise InputError(
+                    f"{self.name} holds both {keys[0]} and {keys[1]}. Give the path of the file to use."
+                )
             keys.sort(key=_OF_ONE_MODEL.index)
             self._reporter.warn(f"Reading {keys[0]}. To read {keys[1]} instead, give its path.")
         return groups[keys[0]]
@@ -87,7 +105,9 @@ class MetaseqSource(CheckpointSource):
         for match in self._files:
             number = int(match["part"] or 0)
             if found.setdefault(number, match[0]) != match[0]:
-                raise InputError(f"{found[number]} and {match[0]} in {self.path} are both part {number}. Remove one.")
+                raise InputError(
+                    f"{found[number]} and {match[0]} in {self.path} are both part {number}. Remove one."
+                )
         first = self._files[0]
         if count > 1 and not first["part"]:
             raise InputError(
@@ -97,7 +117,9 @@ class MetaseqSource(CheckpointSource):
         if missing := [number for number in range(count) if number not in found]:
             name = first[0].replace(f"-model_part-{first['part']}", f"-model_part-{missing[0]}")
             others = f" and {len(missing) - 1} more" * (len(missing) > 1)
-            raise InputError(f"{self.path} lacks {name}{others}, of the model's {count} parts. Put them all there.")
+            raise InputError(
+                f"{self.path} lacks {name}{others}, of the model's {count} parts. Put them all there."
+            )
         if len(found) > count:
             raise InputError(
                 f"{self.path} has {found[max(found)]}, and the model's last part is {count - 1}. Remove it."

@@ -23,9 +23,16 @@ from outsize.errors import InputError
 
 _METHOD = "compressed-tensors"
 _FORMATS = (
-    "pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "nvfp4-pack-quantized",
-    "mxfp4-pack-quantized", "mxfp8-quantized", "mixed-precision", "dense",
-)  # fmt: skip
+    "pack-quantized",
+    "int-quantized",
+    "float-quantized",
+    "naive-quantized",
+    "nvfp4-pack-quantized",
+    "mxfp4-pack-quantized",
+    "mxfp8-quantized",
+    "mixed-precision",
+    "dense",
+)
 _STRATEGIES = "tensor", "channel", "group", "tensor_group", "block"
 
 
@@ -49,14 +56,24 @@ class _Scheme:
         is_float = weights.choice(_METHOD, "type", ("int", "float"), "int") == "float"
         bits = weights.choice(_METHOD, "num_bits", (4, 8) if is_float else range(2, 9), 8)
         size = weights.group_size(0)
-        usual = "group" if size else "channel" if weights.fields.get("group_size") == -1 else "tensor"
+        usual = (
+            "group" if size else "channel" if weights.fields.get("group_size") == -1 else "tensor"
+        )
         strategy = weights.choice(_METHOD, "strategy", _STRATEGIES, usual)
-        span = weights.block("block_structure") if strategy == "block" else (0, 0) if strategy == "tensor" else (1, 0)
+        span = (
+            weights.block("block_structure")
+            if strategy == "block"
+            else (0, 0)
+            if strategy == "tensor"
+            else (1, 0)
+        )
         if span is None:
             raise weights.invalid("block_structure", None)
         is_symmetric = weights.fields.get("symmetric") is not False
         span = (1, size) if strategy.endswith("group") else span
-        return cls(tuple(targets), is_dense, is_float, bits, is_symmetric, strategy == "tensor_group", span)
+        return cls(
+            tuple(targets), is_dense, is_float, bits, is_symmetric, strategy == "tensor_group", span
+        )
 
     def closeness(self, module: str) -> int:
         """As the library ranks targets: a module's own name, then a pattern, then a class such as Linear."""
@@ -75,9 +92,14 @@ class CompressedTensors:
             raise settings.unread(f"{_METHOD} and {what}", "whole, dense ones")
         if settings.inner("transform_config").fields.get("config_groups"):
             raise settings.unread(f"{_METHOD} and a rotation (transform_config)", "it without one")
-        format, groups = settings.choice(_METHOD, "format", _FORMATS, "dense"), settings.inner("config_groups")
+        format, groups = (
+            settings.choice(_METHOD, "format", _FORMATS, "dense"),
+            settings.inner("config_groups"),
+        )
         each = [groups.inner(name) for name in groups.fields]
-        self._schemes = [_Scheme.read(group, format) for group in each if group.fields.get("weights")]
+        self._schemes = [
+            _Scheme.read(group, format) for group in each if group.fields.get("weights")
+        ]
         self._settings = settings
 
     def weights(self, raw: RawTensors) -> Iterator[tuple[str, StoredTensor]]:
@@ -88,7 +110,9 @@ class CompressedTensors:
 
     def _scheme(self, module: str) -> _Scheme:
         if not self._schemes:
-            raise InputError(f"The quantization config of {self._settings.model} has no scheme for {module}.")
+            raise InputError(
+                f"The quantization config of {self._settings.model} has no scheme for {module}."
+            )
         if len(self._schemes) == 1:
             return self._schemes[0]
         try:
@@ -100,14 +124,22 @@ class CompressedTensors:
 def _levels(raw: RawTensors, stem: str, scheme: _Scheme) -> tuple[str, QuantGrid]:
     matrix = None, None
     if scheme.is_float and scheme.bits == 4:
-        levels = QuantGrid(raw.take(f"{stem}.weight_packed", (torch.uint8,), matrix), bits=4, code=NumberEncoding.FP4)
+        levels = QuantGrid(
+            raw.take(f"{stem}.weight_packed", (torch.uint8,), matrix),
+            bits=4,
+            code=NumberEncoding.FP4,
+        )
         return "NVFP4" if scheme.has_global_scale else "MXFP4", levels
     if scheme.is_float:
         return "FP8", QuantGrid(raw.take(f"{stem}.weight", FP8, matrix))
     if f"{stem}.weight" in raw.left:
         return f"INT{scheme.bits}", QuantGrid(raw.take(f"{stem}.weight", (torch.int8,), matrix))
-    raw.left.pop(f"{stem}.weight_shape", None)  # its values are not in the header, and the packed shape says as much
-    return f"INT{scheme.bits}", QuantGrid(raw.take(f"{stem}.weight_packed", WORDS, matrix), bits=scheme.bits)
+    raw.left.pop(
+        f"{stem}.weight_shape", None
+    )  # its values are not in the header, and the packed shape says as much
+    return f"INT{scheme.bits}", QuantGrid(
+        raw.take(f"{stem}.weight_packed", WORDS, matrix), bits=scheme.bits
+    )
 
 
 def _packing(raw: RawTensors, stem: str, scheme: _Scheme) -> ScaledLayout:
@@ -118,7 +150,9 @@ def _packing(raw: RawTensors, stem: str, scheme: _Scheme) -> ScaledLayout:
     dtypes = FLOATS + FP8 + EXPONENTS if scheme.is_float else FLOATS
     scales = raw.scales(key, raw.take(key, dtypes), shape, [span])
     rows, count = scales.extent.shape
-    middle = 1 << (scheme.bits - 1) if levels.bits and not scheme.is_float else 0  # packed integers are unsigned
+    middle = (
+        1 << (scheme.bits - 1) if levels.bits and not scheme.is_float else 0
+    )  # packed integers are unsigned
     zeros = divisors = groups = None
     if (key := f"{stem}.weight_g_idx") in raw.left and count > 1:
         groups = QuantGrid(reshaped(raw.groups(key, inputs, count), 1, inputs), (outputs, 1))
@@ -134,4 +168,6 @@ def _packing(raw: RawTensors, stem: str, scheme: _Scheme) -> ScaledLayout:
     if scheme.has_global_scale:
         key = f"{stem}.weight_global_scale"
         divisors = raw.scales(key, raw.take(key, FLOATS), shape, [shape])
-    return ScaledLayout(name, shape, levels, scales, middle=middle, zeros=zeros, divisors=divisors, groups=groups)
+    return ScaledLayout(
+        name, shape, levels, scales, middle=middle, zeros=zeros, divisors=divisors, groups=groups
+    )

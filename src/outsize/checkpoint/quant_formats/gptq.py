@@ -5,7 +5,14 @@ from collections.abc import Iterator
 import torch
 
 from outsize.checkpoint.quant_formats.quant_grid import SCATTERED, NumberEncoding, QuantGrid
-from outsize.checkpoint.quant_formats.raw_tensors import FLOATS, WORDS, QuantConfig, RawTensors, reshaped, words
+from outsize.checkpoint.quant_formats.raw_tensors import (
+    FLOATS,
+    WORDS,
+    QuantConfig,
+    RawTensors,
+    reshaped,
+    words,
+)
 from outsize.checkpoint.quant_formats.scaled_layout import ScaledLayout
 from outsize.checkpoint.stored_tensor import StoredTensor
 from outsize.errors import InputError
@@ -29,9 +36,12 @@ class Gptq:
         # `dynamic` gives some matrices settings of their own. Their shapes tell which, so its patterns are not run.
         dynamic = settings.inner("dynamic")
         variants = [settings] + [
-            QuantConfig(settings.model, fields | dynamic.inner(key).fields) for key in dynamic.fields
+            QuantConfig(settings.model, fields | dynamic.inner(key).fields)
+            for key in dynamic.fields
         ]
-        self._bits = list(dict.fromkeys(each.choice("GPTQ", "bits", _GPTQ_BITS) for each in variants))
+        self._bits = list(
+            dict.fromkeys(each.choice("GPTQ", "bits", _GPTQ_BITS) for each in variants)
+        )
         self._group_sizes = list(dict.fromkeys(each.group_size() for each in variants))
         self._is_in_order = all(each.fields.get("desc_act") is False for each in variants)
         self._needs_order = all(each.fields.get("desc_act") for each in variants)
@@ -43,13 +53,23 @@ class Gptq:
     def _packing(self, raw: RawTensors, stem: str) -> ScaledLayout:
         levels = raw.take(f"{stem}.qweight", WORDS, _MATRIX)
         outputs, order = levels.shape[1], f"{stem}.g_idx"
-        zeros = raw.take(f"{stem}.qzeros", WORDS, *([None, words(outputs, bits)] for bits in self._bits))
+        zeros = raw.take(
+            f"{stem}.qzeros", WORDS, *([None, words(outputs, bits)] for bits in self._bits)
+        )
         bits = next(bits for bits in self._bits if words(outputs, bits) == zeros.shape[1])
         inputs, count = levels.shape[0] * 32 // bits, zeros.shape[0]
-        counts = {-(-inputs // (size or inputs)): size or inputs for size in reversed(self._group_sizes)}
+        counts = {
+            -(-inputs // (size or inputs)): size or inputs for size in reversed(self._group_sizes)
+        }
         if count not in counts:
-            raise raw.misshapen(f"{stem}.qzeros", zeros, *([each, zeros.shape[1]] for each in counts))
-        scales, span, groups = raw.take(f"{stem}.scales", FLOATS, [count, outputs]), (counts[count], 1), None
+            raise raw.misshapen(
+                f"{stem}.qzeros", zeros, *([each, zeros.shape[1]] for each in counts)
+            )
+        scales, span, groups = (
+            raw.take(f"{stem}.scales", FLOATS, [count, outputs]),
+            (counts[count], 1),
+            None,
+        )
         if count == 1:
             raw.left.pop(order, None)
         elif self._needs_order or (order in raw.left and not self._is_in_order):
@@ -58,11 +78,17 @@ class Gptq:
                 QuantGrid(reshaped(raw.groups(order, inputs, count), inputs, 1), (1, outputs)),
             )
         elif order in raw.left:
-            raw.unused_orders.append((order, raw.take(order, (*WORDS, torch.int64), [inputs]), counts[count]))
+            raw.unused_orders.append(
+                (order, raw.take(order, (*WORDS, torch.int64), [inputs]), counts[count])
+            )
         return ScaledLayout(
-            "GPTQ", (inputs, outputs), QuantGrid(levels, bits=bits, axis=0), QuantGrid(scales, span),
-            zeros=QuantGrid(zeros, span, bits, code=self._zeros_code), groups=groups,
-        )  # fmt: skip
+            "GPTQ",
+            (inputs, outputs),
+            QuantGrid(levels, bits=bits, axis=0),
+            QuantGrid(scales, span),
+            zeros=QuantGrid(zeros, span, bits, code=self._zeros_code),
+            groups=groups,
+        )
 
 
 class Awq:
@@ -82,10 +108,15 @@ class Awq:
             if stem not in stems:
                 siblings = (f"{stem.rpartition('.')[0]}.{name}" for name in _AFTER_ACTIVATION)
                 if not (follower := next((name for name in siblings if name in stems), None)):
-                    raise InputError(f"{raw.model} has {stem}.scales, and outsize knows no matrix that they are for.")
+                    raise InputError(
+                        f"{raw.model} has {stem}.scales, and outsize knows no matrix that they are for."
+                    )
                 activations[follower] = f"{stem}.scales"
         for stem in stems:
-            yield f"{stem}.weight", self._packing(raw, stem, activations.get(stem)).tensor().transpose(0, 1)
+            yield (
+                f"{stem}.weight",
+                self._packing(raw, stem, activations.get(stem)).tensor().transpose(0, 1),
+            )
 
     def _packing(self, raw: RawTensors, stem: str, activation: str | None) -> ScaledLayout:
         levels = raw.take(f"{stem}.qweight", WORDS, _MATRIX)
@@ -95,8 +126,14 @@ class Awq:
         zeros = raw.take(f"{stem}.qzeros", WORDS, [count, levels.shape[1]])
         scales = raw.take(f"{stem}.scales", FLOATS, [count, outputs])
         if activation:
-            divisors = QuantGrid(reshaped(raw.take(activation, FLOATS, [inputs]), inputs, 1), (1, outputs))
+            divisors = QuantGrid(
+                reshaped(raw.take(activation, FLOATS, [inputs]), inputs, 1), (1, outputs)
+            )
         return ScaledLayout(
-            "AWQ", (inputs, outputs), QuantGrid(levels, bits=4, code=NumberEncoding.AWQ), QuantGrid(scales, span),
-            zeros=QuantGrid(zeros, span, 4, code=NumberEncoding.AWQ), divisors=divisors,
-        )  # fmt: skip
+            "AWQ",
+            (inputs, outputs),
+            QuantGrid(levels, bits=4, code=NumberEncoding.AWQ),
+            QuantGrid(scales, span),
+            zeros=QuantGrid(zeros, span, 4, code=NumberEncoding.AWQ),
+            divisors=divisors,
+        )

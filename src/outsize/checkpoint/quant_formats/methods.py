@@ -23,9 +23,15 @@ class QuantMethod(Protocol):
 
 
 _METHODS: dict[str, Callable[[QuantConfig], QuantMethod]] = {
-    "gptq": Gptq, "awq": Awq, "fp8": Fp8, "fbgemm_fp8": Fp8, "mxfp4": Mxfp4, "compressed-tensors": CompressedTensors,
-    "compressed_tensors": CompressedTensors, "sparseml": CompressedTensors,
-}  # fmt: skip
+    "gptq": Gptq,
+    "awq": Awq,
+    "fp8": Fp8,
+    "fbgemm_fp8": Fp8,
+    "mxfp4": Mxfp4,
+    "compressed-tensors": CompressedTensors,
+    "compressed_tensors": CompressedTensors,
+    "sparseml": CompressedTensors,
+}
 
 
 def stated_settings(config: Mapping[str, Any]) -> Any:
@@ -37,7 +43,11 @@ def stated_settings(config: Mapping[str, Any]) -> Any:
 def from_settings_file(fields: Mapping[str, Any]) -> dict[str, Any] | None:
     """As a `quantization_config`, unless the file is some other program's."""
     settings = {_OLD_NAMES.get(key, key): value for key, value in fields.items()}
-    return {"quant_method": "awq" if "w_bit" in fields else "gptq"} | settings if "bits" in settings else None
+    return (
+        {"quant_method": "awq" if "w_bit" in fields else "gptq"} | settings
+        if "bits" in settings
+        else None
+    )
 
 
 def find_method(model: str, config: Mapping[str, Any]) -> QuantMethod | None:
@@ -49,17 +59,27 @@ def find_method(model: str, config: Mapping[str, Any]) -> QuantMethod | None:
     name = settings.fields.get("quant_method")
     if name is None:
         is_bitsandbytes = "load_in_4bit" in settings.fields or "load_in_8bit" in settings.fields
-        name = "MLX" if isinstance(mlx, dict) else "bitsandbytes" if is_bitsandbytes else mlx or "an unnamed method"
+        name = (
+            "MLX"
+            if isinstance(mlx, dict)
+            else "bitsandbytes"
+            if is_bitsandbytes
+            else mlx or "an unnamed method"
+        )
     if not (method := _METHODS.get(str(name).lower())) or not fields:
         raise settings.unread(f"{name!s:.80}", "GPTQ, AWQ, FP8, MXFP4, compressed-tensors and GGUF")
     return method(settings)
 
 
-def read_weights(model: str, config: Mapping[str, Any], extents: Mapping[str, Extent]) -> dict[str, StoredTensor]:
+def read_weights(
+    model: str, config: Mapping[str, Any], extents: Mapping[str, Extent]
+) -> dict[str, StoredTensor]:
     """Every tensor, with one packed weight in place of those that stand for each quantized matrix."""
     method, raw = find_method(model, config), RawTensors(model, extents)
     weights = dict(method.weights(raw)) if method else {}
     if stems := raw.stems(".qweight", ".weight_packed"):
-        raise InputError(f"{model} has {stems[0]} quantized, and its config.json has no quantization_config to match.")
+        raise InputError(
+            f"{model} has {stems[0]} quantized, and its config.json has no quantization_config to match."
+        )
     check_orders(raw)
     return {key: StoredTensor.of(extent) for key, extent in raw.left.items()} | weights

@@ -43,8 +43,12 @@ class QuantGrid:
 
     def window(self, box: Box) -> Box:
         sides = []
-        for dim, (side, span, size) in enumerate(zip(box, self.span, self.extent.shape, strict=True)):
-            cells = range(size) if span == SCATTERED else scaled(scaled(side, span), *self.unit(dim))
+        for dim, (side, span, size) in enumerate(
+            zip(box, self.span, self.extent.shape, strict=True)
+        ):
+            cells = (
+                range(size) if span == SCATTERED else scaled(scaled(side, span), *self.unit(dim))
+            )
             sides.append(range(cells.start, min(cells.stop, size)))
         return Box(*sides)
 
@@ -58,22 +62,36 @@ class QuantGrid:
         if not self.bits:
             return cells.float()
         wanted = scaled(box[self.axis], self.span[self.axis])
-        return self._unpack(cells).narrow(self.axis, wanted.start % self.unit(self.axis)[0], len(wanted)).float()
+        return (
+            self._unpack(cells)
+            .narrow(self.axis, wanted.start % self.unit(self.axis)[0], len(wanted))
+            .float()
+        )
 
     def _unpack(self, cells: Tensor) -> Tensor:
         bits, axis, mask = self.bits, self.axis, (1 << self.bits) - 1
         if self.code is NumberEncoding.FP4:
             values = torch.tensor(FP4_VALUES, device=cells.device)
-            pairs = torch.stack([values.repeat(16), values.repeat_interleave(16)], 1)  # by the byte that holds them
+            pairs = torch.stack(
+                [values.repeat(16), values.repeat_interleave(16)], 1
+            )  # by the byte that holds them
             return pairs.index_select(0, cells.int().flatten()).view(len(cells), -1)
         if 32 % bits:
             fields = _straddling(cells, bits, axis, *self.unit(axis))
             return fields.add_(int(self.code is NumberEncoding.LESS_ONE)).bitwise_and_(mask)
-        if self.code is NumberEncoding.LESS_ONE:  # GPTQModel subtracts from whole words, so a zero of 0 has borrowed
+        if (
+            self.code is NumberEncoding.LESS_ONE
+        ):  # GPTQModel subtracts from whole words, so a zero of 0 has borrowed
             cells = cells + 0xFFFFFFFF // mask
         places = torch.arange(32 // bits, dtype=torch.int32, device=cells.device)
-        shifts = bits * (places // 2 + places % 2 * 4 if self.code is NumberEncoding.AWQ else places)
-        return (cells.unsqueeze(axis + 1) >> _along(shifts, axis)).bitwise_and_(mask).flatten(axis, axis + 1)
+        shifts = bits * (
+            places // 2 + places % 2 * 4 if self.code is NumberEncoding.AWQ else places
+        )
+        return (
+            (cells.unsqueeze(axis + 1) >> _along(shifts, axis))
+            .bitwise_and_(mask)
+            .flatten(axis, axis + 1)
+        )
 
 
 def _along(values: Tensor, axis: int) -> Tensor:
@@ -83,7 +101,9 @@ def _along(values: Tensor, axis: int) -> Tensor:
 def _straddling(words: Tensor, bits: int, axis: int, num_fields: int, num_words: int) -> Tensor:
     """Fields that run on from one word into the next, with whatever lies above each still there."""
     size = words.shape[axis]
-    starts = bits * torch.arange(-(-size // num_words) * num_fields, dtype=torch.int32, device=words.device)
+    starts = bits * torch.arange(
+        -(-size // num_words) * num_fields, dtype=torch.int32, device=words.device
+    )
     first, shifts = starts // 32, _along(starts % 32, axis)
     low_bits = (32 - shifts).clamp_(max=bits)
     fields = words.index_select(axis, first.clamp(max=size - 1)).bitwise_right_shift_(shifts)

@@ -44,7 +44,9 @@ class QuantConfig:
         self.fields: dict[str, Any] = fields
 
     def invalid(self, name: str, value: object) -> InputError:
-        return InputError(f"The quantization config of {self.model} is not valid: {name} is {value!r:.80}.")
+        return InputError(
+            f"The quantization config of {self.model} is not valid: {name} is {value!r:.80}."
+        )
 
     def unread(self, what: str, instead: str) -> InputError:
         return InputError(f"{self.model} is quantized with {what}, and outsize reads {instead}.")
@@ -52,7 +54,9 @@ class QuantConfig:
     def inner(self, name: str) -> "QuantConfig":
         return QuantConfig(self.model, self.fields.get(name) or {}, name)
 
-    def choice(self, method: str, name: str, allowed: Collection[Any], default: object = None) -> Any:
+    def choice(
+        self, method: str, name: str, allowed: Collection[Any], default: object = None
+    ) -> Any:
         value = default if self.fields.get(name) is None else self.fields[name]
         value = value.lower() if isinstance(value, str) else value
         if type(value) not in (int, str):
@@ -87,19 +91,33 @@ class RawTensors:
         """Each that the config says is in plain order, with its group size."""
 
     def stems(self, *endings: str) -> list[str]:
-        return list(dict.fromkeys(key[: -len(end)] for key in self.left for end in endings if key.endswith(end)))
+        return list(
+            dict.fromkeys(
+                key[: -len(end)] for key in self.left for end in endings if key.endswith(end)
+            )
+        )
 
-    def take(self, key: str, dtypes: Sequence[torch.dtype], *shapes: Sequence[int | None]) -> Extent:
+    def take(
+        self, key: str, dtypes: Sequence[torch.dtype], *shapes: Sequence[int | None]
+    ) -> Extent:
         """It has one of `shapes`, if any are given. None stands for any size."""
         extent = self.left.pop(key, None)
         if extent is None:
-            raise InputError(f"{self.model} lacks the tensor {key}, which its quantization calls for.")
+            raise InputError(
+                f"{self.model} lacks the tensor {key}, which its quantization calls for."
+            )
         if extent.dtype not in dtypes:
             raise InputError(
                 f"{extent.file} stores {key} as {either([extent.dtype])}; its quantization calls for {either(dtypes)}."
             )
-        if not extent.num_bytes or extent.num_bytes != prod(extent.shape) * extent.dtype.itemsize or _is_turned(extent):
-            raise InputError(f"{extent.file} stores {key} empty or out of order, so it cannot be read in place.")
+        if (
+            not extent.num_bytes
+            or extent.num_bytes != prod(extent.shape) * extent.dtype.itemsize
+            or _is_turned(extent)
+        ):
+            raise InputError(
+                f"{extent.file} stores {key} empty or out of order, so it cannot be read in place."
+            )
         if shapes and not any(_fits(extent.shape, shape) for shape in shapes):
             raise self.misshapen(key, extent, *shapes)
         return extent
@@ -110,12 +128,16 @@ class RawTensors:
             f"{key} has shape {list(extent.shape)} in {extent.file}, but its quantization calls for {wanted}."
         )
 
-    def scales(self, key: str, extent: Extent, shape: Sequence[int], spans: Sequence[Span]) -> QuantGrid:
+    def scales(
+        self, key: str, extent: Extent, shape: Sequence[int], spans: Sequence[Span]
+    ) -> QuantGrid:
         """For the first of `spans` that they fit. One for each row, or one in all, may lack dimensions."""
         stored = (*extent.shape, 1, 1)[: max(2, len(extent.shape))]
         for span in spans:
             if stored == grid(shape, span):
-                code = NumberEncoding.EXPONENT if extent.dtype in EXPONENTS else NumberEncoding.PLAIN
+                code = (
+                    NumberEncoding.EXPONENT if extent.dtype in EXPONENTS else NumberEncoding.PLAIN
+                )
                 return QuantGrid(reshaped(extent, *stored), span, code=code)
         raise self.misshapen(key, extent, *(grid(shape, span) for span in spans))
 
@@ -126,10 +148,14 @@ class RawTensors:
 
 
 def _fits(shape: Sequence[int], wanted: Sequence[int | None]) -> bool:
-    return len(shape) == len(wanted) and all(want in (None, size) for size, want in zip(shape, wanted, strict=True))
+    return len(shape) == len(wanted) and all(
+        want in (None, size) for size, want in zip(shape, wanted, strict=True)
+    )
 
 
 def _is_turned(extent: Extent) -> bool:
     """A pickle can hold a transposed view."""
-    strides = [stride for size, stride in zip(extent.shape, extent.strides, strict=True) if size > 1]
+    strides = [
+        stride for size, stride in zip(extent.shape, extent.strides, strict=True) if size > 1
+    ]
     return strides != sorted(strides, reverse=True)

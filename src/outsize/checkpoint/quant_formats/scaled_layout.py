@@ -13,11 +13,25 @@ class ScaledLayout(QuantLayout):
     """A value is `(level - middle - zero) * scale / divisor`. `groups` says which scattered group each input is in."""
 
     def __init__(
-        self, name: str, shape: tuple[int, int], levels: QuantGrid, scales: QuantGrid, *, middle: int = 0,
-        zeros: QuantGrid | None = None, divisors: QuantGrid | None = None, groups: QuantGrid | None = None,
-    ) -> None:  # fmt: skip
+        self,
+        name: str,
+        shape: tuple[int, int],
+        levels: QuantGrid,
+        scales: QuantGrid,
+        *,
+        middle: int = 0,
+        zeros: QuantGrid | None = None,
+        divisors: QuantGrid | None = None,
+        groups: QuantGrid | None = None,
+    ) -> None:
         self.name, self.shape, self.middle = name, shape, middle
-        self.levels, self.scales, self.zeros, self.divisors, self.groups = levels, scales, zeros, divisors, groups
+        self.levels, self.scales, self.zeros, self.divisors, self.groups = (
+            levels,
+            scales,
+            zeros,
+            divisors,
+            groups,
+        )
         self._tables = tuple(table for table in (levels, zeros, scales, divisors, groups) if table)
         self.parts = tuple(table.extent for table in self._tables)
         # Not a group's size: 128 rows of a wide matrix are more than a kernel may expand at once.
@@ -31,14 +45,22 @@ class ScaledLayout(QuantLayout):
         values = self.levels.numbers(next(held), box)
         if self.middle:
             values.sub_(self.middle)
-        for table, operation in ((self.zeros, Tensor.sub_), (self.scales, Tensor.mul_), (self.divisors, Tensor.div_)):
+        for table, operation in (
+            (self.zeros, Tensor.sub_),
+            (self.scales, Tensor.mul_),
+            (self.divisors, Tensor.div_),
+        ):
             if table:
                 _spread(operation, values, table.numbers(next(held), box, groups), table, box)
         return values
 
 
 def _spread(
-    operation: Callable[[Tensor, Tensor], Tensor], values: Tensor, numbers: Tensor, table: QuantGrid, box: Box
+    operation: Callable[[Tensor, Tensor], Tensor],
+    values: Tensor,
+    numbers: Tensor,
+    table: QuantGrid,
+    box: Box,
 ) -> None:
     """Applies each number to the values that it spans, in place."""
     sides = (_runs(side, span or 1) for side, span in zip(box, table.span, strict=True))

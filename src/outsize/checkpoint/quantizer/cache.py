@@ -26,20 +26,23 @@ _ALWAYS_CHECKED_BYTES = 64 * MiB
 _SAMPLE_BYTES = 256
 
 
-def most_file_bytes(tensors: Iterable[int]) -> int:
+def max_file_bytes(tensors: Iterable[int]) -> int:
     """Of a cache with tensors of these sizes: each has its padding, and its line in the table."""
     return 16 * ALIGNMENT + sum(num_bytes + ALIGNMENT + 256 for num_bytes in tensors)
 
 
 class QuantCache:
     def __init__(self, scratch: Path, model: str, quantize: str, reporter: Reporter) -> None:
-        self._shelf, self._key, self._quantize, self._reporter = (
+        self._cache_dir, self._key, self._quantize, self._reporter = (
             QuantCacheDir(scratch),
             model_key(model),
             quantize,
             reporter,
         )
-        self._title, self.path = f"{quantize} cache of {model}", self._shelf.path(self._key, quantize)
+        self._title, self.path = (
+            f"{quantize} cache of {model}",
+            self._cache_dir.path(self._key, quantize),
+        )
 
     def disk_bytes(self) -> int:
         try:
@@ -55,28 +58,30 @@ class QuantCache:
         with suppress(UnusableCache, FileNotFoundError):
             return self._open(layout, sources)
         try:
-            with self._shelf.locked(self._reporter):
+            with self._cache_dir.locked(self._reporter):
                 try:
                     return self._open(layout, sources)  # whoever held the lock may have made it
                 except UnusableCache as cause:
                     self._reporter.warn(f"The {self._title} {cause}, so it is made again.")
                 except FileNotFoundError:
                     pass
-                with self._shelf.adding(self.path) as file:
+                with self._cache_dir.adding(self.path) as file:
                     self._make(file, layout, sources)
                 with suppress(OSError), self.path.open("rb") as file:
                     self._seal(QuantCacheTable.read(file))
-                sync_folder(self._shelf.folder)
+                sync_folder(self._cache_dir.folder)
         except OSError as error:
             raise OutsizeError(
-                f"Cannot write the {self._title} to {self._shelf.folder}: {error.strerror}. Choose another --scratch."
+                f"Cannot write the {self._title} to {self._cache_dir.folder}: {error.strerror}. Choose another --scratch."
             ) from None
         return dict(layout)
 
     def _seal(self, table: QuantCacheTable) -> None:
         os.utime(self.path, (time.time(), table.made))
 
-    def _open(self, layout: Mapping[str, PlacedTensor], sources: Mapping[str, StoredTensor]) -> dict[str, PlacedTensor]:
+    def _open(
+        self, layout: Mapping[str, PlacedTensor], sources: Mapping[str, StoredTensor]
+    ) -> dict[str, PlacedTensor]:
         try:
             with self.path.open("rb") as file:
                 table = QuantCacheTable.read(file)
@@ -90,27 +95,45 @@ class QuantCache:
             raise UnusableCache(f"cannot be read ({error.strerror})") from None
         return found
 
-    def _check(self, file: IO[bytes], table: QuantCacheTable, names: Mapping[PlacedTensor, str]) -> None:
+    def _check(
+        self, file: IO[bytes], table: QuantCacheTable, names: Mapping[PlacedTensor, str]
+    ) -> None:
         """All of a cache that is small, or was written to or copied. Of another, the two ends of each tensor."""
         status = os.fstat(file.fileno())
-        is_touched, is_small = status.st_mtime != table.made, status.st_size <= _ALWAYS_CHECKED_BYTES
+        is_touched, is_small = (
+            status.st_mtime != table.made,
+            status.st_size <= _ALWAYS_CHECKED_BYTES,
+        )
         reporter = self._reporter if is_touched and not is_small else Reporter()
-        with reporter.progress("Checking the cache", sum(placed.num_bytes for placed in names)) as advance:
+        with reporter.progress(
+            "Checking the cache", sum(placed.num_bytes for placed in names)
+        ) as advance:
             for placed, name in names.items():
                 whole, ends = table.tensors[name][4:]
-                if _crc(file, placed, advance) != whole if is_touched or is_small else _ends_crc(file, placed) != ends:
+                if (
+                    _crc(file, placed, advance) != whole
+                    if is_touched or is_small
+                    else _ends_crc(file, placed) != ends
+                ):
                     raise UnusableCache(f"is damaged in {name}")
         if is_touched:
             with suppress(OSError):
                 self._seal(table)
 
-    def _make(self, file: IO[bytes], layout: Mapping[str, PlacedTensor], sources: Mapping[str, StoredTensor]) -> None:
+    def _make(
+        self,
+        file: IO[bytes],
+        layout: Mapping[str, PlacedTensor],
+        sources: Mapping[str, StoredTensor],
+    ) -> None:
         stamps, samples = _stamps(sources), _samples(sources)
         names = {placed: name for name, placed in reversed([*layout.items()])}
         crcs, flushed = {}, 0
         with (
             WeightFiles(files_of(sources.values())) as files,
-            self._reporter.progress("Quantizing", sum(placed.num_bytes for placed in names)) as advance,
+            self._reporter.progress(
+                "Quantizing", sum(placed.num_bytes for placed in names)
+            ) as advance,
         ):
             for placed in sorted(names, key=lambda placed: placed.offset):
                 source, crc = sources[names[placed]], 0
@@ -125,9 +148,13 @@ class QuantCache:
                         flushed = file.tell()
                 crcs[placed] = crc, _ends_crc(file, placed)
         if stamps != _stamps(sources):
-            raise InputError(f"The model's files changed while the {self._title} was being made. Run it again.")
+            raise InputError(
+                f"The model's files changed while the {self._title} was being made. Run it again."
+            )
         tensors = {name: [*placed, *crcs[placed]] for name, placed in layout.items()}
-        made = int(time.time()) // 2 * 2 - 2  # a time that any file system can hold, and that no later write gives
+        made = (
+            int(time.time()) // 2 * 2 - 2
+        )  # a time that any file system can hold, and that no later write gives
         QuantCacheTable(self._key, self._quantize, made, stamps, samples, tensors).write(
             file, file.seek(0, os.SEEK_END)
         )
@@ -159,7 +186,9 @@ def _samples(sources: Mapping[str, StoredTensor]) -> int:
     with WeightFiles(files_of(sources.values())) as files:
         for name in sorted(sources):
             raw, _ = sources[name].extents[0].reads[0]
-            files[raw.file].read(raw.offset + raw.num_bytes // 2, sample := data[: raw.num_bytes // 2])
+            files[raw.file].read(
+                raw.offset + raw.num_bytes // 2, sample := data[: raw.num_bytes // 2]
+            )
             crc = zlib.crc32(sample.numpy().data, crc)
     return crc
 

@@ -21,12 +21,16 @@ def with_quantizing(overheads: Overheads) -> Overheads:
     return replace(overheads, runtime_bytes=runtime_bytes, startup_peak_bytes=peak_bytes)
 
 
-def beside_cache(make_plan: Callable[[MemoryUsage], AnyPlan], budget: MemoryUsage, cache_bytes: int) -> AnyPlan:
+def beside_cache(
+    make_plan: Callable[[MemoryUsage], AnyPlan], budget: MemoryUsage, cache_bytes: int
+) -> AnyPlan:
     """Plans with the disk that the cache leaves, and then counts it in."""
     if not cache_bytes:
         return make_plan(budget)
     plan = make_plan(replace(budget, disk=max(0, budget.disk - cache_bytes)))
-    peak, least = (replace(each, disk=each.disk + cache_bytes) for each in (plan.planned_peak, plan.minimum))
+    peak, least = (
+        replace(each, disk=each.disk + cache_bytes) for each in (plan.planned_peak, plan.minimum)
+    )
     fits, budget = plan.fits and peak.disk <= budget.disk, replace(plan.budget, disk=budget.disk)
     return replace(plan, fits=fits, budget=budget, planned_peak=peak, minimum=least)
 

@@ -42,10 +42,15 @@ class QuantCacheDir:
     def path(self, key: str, quantize: str) -> Path:
         """A model that changes keeps its name, so that the new cache takes the old one's place."""
         label = re.sub(r"[^\w.-]", "_", Path(key).name, flags=re.ASCII)[:64].lstrip(".-")
-        return self.folder / f"{label}-{quantize}-{hashlib.sha256(os.fsencode(key)).hexdigest()[:10]}.blocks"
+        return (
+            self.folder
+            / f"{label}-{quantize}-{hashlib.sha256(os.fsencode(key)).hexdigest()[:10]}.blocks"
+        )
 
     def _paths(self) -> list[Path]:
-        return sorted(path for path in self.folder.glob("*") if _NAME.fullmatch(path.name) and path.is_file())
+        return sorted(
+            path for path in self.folder.glob("*") if _NAME.fullmatch(path.name) and path.is_file()
+        )
 
     def entries(self) -> list[QuantCacheEntry]:
         entries = []
@@ -59,7 +64,9 @@ class QuantCacheDir:
                 except (UnusableCache, PermissionError) as error:
                     problem = str(error) if isinstance(error, UnusableCache) else "cannot be read"
                     entries.append(
-                        QuantCacheEntry(*known, problem="is unfinished" if path.suffix == ".draft" else problem)
+                        QuantCacheEntry(
+                            *known, problem="is unfinished" if path.suffix == ".draft" else problem
+                        )
                     )
         return entries
 

@@ -11,8 +11,10 @@ from outsize.utils.units import MiB
 
 VERSION = 1
 _MAGIC = b"outsizeQ"
-_HEADER = struct.Struct("<8sIQII")  # the magic and version, and the table's offset, length and CRC-32
-_MOST_TABLE_BYTES = 16 * MiB
+_HEADER = struct.Struct(
+    "<8sIQII"
+)  # the magic and version, and the table's offset, length and CRC-32
+_MAX_TABLE_BYTES = 16 * MiB
 
 
 class UnusableCache(Exception):
@@ -47,7 +49,7 @@ class QuantCacheTable:
         magic, version, offset, length, crc = _HEADER.unpack(head)
         if magic == _MAGIC and version != VERSION:
             raise UnusableCache(f"has format version {version}, which this release does not read")
-        if magic != _MAGIC or length > _MOST_TABLE_BYTES:
+        if magic != _MAGIC or length > _MAX_TABLE_BYTES:
             raise UnusableCache("has a damaged header")
         if file_bytes < offset + length:
             raise UnusableCache(f"is truncated: it has {file_bytes:,} of {offset + length:,} bytes")

@@ -26,7 +26,9 @@ def _scaled(values: Tensor, scales: Tensor) -> Tensor:
 def _q8_0(values: Tensor, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
     scales = torch.maximum(low.abs(), high.abs()) / 127
     levels = _scaled(values, scales)
-    return scales, levels.add_(levels.sign(), alpha=_UNDER_HALF).nan_to_num_(0, 0, 0).to(torch.int8).view(torch.uint8)
+    return scales, levels.add_(levels.sign(), alpha=_UNDER_HALF).nan_to_num_(0, 0, 0).to(
+        torch.int8
+    ).view(torch.uint8)
 
 
 def _q4_0(values: Tensor, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
@@ -45,7 +47,9 @@ def round_blocks(name: str, format: str, values: Tensor) -> tuple[Tensor, Tensor
     scales, levels = (_q8_0 if format == "Q8_0" else _q4_0)(values, low, high)
     if not (scales := scales.half()).isfinite().all():
         worst = max(float(low.min()), float(high.max()), key=abs)
-        raise InputError(f"{name} holds {worst:g}, which cannot be quantized. Is the checkpoint damaged?")
+        raise InputError(
+            f"{name} holds {worst:g}, which cannot be quantized. Is the checkpoint damaged?"
+        )
     return scales, levels
 
 
@@ -54,7 +58,10 @@ def _encode(name: str, format: str, values: Tensor, out: Tensor) -> None:
     scales, levels = round_blocks(name, format, values)
     if format == "Q4_0":
         levels = torch.add(levels[:, :16], levels[:, 16:], alpha=16)
-    out[..., :2], out[..., 2:] = scales.view(torch.uint8).view(*out.shape[:2], 2), levels.view(*out.shape[:2], -1)
+    out[..., :2], out[..., 2:] = (
+        scales.view(torch.uint8).view(*out.shape[:2], 2),
+        levels.view(*out.shape[:2], -1),
+    )
 
 
 def bands(files: WeightFiles, name: str, source: StoredTensor, format: str) -> Iterator[Tensor]:
@@ -66,7 +73,10 @@ def bands(files: WeightFiles, name: str, source: StoredTensor, format: str) -> I
     tall = min(_BAND_BYTES // (blocks * block_bytes), _TILE_VALUES // BLOCK_VALUES)
     height = min(num_rows, max(1, tall if is_transposed else _TILE_VALUES // width))
     step = min(blocks, _TILE_VALUES // BLOCK_VALUES // height)
-    band, tile = torch.empty((height, blocks, block_bytes), dtype=torch.uint8), torch.empty(_TILE_VALUES)
+    band, tile = (
+        torch.empty((height, blocks, block_bytes), dtype=torch.uint8),
+        torch.empty(_TILE_VALUES),
+    )
     for matrix in (source.narrow(0, index, 1) for index in range(lead[0])) if lead else [source]:
         for top in range(0, num_rows, height):
             rows = matrix.narrow(-2, top, count := min(height, num_rows - top))

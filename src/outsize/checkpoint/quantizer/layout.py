@@ -28,7 +28,9 @@ class PlacedTensor(NamedTuple):
     def tensor(self, file: str) -> StoredTensor:
         *lead, rows, columns = self.shape
         stored = (*lead, columns, rows) if self.transposed else self.shape
-        tensor = BlockLayout(FORMATS[self.format], (prod(stored[:-1]), stored[-1]), (file, self.offset)).tensor(stored)
+        tensor = BlockLayout(
+            FORMATS[self.format], (prod(stored[:-1]), stored[-1]), (file, self.offset)
+        ).tensor(stored)
         return tensor.transpose(-2, -1) if self.transposed else tensor
 
 
@@ -45,7 +47,9 @@ def cache_layout(
     for name, kind in kinds.items():
         if format := scheme.format_of(kind, (source := tensors[name]).shape):
             if (source, kind) not in places:
-                places[source, kind] = placed = PlacedTensor(format.name, source.shape, kind.transposed, offset)
+                places[source, kind] = placed = PlacedTensor(
+                    format.name, source.shape, kind.transposed, offset
+                )
                 offset = _rounded_up(offset + placed.num_bytes, ALIGNMENT)
             layout[name] = places[source, kind]
     return layout

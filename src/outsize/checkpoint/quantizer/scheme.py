@@ -41,13 +41,21 @@ class QuantScheme:
         """For weights that are not at hand: the smallest formats that are as large as the config's."""
         if not (stated := Quantization.of(config_fields.get("quantization_config") or None)):
             return None
-        large = (name for name in _STAND_INS if 8 * FORMATS[name].num_bytes >= stated.bits * FORMATS[name].values)
+        large = (
+            name
+            for name in _STAND_INS
+            if 8 * FORMATS[name].num_bytes >= stated.bits * FORMATS[name].values
+        )
         inner = tuple(large) or _STAND_INS[-1:]
-        return cls(stated.method, {"experts": inner, "block": () if stated.method == "mxfp4" else inner})
+        return cls(
+            stated.method, {"experts": inner, "block": () if stated.method == "mxfp4" else inner}
+        )
 
     def format_of(self, kind: MatrixKind, shape: tuple[int, ...]) -> BlockFormat | None:
         formats = (FORMATS[name] for name in self.formats.get(kind.part, ()))
-        return next((each for each in formats if shape[-1 - kind.transposed] % each.values == 0), None)
+        return next(
+            (each for each in formats if shape[-1 - kind.transposed] % each.values == 0), None
+        )
 
 
 def plain_dtype(extent: Extent) -> torch.dtype | None:

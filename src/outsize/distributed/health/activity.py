@@ -44,7 +44,10 @@ class Activity:
 
     def report(self) -> dict[str, object]:
         names = "phase", "has_deadline", "is_waiting", "exchanges", "amount_done"
-        return {"activity": {name: getattr(self, name) for name in names}, "has_moved": self._has_moved()}
+        return {
+            "activity": {name: getattr(self, name) for name in names},
+            "has_moved": self._has_moved(),
+        }
 
     def _has_moved(self) -> bool:
         """Since the last call. A slow read counts, by the bytes that the disk has given."""
@@ -53,7 +56,10 @@ class Activity:
             work = (self.work_done or self._clock)()
         with contextlib.suppress(AttributeError, psutil.Error):
             read_bytes = psutil.Process().io_counters().read_bytes
-        last, self._last = self._last, (self.phase, self.exchanges, self.amount_done, work, read_bytes)
+        last, self._last = (
+            self._last,
+            (self.phase, self.exchanges, self.amount_done, work, read_bytes),
+        )
         return last != self._last
 
 

@@ -17,7 +17,11 @@ Message = dict[str, Any]
 
 
 def host_of_rank_0(place: RankInfo) -> str | None:
-    return LOOPBACK if place.local_size == place.world_size and not place.agent_store else place.address
+    return (
+        LOOPBACK
+        if place.local_size == place.world_size and not place.agent_store
+        else place.address
+    )
 
 
 def listen(place: RankInfo, port: int = 0) -> socket.socket:
@@ -26,7 +30,9 @@ def listen(place: RankInfo, port: int = 0) -> socket.socket:
         return socket.create_server((LOOPBACK, port), backlog=socket.SOMAXCONN)
     both = socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if both else socket.AF_INET
-    return socket.create_server(("", port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both)
+    return socket.create_server(
+        ("", port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both
+    )
 
 
 class ControlSocket:

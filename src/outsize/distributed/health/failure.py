@@ -37,11 +37,21 @@ class Failure:
     @classmethod
     def of(cls, error: BaseException, rank: int) -> "Failure":
         if isinstance(error, OutsizeError):
-            return cls("raised", rank, "" if isinstance(error, ReportedElsewhere) else str(error), error.exit_code)
+            return cls(
+                "raised",
+                rank,
+                "" if isinstance(error, ReportedElsewhere) else str(error),
+                error.exit_code,
+            )
         if isinstance(error, KeyboardInterrupt):
             return cls("raised", rank, "", INTERRUPTED)
         if isinstance(error, SystemExit) and isinstance(error.code, int):
-            return cls("raised", rank, "" if error.code == INTERRUPTED else f"exit code {error.code}", error.code)
+            return cls(
+                "raised",
+                rank,
+                "" if error.code == INTERRUPTED else f"exit code {error.code}",
+                error.code,
+            )
         trace = "".join(traceback.format_exception(error))[-20_000:]
         return cls("raised", rank, f"{type(error).__name__}: {first_line(error)}", trace=trace)
 
@@ -54,7 +64,9 @@ class Failure:
 
     def show(self) -> None:
         """In one write, past `sys.stderr`, whose lock a stuck thread may hold."""
-        clear = "\x1b[?25h\r\x1b[K" if os.isatty(2) else ""  # a progress bar may have hidden the cursor
+        clear = (
+            "\x1b[?25h\r\x1b[K" if os.isatty(2) else ""
+        )  # a progress bar may have hidden the cursor
         text = f"{self.trace}error: {self.message}\n" if self.cause else ""
         with contextlib.suppress(OSError):
             os.write(2, (clear + text).encode(errors="replace"))
@@ -66,7 +78,9 @@ def tell_supervisor(failure: Failure | None) -> bool:
         return False
     with contextlib.suppress(OSError, ValueError):
         descriptor, inode = map(int, os.environ[SUPERVISOR_PIPE].split(":"))
-        if os.fstat(descriptor).st_ino == inode:  # a rank's child inherits the variable, but not the pipe
+        if (
+            os.fstat(descriptor).st_ino == inode
+        ):  # a rank's child inherits the variable, but not the pipe
             with open(descriptor, "w", closefd=False) as pipe:
                 pipe.write(json.dumps(failure and asdict(failure)) + "\n")
             return True
@@ -87,7 +101,9 @@ def show_once(failure: Failure, place: RankInfo, since: float) -> None:
                 path = Path(tempfile.gettempdir(), f"outsize-failed-{node:08x}")
                 note = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
                 stack.callback(os.close, note)
-                fcntl.flock(note, fcntl.LOCK_EX)  # also keeps the others alive: torchrun ends all when one exits
+                fcntl.flock(
+                    note, fcntl.LOCK_EX
+                )  # also keeps the others alive: torchrun ends all when one exits
                 if since <= float(os.read(note, 20)) <= time.time():
                     return
         failure.show()

@@ -44,7 +44,9 @@ class RankStatus:
         if self.is_waiting:
             cause = f"has waited {STALL_SECONDS:g} s in an exchange that hangs. Check the links with outsize doctor."
             return self._failure("stuck", cause)
-        return self._failure("stuck", f"has made no progress for {STALL_SECONDS:g} s: its disk or device hangs.")
+        return self._failure(
+            "stuck", f"has made no progress for {STALL_SECONDS:g} s: its disk or device hangs."
+        )
 
     def _failure(self, kind: Kind, cause: str) -> Failure:
         return Failure(kind, self.rank, cause, host=self.host, pid=self.pid, phase=self.phase)
@@ -140,7 +142,14 @@ class HealthMonitor:
             if line.stayed_silent():
                 self._note(member.silent()) if member else self._drop(line)
             elif member and member.has_left and member.calls < calls:
-                self._note(Failure("raised", member.rank, "it finished while others wait for it.", host=member.host))
+                self._note(
+                    Failure(
+                        "raised",
+                        member.rank,
+                        "it finished while others wait for it.",
+                        host=member.host,
+                    )
+                )
             elif member:
                 line.send()
         self._watch_progress(sorted(self._members.values(), key=lambda member: member.rank))
@@ -149,28 +158,49 @@ class HealthMonitor:
         if len(members) < self._world_size:  # joining has its own deadline
             return
         if on_progress := self.on_progress:
-            on_progress(sum(member.amount_done for member in members if member.phase == members[0].phase))
+            on_progress(
+                sum(member.amount_done for member in members if member.phase == members[0].phase)
+            )
         self._stalled_seconds += lines.BEAT_SECONDS
-        if self._stalled_seconds > STALL_SECONDS:  # those that wait are waiting for one that does not
-            self._note(min(members, key=lambda member: (member.is_waiting, member.exchanges)).stuck())
+        if (
+            self._stalled_seconds > STALL_SECONDS
+        ):  # those that wait are waiting for one that does not
+            self._note(
+                min(members, key=lambda member: (member.is_waiting, member.exchanges)).stuck()
+            )
 
     def _note(self, failure: Failure) -> None:
         self._failures.setdefault(failure.rank, failure)
-        self._deadline = min(self._deadline, time.monotonic() + (SETTLE_SECONDS if failure.kind == "raised" else 0))
+        self._deadline = min(
+            self._deadline, time.monotonic() + (SETTLE_SECONDS if failure.kind == "raised" else 0)
+        )
 
     def is_over(self) -> bool:
-        ended = {member.rank for member in self._members.values() if member.has_left} | set(self._failures)
+        ended = {member.rank for member in self._members.values() if member.has_left} | set(
+            self._failures
+        )
         return len(ended) == self._world_size or time.monotonic() >= self._deadline
 
     def _verdict(self) -> Failure | None:
-        failures = sorted(self._failures.values(), key=lambda failure: (failure.kind == "raised", not failure.cause))
+        failures = sorted(
+            self._failures.values(),
+            key=lambda failure: (failure.kind == "raised", not failure.cause),
+        )
         if not failures:
             return None
         first = failures[0]
-        missing = sorted(set(range(self._world_size)) - {member.rank for member in self._members.values()})
+        missing = sorted(
+            set(range(self._world_size)) - {member.rank for member in self._members.values()}
+        )
         if first.kind == "late" and missing:
             names = ", ".join(map(str, missing[:16])) + (", ..." if missing[16:] else "")
             who = f"Rank{'s' if missing[1:] else ''} {names} of {self._world_size} never came to {socket.gethostname()}"
-            return replace(first, shared=True, cause=f"{who}. Check that every node started, and can reach that host.")
-        same = len(failures) == self._world_size and all(other.cause in (first.cause, "") for other in failures)
+            return replace(
+                first,
+                shared=True,
+                cause=f"{who}. Check that every node started, and can reach that host.",
+            )
+        same = len(failures) == self._world_size and all(
+            other.cause in (first.cause, "") for other in failures
+        )
         return replace(first, shared=True) if same and first.kind == "raised" else first

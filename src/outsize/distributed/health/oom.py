@@ -7,9 +7,7 @@ from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
-OOM_CAUSE = (
-    "was killed by the kernel's OOM killer: the host or its container ran out of RAM. Lower --ram, or free some."
-)
+OOM_CAUSE = "was killed by the kernel's OOM killer: the host or its container ran out of RAM. Lower --ram, or free some."
 _SAMPLE_SECONDS = 10
 _ROOT = Path("/")
 

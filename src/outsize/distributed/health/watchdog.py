@@ -40,7 +40,9 @@ class Watchdog:
     One that `trusts_rank_0` lets it be silent: an `ChildRankOwner` may be suspended, or stopped in a debugger.
     """
 
-    def __init__(self, place: RankInfo, *, owner: ChildRankOwner | None = None, trusts_rank_0: bool = False) -> None:
+    def __init__(
+        self, place: RankInfo, *, owner: ChildRankOwner | None = None, trusts_rank_0: bool = False
+    ) -> None:
         self.is_joining, self.activity = True, Activity()
         self._owner, self._trusts_rank_0 = owner, trusts_rank_0
         self.calls = 0  # the group counts its collectives here
@@ -120,10 +122,14 @@ class Watchdog:
         return self._verdict
 
     def _member(self) -> RankStatus:
-        return RankStatus(self._place.rank, socket.gethostname(), os.getpid(), phase=self.activity.phase)
+        return RankStatus(
+            self._place.rank, socket.gethostname(), os.getpid(), phase=self.activity.phase
+        )
 
     def _run(self) -> None:
-        verdict = self._watch_alone() or (self._watch_with(self._line) if self._line else self._verdict)
+        verdict = self._watch_alone() or (
+            self._watch_with(self._line) if self._line else self._verdict
+        )
         if verdict and self._owner:
             verdict = self._owner.end_with(verdict)
         elif verdict:
@@ -133,7 +139,11 @@ class Watchdog:
         if self._hub:
             self._hub.thread.join(5)
         own = self._own
-        if verdict and not self._owner and not (own and verdict.kind == "raised" and own.cause in (verdict.cause, "")):
+        if (
+            verdict
+            and not self._owner
+            and not (own and verdict.kind == "raised" and own.cause in (verdict.cause, ""))
+        ):
             _exit(verdict.exit_code)
         self._verdict = verdict
 
@@ -149,7 +159,9 @@ class Watchdog:
             selector.register(line.socket, selectors.EVENT_READ)
             while True:
                 if selector.select(pulse.seconds_left()):
-                    if (messages := line.receive()) is None:  # a rank whose patience ran out first may have killed it
+                    if (
+                        messages := line.receive()
+                    ) is None:  # a rank whose patience ran out first may have killed it
                         return self._rank_0.silent() if line.is_overdue else self._rank_0.lost()
                     for message in messages:
                         if "verdict" in message:
@@ -168,15 +180,25 @@ class Watchdog:
         if self._owner and (failure := self._owner.find_failure()):
             return failure
         if place.launcher_pid and not _is_alive(self._launcher):
-            return Failure("orphaned", place.rank, f"lost its launcher: process {place.launcher_pid} was killed.")
+            return Failure(
+                "orphaned",
+                place.rank,
+                f"lost its launcher: process {place.launcher_pid} was killed.",
+            )
         self._joining_seconds += lines.BEAT_SECONDS
         if not self.is_joining or self._joining_seconds < JOIN_SECONDS:
             return None
         if self._line:
             cause = "If a host has several networks, name the right one in GLOO_SOCKET_IFNAME."
-            return Failure("late", place.rank, f"could not connect to the others in {JOIN_SECONDS:g} s. {cause}")
+            return Failure(
+                "late",
+                place.rank,
+                f"could not connect to the others in {JOIN_SECONDS:g} s. {cause}",
+            )
         cause = f"found no rank 0 at {place.address}:{place.port} in {JOIN_SECONDS:g} s."
-        return Failure("late", place.rank, f"{cause} Check that it started, and MASTER_ADDR and MASTER_PORT.")
+        return Failure(
+            "late", place.rank, f"{cause} Check that it started, and MASTER_ADDR and MASTER_PORT."
+        )
 
     def _announce(self, verdict: Failure) -> None:
         if tell_supervisor(verdict):
@@ -186,14 +208,20 @@ class Watchdog:
             verdict = replace(verdict, cause=OOM_CAUSE)
         show_once(verdict, self._place, self._started_at)
         if verdict.kind == "silent" and is_near and self._launcher and verdict.pid != os.getpid():
-            with contextlib.suppress(psutil.Error):  # it cannot end itself, and torchrun would wait another 30 s
+            with contextlib.suppress(
+                psutil.Error
+            ):  # it cannot end itself, and torchrun would wait another 30 s
                 if self._launcher in (silent := psutil.Process(verdict.pid)).parents():
                     silent.kill()
 
 
 def _is_alive(process: psutil.Process | None) -> bool:
     try:
-        return process is not None and process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        return (
+            process is not None
+            and process.is_running()
+            and process.status() != psutil.STATUS_ZOMBIE
+        )
     except psutil.Error as error:
         return isinstance(error, psutil.AccessDenied)
 

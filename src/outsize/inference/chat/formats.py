@@ -27,7 +27,9 @@ ARGUMENTS_MARKER, ID_MARKER = "[ARGS]", "[CALL_ID]"
 HERMES = ToolCallFormat("object", "<tool_call>", "</tool_call>")
 QWEN_XML = ToolCallFormat("xml", "<tool_call>", "</tool_call>")
 MISTRAL_LIST = ToolCallFormat("list", "[TOOL_CALLS]", short_ids=True)
-MISTRAL_NAMED = ToolCallFormat("named", "[TOOL_CALLS]", inner_markers=(ARGUMENTS_MARKER, ID_MARKER), short_ids=True)
+MISTRAL_NAMED = ToolCallFormat(
+    "named", "[TOOL_CALLS]", inner_markers=(ARGUMENTS_MARKER, ID_MARKER), short_ids=True
+)
 LLAMA = ToolCallFormat("object", arguments_key="parameters")
 HARMONY = ToolCallFormat("channels")
 
@@ -69,5 +71,7 @@ class OutputFormat:
     def markers(self) -> list[str]:
         if self.calls is HARMONY:
             return [harmony.START, harmony.CHANNEL, harmony.CONSTRAIN, harmony.MESSAGE, harmony.END]
-        of_calls = (self.calls.opener, self.calls.closer, *self.calls.inner_markers) if self.tools else ()
+        of_calls = (
+            (self.calls.opener, self.calls.closer, *self.calls.inner_markers) if self.tools else ()
+        )
         return [marker for marker in (*(self.thought or ()), *of_calls) if marker]

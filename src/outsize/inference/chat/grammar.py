@@ -12,9 +12,9 @@ from outsize.errors import InputError, OutsizeError, first_line
 from outsize.utils.units import MiB
 
 COMPILE_BYTES = 32 * MiB  # the worst schema found within the limits below takes 23
-_MOST_RULE_CHARACTERS = 64 * 1024
-_MOST_SYMBOLS = 20_000
-_LEXER_STATES, _MOST_LEXER_STATES, _STATES_PER_COUNTED_CHARACTER = 10_000, 50_000, 4
+_MAX_RULE_CHARACTERS = 64 * 1024
+_MAX_SYMBOLS = 20_000
+_LEXER_STATES, _MAX_LEXER_STATES, _STATES_PER_COUNTED_CHARACTER = 10_000, 50_000, 4
 
 
 class Grammar:
@@ -53,32 +53,44 @@ class GrammarCompiler:
             self.refusal = first_line(error)
             return
         added: dict[str, int] = backend.get_added_vocab()
-        self.special_ids = {text: token for text, token in added.items() if self._vocabulary.is_special_token(token)}
+        self.special_ids = {
+            text: token for text, token in added.items() if self._vocabulary.is_special_token(token)
+        }
 
     def compile(self, rules: str) -> Grammar:
-        if len(rules) > _MOST_RULE_CHARACTERS:
-            raise InputError(f"its grammar has {len(rules):,} characters, and the most is {_MOST_RULE_CHARACTERS:,}")
+        if len(rules) > _MAX_RULE_CHARACTERS:
+            raise InputError(
+                f"its grammar has {len(rules):,} characters, and the most is {_MAX_RULE_CHARACTERS:,}"
+            )
         limits = LLParserLimits(
-            max_lexer_states=_lexer_states(rules), max_grammar_size=_MOST_SYMBOLS, verbose_errors=False
+            max_lexer_states=_lexer_states(rules),
+            max_grammar_size=_MAX_SYMBOLS,
+            verbose_errors=False,
         )
-        matcher = LLMatcher(self._vocabulary, LLMatcher.grammar_from_lark(rules), log_level=0, limits=limits)
+        matcher = LLMatcher(
+            self._vocabulary, LLMatcher.grammar_from_lark(rules), log_level=0, limits=limits
+        )
         if not matcher.is_error():
             matcher.compute_bitmask()
-        if problems := [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings():
+        if (
+            problems := [matcher.get_error()]
+            if matcher.is_error()
+            else matcher.get_grammar_warnings()
+        ):
             raise InputError(_first_problem(problems[0]))
         return Grammar(matcher)
 
 
-def grammar_bytes(rules: str, most_tokens: int) -> int:
+def grammar_bytes(rules: str, max_num_tokens: int) -> int:
     """The compiled rules, the lexer's states, which are made as they are met, and the parser's rows."""
     compiled_bytes = min(COMPILE_BYTES, 8 * MiB + 512 * len(rules))
-    return compiled_bytes + 1024 * _lexer_states(rules) + 256 * most_tokens
+    return compiled_bytes + 1024 * _lexer_states(rules) + 256 * max_num_tokens
 
 
 def _lexer_states(rules: str) -> int:
     """A string of bounded length needs new ones for each character that it counts."""
     longest = max(map(int, re.findall(r'"m(?:in|ax)Length": (\d{1,9})', rules)), default=0)
-    return min(_MOST_LEXER_STATES, _LEXER_STATES + _STATES_PER_COUNTED_CHARACTER * longest)
+    return min(_MAX_LEXER_STATES, _LEXER_STATES + _STATES_PER_COUNTED_CHARACTER * longest)
 
 
 def _vocabulary(backend: Any, vocabulary_size: int, eos_ids: Collection[int]) -> LLTokenizer:

@@ -12,26 +12,46 @@ from outsize.inference.chat.settings import ChatSettings
 from outsize.inference.chat.tools import Tool
 
 # A weak model would write blanks for ever. These also replace a schema's own options, which could loosen it.
-_JSON_OPTIONS = (("whitespace_flexible", False), ("item_separator", ", ?"), ("key_separator", ": ?"))
+_JSON_OPTIONS = (
+    ("whitespace_flexible", False),
+    ("item_separator", ", ?"),
+    ("key_separator", ": ?"),
+)
 _ANY, _GAP = "/(?s:.*)/", r"/[ \n]{1,2}/?"
 _DEFINITIONS = ("$defs", "definitions")
-_XML_KEYWORDS = xml_values.NOTES | {"type", "properties", "required", "additionalProperties", *_DEFINITIONS}
+_XML_KEYWORDS = xml_values.NOTES | {
+    "type",
+    "properties",
+    "required",
+    "additionalProperties",
+    *_DEFINITIONS,
+}
 
 
 def needs_rules(layout: OutputFormat, settings: ChatSettings) -> bool:
-    limits_calls = settings.must_call or not settings.parallel_tool_calls or any(tool.strict for tool in layout.tools)
+    limits_calls = (
+        settings.must_call
+        or not settings.parallel_tool_calls
+        or any(tool.strict for tool in layout.tools)
+    )
     return settings.schema is not None or (bool(layout.tools) and limits_calls)
 
 
 class GrammarBuilder:
     """`special_ids` has the markers that are special tokens, which no text matches."""
 
-    def __init__(self, layout: OutputFormat, settings: ChatSettings, special_ids: Mapping[str, int]) -> None:
+    def __init__(
+        self, layout: OutputFormat, settings: ChatSettings, special_ids: Mapping[str, int]
+    ) -> None:
         self._layout, self._settings, self._special_ids = layout, settings, special_ids
         self._lines: list[str] = []
 
     def write(self) -> str:
-        start = self._channels() if self._layout.calls is HARMONY else f"{self._thought()} ({self._answer()})"
+        start = (
+            self._channels()
+            if self._layout.calls is HARMONY
+            else f"{self._thought()} ({self._answer()})"
+        )
         return "\n".join([f"start: {start}", *self._lines])
 
     def _rule(self, body: str, *, name: str = "rule", lazy: bool = False) -> str:
@@ -44,7 +64,9 @@ class GrammarBuilder:
         return self._rule("%json " + json.dumps({**schema, "x-guidance": dict(_JSON_OPTIONS)}))
 
     def _marker(self, marker: str) -> str:
-        return f"<[{self._special_ids[marker]}]>" if marker in self._special_ids else _literal(marker)
+        return (
+            f"<[{self._special_ids[marker]}]>" if marker in self._special_ids else _literal(marker)
+        )
 
     def _text_without(self, marker: str) -> str:
         escaped = re.escape(marker).replace("/", r"\/")
@@ -94,7 +116,11 @@ class GrammarBuilder:
     def _call(self, tool: Tool) -> str:
         form = self._layout.calls
         if form.body == "xml":
-            parameters = self._xml_parameters(tool) if self._is_enforced(tool) else self._any_xml_parameters()
+            parameters = (
+                self._xml_parameters(tool)
+                if self._is_enforced(tool)
+                else self._any_xml_parameters()
+            )
             return rf'{_literal(f"<function={tool.name}>")} "\n" {parameters} "</function>"'
         arguments = self._arguments(tool)
         if form.body == "named":
@@ -110,8 +136,13 @@ class GrammarBuilder:
         return self._json(tool.parameters if self._is_enforced(tool) else {"type": "object"})
 
     def _channels(self) -> str:
-        start, channel, message = map(self._marker, (harmony.START, harmony.CHANNEL, harmony.MESSAGE))
-        as_json, schema = f'{self._marker(harmony.CONSTRAIN)}? "json" {message}', self._settings.schema
+        start, channel, message = map(
+            self._marker, (harmony.START, harmony.CHANNEL, harmony.MESSAGE)
+        )
+        as_json, schema = (
+            f'{self._marker(harmony.CONSTRAIN)}? "json" {message}',
+            self._settings.schema,
+        )
         answers = [
             f'"commentary to=functions." {_literal(tool.name)} " " {as_json} {self._arguments(tool)}'
             for tool in self._layout.tools
@@ -125,13 +156,22 @@ class GrammarBuilder:
         return rf'(/<parameter=[^>\n]+>\n/ {self._text_through("</parameter>")} "\n")*'
 
     def _xml_parameters(self, tool: Tool) -> str:
-        properties, required = tool.parameters.get("properties", {}), tool.parameters.get("required", [])
+        properties, required = (
+            tool.parameters.get("properties", {}),
+            tool.parameters.get("required", []),
+        )
         if unknown := sorted(tool.parameters.keys() - _XML_KEYWORDS):
-            raise FieldError(tool.field, f"{unknown[0]} cannot be enforced at the top of this model's XML calls.")
-        if not isinstance(required, list) or not all(isinstance(key, str) and key in properties for key in required):
+            raise FieldError(
+                tool.field, f"{unknown[0]} cannot be enforced at the top of this model's XML calls."
+            )
+        if not isinstance(required, list) or not all(
+            isinstance(key, str) and key in properties for key in required
+        ):
             raise FieldError(tool.field, "required must be a list of its properties' names.")
         if not all(re.fullmatch(r"[^>\n]+", key) for key in properties):
-            raise FieldError(tool.field, "a property's name cannot be written in this model's XML calls.")
+            raise FieldError(
+                tool.field, "a property's name cannot be written in this model's XML calls."
+            )
         return " ".join(
             rf'({_literal(f"<parameter={key}>")} "\n" {self._xml_value(schema, tool)} "\n")'
             + "?" * (key not in required)
@@ -142,10 +182,16 @@ class GrammarBuilder:
         if not xml_values.is_bare_text(schema):
             shared = {key: tool.parameters[key] for key in _DEFINITIONS if key in tool.parameters}
             if re.search(r'"\$ref": "#(?!/\$defs/|/definitions/)', json.dumps([schema, shared])):
-                raise FieldError(tool.field, "a $ref must point into $defs in this model's XML calls.")
+                raise FieldError(
+                    tool.field, "a $ref must point into $defs in this model's XML calls."
+                )
             return rf'{self._json({**shared, "allOf": [schema]})} "\n</parameter>"'
         if "enum" in schema:
-            return "(" + " | ".join(_literal(f"{choice}\n</parameter>") for choice in schema["enum"]) + ")"
+            return (
+                "("
+                + " | ".join(_literal(f"{choice}\n</parameter>") for choice in schema["enum"])
+                + ")"
+            )
         return self._text_through("</parameter>")
 
 

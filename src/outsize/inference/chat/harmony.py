@@ -7,11 +7,19 @@ from outsize.inference.chat.deltas import CallArguments, Content, Delta, Reasoni
 from outsize.inference.chat.scanner import Scanner, Sink, Step
 from outsize.inference.chat.tools import NAME_CHARACTER
 
-START, CHANNEL, CONSTRAIN, MESSAGE, END = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"
+START, CHANNEL, CONSTRAIN, MESSAGE, END = (
+    "<|start|>",
+    "<|channel|>",
+    "<|constrain|>",
+    "<|message|>",
+    "<|end|>",
+)
 
 
 class HarmonyParser:
-    def __init__(self, scanner: Scanner, tool_names: Collection[str], emit: Callable[[Delta], None]) -> None:
+    def __init__(
+        self, scanner: Scanner, tool_names: Collection[str], emit: Callable[[Delta], None]
+    ) -> None:
         self._scanner, self._tool_names, self._emit = scanner, tool_names, emit
         self._num_calls = 0
 

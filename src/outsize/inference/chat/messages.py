@@ -15,7 +15,9 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 def read_messages(messages: Sequence[Mapping[str, Any]], *, short_ids: bool) -> list[Message]:
     if not messages:
         raise FieldError("messages", "must not be empty.")
-    return [_read_message(message, f"messages[{at}]", short_ids) for at, message in enumerate(messages)]
+    return [
+        _read_message(message, f"messages[{at}]", short_ids) for at, message in enumerate(messages)
+    ]
 
 
 def _read_message(given: Mapping[str, Any], field: str, short_ids: bool) -> Message:
@@ -27,15 +29,22 @@ def _read_message(given: Mapping[str, Any], field: str, short_ids: bool) -> Mess
         if given.get(key) is not None:
             message[key] = _text(given[key], f"{field}.{key}")
     if role == "tool":
-        message["tool_call_id"] = _read_id(given.get("tool_call_id"), f"{field}.tool_call_id", short_ids)
+        message["tool_call_id"] = _read_id(
+            given.get("tool_call_id"), f"{field}.tool_call_id", short_ids
+        )
     if calls := given.get("tool_calls"):
         if role != "assistant" or not isinstance(calls, list):
-            raise FieldError(f"{field}.tool_calls", "must be a list, in a message of the assistant's.")
+            raise FieldError(
+                f"{field}.tool_calls", "must be a list, in a message of the assistant's."
+            )
         message["tool_calls"] = [
-            _read_call(call, f"{field}.tool_calls[{at}]", short_ids) for at, call in enumerate(calls)
+            _read_call(call, f"{field}.tool_calls[{at}]", short_ids)
+            for at, call in enumerate(calls)
         ]
     if "reasoning_content" in message and not content:
-        message["thinking"] = message["reasoning_content"]  # gpt-oss's name, which it refuses beside content
+        message["thinking"] = message[
+            "reasoning_content"
+        ]  # gpt-oss's name, which it refuses beside content
     return message
 
 
@@ -46,8 +55,12 @@ def _read_content(content: Any, field: str) -> str:
         raise FieldError(field, "must be text, or a list of text parts.")
     for at, part in enumerate(content):
         if not isinstance(part, Mapping) or part.get("type") != "text":
-            raise FieldError(f"{field}[{at}].type", 'must be "text". Images, audio and files are not read.')
-    return "\n".join(_text(part.get("text"), f"{field}[{at}].text") for at, part in enumerate(content))
+            raise FieldError(
+                f"{field}[{at}].type", 'must be "text". Images, audio and files are not read.'
+            )
+    return "\n".join(
+        _text(part.get("text"), f"{field}[{at}].text") for at, part in enumerate(content)
+    )
 
 
 def _read_call(call: Any, field: str, short_ids: bool) -> Message:

@@ -17,7 +17,9 @@ class OutputParser:
         self._layout, self._scanner = layout, Scanner()
         self._deltas: list[Delta] = []
         self._calls = ToolCallParser(self._scanner, layout, self._deltas.append)
-        channels = HarmonyParser(self._scanner, {tool.name for tool in layout.tools}, self._deltas.append)
+        channels = HarmonyParser(
+            self._scanner, {tool.name for tool in layout.tools}, self._deltas.append
+        )
         self._steps = channels.read() if layout.calls is HARMONY else self._read()
 
     def feed(self, text: str) -> list[Delta]:

@@ -37,7 +37,11 @@ class Scanner:
         return (yield from self.run_of(f"[{BLANKS}]"))
 
     def exactly(self, word: str) -> Step[bool]:
-        while len(self.text) - self.at < len(word) and word.startswith(self.text[self.at :]) and not self.ended:
+        while (
+            len(self.text) - self.at < len(word)
+            and word.startswith(self.text[self.at :])
+            and not self.ended
+        ):
             yield
         found = self.text.startswith(word, self.at)
         self.at += len(word) * found
@@ -53,7 +57,9 @@ class Scanner:
                 return False
         return True
 
-    def until(self, marker: str, sink: Sink, *, padding: str = BLANKS, most_padding: int = 64) -> Step[bool]:
+    def until(
+        self, marker: str, sink: Sink, *, padding: str = BLANKS, max_padding: int = 64
+    ) -> Step[bool]:
         """Passes on the text before the marker's padding, or else all of it. Says whether there is a marker."""
         while True:
             found = self.text.find(marker, self.at) if marker else -1
@@ -62,7 +68,9 @@ class Scanner:
                 return False
             stop = found if found >= 0 else self._start_of_partial(marker)
             if marker:
-                stop = max(stop - most_padding, self.at + len(self.text[self.at : stop].rstrip(padding)))
+                stop = max(
+                    stop - max_padding, self.at + len(self.text[self.at : stop].rstrip(padding))
+                )
             self.pass_on(stop, sink)
             if found >= 0:
                 return True
@@ -70,7 +78,9 @@ class Scanner:
 
     def _start_of_partial(self, marker: str) -> int:
         starts = range(max(self.at, len(self.text) - len(marker)), len(self.text))
-        return next((start for start in starts if marker.startswith(self.text[start:])), len(self.text))
+        return next(
+            (start for start in starts if marker.startswith(self.text[start:])), len(self.text)
+        )
 
     def pass_on(self, stop: int, sink: Sink) -> None:
         if stop > self.at:
@@ -81,7 +91,12 @@ class Scanner:
         """From a brace to its match. A `closer` outside any string ends one that the model left open."""
         depth, in_string, escaped = 0, False, False
         while character := (yield from self.peek()):
-            if closer and not in_string and character == closer[0] and (yield from self.exactly(closer)):
+            if (
+                closer
+                and not in_string
+                and character == closer[0]
+                and (yield from self.exactly(closer))
+            ):
                 self.at -= len(closer)
                 return
             self.pass_on(self.at + 1, sink)

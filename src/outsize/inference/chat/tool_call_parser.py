@@ -12,7 +12,9 @@ from outsize.inference.chat.tools import NAME_CHARACTER
 
 
 class ToolCallParser:
-    def __init__(self, scanner: Scanner, layout: OutputFormat, emit: Callable[[Delta], None]) -> None:
+    def __init__(
+        self, scanner: Scanner, layout: OutputFormat, emit: Callable[[Delta], None]
+    ) -> None:
         self._scanner, self._format, self._emit = scanner, layout.calls, emit
         self._tools = {tool.name: tool for tool in layout.tools}
         self.num_calls = 0
@@ -83,7 +85,12 @@ class ToolCallParser:
         name, arguments = call.get("name"), call.get("arguments", call.get("parameters", {}))
         arguments = _parsed(arguments) or arguments if isinstance(arguments, str) else arguments
         has_more = call.keys() - {"name", "arguments", "parameters", "type", "id"}
-        if not isinstance(name, str) or name not in self._tools or not isinstance(arguments, dict) or has_more:
+        if (
+            not isinstance(name, str)
+            or name not in self._tools
+            or not isinstance(arguments, dict)
+            or has_more
+        ):
             return False
         self._start(name)
         self._write(json.dumps(arguments))
@@ -111,7 +118,11 @@ class ToolCallParser:
         separator = ""
         while key := (yield from self._xml_tag("<parameter=")):
             self._write(f"{separator}{json.dumps(key, ensure_ascii=False)}: ")
-            if not (yield from self._xml_value(self._tools[name].parameters.get("properties", {}).get(key))):
+            if not (
+                yield from self._xml_value(
+                    self._tools[name].parameters.get("properties", {}).get(key)
+                )
+            ):
                 return True  # cut short, and so its JSON is too
             separator = ", "
         if (yield from self._scanner.accept("</function>")) or (yield from self._scanner.peek()):
@@ -133,7 +144,7 @@ class ToolCallParser:
         yield from scanner.exactly("\n")
         self._write('"' if is_text else "")
         sink = self._write_escaped if is_text else pieces.append
-        if not (yield from scanner.until("</parameter>", sink, padding="\n", most_padding=1)):
+        if not (yield from scanner.until("</parameter>", sink, padding="\n", max_padding=1)):
             self._write("".join(pieces))
             return False
         self._write('"' if is_text else xml_values.as_json("".join(pieces), schema))

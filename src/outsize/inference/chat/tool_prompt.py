@@ -17,13 +17,17 @@ To call a tool, answer in exactly this form, once for each call:
 Its result comes back inside <tool_response> tags. If no tool is needed, answer in plain words."""
 
 
-def describe_tools(messages: Sequence[Message], tools: Sequence[Mapping[str, Any]]) -> list[Message]:
+def describe_tools(
+    messages: Sequence[Message], tools: Sequence[Mapping[str, Any]]
+) -> list[Message]:
     written: list[Message] = []
     for at, message in enumerate(messages):
         if message["role"] != "tool":
             calls = [_call_text(call["function"]) for call in message.get("tool_calls", ())]
             rest = {key: value for key, value in message.items() if key != "tool_calls"}
-            written.append(rest | {"content": "\n".join(filter(None, [message["content"], *calls]))})
+            written.append(
+                rest | {"content": "\n".join(filter(None, [message["content"], *calls]))}
+            )
             continue
         result = f"<tool_response>\n{message['content']}\n</tool_response>"
         if at and messages[at - 1]["role"] == "tool":  # many templates need the roles to alternate

@@ -26,12 +26,17 @@ def offered_tools(settings: ChatSettings) -> list[Tool]:
     for at, given in enumerate(settings.tools):
         tool = _read_tool(given, f"tools[{at}]")
         if tools.setdefault(tool.name, tool) is not tool:
-            raise FieldError(f"tools[{at}].function.name", f"another tool is named {tool.name} too.")
+            raise FieldError(
+                f"tools[{at}].function.name", f"another tool is named {tool.name} too."
+            )
     if settings.tool_choice not in ("auto", "none", "required"):
         raise FieldError("tool_choice", 'must be "auto", "none", "required" or a function.')
     if settings.forced_tool is not None:
         if settings.forced_tool not in tools:
-            raise FieldError("tool_choice", f"names {settings.forced_tool[:128]!r}, which is not among the tools.")
+            raise FieldError(
+                "tool_choice",
+                f"names {settings.forced_tool[:128]!r}, which is not among the tools.",
+            )
         return [tools[settings.forced_tool]]
     if settings.must_call and not tools:
         raise FieldError("tool_choice", "requires a call, and there are no tools.")
@@ -43,14 +48,23 @@ def _read_tool(given: Any, field: str) -> Tool:
         raise FieldError(f"{field}.type", 'must be "function".')
     if not isinstance(function := given.get("function"), Mapping):
         raise FieldError(f"{field}.function", "must be an object with a name.")
-    if not isinstance(name := function.get("name"), str) or not re.fullmatch(NAME_CHARACTER + "{1,128}", name):
-        raise FieldError(f"{field}.function.name", "must be 1 to 128 letters, digits or any of _ . : -")
+    if not isinstance(name := function.get("name"), str) or not re.fullmatch(
+        NAME_CHARACTER + "{1,128}", name
+    ):
+        raise FieldError(
+            f"{field}.function.name", "must be 1 to 128 letters, digits or any of _ . : -"
+        )
     if not isinstance(function.get("description"), str | None):
         raise FieldError(f"{field}.function.description", "must be text.")
     if not isinstance(function.get("strict"), bool | None):
         raise FieldError(f"{field}.function.strict", "must be true or false.")
     field += ".function.parameters"
-    return Tool(name, _read_parameters(function.get("parameters"), field), bool(function.get("strict")), field)
+    return Tool(
+        name,
+        _read_parameters(function.get("parameters"), field),
+        bool(function.get("strict")),
+        field,
+    )
 
 
 def _read_parameters(schema: Any, field: str) -> Mapping[str, Any]:

@@ -5,7 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 NOTES = frozenset({"title", "description", "default", "examples", "$schema", "$comment"})
-_PYTHON_WORDS = (("True", True), ("False", False), ("None", None))  # as the templates write earlier calls
+_PYTHON_WORDS = (
+    ("True", True),
+    ("False", False),
+    ("None", None),
+)  # as the templates write earlier calls
 
 
 def is_bare_text(schema: Any) -> bool:
@@ -13,7 +17,9 @@ def is_bare_text(schema: Any) -> bool:
     if not isinstance(schema, Mapping) or schema.get("type") != "string":
         return False
     choices = schema.get("enum", [""])
-    are_words = isinstance(choices, list) and choices and all(isinstance(choice, str) for choice in choices)
+    are_words = (
+        isinstance(choices, list) and choices and all(isinstance(choice, str) for choice in choices)
+    )
     return bool(are_words) and schema.keys() <= NOTES | {"type", "enum"}
 
 

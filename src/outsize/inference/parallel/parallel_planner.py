@@ -16,7 +16,7 @@ from outsize.planner.catalog.machines import NETWORK
 from outsize.planner.gpu_info import GpuInfo
 from outsize.planner.hardware import Link
 from outsize.planner.inputs import InferenceJob, MemoryUsage, ModelShapes, ShardSpec
-from outsize.planner.parallel import ParallelSplit, stage_roles
+from outsize.planner.parallel import ParallelSplit, stage_shards
 from outsize.planner.plan import Plan, Tier
 from outsize.planner.planner import first_fast_enough
 
@@ -32,7 +32,7 @@ class RankSource(Protocol):
     link: Link
 
     def standings(self, workload: Workload) -> list[RankResources]: ...
-    def shapes(self, roles: Sequence[ShardSpec], workload: Workload) -> list[ModelShapes]: ...
+    def shapes(self, shard_specs: Sequence[ShardSpec], workload: Workload) -> list[ModelShapes]: ...
 
 
 class SimulatedRanks:
@@ -45,31 +45,44 @@ class SimulatedRanks:
         self.link = NETWORK if count > self._host_ranks else basis.hardware.link or usual
 
     def standings(self, workload: Workload) -> list[RankResources]:
-        first, other = (self._worker.standing(RankInfo(rank, local_rank=rank), workload) for rank in (0, 1))
+        first, other = (
+            self._worker.standing(RankInfo(rank, local_rank=rank), workload) for rank in (0, 1)
+        )
         overheads, less = other.seat.overheads, self._basis.unshared_bytes
-        overheads = replace(overheads, runtime_bytes=overheads.runtime_bytes - less, startup_peak_bytes=0)
+        overheads = replace(
+            overheads, runtime_bytes=overheads.runtime_bytes - less, startup_peak_bytes=0
+        )
         other = other._replace(seat=replace(other.seat, overheads=overheads))
         if not self._basis.card:
             return [first, *[other] * (self._count - 1)]
         places = [
-            (*divmod(rank, self._host_ranks), card) for rank, card in enumerate(self._cards[: self._count - 1], 1)
+            (*divmod(rank, self._host_ranks), card)
+            for rank, card in enumerate(self._cards[: self._count - 1], 1)
         ]
-        return [first, *(self._on_card(other if local else first, host, card) for host, local, card in places)]
+        return [
+            first,
+            *(self._on_card(other if local else first, host, card) for host, local, card in places),
+        ]
 
     def _on_card(self, standing: RankResources, host: int, card: GpuInfo) -> RankResources:
         seat, budget, free = standing
         assert seat.hardware.gpu
-        gpu = replace(seat.hardware.gpu, name=card.name, total_bytes=card.total_bytes, free_bytes=card.free_bytes)
+        gpu = replace(
+            seat.hardware.gpu,
+            name=card.name,
+            total_bytes=card.total_bytes,
+            free_bytes=card.free_bytes,
+        )
         return RankResources(
             replace(seat, host=host, hardware=replace(seat.hardware, gpu=gpu)),
             replace(budget, vram=(self._basis.vram_budget(card.free_bytes, card.total_bytes),)),
             replace(free, vram=(card.free_bytes,)),
         )
 
-    def shapes(self, roles: Sequence[ShardSpec], workload: Workload) -> list[ModelShapes]:
-        if roles[0].is_slice:  # no slice is larger than the first
-            return [self._worker.shapes(roles[0], workload)] * len(roles)
-        return [self._worker.shapes(role, workload) for role in roles]
+    def shapes(self, shard_specs: Sequence[ShardSpec], workload: Workload) -> list[ModelShapes]:
+        if shard_specs[0].is_slice:  # no slice is larger than the first
+            return [self._worker.shapes(shard_specs[0], workload)] * len(shard_specs)
+        return [self._worker.shapes(shard_spec, workload) for shard_spec in shard_specs]
 
 
 class ParallelPlanner:
@@ -80,26 +93,39 @@ class ParallelPlanner:
     def obstacles(self, count: int) -> dict[str, str]:
         """For each way that the options allow, why it cannot be used on so many ranks, or nothing."""
         checks = {"pipeline": self._against_pipeline, "tensor": self._against_tensor}
-        return {way: check(count) for way, check in checks.items() if self._basis.options.parallel in ("auto", way)}
+        return {
+            way: check(count)
+            for way, check in checks.items()
+            if self._basis.options.parallel in ("auto", way)
+        }
 
     def require(self, count: int) -> None:
         if all((obstacles := self.obstacles(count)).values()):
-            reasons = ", and ".join(f"--parallel {way} cannot be used since {why}" for way, why in obstacles.items())
+            reasons = ", and ".join(
+                f"--parallel {way} cannot be used since {why}" for way, why in obstacles.items()
+            )
             advice = "fewer --ranks" if len(obstacles) > 1 else "--parallel auto"
-            raise InputError(f"{self._basis.source.name} does not split over {count} ranks: {reasons}. Use {advice}.")
+            raise InputError(
+                f"{self._basis.source.name} does not split over {count} ranks: {reasons}. Use {advice}."
+            )
 
     def _against_pipeline(self, count: int) -> str:
         if not self._splits.pipeline:
             return f"{self._basis.config.model_type} models are not known to give the same results that way"
-        most = self._basis.blueprint.usage.last_cut + 1
+        most = self._basis.traced_model.usage.last_cut + 1
         return f"its blocks make at most {most} stage{'s' * (most > 1)}" if count > most else ""
 
     def _against_tensor(self, count: int) -> str:
-        if not self._splits.tensor or self._basis.blueprint.route not in (ExecutionMode.PACKED, ExecutionMode.GENERAL):
+        if not self._splits.tensor or self._basis.traced_model.mode not in (
+            ExecutionMode.PACKED,
+            ExecutionMode.GENERAL,
+        ):
             return f"there is no tested plan to slice {self._basis.config.model_type} models"
         try:
-            self._worker.blueprint(ShardSpec(0, count))
-        except Exception as error:  # the model's own code can fail anywhere on a slice that it does not expect
+            self._worker.traced_model(ShardSpec(0, count))
+        except (
+            Exception
+        ) as error:  # the model's own code can fail anywhere on a slice that it does not expect
             return first_line(error).rstrip(".")
         return ""
 
@@ -109,20 +135,33 @@ class ParallelPlanner:
         whole = self._worker.shapes(ShardSpec(), workload)
         slices = [ShardSpec(rank, count) for rank in range(count)]
         sliced = ranks.shapes(slices, workload) if "tensor" in ways else []
-        standings = ranks.standings(workload)  # after tracing, which leaves a process a little larger
-        seats = [replace(s.seat, hardware=replace(s.seat.hardware, link=ranks.link)) for s in standings]
+        standings = ranks.standings(
+            workload
+        )  # after tracing, which leaves a process a little larger
+        seats = [
+            replace(s.seat, hardware=replace(s.seat.hardware, link=ranks.link)) for s in standings
+        ]
 
         def plan_within(way: str, budget: MemoryUsage) -> Plan:
             if way == "tensor":
                 return ParallelSplit(whole, slices, sliced, seats, budget).plan(job)
-            stages = stage_roles(whole, job, seats, budget, self._basis.blueprint.usage.last_cut)
-            return ParallelSplit(whole, stages, ranks.shapes(stages, workload), seats, budget).plan(job)
+            stages = stage_shards(
+                whole, job, seats, budget, self._basis.traced_model.usage.last_cut
+            )
+            return ParallelSplit(whole, stages, ranks.shapes(stages, workload), seats, budget).plan(
+                job
+            )
 
         budget, free = _for_all(standings)
-        plans = [self._basis.plan_within_what_is_free(partial(plan_within, way), budget, free) for way in ways]
+        plans = [
+            self._basis.plan_within_what_is_free(partial(plan_within, way), budget, free)
+            for way in ways
+        ]
         return first_fast_enough(plans, 1)
 
-    def choose_count(self, alone: Plan, cards: Sequence[GpuInfo], workload: Workload, job: InferenceJob) -> Plan:
+    def choose_count(
+        self, alone: Plan, cards: Sequence[GpuInfo], workload: Workload, job: InferenceJob
+    ) -> Plan:
         """The plan with the fewest GPUs that is about as fast as any."""
         plans, most = [alone], len(cards) + 1
         room = list(accumulate((card.free_bytes for card in cards), initial=sum(alone.budget.vram)))
@@ -130,11 +169,20 @@ class ParallelPlanner:
         for count in sorted({2, 4, 8, most}):
             if count < most and room[count - 1] < alone.weights_bytes < _ROOMY_SHARE * host_bytes:
                 continue  # these would stream what more can hold
-            is_resident = plans[-1].fits and all(p.tier is Tier.VRAM for p in plans[-1].parts if p.name == "weights")
+            is_resident = plans[-1].fits and all(
+                p.tier is Tier.VRAM for p in plans[-1].parts if p.name == "weights"
+            )
             if job.rows == 1 and is_resident and count > self._basis.host_ranks(count):
                 break  # a network would only slow one answer down
             if count <= most and not all(self.obstacles(count).values()):
-                plans.append(self.plan(SimulatedRanks(self._basis, self._worker, count, cards), count, workload, job))
+                plans.append(
+                    self.plan(
+                        SimulatedRanks(self._basis, self._worker, count, cards),
+                        count,
+                        workload,
+                        job,
+                    )
+                )
         return first_fast_enough(plans, _WORTH_MORE_RANKS)
 
 
@@ -144,7 +192,9 @@ def _for_all(standings: Sequence[RankResources]) -> tuple[MemoryUsage, MemoryUsa
 
     def joined(of_hosts: Sequence[MemoryUsage], of_ranks: Sequence[MemoryUsage]) -> MemoryUsage:
         vram = tuple(size for each in of_ranks for size in each.vram)
-        return MemoryUsage(min(each.ram for each in of_hosts), vram, min(each.disk for each in of_hosts))
+        return MemoryUsage(
+            min(each.ram for each in of_hosts), vram, min(each.disk for each in of_hosts)
+        )
 
     return (
         joined([s.budget for s in firsts], [s.budget for s in standings]),

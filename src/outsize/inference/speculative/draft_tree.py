@@ -8,7 +8,7 @@ from outsize.model.chunk import Span
 
 _MEMORY = 0.96  # of a source's record, from one pass to the next
 _BENEFIT = 0.5  # of the doubt, in hits
-_MOST_CHANCE = 0.99
+_MAX_CHANCE = 0.99
 
 
 class AcceptanceStats:
@@ -58,7 +58,9 @@ class DraftNode:
     def rate(self, trust: AcceptanceStats, as_chain: bool) -> Iterator["DraftNode"]:
         """Yields all below it, each after its parent."""
         for child in self.children.values():
-            child.chance = self.chance * min(_MOST_CHANCE, max(trust[s] * claim for s, claim in child.claims.items()))
+            child.chance = self.chance * min(
+                _MAX_CHANCE, max(trust[s] * claim for s, claim in child.claims.items())
+            )
         children = sorted(self.children.values(), key=lambda child: -child.chance)
         for child in children[:1] if as_chain else children:
             yield child
@@ -94,13 +96,19 @@ class DraftTree:
             list[DraftNode](),
         )
         for guess in guesses:
-            (self.trunk if guess.parent is (self.trunk[-1] if self.trunk else root) else others).append(guess)
+            (
+                self.trunk if guess.parent is (self.trunk[-1] if self.trunk else root) else others
+            ).append(guess)
         self._rows = {guess: row for row, guess in enumerate([root, *self.trunk, *others])}
         self._reached, known = root, request.token_ids[request.computed :]
         self.span = Span(
-            request.history, known + [guess.token for guess in (*self.trunk, *others)], request.computed,
-            self.known_tokens, 1 + len(guesses), branches(root, self.trunk, others, len(known)),
-        )  # fmt: skip
+            request.seq_cache,
+            known + [guess.token for guess in (*self.trunk, *others)],
+            request.computed,
+            self.known_tokens,
+            1 + len(guesses),
+            branches(root, self.trunk, others, len(known)),
+        )
         self.kept = 0
         """How much of the trunk came true."""
 

@@ -15,7 +15,11 @@ from outsize.backend.device.base import Accelerator
 from outsize.backend.device.factory import choose_accelerator
 from outsize.backend.probe import probe, ram_total_and_free
 from outsize.checkpoint.bundled import BundledSource, open_for_planning
-from outsize.checkpoint.quantizer.cache_budget import AnyPlan, beside_cache, describe_cache_shortfall
+from outsize.checkpoint.quantizer.cache_budget import (
+    AnyPlan,
+    beside_cache,
+    describe_cache_shortfall,
+)
 from outsize.checkpoint.quantizer.scheme import QuantScheme
 from outsize.checkpoint.resolve import open_source
 from outsize.checkpoint.source import FORMATS, read_json
@@ -27,7 +31,7 @@ from outsize.model import config as configs
 from outsize.model.adapter import Adapter
 from outsize.model.compatibility import modes_for
 from outsize.model.traced_model import TracedModel
-from outsize.model.weight_variants import WeightVariants, sample_digest, usual_stored_dtype
+from outsize.model.weight_variants import WeightVariants, sample_digest, typical_stored_dtype
 from outsize.options import Options
 from outsize.planner.catalog.machines import Machine
 from outsize.planner.gpu_info import Gpu
@@ -40,7 +44,7 @@ from outsize.utils.units import GiB, MiB, format_size, parse_size
 
 _UNTELLING = "_", "transformers_version"
 _UNSTATED_CONTEXT = 1 << 20
-_MOST_IMPORTS_BYTES, _MOST_TEXT_IMPORTS_BYTES = 768 * MiB, 64 * MiB
+_MAX_IMPORTS_BYTES, _MAX_TEXT_IMPORTS_BYTES = 768 * MiB, 64 * MiB
 
 
 class Basis:
@@ -61,30 +65,41 @@ class Basis:
         machine: Machine | None = None,
         beside: "Basis | None" = None,
     ) -> None:
-        self.model, self.options, self.reporter, self._planning_only = model, options, reporter, planning_only
+        self.model, self.options, self.reporter, self._planning_only = (
+            model,
+            options,
+            reporter,
+            planning_only,
+        )
         self.machine = machine
         host.steady_allocator()
         self._earlier_peak = host.peak_resident_bytes()
-        self.unshared_bytes = max(0, host.private_bytes() - _MOST_IMPORTS_BYTES)
+        self.unshared_bytes = max(0, host.private_bytes() - _MAX_IMPORTS_BYTES)
         """At least this much of the process is the caller's own, or text that another rank would not load."""
         self._asked_ram_bytes = self._ram_budget(
             machine.hardware.cpu.free_bytes if machine else ram_total_and_free()[1]
         )
         self._read_config(is_elsewhere=bool(machine or beside))
-        routes = modes_for(self.config.model_type)
+        modes = modes_for(self.config.model_type)
         self.context_limit = self._context_limit()
         index = None if options.random_weights else self.source.index() or None
         if index is None and not (options.random_weights or planning_only):
-            raise InputError(f"{model} has no weights ({FORMATS}). To try it without them, add --random-weights.")
+            raise InputError(
+                f"{model} has no weights ({FORMATS}). To try it without them, add --random-weights."
+            )
         self._is_random = index is None
         self._was_remote = bool(self.download_bytes())  # another process may do the downloading
         if reads_text:
             before_bytes = host.private_bytes()
             self._read_text_files()
             host.trim_heap()
-            self.unshared_bytes += max(0, host.private_bytes() - before_bytes - _MOST_TEXT_IMPORTS_BYTES)
+            self.unshared_bytes += max(
+                0, host.private_bytes() - before_bytes - _MAX_TEXT_IMPORTS_BYTES
+            )
         self._adapter = (
-            Adapter(open_source(options.adapter, options.download_dir, reporter)) if options.adapter else None
+            Adapter(open_source(options.adapter, options.download_dir, reporter))
+            if options.adapter
+            else None
         )
 
         self.gpu: Accelerator | None = beside.gpu if beside else None
@@ -99,32 +114,42 @@ class Basis:
         else:
             weight_file = Path(next(iter(index.values())).extents[0].file) if index else None
             folder = nearest_folder(self.scratch) if options.random_weights else self.source.path
-            self.hardware = probe(self.gpu, weight_file if weight_file and weight_file.exists() else folder)
+            self.hardware = probe(
+                self.gpu, weight_file if weight_file and weight_file.exists() else folder
+            )
         if options.vram is not None and not self.card:
             reporter.warn("--vram is ignored, since the job runs on the CPU.")
         if not (self.card or self.hardware.kernels or beside):
             reporter.warn(
                 "The native kernels are not built, so this is the slower path. Reinstall with a C++ compiler."
             )
-        dtype = self._choose_dtype(usual_stored_dtype(index or {}))
+        dtype = self._choose_dtype(typical_stored_dtype(index or {}))
         lora = self._adapter.lora if self._adapter else None
         is_published = (machine or self.is_bundled) and not options.random_weights
         plain = TracedModel(
-            self.source.name, self.config, self._with_adapter(index), dtype, routes, slab_bytes(self.hardware), lora,
+            self.source.name,
+            self.config,
+            self._with_adapter(index),
+            dtype,
+            modes,
+            slab_bytes(self.hardware),
+            lora,
             configs.stated_dtype(self.config) if is_published else None,
             None if index else QuantScheme.stated(self.source.config_fields()),
-        )  # fmt: skip
+        )
         self.storage = WeightVariants(plain, self.scratch, reporter)
-        self.storage.blueprint(options.quantize)
+        self.storage.traced_model(options.quantize)
         self.note_startup_peak()
 
     def note_startup_peak(self) -> None:
         peak_bytes = host.peak_resident_bytes()
-        self.startup_peak = peak_bytes if peak_bytes > self._earlier_peak else 0  # else it is the caller's own
+        self.startup_peak = (
+            peak_bytes if peak_bytes > self._earlier_peak else 0
+        )  # else it is the caller's own
 
     @property
-    def blueprint(self) -> TracedModel:
-        return self.storage.blueprint(self.options.quantize)
+    def traced_model(self) -> TracedModel:
+        return self.storage.traced_model(self.options.quantize)
 
     @property
     def cache_bytes(self) -> int:
@@ -152,7 +177,9 @@ class Basis:
             if options.device == "cuda" and not machine.cards:
                 raise InputError(f"--device cuda cannot be used: {machine.name} has no GPU.")
             self.card = machine.cards[0] if machine.cards and options.device != "cpu" else None
-            self.hardware = machine.hardware if self.card else replace(machine.hardware, gpu=None, link=None)
+            self.hardware = (
+                machine.hardware if self.card else replace(machine.hardware, gpu=None, link=None)
+            )
         self._asked_ram_bytes = self._ram_budget(self.hardware.cpu.free_bytes)
 
     def host_ranks(self, ranks: int) -> int:
@@ -166,11 +193,15 @@ class Basis:
         hosts = f"--nnodes {ranks // local} --nproc-per-node {local} --node-rank $NODE --master-addr $FIRST_HOST"
         return f"torchrun {hosts} -m outsize {arguments}"
 
-    def _with_adapter(self, index: dict[str, StoredTensor] | None) -> dict[str, StoredTensor] | None:
+    def _with_adapter(
+        self, index: dict[str, StoredTensor] | None
+    ) -> dict[str, StoredTensor] | None:
         return index | self._adapter.index if index and self._adapter else index
 
     def _ram_budget(self, free_bytes: int) -> int:
-        total_bytes = self.machine.hardware.cpu.total_bytes if self.machine else ram_total_and_free()[0]
+        total_bytes = (
+            self.machine.hardware.cpu.total_bytes if self.machine else ram_total_and_free()[0]
+        )
         if self.options.ram is None:
             return free_bytes - min(free_bytes // 16, 2 * GiB)
         return parse_size(self.options.ram, option="--ram", total_bytes=total_bytes)
@@ -181,7 +212,9 @@ class Basis:
             configs.stretch_context(self.config, asked)
         limit = configs.context_limit(self.config)
         if asked and limit and asked > limit and not self.options.random_weights:
-            raise InputError(f"--context is {asked:,}, and {self.source.name} takes at most {limit:,} tokens.")
+            raise InputError(
+                f"--context is {asked:,}, and {self.source.name} takes at most {limit:,} tokens."
+            )
         return asked or self.longest_context
 
     @property
@@ -192,7 +225,9 @@ class Basis:
     def _read_text_files(self) -> None:
         options, path = self.options, self.source.path / "generation_config.json"
         self.tokenizer_source = source = (
-            open_source(options.tokenizer, options.download_dir, self.reporter) if options.tokenizer else self.source
+            open_source(options.tokenizer, options.download_dir, self.reporter)
+            if options.tokenizer
+            else self.source
         )
         self.tokenizer = Tokenizer(
             source, self.config, own=source is self.source, random_weights=options.random_weights
@@ -203,12 +238,19 @@ class Basis:
         except (InputError, TypeError) as error:
             raise InputError(f"{path} is not valid: {error}") from None
         text = self.config.get_text_config(decoder=True)
-        stated = settings.get("eos_token_id", getattr(self.config, "eos_token_id", getattr(text, "eos_token_id", None)))
+        stated = settings.get(
+            "eos_token_id",
+            getattr(self.config, "eos_token_id", getattr(text, "eos_token_id", None)),
+        )
         self.eos_ids = {*(stated if isinstance(stated, list) else [stated])} - {None}
-        if self.tokenizer.eos_id is not None and (self.tokenizer.has_chat_template or not self.eos_ids):
-            self.eos_ids.add(self.tokenizer.eos_id)  # a chat model's config often names only the base model's
+        if self.tokenizer.eos_id is not None and (
+            self.tokenizer.has_chat_template or not self.eos_ids
+        ):
+            self.eos_ids.add(
+                self.tokenizer.eos_id
+            )  # a chat model's config often names only the base model's
 
-    def _usual_dtype(self, stored: torch.dtype | None) -> torch.dtype:
+    def _typical_dtype(self, stored: torch.dtype | None) -> torch.dtype:
         if self.options.dtype != "auto":
             asked: torch.dtype = getattr(torch, self.options.dtype)
             return asked
@@ -216,8 +258,13 @@ class Basis:
         return configs.stated_dtype(self.config) or usable or torch.float32
 
     def _choose_dtype(self, stored: torch.dtype | None) -> torch.dtype:
-        dtype = self._usual_dtype(stored)
-        if self.options.dtype == "auto" and dtype is torch.bfloat16 and self.card and not self.card.supports_bfloat16:
+        dtype = self._typical_dtype(stored)
+        if (
+            self.options.dtype == "auto"
+            and dtype is torch.bfloat16
+            and self.card
+            and not self.card.supports_bfloat16
+        ):
             self.reporter.warn(
                 f"The {self.card.name} has no bfloat16, so it computes in float32, which cannot overflow."
             )
@@ -225,14 +272,22 @@ class Basis:
         return dtype
 
     def vram_budget(self, free_bytes: int, total_bytes: int) -> int:
-        asked = free_bytes - min(free_bytes // 32, GiB) if self.options.vram is None else self.options.vram
+        asked = (
+            free_bytes - min(free_bytes // 32, GiB)
+            if self.options.vram is None
+            else self.options.vram
+        )
         return parse_size(asked, option="--vram", total_bytes=total_bytes)
 
     def budget(self) -> MemoryUsage:
         vram = (self.vram_budget(self.card.free_bytes, self.card.total_bytes),) if self.card else ()
-        total_bytes, disk_bytes = (self.machine.disk_bytes,) * 2 if self.machine else self._disk_total_and_free()
+        total_bytes, disk_bytes = (
+            (self.machine.disk_bytes,) * 2 if self.machine else self._disk_total_and_free()
+        )
         if self.options.disk is not None:
-            disk_bytes = min(disk_bytes, parse_size(self.options.disk, option="--disk", total_bytes=total_bytes))
+            disk_bytes = min(
+                disk_bytes, parse_size(self.options.disk, option="--disk", total_bytes=total_bytes)
+            )
         return MemoryUsage(self._asked_ram_bytes, vram, disk_bytes)
 
     def _disk_total_and_free(self) -> tuple[int, int]:
@@ -244,18 +299,27 @@ class Basis:
         return disk.total, free_bytes + (self.made_cache_bytes and self.cache_bytes)
 
     def free(self) -> MemoryUsage:
-        return MemoryUsage(self.hardware.cpu.free_bytes, (self.card.free_bytes,) if self.card else ())
+        return MemoryUsage(
+            self.hardware.cpu.free_bytes, (self.card.free_bytes,) if self.card else ()
+        )
 
     def plan_within_what_is_free(
         self, make_plan: Callable[[MemoryUsage], AnyPlan], budget: MemoryUsage, free: MemoryUsage
     ) -> AnyPlan:
         plan = beside_cache(make_plan, budget, self.cache_bytes)
         if plan.fits and not plan.planned_peak.within(replace(free, disk=budget.disk)):
-            found = f"{format_size(free.ram)} of RAM" + "".join(f" and {format_size(n)} of VRAM" for n in free.vram)
+            found = f"{format_size(free.ram)} of RAM" + "".join(
+                f" and {format_size(n)} of VRAM" for n in free.vram
+            )
             where = f"on {self.machine.name}" if self.machine else "here"
-            self.reporter.warn(f"The budget is more than is free {where} ({found}), and a run keeps to what is.")
+            self.reporter.warn(
+                f"The budget is more than is free {where} ({found}), and a run keeps to what is."
+            )
             if not self._planning_only:
-                vram = tuple(min(asked, there * 15 // 16) for asked, there in zip(budget.vram, free.vram, strict=True))
+                vram = tuple(
+                    min(asked, there * 15 // 16)
+                    for asked, there in zip(budget.vram, free.vram, strict=True)
+                )
                 budget = MemoryUsage(min(budget.ram, free.ram * 15 // 16), vram, budget.disk)
                 plan = beside_cache(make_plan, budget, self.cache_bytes)
         return plan
@@ -272,7 +336,9 @@ class Basis:
             and not self.machine
             and host_limits.is_in_ram(nearest_folder(self.scratch))
         ):
-            raise BudgetError(f"Files in {self.scratch} are kept in RAM. Give --scratch a folder on a disk.")
+            raise BudgetError(
+                f"Files in {self.scratch} are kept in RAM. Give --scratch a folder on a disk."
+            )
         if not plan.fits and lacks_only_disk and plan.budget.disk < self.cache_bytes:
             raise BudgetError(describe_cache_shortfall(self.source.name, plan, self.cache_bytes))
         if not plan.fits:
@@ -290,14 +356,19 @@ class Basis:
         if has_changed := not self._is_random and (self.source.download() or self._was_remote):
             self._was_remote = False
             self.storage.locate(self._with_adapter(self.source.index()))
-        if has_changed := (quantize and self.storage.provide_cache(self.options.quantize)) or has_changed:
+        if (
+            has_changed := (quantize and self.storage.provide_cache(self.options.quantize))
+            or has_changed
+        ):
             gc.collect()
             host.trim_heap()
         return has_changed
 
     def identity(self) -> list[Any]:
         """What tells this model from another, wherever it lies: its config, tokenizer and a little of each tensor."""
-        config = {k: v for k, v in self.source.config_fields().items() if not k.startswith(_UNTELLING)}
+        config = {
+            k: v for k, v in self.source.config_fields().items() if not k.startswith(_UNTELLING)
+        }
         index = {} if self._is_random else self._with_adapter(self.source.index()) or {}
         scales = [sorted(self._adapter.lora.modules.items())] if self._adapter else []
         return [config, self.tokenizer.identity(), sample_digest(index), *scales]

@@ -51,20 +51,34 @@ def affordable_kv_tokens(plan: Plan) -> int:
 
 
 class Preparation(Basis):
-    """On rank 0. Close it, since it may have started other ranks. A `team` that is given stays the caller's."""
+    """On rank 0. Close it, since it may have started other ranks. A `workers` that is given stays the caller's."""
 
     def __init__(
-        self, model: str | Path, options: Options, reporter: Reporter, *, planning_only: bool = False,
-        team: WorkerGroup | None = None, machine: Machine | None = None,
-    ) -> None:  # fmt: skip
-        self._team, self._crew = team, cast(DistributedExecutor | None, None)
+        self,
+        model: str | Path,
+        options: Options,
+        reporter: Reporter,
+        *,
+        planning_only: bool = False,
+        workers: WorkerGroup | None = None,
+        machine: Machine | None = None,
+    ) -> None:
+        self._workers, self._crew = workers, cast(DistributedExecutor | None, None)
         self._drafts: dict[object, DraftModel] = {}
         with ExitStack() as stack:
-            if not (team or planning_only) and (place := shared_rank_info(options.ranks, by_default=False)):
-                self._team = stack.enter_context(closing(WorkerGroup.join(place, reporter)))
-            shares_cores = (options.ranks or 1) > 1 and not self._team
-            with host.using_threads(threads_each(options.ranks or 1, core_quota())) if shares_cores else nullcontext():
-                super().__init__(model, options, reporter, planning_only=planning_only, machine=machine)
+            if not (workers or planning_only) and (
+                place := shared_rank_info(options.ranks, by_default=False)
+            ):
+                self._workers = stack.enter_context(closing(WorkerGroup.join(place, reporter)))
+            shares_cores = (options.ranks or 1) > 1 and not self._workers
+            with (
+                host.using_threads(threads_each(options.ranks or 1, core_quota()))
+                if shares_cores
+                else nullcontext()
+            ):
+                super().__init__(
+                    model, options, reporter, planning_only=planning_only, machine=machine
+                )
             self._worker = Worker(self)
             self._splitter = ParallelPlanner(self, self._worker)
             self._take_options()
@@ -87,14 +101,14 @@ class Preparation(Basis):
         """Besides our own. Unasked, none that lacks the model's dtype, and none that a launcher gave to others."""
         if self.machine and self.card:
             return list(self.machine.cards * self.machine.hosts)[1:]
-        if not self.gpu or self._team or (is_launched() and not self.options.ranks):
+        if not self.gpu or self._workers or (is_launched() and not self.options.ranks):
             return []
-        needs_bfloat16 = self.blueprint.dtype is torch.bfloat16 and not self.options.ranks
+        needs_bfloat16 = self.traced_model.dtype is torch.bfloat16 and not self.options.ranks
         return [card for card in other_cards() if card.supports_bfloat16 or not needs_bfloat16]
 
     def _check_ranks(self) -> None:
         count, gpus = self._count, len(self._cards) + 1
-        if count and self.card and not self._team and count > gpus:
+        if count and self.card and not self._workers and count > gpus:
             raise too_many_ranks(count, gpus)
         if count and count > 1:
             self._splitter.require(count)
@@ -102,9 +116,11 @@ class Preparation(Basis):
             self.reporter.warn("--parallel is ignored, since there is one rank.")
 
     def _check_lossy_options(self) -> None:
-        options, usage, name = self.options, self.blueprint.usage, self.config.model_type
-        if options.is_lossy and self.blueprint.route is not ExecutionMode.PACKED:
-            raise InputError(f"{name} models keep a cache of their own, so --kv-dtype and --kv-keep cannot be used.")
+        options, usage, name = self.options, self.traced_model.usage, self.config.model_type
+        if options.is_lossy and self.traced_model.mode is not ExecutionMode.PACKED:
+            raise InputError(
+                f"{name} models keep a cache of their own, so --kv-dtype and --kv-keep cannot be used."
+            )
         if options.evicts and (usage.has_alibi or usage.lent_layers):
             reason = "use ALiBi" if usage.has_alibi else "share keys between layers"
             raise InputError(f"{name} models {reason}, so --kv-evict and --kv-keep cannot be used.")
@@ -114,22 +130,42 @@ class Preparation(Basis):
     ) -> GenerationRequest:
         """A request whose answer ends at the context, if not before."""
         tokenizer, context_tokens = self.tokenizer, context_tokens or self.context_limit
-        token_ids = tokenizer.encode(prompt, raw=raw, most_tokens=context_tokens - 1, think=not sampling.no_think)
-        continues = isinstance(prompt[0], int) or (isinstance(prompt, str) and (raw or not tokenizer.has_chat_template))
-        text = Detokenizer(tokenizer.decode, sampling.stop_strings, token_ids[-4:] if continues else ())
-        new_tokens = min(sampling.max_new_tokens or DEFAULT_NEW_TOKENS, context_tokens - len(token_ids))
+        token_ids = tokenizer.encode(
+            prompt, raw=raw, max_num_tokens=context_tokens - 1, think=not sampling.no_think
+        )
+        continues = isinstance(prompt[0], int) or (
+            isinstance(prompt, str) and (raw or not tokenizer.has_chat_template)
+        )
+        text = Detokenizer(
+            tokenizer.decode, sampling.stop_strings, token_ids[-4:] if continues else ()
+        )
+        new_tokens = min(
+            sampling.max_new_tokens or DEFAULT_NEW_TOKENS, context_tokens - len(token_ids)
+        )
         return GenerationRequest(token_ids, new_tokens, sampling, self.eos_ids, text)
 
-    def workload(self, prompt_tokens: int | None, new_tokens: int | None, rows: int | None = None) -> Workload:
+    def workload(
+        self, prompt_tokens: int | None, new_tokens: int | None, rows: int | None = None
+    ) -> Workload:
         """Prompts and answers of these lengths."""
-        for name, value in {"prompt_tokens": prompt_tokens, "max_new_tokens": new_tokens, "batch": rows}.items():
+        for name, value in {
+            "prompt_tokens": prompt_tokens,
+            "max_new_tokens": new_tokens,
+            "batch": rows,
+        }.items():
             require_positive(name, value)
         limit = self.context_limit
         if prompt_tokens and prompt_tokens >= limit:
-            raise InputError(f"--prompt-tokens is {prompt_tokens:,}, and the context is {limit:,} with the answer.")
+            raise InputError(
+                f"--prompt-tokens is {prompt_tokens:,}, and the context is {limit:,} with the answer."
+            )
         prompt_tokens = prompt_tokens or min(64, max(1, limit - 1))
         new_tokens = max(
-            1, min(new_tokens or self.sampling.max_new_tokens or DEFAULT_NEW_TOKENS, limit - prompt_tokens)
+            1,
+            min(
+                new_tokens or self.sampling.max_new_tokens or DEFAULT_NEW_TOKENS,
+                limit - prompt_tokens,
+            ),
         )
         context_tokens = self.options.context or prompt_tokens + new_tokens
         return Workload(context_tokens, prompt_tokens, prompt_tokens, new_tokens, rows or 1)
@@ -148,50 +184,89 @@ class Preparation(Basis):
         if options.evicts and not any(
             layer.tally_bytes for layer in self._worker.shapes(ShardSpec(), workload).kv_layers
         ):
-            self.reporter.warn("--kv-keep has no effect, since every layer keeps only its window anyway.")
+            self.reporter.warn(
+                "--kv-keep has no effect, since every layer keeps only its window anyway."
+            )
         draft = self._drafts[options.draft].plan(workload) if options.has_draft else None
-        job, workload = self._job(workload, draft), replace(workload, draft=draft.planned_peak if draft else None)
-        plan = None if self._team else self._plan_from_here(workload, job)
+        job, workload = (
+            self._job(workload, draft),
+            replace(workload, draft=draft.planned_peak if draft else None),
+        )
+        plan = None if self._workers else self._plan_from_here(workload, job)
         if plan is None or (plan.ranks > 1 and plan.fits and not self._planning_only):
             crew = self._crew or self._gather_crew(plan.ranks if plan else 0)
-            to_start_bytes = plan.minimum.ram if plan else 0  # with less, the ranks would not have been started
+            to_start_bytes = (
+                plan.minimum.ram if plan else 0
+            )  # with less, the ranks would not have been started
             plan = self._splitter.plan(crew, crew.count, workload, job)
-            plan = replace(plan, minimum=replace(plan.minimum, ram=max(plan.minimum.ram, to_start_bytes)))
+            plan = replace(
+                plan, minimum=replace(plan.minimum, ram=max(plan.minimum.ram, to_start_bytes))
+            )
         if plan.fits and not self._planning_only:
             self._count = plan.ranks
-        arguments = f"batch {name} prompts.jsonl -o answers.jsonl" if job.rows > 1 else f"run {name}"
+        arguments = (
+            f"batch {name} prompts.jsonl -o answers.jsonl" if job.rows > 1 else f"run {name}"
+        )
         lacks_weights = self._is_random and not (options.random_weights or self.is_bundled)
         arguments += f" {options.flags()}".rstrip() + " --random-weights" * lacks_weights
         download_bytes = self.download_bytes() + (draft.download_bytes if draft else 0)
         plan = replace(plan, layout=replace(plan.layout, draft=draft))
-        return replace(plan, download_bytes=download_bytes, command=self.launched(arguments, plan.ranks))
+        return replace(
+            plan, download_bytes=download_bytes, command=self.launched(arguments, plan.ranks)
+        )
 
     def _job(self, workload: Workload, draft: Plan | None) -> InferenceJob:
         options, batched = self.options, workload.rows > 1
-        most_kept, usually_kept = map(options.kept_tokens, (workload.longest_prompt, workload.usual_prompt))
+        max_kept, typical_kept = map(
+            options.kept_tokens, (workload.longest_prompt, workload.typical_prompt)
+        )
         return InferenceJob(
-            workload.context_tokens, workload.usual_prompt, options.io, options.random_weights, workload.usual_answer,
-            workload.rows, kept_tokens=(most_kept, usually_kept) if most_kept and usually_kept else None,
-            snapshots=self.blueprint.route in (ExecutionMode.GENERAL, ExecutionMode.OWN_ATTENTION) and (batched or workload.is_open),
-            is_served=workload.is_served, draft_seconds=1 / draft.tokens_per_second if draft else None,
-            speculates=options.draft != "none" and not options.evicts and self.blueprint.route is not ExecutionMode.UNCHUNKED,
-        )  # fmt: skip
+            workload.context_tokens,
+            workload.typical_prompt,
+            options.io,
+            options.random_weights,
+            workload.typical_answer,
+            workload.rows,
+            kept_tokens=(max_kept, typical_kept) if max_kept and typical_kept else None,
+            snapshots=self.traced_model.mode in (ExecutionMode.GENERAL, ExecutionMode.OWN_ATTENTION)
+            and (batched or workload.is_open),
+            is_served=workload.is_served,
+            draft_seconds=1 / draft.tokens_per_second if draft else None,
+            speculates=options.draft != "none"
+            and not options.evicts
+            and self.traced_model.mode is not ExecutionMode.UNCHUNKED,
+        )
 
     def _plan_from_here(self, workload: Workload, job: InferenceJob) -> Plan:
         """Any other ranks are imagined."""
         count, worker = self._count, self._worker
         if count and count > 1:
-            return self._splitter.plan(SimulatedRanks(self, worker, count, self._cards), count, workload, job)
-        problem = worker.shapes(ShardSpec(), workload), job, self.hardware, worker.overheads(workload)
-        alone = self.plan_within_what_is_free(partial(make_plan, *problem), self.budget(), self.free())
+            return self._splitter.plan(
+                SimulatedRanks(self, worker, count, self._cards), count, workload, job
+            )
+        problem = (
+            worker.shapes(ShardSpec(), workload),
+            job,
+            self.hardware,
+            worker.overheads(workload),
+        )
+        alone = self.plan_within_what_is_free(
+            partial(make_plan, *problem), self.budget(), self.free()
+        )
         return alone if count else self._splitter.choose_count(alone, self._cards, workload, job)
 
     def _gather_crew(self, count: int) -> DistributedExecutor:
         gpus = []
-        if not self._team:
-            gpus = [self.gpu.torch_device.index, *(card.number for card in self._cards)] if self.gpu else []
-            self._team = self._resources.enter_context(closing(WorkerGroup.spawn(count, core_quota(), self.reporter)))
-        self._crew = DistributedExecutor(self._team, self, self._worker, gpus)
+        if not self._workers:
+            gpus = (
+                [self.gpu.torch_device.index, *(card.number for card in self._cards)]
+                if self.gpu
+                else []
+            )
+            self._workers = self._resources.enter_context(
+                closing(WorkerGroup.spawn(count, core_quota(), self.reporter))
+            )
+        self._crew = DistributedExecutor(self._workers, self, self._worker, gpus)
         return self._crew
 
     def require(self, plan: Plan) -> None:
@@ -205,11 +280,20 @@ class Preparation(Basis):
             engine = self._crew.start(plan)
         else:
             self._worker.download()
-            engine = Engine(self._worker.load(ShardSpec(), plan, self.reporter), plan, self.options, self.reporter)
+            engine = Engine(
+                self._worker.load(ShardSpec(), plan, self.reporter),
+                plan,
+                self.options,
+                self.reporter,
+            )
         with ExitStack() as undo:
             undo.callback(engine.close)
             if draft := plan.layout.draft:
-                engine.add_draft(partial(self._drafts[self.options.draft].start, replace(draft, budget=plan.budget)))
+                engine.add_draft(
+                    partial(
+                        self._drafts[self.options.draft].start, replace(draft, budget=plan.budget)
+                    )
+                )
             undo.pop_all()
         return engine
 

@@ -26,7 +26,7 @@ from outsize.planner.inputs import MemoryUsage, ModelShapes, Overheads, ShardSpe
 from outsize.planner.kv import EVICTION_STEP
 from outsize.planner.parallel import RankSlot
 from outsize.planner.plan import Plan
-from outsize.planner.speculation import MOST_TOKENS, MOST_UNDRAFTED_TOKENS
+from outsize.planner.speculation import MAX_TOKENS, MAX_UNDRAFTED_TOKENS
 from outsize.utils.reporter import Reporter
 from outsize.utils.units import MiB
 
@@ -48,43 +48,64 @@ class Worker:
         self._basis = basis
         self._slices: dict[tuple[ShardSpec, str], TracedModel] = {}
 
-    def blueprint(self, role: ShardSpec) -> TracedModel:
-        whole = self._basis.blueprint
-        if not role.is_slice:
+    def traced_model(self, shard_spec: ShardSpec) -> TracedModel:
+        whole = self._basis.traced_model
+        if not shard_spec.is_slice:
             return (
-                whole.for_role(role, ParallelSupport.of(whole.config.model_type).embeddings) if role.blocks else whole
+                whole.for_shard(shard_spec, ParallelSupport.of(whole.config.model_type).embeddings)
+                if shard_spec.blocks
+                else whole
             )
-        if (key := (role, self._basis.options.quantize)) not in self._slices:
-            traced = next((each for each in self._slices.values() if each.role == role), None)
-            self._slices = {key: whole.for_role(role, traced=traced)}
+        if (key := (shard_spec, self._basis.options.quantize)) not in self._slices:
+            traced = next(
+                (each for each in self._slices.values() if each.shard_spec == shard_spec), None
+            )
+            self._slices = {key: whole.for_shard(shard_spec, traced=traced)}
         return self._slices[key]
 
-    def shapes(self, role: ShardSpec, workload: Workload) -> ModelShapes:
+    def shapes(self, shard_spec: ShardSpec, workload: Workload) -> ModelShapes:
         sizes, options = self._chunk_sizes(workload), self._basis.options
-        return self.blueprint(role).shapes(
-            workload.context_tokens, sizes, options, batched=workload.rows > 1, scores=workload.scores
+        return self.traced_model(shard_spec).shapes(
+            workload.context_tokens,
+            sizes,
+            options,
+            batched=workload.rows > 1,
+            scores=workload.scores,
         )
 
     def _chunk_sizes(self, workload: Workload) -> range:
         basis = self._basis
-        route, most, evicts = basis.blueprint.route, 2048 if basis.card else 1024, basis.options.evicts
-        if route is ExecutionMode.UNCHUNKED:
+        mode, most, evicts = (
+            basis.traced_model.mode,
+            2048 if basis.card else 1024,
+            basis.options.evicts,
+        )
+        if mode is ExecutionMode.UNCHUNKED:
             return range(workload.longest_prompt, workload.longest_prompt + 1)
         if workload.rows == 1:
-            guesses = {"none": 1, "auto": MOST_UNDRAFTED_TOKENS}.get(str(basis.options.draft), MOST_TOKENS)
+            guesses = {"none": 1, "auto": MAX_UNDRAFTED_TOKENS}.get(
+                str(basis.options.draft), MAX_TOKENS
+            )
             longest = max(workload.longest_prompt, min(guesses, workload.context_tokens))
             most = min(longest, EVICTION_STEP if evicts else most)
-        elif route is not ExecutionMode.PACKED:
+        elif mode is not ExecutionMode.PACKED:
             most = min(workload.context_tokens, most)
         return range(min(most, EVICTION_STEP if evicts else _SMALLEST_CHUNK), most + 1)
 
     def overheads(self, workload: Workload) -> Overheads:
         basis = self._basis
         overheads = measure_overheads(
-            workload, basis.blueprint, basis.options, basis.hardware, basis.card, basis.startup_peak
+            workload,
+            basis.traced_model,
+            basis.options,
+            basis.hardware,
+            basis.card,
+            basis.startup_peak,
         )
         if draft := workload.draft:
-            overheads = replace(overheads, draft_ram_bytes=draft.ram, draft_vram_bytes=sum(draft.vram))
+            overheads = replace(
+                overheads, draft_ram_bytes=draft.ram, draft_vram_bytes=sum(draft.vram)
+            )
         return with_quantizing(overheads) if basis.cache_bytes else overheads
 
     def standing(self, place: RankInfo, workload: Workload) -> RankResources:
@@ -97,24 +118,40 @@ class Worker:
         shift += launcher_bytes() if place.launcher_is_apart and not place.local_rank else 0
         overheads = replace(
             overheads,
-            runtime_bytes=overheads.runtime_bytes + shift + (_NCCL_RAM_BYTES if basis.card else _GLOO_BYTES),
+            runtime_bytes=overheads.runtime_bytes
+            + shift
+            + (_NCCL_RAM_BYTES if basis.card else _GLOO_BYTES),
             startup_peak_bytes=overheads.startup_peak_bytes + shift,
             gpu_context_bytes=overheads.gpu_context_bytes + (_NCCL_VRAM_BYTES if basis.card else 0),
         )
-        return RankResources(RankSlot(place.node, basis.hardware, overheads), basis.budget(), basis.free())
+        return RankResources(
+            RankSlot(place.node, basis.hardware, overheads), basis.budget(), basis.free()
+        )
 
     def download(self) -> None:
         if self._basis.download():
             self._slices.clear()
 
-    def load(self, role: ShardSpec, plan: Plan, reporter: Reporter, links: Communicator | None = None) -> ModelRunner:
+    def load(
+        self,
+        shard_spec: ShardSpec,
+        plan: Plan,
+        reporter: Reporter,
+        links: Communicator | None = None,
+    ) -> ModelRunner:
         basis = self._basis
         gpu, threads = basis.gpu, basis.hardware.threads
-        beside_gpu = cpu_kernels(threads) if gpu and (plan.layout.kv.attends_on_cpu or plan.layout.cpu_tokens) else None
-        equipment = DeviceContext(
+        beside_gpu = (
+            cpu_kernels(threads)
+            if gpu and (plan.layout.kv.attends_on_cpu or plan.layout.cpu_tokens)
+            else None
+        )
+        device_context = DeviceContext(
             gpu_kernels(gpu) if gpu else cpu_kernels(threads), beside_gpu, gpu, basis.scratch, links
         )
-        return ModelRunner(self.blueprint(role), plan, basis.options, equipment, reporter)
+        return ModelRunner(
+            self.traced_model(shard_spec), plan, basis.options, device_context, reporter
+        )
 
 
 def watch_work(rank: Rank, runner: ModelRunner | None, on_gpu: bool) -> None:
@@ -134,22 +171,24 @@ class RemoteWorker:
         self._basis.options = options
         return self._worker.standing(self._rank.place, workload)
 
-    def shapes(self, roles: Sequence[ShardSpec], workload: Workload, options: Options) -> ModelShapes:
+    def shapes(
+        self, shard_specs: Sequence[ShardSpec], workload: Workload, options: Options
+    ) -> ModelShapes:
         """The lossy options may differ from plan to plan. Loading follows the last."""
         self._basis.options = options
-        return self._worker.shapes(roles[self._rank.place.rank], workload)
+        return self._worker.shapes(shard_specs[self._rank.place.rank], workload)
 
     def download(self) -> None:
         self._worker.download()
 
     def load(self, plan: Plan) -> None:
-        role, _, own = plan.layout.members[self._rank.place.rank]
-        self._runner = self._worker.load(role, own, self._reporter, self._rank.links)
+        shard_spec, _, own = plan.layout.members[self._rank.place.rank]
+        self._runner = self._worker.load(shard_spec, own, self._reporter, self._rank.links)
         watch_work(self._rank, self._runner, bool(self._basis.gpu))
 
     def run(self, chunks: Sequence[Chunk], changes: Sequence[CacheEvent]) -> int:
         """One pass. Returns the bytes read so far."""
-        if caches := self._runner.own_caches:
+        if caches := self._runner.hf_caches:
             chunks = caches.follow(changes, chunks)
         self._runner.scheduler.run(chunks, lambda *_: None)
         return self._runner.bytes_read()

@@ -37,7 +37,9 @@ class ChatTemplate:
 
     def require(self) -> None:
         if not self.exists:
-            raise InputError(f"{self.model_name} has no chat template, so it cannot take messages. Give it plain text.")
+            raise InputError(
+                f"{self.model_name} has no chat template, so it cannot take messages. Give it plain text."
+            )
 
     def source(self, *, with_tools: bool = False) -> str:
         """Some models keep a second template for tools."""
@@ -49,12 +51,19 @@ class ChatTemplate:
     def thought_tags(self) -> ThoughtTags | None:
         """What the model writes around its reasoning, if it has any."""
         source, added = self.source(), self._backend.get_added_vocab() if self.exists else {}
-        known = (tags for tags in _THOUGHT_TAGS if any(tag in source or tag in added for tag in tags))
+        known = (
+            tags for tags in _THOUGHT_TAGS if any(tag in source or tag in added for tag in tags)
+        )
         return next(known, None)
 
     def reserved_options(self) -> set[str]:
         """Names that would steer transformers, and not the template."""
-        return {"self", "messages", "conversations", *inspect.signature(self._backend.apply_chat_template).parameters}
+        return {
+            "self",
+            "messages",
+            "conversations",
+            *inspect.signature(self._backend.apply_chat_template).parameters,
+        }
 
     def render(
         self,
@@ -66,15 +75,25 @@ class ChatTemplate:
         options: Mapping[str, Any] | None = None,
     ) -> str:
         if not all(isinstance(message, Mapping) and "role" in message for message in messages):
-            raise InputError('Each message must be a dictionary such as {"role": "user", "content": "Hello"}.')
+            raise InputError(
+                'Each message must be a dictionary such as {"role": "user", "content": "Hello"}.'
+            )
         self.require()
         variables = {**(options or {}), **dict(() if think else _SWITCHES_OFF)}
         render = self._backend.apply_chat_template
         try:
-            text = render(list(messages), tools=tools, tokenize=False, add_generation_prompt=to_answer, **variables)
+            text = render(
+                list(messages),
+                tools=tools,
+                tokenize=False,
+                add_generation_prompt=to_answer,
+                **variables,
+            )
         except Exception as error:  # a template is a program, run in Jinja's sandbox
             problem = first_line(error)
-            raise InputError(f"The chat template of {self.model_name} refused the messages: {problem}") from None
+            raise InputError(
+                f"The chat template of {self.model_name} refused the messages: {problem}"
+            ) from None
         if not think and (tags := self.thought_tags()) and tags.left_open_by(text):
             return f"{text}\n{tags.closer}\n\n"
         if not think and text.endswith(_HARMONY_HEADER):

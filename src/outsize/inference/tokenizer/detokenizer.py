@@ -6,7 +6,9 @@ from collections.abc import Callable, Sequence
 class Detokenizer:
     """`lead` is a few tokens that come before: some tokenizers drop the space of a text's first word."""
 
-    def __init__(self, decode: Callable[[Sequence[int]], str], stops: Sequence[str], lead: Sequence[int] = ()) -> None:
+    def __init__(
+        self, decode: Callable[[Sequence[int]], str], stops: Sequence[str], lead: Sequence[int] = ()
+    ) -> None:
         self._decode, self._stops = decode, stops
         self._window, self._num_decoded = list(lead), len(lead)
         self._held = ""
@@ -33,7 +35,9 @@ class Detokenizer:
         if found := [text.index(stop) for stop in self._stops if stop in text]:
             self.stopped = True
             return text[: min(found)]
-        starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
+        starts = (
+            at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops)
+        )
         cut = len(text) if final else next(starts, len(text))
         self._held = text[cut:]
         return text[:cut]

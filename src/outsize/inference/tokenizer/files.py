@@ -9,13 +9,22 @@ from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerFas
 from outsize.checkpoint.atomic_io import copy_files, matching_files
 from outsize.checkpoint.gguf import tokenizer as gguf
 from outsize.checkpoint.gguf.source import GgufSource
-from outsize.checkpoint.source import TOKENIZER_FILES, CheckpointSource, read_json, refuse_lfs_pointer
+from outsize.checkpoint.source import (
+    TOKENIZER_FILES,
+    CheckpointSource,
+    read_json,
+    refuse_lfs_pointer,
+)
 from outsize.errors import InputError, first_line
 from outsize.utils.units import MiB
 
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model", "spiece.model")
-_METASEQ_MERGES = {"gpt2-vocab.json": "gpt2-merges.txt", "gpt2-unified.json": None, "vocab.json": "merges.txt"}
-_MOST_UNMERGED_TOKENS = 1024  # bytes and special tokens
+_METASEQ_MERGES = {
+    "gpt2-vocab.json": "gpt2-merges.txt",
+    "gpt2-unified.json": None,
+    "vocab.json": "merges.txt",
+}
+_MAX_UNMERGED_TOKENS = 1024  # bytes and special tokens
 _METASEQ_IDS = {"bos_token": 2, "pad_token": 1, "eos_token": 2, "unk_token": 3}
 
 
@@ -43,7 +52,11 @@ class TokenizerFiles:
                 return None
             with path.open("rb") as file:
                 refuse_lfs_pointer(path, file.read(64))
-            return _load_metaseq(path) if self._metaseq else _load(path.parent, self._config if self._own else None)
+            return (
+                _load_metaseq(path)
+                if self._metaseq
+                else _load(path.parent, self._config if self._own else None)
+            )
         except InputError:
             raise
         except Exception as error:  # each library and format fails in its own way
@@ -57,9 +70,9 @@ class TokenizerFiles:
         else:
             copy_files(self.folder, TOKENIZER_FILES, folder)
 
-    def most_saved_bytes(self) -> int:
+    def max_saved_bytes(self) -> int:
         if self._gguf:
-            return gguf.most_saved_bytes(self._gguf)
+            return gguf.max_saved_bytes(self._gguf)
         if self._metaseq:
             return 16 * self._metaseq.stat().st_size  # its merges join it, and all is indented
         return sum(path.stat().st_size for path in matching_files(self.folder, TOKENIZER_FILES))
@@ -75,7 +88,9 @@ class TokenizerFiles:
 
 def _load(folder: Path, config: PreTrainedConfig | None) -> Any:
     try:
-        return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False, local_files_only=True)
+        return AutoTokenizer.from_pretrained(
+            folder, config=config, trust_remote_code=False, local_files_only=True
+        )
     except Exception as error:  # the class that the files name may be the checkpoint's own, or gone from transformers
         try:
             return PreTrainedTokenizerFast.from_pretrained(folder, local_files_only=True)
@@ -91,7 +106,7 @@ def _read_metaseq(path: Path) -> tuple[dict[str, int], list[Any]]:
         raise InputError(f"{path.parent} has {path.name} and lacks {name}. Put that there too.")
     lines = path.with_name(name).read_text(encoding="utf-8-sig").splitlines()
     merges = [line for line in lines if line.strip() and not line.startswith("#version")]
-    if not merges and len(fields) > _MOST_UNMERGED_TOKENS:
+    if not merges and len(fields) > _MAX_UNMERGED_TOKENS:
         raise InputError(f"{path.with_name(name)} is empty. Download it again.")
     return fields, merges
 
@@ -107,4 +122,6 @@ def _load_metaseq(path: Path) -> Any:
             "Use the one in metaseq's projects/OPT/assets, or add --tokenizer facebook/opt-125m."
         )
     special = {name: first[number] for name, number in _METASEQ_IDS.items()}
-    return transformers.GPT2Tokenizer(vocab=vocabulary, merges=merges, add_bos_token=True, **special)
+    return transformers.GPT2Tokenizer(
+        vocab=vocabulary, merges=merges, add_bos_token=True, **special
+    )

@@ -23,13 +23,15 @@ Prompt = str | Messages | Sequence[int]
 BYTES_PER_PROMPT_TOKEN = 768  # while it is being tokenized
 PASSAGE_CHARACTERS = 2048  # the most of a stream that is tokenized at once
 _PIECE_CHARACTERS = 8192
-_MOST_CHARACTERS_PER_TOKEN = 256
+_MAX_CHARACTERS_PER_TOKEN = 256
 
 
 class Tokenizer:
     """With no tokenizer files, tokens read as `<id>`, and random weights take a text's bytes as its tokens."""
 
-    def __init__(self, source: CheckpointSource, config: PreTrainedConfig, *, own: bool, random_weights: bool) -> None:
+    def __init__(
+        self, source: CheckpointSource, config: PreTrainedConfig, *, own: bool, random_weights: bool
+    ) -> None:
         self._name, self._takes_bytes = source.name, random_weights
         self._vocabulary_size: int = config.get_text_config(decoder=True).vocab_size
         self.files = TokenizerFiles(source, config, own=own)
@@ -57,10 +59,16 @@ class Tokenizer:
         self.files.save(self.backend, folder)
 
     def identity(self) -> list[Any]:
-        sample = self._tokenize("Outsize's 1,024 naïve 语 tests.\n", special_tokens=True) if self.exists else None
+        sample = (
+            self._tokenize("Outsize's 1,024 naïve 语 tests.\n", special_tokens=True)
+            if self.exists
+            else None
+        )
         return [sample, self.backend.chat_template if self.exists else None]
 
-    def encode(self, prompt: Prompt, *, raw: bool, most_tokens: int, think: bool = True) -> list[int]:
+    def encode(
+        self, prompt: Prompt, *, raw: bool, max_num_tokens: int, think: bool = True
+    ) -> list[int]:
         """Text becomes a user's turn, unless `raw` or the model has no chat template. `think` allows reasoning."""
         if not isinstance(prompt, Sequence) or isinstance(prompt, bytes):
             raise InputError(
@@ -69,21 +77,23 @@ class Tokenizer:
         if not prompt:
             raise InputError("The prompt is empty.")
         if isinstance(prompt, str) and (raw or not self.has_chat_template):
-            token_ids = self._encode_text(prompt, most_tokens, special_tokens=True)
+            token_ids = self._encode_text(prompt, max_num_tokens, special_tokens=True)
         elif all(type(item) is int for item in prompt):
             token_ids = list(prompt)  # type: ignore[arg-type]
         else:
             messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            return self.encode_rendered(self.template.render(messages, think=think), most_tokens)
-        return self._checked(token_ids, most_tokens)
+            return self.encode_rendered(self.template.render(messages, think=think), max_num_tokens)
+        return self._checked(token_ids, max_num_tokens)
 
-    def encode_rendered(self, text: str, most_tokens: int) -> list[int]:
+    def encode_rendered(self, text: str, max_num_tokens: int) -> list[int]:
         """What the chat template wrote, which has its special tokens already."""
-        return self._checked(self._encode_text(text, most_tokens, special_tokens=False), most_tokens)
+        return self._checked(
+            self._encode_text(text, max_num_tokens, special_tokens=False), max_num_tokens
+        )
 
-    def _checked(self, token_ids: list[int], most_tokens: int) -> list[int]:
-        if len(token_ids) > most_tokens:
-            raise PromptTooLong(f"{len(token_ids):,}", most_tokens)
+    def _checked(self, token_ids: list[int], max_num_tokens: int) -> list[int]:
+        if len(token_ids) > max_num_tokens:
+            raise PromptTooLong(f"{len(token_ids):,}", max_num_tokens)
         if not token_ids:
             raise InputError("The prompt is empty.")
         if bad := [token for token in token_ids if not 0 <= token < self._vocabulary_size]:
@@ -93,26 +103,36 @@ class Tokenizer:
         return token_ids
 
     def encode_pair(
-        self, context: Prompt, continuation: str | Sequence[int], most_tokens: int
+        self, context: Prompt, continuation: str | Sequence[int], max_num_tokens: int
     ) -> tuple[list[int], int]:
         """The tokens of both, and how many are the context's. A token that spans the join is the continuation's."""
         if not continuation:
             raise InputError("The continuation is empty.")
-        given = self.encode(context, raw=True, most_tokens=most_tokens) if context else []
+        given = self.encode(context, raw=True, max_num_tokens=max_num_tokens) if context else []
         if not isinstance(continuation, str):
             token_ids = [*given, *continuation]
         elif isinstance(context, str):
-            token_ids = self._encode_text(context + continuation, most_tokens, special_tokens=True)
+            token_ids = self._encode_text(
+                context + continuation, max_num_tokens, special_tokens=True
+            )
             given = given or self._tokenize("", special_tokens=True)
         else:
-            token_ids = given + self._encode_text(continuation, most_tokens, special_tokens=False)
-        num_given = len(list(takewhile(lambda pair: pair[0] == pair[1], zip(given, token_ids[:-1], strict=False))))
+            token_ids = given + self._encode_text(
+                continuation, max_num_tokens, special_tokens=False
+            )
+        num_given = len(
+            list(
+                takewhile(lambda pair: pair[0] == pair[1], zip(given, token_ids[:-1], strict=False))
+            )
+        )
         if not num_given:  # the first token needs something before it
             if not self.exists or self.eos_id is None:
-                raise InputError(f"The context is empty, and {self._name} has no token that starts a text.")
+                raise InputError(
+                    f"The context is empty, and {self._name} has no token that starts a text."
+                )
             start = self.backend.bos_token_id
             token_ids, num_given = [self.eos_id if start is None else start, *token_ids], 1
-        return self.encode(token_ids, raw=True, most_tokens=most_tokens), num_given
+        return self.encode(token_ids, raw=True, max_num_tokens=max_num_tokens), num_given
 
     def encode_stream(self, pieces: Iterable[str], *, starts: bool = True) -> Iterator[int]:
         """A text of any length or, unless it `starts` here, the rest of one."""
@@ -123,15 +143,23 @@ class Tokenizer:
             else:
                 # After a word, since some tokenizers mark the start of a text. Those tokens are dropped again.
                 lead, tokens = self._tokenize("a", False), self._tokenize("a" + passage, False)
-                yield from tokens[len(lead) :] if tokens[: len(lead)] == lead else self._tokenize(passage, False)
+                yield from (
+                    tokens[len(lead) :]
+                    if tokens[: len(lead)] == lead
+                    else self._tokenize(passage, False)
+                )
 
-    def encode_conversation(self, messages: Messages, tools: Any = None) -> Iterator[tuple[int, bool]]:
+    def encode_conversation(
+        self, messages: Messages, tools: Any = None
+    ) -> Iterator[tuple[int, bool]]:
         """Each token, and whether the assistant says it: so the token that ends its turn, but not its header."""
         text = self.template.render(messages, to_answer=False, tools=tools)
         if SURROGATE.search(text):
             raise InputError("It is not valid Unicode. Save the file as UTF-8.")
         turns = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
-        spans = deque(span for at in turns if (span := self._span_of_turn(messages, at, tools, text)))
+        spans = deque(
+            span for at in turns if (span := self._span_of_turn(messages, at, tools, text))
+        )
         is_open = False  # the assistant's words are over, and only blanks have followed them
         for token, start, stop in self._located_tokens(text):
             while spans and start >= spans[0][1]:
@@ -147,10 +175,14 @@ class Tokenizer:
         if is_open and self.eos_id is not None:
             yield self.eos_id, True
 
-    def _span_of_turn(self, messages: Messages, at: int, tools: Any, text: str) -> tuple[int, int] | None:
+    def _span_of_turn(
+        self, messages: Messages, at: int, tools: Any, text: str
+    ) -> tuple[int, int] | None:
         """What changes in the text when the turn does. Few templates mark turns, and many rewrite the earlier ones."""
         blank = {"role": "assistant", "content": "\ue000"}
-        other = self.template.render([*messages[:at], blank, *messages[at + 1 :]], to_answer=False, tools=tools)
+        other = self.template.render(
+            [*messages[:at], blank, *messages[at + 1 :]], to_answer=False, tools=tools
+        )
         if other == text:
             return None
         start = _num_shared(text, other, 1)
@@ -164,11 +196,17 @@ class Tokenizer:
         at = 0
         for passage in self._cut_around_added_tokens(text):
             lead = "a" if at and passage.startswith(" ") else ""
-            found = self.backend(lead + passage, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+            found = self.backend(
+                lead + passage, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+            )
             if "offset_mapping" not in found:
-                raise InputError(f"The tokenizer of {self._name} cannot tell which tokens are the assistant's.")
+                raise InputError(
+                    f"The tokenizer of {self._name} cannot tell which tokens are the assistant's."
+                )
             located = zip(found["input_ids"], found["offset_mapping"], strict=True)
-            for token, (start, stop) in islice(located, len(self._tokenize(lead, False)) if lead else 0, None):
+            for token, (start, stop) in islice(
+                located, len(self._tokenize(lead, False)) if lead else 0, None
+            ):
                 yield token, at + start - len(lead), at + stop - len(lead)
             at += len(passage)
 
@@ -180,7 +218,9 @@ class Tokenizer:
             cut = stop
             if not text.startswith(" ", stop):
                 for marker in self._added_ids.values():
-                    found = text.find(marker, max(start, stop - len(marker) + 1), stop + len(marker) - 1)
+                    found = text.find(
+                        marker, max(start, stop - len(marker) + 1), stop + len(marker) - 1
+                    )
                     cut = cut if found < 0 else min(cut, found)
             yield text[start:cut]
             start = cut
@@ -198,26 +238,38 @@ class Tokenizer:
         """Loads the code that tokenizing needs, so that it is there when the process's memory is measured."""
         with suppress(InputError):
             list(self.encode_stream(["Hello, world."]))
-            list(self.encode_conversation([{"role": role, "content": "Hello"} for role in ("user", "assistant")]))
+            list(
+                self.encode_conversation(
+                    [{"role": role, "content": "Hello"} for role in ("user", "assistant")]
+                )
+            )
 
     def require_chat_template(self) -> None:
         self.template.require()
 
-    def gather(self, pieces: Iterable[str], most_tokens: int) -> str:
+    def gather(self, pieces: Iterable[str], max_num_tokens: int) -> str:
         """Joins a text's pieces, giving up as soon as it is certainly too long, however much more there is."""
         kept, num_tokens, num_characters = [], 0, 0
         for piece in pieces:
-            num_tokens += len(self._tokenize(piece, special_tokens=False)) - 8  # a cut can split a few tokens
+            num_tokens += (
+                len(self._tokenize(piece, special_tokens=False)) - 8
+            )  # a cut can split a few tokens
             num_characters += len(piece)
-            if num_tokens > most_tokens or num_characters > _MOST_CHARACTERS_PER_TOKEN * (most_tokens + 1):
-                raise PromptTooLong(f"more than {most_tokens:,}", most_tokens)
+            if num_tokens > max_num_tokens or num_characters > _MAX_CHARACTERS_PER_TOKEN * (
+                max_num_tokens + 1
+            ):
+                raise PromptTooLong(f"more than {max_num_tokens:,}", max_num_tokens)
             kept.append(piece)
         return "".join(kept)
 
-    def _encode_text(self, text: str, most_tokens: int, special_tokens: bool) -> list[int]:
+    def _encode_text(self, text: str, max_num_tokens: int, special_tokens: bool) -> list[int]:
         if len(text) > _PIECE_CHARACTERS:
             self.gather(
-                (text[at : at + _PIECE_CHARACTERS] for at in range(0, len(text), _PIECE_CHARACTERS)), most_tokens
+                (
+                    text[at : at + _PIECE_CHARACTERS]
+                    for at in range(0, len(text), _PIECE_CHARACTERS)
+                ),
+                max_num_tokens,
             )
         return self._tokenize(text, special_tokens)
 
@@ -225,7 +277,9 @@ class Tokenizer:
         try:
             data = text.encode()
         except UnicodeEncodeError:
-            raise InputError("The prompt is not valid Unicode. Is its file or terminal set to UTF-8?") from None
+            raise InputError(
+                "The prompt is not valid Unicode. Is its file or terminal set to UTF-8?"
+            ) from None
         if self.exists:
             return list(self.backend.encode(text, add_special_tokens=special_tokens, verbose=False))
         if self._takes_bytes:
@@ -235,13 +289,17 @@ class Tokenizer:
     def decode(self, token_ids: Sequence[int]) -> str:
         if not self.exists:
             return "".join(f"<{token}>" for token in token_ids)
-        return str(self.backend.decode(token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+        return str(
+            self.backend.decode(
+                token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+            )
+        )
 
 
 class PromptTooLong(InputError):
-    def __init__(self, length: str, most_tokens: int) -> None:
+    def __init__(self, length: str, max_num_tokens: int) -> None:
         super().__init__(
-            f"The prompt has {length} tokens, and the context is {most_tokens + 1:,} with the answer. "
+            f"The prompt has {length} tokens, and the context is {max_num_tokens + 1:,} with the answer. "
             "Shorten it, or raise --context if the model allows."
         )
 
@@ -250,6 +308,8 @@ def _num_shared(one: str, other: str, direction: int) -> int:
     """How many characters two texts have in common at their start (1) or end (-1)."""
 
     def differ(length: int) -> bool:
-        return not (one.startswith(other[:length]) if direction > 0 else one.endswith(other[-length:]))
+        return not (
+            one.startswith(other[:length]) if direction > 0 else one.endswith(other[-length:])
+        )
 
     return bisect_left(range(1, len(other) + 1), True, key=differ)

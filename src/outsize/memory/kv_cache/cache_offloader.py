@@ -10,14 +10,21 @@ from outsize.checkpoint.scratch_file import ScratchFile
 from outsize.memory.kv_cache.page_pool import SequenceCache
 from outsize.planner.plan import Tier
 
-_MOST_TENSORS = 16  # of one layer; the file is sparse, so room for each costs nothing
+_MAX_TENSORS = 16  # of one layer; the file is sparse, so room for each costs nothing
 _ALIGNMENT = 4096
 
 
 def _tensors(layer: Any) -> Iterator[tuple[dict[Any, Any], Any]]:
     """Where a cache layer keeps its states: in attributes, or dictionaries of them. Counters are left out."""
-    for owner in (vars(layer), *(value for value in vars(layer).values() if isinstance(value, dict))):
-        yield from ((owner, key) for key, value in owner.items() if isinstance(value, torch.Tensor) and value.ndim > 1)
+    for owner in (
+        vars(layer),
+        *(value for value in vars(layer).values() if isinstance(value, dict)),
+    ):
+        yield from (
+            (owner, key)
+            for key, value in owner.items()
+            if isinstance(value, torch.Tensor) and value.ndim > 1
+        )
 
 
 class _Seat(NamedTuple):
@@ -35,47 +42,65 @@ class CacheOffloader:
     """
 
     def __init__(
-        self, homes: Mapping[int, Tier], layer_bytes: int, num_seats: int, device: torch.device, scratch: Path
+        self,
+        tiers: Mapping[int, Tier],
+        layer_bytes: int,
+        num_seats: int,
+        device: torch.device,
+        scratch: Path,
     ) -> None:
-        self._homes, self._device, self._num_seats = homes, device, num_seats
-        self.layers = list(homes)
+        self._tiers, self._device, self._num_seats = tiers, device, num_seats
+        self.layers = list(tiers)
         self._stride = -(-layer_bytes // _ALIGNMENT) * _ALIGNMENT
-        size = num_seats * len(homes) * _MOST_TENSORS * self._stride
-        self.file = ScratchFile(scratch, size, keep_cached=True) if Tier.DISK in homes.values() else None
+        size = num_seats * len(tiers) * _MAX_TENSORS * self._stride
+        self.file = (
+            ScratchFile(scratch, size, keep_cached=True) if Tier.DISK in tiers.values() else None
+        )
         self._seats: dict[SequenceCache, _Seat] = {}
         self.bytes_read = 0
 
-    def release(self, history: SequenceCache) -> None:
-        self._seats.pop(history, None)
+    def release(self, seq_cache: SequenceCache) -> None:
+        self._seats.pop(seq_cache, None)
 
     def _offset(self, seat: _Seat, layer: int, index: int) -> int:
-        return ((seat.number * len(self.layers) + self.layers.index(layer)) * _MOST_TENSORS + index) * self._stride
+        return (
+            (seat.number * len(self.layers) + self.layers.index(layer)) * _MAX_TENSORS + index
+        ) * self._stride
 
-    def park(self, history: SequenceCache, layer: int) -> None:
-        if history not in self._seats:
-            number = min(set(range(self._num_seats)) - {seat.number for seat in self._seats.values()})
-            self._seats[history] = _Seat(number, {}, {})
-        seat, own = self._seats[history], history.cache.layers[layer]
-        for index, (owner, key) in enumerate(list(_tensors(own))[:_MOST_TENSORS]):
+    def park(self, seq_cache: SequenceCache, layer: int) -> None:
+        if seq_cache not in self._seats:
+            number = min(
+                set(range(self._num_seats)) - {seat.number for seat in self._seats.values()}
+            )
+            self._seats[seq_cache] = _Seat(number, {}, {})
+        seat, own = self._seats[seq_cache], seq_cache.cache.layers[layer]
+        for index, (owner, key) in enumerate(list(_tensors(own))[:_MAX_TENSORS]):
             tensor = owner[key]
-            if self._homes[layer] is Tier.RAM:
+            if self._tiers[layer] is Tier.RAM:
                 seat.in_ram[layer, index] = tensor.cpu()
             elif self.file and 0 < tensor.nbytes <= self._stride:
                 only_grows = key in ("keys", "values") and type(own).__name__ == "DynamicLayer"
                 done_bytes = seat.on_disk.get((layer, index), 0) * only_grows
                 by_token = tensor.movedim(-2, 0)
-                fresh = by_token[done_bytes * len(by_token) // tensor.nbytes :].cpu().reshape(-1).contiguous()
-                self.file.write(self._offset(seat, layer, index) + done_bytes, fresh.view(torch.uint8))
+                fresh = (
+                    by_token[done_bytes * len(by_token) // tensor.nbytes :]
+                    .cpu()
+                    .reshape(-1)
+                    .contiguous()
+                )
+                self.file.write(
+                    self._offset(seat, layer, index) + done_bytes, fresh.view(torch.uint8)
+                )
                 seat.on_disk[layer, index] = tensor.nbytes
             else:
                 continue
             owner[key] = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
-    def fetch(self, history: SequenceCache, layer: int) -> None:
+    def fetch(self, seq_cache: SequenceCache, layer: int) -> None:
         """Brings a layer back, and asks the disk for the next."""
-        if (seat := self._seats.get(history)) is None:
+        if (seat := self._seats.get(seq_cache)) is None:
             return
-        for index, (owner, key) in enumerate(_tensors(history.cache.layers[layer])):
+        for index, (owner, key) in enumerate(_tensors(seq_cache.cache.layers[layer])):
             if (layer, index) in seat.in_ram:
                 owner[key] = seat.in_ram.pop((layer, index)).to(self._device)
             elif self.file and owner[key].is_meta:
@@ -84,7 +109,7 @@ class CacheOffloader:
                 self.bytes_read += data.nbytes
                 owner[key] = data.to(self._device).movedim(0, -2).contiguous()
         following = self.layers[(self.layers.index(layer) + 1) % len(self.layers)]
-        for index in range(_MOST_TENSORS):
+        for index in range(_MAX_TENSORS):
             if self.file and (num_bytes := seat.on_disk.get((following, index))):
                 self.file.will_read(self._offset(seat, following, index), num_bytes)
 

@@ -29,15 +29,25 @@ class KVCache:
     ) -> None:
         self.shapes, self.layout, self._gpu = shapes, layout.kv, gpu
         near, allocate = (Tier.VRAM, gpu.allocate) if gpu else (Tier.RAM, allocate_host)
-        homes = dict(zip(shapes, layout.kv.homes, strict=True))
-        slots = {layer: layout.kv.pools[shape.window].num_pages * PAGE_TOKENS for layer, shape in shapes.items()}
+        tiers = dict(zip(shapes, layout.kv.tiers, strict=True))
+        slots = {
+            layer: layout.kv.pools[shape.window].num_pages * PAGE_TOKENS
+            for layer, shape in shapes.items()
+        }
         evicted = [layer for layer, shape in shapes.items() if evicts and shape.window is None]
-        plain = {layer for layer in shapes if homes[layer] is near and not shapes[layer].int8 and layer not in evicted}
-        sizes = {layer: slots[layer] * (s.num_bytes if layer in plain else s.row_bytes) for layer, s in shapes.items()}
+        plain = {
+            layer
+            for layer in shapes
+            if tiers[layer] is near and not shapes[layer].int8 and layer not in evicted
+        }
+        sizes = {
+            layer: slots[layer] * (s.num_bytes if layer in plain else s.row_bytes)
+            for layer, s in shapes.items()
+        }
         self.stores: dict[int, PlainStore | RowStore | DiskStore] = {}
         self.file: ScratchFile | None = None
-        for tier in set(homes.values()):
-            own = {layer: sizes[layer] for layer in shapes if homes[layer] is tier}
+        for tier in set(tiers.values()):
+            own = {layer: sizes[layer] for layer in shapes if tiers[layer] is tier}
             if tier is Tier.DISK:
                 self._place_on_disk(own, scratch, direct=layout.io == "direct")
                 continue
@@ -45,15 +55,21 @@ class KVCache:
             if gpu and tier is Tier.RAM:
                 gpu.pin(arena)
             for layer, data in zip(own, arena.split(list(own.values())), strict=True):
-                rows = None if layer in plain else RowStore(shapes[layer], data.view(slots[layer], -1))
+                rows = (
+                    None if layer in plain else RowStore(shapes[layer], data.view(slots[layer], -1))
+                )
                 self.stores[layer] = rows or PlainStore.over(data, shapes[layer])
         self.tallies: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         """For eviction: the attention that each key has received, and its position, as [heads, slots]."""
         for layer in evicted:
-            scores, positions = allocate(TALLY_BYTES * shapes[layer].heads * slots[layer]).view(2, -1, 4 * slots[layer])
+            scores, positions = allocate(TALLY_BYTES * shapes[layer].heads * slots[layer]).view(
+                2, -1, 4 * slots[layer]
+            )
             self.tallies[layer] = scores.view(torch.float32), positions.view(torch.int32)
         self._far = {
-            n: s for n, s in sorted(self.stores.items()) if homes[n] is not near and not isinstance(s, PlainStore)
+            n: s
+            for n, s in sorted(self.stores.items())
+            if tiers[n] is not near and not isinstance(s, PlainStore)
         }
         self._stager = KVPrefetcher(self._far, layout.kv.block_pages, gpu) if self._far else None
 
@@ -80,11 +96,15 @@ class KVCache:
     def expect(self, blocks: Mapping[int | None, Sequence[KVBlock]]) -> None:
         """Starts to fetch a pass's blocks, which are given for each window."""
         if self._stager:
-            reads = ((layer, block) for layer in self._far for block in blocks[self.shapes[layer].window])
+            reads = (
+                (layer, block) for layer in self._far for block in blocks[self.shapes[layer].window]
+            )
             self._stager.expect(read for read in reads if self._is_staged(*read))
 
     @contextmanager
-    def reading(self, layer: int, block: KVBlock) -> Iterator[tuple[torch.Tensor, torch.Tensor, list[int]]]:
+    def reading(
+        self, layer: int, block: KVBlock
+    ) -> Iterator[tuple[torch.Tensor, torch.Tensor, list[int]]]:
         """Keys and values as [heads, slots, dim], and where in them each of the block's pages is."""
         store, shape, pages = self.stores[layer], self.shapes[layer], block.pages
         if self._stager and self._is_staged(layer, block):
@@ -95,7 +115,10 @@ class KVCache:
         if isinstance(store, PlainStore):
             yield store.keys, store.values, pages
         elif shape.int8:
-            yield *shape.decode(store.rows.view(-1, PAGE_TOKENS * shape.row_bytes)[pages]), list(range(len(pages)))
+            yield (
+                *shape.decode(store.rows.view(-1, PAGE_TOKENS * shape.row_bytes)[pages]),
+                list(range(len(pages))),
+            )
         else:
             yield *shape.decode(store.rows), pages
 

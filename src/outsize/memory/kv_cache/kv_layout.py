@@ -37,7 +37,9 @@ class KVShape(NamedTuple):
 
     def cells(self, rows: torch.Tensor) -> torch.Tensor:
         """A view of rows' bytes as [slots, heads, cell_bytes]."""
-        return rows.view(-1, self.row_bytes)[:, : self.num_bytes].view(-1, self.heads, self.cell_bytes)
+        return rows.view(-1, self.row_bytes)[:, : self.num_bytes].view(
+            -1, self.heads, self.cell_bytes
+        )
 
     def encode(self, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
         """Rows' bytes for [heads, tokens, dim] keys and values."""
@@ -60,7 +62,11 @@ class KVShape(NamedTuple):
 
     def _split(self, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         numbers = self.cells(rows).view(torch.int8 if self.int8 else self.dtype).transpose(0, 1)
-        return numbers[..., : self.key_dim], numbers[..., self.key_dim : self.key_dim + self.value_dim]
+        return numbers[..., : self.key_dim], numbers[
+            ..., self.key_dim : self.key_dim + self.value_dim
+        ]
 
     def _scales(self, rows: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return self.cells(rows)[..., -_SCALE_BYTES:].view(torch.float32).transpose(0, 1).chunk(2, -1)
+        return (
+            self.cells(rows)[..., -_SCALE_BYTES:].view(torch.float32).transpose(0, 1).chunk(2, -1)
+        )

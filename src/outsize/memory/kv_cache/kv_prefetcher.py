@@ -47,20 +47,29 @@ class _Read(NamedTuple):
 class KVPrefetcher:
     """One thread at a time may use it. Any order of `take` is correct, but only the one given to `expect` is fast."""
 
-    def __init__(self, stores: Mapping[int, RowStore | DiskStore], block_pages: int, gpu: Accelerator | None) -> None:
+    def __init__(
+        self, stores: Mapping[int, RowStore | DiskStore], block_pages: int, gpu: Accelerator | None
+    ) -> None:
         self._stores, self._gpu = stores, gpu
-        slot_bytes = block_pages * PAGE_TOKENS * max(store.shape.row_bytes for store in stores.values())
+        slot_bytes = (
+            block_pages * PAGE_TOKENS * max(store.shape.row_bytes for store in stores.values())
+        )
         from_disk = any(isinstance(store, DiskStore) for store in stores.values())
         in_ram = allocate_host(STAGING_SLOTS * slot_bytes * from_disk)
         in_vram = in_ram
         if gpu:
             gpu.pin(in_ram)
             in_vram = gpu.allocate(STAGING_SLOTS * slot_bytes)
-        buffers = (arena.view(STAGING_SLOTS, len(arena) // STAGING_SLOTS).unbind() for arena in (in_ram, in_vram))
+        buffers = (
+            arena.view(STAGING_SLOTS, len(arena) // STAGING_SLOTS).unbind()
+            for arena in (in_ram, in_vram)
+        )
         self._free = [(host, Slot(near)) for host, near in zip(*buffers, strict=True)]
         self._in_use: tuple[torch.Tensor, Slot] | None = None
         self._waiting: deque[_Read] = deque()
-        self._started: deque[tuple[_Read, tuple[torch.Tensor, Slot], Future[torch.Tensor]]] = deque()
+        self._started: deque[tuple[_Read, tuple[torch.Tensor, Slot], Future[torch.Tensor]]] = (
+            deque()
+        )
         self._workers = ThreadPoolExecutor(1 if gpu else 2, "outsize-kv", yield_to_arithmetic)
         self.bytes_read = 0
 
@@ -96,11 +105,20 @@ class KVPrefetcher:
     def _top_up(self, current: _Read | None) -> None:
         while self._free and self._waiting:
             layer, block = read = self._waiting[0]
-            if block.is_fresh and not (current and current.layer == layer and current.block.chunk is block.chunk):
+            if block.is_fresh and not (
+                current and current.layer == layer and current.block.chunk is block.chunk
+            ):
                 return
             slot, store = self._free.pop(), self._stores[layer]
-            self.bytes_read += len(block.pages) * PAGE_TOKENS * store.shape.row_bytes * isinstance(store, DiskStore)
-            self._started.append((read, slot, self._workers.submit(self._fetch, store, block, *slot)))
+            self.bytes_read += (
+                len(block.pages)
+                * PAGE_TOKENS
+                * store.shape.row_bytes
+                * isinstance(store, DiskStore)
+            )
+            self._started.append(
+                (read, slot, self._workers.submit(self._fetch, store, block, *slot))
+            )
             self._waiting.popleft()
 
     def _forget_started(self) -> None:
@@ -111,7 +129,9 @@ class KVPrefetcher:
             self._free.append(slot)
             self._waiting.appendleft(read)
 
-    def _fetch(self, store: RowStore | DiskStore, block: KVBlock, host: torch.Tensor, near: Slot) -> torch.Tensor:
+    def _fetch(
+        self, store: RowStore | DiskStore, block: KVBlock, host: torch.Tensor, near: Slot
+    ) -> torch.Tensor:
         pages, page_bytes = block.pages, PAGE_TOKENS * store.shape.row_bytes
         if isinstance(store, DiskStore):
             store.read(pages, host)
@@ -119,9 +139,14 @@ class KVPrefetcher:
                 return host[: len(pages) * page_bytes]
             sources = [(0, host[: len(pages) * page_bytes])]
         else:
-            sources = [(place * page_bytes, store.pages(page, count)) for place, page, count in runs(pages)]
+            sources = [
+                (place * page_bytes, store.pages(page, count)) for place, page, count in runs(pages)
+            ]
         assert self._gpu
-        for copied in [self._gpu.copy(near.buffer[at : at + len(data)], data, near.last_use) for at, data in sources]:
+        for copied in [
+            self._gpu.copy(near.buffer[at : at + len(data)], data, near.last_use)
+            for at, data in sources
+        ]:
             copied.synchronize()
         return near.buffer[: len(pages) * page_bytes]
 

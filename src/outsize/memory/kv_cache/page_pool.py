@@ -22,7 +22,9 @@ class SequenceCache:
     """With eviction, the most that a layer with no window keeps."""
 
     def num_slots(self, window: Window, num_tokens: int) -> int:
-        return min(num_tokens, self.kept_tokens) if self.kept_tokens and window is None else num_tokens
+        return (
+            min(num_tokens, self.kept_tokens) if self.kept_tokens and window is None else num_tokens
+        )
 
 
 class _Pages:
@@ -54,51 +56,67 @@ class PagePool:
         self._pools = pools
         self._pages = {window: _Pages(pool.num_pages) for window, pool in pools.items()}
 
-    def holds_prefix(self, history: SequenceCache, num_tokens: int) -> bool:
+    def holds_prefix(self, seq_cache: SequenceCache, num_tokens: int) -> bool:
         """Whether every page that the token after these could see is still there."""
-        firsts = {window: _first_seen_page(window, num_tokens // PAGE_TOKENS * PAGE_TOKENS) for window in history.pages}
-        return not any(DROPPED in pages[firsts[window] :] for window, pages in history.pages.items())
+        firsts = {
+            window: _first_seen_page(window, num_tokens // PAGE_TOKENS * PAGE_TOKENS)
+            for window in seq_cache.pages
+        }
+        return not any(
+            DROPPED in pages[firsts[window] :] for window, pages in seq_cache.pages.items()
+        )
 
-    def share(self, donor: SequenceCache, history: SequenceCache, num_tokens: int) -> None:
-        """Starts `history` on the donor's first pages. Only one of the two may go on to write in the last."""
+    def share(self, donor: SequenceCache, seq_cache: SequenceCache, num_tokens: int) -> None:
+        """Starts `seq_cache` on the donor's first pages. Only one of the two may go on to write in the last."""
         for window, pages in donor.pages.items():
-            history.pages[window] = pages[: pages_for(num_tokens)]
-            self._pages[window].count_users(history.pages[window], +1)
+            seq_cache.pages[window] = pages[: pages_for(num_tokens)]
+            self._pages[window].count_users(seq_cache.pages[window], +1)
 
-    def make_private(self, history: SequenceCache, num_tokens: int) -> int:
+    def make_private(self, seq_cache: SequenceCache, num_tokens: int) -> int:
         """Gives up a part-filled last page if another sequence has it too. Returns the tokens that are left."""
-        shared = (self._pages[window].users[pages[-1]] > 1 for window, pages in history.pages.items())
+        shared = (
+            self._pages[window].users[pages[-1]] > 1 for window, pages in seq_cache.pages.items()
+        )
         if num_tokens % PAGE_TOKENS and any(shared):
-            for window, pages in history.pages.items():
+            for window, pages in seq_cache.pages.items():
                 self._pages[window].count_users([pages.pop()], -1)
             return num_tokens // PAGE_TOKENS * PAGE_TOKENS
         return num_tokens
 
-    def reserve(self, history: SequenceCache, num_tokens: int) -> bool:
+    def reserve(self, seq_cache: SequenceCache, num_tokens: int) -> bool:
         """Takes the pages for a sequence of this length, unless there are too few."""
-        counts = {w: pages_for(history.num_slots(w, num_tokens)) for w, pool in self._pools.items() if not pool.drops}
-        if any(n - len(history.pages.get(window, ())) > len(self._pages[window].free) for window, n in counts.items()):
+        counts = {
+            w: pages_for(seq_cache.num_slots(w, num_tokens))
+            for w, pool in self._pools.items()
+            if not pool.drops
+        }
+        if any(
+            n - len(seq_cache.pages.get(window, ())) > len(self._pages[window].free)
+            for window, n in counts.items()
+        ):
             return False
         for window, count in counts.items():
-            self._pages[window].grow(history.pages.setdefault(window, []), count)
+            self._pages[window].grow(seq_cache.pages.setdefault(window, []), count)
         return True
 
-    def extend(self, history: SequenceCache, num_tokens: int) -> None:
+    def extend(self, seq_cache: SequenceCache, num_tokens: int) -> None:
         for window, pool in self._pools.items():
             if pool.drops:
-                self._pages[window].grow(history.pages.setdefault(window, []), pages_for(num_tokens))
+                self._pages[window].grow(
+                    seq_cache.pages.setdefault(window, []), pages_for(num_tokens)
+                )
 
-    def drop_unseen(self, history: SequenceCache, position: int) -> None:
+    def drop_unseen(self, seq_cache: SequenceCache, position: int) -> None:
         """Frees the pages that no token from `position` on can see."""
-        for window, pages in history.pages.items():
+        for window, pages in seq_cache.pages.items():
             if self._pools[window].drops:
                 count = _first_seen_page(window, position)
                 self._pages[window].count_users(pages[:count], -1)
                 pages[:count] = [DROPPED] * count
 
-    def release(self, history: SequenceCache) -> None:
-        while history.pages:
-            window, pages = history.pages.popitem()
+    def release(self, seq_cache: SequenceCache) -> None:
+        while seq_cache.pages:
+            window, pages = seq_cache.pages.popitem()
             self._pages[window].count_users(pages, -1)
 
 

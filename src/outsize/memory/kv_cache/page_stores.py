@@ -29,7 +29,9 @@ class PlainStore:
     @classmethod
     def over(cls, data: torch.Tensor, shape: KVShape) -> "PlainStore":
         heads, slots = shape.heads, len(data) // shape.num_bytes
-        keys, values = data.view(shape.dtype).split([heads * slots * dim for dim in (shape.key_dim, shape.value_dim)])
+        keys, values = data.view(shape.dtype).split(
+            [heads * slots * dim for dim in (shape.key_dim, shape.value_dim)]
+        )
         return cls(keys.view(heads, slots, -1), values.view(heads, slots, -1))
 
 
@@ -65,20 +67,29 @@ class DiskStore:
     def write(self, slots: Sequence[int], rows: torch.Tensor) -> None:
         rows = rows.cpu()
         for place, slot, count in runs(slots):
-            self.file.write(self.offset + slot * self.shape.row_bytes, rows[place : place + count].view(-1))
+            self.file.write(
+                self.offset + slot * self.shape.row_bytes, rows[place : place + count].view(-1)
+            )
 
     def write_cells(self, slots: torch.Tensor, heads: torch.Tensor, cells: torch.Tensor) -> None:
         offsets = self.offset + slots * self.shape.row_bytes + heads * self.shape.cell_bytes
         cells = cells.cpu().flatten(0, -2)
-        for offset, place in {offset: place for place, offset in enumerate(offsets.flatten().tolist())}.items():
+        for offset, place in {
+            offset: place for place, offset in enumerate(offsets.flatten().tolist())
+        }.items():
             self.file.write(offset, cells[place])
 
     def read(self, pages: Sequence[int], target: torch.Tensor) -> None:
         """Fills the start of `target`, which is page-aligned RAM."""
         page_bytes = PAGE_TOKENS * self.shape.row_bytes
         for place, page, count in runs(pages):
-            offset, part = self.offset + page * page_bytes, target[place * page_bytes : (place + count) * page_bytes]
+            offset, part = (
+                self.offset + page * page_bytes,
+                target[place * page_bytes : (place + count) * page_bytes],
+            )
             if self.direct:
-                self.file.read_direct(Extent.dense(self.file.path, offset, torch.uint8, part.shape), part)
+                self.file.read_direct(
+                    Extent.dense(self.file.path, offset, torch.uint8, part.shape), part
+                )
             else:
                 self.file.read(offset, part)

@@ -9,7 +9,9 @@ from outsize.checkpoint.stored_tensor import Extent
 from outsize.checkpoint.weight_files import WeightFiles
 from outsize.memory.prefetch_ring import PrefetchRing, Slot
 
-_READERS = range(3, 8)  # several reads in flight keep the disk busy while a reader waits for the interpreter
+_READERS = range(
+    3, 8
+)  # several reads in flight keep the disk busy while a reader waits for the interpreter
 _SAMPLES = 16
 
 
@@ -40,10 +42,14 @@ class DiskStream:
             return
         # Asking brings that page in, so each cold pass asks about other ones.
         part = (0.5 + 0.382 * self._cold_passes) % 1
-        hits = sum(self._files[s.file].is_cached(s.offset + int(s.num_bytes * part)) for s in self._samples)
+        hits = sum(
+            self._files[s.file].is_cached(s.offset + int(s.num_bytes * part)) for s in self._samples
+        )
         self.is_warm = hits >= 0.8 * len(self._samples)
         self._cold_passes = 0 if self.is_warm else self._cold_passes + 1
-        if self._io == "auto" and self._cold_passes > 1:  # a whole pass went through the cache, and did not stay
+        if (
+            self._io == "auto" and self._cold_passes > 1
+        ):  # a whole pass went through the cache, and did not stay
             self._io = "direct"
 
     def count(self, num_bytes: int) -> None:

@@ -30,8 +30,14 @@ class ExpertCachePolicy:
         by_size: dict[int, tuple[list[Extent], list[Extent]]] = defaultdict(lambda: ([], []))
         for slab, _ in sorted(counts.items(), key=lambda item: item[1]):
             by_size[slab.num_bytes][slab in resident].append(slab)
-        pairs = (pair for far, near in by_size.values() for pair in zip(reversed(far), near, strict=False))
-        self._rivals = {busy: idle for busy, idle in pairs if counts[busy] > _LEAD * counts[idle] + _LEAD}
+        pairs = (
+            pair
+            for far, near in by_size.values()
+            for pair in zip(reversed(far), near, strict=False)
+        )
+        self._rivals = {
+            busy: idle for busy, idle in pairs if counts[busy] > _LEAD * counts[idle] + _LEAD
+        }
 
     def displaced_by(self, slab: Extent) -> Extent | None:
         """The resident slab whose place this one has earned."""

@@ -37,8 +37,10 @@ def _resident_step(slab: Extent, data: torch.Tensor, transposed: bool, kernels: 
 class WeightOps:
     """`cpu_kernels` serve what the plan leaves in RAM beside a GPU."""
 
-    def __init__(self, tiers: WeightStore, kernels: Kernels, cpu_kernels: Kernels | None = None) -> None:
-        self.tiers, self._kernels, self._cpu_kernels = tiers, kernels, cpu_kernels
+    def __init__(
+        self, weight_store: WeightStore, kernels: Kernels, cpu_kernels: Kernels | None = None
+    ) -> None:
+        self.weight_store, self._kernels, self._cpu_kernels = weight_store, kernels, cpu_kernels
         self._owners: dict[Extent, SlabMatrix] = {}
         self._steps: dict[tuple[SlabMatrix, bool, bool], list[_Step]] = {}
         self._tables: dict[SlabMatrix, torch.Tensor | None] = {}
@@ -47,21 +49,25 @@ class WeightOps:
 
     def begin_pass(self, num_tokens: int) -> None:
         """With few tokens and a warm page cache, the kernel's threads read for themselves, saving a trip to RAM."""
-        self.tiers.begin_pass(num_tokens)
+        self.weight_store.begin_pass(num_tokens)
         can_read = isinstance(self._kernels, CompiledKernels) and self._kernels.reads_files
-        self._from_cache = can_read and num_tokens <= library.FEW_TOKENS and self.tiers.disk.is_warm
+        self._from_cache = (
+            can_read and num_tokens <= library.FEW_TOKENS and self.weight_store.disk.is_warm
+        )
 
     def expect(self, chosen: Sequence[SlabMatrix], among: Sequence[Extent]) -> None:
         """Says which of a block's experts this pass will need, in order, so that only they are read."""
         if not self._from_cache:
-            self.tiers.expect([slab for matrix in chosen for slab in matrix.slabs], among)
+            self.weight_store.expect([slab for matrix in chosen for slab in matrix.slabs], among)
 
     def shed(self, num_bytes: int) -> int:
         self._steps.clear()
         self._tables.clear()
-        return self.tiers.shed(num_bytes)
+        return self.weight_store.shed(num_bytes)
 
-    def linear(self, x: torch.Tensor, matrix: SlabMatrix, transposed: bool, bias: torch.Tensor | None) -> torch.Tensor:
+    def linear(
+        self, x: torch.Tensor, matrix: SlabMatrix, transposed: bool, bias: torch.Tensor | None
+    ) -> torch.Tensor:
         """`x @ matrix.T + bias`, or `x @ matrix + bias` if `transposed`, in the dtype of `x`."""
         self.products += 1
         *lead, num_inputs = x.shape
@@ -71,7 +77,9 @@ class WeightOps:
         num_rows = rows.shape[0]
         if not num_rows:
             return x.new_empty((*lead, num_outputs))
-        in_place = self.tiers.multiplies_in_ram or (self._from_cache and num_rows <= library.FEW_TOKENS)
+        in_place = self.weight_store.multiplies_in_ram or (
+            self._from_cache and num_rows <= library.FEW_TOKENS
+        )
         key = matrix, transposed, in_place
         steps = self._steps.get(key) or self._steps.setdefault(key, list(self._make_steps(*key)))
         if bias is not None:
@@ -85,16 +93,31 @@ class WeightOps:
             out = new_empty(x, num_rows, num_outputs)
             for step in steps:
                 step_bias = None if bias is None else bias[step.outputs]
-                self._multiply(rows, step, transposed, out[:, step.outputs], step_bias, False, step is not steps[0])
+                self._multiply(
+                    rows,
+                    step,
+                    transposed,
+                    out[:, step.outputs],
+                    step_bias,
+                    False,
+                    step is not steps[0],
+                )
         else:  # each slab gives a part of every sum
             out = x.new_zeros((num_rows, num_outputs), dtype=torch.float32)
             for step in steps:
-                self._multiply(rows[:, step.inputs], step, transposed, out[:, step.outputs], None, True)
+                self._multiply(
+                    rows[:, step.inputs], step, transposed, out[:, step.outputs], None, True
+                )
             out = (out if bias is None else out.add_(bias)).to(x.dtype)
         return out.view(*lead, num_outputs)
 
     def _on_both(
-        self, x: torch.Tensor, steps: Sequence[_Step], transposed: bool, num_outputs: int, bias: torch.Tensor | None
+        self,
+        x: torch.Tensor,
+        steps: Sequence[_Step],
+        transposed: bool,
+        num_outputs: int,
+        bias: torch.Tensor | None,
     ) -> torch.Tensor:
         """The GPU's steps come first, so that it works while the CPU does."""
         assert self._cpu_kernels
@@ -102,29 +125,41 @@ class WeightOps:
         sums = torch.zeros(out.shape)
         for step in steps:
             if step.on_cpu:
-                self._cpu_kernels.matmul(rows[:, step.inputs], step.ready, sums[:, step.outputs], None, True)
+                self._cpu_kernels.matmul(
+                    rows[:, step.inputs], step.ready, sums[:, step.outputs], None, True
+                )
             else:
-                self._multiply(x[:, step.inputs], step, transposed, out[:, step.outputs], None, True)
+                self._multiply(
+                    x[:, step.inputs], step, transposed, out[:, step.outputs], None, True
+                )
         out += sums.to(out.device)
         return (out if bias is None else out.add_(bias)).to(x.dtype)
 
     def _multiply(
-        self, x: torch.Tensor, step: _Step, transposed: bool, out: torch.Tensor, bias: torch.Tensor | None, add: bool,
+        self,
+        x: torch.Tensor,
+        step: _Step,
+        transposed: bool,
+        out: torch.Tensor,
+        bias: torch.Tensor | None,
+        add: bool,
         same_x: bool = False,
-    ) -> None:  # fmt: skip
+    ) -> None:
         if step.ready is None:
-            weight = step.slab.operand(data := self.tiers.ring.acquire(step.slab))
-            self._kernels.matmul(x, self._kernels.prepare(weight.T if transposed else weight), out, bias, add, same_x)
-            if displaced := self.tiers.promote(step.slab, data):
+            weight = step.slab.operand(data := self.weight_store.ring.acquire(step.slab))
+            self._kernels.matmul(
+                x, self._kernels.prepare(weight.T if transposed else weight), out, bias, add, same_x
+            )
+            if displaced := self.weight_store.promote(step.slab, data):
                 self._forget(step.slab, displaced)
-            self.tiers.ring.release()
+            self.weight_store.ring.release()
             return
         try:
             self._kernels.matmul(x, step.ready, out, bias, add, same_x)
         except OSError as error:
             raise read_error(step.slab.file, error) from None
         if step.file_bytes:
-            self.tiers.disk.count(step.file_bytes)
+            self.weight_store.disk.count(step.file_bytes)
 
     def _forget(self, *moved: Extent) -> None:
         for slab, transposed, in_place in product(moved, (False, True), (False, True)):
@@ -133,11 +168,18 @@ class WeightOps:
 
     def _make_steps(self, matrix: SlabMatrix, transposed: bool, in_place: bool) -> Iterator[_Step]:
         """`in_place`: whether streamed slabs are multiplied where they are, in the page cache or in a GPU's host."""
-        if self.tiers.adapts:
+        if self.weight_store.adapts:
             self._owners |= dict.fromkeys(matrix.slabs, matrix)
-        on_cpu = self.tiers.in_ram if self.tiers.multiplies_in_ram else {}
-        in_file = in_place and self._from_cache and not transposed and all(map(self._in_file, matrix.slabs))
-        for slab, data in self._runs([slab for slab in matrix.slabs if slab not in on_cpu], in_file):
+        on_cpu = self.weight_store.in_ram if self.weight_store.multiplies_in_ram else {}
+        in_file = (
+            in_place
+            and self._from_cache
+            and not transposed
+            and all(map(self._in_file, matrix.slabs))
+        )
+        for slab, data in self._runs(
+            [slab for slab in matrix.slabs if slab not in on_cpu], in_file
+        ):
             outputs, inputs = slab.place[::-1] if transposed else slab.place
             if data is not None:
                 yield _resident_step(slab, data, transposed, self._kernels)
@@ -147,22 +189,30 @@ class WeightOps:
                 yield _Step(slab, outputs, inputs, None)
         for slab in filter(on_cpu.__contains__, matrix.slabs):
             assert self._cpu_kernels
-            yield _resident_step(slab, on_cpu[slab], transposed, self._cpu_kernels)._replace(on_cpu=True)
+            yield _resident_step(slab, on_cpu[slab], transposed, self._cpu_kernels)._replace(
+                on_cpu=True
+            )
 
     def _in_file(self, slab: Extent) -> Any:
-        return CompiledKernels.prepare_in_file(self.tiers.files[slab.file].descriptor, slab)
+        return CompiledKernels.prepare_in_file(self.weight_store.files[slab.file].descriptor, slab)
 
-    def _runs(self, slabs: Sequence[Extent], join_streamed: bool) -> list[tuple[Extent, torch.Tensor | None]]:
+    def _runs(
+        self, slabs: Sequence[Extent], join_streamed: bool
+    ) -> list[tuple[Extent, torch.Tensor | None]]:
         """Each slab with its resident bytes, if it has any. Neighbours that one call can take are joined."""
         runs: list[tuple[Extent, torch.Tensor | None]] = []
         for slab in slabs:
-            data = self.tiers.resident.get(slab)
+            data = self.weight_store.resident.get(slab)
             if runs and (joined := join(runs[-1][0], slab)):
                 before = runs[-1][1]
                 if before is None and data is None and join_streamed:
                     runs[-1] = joined, None
                     continue
-                if before is not None and data is not None and before.data_ptr() + len(before) == data.data_ptr():
+                if (
+                    before is not None
+                    and data is not None
+                    and before.data_ptr() + len(before) == data.data_ptr()
+                ):
                     runs[-1] = joined, before.as_strided((joined.num_bytes,), (1,))
                     continue
             runs.append((slab, data))
@@ -178,8 +228,12 @@ class WeightOps:
         out = torch.empty((len(numbers), matrix.shape[1]), dtype=dtype, device=ids.device)
         for slab in matrix.slabs:
             (top, left), (height, width) = slab.origin, slab.shape
-            if places := [place for place, number in enumerate(numbers) if top <= number < top + height]:
-                out[places, left : left + width] = self._rows(slab, [numbers[p] - top for p in places]).to(out)
+            if places := [
+                place for place, number in enumerate(numbers) if top <= number < top + height
+            ]:
+                out[places, left : left + width] = self._rows(
+                    slab, [numbers[p] - top for p in places]
+                ).to(out)
         return out.view(*ids.shape, matrix.shape[1])
 
     def _table(self, matrix: SlabMatrix) -> torch.Tensor | None:
@@ -191,12 +245,16 @@ class WeightOps:
         return self._tables[matrix]
 
     def _rows(self, slab: Extent, rows: list[int]) -> torch.Tensor:
-        data = self.tiers.resident.get(slab, self.tiers.in_ram.get(slab))
+        data = self.weight_store.resident.get(slab, self.weight_store.in_ram.get(slab))
         if isinstance(slab, PackedExtent):
             return self._packed_rows(slab, rows, data)
         if data is not None:
             return slab.view(data)[rows]
-        file, first, places = self.tiers.files[slab.file], slab.select(0), dict.fromkeys(rows, 0)
+        file, first, places = (
+            self.weight_store.files[slab.file],
+            slab.select(0),
+            dict.fromkeys(rows, 0),
+        )
         offsets = [slab.offset + row * slab.strides[0] * slab.dtype.itemsize for row in places]
         for offset in offsets[1:]:
             file.will_read(offset, first.num_bytes)
@@ -206,10 +264,12 @@ class WeightOps:
         for place, (row, offset) in enumerate(zip(places, offsets, strict=True)):
             file.read(offset, data)
             out[place], places[row] = values, place
-        self.tiers.disk.count(len(data) * len(places))
+        self.weight_store.disk.count(len(data) * len(places))
         return out[[places[row] for row in rows]]
 
-    def _packed_rows(self, slab: PackedExtent, rows: list[int], data: torch.Tensor | None) -> torch.Tensor:
+    def _packed_rows(
+        self, slab: PackedExtent, rows: list[int], data: torch.Tensor | None
+    ) -> torch.Tensor:
         parts = {row: slab.narrow(0, row, 1) for row in rows}
         if data is not None:
             packed = slab.operand(data)
@@ -217,7 +277,9 @@ class WeightOps:
         else:
             values = {}
             for row, part in parts.items():
-                self.tiers.files.read(part, data := torch.empty(part.num_bytes, dtype=torch.uint8))
+                self.weight_store.files.read(
+                    part, data := torch.empty(part.num_bytes, dtype=torch.uint8)
+                )
                 values[row] = part.view(data)
-            self.tiers.disk.count(sum(part.num_bytes for part in parts.values()))
+            self.weight_store.disk.count(sum(part.num_bytes for part in parts.values()))
         return torch.cat([values[row] for row in rows])

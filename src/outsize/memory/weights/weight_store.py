@@ -21,12 +21,15 @@ from outsize.planner.plan import ExecutionLayout, Tier
 from outsize.planner.planner import RING_SLOTS
 from outsize.utils.reporter import Advance
 
-_MOST_WASTE = 0.1
+_MAX_WASTE = 0.1
 
 
 def _share_out(arena: torch.Tensor, slabs: Sequence[Extent]) -> dict[Extent, torch.Tensor]:
     starts = accumulate((padded(slab.num_bytes) for slab in slabs), initial=0)
-    return {slab: arena[start : start + slab.num_bytes] for slab, start in zip(slabs, starts, strict=False)}
+    return {
+        slab: arena[start : start + slab.num_bytes]
+        for slab, start in zip(slabs, starts, strict=False)
+    }
 
 
 class WeightStore:
@@ -35,7 +38,7 @@ class WeightStore:
     def __init__(
         self,
         files: WeightFiles,
-        homes: Mapping[Extent, Tier],
+        tiers: Mapping[Extent, Tier],
         cycle: Sequence[Extent],
         shares: Mapping[Extent, float],
         layout: ExecutionLayout,
@@ -43,27 +46,39 @@ class WeightStore:
     ) -> None:
         self.files, self._cycle, self._layout, self._gpu = files, cycle, layout, gpu
         self._routed = {slab: share for slab, share in shares.items() if 0 < share < 1}
-        self._least_share = min(self._routed.values(), default=1)
-        far_experts = [slab for slab in self._routed if homes[slab] is Tier.DISK]
+        self._min_share = min(self._routed.values(), default=1)
+        far_experts = [slab for slab in self._routed if tiers[slab] is Tier.DISK]
         for path in {raw.file for slab in far_experts for raw, _ in slab.reads}:
             files[path].stop_reading_ahead()
-        adapts = far_experts and not gpu and not isinstance(files, RandomFiles)  # which hold only the streamed slabs
+        adapts = (
+            far_experts and not gpu and not isinstance(files, RandomFiles)
+        )  # which hold only the streamed slabs
         self._popularity = ExpertCachePolicy(self._routed) if adapts else None
         self.multiplies_in_ram = False
         """Whether this pass has the CPU multiply what is in RAM, beside a GPU."""
-        in_ram, in_vram = ([slab for slab in homes if homes[slab] is tier] for tier in (Tier.RAM, Tier.VRAM))
+        in_ram, in_vram = (
+            [slab for slab in tiers if tiers[slab] is tier] for tier in (Tier.RAM, Tier.VRAM)
+        )
         self._arena = HostBuffer(sum(padded(slab.num_bytes) for slab in in_ram))
         self.in_ram = _share_out(self._arena.tensor, in_ram)
         self.resident = self.in_ram
         """The slabs that are beside the processor already."""
         staging = allocate_host(layout.ram_slots * layout.slot_bytes)
         self._ram_slots = staging.view(-1, layout.slot_bytes).unbind()
-        self._stream_from_disk([slab for slab in cycle if homes[slab] is Tier.DISK or self._may_move(slab)])
+        self._stream_from_disk(
+            [slab for slab in cycle if tiers[slab] is Tier.DISK or self._may_move(slab)]
+        )
         if gpu:
             gpu.pin(self._arena.tensor)
             gpu.pin(staging)
-            self.resident = _share_out(gpu.allocate(sum(padded(slab.num_bytes) for slab in in_vram)), in_vram)
-            slots = gpu.allocate(layout.vram_slots * layout.slot_bytes).view(-1, layout.slot_bytes).unbind()
+            self.resident = _share_out(
+                gpu.allocate(sum(padded(slab.num_bytes) for slab in in_vram)), in_vram
+            )
+            slots = (
+                gpu.allocate(layout.vram_slots * layout.slot_bytes)
+                .view(-1, layout.slot_bytes)
+                .unbind()
+            )
             far = [slab for slab in cycle if slab not in self.resident]
             self.ring = PrefetchRing(far, slots, self._copy, 1, gpu.fence, self._routed)
 
@@ -83,7 +98,9 @@ class WeightStore:
     def begin_pass(self, num_tokens: int) -> None:
         """Experts are read before they are chosen only if nearly all will be."""
         self.disk.begin_pass()
-        self.ring.is_patient = self.disk.ring.is_patient = (1 - self._least_share) ** num_tokens > _MOST_WASTE
+        self.ring.is_patient = self.disk.ring.is_patient = (
+            1 - self._min_share
+        ) ** num_tokens > _MAX_WASTE
         if self._popularity:
             self._popularity.begin_pass(self.in_ram)
         if self._gpu:
@@ -102,7 +119,11 @@ class WeightStore:
 
     def promote(self, slab: Extent, data: torch.Tensor) -> Extent | None:
         """Keeps a slab that has just been read, if it has earned another's place. Returns that other."""
-        idle = self._popularity.displaced_by(slab) if self._popularity and self.ring.is_patient else None
+        idle = (
+            self._popularity.displaced_by(slab)
+            if self._popularity and self.ring.is_patient
+            else None
+        )
         if idle is None or idle not in self.in_ram or self.ring.is_holding:
             return None
         self.in_ram[slab] = self.in_ram.pop(idle).copy_(data)
@@ -125,7 +146,9 @@ class WeightStore:
             staging = self._ram_slots[0]
             for slab, data in self.resident.items():
                 for raw, at in slab.reads:
-                    for start in range(0, raw.num_bytes, len(staging)):  # a table that is read by row can exceed a slot
+                    for start in range(
+                        0, raw.num_bytes, len(staging)
+                    ):  # a table that is read by row can exceed a slot
                         piece = data[at:][start : min(raw.num_bytes, start + len(staging))]
                         run = Extent.dense(raw.file, raw.offset + start, torch.uint8, piece.shape)
                         self.files.read(raw if len(piece) == raw.num_bytes else run, staging)
@@ -142,7 +165,11 @@ class WeightStore:
         return data
 
     def holding(self, slabs: Sequence[Extent]) -> AbstractContextManager[None]:
-        streamed = [slab for slab in dict.fromkeys(slabs) if not (slab in self.resident or slab in self.ring.unwanted)]
+        streamed = [
+            slab
+            for slab in dict.fromkeys(slabs)
+            if not (slab in self.resident or slab in self.ring.unwanted)
+        ]
         return self.ring.holding(streamed) if streamed else nullcontext()
 
     def shed(self, num_bytes: int) -> int:
@@ -162,7 +189,9 @@ class WeightStore:
         if ring_bytes:
             self._ram_slots = allocate_host(ring_bytes).view(RING_SLOTS, -1).unbind()
         bytes_read = self.disk.bytes_read
-        self._stream_from_disk([slab for slab in self._cycle if slab not in self.in_ram or self._may_move(slab)])
+        self._stream_from_disk(
+            [slab for slab in self._cycle if slab not in self.in_ram or self._may_move(slab)]
+        )
         self.disk.count(bytes_read)
         return freed_bytes - ring_bytes
 

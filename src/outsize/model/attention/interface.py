@@ -15,7 +15,14 @@ from outsize.model.ops import UnsupportedModel, seams_of
 from outsize.planner.kv import PAGE_SHIFT
 
 # These say nothing that the mask does not. Any other argument with a value could change the answer.
-_HARMLESS = {"dropout", "position_ids", "sliding_window", "use_cache", "return_dict", "logits_to_keep"}
+_HARMLESS = {
+    "dropout",
+    "position_ids",
+    "sliding_window",
+    "use_cache",
+    "return_dict",
+    "logits_to_keep",
+}
 ONE_PAGE_SHIFT = 30
 
 
@@ -47,9 +54,14 @@ class MaskRule:
     def paged(self, chunk: Chunk, window: Window) -> AttentionMetadata:
         """Over each span's pages in the pool of this window."""
         if window not in self._visibilities:
-            starts, last = (torch.tensor(values, dtype=torch.int32) for values in (chunk.starts, chunk.positions()))
-            pages = page_table([span.history.pages[window] for span in chunk.spans])
-            self._visibilities[window] = AttentionMetadata(self._first_keys(last), last, starts, pages, PAGE_SHIFT)
+            starts, last = (
+                torch.tensor(values, dtype=torch.int32)
+                for values in (chunk.starts, chunk.positions())
+            )
+            pages = page_table([span.seq_cache.pages[window] for span in chunk.spans])
+            self._visibilities[window] = AttentionMetadata(
+                self._first_keys(last), last, starts, pages, PAGE_SHIFT
+            )
         return self._visibilities[window]
 
     def cached(self, chunk: Chunk, num_keys: int) -> AttentionMetadata:
@@ -57,10 +69,15 @@ class MaskRule:
         if num_keys != self.query_offset + chunk.num_tokens - self.key_offset:
             raise UnsupportedModel("The model's cache and its mask disagree.")
         if not self._visibilities:
-            starts, page = torch.tensor(chunk.starts, dtype=torch.int32), torch.zeros((1, 1), dtype=torch.int32)
+            starts, page = (
+                torch.tensor(chunk.starts, dtype=torch.int32),
+                torch.zeros((1, 1), dtype=torch.int32),
+            )
             last = torch.arange(chunk.num_tokens, dtype=torch.int32) + int(self.query_offset)
             first = (self._first_keys(last) - self.key_offset).clamp(min=0)
-            self._visibilities[None] = AttentionMetadata(first, last - self.key_offset, starts, page, ONE_PAGE_SHIFT)
+            self._visibilities[None] = AttentionMetadata(
+                first, last - self.key_offset, starts, page, ONE_PAGE_SHIFT
+            )
         return self._visibilities[None]
 
     def _first_keys(self, positions: torch.Tensor) -> torch.Tensor:
@@ -80,7 +97,12 @@ class MaskRule:
 
 
 def make_mask(
-    *, mask_function: Callable[..., Any], q_offset: int = 0, kv_offset: int = 0, local_size: Window = None, **_: Any
+    *,
+    mask_function: Callable[..., Any],
+    q_offset: int = 0,
+    kv_offset: int = 0,
+    local_size: Window = None,
+    **_: Any,
 ) -> MaskRule:
     return MaskRule(mask_function, q_offset, kv_offset, local_size)
 
@@ -100,16 +122,16 @@ def attention(
     for name, given in others.items():
         if name not in _HARMLESS and given is not None and given is not (name == "is_causal"):
             raise UnsupportedModel(f"The model's attention takes {name}.")
-    seams = seams_of(module)
+    ops = seams_of(module)
     batch, heads, num_tokens, dim = query.shape
-    if not isinstance(attention_mask, MaskRule) or batch != 1 or num_tokens != seams.chunk.num_tokens:
+    if not isinstance(attention_mask, MaskRule) or batch != 1 or num_tokens != ops.chunk.num_tokens:
         raise UnsupportedModel("The model's attention does not follow its mask.")
     keys, values = (part.pool if isinstance(part, PagedKVRef) else part[0] for part in (key, value))
     if heads % len(keys) or len(keys) != len(values) or keys.shape[2] != dim:
         raise UnsupportedModel("The model's heads do not share keys evenly.")
-    scoring = ScoreParams(dim**-0.5 if scaling is None else scaling, softcap, slopes)
+    score_params = ScoreParams(dim**-0.5 if scaling is None else scaling, softcap, slopes)
     log_sums = None if s_aux is None else query.new_empty((num_tokens, heads), dtype=torch.float32)
-    out = seams.attend(query[0], key, value, attention_mask, scoring, log_sums)
+    out = ops.attend(query[0], key, value, attention_mask, score_params, log_sums)
     if s_aux is not None and log_sums is not None:  # a sink is one more score, whose value is zero
         out.mul_(torch.sigmoid(log_sums - s_aux.float().view(-1))[..., None])
     return out[None], None
@@ -131,5 +153,7 @@ def mpt_attention(
     key, value = cache.update(key, value, module.layer_idx)
     own_bias = position_bias.narrow(0, getattr(module, "first_head", 0), module.n_heads)
     slopes = (own_bias[:, 0, -1] - own_bias[:, 0, -2]).float()
-    out, _weights = attention(module, query, key, value, attention_mask, module.softmax_scale, slopes=slopes)
+    out, _weights = attention(
+        module, query, key, value, attention_mask, module.softmax_scale, slopes=slopes
+    )
     return module.out_proj(out.flatten(2)), None

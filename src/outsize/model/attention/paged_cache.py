@@ -13,17 +13,28 @@ from outsize.model.ops import ModelOps, UnsupportedModel
 class PagedCache(Cache):
     """The packed path: keys and values go to the chunk's pages."""
 
-    def __init__(self, seams: ModelOps) -> None:
+    def __init__(self, ops: ModelOps) -> None:
         super().__init__(layers=[])
-        self._seams, self._start = seams, seams.chunk.spans[0].start
-        self._num_tokens = seams.chunk.num_tokens
+        self._ops, self._start = ops, ops.chunk.spans[0].start
+        self._num_tokens = ops.chunk.num_tokens
         self._written: set[int] = set()
 
-    def update(self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *_: Any, **__: Any) -> Any:
-        if layer_idx in self._written or key_states.ndim != 4 or key_states.shape[2] != self._num_tokens:
+    def update(
+        self,
+        key_states: torch.Tensor,
+        value_states: torch.Tensor,
+        layer_idx: int,
+        *_: Any,
+        **__: Any,
+    ) -> Any:
+        if (
+            layer_idx in self._written
+            or key_states.ndim != 4
+            or key_states.shape[2] != self._num_tokens
+        ):
             raise UnsupportedModel("The model does not cache one key for each token and layer.")
         self._written.add(layer_idx)
-        return self._seams.append(layer_idx, key_states[0], value_states[0])
+        return self._ops.append(layer_idx, key_states[0], value_states[0])
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return self._start
@@ -40,8 +51,13 @@ def view_from(cache: Any, span: Span) -> Any:
         return min(max(start, int(cache.get_seq_length(layer_idx))), stop)
 
     def get_mask_sizes(query_length: int, layer_idx: int) -> tuple[int, int]:
-        layer = next((layer for layer in cache.layers[layer_idx:] if isinstance(layer, CacheLayerMixin)), None)
-        dropped = max(0, start - layer.sliding_window + 1) if getattr(layer, "is_sliding", False) else 0  # type: ignore[union-attr]
+        layer = next(
+            (layer for layer in cache.layers[layer_idx:] if isinstance(layer, CacheLayerMixin)),
+            None,
+        )
+        dropped = (
+            max(0, start - layer.sliding_window + 1) if getattr(layer, "is_sliding", False) else 0
+        )  # type: ignore[union-attr]
         return start - dropped + query_length, dropped
 
     view = copy.copy(cache)

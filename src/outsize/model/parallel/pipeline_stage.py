@@ -21,8 +21,10 @@ class _Finished(BaseException):
 
 
 class PipelineStage:
-    def __init__(self, blocks: Sequence[nn.Module], own: range, seams: ModelOps, links: Communicator) -> None:
-        self._seams, self._links = seams, links
+    def __init__(
+        self, blocks: Sequence[nn.Module], own: range, ops: ModelOps, links: Communicator
+    ) -> None:
+        self._ops, self._links = ops, links
         self._is_first, self.is_last = own.start == 0, own.stop == len(blocks)
         self._states: dict[Chunk, Any] = {}
         for block in blocks[: own.start]:
@@ -45,18 +47,20 @@ class PipelineStage:
             for chunk in chunks:
                 self._states.pop(chunk, None)
 
-    def through_own_blocks(self, forward: Callable[[Chunk], torch.Tensor], chunk: Chunk) -> torch.Tensor:
+    def through_own_blocks(
+        self, forward: Callable[[Chunk], torch.Tensor], chunk: Chunk
+    ) -> torch.Tensor:
         try:
             return forward(chunk)
         except _Finished:
             return torch.empty(0)
 
     def _recall(self, *_: object, **__: object) -> Any:
-        return self._states[self._seams.chunk]
+        return self._states[self._ops.chunk]
 
     def _remember(self, forward: Callable[..., Any], *args: object, **kwargs: object) -> Any:
         output = forward(*args, **kwargs)
-        self._states[self._seams.chunk] = output
+        self._states[self._ops.chunk] = output
         return output
 
     def _finish(self, *_: object, **__: object) -> NoReturn:

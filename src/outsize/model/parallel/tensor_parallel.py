@@ -30,7 +30,10 @@ _OUR_PLANS = {
         "transformer.blocks.*.ffn.down_proj": "rowwise",
     },
 }
-_HEAD_COUNTS = {"OPTAttention": "num_heads", "MptAttention": "n_heads"}  # others work it out from their inputs
+_HEAD_COUNTS = {
+    "OPTAttention": "num_heads",
+    "MptAttention": "n_heads",
+}  # others work it out from their inputs
 _STYLES = "colwise", "colwise_in_thirds", "colwise_gather_output", "rowwise", "rowwise_split_input"
 _UNIT = 16  # an uneven share still starts on a whole vector
 
@@ -42,7 +45,9 @@ class ShardRanges(NamedTuple):
     runs: tuple[range, ...]
 
     def of(self, whole: StoredTensor) -> StoredTensor:
-        return StoredTensor.cat([whole.narrow(self.dim, run.start, len(run)) for run in self.runs], self.dim)
+        return StoredTensor.cat(
+            [whole.narrow(self.dim, run.start, len(run)) for run in self.runs], self.dim
+        )
 
 
 class TensorParallel:
@@ -64,15 +69,21 @@ class TensorParallel:
             self._slice_children(module, re.sub(r"\b\d+\b", "*", name), plan, head)
             if hasattr(module, "has_gate") and hasattr(module, "down_proj"):
                 self._deal_experts(module, text.hidden_size)
-        if type(head) is nn.Linear and isinstance(table := model.get_input_embeddings(), nn.Embedding):
+        if type(head) is nn.Linear and isinstance(
+            table := model.get_input_embeddings(), nn.Embedding
+        ):
             self._slice_outputs(head, gathers=True, everywhere=False)
             self._slice_table(table)
 
     def _runs(self, size: int) -> list[range]:
         """Of every rank."""
-        unit = _UNIT if size % self._ranks and size % _UNIT == 0 and size >= _UNIT * self._ranks else 1
+        unit = (
+            _UNIT if size % self._ranks and size % _UNIT == 0 and size >= _UNIT * self._ranks else 1
+        )
         if size < self._ranks:
-            raise UnsupportedModel(f"a matrix of {size} rows or experts does not divide by {self._ranks}")
+            raise UnsupportedModel(
+                f"a matrix of {size} rows or experts does not divide by {self._ranks}"
+            )
         edges = [-(-size // unit * rank // self._ranks) * unit for rank in range(self._ranks + 1)]
         return list(map(range, edges, edges[1:]))
 
@@ -82,9 +93,13 @@ class TensorParallel:
             shape = (*parameter.shape[:dim], sum(map(len, runs)), *parameter.shape[dim + 1 :])
             parameter.data = parameter.new_empty(shape)
 
-    def _slice_children(self, parent: Any, pattern: str, plan: Mapping[str, str], head: nn.Module | None) -> None:
+    def _slice_children(
+        self, parent: Any, pattern: str, plan: Mapping[str, str], head: nn.Module | None
+    ) -> None:
         for name, parameter in parent.named_parameters(recurse=False):
-            if plan.get(f"{pattern}.{name}") == "colwise" and parameter.ndim == 1:  # one for each head, as sinks are
+            if (
+                plan.get(f"{pattern}.{name}") == "colwise" and parameter.ndim == 1
+            ):  # one for each head, as sinks are
                 self._cut(parameter, 0, self._runs(len(parameter))[self._rank])
         for name, module in parent.named_children():
             if (style := plan.get(f"{pattern}.{name}")) not in _STYLES or module is head:
@@ -93,11 +108,17 @@ class TensorParallel:
                 raise UnsupportedModel(f"its {name} is no plain matrix")
             if style.startswith("rowwise"):
                 self._slice_inputs(module, splits=style == "rowwise_split_input")
-            elif style == "colwise" and name in ("k_proj", "v_proj") and hasattr(parent, "head_dim"):
-                self._keep_rows(module, self._kv_rows(module.out_features // parent.head_dim, parent.head_dim))
+            elif (
+                style == "colwise" and name in ("k_proj", "v_proj") and hasattr(parent, "head_dim")
+            ):
+                self._keep_rows(
+                    module, self._kv_rows(module.out_features // parent.head_dim, parent.head_dim)
+                )
             elif style == "colwise_in_thirds":
                 own = self._runs(third := module.out_features // 3)[self._rank]
-                self._keep_rows(module, *(range(own.start + at, own.stop + at) for at in (0, third, 2 * third)))
+                self._keep_rows(
+                    module, *(range(own.start + at, own.stop + at) for at in (0, third, 2 * third))
+                )
             else:
                 self._slice_outputs(module, gathers=style == "colwise_gather_output")
         if count := _HEAD_COUNTS.get(type(parent).__name__):
@@ -113,7 +134,11 @@ class TensorParallel:
         return range(first * head_dim, (first + max(1, heads // self._ranks)) * head_dim)
 
     def _keep_rows(self, module: Any, *runs: range) -> None:
-        for parameter in (module.weight, module.bias, module.lora_B.weight if hasattr(module, "lora_B") else None):
+        for parameter in (
+            module.weight,
+            module.bias,
+            module.lora_B.weight if hasattr(module, "lora_B") else None,
+        ):
             self._cut(parameter, 0, *runs)
 
     def _slice_outputs(self, module: nn.Linear, gathers: bool, everywhere: bool = True) -> None:
@@ -125,7 +150,10 @@ class TensorParallel:
 
     def _slice_inputs(self, module: Any, splits: bool) -> None:
         own = self._runs(module.in_features)[self._rank]
-        for parameter in (module.weight, module.lora_A.weight if hasattr(module, "lora_A") else None):
+        for parameter in (
+            module.weight,
+            module.lora_A.weight if hasattr(module, "lora_A") else None,
+        ):
             self._cut(parameter, 1, own)
         if self._rank:
             module.bias = None
@@ -154,11 +182,15 @@ class TensorParallel:
         self.exchanges[module] = width
 
 
-def _gather(widths: Sequence[int], everywhere: bool, module: nn.Module, _: object, own: torch.Tensor) -> torch.Tensor:
+def _gather(
+    widths: Sequence[int], everywhere: bool, module: nn.Module, _: object, own: torch.Tensor
+) -> torch.Tensor:
     return seams_of(module).gather(own, widths, everywhere)
 
 
-def _look_up_own(own: range, forward: Callable[[torch.Tensor], torch.Tensor], ids: torch.Tensor) -> torch.Tensor:
+def _look_up_own(
+    own: range, forward: Callable[[torch.Tensor], torch.Tensor], ids: torch.Tensor
+) -> torch.Tensor:
     """Zeros for the tokens of other ranks."""
     shifted = ids - own.start
     kept = shifted.clamp(0, len(own) - 1)

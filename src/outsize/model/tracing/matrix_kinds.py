@@ -29,11 +29,13 @@ class MatrixKindTracer(Tracer):
         self._transposed = defaultdict[str, set[bool]](set)
         super().__init__(*args)
 
-    def linear(self, x: torch.Tensor, weight: WeightProxy, bias: torch.Tensor | None) -> torch.Tensor:
+    def linear(
+        self, x: torch.Tensor, weight: WeightProxy, bias: torch.Tensor | None
+    ) -> torch.Tensor:
         self._transposed[_in_any_block(weight.name)].add(weight.transposed)
         return super().linear(x, weight, bias)
 
-    def kinds(self, skeleton: MetaModel, usage: WeightUsage) -> dict[str, MatrixKind]:
+    def kinds(self, meta_model: MetaModel, usage: WeightUsage) -> dict[str, MatrixKind]:
         """Of the matrices that may be quantized, in the order of a pass."""
         blocks, kinds = tuple(f"{name}." for name, _ in usage.blocks), {}
         tables = {use.name for use in usage.uses if use.kind == "lookup"}
@@ -44,5 +46,7 @@ class MatrixKindTracer(Tracer):
             if name in tables or not name.startswith(blocks):
                 kinds[name] = MatrixKind("outer", *ways)
             else:
-                kinds[name] = MatrixKind("experts" if skeleton.places[name].meta.ndim == 3 else "block", *ways)
+                kinds[name] = MatrixKind(
+                    "experts" if meta_model.places[name].meta.ndim == 3 else "block", *ways
+                )
         return kinds

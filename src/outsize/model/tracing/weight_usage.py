@@ -41,7 +41,9 @@ class WeightUsage:
         names = [name for name, _ in self.stack]
         if len(set(names)) < len(names):
             return 0
-        return min([len(names) - 1, *(names.index(self.kv_blocks[layer]) for layer in self.lent_layers)])
+        return min(
+            [len(names) - 1, *(names.index(self.kv_blocks[layer]) for layer in self.lent_layers)]
+        )
 
     def of_stage(self, own: range, with_embeddings: bool) -> "WeightUsage":
         """The first stage also has what comes before the stack, and the last what comes after."""
@@ -55,5 +57,7 @@ class WeightUsage:
         for use in after:  # those that only decode has come last, wherever they belong
             if use.name.startswith(ours) if use.name.startswith(every) else own.stop == len(stack):
                 uses.append(use)
-        kv = {layer: shape for layer, shape in self.kv.items() if f"{self.kv_blocks[layer]}." in ours}
+        kv = {
+            layer: shape for layer, shape in self.kv.items() if f"{self.kv_blocks[layer]}." in ours
+        }
         return replace(self, uses=uses, blocks=blocks, kv=kv)

@@ -39,11 +39,15 @@ class Quantization(NamedTuple):
         bits, group = scheme.get("bits") or scheme.get("num_bits"), scheme.get("group_size")
         if not isinstance(bits, int):
             return cls(method, 4.25 if method == "mxfp4" or fields.get("load_in_4bit") else 8)
-        return cls(method, bits + ((16 + bits) / group if isinstance(group, int) and group > 0 else 0))
+        return cls(
+            method, bits + ((16 + bits) / group if isinstance(group, int) and group > 0 else 0)
+        )
 
     def covers(self, tensor: TensorDimensions) -> bool:
         is_router = tensor.name.endswith((".gate.weight", ".router.weight"))
-        return tensor.is_block_matrix and (len(tensor.shape) == 3 if self.method == "mxfp4" else not is_router)
+        return tensor.is_block_matrix and (
+            len(tensor.shape) == 3 if self.method == "mxfp4" else not is_router
+        )
 
 
 @dataclass(frozen=True)
@@ -83,7 +87,9 @@ class Dimensions:
     @property
     def active_parameters(self) -> int:
         routed = sum(
-            t.values * t.copies for t in self.tensors if self.experts and t.shape[0] == self.experts < t.values
+            t.values * t.copies
+            for t in self.tensors
+            if self.experts and t.shape[0] == self.experts < t.values
         )
         return self.parameters - routed + routed * self.routed_experts // max(1, self.experts)
 
@@ -94,10 +100,14 @@ class Dimensions:
     def tensor_bytes(self, tensor: TensorDimensions, value_bytes: int) -> int:
         """Of one copy."""
         packed = self.quantization
-        return int(tensor.values * (packed.bits / 8 if packed and packed.covers(tensor) else value_bytes))
+        return int(
+            tensor.values * (packed.bits / 8 if packed and packed.covers(tensor) else value_bytes)
+        )
 
     def weights_bytes(self, value_bytes: int) -> int:
-        return sum(self.tensor_bytes(tensor, value_bytes) * tensor.copies for tensor in self.tensors)
+        return sum(
+            self.tensor_bytes(tensor, value_bytes) * tensor.copies for tensor in self.tensors
+        )
 
     def kv_bytes(self, num_tokens: int, value_bytes: int) -> int:
         """Of one sequence."""

@@ -12,7 +12,10 @@ _FAMILIES = {
 }
 
 
-def usual_draft(model: str) -> str | None:
+def typical_draft(model: str) -> str | None:
     name = model.lower()
     tuning = "-Instruct" * ("instruct" in name)
-    return next((draft.format(tuning) for family, draft in _FAMILIES.items() if re.search(family, name)), None)
+    return next(
+        (draft.format(tuning) for family, draft in _FAMILIES.items() if re.search(family, name)),
+        None,
+    )

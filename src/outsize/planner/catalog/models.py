@@ -29,9 +29,14 @@ class KnownModel:
 
     def dimensions(self) -> Dimensions:
         fields = _read("dimensions.json")[self.entry]
-        tensors = tuple(TensorDimensions(name, tuple(shape), copies) for name, shape, copies in fields["tensors"])
+        tensors = tuple(
+            TensorDimensions(name, tuple(shape), copies)
+            for name, shape, copies in fields["tensors"]
+        )
         quantization = Quantization.of(self.config_fields().get("quantization_config"))
-        return Dimensions(**fields | {"name": self.name, "tensors": tensors, "quantization": quantization})
+        return Dimensions(
+            **fields | {"name": self.name, "tensors": tensors, "quantization": quantization}
+        )
 
 
 @cache
@@ -47,12 +52,16 @@ def known_names() -> list[str]:
 def find_model(name: str) -> KnownModel | None:
     """By the last part of a hub id or path, whatever its case and tuning."""
     last = name.strip().rstrip("/").rpartition("/")[2].lower()
-    entries = {entry.rpartition("/")[2].lower(): entry for entry in known_names()} | _read("models.json")["aliases"]
+    entries = {entry.rpartition("/")[2].lower(): entry for entry in known_names()} | _read(
+        "models.json"
+    )["aliases"]
     for ignored in ([_QUANTIZED, _TUNING], [_QUANTIZED, _TUNING, _VERSION]):
         for short, entry in entries.items():
             if _key(short, ignored) == _key(last, ignored):
                 is_bare = "/" not in name and short not in _read("models.json")["aliases"]
-                return KnownModel(_hub_id(entry, name.strip()) if is_bare else name, entry, _suggested(last))
+                return KnownModel(
+                    _hub_id(entry, name.strip()) if is_bare else name, entry, _suggested(last)
+                )
     return None
 
 

@@ -125,7 +125,11 @@ class TrainJob:
 
     def splits(self) -> list[tuple[int, int]]:
         """For each number of passes, and of chunks in them, the most even."""
-        return [(chunk_rows, rows) for rows in _even_parts(self.own_rows) for chunk_rows in _even_parts(rows)]
+        return [
+            (chunk_rows, rows)
+            for rows in _even_parts(self.own_rows)
+            for chunk_rows in _even_parts(rows)
+        ]
 
 
 def _even_parts(rows: int) -> list[int]:
@@ -137,7 +141,7 @@ def _even_parts(rows: int) -> list[int]:
 class TrainLayout:
     chunk_rows: int
     pass_rows: int
-    homes: tuple[Mapping[StateKind, Tier], ...] = field(default=(), repr=False)
+    tiers: tuple[Mapping[StateKind, Tier], ...] = field(default=(), repr=False)
     """Of each unit."""
     bays: int = 0
     """With two, one unit is fetched and another put away while the processor works."""
@@ -174,7 +178,13 @@ class TrainPlan:
 
     @classmethod
     def of(
-        cls, shapes: TrainShapes, job: TrainJob, budget: MemoryUsage, peak: MemoryUsage, seconds: float, **others: Any
+        cls,
+        shapes: TrainShapes,
+        job: TrainJob,
+        budget: MemoryUsage,
+        peak: MemoryUsage,
+        seconds: float,
+        **others: Any,
     ) -> Self:
         """Fills in the fields that follow from these."""
         return cls(
@@ -202,7 +212,9 @@ class TrainPlan:
         return max(1, self.seq_len // (-(-num_tokens // _PADDED_TOKENS) * _PADDED_TOKENS))
 
 
-def compute_seconds(shapes: TrainShapes, job: TrainJob, hardware: Hardware, chunk_rows: int) -> float:
+def compute_seconds(
+    shapes: TrainShapes, job: TrainJob, hardware: Hardware, chunk_rows: int
+) -> float:
     """Of one rank's step, if it never had to wait."""
     rows, chunk_tokens = job.own_rows, chunk_rows * job.seq_len
     rate = hardware.gpu.flop_rate if hardware.gpu else hardware.cpu.flop_rate / job.local_ranks
@@ -222,7 +234,9 @@ def exchange_rate(job: TrainJob, hardware: Hardware) -> float:
 def best_plan(plans: list[TrainPlan], job: TrainJob) -> TrainPlan:
     """Of those about as fast as any, the one that wears the disk least. The first must be the smallest."""
     fitting = [plan for plan in plans if plan.fits]
-    fitting = [plan for plan in fitting if (plan.layout.chunk_rows, plan.layout.pass_rows) == job.split] or fitting
+    fitting = [
+        plan for plan in fitting if (plan.layout.chunk_rows, plan.layout.pass_rows) == job.split
+    ] or fitting
     if not fitting:
         return plans[0]
     fastest = min(plan.step_seconds for plan in fitting)

@@ -20,7 +20,11 @@ _UPDATE_BYTES = 32  # that pass through memory for each parameter
 
 
 def plan_sharded(
-    shapes: TrainShapes, job: TrainJob, hardware: Hardware, overheads: Overheads, budget: MemoryUsage
+    shapes: TrainShapes,
+    job: TrainJob,
+    hardware: Hardware,
+    overheads: Overheads,
+    budget: MemoryUsage,
 ) -> TrainPlan:
     """`overheads.runtime_bytes` is that of the whole host, and the others are one rank's."""
     sizes = sorted({chunk_rows for chunk_rows, _ in job.splits()})
@@ -40,15 +44,32 @@ def _excess_bytes(peak: MemoryUsage, budget: MemoryUsage) -> int:
 def _gathered_bytes(shapes: TrainShapes, ranks: int, on_gpu: bool) -> int:
     """The whole weights and gradients that FSDP2 holds at once, with its buffers for sending them."""
     others = [unit for unit in shapes.units if not unit.input_bytes]
-    root_bytes, root_trained = sum(unit.loaded_bytes for unit in others), sum(unit.num_trained for unit in others)
-    block_bytes, trained = max(u.loaded_bytes for u in shapes.blocks), max(u.num_trained for u in shapes.blocks)
+    root_bytes, root_trained = (
+        sum(unit.loaded_bytes for unit in others),
+        sum(unit.num_trained for unit in others),
+    )
+    block_bytes, trained = (
+        max(u.loaded_bytes for u in shapes.blocks),
+        max(u.num_trained for u in shapes.blocks),
+    )
     size, copies = shapes.dtype_bytes, 1 if on_gpu else 2  # Gloo copies whatever it sends
     # This block and the next, its gradient, and the last block's on its way. A GPU's streams each keep one more.
     held_bytes = 2 * block_bytes + (size + 4) * trained + on_gpu * (block_bytes + 4 * trained)
-    in_blocks = root_bytes + size * root_trained + max(held_bytes, block_bytes + 4 * copies * trained, 3 * block_bytes)
+    in_blocks = (
+        root_bytes
+        + size * root_trained
+        + max(held_bytes, block_bytes + 4 * copies * trained, 3 * block_bytes)
+    )
     # At the start the root is gathered, and at the end its gradient is summed, copied and sent.
-    at_root = max((1 + copies) * root_bytes, root_bytes + 3 * size * root_trained, (size + 4 * copies) * root_trained)
-    return max(in_blocks, at_root + 4 * trained + block_bytes) + 4 * max(root_trained, trained) // ranks
+    at_root = max(
+        (1 + copies) * root_bytes,
+        root_bytes + 3 * size * root_trained,
+        (size + 4 * copies) * root_trained,
+    )
+    return (
+        max(in_blocks, at_root + 4 * trained + block_bytes)
+        + 4 * max(root_trained, trained) // ranks
+    )
 
 
 def _plan(
@@ -69,20 +90,30 @@ def _plan(
         MemoryItem(
             near,
             "working",
-            overheads.workspace_bytes + shapes.fixed_bytes + shapes.working_bytes(rows, rows, bool(gpu)),
+            overheads.workspace_bytes
+            + shapes.fixed_bytes
+            + shapes.working_bytes(rows, rows, bool(gpu)),
         ),
         MemoryItem(near, "read-ahead", gathered_bytes),
         MemoryItem(Tier.RAM, "read-ahead", layout.offloads * gathered_bytes // job.ranks),
         MemoryItem(near, StateKind.INPUTS.value, sizes.pop(StateKind.INPUTS)),
-        *(MemoryItem(home, kind.value, -(-num_bytes // job.ranks)) for kind, num_bytes in sizes.items()),
+        *(
+            MemoryItem(home, kind.value, -(-num_bytes // job.ranks))
+            for kind, num_bytes in sizes.items()
+        ),
     ]
-    parts = [MemoryItem(tier, name, n * (job.local_ranks if tier is Tier.RAM else 1)) for tier, name, n in own]
+    parts = [
+        MemoryItem(tier, name, n * (job.local_ranks if tier is Tier.RAM else 1))
+        for tier, name, n in own
+    ]
     parts.insert(0, MemoryItem(Tier.RAM, "runtime", overheads.runtime_bytes))
     ram_bytes = max(total(parts, Tier.RAM), overheads.startup_peak_bytes)
     peak = MemoryUsage(ram_bytes, (total(parts, Tier.VRAM),) * len(budget.vram))
 
     chunks = -(-job.rows // (job.ranks * rows))
-    sent_bytes = chunks * (2 * sum(unit.loaded_bytes for unit in shapes.units) + sizes[StateKind.GRADIENTS])
+    sent_bytes = chunks * (
+        2 * sum(unit.loaded_bytes for unit in shapes.units) + sizes[StateKind.GRADIENTS]
+    )
     times = {
         "arithmetic": compute_seconds(shapes, job, hardware, rows),
         "communication": sent_bytes / exchange_rate(job, hardware),
@@ -90,7 +121,9 @@ def _plan(
     seconds = max(times.values()) if gpu else sum(times.values())
     if home is Tier.RAM:
         host_share = job.local_ranks / job.ranks
-        seconds += (_UPDATE_BYTES + 12 * chunks) * shapes.trained * host_share / hardware.cpu.memory_rate
+        seconds += (
+            (_UPDATE_BYTES + 12 * chunks) * shapes.trained * host_share / hardware.cpu.memory_rate
+        )
     return TrainPlan.of(
         shapes,
         job,

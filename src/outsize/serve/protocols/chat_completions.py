@@ -13,8 +13,14 @@ from outsize.inference.chat.output_parser import OutputParser
 from outsize.inference.chat.settings import ChatSettings
 from outsize.inference.tokenizer.detokenizer import Detokenizer
 from outsize.serve.choice import Choice, TokenLogprobs
-from outsize.serve.limits import MOST_LOGPROBS, PARSED_BYTES_PER_BYTE
-from outsize.serve.parsed_request import PROMPT_TOKEN_BYTES, Json, ServedModel, blaming, require_room
+from outsize.serve.limits import MAX_LOGPROBS, PARSED_BYTES_PER_BYTE
+from outsize.serve.parsed_request import (
+    PROMPT_TOKEN_BYTES,
+    Json,
+    ServedModel,
+    blaming,
+    require_room,
+)
 from outsize.serve.protocols.fields import Count, RequestFields, checked
 from outsize.serve.protocols.openai import (
     CommonFields,
@@ -39,7 +45,7 @@ class _Fields(CommonFields):
     messages: list[Any]
     max_completion_tokens: Count | None = None
     logprobs: bool = False
-    top_logprobs: Annotated[int, Field(ge=0, le=MOST_LOGPROBS)] = 0
+    top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] = 0
     tools: list[Any] = Field(default_factory=list)
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
@@ -55,7 +61,9 @@ def _read_settings(fields: _Fields) -> ChatSettings:
         case {"type": "function", "function": {"name": str(forced_tool)}}:
             tool_choice = "required"
         case _:
-            raise FieldError("tool_choice", 'it must be "auto", "none", "required", or name a function.')
+            raise FieldError(
+                "tool_choice", 'it must be "auto", "none", "required", or name a function.'
+            )
     kind, stated = fields.response_format.type, fields.response_format.json_schema
     if kind == "json_schema" and not stated:
         raise FieldError("response_format.json_schema", "it is missing.")
@@ -66,9 +74,14 @@ def _read_settings(fields: _Fields) -> ChatSettings:
         tool_choice=tool_choice,
         forced_tool=forced_tool,
         parallel_tool_calls=fields.parallel_tool_calls,
-        schema=None if kind == "text" else stated.body if stated and kind == "json_schema" else {"type": "object"},
+        schema=None
+        if kind == "text"
+        else stated.body
+        if stated and kind == "json_schema"
+        else {"type": "object"},
         think=effort != "none" and all(switches),
-        template_options=options | ({"reasoning_effort": effort} if effort not in (None, "none") else {}),
+        template_options=options
+        | ({"reasoning_effort": effort} if effort not in (None, "none") else {}),
     )
 
 
@@ -92,37 +105,49 @@ class ChatCompletion(Completion):
         if not fields.messages or not all(
             isinstance(m, dict) and isinstance(m.get("role"), str) for m in fields.messages
         ):
-            raise FieldError("messages", 'it must be a list of objects such as {"role": "user", "content": "Hello"}.')
-        wishes, settings = read_wishes(fields, served), _read_settings(fields)
+            raise FieldError(
+                "messages",
+                'it must be a list of objects such as {"role": "user", "content": "Hello"}.',
+            )
+        choice_params, settings = read_wishes(fields, served), _read_settings(fields)
         with blaming("messages"):
-            self._turn = turn = served.chat.turn(fields.messages, settings, served.limits.context_tokens - 1)
+            self._turn = turn = served.chat.turn(
+                fields.messages, settings, served.limits.context_tokens - 1
+            )
         name = "max_tokens" if fields.max_completion_tokens is None else "max_completion_tokens"
         if (asked := getattr(fields, name)) == 0:
             raise FieldError(name, "it must be at least 1.")
-        self._new_tokens = new_tokens_for(len(turn.token_ids), asked, served.sampling.max_new_tokens, name, served)
-        self._wishes = replace(
-            wishes,
+        self._new_tokens = new_tokens_for(
+            len(turn.token_ids), asked, served.sampling.max_new_tokens, name, served
+        )
+        self._choice_params = replace(
+            choice_params,
             top_logprobs=fields.top_logprobs if fields.logprobs or fields.top_logprobs else None,
             make_grammar=turn.grammar if turn.grammar_bytes else None,
         )
         self._told: dict[int, _Told] = {}
         kept_bytes = len(
-            json.dumps([settings.tools, settings.schema, settings.template_options], separators=(",", ":"))
+            json.dumps(
+                [settings.tools, settings.schema, settings.template_options], separators=(",", ":")
+            )
         )
-        self.question_bytes = len(turn.token_ids) * PROMPT_TOKEN_BYTES + kept_bytes * PARSED_BYTES_PER_BYTE
+        self.question_bytes = (
+            len(turn.token_ids) * PROMPT_TOKEN_BYTES + kept_bytes * PARSED_BYTES_PER_BYTE
+        )
         self.answer_bytes = fields.n * (
-            self._wishes.most_bytes(len(turn.token_ids), self._new_tokens) + turn.grammar_bytes
+            self._choice_params.max_bytes(len(turn.token_ids), self._new_tokens)
+            + turn.grammar_bytes
         )
         require_room(self, served.limits)
 
     def make_choices(self) -> list[Choice]:
-        turn, stops = self._turn, self._wishes.sampling.stop_strings
+        turn, stops = self._turn, self._choice_params.sampling.stop_strings
         self._told = {index: _Told(turn.reader()) for index in range(self._n)}
         return [
             Choice(
                 turn.token_ids,
                 self._new_tokens,
-                reseeded(self._wishes, n),
+                reseeded(self._choice_params, n),
                 self._served.eos_ids,
                 Detokenizer(turn.decode, stops),
             )
@@ -138,24 +163,48 @@ class ChatCompletion(Completion):
         return deltas
 
     def _finish_reason(self, index: int, choice: Choice) -> str:
-        return "tool_calls" if self._told[index].has_called and choice.finish_reason == "stop" else choice.finish_reason
+        return (
+            "tool_calls"
+            if self._told[index].has_called and choice.finish_reason == "stop"
+            else choice.finish_reason
+        )
 
     def whole_choice(self, index: int, choice: Choice) -> Json:
         deltas = self._read_on(index, choice, True)
-        content, reasoning = ("".join(d.text for d in deltas if isinstance(d, kind)) for kind in (Content, Reasoning))
+        content, reasoning = (
+            "".join(d.text for d in deltas if isinstance(d, kind)) for kind in (Content, Reasoning)
+        )
         calls = [_call(start, deltas) for start in deltas if isinstance(start, CallStart)]
-        message: Json = {"role": "assistant", "content": content or (None if calls else ""), "refusal": None}
-        message |= {
-            name: value for name, value in {"reasoning_content": reasoning, "tool_calls": calls}.items() if value
+        message: Json = {
+            "role": "assistant",
+            "content": content or (None if calls else ""),
+            "refusal": None,
         }
-        logprobs = self._logprobs(choice.scores) if self._wishes.top_logprobs is not None else None
-        return {"message": message, "logprobs": logprobs, "finish_reason": self._finish_reason(index, choice)}
+        message |= {
+            name: value
+            for name, value in {"reasoning_content": reasoning, "tool_calls": calls}.items()
+            if value
+        }
+        logprobs = (
+            self._logprobs(choice.scores) if self._choice_params.top_logprobs is not None else None
+        )
+        return {
+            "message": message,
+            "logprobs": logprobs,
+            "finish_reason": self._finish_reason(index, choice),
+        }
 
     def news_of(self, index: int, choice: Choice, has_ended: bool) -> Iterator[Json]:
         told = self._told[index]
-        items: list[Json] = [] if told.has_begun else [{"delta": {"role": "assistant", "content": ""}}]
+        items: list[Json] = (
+            [] if told.has_begun else [{"delta": {"role": "assistant", "content": ""}}]
+        )
         items += [{"delta": _worded(delta)} for delta in self._read_on(index, choice, has_ended)]
-        items += [{"delta": {}, "finish_reason": self._finish_reason(index, choice)}] if has_ended else []
+        items += (
+            [{"delta": {}, "finish_reason": self._finish_reason(index, choice)}]
+            if has_ended
+            else []
+        )
         if items and (scores := choice.scores[told.scores :]):
             items[-1]["logprobs"], told.scores = self._logprobs(scores), told.scores + len(scores)
         told.has_begun = True
@@ -164,16 +213,33 @@ class ChatCompletion(Completion):
     def _logprobs(self, scores: Sequence[TokenLogprobs]) -> Json:
         def entry(token: int, logprob: float) -> Json:
             text = self._served.spell(token)
-            return {"token": text, "logprob": logprob, "bytes": None if "\ufffd" in text else list(text.encode())}
+            return {
+                "token": text,
+                "logprob": logprob,
+                "bytes": None if "\ufffd" in text else list(text.encode()),
+            }
 
-        said = [s for s in scores if self._wishes.sampling.ignore_eos or s.token not in self._served.eos_ids]
-        entries = [entry(s.token, s.logprob) | {"top_logprobs": [entry(*pair) for pair in s.best]} for s in said]
+        said = [
+            s
+            for s in scores
+            if self._choice_params.sampling.ignore_eos or s.token not in self._served.eos_ids
+        ]
+        entries = [
+            entry(s.token, s.logprob) | {"top_logprobs": [entry(*pair) for pair in s.best]}
+            for s in said
+        ]
         return {"content": entries, "refusal": None}
 
 
 def _call(start: CallStart, deltas: Sequence[Delta] = ()) -> Json:
-    arguments = "".join(d.text for d in deltas if isinstance(d, CallArguments) and d.index == start.index)
-    return {"id": start.id, "type": "function", "function": {"name": start.name, "arguments": arguments}}
+    arguments = "".join(
+        d.text for d in deltas if isinstance(d, CallArguments) and d.index == start.index
+    )
+    return {
+        "id": start.id,
+        "type": "function",
+        "function": {"name": start.name, "arguments": arguments},
+    }
 
 
 def _worded(delta: Delta) -> Json:

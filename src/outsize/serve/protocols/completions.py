@@ -9,7 +9,7 @@ from pydantic import Field
 
 from outsize.inference.tokenizer.detokenizer import Detokenizer
 from outsize.serve.choice import Choice, TokenLogprobs
-from outsize.serve.limits import MOST_LOGPROBS
+from outsize.serve.limits import MAX_LOGPROBS
 from outsize.serve.parsed_request import (
     PROMPT_TOKEN_BYTES,
     Json,
@@ -28,13 +28,13 @@ from outsize.serve.protocols.openai import (
     reseeded,
 )
 
-_USUAL_NEW_TOKENS = 16  # OpenAI's default
+_TYPICAL_NEW_TOKENS = 16  # OpenAI's default
 
 
 class _Fields(CommonFields):
     prompt: Any
     echo: bool = False
-    logprobs: Annotated[int, Field(ge=0, le=MOST_LOGPROBS)] | None = None
+    logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None = None
 
 
 @dataclass
@@ -51,31 +51,45 @@ class TextCompletion(Completion):
     id_prefix, object_names = "cmpl", ("text_completion", "text_completion")
 
     def __init__(self, given: Json, served: ServedModel) -> None:
-        given = {name: value for name, value in given.items() if name != "logprobs" or value is not False}
-        refuse_unsupported(given, "tools", *["response_format"] * (given.get("response_format") != {"type": "text"}))
+        given = {
+            name: value for name, value in given.items() if name != "logprobs" or value is not False
+        }
+        refuse_unsupported(
+            given,
+            "tools",
+            *["response_format"] * (given.get("response_format") != {"type": "text"}),
+        )
         super().__init__(fields := checked(_Fields, given), served)
         prompts = read_prompts(fields.prompt, served.vocabulary_size)
         require_few_choices(len(prompts), fields.n, "n")
-        self._wishes = replace(read_wishes(fields, served), top_logprobs=fields.logprobs, scores_prompt=fields.echo)
+        self._choice_params = replace(
+            read_wishes(fields, served), top_logprobs=fields.logprobs, scores_prompt=fields.echo
+        )
         self._prompts: list[tuple[list[int], int]] = []
         self._told = defaultdict[int, _Told](_Told)
         self.question_bytes = self.answer_bytes = 0
         for prompt in prompts:
             with blaming("prompt"):
-                token_ids = served.tokenizer.encode(prompt, raw=True, most_tokens=served.limits.context_tokens - 1)
-            new_tokens = new_tokens_for(len(token_ids), fields.max_tokens, _USUAL_NEW_TOKENS, "max_tokens", served)
+                token_ids = served.tokenizer.encode(
+                    prompt, raw=True, max_num_tokens=served.limits.context_tokens - 1
+                )
+            new_tokens = new_tokens_for(
+                len(token_ids), fields.max_tokens, _TYPICAL_NEW_TOKENS, "max_tokens", served
+            )
             self._prompts.append((token_ids, new_tokens))
             self.question_bytes += len(token_ids) * PROMPT_TOKEN_BYTES
-            self.answer_bytes += fields.n * self._wishes.most_bytes(len(token_ids), new_tokens)
+            self.answer_bytes += fields.n * self._choice_params.max_bytes(
+                len(token_ids), new_tokens
+            )
             require_room(self, served.limits)
 
     def make_choices(self) -> list[Choice]:
-        served, stops = self._served, self._wishes.sampling.stop_strings
+        served, stops = self._served, self._choice_params.sampling.stop_strings
         return [
             Choice(
                 ids,
                 count,
-                reseeded(self._wishes, n),
+                reseeded(self._choice_params, n),
                 served.eos_ids,
                 Detokenizer(served.tokenizer.decode, stops, ids[-4:]),
             )
@@ -90,10 +104,14 @@ class TextCompletion(Completion):
         told, pieces = self._told[index], choice.pieces[self._told[index].pieces :]
         if not (pieces or has_ended):
             return
-        echoes = self._wishes.scores_prompt and not told.has_begun
-        prompt = self._served.tokenizer.decode(choice.token_ids[: choice.prompt_tokens]) if told.pieces == 0 else ""
+        echoes = self._choice_params.scores_prompt and not told.has_begun
+        prompt = (
+            self._served.tokenizer.decode(choice.token_ids[: choice.prompt_tokens])
+            if told.pieces == 0
+            else ""
+        )
         item: Json = {"text": prompt * echoes + "".join(pieces)}
-        if self._wishes.top_logprobs is not None:
+        if self._choice_params.top_logprobs is not None:
             told.offset = told.offset if told.has_begun or echoes else len(prompt)
             scores = choice.scores[told.scores :]
             item["logprobs"] = self._logprobs(scores, choice.token_ids[:echoes], told)
@@ -108,6 +126,9 @@ class TextCompletion(Completion):
         return {
             "tokens": list(map(spell, token_ids)),
             "token_logprobs": [*nothing, *(score.logprob for score in scores)],
-            "top_logprobs": [*nothing, *(served.by_text([*score.best, score[:2]]) for score in scores)],
+            "top_logprobs": [
+                *nothing,
+                *(served.by_text([*score.best, score[:2]]) for score in scores),
+            ],
             "text_offset": offsets,
         }

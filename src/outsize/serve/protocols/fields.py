@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from outsize.errors import FieldError, first_line
-from outsize.serve.limits import MOST_PROMPTS, MOST_STOP_CHARACTERS, MOST_STOPS
+from outsize.serve.limits import MAX_PROMPTS, MAX_STOP_CHARACTERS, MAX_STOPS
 from outsize.utils.text_files import SURROGATE
 
 Count = Annotated[int, Field(ge=0, lt=1 << 31)]
@@ -45,14 +45,20 @@ def checked(kind: type[AnyFields], given: dict[str, Any]) -> AnyFields:
 
 def read_prompts(prompt: Any, vocabulary_size: int) -> Sequence[str | list[int]]:
     """Text, token ids, or a list of either."""
-    is_one = isinstance(prompt, str) or (isinstance(prompt, list) and prompt and not isinstance(prompt[0], str | list))
+    is_one = isinstance(prompt, str) or (
+        isinstance(prompt, list) and prompt and not isinstance(prompt[0], str | list)
+    )
     prompts = [prompt] if is_one else prompt
     if not isinstance(prompts, list) or not prompts:
         raise FieldError("prompt", "it must be text, token ids, or a list of either.")
-    if len(prompts) > MOST_PROMPTS:
-        raise FieldError("prompt", f"it lists {len(prompts):,} prompts, and the limit is {MOST_PROMPTS}.")
+    if len(prompts) > MAX_PROMPTS:
+        raise FieldError(
+            "prompt", f"it lists {len(prompts):,} prompts, and the limit is {MAX_PROMPTS}."
+        )
     for each in prompts:
-        if not isinstance(each, str) and not (isinstance(each, list) and all(type(item) is int for item in each)):
+        if not isinstance(each, str) and not (
+            isinstance(each, list) and all(type(item) is int for item in each)
+        ):
             raise FieldError("prompt", "each must be text, or a list of whole numbers.")
         if isinstance(each, list) and each and not 0 <= min(each) <= max(each) < vocabulary_size:
             raise FieldError("prompt", f"token ids must be from 0 to {vocabulary_size - 1}.")
@@ -61,8 +67,12 @@ def read_prompts(prompt: Any, vocabulary_size: int) -> Sequence[str | list[int]]
 
 def read_stops(stop: Any) -> tuple[str, ...]:
     stops = [] if stop is None else [stop] if isinstance(stop, str) else stop
-    if not isinstance(stops, list) or not all(isinstance(each, str) and not SURROGATE.search(each) for each in stops):
+    if not isinstance(stops, list) or not all(
+        isinstance(each, str) and not SURROGATE.search(each) for each in stops
+    ):
         raise FieldError("stop", "it must be text, or a list of texts.")
-    if len(stops) > MOST_STOPS or any(len(each) > MOST_STOP_CHARACTERS for each in stops):
-        raise FieldError("stop", f"the limit is {MOST_STOPS} texts of {MOST_STOP_CHARACTERS} characters.")
+    if len(stops) > MAX_STOPS or any(len(each) > MAX_STOP_CHARACTERS for each in stops):
+        raise FieldError(
+            "stop", f"the limit is {MAX_STOPS} texts of {MAX_STOP_CHARACTERS} characters."
+        )
     return tuple(filter(None, stops))

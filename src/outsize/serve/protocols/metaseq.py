@@ -15,7 +15,7 @@ from outsize.inference.sampling import SamplingParams
 from outsize.inference.tokenizer.detokenizer import Detokenizer
 from outsize.inference.tokenizer.tokenizer import PromptTooLong
 from outsize.serve.choice import Choice, ChoiceParams
-from outsize.serve.limits import MOST_LOGPROBS
+from outsize.serve.limits import MAX_LOGPROBS
 from outsize.serve.parsed_request import (
     PROMPT_TOKEN_BYTES,
     Json,
@@ -28,7 +28,7 @@ from outsize.serve.parsed_request import (
 from outsize.serve.protocols.fields import Count, RequestFields, checked, read_prompts, read_stops
 from outsize.serve.protocols.nucleus import NucleusChoice, NucleusParams
 
-_MOST_SAMPLES = 16
+_MAX_SAMPLES = 16
 _Tenths = Annotated[float, Field(ge=-1e4, le=1e4), AfterValidator(lambda value: round(value, 1))]
 
 
@@ -56,25 +56,33 @@ class MetaseqCompletion(ParsedRequest):
     def __init__(self, given: Json, served: ServedModel) -> None:
         self._served, fields = served, checked(_Fields, given)
         prompts = read_prompts(fields.prompt, served.vocabulary_size)
-        self._n = min(max(1, fields.n), _MOST_SAMPLES)
-        self._samples = min(max(self._n, fields.best_of), _MOST_SAMPLES)
+        self._n = min(max(1, fields.n), _MAX_SAMPLES)
+        self._samples = min(max(self._n, fields.best_of), _MAX_SAMPLES)
         require_few_choices(len(prompts), self._samples, "best_of")
-        top_logprobs = min(fields.logprobs, MOST_LOGPROBS)
-        self._wishes = ChoiceParams(
-            sampling=SamplingParams(temperature=1), top_logprobs=top_logprobs, scores_prompt=fields.echo
+        top_logprobs = min(fields.logprobs, MAX_LOGPROBS)
+        self._choice_params = ChoiceParams(
+            sampling=SamplingParams(temperature=1),
+            top_logprobs=top_logprobs,
+            scores_prompt=fields.echo,
         )
         special = served.tokenizer.special_ids()
         with blaming("prompt"):
-            first = served.tokenizer.encode("a", raw=True, most_tokens=8)[0]
+            first = served.tokenizer.encode("a", raw=True, max_num_tokens=8)[0]
         self._adds_lead = first in special.values()
-        self._lead = first if self._adds_lead else special.get("bos_token_id") or min(served.eos_ids, default=0)
+        self._lead = (
+            first
+            if self._adds_lead
+            else special.get("bos_token_id") or min(served.eos_ids, default=0)
+        )
         self._rules = self._read_rules(fields, len(prompts), special.get("pad_token_id"))
         self._prompts: list[tuple[list[int], int]] = []
         self.question_bytes = self.answer_bytes = 0
         for prompt in prompts:
             self._prompts.append(trimmed := self._trimmed(prompt, fields.max_tokens))
             self.question_bytes += len(trimmed[0]) * PROMPT_TOKEN_BYTES
-            self.answer_bytes += self._samples * self._wishes.most_bytes(len(trimmed[0]), trimmed[1])
+            self.answer_bytes += self._samples * self._choice_params.max_bytes(
+                len(trimmed[0]), trimmed[1]
+            )
             require_room(self, served.limits)
 
     def _read_rules(self, fields: _Fields, num_prompts: int, pad: int | None) -> NucleusParams:
@@ -86,7 +94,7 @@ class MetaseqCompletion(ParsedRequest):
             temperature=fields.temperature,
             top_p=fields.top_p,
             decay=fields.lambda_decay,
-            least_p=fields.omega_bound,
+            min_top_p=fields.omega_bound,
             min_tokens=fields.min_tokens,
             banned=frozenset([] if pad is None or pad in self._served.eos_ids else [pad]),
             stops=first_tokens(read_stops(fields.stop)),
@@ -98,13 +106,19 @@ class MetaseqCompletion(ParsedRequest):
 
     def _last_tokens(self, text: str) -> list[int]:
         """As many as the context holds, of a text of any length, without the leading one."""
-        tokenizer, most_tokens = self._served.tokenizer, self._served.limits.context_tokens
+        tokenizer, max_num_tokens = self._served.tokenizer, self._served.limits.context_tokens
         text = text.replace("\r\n", "\n").replace("\r", "\n")
         with blaming("prompt"):
             try:
-                return tokenizer.encode(text, raw=True, most_tokens=most_tokens)[self._adds_lead :] if text else []
+                return (
+                    tokenizer.encode(text, raw=True, max_num_tokens=max_num_tokens)[
+                        self._adds_lead :
+                    ]
+                    if text
+                    else []
+                )
             except PromptTooLong:
-                return list(deque(tokenizer.encode_stream([text]), most_tokens - 1))
+                return list(deque(tokenizer.encode_stream([text]), max_num_tokens - 1))
 
     def _trimmed(self, prompt: str | list[int], max_tokens: int | None) -> tuple[list[int], int]:
         """With the leading token, and how many new ones it gets. metaseq spends the last allowed on the end of text."""
@@ -114,13 +128,20 @@ class MetaseqCompletion(ParsedRequest):
         )
         if max_tokens is None or max_tokens >= room:
             max_tokens = max(1, room - len(token_ids))
-        return [self._lead, *token_ids[max(0, len(token_ids) + max_tokens - room) :]], max(0, max_tokens - 1)
+        return [self._lead, *token_ids[max(0, len(token_ids) + max_tokens - room) :]], max(
+            0, max_tokens - 1
+        )
 
     def make_choices(self) -> list[Choice]:
         served = self._served
         return [
             NucleusChoice(
-                ids, count, self._wishes, served.eos_ids, Detokenizer(served.tokenizer.decode, ()), self._rules
+                ids,
+                count,
+                self._choice_params,
+                served.eos_ids,
+                Detokenizer(served.tokenizer.decode, ()),
+                self._rules,
             )
             for ids, count in self._prompts
             for _ in range(self._samples)
@@ -130,12 +151,14 @@ class MetaseqCompletion(ParsedRequest):
         best = []
         for start in range(0, len(choices), self._samples):
             samples = choices[start : start + self._samples]
-            best += sorted(samples, key=lambda choice: -sum(score.logprob for score in choice.scores))[: self._n]
+            best += sorted(
+                samples, key=lambda choice: -sum(score.logprob for score in choice.scores)
+            )[: self._n]
         head = {"id": str(uuid.uuid4()), "object": "text_completion", "created": int(time.time())}
         return head | {"model": self._served.name, "choices": list(map(self._worded, best))}
 
     def _worded(self, choice: Choice) -> Json:
-        served, echoes = self._served, self._wishes.scores_prompt
+        served, echoes = self._served, self._choice_params.scores_prompt
         has_eos = any(token in served.eos_ids for token in choice.new_token_ids[-1:])
         scores = choice.scores[: len(choice.scores) - has_eos]
         token_ids, nothing = [score.token for score in scores], [None] * echoes
@@ -146,7 +169,7 @@ class MetaseqCompletion(ParsedRequest):
                 "tokens": list(map(served.spell, [self._lead] * echoes + token_ids)),
                 "token_logprobs": [*nothing, *(score.logprob for score in scores)],
                 "text_offset": served.offsets(token_ids),
-                "top_logprobs": best if self._wishes.top_logprobs else None,
+                "top_logprobs": best if self._choice_params.top_logprobs else None,
                 "finish_reason": "length",
             },
         }

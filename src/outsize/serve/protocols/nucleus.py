@@ -15,8 +15,8 @@ class NucleusParams:
     temperature: float
     top_p: float
     decay: float
-    """Of `top_p`, for each token into a sentence, down to `least_p`. Off unless positive."""
-    least_p: float
+    """Of `top_p`, for each token into a sentence, down to `min_top_p`. Off unless positive."""
+    min_top_p: float
     min_tokens: int
     banned: frozenset[int]
     stops: frozenset[int]
@@ -30,15 +30,20 @@ class NucleusParams:
         """Of the probability to sample from, so many tokens after a sentence's end. None is the first token."""
         if self.decay <= 0 or into_sentence is None:
             return self.top_p
-        return max(self.least_p, self.top_p * min(1.0, self.decay) ** max(0, into_sentence - 1))
+        return max(self.min_top_p, self.top_p * min(1.0, self.decay) ** max(0, into_sentence - 1))
 
 
 class NucleusChoice(Choice):
     def __init__(
-        self, prompt: list[int], new_tokens: int, wishes: ChoiceParams, eos_ids: Collection[int], text: Detokenizer,
+        self,
+        prompt: list[int],
+        new_tokens: int,
+        choice_params: ChoiceParams,
+        eos_ids: Collection[int],
+        text: Detokenizer,
         rules: NucleusParams,
-    ) -> None:  # fmt: skip
-        super().__init__(prompt, new_tokens, wishes, eos_ids, text)
+    ) -> None:
+        super().__init__(prompt, new_tokens, choice_params, eos_ids, text)
         self._rules, self._prompt_counts = rules, Counter(prompt[: rules.counted_prompt_tokens])
         self._into_sentence: int | None = None
 
@@ -49,7 +54,9 @@ class NucleusChoice(Choice):
         """Its logprobs are as metaseq reports them: after the penalties, and for a sample, normalised again."""
         rules, logprobs = self._rules, self.logprobs_of(logits)
         is_early = len(self.token_ids) - self.prompt_tokens < rules.min_tokens
-        logprobs[[*rules.banned, *([*self._eos_ids, *rules.stops] if is_early else [])]] = -torch.inf
+        logprobs[
+            [*rules.banned, *([*self._eos_ids, *rules.stops] if is_early else [])]
+        ] = -torch.inf
         penalise(logprobs, self._counts, *rules.penalties)
         penalise(logprobs, self._prompt_counts, *rules.prompt_penalties)
         if rules.temperature == 0 or rules.top_p <= 0:
@@ -63,7 +70,7 @@ class NucleusChoice(Choice):
 
     def add(self, token: int) -> None:
         super().add(token)
-        self.is_done |= token in self._rules.stops
+        self.is_finished |= token in self._rules.stops
 
 
 def _nucleus(logprobs: torch.Tensor, share: float) -> torch.Tensor:

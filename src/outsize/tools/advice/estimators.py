@@ -27,117 +27,194 @@ from outsize.utils.host_limits import cache_folder
 from outsize.utils.reporter import Reporter
 from outsize.utils.units import MiB, parse_size
 
-_USUAL_DATA_BYTES = 16 * MiB
+_TYPICAL_DATA_BYTES = 16 * MiB
 _ENGINES = {"vllm": vllm.advise, "transformers": transformers.advise}
 
 
-def _kind(brief: PlanRequest) -> tuple[bool, ...]:
+def _kind(plan_request: PlanRequest) -> tuple[bool, ...]:
     """Briefs of one kind compute on the same device and in the same dtype."""
-    return tuple(card.supports_bfloat16 for card in brief.machine.cards[:1]) if brief.machine else ()
+    return (
+        tuple(card.supports_bfloat16 for card in plan_request.machine.cards[:1])
+        if plan_request.machine
+        else ()
+    )
 
 
 class GenerationEstimator:
-    def __init__(self, brief: PlanRequest, reporter: Reporter) -> None:
+    def __init__(self, plan_request: PlanRequest, reporter: Reporter) -> None:
         self._reporter, self._preparations = reporter, dict[tuple[bool, ...], Preparation]()
-        self.basis = self._prepare(brief)
-        self.context_limit, self.weights_bytes = self.basis.longest_context, self.basis.blueprint.weights_bytes
+        self.basis = self._prepare(plan_request)
+        self.context_limit, self.weights_bytes = (
+            self.basis.longest_context,
+            self.basis.traced_model.weights_bytes,
+        )
 
-    def _prepare(self, brief: PlanRequest) -> Preparation:
-        if (kind := _kind(brief)) in self._preparations:
-            self._preparations[kind].reconsider(brief.options, brief.machine)
+    def _prepare(self, plan_request: PlanRequest) -> Preparation:
+        if (kind := _kind(plan_request)) in self._preparations:
+            self._preparations[kind].reconsider(plan_request.options, plan_request.machine)
         else:
             self._preparations[kind] = Preparation(
-                brief.model, brief.options, self._reporter, planning_only=True, machine=brief.machine
+                plan_request.model,
+                plan_request.options,
+                self._reporter,
+                planning_only=True,
+                machine=plan_request.machine,
             )
         return self._preparations[kind]
 
-    def attempt(self, brief: PlanRequest) -> Outcome:
-        preparation = self._prepare(brief)
-        self.workload = preparation.workload(brief.prompt_tokens, brief.new_tokens, brief.rows)
-        plan = preparation.plan(replace(self.workload, is_served=brief.all_at_once))
-        if brief.new_tokens:
-            plan = replace(plan, command=f"{plan.command} --max-new-tokens {brief.new_tokens}")
-        fits = plan.fits and (plan.batch == brief.rows or not brief.all_at_once)
-        return Outcome(plan, fits, fits and all(map(_is_resident, [m.plan for m in plan.layout.members] or [plan])))
+    def attempt(self, plan_request: PlanRequest) -> Outcome:
+        preparation = self._prepare(plan_request)
+        self.workload = preparation.workload(
+            plan_request.prompt_tokens, plan_request.new_tokens, plan_request.rows
+        )
+        plan = preparation.plan(replace(self.workload, is_served=plan_request.all_at_once))
+        if plan_request.new_tokens:
+            plan = replace(
+                plan, command=f"{plan.command} --max-new-tokens {plan_request.new_tokens}"
+            )
+        fits = plan.fits and (plan.batch == plan_request.rows or not plan_request.all_at_once)
+        return Outcome(
+            plan,
+            fits,
+            fits and all(map(_is_resident, [m.plan for m in plan.layout.members] or [plan])),
+        )
 
 
 def _is_resident(plan: Plan) -> bool:
     layout = plan.layout
-    near, slots = (Tier.VRAM, layout.vram_slots) if plan.budget.vram else (Tier.RAM, layout.ram_slots)
-    return not slots and all(home is near for home in layout.kv.homes)
+    near, slots = (
+        (Tier.VRAM, layout.vram_slots) if plan.budget.vram else (Tier.RAM, layout.ram_slots)
+    )
+    return not slots and all(home is near for home in layout.kv.tiers)
 
 
 class TrainingEstimator:
-    def __init__(self, brief: PlanRequest, reporter: Reporter) -> None:
+    def __init__(self, plan_request: PlanRequest, reporter: Reporter) -> None:
         self._reporter, self._preparations = reporter, dict[object, TrainPlanner]()
-        self.basis = self._prepare(brief)
-        self.context_limit, self.weights_bytes = self.basis.context_limit, self.basis.blueprint.weights_bytes
+        self.basis = self._prepare(plan_request)
+        self.context_limit, self.weights_bytes = (
+            self.basis.context_limit,
+            self.basis.traced_model.weights_bytes,
+        )
 
-    def _prepare(self, brief: PlanRequest) -> TrainPlanner:
-        assert brief.recipe
-        if (kind := (_kind(brief), brief.recipe.lora)) not in self._preparations:
+    def _prepare(self, plan_request: PlanRequest) -> TrainPlanner:
+        assert plan_request.train_config
+        if (
+            kind := (_kind(plan_request), plan_request.train_config.lora)
+        ) not in self._preparations:
             self._preparations[kind] = TrainPlanner(
-                brief.model, brief.options, brief.recipe, self._reporter, planning_only=True, machine=brief.machine
+                plan_request.model,
+                plan_request.options,
+                plan_request.train_config,
+                self._reporter,
+                planning_only=True,
+                machine=plan_request.machine,
             )
-        self._preparations[kind].reconsider(brief.options, brief.machine, brief.recipe)
+        self._preparations[kind].reconsider(
+            plan_request.options, plan_request.machine, plan_request.train_config
+        )
         return self._preparations[kind]
 
-    def attempt(self, brief: PlanRequest) -> Outcome:
-        preparation, ranks = self._prepare(brief), training_ranks(brief.options, brief.machine)
+    def attempt(self, plan_request: PlanRequest) -> Outcome:
+        preparation, ranks = (
+            self._prepare(plan_request),
+            training_ranks(plan_request.options, plan_request.machine),
+        )
         local = preparation.host_ranks(ranks)
-        plan = preparation.plan(_USUAL_DATA_BYTES, hosts=(ranks // local, local))
-        options = replace(brief.options, ranks=ranks if ranks > 1 else brief.options.ranks)
-        flags = filter(None, [options.flags(), as_flags(brief.recipe), as_flags(brief.course)])
-        arguments = " ".join([f"train {shlex.quote(preparation.source.name)} --data DATA --out DIR", *flags])
+        plan = preparation.plan(_TYPICAL_DATA_BYTES, hosts=(ranks // local, local))
+        options = replace(
+            plan_request.options, ranks=ranks if ranks > 1 else plan_request.options.ranks
+        )
+        flags = filter(
+            None,
+            [
+                options.flags(),
+                as_flags(plan_request.train_config),
+                as_flags(plan_request.loop_config),
+            ],
+        )
+        arguments = " ".join(
+            [f"train {shlex.quote(preparation.source.name)} --data DATA --out DIR", *flags]
+        )
         plan, near = (
             replace(plan, command=preparation.launched(arguments, ranks)),
             Tier.VRAM if preparation.card else Tier.RAM,
         )
-        is_near = not plan.layout.offloads and all(t is near for homes in plan.layout.homes for t in homes.values())
+        is_near = not plan.layout.offloads and all(
+            t is near for tiers in plan.layout.tiers for t in tiers.values()
+        )
         return Outcome(plan, plan.fits, plan.fits and is_near)
 
 
 class EngineEstimator:
     """Named as `vllm`, or with its version as `vllm==0.6.3`."""
 
-    def __init__(self, name: str, brief: PlanRequest, reporter: Reporter) -> None:
-        match = re.fullmatch(rf"({'|'.join(_ENGINES)})(?:[=@ -]+v?(\d{{1,4}})\.(\d{{1,4}})\S*)?", name.strip().lower())
+    def __init__(self, name: str, plan_request: PlanRequest, reporter: Reporter) -> None:
+        match = re.fullmatch(
+            rf"({'|'.join(_ENGINES)})(?:[=@ -]+v?(\d{{1,4}})\.(\d{{1,4}})\S*)?",
+            name.strip().lower(),
+        )
         if not match:
             raise InputError(f"--engine is {name!r}, and must be {' or '.join(_ENGINES)}.")
-        if brief.options.evicts or (brief.options.is_lossy and match[1] != "vllm"):
-            raise InputError(f"{match[1]} has no such KV cache. Leave out --kv-evict, --kv-keep and --kv-dtype.")
-        if brief.options.quantizes:
+        if plan_request.options.evicts or (plan_request.options.is_lossy and match[1] != "vllm"):
+            raise InputError(
+                f"{match[1]} has no such KV cache. Leave out --kv-evict, --kv-keep and --kv-dtype."
+            )
+        if plan_request.options.quantizes:
             raise InputError(
                 f"{match[1]} has no --quantize. Plan for what `outsize convert --quantize` writes instead."
             )
         self.name, self._version = match[1], (int(match[2]), int(match[3])) if match[2] else None
-        self._options, self._reporter = brief.options, reporter
+        self._options, self._reporter = plan_request.options, reporter
         self.model = read_dimensions(
-            open_for_planning(brief.model, brief.options, reporter, is_elsewhere=bool(brief.machine))
+            open_for_planning(
+                plan_request.model,
+                plan_request.options,
+                reporter,
+                is_elsewhere=bool(plan_request.machine),
+            )
         )
-        self.context_limit, self.weights_bytes = self.model.context or 1 << 20, self.model.weights_bytes(2)
+        self.context_limit, self.weights_bytes = (
+            self.model.context or 1 << 20,
+            self.model.weights_bytes(2),
+        )
 
     @cached_property
     def _here(self) -> Machine:
         gpu = choose_accelerator(self._options.device, ram_total_and_free()[1], self._reporter)
         cards = (
-            [GpuInfo(0, gpu.name, gpu.total_bytes, gpu.free_bytes, gpu.supports_bfloat16), *other_cards()]
+            [
+                GpuInfo(0, gpu.name, gpu.total_bytes, gpu.free_bytes, gpu.supports_bfloat16),
+                *other_cards(),
+            ]
             if gpu
             else []
         )
-        return Machine("this machine", probe(gpu, nearest_folder(cache_folder())), tuple(cards), 0, is_measured=True)
+        return Machine(
+            "this machine",
+            probe(gpu, nearest_folder(cache_folder())),
+            tuple(cards),
+            0,
+            is_measured=True,
+        )
 
-    def attempt(self, brief: PlanRequest) -> Outcome:
-        advice = _ENGINES[self.name](self._question(brief))
-        fits = advice.fits and (advice.rows_at_once >= (brief.rows or 1) or not brief.all_at_once)
+    def attempt(self, plan_request: PlanRequest) -> Outcome:
+        advice = _ENGINES[self.name](self._question(plan_request))
+        fits = advice.fits and (
+            advice.rows_at_once >= (plan_request.rows or 1) or not plan_request.all_at_once
+        )
         return Outcome(advice, fits, fits)
 
-    def _question(self, brief: PlanRequest) -> EngineQuery:
-        options, recipe, machine = brief.options, brief.recipe, brief.machine or self._here
+    def _question(self, plan_request: PlanRequest) -> EngineQuery:
+        options, train_config, machine = (
+            plan_request.options,
+            plan_request.train_config,
+            plan_request.machine or self._here,
+        )
         for name, value in {
-            "prompt_tokens": brief.prompt_tokens,
-            "max_new_tokens": brief.new_tokens,
-            "batch": brief.rows,
+            "prompt_tokens": plan_request.prompt_tokens,
+            "max_new_tokens": plan_request.new_tokens,
+            "batch": plan_request.rows,
         }.items():
             require_positive(name, value)
         if options.device == "cpu":
@@ -149,17 +226,34 @@ class EngineEstimator:
                 f"--context is {options.context:,}, and {self.model.name} takes at most {self.context_limit:,} tokens."
             )
         ram_bytes, vram_bytes = (
-            None if size is None or not total else parse_size(size, option=option, total_bytes=total)
+            None
+            if size is None or not total
+            else parse_size(size, option=option, total_bytes=total)
             for option, size, total in (
                 ("--ram", options.ram, machine.hardware.cpu.total_bytes),
-                ("--vram", options.vram, min((card.total_bytes for card in machine.cards), default=0)),
+                (
+                    "--vram",
+                    options.vram,
+                    min((card.total_bytes for card in machine.cards), default=0),
+                ),
             )
         )
         return EngineQuery(
-            model=self.model, machine=machine, rows=recipe.batch if recipe else brief.rows or 1,
-            prompt_tokens=recipe.seq_len or DEFAULT_SEQ_LEN if recipe else brief.prompt_tokens or 64,
-            new_tokens=brief.new_tokens or DEFAULT_NEW_TOKENS, context_tokens=options.context, dtype=options.dtype,
-            ranks=options.ranks, parallel=options.parallel, ram_bytes=ram_bytes, vram_bytes=vram_bytes,
-            packs_kv=options.is_lossy, version=self._version, trains=bool(recipe),
-            lora=recipe.lora if recipe else None,
-        )  # fmt: skip
+            model=self.model,
+            machine=machine,
+            rows=train_config.batch if train_config else plan_request.rows or 1,
+            prompt_tokens=train_config.seq_len or DEFAULT_SEQ_LEN
+            if train_config
+            else plan_request.prompt_tokens or 64,
+            new_tokens=plan_request.new_tokens or DEFAULT_NEW_TOKENS,
+            context_tokens=options.context,
+            dtype=options.dtype,
+            ranks=options.ranks,
+            parallel=options.parallel,
+            ram_bytes=ram_bytes,
+            vram_bytes=vram_bytes,
+            packs_kv=options.is_lossy,
+            version=self._version,
+            trains=bool(train_config),
+            lora=train_config.lora if train_config else None,
+        )

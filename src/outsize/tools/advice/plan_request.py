@@ -20,9 +20,9 @@ class PlanRequest:
     prompt_tokens: int | None = None
     new_tokens: int | None = None
     rows: int | None = None
-    recipe: TrainConfig | None = None
+    train_config: TrainConfig | None = None
     """With one, the job is training."""
-    course: LoopConfig = field(default_factory=LoopConfig)
+    loop_config: LoopConfig = field(default_factory=LoopConfig)
     all_at_once: bool = False
     """Whether the rows are to run together, even where fewer would be as fast."""
 
@@ -30,13 +30,13 @@ class PlanRequest:
         return replace(self, options=replace(self.options, **options))
 
     def with_context(self, num_tokens: int) -> Self:
-        if self.recipe:
-            return replace(self, recipe=replace(self.recipe, seq_len=num_tokens))
+        if self.train_config:
+            return replace(self, train_config=replace(self.train_config, seq_len=num_tokens))
         return self.changed(context=num_tokens)
 
     def with_rows(self, rows: int) -> Self:
-        recipe = self.recipe and replace(self.recipe, batch=rows)
-        return replace(self, rows=rows, recipe=recipe, all_at_once=True)
+        train_config = self.train_config and replace(self.train_config, batch=rows)
+        return replace(self, rows=rows, train_config=train_config, all_at_once=True)
 
     def settled(self, plan: "AnyPlan") -> Self:
         """With the plan's split, which spares later plans the search for one."""
@@ -61,4 +61,4 @@ class Estimator(Protocol):
     context_limit: int
     weights_bytes: int
 
-    def attempt(self, brief: PlanRequest) -> Outcome: ...
+    def attempt(self, plan_request: PlanRequest) -> Outcome: ...

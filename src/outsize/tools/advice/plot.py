@@ -13,17 +13,28 @@ _POINTS, _BAR_STEP = 12, 64
 _COLOURS = "#8c8c8c", "#1f77b4", "#9467bd", "#e6ab02", "#2ca02c", "#d95f02", "#e377c2", "#17becf"
 
 
-def speed_curve(subject: Estimator, brief: PlanRequest, plan: AnyPlan) -> list[tuple[int, float]]:
+def speed_curve(
+    estimator: Estimator, plan_request: PlanRequest, plan: AnyPlan
+) -> list[tuple[int, float]]:
     """Of VRAM on a GPU, and else of RAM: from the least to the plan's budget, or on to where nothing streams."""
     name, least, asked = (
         ("vram", max(plan.minimum.vram), max(plan.budget.vram))
         if plan.budget.vram
         else ("ram", plan.minimum.ram, plan.budget.ram)
     )
-    streamed_bytes = total(plan.parts, Tier.DISK) + (total(plan.parts, Tier.RAM) if plan.budget.vram else 0)
-    most = max(asked, least + (asked - least + streamed_bytes // max(1, len(plan.budget.vram))) * 11 // 10, least + 1)
+    streamed_bytes = total(plan.parts, Tier.DISK) + (
+        total(plan.parts, Tier.RAM) if plan.budget.vram else 0
+    )
+    most = max(
+        asked,
+        least + (asked - least + streamed_bytes // max(1, len(plan.budget.vram))) * 11 // 10,
+        least + 1,
+    )
     budgets = sorted({least + (most - least) * n // _POINTS for n in range(_POINTS + 1)} | {asked})
-    plans = {budget: subject.attempt(brief.settled(plan).changed(**{name: budget})).plan for budget in budgets}
+    plans = {
+        budget: estimator.attempt(plan_request.settled(plan).changed(**{name: budget})).plan
+        for budget in budgets
+    }
     return [(budget, own.tokens_per_second) for budget, own in plans.items() if own.fits]
 
 
@@ -38,7 +49,11 @@ def plan_plot(title: str, plan: AnyPlan, curve: Sequence[tuple[int, float]]) -> 
 
 
 def _curve(plan: AnyPlan, curve: Sequence[tuple[int, float]]) -> Iterator[str]:
-    asked, what = (max(plan.budget.vram), "VRAM on each GPU") if plan.budget.vram else (plan.budget.ram, "RAM")
+    asked, what = (
+        (max(plan.budget.vram), "VRAM on each GPU")
+        if plan.budget.vram
+        else (plan.budget.ram, "RAM")
+    )
     across = ticks(0, max([asked, *(budget for budget, _ in curve)]) / GiB, 0.01)
     up = ticks(0, max((rate for _, rate in curve), default=1), 1e-4)
 
@@ -62,14 +77,14 @@ def _curve(plan: AnyPlan, curve: Sequence[tuple[int, float]]) -> Iterator[str]:
 
 
 def _bars(plan: AnyPlan, tiers: Sequence[Tier]) -> Iterator[str]:
-    most_bytes = max(total(plan.parts, tier) for tier in tiers)
+    max_bytes = max(total(plan.parts, tier) for tier in tiers)
     colours = dict(zip(dict.fromkeys(part.name for part in plan.parts), _COLOURS * 2, strict=False))
     for row, tier in enumerate(tiers):
         left, top, legend = float(_LEFT), _TOP + _HEIGHT + 70 + _BAR_STEP * row, []
         label = "Disk" if tier is Tier.DISK else tier.name
         yield f'<text x="{_LEFT - 8}" y="{top + 17}" text-anchor="end">{label}</text>'
         for _, name, num_bytes in (part for part in plan.parts if part.tier is tier):
-            width = _WIDTH * num_bytes / most_bytes
+            width = _WIDTH * num_bytes / max_bytes
             yield f'<rect x="{left:.1f}" y="{top}" width="{width:.1f}" height="24" fill="{colours[name]}"/>'
             legend.append(f'<tspan fill="{colours[name]}">{name} {format_size(num_bytes)}</tspan>')
             left += width

@@ -23,9 +23,13 @@ class BatchJob:
     """`read_rows` gives the rows afresh each time. Those that `results` has already are passed over."""
 
     def __init__(
-        self, preparation: Preparation, read_rows: Callable[[], Iterable[BatchRow]], results: ResultsFile, raw: bool,
+        self,
+        preparation: Preparation,
+        read_rows: Callable[[], Iterable[BatchRow]],
+        results: ResultsFile,
+        raw: bool,
         settings: dict[str, Any],
-    ) -> None:  # fmt: skip
+    ) -> None:
         self._preparation, self._read_rows, self._results = preparation, read_rows, results
         self._raw, self._settings = raw, settings
         self._input_digest, self._longest_row = "", 0
@@ -37,11 +41,16 @@ class BatchJob:
         for place, row in enumerate(self._read_rows(), 1):
             text = json.dumps([row.id, row.prompt, row.raw, row.settings], sort_keys=True)
             hasher.update(text.encode())
-            self.num_rows, self._longest_row = max(self.num_rows, place), max(self._longest_row, len(text))
+            self.num_rows, self._longest_row = (
+                max(self.num_rows, place),
+                max(self._longest_row, len(text)),
+            )
             if place not in self._results:
                 try:
                     sampling = preparation.sampling.overridden(self._settings | row.settings)
-                    request = row.problem or preparation.answer(row.prompt, self._raw or row.raw, sampling)
+                    request = row.problem or preparation.answer(
+                        row.prompt, self._raw or row.raw, sampling
+                    )
                 except InputError as error:
                     request = str(error)
                 yield place, row, request
@@ -55,20 +64,31 @@ class BatchJob:
         sampling = asdict(self._preparation.sampling.overridden(self._settings))
         chosen = {name: value for name, value in sampling.items() if value != plain[name]}
         chosen |= {"raw": self._raw, "context": options.context, "int8": options.kv_dtype == "int8"}
-        chosen |= {"dtype": options.dtype != "auto" and options.dtype, "keep": options.kept_tokens(10**6)}
+        chosen |= {
+            "dtype": options.dtype != "auto" and options.dtype,
+            "keep": options.kept_tokens(10**6),
+        }
         chosen |= {"quantize": options.quantizes and options.quantize}
-        return digest({name: value for name, value in chosen.items() if value is not None and value is not False})
+        return digest(
+            {
+                name: value
+                for name, value in chosen.items()
+                if value is not None and value is not False
+            }
+        )
 
     def survey(self) -> Workload:
         """Reads the whole input, and refuses results that it did not make. The workload is of the rows left."""
         answers = (answer for _, _, answer in self._rows() if isinstance(answer, GenerationRequest))
-        workload = Workload.of((answer.prompt_tokens, answer.most_new_tokens) for answer in answers)
+        workload = Workload.of((answer.prompt_tokens, answer.max_new_tokens) for answer in answers)
         self._results.check(self._input_digest, self._settings_digest())
         return replace(workload, held_bytes=self._longest_row * _BYTES_PER_CHARACTER)
 
     def begin(self) -> None:
         """Needs the model's files."""
-        self._results.begin(self._input_digest, self._settings_digest(), digest(self._preparation.identity()))
+        self._results.begin(
+            self._input_digest, self._settings_digest(), digest(self._preparation.identity())
+        )
 
     def run(self, model: Model | None, advance: Advance) -> None:
         """With no model, only rows with problems are left. `advance` counts rows, and parts of them."""
@@ -80,22 +100,34 @@ class BatchJob:
                 if isinstance(request, str):
                     self._results.add(place, row.id, {"error": f"Row {row.number}: {request}"})
                     continue
-                if not model or request.most_tokens >= model.plan.context_tokens:
+                if not model or request.max_num_tokens >= model.plan.context_tokens:
                     raise OutsizeError("The input changed while it was being answered.")
                 running[request] = place, replace(row, prompt=None)
                 yield request
 
         def show_progress() -> None:
             nonlocal shown
-            done = ended + sum(min(1, answer.computed / answer.most_tokens) for answer in running)
+            done = ended + sum(
+                min(1, answer.computed / answer.max_num_tokens) for answer in running
+            )
             advance(done - shown)
             shown = done
 
         for answer in model._run(requests(), show_progress) if model else requests():
-            (place, row), token_ids, ended = running.pop(answer), answer.token_ids[answer.prompt_tokens :], ended + 1
-            outcome = {"text": "".join(answer.pieces), "token_ids": token_ids, "finish_reason": answer.finish_reason}
+            (place, row), token_ids, ended = (
+                running.pop(answer),
+                answer.token_ids[answer.prompt_tokens :],
+                ended + 1,
+            )
+            outcome = {
+                "text": "".join(answer.pieces),
+                "token_ids": token_ids,
+                "finish_reason": answer.finish_reason,
+            }
             self._results.add(
-                place, row.id, {"error": f"Row {row.number}: {answer.error}"} if answer.error else outcome
+                place,
+                row.id,
+                {"error": f"Row {row.number}: {answer.error}"} if answer.error else outcome,
             )
             self.new_tokens += len(token_ids)
         show_progress()

@@ -19,7 +19,7 @@ from outsize.utils.units import MiB
 
 FORMAT_VERSION = 1
 _PARTS = "another input", "other settings", "another model"
-_MOST_LINE_BYTES = 16 * MiB
+_MAX_LINE_BYTES = 16 * MiB
 _LINE_START = b'{"id": '
 
 
@@ -37,7 +37,9 @@ class ResultsFile:
         self._done = bytearray()  # a bit for each row
         self.completed = self.failed = 0
         if not self._is_new and not path.is_file():
-            raise InputError(f"{path} is not a file, and results have to go to one, so that a job can continue.")
+            raise InputError(
+                f"{path} is not a file, and results have to go to one, so that a job can continue."
+            )
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             self._file = path.open("a+b", buffering=0)
@@ -62,8 +64,10 @@ class ResultsFile:
 
     def _read(self) -> None:
         with self._path.open("rb") as file:
-            for number, line in enumerate(iter(lambda: file.readline(_MOST_LINE_BYTES), b""), 1):
-                is_cut = not line.endswith(b"\n") and _LINE_START.startswith(line.rstrip(b"\0")[: len(_LINE_START)])
+            for number, line in enumerate(iter(lambda: file.readline(_MAX_LINE_BYTES), b""), 1):
+                is_cut = not line.endswith(b"\n") and _LINE_START.startswith(
+                    line.rstrip(b"\0")[: len(_LINE_START)]
+                )
                 if is_cut and not file.peek(1) and not _is_json(line):
                     return  # the process was killed while writing it
                 if line.strip():
@@ -76,17 +80,25 @@ class ResultsFile:
             job, row = result["job"].split("-"), result["row"]
             if job[0].isdigit() and int(job[0]) > FORMAT_VERSION:
                 raise self._refusal("was written by a newer outsize")
-            if len(job) != 1 + len(_PARTS) or job != (self._found_job or job) or not 0 < row < 1 << 30:
+            if (
+                len(job) != 1 + len(_PARTS)
+                or job != (self._found_job or job)
+                or not 0 < row < 1 << 30
+            ):
                 raise ValueError
         except InputError:
             raise
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
-            raise self._refusal(f"has something on line {number} that is no result of this job") from None
+            raise self._refusal(
+                f"has something on line {number} that is no result of this job"
+            ) from None
         self._found_job = job
         self._mark(row, failed="error" in result)
 
     def _refusal(self, cause: str) -> InputError:
-        return InputError(f"{self._path} {cause}. Give -o another name, or remove it to start again.")
+        return InputError(
+            f"{self._path} {cause}. Give -o another name, or remove it to start again."
+        )
 
     def _mark(self, row: int, failed: bool) -> None:
         self._done += bytes(max(0, row // 8 + 1 - len(self._done)))

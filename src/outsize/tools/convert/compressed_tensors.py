@@ -28,15 +28,18 @@ class _Matrix(NamedTuple):
 class Compression:
     """The form holds 2-D tensors of linear layers, so experts that are stored as one stack are `left` as they are."""
 
-    def __init__(self, skeleton: MetaModel, contents: Contents, quantize: str) -> None:
+    def __init__(self, meta_model: MetaModel, contents: Contents, quantize: str) -> None:
         self._contents, self._bits = contents, _BITS[quantize]
         self.matrices: dict[str, _Matrix] = {}
         """By key."""
         self.left: list[str] = []
-        linears, decoder = linear_modules(skeleton.model), set(skeleton.model.get_decoder().modules())
-        blocks = tuple(f"{name}." for name, block in skeleton.blocks.items() if block in decoder)
+        linears, decoder = (
+            linear_modules(meta_model.model),
+            set(meta_model.model.get_decoder().modules()),
+        )
+        blocks = tuple(f"{name}." for name, block in meta_model.blocks.items() if block in decoder)
         for name, keys in contents.keys.items():
-            module, attribute, tensor = skeleton.places[name]
+            module, attribute, tensor = meta_model.places[name]
             is_linear = attribute == "weight" and name.removesuffix(".weight") in linears
             is_experts = tensor.ndim == 3 and "experts" in name
             transposed = isinstance(module, Conv1D)
@@ -44,12 +47,27 @@ class Compression:
                 continue
             if not all(map(self._is_whole_matrix, keys.extents)):
                 self.left.append(name)
-            elif not any(part.shape[-1 - transposed] % BLOCK_VALUES or part.shape[-1] % 8 for part in keys.extents):
-                self.matrices |= {part.file: _Matrix(name, part, transposed) for part in keys.extents}
+            elif not any(
+                part.shape[-1 - transposed] % BLOCK_VALUES or part.shape[-1] % 8
+                for part in keys.extents
+            ):
+                self.matrices |= {
+                    part.file: _Matrix(name, part, transposed) for part in keys.extents
+                }
         own = {matrix.parameter for matrix in self.matrices.values()}
-        others = [key for key, tensor in contents.tensors.items() if tensor.ndim == 2 and key not in self.matrices]
-        others += [f"{name}.weight" for name in linears if f"{name}.weight" not in own and ".lora_" not in name]
-        self._ignored = sorted({key.removesuffix(".weight") for key in others if key.endswith(".weight")})
+        others = [
+            key
+            for key, tensor in contents.tensors.items()
+            if tensor.ndim == 2 and key not in self.matrices
+        ]
+        others += [
+            f"{name}.weight"
+            for name in linears
+            if f"{name}.weight" not in own and ".lora_" not in name
+        ]
+        self._ignored = sorted(
+            {key.removesuffix(".weight") for key in others if key.endswith(".weight")}
+        )
 
     def _is_whole_matrix(self, part: Extent) -> bool:
         shape = self._contents.tensors[part.file].shape
@@ -70,21 +88,33 @@ class Compression:
 
     def config(self) -> dict[str, Any]:
         weights = {"num_bits": self._bits, "type": "int", "symmetric": True, "dynamic": False}
-        by_rows = {"targets": ["Linear"], "weights": weights | {"strategy": "group", "group_size": BLOCK_VALUES}}
+        by_rows = {
+            "targets": ["Linear"],
+            "weights": weights | {"strategy": "group", "group_size": BLOCK_VALUES},
+        }
         groups: dict[str, Any] = {"group_0": by_rows}
-        if transposed := [key.removesuffix(".weight") for key, matrix in self.matrices.items() if matrix.transposed]:
+        if transposed := [
+            key.removesuffix(".weight")
+            for key, matrix in self.matrices.items()
+            if matrix.transposed
+        ]:
             by_columns = weights | {"strategy": "block", "block_structure": _block(True)}
             groups["group_1"] = {"targets": transposed, "weights": by_columns}
         return {
-            "quant_method": "compressed-tensors", "format": "pack-quantized", "quantization_status": "compressed",
-            "config_groups": groups, "ignore": self._ignored,
-        }  # fmt: skip
+            "quant_method": "compressed-tensors",
+            "format": "pack-quantized",
+            "quantization_status": "compressed",
+            "config_groups": groups,
+            "ignore": self._ignored,
+        }
 
     def write(self, key: str, mover: TensorCopier, update: LoraDelta | None) -> None:
         """`update` is of the whole parameter."""
         (_, part, transposed), source = self.matrices[key], self._contents.sources[key]
         if update:
-            update = LoraDelta(update.left.narrow(0, part.origin[0], part.shape[0]), update.right, update.scale)
+            update = LoraDelta(
+                update.left.narrow(0, part.origin[0], part.shape[0]), update.right, update.scale
+            )
 
         def put(suffix: str, row: int, values: torch.Tensor) -> None:
             target: StoredTensor = mover.writer.index[f"{key}_{suffix}"]
@@ -94,7 +124,9 @@ class Compression:
         down = _block(transposed)[0]
         for row, values in mover.rows(source, update, down):
             values = values.T.contiguous() if transposed else values
-            scales, levels = (each.view(len(values), -1) for each in round_blocks(key, f"Q{self._bits}_0", values))
+            scales, levels = (
+                each.view(len(values), -1) for each in round_blocks(key, f"Q{self._bits}_0", values)
+            )
             scales, levels = (scales.T, levels.T.contiguous()) if transposed else (scales, levels)
             packed = levels ^ 128 if self._bits == 8 else levels[:, ::2] | levels[:, 1::2] << 4
             put("packed", row, packed.view(torch.int32))

@@ -23,17 +23,23 @@ class Contents:
     def __init__(
         self,
         model: str,
-        skeleton: MetaModel,
+        meta_model: MetaModel,
         index: Mapping[str, StoredTensor],
         merged: list[str],
         dtype: torch.dtype | None,
     ) -> None:
-        self._model, self._skeleton, self._merged = model, skeleton, merged
-        self._names = [name for name in skeleton.places if name.rpartition(".lora_")[0] + ".weight" not in merged]
+        self._model, self._meta_model, self._merged = model, meta_model, merged
+        self._names = [
+            name
+            for name in meta_model.places
+            if name.rpartition(".lora_")[0] + ".weight" not in merged
+        ]
         self.parameters = self.match(index)
         self.sources = dict(index)
         """What each key is copied from."""
-        self.is_untied = any(len(ties) > 1 for name, ties in skeleton.ties().items() if name in merged)
+        self.is_untied = any(
+            len(ties) > 1 for name, ties in meta_model.ties().items() if name in merged
+        )
         self._turn_back()
         self._settle_ties()
         self.tensors = as_stored(self.sources)
@@ -43,12 +49,14 @@ class Contents:
             self._retype(dtype)
 
     def match(self, index: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
-        return match_tensors(self._skeleton, index, self._names, self._model)
+        return match_tensors(self._meta_model, index, self._names, self._model)
 
     def _turn_back(self) -> None:
         """A quantizer may have stored a Conv1D as a Linear."""
         convolutions = [
-            own for name, own in self.parameters.items() if isinstance(self._skeleton.places[name].module, Conv1D)
+            own
+            for name, own in self.parameters.items()
+            if isinstance(self._meta_model.places[name].module, Conv1D)
         ]
         packed = {
             own.transpose(0, 1): own
@@ -60,18 +68,26 @@ class Contents:
     def _settle_ties(self) -> None:
         """A tie is stored once. But an adapter on the head must not change the embedding, so that parts them."""
         keys = self.match(labelled(as_stored(self.sources)))
-        for name, (first, *others) in self._skeleton.ties().items():
+        for name, (first, *others) in self._meta_model.ties().items():
             if name not in keys or name == first or first not in keys:
                 continue
             ours, theirs = keys[name].extents[0].file, keys[first].extents[0].file
             if self.is_untied and ours == theirs:
                 self.sources.pop(ours, None)
                 self.sources |= dict.fromkeys((first, *others), self.parameters[name])
-            elif not self.is_untied and ours != theirs and self.parameters[name] == self.parameters[first]:
+            elif (
+                not self.is_untied
+                and ours != theirs
+                and self.parameters[name] == self.parameters[first]
+            ):
                 self.sources.pop(ours, None)
 
     def _retype(self, dtype: torch.dtype) -> None:
-        own = {e.file: self._skeleton.dtype_of(name) for name, stored in self.keys.items() for e in stored.extents}
+        own = {
+            e.file: self._meta_model.dtype_of(name)
+            for name, stored in self.keys.items()
+            for e in stored.extents
+        }
         for key, tensor in self.tensors.items():
             is_constant = key not in own and tensor.ndim == 0  # old checkpoints keep a mask's -1e9
             if tensor.is_floating_point() and not is_constant:

@@ -23,7 +23,11 @@ class StagedOutput:
     def __init__(self, out: Path) -> None:
         self.out = out.expanduser().resolve()
         self._check()
-        self._home = self.out / _SUFFIX if self.out.exists() else self.out.with_name(f".{self.out.name}{_SUFFIX}")
+        self._home = (
+            self.out / _SUFFIX
+            if self.out.exists()
+            else self.out.with_name(f".{self.out.name}{_SUFFIX}")
+        )
         self.folder = self._home / "model"
 
     def _check(self) -> None:
@@ -36,7 +40,9 @@ class StagedOutput:
                 f"Cannot use {self.out} as --out: {error.strerror}. Choose an empty or new folder."
             ) from None
         if names:
-            raise InputError(f"{self.out} holds something else ({min(names)}). Choose an empty or new folder.")
+            raise InputError(
+                f"{self.out} holds something else ({min(names)}). Choose an empty or new folder."
+            )
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -52,7 +58,9 @@ class StagedOutput:
             except Timeout:
                 raise InputError(f"Another process is converting into {self.out}.") from None
             except OSError as error:
-                raise InputError(f"Cannot write to {self.out}: {error.strerror}. Choose another --out.") from None
+                raise InputError(
+                    f"Cannot write to {self.out}: {error.strerror}. Choose another --out."
+                ) from None
             yield
 
     def _remove(self, lock: BaseFileLock) -> None:

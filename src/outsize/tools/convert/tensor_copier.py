@@ -13,7 +13,9 @@ from outsize.errors import InputError
 from outsize.utils.reporter import Advance
 
 _RUN_VALUES = 1 << 20
-RUN_BYTES = 24 * _RUN_VALUES  # a run as read and as written, in up to float64, and the masks that find an overflow
+RUN_BYTES = (
+    24 * _RUN_VALUES
+)  # a run as read and as written, in up to float64, and the masks that find an overflow
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,9 @@ class TensorCopier:
             self.files.load_run(source, first, values)
             self._write(name, target, first, values)
 
-    def merge(self, name: str, source: StoredTensor, target: StoredTensor, update: LoraDelta) -> None:
+    def merge(
+        self, name: str, source: StoredTensor, target: StoredTensor, update: LoraDelta
+    ) -> None:
         """The sum is in float32, and is rounded once."""
         for row, values in self.rows(source, update):
             self._write(name, target, row * source.shape[1], values.view(-1))
@@ -57,7 +61,9 @@ class TensorCopier:
             self.files.load(update.left, left)
             self.files.load(update.right, right)
         num_rows, num_columns = source.shape
-        run = torch.empty(min(num_rows, max(1, _RUN_VALUES // num_columns // multiple) * multiple), num_columns)
+        run = torch.empty(
+            min(num_rows, max(1, _RUN_VALUES // num_columns // multiple) * multiple), num_columns
+        )
         for row in range(0, num_rows, len(run)):
             rows = run[: num_rows - row]
             self.files.load(source.narrow(0, row, len(rows)), rows)

@@ -69,8 +69,12 @@ def roofline(question: EngineQuery, weights_bytes: int, at_once: int) -> tuple[f
     """The first token's seconds and then tokens a second, when `at_once` devices share each product."""
     model, hardware = question.model, question.machine.hardware
     processor = hardware.gpu or hardware.cpu
-    reading = weights_bytes * model.active_parameters / model.parameters / processor.memory_rate / at_once
+    reading = (
+        weights_bytes * model.active_parameters / model.parameters / processor.memory_rate / at_once
+    )
     arithmetic = 2 * model.active_parameters * question.rows / processor.flop_rate / at_once
-    waiting = 2 * model.layers * hardware.link.latency_seconds if hardware.link and at_once > 1 else 0
+    waiting = (
+        2 * model.layers * hardware.link.latency_seconds if hardware.link and at_once > 1 else 0
+    )
     first_seconds = max(reading, arithmetic * question.prompt_tokens) + waiting
     return first_seconds, question.rows / (max(reading, arithmetic) + waiting)

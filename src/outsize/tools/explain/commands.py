@@ -38,7 +38,16 @@ def _training(job: FailedJob, model: str) -> list[str]:
     if job.hosts == 1:
         return words
     launcher = _flags({"--nnodes": job.hosts, "--nproc-per-node": job.local_ranks})
-    return ["torchrun", *launcher, "--node-rank", "NODE", "--master-addr", "FIRST_HOST", "-m", *words]
+    return [
+        "torchrun",
+        *launcher,
+        "--node-rank",
+        "NODE",
+        "--master-addr",
+        "FIRST_HOST",
+        "-m",
+        *words,
+    ]
 
 
 def _batch(job: FailedJob, model: str) -> list[str]:

@@ -32,7 +32,10 @@ class Diagnosis:
 
 
 def diagnose(
-    log: IO[bytes], name: str | None = None, model: Dimensions | None = None, machine: Machine | None = None
+    log: IO[bytes],
+    name: str | None = None,
+    model: Dimensions | None = None,
+    machine: Machine | None = None,
 ) -> Diagnosis:
     job = FailedJob.read(read_excerpt(log), name, model, machine)
     findings = tuple(
@@ -47,20 +50,30 @@ def _no_message(job: FailedJob) -> Iterator[Evidence]:
     if not job.excerpt.before:
         yield Evidence(Cause.NOT_MEMORY, WEAK, "The log is empty.")
     elif error := other_error(job.excerpt):
-        yield Evidence(Cause.NOT_MEMORY, PROOF, f"The log has no memory failure. Its first error is {error}")
+        yield Evidence(
+            Cause.NOT_MEMORY, PROOF, f"The log has no memory failure. Its first error is {error}"
+        )
     elif job.mentions(_LOST_PEER):
-        yield Evidence(Cause.NOT_MEMORY, WEAK, "The log has no memory failure, but it lost touch with another process.")
+        yield Evidence(
+            Cause.NOT_MEMORY,
+            WEAK,
+            "The log has no memory failure, but it lost touch with another process.",
+        )
     else:
         yield Evidence(Cause.NOT_MEMORY, STRONG, "The log has no memory failure.")
         if job.split > 1 and job.mentions(_HUNG):
             yield Evidence(
-                Cause.PEER_ACCESS, WEAK, "It ends as the GPUs connect, where a broken link between them hangs."
+                Cause.PEER_ACCESS,
+                WEAK,
+                "It ends as the GPUs connect, where a broken link between them hangs.",
             )
 
 
 def _bus_error(job: FailedJob) -> Iterator[Evidence]:
     evidence = "It died of a bus error (exit code -7 or 135), as a process does when it writes to a full /dev/shm."
-    yield Evidence(Cause.SHARED_MEMORY, STRONG, f"{evidence} Docker's has 64 MiB unless told otherwise.")
+    yield Evidence(
+        Cause.SHARED_MEMORY, STRONG, f"{evidence} Docker's has 64 MiB unless told otherwise."
+    )
 
 
 def _stated(cause: Cause, evidence: str) -> Callable[[FailedJob], list[Evidence]]:
@@ -80,7 +93,9 @@ _READERS: dict[MessageKind | None, Callable[[FailedJob], Iterable[Evidence]]] = 
     MessageKind.BUSY_GPU: startup.busy_clues,
     MessageKind.WARM_UP: startup.warm_up_clues,
     MessageKind.BUS_ERROR: _bus_error,
-    MessageKind.PEER_ACCESS: _stated(Cause.PEER_ACCESS, "One GPU could not map another's memory. Nothing was full."),
+    MessageKind.PEER_ACCESS: _stated(
+        Cause.PEER_ACCESS, "One GPU could not map another's memory. Nothing was full."
+    ),
     MessageKind.SHARED_MEMORY: _stated(
         Cause.SHARED_MEMORY, "The processes could not get the room they share in /dev/shm."
     ),
@@ -104,7 +119,11 @@ def _question(job: FailedJob, first: Finding) -> str | None:
         case MessageKind.WARM_UP if first.cause is not Cause.NOT_MEMORY:
             return "Which exception comes before this message in the server's log?"
         case MessageKind.CPU_ALLOCATOR | MessageKind.OOM_KILLER:
-            return None if job.ram_bytes else "How much RAM may the job use? `free -h` and the container's limit say."
+            return (
+                None
+                if job.ram_bytes
+                else "How much RAM may the job use? `free -h` and the container's limit say."
+            )
         case MessageKind.NO_POOL if first.confidence == "low":
             return "How much did the weights take? The server logs it just before this error."
         case MessageKind.GGML if first.confidence == "low":
@@ -123,6 +142,9 @@ def _gpu_question(job: FailedJob, first: Finding) -> str | None:
         return "Which model is it? Give --model with its hub id or its folder, and the sizes can be worked out."
     if not (job.place and job.place.is_traced):
         return "Where did it fail? Give the traceback above the error."
-    if not (job.settings.count("rows") and job.settings.count("seq_len")) and first.confidence == "low":
+    if (
+        not (job.settings.count("rows") and job.settings.count("seq_len"))
+        and first.confidence == "low"
+    ):
         return "How many tokens were in the batch? Add the command that started the job to the log."
     return "Does it still fail with one short sequence? If so, the model's own state is too large, not the batch."

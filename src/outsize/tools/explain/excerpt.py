@@ -50,7 +50,9 @@ def read_excerpt(file: IO[bytes]) -> Excerpt:
         elif not earlier or not later or _has_hint(block + later[:100]):
             lines = clean_lines(earlier + block + later)
             # One at the very end may be cut short, and the next block has it whole.
-            message = find_message(lines, spare_characters=min(len(later), _MARGIN_CHARACTERS // 16))
+            message = find_message(
+                lines, spare_characters=min(len(later), _MARGIN_CHARACTERS // 16)
+            )
             if message and (not best.message or message.tier < best.message.tier):
                 best = Excerpt(message, head + lines[: message.line], lines[message.line :])
             elif not best.message:

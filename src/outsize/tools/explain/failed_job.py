@@ -7,7 +7,14 @@ from functools import cached_property
 from outsize.planner.catalog.dimensions import Dimensions
 from outsize.planner.catalog.machines import Machine
 from outsize.tools.explain.excerpt import Excerpt
-from outsize.tools.explain.figures import FailedAllocation, GpuSnapshot, find_size, read_card, read_request, to_bytes
+from outsize.tools.explain.figures import (
+    FailedAllocation,
+    GpuSnapshot,
+    find_size,
+    read_card,
+    read_request,
+    to_bytes,
+)
 from outsize.tools.explain.frames import CrashSite, SiteKind, find_place
 from outsize.tools.explain.lines import phrase
 from outsize.tools.explain.messages import MessageKind
@@ -20,7 +27,9 @@ _TRAINING = (
     r"trainer|train_?(ing)?_?(step|loop|batch)|train\w{0,20}\.py|backward(?!s?-? compat)|optimizer|pretrain(?!ed)"
     r"|fine_?tun(?!ed)|'loss'|fsdp"
 )
-_ON = r"""(?!\w{0,24}["']?[=:]["']?(false|none|null|0\b|0[,)}]|\[\]|["']))"""  # the option is not off
+_ON = (
+    r"""(?!\w{0,24}["']?[=:]["']?(false|none|null|0\b|0[,)}]|\[\]|["']))"""  # the option is not off
+)
 _RAM = re.compile(
     r"(?i)\bMem: +(\d{1,12}(?:\.\d+)?)([GT])|\b(\d{1,5}) ?([GT])i?B? (?:of )?(?:host |system |cpu )?RAM\b"
 )
@@ -37,14 +46,24 @@ class FailedJob:
     place: CrashSite | None
 
     @classmethod
-    def read(cls, excerpt: Excerpt, name: str | None, model: Dimensions | None, machine: Machine | None) -> "FailedJob":
+    def read(
+        cls, excerpt: Excerpt, name: str | None, model: Dimensions | None, machine: Machine | None
+    ) -> "FailedJob":
         """What the user gives is taken over what the log says."""
         settings = LoggedSettings(excerpt)
         if name is None:
             name, known = find_named_model(settings.words("model"), excerpt.text)
             model = known.dimensions() if known else None
         machine = machine or find_named_machine(excerpt.text)
-        return cls(excerpt, settings, find_engine(excerpt.squeezed), name, model, machine, find_place(excerpt))
+        return cls(
+            excerpt,
+            settings,
+            find_engine(excerpt.squeezed),
+            name,
+            model,
+            machine,
+            find_place(excerpt),
+        )
 
     def mentions(self, pattern: str) -> bool:
         return bool(phrase(pattern).search(self.excerpt.squeezed))
@@ -79,7 +98,9 @@ class FailedJob:
         if self.card:
             return self.card.total_bytes
         stated = find_size(self.excerpt.squeezed, r"total_gpu_memory [(=] {}")
-        return stated or (self.machine.cards[0].total_bytes if self.machine and self.machine.cards else None)
+        return stated or (
+            self.machine.cards[0].total_bytes if self.machine and self.machine.cards else None
+        )
 
     @property
     def asks_for_much(self) -> bool:
@@ -92,12 +113,19 @@ class FailedJob:
             return to_bytes(match[1] or match[3], (match[2] or match[4]).lower())
         if stated := find_size(self.excerpt.squeezed, r"was [\d.]+gb / {}"):  # Ray's
             return stated
-        return self.machine.hardware.cpu.total_bytes if self.machine and not self.machine.ram_is_assumed else None
+        return (
+            self.machine.hardware.cpu.total_bytes
+            if self.machine and not self.machine.ram_is_assumed
+            else None
+        )
 
     @cached_property
     def local_ranks(self) -> int:
         """The least that the log allows."""
-        seen = [int(rank) + 1 for rank in phrase(r"local_rank\W{1,2}(\d{1,2})").findall(self.excerpt.squeezed)]
+        seen = [
+            int(rank) + 1
+            for rank in phrase(r"local_rank\W{1,2}(\d{1,2})").findall(self.excerpt.squeezed)
+        ]
         if stated := self.settings.count("local_ranks") or self.settings.count("split") or 0:
             return max([stated, *seen])
         if self.machine and (max(seen, default=0) > 1 or self.settings.count("world")):
@@ -107,7 +135,9 @@ class FailedJob:
     @property
     def hosts(self) -> int:
         implied = (self.settings.count("world") or 1) // self.local_ranks
-        return self.settings.count("hosts") or max(1, implied, self.machine.hosts if self.machine else 1)
+        return self.settings.count("hosts") or max(
+            1, implied, self.machine.hosts if self.machine else 1
+        )
 
     @cached_property
     def split(self) -> int:
@@ -135,12 +165,18 @@ class FailedJob:
     @cached_property
     def is_quantized(self) -> bool:
         """In a way that the model's dimensions do not count."""
-        stated = self.settings.words("quantization") or self.mentions(rf"load_in_[48]bit{_ON}|bitsandbytes/|gguf|qlora")
+        stated = self.settings.words("quantization") or self.mentions(
+            rf"load_in_[48]bit{_ON}|bitsandbytes/|gguf|qlora"
+        )
         return bool(stated) and not (self.model and self.model.quantization)
 
     @cached_property
     def value_bytes(self) -> int:
-        return 4 if re.search(r"float32|fp32|32-true", " ".join(self.settings.words("dtype")[:1])) else 2
+        return (
+            4
+            if re.search(r"float32|fp32|32-true", " ".join(self.settings.words("dtype")[:1]))
+            else 2
+        )
 
     @property
     def weights_bytes(self) -> int | None:

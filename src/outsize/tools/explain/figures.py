@@ -34,11 +34,11 @@ class FailedAllocation:
     """The allocation that failed. Its message is rounded, so its true size is only known to lie in a range."""
 
     num_bytes: int
-    least_bytes: int
-    most_bytes: int
+    min_bytes: int
+    max_bytes: int
 
     def could_be(self, num_bytes: int) -> bool:
-        return self.least_bytes <= num_bytes <= self.most_bytes
+        return self.min_bytes <= num_bytes <= self.max_bytes
 
 
 def read_request(text: str) -> FailedAllocation | None:
@@ -69,9 +69,15 @@ class GpuSnapshot:
 
 
 def read_card(text: str) -> GpuSnapshot | None:
-    text = "triedtoallocate".join(text.split("triedtoallocate")[:2])  # without the next rank's message
-    total = find_size(text, "total capaci?ty of {}", "{} total capaci?ty", "max allowed: {}", "device limit : {}")
-    allocated = find_size(text, "{} (?:already allocated|is allocated by)", "(?:mps|currently) allocated : {}")
+    text = "triedtoallocate".join(
+        text.split("triedtoallocate")[:2]
+    )  # without the next rank's message
+    total = find_size(
+        text, "total capaci?ty of {}", "{} total capaci?ty", "max allowed: {}", "device limit : {}"
+    )
+    allocated = find_size(
+        text, "{} (?:already allocated|is allocated by)", "(?:mps|currently) allocated : {}"
+    )
     if not total or allocated is None:
         return None
     reserved = find_size(text, "{} reserved in total") or allocated
@@ -83,6 +89,12 @@ def read_card(text: str) -> GpuSnapshot | None:
     listed = [size for size in listed if size <= total]
     # In a container, the process appears under its host's number, as the least that holds all it has reserved.
     listed.append(find_size(text, "this process has {}") or 0)
-    own = listed[-1] if listed[-1] >= allocated else min((n for n in listed if n >= allocated + idle), default=None)
+    own = (
+        listed[-1]
+        if listed[-1] >= allocated
+        else min((n for n in listed if n >= allocated + idle), default=None)
+    )
     others = total - free - (own or allocated + idle + _CONTEXT_BYTES)
-    return GpuSnapshot(total, free, allocated, idle, max(0, others), own is not None, find_size(text, "{} allowed"))
+    return GpuSnapshot(
+        total, free, allocated, idle, max(0, others), own is not None, find_size(text, "{} allowed")
+    )

@@ -35,7 +35,7 @@ class FlexGenJob:
         cache_bytes = int(model.kv_bytes(self.cached_tokens, 2) * self.cache_share)
         return cache_bytes + tokens * (largest + _HIDDEN_COPIES * model.hidden * 2)
 
-    def most_rows(self, vram_bytes: int) -> int:
+    def max_rows(self, vram_bytes: int) -> int:
         return max(0, int(vram_bytes * _USABLE_SHARE - self.fixed_bytes) // self.row_bytes)
 
 
@@ -51,7 +51,11 @@ def read_flexgen(job: FailedJob) -> FlexGenJob | None:
     percent = _PERCENT.search(job.excerpt.text)
     shares = [int(share) / 100 for share in percent.groups()] if percent else []
     return FlexGenJob(
-        job.model, prompt, cached * (job.settings.count("micro_batches") or 1), 8 if ratio else 4, *shares
+        job.model,
+        prompt,
+        cached * (job.settings.count("micro_batches") or 1),
+        8 if ratio else 4,
+        *shares,
     )
 
 
@@ -80,5 +84,9 @@ def vllm_settings(job: FailedJob) -> vllm.VllmSettings | None:
 
 def more_gpus(job: FailedJob) -> int:
     """At least twice as many, and a power of two on which the weights leave a fifth of each."""
-    shares = int(job.weights_bytes / (0.8 * job.vram_bytes)) if job.weights_bytes and job.vram_bytes else 0
+    shares = (
+        int(job.weights_bytes / (0.8 * job.vram_bytes))
+        if job.weights_bytes and job.vram_bytes
+        else 0
+    )
     return max(2 * job.split, 1 << shares.bit_length())

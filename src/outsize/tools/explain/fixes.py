@@ -20,14 +20,19 @@ _OF_THE_HOST = Cause.HOST_RAM, Cause.HOST_RAM_DUPLICATE_LOAD
 def own_fixes(job: FailedJob, cause: Cause) -> list[str]:
     """With no engine named, those for transformers, which most scripts are built on."""
     engine = job.engine or "transformers"
-    return [*(f"In {engine}, {fix}" for fix in _ENGINES[engine](job, cause)), *_anywhere(job, cause)]
+    return [
+        *(f"In {engine}, {fix}" for fix in _ENGINES[engine](job, cause)),
+        *_anywhere(job, cause),
+    ]
 
 
 def _anywhere(job: FailedJob, cause: Cause) -> _Fixes:
     match cause:
         case Cause.OTHER_PROCESS:
             yield "End the other processes that `nvidia-smi` lists, or choose an idle GPU with CUDA_VISIBLE_DEVICES."
-        case Cause.FRAGMENTATION if "max_split_size_mb" in job.message or "reservedintotal" in job.message:
+        case Cause.FRAGMENTATION if (
+            "max_split_size_mb" in job.message or "reservedintotal" in job.message
+        ):
             yield "Set PYTORCH_CUDA_ALLOC_CONF=max_split_size_mb:128, or from PyTorch 2.1 expandable_segments:True."
         case Cause.FRAGMENTATION:
             yield f"Set PYTORCH_{'HIP' if 'hipout' in job.message else 'CUDA'}_ALLOC_CONF=expandable_segments:True."
@@ -42,7 +47,11 @@ def _anywhere(job: FailedJob, cause: Cause) -> _Fixes:
 def _smaller_batch(job: FailedJob, flag: str) -> str:
     if rows := fewer_rows(job):
         return f"set {flag} {rows}"
-    return "shorten the sequences, since the batch is 1 already" if job.settings.count("rows") else f"lower {flag}"
+    return (
+        "shorten the sequences, since the batch is 1 already"
+        if job.settings.count("rows")
+        else f"lower {flag}"
+    )
 
 
 def _vllm(job: FailedJob, cause: Cause) -> _Fixes:
@@ -58,12 +67,21 @@ def _vllm(job: FailedJob, cause: Cause) -> _Fixes:
     elif cause in _OF_THE_BATCH and job.site is SiteKind.GRAPHS:
         yield "set --enforce-eager, which captures no graphs."
     elif cause in _OF_THE_BATCH:
-        sequences, tokens = job.settings.count("sequences") or 256, job.settings.count("step_tokens") or 2048
+        sequences, tokens = (
+            job.settings.count("sequences") or 256,
+            job.settings.count("step_tokens") or 2048,
+        )
         yield f"halve each step with --max-num-seqs {-(-sequences // 2)} --max-num-batched-tokens {-(-tokens // 2)}."
         if job.card and job.request:
             lower = utilization - 2 * job.request.num_bytes / job.card.total_bytes
-            yield from [f"leave room for it with --gpu-memory-utilization {lower:.2f}."] * (lower > 0.5)
-    elif cause is Cause.OTHER_PROCESS and (sizes := read_free_memory(job)) and sizes[0] > sizes[1] / 4:
+            yield from [f"leave room for it with --gpu-memory-utilization {lower:.2f}."] * (
+                lower > 0.5
+            )
+    elif (
+        cause is Cause.OTHER_PROCESS
+        and (sizes := read_free_memory(job))
+        and sizes[0] > sizes[1] / 4
+    ):
         yield f"take only what is free, with --gpu-memory-utilization {(100 * sizes[0] // sizes[1] - 1) / 100}."
     elif cause is Cause.PEER_ACCESS:
         yield "set NCCL_P2P_DISABLE=1, so that the GPUs talk through host memory. Add --disable-custom-all-reduce too."
@@ -76,7 +94,9 @@ def _vllm_weights(job: FailedJob, utilization: float) -> _Fixes:
         yield "set --gpu-memory-utilization 0.95 --max-num-seqs 16, to leave more for the KV cache."
     if (settings := vllm_settings(job)) and settings.tensor_ranks > job.split:
         ranks = settings.tensor_ranks
-        lacking = f" That takes {ranks} such GPUs." if not job.machine or job.machine.gpus < ranks else ""
+        lacking = (
+            f" That takes {ranks} such GPUs." if not job.machine or job.machine.gpus < ranks else ""
+        )
         flags = f"--tensor-parallel-size {ranks} --max-model-len {settings.context_tokens}"
         yield f"split the weights with {flags}.{lacking}"
     else:
@@ -86,7 +106,7 @@ def _vllm_weights(job: FailedJob, utilization: float) -> _Fixes:
 def _flexgen(job: FailedJob, cause: Cause) -> _Fixes:
     if cause in _OF_THE_BATCH:
         run = read_flexgen(job)
-        rows = run.most_rows(job.vram_bytes) if run and job.vram_bytes else 0
+        rows = run.max_rows(job.vram_bytes) if run and job.vram_bytes else 0
         if run and 0 < rows < (job.settings.count("rows") or rows + 1):
             fixed, each = format_size(run.fixed_bytes), format_size(run.row_bytes)
             yield f"set --gpu-batch-size {rows}, the most that fits: {fixed} of weights, and {each} for each sequence."
@@ -94,7 +114,11 @@ def _flexgen(job: FailedJob, cause: Cause) -> _Fixes:
             yield f"{_smaller_batch(job, '--gpu-batch-size')}."
         yield "move the KV cache to host RAM, with 0 100 as the third and fourth numbers of --percent."
     elif cause is Cause.WEIGHTS:
-        share = min(90, 50 * job.vram_bytes // job.model.weights_bytes(2)) if job.model and job.vram_bytes else 0
+        share = (
+            min(90, 50 * job.vram_bytes // job.model.weights_bytes(2))
+            if job.model and job.vram_bytes
+            else 0
+        )
         yield f"leave half the GPU free of weights, with {share} {100 - share} as the first numbers of --percent."
     elif cause in _OF_THE_HOST:
         yield "set --pin-weight 0, or lower the second number of --percent, which sends the rest to disk."
@@ -123,7 +147,9 @@ def _colossalai(job: FailedJob, cause: Cause) -> _Fixes:
 
 def _litgpt(job: FailedJob, cause: Cause) -> _Fixes:
     if cause in _OF_THE_BATCH and job.trains:
-        smaller = _smaller_batch(job, "--train.micro_batch_size") if job.settings.count("rows") else None
+        smaller = (
+            _smaller_batch(job, "--train.micro_batch_size") if job.settings.count("rows") else None
+        )
         yield f"{smaller or 'set --train.micro_batch_size 1'}, or lower --train.max_seq_length."
     elif cause in _OF_THE_MODEL and job.trains:
         yield "set --precision bf16-true, which halves the state, or shard it with more --devices. It cannot offload."

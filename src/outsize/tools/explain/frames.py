@@ -41,14 +41,16 @@ _SITES = {
 }
 _PATTERNS = {site: phrase(pattern) for site, pattern in _SITES.items()}
 _FRAME_START = re.compile(r"""File ["']|\.py(?::\d+)? in |Cell In|File \S{1,300}:\d""")
-_PLUMBING = phrase(r"torch/(nn/modules/(module|linear)|utils/_|_dynamo|_ops|_tensor)|accelerate/hooks|call_impl")
+_PLUMBING = phrase(
+    r"torch/(nn/modules/(module|linear)|utils/_|_dynamo|_ops|_tensor)|accelerate/hooks|call_impl"
+)
 _EXCEPTION = re.compile(r"(?:\w+\.)*(\w*(?:Error|Exception|Interrupt))(?::|$)")
 # These report another process's end.
 _ECHO = re.compile(
     r"(?i)memory|childfailed|calledprocess|processexited|signal|sigkill|killed|died|nccl|gloo|connection|broken ?pipe"
     r"|eof|timed? ?out|actor|initialization failed|failed to start|dead|cancelled|exited|bus error"
 )
-_MOST_LINES, _LOOSE_LINES, _INNER_FRAMES, _LINE_CHARACTERS = 300, 6, 3, 500
+_MAX_LINES, _LOOSE_LINES, _INNER_FRAMES, _LINE_CHARACTERS = 300, 6, 3, 500
 
 
 @dataclass(frozen=True)
@@ -59,21 +61,35 @@ class CrashSite:
 
 
 def find_place(excerpt: Excerpt) -> CrashSite | None:
-    near = excerpt.before[-8 * _MOST_LINES :]
+    near = excerpt.before[-8 * _MAX_LINES :]
     sources = [line.source for line in near if _FRAME_START.search(line.text)]
     own = excerpt.after[0].source if excerpt.after else ""
     source = own if own in sources or not sources else sources[-1]  # ranks fail alike
-    lines = [line.text for line in near if line.source == source][-_MOST_LINES:]
+    lines = [line.text for line in near if line.source == source][-_MAX_LINES:]
     start = max((n for n, line in enumerate(lines) if "Traceback (most" in line), default=0)
     # A traceback that ends in an exception of its own is an earlier one's.
     start = max(
-        (n + 1 for n, line in enumerate(lines[:-_LOOSE_LINES]) if n > start and _EXCEPTION.match(line)), default=start
+        (
+            n + 1
+            for n, line in enumerate(lines[:-_LOOSE_LINES])
+            if n > start and _EXCEPTION.match(line)
+        ),
+        default=start,
     )
     if frames := _frames(lines[start:]):
         site = _traced_site(frames)
         return site and CrashSite(site, is_traced=True)
-    loose = [line.text for line in excerpt.before[-_LOOSE_LINES:] if "--" not in line.text and line.text.count("=") < 2]
-    site = next(filter(None, (_site_of(squeezed(f":{line[-_LINE_CHARACTERS:]}")) for line in reversed(loose))), None)
+    loose = [
+        line.text
+        for line in excerpt.before[-_LOOSE_LINES:]
+        if "--" not in line.text and line.text.count("=") < 2
+    ]
+    site = next(
+        filter(
+            None, (_site_of(squeezed(f":{line[-_LINE_CHARACTERS:]}")) for line in reversed(loose))
+        ),
+        None,
+    )
     return site and CrashSite(site, is_traced=False)
 
 
@@ -95,9 +111,15 @@ def _site_of(frame: str) -> SiteKind | None:
 def _traced_site(frames: list[str]) -> SiteKind | None:
     """A tensor is named only by the innermost frames, since outer ones pass masks and caches along. A phase, by any."""
     sites = [_site_of(frame) for frame in frames]
-    inner = [site for site, frame in zip(sites, frames, strict=True) if not _PLUMBING.search(frame)][:_INNER_FRAMES]
+    inner = [
+        site for site, frame in zip(sites, frames, strict=True) if not _PLUMBING.search(frame)
+    ][:_INNER_FRAMES]
     is_computing = any("inforward" in frame for frame in frames)
-    if SiteKind.LOAD in sites and not is_computing and not {SiteKind.KV, SiteKind.OPTIMIZER} & set(inner):
+    if (
+        SiteKind.LOAD in sites
+        and not is_computing
+        and not {SiteKind.KV, SiteKind.OPTIMIZER} & set(inner)
+    ):
         return SiteKind.LOAD
     if SiteKind.SCORES in inner[:1] and SiteKind.LOGITS in inner:  # the sampler has a softmax too
         return SiteKind.LOGITS
@@ -106,13 +128,21 @@ def _traced_site(frames: list[str]) -> SiteKind | None:
             return site
         if site is SiteKind.FORWARD:
             break
-    phases = SiteKind.GRAPHS, *[SiteKind.SAVE, SiteKind.KV, SiteKind.OPTIMIZER] * (not is_computing), SiteKind.FORWARD
+    phases = (
+        SiteKind.GRAPHS,
+        *[SiteKind.SAVE, SiteKind.KV, SiteKind.OPTIMIZER] * (not is_computing),
+        SiteKind.FORWARD,
+    )
     if SiteKind.BACKWARD in sites:
         return SiteKind.BACKWARD
-    return next((site for site in phases if site in sites), SiteKind.FORWARD if is_computing else None)
+    return next(
+        (site for site in phases if site in sites), SiteKind.FORWARD if is_computing else None
+    )
 
 
 def other_error(excerpt: Excerpt) -> str | None:
     """The first exception near the end that neither speaks of memory nor echoes another process's end."""
-    errors = (line.text for line in excerpt.before[-_MOST_LINES:] if _EXCEPTION.match(line.text))
-    return next((error[:200] for error in errors if not _ECHO.search(error[:_LINE_CHARACTERS])), None)
+    errors = (line.text for line in excerpt.before[-_MAX_LINES:] if _EXCEPTION.match(line.text))
+    return next(
+        (error[:200] for error in errors if not _ECHO.search(error[:_LINE_CHARACTERS])), None
+    )

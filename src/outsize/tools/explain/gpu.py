@@ -29,7 +29,10 @@ def gpu_clues(job: FailedJob) -> list[Evidence]:
         clues = [_as_last_straw(job, clue) for clue in clues]
     clues += [*size_clues(job), *_guesses(job)]
     if job.card and job.request:
-        clues += [*_outside(job.card, job.request.num_bytes), *_fragments(job, job.card, job.request.num_bytes)]
+        clues += [
+            *_outside(job.card, job.request.num_bytes),
+            *_fragments(job, job.card, job.request.num_bytes),
+        ]
     return clues
 
 
@@ -48,7 +51,11 @@ def site_clues(job: FailedJob) -> Iterator[Evidence]:
         if place.is_traced:
             yield Evidence(cause, weight, f"The traceback ends in {place.site.value}.")
         else:
-            yield Evidence(cause, weight * 0.8, f"The last lines before the failure speak of {place.site.value}.")
+            yield Evidence(
+                cause,
+                weight * 0.8,
+                f"The last lines before the failure speak of {place.site.value}.",
+            )
 
 
 def size_clues(job: FailedJob) -> Iterator[Evidence]:
@@ -65,14 +72,27 @@ def size_clues(job: FailedJob) -> Iterator[Evidence]:
         yield Evidence(Cause.WEIGHTS, STRONG, f"{weights}: no batch size or context makes room.")
         if job.card and job.card.allocated_bytes < 0.9 * share:
             held = format_size(job.card.allocated_bytes)
-            yield Evidence(Cause.WEIGHTS, WEAK, f"Only {held} had been allocated: it died while loading.")
-    elif job.trains and not job.has_adapter and state_bytes > job.vram_bytes and job.site is not SiteKind.LOAD:
+            yield Evidence(
+                Cause.WEIGHTS, WEAK, f"Only {held} had been allocated: it died while loading."
+            )
+    elif (
+        job.trains
+        and not job.has_adapter
+        and state_bytes > job.vram_bytes
+        and job.site is not SiteKind.LOAD
+    ):
         state = f"{job.model.parameters / 1e9:.1f}B parameters x {ADAM_BYTES} B"
         state += f" / {job.split} GPUs" * (job.split > 1)
-        evidence = f"Training with Adam holds {state} = {format_size(state_bytes)}, and a GPU has {vram}."
+        evidence = (
+            f"Training with Adam holds {state} = {format_size(state_bytes)}, and a GPU has {vram}."
+        )
         yield Evidence(Cause.OPTIMIZER_STATE, FAIR, evidence)
-    elif job.engine in (None, "transformers") and not (job.trains or is_loaded or job.settings.words("dtype")):
-        doubled = Evidence(Cause.WEIGHTS, WEAK, f"{weights}, but loaded in float32 they take twice that.")
+    elif job.engine in (None, "transformers") and not (
+        job.trains or is_loaded or job.settings.words("dtype")
+    ):
+        doubled = Evidence(
+            Cause.WEIGHTS, WEAK, f"{weights}, but loaded in float32 they take twice that."
+        )
         yield from [doubled] * (2 * share > job.vram_bytes)
 
 
@@ -83,15 +103,21 @@ def _outside(card: GpuSnapshot, request_bytes: int) -> Iterator[Evidence]:
     if share > 0.15 and card.others_bytes > max(GiB, request_bytes - card.free_bytes):
         if card.names_others:
             weight = PROOF + FAIR if share > 0.5 else STRONG + WEAK if share > 0.25 else FAIR
-            yield Evidence(Cause.OTHER_PROCESS, weight, f"Other processes hold {others} of the GPU's {total}.")
+            yield Evidence(
+                Cause.OTHER_PROCESS, weight, f"Other processes hold {others} of the GPU's {total}."
+            )
         else:
             own = format_size(card.allocated_bytes + card.idle_bytes)
             evidence = f"{total} - {free} free - {own} reserved leaves about {others} that PyTorch does not hold."
-            yield Evidence(Cause.OTHER_PROCESS, STRONG + 2 * WEAK * share if share > 0.3 else FAIR, evidence)
+            yield Evidence(
+                Cause.OTHER_PROCESS, STRONG + 2 * WEAK * share if share > 0.3 else FAIR, evidence
+            )
     if card.free_bytes > 1.1 * request_bytes + GiB // 4 and not card.allowed_bytes:
         evidence = f"The driver refused {format_size(request_bytes)} with {free} free."
         yield Evidence(
-            Cause.HOST_RAM, WEAK + GUESS, f"{evidence} Windows and WSL do so when the host's memory is short."
+            Cause.HOST_RAM,
+            WEAK + GUESS,
+            f"{evidence} Windows and WSL do so when the host's memory is short.",
         )
 
 
@@ -101,7 +127,9 @@ def _fragments(job: FailedJob, card: GpuSnapshot, request_bytes: int) -> Iterato
     if card.idle_bytes < 2 * lacking_bytes or card.idle_bytes < card.total_bytes / 50:
         return
     if share > 0.1 and card.idle_bytes > request_bytes:
-        weight = STRONG if job.asks_for_much else STRONG + WEAK  # never proof: only a second run can give that
+        weight = (
+            STRONG if job.asks_for_much else STRONG + WEAK
+        )  # never proof: only a second run can give that
     elif job.asks_for_much:
         weight = FAIR + GUESS
     else:
@@ -130,8 +158,14 @@ def _guesses(job: FailedJob) -> Iterator[Evidence]:
         evidence += ": what came before had filled the GPU."
         causes = [Cause.WEIGHTS, Cause.ACTIVATIONS, Cause.KV_CACHE]
         if job.trains:
-            causes = [Cause.ACTIVATIONS, *[Cause.OPTIMIZER_STATE] * (not job.has_adapter), Cause.WEIGHTS]
-        elif card and card.idle_bytes > card.total_bytes / 100:  # loading frees nothing, so it leaves no gaps
+            causes = [
+                Cause.ACTIVATIONS,
+                *[Cause.OPTIMIZER_STATE] * (not job.has_adapter),
+                Cause.WEIGHTS,
+            ]
+        elif (
+            card and card.idle_bytes > card.total_bytes / 100
+        ):  # loading frees nothing, so it leaves no gaps
             causes[:2] = causes[1::-1]
     for order, cause in enumerate(causes):
         yield Evidence(cause, GUESS - order / 100, evidence)

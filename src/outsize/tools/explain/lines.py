@@ -3,9 +3,15 @@
 import re
 from typing import NamedTuple
 
-_ESCAPE = re.compile(r"(?:\x1b|\\x1b|\\u001b|\\033|\^\[|#033|\u241b|\ufffd)\[[0-9;?]{0,30}[A-Za-z]|\x1b\][^\a\x1b\n]*")
-_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u200b-\u200f\u2028-\u202e\u2060-\u2069\ufeff]")
-_BLANK = re.compile(r"[\t\xa0\u2000-\u200a\u202f\u2500-\u257f\u2771]")  # with the boxes that rich draws
+_ESCAPE = re.compile(
+    r"(?:\x1b|\\x1b|\\u001b|\\033|\^\[|#033|\u241b|\ufffd)\[[0-9;?]{0,30}[A-Za-z]|\x1b\][^\a\x1b\n]*"
+)
+_UNPRINTABLE = re.compile(
+    r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u200b-\u200f\u2028-\u202e\u2060-\u2069\ufeff]"
+)
+_BLANK = re.compile(
+    r"[\t\xa0\u2000-\u200a\u202f\u2500-\u257f\u2771]"
+)  # with the boxes that rich draws
 _QUOTES = str.maketrans("\u2018\u2019\u201c\u201d\u2212", "''\"\"-")
 _PREFIX = re.compile(
     r"""\ *(?:

@@ -72,12 +72,41 @@ _MESSAGE_CHARACTERS = 1500
 
 # Each message has one of these, so the rest of a long log needs no closer look.
 HINTS = (
-    "of memory", "ofmemory", "_of_memory", "allocate memory", "to allocate", "stored in kv", "kv cache is",
-    "kv cache memory", "cache blocks", "enough memory", "desired gpu", "memory profiling", "memory capacity", "peer ",
-    "shared memory", "/shm", "</torch_", "fallocate", "oom-kill", "oom_kill", "killed", "sigkill", "memory limit",
-    "alloc_failed", "bad_alloc", "memoryerror", "memoryalloc", "allowed memory", "sigbus", "bus error", "signal 9",
-    "exit", "return code", "returncode",
-)  # fmt: skip
+    "of memory",
+    "ofmemory",
+    "_of_memory",
+    "allocate memory",
+    "to allocate",
+    "stored in kv",
+    "kv cache is",
+    "kv cache memory",
+    "cache blocks",
+    "enough memory",
+    "desired gpu",
+    "memory profiling",
+    "memory capacity",
+    "peer ",
+    "shared memory",
+    "/shm",
+    "</torch_",
+    "fallocate",
+    "oom-kill",
+    "oom_kill",
+    "killed",
+    "sigkill",
+    "memory limit",
+    "alloc_failed",
+    "bad_alloc",
+    "memoryerror",
+    "memoryalloc",
+    "allowed memory",
+    "sigbus",
+    "bus error",
+    "signal 9",
+    "exit",
+    "return code",
+    "returncode",
+)
 
 
 @dataclass(frozen=True)
@@ -94,7 +123,9 @@ def find_message(lines: list[LogLine], spare_characters: int = 0) -> LogMessage 
     """The first of the clearest tier, with at least `spare_characters` after it."""
     parts = [squeezed(line.text) for line in lines]
     # A number that ends a line must not run into one that starts the next.
-    parts = [part + "|" * (part[-1:] + later[:1]).isdigit() for part, later in pairwise([*parts, "."])]
+    parts = [
+        part + "|" * (part[-1:] + later[:1]).isdigit() for part, later in pairwise([*parts, "."])
+    ]
     text, starts = "".join(parts), list(accumulate(map(len, parts), initial=0))
     for tier, patterns in enumerate(_PATTERNS):
         found = [
@@ -104,13 +135,17 @@ def find_message(lines: list[LogLine], spare_characters: int = 0) -> LogMessage 
         ]
         if MessageKind.KILLED in patterns:
             found += [
-                (starts[n], MessageKind.KILLED) for n, line in enumerate(lines) if _SHELL_KILLED.search(line.text)
+                (starts[n], MessageKind.KILLED)
+                for n, line in enumerate(lines)
+                if _SHELL_KILLED.search(line.text)
             ]
         for at, kind in sorted(found, key=lambda each: each[0]):
             index = bisect_right(starts, at) - 1
             if not _NO_FAILURE.search(lines[index].text[-_MESSAGE_CHARACTERS:]):
                 # A line may be as long as the log.
-                return LogMessage(kind, tier, index, _text_from(lines[index:], max(0, at - starts[index] - 300)))
+                return LogMessage(
+                    kind, tier, index, _text_from(lines[index:], max(0, at - starts[index] - 300))
+                )
     return None
 
 

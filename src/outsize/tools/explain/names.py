@@ -31,16 +31,22 @@ _GPU = re.compile(
     r"(?:[- ](?:sxm\d?|pcie))?(?:[- ](\d\d) ?gi?b?\b)?"
 )
 _LISTED_GPU = re.compile(r"(?m)^(?:GPU (\d{1,2}): |(\d{1,2}) +)(?:NVIDIA|Tesla)")
-_MOST_NAMES = 30
+_MAX_NAMES = 30
 
 
 def find_engine(squeezed: str) -> str | None:
-    return next((engine for engine, pattern in _ENGINES.items() if phrase(pattern).search(squeezed)), None)
+    return next(
+        (engine for engine, pattern in _ENGINES.items() if phrase(pattern).search(squeezed)), None
+    )
 
 
 def find_named_model(stated: list[str], text: str) -> tuple[str | None, KnownModel | None]:
     """Its name and its entry in the catalogue. If no setting states it, any word that is a known model's name."""
-    guesses = [] if stated else [*dict.fromkeys(_SIZED_NAME.findall(text) + _SPACED_NAME.findall(text))][:_MOST_NAMES]
+    guesses = (
+        []
+        if stated
+        else [*dict.fromkeys(_SIZED_NAME.findall(text) + _SPACED_NAME.findall(text))][:_MAX_NAMES]
+    )
     for name in stated or guesses:
         # A model in the hub's cache is in a folder called models--OWNER--NAME.
         for part in reversed(re.sub(r"models--[^/]*?--", "", name).rstrip(".").split("/")):

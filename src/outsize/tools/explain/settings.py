@@ -33,13 +33,18 @@ _NOT_NAMES = ("none", "null", "auto", "true", "false")
 
 
 def _pattern(settings: dict[str, str], value: str) -> re.Pattern[str]:
-    keys = sorted({key for spellings in settings.values() for key in spellings.split()}, key=len, reverse=True)
-    return re.compile(rf"(?<!\w)(?<!\w-)({'|'.join(keys).replace('_', '[-_ ]')}){value}", re.IGNORECASE)
+    keys = sorted(
+        {key for spellings in settings.values() for key in spellings.split()}, key=len, reverse=True
+    )
+    return re.compile(
+        rf"(?<!\w)(?<!\w-)({'|'.join(keys).replace('_', '[-_ ]')}){value}", re.IGNORECASE
+    )
 
 
 _COUNT = _pattern(_COUNTS, r"""["']?\s*(?:[=:]|\.{3,})?\s*["']?(\d{1,9}(?:\.\d{1,4})?)(?![\w/])""")
 _WORD = _pattern(
-    _WORDS, r"""(["']?\s*[=:]\s*|\s+)(?:PosixPath\()?["']?((?:[\w/.~]|(?<=\w)-(?!-)|(?<=\w)--(?=\w)){1,200})"""
+    _WORDS,
+    r"""(["']?\s*[=:]\s*|\s+)(?:PosixPath\()?["']?((?:[\w/.~]|(?<=\w)-(?!-)|(?<=\w)--(?=\w)){1,200})""",
 )
 
 
@@ -49,15 +54,23 @@ class LoggedSettings:
     def __init__(self, excerpt: Excerpt) -> None:
         self._values: dict[str, str] = {}
         for text, order in ((excerpt.later_text, -1), (excerpt.earlier_text, 1)):
-            pairs = _COUNT.findall(text) + [(m[1], m[3]) for m in _WORD.finditer(text) if _is_assigned(m)]
-            self._values |= {re.sub("[- ]", "_", key.lower()): value for key, value in pairs[::order]}
+            pairs = _COUNT.findall(text) + [
+                (m[1], m[3]) for m in _WORD.finditer(text) if _is_assigned(m)
+            ]
+            self._values |= {
+                re.sub("[- ]", "_", key.lower()): value for key, value in pairs[::order]
+            }
 
     def count(self, name: str) -> int | None:
         """Engines write 0 for a count that is not set."""
         return int(self.number(name) or 0) or None
 
     def number(self, name: str) -> float | None:
-        values = [float(self._values[key]) for key in _COUNTS[name].split() if key in self._values and self._means(key)]
+        values = [
+            float(self._values[key])
+            for key in _COUNTS[name].split()
+            if key in self._values and self._means(key)
+        ]
         return values[0] if values else None
 
     def words(self, name: str) -> list[str]:
@@ -72,11 +85,19 @@ class LoggedSettings:
 def _is_assigned(match: re.Match[str]) -> bool:
     """`--model x` and `model='x'` are. Prose and `model = load(...)` in a traceback are not."""
     text, start, joint = match.string, match.start(), match[2]
-    if text[match.end() : match.end() + 1] == "(" or re.match(r"(self|args|config|cls)\b", match[3]):
+    if text[match.end() : match.end() + 1] == "(" or re.match(
+        r"(self|args|config|cls)\b", match[3]
+    ):
         return False
     if not re.search("[A-Za-z]", match[3]):
         return False
     if joint.isspace():
-        return text[max(0, start - 2) : start] == "--" or (match[1] == "serve" and text.endswith("vllm ", 0, start))
+        return text[max(0, start - 2) : start] == "--" or (
+            match[1] == "serve" and text.endswith("vllm ", 0, start)
+        )
     is_quoted = text[match.start(3) - 1] in "\"'"
-    return is_quoted or match[1].lower() not in ("model", "serve") or bool(re.search(r"\d|/", match[3]))
+    return (
+        is_quoted
+        or match[1].lower() not in ("model", "serve")
+        or bool(re.search(r"\d|/", match[3]))
+    )

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 # What a clue weighs. One proof makes a cause certain, as do two strong clues; a guess only orders the unknown.
 PROOF, STRONG, FAIR, WEAK, GUESS = 7.0, 4.0, 3.0, 1.5, 0.5
-_MOST_CAUSES = 3
+_MAX_CAUSES = 3
 
 Confidence = Literal["high", "medium", "low"]
 
@@ -62,6 +62,8 @@ def rank(clues: Iterable[Evidence]) -> list[Finding]:
         return tuple(clue.evidence for clue in own if clue.weight > GUESS or own[0].weight < FAIR)
 
     least = 0 if best < FAIR else WEAK if best < PROOF else FAIR
-    return [Finding(cause, confidence(cause), evidence(cause)) for cause in causes if scores[cause] >= least][
-        :_MOST_CAUSES
-    ]
+    return [
+        Finding(cause, confidence(cause), evidence(cause))
+        for cause in causes
+        if scores[cause] >= least
+    ][:_MAX_CAUSES]

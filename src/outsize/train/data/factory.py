@@ -32,5 +32,7 @@ def open_source(
         raise InputError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
     dataset_id = DATASET_ID.fullmatch(name if isinstance(name, str) else name.as_posix())
     if not dataset_id or _FILE_NAME.fullmatch(path.name):
-        raise InputError(f"{name} does not exist, and is not a hub dataset's id such as roneneldan/TinyStories.")
+        raise InputError(
+            f"{name} does not exist, and is not a hub dataset's id such as roneneldan/TinyStories."
+        )
     return HubDatasetSource(dataset_id, seq_len)

@@ -9,7 +9,14 @@ from outsize.errors import InputError
 from outsize.train.data.fingerprint import fingerprint
 from outsize.train.data.litdata_chunks import is_chunk_index
 from outsize.train.data.parquet import RowGroups, row_groups_of
-from outsize.train.data.source import RECORD_BYTES, Bundle, Document, bundle_bytes, bundled, num_sweeps
+from outsize.train.data.source import (
+    RECORD_BYTES,
+    Bundle,
+    Document,
+    bundle_bytes,
+    bundled,
+    num_sweeps,
+)
 from outsize.train.data.text import TextFile, UnusableFile
 from outsize.utils.reporter import Reporter
 from outsize.utils.units import MiB
@@ -30,7 +37,9 @@ class FileSource:
                 if not each.stat().st_size:
                     continue
                 if is_chunk_index(each):
-                    raise InputError(f"{each.parent} holds litdata chunks. Give one such folder itself, not {path}.")
+                    raise InputError(
+                        f"{each.parent} holds litdata chunks. Give one such folder itself, not {path}."
+                    )
                 if each == path and each.suffix.lower() in (".csv", ".tsv"):
                     raise UnusableFile(
                         "a table. Save it as JSON Lines or Parquet, or name it .txt to train on it as it is"
@@ -46,7 +55,11 @@ class FileSource:
                 skipped.append(f"{each.relative_to(path)} ({error})")
         listed = ", ".join(skipped[:5]) + (f" and {len(skipped) - 5:,} more" if skipped[5:] else "")
         if not texts and not tables:
-            raise InputError(f"{path} has no file to train on. Skipped: {listed}." if skipped else f"{path} is empty.")
+            raise InputError(
+                f"{path} has no file to train on. Skipped: {listed}."
+                if skipped
+                else f"{path} is empty."
+            )
         if skipped:
             reporter.warn(f"Skipped in {path}: {listed}.")
         self._groups: list[_Ranges | _Swept | RowGroups] = [
@@ -55,9 +68,14 @@ class FileSource:
             *tables,
         ]
         self._starts = [0, *accumulate(group.num_parts for group in self._groups)]
-        self.num_parts, self.num_bundles = self._starts[-1], sum(group.num_bundles for group in self._groups)
+        self.num_parts, self.num_bundles = (
+            self._starts[-1],
+            sum(group.num_bundles for group in self._groups),
+        )
         look = sum(file.num_bytes for file in texts if file.layout) <= _SMALL_BYTES
-        self.held_bytes = MiB + max([RECORD_BYTES if tables else 0, *(file.record_bytes(look=look) for file in texts)])
+        self.held_bytes = MiB + max(
+            [RECORD_BYTES if tables else 0, *(file.record_bytes(look=look) for file in texts)]
+        )
         if tables:  # validation opens a second reader
             self.held_bytes += 2 * max(tables, key=lambda groups: groups.num_bytes).reader_bytes()
 
@@ -77,18 +95,27 @@ class _Ranges:
         self.num_parts = self.num_bundles = -(-self._starts[-1] // bundle_bytes(seq_len))
 
     def bundles(self, part: int) -> Iterator[Bundle]:
-        yield self._documents(*(self._starts[-1] * edge // self.num_parts for edge in (part, part + 1)))
+        yield self._documents(
+            *(self._starts[-1] * edge // self.num_parts for edge in (part, part + 1))
+        )
 
     def _documents(self, start: int, stop: int) -> Iterator[Document]:
-        for at in range(bisect_right(self._starts, start) - 1, bisect_right(self._starts, stop - 1)):
-            yield from self._files[at].documents_between(start - self._starts[at], stop - self._starts[at])
+        for at in range(
+            bisect_right(self._starts, start) - 1, bisect_right(self._starts, stop - 1)
+        ):
+            yield from self._files[at].documents_between(
+                start - self._starts[at], stop - self._starts[at]
+            )
 
 
 class _Swept:
     def __init__(self, file: TextFile, seq_len: int) -> None:
         self._file, self._seq_len = file, seq_len
         num_bytes = file.num_bytes * (3 if file.is_compressed else 1)
-        self.num_parts, self.num_bundles = num_sweeps(num_bytes), 1 + num_bytes // bundle_bytes(seq_len)
+        self.num_parts, self.num_bundles = (
+            num_sweeps(num_bytes),
+            1 + num_bytes // bundle_bytes(seq_len),
+        )
 
     def bundles(self, part: int) -> Iterator[Bundle]:
         return bundled(self._file.documents(), self._seq_len, part, self.num_parts)

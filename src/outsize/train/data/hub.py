@@ -7,7 +7,15 @@ from functools import partial
 from outsize.backend.device.host import resident_bytes
 from outsize.errors import InputError, OutsizeError, first_line
 from outsize.train.data.extras import import_extra
-from outsize.train.data.source import COLUMNS, RECORD_BYTES, Bundle, Document, bundle_bytes, bundled, document_of
+from outsize.train.data.source import (
+    COLUMNS,
+    RECORD_BYTES,
+    Bundle,
+    Document,
+    bundle_bytes,
+    bundled,
+    document_of,
+)
 from outsize.utils.json_records import JsonRecord, key_of
 from outsize.utils.units import MiB
 
@@ -22,7 +30,9 @@ class HubDatasetSource:
     def __init__(self, name: re.Match[str], seq_len: int) -> None:
         self._name, self._seq_len = name[0], seq_len
         repo, config, split, revision = name.groups()
-        datasets = import_extra("datasets", "datasets", f"{name[0]} is not on this machine. Reading it from the hub")
+        datasets = import_extra(
+            "datasets", "datasets", f"{name[0]} is not on this machine. Reading it from the hub"
+        )
         try:
             builder = datasets.load_dataset_builder(repo, config or None, revision=revision)
             splits = builder.as_streaming_dataset()
@@ -32,15 +42,23 @@ class HubDatasetSource:
         split = split or (next(iter(splits)) if len(splits) == 1 else "train")
         if split not in splits:
             example = f"{repo}:{config or ''}:{next(iter(splits))}"
-            raise InputError(f"{repo} has no split named {split}, only {', '.join(splits)}. Name one, as in {example}.")
+            raise InputError(
+                f"{repo} has no split named {split}, only {', '.join(splits)}. Name one, as in {example}."
+            )
         self._dataset, self._files = splits[split], list(builder.config.data_files[split])
         if names := self._dataset.column_names:
             if not {"text", "messages"} & set(map(key_of, names)):
-                raise InputError(f"{repo} has no column named text or messages. It has: {', '.join(names)[:200]}.")
-            self._dataset = self._dataset.select_columns([each for each in names if key_of(each) in COLUMNS])
+                raise InputError(
+                    f"{repo} has no column named text or messages. It has: {', '.join(names)[:200]}."
+                )
+            self._dataset = self._dataset.select_columns(
+                [each for each in names if key_of(each) in COLUMNS]
+            )
         described = (builder.info.splits or {}).get(split)
         self.num_parts: int = self._dataset.num_shards
-        self.num_bundles = self.num_parts + int((described and described.num_bytes) or 0) // bundle_bytes(seq_len)
+        self.num_bundles = self.num_parts + int(
+            (described and described.num_bytes) or 0
+        ) // bundle_bytes(seq_len)
         # `datasets` sizes its buffers by the files, so a reader is measured. That also does its late imports.
         before, documents = resident_bytes(), self._documents(0)
         next(documents, None)
@@ -59,4 +77,6 @@ class HubDatasetSource:
                 place = partial("row {:,} of shard {} of {}".format, number, shard + 1, self._name)
                 yield document_of(JsonRecord(number, fields), place)
         except Exception as error:
-            raise OutsizeError(f"Cannot read shard {shard + 1} of {self._name}: {first_line(error)}") from None
+            raise OutsizeError(
+                f"Cannot read shard {shard + 1} of {self._name}: {first_line(error)}"
+            ) from None

@@ -39,13 +39,21 @@ class LitdataSource:
         }
         try:
             index = json.loads((folder / "index.json").read_bytes())
-            self._config, self._chunks = index["config"], [chunk for chunk in index["chunks"] if chunk["dim"] != 0]
+            self._config, self._chunks = (
+                index["config"],
+                [chunk for chunk in index["chunks"] if chunk["dim"] != 0],
+            )
             self._check()
         except InputError:
             raise
         except (OSError, ValueError, KeyError, TypeError) as error:
-            raise InputError(f"Cannot read the litdata chunks in {folder}: {first_line(error)}") from None
-        self._starts = [0, *accumulate(-(-chunk["dim"] // (ROWS_PER_BUNDLE * seq_len)) for chunk in self._chunks)]
+            raise InputError(
+                f"Cannot read the litdata chunks in {folder}: {first_line(error)}"
+            ) from None
+        self._starts = [
+            0,
+            *accumulate(-(-chunk["dim"] // (ROWS_PER_BUNDLE * seq_len)) for chunk in self._chunks),
+        ]
         self.num_parts = self.num_bundles = self._starts[-1]
         self.held_bytes = 2 * (_MAPPED_BYTES + 8 * ROWS_PER_BUNDLE * seq_len)
 
@@ -59,20 +67,33 @@ class LitdataSource:
     def _check(self) -> None:
         if not self._chunks:
             raise InputError(f"{self._folder} is empty.")
-        if self._config.get("item_loader", "TokensLoader") != "TokensLoader" or not self._chunks[0]["dim"]:
-            raise InputError(f"{self._folder} does not hold tokens. Write it with item_loader=litdata.TokensLoader().")
+        if (
+            self._config.get("item_loader", "TokensLoader") != "TokensLoader"
+            or not self._chunks[0]["dim"]
+        ):
+            raise InputError(
+                f"{self._folder} does not hold tokens. Write it with item_loader=litdata.TokensLoader()."
+            )
         if self._config.get("compression") or self._config.get("encryption"):
-            raise InputError(f"The chunks in {self._folder} are compressed or encrypted. Write them again without.")
+            raise InputError(
+                f"The chunks in {self._folder} are compressed or encrypted. Write them again without."
+            )
         for chunk in self._chunks:  # litdata would wait for them to be downloaded
             path = self._folder / chunk["filename"]
             if not path.is_file() or path.stat().st_size < chunk["chunk_bytes"]:
-                raise InputError(f"{path} is missing or cut short. index.json gives it {chunk['chunk_bytes']:,} bytes.")
-        with warnings.catch_warnings(action="ignore"):  # torch says, once, that litdata's mapping is read-only
+                raise InputError(
+                    f"{path} is missing or cut short. index.json gives it {chunk['chunk_bytes']:,} bytes."
+                )
+        with warnings.catch_warnings(
+            action="ignore"
+        ):  # torch says, once, that litdata's mapping is read-only
             next(self._blocks(self._chunks[0], 1, range(1)))
 
     def _rows(self, chunk: dict[str, Any], first: int) -> Iterator[Tokens]:
         num_whole = chunk["dim"] // self._seq_len
-        yield from self._blocks(chunk, self._seq_len, range(num_whole)[first : first + ROWS_PER_BUNDLE])
+        yield from self._blocks(
+            chunk, self._seq_len, range(num_whole)[first : first + ROWS_PER_BUNDLE]
+        )
         if num_whole < first + ROWS_PER_BUNDLE:  # litdata's blocks leave out a chunk's last tokens
             yield from self._blocks(chunk, 1, range(num_whole * self._seq_len, chunk["dim"]))
 
@@ -82,9 +103,13 @@ class LitdataSource:
         loader.setup(self._config, [chunk], self._serializers)
         try:
             for number in numbers:
-                tokens = np.asarray(loader.load_item_from_chunk(number, 0, str(path), 0, chunk["chunk_bytes"]))
+                tokens = np.asarray(
+                    loader.load_item_from_chunk(number, 0, str(path), 0, chunk["chunk_bytes"])
+                )
                 if tokens.dtype.kind not in "iu" or tokens.min() < 0:
-                    raise InputError(f"{path} has the value {tokens.min()}, which is not a token id.")
+                    raise InputError(
+                        f"{path} has the value {tokens.min()}, which is not a token id."
+                    )
                 yield tokens
         finally:
             loader.close(0)

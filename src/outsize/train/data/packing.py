@@ -12,8 +12,15 @@ from outsize.utils.text_files import SURROGATE
 
 
 class RowPacker:
-    def __init__(self, tokenizer: Tokenizer, vocabulary_size: int, seq_len: int, warn: Callable[[str], None]) -> None:
-        self._tokenizer, self._vocabulary_size, self._seq_len, self._warn = tokenizer, vocabulary_size, seq_len, warn
+    def __init__(
+        self, tokenizer: Tokenizer, vocabulary_size: int, seq_len: int, warn: Callable[[str], None]
+    ) -> None:
+        self._tokenizer, self._vocabulary_size, self._seq_len, self._warn = (
+            tokenizer,
+            vocabulary_size,
+            seq_len,
+            warn,
+        )
         eos_id = tokenizer.eos_id
         self._padding = ~(eos_id if eos_id is not None and eos_id < vocabulary_size else 0)
 
@@ -52,15 +59,23 @@ class RowPacker:
                 row = []
         yield from [row] if row else []
 
-    def _runs(self, bundle: Bundle, skip: Callable[[InvalidRecord], None]) -> Iterator[tuple[Iterable[int], bool]]:
+    def _runs(
+        self, bundle: Bundle, skip: Callable[[InvalidRecord], None]
+    ) -> Iterator[tuple[Iterable[int], bool]]:
         for document in bundle:
             if isinstance(document, InvalidRecord):
                 skip(document)
             elif isinstance(document, TextDocument):
                 if SURROGATE.search(document.text):
-                    skip(InvalidRecord("It is not valid Unicode. Save the file as UTF-8.", document.place))
+                    skip(
+                        InvalidRecord(
+                            "It is not valid Unicode. Save the file as UTF-8.", document.place
+                        )
+                    )
                     document = document._replace(text="")
-                if not (document.starts and document.ends) or (document.text and not document.text.isspace()):
+                if not (document.starts and document.ends) or (
+                    document.text and not document.text.isspace()
+                ):
                     yield self._text(document), False
             elif isinstance(document, Conversation):
                 self._tokenizer.require_chat_template()
@@ -70,7 +85,10 @@ class RowPacker:
                 except InputError as error:
                     skip(InvalidRecord(str(error), document.place))
                 else:
-                    yield (token if has_loss else ~token for token, has_loss in chain(first, pairs)), True
+                    yield (
+                        (token if has_loss else ~token for token, has_loss in chain(first, pairs)),
+                        True,
+                    )
             else:
                 yield document.tolist(), False
 

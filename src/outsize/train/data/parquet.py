@@ -21,21 +21,31 @@ from outsize.utils.json_records import JsonRecord, key_of
 from outsize.utils.units import KiB, MiB
 
 _BUFFER_BYTES = 64 * KiB
-_MOST_BATCH_ROWS = 64
-_PAGE_BYTES, _PAGE_VALUES = MiB, 1024  # pyarrow ends a page at this size, but looks only after this many values
+_MAX_BATCH_ROWS = 64
+_PAGE_BYTES, _PAGE_VALUES = (
+    MiB,
+    1024,
+)  # pyarrow ends a page at this size, but looks only after this many values
 
 
 class RowGroups:
     """Some neighbouring row groups. They can be read only from their start."""
 
-    def __init__(self, path: Path, metadata: Any, groups: range, first_row: int, seq_len: int) -> None:
+    def __init__(
+        self, path: Path, metadata: Any, groups: range, first_row: int, seq_len: int
+    ) -> None:
         self._path, self._groups, self._first_row, self._seq_len = path, groups, first_row, seq_len
         chunks = [chunk for group in groups for chunk in _chunks(metadata, group)]
         self.num_rows = sum(metadata.row_group(group).num_rows for group in groups)
         self.num_bytes = sum(chunk.total_uncompressed_size for chunk in chunks)
-        self.num_parts, self.num_bundles = num_sweeps(self.num_bytes), 1 + self.num_bytes // bundle_bytes(seq_len)
+        self.num_parts, self.num_bundles = (
+            num_sweeps(self.num_bytes),
+            1 + self.num_bytes // bundle_bytes(seq_len),
+        )
         self._columns = sorted({chunk.path_in_schema.partition(".")[0] for chunk in chunks})
-        self._batch_rows = min(_MOST_BATCH_ROWS, 1 + _BUFFER_BYTES * self.num_rows // (1 + self.num_bytes))
+        self._batch_rows = min(
+            _MAX_BATCH_ROWS, 1 + _BUFFER_BYTES * self.num_rows // (1 + self.num_bytes)
+        )
         self._page_bytes = max(
             min(size, _PAGE_BYTES + _PAGE_VALUES * size // max(1, chunk.num_values))
             for chunk in chunks
@@ -56,8 +66,12 @@ class RowGroups:
     def _documents(self) -> Iterator[Document]:
         arrow, number = _arrow(self._path), self._first_row
         try:
-            with arrow.parquet.ParquetFile(self._path, buffer_size=_BUFFER_BYTES, pre_buffer=False) as file:
-                for batch in file.iter_batches(self._batch_rows, self._groups, self._columns, use_threads=False):
+            with arrow.parquet.ParquetFile(
+                self._path, buffer_size=_BUFFER_BYTES, pre_buffer=False
+            ) as file:
+                for batch in file.iter_batches(
+                    self._batch_rows, self._groups, self._columns, use_threads=False
+                ):
                     for at in range(len(batch)):
                         number += 1
                         place = partial("row {:,} of {}".format, number, self._path)
@@ -68,7 +82,9 @@ class RowGroups:
                         else:
                             yield document_of(JsonRecord(number, fields), place)
         except (OSError, arrow.ArrowException) as error:
-            raise InputError(f"Cannot read {self._path} after row {number:,}: {first_line(error)}") from None
+            raise InputError(
+                f"Cannot read {self._path} after row {number:,}: {first_line(error)}"
+            ) from None
 
 
 def row_groups_of(path: Path, seq_len: int) -> Iterator[RowGroups]:
@@ -82,7 +98,9 @@ def row_groups_of(path: Path, seq_len: int) -> Iterator[RowGroups]:
         raise InputError(f"{path} is not a whole Parquet file: {first_line(error)}") from None
     names = metadata.schema.to_arrow_schema().names
     if not {"text", "messages"} & set(map(key_of, names)):
-        raise InputError(f"{path} has no column named text or messages. It has: {', '.join(names)[:200]}.")
+        raise InputError(
+            f"{path} has no column named text or messages. It has: {', '.join(names)[:200]}."
+        )
     first = first_row = num_bytes = 0
     for group in range(metadata.num_row_groups):
         num_bytes += sum(chunk.total_uncompressed_size for chunk in _chunks(metadata, group))

@@ -17,7 +17,10 @@ def shuffled(index: int, length: int, *key: int | str) -> int:
     while True:
         left, right = divmod(index, 1 << half_bits)
         for turn in range(4):
-            left, right = right, (left + int.from_bytes(random_bytes(8, *key, turn, right))) % (1 << half_bits)
+            left, right = (
+                right,
+                (left + int.from_bytes(random_bytes(8, *key, turn, right))) % (1 << half_bits),
+            )
         index = left << half_bits | right
         if index < length:
             return index

@@ -3,7 +3,7 @@
 from outsize.train.data.source import InvalidRecord
 from outsize.utils.reporter import Reporter
 
-_MOST_SHOWN = 5
+_MAX_SHOWN = 5
 
 
 class Skips:
@@ -23,9 +23,11 @@ class Skips:
         message = f"Skipped {bad.place()}: {bad.problem}"
         self.first = self.first or message
         self._shown.add(message)
-        self._is_full = len(self._shown) > _MOST_SHOWN
+        self._is_full = len(self._shown) > _MAX_SHOWN
         self.warn_once(
-            "More rows are skipped. They are counted when all the data is read." if self._is_full else message
+            "More rows are skipped. They are counted when all the data is read."
+            if self._is_full
+            else message
         )
 
     def tally(self) -> "Tally":
@@ -43,5 +45,5 @@ class Tally:
         self._skips.report(bad)
 
     def finish(self) -> None:
-        if self._count > _MOST_SHOWN:
+        if self._count > _MAX_SHOWN:
             self._skips.warn_once(f"Skipped {self._count:,} rows of the data in all.")

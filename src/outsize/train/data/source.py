@@ -17,10 +17,12 @@ from outsize.utils.units import KiB
 
 COLUMNS = ("text", "messages", "tools")
 ROWS_PER_BUNDLE = 32  # roughly. Only the last is padded.
-MOST_RECORD_CHARACTERS = 500_000
-BYTES_PER_RECORD_CHARACTER = 24  # as a line, parsed, and rendered by a chat template, with an emoji to widen it
-RECORD_BYTES = BYTES_PER_RECORD_CHARACTER * MOST_RECORD_CHARACTERS
-_MOST_SWEEPS = 16
+MAX_RECORD_CHARACTERS = 500_000
+BYTES_PER_RECORD_CHARACTER = (
+    24  # as a line, parsed, and rendered by a chat template, with an emoji to widen it
+)
+RECORD_BYTES = BYTES_PER_RECORD_CHARACTER * MAX_RECORD_CHARACTERS
+_MAX_SWEEPS = 16
 
 Tokens = NDArray[np.int32]
 """A token that has no loss is stored as `~id`."""
@@ -68,10 +70,12 @@ def bundle_bytes(seq_len: int) -> int:
 
 def num_sweeps(num_bytes: int) -> int:
     """What can be read only from its start is mixed by reading it several times, for different bundles each time."""
-    return min(_MOST_SWEEPS, 1 + num_bytes // (256 * KiB))
+    return min(_MAX_SWEEPS, 1 + num_bytes // (256 * KiB))
 
 
-def bundled(documents: Iterable[Document], seq_len: int, sweep: int = 0, num_sweeps: int = 1) -> Iterator[Bundle]:
+def bundled(
+    documents: Iterable[Document], seq_len: int, sweep: int = 0, num_sweeps: int = 1
+) -> Iterator[Bundle]:
     number, size, full = 0, 0, bundle_bytes(seq_len)
 
     def number_of(document: Document) -> int:
@@ -100,27 +104,40 @@ def document_of(record: JsonRecord, place: Place) -> Document:
         names = ", ".join(map(str, value))[:200] or "none"
         return InvalidRecord(f"It has no text and no messages. Its fields are: {names}.", place)
     if not isinstance(fields["text"], str):
-        return InvalidRecord(f"Its text is {type(fields['text']).__name__}, and must be a string.", place)
-    if len(fields["text"]) > MOST_RECORD_CHARACTERS:
-        return InvalidRecord(f"It has more than {MOST_RECORD_CHARACTERS:,} characters.", place)
+        return InvalidRecord(
+            f"Its text is {type(fields['text']).__name__}, and must be a string.", place
+        )
+    if len(fields["text"]) > MAX_RECORD_CHARACTERS:
+        return InvalidRecord(f"It has more than {MAX_RECORD_CHARACTERS:,} characters.", place)
     return TextDocument(fields["text"], place)
 
 
 def _conversation(given: Any, tools: Any, place: Place) -> Document:
     if not isinstance(given, list) or not all(isinstance(message, Mapping) for message in given):
-        return InvalidRecord('Its messages must be a list such as [{"role": "user", "content": "Hello"}].', place)
+        return InvalidRecord(
+            'Its messages must be a list such as [{"role": "user", "content": "Hello"}].', place
+        )
     messages = []
     for number, each in enumerate(given, 1):
         # Parquet gives every message all the fields that any has, and templates test whether a field is there.
         message = {key_of(name): field for name, field in each.items() if field is not None}
-        role, content = message.get("role"), message.get("content", "" if "tool_calls" in message else None)
-        if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
+        role, content = (
+            message.get("role"),
+            message.get("content", "" if "tool_calls" in message else None),
+        )
+        if isinstance(content, list) and all(
+            isinstance(p, dict) and isinstance(p.get("text"), str) for p in content
+        ):
             content = "".join(part["text"] for part in content)
         if not isinstance(role, str) or not isinstance(content, str):
-            return InvalidRecord(f"Its message {number} needs a role and a content that is text.", place)
+            return InvalidRecord(
+                f"Its message {number} needs a role and a content that is text.", place
+            )
         messages.append(message | {"role": role.strip().lower(), "content": content})
     if not any(message["role"] == "assistant" for message in messages):
-        return InvalidRecord("It has no message with the role assistant, so nothing to learn.", place)
-    if sum(len(message["content"]) for message in messages) > MOST_RECORD_CHARACTERS:
-        return InvalidRecord(f"It has more than {MOST_RECORD_CHARACTERS:,} characters.", place)
+        return InvalidRecord(
+            "It has no message with the role assistant, so nothing to learn.", place
+        )
+    if sum(len(message["content"]) for message in messages) > MAX_RECORD_CHARACTERS:
+        return InvalidRecord(f"It has more than {MAX_RECORD_CHARACTERS:,} characters.", place)
     return Conversation(messages, tools, place)

@@ -15,7 +15,12 @@ class SyntheticSource:
     def __init__(self, num_rows: int, vocabulary_size: int, seq_len: int, seed: int) -> None:
         if num_rows < 1:
             raise InputError(f"Synthetic data needs at least 1 row, not {num_rows}.")
-        self._num_rows, self._vocabulary_size, self._seq_len, self._seed = num_rows, vocabulary_size, seq_len, seed
+        self._num_rows, self._vocabulary_size, self._seq_len, self._seed = (
+            num_rows,
+            vocabulary_size,
+            seq_len,
+            seed,
+        )
         self.num_parts = self.num_bundles = -(-num_rows // ROWS_PER_BUNDLE)
 
     def bundles(self, part: int) -> Iterator[Bundle]:
@@ -25,5 +30,7 @@ class SyntheticSource:
         return f"synthetic {self._num_rows} {self._vocabulary_size} {self._seed}"
 
     def _row(self, number: int) -> Tokens:
-        words = np.frombuffer(random_bytes(4 * self._seq_len, "synthetic", self._seed, number), "<u4")
+        words = np.frombuffer(
+            random_bytes(4 * self._seq_len, "synthetic", self._seed, number), "<u4"
+        )
         return np.array(words % self._vocabulary_size, np.int32)

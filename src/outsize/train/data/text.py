@@ -15,14 +15,20 @@ from outsize.errors import InputError, first_line
 from outsize.inference.tokenizer.tokenizer import PASSAGE_CHARACTERS
 from outsize.train.data.source import (
     BYTES_PER_RECORD_CHARACTER,
-    MOST_RECORD_CHARACTERS,
+    MAX_RECORD_CHARACTERS,
     Document,
     InvalidRecord,
     TextDocument,
     document_of,
 )
 from outsize.utils.json_records import json_layout, json_values, line_records
-from outsize.utils.text_files import SURROGATE, cut_between_words, encoding_of, open_text, read_pieces
+from outsize.utils.text_files import (
+    SURROGATE,
+    cut_between_words,
+    encoding_of,
+    open_text,
+    read_pieces,
+)
 
 _LOOK_BYTES = 8192
 _LINE_END = re.compile(rb"[\r\n]")
@@ -69,11 +75,17 @@ class TextFile:
         """The RAM that its longest record can take. To `look` is to read the whole file for a tighter bound."""
         if not self.layout:
             return 0
-        longest = MOST_RECORD_CHARACTERS if self.is_compressed else min(self.num_bytes, MOST_RECORD_CHARACTERS)
+        longest = (
+            MAX_RECORD_CHARACTERS
+            if self.is_compressed
+            else min(self.num_bytes, MAX_RECORD_CHARACTERS)
+        )
         if look and self.can_seek:
             with self._open() as file:
                 longest = max(map(len, iter(partial(file.readline, longest), b"")))
-        return BYTES_PER_RECORD_CHARACTER * longest * (2 if self.layout == "values" else 1)  # which reads ahead
+        return (
+            BYTES_PER_RECORD_CHARACTER * longest * (2 if self.layout == "values" else 1)
+        )  # which reads ahead
 
     def documents(self) -> Iterator[Document]:
         with self._open() as file, gzip.open(file) if self.is_compressed else file as unpacked:
@@ -89,13 +101,17 @@ class TextFile:
             stop = self._edge(file, stop, self.num_bytes)
             pieces = self._pieces(file, start, stop, "utf-8" if start else "utf-8-sig")
             lines_before = cache(partial(self._lines_before, start))
-            yield from self._documents(pieces, lines_before, starts=not start, ends=stop == self.num_bytes)
+            yield from self._documents(
+                pieces, lines_before, starts=not start, ends=stop == self.num_bytes
+            )
 
     def _open(self) -> IO[bytes]:
         file = open_text(self.path.absolute())
         if file.seek(0, io.SEEK_END) != self.num_bytes:
             file.close()
-            raise InputError(f"{self.path} changed during training. Restore it, or start again on the new data.")
+            raise InputError(
+                f"{self.path} changed during training. Restore it, or start again on the new data."
+            )
         file.seek(0)
         return file
 
@@ -111,9 +127,9 @@ class TextFile:
         try:
             if self.layout:
                 records = (
-                    json_values(self.path, pieces, MOST_RECORD_CHARACTERS)
+                    json_values(self.path, pieces, MAX_RECORD_CHARACTERS)
                     if self.layout == "values"
-                    else line_records(pieces, MOST_RECORD_CHARACTERS, is_json=True)
+                    else line_records(pieces, MAX_RECORD_CHARACTERS, is_json=True)
                 )
                 for record in records:
                     number = record.number
@@ -123,7 +139,9 @@ class TextFile:
                     yield TextDocument(passage, place(number + 1), starts, ends and not following)
                     number, starts = number + passage.count("\n"), False
         except (InputError, *_GZIP_ERRORS) as error:
-            yield InvalidRecord(first_line(error), place(number + 1, "what follows, from {} {:,} of {}"))
+            yield InvalidRecord(
+                first_line(error), place(number + 1, "what follows, from {} {:,} of {}")
+            )
         except OSError as error:
             raise InputError(f"Cannot read {self.path}: {error.strerror}.") from None
 
@@ -144,13 +162,20 @@ class TextFile:
 
     def _pieces(self, file: IO[bytes], start: int, stop: int, encoding: str) -> Iterator[str]:
         file.seek(start)
-        return read_pieces(cast(Any, _Until(file, stop)), str(self.path), keep_bad_bytes=True, encoding=encoding)
+        return read_pieces(
+            cast(Any, _Until(file, stop)), str(self.path), keep_bad_bytes=True, encoding=encoding
+        )
 
     def _lines_before(self, stop: int) -> int:
         with self._open() as file:
-            read, lines = _Until(file, stop).read, io.IncrementalNewlineDecoder(None, translate=True)
+            read, lines = (
+                _Until(file, stop).read,
+                io.IncrementalNewlineDecoder(None, translate=True),
+            )
             texts = (data.decode("latin-1") for data in iter(lambda: read(8 * _LOOK_BYTES), b""))
-            return sum(lines.decode(text).count("\n") for text in texts) + len(lines.decode("", final=True))
+            return sum(lines.decode(text).count("\n") for text in texts) + len(
+                lines.decode("", final=True)
+            )
 
 
 class _Until:

@@ -54,7 +54,10 @@ class ShuffledRows(Iterator[TokenRow]):
         position: Any,
     ) -> None:
         position = [0] * 5 if position is None else position
-        if not isinstance(position, list | tuple) or [type(n) is int and n >= 0 for n in position] != [True] * 5:
+        if (
+            not isinstance(position, list | tuple)
+            or [type(n) is int and n >= 0 for n in position] != [True] * 5
+        ):
             raise InputError(f"The saved position in the data is damaged: {position!r}.")
         self._read, self._window, self._seed = read, window, seed
         self._epoch, self._start = position[0], _Cursor(*position[1:4])
@@ -70,7 +73,9 @@ class ShuffledRows(Iterator[TokenRow]):
     def __next__(self) -> TokenRow:
         if self._num_taken >= self._num_rows:
             self._fill()
-        at = shuffled(self._num_taken, self._num_rows, "window", self._seed, self._epoch, *self._start)
+        at = shuffled(
+            self._num_taken, self._num_rows, "window", self._seed, self._epoch, *self._start
+        )
         self._num_taken += 1
         return _row_of(self._window[at])
 
@@ -103,18 +108,29 @@ class TokenDataset:
         if seq_len < 2:
             raise InputError(f"A row needs at least 2 tokens, not {seq_len}.")
         if not 0 <= validation < 1:
-            raise InputError(f"The share held out for validation must be at least 0 and below 1, not {validation}.")
-        self._name, self._seed, self._validation, self._reporter = str(source), seed, validation, reporter
+            raise InputError(
+                f"The share held out for validation must be at least 0 and below 1, not {validation}."
+            )
+        self._name, self._seed, self._validation, self._reporter = (
+            str(source),
+            seed,
+            validation,
+            reporter,
+        )
         self._source = open_source(source, vocabulary_size, seq_len, seed, reporter)
         self._skips = Skips(reporter)
         self._packer = RowPacker(tokenizer, vocabulary_size, seq_len, self._skips.warn_once)
         self._window_shape = max(_FEWEST_WINDOW_ROWS, _WINDOW_TOKENS // seq_len), seq_len
         self._num_rows: int | None = None
         # Held-out rows come from few bundles, so that finding them does not mean tokenizing everything.
-        self._share_of_bundles = min(1, max(4 * validation, _FEWEST_VALIDATION_BUNDLES / self._source.num_bundles))
+        self._share_of_bundles = min(
+            1, max(4 * validation, _FEWEST_VALIDATION_BUNDLES / self._source.num_bundles)
+        )
         self.held_bytes: int = (4 * self._window_shape[0] + _PACKING_BYTES_PER_TOKEN) * seq_len
         """The most RAM that one `rows()` and one `validation_rows()` take together."""
-        self.held_bytes += self._source.held_bytes + (0 if isinstance(source, int) else _TOKENIZER_BYTES)
+        self.held_bytes += self._source.held_bytes + (
+            0 if isinstance(source, int) else _TOKENIZER_BYTES
+        )
         tokenizer.warm_up()
 
     def identity(self) -> str:
@@ -123,12 +139,16 @@ class TokenDataset:
     def count(self) -> int:
         """The training rows in every epoch. The first call reads all the data."""
         if self._num_rows is None:
-            with self._reporter.progress("Counting rows", self._source.num_parts, "parts") as advance:
+            with self._reporter.progress(
+                "Counting rows", self._source.num_parts, "parts"
+            ) as advance:
                 self._num_rows = sum(1 for _ in self._epoch(0, _Cursor(), advance))
         return self._num_rows
 
     def rows(self, position: Any = None) -> ShuffledRows:
-        return ShuffledRows(self._epoch, np.empty(self._window_shape, np.int32), self._seed, position)
+        return ShuffledRows(
+            self._epoch, np.empty(self._window_shape, np.int32), self._seed, position
+        )
 
     def validation_rows(self, most: int) -> Iterator[TokenRow]:
         """They do not depend on the seed, so runs can be compared."""
@@ -151,7 +171,9 @@ class TokenDataset:
             advance(1)
         if start == _Cursor():
             if not has_rows:
-                raise InputError(f"{self._name} has nothing to train on. {self._skips.first}".strip())
+                raise InputError(
+                    f"{self._name} has nothing to train on. {self._skips.first}".strip()
+                )
             tally.finish()
 
     def _held_out(self) -> Iterator[Tokens]:
@@ -173,4 +195,7 @@ class TokenDataset:
 
 def _row_of(tokens: Tokens) -> TokenRow:
     wide = tokens.astype(np.int64)
-    return TokenRow(torch.from_numpy(np.maximum(wide, ~wide)), torch.from_numpy(np.where(wide < 0, NO_LOSS, wide)))
+    return TokenRow(
+        torch.from_numpy(np.maximum(wide, ~wide)),
+        torch.from_numpy(np.where(wide < 0, NO_LOSS, wide)),
+    )

@@ -29,34 +29,58 @@ class LayerwisePass(WeightHooks):
     """`visit` gives the bay in which a unit is loaded."""
 
     def __init__(
-        self, units: Units, student: TrainingModel, products: LinearOps, device: torch.device, on_gpu: bool,
+        self,
+        units: Units,
+        training_model: TrainingModel,
+        products: LinearOps,
+        device: torch.device,
+        on_gpu: bool,
         visit: Callable[[UnitLoad], AbstractContextManager[UnitBuffer]],
-    ) -> None:  # fmt: skip
-        self._units, self._student, self._products, self._device, self._visit = units, student, products, device, visit
-        self._on_gpu, self._places = on_gpu, student.skeleton.places
-        self._anchor = torch.zeros((), device=device, requires_grad=True)  # makes autograd visit what has no input
+    ) -> None:
+        self._units, self._training_model, self._products, self._device, self._visit = (
+            units,
+            training_model,
+            products,
+            device,
+            visit,
+        )
+        self._on_gpu, self._places = on_gpu, training_model.meta_model.places
+        self._anchor = torch.zeros(
+            (), device=device, requires_grad=True
+        )  # makes autograd visit what has no input
         self._bound: dict[str, tuple[torch.Tensor, torch.Tensor | None]] = {}
-        self._forwards = {name: partial(_with_changes, student.skeleton.blocks[name].forward) for name in units.blocks}
+        self._forwards = {
+            name: partial(_with_changes, training_model.meta_model.blocks[name].forward)
+            for name in units.blocks
+        }
         self._seed, self._skipped = 0, frozenset[str]()
         self.unneeded: frozenset[str] = frozenset()
         """Products that no gradient depends on, such as a block's last, and that are not computed again."""
-        self.attach(student.skeleton.model)
-        use_our_experts(student.skeleton.model)
+        self.attach(training_model.meta_model.model)
+        use_our_experts(training_model.meta_model.model)
         for name in units.matrices:
             place = self._places[name]
-            place.put(WeightProxy(self, name, place.meta.shape, student.skeleton.dtype_of(name), device))
+            place.put(
+                WeightProxy(
+                    self, name, place.meta.shape, training_model.meta_model.dtype_of(name), device
+                )
+            )
         for name in units.blocks:
-            student.skeleton.blocks[name].forward = partial(_pause_at_block, name)
+            training_model.meta_model.blocks[name].forward = partial(_pause_at_block, name)
 
-    def run(self, chunks: Sequence[MicroBatch], outer: UnitBuffer, weight: float | None, seed: int) -> torch.Tensor:
+    def run(
+        self, chunks: Sequence[MicroBatch], outer: UnitBuffer, weight: float | None, seed: int
+    ) -> torch.Tensor:
         """Returns the summed loss. Given a `weight`, it goes back too, for the gradients of that multiple of it."""
         self._seed = seed
-        self._student.skeleton.model.train(weight is not None)
+        self._training_model.meta_model.model.train(weight is not None)
         with ExitStack() as stack:
             stack.enter_context(torch.set_grad_enabled(weight is not None))
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             stack.enter_context(self._binding(self._units.outer, outer))
-            forwards = [greenlet(partial(self._student.forward, chunk.input_ids)) for chunk in chunks]
+            forwards = [
+                greenlet(partial(self._training_model.forward, chunk.input_ids)) for chunk in chunks
+            ]
             for forward in forwards:
                 stack.callback(forward.throw)  # unwinds those that an error left paused
             seed_dropout(self._device, seed, chunks[0].first_row)
@@ -64,8 +88,10 @@ class LayerwisePass(WeightHooks):
             while not forwards[0].dead:
                 results, stops = self._join(chunks, stops), []
                 stops += [forward.switch(results.pop(0)) for forward in forwards]
-            head = LMHead(partial(self._table_parts, self._units.head, True), self._products, self._on_gpu)
-            loss = summed_loss(head, self._anchor, self._student.head.bias, chunks, stops)
+            head = LMHead(
+                partial(self._table_parts, self._units.head, True), self._products, self._on_gpu
+            )
+            loss = summed_loss(head, self._anchor, self._training_model.head.bias, chunks, stops)
             del stops
             if weight is not None:
                 torch.autograd.backward(loss, torch.full_like(loss, weight))
@@ -73,13 +99,19 @@ class LayerwisePass(WeightHooks):
 
     def _join(self, chunks: Sequence[MicroBatch], calls: Sequence[PausedCall]) -> list[Any]:
         name = calls[0].name
-        assert all(call.name == name for call in calls), "the chunks of a pass take one way through the blocks"
+        assert all(call.name == name for call in calls), (
+            "the chunks of a pass take one way through the blocks"
+        )
         if name in self._forwards:
             run = partial(self.run_block, name, [chunk.first_row for chunk in chunks])
-            return BlockStage(calls, partial(self._visiting, self._units.blocks[name]), run).results(self._anchor)
+            return BlockStage(
+                calls, partial(self._visiting, self._units.blocks[name]), run
+            ).results(self._anchor)
         return self._look_up(calls, partial(self._table_parts, self._units.ties[name][0], False))
 
-    def run_block(self, name: str, first_rows: Sequence[int], index: int, call: PausedCall, slopes: Any = None) -> Any:
+    def run_block(
+        self, name: str, first_rows: Sequence[int], index: int, call: PausedCall, slopes: Any = None
+    ) -> Any:
         """One chunk's call. Given the `slopes` of its outputs, it backpropagates them."""
         seed_dropout(self._device, self._seed, first_rows[index], name)
         self._skipped = frozenset() if slopes is None else self.unneeded
@@ -89,7 +121,11 @@ class LayerwisePass(WeightHooks):
         if slopes is None:
             return output
         outputs = (leaf for leaf in tree_leaves(output) if isinstance(leaf, torch.Tensor))
-        pairs = [pair for pair in zip(outputs, slopes, strict=True) if pair[0].requires_grad and pair[1] is not None]
+        pairs = [
+            pair
+            for pair in zip(outputs, slopes, strict=True)
+            if pair[0].requires_grad and pair[1] is not None
+        ]
         torch.autograd.backward([tensor for tensor, _ in pairs], [slope for _, slope in pairs])
         return None
 
@@ -116,7 +152,9 @@ class LayerwisePass(WeightHooks):
         for unit in self._units.tables[name]:
             with self._visit(UnitLoad(unit, backward, is_head or not backward)) as bay:
                 [member] = unit.members
-                yield HeadRows(member.first_row, member.weight(bay.loaded), member.gradient(bay.gradients))
+                yield HeadRows(
+                    member.first_row, member.weight(bay.loaded), member.gradient(bay.gradients)
+                )
 
     def _resolve(self, handle: WeightProxy) -> tuple[torch.Tensor, torch.Tensor | None]:
         if not (bound := self._bound.get(self._units.ties[handle.name][0])):
@@ -128,7 +166,9 @@ class LayerwisePass(WeightHooks):
 
         return select(bound[0]), None if bound[1] is None else select(bound[1])
 
-    def linear(self, x: torch.Tensor, weight: WeightProxy, bias: torch.Tensor | None) -> torch.Tensor:
+    def linear(
+        self, x: torch.Tensor, weight: WeightProxy, bias: torch.Tensor | None
+    ) -> torch.Tensor:
         is_needed = weight.name not in self._skipped
         out: torch.Tensor = BufferedLinear.apply(
             x, bias, self._anchor, self._products, self._resolve(weight), is_needed
@@ -141,18 +181,24 @@ class LayerwisePass(WeightHooks):
             out = _pause(weight.name, ids)
         else:
             table = HeadRows(0, *self._resolve(weight))
-            [out] = self._look_up([PausedCall(weight.name, (ids,), {})], lambda backward: iter([table]))
+            [out] = self._look_up(
+                [PausedCall(weight.name, (ids,), {})], lambda backward: iter([table])
+            )
         return out
 
-    def _look_up(self, calls: Sequence[PausedCall], parts: Callable[[bool], Iterator[HeadRows]]) -> list[torch.Tensor]:
+    def _look_up(
+        self, calls: Sequence[PausedCall], parts: Callable[[bool], Iterator[HeadRows]]
+    ) -> list[torch.Tensor]:
         name = calls[0].name
         padding = getattr(self._places[name].module, "padding_idx", None)
-        return LookupStage(calls, parts, padding, self._units.ties[name][0] in self._units.trained).results(
-            self._anchor
-        )
+        return LookupStage(
+            calls, parts, padding, self._units.ties[name][0] in self._units.trained
+        ).results(self._anchor)
 
-    def route(self, choices: torch.Tensor, weights: Sequence[WeightProxy]) -> list[int]:
-        counts: list[int] = torch.bincount(choices.flatten())[: weights[0].shape[0] if weights else None].tolist()
+    def mode(self, choices: torch.Tensor, weights: Sequence[WeightProxy]) -> list[int]:
+        counts: list[int] = torch.bincount(choices.flatten())[
+            : weights[0].shape[0] if weights else None
+        ].tolist()
         return counts
 
 
@@ -180,7 +226,10 @@ def _pause_at_block(name: str, /, *args: Any, **kwargs: Any) -> Any:
 def _with_changes(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     before = {key: dict(value) for key, value in kwargs.items() if isinstance(value, dict)}
     output = forward(*args, **kwargs)
-    return output, {key: {k: v for k, v in kwargs[key].items() if v is not old.get(k)} for key, old in before.items()}
+    return output, {
+        key: {k: v for k, v in kwargs[key].items() if v is not old.get(k)}
+        for key, old in before.items()
+    }
 
 
 def _collect(total: torch.Tensor | None, vector: torch.Tensor) -> None:

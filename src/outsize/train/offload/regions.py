@@ -19,7 +19,9 @@ class IOBuffers:
 
     def __init__(self, gpu: Accelerator | None, piece_bytes: int) -> None:
         self._gpu, self.has_gpu = gpu, bool(gpu)
-        self.spares = [(gpu.allocate if gpu else allocate_host)(piece_bytes) for _ in range(PIECES_PER_WORKER)]
+        self.spares = [
+            (gpu.allocate if gpu else allocate_host)(piece_bytes) for _ in range(PIECES_PER_WORKER)
+        ]
         self.in_ram = allocate_host(piece_bytes) if gpu else self.spares[-1]
         if gpu:
             gpu.pin(self.in_ram)
@@ -30,7 +32,8 @@ class IOBuffers:
 
     def read(self, file: ScratchFile, offset: int, target: torch.Tensor) -> None:
         file.read_direct(
-            Extent.dense(file.path, offset, torch.uint8, target.shape), self.in_ram if self._gpu else target
+            Extent.dense(file.path, offset, torch.uint8, target.shape),
+            self.in_ram if self._gpu else target,
         )
         if self._gpu:
             with self.working():
@@ -46,8 +49,13 @@ class IOBuffers:
 Task = Callable[[IOBuffers], Any]
 
 
-def in_pieces(move: Callable[[int, torch.Tensor, IOBuffers], None], data: torch.Tensor, piece_bytes: int) -> list[Task]:
-    return [partial(move, start, data[start : start + piece_bytes]) for start in range(0, len(data), piece_bytes)]
+def in_pieces(
+    move: Callable[[int, torch.Tensor, IOBuffers], None], data: torch.Tensor, piece_bytes: int
+) -> list[Task]:
+    return [
+        partial(move, start, data[start : start + piece_bytes])
+        for start in range(0, len(data), piece_bytes)
+    ]
 
 
 class MemoryRegion:
@@ -63,7 +71,9 @@ class MemoryRegion:
         self.data[start : start + len(source)].copy_(source, non_blocking=True)
 
     @contextmanager
-    def borrow(self, start: int, spare: torch.Tensor, bench: IOBuffers, *, changes: bool) -> Iterator[torch.Tensor]:
+    def borrow(
+        self, start: int, spare: torch.Tensor, bench: IOBuffers, *, changes: bool
+    ) -> Iterator[torch.Tensor]:
         """As many bytes as `spare` has, in place or in it."""
         if self._is_near:
             yield self.data[start : start + len(spare)]
@@ -97,14 +107,18 @@ class DiskRegion:
         self._latest[start] = self._file
 
     @contextmanager
-    def borrow(self, start: int, spare: torch.Tensor, bench: IOBuffers, *, changes: bool) -> Iterator[torch.Tensor]:
+    def borrow(
+        self, start: int, spare: torch.Tensor, bench: IOBuffers, *, changes: bool
+    ) -> Iterator[torch.Tensor]:
         yield from _borrow(self, start, spare, bench, changes)
 
 
 Region = MemoryRegion | DiskRegion
 
 
-def _borrow(region: Region, start: int, spare: torch.Tensor, bench: IOBuffers, changes: bool) -> Iterator[torch.Tensor]:
+def _borrow(
+    region: Region, start: int, spare: torch.Tensor, bench: IOBuffers, changes: bool
+) -> Iterator[torch.Tensor]:
     region.fetch(start, spare, bench)
     yield spare
     if changes:

@@ -51,7 +51,9 @@ class _Stage(ABC):
 
 class _Step(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, stage: _Stage, anchor: torch.Tensor, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def forward(
+        ctx: Any, stage: _Stage, anchor: torch.Tensor, *inputs: torch.Tensor
+    ) -> tuple[torch.Tensor, ...]:
         ctx.stage = stage
         ctx.set_materialize_grads(False)
         return tuple(stage.forward())
@@ -74,7 +76,11 @@ class BlockStage(_Stage):
 
     def results(self, anchor: torch.Tensor) -> list[Any]:
         """What each chunk's call returns."""
-        inputs = [leaf for leaf in tree_leaves(self._calls) if isinstance(leaf, torch.Tensor) and leaf.requires_grad]
+        inputs = [
+            leaf
+            for leaf in tree_leaves(self._calls)
+            if isinstance(leaf, torch.Tensor) and leaf.requires_grad
+        ]
         tensors, outputs = iter(_Step.apply(self, anchor, *inputs)), self._outputs
         self._outputs = []
         return [tree_map_only(torch.Tensor, lambda _: next(tensors), output) for output in outputs]
@@ -86,7 +92,10 @@ class BlockStage(_Stage):
                     torch.Tensor, lambda t: _Saved(t, bay) if t.requires_grad else t, call
                 )
                 self._outputs.append(self._run(index, call))
-        tensors = [[leaf for leaf in tree_leaves(output) if isinstance(leaf, torch.Tensor)] for output in self._outputs]
+        tensors = [
+            [leaf for leaf in tree_leaves(output) if isinstance(leaf, torch.Tensor)]
+            for output in self._outputs
+        ]
         self._counts = [len(own) for own in tensors]
         return [tensor for own in tensors for tensor in own]
 
@@ -99,7 +108,9 @@ class BlockStage(_Stage):
 
         with self._visiting(True) as bay:
             for index, (call, count) in enumerate(zip(self._calls, self._counts, strict=True)):
-                self._run(index, tree_map_only(_Saved, restore, call), list(islice(remaining, count)))
+                self._run(
+                    index, tree_map_only(_Saved, restore, call), list(islice(remaining, count))
+                )
         self._calls.clear()
         return [tensor.grad for tensor in inputs]
 
@@ -123,7 +134,9 @@ class LookupStage(_Stage):
     @staticmethod
     def _own(ids: torch.Tensor, rows: HeadRows) -> tuple[torch.Tensor, torch.Tensor]:
         numbers = ids.long() - rows.first
-        return numbers % len(rows.weight), ((numbers >= 0) & (numbers < len(rows.weight)))[..., None]
+        return numbers % len(rows.weight), ((numbers >= 0) & (numbers < len(rows.weight)))[
+            ..., None
+        ]
 
     def forward(self) -> list[torch.Tensor]:
         outputs: list[torch.Tensor] = []
@@ -141,7 +154,9 @@ class LookupStage(_Stage):
             for ids, own_slopes in zip(self._ids, slopes, strict=True):
                 if own_slopes is not None and rows.gradient is not None:
                     numbers, is_own = self._own(ids, rows)
-                    if self._padding is not None:  # as in `nn.Embedding`, that row learns nothing here
+                    if (
+                        self._padding is not None
+                    ):  # as in `nn.Embedding`, that row learns nothing here
                         is_own &= (ids != self._padding)[..., None]
                     values = own_slopes.where(is_own, 0).float().reshape(-1, own_slopes.shape[-1])
                     rows.gradient.index_add_(0, numbers.flatten(), values)

@@ -39,12 +39,20 @@ class TrainStateStore:
     """
 
     def __init__(
-        self, units: Units, shapes: TrainShapes, layout: TrainLayout, files: WeightFiles, gpu: Accelerator | None,
-        scratch: Path, working: Path | None,
-    ) -> None:  # fmt: skip
+        self,
+        units: Units,
+        shapes: TrainShapes,
+        layout: TrainLayout,
+        files: WeightFiles,
+        gpu: Accelerator | None,
+        scratch: Path,
+        working: Path | None,
+    ) -> None:
         self._files, self._scratch, self._working = files, scratch, working
         self._frozen = frozen = FrozenWeights(units.stored(), units.piece_bytes)
-        self._starts = dict(zip(units.all, accumulate((u.num_trained for u in units.all), initial=0), strict=False))
+        self._starts = dict(
+            zip(units.all, accumulate((u.num_trained for u in units.all), initial=0), strict=False)
+        )
         self.section_values = sum(unit.num_trained for unit in units.all)
         self._file: ScratchFile | None = None
         self._saved: list[ScratchFile] = []
@@ -52,8 +60,8 @@ class TrainStateStore:
         self.regions: dict[tuple[Unit, StateKind], Region] = {}
         """The other kinds. Frozen weights on disk have none, since they are read in place."""
         wanted = [
-            _Wanted(unit, kind, homes[kind], num_bytes // max(1, _SECTION_KINDS.count(kind)))
-            for unit, shape, homes in zip(units.all, shapes.units, layout.homes, strict=True)
+            _Wanted(unit, kind, tiers[kind], num_bytes // max(1, _SECTION_KINDS.count(kind)))
+            for unit, shape, tiers in zip(units.all, shapes.units, layout.tiers, strict=True)
             for kind in (*_SECTION_KINDS, *_PASSING_KINDS, StateKind.FROZEN)
             if (
                 num_bytes := frozen.held_bytes(unit)
@@ -61,7 +69,9 @@ class TrainStateStore:
                 else shape.bytes_of(kind, layout.pass_rows)
             )
         ]
-        passing_bytes = sum(w.num_bytes for w in wanted if w.home is Tier.DISK and w.kind in _PASSING_KINDS)
+        passing_bytes = sum(
+            w.num_bytes for w in wanted if w.home is Tier.DISK and w.kind in _PASSING_KINDS
+        )
         self._passing = ScratchFile(scratch, passing_bytes) if passing_bytes else None
         self._allocate(wanted, gpu)
 
@@ -78,7 +88,9 @@ class TrainStateStore:
                 region = MemoryRegion(next(shares[home]), is_near=home is Tier.VRAM or not gpu)
             elif kind in _SECTION_KINDS:
                 self._file = self._file or self._new_file()
-                region = DiskRegion(self._file, self._offset(unit, len(self.sections[unit])), num_bytes)
+                region = DiskRegion(
+                    self._file, self._offset(unit, len(self.sections[unit])), num_bytes
+                )
             elif self._passing and kind in _PASSING_KINDS:
                 region, offset = DiskRegion(self._passing, offset, num_bytes), offset + num_bytes
             else:
@@ -90,12 +102,16 @@ class TrainStateStore:
 
     def _new_file(self) -> ScratchFile:
         num_bytes = SECTIONS * 4 * self.section_values
-        return ScratchFile(self._working or self._scratch, num_bytes, name=WORKING_FILE if self._working else None)
+        return ScratchFile(
+            self._working or self._scratch, num_bytes, name=WORKING_FILE if self._working else None
+        )
 
     def _offset(self, unit: Unit, section: int) -> int:
         return 4 * (section * self.section_values + self._starts[unit])
 
-    def fill(self, unit: Unit, piece: StatePiece, read: Read, sections: int, bench: IOBuffers) -> None:
+    def fill(
+        self, unit: Unit, piece: StatePiece, read: Read, sections: int, bench: IOBuffers
+    ) -> None:
         """Moments that are not read start at zero."""
         data = bench.in_ram[: 4 * piece.length]
         for section, region in enumerate(self.sections[unit][:sections]):
@@ -117,31 +133,52 @@ class TrainStateStore:
         return self._frozen.loads(unit, self._files, self._frozen_home(unit), loaded)
 
     def borrow(
-        self, region: Region, piece: StatePiece, spare: int, bench: IOBuffers, *, changes: bool = False
+        self,
+        region: Region,
+        piece: StatePiece,
+        spare: int,
+        bench: IOBuffers,
+        *,
+        changes: bool = False,
     ) -> AbstractContextManager[torch.Tensor]:
-        return region.borrow(4 * piece.start, bench.spares[spare][: 4 * piece.length], bench, changes=changes)
+        return region.borrow(
+            4 * piece.start, bench.spares[spare][: 4 * piece.length], bench, changes=changes
+        )
 
     def load(
-        self, unit: Unit, piece: StatePiece, update: AdamWStep | None, loaded: torch.Tensor | None, bench: IOBuffers
+        self,
+        unit: Unit,
+        piece: StatePiece,
+        update: AdamWStep | None,
+        loaded: torch.Tensor | None,
+        bench: IOBuffers,
     ) -> None:
         """Brings a piece up to date, and casts it into its place among the loaded weights."""
-        regions = [*self.sections[unit], self.regions[unit, StateKind.GRADIENTS]][: None if update else 1]
+        regions = [*self.sections[unit], self.regions[unit, StateKind.GRADIENTS]][
+            : None if update else 1
+        ]
         with ExitStack() as stack:
             master, *others = (
-                stack.enter_context(self.borrow(region, piece, n, bench, changes=bool(update) and n < SECTIONS))
-                .view(torch.float32)
+                stack.enter_context(
+                    self.borrow(region, piece, n, bench, changes=bool(update) and n < SECTIONS)
+                ).view(torch.float32)
                 for n, region in enumerate(regions)
-            )  # fmt: skip
+            )
             if update:
                 update.apply(master, others[0], others[1], others[2], piece.decays)
             if loaded is not None:
-                loaded[piece.loaded_at :][: piece.length * piece.dtype.itemsize].view(piece.dtype).copy_(master)
+                loaded[piece.loaded_at :][: piece.length * piece.dtype.itemsize].view(
+                    piece.dtype
+                ).copy_(master)
 
     def put_gradient(
         self, unit: Unit, piece: StatePiece, gradients: torch.Tensor, adds: bool, bench: IOBuffers
     ) -> torch.Tensor:
         """Leaves zeros behind, and returns the sum of the squares of what the piece now has."""
-        region, values = self.regions[unit, StateKind.GRADIENTS], gradients[piece.start :][: piece.length]
+        region, values = (
+            self.regions[unit, StateKind.GRADIENTS],
+            gradients[piece.start :][: piece.length],
+        )
         if adds:
             with self.borrow(region, piece, 0, bench) as earlier:
                 values += earlier.view(torch.float32)
@@ -160,7 +197,11 @@ class TrainStateStore:
 
     def begin_saving(self, path: Path) -> ScratchFile:
         """The file that will become `path`: the working one, if a rename can take it there."""
-        if self._file and self._working and self._working.stat().st_dev == path.parent.stat().st_dev:
+        if (
+            self._file
+            and self._working
+            and self._working.stat().st_dev == path.parent.stat().st_dev
+        ):
             return self._file
         return ScratchFile(path.parent, SECTIONS * 4 * self.section_values, name=path.name)
 

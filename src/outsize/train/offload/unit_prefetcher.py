@@ -46,10 +46,20 @@ class UnitBuffer:
 
 class UnitPrefetcher:
     def __init__(
-        self, units: Units, shapes: TrainShapes, layout: TrainLayout, state: TrainStateStore, gpu: Accelerator | None,
+        self,
+        units: Units,
+        shapes: TrainShapes,
+        layout: TrainLayout,
+        state: TrainStateStore,
+        gpu: Accelerator | None,
         piece_bytes: int,
-    ) -> None:  # fmt: skip
-        self._state, self._gpu, self._piece_bytes, self._outer = state, gpu, piece_bytes, units.outer
+    ) -> None:
+        self._state, self._gpu, self._piece_bytes, self._outer = (
+            state,
+            gpu,
+            piece_bytes,
+            units.outer,
+        )
         allocate = gpu.allocate if gpu else allocate_host
 
         def bay(served: Sequence[Any]) -> UnitBuffer:
@@ -57,10 +67,15 @@ class UnitPrefetcher:
                 max(unit.bytes_of(kind, layout.pass_rows) for unit in served)
                 for kind in (StateKind.GRADIENTS, StateKind.INPUTS)
             )
-            loaded, gradients, inputs = map(allocate, (max(unit.loaded_bytes for unit in served), *kinds))
+            loaded, gradients, inputs = map(
+                allocate, (max(unit.loaded_bytes for unit in served), *kinds)
+            )
             return UnitBuffer(loaded, gradients.zero_().view(torch.float32), inputs)
 
-        self._outer_bay, self._bays = bay(shapes.units[:1]), [bay(shapes.units[1:]) for _ in range(layout.bays)]
+        self._outer_bay, self._bays = (
+            bay(shapes.units[:1]),
+            [bay(shapes.units[1:]) for _ in range(layout.bays)],
+        )
         self._benches = queue.SimpleQueue[IOBuffers]()
         for _ in range(layout.workers):
             self._benches.put(IOBuffers(gpu, piece_bytes))
@@ -141,7 +156,9 @@ class UnitPrefetcher:
         earlier = self._busy.get(unit, [])
         bay.filling = self.submit(tasks, earlier, bay.last_use)
         if visit.backward and (inputs := state.regions.get((unit, StateKind.INPUTS))):
-            tasks = in_pieces(inputs.fetch, bay.inputs[: self._input_bytes[unit]], self._piece_bytes)
+            tasks = in_pieces(
+                inputs.fetch, bay.inputs[: self._input_bytes[unit]], self._piece_bytes
+            )
             bay.filling += self.submit(tasks, earlier + bay.emptying, bay.last_use)
         self._busy[unit] = earlier + bay.filling
 
@@ -159,14 +176,21 @@ class UnitPrefetcher:
         bay.last_use, bay.emptying = self.fence(), []
         if visit.backward:
             adds = unit in self.squares
-            tasks = [partial(state.put_gradient, unit, piece, bay.gradients, adds) for piece in unit.pieces]
+            tasks = [
+                partial(state.put_gradient, unit, piece, bay.gradients, adds)
+                for piece in unit.pieces
+            ]
             bay.emptying = self.squares[unit] = self.submit(tasks, earlier, bay.last_use)
         elif bay.input_bytes:
             self._input_bytes[unit] = whole_pages(bay.input_bytes)
             saved = bay.inputs[: self._input_bytes[unit]]
-            stores = in_pieces(state.regions[unit, StateKind.INPUTS].store, saved, self._piece_bytes)
+            stores = in_pieces(
+                state.regions[unit, StateKind.INPUTS].store, saved, self._piece_bytes
+            )
             bay.emptying = self.submit(stores, (), bay.last_use)
-        self._busy[unit] = [future for future in earlier if not future.done() or future.exception()] + bay.emptying
+        self._busy[unit] = [
+            future for future in earlier if not future.done() or future.exception()
+        ] + bay.emptying
 
     def apply_updates(self) -> None:
         """For when no pass is coming."""

@@ -22,22 +22,39 @@ class ReplicatedStrategy(StreamedStrategy):
     def __init__(self, preparation: TrainPlanner, plan: TrainPlan, origin: InitialState) -> None:
         super().__init__(preparation, plan, origin, None)
         self._ranks, self._is_first = preparation.ranks, preparation.ranks.place.rank == 0
-        self._buffer = (preparation.gpu.allocate if preparation.gpu else allocate_host)(self._piece_bytes)
+        self._buffer = (preparation.gpu.allocate if preparation.gpu else allocate_host)(
+            self._piece_bytes
+        )
 
     def _passes(self, batch: TrainBatch) -> list[list[MicroBatch]]:
         """The ranks poll together at each visit, so one with fewer passes adds some that have nothing to learn."""
         passes = super()._passes(batch)
-        return passes + [[MicroBatch.blank(self._device)]] * (max(self._ranks.gather(len(passes))) - len(passes))
+        return passes + [[MicroBatch.blank(self._device)]] * (
+            max(self._ranks.gather(len(passes))) - len(passes)
+        )
 
-    def gradients(self, batch: TrainBatch, weight: float, seed: int, poll: Callable[[], None]) -> tuple[float, float]:
+    def gradients(
+        self, batch: TrainBatch, weight: float, seed: int, poll: Callable[[], None]
+    ) -> tuple[float, float]:
         place, squares = self._ranks.place, []
         loss, _ = super().gradients(batch, weight, seed * place.world_size + place.rank, poll)
         for unit, piece in self._pieces():
-            region, data = self._state.regions[unit, StateKind.GRADIENTS], self._buffer[: 4 * piece.length]
-            finish(self._conveyor.submit([partial(region.fetch, 4 * piece.start, data)], (), self._conveyor.fence()))
+            region, data = (
+                self._state.regions[unit, StateKind.GRADIENTS],
+                self._buffer[: 4 * piece.length],
+            )
+            finish(
+                self._prefetcher.submit(
+                    [partial(region.fetch, 4 * piece.start, data)], (), self._prefetcher.fence()
+                )
+            )
             dist.all_reduce(values := data.view(torch.float32))
             squares.append(sum_of_squares(values))
-            finish(self._conveyor.submit([partial(region.store, 4 * piece.start, data)], (), self._conveyor.fence()))
+            finish(
+                self._prefetcher.submit(
+                    [partial(region.store, 4 * piece.start, data)], (), self._prefetcher.fence()
+                )
+            )
         return loss, float(torch.stack(squares).sum()) if self._is_first else 0.0
 
     def masters(self) -> Iterator[TensorValues]:

@@ -12,7 +12,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+)
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
@@ -44,16 +49,21 @@ _HEAD_ROWS = 8192
 class _Objective(nn.Module):
     """The loss is inside FSDP2's root, so that the head's weight is whole while it is needed."""
 
-    def __init__(self, student: TrainingModel) -> None:
+    def __init__(self, training_model: TrainingModel) -> None:
         super().__init__()
-        self.model, self._student = student.skeleton.model, student
+        self.model, self._training_model = training_model.meta_model.model, training_model
 
     def forward(self, chunk: MicroBatch) -> torch.Tensor:
-        logits, weight = self._student.forward(chunk.input_ids), self._student.head.weight
+        logits, weight = (
+            self._training_model.forward(chunk.input_ids),
+            self._training_model.head.weight,
+        )
         gradients: list[torch.Tensor] = []
 
         def parts(backward: bool) -> Iterator[HeadRows]:
-            gradients.extend([torch.empty_like(weight)] if backward and weight.requires_grad else [])
+            gradients.extend(
+                [torch.empty_like(weight)] if backward and weight.requires_grad else []
+            )
             for first in range(0, len(weight), _HEAD_ROWS):
                 rows = weight.detach()[first : first + _HEAD_ROWS]
                 total = torch.zeros_like(rows, dtype=torch.float32) if gradients else None
@@ -61,14 +71,18 @@ class _Objective(nn.Module):
                 if total is not None:
                     gradients[0][first : first + _HEAD_ROWS] = total
 
-        head = LMHead(parts, LinearOps(None), weight.is_cuda, lambda: gradients.pop() if gradients else None)
-        return summed_loss(head, weight, self._student.head.bias, [chunk], [logits])
+        head = LMHead(
+            parts, LinearOps(None), weight.is_cuda, lambda: gradients.pop() if gradients else None
+        )
+        return summed_loss(head, weight, self._training_model.head.bias, [chunk], [logits])
 
 
 def _recomputed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """FSDP2 hooks a block's output, and a view would lose the hook if the model changed it in place."""
     output = checkpoint(forward, *args, use_reentrant=False, **kwargs)
-    return tree_map_only(torch.Tensor, lambda tensor: tensor.clone() if tensor._is_view() else tensor, output)
+    return tree_map_only(
+        torch.Tensor, lambda tensor: tensor.clone() if tensor._is_view() else tensor, output
+    )
 
 
 class ShardedStrategy:
@@ -77,44 +91,67 @@ class ShardedStrategy:
     is_whole = True
 
     def __init__(self, preparation: TrainPlanner, plan: TrainPlan, origin: InitialState) -> None:
-        self._units, self._plan, self._ranks, self._gpu = preparation.units, plan, preparation.ranks, preparation.gpu
+        self._units, self._plan, self._ranks, self._gpu = (
+            preparation.units,
+            plan,
+            preparation.ranks,
+            preparation.gpu,
+        )
         self._device, units = preparation.device, preparation.units
         if self._gpu:
             self._gpu.limit(plan.budget.vram[0])
-        student = units.new_student()
-        load_whole_tensors(student.skeleton, units.fixed, origin.stored, origin.files, self._device)
-        self._objective: Any = self._shard(student)
+        training_model = units.new_student()
+        load_whole_tensors(
+            training_model.meta_model, units.fixed, origin.stored, origin.files, self._device
+        )
+        self._objective: Any = self._shard(training_model)
         home = torch.device("cpu") if plan.layout.offloads else self._device
-        self._objective._apply(lambda t: torch.empty_like(t, device=home) if isinstance(t, DTensor) else t)
-        places, names = student.skeleton.places, {units.ties[name][0]: None for name in units.matrices + units.vectors}
-        self._shards: dict[str, Any] = {name: getattr(places[name].module, places[name].attribute) for name in names}
+        self._objective._apply(
+            lambda t: torch.empty_like(t, device=home) if isinstance(t, DTensor) else t
+        )
+        places, names = (
+            training_model.meta_model.places,
+            {units.ties[name][0]: None for name in units.matrices + units.vectors},
+        )
+        self._shards: dict[str, Any] = {
+            name: getattr(places[name].module, places[name].attribute) for name in names
+        }
         self._moments: dict[str, list[torch.Tensor]] = {name: [] for name in units.trained}
         self._load(origin, preparation)
 
-    def _shard(self, student: TrainingModel) -> nn.Module:
+    def _shard(self, training_model: TrainingModel) -> nn.Module:
         """Master weights are float32. What the text never passes through, such as a vision tower, stays unloaded."""
-        units, skeleton, sharded = self._units, student.skeleton, set[nn.Parameter]()
+        units, meta_model, sharded = self._units, training_model.meta_model, set[nn.Parameter]()
         for name in {units.ties[name][0] for name in units.matrices + units.vectors}:
-            meta, is_trained = skeleton.places[name].meta, name in units.trained
+            meta, is_trained = meta_model.places[name].meta, name in units.trained
             if not meta.ndim:
-                raise InputError(f"FSDP2 cannot shard {name}, which is a single number. Use --ranks 1.")
-            sharded.add(parameter := nn.Parameter(meta.float() if is_trained else meta, requires_grad=is_trained))
+                raise InputError(
+                    f"FSDP2 cannot shard {name}, which is a single number. Use --ranks 1."
+                )
+            sharded.add(
+                parameter := nn.Parameter(
+                    meta.float() if is_trained else meta, requires_grad=is_trained
+                )
+            )
             for alias in units.ties[name]:
-                skeleton.places[alias].put(parameter)
-        objective, dtype = _Objective(student), units.blueprint.dtype
+                meta_model.places[alias].put(parameter)
+        objective, dtype = _Objective(training_model), units.traced_model.dtype
         shard = partial(
             fully_shard,
             mesh=init_device_mesh(self._device.type, (self._ranks.place.world_size,)),
             mp_policy=MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False),
             # torch would round each pinned tensor up to a power of two.
-            offload_policy=CPUOffloadPolicy(pin_memory=False) if self._plan.layout.offloads else OffloadPolicy(),
+            offload_policy=CPUOffloadPolicy(pin_memory=False)
+            if self._plan.layout.offloads
+            else OffloadPolicy(),
         )
         unloaded = set(objective.parameters()) - sharded
         shared = {
-            skeleton.places[m.name].module._parameters[skeleton.places[m.name].attribute] for m in units.outer.members
+            meta_model.places[m.name].module._parameters[meta_model.places[m.name].attribute]
+            for m in units.outer.members
         }
         for name in units.blocks:
-            block = skeleton.blocks[name]
+            block = meta_model.blocks[name]
             block.forward = partial(_recomputed, block.forward)
             shard(block, ignored_params=unloaded | shared)
         shard(objective, ignored_params=unloaded)
@@ -131,7 +168,10 @@ class ShardedStrategy:
         return range(min(rank * each, rows) * prod(rest), min((rank + 1) * each, rows) * prod(rest))
 
     def _load(self, origin: InitialState, preparation: TrainPlanner) -> None:
-        total_bytes, buffer = sum(self._local(name).nbytes for name in self._shards), torch.empty(_RUN_VALUES)
+        total_bytes, buffer = (
+            sum(self._local(name).nbytes for name in self._shards),
+            torch.empty(_RUN_VALUES),
+        )
         with preparation.reporter.progress("Loading", total_bytes) as advance:
             for name in self._shards:
                 first = self._span(name, self._ranks.place.rank).start
@@ -149,16 +189,22 @@ class ShardedStrategy:
     def _sections(self, name: str) -> list[torch.Tensor]:
         """Moments are made when they are first needed."""
         if self._moments.get(name) == []:
-            self._moments[name] += [torch.zeros_like(self._local(name)) for _ in range(SECTIONS - 1)]
+            self._moments[name] += [
+                torch.zeros_like(self._local(name)) for _ in range(SECTIONS - 1)
+            ]
         return [self._local(name), *self._moments.get(name, ())]
 
     def _chunks(self, batch: TrainBatch) -> list[MicroBatch]:
         """Every rank must make as many calls, so one with fewer rows adds some that have nothing to learn."""
         rows = self._plan.layout.chunk_rows * self._plan.rows_per_row(batch.labels.shape[1])
         chunks = batch.chunks(rows, self._device)
-        return chunks + [MicroBatch.blank(self._device)] * (max(self._ranks.gather(len(chunks))) - len(chunks))
+        return chunks + [MicroBatch.blank(self._device)] * (
+            max(self._ranks.gather(len(chunks))) - len(chunks)
+        )
 
-    def gradients(self, batch: TrainBatch, weight: float, seed: int, poll: Callable[[], None]) -> tuple[float, float]:
+    def gradients(
+        self, batch: TrainBatch, weight: float, seed: int, poll: Callable[[], None]
+    ) -> tuple[float, float]:
         self._objective.train()
         self._objective.zero_grad()
         place, losses = self._ranks.place, []
@@ -167,14 +213,18 @@ class ShardedStrategy:
             seed_dropout(self._device, seed, place.rank, chunk.first_row)
             with torch.enable_grad():
                 loss = self._objective(chunk)
-                loss.backward(torch.full_like(loss, weight * place.world_size))  # FSDP2 averages over the ranks
+                loss.backward(
+                    torch.full_like(loss, weight * place.world_size)
+                )  # FSDP2 averages over the ranks
             losses.append(loss.detach())
         squares = [sum_of_squares(gradient) for _, gradient in self._gradients()]
         return float(torch.stack(losses).double().sum()), float(torch.stack(squares).sum())
 
     def _gradients(self) -> Iterator[tuple[str, torch.Tensor]]:
         found = ((name, self._shards[name].grad) for name in self._moments)
-        return ((name, gradient.to_local().view(-1)) for name, gradient in found if gradient is not None)
+        return (
+            (name, gradient.to_local().view(-1)) for name, gradient in found if gradient is not None
+        )
 
     @torch.no_grad()
     def loss(self, batch: TrainBatch, poll: Callable[[], None]) -> float:
