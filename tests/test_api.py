@@ -99,7 +99,7 @@ def test_two_streams_can_be_read_in_turn(model):
 
 
 def test_the_context_grows_with_the_prompt(llama, monkeypatch):
-    monkeypatch.setattr("outsize.inference.startup.job._OPEN_CONTEXTS", range(64, 64))
+    monkeypatch.setattr("outsize.inference.startup.engine_builder._MAX_OPEN_CONTEXT_TOKENS", 64)
     with outsize.load(llama) as model:
         assert model.plan.context_tokens == 64
         assert (

@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 import outsize
 from outsize.cli.main import app
 from outsize.errors import InputError
-from outsize.inference.startup.job import Preparation
+from outsize.inference.startup.setup import prepare
 from outsize.options import Options
 from outsize.utils.reporter import Reporter
 
@@ -73,6 +73,6 @@ def test_score(llama, plain_llama):
 @pytest.mark.hub
 def test_a_text_read_in_pieces_gets_the_tokens_of_the_whole():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    tokenizer = Preparation(name, Options(), Reporter(), planning_only=True).tokenizer
+    tokenizer = prepare(name, Options(), Reporter(), planning_only=True).tokenizer
     pieces = (TEXT[at : at + 7] for at in range(0, len(TEXT), 7))
     assert list(tokenizer.encode_stream(pieces)) == AutoTokenizer.from_pretrained(name).encode(TEXT)

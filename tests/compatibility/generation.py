@@ -31,10 +31,10 @@ MULTIMODAL = ["llava", "mistral3", "qwen2_5_vl", "qwen2_vl", "qwen3_vl", "qwen3_
 
 
 def check_route(folder, references):
-    preparation = parity.prepare(folder)
-    parity.assert_parity(preparation, references)
-    parity.assert_batches(preparation, references)
-    return preparation.traced_model.mode
+    builder = parity.prepare(folder)
+    parity.assert_parity(builder, references)
+    parity.assert_batches(builder, references)
+    return builder.setup.traced_model.mode
 
 
 def quieten():
@@ -60,7 +60,7 @@ def examine(model_type):
         reasons = []
         for mode in ExecutionMode:
             with (
-                mock.patch("outsize.inference.startup.basis.routes_for", return_value=[mode]),
+                mock.patch("outsize.inference.startup.bundle.modes_for", return_value=[mode]),
                 mock.patch("outsize.model.config.census", return_value=MULTIMODAL),
             ):
                 try:

@@ -39,7 +39,7 @@ def check(workers, folder, references, parallel, embeddings=False):
     with workers.phase("starting"):
         workers.ask(allow, splits)
     with mock.patch.object(ParallelSupport, "of", return_value=splits):
-        preparation = parity.prepare(folder, workers=workers, parallel=parallel)
+        builder = parity.prepare(folder, workers=workers, parallel=parallel)
         for latest in (False, True) if parallel == "pipeline" else (False,):
 
             def cut(sizes, _, last_cut, latest=latest):
@@ -47,9 +47,9 @@ def check(workers, folder, references, parallel, embeddings=False):
 
             with mock.patch("outsize.planner.parallel.cut_stages", cut):
                 if not latest:
-                    parity.assert_parity(preparation, references[:1], [parity.LAYER_MAJOR])
+                    parity.assert_parity(builder, references[:1], [parity.LAYER_MAJOR])
                 if latest or parallel == "tensor":
-                    parity.assert_batches(preparation, references)
+                    parity.assert_batches(builder, references)
 
 
 class Examiner(contextlib.ExitStack):

@@ -33,9 +33,9 @@ def examine(model_type):
                 describe(error),
             )
         try:
-            preparation = training.prepare(folder / "model")
-            with training.start(preparation, training.MIXED) as run:
-                outcome = training.train(run, preparation, 2, folder)
+            builder = training.prepare(folder / "model")
+            with training.start(builder, training.MIXED) as run:
+                outcome = training.train(run, builder, 2, folder)
                 # AdamW's first step magnifies rounding, so what follows it is checked only loosely.
                 first = (
                     each._replace(losses=each.losses[:1], norms=each.norms[:1])

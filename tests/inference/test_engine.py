@@ -9,17 +9,17 @@ from tests.support import parity, tiny
 from tests.support.parity import PROMPTS, Placement, Recorder
 
 
-def streamed_bytes(preparation):
-    return sum(slab.num_bytes for slab in preparation.traced_model.cycle)
+def streamed_bytes(builder):
+    return sum(slab.num_bytes for slab in builder.setup.traced_model.cycle)
 
 
 def test_layer_major_prefill_reads_the_weights_once(llama):
-    preparation, reads = parity.prepare(llama), {}
+    builder, reads = parity.prepare(llama), {}
     for chunks_per_pass in (1, 5):
-        with parity.start(preparation, Placement((Tier.DISK,), 9, chunks_per_pass)) as engine:
+        with parity.start(builder, Placement((Tier.DISK,), 9, chunks_per_pass)) as engine:
             parity.run(engine, Recorder(PROMPTS[1], 1, first_logit=-1))
-            reads[engine.runner.scheduler.passes] = engine.runner.bytes_read() / streamed_bytes(
-                preparation
+            reads[engine.runner.executor.num_steps] = engine.runner.bytes_read() / streamed_bytes(
+                builder
             )
     assert 1 <= reads[1] < 1.5 and reads[5] > 4
 
@@ -27,19 +27,19 @@ def test_layer_major_prefill_reads_the_weights_once(llama):
 @pytest.mark.parametrize("model_type", ["llama", "qwen3_5_text", "deepseek_v3"])
 def test_sequences_share_each_read_of_the_weights(model_type, tmp_path):
     tiny.save_tiny(model_type, tmp_path)
-    preparation = parity.prepare(tmp_path)
-    with parity.start(preparation, parity.STREAMED, rows=8) as engine:
+    builder = parity.prepare(tmp_path)
+    with parity.start(builder, parity.STREAMED, rows=8) as engine:
         parity.run(engine, *(Recorder([token, 4, 9]) for token in range(10, 18)))
-        assert engine.runner.scheduler.passes == parity.NEW_TOKENS
-        assert engine.runner.bytes_read() < 1.2 * parity.NEW_TOKENS * streamed_bytes(preparation)
+        assert engine.runner.executor.num_steps == parity.NEW_TOKENS
+        assert engine.runner.bytes_read() < 1.2 * parity.NEW_TOKENS * streamed_bytes(builder)
 
 
 def test_experts_that_no_token_chose_are_not_read(tmp_path):
     tiny.save_tiny("mixtral", tmp_path, num_local_experts=32)
-    preparation = parity.prepare(tmp_path)
-    with parity.start(preparation, parity.STREAMED) as engine:
+    builder = parity.prepare(tmp_path)
+    with parity.start(builder, parity.STREAMED) as engine:
         parity.run(engine, Recorder([5], 1))
-        assert engine.runner.bytes_read() < 0.3 * streamed_bytes(preparation)
+        assert engine.runner.bytes_read() < 0.3 * streamed_bytes(builder)
 
 
 @pytest.mark.parametrize("io", ["direct", "cached"])
@@ -54,13 +54,13 @@ def test_a_read_error_names_the_file(copy_of_llama, io):
 def test_resident_weights_are_shed_when_others_take_the_ram(
     llama, llama_references, monkeypatch, caplog
 ):
-    preparation = parity.prepare(llama)
-    with parity.start(preparation, parity.RESIDENT) as engine:
+    builder = parity.prepare(llama)
+    with parity.start(builder, parity.RESIDENT) as engine:
         parity.run(engine, Recorder(PROMPTS[2]))
         monkeypatch.setattr(host_limits, "ram_total_and_available", lambda: (1 << 30, 0))
-        engine._checked_at -= 10
+        engine._headroom_checked_at -= 10
         parity.assert_matches(parity.run(engine, Recorder(PROMPTS[0])), llama_references[0])
         assert (
-            engine.runner.bytes_read() > 5 * streamed_bytes(preparation)
+            engine.runner.bytes_read() > 5 * streamed_bytes(builder)
             and "RAM is running out" in caplog.text
         )

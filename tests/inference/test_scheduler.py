@@ -6,7 +6,8 @@ from unittest import mock
 import pytest
 
 from outsize.errors import OutsizeError
-from outsize.inference.sampling import SamplingParams
+from outsize.inference.request_factory import make_request
+from outsize.inference.sampling_params import SamplingParams
 from outsize.planner.plan import Tier
 from tests.support import parity, tiny
 from tests.support.parity import PROMPTS, Placement, Recorder
@@ -60,7 +61,7 @@ def test_an_equal_prefix_is_computed_once_where_that_is_exact(
     model, stem = tiny.save_tiny(model_type, tmp_path), (PROMPTS[0] + PROMPTS[1])[:70]
     with parity.start(parity.prepare(tmp_path), Placement(kv_tiers=kv_tiers), rows=6) as engine:
         check(model, parity.run(engine, *(last_only([*stem, token, 8]) for token in range(20, 26))))
-        assert engine.batcher.tokens_run == 6 * (72 + parity.NEW_TOKENS - 1) - tokens_saved
+        assert engine.num_tokens_run == 6 * (72 + parity.NEW_TOKENS - 1) - tokens_saved
 
 
 @pytest.mark.parametrize("model_type", ["llama", "qwen3_next"])
@@ -69,7 +70,7 @@ def test_the_next_turn_of_a_chat_runs_only_its_new_tokens(model_type, tmp_path):
     with parity.start(parity.prepare(tmp_path), parity.RESIDENT) as engine:
         first = parity.run(engine, last_only(PROMPTS[0]))
         second = parity.run(engine, last_only(first.token_ids + PROMPTS[2]))
-        assert engine.batcher.tokens_run == len(second.token_ids) - 1
+        assert engine.num_tokens_run == len(second.token_ids) - 1
         check(model, [second, parity.run(engine, last_only(PROMPTS[0][:20] + PROMPTS[2]))])
 
 
@@ -84,7 +85,7 @@ def test_a_sliding_layer_keeps_only_its_window(kv_tiers, tmp_path, monkeypatch):
         4,
         2,
     ) as engine:
-        pools = engine.batcher.layout.kv.pools
+        pools = engine.scheduler.layout.kv.pools
         assert (pools[40].num_pages, pools[None].num_pages) == (10, 58)
         check(model, parity.run(engine, *map(last_only, prompts)))
 
@@ -93,7 +94,7 @@ def test_phi3_computes_its_cache_again_once_as_it_passes_its_threshold(tmp_path)
     model = tiny.save_tiny("phi3", tmp_path)  # the threshold is 40, where a pass ends too
     with parity.start(parity.prepare(tmp_path), Placement(chunk_tokens=10)) as engine:
         check(model, [parity.run(engine, last_only(PROMPTS[0]))])
-        assert engine.batcher.tokens_run == 40 + 42
+        assert engine.num_tokens_run == 40 + 42
 
 
 def test_new_sequences_join_as_others_end(llama):
@@ -102,42 +103,45 @@ def test_new_sequences_join_as_others_end(llama):
         parity.run(
             engine, Recorder([5, 6], 12), *(Recorder([token, 6, 7], 3) for token in range(10, 14))
         )
-        assert (engine.runner.scheduler.passes, engine.batcher.tokens_run) == (12, 13 + 4 * 5)
+        assert (engine.runner.executor.num_steps, engine.num_tokens_run) == (12, 13 + 4 * 5)
 
 
 def test_a_long_prompt_does_not_hold_up_an_answer(llama):
     with parity.start(parity.prepare(llama), Placement(chunk_tokens=8), rows=2) as engine:
         for request in (short := Recorder([5]), long := Recorder(PROMPTS[1])):
-            engine.submit(request)
+            engine.add(request)
         for _ in range(4):
             engine.step()
-        assert (len(short.answer), long.computed) == (4, 4 * 7)
+        assert (len(short.answer), long.num_computed) == (4, 4 * 7)
 
 
 def test_sampled_tokens_do_not_depend_on_neighbours(llama):
-    preparation = parity.prepare(llama)
+    builder = parity.prepare(llama)
 
     def answer(index, seed):
-        return preparation.answer(
-            PROMPTS[index], True, SamplingParams(max_new_tokens=20, temperature=1.5, seed=seed)
+        return make_request(
+            builder.setup,
+            PROMPTS[index],
+            SamplingParams(max_new_tokens=20, temperature=1.5, seed=seed),
         )
 
-    with parity.start(preparation, parity.RESIDENT) as engine:
+    with parity.start(builder, parity.RESIDENT) as engine:
         alone = parity.run(engine, answer(0, 7)).token_ids
-    with parity.start(preparation, parity.SPILLED, rows=4, batch=3) as engine:
+    with parity.start(builder, parity.SPILLED, rows=4, batch=3) as engine:
         together = parity.run(engine, answer(2, 7), answer(0, 8), answer(1, 1), answer(0, 7))
     assert together[3].token_ids == alone != together[1].token_ids
 
 
 def test_a_request_that_fails_or_is_cancelled_leaves_the_others_alone(llama, plain_llama):
     failing, cancelled, *others = (Recorder(prompt) for prompt in ([3, 4], [5], *PROMPTS))
-    failing.take = mock.Mock(side_effect=OutsizeError("not finite"))
+    failing.process_logits = mock.Mock(side_effect=OutsizeError("not finite"))
     with parity.start(parity.prepare(llama), parity.RESIDENT, rows=5, batch=3) as engine:
         for request in (failing, cancelled, *others):
-            engine.submit(request)
-        assert engine.step() == [failing] and str(failing.error) == "not finite"
-        cancelled.is_finished = True
-        while not engine.batcher.is_idle:
+            engine.add(request)
+        ended = [output.request for output in engine.step() if output.is_last]
+        assert ended == [failing] and str(failing.error) == "not finite"
+        engine.abort(cancelled)
+        while not engine.is_idle:
             engine.step()
     check(plain_llama, others)
     assert len(cancelled.answer) == 1

@@ -95,7 +95,7 @@ def test_other_configs_match_too(variant, tmp_path):
     "mode", [ExecutionMode.GENERAL, ExecutionMode.OWN_ATTENTION, ExecutionMode.UNCHUNKED]
 )
 def test_the_routes_to_fall_back_on(model_type, mode, tmp_path, monkeypatch):
-    monkeypatch.setattr("outsize.inference.startup.basis.routes_for", lambda _: [mode])
+    monkeypatch.setattr("outsize.inference.startup.bundle.modes_for", lambda _: [mode])
     assert check_route(tmp_path, references_for(tiny.save_tiny(model_type, tmp_path))) is mode
 
 
@@ -104,11 +104,11 @@ def test_the_routes_to_fall_back_on(model_type, mode, tmp_path, monkeypatch):
 )
 def test_the_trace_bounds_the_tensors_of_a_real_pass(model_type, tmp_path):
     tiny.save_tiny(model_type, tmp_path)
-    preparation, prompt = parity.prepare(tmp_path), [7] * (parity.CONTEXT - 1)
-    shapes = preparation.traced_model.shapes(parity.CONTEXT, range(32, 33), preparation.options)
+    builder, prompt = parity.prepare(tmp_path), [7] * (parity.CONTEXT - 1)
+    shapes = builder.setup.traced_model.shapes(parity.CONTEXT, range(32, 33), builder.setup.options)
     cache_bytes = shapes.unspilled_bytes + sum(layer.sequence_bytes for layer in shapes.kv_layers)
     placement = parity.Placement(chunk_tokens=32, kv_tiers=(Tier.RAM,))
-    with parity.start(preparation, placement) as engine, MemoryTracker() as tracker:
+    with parity.start(builder, placement) as engine, MemoryTracker() as tracker:
         parity.run(engine, parity.Recorder(prompt, 1, first_logit=-1))
     assert 0.5 <= tracker.peak_bytes / (shapes.chunks[0].working_bytes + cache_bytes) <= 1.05
 
@@ -121,8 +121,8 @@ def test_half_precision_is_as_near_float32_as_transformers_own(tmp_path, dtype):
         parity.reference(model.to(kind), prompt)[1][: len(prompt)]
         for kind in (dtype, torch.float32)
     )
-    preparation = parity.prepare(tmp_path, dtype="auto")
-    with parity.start(preparation, parity.LAYER_MAJOR) as engine:
+    builder = parity.prepare(tmp_path, dtype="auto")
+    with parity.start(builder, parity.LAYER_MAJOR) as engine:
         ours = parity.run(engine, parity.Recorder(prompt, 1)).logits
     assert 0 < (ours - exact).norm() <= 1.2 * (theirs - exact).norm()
 

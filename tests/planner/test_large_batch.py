@@ -18,7 +18,7 @@ def plan_on(tmp_path, gibibytes, **options):
     gpu.name, gpu.context_bytes, gpu.total_bytes = "A100", GiB // 2, gibibytes * GiB
     gpu.free_bytes = gpu.total_bytes
     with (
-        mock.patch("outsize.inference.startup.basis.choose_accelerator", return_value=gpu),
+        mock.patch("outsize.inference.startup.environment.choose_accelerator", return_value=gpu),
         mock.patch("outsize.backend.rates.gpu_rates", return_value=[2.5e14, 1.6e12, 2.4e10]),
     ):
         lengths = {"context": 4096, "prompt_tokens": 2048, "max_new_tokens": 2048, "batch": 64}

@@ -76,8 +76,10 @@ def plan_on(tmp_path):
         _, gpu.name, gpu.total_bytes, gpu.free_bytes, gpu.supports_bfloat16, _ = first
         gpu.context_bytes = 500 * MiB
         with (
-            mock.patch("outsize.inference.startup.basis.choose_accelerator", return_value=gpu),
-            mock.patch("outsize.inference.startup.job.other_cards", return_value=others),
+            mock.patch(
+                "outsize.inference.startup.environment.choose_accelerator", return_value=gpu
+            ),
+            mock.patch("outsize.inference.parallel.rank_pool.other_cards", return_value=others),
             mock.patch("outsize.backend.rates.gpu_rates", return_value=rates),
         ):
             return outsize.plan(

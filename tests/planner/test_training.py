@@ -16,7 +16,6 @@ from outsize.planner.plan import Tier, total
 from outsize.planner.training.plan import TrainJob
 from outsize.planner.training.streamed import plan_streamed
 from outsize.train.config import TrainConfig
-from outsize.train.train_planner import TrainPlanner
 from outsize.utils.reporter import Reporter
 from outsize.utils.units import GiB, MiB, TiB
 from tests.support.gpu_double import GpuDouble
@@ -48,9 +47,9 @@ def prepare(folder, config, vram_gib, ram_gib, link_rate, **train_config):
         int(vram_gib * GiB),
     )
     with (
-        mock.patch("outsize.inference.startup.basis.choose_accelerator", return_value=gpu),
+        mock.patch("outsize.inference.startup.environment.choose_accelerator", return_value=gpu),
         mock.patch(
-            "outsize.inference.startup.basis.ram_total_and_free",
+            "outsize.inference.startup.environment.ram_total_and_free",
             return_value=(ram_gib * GiB, ram_gib * GiB),
         ),
         mock.patch("outsize.backend.rates.gpu_rates", return_value=[7e14, 3e12, link_rate]),

@@ -52,5 +52,7 @@ def differences(document, recorded):
             problems.append(f"{path} was {types}, and is {' or '.join(sorted(found_types))}")
     for path, values in recorded.get("values", {}).items():
         found_values = values_at(document, path)
-        problems += [f"{path} is no longer {value!r}" for value in values if value not in found_values]
+        problems += [
+            f"{path} is no longer {value!r}" for value in values if value not in found_values
+        ]
     return problems

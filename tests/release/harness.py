@@ -164,7 +164,9 @@ class Server:
         except urllib.error.HTTPError as error:
             response = error
         with response:
-            return Response(response.status, response.headers.get_content_type(), response.read().decode())
+            return Response(
+                response.status, response.headers.get_content_type(), response.read().decode()
+            )
 
     def reads_field(self, route, body, field):
         """Return whether a wrong value of `field` is refused by name. A field that is unknown would be ignored."""

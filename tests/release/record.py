@@ -75,7 +75,8 @@ def record_commands():
         options = [each for each in command.params if each.param_type_name == "option"]
         commands[name] = {
             "arguments": [
-                {"name": each.name, "required": each.required, "default": each.default} for each in arguments
+                {"name": each.name, "required": each.required, "default": each.default}
+                for each in arguments
             ],
             "flags": {option.opts[0]: describe_flag(option) for option in options},
         }
@@ -89,7 +90,9 @@ def record_outputs():
         command = f"{scenario['command']} --json"
         exit_code, outputs = harness.run_for_outputs(command, scenario.get("files", []))
         values, skip = scenario.get("values", []), scenario.get("skip", [])
-        described = {output: describe(document, values, skip) for output, document in outputs.items()}
+        described = {
+            output: describe(document, values, skip) for output, document in outputs.items()
+        }
         cases[name] = {"command": command, "exit_code": exit_code, "outputs": described}
     return {"outputs": cases, "causes": scenarios.CAUSES}
 
@@ -98,7 +101,9 @@ def record_server():
     cases = {}
     with harness.serving() as server:
         for name, scenario in scenarios.REQUESTS.items():
-            response = server.request(scenario["route"], scenario.get("body"), scenario.get("with_key", True))
+            response = server.request(
+                scenario["route"], scenario.get("body"), scenario.get("with_key", True)
+            )
             head = {"status": response.status, "content_type": response.content_type}
             cases[name] = scenario | head | describe(response.document(), scenarios.RESPONSE_VALUES)
         return {"stdout": describe(server.summary), "requests": cases, "metrics": server.metrics()}
@@ -108,7 +113,9 @@ def describe_signature(function):
     parameters = inspect.signature(function).parameters.values()
     return {
         "positional": [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD],
-        "defaults": {each.name: each.default for each in parameters if each.default is not each.empty},
+        "defaults": {
+            each.name: each.default for each in parameters if each.default is not each.empty
+        },
     }
 
 
@@ -122,7 +129,10 @@ def record_python():
     for name in outsize.__all__:
         kind = getattr(outsize, name)
         if inspect.isclass(kind) and issubclass(kind, Exception):
-            errors[name] = {"exit_code": kind.exit_code, "bases": [base.__name__ for base in kind.__mro__[1:-2]]}
+            errors[name] = {
+                "exit_code": kind.exit_code,
+                "bases": [base.__name__ for base in kind.__mro__[1:-2]],
+            }
     return {
         "__all__": outsize.__all__,
         "signatures": {name: describe_signature(function) for name, function in functions.items()},
@@ -130,7 +140,9 @@ def record_python():
         "objects": {name: describe(value) for name, value in harness.python_objects().items()},
         "plan_keywords": scenarios.PLAN_KEYWORDS,
         "model": record_model(scenarios.MODEL),
-        "trainers": {name: record_trainer(scenario) for name, scenario in scenarios.TRAINERS.items()},
+        "trainers": {
+            name: record_trainer(scenario) for name, scenario in scenarios.TRAINERS.items()
+        },
     }
 
 
@@ -197,11 +209,18 @@ def store_training_run(name, flags):
 
     with mock.patch.object(Path, "open", open_or_interrupt):
         assert run_command(command)[0] == 130
-    losses = {field: value for field, value in summary.items() if field.endswith("loss") and value is not None}
+    losses = {
+        field: value
+        for field, value in summary.items()
+        if field.endswith("loss") and value is not None
+    }
     return {
         "command": command,
         "summary": losses,
-        "metrics": [{field: value for field, value in step.items() if field != "seconds"} for step in metrics],
+        "metrics": [
+            {field: value for field, value in step.items() if field != "seconds"}
+            for step in metrics
+        ],
     }
 
 
@@ -217,7 +236,9 @@ def store_doctor_reports():
     """Store this machine's report, and a copy with two GPUs written into it, since recording hides real ones."""
     _, text = run_command("doctor --json --ranks 2")
     Path("doctor.json").write_text(text)
-    Path("doctor-edited-for-gpus.json").write_text(json.dumps(json.loads(text) | scenarios.DOCTOR_GPUS) + "\n")
+    Path("doctor-edited-for-gpus.json").write_text(
+        json.dumps(json.loads(text) | scenarios.DOCTOR_GPUS) + "\n"
+    )
     cases = {}
     for name, flags in {"doctor.json": "", "doctor-edited-for-gpus.json": " --ranks 2"}.items():
         command = f"plan large-model --hardware {name} --ram 16GiB{flags}"
@@ -231,13 +252,21 @@ def store_doctor_reports():
 def record_stored(folder):
     inputs = {path.name for path in Path().iterdir()}
     recorded = {
-        "trainer_checkpoints": {"trainer": store_trainer_checkpoint("trainer", scenarios.TRAINER_CHECKPOINT)},
-        "batches": {name: store_batch(name, scenario) for name, scenario in scenarios.BATCHES.items()},
-        "training_runs": {name: store_training_run(name, flags) for name, flags in scenarios.TRAINING_RUNS.items()},
+        "trainer_checkpoints": {
+            "trainer": store_trainer_checkpoint("trainer", scenarios.TRAINER_CHECKPOINT)
+        },
+        "batches": {
+            name: store_batch(name, scenario) for name, scenario in scenarios.BATCHES.items()
+        },
+        "training_runs": {
+            name: store_training_run(name, flags) for name, flags in scenarios.TRAINING_RUNS.items()
+        },
         "quantized_caches": dict(store_quantized_cache(quantize) for quantize in ("int8", "int4")),
         "doctor_reports": store_doctor_reports(),
     }
-    shutil.copytree(".", folder, ignore=lambda parent, names: inputs if parent == "." else [".lock"])
+    shutil.copytree(
+        ".", folder, ignore=lambda parent, names: inputs if parent == "." else [".lock"]
+    )
     return recorded
 
 
@@ -245,7 +274,11 @@ def main(version):
     release = harness.HERE / f"v{version}"
     if release.exists():
         sys.exit(f"{release.name} is recorded already, and must never be recorded again.")
-    with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryDirectory() as work, contextlib.chdir(work):
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        tempfile.TemporaryDirectory() as work,
+        contextlib.chdir(work),
+    ):
         os.environ.update(harness.environment(cache))
         harness.copy_inputs(Path(work))
         files = {"stored.json": record_stored(release / "stored")}
@@ -266,7 +299,9 @@ def format_json(value, indent=""):
     if isinstance(value, list):
         lines = [inner + format_json(item, inner) for item in value]
     else:
-        lines = [f"{inner}{json.dumps(key)}: {format_json(item, inner)}" for key, item in value.items()]
+        lines = [
+            f"{inner}{json.dumps(key)}: {format_json(item, inner)}" for key, item in value.items()
+        ]
     return text[0] + "\n" + ",\n".join(lines) + "\n" + indent + text[-1]
 
 

@@ -50,15 +50,31 @@ OUTPUTS = {
         "values": ["steps", "[].lr", "kind", "writer", "has_model"],
     },
     "eval": {"command": "eval model story.txt --kv-dtype int8", "values": ["tokens"]},
-    "convert": {"command": "convert model --out converted --adapter adapter", "values": ["weights_bytes"]},
+    "convert": {
+        "command": "convert model --out converted --adapter adapter",
+        "values": ["weights_bytes"],
+    },
     "explain": {"command": "explain vllm.log", "values": ["engine", "model", "hardware"]},
     "explain with a question": {"command": "explain vague.log"},
-    "cache": {"command": "cache --scratch scratch", "values": ["entries[].quantize", "entries[].problem"]},
-    "cache --clear": {"command": "cache --scratch scratch --clear all", "values": ["bytes", "cleared[].model"]},
+    "cache": {
+        "command": "cache --scratch scratch",
+        "values": ["entries[].quantize", "entries[].problem"],
+    },
+    "cache --clear": {
+        "command": "cache --scratch scratch --clear all",
+        "values": ["bytes", "cleared[].model"],
+    },
     "doctor": {"command": "doctor --ranks 2", "values": ["link.ranks"]},
     "plan": {
         "command": "plan model",
-        "values": [*_PLAN_VALUES, "prompt_tokens", "batch", "weights_bytes", "kv_bytes_per_token", "parallel"],
+        "values": [
+            *_PLAN_VALUES,
+            "prompt_tokens",
+            "batch",
+            "weights_bytes",
+            "kv_bytes_per_token",
+            "parallel",
+        ],
         "skip": ["alternatives[]"],
     },
     "plan on every tier": {
@@ -72,11 +88,23 @@ OUTPUTS = {
         "values": [*_PLAN_VALUES, "batch", "seq_len", "trained_parameters"],
         "skip": ["alternatives[]"],
     },
-    "plan --engine vllm": {"command": "plan large-model --engine vllm --hardware a100-80gb", **_PLAN},
-    "plan --engine transformers": {"command": "plan large-model --engine transformers --hardware a100-80gb", **_PLAN},
+    "plan --engine vllm": {
+        "command": "plan large-model --engine vllm --hardware a100-80gb",
+        **_PLAN,
+    },
+    "plan --engine transformers": {
+        "command": "plan large-model --engine transformers --hardware a100-80gb",
+        **_PLAN,
+    },
     "plan --find context": {"command": "plan model --hardware t4 --find context", **_PLAN},
-    "plan --find batch": {"command": "plan large-model --engine vllm --hardware a100-80gb --find batch", **_PLAN},
-    "plan --find hardware": {"command": "plan large-model --engine vllm --hardware t4 --find hardware", **_PLAN},
+    "plan --find batch": {
+        "command": "plan large-model --engine vllm --hardware a100-80gb --find batch",
+        **_PLAN,
+    },
+    "plan --find hardware": {
+        "command": "plan large-model --engine vllm --hardware t4 --find hardware",
+        **_PLAN,
+    },
 }
 
 
@@ -94,11 +122,17 @@ def _cuda_log(file, function, code, allocated_gib=78.0, idle_gib=0.1, processes=
 
 CAUSES = {
     "weights": _cuda_log("loader.py", "load_model", "model = build()"),
-    "kv_cache": _cuda_log("cache_utils.py", "update", "self.keys = torch.cat([self.keys, keys], dim=-2)"),
-    "attention_scores": _cuda_log("modeling_llama.py", "eager_attention_forward", "attn_weights = softmax(scores)"),
+    "kv_cache": _cuda_log(
+        "cache_utils.py", "update", "self.keys = torch.cat([self.keys, keys], dim=-2)"
+    ),
+    "attention_scores": _cuda_log(
+        "modeling_llama.py", "eager_attention_forward", "attn_weights = softmax(scores)"
+    ),
     "logits": _cuda_log("loss_utils.py", "ForCausalLMLoss", "logits = logits.float()"),
     "activations": _cuda_log("modeling_llama.py", "forward", "x = self.act_fn(self.gate_proj(x))"),
-    "optimizer_state": _cuda_log("torch/optim/adam.py", "_init_group", "state['exp_avg'] = torch.zeros_like(p)"),
+    "optimizer_state": _cuda_log(
+        "torch/optim/adam.py", "_init_group", "state['exp_avg'] = torch.zeros_like(p)"
+    ),
     "fragmentation": _cuda_log("app.py", "main", "work()", allocated_gib=50, idle_gib=28),
     "other_process": _cuda_log(
         "app.py",
@@ -133,15 +167,52 @@ RESPONSE_VALUES = [
     "error.param",
 ]
 _OPENAI_FIELDS = [
-    *["max_tokens", "n", "best_of", "stream", "stream_options", "temperature", "top_p", "top_k", "min_p", "seed"],
-    *["repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias", "stop", "ignore_eos", "logprobs"],
+    *[
+        "max_tokens",
+        "n",
+        "best_of",
+        "stream",
+        "stream_options",
+        "temperature",
+        "top_p",
+        "top_k",
+        "min_p",
+        "seed",
+    ],
+    *[
+        "repetition_penalty",
+        "presence_penalty",
+        "frequency_penalty",
+        "logit_bias",
+        "stop",
+        "ignore_eos",
+        "logprobs",
+    ],
 ]
 _CHAT_FIELDS = [
-    *["messages", "max_completion_tokens", "top_logprobs", "tools", "tool_choice", "parallel_tool_calls"],
+    *[
+        "messages",
+        "max_completion_tokens",
+        "top_logprobs",
+        "tools",
+        "tool_choice",
+        "parallel_tool_calls",
+    ],
     *["response_format", "reasoning_effort", "chat_template_kwargs"],
 ]
 _METASEQ_FIELDS = [
-    *["prompt", "max_tokens", "min_tokens", "temperature", "top_p", "n", "best_of", "stop", "echo", "logprobs"],
+    *[
+        "prompt",
+        "max_tokens",
+        "min_tokens",
+        "temperature",
+        "top_p",
+        "n",
+        "best_of",
+        "stop",
+        "echo",
+        "logprobs",
+    ],
     *["lambda_decay", "omega_bound", "alpha_presence", "alpha_frequency", "alpha_presence_src"],
     *["alpha_frequency_src", "alpha_src_penalty_end_idx"],
 ]
@@ -162,7 +233,11 @@ _TOOL_CALL = {
 }
 _METASEQ = {"prompt": "Hello", "max_tokens": 3, "temperature": 0, "logprobs": 1}
 REQUESTS = {
-    "chat": {"route": "POST /v1/chat/completions", "body": _CHAT, "request_fields": _OPENAI_FIELDS + _CHAT_FIELDS},
+    "chat": {
+        "route": "POST /v1/chat/completions",
+        "body": _CHAT,
+        "request_fields": _OPENAI_FIELDS + _CHAT_FIELDS,
+    },
     "chat stream": {"route": "POST /v1/chat/completions", "body": _CHAT | _STREAM},
     "tool call": {"route": "POST /v1/chat/completions", "body": _TOOL_CALL},
     "tool call stream": {"route": "POST /v1/chat/completions", "body": _TOOL_CALL | _STREAM},
@@ -187,7 +262,10 @@ REQUESTS = {
     "page script": {"route": "GET /page.js"},
     "no key": {"route": "GET /v1/models", "with_key": False},
     "no route": {"route": "GET /no-such-route"},
-    "too long": {"route": "POST /v1/completions", "body": {"prompt": "Hello", "max_tokens": 100_000}},
+    "too long": {
+        "route": "POST /v1/completions",
+        "body": {"prompt": "Hello", "max_tokens": 100_000},
+    },
 }
 
 _OPTIONS = {
@@ -214,8 +292,20 @@ _OPTIONS = {
 _LENGTHS = {"prompt_tokens": 8, "max_new_tokens": 8, "batch": 2}
 PLAN_KEYWORDS = {
     "all": _OPTIONS | _LENGTHS | {"hardware": None},
-    "lossy": {"quantize": "int8", "kv_dtype": "int8", "kv_evict": "h2o", "kv_keep": 0.5, "io": "direct"},
-    "ranks": {"hardware": "2xt4", "ranks": 2, "parallel": "pipeline", "dtype": "float16", "vram": 2**33},
+    "lossy": {
+        "quantize": "int8",
+        "kv_dtype": "int8",
+        "kv_evict": "h2o",
+        "kv_keep": 0.5,
+        "io": "direct",
+    },
+    "ranks": {
+        "hardware": "2xt4",
+        "ranks": 2,
+        "parallel": "pipeline",
+        "dtype": "float16",
+        "vram": 2**33,
+    },
     "draft": {"draft": "model", "dtype": "bfloat16", "random_weights": True},
 }
 MODEL = {
@@ -239,8 +329,14 @@ MODEL = {
 _ADAMW = {"lr": 0.01, "weight_decay": 0.5, "betas": [0.8, 0.9], "eps": 1e-4, "max_grad_norm": 0.5}
 TRAINERS = {
     "defaults": {"keywords": {}, "saves": "config.json"},
-    "all weights": {"keywords": _OPTIONS | _ADAMW | {"batch": 2, "seq_len": 8, "seed": 1}, "saves": "config.json"},
-    "lora": {"keywords": {"lora": 2, "lora_alpha": 8, "lora_targets": ["q_proj"]}, "saves": "adapter_config.json"},
+    "all weights": {
+        "keywords": _OPTIONS | _ADAMW | {"batch": 2, "seq_len": 8, "seed": 1},
+        "saves": "config.json",
+    },
+    "lora": {
+        "keywords": {"lora": 2, "lora_alpha": 8, "lora_targets": ["q_proj"]},
+        "saves": "adapter_config.json",
+    },
     "from scratch": {"keywords": {"from_scratch": True}, "saves": "config.json"},
 }
 

@@ -51,14 +51,18 @@ def test_a_command_keeps_its_flags(commands, release, name, case):
         assert option.multiple or not recorded.get("repeats"), flag
         assert flags.get(recorded.get("short", flag)) is option, flag
 
-    was_required = {flags[flag].name for flag, recorded in case["flags"].items() if recorded.get("required")}
+    was_required = {
+        flags[flag].name for flag, recorded in case["flags"].items() if recorded.get("required")
+    }
     assert {option.name for option in options if option.required} <= was_required
 
 
 @each_case("commands.json", "commands")
 def test_a_command_parses_the_values_that_it_took(commands, release, name, case):
     positionals = ["file"] * len(case["arguments"])
-    required = [f"{flag}=file" for flag, recorded in case["flags"].items() if recorded.get("required")]
+    required = [
+        f"{flag}=file" for flag, recorded in case["flags"].items() if recorded.get("required")
+    ]
 
     for flag, recorded in case["flags"].items():
         for example in recorded.get("examples", []):
@@ -109,7 +113,9 @@ def test_any_other_failure_exits_with_1(inputs):
 
 
 def test_an_interrupt_exits_with_130():
-    with subprocess.Popen([sys.executable, "-m", "outsize", "explain"], stdin=subprocess.PIPE) as process:
+    with subprocess.Popen(
+        [sys.executable, "-m", "outsize", "explain"], stdin=subprocess.PIPE
+    ) as process:
         # This is more than a pipe holds, so the write returns only once the command is reading.
         process.stdin.write(b"step 1\n" * 200_000)
         process.stdin.flush()

@@ -35,7 +35,9 @@ def test_a_function_keeps_its_signature(release, name, case):
     assert positional_names[: len(case["positional"])] == case["positional"]
 
     defaults = {parameter.name: parameter.default for parameter in signature.parameters.values()}
-    assert {keyword: defaults.get(keyword, "missing") for keyword in case["defaults"]} == case["defaults"]
+    assert {keyword: defaults.get(keyword, "missing") for keyword in case["defaults"]} == case[
+        "defaults"
+    ]
 
     # This raises if a call that was complete now lacks an argument.
     required = [keyword for keyword in case["positional"] if keyword not in case["defaults"]]
@@ -99,7 +101,9 @@ def test_a_trainer_takes_its_keywords_and_gives_the_same_losses(workspace, relea
 
     assert steps[0].lr == case["lr"]
     assert Path("saved", case["saves"]).is_file()
-    if "losses" in case:  # New weights come from torch's generator, whose normal values differ between CPUs.
+    if (
+        "losses" in case
+    ):  # New weights come from torch's generator, whose normal values differ between CPUs.
         assert [steps[0].loss, steps[1].loss, loss] == pytest.approx(case["losses"], rel=1e-4)
 
 

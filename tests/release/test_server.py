@@ -20,7 +20,9 @@ def metric_differences(metrics, recorded_metrics):
     for name, recorded in recorded_metrics.items():
         if name not in metrics:
             problems.append(f"{name} is missing")
-        elif metrics[name]["type"] != recorded["type"] or not set(recorded["labels"]) <= set(metrics[name]["labels"]):
+        elif metrics[name]["type"] != recorded["type"] or not set(recorded["labels"]) <= set(
+            metrics[name]["labels"]
+        ):
             problems.append(f"{name} was {recorded}, and is {metrics[name]}")
     return problems
 

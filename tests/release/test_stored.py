@@ -38,7 +38,9 @@ def test_a_half_finished_training_run_continues(workspace, release, name, case):
     assert steps[: len(finished_steps)] == finished_steps
     for step, expected in zip(steps, case["metrics"], strict=True):
         assert {field: step.get(field) for field in expected} == pytest.approx(expected, rel=1e-3)
-    assert {field: summary[field] for field in case["summary"]} == pytest.approx(case["summary"], rel=1e-3)
+    assert {field: summary[field] for field in case["summary"]} == pytest.approx(
+        case["summary"], rel=1e-3
+    )
 
 
 @each_case("stored.json", "trainer_checkpoints")

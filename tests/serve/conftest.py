@@ -8,7 +8,7 @@ import httpx2
 import openai
 import pytest
 
-from outsize.inference.startup.job import Preparation
+from outsize.inference.startup.engine_builder import open_builder
 from outsize.options import Options
 from outsize.serve.listener import Listener
 from outsize.serve.server import Server
@@ -42,19 +42,17 @@ class Running:
 @contextlib.contextmanager
 def serving(model, key=None, queue=128, **options):
     """A real server on a thread of this process."""
-    preparation, ready, ended = (
-        Preparation(model, Options(device="cpu", **options), Reporter()),
-        Future(),
-        Future(),
-    )
+    ready = Future()
+    ended = Future()
 
     def run():
         try:
-            ended.set_result(server.serve(preparation, preparation.plan, ready.set_result))
+            ended.set_result(server.serve(builder, builder.plan, ready.set_result))
         except BaseException as error:
             (ended if ready.done() else ready).set_exception(error)
 
     with (
+        open_builder(model, Options(device="cpu", **options), Reporter()) as builder,
         Listener.open("127.0.0.1", 0, key) as listener,
         (server := Server(listener, queue)).listening(),
     ):

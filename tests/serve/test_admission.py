@@ -13,6 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import outsize
 from outsize.errors import OutsizeError
 from outsize.inference.executor import LayerMajorExecutor
+from outsize.inference.sampler import Sampler
 from outsize.serve import limits, response_writer
 from outsize.serve.choice import Choice
 from tests.support import tiny
@@ -81,20 +82,20 @@ def test_answers_that_outgrow_the_pages_take_turns_and_do_not_change(cramped, ll
         assert [
             c["text"] for c in server.http.post("/v1/completions", json=body).json()["choices"]
         ] == expected
-        batcher = server.server.app.handler.service._engine.batcher
-        assert batcher.tokens_run > sum(
+        engine = server.server.app.handler.service.model.engine
+        assert engine.num_tokens_run > sum(
             len(prompt) + 229 for prompt in prompts
         )  # so one did start again
 
 
 def test_a_long_prompt_does_not_hold_up_a_short_one(cramped):
     with cramped() as server:
-        batcher, order = server.server.app.handler.service._engine.batcher, []
-        batcher.layout = replace(batcher.layout, pass_tokens=64)
+        scheduler, order = server.server.app.handler.service.model.engine.scheduler, []
+        scheduler.layout = replace(scheduler.layout, pass_tokens=64)
         with mock.patch.object(
             Choice,
-            "add",
-            lambda self, token, add=Choice.add: (
+            "append_token",
+            lambda self, token, add=Choice.append_token: (
                 order.append(self.prompt_tokens) or add(self, token)
             ),
         ):
@@ -121,10 +122,12 @@ def test_a_hybrids_chats_are_kept_too(serve, tmp_path):
 
 
 def test_one_requests_failure_leaves_the_others_alone(server):
-    def choose(self, logits, real=Choice.choose):
-        return real(self, logits) // (self.prompt_tokens != 3)
+    def sample(self, logits, token_ids, real=Sampler.sample):
+        if len(token_ids) == len("bad"):
+            raise ZeroDivisionError
+        return real(self, logits, token_ids)
 
-    with mock.patch.object(Choice, "choose", choose), ThreadPoolExecutor(2) as pool:
+    with mock.patch.object(Sampler, "sample", sample), ThreadPoolExecutor(2) as pool:
         bodies = [{"prompt": prompt, "max_tokens": 8} for prompt in ("bad", "good")]
         bad, good = pool.map(lambda body: server.http.post("/v1/completions", json=body), bodies)
     assert (bad.status_code, bad.json()["error"]["type"], good.status_code) == (

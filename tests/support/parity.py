@@ -8,8 +8,10 @@ from unittest import mock
 import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
+from outsize.inference.parallel.rank_pool import RankPool
 from outsize.inference.request import Request
-from outsize.inference.startup.job import Preparation
+from outsize.inference.startup import setup
+from outsize.inference.startup.engine_builder import EngineBuilder
 from outsize.inference.startup.workload import Workload
 from outsize.options import Options
 from outsize.planner.plan import Tier
@@ -54,7 +56,7 @@ class Recorder(Request):
         super().__init__(prompt, first_logit % len(prompt), len(prompt) + new_tokens - 1)
         self.logits = torch.empty(0)
 
-    def take(self, logits):
+    def process_logits(self, logits):
         self.logits = torch.cat([self.logits, logits.to("cpu", torch.float32)])
         self.first_logit += len(logits)
         if self.first_logit == len(self.token_ids):
@@ -73,30 +75,31 @@ def prepare(folder, gpu=None, slab_bytes=13_000, workers=None, **options):
         | options
     )
     with (
-        mock.patch("outsize.inference.startup.basis.slab_bytes", return_value=slab_bytes),
-        mock.patch("outsize.inference.startup.basis.choose_accelerator", return_value=gpu),
+        mock.patch("outsize.inference.startup.traces.slab_bytes", return_value=slab_bytes),
+        mock.patch("outsize.inference.startup.environment.choose_accelerator", return_value=gpu),
     ):
-        return Preparation(folder, options, Reporter(), workers=workers)
+        prepared = setup.prepare(folder, options, Reporter())
+        return EngineBuilder(prepared, RankPool(workers)).with_options(options)
 
 
-def start(preparation, placement, rows=1, batch=None):
+def start(builder, placement, rows=1, batch=None):
     """An engine for any `rows` prompts, of which `batch` run at once."""
-    workload = replace(Workload.any_prompt(preparation.options.context), rows=rows)
+    workload = replace(Workload.any_prompt(builder.setup.options.context), rows=rows)
     with mock.patch("outsize.planner.planner._BATCHES", (batch or rows,)):
-        plan = preparation.plan(workload)
+        plan = builder.plan(workload)
     members = tuple(
-        member._replace(plan=_placed(member.plan, preparation, placement, rows))
+        member._replace(plan=_placed(member.plan, builder, placement, rows))
         for member in plan.layout.members
     )
-    plan = _placed(plan, preparation, placement, rows)
+    plan = _placed(plan, builder, placement, rows)
     return contextlib.closing(
-        preparation.start(replace(plan, layout=replace(plan.layout, members=members)))
+        builder.start(replace(plan, layout=replace(plan.layout, members=members)))
     )
 
 
-def _placed(plan, preparation, placement, rows):
-    block_slabs = max(map(len, preparation.traced_model.block_slabs.values())) * (
-        2 if preparation.options.ranks else 1
+def _placed(plan, builder, placement, rows):
+    block_slabs = max(map(len, builder.setup.traced_model.block_slabs.values())) * (
+        2 if builder.setup.options.ranks else 1
     )
     slots = RING_SLOTS + block_slabs * (placement.chunks_per_pass > 1)
     kv = plan.layout.kv
@@ -107,8 +110,8 @@ def _placed(plan, preparation, placement, rows):
         chunk_tokens=placement.chunk_tokens,
         chunks_per_pass=placement.chunks_per_pass,
         pass_tokens=placement.chunk_tokens * placement.chunks_per_pass,
-        ram_slots=RING_SLOTS if preparation.gpu else slots,
-        vram_slots=slots if preparation.gpu else 0,
+        ram_slots=RING_SLOTS if builder.setup.environment.gpu else slots,
+        vram_slots=slots if builder.setup.environment.gpu else 0,
         io=placement.io,
         cpu_tokens=placement.cpu_tokens,
         guesses=plan.layout.guesses if placement.chunk_tokens >= MAX_TOKENS else None,
@@ -122,8 +125,8 @@ def _placed(plan, preparation, placement, rows):
 
 def run(engine, *requests):
     for request in requests:
-        engine.submit(request)
-    while not engine.batcher.is_idle:
+        engine.add(request)
+    while not engine.is_idle:
         engine.step()
     assert not any(request.error for request in requests)
     return requests[0] if len(requests) == 1 else requests
@@ -156,18 +159,18 @@ def assert_matches(recorder, reference):
     assert recorder.answer == reference[0]
 
 
-def assert_parity(preparation, references, placements=PLACEMENTS):
+def assert_parity(builder, references, placements=PLACEMENTS):
     """All the prompts go through the last engine, so that anything left over from an earlier one shows."""
     for placement in placements:
-        with start(preparation, placement) as engine:
+        with start(builder, placement) as engine:
             prompts = PROMPTS if placement is placements[-1] else PROMPTS[:1]
             for prompt, expected in zip(prompts, references, strict=False):
                 assert_matches(run(engine, Recorder(prompt)), expected)
 
 
-def assert_batches(preparation, references, placement=SPILLED):
+def assert_batches(builder, references, placement=SPILLED):
     """Sequences at different positions share each chunk. The last two can start from the first's prefix."""
-    with start(preparation, placement, rows=5, batch=3) as engine:
+    with start(builder, placement, rows=5, batch=3) as engine:
         recorders = [Recorder(PROMPTS[index]) for index in (2, 1, 0)] + [
             Recorder(PROMPTS[0], first_logit=-1) for _ in "ab"
         ]

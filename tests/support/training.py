@@ -15,7 +15,6 @@ from outsize.train.checkpoints import Checkpoints
 from outsize.train.config import TrainConfig
 from outsize.train.engine import TrainEngine
 from outsize.train.strategy import TrainBatch
-from outsize.train.train_planner import TrainPlanner
 from outsize.utils.reporter import Reporter
 from tests.support import tiny
 
@@ -142,7 +141,7 @@ def prepare(folder, gpu=None, ranks=None, dtype="float32", quantize="none", **tr
     )
     with (
         small_pieces(),
-        mock.patch("outsize.inference.startup.basis.choose_accelerator", return_value=gpu),
+        mock.patch("outsize.inference.startup.environment.choose_accelerator", return_value=gpu),
     ):
         return TrainPlanner(
             folder, Options(dtype=dtype, quantize=quantize), train_config, Reporter(), ranks

@@ -15,7 +15,7 @@ from tests.support.gpu_double import GpuDouble
 
 def _ready(_):
     """In each follower, as `parity.prepare` and conftest.py do here."""
-    mock.patch("outsize.inference.startup.basis.slab_bytes", return_value=13_000).start()
+    mock.patch("outsize.inference.startup.traces.slab_bytes", return_value=13_000).start()
     transformers.logging.set_verbosity_error()
     torch.set_num_threads(1)
     gc.collect = (
@@ -27,7 +27,7 @@ def use_a_gpu_double(rank):
     """For good, on any rank. Gloo then carries the double's tensors through RAM, as it would a card's."""
     gpu = GpuDouble().__enter__()
     rank.links._device = gpu.torch_device
-    mock.patch("outsize.inference.startup.basis.choose_accelerator", return_value=gpu).start()
+    mock.patch("outsize.inference.startup.environment.choose_accelerator", return_value=gpu).start()
     mock.patch("outsize.backend.rates.gpu_rates", return_value=[1e14, 1e12, 2e10]).start()
 
 
@@ -41,6 +41,6 @@ def started(count):
 
 def assert_split_matches(workers, folder, references, parallel, **options):
     """Streamed, with several chunks in a pass and the KV cache spilled; then resident, in batches."""
-    preparation = parity.prepare(folder, workers=workers, parallel=parallel, **options)
-    parity.assert_parity(preparation, references[:1], [parity.LAYER_MAJOR])
-    parity.assert_batches(preparation, references, parity.Placement(chunk_tokens=24))
+    builder = parity.prepare(folder, workers=workers, parallel=parallel, **options)
+    parity.assert_parity(builder, references[:1], [parity.LAYER_MAJOR])
+    parity.assert_batches(builder, references, parity.Placement(chunk_tokens=24))

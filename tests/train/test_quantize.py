@@ -17,7 +17,6 @@ from outsize.planner.plan import Tier
 from outsize.planner.training.plan import StateKind
 from outsize.train.config import TrainConfig
 from outsize.train.engine import TrainEngine
-from outsize.train.train_planner import TrainPlanner
 from outsize.utils.reporter import Reporter
 from outsize.utils.units import GiB
 from tests.support import tiny, training

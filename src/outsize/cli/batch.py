@@ -3,18 +3,19 @@
 import json
 import time
 from collections.abc import Iterable
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import closing, nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from outsize.backend.device import host
 from outsize.cli.plan_view import describe_peaks
-from outsize.cli.start import format_rate, start_model
+from outsize.cli.start import format_rate, prepared, start_model
 from outsize.cli.terminal import Terminal
 from outsize.errors import InputError, OutsizeError
-from outsize.inference.sampling import SamplingParams
-from outsize.inference.startup.job import Preparation
+from outsize.inference.request_factory import workload_for
+from outsize.inference.sampling_params import SamplingParams
+from outsize.inference.startup.setup import Setup
 from outsize.options import Options, require_positive
 from outsize.planner.inputs import MemoryUsage
 from outsize.tools.batch.job import BatchJob
@@ -42,13 +43,13 @@ class BatchInput:
         if self.path and not self.path.exists():
             open_text(self.path).close()
 
-    def rows(self, preparation: Preparation) -> Iterable[BatchRow]:
+    def rows(self, setup: Setup) -> Iterable[BatchRow]:
         if self.path:
-            max_characters = min(_CHARACTERS_PER_TOKEN * preparation.context_limit + 65536, 4 * MiB)
+            max_characters = min(_CHARACTERS_PER_TOKEN * setup.context_limit + 65536, 4 * MiB)
             return map(make_row, read_records(self.path, max_characters))
-        prompt_tokens = preparation.workload(self.prompt_tokens, 1).longest_prompt
+        prompt_tokens = workload_for(setup, self.prompt_tokens, 1).longest_prompt
         return synthetic_rows(
-            self.synthetic or 0, prompt_tokens, preparation.traced_model.vocabulary_size
+            self.synthetic or 0, prompt_tokens, setup.traced_model.vocabulary_size
         )
 
 
@@ -65,10 +66,10 @@ def batch(
 ) -> None:
     SamplingParams().overridden(settings)
     terminal = Terminal()
-    with ResultsFile(out) as results, ExitStack() as stack:
+    with ResultsFile(out) as results, prepared(model, options, terminal) as builder:
+        setup = builder.setup
         with terminal.spinning("Planning"):
-            preparation = stack.enter_context(closing(Preparation(model, options, terminal)))
-            job = BatchJob(preparation, lambda: source.rows(preparation), results, raw, settings)
+            job = BatchJob(setup, lambda: source.rows(setup), results, raw, settings)
             workload, earlier = job.survey(), results.completed + results.failed
         if not job.num_rows:
             raise InputError(f"{source.path} has no prompts.")
@@ -78,10 +79,10 @@ def batch(
             earlier or not workload.rows
         )  # so that another model's results are refused before loading
         if begins_early:
-            preparation.download(quantize=False)
+            setup.traces.download(quantize="none")
             job.begin()
         with (
-            start_model(preparation, workload, terminal, yes)
+            closing(start_model(builder, workload, terminal, yes))
             if workload.rows
             else nullcontext() as loaded
         ):
@@ -95,9 +96,7 @@ def batch(
                 saved = f"{results.completed + results.failed:,} rows are safe in {out}, and the same command continues."
                 raise OutsizeError(f"{error} {saved}") from None
             seconds = time.perf_counter() - start
-            measured = (
-                loaded._measured_peak() if loaded else MemoryUsage(host.peak_resident_bytes())
-            )
+            measured = loaded.measured_peak() if loaded else MemoryUsage(host.peak_resident_bytes())
             planned = loaded.plan.planned_peak if loaded else measured
     if as_json:
         counts = {"completed": results.completed, "failed": results.failed, "resumed": earlier}

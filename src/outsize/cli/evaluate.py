@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from outsize.cli.plan_view import describe_peaks
-from outsize.cli.start import start_model
+from outsize.cli.start import prepared, start_model
 from outsize.cli.terminal import Terminal
 from outsize.errors import InputError
-from outsize.inference.request import ScoringRequest
-from outsize.inference.startup.job import Preparation
+from outsize.inference.scoring_request import ScoringRequest
+from outsize.inference.startup.engine_builder import EngineBuilder
 from outsize.inference.startup.workload import Workload
 from outsize.options import Options
 from outsize.utils.text_files import open_text, read_pieces
@@ -28,19 +28,17 @@ def evaluate(model: str, path: Path, options: Options, *, yes: bool, as_json: bo
     if not path.is_file():
         raise InputError(f"{path} is not a file." if path.exists() else f"{path} does not exist.")
     terminal = Terminal()
-    with terminal.spinning("Planning"):
-        preparation = Preparation(model, options, terminal)
-    with closing(preparation):
-        _evaluate(preparation, path, terminal, yes=yes, as_json=as_json)
+    with prepared(model, options, terminal) as builder:
+        _evaluate(builder, path, terminal, yes=yes, as_json=as_json)
 
 
 def _evaluate(
-    preparation: Preparation, path: Path, terminal: Terminal, *, yes: bool, as_json: bool
+    builder: EngineBuilder, path: Path, terminal: Terminal, *, yes: bool, as_json: bool
 ) -> None:
-    options = preparation.options
+    options = builder.setup.options
     with terminal.spinning("Planning"):
-        size = options.context or min(preparation.context_limit, _TYPICAL_CONTEXT)
-        lengths = Workload.of((len(window) - 1, 1) for window in _windows(preparation, path, size))
+        size = options.context or min(builder.setup.context_limit, _TYPICAL_CONTEXT)
+        lengths = Workload.of((len(window) - 1, 1) for window in _windows(builder, path, size))
     if not lengths.rows:
         raise InputError(f"{path} has fewer than two tokens, so there is nothing to predict.")
     workload = replace(
@@ -49,17 +47,14 @@ def _evaluate(
     exact_options = replace(
         options, quantize="none", kv_dtype="auto", kv_evict="none", kv_keep=None
     )
-    if is_lossy := options.is_lossy or options.quantizes:
-        preparation.options = exact_options
-        preparation.require(
-            preparation.plan(workload)
-        )  # so that the second run cannot fail after the first
-        preparation.options = options
-    report = _measure(preparation, workload, path, lengths.rows, terminal, yes)
+    is_lossy = options.is_lossy or options.quantizes
+    if is_lossy:  # The second run must not fail after the first has taken its time.
+        exact_builder = replace(builder, setup=builder.setup.with_options(exact_options))
+        exact_builder.require(exact_builder.plan(workload))
+    report = _measure(builder, workload, path, lengths.rows, terminal, yes)
     line = f"Perplexity {report['perplexity']:.4f} over {report['tokens']:,} tokens"
     if is_lossy:
-        preparation.options = exact_options
-        exact = _measure(preparation, workload, path, lengths.rows, terminal, yes=True)
+        exact = _measure(exact_builder, workload, path, lengths.rows, terminal, yes=True)
         for peak in ("planned_peak", "measured_peak"):
             report[peak] = {
                 tier: max(report[peak][tier], size) for tier, size in exact[peak].items()
@@ -72,17 +67,17 @@ def _evaluate(
     print(json.dumps(report) if as_json else line)
 
 
-def _windows(preparation: Preparation, path: Path, size: int) -> Iterator[list[int]]:
+def _windows(builder: EngineBuilder, path: Path, size: int) -> Iterator[list[int]]:
     """Each starts with the last token of the one before, so that every token but the text's first is predicted once."""
     with open_text(path) as file:
-        tokens = preparation.tokenizer.encode_stream(read_pieces(file, str(path)))
+        tokens = builder.setup.tokenizer.encode_stream(read_pieces(file, str(path)))
         window = list(islice(tokens, 1))
         while len(window := window[-1:] + list(islice(tokens, size - 1))) > 1:
-            yield preparation.tokenizer.encode(window, raw=True, max_num_tokens=size)
+            yield builder.setup.tokenizer.encode(window, raw=True, max_num_tokens=size)
 
 
 def _measure(
-    preparation: Preparation,
+    builder: EngineBuilder,
     workload: Workload,
     path: Path,
     count: int,
@@ -90,20 +85,18 @@ def _measure(
     yes: bool,
 ) -> dict[str, Any]:
     total, num_tokens = 0.0, 0
-    with start_model(preparation, workload, terminal, yes) as model:
+    with closing(start_model(builder, workload, terminal, yes)) as model:
         with terminal.progress("Scoring", count, "windows") as advance:
-            for done in model._run(
-                ScoringRequest(ids, 1)
-                for ids in _windows(preparation, path, workload.context_tokens)
-            ):
-                if done.error:
-                    raise done.error
-                total, num_tokens = (
-                    total + math.fsum(done.logprobs),
-                    num_tokens + len(done.logprobs),
-                )
-                advance(1)
-        planned, measured = model.plan.planned_peak, model._measured_peak()
+            windows = _windows(builder, path, workload.context_tokens)
+            for outputs in model.run_all(ScoringRequest(ids, 1) for ids in windows):
+                for done in (output.request for output in outputs if output.is_last):
+                    assert isinstance(done, ScoringRequest)
+                    if done.error:
+                        raise done.error
+                    total += math.fsum(done.logprobs)
+                    num_tokens += len(done.logprobs)
+                    advance(1)
+        planned, measured = model.plan.planned_peak, model.measured_peak()
     terminal.console.print(describe_peaks(planned, measured), style="bright_black")
     peaks = {"planned_peak": asdict(planned), "measured_peak": asdict(measured)}
     return {"perplexity": math.exp(min(700, -total / num_tokens)), "tokens": num_tokens} | peaks

@@ -82,21 +82,20 @@ def _about_outsize(plan_request: PlanRequest, terminal: Terminal) -> _Report:
         else GenerationEstimator(plan_request, terminal)
     )
     outcome = estimator.attempt(plan_request)
-    own, basis = outcome.plan, estimator.basis
-    asked, formats = (basis.options, basis.machine), basis.storage.formats(basis.options.quantize)
+    own = outcome.plan
+    formats = estimator.setup.quant_formats
 
     def show(console: Console) -> None:
         if not own.fits:
             return
         if isinstance(estimator, TrainingEstimator) and isinstance(own, TrainPlan):
-            train.show_plan(console, estimator.basis, own, plan_request.loop_config.steps)
+            train.show_plan(console, estimator.setup, own, plan_request.loop_config.steps)
         elif isinstance(estimator, GenerationEstimator) and isinstance(own, Plan):
-            start.show_plan(console, estimator.basis, estimator.workload, own)
+            start.show_plan(console, estimator.setup, estimator.workload, own)
         console.print(f"Run    {own.command}")
 
     def require() -> None:
-        basis.imagine(*asked)  # the alternatives have had other options
-        basis.require(cast(Any, own))
+        estimator.require(cast(Any, own))
 
     return _Report(estimator, outcome, plan_fields(own) | {"formats": formats}, show, require)
 

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from outsize.cli.terminal import Terminal
 from outsize.errors import OutsizeError
-from outsize.inference.startup.basis import Basis
+from outsize.inference.startup.setup import Setup
 from outsize.planner.inputs import MemoryUsage
 from outsize.planner.plan import Plan, Tier
 from outsize.planner.training.plan import TrainPlan
@@ -75,26 +75,33 @@ def min_flags(plan: Plan | TrainPlan) -> str:
     )
 
 
-def show_memory(console: Console, basis: Basis, plan: Plan | TrainPlan) -> None:
+def show_memory(console: Console, setup: Setup, plan: Plan | TrainPlan) -> None:
     ranks = plan.ranks
-    hardware, dtype = basis.hardware, str(basis.traced_model.dtype).removeprefix("torch.")
+    hardware, dtype = (
+        setup.environment.hardware,
+        str(setup.traced_model.dtype).removeprefix("torch."),
+    )
     processor = (
         f"{hardware.threads} CPU threads ({hardware.kernels or 'PyTorch'})"
         if ranks == 1
         else f"{ranks} CPU ranks"
     )
     processor = f"{ranks} x " * (ranks > 1) + hardware.gpu.name if hardware.gpu else processor
-    console.print(basis.source.name, style="bold")
-    formats = ", ".join(basis.storage.formats(basis.options.quantize))
+    console.print(setup.bundle.source.name, style="bold")
+    formats = ", ".join(setup.quant_formats)
     weights = describe_weights(plan.parameters, plan.weights_bytes) + f" ({formats})" * bool(
         formats
     )
     console.print(f"{weights}, {dtype} on {processor}\n")
     show_tiers(console, plan)
-    if basis.cache_bytes:
-        state = "made earlier" if basis.made_cache_bytes and not basis.machine else "to make first"
+    if setup.quant_cache_bytes:
+        state = (
+            "made earlier"
+            if setup.made_quant_cache_bytes and not setup.environment.machine
+            else "to make first"
+        )
         console.print(
-            f"Cache  {format_size(basis.cache_bytes)} of {basis.options.quantize} weights on disk, {state}"
+            f"Cache  {format_size(setup.quant_cache_bytes)} of {setup.options.quantize} weights on disk, {state}"
         )
 
 

@@ -10,12 +10,13 @@ from typing import IO, Any
 
 from outsize.api import Model
 from outsize.cli.plan_view import describe_peaks
-from outsize.cli.start import format_rate, start_model
+from outsize.cli.start import format_rate, prepared, start_model
 from outsize.cli.terminal import Terminal
 from outsize.errors import BudgetError, InputError
 from outsize.inference.generation_request import Result
-from outsize.inference.sampling import SamplingParams
-from outsize.inference.startup.job import Preparation
+from outsize.inference.request_factory import workload_for
+from outsize.inference.sampling_params import SamplingParams
+from outsize.inference.startup.engine_builder import EngineBuilder
 from outsize.inference.tokenizer.tokenizer import PromptTooLong
 from outsize.options import Options
 from outsize.planner.plan import Plan
@@ -44,23 +45,21 @@ def run(model: str, options: Options, question: RunInput, *, yes: bool, as_json:
         else open_text(question.prompt_file or Path("-"))
     )
     terminal = Terminal()
-    with terminal.spinning("Planning"):
-        preparation = Preparation(model, options, terminal)
-    with contextlib.closing(preparation):
+    with prepared(model, options, terminal) as builder:
         if is_chat:
-            with start_model(preparation, preparation.open_workload(), terminal, yes) as loaded:
+            with Model(start_model(builder, builder.open_workload(), terminal, yes)) as loaded:
                 _chat(
                     loaded,
                     question,
-                    preparation.tokenizer.has_chat_template and not question.raw,
+                    builder.setup.tokenizer.has_chat_template and not question.raw,
                     terminal,
                 )
         else:
-            _answer(preparation, question, file, terminal, yes=yes, as_json=as_json)
+            _answer(builder, question, file, terminal, yes=yes, as_json=as_json)
 
 
 def _answer(
-    preparation: Preparation,
+    builder: EngineBuilder,
     question: RunInput,
     file: IO[bytes] | None,
     terminal: Terminal,
@@ -69,8 +68,8 @@ def _answer(
     as_json: bool,
 ) -> None:
     tokenizer, max_num_tokens, prompt = (
-        preparation.tokenizer,
-        preparation.context_limit - 1,
+        builder.setup.tokenizer,
+        builder.setup.context_limit - 1,
         question.prompt or "",
     )
     if file:
@@ -88,8 +87,8 @@ def _answer(
             think=not question.settings["no_think"],
         )
     )
-    workload = preparation.workload(num_tokens, question.settings["max_new_tokens"])
-    with start_model(preparation, workload, terminal, yes) as loaded:
+    workload = workload_for(builder.setup, num_tokens, question.settings["max_new_tokens"])
+    with Model(start_model(builder, workload, terminal, yes)) as loaded:
         plan = loaded.plan
         result = _drain(
             loaded.stream(prompt, raw=question.raw, **question.settings), show=not as_json
@@ -101,7 +100,7 @@ def _answer(
             result.finish_reason == "length"
             and len(result.token_ids) != question.settings["max_new_tokens"]
         ):
-            at_limit = plan.context_tokens == preparation.context_limit
+            at_limit = plan.context_tokens == builder.setup.context_limit
             terminal.warn(
                 "The answer filled the context."
                 if at_limit

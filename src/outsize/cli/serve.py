@@ -3,14 +3,13 @@
 import json
 import signal
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
 
 from outsize.cli.plan_view import describe_peaks
-from outsize.cli.start import confirmed_plan
+from outsize.cli.start import confirmed_plan, prepared
 from outsize.cli.terminal import Terminal
-from outsize.inference.startup.job import Preparation
 from outsize.options import Options
 from outsize.planner.plan import Plan
 from outsize.serve.app import App
@@ -67,12 +66,9 @@ def serve(
             }
             print(json.dumps(summary | {"planned_peak": asdict(plan.planned_peak)}), flush=True)
 
-    with server.listening():
-        with terminal.spinning("Planning"):
-            preparation = Preparation(model, options, terminal)
-        with closing(preparation):
-            make_plan = partial(confirmed_plan, preparation, terminal=terminal, yes=yes)
-            measured = server.serve(preparation, make_plan, on_ready)
+    with server.listening(), prepared(model, options, terminal) as builder:
+        make_plan = partial(confirmed_plan, builder, terminal=terminal, yes=yes)
+        measured = server.serve(builder, make_plan, on_ready)
     terminal.console.print(
         f"Stopped, {describe_peaks(plans[0].planned_peak, measured)}", style="bright_black"
     )

@@ -1,12 +1,17 @@
 """The plan that every job that generates shows as it starts."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
 from rich.console import Console
 
-from outsize.api import Model
 from outsize.cli.plan_view import ask, min_flags, show_memory
 from outsize.cli.terminal import Terminal
-from outsize.inference.startup.job import Preparation
+from outsize.inference.loaded_model import LoadedModel
+from outsize.inference.startup.engine_builder import EngineBuilder, open_builder
+from outsize.inference.startup.setup import Setup
 from outsize.inference.startup.workload import Workload
+from outsize.options import Options
 from outsize.planner.plan import Plan
 from outsize.utils.units import GiB, format_seconds, format_size
 
@@ -16,19 +21,29 @@ _SLOW_BATCH_SECONDS = 12 * 3600
 _LARGE_DOWNLOAD_BYTES = 50 * GiB
 
 
+@contextmanager
+def prepared(model: str, options: Options, terminal: Terminal) -> Iterator[EngineBuilder]:
+    """Open a model for generation behind a spinner, and end any other ranks with the block."""
+    with ExitStack() as stack:
+        with terminal.spinning("Planning"):
+            builder = stack.enter_context(open_builder(model, options, terminal))
+        yield builder
+
+
 def start_model(
-    preparation: Preparation, workload: Workload, terminal: Terminal, yes: bool
-) -> Model:
-    return Model(preparation, workload, confirmed_plan(preparation, workload, terminal, yes))
+    builder: EngineBuilder, workload: Workload, terminal: Terminal, yes: bool
+) -> LoadedModel:
+    """Show the plan for a workload, and load the model by it. The caller closes the model."""
+    return LoadedModel(builder, workload, confirmed_plan(builder, workload, terminal, yes))
 
 
 def confirmed_plan(
-    preparation: Preparation, workload: Workload, terminal: Terminal, yes: bool
+    builder: EngineBuilder, workload: Workload, terminal: Terminal, yes: bool
 ) -> Plan:
     """Shows the plan and, at a terminal, asks before a very slow job."""
-    plan, worry = preparation.plan(workload), None
-    preparation.require(plan)
-    show_plan(terminal.console, preparation, workload, plan)
+    plan, worry = builder.plan(workload), None
+    builder.require(plan)
+    show_plan(terminal.console, builder.setup, workload, plan)
     terminal.console.print()
     if workload.rows > 1 and (seconds := _batch_seconds(workload, plan)) > _SLOW_BATCH_SECONDS:
         worry = f"This will take up to {format_seconds(seconds)}."
@@ -51,8 +66,8 @@ def _batch_seconds(workload: Workload, plan: Plan) -> float:
     return workload.rows * workload.typical_answer / plan.tokens_per_second
 
 
-def show_plan(console: Console, preparation: Preparation, workload: Workload, plan: Plan) -> None:
-    show_memory(console, preparation, plan)
+def show_plan(console: Console, setup: Setup, workload: Workload, plan: Plan) -> None:
+    show_memory(console, setup, plan)
     console.print()
     if plan.ranks > 1:
         console.print(f"Split  {_describe_split(plan)}")
@@ -64,7 +79,7 @@ def show_plan(console: Console, preparation: Preparation, workload: Workload, pl
             f"Speed  about {format_rate(plan.tokens_per_second)}, limited by {plan.bottleneck}"
         )
     if plan.layout.draft and workload.rows == 1:
-        console.print(f"Draft  {preparation.options.draft}: {_describe_gain(plan)}")
+        console.print(f"Draft  {setup.options.draft}: {_describe_gain(plan)}")
     if workload.is_served:
         console.print(f"Batch  up to {plan.batch} answers at once, which share that speed")
     elif workload.rows > 1:

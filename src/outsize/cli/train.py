@@ -24,18 +24,16 @@ from outsize.train.engine import Step, TrainEngine
 from outsize.train.loop import Interrupted, TrainLoop
 from outsize.train.output import OutputFolder, finite
 from outsize.train.ranks import joined
-from outsize.train.train_planner import TrainPlanner
+from outsize.train.setup import TrainSetup, prepare_training
 from outsize.utils.units import TiB, format_seconds, format_size
 
 _SLOW_SECONDS = 24 * 3600
 _WEARING_BYTES = 30 * TiB  # about a twentieth of what an SSD of 1 TB is rated for
 
 
-def show_plan(
-    console: Console, preparation: TrainPlanner, plan: TrainPlan, steps: int | None
-) -> None:
-    show_memory(console, preparation, plan)
-    train_config, layout = preparation.train_config, plan.layout
+def show_plan(console: Console, setup: TrainSetup, plan: TrainPlan, steps: int | None) -> None:
+    show_memory(console, setup, plan)
+    train_config, layout = setup.train_config, plan.layout
     mode = (
         f"LoRA of rank {train_config.lora}"
         if train_config.lora
@@ -80,14 +78,14 @@ def train(
     with joined(place, options.device) as ranks, ExitStack() as stack:
         is_ours = ranks.gather(bool(folder.check()))[0]
         with terminal.spinning("Planning"):
-            preparation = TrainPlanner(model, options, train_config, terminal, ranks)
+            setup = prepare_training(model, options, train_config, terminal, ranks)
         if is_ours:  # so that the plan has the disk space that a killed run was using
-            stack.enter_context(folder.claimed(ranks, preparation.source.path))
-        loop = TrainLoop(preparation, data, loop_config, folder)
-        _confirm(terminal, preparation, loop, yes)
+            stack.enter_context(folder.claimed(ranks, setup.bundle.source.path))
+        loop = TrainLoop(setup, data, loop_config, folder)
+        _confirm(terminal, setup, loop, yes)
         if not is_ours:
-            stack.enter_context(folder.claimed(ranks, preparation.source.path, must_be_new=True))
-        preparation.download()
+            stack.enter_context(folder.claimed(ranks, setup.bundle.source.path, must_be_new=True))
+        setup.download()
         with closing(loop.start()) as run:
             is_finished = _take_steps(loop, run, terminal, out)
             steps, measured = run.progress.step, run.measured_peak()
@@ -102,7 +100,10 @@ def train(
     terminal.console.print(
         ", ".join([*words, describe_peaks(loop.plan.planned_peak, measured)]), style="bright_black"
     )
-    use = shlex.join([model, "--adapter", str(out)] if train_config.lora else [str(out)])
+    arguments = [model, "--adapter", str(out)] if train_config.lora else [str(out)]
+    if options.quantizes:  # The adapter was trained on the quantized weights.
+        arguments += ["--quantize", options.quantize]
+    use = shlex.join(arguments)
     terminal.console.print(f"Try it with: outsize run {use}")
     size = format_size(loop.plan.checkpoint_bytes)
     terminal.console.print(
@@ -120,9 +121,9 @@ def _describe_losses(summary: dict[str, Any]) -> Iterator[str]:
         yield f"validation loss {last:.3f}" + ("" if first is None else f" from {first:.3f}")
 
 
-def _confirm(terminal: Terminal, preparation: TrainPlanner, loop: TrainLoop, yes: bool) -> None:
+def _confirm(terminal: Terminal, setup: TrainSetup, loop: TrainLoop, yes: bool) -> None:
     plan, steps = loop.plan, max(0, loop.steps - loop.saved_step)
-    show_plan(terminal.console, preparation, plan, steps)
+    show_plan(terminal.console, setup, plan, steps)
     terminal.console.print(
         f"\nResuming after step {loop.saved_step:,}." if loop.saved_step and steps else ""
     )

@@ -1,4 +1,4 @@
-"""Packs the next tokens of requests into the chunks of one pass. Nothing is padded."""
+"""Packs the next tokens of requests into the chunks of one forward step. Nothing is padded."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,69 +12,83 @@ from outsize.planner.plan import ExecutionLayout
 
 @dataclass(frozen=True)
 class BatchBuilder:
+    """Builds forward steps within the sizes that `layout` has memory for."""
+
     layout: ExecutionLayout
     mode: ExecutionMode
 
-    def fill(self, requests: Sequence[Request]) -> list[Chunk]:
-        """Each answer gets one token, and prompts the rest of the layout's `pass_tokens`."""
-        decoding = [request for request in requests if len(request.token_ids) - request.begun == 1]
-        prompts = [request for request in requests if len(request.token_ids) - request.begun > 1]
-        chunks = [[_span(request, request.begun, 1) for request in decoding]]
-        room = self.layout.pass_tokens - len(decoding)
-        if not (
-            decoding or self.layout.is_served
-        ):  # with nobody to hold up, a prompt need not be held back
-            room = max(room, len(prompts[0].token_ids) - prompts[0].begun)
-        for request in prompts:
-            at, stop = request.begun, request.snapshot_at or len(request.token_ids)
-            # With eviction a chunk takes one short step of a prompt, so several prompts go side by side to fill it.
-            in_steps = bool(request.seq_cache.kept_tokens)
-            index = 0 if in_steps else len(chunks) - 1
-            while at < stop and room > 0:
-                if size := self._next_size(request, at, stop, room, chunks[index]):
-                    chunks[index].append(_span(request, at, size))
-                    at, room = at + size, room - size
-                elif index + 1 < len(chunks):
-                    index += 1
-                elif self._may_add_chunk(request, chunks):
-                    chunks.append([])
-                elif in_steps:
-                    break
-                else:
-                    room = 0
+    def build(self, requests: Sequence[Request]) -> list[Chunk]:
+        """Give each decoding request one token, and prompts the rest of the step's tokens."""
+        decoding = [request for request in requests if _num_unscheduled(request) == 1]
+        prefilling = [request for request in requests if _num_unscheduled(request) > 1]
+        chunks = [[_span(request, request.num_scheduled, 1) for request in decoding]]
+
+        token_budget = self.layout.pass_tokens - len(decoding)
+        if not decoding and not self.layout.is_served:
+            # Nobody is waiting for a token, so the first prompt need not be cut short.
+            token_budget = max(token_budget, _num_unscheduled(prefilling[0]))
+
+        for request in prefilling:
+            token_budget = self._add_prompt(request, chunks, token_budget)
             if len(chunks) > 1 and self.mode is not ExecutionMode.PACKED:
                 break
         return [Chunk(tuple(spans)) for spans in chunks if spans]
 
-    def _next_size(
-        self, request: Request, at: int, stop: int, room: int, spans: Sequence[Span]
+    def _add_prompt(self, request: Request, chunks: list[list[Span]], token_budget: int) -> int:
+        """Add as much of a prompt to `chunks` as fits, and return the budget that is left."""
+        position = request.num_scheduled
+        stop = request.snapshot_at or len(request.token_ids)
+        # With eviction, a chunk takes only a short piece of each prompt. Several prompts then go
+        # side by side to fill it, so each starts from the first chunk.
+        evicts = bool(request.seq_cache.kept_tokens)
+        index = 0 if evicts else len(chunks) - 1
+        while position < stop and token_budget > 0:
+            num_tokens = self._span_length(request, stop - position, token_budget, chunks[index])
+            if num_tokens:
+                chunks[index].append(_span(request, position, num_tokens))
+                position += num_tokens
+                token_budget -= num_tokens
+            elif index + 1 < len(chunks):
+                index += 1
+            elif self._may_add_chunk(request, chunks):
+                chunks.append([])
+            else:
+                return token_budget if evicts else 0
+        return token_budget
+
+    def _span_length(
+        self, request: Request, num_left: int, token_budget: int, spans: Sequence[Span]
     ) -> int:
-        """How many of its tokens the chunk takes."""
-        free = self.layout.chunk_tokens - sum(len(span.token_ids) for span in spans)
+        """Return how many of a prompt's `num_left` tokens can join the chunk that has `spans`."""
         if spans and spans[-1].seq_cache is request.seq_cache:
-            return 0
+            return 0  # A chunk holds one span of each sequence.
+        num_free = self.layout.chunk_tokens - sum(len(span.token_ids) for span in spans)
         if self.mode is ExecutionMode.UNCHUNKED:
-            size = stop - at
+            indivisible = num_left
         elif request.seq_cache.kept_tokens:
-            size = min(stop - at, EVICTION_STEP)
+            indivisible = min(num_left, EVICTION_STEP)
         else:
-            return max(0, min(stop - at, room, free))
-        return size if size <= free or not spans else 0
+            return max(0, min(num_left, token_budget, num_free))
+        return indivisible if indivisible <= num_free or not spans else 0
 
     def _may_add_chunk(self, request: Request, chunks: Sequence[Sequence[Span]]) -> bool:
-        """Sequences with their own caches either share one chunk, or one of them has the pass to itself."""
-        alone = all(span.seq_cache is request.seq_cache for span in chunks[0])
-        return len(chunks) < self.layout.chunks_per_pass and (
-            alone or self.mode is ExecutionMode.PACKED
-        )
+        """Sequences on transformers' caches share one chunk, or one has the step to itself."""
+        if len(chunks) >= self.layout.chunks_per_pass:
+            return False
+        is_alone = all(span.seq_cache is request.seq_cache for span in chunks[0])
+        return is_alone or self.mode is ExecutionMode.PACKED
 
 
-def _span(request: Request, start: int, size: int) -> Span:
-    num_logits = min(size, max(0, start + size - request.first_logit))
+def _num_unscheduled(request: Request) -> int:
+    return len(request.token_ids) - request.num_scheduled
+
+
+def _span(request: Request, start: int, num_tokens: int) -> Span:
+    stop = start + num_tokens
     return Span(
-        request.seq_cache,
-        request.token_ids[start : start + size],
-        start,
-        len(request.token_ids),
-        num_logits,
+        seq_cache=request.seq_cache,
+        token_ids=request.token_ids[start:stop],
+        start=start,
+        known_tokens=len(request.token_ids),
+        num_logits=min(num_tokens, max(0, stop - request.first_logit)),
     )

@@ -1,7 +1,7 @@
-"""One pass over the weights, for any number of chunks."""
+"""Runs one forward step over the weights, for any number of chunks."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -13,30 +13,29 @@ from outsize.memory.weights.weight_ops import WeightOps
 from outsize.model.attention.paged import PagedAttention
 from outsize.model.chunk import Chunk
 from outsize.model.inference_model import InferenceModel
+from outsize.utils.greenlets import pausable
 
 
 class LayerMajorExecutor:
-    """Layer-major order without rewriting any forward.
+    """Takes all of a step's chunks through one block before the next, with no forward rewritten.
 
-    Each chunk runs the model's own forward in a greenlet, which pauses before and after every block. A block's weights
-    are held while the chunks go through it in turn, so they are read once, and a later chunk finds the earlier
-    ones' keys and state.
+    Each chunk runs the model's own forward in a greenlet, which pauses before and after every
+    block. A block's weights are held while the chunks go through it in turn, so they are read
+    once, and a later chunk finds the keys and the state that the earlier ones left.
     """
 
     def __init__(
         self,
-        inference_model: InferenceModel,
+        model: InferenceModel,
         weights: WeightOps,
         block_slabs: Mapping[str, Sequence[Extent]],
-        paged: PagedAttention | None,
+        paged_attention: PagedAttention | None,
     ) -> None:
-        self._inference_model, self._weights, self._block_slabs, self._paged = (
-            inference_model,
-            weights,
-            block_slabs,
-            paged,
-        )
-        self.passes = 0
+        self._model = model
+        self._weights = weights
+        self._block_slabs = block_slabs
+        self._paged_attention = paged_attention
+        self.num_steps = 0
 
     @torch.inference_mode()
     def run(
@@ -45,57 +44,54 @@ class LayerMajorExecutor:
         on_logits: Callable[[Chunk, torch.Tensor], None],
         on_block: Callable[[], None] | None = None,
     ) -> None:
-        """Each chunk's logits are handed over, and gone, before the next's exist.
+        """Run the chunks, and give each one's logits to `on_logits` before the next one's exist.
 
-        If it raises, the chunks' histories are no longer usable.
+        `on_block` is called after each block. If this raises, the chunks' caches are unusable.
         """
-        self.passes += 1
+        self.num_steps += 1
         self._weights.begin_pass(sum(chunk.num_tokens for chunk in chunks))
-        if self._paged:
-            self._paged.begin_pass(chunks)
-        alone = len(chunks) == 1
+        if self._paged_attention:
+            self._paged_attention.begin_pass(chunks)
+        is_alone = len(chunks) == 1
 
         def forward(chunk: Chunk) -> None:
-            on_logits(chunk, self._inference_model.forward(chunk, alone=alone))
+            on_logits(chunk, self._model.forward(chunk, alone=is_alone))
 
-        if alone and on_block is None:
-            return forward(chunks[0])
-        forwards = [greenlet(partial(forward, chunk)) for chunk in chunks]
-        with self._pausing(forwards):
-            stops = self._advance(chunks, forwards)
+        if is_alone and on_block is None:
+            forward(chunks[0])
+            return
+        calls = [partial(forward, chunk) for chunk in chunks]
+        with self._pausing_at_blocks(), pausable(calls) as forwards:
+            next_blocks = self._resume(chunks, forwards)
             while not forwards[0].dead:
-                assert all(stop == stops[0] for stop in stops), (
-                    "the chunks of a pass take one way through the blocks"
-                )
-                with (
-                    nullcontext()
-                    if alone
-                    else self._weights.weight_store.holding(self._block_slabs[stops[0]])
-                ):
-                    self._advance(chunks, forwards)
+                assert len(set(next_blocks)) == 1, "all chunks take one way through the blocks"
+                with nullcontext() if is_alone else self._holding_weights(next_blocks[0]):
+                    self._resume(chunks, forwards)
                 if on_block:
                     on_block()
-                stops = self._advance(chunks, forwards)
+                next_blocks = self._resume(chunks, forwards)
 
-    def _advance(self, chunks: Sequence[Chunk], forwards: Sequence[greenlet]) -> list[Any]:
-        """Runs each chunk to its next pause. Returns the name of the block ahead of each."""
-        stops = []
+    def _holding_weights(self, block_name: str) -> AbstractContextManager[None]:
+        return self._weights.weight_store.holding(self._block_slabs[block_name])
+
+    def _resume(self, chunks: Sequence[Chunk], forwards: Sequence[greenlet]) -> list[Any]:
+        """Run each chunk to its next pause, and return the names of the blocks that they are at."""
+        block_names = []
         for chunk, forward in zip(chunks, forwards, strict=True):
-            self._inference_model.ops.chunk = chunk
-            stops.append(forward.switch())
-        return stops
+            self._model.ops.chunk = chunk
+            block_names.append(forward.switch())
+        return block_names
 
     @contextmanager
-    def _pausing(self, forwards: Sequence[greenlet]) -> Iterator[None]:
-        scheduler = getcurrent()
+    def _pausing_at_blocks(self) -> Iterator[None]:
+        # A hook may run in a nested greenlet of the matmul batcher, so it names where to go.
+        executor = getcurrent()
 
-        def pause(name: str, *_: object) -> None:
-            scheduler.switch(name)
+        def pause(block_name: str, *_: object) -> None:
+            executor.switch(block_name)
 
         with ExitStack() as stack:
-            for name, block in self._inference_model.blocks.items():
-                stack.callback(block.register_forward_pre_hook(partial(pause, name)).remove)
-                stack.callback(block.register_forward_hook(partial(pause, name)).remove)
-            for forward in forwards:
-                stack.callback(forward.throw)  # unwinds those that an error left paused
+            for name, block in self._model.blocks.items():
+                stack.enter_context(block.register_forward_pre_hook(partial(pause, name)))
+                stack.enter_context(block.register_forward_hook(partial(pause, name)))
             yield

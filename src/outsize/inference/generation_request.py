@@ -1,18 +1,26 @@
-"""One answer, as it is written."""
+"""A request that generates an answer, and the result that users get from it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
+from outsize.errors import OutsizeError, first_line
 from outsize.inference.request import Request
-from outsize.inference.sampling import Sampler, SamplingParams
+from outsize.inference.sampler import NotFiniteError, Sampler
+from outsize.inference.sampling_params import NO_EXTRAS, ExtraSamplingParams, SamplingParams
+from outsize.inference.scoring_request import SCORED_ROWS
 from outsize.inference.tokenizer.detokenizer import Detokenizer
 from outsize.planner.inputs import MemoryUsage
+
+_MIN_LOGPROB = -9999.0  # JSON has no infinity
 
 
 @dataclass(frozen=True)
 class Result:
+    """A whole answer, with what it cost."""
+
     text: str
     token_ids: list[int]
     """The new tokens, with the one that ended the answer."""
@@ -20,95 +28,186 @@ class Result:
     finish_reason: str
     """`stop` (an end-of-text token or a stop string) or `length`."""
     prefill_seconds: float
-    """Until the first token."""
+    """The time until the first token."""
     decode_seconds: float
-    """For the tokens after the first."""
+    """The time for the tokens after the first."""
     passes: int
+    """How many forward steps the answer took part in."""
     bytes_read: int
-    """Of streamed weights and KV cache, in the passes that it shared. Loading resident weights is not counted."""
+    """The streamed weights and KV cache of those steps. Loading is not counted."""
     decode_bytes_read: int
     planned_peak: MemoryUsage
     measured_peak: MemoryUsage
 
     @property
     def tokens_per_second(self) -> float | None:
-        return (len(self.token_ids) - 1) / self.decode_seconds if len(self.token_ids) > 1 else None
+        """Return the rate of the tokens after the first, or None if there were none."""
+        num_decoded = len(self.token_ids) - 1
+        return num_decoded / self.decode_seconds if num_decoded > 0 else None
+
+
+class TokenLogprobs(NamedTuple):
+    """A token's logprob, and the likeliest tokens at its position with theirs."""
+
+    token: int
+    logprob: float
+    best: list[tuple[int, float]]
+
+
+@dataclass
+class _PhaseCost:
+    """What prefill or decode has cost so far."""
+
+    seconds: float = 0.0
+    bytes_read: int = 0
 
 
 class GenerationRequest(Request):
-    """Samples up to `new_tokens`, and gathers their text in `pieces`."""
+    """Samples up to `max_new_tokens` after a prompt. With none, it only scores the prompt.
+
+    The engine's thread only appends to `pieces` and `scores`, so another thread may read them.
+    """
 
     def __init__(
         self,
-        prompt: list[int],
-        new_tokens: int,
-        sampling: SamplingParams,
+        prompt_ids: list[int],
+        max_new_tokens: int,
+        params: SamplingParams,
         eos_ids: Collection[int],
-        text: Detokenizer,
+        detokenizer: Detokenizer,
+        extras: ExtraSamplingParams = NO_EXTRAS,
     ) -> None:
+        scores_prompt = extras.scores_prompt and extras.top_logprobs is not None
         super().__init__(
-            prompt, len(prompt) - 1, len(prompt) + new_tokens - 1
-        )  # the last token is never run
-        self.max_new_tokens, self.temperature = new_tokens, sampling.temperature
-        self._sampler, self._text = Sampler(sampling), text
-        self._eos_ids = () if sampling.ignore_eos else eos_ids
-        self._seconds, self._bytes_read, self._passes = (
-            [0.0, 0.0],
-            [0, 0],
-            0,
-        )  # of prefill and of decode
-        self._stopped = False
+            prompt_ids,
+            first_logit=0 if scores_prompt else len(prompt_ids) - 1,
+            max_num_tokens=len(prompt_ids) + max(1, max_new_tokens) - 1,  # the last is never run
+        )
+        self.max_new_tokens = max_new_tokens
+        self.temperature = params.temperature
         self.pieces: list[str] = []
-
-    def take(self, logits: torch.Tensor) -> None:
-        self.add(self._sampler.choose(logits[-1].to("cpu", torch.float32), self.token_ids))
+        """The answer's text, as it became certain."""
+        self.scores: list[TokenLogprobs] = []
+        """If asked for: those of a scored prompt after its first token, then the answer's."""
+        self._extras = extras
+        self._eos_ids = () if params.ignore_eos else eos_ids
+        self._sampler = Sampler(params, extras, prompt_ids, self._eos_ids)
+        self._detokenizer = detokenizer
+        self._has_stopped = False
+        self._num_reported_pieces = 0
+        self._num_steps = 0
+        self._prefill = _PhaseCost()
+        self._decode = _PhaseCost()
 
     @property
-    def takes_the_best(self) -> bool:
-        return self._sampler.takes_the_best
+    def new_token_ids(self) -> list[int]:
+        """Return the answer's tokens so far."""
+        return self.token_ids[self.prompt_tokens :]
 
     @property
-    def is_decoding(self) -> bool:
-        return (
-            len(self.token_ids) > self.prompt_tokens and not self.under_way and not self.snapshot_at
-        )
-
-    def add(self, token: int) -> None:
-        self.token_ids.append(token)
-        self.first_logit += 1
-        piece = "" if token in self._eos_ids else self._text.add(token)
-        self.is_finished = (
-            token in self._eos_ids
-            or self._text.stopped
-            or len(self.token_ids) > self.max_num_tokens
-        )
-        piece += self._text.finish() if self.is_finished else ""
-        self._stopped = token in self._eos_ids or self._text.stopped
-        self.pieces += [piece] if piece else []
-
-    def account(self, seconds: float, bytes_read: int) -> None:
-        decoding = len(self.token_ids) > self.prompt_tokens + 1
-        self._seconds[decoding] += seconds
-        self._bytes_read[decoding] += bytes_read
-        self._passes += 1
+    def text(self) -> str:
+        """Return the answer's text so far."""
+        return "".join(self.pieces)
 
     @property
     def finish_reason(self) -> str:
-        return "stop" if self._stopped else "length"
+        """Return why a finished answer ended, in OpenAI's words."""
+        return "stop" if self._has_stopped else "length"
+
+    @property
+    def is_greedy(self) -> bool:
+        """Return whether the next token is simply the likeliest."""
+        return self._sampler.is_greedy and self.max_new_tokens > 0
+
+    @property
+    def is_decoding(self) -> bool:
+        """Return whether the prompt is behind it, and nothing is in flight."""
+        has_answer = len(self.token_ids) > self.prompt_tokens
+        return has_answer and not self.num_in_flight and not self.snapshot_at
+
+    def process_logits(self, logits: torch.Tensor) -> None:
+        """Score the rows that a prompt token follows, and sample from a row that none does."""
+        following = self.first_logit + 1
+        known_ids = self.token_ids[following : following + len(logits)]
+        for start in range(0, len(known_ids), SCORED_ROWS):
+            target_ids = known_ids[start : start + SCORED_ROWS]
+            rows = logits[start : start + len(target_ids)]
+            self._record_scores(self._sampler.logprobs(rows), target_ids)
+        self.first_logit += len(known_ids)
+        if len(known_ids) == len(logits):
+            return
+        if self.max_new_tokens == 0:
+            self.is_finished = True
+        else:
+            self._sample(logits[-1].to("cpu", torch.float32, copy=True))
+
+    def _sample(self, logits: torch.Tensor) -> None:
+        try:
+            token, logprobs = self._sampler.sample(logits, self.token_ids)
+            if logprobs is not None:
+                self._record_scores(logprobs[None], [token])
+            self.append_token(token)
+        except OutsizeError:
+            raise
+        except Exception as error:  # It concerns this request alone, and the others go on.
+            raise OutsizeError(f"This answer failed: {first_line(error)}") from error
+
+    def _record_scores(self, logprobs: torch.Tensor, token_ids: Sequence[int]) -> None:
+        """Add to `scores` from [tokens, vocabulary] logprobs."""
+        if logprobs.isnan().any():
+            raise NotFiniteError
+        logprobs.clamp_(min=_MIN_LOGPROB)
+        columns = torch.tensor(token_ids, device=logprobs.device)[:, None]
+        own_logprobs = logprobs.gather(1, columns).flatten().tolist()
+        best = logprobs.topk(min(self._extras.top_logprobs or 0, logprobs.shape[1]))
+        best_ids = best.indices.tolist()
+        best_logprobs = best.values.tolist()
+        for row, token in enumerate(token_ids):
+            alternatives = list(zip(best_ids[row], best_logprobs[row], strict=True))
+            self.scores.append(TokenLogprobs(token, own_logprobs[row], alternatives))
+
+    def append_token(self, token: int) -> None:
+        """Add a token and its text, and finish if it ends the answer."""
+        super().append_token(token)
+        is_eos = token in self._eos_ids
+        piece = "" if is_eos else self._detokenizer.add(token)
+        self._has_stopped = is_eos or self._detokenizer.stopped
+        is_last = self._has_stopped or len(self.token_ids) > self.max_num_tokens
+        if is_last:
+            piece += self._detokenizer.finish()
+        if piece:
+            self.pieces.append(piece)
+        if is_last or token in self._extras.stop_ids:
+            self.is_finished = True
+
+    def record_step(self, seconds: float, bytes_read: int) -> None:
+        """Count a forward step toward prefill if it gave at most the first token, else decode."""
+        is_decode = len(self.token_ids) > self.prompt_tokens + 1
+        cost = self._decode if is_decode else self._prefill
+        cost.seconds += seconds
+        cost.bytes_read += bytes_read
+        self._num_steps += 1
+
+    def take_new_text(self) -> str:
+        """Return the text that has become certain since the last call."""
+        new_pieces = self.pieces[self._num_reported_pieces :]
+        self._num_reported_pieces = len(self.pieces)
+        return "".join(new_pieces)
 
     def result(self, planned_peak: MemoryUsage, measured_peak: MemoryUsage) -> Result:
+        """Return the finished answer, or raise the error that ended it."""
         if self.error:
             raise self.error
         return Result(
-            "".join(self.pieces),
-            self.token_ids[self.prompt_tokens :],
-            self.prompt_tokens,
-            self.finish_reason,
-            self._seconds[0],
-            self._seconds[1],
-            self._passes,
-            sum(self._bytes_read),
-            self._bytes_read[1],
-            planned_peak,
-            measured_peak,
+            text=self.text,
+            token_ids=self.new_token_ids,
+            prompt_tokens=self.prompt_tokens,
+            finish_reason=self.finish_reason,
+            prefill_seconds=self._prefill.seconds,
+            decode_seconds=self._decode.seconds,
+            passes=self._num_steps,
+            bytes_read=self._prefill.bytes_read + self._decode.bytes_read,
+            decode_bytes_read=self._decode.bytes_read,
+            planned_peak=planned_peak,
+            measured_peak=measured_peak,
         )

@@ -1,4 +1,7 @@
-"""The caches of models that keep their own. Each rank has its part of every one, so rank 0 notes what it does."""
+"""Makes, copies and frees the caches of models that run on transformers' own cache classes.
+
+Each rank has its part of every cache, so rank 0 logs what it does, and the others replay that.
+"""
 
 import copy
 from collections.abc import Iterable
@@ -14,63 +17,75 @@ from outsize.model.inference_model import InferenceModel
 
 
 class CacheEvent(NamedTuple):
-    """By the `id` of rank 0's histories. With no `twin`, it was released."""
+    """A cache was copied or, with no `copy_id`, released. Caches go by their `id` on rank 0."""
 
-    seq_cache: int
-    twin: int | None = None
+    cache_id: int
+    copy_id: int | None = None
 
 
 class HFCacheStore:
-    def __init__(self, inference_model: InferenceModel, offloader: CacheOffloader) -> None:
-        self._inference_model, self._offloader = inference_model, offloader
-        self.changes: list[CacheEvent] | None = None
-        """Where to note them, if other ranks have to follow."""
-        self._followed: dict[int, SequenceCache] = {}
+    """One rank's transformers caches, some of whose layers may be offloaded."""
+
+    def __init__(self, model: InferenceModel, offloader: CacheOffloader) -> None:
+        self._model = model
+        self._offloader = offloader
+        self._events: list[CacheEvent] | None = None
+        self._replicas: dict[int, SequenceCache] = {}
 
     def new(self) -> SequenceCache:
-        return self._inference_model.new_seq_cache()
+        """Return an empty cache."""
+        return self._model.new_seq_cache()
 
     @torch.inference_mode()
     def copy(self, seq_cache: SequenceCache) -> SequenceCache:
-        twin = SequenceCache(cache=copy.deepcopy(seq_cache.cache))
+        """Return a copy. Offloaded layers are brought back and copied one at a time."""
+        duplicate = SequenceCache(cache=copy.deepcopy(seq_cache.cache))
         for layer in self._offloader.layers:
             self._offloader.fetch(seq_cache, layer)
-            twin.cache.layers[layer] = copy.deepcopy(seq_cache.cache.layers[layer])
+            duplicate.cache.layers[layer] = copy.deepcopy(seq_cache.cache.layers[layer])
             self._offloader.park(seq_cache, layer)
-            self._offloader.park(twin, layer)
-        if self.changes is not None:
-            self.changes.append(CacheEvent(id(seq_cache), id(twin)))
-        return twin
+            self._offloader.park(duplicate, layer)
+        self._log(CacheEvent(id(seq_cache), id(duplicate)))
+        return duplicate
 
     def release(self, seq_cache: SequenceCache) -> None:
+        """Free a cache, wherever its layers are."""
         self._offloader.release(seq_cache)
         seq_cache.cache = None
-        if self.changes is not None:
-            self.changes.append(CacheEvent(id(seq_cache)))
+        self._log(CacheEvent(id(seq_cache)))
+
+    def take_events(self) -> list[CacheEvent]:
+        """Return what rank 0 has done since the last call. The first call starts the log."""
+        events = self._events or []
+        self._events = []
+        return events
+
+    def _log(self, event: CacheEvent) -> None:
+        if self._events is not None:
+            self._events.append(event)
 
     @staticmethod
-    def labelled(chunk: Chunk) -> Chunk:
-        """To send: each history holds its `id` in place of its cache."""
-        return Chunk(
-            tuple(
-                replace(span, seq_cache=SequenceCache(cache=id(span.seq_cache)))
-                for span in chunk.spans
-            )
-        )
-
-    def follow(self, changes: Iterable[CacheEvent], labelled: Iterable[Chunk]) -> list[Chunk]:
-        """Does as rank 0 did, and returns its chunks with this rank's histories."""
-        for seq_cache, twin in changes:
-            if twin:
-                self._followed[twin] = self.copy(self._followed[seq_cache])
-            elif seq_cache in self._followed:
-                self.release(self._followed.pop(seq_cache))
-        return [
-            Chunk(tuple(replace(s, seq_cache=self._own(s.seq_cache.cache)) for s in c.spans))
-            for c in labelled
+    def with_cache_ids(chunk: Chunk) -> Chunk:
+        """Return a chunk to send to other ranks, with each cache's id in the place of the cache."""
+        spans = [
+            replace(span, seq_cache=SequenceCache(cache=id(span.seq_cache))) for span in chunk.spans
         ]
+        return Chunk(tuple(spans))
 
-    def _own(self, label: int) -> SequenceCache:
-        if label not in self._followed:
-            self._followed[label] = self.new()
-        return self._followed[label]
+    def replay(self, events: Iterable[CacheEvent], chunks: Iterable[Chunk]) -> list[Chunk]:
+        """Do what rank 0 did, and return its `chunks` with this rank's caches in them."""
+        for cache_id, copy_id in events:
+            if copy_id:
+                self._replicas[copy_id] = self.copy(self._replicas[cache_id])
+            elif cache_id in self._replicas:
+                self.release(self._replicas.pop(cache_id))
+        return [self._with_replicas(chunk) for chunk in chunks]
+
+    def _with_replicas(self, chunk: Chunk) -> Chunk:
+        spans = []
+        for span in chunk.spans:
+            cache_id = span.seq_cache.cache
+            if cache_id not in self._replicas:
+                self._replicas[cache_id] = self.new()
+            spans.append(replace(span, seq_cache=self._replicas[cache_id]))
+        return Chunk(tuple(spans))

@@ -1,6 +1,7 @@
-"""One rank's part of a loaded model: it holds the plan's memory, and runs passes."""
+"""One rank's shard of a loaded model. It allocates the plan's memory, and runs forward steps."""
 
 import gc
+from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,10 +11,9 @@ import torch
 from outsize.backend.device.base import Accelerator
 from outsize.backend.kernels.base import Kernels
 from outsize.backend.kernels.gpu import TritonKernels
-from outsize.checkpoint.quantizer.on_load import UNWRITTEN_CACHE, RoundingFiles
 from outsize.checkpoint.random_weights import RandomFiles
 from outsize.checkpoint.scratch_file import ScratchFile
-from outsize.checkpoint.stored_tensor import files_of
+from outsize.checkpoint.stored_tensor import Extent, files_of
 from outsize.checkpoint.weight_files import WeightFiles
 from outsize.distributed.communicator import Communicator
 from outsize.inference.executor import LayerMajorExecutor
@@ -33,21 +33,26 @@ from outsize.utils.reporter import Reporter
 
 @dataclass(frozen=True)
 class DeviceContext:
-    """What a rank runs on. `cpu_kernels` are for what lies in RAM beside a GPU."""
+    """What a rank runs on."""
 
     kernels: Kernels
     cpu_kernels: Kernels | None
+    """For the weights and keys that the plan leaves in RAM beside a GPU."""
     gpu: Accelerator | None
     scratch: Path
-    links: Communicator | None
+    communicator: Communicator | None
 
     @property
     def device(self) -> torch.device:
+        """Return the device that holds the activations."""
         return self.gpu.torch_device if self.gpu else torch.device("cpu")
 
 
 class ModelRunner:
-    """One thread at a time may use it."""
+    """Holds the weights, the KV cache and the executor. One thread at a time may use it.
+
+    It takes over `files`, which are those that the traced model names unless others are given.
+    """
 
     def __init__(
         self,
@@ -56,105 +61,113 @@ class ModelRunner:
         options: Options,
         device_context: DeviceContext,
         reporter: Reporter,
+        files: WeightFiles | None = None,
     ) -> None:
-        self.device_context, self._scratch_files = device_context, list[ScratchFile | None]()
-        self.can_shed, gpu = (
-            not (device_context.gpu or device_context.links or options.random_weights),
-            device_context.gpu,
-        )
+        self.device_context = device_context
+        gpu = device_context.gpu
+        self.can_shed = not (gpu or device_context.communicator or options.random_weights)
+        """Whether resident weights can be given up, and streamed from their files instead."""
+        self._scratch_files: list[ScratchFile] = []
         tiers = dict(zip(traced_model.shares, plan.layout.tiers, strict=True))
+
         with ExitStack() as stack:
-            stack.callback(gc.collect)  # modules and their seams point at each other
+            stack.callback(gc.collect)  # The modules and their ops refer to each other.
             if gpu:
                 stack.callback(gpu.release)
                 gpu.limit(plan.budget.vram[0])
             if options.random_weights:
-                files: WeightFiles = stack.enter_context(random := RandomFiles(traced_model.dtype))
-                on_disk = [slab for slab, home in tiers.items() if home is Tier.DISK]
-                self._scratch_files.append(
-                    random.write(on_disk, device_context.scratch, reporter) if on_disk else None
-                )
-            elif traced_model.sources and UNWRITTEN_CACHE in files_of(traced_model.stored.values()):
-                files = stack.enter_context(
-                    RoundingFiles(traced_model.cached, traced_model.sources)
-                )
+                files = stack.enter_context(RandomFiles(traced_model.dtype))
+                self._write_streamed_slabs(files, tiers, reporter)
             else:
-                files = stack.enter_context(WeightFiles(files_of(traced_model.stored.values())))
-            weight_store = stack.enter_context(
-                closing(
-                    WeightStore(
-                        files, tiers, traced_model.cycle, traced_model.shares, plan.layout, gpu
-                    )
-                )
+                files = files or WeightFiles(files_of(traced_model.stored.values()))
+                stack.enter_context(files)
+            store = WeightStore(
+                files, tiers, traced_model.cycle, traced_model.shares, plan.layout, gpu
             )
-            self.weights = WeightOps(
-                weight_store, device_context.kernels, device_context.cpu_kernels
-            )
-            self._start_inference_model(traced_model, plan, options, device_context, stack)
-            with reporter.progress(
-                "Loading", sum(s.num_bytes for s in tiers if tiers[s] is not Tier.DISK)
-            ) as advance:
-                weight_store.load(advance)
-                if isinstance(device_context.kernels, TritonKernels) and traced_model.mode in (
-                    ExecutionMode.PACKED,
-                    ExecutionMode.GENERAL,
-                ):
-                    device_context.kernels.start(device_context.device)
+            stack.enter_context(closing(store))
+            self.weights = WeightOps(store, device_context.kernels, device_context.cpu_kernels)
+
+            self._cache = _allocate_cache(traced_model, plan, options, device_context)
+            stack.callback(self._cache.close)
+            if self._cache.file:
+                self._scratch_files.append(self._cache.file)
+            self._build_model(traced_model, plan)
+            self._load_resident_weights(tiers, traced_model.mode, reporter)
             self._resources = stack.pop_all()
 
-    def _start_inference_model(
-        self,
-        traced_model: TracedModel,
-        plan: Plan,
-        options: Options,
-        device_context: DeviceContext,
-        stack: ExitStack,
+    def _write_streamed_slabs(
+        self, files: RandomFiles, tiers: Mapping[Extent, Tier], reporter: Reporter
     ) -> None:
-        kv, paged, offloader = plan.layout.kv, None, None
-        if traced_model.mode is ExecutionMode.PACKED:
-            shapes = traced_model.kv_shapes(plan.context_tokens, options.kv_dtype == "int8")
-            self._cache: KVCache | CacheOffloader
-            self._cache = pages = KVCache(
-                shapes, plan.layout, options.evicts, device_context.gpu, device_context.scratch
-            )
-            paged = PagedAttention(
-                pages,
-                device_context.kernels,
-                device_context.cpu_kernels if kv.attends_on_cpu else None,
-            )
+        """Put the random weights that are not resident in a file, so that they really stream."""
+        on_disk = [slab for slab, tier in tiers.items() if tier is Tier.DISK]
+        if on_disk:
+            self._scratch_files.append(files.write(on_disk, self.device_context.scratch, reporter))
+
+    def _build_model(self, traced_model: TracedModel, plan: Plan) -> None:
+        context = self.device_context
+        paged_attention = None
+        offloader = None
+        if isinstance(self._cache, KVCache):
+            cpu_kernels = context.cpu_kernels if plan.layout.kv.attends_on_cpu else None
+            paged_attention = PagedAttention(self._cache, context.kernels, cpu_kernels)
         else:
-            far = {
-                n: home
-                for n, home in enumerate(kv.tiers)
-                if home is not (Tier.VRAM if device_context.gpu else Tier.RAM)
-            }
-            caches = plan.batch + kv.snapshots + bool(plan.layout.guesses)
-            self._cache = offloader = CacheOffloader(
-                far, kv.parked_bytes, caches, device_context.device, device_context.scratch
-            )
-        stack.callback(self._cache.close)
-        self._scratch_files.append(self._cache.file)
+            offloader = self._cache
         self.inference_model = load_inference_model(
             traced_model,
             self.weights,
-            paged,
-            device_context.kernels,
-            device_context.device,
+            paged_attention,
+            context.kernels,
+            context.device,
             offloader,
-            device_context.links,
+            context.communicator,
         )
         self.hf_caches = HFCacheStore(self.inference_model, offloader) if offloader else None
-        self.scheduler = LayerMajorExecutor(
-            self.inference_model, self.weights, traced_model.block_slabs, paged
+        self.executor = LayerMajorExecutor(
+            self.inference_model, self.weights, traced_model.block_slabs, paged_attention
         )
 
+    def _load_resident_weights(
+        self, tiers: Mapping[Extent, Tier], mode: ExecutionMode, reporter: Reporter
+    ) -> None:
+        kernels = self.device_context.kernels
+        uses_our_attention = mode in (ExecutionMode.PACKED, ExecutionMode.GENERAL)
+        total_bytes = sum(slab.num_bytes for slab, tier in tiers.items() if tier is not Tier.DISK)
+        with reporter.progress("Loading", total_bytes) as advance:
+            self.weights.weight_store.load(advance)
+            if isinstance(kernels, TritonKernels) and uses_our_attention:
+                kernels.start(self.device_context.device)
+
     def bytes_read(self) -> int:
-        """Streamed from files since loading."""
+        """Return what has been streamed from files since loading."""
         return self.weights.weight_store.disk.bytes_read + self._cache.bytes_read
 
     def disk_bytes(self) -> int:
-        return sum(file.disk_bytes() for file in self._scratch_files if file)
+        """Return the scratch space in use."""
+        return sum(file.disk_bytes() for file in self._scratch_files)
 
     def close(self) -> None:
-        del self.weights, self.inference_model, self.hf_caches, self.scheduler, self._cache
+        """Free the memory, and remove the scratch files."""
+        del self.weights, self.inference_model, self.hf_caches, self.executor, self._cache
         self._resources.close()
+
+
+def _allocate_cache(
+    traced_model: TracedModel, plan: Plan, options: Options, context: DeviceContext
+) -> KVCache | CacheOffloader:
+    """Allocate our pages or, for a model on transformers' caches, the room to offload those."""
+    layout = plan.layout
+    if traced_model.mode is ExecutionMode.PACKED:
+        shapes = traced_model.kv_shapes(plan.context_tokens, options.kv_dtype == "int8")
+        return KVCache(shapes, layout, options.evicts, context.gpu, context.scratch)
+    device_tier = Tier.VRAM if context.gpu else Tier.RAM
+    offloaded = {
+        layer: tier for layer, tier in enumerate(layout.kv.tiers) if tier is not device_tier
+    }
+    num_caches = plan.batch
+    if layout.kv.snapshots:
+        num_caches += 1
+    if layout.guesses:  # Rejected draft tokens need a copy to go back to.
+        num_caches += 1
+    return CacheOffloader(
+        offloaded, layout.kv.parked_bytes, num_caches, context.device, context.scratch
+    )

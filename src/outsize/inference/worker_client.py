@@ -1,4 +1,4 @@
-"""What an engine needs of the other ranks that share its model."""
+"""What the engine on rank 0 needs from the other ranks that share its model."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -8,19 +8,23 @@ from outsize.model.chunk import Chunk
 
 
 class WorkerClient(Protocol):
+    """Has the other ranks run their shards of each forward step."""
+
     bytes_read: int
-    """By all of them, up to the last pass that ended."""
+    """What all of them have streamed from files, up to the last step that ended."""
 
     @property
-    def have_ended(self) -> bool: ...
+    def have_ended(self) -> bool:
+        """Return whether the other ranks are gone, after a failure."""
 
     def generating(self) -> AbstractContextManager[None]:
-        """Passes begin and end inside it. It raises if a rank dies or is stuck."""
+        """Watch the ranks while steps begin and end, and raise if one dies or is stuck."""
 
-    def begin_pass(self, chunks: Sequence[Chunk]) -> None:
-        """Returns at once. The earlier stages of a pipeline get to work, while this rank ends older passes."""
+    def begin_step(self, chunks: Sequence[Chunk]) -> None:
+        """Send a step's chunks without waiting, so that a pipeline's first stages can start."""
 
-    def end_pass(self) -> None:
-        """Of the oldest, once this rank has run it."""
+    def end_step(self) -> None:
+        """Wait until the other ranks have finished the oldest step, which this rank has run."""
 
-    def unload(self) -> None: ...
+    def unload(self) -> None:
+        """Have the other ranks free their shards."""

@@ -1,4 +1,4 @@
-"""Runs the engine for the HTTP thread's requests, and keeps the figures that describe it."""
+"""Feeds the engine with the HTTP thread's requests, and keeps the figures that describe it."""
 
 import asyncio
 import contextlib
@@ -7,21 +7,22 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from outsize.errors import OutsizeError, first_line
-from outsize.inference.engine import Engine
-from outsize.planner.inputs import MemoryUsage
+from outsize.inference.loaded_model import LoadedModel
+from outsize.inference.request import Request, RequestOutput
 from outsize.serve.choice import Choice
 
 _IDLE_SECONDS = 0.25
-_GATHER_SECONDS = 0.02  # clients that start together then share the first pass too
+_GATHER_SECONDS = 0.02  # Clients that start together then share the first forward step too.
 _MEASURE_SECONDS = 5.0
 _RATE_SECONDS = 5.0
 
 
 @dataclass(eq=False)
 class PendingRequest:
-    """One request's choices. The HTTP thread makes it, and after that only reads it, or cancels."""
+    """One HTTP request's choices. The HTTP thread makes it, and then only reads or cancels it."""
 
     choices: Sequence[Choice]
     is_streamed: bool
@@ -29,111 +30,117 @@ class PendingRequest:
     has_news: asyncio.Event = field(default_factory=asyncio.Event)
     is_cancelled: bool = False
     is_over: bool = False
-    """Set once the engine has let go of it."""
+    """Set once the engine has let go of all its choices."""
     error: OutsizeError | None = None
-    new_tokens: int = 0
 
     def wake(self) -> None:
-        with contextlib.suppress(RuntimeError):  # the loop has closed
+        """Tell the HTTP thread that there is news."""
+        with contextlib.suppress(RuntimeError):  # Its event loop has closed.
             self.loop.call_soon_threadsafe(self.has_news.set)
 
 
 class EngineLoop:
-    """`run` is for the engine's thread, and the rest for any."""
+    """The engine's thread calls `run`. Any thread may call `submit`, and read the figures."""
 
-    def __init__(self, engine: Engine, measure: Callable[[], MemoryUsage]) -> None:
-        self._engine, self._measure = engine, measure
-        self._inbox = queue.SimpleQueue[PendingRequest]()
-        self._tickets: list[PendingRequest] = []
-        self._marks = deque([(time.monotonic(), 0)])  # of `new_tokens`
-        self._measured_at = time.monotonic()
+    def __init__(self, model: LoadedModel) -> None:
+        self.model = model
         self.failure: OutsizeError | None = None
-        self.peak = measure()
-        self.new_tokens = self.prompt_tokens = self.passes = self.running = (
-            self.running_requests
-        ) = self.kv_tokens = 0
+        self.peak = model.measured_peak()
+        self.prompt_tokens = 0
+        self.new_tokens = 0
+        self.passes = 0
+        self.running = 0
+        """How many choices are in the batch."""
+        self.running_requests = 0
+        self.kv_tokens = 0
         self.tokens_per_second = 0.0
+        self._inbox = queue.SimpleQueue[PendingRequest]()
+        self._open: list[PendingRequest] = []
+        self._owners: dict[Request, PendingRequest] = {}
+        self._measured_at = time.monotonic()
+        self._token_counts = deque([(time.monotonic(), 0)])  # recent values of `new_tokens`
 
     def submit(self, pending: PendingRequest) -> None:
+        """Queue a request's choices for the engine."""
         self._inbox.put(pending)
-        if self.failure:  # it may have come after the last were failed
+        if self.failure:  # It may have come after the last ones were failed.
             self._fail(pending)
 
     def run(self, should_stop: Callable[[], bool]) -> None:
-        """If the engine fails, so does every request, and this raises."""
+        """Serve until no request is open and `should_stop`. An engine's failure fails them all."""
         try:
-            while self._tickets or not should_stop():
-                self._take_in()
-                self._drop_cancelled()
-                self._engine.step()
-                self._report()
+            for outputs in self.model.run(partial(self._poll, should_stop)):
+                self._report(outputs)
         except BaseException as error:
             self.failure = OutsizeError(f"The engine failed: {first_line(error)}")
-            self._take_in()
-            for pending in self._tickets:
+            self._read_inbox()
+            for pending in self._open:
                 self._fail(pending)
             raise
 
     def _fail(self, pending: PendingRequest) -> None:
-        pending.error, pending.is_over = self.failure, True
+        pending.error = self.failure
+        pending.is_over = True
         pending.wake()
 
-    def _take_in(self) -> None:
-        was_idle = not self._tickets and self._engine.batcher.is_idle
-        with contextlib.suppress(queue.Empty):
-            pending = self._inbox.get(was_idle, _IDLE_SECONDS)
-            while True:
-                self._tickets.append(pending)
+    def _poll(self, should_stop: Callable[[], bool], _num_open: int) -> list[Choice] | None:
+        if not self._open and should_stop():
+            return None
+        choices = [choice for pending in self._read_inbox() for choice in pending.choices]
+        self.prompt_tokens += sum(choice.prompt_tokens for choice in choices)
+        for pending in self._open:
+            if pending.is_cancelled or pending.error:
                 for choice in pending.choices:
-                    self._engine.submit(choice)
-                    self.prompt_tokens += choice.prompt_tokens
-                pending = self._inbox.get(was_idle, _GATHER_SECONDS)
-                was_idle &= len(self._tickets) < self._engine.batcher.batch
+                    self.model.abort(choice)
+        return choices
 
-    def _drop_cancelled(self) -> None:
-        dropped = [pending for pending in self._tickets if pending.is_cancelled or pending.error]
-        for choice in (choice for pending in dropped for choice in pending.choices):
-            choice.is_finished = True
-        if dropped:
-            self._engine.batcher.drop_cancelled()
+    def _read_inbox(self) -> list[PendingRequest]:
+        """Return the requests that have arrived. An idle engine waits a little for them."""
+        arrived = []
+        may_wait = not self._open
+        with contextlib.suppress(queue.Empty):
+            pending = self._inbox.get(may_wait, _IDLE_SECONDS)
+            while True:
+                arrived.append(pending)
+                self._open.append(pending)
+                self._owners |= dict.fromkeys(pending.choices, pending)
+                may_wait = may_wait and len(self._open) < self.model.plan.batch
+                pending = self._inbox.get(may_wait, _GATHER_SECONDS)
+        return arrived
 
-    def _report(self) -> None:
-        batcher = self._engine.batcher
-        running = set(batcher.running)
-        for pending in self._tickets:
-            fresh = (
-                sum(len(choice.token_ids) - choice.prompt_tokens for choice in pending.choices)
-                - pending.new_tokens
-            )
-            pending.new_tokens, self.new_tokens = (
-                pending.new_tokens + fresh,
-                self.new_tokens + fresh,
-            )
-            pending.error = next((choice.error for choice in pending.choices if choice.error), None)
-            for choice in pending.choices:
-                choice.has_ended = (
-                    choice.is_finished and not pending.error and choice not in running
-                )
-            pending.is_over = all(
-                choice.is_finished and choice not in running for choice in pending.choices
-            )
-        self.running_requests = sum(
-            not running.isdisjoint(pending.choices) for pending in self._tickets
-        )
-        self.running, self.kv_tokens = len(running), sum(request.computed for request in running)
-        self.passes = self._engine.runner.scheduler.passes
-        for pending in self._tickets:
-            if pending.is_over or (pending.is_streamed and not running.isdisjoint(pending.choices)):
+    def _report(self, outputs: Sequence[RequestOutput]) -> None:
+        """Update the figures, and wake the requests that have something to send."""
+        touched = {self._owners[output.request] for output in outputs}
+        for output in outputs:
+            pending = self._owners[output.request]
+            pending.error = pending.error or output.request.error
+            self.new_tokens += len(output.token_ids)
+        for output in outputs:
+            if output.is_last:
+                assert isinstance(output.request, Choice)
+                pending = self._owners.pop(output.request)
+                output.request.has_ended = pending.error is None
+        for pending in touched:
+            pending.is_over = not any(choice in self._owners for choice in pending.choices)
+
+        running = [output.request for output in outputs if not output.is_last]
+        self.running = len(running)
+        self.running_requests = len({self._owners[choice] for choice in running})
+        self.kv_tokens = sum(choice.num_computed for choice in running)
+        self.passes = self.model.engine.runner.executor.num_steps
+
+        for pending in touched:
+            if pending.is_over or pending.is_streamed:
                 pending.wake()
-        self._tickets = [pending for pending in self._tickets if not pending.is_over]
-        self._note_rates(time.monotonic())
+        self._open = [pending for pending in self._open if not pending.is_over]
+        self._update_rates(time.monotonic())
 
-    def _note_rates(self, now: float) -> None:
-        self._marks.append((now, self.new_tokens))
-        while now - self._marks[1][0] > _RATE_SECONDS:
-            self._marks.popleft()
-        self.tokens_per_second = (self.new_tokens - self._marks[0][1]) / max(
-            1e-3, now - self._marks[0][0]
-        )
+    def _update_rates(self, now: float) -> None:
+        self._token_counts.append((now, self.new_tokens))
+        while now - self._token_counts[1][0] > _RATE_SECONDS:
+            self._token_counts.popleft()
+        then, tokens_then = self._token_counts[0]
+        self.tokens_per_second = (self.new_tokens - tokens_then) / max(1e-3, now - then)
         if now - self._measured_at > _MEASURE_SECONDS:
-            self.peak, self._measured_at = self._measure(), now
+            self.peak = self.model.measured_peak()
+            self._measured_at = now

@@ -4,7 +4,9 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from outsize.inference.chat.grammar import COMPILE_BYTES
-from outsize.inference.startup.job import Preparation, affordable_kv_tokens
+from outsize.inference.startup.budget import budget_of
+from outsize.inference.startup.engine_builder import EngineBuilder
+from outsize.inference.startup.planning import affordable_kv_tokens
 from outsize.inference.startup.workload import Workload
 from outsize.utils.units import GiB, KiB, MiB
 
@@ -67,17 +69,17 @@ class ServerLimits:
         return fixed_bytes + reading_bytes + self.questions_bytes + self.answers_bytes
 
 
-def served_workload(preparation: Preparation, queue: int) -> tuple[Workload, ServerLimits]:
+def served_workload(builder: EngineBuilder, queue: int) -> tuple[Workload, ServerLimits]:
     """The context and the batch grow with the KV cache that the budget affords."""
 
     def sized(kv_tokens: int) -> tuple[Workload, ServerLimits]:
-        context = preparation.options.context or min(
+        context = builder.setup.options.context or min(
             max(kv_tokens, _CONTEXTS.start), _CONTEXTS.stop
         )
-        context = min(context, preparation.context_limit)
+        context = min(context, builder.setup.context_limit)
         batch = min(max(kv_tokens // (2 * _MIN_USUAL_TOKENS), _BATCHES.start), _BATCHES.stop)
         half = max(1, min(max(kv_tokens // batch, _MIN_USUAL_TOKENS), context) // 2)
-        limits = ServerLimits.of(context, batch, queue, preparation.budget().ram)
+        limits = ServerLimits.of(context, batch, queue, budget_of(builder.setup).ram)
         usual = replace(
             Workload.any_prompt(context, scores=True),
             typical_prompt=half,
@@ -86,6 +88,6 @@ def served_workload(preparation: Preparation, queue: int) -> tuple[Workload, Ser
         )
         return replace(usual, held_bytes=limits.held_bytes, is_served=True), limits
 
-    kv_tokens = affordable_kv_tokens(preparation.plan(sized(0)[0]))
-    is_granted = preparation.gpu or preparation.options.ram is not None
+    kv_tokens = affordable_kv_tokens(builder.plan(sized(0)[0]))
+    is_granted = builder.setup.environment.gpu or builder.setup.options.ram is not None
     return sized(kv_tokens if is_granted else min(kv_tokens, _MAX_UNASKED_TOKENS))

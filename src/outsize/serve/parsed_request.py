@@ -9,7 +9,7 @@ from typing import Any
 
 from outsize.errors import FieldError, InputError
 from outsize.inference.chat.chat_prompt import ChatRenderer
-from outsize.inference.sampling import SamplingParams
+from outsize.inference.sampling_params import SamplingParams
 from outsize.inference.tokenizer.detokenizer import Detokenizer
 from outsize.inference.tokenizer.tokenizer import Tokenizer
 from outsize.serve.choice import Choice

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, closing
 from dataclasses import replace
-from functools import partial
 
 from outsize.inference.chat.chat_prompt import ChatRenderer
-from outsize.inference.startup.job import Preparation
+from outsize.inference.loaded_model import LoadedModel
+from outsize.inference.startup.engine_builder import EngineBuilder
 from outsize.inference.startup.workload import Workload
 from outsize.planner.inputs import MemoryUsage
 from outsize.planner.plan import Plan
@@ -37,33 +37,36 @@ class Server:
 
     def serve(
         self,
-        preparation: Preparation,
+        builder: EngineBuilder,
         make_plan: Callable[[Workload], Plan],
         on_ready: Callable[[Plan], None],
     ) -> MemoryUsage:
         """Loads the model, and runs it on this thread until it has drained. Returns the measured peak."""
-        tokenizer, vocabulary_size = preparation.tokenizer, preparation.traced_model.vocabulary_size
+        tokenizer, vocabulary_size = (
+            builder.setup.tokenizer,
+            builder.setup.traced_model.vocabulary_size,
+        )
         chat = ChatRenderer(
-            tokenizer, vocabulary_size, preparation.eos_ids
+            tokenizer, vocabulary_size, builder.setup.text.eos_ids
         )  # before planning, which measures the process
-        workload, limits = served_workload(preparation, self._queue)
+        workload, limits = served_workload(builder, self._queue)
         plan = make_plan(workload)
         limits = replace(limits, batch=plan.batch)
         served = ServedModel(
-            preparation.source.name,
+            builder.setup.bundle.source.name,
             tokenizer,
             chat,
-            preparation.sampling,
-            preparation.eos_ids,
+            builder.setup.text.sampling,
+            builder.setup.text.eos_ids,
             vocabulary_size,
             limits,
         )
-        with closing(preparation.start(plan)) as engine:
-            service = EngineLoop(engine, measure := partial(preparation.measured_peak, engine))
+        with closing(LoadedModel(builder, workload, plan)) as model:
+            service = EngineLoop(model)
             self.app.open(handler := RequestHandler(served, service), plan)
             on_ready(plan)
             service.run(lambda: self.app.is_draining and not handler.open_requests)
-            return measure()
+            return model.measured_peak()
 
     def drain(self) -> None:
         """Any thread may call it, and so may a signal handler."""

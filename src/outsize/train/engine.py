@@ -18,11 +18,11 @@ from outsize.train.data.token_dataset import NO_LOSS
 from outsize.train.export import export
 from outsize.train.host_memory import measured_peak
 from outsize.train.initial_state import InitialState
+from outsize.train.setup import TrainSetup
 from outsize.train.strategies.replicated import ReplicatedStrategy
 from outsize.train.strategies.sharded import ShardedStrategy
 from outsize.train.strategies.streamed import StreamedStrategy
 from outsize.train.strategy import AdamWStep, TrainBatch, TrainStrategy
-from outsize.train.train_planner import TrainPlanner
 
 MAX_SKIPPED = 10
 _DIGESTS = {
@@ -66,30 +66,30 @@ class TrainEngine:
 
     def __init__(
         self,
-        preparation: TrainPlanner,
+        setup: TrainSetup,
         plan: TrainPlan,
         checkpoint: Checkpoint | None,
         working: Path | None = None,
     ) -> None:
-        self.plan, self._preparation, self._ranks = plan, preparation, preparation.ranks
-        self.settings = preparation.settings()
-        self._scales = preparation.traced_model.dtype is torch.float16
+        self.plan, self._setup, self._ranks = plan, setup, setup.ranks
+        self.settings = setup.resume_settings()
+        self._scales = setup.traced_model.dtype is torch.float16
         self.progress = Progress()
         if checkpoint:
             require_same(checkpoint.fields["settings"], self.settings, checkpoint.path)
             self.progress = replace(checkpoint.progress)
         with ExitStack() as stack:
-            self._origin = origin = stack.enter_context(InitialState(preparation, checkpoint))
-            with checkpoint.opened(preparation.units.trained) if checkpoint else nullcontext():
+            self._origin = origin = stack.enter_context(InitialState(setup, checkpoint))
+            with checkpoint.opened(setup.units.trained) if checkpoint else nullcontext():
                 self.strategy = stack.enter_context(closing(self._start(origin, working)))
             self._resources = stack.pop_all()
 
     def _start(self, origin: InitialState, working: Path | None) -> TrainStrategy:
         if not self.plan.layout.tiers:
-            return ShardedStrategy(self._preparation, self.plan, origin)
+            return ShardedStrategy(self._setup, self.plan, origin)
         if self.plan.ranks > 1:
-            return ReplicatedStrategy(self._preparation, self.plan, origin)
-        return StreamedStrategy(self._preparation, self.plan, origin, working)
+            return ReplicatedStrategy(self._setup, self.plan, origin)
+        return StreamedStrategy(self._setup, self.plan, origin, working)
 
     @contextmanager
     def _working(self) -> Iterator[None]:
@@ -98,7 +98,7 @@ class TrainEngine:
             raise OutsizeError(
                 "An earlier failure left an update half done. Resume from the last checkpoint."
             )
-        device = self._preparation.device
+        device = self._setup.device
         with (
             torch.random.fork_rng([device] if device.type == "cuda" else []),
             torch.inference_mode(False),
@@ -106,7 +106,7 @@ class TrainEngine:
             yield
 
     def step(self, batch: TrainBatch, lr: float, poll: Callable[[], None] = lambda: None) -> Step:
-        train_config, progress = self._preparation.train_config, self.progress
+        train_config, progress = self._setup.train_config, self.progress
         [count] = self._ranks.sum(_count_targets(batch))
         if not count:
             raise InputError("No token after the first has a label, so there is nothing to learn.")
@@ -152,12 +152,12 @@ class TrainEngine:
         step = self.progress.step
         if self.progress.skipped_in_a_row >= MAX_SKIPPED:
             advice = "a lower --lr" + " or --dtype float32" * (
-                self._preparation.traced_model.dtype is not torch.float32
+                self._setup.traced_model.dtype is not torch.float32
             )
             raise OutsizeError(
                 f"The {what} was not finite for {MAX_SKIPPED} steps in a row, up to step {step}. Try {advice}."
             )
-        self._preparation.reporter.warn(
+        self._setup.reporter.warn(
             f"The {what} of step {step} is not finite, so that step is skipped."
         )
 
@@ -183,14 +183,14 @@ class TrainEngine:
     def export(self, folder: Path) -> None:
         with self._working():
             if self._ranks.place.rank == 0:
-                export(self._preparation, self._origin, self.strategy.masters(), folder)
+                export(self._setup, self._origin, self.strategy.masters(), folder)
             else:
                 list(self.strategy.masters())
         self._ranks.barrier()
 
     def measured_peak(self) -> MemoryUsage:
-        peak = measured_peak(self._ranks, self._preparation.gpu, self.strategy.disk_bytes())
-        return replace(peak, disk=peak.disk + self._preparation.made_cache_bytes)
+        peak = measured_peak(self._ranks, self._setup.environment.gpu, self.strategy.disk_bytes())
+        return replace(peak, disk=peak.disk + self._setup.made_quant_cache_bytes)
 
     def close(self) -> None:
         self._resources.close()

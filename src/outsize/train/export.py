@@ -18,32 +18,32 @@ from outsize.model.meta_model import MetaModel
 from outsize.model.saving import SIDE_FILES, as_stored, labelled, meta, saved_config
 from outsize.model.weight_mapping import match_tensors
 from outsize.train.initial_state import InitialState
+from outsize.train.setup import TrainSetup
 from outsize.train.strategy import TensorValues
-from outsize.train.train_planner import TrainPlanner
 
 DRAFT_FOLDER = ".partial"
 _RUN_VALUES = 1 << 18
 
 
 def export(
-    preparation: TrainPlanner, origin: InitialState, masters: Iterator[TensorValues], folder: Path
+    setup: TrainSetup, origin: InitialState, masters: Iterator[TensorValues], folder: Path
 ) -> None:
     """The config goes first and comes back last, so a folder that loads is whole."""
-    draft, meta_model = folder / DRAFT_FOLDER, preparation.units.new_student().meta_model
+    draft, meta_model = folder / DRAFT_FOLDER, setup.units.new_student().meta_model
     with writing(folder):
         draft.mkdir()
         try:
-            if preparation.units.lora:
+            if setup.units.lora:
                 config_name, config = (
                     adapter.CONFIG_FILE,
-                    _write_adapter(preparation, meta_model, masters, draft),
+                    _write_adapter(setup, meta_model, masters, draft),
                 )
             else:
                 config_name, config = (
                     "config.json",
-                    _write_model(preparation, origin, meta_model, masters, draft),
+                    _write_model(setup, origin, meta_model, masters, draft),
                 )
-            preparation.tokenizer.save(draft)
+            setup.tokenizer.save(draft)
             earlier = (
                 "config.json",
                 adapter.CONFIG_FILE,
@@ -61,9 +61,9 @@ def export(
 
 
 def _write_adapter(
-    preparation: TrainPlanner, meta_model: MetaModel, masters: Iterator[TensorValues], folder: Path
+    setup: TrainSetup, meta_model: MetaModel, masters: Iterator[TensorValues], folder: Path
 ) -> dict[str, Any]:
-    units, train_config, source = preparation.units, preparation.train_config, preparation.source
+    units, train_config, source = setup.units, setup.train_config, setup.bundle.source
     assert units.lora
     tensors = {
         adapter.PREFIX + name: meta(shape, torch.float32) for name, shape in units.trained.items()
@@ -101,14 +101,14 @@ def _write_adapter(
 
 
 def _write_model(
-    preparation: TrainPlanner,
+    setup: TrainSetup,
     origin: InitialState,
     meta_model: MetaModel,
     masters: Iterator[TensorValues],
     folder: Path,
 ) -> dict[str, Any]:
     """In the names and layout of the source, so that whatever read that reads this. Untrained tensors are copied."""
-    units, source = preparation.units, preparation.source
+    units, source = setup.units, setup.bundle.source
     aliases = [alias for name in units.trained for alias in units.ties[name]]
 
     def match(index: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
@@ -146,12 +146,10 @@ def _write_model(
                 )
                 read(first, values)
                 writer.write_run(writer.index[key], first, values)
-    is_changed = origin.initializer and (
-        preparation.options.context or preparation.options.tokenizer
-    )
+    is_changed = origin.initializer and (setup.options.context or setup.options.tokenizer)
     copy_files(source.path, () if is_changed else SIDE_FILES, folder)
     config = (
-        json.loads(preparation.config.to_json_string(False))
+        json.loads(setup.bundle.config.to_json_string(False))
         if is_changed
         else source.config_fields()
     )

@@ -11,21 +11,21 @@ from outsize.checkpoint.weight_files import WeightFiles
 from outsize.errors import InputError
 from outsize.model.initializer import fill_by_piece, uniform
 from outsize.train.checkpoints import Checkpoint
+from outsize.train.setup import TrainSetup
 from outsize.train.strategy import SECTIONS
-from outsize.train.train_planner import TrainPlanner
 
 
 class InitialState:
     """The model's files stay open, and are only ever read."""
 
-    def __init__(self, preparation: TrainPlanner, checkpoint: Checkpoint | None) -> None:
+    def __init__(self, setup: TrainSetup, checkpoint: Checkpoint | None) -> None:
         self._units, self._checkpoint, self._seed = (
-            preparation.units,
+            setup.units,
             checkpoint,
-            preparation.train_config.seed,
+            setup.train_config.seed,
         )
-        self.initializer = preparation.initializer
-        self.index = {} if self.initializer else preparation.source.index()
+        self.initializer = setup.initializer
+        self.index = {} if self.initializer else setup.bundle.source.index()
         self.stored: Mapping[str, StoredTensor] = {} if self.initializer else self._units.stored()
         self.sections = SECTIONS if checkpoint else 1
         """How many of the state's sections `read` gives."""
@@ -33,7 +33,7 @@ class InitialState:
             self.files = stack.enter_context(
                 WeightFiles(files_of([*self.index.values(), *self.stored.values()]))
             )
-            self._check_ties(preparation.source.name)
+            self._check_ties(setup.bundle.source.name)
             self._resources = stack.pop_all()
 
     def _check_ties(self, model: str) -> None:

@@ -15,16 +15,17 @@ import torch
 
 from outsize.checkpoint.atomic_io import writing
 from outsize.errors import BudgetError, InputError, OutsizeError
-from outsize.inference.startup.basis import nearest_folder
+from outsize.inference.startup.environment import nearest_folder
 from outsize.planner.plan import Tier, total
 from outsize.planner.training.plan import StateKind
 from outsize.train.config import LoopConfig
 from outsize.train.data.token_dataset import TokenDataset, TokenRow
 from outsize.train.engine import Step, TrainEngine, require_same
 from outsize.train.output import OutputFolder
+from outsize.train.planning import plan_training, require_trainable_plan
 from outsize.train.plot import loss_plot
+from outsize.train.setup import TrainSetup
 from outsize.train.strategy import TrainBatch
-from outsize.train.train_planner import TrainPlanner
 from outsize.utils.units import format_size
 
 _SAVE_SECONDS = 1800
@@ -41,19 +42,19 @@ class TrainLoop:
 
     def __init__(
         self,
-        preparation: TrainPlanner,
+        setup: TrainSetup,
         data: str | int,
         loop_config: LoopConfig,
         folder: OutputFolder,
     ) -> None:
-        self._preparation, self._loop_config, self._folder, self._ranks = (
-            preparation,
+        self._setup, self._loop_config, self._folder, self._ranks = (
+            setup,
             loop_config,
             folder,
-            preparation.ranks,
+            setup.ranks,
         )
         train_config, validation = (
-            preparation.train_config,
+            setup.train_config,
             0 if isinstance(data, int) else loop_config.validation,
         )
         if isinstance(data, str) and folder.path.resolve().is_relative_to(
@@ -64,16 +65,14 @@ class TrainLoop:
             )
         self._dataset = dataset = TokenDataset(
             data,
-            preparation.tokenizer,
-            preparation.traced_model.vocabulary_size,
-            seq_len=preparation.seq_len,
+            setup.tokenizer,
+            setup.traced_model.vocabulary_size,
+            seq_len=setup.seq_len,
             seed=train_config.seed,
             validation=validation,
-            reporter=preparation.reporter,
+            reporter=setup.reporter,
         )
-        tokenizer = hashlib.sha256(
-            json.dumps(preparation.tokenizer.identity()).encode()
-        ).hexdigest()[:32]
+        tokenizer = hashlib.sha256(json.dumps(setup.tokenizer.identity()).encode()).hexdigest()[:32]
         self._settings = {
             "data": dataset.identity(),
             "tokenizer": tokenizer,
@@ -81,18 +80,18 @@ class TrainLoop:
         }
         self._settings |= {
             "batch": train_config.batch,
-            "seq_len": preparation.seq_len,
+            "seq_len": setup.seq_len,
             "seed": train_config.seed,
         }
         mark, self.checkpoint = folder.check(), folder.checkpoints.latest()
         saved = self.checkpoint.fields if self.checkpoint else {}
         if self.checkpoint:
-            require_same(saved["settings"], self._settings | preparation.mode(), folder.path)
+            require_same(saved["settings"], self._settings | setup.mode_settings(), folder.path)
         elif mark.get("has_model"):
             raise folder.lacks_checkpoint()
         self.saved_step = self.checkpoint.progress.step if self.checkpoint else 0
-        self.plan = preparation.plan(dataset.held_bytes, saved.get("split"))
-        preparation.require(self.plan)
+        self.plan = plan_training(setup, dataset.held_bytes, saved.get("split"))
+        require_trainable_plan(setup, self.plan)
         self._check_space()
         self._num_rows: int | None = (
             None if loop_config.steps else saved.get("epoch_rows") or dataset.count()
@@ -114,7 +113,7 @@ class TrainLoop:
             len(
                 {
                     nearest_folder(path).stat().st_dev
-                    for path in (self._preparation.scratch, self._folder.path)
+                    for path in (self._setup.environment.scratch, self._folder.path)
                 }
             )
             == 1
@@ -122,9 +121,7 @@ class TrainLoop:
 
     def _check_space(self) -> None:
         plan, folder = self.plan, self._folder.path
-        result_bytes = (
-            4 * plan.trained_parameters if self._preparation.units.lora else plan.weights_bytes
-        )
+        result_bytes = 4 * plan.trained_parameters if self._setup.units.lora else plan.weights_bytes
         passing = [
             part
             for part in plan.parts
@@ -142,7 +139,7 @@ class TrainLoop:
         """The folder must be claimed, and the weights local."""
         checkpoints = self._folder.checkpoints.folder
         run = TrainEngine(
-            self._preparation,
+            self._setup,
             self.plan,
             self.checkpoint,
             checkpoints if self._shares_disk() else None,
@@ -152,7 +149,7 @@ class TrainLoop:
         return run
 
     def _own(self, rows: Sequence[TokenRow]) -> TrainBatch:
-        place, seq_len = self._ranks.place, self._preparation.seq_len
+        place, seq_len = self._ranks.place, self._setup.seq_len
         own = rows[
             len(rows) * place.rank // place.world_size : len(rows)
             * (place.rank + 1)
@@ -168,9 +165,7 @@ class TrainLoop:
 
     def _validate(self, run: TrainEngine, poll: Callable[[], None]) -> float | None:
         rows = list(
-            self._dataset.validation_rows(
-                max(_VALIDATION_ROWS, self._preparation.train_config.batch)
-            )
+            self._dataset.validation_rows(max(_VALIDATION_ROWS, self._setup.train_config.batch))
         )
         return run.evaluate(self._own(rows), poll) if rows else None
 
@@ -207,7 +202,7 @@ class TrainLoop:
 
     def _step(self, run: TrainEngine, poll: Callable[[], None]) -> Step:
         train_config, every, start = (
-            self._preparation.train_config,
+            self._setup.train_config,
             self._loop_config.save_every,
             time.perf_counter(),
         )

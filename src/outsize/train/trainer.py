@@ -19,9 +19,10 @@ from outsize.train.config import TrainConfig, require_number
 from outsize.train.data.token_dataset import NO_LOSS
 from outsize.train.engine import Step, TrainEngine, require_same
 from outsize.train.output import OutputFolder
+from outsize.train.planning import plan_training, require_trainable_plan
 from outsize.train.ranks import joined
+from outsize.train.setup import prepare_training
 from outsize.train.strategy import TrainBatch
-from outsize.train.train_planner import TrainPlanner
 from outsize.utils.reporter import Reporter
 from outsize.utils.units import format_size
 
@@ -56,16 +57,13 @@ class Trainer:
             raise InputError(f"{resume} has no checkpoint to resume.")
         with ExitStack() as stack:
             ranks = stack.enter_context(joined(find_rank_info(), budget.device))
-            self._preparation = preparation = TrainPlanner(
-                model, budget, train_config, Reporter(), ranks
-            )
+            self._setup = setup = prepare_training(model, budget, train_config, Reporter(), ranks)
             if checkpoint:
-                require_same(checkpoint.fields["settings"], preparation.mode(), checkpoint.path)
-            preparation.require(
-                plan := preparation.plan(split=checkpoint and checkpoint.fields["split"])
-            )
-            preparation.download()
-            self._run: TrainEngine | None = TrainEngine(preparation, plan, checkpoint)
+                require_same(checkpoint.fields["settings"], setup.mode_settings(), checkpoint.path)
+            plan = plan_training(setup, split=checkpoint.fields["split"] if checkpoint else None)
+            require_trainable_plan(setup, plan)
+            setup.download()
+            self._run: TrainEngine | None = TrainEngine(setup, plan, checkpoint)
             self._resources = stack.pop_all()
 
     @property
@@ -86,9 +84,7 @@ class Trainer:
         """
         require_number("lr", lr, 0)
         batch = self._batch(input_ids, labels)
-        return self._open().step(
-            batch, self._preparation.train_config.peak_lr if lr is None else lr
-        )
+        return self._open().step(batch, self._setup.train_config.peak_lr if lr is None else lr)
 
     def evaluate(self, input_ids: Any, labels: Any = None) -> float:
         """The mean loss, with no dropout and no update."""
@@ -110,10 +106,10 @@ class Trainer:
         """It replaces only what a trainer of the same model and mode wrote."""
         output, ranks, settings = (
             OutputFolder(folder, "outsize.Trainer"),
-            self._preparation.ranks,
+            self._setup.ranks,
             self._open().settings,
         )
-        with output.claimed(ranks, self._preparation.source.path):
+        with output.claimed(ranks, self._setup.bundle.source.path):
             require_same(output.check().get("settings", {}), settings, output.path)
             if ranks.place.rank == 0:
                 output.note(settings=settings)
@@ -123,7 +119,7 @@ class Trainer:
         return self._open().measured_peak()
 
     def _batch(self, input_ids: Any, labels: Any) -> TrainBatch:
-        vocabulary = self._preparation.traced_model.vocabulary_size
+        vocabulary = self._setup.traced_model.vocabulary_size
         ids = _as_rows("input_ids", input_ids)
         batch = TrainBatch(ids, ids if labels is None else _as_rows("labels", labels))
         if batch.labels.shape != ids.shape:
@@ -142,10 +138,10 @@ class Trainer:
 
     def _make_room(self, num_tokens: int) -> None:
         """Plans again, with the state in a checkpoint meanwhile. If that fails, the old plan goes on."""
-        preparation, run = self._preparation, self._open()
-        if num_tokens > preparation.context_limit:
+        setup, run = self._setup, self._open()
+        if num_tokens > setup.context_limit:
             raise InputError(
-                f"A row has {num_tokens:,} tokens, and the model takes {preparation.context_limit:,}."
+                f"A row has {num_tokens:,} tokens, and the model takes {setup.context_limit:,}."
             )
         saved_bytes, plan = run.plan.checkpoint_bytes * bool(run.progress.step), run.plan
         too_long = f"A row has {num_tokens:,} tokens, and the plan is for {plan.seq_len:,}"
@@ -157,8 +153,8 @@ class Trainer:
                 f"{too_long}. A new plan needs {format_size(saved_bytes)} more of scratch disk for a while, which the "
                 "budget does not have. Give the trainer a larger seq_len."
             )
-        preparation.scratch.mkdir(parents=True, exist_ok=True)
-        aside = OutputFolder(tempfile.mkdtemp(prefix="training-", dir=preparation.scratch))
+        setup.environment.scratch.mkdir(parents=True, exist_ok=True)
+        aside = OutputFolder(tempfile.mkdtemp(prefix="training-", dir=setup.environment.scratch))
         try:
             if saved_bytes:
                 run.save_checkpoint(aside.checkpoints, {})
@@ -166,31 +162,26 @@ class Trainer:
             run.close()
             try:
                 self._run = TrainEngine(
-                    preparation, self._plan_for(num_tokens, disk_bytes), aside.checkpoints.latest()
+                    setup, self._plan_for(num_tokens, disk_bytes), aside.checkpoints.latest()
                 )
             except BaseException:
-                preparation.seq_len = plan.seq_len
-                self._run = TrainEngine(preparation, plan, aside.checkpoints.latest())
+                self._run = TrainEngine(setup, plan, aside.checkpoints.latest())
                 raise
         finally:
             if self._run or not saved_bytes:
                 shutil.rmtree(aside.path)
             else:
-                preparation.reporter.warn(
+                setup.reporter.warn(
                     f"The trainer could not start again. Give resume={str(aside.path)!r} to go on."
                 )
 
     def _plan_for(self, num_tokens: int, disk_bytes: int) -> TrainPlan:
-        preparation, options = self._preparation, self._preparation.options
-        preparation.options = replace(options, disk=disk_bytes)
-        try:
-            for seq_len in (min(2 * num_tokens, preparation.context_limit), num_tokens):
-                preparation.seq_len = seq_len
-                if (plan := preparation.plan()).fits:
-                    break
-        finally:
-            preparation.options = options
-        preparation.require(plan)
+        setup = self._setup.with_options(replace(self._setup.options, disk=disk_bytes))
+        for seq_len in (min(2 * num_tokens, setup.context_limit), num_tokens):
+            plan = plan_training(setup.with_sizes(seq_len=seq_len))
+            if plan.fits:
+                break
+        require_trainable_plan(setup, plan)
         return plan
 
     def _open(self) -> TrainEngine:

@@ -12,7 +12,8 @@ import transformers
 import outsize
 from outsize.backend.device import cuda, factory
 from outsize.errors import BudgetError, InputError
-from outsize.inference.sampling import SamplingParams
+from outsize.inference.request_factory import make_request
+from outsize.inference.sampling_params import SamplingParams
 from outsize.inference.startup.workload import Workload
 from outsize.planner.plan import Tier
 from outsize.utils.units import GiB, MiB
@@ -50,20 +51,20 @@ def gpu(request):
 def test_every_placement_matches_transformers(gpu, model_type, tmp_path):
     model = tiny.save_tiny(model_type, tmp_path)
     references = [parity.reference(model, prompt) for prompt in parity.PROMPTS]
-    preparation = parity.prepare(tmp_path, gpu=getattr(gpu, "enter_result", gpu))
+    builder = parity.prepare(tmp_path, gpu=getattr(gpu, "enter_result", gpu))
     with gpu:
-        parity.assert_parity(preparation, references, PLACEMENTS[1:])
-        parity.assert_batches(preparation, references, ATTENDS_ON_CPU)
+        parity.assert_parity(builder, references, PLACEMENTS[1:])
+        parity.assert_batches(builder, references, ATTENDS_ON_CPU)
 
 
 @pytest.mark.parametrize("lossy", [{"kv_dtype": "int8"}, {"kv_keep": 12}])
 def test_lossy_options_give_what_they_do_on_the_cpu(gpu, llama, lossy):
     with parity.start(parity.prepare(llama, **lossy), parity.RESIDENT) as engine:
         expected = parity.run(engine, Recorder(parity.PROMPTS[0]))
-    preparation = parity.prepare(llama, gpu=getattr(gpu, "enter_result", gpu), **lossy)
+    builder = parity.prepare(llama, gpu=getattr(gpu, "enter_result", gpu), **lossy)
     with (
         gpu,
-        parity.start(preparation, Placement(kv_tiers=(Tier.VRAM, Tier.RAM, Tier.DISK))) as engine,
+        parity.start(builder, Placement(kv_tiers=(Tier.VRAM, Tier.RAM, Tier.DISK))) as engine,
     ):
         parity.assert_close(
             parity.run(engine, Recorder(parity.PROMPTS[0])).logits, expected.logits, 0.05
@@ -73,9 +74,9 @@ def test_lossy_options_give_what_they_do_on_the_cpu(gpu, llama, lossy):
 def test_the_least_vram_holds_and_gives_the_same_answer(gpu, llama, llama_references):
     accelerator = getattr(gpu, "enter_result", gpu)
     least = parity.prepare(llama, gpu=accelerator).plan(Workload.any_prompt(parity.CONTEXT)).minimum
-    preparation = parity.prepare(llama, gpu=accelerator, vram=least.vram[0])
-    plan = preparation.plan(Workload.any_prompt(parity.CONTEXT))
-    with gpu, contextlib.closing(preparation.start(plan)) as engine:
+    builder = parity.prepare(llama, gpu=accelerator, vram=least.vram[0])
+    plan = builder.plan(Workload.any_prompt(parity.CONTEXT))
+    with gpu, contextlib.closing(builder.start(plan)) as engine:
         parity.assert_matches(parity.run(engine, Recorder(parity.PROMPTS[0])), llama_references[0])
         assert accelerator.peak_bytes() <= plan.planned_peak.vram[0] <= least.vram[0]
 
@@ -95,17 +96,15 @@ def test_a_small_copy_of_gpt_oss_stays_packed_in_vram_and_ram(gpu, tmp_path):
     with parity.start(prepare(), parity.RESIDENT) as engine:
         expected = parity.run(engine, Recorder(parity.PROMPTS[2], 3))
     accelerator, workload = getattr(gpu, "enter_result", gpu), Workload(parity.CONTEXT, 11, 11, 3)
-    preparation = prepare(gpu=accelerator)
-    least = preparation.plan(workload)
-    preparation.reconsider(
-        replace(preparation.options, vram=least.minimum.vram[0] + 10 * MiB), None
-    )
-    plan = preparation.plan(workload)
+    builder = prepare(gpu=accelerator)
+    least = builder.plan(workload)
+    builder.reconsider(replace(builder.setup.options, vram=least.minimum.vram[0] + 10 * MiB), None)
+    plan = builder.plan(workload)
     assert (
         set(plan.layout.tiers) == {Tier.VRAM, Tier.RAM}
         and plan.weights_bytes < 0.6 * plan.parameters
     )
-    with gpu, contextlib.closing(preparation.start(plan)) as engine:
+    with gpu, contextlib.closing(builder.start(plan)) as engine:
         parity.assert_close(
             parity.run(engine, Recorder(parity.PROMPTS[2], 3)).logits, expected.logits
         )
@@ -115,14 +114,14 @@ def test_a_small_copy_of_gpt_oss_stays_packed_in_vram_and_ram(gpu, tmp_path):
 
 
 def test_greedy_answers_share_one_copy_of_their_tokens(gpu, llama, llama_references):
-    preparation = parity.prepare(llama, gpu=getattr(gpu, "enter_result", gpu))
+    builder = parity.prepare(llama, gpu=getattr(gpu, "enter_result", gpu))
     greedy = SamplingParams(max_new_tokens=parity.NEW_TOKENS, ignore_eos=True)
     samplings = greedy, replace(greedy, temperature=1.0, top_k=1), greedy
     answers = [
-        preparation.answer(p, True, sampling)
+        make_request(builder.setup, p, sampling)
         for p, sampling in zip(parity.PROMPTS, samplings, strict=True)
     ]
-    with gpu, parity.start(preparation, Placement((Tier.VRAM,)), rows=3) as engine:
+    with gpu, parity.start(builder, Placement((Tier.VRAM,)), rows=3) as engine:
         parity.run(engine, *answers)
     assert [answer.token_ids[answer.prompt_tokens :] for answer in answers] == [
         ids for ids, _ in llama_references
@@ -132,8 +131,8 @@ def test_greedy_answers_share_one_copy_of_their_tokens(gpu, llama, llama_referen
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_half_precision_stays_near_float32(llama, llama_references, dtype):
-    preparation = parity.prepare(llama, gpu=cuda.Cuda(), dtype=dtype)
-    with parity.start(preparation, PLACEMENTS[-1]) as engine:
+    builder = parity.prepare(llama, gpu=cuda.Cuda(), dtype=dtype)
+    with parity.start(builder, PLACEMENTS[-1]) as engine:
         prompt = parity.PROMPTS[0]
         parity.assert_close(
             parity.run(engine, Recorder(prompt, 1)).logits,
@@ -154,8 +153,8 @@ def test_bfloat16_weights_do_not_overflow_on_a_card_without_it(gpu, tmp_path, ca
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype="float32"),
         parity.PROMPTS[2],
     )
-    preparation = parity.prepare(tmp_path, gpu=accelerator, dtype="auto")
-    with gpu, parity.start(preparation, PLACEMENTS[1]) as engine:
+    builder = parity.prepare(tmp_path, gpu=accelerator, dtype="auto")
+    with gpu, parity.start(builder, PLACEMENTS[1]) as engine:
         parity.assert_matches(parity.run(engine, Recorder(parity.PROMPTS[2])), expected)
     assert "has no bfloat16" in caplog.text
 
@@ -170,9 +169,9 @@ def test_auto_picks_the_gpu(llama):
 @mock.patch("outsize.backend.rates.gpu_rates", return_value=[1e14, 1e12, 2e10])
 class TestTheDoubleNotices:
     def run(self, llama, references, gpu):
-        preparation = parity.prepare(llama, gpu=gpu)
+        builder = parity.prepare(llama, gpu=gpu)
         with gpu:
-            parity.assert_parity(preparation, references, PLACEMENTS[1:2])
+            parity.assert_parity(builder, references, PLACEMENTS[1:2])
 
     def test_a_slot_refilled_while_in_use(self, _, llama, llama_references):
         gpu = GpuDouble()

@@ -28,8 +28,8 @@ def plain(tmp_path_factory):
 
 
 def assert_matches(folder, model, placements=(parity.RESIDENT, parity.STREAMED)):
-    preparation = parity.prepare(folder, slab_bytes=SLAB_BYTES)
-    parity.assert_parity(preparation, [parity.reference(model, parity.PROMPTS[0])], placements)
+    builder = parity.prepare(folder, slab_bytes=SLAB_BYTES)
+    parity.assert_parity(builder, [parity.reference(model, parity.PROMPTS[0])], placements)
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -82,7 +82,7 @@ def test_gpt2_whose_matrices_are_transposed(tmp_path):
 def test_each_rank_reads_its_slice(plain, tmp_path):
     """With 48 inputs each, the ranks share a group."""
     model = quantized.quantize_projections(plain, tmp_path, "gptq")
-    whole = parity.prepare(tmp_path, slab_bytes=SLAB_BYTES).traced_model
+    whole = parity.prepare(tmp_path, slab_bytes=SLAB_BYTES).setup.traced_model
     for rank in range(2):
         part = whole.for_shard(ShardSpec(rank=rank, ranks=2))
         for name, dim in (("self_attn.q_proj", 0), ("mlp.up_proj", 0), ("mlp.down_proj", 1)):
@@ -108,8 +108,6 @@ def test_on_a_gpu(plain, tmp_path):
     model = quantized.quantize_projections(plain, tmp_path, "gptq-act-order")
     references, gpu = [parity.reference(model, parity.PROMPTS[0])], GpuDouble()
     with mock.patch("outsize.backend.rates.gpu_rates", return_value=[1e14, 1e12, 2e10]):
-        preparation = parity.prepare(tmp_path, gpu, SLAB_BYTES)
+        builder = parity.prepare(tmp_path, gpu, SLAB_BYTES)
         with gpu:
-            parity.assert_parity(
-                preparation, references, [Placement((Tier.DISK, Tier.RAM, Tier.VRAM))]
-            )
+            parity.assert_parity(builder, references, [Placement((Tier.DISK, Tier.RAM, Tier.VRAM))])

@@ -11,6 +11,7 @@ from unittest import mock
 
 import pytest
 import torch
+from outsize.inference.startup.job import Preparation
 from safetensors.torch import load_file
 from typer.testing import CliRunner
 
@@ -23,7 +24,6 @@ from outsize.checkpoint.source import CheckpointSource
 from outsize.checkpoint.weight_files import WeightFiles
 from outsize.cli.main import app
 from outsize.errors import BudgetError, InputError, OutsizeError
-from outsize.inference.startup.job import Preparation
 from outsize.options import Options
 from outsize.utils.reporter import Reporter
 from tests.checkpoint.quantizer.test_weights import rounded
@@ -143,7 +143,7 @@ def test_the_plan_from_before_the_download_is_the_one_that_runs(hub, tmp_path): 
     assert plan.download_bytes and not QuantCacheDir(tmp_path).entries()
     with outsize.load("org/model", **options) as model:
         assert (
-            model._preparation.traced_model.weights_bytes
+            model._builder.setup.traced_model.weights_bytes
             == plan.weights_bytes
             < 1.2 * plan.parameters
         )
@@ -157,16 +157,16 @@ def test_a_cache_of_version_1_opens(tmp_path):
     os.utime(model / "model.safetensors", (0, 0))
     with closing(
         Preparation(model, Options(quantize="int4", scratch=tmp_path), reporter)
-    ) as preparation:
-        (path := preparation.storage.cache("int4").path).parent.mkdir()
+    ) as builder:
+        (path := builder.setup.traces.variants.cache("int4").path).parent.mkdir()
         shutil.copyfile(model / "int4.blocks", path)
-        preparation.download()
+        builder.setup.download()
     assert path.read_bytes() == (model / "int4.blocks").read_bytes()
     with WeightFiles([str(path)]) as files:
         for name, source in load_file(model / "model.safetensors").items():
             if source.ndim == 2:
                 files.load(
-                    preparation.traced_model.stored[name], found := torch.empty(source.shape)
+                    builder.setup.traced_model.stored[name], found := torch.empty(source.shape)
                 )
                 assert found.equal(
                     rounded(source, "Q4_0", True) if ".h." in name else rounded(source, "Q8_0")

@@ -7,6 +7,7 @@ import gguf
 import numpy as np
 import pytest
 import torch
+from outsize.inference.startup.job import Preparation
 from safetensors.torch import load_file, save_file
 
 import outsize
@@ -17,7 +18,6 @@ from outsize.checkpoint.random_weights import RandomFiles, random_file
 from outsize.checkpoint.stored_tensor import Extent, StoredTensor, files_of
 from outsize.checkpoint.weight_files import WeightFiles
 from outsize.errors import InputError
-from outsize.inference.startup.job import Preparation
 from outsize.options import Options
 from outsize.utils.reporter import Reporter
 from tests.support import tiny
@@ -61,11 +61,11 @@ def test_bytes_are_those_of_the_gguf_library(format, transposed, tmp_path, monke
 def test_each_matrix_takes_its_format_along_its_inputs(model_type, quantize, changes, tmp_path):
     plain = tiny.save_tiny(model_type, tmp_path / "model", **changes)
     options = Options(quantize=quantize, scratch=tmp_path, device="cpu")
-    with closing(Preparation(tmp_path / "model", options, Reporter())) as preparation:
-        planned = preparation.traced_model.stored, [*map(str, preparation.traced_model.cached)]
-        offsets = [placed.offset for placed in preparation.traced_model.cached.values()]
-        preparation.download()
-        stored = preparation.traced_model.stored
+    with closing(Preparation(tmp_path / "model", options, Reporter())) as builder:
+        planned = builder.setup.traced_model.stored, [*map(str, builder.setup.traced_model.cached)]
+        offsets = [placed.offset for placed in builder.setup.traced_model.cached.values()]
+        builder.setup.download()
+        stored = builder.setup.traced_model.stored
     assert [t.extents[0].reads for t in planned[0].values()] == [
         t.extents[0].reads for t in stored.values()
     ]

@@ -99,10 +99,10 @@ def test_own_caches_and_shared_keys(pair, model_type, parallel, shape, tmp_path)
 )
 def test_guesses_are_verified_by_all_ranks(pair, model_type, parallel, tmp_path):
     model = speculation.save_pair(model_type, tmp_path)
-    preparation = parity.prepare(
+    builder = parity.prepare(
         tmp_path / "model", workers=pair, parallel=parallel, draft=tmp_path / "draft"
     )
-    [own], draft_trees = speculation.answer(preparation, PROMPTS[2:])
+    [own], draft_trees = speculation.answer(builder, PROMPTS[2:])
     assert own.token_ids == speculation.greedy(model, PROMPTS[2]) and len(draft_trees) < 20
 
 
@@ -111,10 +111,10 @@ def test_an_adapter_is_sliced_with_its_matrices(pair, tmp_path):
     adapted = peft.get_peft_model(tiny.save_tiny("llama", tmp_path / "model"), config)
     adapted.save_pretrained(tmp_path / "adapter")
     references = [parity.reference(adapted.merge_and_unload(), PROMPTS[0])]
-    preparation = parity.prepare(
+    builder = parity.prepare(
         tmp_path / "model", workers=pair, parallel="tensor", adapter=tmp_path / "adapter"
     )
-    parity.assert_parity(preparation, references, [parity.STREAMED])
+    parity.assert_parity(builder, references, [parity.STREAMED])
 
 
 @pytest.mark.parametrize("parallel", ["tensor", "pipeline"])
@@ -128,13 +128,11 @@ def test_eviction_keeps_what_one_rank_does(pair, llama, parallel):
 
 def test_each_rank_holds_and_reads_only_its_slice(pair, llama):
     def bytes_of(**options):
-        preparation = parity.prepare(llama, **options)
-        plan = preparation.plan(Workload.any_prompt(parity.CONTEXT))
-        with parity.start(preparation, parity.STREAMED) as engine:
+        builder = parity.prepare(llama, **options)
+        plan = builder.plan(Workload.any_prompt(parity.CONTEXT))
+        with parity.start(builder, parity.STREAMED) as engine:
             parity.run(engine, Recorder(PROMPTS[2], 20))
-            return sum(
-                p.num_bytes for p in plan.parts if p.name == "weights"
-            ), engine.batcher.bytes_read()
+            return sum(p.num_bytes for p in plan.parts if p.name == "weights"), engine.bytes_read()
 
     assert bytes_of(workers=pair, parallel="tensor") == pytest.approx(bytes_of(), rel=0.05)
 
@@ -142,15 +140,15 @@ def test_each_rank_holds_and_reads_only_its_slice(pair, llama):
 def test_a_pipeline_has_a_pass_in_each_stage_and_survives_a_cancelled_one(
     pair, llama, llama_references
 ):
-    preparation = parity.prepare(llama, workers=pair, parallel="pipeline")
-    with parity.start(preparation, parity.RESIDENT, rows=4) as engine:
+    builder = parity.prepare(llama, workers=pair, parallel="pipeline")
+    with parity.start(builder, parity.RESIDENT, rows=4) as engine:
         *kept, cancelled = recorders = [Recorder(PROMPTS[index]) for index in (0, 1, 2, 2)]
         for recorder in recorders:
-            engine.submit(recorder)
+            engine.add(recorder)
         for _ in range(3):
             engine.step()
             assert (
-                len(engine.batcher.flights) == 1
+                len(engine.in_flight) == 1
             )  # the other rank works on it while this one ends the last
         assert cancelled.under_way
         cancelled.is_finished = True
@@ -181,9 +179,9 @@ def test_on_the_gpu_double(llama, llama_references):
             workers.ask(worker_groups.use_a_gpu_double)
         workers.rank.links._device = (gpu := GpuDouble()).torch_device
         for parallel in ("tensor", "pipeline"):
-            preparation = parity.prepare(llama, gpu=gpu, workers=workers, parallel=parallel)
+            builder = parity.prepare(llama, gpu=gpu, workers=workers, parallel=parallel)
             with gpu:
-                parity.assert_parity(preparation, llama_references[:1], [_ON_GPUS])
+                parity.assert_parity(builder, llama_references[:1], [_ON_GPUS])
 
 
 @pytest.mark.gpu
@@ -199,10 +197,10 @@ def test_on_real_cards(models, caplog):
         print(workers.connection, caplog.text)
         for folder, references in models:
             for parallel in ("tensor", "pipeline"):
-                preparation = parity.prepare(
+                builder = parity.prepare(
                     folder, gpu=cuda.Cuda(), workers=workers, parallel=parallel
                 )
-                parity.assert_parity(preparation, references[:1], [_ON_GPUS])
+                parity.assert_parity(builder, references[:1], [_ON_GPUS])
                 parity.assert_batches(
-                    preparation, references, replace(_ON_GPUS, chunk_tokens=24, chunks_per_pass=1)
+                    builder, references, replace(_ON_GPUS, chunk_tokens=24, chunks_per_pass=1)
                 )

@@ -13,7 +13,8 @@ import transformers
 import outsize
 from outsize.backend.device.cuda import Cuda
 from outsize.errors import BudgetError, InputError
-from outsize.inference.sampling import SamplingParams
+from outsize.inference.request_factory import make_request
+from outsize.inference.sampling_params import SamplingParams
 from outsize.inference.speculative.draft_tree import DraftNode, DraftTree
 from outsize.inference.speculative.ngrams import add_ngrams
 from outsize.inference.speculative.speculator import Speculator
@@ -51,9 +52,9 @@ def _watching():
     return mock.patch.object(Speculator, "learn", autospec=True, side_effect=Speculator.learn)
 
 
-def answer(preparation, prompts, placement=_WIDE):
-    answers = [preparation.answer(prompt, True, _GREEDY) for prompt in prompts]
-    with _watching() as spy, parity.start(preparation, placement, rows=len(prompts)) as engine:
+def answer(builder, prompts, placement=_WIDE):
+    answers = [make_request(builder.setup, prompt, _GREEDY) for prompt in prompts]
+    with _watching() as spy, parity.start(builder, placement, rows=len(prompts)) as engine:
         parity.run(engine, *answers)
     return answers, [call.args[2] for call in spy.call_args_list]
 
@@ -72,8 +73,8 @@ def answer(preparation, prompts, placement=_WIDE):
 )
 def test_greedy_tokens_are_transformers(model_type, placement, tmp_path):
     model, prompt = save_pair(model_type, tmp_path), parity.PROMPTS[2]
-    preparation = parity.prepare(tmp_path / "model", draft=tmp_path / "draft")
-    [own], draft_trees = answer(preparation, [prompt], placement)
+    builder = parity.prepare(tmp_path / "model", draft=tmp_path / "draft")
+    [own], draft_trees = answer(builder, [prompt], placement)
     assert own.token_ids == greedy(model, prompt) and len(draft_trees) < 0.7 * _NEW_TOKENS
     assert any(trial.span.branches for trial in draft_trees) == (
         model_type not in ("qwen3_next", "bloom")
@@ -95,12 +96,12 @@ def test_answers_share_their_passes_and_their_draft(pair, device):
     placement = replace(_WIDE, tiers=(Tier.VRAM, Tier.RAM)) if gpu else _WIDE
     prompts = parity.PROMPTS[2], parity.PROMPTS[0]
     with mock.patch("outsize.backend.rates.gpu_rates", return_value=[1e14, 1e12, 2e10]):
-        preparation = parity.prepare(folder, gpu=gpu, draft=draft, context=70)
+        builder = parity.prepare(folder, gpu=gpu, draft=draft, context=70)
     with (
         gpu if device == "double" else contextlib.nullcontext(),
         mock.patch("outsize.inference.startup.draft_model._CACHE_SHARE", 9),
     ):
-        answers, draft_trees = answer(preparation, prompts, placement)
+        answers, draft_trees = answer(builder, prompts, placement)
     assert [own.token_ids for own in answers] == [greedy(model, prompt) for prompt in prompts]
     assert len(draft_trees) < _NEW_TOKENS
 
@@ -129,7 +130,10 @@ def test_a_draft_in_16_bits_is_rounded_as_it_loads(model_type, tmp_path):
     ):
         if not model._preparation.hardware.kernels.startswith("avx"):
             pytest.skip("only x86 kernels multiply bytes")
-        runners = model._engine.batcher.speculator.draft_proposer.runner, cached._engine.runner
+        runners = (
+            model._loaded.engine.scheduler.speculator.draft_proposer.runner,
+            cached._loaded.engine.runner,
+        )
         ours, theirs = (
             torch.cat(list(runner.weights.weight_store.in_ram.values())) for runner in runners
         )

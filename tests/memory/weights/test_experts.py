@@ -30,13 +30,13 @@ def mixture(tmp_path_factory):
     )
 
 
-def _expert_reads(preparation, placement, recorder):
+def _expert_reads(builder, placement, recorder):
     """The slabs of experts that each pass after the prompt's reads."""
-    shares, passes = preparation.traced_model.shares, []
+    shares, passes = builder.setup.traced_model.shares, []
     watching = mock.patch.object(WeightFiles, "fetch", autospec=True, side_effect=WeightFiles.fetch)
-    with watching as fetch, parity.start(preparation, placement) as engine:
-        engine.submit(recorder)
-        while not engine.batcher.is_idle:
+    with watching as fetch, parity.start(builder, placement) as engine:
+        engine.add(recorder)
+        while not engine.is_idle:
             fetch.reset_mock()
             engine.step()
             passes.append(
@@ -49,10 +49,10 @@ def _expert_reads(preparation, placement, recorder):
 def test_a_token_reads_only_its_own_experts(mixture, on_gpu):
     (folder, ids, choices), gpu = mixture, GpuDouble()
     with mock.patch("outsize.backend.rates.gpu_rates", return_value=[1e14, 1e12, 2e10]):
-        preparation = parity.prepare(folder, gpu=gpu if on_gpu else None)
-    matrices = preparation.traced_model.matrices
+        builder = parity.prepare(folder, gpu=gpu if on_gpu else None)
+    matrices = builder.setup.traced_model.matrices
     with gpu:
-        passes = _expert_reads(preparation, parity.STREAMED, recorder := Recorder(_PROMPT))
+        passes = _expert_reads(builder, parity.STREAMED, recorder := Recorder(_PROMPT))
     assert recorder.token_ids == ids[: len(recorder.token_ids)]
     for position, slabs in enumerate(passes, len(_PROMPT)):
         needed = [
@@ -67,9 +67,9 @@ def test_a_token_reads_only_its_own_experts(mixture, on_gpu):
 
 def test_the_busiest_experts_become_resident(mixture):
     folder, ids, _ = mixture
-    preparation, half = parity.prepare(folder), replace(Placement(), tiers=(Tier.DISK, Tier.RAM))
-    adapting = _expert_reads(preparation, half, recorder := Recorder(_PROMPT, 80))
+    builder, half = parity.prepare(folder), replace(Placement(), tiers=(Tier.DISK, Tier.RAM))
+    adapting = _expert_reads(builder, half, recorder := Recorder(_PROMPT, 80))
     with mock.patch("outsize.memory.weights.expert_cache_policy._REVIEW_PASSES", 1000):
-        fixed = _expert_reads(preparation, half, Recorder(_PROMPT, 80))
+        fixed = _expert_reads(builder, half, Recorder(_PROMPT, 80))
     assert recorder.token_ids == ids
     assert sum(map(len, adapting[40:])) < 0.6 * sum(map(len, fixed[40:]))

@@ -25,18 +25,18 @@ PROMPTS = [
 @pytest.mark.parametrize(("kv_keep", "chunks_per_pass"), [(0.3, 1), (0.9, 2), (7, 3)])
 def test_prompts_side_by_side_evict_as_each_does_alone(llama, device, kv_keep, chunks_per_pass):
     gpu = cuda.Cuda() if device == "cuda" else None
-    preparation = parity.prepare(llama, gpu=gpu, context=CONTEXT, kv_keep=kv_keep)
+    builder = parity.prepare(llama, gpu=gpu, context=CONTEXT, kv_keep=kv_keep)
     tiers = (Tier.VRAM if gpu else Tier.RAM, Tier.DISK)
     with parity.start(
-        preparation, Placement((Tier.RAM,), 600, chunks_per_pass, kv_tiers=tiers), 7
+        builder, Placement((Tier.RAM,), 600, chunks_per_pass, kv_tiers=tiers), 7
     ) as engine:
         recorders = parity.run(engine, *(Recorder(prompt, 8) for prompt in PROMPTS))
         assert (
-            engine.runner.scheduler.passes <= 11
+            engine.runner.executor.num_steps <= 11
         )  # three steps of the longest prompt, and its answer
     for recorder in recorders:
         plain = plain_h2o(
-            recorder.prompt_tokens, preparation.options.kept_tokens(recorder.prompt_tokens)
+            recorder.prompt_tokens, builder.setup.options.kept_tokens(recorder.prompt_tokens)
         )
         parity.assert_close(recorder.logits, logits_of(with_attention(llama, plain), recorder))
 
@@ -47,11 +47,13 @@ def test_prompts_side_by_side_evict_as_each_does_alone(llama, device, kv_keep, c
 )
 @pytest.mark.filterwarnings("error:Triton cannot be used")
 def test_the_triton_kernels_evict_alike(llama):
-    preparation = parity.prepare(llama, context=CONTEXT, kv_keep=33)
+    builder = parity.prepare(llama, context=CONTEXT, kv_keep=33)
     with (
-        mock.patch("outsize.inference.startup.job.cpu_kernels", return_value=TritonKernels()),
+        mock.patch(
+            "outsize.inference.startup.rank_loader.cpu_kernels", return_value=TritonKernels()
+        ),
         parity.start(
-            preparation, Placement((Tier.RAM,), 600, kv_tiers=(Tier.RAM, Tier.DISK)), 3
+            builder, Placement((Tier.RAM,), 600, kv_tiers=(Tier.RAM, Tier.DISK)), 3
         ) as engine,
     ):
         recorders = parity.run(engine, *(Recorder(prompt, 3) for prompt in PROMPTS[-3:]))

@@ -84,7 +84,9 @@ def test_h2o_matches_a_plain_one(llama, kv_keep, placement, batch):
     with parity.start(
         parity.prepare(llama, context=CONTEXT, kv_keep=kv_keep), placement, 3, batch
     ) as engine:
-        assert engine.batcher.layout.kv.pools[None].num_pages <= 3 * batch  # of 10 without eviction
+        assert (
+            engine.scheduler.layout.kv.pools[None].num_pages <= 3 * batch
+        )  # of 10 without eviction
         recorders = parity.run(engine, *(Recorder(prompt, 15) for prompt in LONG))
     for recorder in recorders:
         keep = kv_keep if kv_keep > 1 else int(kv_keep * recorder.prompt_tokens)

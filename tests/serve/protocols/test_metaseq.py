@@ -14,7 +14,7 @@ import torch
 from transformers import AutoTokenizer
 
 from outsize.cli.main import app
-from outsize.serve.protocols.nucleus import NucleusParams
+from outsize.inference.factual_nucleus import FactualNucleus
 from tests.support import metaseq
 
 PARLAI = {
@@ -153,11 +153,10 @@ def test_samples_keep_to_the_factual_nucleus_and_the_best_come_first(ask, origin
 
 
 def test_the_nucleus_narrows_through_a_sentence():
-    rules = NucleusParams(
-        **dict.fromkeys(NucleusParams.__dataclass_fields__)
-        | {"top_p": 0.9, "decay": 0.5, "min_top_p": 0.3}
+    nucleus = FactualNucleus(
+        temperature=1, top_p=0.9, decay=0.5, min_top_p=0.3, sentence_end_ids=frozenset()
     )
-    assert [rules.share(since) for since in (None, 0, 1, 2, 3)] == [0.9, 0.9, 0.9, 0.45, 0.3]
+    assert [nucleus.top_p_at(since) for since in (None, 0, 1, 2, 3)] == [0.9, 0.9, 0.9, 0.45, 0.3]
 
 
 @pytest.mark.parametrize(

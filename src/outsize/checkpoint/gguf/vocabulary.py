@@ -20,7 +20,7 @@ ENDS_OF_TURNS = (
     "<|endoftext|>",
     "<|end_of_text|>",
     "<EOT>",
-    "<｜end▁of▁sentence｜>",  # noqa: RUF001
+    "<｜end▁of▁sentence｜>",
 )
 
 

@@ -99,7 +99,7 @@ class DraftProposer:
                 for token, claim in zip(own_tokens, own_claims, strict=True):
                     parent.add(token, SOURCE, claim)
 
-        self.runner.scheduler.run([Chunk((span,))], add_children)
+        self.runner.executor.run([Chunk((span,))], add_children)
 
     def _lane_for(self, tokens: list[int]) -> _Lane:
         """The one that this answer had, or a new one, or the one that has waited longest."""

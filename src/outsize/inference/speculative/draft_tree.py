@@ -100,11 +100,11 @@ class DraftTree:
                 self.trunk if guess.parent is (self.trunk[-1] if self.trunk else root) else others
             ).append(guess)
         self._rows = {guess: row for row, guess in enumerate([root, *self.trunk, *others])}
-        self._reached, known = root, request.token_ids[request.computed :]
+        self._reached, known = root, request.token_ids[request.num_computed :]
         self.span = Span(
             request.seq_cache,
             known + [guess.token for guess in (*self.trunk, *others)],
-            request.computed,
+            request.num_computed,
             self.known_tokens,
             1 + len(guesses),
             branches(root, self.trunk, others, len(known)),

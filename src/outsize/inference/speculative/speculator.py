@@ -53,7 +53,7 @@ class Speculator:
             for request in requests
             if isinstance(request, GenerationRequest) and request.is_decoding
         ]
-        self._known = sum(len(answer.token_ids) - answer.computed for answer in answers)
+        self._known = sum(len(answer.token_ids) - answer.num_computed for answer in answers)
         self._seconds = (
             self._prices.warm
             if self._runner.weights.weight_store.disk.is_warm
@@ -75,7 +75,7 @@ class Speculator:
                 key=lambda g: -g.chance,
             )
             draft_tree = draft_trees[answer] = DraftTree(answer, root, guesses)
-            if draft_tree.trunk and not self._cache_manager.before_guesses(
+            if draft_tree.trunk and not self._cache_manager.before_drafts(
                 answer, draft_tree.span.positions.stop
             ):
                 draft_trees[answer] = DraftTree(answer, root, [])

@@ -25,7 +25,7 @@ NETWORK = Link(1e-4, 10e9)
 _MAX_HOSTS, _MAX_GPUS = 64, 16
 _COUNTED = re.compile(
     r"(?:(\d{1,4})\s*[x×*]\s*)?(?:(\d{1,4})\s*[x×*]\s*)?(.*?)(?:\s*[ :×*]x?\s*(\d))?"
-)  # noqa: RUF001
+)
 _UNTELLING = re.compile(r"^(aws|ml)\b|nvidia|geforce|tesla|sxm\d?|hbm\de?|gpus?\b")
 
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -11,8 +11,9 @@ from outsize.errors import FieldError
 from outsize.inference.chat.deltas import CallArguments, CallStart, Content, Delta, Reasoning
 from outsize.inference.chat.output_parser import OutputParser
 from outsize.inference.chat.settings import ChatSettings
+from outsize.inference.generation_request import TokenLogprobs
 from outsize.inference.tokenizer.detokenizer import Detokenizer
-from outsize.serve.choice import Choice, TokenLogprobs
+from outsize.serve.choice import Choice
 from outsize.serve.limits import MAX_LOGPROBS, PARSED_BYTES_PER_BYTE
 from outsize.serve.parsed_request import (
     PROMPT_TOKEN_BYTES,
@@ -120,10 +121,9 @@ class ChatCompletion(Completion):
         self._new_tokens = new_tokens_for(
             len(turn.token_ids), asked, served.sampling.max_new_tokens, name, served
         )
-        self._choice_params = replace(
-            choice_params,
+        self._choice_params = choice_params.with_extras(
             top_logprobs=fields.top_logprobs if fields.logprobs or fields.top_logprobs else None,
-            make_grammar=turn.grammar if turn.grammar_bytes else None,
+            make_constraint=turn.grammar if turn.grammar_bytes else None,
         )
         self._told: dict[int, _Told] = {}
         kept_bytes = len(
@@ -186,7 +186,9 @@ class ChatCompletion(Completion):
             if value
         }
         logprobs = (
-            self._logprobs(choice.scores) if self._choice_params.top_logprobs is not None else None
+            self._logprobs(choice.scores)
+            if self._choice_params.extras.top_logprobs is not None
+            else None
         )
         return {
             "message": message,

@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 from pydantic import Field
 
+from outsize.inference.generation_request import TokenLogprobs
 from outsize.inference.tokenizer.detokenizer import Detokenizer
-from outsize.serve.choice import Choice, TokenLogprobs
+from outsize.serve.choice import Choice
 from outsize.serve.limits import MAX_LOGPROBS
 from outsize.serve.parsed_request import (
     PROMPT_TOKEN_BYTES,
@@ -62,8 +63,8 @@ class TextCompletion(Completion):
         super().__init__(fields := checked(_Fields, given), served)
         prompts = read_prompts(fields.prompt, served.vocabulary_size)
         require_few_choices(len(prompts), fields.n, "n")
-        self._choice_params = replace(
-            read_wishes(fields, served), top_logprobs=fields.logprobs, scores_prompt=fields.echo
+        self._choice_params = read_wishes(fields, served).with_extras(
+            top_logprobs=fields.logprobs, scores_prompt=fields.echo
         )
         self._prompts: list[tuple[list[int], int]] = []
         self._told = defaultdict[int, _Told](_Told)
@@ -104,14 +105,14 @@ class TextCompletion(Completion):
         told, pieces = self._told[index], choice.pieces[self._told[index].pieces :]
         if not (pieces or has_ended):
             return
-        echoes = self._choice_params.scores_prompt and not told.has_begun
+        echoes = self._choice_params.extras.scores_prompt and not told.has_begun
         prompt = (
             self._served.tokenizer.decode(choice.token_ids[: choice.prompt_tokens])
             if told.pieces == 0
             else ""
         )
         item: Json = {"text": prompt * echoes + "".join(pieces)}
-        if self._choice_params.top_logprobs is not None:
+        if self._choice_params.extras.top_logprobs is not None:
             told.offset = told.offset if told.has_begun or echoes else len(prompt)
             scores = choice.scores[told.scores :]
             item["logprobs"] = self._logprobs(scores, choice.token_ids[:echoes], told)

@@ -11,7 +11,8 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field
 
-from outsize.inference.sampling import SamplingParams
+from outsize.inference.factual_nucleus import FactualNucleus
+from outsize.inference.sampling_params import ExtraSamplingParams, Penalties, SamplingParams
 from outsize.inference.tokenizer.detokenizer import Detokenizer
 from outsize.inference.tokenizer.tokenizer import PromptTooLong
 from outsize.serve.choice import Choice, ChoiceParams
@@ -26,7 +27,6 @@ from outsize.serve.parsed_request import (
     require_room,
 )
 from outsize.serve.protocols.fields import Count, RequestFields, checked, read_prompts, read_stops
-from outsize.serve.protocols.nucleus import NucleusChoice, NucleusParams
 
 _MAX_SAMPLES = 16
 _Tenths = Annotated[float, Field(ge=-1e4, le=1e4), AfterValidator(lambda value: round(value, 1))]
@@ -59,12 +59,6 @@ class MetaseqCompletion(ParsedRequest):
         self._n = min(max(1, fields.n), _MAX_SAMPLES)
         self._samples = min(max(self._n, fields.best_of), _MAX_SAMPLES)
         require_few_choices(len(prompts), self._samples, "best_of")
-        top_logprobs = min(fields.logprobs, MAX_LOGPROBS)
-        self._choice_params = ChoiceParams(
-            sampling=SamplingParams(temperature=1),
-            top_logprobs=top_logprobs,
-            scores_prompt=fields.echo,
-        )
         special = served.tokenizer.special_ids()
         with blaming("prompt"):
             first = served.tokenizer.encode("a", raw=True, max_num_tokens=8)[0]
@@ -74,7 +68,8 @@ class MetaseqCompletion(ParsedRequest):
             if self._adds_lead
             else special.get("bos_token_id") or min(served.eos_ids, default=0)
         )
-        self._rules = self._read_rules(fields, len(prompts), special.get("pad_token_id"))
+        extras = self._read_extras(fields, len(prompts), special.get("pad_token_id"))
+        self._choice_params = ChoiceParams(SamplingParams(temperature=1), extras)
         self._prompts: list[tuple[list[int], int]] = []
         self.question_bytes = self.answer_bytes = 0
         for prompt in prompts:
@@ -85,23 +80,30 @@ class MetaseqCompletion(ParsedRequest):
             )
             require_room(self, served.limits)
 
-    def _read_rules(self, fields: _Fields, num_prompts: int, pad: int | None) -> NucleusParams:
+    def _read_extras(
+        self, fields: _Fields, num_prompts: int, pad: int | None
+    ) -> ExtraSamplingParams:
         def first_tokens(texts: Sequence[str]) -> frozenset[int]:
             return frozenset(token for text in texts for token in self._last_tokens(text)[:1])
 
         counted = fields.alpha_src_penalty_end_idx
-        return NucleusParams(
+        nucleus = FactualNucleus(
             temperature=fields.temperature,
             top_p=fields.top_p,
             decay=fields.lambda_decay,
             min_top_p=fields.omega_bound,
-            min_tokens=fields.min_tokens,
-            banned=frozenset([] if pad is None or pad in self._served.eos_ids else [pad]),
-            stops=first_tokens(read_stops(fields.stop)),
-            sentence_ends=first_tokens(".?!"),
-            penalties=(fields.alpha_presence, fields.alpha_frequency),
-            prompt_penalties=(fields.alpha_presence_src, fields.alpha_frequency_src),
-            counted_prompt_tokens=counted if counted > 0 and num_prompts == 1 else None,
+            sentence_end_ids=first_tokens(".?!"),
+        )
+        return ExtraSamplingParams(
+            top_logprobs=min(fields.logprobs, MAX_LOGPROBS),
+            scores_prompt=fields.echo,
+            min_new_tokens=fields.min_tokens,
+            banned_ids=frozenset([] if pad is None or pad in self._served.eos_ids else [pad]),
+            stop_ids=first_tokens(read_stops(fields.stop)),
+            penalties=Penalties(fields.alpha_presence, fields.alpha_frequency),
+            prompt_penalties=Penalties(fields.alpha_presence_src, fields.alpha_frequency_src),
+            num_penalized_prompt_tokens=counted if counted > 0 and num_prompts == 1 else None,
+            nucleus=nucleus,
         )
 
     def _last_tokens(self, text: str) -> list[int]:
@@ -135,13 +137,12 @@ class MetaseqCompletion(ParsedRequest):
     def make_choices(self) -> list[Choice]:
         served = self._served
         return [
-            NucleusChoice(
+            Choice(
                 ids,
                 count,
                 self._choice_params,
                 served.eos_ids,
                 Detokenizer(served.tokenizer.decode, ()),
-                self._rules,
             )
             for ids, count in self._prompts
             for _ in range(self._samples)
@@ -158,7 +159,7 @@ class MetaseqCompletion(ParsedRequest):
         return head | {"model": self._served.name, "choices": list(map(self._worded, best))}
 
     def _worded(self, choice: Choice) -> Json:
-        served, echoes = self._served, self._choice_params.scores_prompt
+        served, echoes = self._served, self._choice_params.extras.scores_prompt
         has_eos = any(token in served.eos_ids for token in choice.new_token_ids[-1:])
         scores = choice.scores[: len(choice.scores) - has_eos]
         token_ids, nothing = [score.token for score in scores], [None] * echoes
@@ -169,7 +170,7 @@ class MetaseqCompletion(ParsedRequest):
                 "tokens": list(map(served.spell, [self._lead] * echoes + token_ids)),
                 "token_logprobs": [*nothing, *(score.logprob for score in scores)],
                 "text_offset": served.offsets(token_ids),
-                "top_logprobs": best if self._choice_params.top_logprobs else None,
+                "top_logprobs": best if self._choice_params.extras.top_logprobs else None,
                 "finish_reason": "length",
             },
         }

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from outsize.errors import FieldError
+from outsize.inference.sampling_params import ExtraSamplingParams, Penalties
 from outsize.serve.choice import Choice, ChoiceParams
 from outsize.serve.limits import MAX_BIASES, MAX_N
 from outsize.serve.parsed_request import Json, ParsedRequest, ServedModel
@@ -109,12 +110,11 @@ def read_wishes(fields: CommonFields, served: ServedModel) -> ChoiceParams:
     }  # clients send these unasked, and they must not turn sampling on
     if served.sampling.temperature == 0 and fields.temperature is None:
         settings |= {name: None for name, value in neutral.items() if settings[name] == value}
-    return ChoiceParams(
-        sampling=served.sampling.overridden(settings),
-        presence_penalty=fields.presence_penalty,
-        frequency_penalty=fields.frequency_penalty,
+    extras = ExtraSamplingParams(
+        penalties=Penalties(fields.presence_penalty, fields.frequency_penalty),
         biases=_read_biases(fields.logit_bias or {}, served.vocabulary_size),
     )
+    return ChoiceParams(served.sampling.overridden(settings), extras)
 
 
 def _read_biases(given: Any, vocabulary_size: int) -> dict[int, float]:

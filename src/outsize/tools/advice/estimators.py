@@ -11,18 +11,21 @@ from outsize.backend.probe import probe, ram_total_and_free
 from outsize.checkpoint.bundled import open_for_planning
 from outsize.distributed.rank_info import too_many_ranks
 from outsize.errors import InputError
-from outsize.inference.startup.basis import nearest_folder
-from outsize.inference.startup.job import DEFAULT_NEW_TOKENS, Preparation
+from outsize.inference.request_factory import DEFAULT_NEW_TOKENS, workload_for
+from outsize.inference.startup.engine_builder import EngineBuilder, open_builder
+from outsize.inference.startup.environment import nearest_folder
 from outsize.model.dimensions import read_dimensions
 from outsize.options import as_flags, require_positive
 from outsize.planner.catalog.machines import Machine
 from outsize.planner.gpu_info import GpuInfo
 from outsize.planner.plan import Plan, Tier
+from outsize.planner.training.plan import TrainPlan
 from outsize.tools.advice.plan_request import Outcome, PlanRequest
 from outsize.tools.estimators import transformers, vllm
 from outsize.tools.estimators.estimate import EngineQuery
 from outsize.train.config import DEFAULT_SEQ_LEN, training_ranks
-from outsize.train.train_planner import TrainPlanner
+from outsize.train.planning import plan_training, require_trainable_plan
+from outsize.train.setup import TrainSetup, prepare_training
 from outsize.utils.host_limits import cache_folder
 from outsize.utils.reporter import Reporter
 from outsize.utils.units import MiB, parse_size
@@ -41,33 +44,38 @@ def _kind(plan_request: PlanRequest) -> tuple[bool, ...]:
 
 
 class GenerationEstimator:
-    def __init__(self, plan_request: PlanRequest, reporter: Reporter) -> None:
-        self._reporter, self._preparations = reporter, dict[tuple[bool, ...], Preparation]()
-        self.basis = self._prepare(plan_request)
-        self.context_limit, self.weights_bytes = (
-            self.basis.longest_context,
-            self.basis.traced_model.weights_bytes,
-        )
+    """Plans generation. It traces the model once for each kind of device."""
 
-    def _prepare(self, plan_request: PlanRequest) -> Preparation:
-        if (kind := _kind(plan_request)) in self._preparations:
-            self._preparations[kind].reconsider(plan_request.options, plan_request.machine)
-        else:
-            self._preparations[kind] = Preparation(
-                plan_request.model,
-                plan_request.options,
-                self._reporter,
-                planning_only=True,
-                machine=plan_request.machine,
-            )
-        return self._preparations[kind]
+    def __init__(self, plan_request: PlanRequest, reporter: Reporter) -> None:
+        self._reporter = reporter
+        self._builders: dict[tuple[bool, ...], EngineBuilder] = {}
+        self._first = self._builder(plan_request)
+        self.setup = self._first.setup
+        self.context_limit = self.setup.bundle.max_context
+        self.weights_bytes = self.setup.traced_model.weights_bytes
+
+    def _builder(self, plan_request: PlanRequest) -> EngineBuilder:
+        kind = _kind(plan_request)
+        options = plan_request.options
+        machine = plan_request.machine
+        if kind not in self._builders:
+            with open_builder(
+                plan_request.model, options, self._reporter, planning_only=True, machine=machine
+            ) as builder:  # Planning starts no ranks, so the builder outlives the block.
+                self._builders[kind] = builder
+                return builder
+        return self._builders[kind].with_options(options, machine)
+
+    def require(self, plan: Plan) -> None:
+        """Raise unless the plan for the user's own request can be carried out."""
+        self._first.require(plan)
 
     def attempt(self, plan_request: PlanRequest) -> Outcome:
-        preparation = self._prepare(plan_request)
-        self.workload = preparation.workload(
-            plan_request.prompt_tokens, plan_request.new_tokens, plan_request.rows
+        builder = self._builder(plan_request)
+        self.workload = workload_for(
+            builder.setup, plan_request.prompt_tokens, plan_request.new_tokens, plan_request.rows
         )
-        plan = preparation.plan(replace(self.workload, is_served=plan_request.all_at_once))
+        plan = builder.plan(replace(self.workload, is_served=plan_request.all_at_once))
         if plan_request.new_tokens:
             plan = replace(
                 plan, command=f"{plan.command} --max-new-tokens {plan_request.new_tokens}"
@@ -89,39 +97,40 @@ def _is_resident(plan: Plan) -> bool:
 
 
 class TrainingEstimator:
-    def __init__(self, plan_request: PlanRequest, reporter: Reporter) -> None:
-        self._reporter, self._preparations = reporter, dict[object, TrainPlanner]()
-        self.basis = self._prepare(plan_request)
-        self.context_limit, self.weights_bytes = (
-            self.basis.context_limit,
-            self.basis.traced_model.weights_bytes,
-        )
+    """Plans training. It traces the model once for each kind of device and rank of adapter."""
 
-    def _prepare(self, plan_request: PlanRequest) -> TrainPlanner:
-        assert plan_request.train_config
-        if (
-            kind := (_kind(plan_request), plan_request.train_config.lora)
-        ) not in self._preparations:
-            self._preparations[kind] = TrainPlanner(
+    def __init__(self, plan_request: PlanRequest, reporter: Reporter) -> None:
+        self._reporter = reporter
+        self._setups: dict[object, TrainSetup] = {}
+        self.setup = self._setup(plan_request)
+        self.context_limit = self.setup.context_limit
+        self.weights_bytes = self.setup.traced_model.weights_bytes
+
+    def _setup(self, plan_request: PlanRequest) -> TrainSetup:
+        train_config = plan_request.train_config
+        assert train_config
+        kind = (_kind(plan_request), train_config.lora)
+        if kind not in self._setups:
+            self._setups[kind] = prepare_training(
                 plan_request.model,
                 plan_request.options,
-                plan_request.train_config,
+                train_config,
                 self._reporter,
                 planning_only=True,
                 machine=plan_request.machine,
             )
-        self._preparations[kind].reconsider(
-            plan_request.options, plan_request.machine, plan_request.train_config
-        )
-        return self._preparations[kind]
+        setup = self._setups[kind].with_options(plan_request.options, plan_request.machine)
+        return setup.with_sizes(batch=train_config.batch, seq_len=train_config.seq_len)
+
+    def require(self, plan: TrainPlan) -> None:
+        """Raise unless the plan for the user's own request can be carried out."""
+        require_trainable_plan(self.setup, plan)
 
     def attempt(self, plan_request: PlanRequest) -> Outcome:
-        preparation, ranks = (
-            self._prepare(plan_request),
-            training_ranks(plan_request.options, plan_request.machine),
-        )
-        local = preparation.host_ranks(ranks)
-        plan = preparation.plan(_TYPICAL_DATA_BYTES, hosts=(ranks // local, local))
+        setup = self._setup(plan_request)
+        ranks = training_ranks(plan_request.options, plan_request.machine)
+        local = setup.environment.ranks_per_host(ranks)
+        plan = plan_training(setup, _TYPICAL_DATA_BYTES, hosts=(ranks // local, local))
         options = replace(
             plan_request.options, ranks=ranks if ranks > 1 else plan_request.options.ranks
         )
@@ -134,11 +143,11 @@ class TrainingEstimator:
             ],
         )
         arguments = " ".join(
-            [f"train {shlex.quote(preparation.source.name)} --data DATA --out DIR", *flags]
+            [f"train {shlex.quote(setup.bundle.source.name)} --data DATA --out DIR", *flags]
         )
         plan, near = (
-            replace(plan, command=preparation.launched(arguments, ranks)),
-            Tier.VRAM if preparation.card else Tier.RAM,
+            replace(plan, command=setup.environment.launch_command(arguments, ranks)),
+            Tier.VRAM if setup.environment.gpu_info else Tier.RAM,
         )
         is_near = not plan.layout.offloads and all(
             t is near for tiers in plan.layout.tiers for t in tiers.values()

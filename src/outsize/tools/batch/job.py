@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, replace
 from typing import Any
 
-from outsize.api import Model
 from outsize.errors import InputError, OutsizeError
 from outsize.inference.generation_request import GenerationRequest
-from outsize.inference.sampling import SamplingParams
-from outsize.inference.startup.job import Preparation
+from outsize.inference.loaded_model import LoadedModel
+from outsize.inference.request_factory import make_request
+from outsize.inference.sampling_params import SamplingParams
+from outsize.inference.startup.setup import Setup
 from outsize.inference.startup.workload import Workload
 from outsize.tools.batch.results import ResultsFile, digest
 from outsize.tools.batch.rows import BatchRow
@@ -24,20 +25,20 @@ class BatchJob:
 
     def __init__(
         self,
-        preparation: Preparation,
+        setup: Setup,
         read_rows: Callable[[], Iterable[BatchRow]],
         results: ResultsFile,
         raw: bool,
         settings: dict[str, Any],
     ) -> None:
-        self._preparation, self._read_rows, self._results = preparation, read_rows, results
+        self._setup, self._read_rows, self._results = setup, read_rows, results
         self._raw, self._settings = raw, settings
         self._input_digest, self._longest_row = "", 0
         self.num_rows = self.new_tokens = 0
 
     def _rows(self) -> Iterator[tuple[int, BatchRow, GenerationRequest | str]]:
         """Each row that is left, with its place and its request or problem."""
-        hasher, preparation = hashlib.sha256(), self._preparation
+        hasher, setup = hashlib.sha256(), self._setup
         for place, row in enumerate(self._read_rows(), 1):
             text = json.dumps([row.id, row.prompt, row.raw, row.settings], sort_keys=True)
             hasher.update(text.encode())
@@ -47,9 +48,9 @@ class BatchJob:
             )
             if place not in self._results:
                 try:
-                    sampling = preparation.sampling.overridden(self._settings | row.settings)
-                    request = row.problem or preparation.answer(
-                        row.prompt, self._raw or row.raw, sampling
+                    sampling = setup.text.sampling.overridden(self._settings | row.settings)
+                    request = row.problem or make_request(
+                        setup, row.prompt, sampling, raw=self._raw or row.raw
                     )
                 except InputError as error:
                     request = str(error)
@@ -60,8 +61,8 @@ class BatchJob:
 
     def _settings_digest(self) -> str:
         """Of what changes answers, left out where it has its default, so that a later option changes no digest."""
-        options, plain = self._preparation.options, asdict(SamplingParams())
-        sampling = asdict(self._preparation.sampling.overridden(self._settings))
+        options, plain = self._setup.options, asdict(SamplingParams())
+        sampling = asdict(self._setup.text.sampling.overridden(self._settings))
         chosen = {name: value for name, value in sampling.items() if value != plain[name]}
         chosen |= {"raw": self._raw, "context": options.context, "int8": options.kv_dtype == "int8"}
         chosen |= {
@@ -87,10 +88,10 @@ class BatchJob:
     def begin(self) -> None:
         """Needs the model's files."""
         self._results.begin(
-            self._input_digest, self._settings_digest(), digest(self._preparation.identity())
+            self._input_digest, self._settings_digest(), digest(self._setup.bundle.identity())
         )
 
-    def run(self, model: Model | None, advance: Advance) -> None:
+    def run(self, model: LoadedModel | None, advance: Advance) -> None:
         """With no model, only rows with problems are left. `advance` counts rows, and parts of them."""
         running: dict[GenerationRequest, tuple[int, BatchRow]] = {}
         ended = shown = 0.0
@@ -108,26 +109,28 @@ class BatchJob:
         def show_progress() -> None:
             nonlocal shown
             done = ended + sum(
-                min(1, answer.computed / answer.max_num_tokens) for answer in running
+                min(1, answer.num_computed / answer.max_num_tokens) for answer in running
             )
             advance(done - shown)
             shown = done
 
-        for answer in model._run(requests(), show_progress) if model else requests():
-            (place, row), token_ids, ended = (
-                running.pop(answer),
-                answer.token_ids[answer.prompt_tokens :],
-                ended + 1,
-            )
+        steps = model.run_all(requests()) if model else [[] for _ in requests()]
+        for outputs in steps:
+            for answer in (output.request for output in outputs if output.is_last):
+                assert isinstance(answer, GenerationRequest)
+                place, row = running.pop(answer)
+                self._write_result(place, row, answer)
+                ended += 1
+            show_progress()
+
+    def _write_result(self, place: int, row: BatchRow, answer: GenerationRequest) -> None:
+        if answer.error:
+            outcome: dict[str, Any] = {"error": f"Row {row.number}: {answer.error}"}
+        else:
             outcome = {
-                "text": "".join(answer.pieces),
-                "token_ids": token_ids,
+                "text": answer.text,
+                "token_ids": answer.new_token_ids,
                 "finish_reason": answer.finish_reason,
             }
-            self._results.add(
-                place,
-                row.id,
-                {"error": f"Row {row.number}: {answer.error}"} if answer.error else outcome,
-            )
-            self.new_tokens += len(token_ids)
-        show_progress()
+        self._results.add(place, row.id, outcome)
+        self.new_tokens += len(answer.new_token_ids)

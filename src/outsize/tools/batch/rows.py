@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from outsize.inference.sampling import SamplingParams
+from outsize.inference.sampling_params import SamplingParams
 from outsize.utils.json_records import JsonRecord, key_of
 
 _SETTINGS = {setting.name: setting.name for setting in fields(SamplingParams)}

@@ -11,18 +11,18 @@ from outsize.backend.device.host import allocate_host
 from outsize.planner.training.plan import StateKind, TrainPlan
 from outsize.train.initial_state import InitialState
 from outsize.train.offload.unit_prefetcher import finish
+from outsize.train.setup import TrainSetup
 from outsize.train.strategies.streamed import StreamedStrategy
 from outsize.train.strategy import MicroBatch, StateEntry, TensorValues, TrainBatch, sum_of_squares
-from outsize.train.train_planner import TrainPlanner
 
 
 class ReplicatedStrategy(StreamedStrategy):
     """Every rank has the whole adapter and takes the same updates, so the first speaks for all."""
 
-    def __init__(self, preparation: TrainPlanner, plan: TrainPlan, origin: InitialState) -> None:
-        super().__init__(preparation, plan, origin, None)
-        self._ranks, self._is_first = preparation.ranks, preparation.ranks.place.rank == 0
-        self._buffer = (preparation.gpu.allocate if preparation.gpu else allocate_host)(
+    def __init__(self, setup: TrainSetup, plan: TrainPlan, origin: InitialState) -> None:
+        super().__init__(setup, plan, origin, None)
+        self._ranks, self._is_first = setup.ranks, setup.ranks.place.rank == 0
+        self._buffer = (setup.environment.gpu.allocate if setup.environment.gpu else allocate_host)(
             self._piece_bytes
         )
 

@@ -30,6 +30,7 @@ from outsize.planner.training.plan import TrainPlan
 from outsize.train.initial_state import InitialState
 from outsize.train.linear_ops import LinearOps
 from outsize.train.loss import HeadRows, LMHead, summed_loss
+from outsize.train.setup import TrainSetup
 from outsize.train.strategy import (
     SECTIONS,
     AdamWStep,
@@ -40,7 +41,6 @@ from outsize.train.strategy import (
     seed_dropout,
     sum_of_squares,
 )
-from outsize.train.train_planner import TrainPlanner
 
 _RUN_VALUES = 1 << 20
 _HEAD_ROWS = 8192
@@ -90,14 +90,14 @@ class ShardedStrategy:
 
     is_whole = True
 
-    def __init__(self, preparation: TrainPlanner, plan: TrainPlan, origin: InitialState) -> None:
+    def __init__(self, setup: TrainSetup, plan: TrainPlan, origin: InitialState) -> None:
         self._units, self._plan, self._ranks, self._gpu = (
-            preparation.units,
+            setup.units,
             plan,
-            preparation.ranks,
-            preparation.gpu,
+            setup.ranks,
+            setup.environment.gpu,
         )
-        self._device, units = preparation.device, preparation.units
+        self._device, units = setup.device, setup.units
         if self._gpu:
             self._gpu.limit(plan.budget.vram[0])
         training_model = units.new_student()
@@ -117,7 +117,7 @@ class ShardedStrategy:
             name: getattr(places[name].module, places[name].attribute) for name in names
         }
         self._moments: dict[str, list[torch.Tensor]] = {name: [] for name in units.trained}
-        self._load(origin, preparation)
+        self._load(origin, setup)
 
     def _shard(self, training_model: TrainingModel) -> nn.Module:
         """Master weights are float32. What the text never passes through, such as a vision tower, stays unloaded."""
@@ -167,12 +167,12 @@ class ShardedStrategy:
         each = -(-rows // self._ranks.place.world_size)
         return range(min(rank * each, rows) * prod(rest), min((rank + 1) * each, rows) * prod(rest))
 
-    def _load(self, origin: InitialState, preparation: TrainPlanner) -> None:
+    def _load(self, origin: InitialState, setup: TrainSetup) -> None:
         total_bytes, buffer = (
             sum(self._local(name).nbytes for name in self._shards),
             torch.empty(_RUN_VALUES),
         )
-        with preparation.reporter.progress("Loading", total_bytes) as advance:
+        with setup.reporter.progress("Loading", total_bytes) as advance:
             for name in self._shards:
                 first = self._span(name, self._ranks.place.rank).start
                 sections = self._sections(name) if origin.sections > 1 else [self._local(name)]

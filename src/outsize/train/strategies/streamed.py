@@ -18,8 +18,8 @@ from outsize.train.offload.layerwise_pass import LayerwisePass
 from outsize.train.offload.regions import IOBuffers, Task
 from outsize.train.offload.state_store import TrainStateStore
 from outsize.train.offload.unit_prefetcher import UnitBuffer, UnitLoad, UnitPrefetcher, finish
+from outsize.train.setup import TrainSetup
 from outsize.train.strategy import AdamWStep, MicroBatch, StateEntry, TensorValues, TrainBatch
-from outsize.train.train_planner import TrainPlanner
 from outsize.train.units import StatePiece, Unit
 
 
@@ -27,24 +27,30 @@ class StreamedStrategy:
     """Implements `Learner`. `working` is a folder from which the state's file can be renamed into a checkpoint."""
 
     def __init__(
-        self, preparation: TrainPlanner, plan: TrainPlan, origin: InitialState, working: Path | None
+        self, setup: TrainSetup, plan: TrainPlan, origin: InitialState, working: Path | None
     ) -> None:
-        units, gpu, trace = preparation.units, preparation.gpu, preparation.trace(plan.seq_len)
+        units, gpu, trace = setup.units, setup.environment.gpu, setup.trace(plan.seq_len)
         self._units, self._plan, self._order, self._device = (
             units,
             plan,
             trace.order,
-            preparation.device,
+            setup.device,
         )
         self._poll: Callable[[], None] = lambda: None
-        self._piece_bytes = piece_bytes(preparation.hardware)
+        self._piece_bytes = piece_bytes(setup.environment.hardware)
         with ExitStack() as stack:
             stack.callback(gc.collect)  # modules and their seams point at each other
             if gpu:
                 stack.callback(gpu.release)
                 gpu.limit(plan.budget.vram[0])
             state = TrainStateStore(
-                units, trace.shapes, plan.layout, origin.files, gpu, preparation.scratch, working
+                units,
+                trace.shapes,
+                plan.layout,
+                origin.files,
+                gpu,
+                setup.environment.scratch,
+                working,
             )
             self._state = stack.enter_context(closing(state))
             prefetcher = UnitPrefetcher(
@@ -56,7 +62,7 @@ class StreamedStrategy:
                 training_model.meta_model, units.fixed, origin.stored, origin.files, self._device
             )
             self._products = products = LinearOps(
-                None if gpu else cpu_kernels(preparation.hardware.threads)
+                None if gpu else cpu_kernels(setup.environment.hardware.threads)
             )
             self._sweep = LayerwisePass(
                 units, training_model, products, self._device, bool(gpu), self._visit
@@ -67,7 +73,7 @@ class StreamedStrategy:
                 for unit, piece in self._pieces()
             ]
             fills = (task for unit in units.all for task in state.frozen_fills(unit))
-            self._run_all("Loading", [*tasks, *fills], preparation)
+            self._run_all("Loading", [*tasks, *fills], setup)
             self._resources = stack.pop_all()
 
     @property
@@ -77,9 +83,9 @@ class StreamedStrategy:
     def _pieces(self) -> list[tuple[Unit, StatePiece]]:
         return [(unit, piece) for unit in self._units.all for piece in unit.pieces]
 
-    def _run_all(self, label: str, tasks: Iterable[Task], preparation: TrainPlanner) -> None:
+    def _run_all(self, label: str, tasks: Iterable[Task], setup: TrainSetup) -> None:
         futures = self._prefetcher.submit(tasks, (), self._prefetcher.fence())
-        with preparation.reporter.progress(label, len(futures) * self._piece_bytes) as advance:
+        with setup.reporter.progress(label, len(futures) * self._piece_bytes) as advance:
             for future in futures:
                 future.result()
                 advance(self._piece_bytes)

@@ -3,7 +3,8 @@ import torch
 import transformers
 
 from outsize.errors import InputError, OutsizeError
-from outsize.inference.sampling import Sampler, SamplingParams
+from outsize.inference.sampler import Sampler
+from outsize.inference.sampling_params import SamplingParams
 
 LOGITS = torch.randn(200, generator=torch.Generator().manual_seed(0)) * 2
 
@@ -40,7 +41,8 @@ def test_samples_follow_transformers_distribution(values):
     expected = transformers_distribution(seen, **settings)
     shares = (
         torch.bincount(
-            torch.tensor([sampler.choose(LOGITS, seen) for _ in range(draws)]), minlength=200
+            torch.tensor([sampler.sample(LOGITS.clone(), seen).token for _ in range(draws)]),
+            minlength=200,
         )
         / draws
     )
@@ -51,7 +53,9 @@ def test_samples_follow_transformers_distribution(values):
 def test_a_seed_repeats_and_leaves_the_global_generator_alone():
     state = torch.get_rng_state()
     samplers = [Sampler(SamplingParams(temperature=1, seed=seed)) for seed in (5, 5, 6)]
-    first, again, other = ([sampler.choose(LOGITS, []) for _ in range(20)] for sampler in samplers)
+    first, again, other = (
+        [sampler.sample(LOGITS.clone(), []).token for _ in range(20)] for sampler in samplers
+    )
     assert first == again != other and torch.get_rng_state().equal(state)
 
 
@@ -84,4 +88,4 @@ def test_bad_settings_are_named(setting):
 
 def test_overflowed_logits_are_an_error():
     with pytest.raises(OutsizeError, match="not finite"):
-        Sampler(SamplingParams()).choose(torch.tensor([1.0, torch.nan]), [])
+        Sampler(SamplingParams()).sample(torch.tensor([1.0, torch.nan]), [])

@@ -1,0 +1,185 @@
+"""Opens a model: its config, its tokenizer and the index of its tensors. No weight is read."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+from outsize.backend.device import host
+from outsize.checkpoint.bundled import BundledSource, open_for_planning
+from outsize.checkpoint.resolve import open_source
+from outsize.checkpoint.source import FORMATS, CheckpointSource, read_json
+from outsize.checkpoint.stored_tensor import StoredTensor
+from outsize.errors import InputError
+from outsize.inference.sampling_params import SamplingParams
+from outsize.inference.tokenizer.tokenizer import Tokenizer
+from outsize.model import config as model_config
+from outsize.model.adapter import Adapter
+from outsize.model.compatibility import ExecutionMode, modes_for
+from outsize.model.weight_variants import sample_digest
+from outsize.options import Options
+from outsize.utils.reporter import Reporter
+
+_UNSTATED_CONTEXT_TOKENS = 1 << 20
+_INCIDENTAL_CONFIG_PREFIXES = ("_", "transformers_version")
+
+
+@dataclass(frozen=True)
+class TextAssets:
+    """What a model needs to read and write text. Only rank 0 of a generation job loads them."""
+
+    tokenizer: Tokenizer
+    sampling: SamplingParams
+    """The model's own defaults."""
+    eos_ids: frozenset[int]
+    ram_bytes: int
+    """What loading them added to this process."""
+
+
+@dataclass(frozen=True)
+class ModelBundle:
+    """All that a model's files say, short of the weights' values."""
+
+    name: str | Path
+    """The model as the user named it."""
+    source: CheckpointSource
+    config: PreTrainedConfig
+    modes: tuple[ExecutionMode, ...]
+    """The ways in which this architecture is known to match transformers, best first."""
+    tensors: Mapping[str, StoredTensor]
+    """Where each tensor's bytes were when the model was opened, which may be on the hub."""
+    was_remote: bool
+    """Whether some weights were still on the hub when it was opened."""
+    adapter: Adapter | None
+    text: TextAssets | None
+
+    @property
+    def has_weights(self) -> bool:
+        """Return False if the weights are random, or if a plan is made from the config alone."""
+        return bool(self.tensors)
+
+    @property
+    def is_bundled(self) -> bool:
+        """Return whether the config is our own copy of a well-known model's."""
+        return isinstance(self.source, BundledSource)
+
+    @property
+    def max_context(self) -> int:
+        """Return the longest sequence that the model takes."""
+        return model_config.context_limit(self.config) or _UNSTATED_CONTEXT_TOKENS
+
+    def index(self, *, afresh: bool = False) -> dict[str, StoredTensor] | None:
+        """Return `tensors` with the adapter's. After a download, ask for them `afresh`."""
+        if not self.has_weights:
+            return None
+        tensors = self.source.index() if afresh else self.tensors
+        return {**tensors, **(self.adapter.index if self.adapter else {})}
+
+    def download_bytes(self) -> int:
+        """Return what is still to be downloaded."""
+        return self.source.download_bytes() if self.has_weights else 0
+
+    def identity(self) -> list[Any]:
+        """Return what tells this model from another, wherever it lies. The weights must be local.
+
+        Stored results and checkpoints hold a digest of it, so its items and their order are fixed.
+        """
+        assert self.text
+        config = {
+            name: value
+            for name, value in self.source.config_fields().items()
+            if not name.startswith(_INCIDENTAL_CONFIG_PREFIXES)
+        }
+        weights_digest = sample_digest(self.index(afresh=True) or {})
+        identity = [config, self.text.tokenizer.identity(), weights_digest]
+        if self.adapter:
+            identity.append(sorted(self.adapter.lora.modules.items()))
+        return identity
+
+
+def open_model(
+    name: str | Path,
+    options: Options,
+    reporter: Reporter,
+    *,
+    planning_only: bool = False,
+    is_elsewhere: bool = False,
+    loads_text: bool = True,
+) -> ModelBundle:
+    """Find a model, and read its small files.
+
+    With `planning_only`, a config is enough. If the job also `is_elsewhere`, on another machine,
+    a well-known model is taken from the catalog without asking the hub.
+    """
+    if planning_only:
+        source = open_for_planning(name, options, reporter, is_elsewhere=is_elsewhere)
+    else:
+        source = open_source(name, options.download_dir, reporter)
+    config = model_config.read_config(source)
+    modes = tuple(modes_for(config.model_type))
+    fit_context(source.name, config, options)
+
+    tensors = {} if options.random_weights else source.index()
+    if not (tensors or options.random_weights or planning_only):
+        raise InputError(
+            f"{name} has no weights ({FORMATS}). To try it without them, add --random-weights."
+        )
+    was_remote = bool(tensors) and source.download_bytes() > 0
+    text = _load_text_assets(source, config, options, reporter) if loads_text else None
+    adapter = None
+    if options.adapter:
+        adapter = Adapter(open_source(options.adapter, options.download_dir, reporter))
+    return ModelBundle(name, source, config, modes, tensors, was_remote, adapter, text)
+
+
+def fit_context(name: str, config: PreTrainedConfig, options: Options) -> None:
+    """Refuse a --context that the model cannot take. With random weights, stretch `config`."""
+    if not options.context:
+        return
+    if options.random_weights:
+        model_config.stretch_context(config, options.context)
+        return
+    limit = model_config.context_limit(config)
+    if limit and options.context > limit:
+        raise InputError(
+            f"--context is {options.context:,}, and {name} takes at most {limit:,} tokens."
+        )
+
+
+def _load_text_assets(
+    source: CheckpointSource, config: PreTrainedConfig, options: Options, reporter: Reporter
+) -> TextAssets:
+    bytes_before = host.private_bytes()
+    tokenizer_source = source
+    if options.tokenizer:
+        tokenizer_source = open_source(options.tokenizer, options.download_dir, reporter)
+    tokenizer = Tokenizer(
+        tokenizer_source,
+        config,
+        own=tokenizer_source is source,
+        random_weights=options.random_weights,
+    )
+    path = source.path / "generation_config.json"
+    generation_config = read_json(path) if path.exists() else {}
+    try:
+        sampling = SamplingParams.from_generation_config(generation_config)
+    except (InputError, TypeError) as error:
+        raise InputError(f"{path} is not valid: {error}") from None
+    eos_ids = _eos_ids(generation_config, config, tokenizer)
+    host.trim_heap()
+    return TextAssets(tokenizer, sampling, eos_ids, host.private_bytes() - bytes_before)
+
+
+def _eos_ids(
+    generation_config: Mapping[str, Any], config: PreTrainedConfig, tokenizer: Tokenizer
+) -> frozenset[int]:
+    stated = getattr(config.get_text_config(decoder=True), "eos_token_id", None)
+    stated = getattr(config, "eos_token_id", stated)
+    stated = generation_config.get("eos_token_id", stated)
+    eos_ids = set(stated if isinstance(stated, list) else [stated]) - {None}
+    # A chat model's config often names only the end token of its base model.
+    if tokenizer.eos_id is not None and (tokenizer.has_chat_template or not eos_ids):
+        eos_ids.add(tokenizer.eos_id)
+    return frozenset(eos_ids)
