@@ -16,6 +16,8 @@ from outsize.planner.plan import Tier, total
 from outsize.planner.training.plan import TrainJob
 from outsize.planner.training.streamed import plan_streamed
 from outsize.train.config import TrainConfig
+from outsize.train.planning import plan_training
+from outsize.train.setup import prepare_training
 from outsize.utils.reporter import Reporter
 from outsize.utils.units import GiB, MiB, TiB
 from tests.support.gpu_double import GpuDouble
@@ -54,7 +56,7 @@ def prepare(folder, config, vram_gib, ram_gib, link_rate, **train_config):
         ),
         mock.patch("outsize.backend.rates.gpu_rates", return_value=[7e14, 3e12, link_rate]),
     ):
-        preparation = TrainPlanner(
+        setup = prepare_training(
             folder,
             Options(disk=0),
             TrainConfig(seq_len=2048, **train_config),
@@ -63,8 +65,8 @@ def prepare(folder, config, vram_gib, ram_gib, link_rate, **train_config):
         )
     cpu = Processor("host", ram_gib * GiB, ram_gib * GiB, 2e12, 2e11, 1e11)
     card = Processor("card", gpu.total_bytes, gpu.free_bytes, 7e14, 3e12, link_rate)
-    preparation.hardware = replace(preparation.hardware, cpu=cpu, gpu=card)
-    return preparation
+    setup.environment.hardware = replace(setup.environment.hardware, cpu=cpu, gpu=card)
+    return setup
 
 
 def assert_fits_without_disk(plan, vram_gib, ram_gib):
@@ -77,8 +79,8 @@ def assert_fits_without_disk(plan, vram_gib, ram_gib):
 
 
 def test_opt_66b_fits_two_hosts_of_eight_h100(tmp_path):
-    preparation = prepare(tmp_path, OPT_66B, 79.17, 1000, 5e10, batch=64)
-    assert_fits_without_disk(plan := preparation.plan(hosts=(2, 8)), 79.17, 1000)
+    setup = prepare(tmp_path, OPT_66B, 79.17, 1000, 5e10, batch=64)
+    assert_fits_without_disk(plan := plan_training(setup, hosts=(2, 8)), 79.17, 1000)
     assert (plan.parameters, plan.ranks) == (65_719_701_504, 16)
     state = [part for part in plan.parts if part.name in ("weights", "moments", "gradients")]
     assert total(state, Tier.VRAM) * 16 + total(state, Tier.RAM) * 2 == pytest.approx(
@@ -87,8 +89,8 @@ def test_opt_66b_fits_two_hosts_of_eight_h100(tmp_path):
 
 
 def test_offload_is_on_only_when_needed_and_sums_the_hosts_ranks(tmp_path):
-    preparation = prepare(tmp_path, OPT_6_7B, 22, 96, 1.2e10, batch=16)
-    roomy, tight, over = (preparation.plan(hosts=hosts) for hosts in ((4, 4), (2, 2), (1, 4)))
+    setup = prepare(tmp_path, OPT_6_7B, 22, 96, 1.2e10, batch=16)
+    roomy, tight, over = (plan_training(setup, hosts=hosts) for hosts in ((4, 4), (2, 2), (1, 4)))
     assert [(plan.fits, plan.layout.offloads) for plan in (roomy, tight)] == [
         (True, False),
         (True, True),
@@ -105,8 +107,8 @@ def test_pretraining_32b_fills_a_gh200s_two_memories(tmp_path):
 @pytest.fixture(scope="module")
 def problem(tmp_path_factory):
     config = LLAMA_1B | {"model_type": "llama", "dtype": "bfloat16"}
-    preparation = prepare(tmp_path_factory.mktemp("config"), config, 24, 64, 1.2e10)
-    return preparation.trace(2048).shapes, preparation.hardware
+    setup = prepare(tmp_path_factory.mktemp("config"), config, 24, 64, 1.2e10)
+    return setup.trace(2048).shapes, setup.environment.hardware
 
 
 @given(

@@ -14,6 +14,8 @@ from outsize.planner.training.plan import StateKind
 from outsize.train.checkpoints import Checkpoints
 from outsize.train.config import TrainConfig
 from outsize.train.engine import TrainEngine
+from outsize.train.planning import plan_training
+from outsize.train.setup import prepare_training
 from outsize.train.strategy import TrainBatch
 from outsize.utils.reporter import Reporter
 from tests.support import tiny
@@ -143,7 +145,7 @@ def prepare(folder, gpu=None, ranks=None, dtype="float32", quantize="none", **tr
         small_pieces(),
         mock.patch("outsize.inference.startup.environment.choose_accelerator", return_value=gpu),
     ):
-        return TrainPlanner(
+        return prepare_training(
             folder, Options(dtype=dtype, quantize=quantize), train_config, Reporter(), ranks
         )
 
@@ -152,9 +154,9 @@ def small_pieces():
     return mock.patch("outsize.planner.training.plan._PIECE_BYTES", (32768, 32768))
 
 
-def start(preparation, placement=RESIDENT, checkpoint=None, working=None):
-    plan, dealt = preparation.plan(), cycle(placement.tiers)
-    preparation.download()
+def start(setup, placement=RESIDENT, checkpoint=None, working=None):
+    plan, dealt = plan_training(setup), cycle(placement.tiers)
+    setup.download()
     if plan.layout.tiers:
         tiers = tuple({kind: next(dealt) for kind in StateKind} for _ in plan.layout.tiers)
         plan = replace(
@@ -166,22 +168,20 @@ def start(preparation, placement=RESIDENT, checkpoint=None, working=None):
     layout = replace(plan.layout, chunk_rows=placement.chunk_rows, pass_rows=placement.pass_rows)
     with small_pieces():
         return contextlib.closing(
-            TrainEngine(preparation, replace(plan, layout=layout), checkpoint, working)
+            TrainEngine(setup, replace(plan, layout=layout), checkpoint, working)
         )
 
 
-def weights_of(run, preparation):
-    weights = {
-        name: torch.full(shape, torch.nan) for name, shape in preparation.units.trained.items()
-    }
+def weights_of(run, setup):
+    weights = {name: torch.full(shape, torch.nan) for name, shape in setup.units.trained.items()}
     for name, first, values in run.strategy.masters():
         weights[name].view(-1)[first : first + len(values)] = values
     return weights
 
 
-def train(run, preparation, steps, folder, share=slice(None)):
+def train(run, setup, steps, folder, share=slice(None)):
     """The first gradients are read from a checkpoint, where the first moment is a tenth of the clipped gradient."""
-    results, gradients, trained = [], {}, preparation.units.trained
+    results, gradients, trained = [], {}, setup.units.trained
     for input_ids, labels in batches(steps):
         results.append(run.step(TrainBatch(input_ids[share], labels[share]), LR))
         if not gradients:
@@ -191,7 +191,7 @@ def train(run, preparation, steps, folder, share=slice(None)):
                     checkpoint.read(1, name, 0, (moment := torch.empty(shape)).view(-1))
                     gradients[name] = moment * 10 * (results[0].grad_norm + 1e-6) / MAX_NORM
     losses, norms = [step.loss for step in results], [step.grad_norm for step in results]
-    return Outcome(losses, norms, gradients, weights_of(run, preparation))
+    return Outcome(losses, norms, gradients, weights_of(run, setup))
 
 
 def distance(tensors, others, names):

@@ -11,6 +11,7 @@ from outsize.distributed.rank_info import RankInfo
 from outsize.distributed.train_group import TrainGroup
 from outsize.planner.plan import Tier
 from outsize.train.engine import TrainEngine
+from outsize.train.planning import plan_training
 from tests.support import training
 from tests.support.gpu_double import GpuDouble
 from tests.support.training import NAMED, Placement
@@ -42,21 +43,21 @@ def test_every_placement_matches(gpu, model_type, tmp_path):
     if isinstance(gpu, SecondPool) and model_type != "gpt2":
         pytest.skip("the double adds nothing that depends on the model")
     expected = training.reference(training.save_tiny(model_type, tmp_path / "model"), 10)
-    preparation = training.prepare(tmp_path / "model", gpu)
+    setup = training.prepare(tmp_path / "model", gpu)
     for placement in PLACEMENTS:
-        with training.start(preparation, placement) as run:
-            training.assert_matches(training.train(run, preparation, 10, tmp_path), expected)
+        with training.start(setup, placement) as run:
+            training.assert_matches(training.train(run, setup, 10, tmp_path), expected)
             assert gpu.peak_bytes() <= run.plan.planned_peak.vram[0]
 
 
 def test_lora_gives_what_it_does_on_the_cpu(gpu, llama, tmp_path):
-    with training.start(preparation := training.prepare(llama, lora=4)) as run:
-        start = training.weights_of(run, preparation)
-        expected = training.train(run, preparation, 3, tmp_path)._replace(start=start)
-    preparation = training.prepare(llama, gpu, lora=4)
+    with training.start(setup := training.prepare(llama, lora=4)) as run:
+        start = training.weights_of(run, setup)
+        expected = training.train(run, setup, 3, tmp_path)._replace(start=start)
+    setup = training.prepare(llama, gpu, lora=4)
     for placement in PLACEMENTS:
-        with training.start(preparation, placement) as run:
-            training.assert_matches(training.train(run, preparation, 3, tmp_path), expected)
+        with training.start(setup, placement) as run:
+            training.assert_matches(training.train(run, setup, 3, tmp_path), expected)
 
 
 @pytest.mark.parametrize(
@@ -71,11 +72,11 @@ def test_a_card_without_bfloat16_scales_its_loss(gpu, has_bfloat16, dtype, toler
         training.reference(training.load("llama", tmp_path / "model"), 3),
         has_bfloat16,
     )
-    preparation = training.prepare(tmp_path / "model", gpu, dtype="auto")
-    assert preparation.traced_model.dtype is dtype
-    with training.start(preparation, PLACEMENTS[-1]) as run:
+    setup = training.prepare(tmp_path / "model", gpu, dtype="auto")
+    assert setup.traced_model.dtype is dtype
+    with training.start(setup, PLACEMENTS[-1]) as run:
         training.assert_matches(
-            training.train(run, preparation, 3, tmp_path), expected, tolerance, drift=0.3
+            training.train(run, setup, 3, tmp_path), expected, tolerance, drift=0.3
         )
 
 
@@ -83,11 +84,11 @@ def test_a_card_without_bfloat16_scales_its_loss(gpu, has_bfloat16, dtype, toler
 def test_recomputation_drops_the_same_values(tmp_path):
     """A finite difference along the gradient gives its norm only if both trips through a block are the same."""
     training.save_tiny("gpt2", tmp_path / "model", resid_pdrop=0.3, attn_pdrop=0.3)
-    preparation, batch = (
+    setup, batch = (
         training.prepare(tmp_path / "model", cuda.Cuda(), weight_decay=0, eps=1e3, max_grad_norm=0),
         next(training.batches(1)),
     )
-    with training.start(preparation, PLACEMENTS[-1]) as run:
+    with training.start(setup, PLACEMENTS[-1]) as run:
         first = run.step(batch, 1.0)  # with such an eps, a step of -gradient / 1000
         run.progress.step = 0
         assert first.loss - run.step(batch, 1.0).loss == pytest.approx(
@@ -100,12 +101,12 @@ def test_recomputation_drops_the_same_values(tmp_path):
 def test_fsdp2_on_one_card(offloads, tmp_path):
     expected = training.reference(training.save_tiny("gpt2", tmp_path / "model"), 10)
     with TrainGroup(RankInfo(), torch.device("cuda", 0)) as group:
-        preparation = training.prepare(tmp_path / "model", cuda.Cuda(), group)
-        plan = preparation.plan()
+        setup = training.prepare(tmp_path / "model", cuda.Cuda(), group)
+        plan = plan_training(setup)
         run = TrainEngine(
-            preparation,
+            setup,
             replace(plan, layout=replace(plan.layout, chunk_rows=2, offloads=offloads)),
             None,
         )
-        training.assert_matches(training.train(run, preparation, 10, tmp_path), expected)
+        training.assert_matches(training.train(run, setup, 10, tmp_path), expected)
         run.close()

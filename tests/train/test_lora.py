@@ -16,22 +16,20 @@ from tests.support import parity, tiny, training
 )
 def test_lora_matches_peft(model_type, targets, tmp_path):
     model, adapter = training.save_tiny(model_type, tmp_path / "model"), tmp_path / "adapter"
-    preparation = training.prepare(
+    setup = training.prepare(
         tmp_path / "model", lora=4, lora_alpha=6, lora_targets=targets, max_grad_norm=0.1
     )
     adapter.mkdir()
-    with training.start(preparation) as run:
+    with training.start(setup) as run:
         run.export(adapter)
     expected = training.peft_reference(model, adapter, 10)
-    assert expected.start.keys() == preparation.units.trained.keys()
+    assert expected.start.keys() == setup.units.trained.keys()
     for name, start in expected.start.items():  # as PEFT initialises them
         bound = 0 if "lora_B" in name else start.shape[1] ** -0.5
         assert 0.9 * bound <= start.abs().max() <= bound
     for placement in (training.RESIDENT, training.ON_DISK, training.MIXED):
-        with training.start(preparation, placement) as run:
-            training.assert_matches(
-                outcome := training.train(run, preparation, 10, tmp_path), expected
-            )
+        with training.start(setup, placement) as run:
+            training.assert_matches(outcome := training.train(run, setup, 10, tmp_path), expected)
             run.export(adapter)
     saved = training.without_peft_names(load_file(adapter / "adapter_model.safetensors"))
     assert all(saved[name].equal(values) for name, values in outcome.weights.items())
@@ -66,10 +64,10 @@ def test_generation_with_an_adapter_matches_peft(model_type, settings, tmp_path)
         tiny.save_tiny(model_type, tmp_path / "model"), tmp_path / "adapter", **settings
     )
     references = [parity.reference(adapted.base_model.model, prompt) for prompt in parity.PROMPTS]
-    preparation = parity.prepare(tmp_path / "model", adapter=tmp_path / "adapter")
-    parity.assert_parity(preparation, references, (parity.RESIDENT, parity.LAYER_MAJOR))
-    parity.assert_batches(preparation, references)
-    assert preparation.identity() != parity.prepare(tmp_path / "model").identity()
+    setup = parity.prepare(tmp_path / "model", adapter=tmp_path / "adapter")
+    parity.assert_parity(setup, references, (parity.RESIDENT, parity.LAYER_MAJOR))
+    parity.assert_batches(setup, references)
+    assert setup.bundle.identity() != parity.prepare(tmp_path / "model").identity()
 
 
 @pytest.mark.parametrize(

@@ -58,38 +58,38 @@ def packed(request, tmp_path_factory):
         request.param, root, **({"intermediate_size": 1056} if request.param == "llama" else {})
     )
     with mock.patch.object(CheckpointSource, "index", lambda folder: real(folder) | index):
-        with training.start(preparation := training.prepare(root / "model", lora=4)) as run:
+        with training.start(setup := training.prepare(root / "model", lora=4)) as run:
             run.export(root)
-        yield preparation, training.peft_reference(decoded, root, STEPS)
+        yield setup, training.peft_reference(decoded, root, STEPS)
 
 
 def test_every_placement_matches_peft(packed, tmp_path):
-    preparation, expected = packed
+    setup, expected = packed
     for placement in (training.RESIDENT, training.ON_DISK, training.MIXED):
-        with training.start(preparation, placement) as run:
+        with training.start(setup, placement) as run:
             training.assert_matches(
-                training.train(run, preparation, STEPS, tmp_path), expected, drift=DRIFT
+                training.train(run, setup, STEPS, tmp_path), expected, drift=DRIFT
             )
 
 
 def test_every_placement_beside_a_gpu_matches_peft(packed, gpu, tmp_path):  # noqa: F811
-    preparation = training.prepare(packed[0].source.path, gpu, lora=4)
+    setup = training.prepare(packed[0].source.path, gpu, lora=4)
     for placement in PLACEMENTS:
-        with training.start(preparation, placement) as run:
+        with training.start(setup, placement) as run:
             training.assert_matches(
-                training.train(run, preparation, STEPS, tmp_path), packed[1], drift=DRIFT
+                training.train(run, setup, STEPS, tmp_path), packed[1], drift=DRIFT
             )
             assert gpu.peak_bytes() <= run.plan.planned_peak.vram[0]
 
 
 def test_weights_are_held_packed_and_expanded_a_little_at_a_time(packed):
-    preparation, decoded, real = packed[0], [], PackedTensor.expand
+    setup, decoded, real = packed[0], [], PackedTensor.expand
 
     def expand(self, part):
         decoded.append(prod(map(len, part.box)))
         return real(self, part)
 
-    with mock.patch.object(PackedTensor, "expand", expand), training.start(preparation) as run:
+    with mock.patch.object(PackedTensor, "expand", expand), training.start(setup) as run:
         assert not decoded
         run.evaluate(next(training.batches(1)))
         tiers = [
@@ -100,7 +100,7 @@ def test_weights_are_held_packed_and_expanded_a_little_at_a_time(packed):
     assert all(isinstance(home, MemoryRegion) for home in tiers) and 0 < max(decoded) <= 4096
     held_bytes, stored_bytes = (
         sum(len(home.data) for home in tiers),
-        preparation.traced_model.weights_bytes,
+        setup.traced_model.weights_bytes,
     )
     assert held_bytes == total(
         [part for part in run.plan.parts if part.name == StateKind.FROZEN], Tier.RAM
@@ -114,13 +114,13 @@ def test_weights_are_held_packed_and_expanded_a_little_at_a_time(packed):
 def test_all_weights_of_a_gguf_train_from_their_values_into_an_ordinary_checkpoint(tmp_path):
     model = ggufs.model_of("llama", num_hidden_layers=1, pad_token_id=None, vocab_size=258)
     ggufs.save(model, tmp_path / "model.gguf", "Q4_0", ggufs.BYTE_TOKENIZER)
-    expected, preparation = (
+    expected, setup = (
         training.reference(model, STEPS),
         training.prepare(tmp_path / "model.gguf"),
     )
     (out := tmp_path / "out").mkdir()
-    with training.start(preparation) as run:
-        outcome = training.train(run, preparation, STEPS, tmp_path)
+    with training.start(setup) as run:
+        outcome = training.train(run, setup, STEPS, tmp_path)
         run.export(out)
     training.assert_matches(
         outcome._replace(weights=training.load("llama", out).state_dict()), expected, drift=DRIFT

@@ -19,12 +19,10 @@ _SLOW = "qwen3_5", "mixtral"
 @pytest.mark.parametrize("model_type", [name for name in NAMED if name not in _SLOW] + slow(*_SLOW))
 def test_ten_steps_match_in_every_placement(model_type, tmp_path):
     expected = training.reference(training.save_tiny(model_type, tmp_path / "model"), 10)
-    preparation = training.prepare(tmp_path / "model")
+    setup = training.prepare(tmp_path / "model")
     for placement in (RESIDENT, ON_DISK, MIXED):
-        with training.start(preparation, placement) as run:
-            training.assert_matches(
-                outcome := training.train(run, preparation, 10, tmp_path), expected
-            )
+        with training.start(setup, placement) as run:
+            training.assert_matches(outcome := training.train(run, setup, 10, tmp_path), expected)
             run.export(tmp_path)
         saved = dict(training.load(model_type, tmp_path).named_parameters())
         assert all(saved[name].equal(values) for name, values in outcome.weights.items())
@@ -47,17 +45,17 @@ def test_other_heads_and_experts(model_type, changes, tmp_path, monkeypatch):
         "outsize.train.loss._TILES", [(16, 48)] * 2 if not changes else [(32, 512)] * 2
     )
     expected = training.reference(training.save_tiny(model_type, tmp_path / "model", **changes), 2)
-    preparation = training.prepare(tmp_path / "model")
-    with training.start(preparation, MIXED) as run:
-        training.assert_matches(training.train(run, preparation, 2, tmp_path), expected)
+    setup = training.prepare(tmp_path / "model")
+    with training.start(setup, MIXED) as run:
+        training.assert_matches(training.train(run, setup, 2, tmp_path), expected)
 
 
 def test_blocks_that_share_keys_pass_their_gradients_back(tmp_path):
     """One step, since in this tiny model AdamW's first update magnifies rounding past the tolerance."""
     expected = training.reference(training.save_tiny("gemma4_text", tmp_path / "model"), 1)
-    preparation = training.prepare(tmp_path / "model")
-    with training.start(preparation, MIXED) as run:
-        training.assert_matches(training.train(run, preparation, 1, tmp_path), expected, drift=1e-2)
+    setup = training.prepare(tmp_path / "model")
+    with training.start(setup, MIXED) as run:
+        training.assert_matches(training.train(run, setup, 1, tmp_path), expected, drift=1e-2)
 
 
 def test_recomputed_dropout_gives_the_gradients_of_stored_activations(tmp_path):
@@ -74,26 +72,26 @@ def test_recomputed_dropout_gives_the_gradients_of_stored_activations(tmp_path):
         block.register_forward_pre_hook(
             partial(lambda i, *_: seed_dropout(cpu, steps[-1], 0, f"transformer.h.{i}"), index)
         )
-    expected, preparation = (
+    expected, setup = (
         training.reference(model, 3, before_step),
         training.prepare(tmp_path / "model"),
     )
     state = torch.get_rng_state()
-    with training.start(preparation) as run:
+    with training.start(setup) as run:
         batch = next(training.batches(1))
         assert abs(run.evaluate(batch) - expected.losses[0]) > 1e-3, "dropout must be active"
-        training.assert_matches(training.train(run, preparation, 3, tmp_path), expected)
+        training.assert_matches(training.train(run, setup, 3, tmp_path), expected)
     assert torch.get_rng_state().equal(state)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.06), ("float16", 0.01)])
 def test_half_precision_stays_near_float32(dtype, tolerance, tmp_path):
     expected = training.reference(training.save_tiny("llama", tmp_path / "model"), 3)
-    preparation = training.prepare(tmp_path / "model", dtype=dtype)
-    with training.start(preparation, MIXED) as run:
+    setup = training.prepare(tmp_path / "model", dtype=dtype)
+    with training.start(setup, MIXED) as run:
         run.progress.loss_scale = 2.0**30
         training.assert_matches(
-            training.train(run, preparation, 3, tmp_path), expected, tolerance, drift=0.3
+            training.train(run, setup, 3, tmp_path), expected, tolerance, drift=0.3
         )
         assert (run.progress.loss_scale < 2.0**30) == (dtype == "float16"), (
             "an overflow lowers the scale"
@@ -114,11 +112,11 @@ def test_evaluation_sees_the_last_update(tmp_path):
 @pytest.mark.parametrize("polls", [1, 5, 9, 14])
 def test_a_step_that_is_stopped_leaves_no_trace(polls, tmp_path):
     expected = training.reference(training.save_tiny("llama", tmp_path / "model"), 3)
-    preparation, poll = (
+    setup, poll = (
         training.prepare(tmp_path / "model"),
         mock.Mock(side_effect=[None] * polls + [TimeoutError]),
     )
-    with training.start(preparation, MIXED) as run:
+    with training.start(setup, MIXED) as run:
         for number, batch in enumerate(training.batches(3)):
             if number == 1:
                 with pytest.raises(TimeoutError):

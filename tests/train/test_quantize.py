@@ -17,6 +17,8 @@ from outsize.planner.plan import Tier
 from outsize.planner.training.plan import StateKind
 from outsize.train.config import TrainConfig
 from outsize.train.engine import TrainEngine
+from outsize.train.planning import plan_training
+from outsize.train.setup import prepare_training
 from outsize.utils.reporter import Reporter
 from outsize.utils.units import GiB
 from tests.support import tiny, training
@@ -29,7 +31,7 @@ def frozen_bytes(plan):
 
 def test_a_4_bit_70b_needs_no_disk_beside_24_gib_of_vram_and_64_of_ram():
     options, machine = Options(quantize="int4", ram="64GiB"), find_machine("rtx-4090", "64GiB")
-    preparation = TrainPlanner(
+    setup = prepare_training(
         "meta-llama/Llama-3.1-70B",
         options,
         TrainConfig(lora=16),
@@ -39,16 +41,16 @@ def test_a_4_bit_70b_needs_no_disk_beside_24_gib_of_vram_and_64_of_ram():
     )
     tables = 2 * 128256 * 8192
     stored_bytes = (70.55e9 - tables) * 18 / 32 + tables * 34 / 32
-    plan = preparation.plan()
+    plan = plan_training(setup)
     assert plan.fits and plan.planned_peak.vram[0] <= 24 * GiB and plan.planned_peak.ram <= 64 * GiB
     assert plan.read_bytes_per_step == plan.written_bytes_per_step == 0
     assert sum(frozen_bytes(plan).values()) == pytest.approx(stored_bytes, rel=1e-3)
     assert plan.weights_bytes == pytest.approx(stored_bytes, rel=0.02)
 
-    preparation.reconsider(
-        replace(options, ram="96GiB"), find_machine("2xrtx-4090", "96GiB"), preparation.train_config
+    setup.reconsider(
+        replace(options, ram="96GiB"), find_machine("2xrtx-4090", "96GiB"), setup.train_config
     )
-    held = frozen_bytes(pair := preparation.plan(hosts=(1, 2)))
+    held = frozen_bytes(pair := plan_training(setup, hosts=(1, 2)))
     assert pair.fits and held[Tier.VRAM] + held[Tier.RAM] / 2 == pytest.approx(
         stored_bytes, rel=1e-3
     )
@@ -63,21 +65,21 @@ def test_a_small_copy_of_that_matches_peft(gpu, tmp_path):  # noqa: F811
             weight.data = torch.from_numpy(
                 gguf.dequantize(gguf.quantize(weight.data.numpy(), kind), kind)
             )
-    preparation = training.prepare(tmp_path / "model", gpu, quantize="int4", lora=4)
+    setup = training.prepare(tmp_path / "model", gpu, quantize="int4", lora=4)
     with training.small_pieces():
-        preparation.options = replace(preparation.options, vram=1)
-        least = preparation.plan()
+        setup.options = replace(setup.options, vram=1)
+        least = plan_training(setup)
         in_ram = sum(
             p.num_bytes for p in least.parts if p.tier is Tier.RAM and p.name in list(StateKind)
         )
         vram_bytes = least.planned_peak.vram[0] + in_ram - frozen_bytes(least)[Tier.RAM] // 2
-        preparation.options = replace(preparation.options, vram=vram_bytes)
-        preparation.require(plan := preparation.plan(split=(1, 1)))
+        setup.options = replace(setup.options, vram=vram_bytes)
+        setup.require(plan := plan_training(setup, split=(1, 1)))
         assert frozen_bytes(plan).keys() == {Tier.VRAM, Tier.RAM} and not plan.read_bytes_per_step
-        preparation.download()
-        with closing(TrainEngine(preparation, plan, None)) as run:
+        setup.download()
+        with closing(TrainEngine(setup, plan, None)) as run:
             run.export(tmp_path)
-            outcome = training.train(run, preparation, 3, tmp_path)
+            outcome = training.train(run, setup, 3, tmp_path)
             assert gpu.peak_bytes() <= plan.planned_peak.vram[0] <= vram_bytes
     training.assert_matches(outcome, training.peft_reference(model, tmp_path, 3), drift=1e-2)
 

@@ -94,9 +94,9 @@ def test_a_new_plan_that_fails_loses_nothing(llama, expected, tmp_path, monkeypa
 def test_the_working_file_becomes_the_checkpoint_and_is_never_written_again(
     llama, expected, tmp_path
 ):
-    preparation, checkpoints = training.prepare(llama), Checkpoints(tmp_path / "checkpoints")
+    setup, checkpoints = training.prepare(llama), Checkpoints(tmp_path / "checkpoints")
     checkpoints.folder.mkdir()
-    with training.start(preparation, training.MIXED, working=checkpoints.folder) as run:
+    with training.start(setup, training.MIXED, working=checkpoints.folder) as run:
         saved = None
         for batch in training.batches(4):
             run.step(batch, LR)
@@ -107,7 +107,7 @@ def test_the_working_file_becomes_the_checkpoint_and_is_never_written_again(
             [file] = checkpoints.folder.rglob("*.bin")
             assert file.stat().st_ino == inode
             saved = file.read_bytes()
-    with training.start(preparation, training.RESIDENT, checkpoints.latest()) as run:
+    with training.start(setup, training.RESIDENT, checkpoints.latest()) as run:
         run.export(tmp_path)
     assert_ends_as(tmp_path, expected)
 

@@ -22,17 +22,17 @@ with joined(find_rank_info(), "cpu") as ranks:
     for name in names:
         model_type, _, mode = name.partition("+")
         folder, train_config = root / f"{name}-{count}", training.MODES.get(mode, {})
-        preparation = training.prepare(root / model_type, ranks=ranks, **train_config)
+        setup = training.prepare(root / model_type, ranks=ranks, **train_config)
         checkpoint = Checkpoints(root / "alone").latest() if mode == "resumed" else None
         with training.start(
-            preparation, training.Placement(chunk_rows=2, pass_rows=2), checkpoint
+            setup, training.Placement(chunk_rows=2, pass_rows=2), checkpoint
         ) as run:
             if checkpoint:
                 for input_ids, labels in list(training.batches(10))[run.progress.step :]:
                     run.evaluate(TrainBatch(input_ids[share], labels[share]))
                     run.step(TrainBatch(input_ids[share], labels[share]), training.LR)
-                outcome = training.weights_of(run, preparation)
+                outcome = training.weights_of(run, setup)
             else:
-                outcome = tuple(training.train(run, preparation, 10, folder, share))
+                outcome = tuple(training.train(run, setup, 10, folder, share))
         if rank == 0:
             torch.save(outcome, root / f"{name}-{count}.pt")

@@ -29,8 +29,8 @@ def test_ten_steps_match(count, tmp_path, monkeypatch):
     expected = {
         name: training.reference(training.save_tiny(name, tmp_path / name), 10) for name in NAMED
     }
-    preparation, batches = training.prepare(tmp_path / "llama"), list(training.batches(10))
-    with training.start(preparation) as run:
+    setup, batches = training.prepare(tmp_path / "llama"), list(training.batches(10))
+    with training.start(setup) as run:
         for batch in batches[:4]:
             run.step(batch, LR)
         run.save_checkpoint(Checkpoints(tmp_path / "alone"), {})
@@ -41,17 +41,17 @@ def test_ten_steps_match(count, tmp_path, monkeypatch):
 
     # A checkpoint of one rank resumes on several, and theirs on one.
     with training.start(
-        preparation, checkpoint=Checkpoints(tmp_path / f"llama-{count}/first").latest()
+        setup, checkpoint=Checkpoints(tmp_path / f"llama-{count}/first").latest()
     ) as run:
         for batch in batches[1:]:
             run.step(batch, LR)
-        for weights in (outcomes["llama+resumed"], training.weights_of(run, preparation)):
+        for weights in (outcomes["llama+resumed"], training.weights_of(run, setup)):
             training.assert_matches(expected["llama"]._replace(weights=weights), expected["llama"])
 
     for name in others:  # one device is compared with PEFT and transformers elsewhere
         model_type, _, mode = name.partition("+")
-        preparation = training.prepare(tmp_path / model_type, **training.MODES[mode])
-        with training.start(preparation) as run:
-            start = training.weights_of(run, preparation)
-            alone = training.train(run, preparation, 10, tmp_path)._replace(start=start)
+        setup = training.prepare(tmp_path / model_type, **training.MODES[mode])
+        with training.start(setup) as run:
+            start = training.weights_of(run, setup)
+            alone = training.train(run, setup, 10, tmp_path)._replace(start=start)
         training.assert_matches(training.Outcome(*outcomes[name]), alone)
