@@ -1,1 +1,1 @@
-"""Fine-tuning and pretraining inside the budget: streamed through one device, or sharded over many."""
+"""Fine-tunes and pretrains inside the budget, streamed through one device or sharded over many."""

@@ -2,8 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterator, Mapping
-from functools import partial
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,146 +10,204 @@ import torch
 
 from outsize.checkpoint.atomic_io import copy_files, sync_folder, write_json, writing
 from outsize.checkpoint.safetensors_writer import SafetensorsWriter
+from outsize.checkpoint.source import CheckpointSource
 from outsize.checkpoint.stored_tensor import StoredTensor
 from outsize.model import adapter
 from outsize.model.lora import linear_modules
 from outsize.model.meta_model import MetaModel
 from outsize.model.saving import SIDE_FILES, as_stored, labelled, meta, saved_config
 from outsize.model.weight_mapping import match_tensors
+from outsize.train.config import TrainConfig
 from outsize.train.initial_state import InitialState
 from outsize.train.setup import TrainSetup
 from outsize.train.strategy import TensorValues
+from outsize.train.units import Units
 
-DRAFT_FOLDER = ".partial"
-_RUN_VALUES = 1 << 18
+STAGING_FOLDER = ".partial"
+_MODEL_CONFIG_FILE = "config.json"
+# The files of an earlier export, in the order in which they are removed.
+_EARLIER_FILES = (
+    _MODEL_CONFIG_FILE,
+    adapter.CONFIG_FILE,
+    adapter.WEIGHTS_FILE,
+    "model*.safetensors*",
+)
+_COPY_VALUES = 1 << 18  # How many values of an untrained tensor are copied at a time.
 
 
 def export(
-    setup: TrainSetup, origin: InitialState, masters: Iterator[TensorValues], folder: Path
+    setup: TrainSetup,
+    initial_state: InitialState,
+    masters: Iterator[TensorValues],
+    folder: Path,
 ) -> None:
-    """The config goes first and comes back last, so a folder that loads is whole."""
-    draft, meta_model = folder / DRAFT_FOLDER, setup.units.new_student().meta_model
+    """Save the master weights in `folder`, as a PEFT adapter with LoRA and otherwise as a model.
+
+    An earlier export there is replaced.
+    """
+    units = setup.units
+    source = setup.bundle.source
+    meta_model = units.build_model().meta_model
+    staging = folder / STAGING_FOLDER
     with writing(folder):
-        draft.mkdir()
+        staging.mkdir()
         try:
-            if setup.units.lora:
-                config_name, config = (
-                    adapter.CONFIG_FILE,
-                    _write_adapter(setup, meta_model, masters, draft),
-                )
+            if units.lora:
+                _write_adapter_weights(units, masters, staging)
+                config_file = adapter.CONFIG_FILE
+                config = _adapter_config(units, meta_model, setup.train_config, source)
             else:
-                config_name, config = (
-                    "config.json",
-                    _write_model(setup, origin, meta_model, masters, draft),
+                _write_model_weights(
+                    units, meta_model, initial_state, masters, staging, source_name=source.name
                 )
-            setup.tokenizer.save(draft)
-            earlier = (
-                "config.json",
-                adapter.CONFIG_FILE,
-                adapter.WEIGHTS_FILE,
-                "model*.safetensors*",
-            )
-            for path in [path for pattern in earlier for path in folder.glob(pattern)]:
-                path.unlink()
-            for path in list(draft.iterdir()):
-                path.replace(folder / path.name)
-            write_json(folder / config_name, config, 2)
-            sync_folder(folder)
+                config_file = _MODEL_CONFIG_FILE
+                fields = _take_model_settings(setup, staging)
+                config = saved_config(fields, meta_model, units.traced_model.dtype)
+            setup.tokenizer.save(staging)
+            _publish(staging, folder, config_file, config)
         finally:
-            shutil.rmtree(draft, ignore_errors=True)
+            shutil.rmtree(staging, ignore_errors=True)
 
 
-def _write_adapter(
-    setup: TrainSetup, meta_model: MetaModel, masters: Iterator[TensorValues], folder: Path
-) -> dict[str, Any]:
-    units, train_config, source = setup.units, setup.train_config, setup.bundle.source
-    assert units.lora
+def _publish(staging: Path, folder: Path, config_file: str, config: Mapping[str, Any]) -> None:
+    """Replace the export in `folder` with the staged files.
+
+    The old config is removed first and the new one written last, so a folder that loads is whole.
+    """
+    for pattern in _EARLIER_FILES:
+        for path in list(folder.glob(pattern)):
+            path.unlink()
+    for path in list(staging.iterdir()):
+        path.replace(folder / path.name)
+    write_json(folder / config_file, config, indent=2)
+    sync_folder(folder)
+
+
+def _write_adapter_weights(units: Units, masters: Iterator[TensorValues], folder: Path) -> None:
     tensors = {
         adapter.PREFIX + name: meta(shape, torch.float32) for name, shape in units.trained.items()
     }
     with SafetensorsWriter(folder, tensors, adapter.WEIGHTS_FILE) as writer:
         for name, first, values in masters:
             writer.write_run(writer.index[adapter.PREFIX + name], first, values)
-    # PEFT matches a name's end, so a short one will do unless a module that we left alone has it too.
-    others = {
-        n.rpartition(".")[2]
-        for n, _ in meta_model.model.named_modules()
-        if n not in units.lora.modules
-    }
-    targets = {
-        name if (short := name.rpartition(".")[2]) in others else short
-        for name in units.lora.modules
-    }
+
+
+def _adapter_config(
+    units: Units, meta_model: MetaModel, train_config: TrainConfig, source: CheckpointSource
+) -> dict[str, Any]:
+    """Return the contents of PEFT's config file."""
+    assert units.lora
+    adapted = units.lora.modules
     linears = linear_modules(meta_model.model)
-    given = Path(source.name)  # a GGUF file is the whole model, and its folder may hold others
-    local = source.path / given.name if given.suffix == ".gguf" else source.path
+    is_transposed = not any(isinstance(linears[name], torch.nn.Linear) for name in adapted)
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": str(local) if given.exists() else source.name,
+        "base_model_name_or_path": _base_model_name(source),
         "r": train_config.lora,
         "lora_alpha": train_config.alpha,
         "lora_dropout": 0.0,
         "bias": "none",
-        "target_modules": sorted(targets),
-        "fan_in_fan_out": not any(
-            isinstance(linears[name], torch.nn.Linear) for name in units.lora.modules
-        ),
+        "target_modules": _target_modules(meta_model, adapted),
+        "fan_in_fan_out": is_transposed,
         "inference_mode": True,
     }
 
 
-def _write_model(
-    setup: TrainSetup,
-    origin: InitialState,
+def _target_modules(meta_model: MetaModel, adapted: Collection[str]) -> list[str]:
+    """Return the names by which PEFT finds the adapted modules, and no others.
+
+    PEFT matches the end of a name, so the last part will do unless another module shares it.
+    """
+    other_short_names = {
+        _short_name(name) for name, _ in meta_model.model.named_modules() if name not in adapted
+    }
+    targets = set()
+    for name in adapted:
+        short_name = _short_name(name)
+        targets.add(name if short_name in other_short_names else short_name)
+    return sorted(targets)
+
+
+def _short_name(module_name: str) -> str:
+    return module_name.rpartition(".")[2]
+
+
+def _base_model_name(source: CheckpointSource) -> str:
+    """Return the hub id of the base model, or its path if it is local."""
+    given = Path(source.name)
+    if not given.exists():
+        return source.name
+    if given.suffix == ".gguf":  # The file is the whole model, and its folder may hold others.
+        return str(source.path / given.name)
+    return str(source.path)
+
+
+def _write_model_weights(
+    units: Units,
     meta_model: MetaModel,
+    initial_state: InitialState,
     masters: Iterator[TensorValues],
     folder: Path,
-) -> dict[str, Any]:
-    """In the names and layout of the source, so that whatever read that reads this. Untrained tensors are copied."""
-    units, source = setup.units, setup.bundle.source
+    source_name: str,
+) -> None:
+    """Write every tensor, trained or not.
+
+    They keep the keys and layout of the source, so that whatever reads that reads this. A model
+    that was trained from scratch has no source, and its keys are the parameters' own names.
+    """
+    from_scratch = initial_state.initializer is not None
     aliases = [alias for name in units.trained for alias in units.ties[name]]
 
-    def match(index: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
-        if origin.initializer:
+    def locate_trained(index: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+        if from_scratch:
             return {name: index[name] for name in units.trained}
-        return match_tensors(meta_model, index, aliases, source.name)
+        return match_tensors(meta_model, index, aliases, source_name)
 
-    saved = {
-        name: place.meta
-        for name, place in meta_model.places.items()
-        if place.is_saved and units.ties[name][0] == name
-    }
-    tensors = saved if origin.initializer else as_stored(origin.index)
-    by_key = match(labelled(tensors))
-    dtypes = {
-        extent.file: meta_model.dtype_of(name)
-        for name, stored in by_key.items()
-        for extent in stored.extents
-    }
-    with SafetensorsWriter(
-        folder, {key: tensor.to(dtypes.get(key)) for key, tensor in tensors.items()}
-    ) as writer:
-        places = match(writer.index)
+    tensors = _own_tensors(units, meta_model) if from_scratch else as_stored(initial_state.index)
+    trained_dtypes = {}
+    for name, stored in locate_trained(labelled(tensors)).items():
+        for extent in stored.extents:
+            key = extent.file  # `labelled` puts each tensor's key there.
+            trained_dtypes[key] = meta_model.dtype_of(name)
+    saved_tensors = {key: tensor.to(trained_dtypes.get(key)) for key, tensor in tensors.items()}
+
+    with SafetensorsWriter(folder, saved_tensors) as writer:
+        targets = locate_trained(writer.index)
         for name, first, values in masters:
-            for stored in {places[alias] for alias in units.ties[name] if alias in places}:
-                writer.write_run(stored, first, values)
-        for key in tensors.keys() - dtypes.keys():
-            if origin.initializer:
-                read = partial(origin.initializer.read, key)
-            else:
-                read = partial(origin.files.load_run, origin.index[key])
-            for first in range(0, tensors[key].numel(), _RUN_VALUES):
-                values = torch.empty(
-                    min(_RUN_VALUES, tensors[key].numel() - first), dtype=tensors[key].dtype
-                )
-                read(first, values)
-                writer.write_run(writer.index[key], first, values)
-    is_changed = origin.initializer and (setup.options.context or setup.options.tokenizer)
-    copy_files(source.path, () if is_changed else SIDE_FILES, folder)
-    config = (
-        json.loads(setup.bundle.config.to_json_string(False))
-        if is_changed
-        else source.config_fields()
-    )
-    return saved_config(config, meta_model, units.traced_model.dtype)
+            for target in {targets[alias] for alias in units.ties[name] if alias in targets}:
+                writer.write_run(target, first, values)
+        for key in tensors.keys() - trained_dtypes.keys():
+            _copy_untrained(key, tensors[key], initial_state, writer)
+
+
+def _own_tensors(units: Units, meta_model: MetaModel) -> dict[str, torch.Tensor]:
+    """Return a meta tensor for each entry of the model's state dict, with tied ones only once."""
+    return {
+        name: param_ref.meta
+        for name, param_ref in meta_model.places.items()
+        if param_ref.is_saved and units.canonical_name(name) == name
+    }
+
+
+def _copy_untrained(
+    key: str, tensor: torch.Tensor, initial_state: InitialState, writer: SafetensorsWriter
+) -> None:
+    """Write a tensor's initial values. `tensor` gives only its size and dtype."""
+    for first in range(0, tensor.numel(), _COPY_VALUES):
+        values = torch.empty(min(_COPY_VALUES, tensor.numel() - first), dtype=tensor.dtype)
+        initial_state.read_untrained(key, first, values)
+        writer.write_run(writer.index[key], first, values)
+
+
+def _take_model_settings(setup: TrainSetup, folder: Path) -> Mapping[str, Any]:
+    """Return the fields of the model's config, and copy its other settings files into `folder`.
+
+    A new model with a context or tokenizer of its own has outgrown the source's files.
+    """
+    options = setup.options
+    if setup.initializer and (options.context or options.tokenizer):
+        fields: dict[str, Any] = json.loads(setup.bundle.config.to_json_string(use_diff=False))
+        return fields
+    copy_files(setup.bundle.source.path, SIDE_FILES, folder)
+    return setup.bundle.source.config_fields()

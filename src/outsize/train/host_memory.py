@@ -1,7 +1,7 @@
-"""What the processes on a host take besides the model, before training and at its peak."""
+"""Measures what the training processes on a host take besides the model, and their peak."""
 
 import gc
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from outsize.backend.device import host
 from outsize.backend.device.base import Accelerator
@@ -16,42 +16,51 @@ from outsize.planner.training.plan import TrainJob, TrainShapes
 from outsize.train.ranks import TrainRanks
 from outsize.utils.units import KiB, MiB
 
-# What training adds that tracing cannot see, measured with benchmarks/train.py. Those for CUDA and NCCL are estimates.
-_CODE_BYTES = 24 * MiB  # pages of torch's libraries that are first touched
-_PROCESS_BYTES = 16 * MiB  # workers, small objects, and pieces on their way into or out of files
-_UNIT_BYTES = 256 * KiB
-_THREAD_BYTES = 2 * MiB  # the scratch of torch's attention
-_TOKEN_BYTES = 64  # ids, labels, places and targets
-_RANK_BYTES = 16 * MiB  # FSDP2's code and objects, and torch's own matmul
+# What training adds that tracing cannot see, measured with benchmarks/train.py. The figures for
+# CUDA and NCCL are estimates.
+_CODE_BYTES = 24 * MiB  # Pages of torch's libraries that training is the first to touch.
+_PROCESS_BYTES = 16 * MiB  # Workers, small objects, and pieces on their way into or out of files.
+_BYTES_PER_UNIT = 256 * KiB
+_BYTES_PER_THREAD = 2 * MiB  # The scratch space of torch's attention.
+_BYTES_PER_TOKEN = 64  # Ids, labels, targets and the targets' positions.
+_DISTRIBUTED_BYTES = 16 * MiB  # FSDP2's code and objects, and torch's own matmul.
 _LAUNCHER_BYTES = 32 * MiB
-_CUDA_RAM_BYTES, _CUDA_VRAM_BYTES = 512 * MiB, 384 * MiB  # kernels are loaded on first use
-_NCCL_BYTES = 1024 * MiB
+_CUDA_KERNELS_RAM_BYTES = 512 * MiB  # Kernels are loaded on first use.
+_CUDA_KERNELS_VRAM_BYTES = 384 * MiB
+_NCCL_RAM_BYTES = 512 * MiB
+_NCCL_VRAM_BYTES = 1024 * MiB
 
 
 class HostMemory(NamedTuple):
-    """Resident now. Libraries are mapped by every rank, and counted once."""
+    """The RAM that the ranks of one host, and their launcher, have resident."""
 
     private_bytes: int
     shared_bytes: int
+    """The libraries, which every rank maps and which are counted once."""
 
     @classmethod
-    def of(cls, ranks: TrainRanks, local_ranks: int) -> "HostMemory":
+    def of(cls, ranks: TrainRanks, local_ranks: int) -> Self:
+        """Measure this host, as it would be with `local_ranks` ranks. Every rank must call this.
+
+        Ranks that are only being planned for are taken to be the size of this one.
+        """
         gc.collect()
         host.trim_heap()
-        private = host.private_bytes()
-        own = _on_this_host(ranks, private, host.resident_bytes() - private)
-        imagined_bytes = (local_ranks - len(own)) * private + (
-            local_ranks > len(own)
-        ) * _LAUNCHER_BYTES
-        launcher = launcher_bytes() if ranks.place.world_size > 1 else 0
-        return cls(
-            sum(each[0] for each in own) + imagined_bytes + launcher, max(each[1] for each in own)
-        )
+        own_private_bytes = host.private_bytes()
+        own_shared_bytes = host.resident_bytes() - own_private_bytes
+        own_node = ranks.place.node
+        gathered = ranks.gather((own_node, HostMemory(own_private_bytes, own_shared_bytes)))
+        running = [memory for node, memory in gathered if node == own_node]
 
-
-def _on_this_host(ranks: TrainRanks, *sizes: int) -> list[tuple[int, ...]]:
-    node = ranks.place.node
-    return [theirs for their_node, theirs in ranks.gather((node, sizes)) if their_node == node]
+        num_simulated = local_ranks - len(running)
+        private_bytes = sum(memory.private_bytes for memory in running)
+        private_bytes += num_simulated * own_private_bytes
+        if num_simulated > 0:
+            private_bytes += _LAUNCHER_BYTES
+        if ranks.place.world_size > 1:
+            private_bytes += launcher_bytes()
+        shared_bytes = max(memory.shared_bytes for memory in running)
+        return cls(private_bytes, shared_bytes)
 
 
 def measure_overheads(
@@ -63,35 +72,59 @@ def measure_overheads(
     held_bytes: int,
     startup_peak_bytes: int,
 ) -> Overheads:
-    has_peers, threads = job.ranks > 1, hardware.threads
-    own_bytes = (
-        _PROCESS_BYTES + held_bytes + len(shapes.units) * _UNIT_BYTES + has_peers * _RANK_BYTES
-    )
-    own_bytes += job.rows * job.seq_len * _TOKEN_BYTES + (
-        _CUDA_RAM_BYTES if gpu else threads * _THREAD_BYTES
-    )
-    own_bytes += isinstance(gpu, GpuInfo) * CUDA_HOST_BYTES  # which this process has not spent
-    runtime_bytes = (
-        memory.private_bytes + memory.shared_bytes + _CODE_BYTES + job.local_ranks * own_bytes
-    )
+    """Return what a host will hold besides the model: what is resident, and what training adds.
+
+    `held_bytes` is what each rank needs to read its data.
+    """
+    rank_bytes = held_bytes + _added_rank_bytes(shapes, job, hardware, gpu)
+    resident_bytes = memory.private_bytes + memory.shared_bytes
+    runtime_bytes = resident_bytes + _CODE_BYTES + job.local_ranks * rank_bytes
     if gpu:
-        context_bytes = gpu.context_bytes + _CUDA_VRAM_BYTES + has_peers * _NCCL_BYTES
-        return Overheads(
-            runtime_bytes + has_peers * job.local_ranks * _NCCL_BYTES // 2,
-            0,
-            context_bytes,
-            startup_peak_bytes,
-        )
-    workspace_bytes = (
-        compiled.workspace_bytes(threads)
-        if hardware.kernels
-        else portable.workspace_bytes(on_gpu=False)
+        workspace_bytes = 0
+        gpu_context_bytes = gpu.context_bytes + _CUDA_KERNELS_VRAM_BYTES
+        if job.ranks > 1:
+            gpu_context_bytes += _NCCL_VRAM_BYTES
+    else:
+        workspace_bytes = _cpu_workspace_bytes(shapes, job, hardware)
+        gpu_context_bytes = 0
+    return Overheads(
+        runtime_bytes=runtime_bytes,
+        workspace_bytes=workspace_bytes,
+        gpu_context_bytes=gpu_context_bytes,
+        startup_peak_bytes=startup_peak_bytes,
     )
-    is_sharded = has_peers and not shapes.is_packed
-    return Overheads(runtime_bytes, 0 if is_sharded else workspace_bytes, 0, startup_peak_bytes)
+
+
+def _added_rank_bytes(
+    shapes: TrainShapes, job: TrainJob, hardware: Hardware, gpu: Gpu | None
+) -> int:
+    """Return the RAM that training will add to each rank, besides the model and the data."""
+    num_bytes = _PROCESS_BYTES
+    num_bytes += len(shapes.units) * _BYTES_PER_UNIT
+    num_bytes += job.rows * job.seq_len * _BYTES_PER_TOKEN
+    if job.ranks > 1:
+        num_bytes += _DISTRIBUTED_BYTES
+    if not gpu:
+        return num_bytes + hardware.threads * _BYTES_PER_THREAD
+    num_bytes += _CUDA_KERNELS_RAM_BYTES
+    if isinstance(gpu, GpuInfo):  # CUDA has not started, so its RAM is not yet measured.
+        num_bytes += CUDA_HOST_BYTES
+    if job.ranks > 1:
+        num_bytes += _NCCL_RAM_BYTES
+    return num_bytes
+
+
+def _cpu_workspace_bytes(shapes: TrainShapes, job: TrainJob, hardware: Hardware) -> int:
+    """Return the scratch space of our CPU kernels."""
+    is_sharded = job.ranks > 1 and not shapes.is_packed
+    if is_sharded:  # Under FSDP2, torch does the matmuls.
+        return 0
+    if hardware.kernels:
+        return compiled.workspace_bytes(hardware.threads)
+    return portable.workspace_bytes(on_gpu=False)
 
 
 def measured_peak(ranks: TrainRanks, gpu: Accelerator | None, disk_bytes: int) -> MemoryUsage:
-    """Of this host."""
+    """Return the combined peak of the ranks on this host. Every rank must call this."""
     peaks = ranks.gather(RankPeak.own(ranks.place, gpu, disk_bytes))
     return sum_peaks([peak for peak in peaks if peak.node == ranks.place.node])

@@ -1,8 +1,11 @@
-"""The three products of a linear layer, on weights that autograd does not own."""
+"""The three matmuls of a linear layer, for weights that autograd does not own.
+
+They give the layer's output, the gradient of its input, and the gradient of its weight.
+"""
 
 from collections.abc import Callable
-from contextlib import nullcontext
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
 
 import torch
 
@@ -10,19 +13,23 @@ from outsize.backend.kernels.base import Kernels
 from outsize.backend.kernels.compiled import CompiledKernels
 from outsize.train.attention import NativeAttention
 
-_BLOCK_VALUES = 1 << 20, 1 << 24  # in the largest temporary, on a CPU and on a GPU
+# The size of the largest temporary when a 16-bit matmul is added to a float32 total.
+_CPU_TEMPORARY_VALUES = 1 << 20
+_GPU_TEMPORARY_VALUES = 1 << 24
 
 
 class LinearOps:
-    """With no `kernels` it is torch that multiplies, as on a GPU."""
+    """Multiplies with our CPU kernels or, given none, with torch's, as on a GPU."""
 
     def __init__(self, kernels: Kernels | None) -> None:
-        self._kernels, self._can_add_wider = kernels, True
-        self.attention = (
-            NativeAttention(kernels) if isinstance(kernels, CompiledKernels) else nullcontext()
-        )
-        self.before: Callable[[], None] = lambda: None
-        """Called ahead of each new output."""
+        self._kernels = kernels
+        self._has_mixed_addmm = True
+        self.attention_mode: AbstractContextManager[Any] = nullcontext()
+        """The context in which to run a block, so that its attention uses our kernel if it can."""
+        if isinstance(kernels, CompiledKernels):
+            self.attention_mode = NativeAttention(kernels)
+        self.before_output: Callable[[], None] = lambda: None
+        """Called before each output is allocated, as a chance to release freed memory."""
 
     def linear(
         self,
@@ -31,58 +38,72 @@ class LinearOps:
         bias: torch.Tensor | None = None,
         dtype: torch.dtype | None = None,
     ) -> torch.Tensor:
-        """`x @ weight.T + bias` for a contiguous 2-D `x`, in the dtype of `x` or in float32."""
-        self.before()
+        """Return `x @ weight.T + bias` for a contiguous 2-D `x`.
+
+        `dtype` is that of the result: float32, or by default the dtype of `x`.
+        """
+        self.before_output()
         dtype = dtype or x.dtype
-        bias = None if bias is None else bias.to(dtype).contiguous()
+        if bias is not None:
+            bias = bias.to(dtype).contiguous()
         if self._kernels:
-            out = x.new_empty((len(x), len(weight)), dtype=dtype)
+            output = x.new_empty((len(x), len(weight)), dtype=dtype)
             if len(x):
-                self._kernels.matmul(x, self._kernels.prepare(weight), out, bias, False)
-            return out
+                self._kernels.matmul(x, self._kernels.prepare(weight), output, bias, add=False)
+            return output
         if dtype == x.dtype:
             return torch.nn.functional.linear(x, weight.to(dtype), bias)
-        out = _widened(x, weight.T.to(x.dtype))
-        return out if bias is None else out.add_(bias)
+        output = _matmul_to_float32(x, weight.T.to(x.dtype))
+        return output if bias is None else output.add_(bias)
 
     def accumulate(self, total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
-        """Adds `left @ right` to a float32 `total`."""
-        if total.stride(1) != 1:
-            total, left, right = total.T, right.T, left.T
+        """Add `left @ right` to the float32 `total`."""
+        if total.stride(1) != 1:  # The kernels write contiguous rows, so work on the transpose.
+            total = total.T
+            left, right = right.T, left.T
         if self._kernels:
             if left.numel():
-                self._kernels.matmul(left, self._kernels.prepare(right.T), total, None, True)
+                self._kernels.matmul(left, self._kernels.prepare(right.T), total, None, add=True)
         elif left.dtype == right.dtype == total.dtype:
             total.addmm_(left, right)
-        elif not (left.is_cuda and self._add_in_one_call(total, left, right.to(left.dtype))):
-            step, right = (
-                max(1, _BLOCK_VALUES[left.is_cuda] // total.shape[1]),
-                right.to(left.dtype),
-            )
-            for part, rows in zip(total.split(step), left.split(step), strict=True):
-                part += _widened(rows, right)
+        else:
+            self._accumulate_mixed(total, left, right.to(left.dtype))
 
-    def _add_in_one_call(
+    def _accumulate_mixed(
         self, total: torch.Tensor, left: torch.Tensor, right: torch.Tensor
-    ) -> bool:
-        """Older versions of torch refuse a sum that is wider than the factors."""
-        try:
-            if self._can_add_wider:
+    ) -> None:
+        """Add a matmul of 16-bit factors to the float32 `total`, with no large temporary."""
+        if left.is_cuda and self._has_mixed_addmm:
+            try:
                 torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
-        except RuntimeError:
-            self._can_add_wider = False
-        return self._can_add_wider
+                return
+            except RuntimeError:  # Older versions of torch refuse a sum wider than the factors.
+                self._has_mixed_addmm = False
+        max_values = _GPU_TEMPORARY_VALUES if left.is_cuda else _CPU_TEMPORARY_VALUES
+        num_rows = max(1, max_values // total.shape[1])
+        for total_rows, left_rows in zip(total.split(num_rows), left.split(num_rows), strict=True):
+            total_rows += _matmul_to_float32(left_rows, right)
 
 
-def _widened(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    """A product of 16-bit factors, in float32."""
-    return (
-        torch.mm(left, right, out_dtype=torch.float32) if left.is_cuda else (left @ right).float()
-    )
+def _matmul_to_float32(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """Multiply 16-bit factors, and return the result in float32."""
+    if left.is_cuda:
+        return torch.mm(left, right, out_dtype=torch.float32)
+    return (left @ right).float()
+
+
+class BufferedWeight(NamedTuple):
+    """A weight in a planned buffer, and the float32 buffer for its gradient unless it is frozen."""
+
+    weight: torch.Tensor
+    gradient: torch.Tensor | None
 
 
 class BufferedLinear(torch.autograd.Function):
-    """Adds the weight's gradient to a planned buffer. The bay of both must not be refilled before the way back."""
+    """A linear layer whose backward pass adds the weight's gradient to a planned buffer.
+
+    Neither the weight's buffer nor the gradient's may be reused before the backward pass.
+    """
 
     @staticmethod
     def forward(
@@ -90,29 +111,38 @@ class BufferedLinear(torch.autograd.Function):
         x: torch.Tensor,
         bias: torch.Tensor | None,
         anchor: torch.Tensor,
-        products: LinearOps,
-        weights: tuple[torch.Tensor, torch.Tensor | None],
-        is_needed: bool,
+        linear_ops: LinearOps,
+        buffered: BufferedWeight,
+        is_output_needed: bool,
     ) -> torch.Tensor:
-        ctx.products, (ctx.weight, ctx.gradient), ctx.shape = products, weights, x.shape
-        rows = x.reshape(-1, x.shape[-1]).contiguous()
-        ctx.save_for_backward(None if ctx.gradient is None else rows)
-        out = (
-            products.linear(rows, ctx.weight, bias)
-            if is_needed
-            else rows.new_zeros((len(rows), len(ctx.weight)))
-        )
-        # Not a view, which the model could not change in place.
-        return torch.ops.aten._unsafe_view(out, (*x.shape[:-1], out.shape[1]))  # type: ignore[no-any-return]
+        """Return the layer's output, or zeros if only the backward pass is needed.
+
+        `anchor` requires a gradient, so that autograd comes back here even if `x` does not.
+        """
+        ctx.linear_ops = linear_ops
+        ctx.buffered = buffered
+        ctx.input_shape = x.shape
+        rows = x.reshape(-1, x.shape[-1]).contiguous()  # [tokens, inputs]
+        ctx.save_for_backward(None if buffered.gradient is None else rows)
+        if is_output_needed:
+            output = linear_ops.linear(rows, buffered.weight, bias)
+        else:
+            output = rows.new_zeros((len(rows), len(buffered.weight)))
+        # Autograd would not let the model change an ordinary view in place.
+        shape = (*x.shape[:-1], output.shape[1])
+        reshaped: torch.Tensor = torch.ops.aten._unsafe_view(output, shape)
+        return reshaped
 
     @staticmethod
-    def backward(ctx: Any, *slopes_of: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        slopes = slopes_of[0].reshape(-1, len(ctx.weight)).contiguous()
-        if ctx.gradient is not None:
-            ctx.products.accumulate(ctx.gradient, slopes.T, ctx.saved_tensors[0])
-        of_x = (
-            ctx.products.linear(slopes, ctx.weight.T).view(ctx.shape)
-            if ctx.needs_input_grad[0]
-            else None
-        )
-        return of_x, slopes.sum(0) if ctx.needs_input_grad[1] else None, None, None, None, None
+    def backward(ctx: Any, *output_gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        """Add to the weight's gradient, and return the gradients of the input and the bias."""
+        weight, weight_gradient = ctx.buffered
+        output_gradient = output_gradients[0].reshape(-1, len(weight)).contiguous()
+        if weight_gradient is not None:
+            [rows] = ctx.saved_tensors
+            ctx.linear_ops.accumulate(weight_gradient, output_gradient.T, rows)
+        input_gradient = None
+        if ctx.needs_input_grad[0]:
+            input_gradient = ctx.linear_ops.linear(output_gradient, weight.T).view(ctx.input_shape)
+        bias_gradient = output_gradient.sum(0) if ctx.needs_input_grad[1] else None
+        return input_gradient, bias_gradient, None, None, None, None

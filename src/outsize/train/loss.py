@@ -1,6 +1,11 @@
-"""Cross-entropy without the full logits: one trip over the head for each token's sum, and one for the gradients."""
+"""Cross-entropy that never holds all the logits.
 
-from collections.abc import Callable, Iterator, Sequence
+The logits are computed one tile at a time, a tile being some tokens by some rows of the head. The
+forward pass goes over the head once for each token's log-sum-exp, and the backward pass goes over
+it again for the gradients.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,75 +15,181 @@ from outsize.model.lazy_logits import LazyLogits
 from outsize.train.linear_ops import LinearOps
 from outsize.train.strategy import MicroBatch
 
-_TILES = (512, 2048), (2048, 8192)  # tokens by words, on a CPU and on a GPU
+
+class TileShape(NamedTuple):
+    """The most tokens, and the most rows of the head, that a tile has."""
+
+    num_tokens: int
+    num_rows: int
 
 
-class HeadRows(NamedTuple):
-    """Of a table, with the float32 buffer for their gradient if they are trained."""
+_CPU_TILE_SHAPE = TileShape(num_tokens=512, num_rows=2048)
+_GPU_TILE_SHAPE = TileShape(num_tokens=2048, num_rows=8192)
+_BYTES_PER_LOGIT = 10
+_BYTES_PER_TRANSFORMED_LOGIT = 24  # Autograd keeps the intermediate values of scaling or capping.
 
-    first: int
-    weight: torch.Tensor
-    gradient: torch.Tensor | None
+
+class TableRows(NamedTuple):
+    """Consecutive rows of a table, which is the weight of an embedding or of the head."""
+
+    first_row: int
+    weight: torch.Tensor  # [rows, hidden]
+    gradient: torch.Tensor | None  # [rows, hidden] in float32, or None if the table is frozen
+
+
+TableParts = Callable[[bool], Iterator[TableRows]]
+"""Yields all of a table's rows in order, given whether they are for the backward pass.
+
+Each part is valid only until the next is asked for.
+"""
+
+
+class Tile(NamedTuple):
+    """The tokens and the rows of the head whose logits are computed together."""
+
+    tokens: slice
+    rows: TableRows
+
+    @property
+    def vocabulary(self) -> slice:
+        """Return the token ids that the tile has logits for."""
+        return slice(self.rows.first_row, self.rows.first_row + len(self.rows.weight))
+
+
+Tiling = Callable[[Iterable[TableRows], int, TileShape], Iterator[Tile]]
+"""`split_into_tiles`, or a function to use in its place."""
+
+
+def split_into_tiles(
+    parts: Iterable[TableRows], num_tokens: int, tile_shape: TileShape
+) -> Iterator[Tile]:
+    """Yield tiles that cover all the logits, finishing with each part of the head in turn."""
+    for part in parts:
+        for start in range(0, len(part.weight), tile_shape.num_rows):
+            own = slice(start, start + tile_shape.num_rows)
+            gradient = None if part.gradient is None else part.gradient[own]
+            rows = TableRows(part.first_row + start, part.weight[own], gradient)
+            for first_token in range(0, num_tokens, tile_shape.num_tokens):
+                yield Tile(slice(first_token, first_token + tile_shape.num_tokens), rows)
+
+
+def _tile_shape(on_gpu: bool) -> TileShape:
+    return _GPU_TILE_SHAPE if on_gpu else _CPU_TILE_SHAPE
+
+
+def tile_bytes(on_gpu: bool, transforms_logits: bool) -> int:
+    """Return a bound on one tile's temporaries, given whether the model scales or caps logits."""
+    shape = _tile_shape(on_gpu)
+    bytes_per_logit = _BYTES_PER_TRANSFORMED_LOGIT if transforms_logits else _BYTES_PER_LOGIT
+    return shape.num_tokens * shape.num_rows * bytes_per_logit
 
 
 @dataclass(frozen=True)
 class LMHead:
-    parts: Callable[[bool], Iterator[HeadRows]]
-    """All its rows in order, on the way back or not."""
-    products: LinearOps
+    """The weight of the model's head, as the loss reads it: a part at a time."""
+
+    parts: TableParts
+    linear_ops: LinearOps
     on_gpu: bool
-    gradient: Callable[[], torch.Tensor | None] = lambda: None
-    """What to hand autograd for the weight, once the way back is done."""
+    take_gradient: Callable[[], torch.Tensor | None] = lambda: None
+    """Returns what to hand autograd as the weight's gradient, once the backward pass is done."""
+    tiling: Tiling = split_into_tiles
 
+    def tiles(self, num_tokens: int, backward: bool) -> Iterator[Tile]:
+        """Return the tiles of one trip over the head."""
+        return self.tiling(self.parts(backward), num_tokens, _tile_shape(self.on_gpu))
 
-def tile_bytes(on_gpu: bool, capped: bool) -> int:
-    """A bound on the temporaries of one tile."""
-    tokens, words = _TILES[on_gpu]
-    return tokens * words * (24 if capped else 10)
+    def project(self, tile: Tile, hidden: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        """Return a tile of the head's output in float32, before any scaling or capping."""
+        tile_bias = None if bias is None else bias[tile.vocabulary]
+        return self.linear_ops.linear(
+            hidden[tile.tokens], tile.rows.weight, tile_bias, dtype=torch.float32
+        )
 
 
 def summed_loss(
     head: LMHead,
     weight: torch.Tensor,
     bias: torch.Tensor | None,
-    chunks: Sequence[MicroBatch],
+    micro_batches: Sequence[MicroBatch],
     logits: Sequence[LazyLogits],
 ) -> torch.Tensor:
-    """`weight` is the head's, or any tensor that requires a gradient if the head keeps that itself."""
-    hidden = torch.cat(
-        [own.hidden.flatten(0, 1)[chunk.places] for chunk, own in zip(chunks, logits, strict=True)]
-    )
-    targets = torch.cat([chunk.targets for chunk in chunks])
-    loss: torch.Tensor = _Loss.apply(
-        hidden, bias, weight, head, LazyLogits(hidden.new_empty(0), logits[0].steps), targets
-    )
+    """Return the cross-entropy summed over all targets, given each micro-batch's lazy logits.
+
+    `weight` receives `head.take_gradient()` from autograd. If the head keeps its gradient itself,
+    pass any tensor that requires a gradient.
+    """
+    hidden = _select_hidden_states(micro_batches, logits)
+    targets = torch.cat([micro_batch.targets for micro_batch in micro_batches])
+    # Only the scaling and capping are kept, so that the full hidden states can be freed.
+    transform = LazyLogits(hidden.new_empty(0), logits[0].steps)
+    loss: torch.Tensor = _CrossEntropy.apply(hidden, bias, weight, head, transform, targets)
     return loss
 
 
-def _tiles(
-    head: LMHead, num_tokens: int, backward: bool
-) -> Iterator[tuple[slice, slice, HeadRows]]:
-    """Tokens, words, and those words' rows."""
-    max_num_tokens, max_words = _TILES[head.on_gpu]
-    for first, weight, gradient in head.parts(backward):
-        for start in range(0, len(weight), max_words):
-            own = slice(start, start + max_words)
-            rows = HeadRows(first + start, weight[own], None if gradient is None else gradient[own])
-            for token in range(0, num_tokens, max_num_tokens):
-                yield (
-                    slice(token, token + max_num_tokens),
-                    slice(rows.first, rows.first + len(rows.weight)),
-                    rows,
-                )
+def _select_hidden_states(
+    micro_batches: Sequence[MicroBatch], logits: Sequence[LazyLogits]
+) -> torch.Tensor:
+    """Return the head's input at the tokens that have a target, as [targets, hidden]."""
+    selected = [
+        own_logits.hidden.flatten(0, 1)[micro_batch.target_positions]
+        for micro_batch, own_logits in zip(micro_batches, logits, strict=True)
+    ]
+    return torch.cat(selected)
 
 
-def _columns(targets: torch.Tensor, words: slice) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each target's column in a tile, and whether it really is there: both [tokens, 1]."""
-    columns = targets.clamp(words.start, words.stop - 1)
-    return (columns - words.start)[:, None], (columns == targets)[:, None]
+def _locate_targets(targets: torch.Tensor, tile: Tile) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return each target's column in the tile, and whether it is there at all: both [tokens, 1].
+
+    A target that is outside the tile gets the nearest column.
+    """
+    tile_targets = targets[tile.tokens]
+    vocabulary = tile.vocabulary
+    nearest = tile_targets.clamp(vocabulary.start, vocabulary.stop - 1)
+    columns = nearest - vocabulary.start
+    is_in_tile = nearest == tile_targets
+    return columns[:, None], is_in_tile[:, None]
 
 
-class _Loss(torch.autograd.Function):
+def _log_sum_exp_in_place(logits: torch.Tensor) -> torch.Tensor:
+    """Return each row's log-sum-exp as [tokens, 1]. This overwrites `logits`."""
+    largest = logits.amax(1, keepdim=True)
+    sums = logits.sub_(largest).exp_().sum(1, keepdim=True)
+    return sums.log_() + largest
+
+
+def _output_gradient(
+    output: torch.Tensor,
+    transform: LazyLogits,
+    tile: Tile,
+    *,
+    targets: torch.Tensor,
+    log_sums: torch.Tensor,
+    loss_gradient: torch.Tensor,
+) -> torch.Tensor:
+    """Return the gradient for one tile of the head's `output`, which this may overwrite.
+
+    For the logits it is the softmax, less one at the target. Autograd takes that back through any
+    scaling or capping.
+    """
+    is_transformed = bool(transform.steps)
+    with torch.enable_grad():
+        logits = transform.finish(output.requires_grad_(is_transformed))
+    if is_transformed:  # Autograd may need the logits, so they cannot be overwritten.
+        gradient = (logits - log_sums[tile.tokens]).exp_()
+    else:
+        gradient = logits.sub_(log_sums[tile.tokens]).exp_()
+    columns, is_in_tile = _locate_targets(targets, tile)
+    gradient.scatter_add_(1, columns, -is_in_tile.float())
+    gradient.mul_(loss_gradient)
+    if is_transformed:
+        [gradient] = torch.autograd.grad(logits, output, gradient)
+    return gradient
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """The head and the loss as one node of the graph, which keeps no logits."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -86,48 +197,43 @@ class _Loss(torch.autograd.Function):
         bias: torch.Tensor | None,
         weight: torch.Tensor,
         head: LMHead,
-        logits: LazyLogits,
+        transform: LazyLogits,
         targets: torch.Tensor,
     ) -> torch.Tensor:
         log_sums = hidden.new_full((len(hidden), 1), -torch.inf, dtype=torch.float32)
-        picked = torch.zeros_like(log_sums)
-        for tokens, words, rows in _tiles(head, len(hidden), False):
-            own_bias = None if bias is None else bias[words]
-            tile = logits.finish(
-                head.products.linear(hidden[tokens], rows.weight, own_bias, torch.float32)
-            )
-            columns, is_here = _columns(targets[tokens], words)
-            picked[tokens] += tile.gather(1, columns).where(is_here, 0)
-            best = tile.amax(1, keepdim=True)
-            log_sums[tokens] = log_sums[tokens].logaddexp(
-                tile.sub_(best).exp_().sum(1, keepdim=True).log_() + best
-            )
+        target_logits = torch.zeros_like(log_sums)
+        for tile in head.tiles(len(hidden), backward=False):
+            logits = transform.finish(head.project(tile, hidden, bias))  # [tokens, rows]
+            columns, is_in_tile = _locate_targets(targets, tile)
+            target_logits[tile.tokens] += logits.gather(1, columns).where(is_in_tile, 0)
+            log_sums[tile.tokens] = log_sums[tile.tokens].logaddexp(_log_sum_exp_in_place(logits))
         ctx.save_for_backward(hidden, bias, targets, log_sums)
-        ctx.head, ctx.logits = head, logits
-        return (log_sums - picked).sum()
+        ctx.head = head
+        ctx.transform = transform
+        return (log_sums - target_logits).sum()
 
     @staticmethod
-    def backward(ctx: Any, *scale: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (hidden, bias, targets, log_sums), products = ctx.saved_tensors, ctx.head.products
-        of_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-        of_bias = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        for tokens, words, rows in _tiles(ctx.head, len(hidden), True):
-            raw = products.linear(
-                hidden[tokens], rows.weight, None if bias is None else bias[words], torch.float32
+    def backward(ctx: Any, *loss_gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        hidden, bias, targets, log_sums = ctx.saved_tensors
+        head: LMHead = ctx.head
+        hidden_gradient = torch.zeros_like(hidden, dtype=torch.float32)
+        bias_gradient = None
+        if ctx.needs_input_grad[1]:
+            bias_gradient = torch.zeros_like(bias, dtype=torch.float32)
+        for tile in head.tiles(len(hidden), backward=True):
+            gradient = _output_gradient(
+                head.project(tile, hidden, bias),
+                ctx.transform,
+                tile,
+                targets=targets,
+                log_sums=log_sums,
+                loss_gradient=loss_gradients[0],
             )
-            with torch.enable_grad():
-                tile = ctx.logits.finish(raw.requires_grad_(bool(ctx.logits.steps)))
-            slopes = (
-                tile - log_sums[tokens] if tile.requires_grad else tile.sub_(log_sums[tokens])
-            ).exp_()
-            columns, is_here = _columns(targets[tokens], words)
-            slopes.scatter_add_(1, columns, -is_here.float()).mul_(scale[0])
-            if tile.requires_grad:
-                [slopes] = torch.autograd.grad(tile, raw, slopes)
-            if of_bias is not None:
-                of_bias[words] += slopes.sum(0)
-            slopes = slopes.to(hidden.dtype)
-            products.accumulate(of_hidden[tokens], slopes, rows.weight)
-            if rows.gradient is not None:
-                products.accumulate(rows.gradient, slopes.T, hidden[tokens])
-        return of_hidden.to(hidden.dtype), of_bias, ctx.head.gradient(), None, None, None
+            if bias_gradient is not None:
+                bias_gradient[tile.vocabulary] += gradient.sum(0)
+            gradient = gradient.to(hidden.dtype)
+            head.linear_ops.accumulate(hidden_gradient[tile.tokens], gradient, tile.rows.weight)
+            if tile.rows.gradient is not None:
+                head.linear_ops.accumulate(tile.rows.gradient, gradient.T, hidden[tile.tokens])
+        weight_gradient = head.take_gradient()
+        return hidden_gradient.to(hidden.dtype), bias_gradient, weight_gradient, None, None, None

@@ -1,4 +1,4 @@
-"""The folder that training writes to."""
+"""The folder that training writes to: its marker file, its checkpoints and its metrics."""
 
 import json
 import math
@@ -9,132 +9,144 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
-from outsize.checkpoint.atomic_io import NOT_CONTENT, write_json, writing
+from outsize.checkpoint.atomic_io import write_json, writing
 from outsize.checkpoint.source import read_json
 from outsize.checkpoint.weight_files import write_through
 from outsize.errors import InputError
 from outsize.train.checkpoints import VERSION, Checkpoints, require_version
-from outsize.train.export import DRAFT_FOLDER
-from outsize.train.offload.state_store import WORKING_FILE
+from outsize.train.export import STAGING_FOLDER
+from outsize.train.offload.state_file import WORKING_FILE
 from outsize.train.ranks import TrainRanks
+from outsize.utils.output_folder import list_contents, lock_folder, require_empty
 
-_MARK, _LOCK = "training.json", ".lock"
-_KIND = "outsize training"
-_NOT_CONTENT = {_LOCK, f".{_MARK}.draft", *NOT_CONTENT}
+_MARKER_FILE = "training.json"
+_MARKER_KIND = "outsize training"
+_LOCK_FILE = ".lock"
+# All that a job leaves if it is killed before its marker is in place.
+_LEFTOVER_FILES = (_LOCK_FILE, f".{_MARKER_FILE}.draft")
 
 
 class OutputFolder:
-    """It is ours if it has our mark, and free if it is empty. Only the first rank changes it."""
+    """A folder that training may write to, because it is empty or has our marker file.
+
+    `writer` names the command or class that trains. One never replaces the work of another. Only
+    the first rank may change the folder.
+    """
 
     def __init__(self, path: str | Path, writer: str = "outsize train") -> None:
-        self._writer = writer
         self.path = Path(path).expanduser().absolute()
-        self.checkpoints, self._metrics = (
-            Checkpoints(self.path / "checkpoints"),
-            self.path / "metrics.jsonl",
-        )
+        self.checkpoints = Checkpoints(self.path / "checkpoints")
+        self._writer = writer
+        self._marker_path = self.path / _MARKER_FILE
+        self._metrics_path = self.path / "metrics.jsonl"
 
     def check(self) -> dict[str, Any]:
-        """What its mark says."""
-        if self.path.exists() and not self.path.is_dir():
+        """Return the marker's fields, or none if the folder is empty or new.
+
+        Raise `InputError` if the folder is not ours to write to.
+        """
+        if not self.path.exists():
+            return {}
+        if not self.path.is_dir():
             raise InputError(f"{self.path} is a file, and training needs a folder.")
-        try:
-            names = (
-                sorted({path.name for path in self.path.iterdir()} - _NOT_CONTENT)
-                if self.path.exists()
-                else []
-            )
-        except OSError as error:
-            raise InputError(f"Cannot read {self.path}: {error.strerror}.") from None
-        mark = read_json(self.path / _MARK) if _MARK in names else {}
-        if names and mark.get("kind") != _KIND:
+        contents = list_contents(self.path, ignored=_LEFTOVER_FILES)
+        marker = read_json(self._marker_path) if _MARKER_FILE in contents else {}
+        if marker.get("kind") != _MARKER_KIND:
+            require_empty(self.path, contents)
+            return {}
+        require_version(self._marker_path, marker)
+        writer = marker.get("writer", self._writer)
+        if writer != self._writer:
             raise InputError(
-                f"{self.path} holds something else ({names[0]}). Choose an empty or new folder."
+                f"{self.path} holds a run of {writer}, which this would replace. "
+                "Choose another folder."
             )
-        if mark:
-            require_version(self.path / _MARK, mark)
-        if (writer := mark.get("writer", self._writer)) != self._writer:
-            raise InputError(
-                f"{self.path} holds a run of {writer}, which this would replace. Choose another folder."
-            )
-        return mark
+        return marker
 
     @contextmanager
     def claimed(
         self, ranks: TrainRanks, source: Path, *, must_be_new: bool = False
     ) -> Iterator[None]:
-        """For this job alone, seen by all of its ranks, and rid of what a killed one left."""
-        token = ranks.gather(secrets.token_hex(8))[0]
+        """Lock the folder for this job, and clear away what a killed job left.
+
+        `source` is the folder of the model that training starts from. Every rank must make this
+        call, which also checks that they all see the same folder.
+        """
+        job_token = ranks.gather(secrets.token_hex(8))[0]
+        if self.path.exists() and self.path.samefile(source):
+            raise InputError(
+                f"{self.path} is the model that training starts from, which is never written."
+            )
         with ExitStack() as stack:
-            if self.path.exists() and self.path.samefile(source):
-                raise InputError(
-                    f"{self.path} is the model that training starts from, which is never written."
-                )
             if ranks.place.rank == 0:
-                if self.check() and must_be_new:
+                marker = self.check()
+                if marker and must_be_new:
                     raise InputError(f"Another process has begun to train into {self.path}.")
-                try:
-                    self.path.mkdir(parents=True, exist_ok=True)
-                    stack.enter_context(FileLock(self.path / _LOCK, timeout=0))
-                except Timeout:
-                    raise InputError(f"Another process is training into {self.path}.") from None
-                except OSError as error:
-                    raise InputError(f"Cannot write to {self.path}: {error.strerror}.") from None
-                self.note(token=token)
-                with writing(self.path):
-                    (self.checkpoints.folder / WORKING_FILE).unlink(missing_ok=True)
-                    shutil.rmtree(self.path / DRAFT_FOLDER, ignore_errors=True)
-                    self.checkpoints.tidy()
+                stack.enter_context(lock_folder(self.path, self.path / _LOCK_FILE, "training"))
+                self.note(token=job_token)
+                self._remove_leftovers()
             ranks.barrier()
-            if (
-                not (self.path / _MARK).exists()
-                or read_json(self.path / _MARK).get("token") != token
-            ):
-                raise InputError(
-                    f"{self.path} is not the same folder on every host. Put it on a shared file system."
-                )
+            self._require_token(job_token)
             ranks.barrier()
             yield
 
+    def _remove_leftovers(self) -> None:
+        with writing(self.path):
+            (self.checkpoints.folder / WORKING_FILE).unlink(missing_ok=True)
+            shutil.rmtree(self.path / STAGING_FOLDER, ignore_errors=True)
+            self.checkpoints.remove_stale()
+
+    def _require_token(self, job_token: str) -> None:
+        """Raise `InputError` unless this rank sees the marker that the first rank just wrote."""
+        marker = read_json(self._marker_path) if self._marker_path.exists() else {}
+        if marker.get("token") != job_token:
+            raise InputError(
+                f"{self.path} is not the same folder on every host. Put it on a shared file system."
+            )
+
     def lacks_checkpoint(self) -> InputError:
+        """Return the error for a folder whose run cannot be resumed."""
         return InputError(
-            f"{self.path} holds a finished model, and no checkpoint to go on from. Choose another folder."
+            f"{self.path} holds a finished model, and no checkpoint to go on from. "
+            "Choose another folder."
         )
 
     def note(self, **fields: Any) -> None:
+        """Add `fields` to the marker file, which is created if it is missing."""
+        identity = {"kind": _MARKER_KIND, "version": VERSION, "writer": self._writer}
         with writing(self.path):
-            write_json(
-                self.path / _MARK,
-                self.check() | {"kind": _KIND, "version": VERSION, "writer": self._writer} | fields,
-            )
+            write_json(self._marker_path, self.check() | identity | fields)
 
     def metrics(self) -> Iterator[dict[str, Any]]:
-        """A line that a crash cut short is left out."""
-        with suppress(FileNotFoundError), self._metrics.open("rb") as file:
+        """Yield the metrics of each recorded step, leaving out any line that a crash cut short."""
+        with suppress(FileNotFoundError), self._metrics_path.open("rb") as file:
             for line in file:
                 with suppress(ValueError, TypeError, KeyError):
-                    if isinstance((fields := json.loads(line))["step"], int):
+                    fields = json.loads(line)
+                    if isinstance(fields["step"], int):
                         yield fields
 
     def rewind_metrics(self, step: int) -> None:
-        """Later steps are about to be taken again."""
-        draft = self.path / ".metrics.draft"
+        """Drop the metrics of the steps after `step`, which are about to be taken again."""
+        temporary = self.path / ".metrics.draft"
         with writing(self.path):
-            with draft.open("w") as file:
-                file.writelines(
-                    json.dumps(fields) + "\n" for fields in self.metrics() if fields["step"] <= step
-                )
+            with temporary.open("w") as file:
+                for fields in self.metrics():
+                    if fields["step"] <= step:
+                        file.write(json.dumps(fields) + "\n")
                 write_through(file)
-            draft.replace(self._metrics)
+            temporary.replace(self._metrics_path)
 
     def add_metrics(self, fields: Mapping[str, Any]) -> None:
-        with writing(self.path), self._metrics.open("a") as file:
-            file.write(json.dumps({name: finite(value) for name, value in fields.items()}) + "\n")
+        """Append one step's metrics, and wait until they are on disk."""
+        line = json.dumps({name: finite(value) for name, value in fields.items()})
+        with writing(self.path), self._metrics_path.open("a") as file:
+            file.write(line + "\n")
             write_through(file)
 
 
 def finite(value: Any) -> Any:
-    """JSON has no NaN."""
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    """Return `value`, or None if it is NaN or infinite, which JSON cannot hold."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value

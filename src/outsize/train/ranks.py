@@ -14,39 +14,53 @@ T = TypeVar("T")
 
 
 class TrainRanks(Protocol):
-    """What training needs of a `TrainGroup`."""
+    """The collective operations that training needs. Every rank must make each call."""
 
     place: RankInfo
 
-    def gather(self, value: T) -> list[T]: ...
-    def sum(self, *values: float) -> list[float]: ...
-    def barrier(self) -> None: ...
+    def gather(self, value: T) -> list[T]:
+        """Return every rank's `value`, in the order of the ranks."""
+
+    def sum(self, *values: float) -> list[float]:
+        """Return each of `values` summed over the ranks."""
+
+    def barrier(self) -> None:
+        """Wait until every rank has got here."""
 
 
 class SingleProcess:
+    """Implements `TrainRanks` for a process that trains alone."""
+
     place = RankInfo()
 
     def gather(self, value: T) -> list[T]:
+        """Return a list of `value` alone."""
         return [value]
 
     def sum(self, *values: float) -> list[float]:
+        """Return `values` as they are."""
         return list(values)
 
     def barrier(self) -> None:
-        pass
+        """Return at once."""
 
 
 @contextmanager
-def joined(place: RankInfo | None, device: str) -> Iterator[TrainRanks]:
-    if place is None or place.world_size == 1:
+def joined(rank_info: RankInfo | None, device: str) -> Iterator[TrainRanks]:
+    """Join the job's other ranks, if it has any, until the block ends.
+
+    `device` is the value of --device, from which each rank finds its own.
+    """
+    if rank_info is None or rank_info.world_size == 1:
         yield SingleProcess()
         return
     from outsize.distributed.train_group import TrainGroup
 
     try:
-        own = own_device(place, device)
+        torch_device = own_device(rank_info, device)
     except InputError:
-        with TrainGroup(place, torch.device("cpu")):  # so that each host says it once
+        # Raised inside a group, the error is reported once for each host instead of each rank.
+        with TrainGroup(rank_info, torch.device("cpu")):
             raise
-    with TrainGroup(place, own) as group:
+    with TrainGroup(rank_info, torch_device) as group:
         yield group

@@ -1,4 +1,4 @@
-"""The vocabulary of training, and what both ways of running it provide."""
+"""The interface between the training engine and its strategies, and the values that cross it."""
 
 import zlib
 from collections.abc import Callable, Iterator
@@ -9,155 +9,171 @@ from typing import NamedTuple, Protocol, Self
 import torch
 
 from outsize.train.data.token_dataset import NO_LOSS
+from outsize.train.state_format import StateEntry
+from outsize.utils.integers import round_down
 
-SECTIONS = 3
-"""Of the state: master weights, then AdamW's first moments, then its second."""
-
-Read = Callable[[int, str, int, torch.Tensor], None]
-"""Fills a flat tensor from a section of the starting state, given a tensor's name and the first value wanted."""
+_NORM_GROUP_VALUES = 1024
 
 
 class MicroBatch(NamedTuple):
-    """The rows of one forward call."""
+    """The rows that go through one call of the model's forward. A plan calls this a chunk."""
 
     input_ids: torch.Tensor  # [rows, tokens]
-    places: torch.Tensor  # of the tokens that have a target, counted row by row
-    targets: torch.Tensor
+    target_positions: torch.Tensor  # [targets]: which tokens have one, counted row by row
+    targets: torch.Tensor  # [targets]
     first_row: int
+    """Where it starts in the rank's batch. This seeds its dropout."""
 
     @classmethod
-    def of(
+    def from_labels(
         cls, input_ids: torch.Tensor, labels: torch.Tensor, first_row: int, device: torch.device
     ) -> Self:
-        shifted = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=NO_LOSS).flatten()
-        places = (shifted != NO_LOSS).nonzero()[:, 0]
-        return cls(input_ids.to(device), places.to(device), shifted[places].to(device), first_row)
+        """Build a micro-batch on `device`, in which each token's target is the next label."""
+        next_labels = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=NO_LOSS).flatten()
+        positions = (next_labels != NO_LOSS).nonzero()[:, 0]
+        return cls(
+            input_ids=input_ids.to(device),
+            target_positions=positions.to(device),
+            targets=next_labels[positions].to(device),
+            first_row=first_row,
+        )
 
     @classmethod
-    def blank(cls, device: torch.device) -> Self:
-        """It has nothing to learn."""
-        return cls.of(torch.ones((1, 2), dtype=torch.long), torch.full((1, 2), NO_LOSS), 0, device)
+    def dummy(cls, device: torch.device) -> Self:
+        """Build a micro-batch with no targets, which keeps an idle rank in step with the others."""
+        input_ids = torch.ones((1, 2), dtype=torch.long)
+        labels = torch.full((1, 2), NO_LOSS)
+        return cls.from_labels(input_ids, labels, first_row=0, device=device)
 
 
 class TrainBatch(NamedTuple):
-    """One rank's rows of a step, on the CPU. Labels are as transformers takes them."""
+    """One rank's rows of a step, on the CPU. Labels are not shifted, as in transformers."""
 
-    input_ids: torch.Tensor
-    labels: torch.Tensor
+    input_ids: torch.Tensor  # [rows, tokens]
+    labels: torch.Tensor  # [rows, tokens]
 
-    def chunks(
-        self, chunk_rows: int, device: torch.device, rows: range | None = None
+    def micro_batches(
+        self, max_rows: int, device: torch.device, rows: range | None = None
     ) -> list[MicroBatch]:
+        """Split the given `rows`, or all rows, into micro-batches of at most `max_rows`."""
         rows = rows or range(len(self.labels))
-        parts = (slice(first, min(first + chunk_rows, rows.stop)) for first in rows[::chunk_rows])
-        return [
-            MicroBatch.of(self.input_ids[part], self.labels[part], part.start, device)
-            for part in parts
-        ]
+        micro_batches = []
+        for first_row in rows[::max_rows]:
+            own = slice(first_row, min(first_row + max_rows, rows.stop))
+            micro_batches.append(
+                MicroBatch.from_labels(self.input_ids[own], self.labels[own], first_row, device)
+            )
+        return micro_batches
 
 
 class TensorValues(NamedTuple):
-    """A run of one tensor's values, counted row by row. It is valid until the next is asked for."""
+    """Consecutive values of a flattened tensor, starting at index `first`."""
 
     name: str
     first: int
     values: torch.Tensor
 
 
-class StateEntry(NamedTuple):
-    """Where a run of one tensor's values lies in each section of a state file."""
-
-    name: str
-    first: int
-    length: int
-    position: int
-
-
 @dataclass(frozen=True)
 class AdamWStep:
-    """One step of AdamW."""
+    """The settings of one step of AdamW, which is applied to the state a part at a time."""
 
     number: int
+    """Counts the updates from 1, for the bias correction."""
     lr: float
     betas: tuple[float, float]
     eps: float
     weight_decay: float
     divisor: float
-    """Of the gradients, which undoes loss scaling and does the clipping."""
+    """What the gradients are divided by, which undoes loss scaling and does the clipping."""
 
     def apply(
         self,
         master: torch.Tensor,
-        first: torch.Tensor,
-        second: torch.Tensor,
+        first_moment: torch.Tensor,
+        second_moment: torch.Tensor,
         gradient: torch.Tensor,
+        *,
         decays: bool,
     ) -> None:
-        """It overwrites `gradient` too."""
-        number, divisor = (master.new_full((), value) for value in (self.number, self.divisor))
+        """Update the master weights and both moments in place. This overwrites `gradient` too."""
         torch._fused_adamw_(
             [master],
             [gradient],
-            [first],
-            [second],
-            [],
-            [number],
+            [first_moment],
+            [second_moment],
+            max_exp_avg_sqs=[],
+            state_steps=[master.new_full((), self.number)],
             lr=self.lr,
             beta1=self.betas[0],
             beta2=self.betas[1],
-            weight_decay=self.weight_decay * decays,
+            weight_decay=self.weight_decay if decays else 0.0,
             eps=self.eps,
             amsgrad=False,
             maximize=False,
-            grad_scale=divisor,
+            grad_scale=master.new_full((), self.divisor),
         )
 
 
 def sum_of_squares(values: torch.Tensor) -> torch.Tensor:
-    """Of a flat tensor, in float64. One long sum in float32 would lose the small terms."""
-    whole = len(values) // 1024 * 1024
-    norms = [
-        torch.linalg.vector_norm(part, dim=-1)
-        for part in (values[:whole].view(-1, 1024), values[None, whole:])
-    ]
+    """Return the sum of the squares of a flat tensor, in float64.
+
+    It adds up the norms of short groups, since one long sum in float32 would lose the small terms.
+    """
+    num_grouped = round_down(len(values), _NORM_GROUP_VALUES)
+    groups = values[:num_grouped].view(-1, _NORM_GROUP_VALUES)
+    remainder = values[None, num_grouped:]
+    norms = [torch.linalg.vector_norm(part, dim=-1) for part in (groups, remainder)]
     return torch.cat(norms).double().square().sum()
 
 
-def seed_dropout(device: torch.device, *place: int | str) -> None:
-    """What is dropped depends only on the place, so a recomputation or a resumed run drops the same."""
-    seed = zlib.crc32(repr(place).encode())
+def seed_dropout(device: torch.device, *location: int | str) -> None:
+    """Seed torch's generators from a location in training, such as a step, a row and a block.
+
+    A block that is computed again, or a run that is resumed, then drops the same values.
+    """
+    seed = zlib.crc32(repr(location).encode())
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda" and torch.cuda.is_initialized():
         torch.cuda.default_generators[device.index].manual_seed(seed)
 
 
 class TrainStrategy(Protocol):
-    """Holds the state. With several ranks, all of them make each call."""
+    """Holds the master weights and AdamW's moments, and computes with them.
+
+    With several ranks, all of them must make each call.
+    """
 
     @property
     def is_whole(self) -> bool:
-        """False once a failed transfer may have left an update half done."""
+        """Return False once a failed transfer may have left an update half done."""
 
     def gradients(
-        self, batch: TrainBatch, weight: float, seed: int, poll: Callable[[], None]
+        self, batch: TrainBatch, loss_weight: float, seed: int, poll: Callable[[], None]
     ) -> tuple[float, float]:
-        """This rank's summed loss, and its part of the squared norm of the gradient of `weight` times every rank's.
+        """Compute the gradient of `loss_weight` times the summed loss of all ranks, and keep it.
 
-        `poll` is called now and then, and may raise. The state is then as it was.
+        Return this rank's summed loss, and its share of the gradient's squared norm. `poll` is
+        called from time to time, and may raise. The state is then as it was.
         """
 
     def loss(self, batch: TrainBatch, poll: Callable[[], None]) -> float:
-        """Summed, and without dropout."""
+        """Return this rank's summed loss, without dropout."""
 
     def update(self, update: AdamWStep) -> None:
-        """Uses the last gradients. It may be put off until the weights are next needed."""
+        """Apply the last gradients. This may be put off until the weights are next needed."""
 
     def masters(self) -> Iterator[TensorValues]:
-        """All the trained values on the first rank, a few MiB at a time, and none on the others."""
+        """Yield all trained weights on the first rank, a few MiB at a time, and none on the others.
+
+        Each item is valid only until the next is asked for.
+        """
 
     def write_state(self, path: Path) -> tuple[list[StateEntry], int]:
-        """Makes a file of this rank's state. Returns what is in it, and the number of values in a section."""
+        """Write this rank's state file. Return its entries and the length of a section."""
 
-    def disk_bytes(self) -> int: ...
+    def disk_bytes(self) -> int:
+        """Return the disk space that this rank's state takes."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Free the memory, and remove the scratch files."""

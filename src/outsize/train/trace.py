@@ -1,14 +1,14 @@
-"""Runs one row of training on fake tensors, to learn the order of its visits and the memory that it takes."""
+"""Trains on one row of fake tensors, to learn how much memory it takes and its order of loads."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+from transformers import masking_utils
 
 from outsize.model.ops import WeightProxy
 from outsize.model.tracing.memory_tracker import MemoryTracker
@@ -16,212 +16,317 @@ from outsize.model.tracing.tracer import TensorSpec, build_of
 from outsize.model.training_model import TrainingModel
 from outsize.planner.training.plan import TrainShapes, UnitShape
 from outsize.train.linear_ops import LinearOps
-from outsize.train.loss import tile_bytes
+from outsize.train.loss import TableRows, Tile, TileShape, tile_bytes
 from outsize.train.offload.frozen_weights import FrozenWeights
 from outsize.train.offload.layerwise_pass import LayerwisePass
-from outsize.train.offload.stages import PausedCall
+from outsize.train.offload.paused_call import PausedCall, tensors_in
+from outsize.train.offload.stages import Gradients
 from outsize.train.offload.unit_prefetcher import UnitBuffer, UnitLoad
 from outsize.train.strategy import MicroBatch
-from outsize.train.units import Unit, Units
+from outsize.train.unit_layout import Unit
+from outsize.train.units import Units
 from outsize.utils.units import KiB, TiB
 
-_CALL_BYTES = 8 * KiB  # of Python objects, for each chunk's call of each block
-_FORWARD_BYTES = 128 * KiB  # the frames of a paused forward
+_BLOCK_CALL_BYTES = 8 * KiB  # The Python objects of one micro-batch's call of one block.
+_PAUSED_FORWARD_BYTES = 128 * KiB  # The frames of one paused forward.
+
+# A matmul takes 2 FLOPs for each weight and token. Each is done in the forward pass and again when
+# its block is recomputed. Then it takes one more for its input's gradient, and one for its weight's
+# unless that is frozen.
+_LORA_FLOPS_PER_WEIGHT = 6.0
+_FULL_FLOPS_PER_WEIGHT = 7.5
+_ATTENTION_FLOPS_PER_KEY_VALUE = 20
 
 
 class TrainTrace(NamedTuple):
+    """What tracing found out about a model, for one length of row."""
+
     shapes: TrainShapes
-    order: list[UnitLoad]
-    unneeded: frozenset[str]
+    load_order: list[UnitLoad]
+    """The loads of one forward and backward pass."""
+    skippable_matmuls: frozenset[str]
+    """The weights whose matmuls can be left out when a block is recomputed."""
+
+
+def trace(units: Units, seq_len: int, device: torch.device, on_gpu: bool) -> TrainTrace:
+    """Trace a forward and backward pass over one row of `seq_len` tokens.
+
+    `device` decides which of torch's attention kernels is traced. `on_gpu` says where training will
+    run, which differs when planning for another machine.
+    """
+    training_model = units.build_model()
+    with (
+        FakeTensorMode(allow_non_fake_inputs=True),
+        _assuming_one_sequence_per_row(),
+        torch.random.fork_rng([device] if device.type == "cuda" else []),
+    ):
+        tracer = _Tracer(units, training_model, device, on_gpu)
+        tracer.run_one_row(seq_len)
+    shapes = _describe_shapes(units, training_model, tracer, seq_len=seq_len, on_gpu=on_gpu)
+    return TrainTrace(shapes, tracer.load_order, tracer.skippable_matmuls())
+
+
+@contextmanager
+def _assuming_one_sequence_per_row() -> Iterator[None]:
+    """Stop transformers from looking for packed sequences in a row, until the block ends.
+
+    A real row has one sequence, and so needs no mask. transformers cannot see that in a fake row,
+    and takes no argument that says so.
+    """
+    original = masking_utils.find_packed_sequence_indices
+    masking_utils.find_packed_sequence_indices = lambda position_ids: None
+    try:
+        yield
+    finally:
+        masking_utils.find_packed_sequence_indices = original
+
+
+def _skip_tiles(
+    parts: Iterable[TableRows], num_tokens: int, tile_shape: TileShape
+) -> Iterator[Tile]:
+    """Load each part of the head, but yield no tiles: they are many, and their size is known."""
+    for _ in parts:
+        yield from ()
 
 
 class _NoKernels:
-    def prepare(self, weight: torch.Tensor) -> None: ...
-    def matmul(self, *_: Any) -> None: ...
+    """Kernels that compute nothing, since fake tensors have no values."""
+
+    def prepare(self, weight: torch.Tensor) -> None:
+        """Do nothing."""
+
+    def matmul(self, *args: Any, **kwargs: Any) -> None:
+        """Do nothing."""
 
 
-class _Twin(NamedTuple):
-    """The first block of its kind, and what it returned."""
+class _TracedBlock(NamedTuple):
+    """The first block of its kind, and its output with a `TensorSpec` for each tensor."""
 
     name: str
     output: Any
 
 
 class _Tracer(LayerwisePass):
-    """Blocks that are built and called alike behave alike, so only the first of each kind is run."""
+    """A layerwise pass on fake tensors, which records its loads and its memory.
+
+    Blocks that are built and called alike behave alike, so only the first of each kind is run. It
+    is the representative of the others.
+    """
 
     def __init__(
         self, units: Units, training_model: TrainingModel, device: torch.device, on_gpu: bool
     ) -> None:
-        self.training_model, self.tracker = training_model, MemoryTracker()
-        meta_model = self.training_model.meta_model
-        self._builds = {name: build_of(name, meta_model.blocks[name]) for name in units.blocks}
+        meta_model = training_model.meta_model
+        # This comes first, because the pass replaces the blocks' weights with proxies.
+        self._block_builds = {
+            name: build_of(name, meta_model.blocks[name]) for name in units.blocks
+        }
         kernels: Any = _NoKernels()
         super().__init__(
-            units, self.training_model, LinearOps(kernels), device, on_gpu, self._note_visit
+            units,
+            training_model,
+            LinearOps(kernels),
+            device=device,
+            on_gpu=on_gpu,
+            load_unit=self._record_load,
+            tiling=_skip_tiles,
         )
-        for name in units.fixed:
-            place = meta_model.places[name]
-            place.put(torch.empty(place.meta.shape, dtype=meta_model.dtype_of(name), device=device))
-        memory = torch.empty(TiB, dtype=torch.uint8, device=device)
-        self.bay = UnitBuffer(memory, torch.empty(TiB, device=device), torch.empty_like(memory))
-        self.order: list[UnitLoad] = []
+        for name in units.fixed_names:
+            param_ref = meta_model.places[name]
+            dtype = meta_model.dtype_of(name)
+            param_ref.put(torch.empty(param_ref.meta.shape, dtype=dtype, device=device))
+        self._buffer = UnitBuffer(  # Fake memory is free, so one huge buffer serves every unit.
+            weights=torch.empty(TiB, dtype=torch.uint8, device=device),
+            gradients=torch.empty(TiB, device=device),
+            inputs=torch.empty(TiB, dtype=torch.uint8, device=device),
+        )
+        self.tracker = MemoryTracker()
+        self.load_order: list[UnitLoad] = []
         self.input_bytes: dict[Unit, int] = {}
-        self.chunk_bytes = 0
-        self._twins: dict[Any, _Twin] = {}
-        self._last_products: dict[str, str | None] = {}
-        self._last_product: str | None = None
-        self.twin_of: dict[str, str] = {}
+        """The size of the inputs that each unit saves for the backward pass."""
+        self.temporary_bytes = 0
+        """The most that the row takes, and gives back, inside one block or one part of the head."""
+        self._traced_blocks: dict[tuple[Any, ...], _TracedBlock] = {}
+        self._representatives: dict[str, str] = {}
+        # The weight of the latest matmul, as long as autograd has saved no tensor since.
+        self._trailing_matmul: str | None = None
+        self._trailing_matmuls: dict[str, str | None] = {}
+
+    def run_one_row(self, seq_len: int) -> None:
+        """Run a forward and backward pass over one row in which every token has a target."""
+        input_ids = torch.zeros((1, seq_len), dtype=torch.long, device=self._device)
+        with self.tracker:
+            micro_batch = MicroBatch(
+                input_ids=input_ids.clone(),
+                target_positions=input_ids[0].clone(),
+                targets=input_ids[0].clone(),
+                first_row=0,
+            )
+            self.run([micro_batch], self._buffer, loss_weight=1.0, seed=0)
 
     @contextmanager
-    def _note_visit(self, visit: UnitLoad) -> Iterator[UnitBuffer]:
-        self.order.append(visit)
-        self.bay.input_bytes = 0
-        with self._apart() if visit.unit in self._units.tables[self._units.head] else nullcontext():
-            yield self.bay
-        self.input_bytes.setdefault(visit.unit, self.bay.input_bytes)
+    def _record_load(self, load: UnitLoad) -> Iterator[UnitBuffer]:
+        self.load_order.append(load)
+        self._buffer.input_bytes = 0
+        is_head = load.unit in self._units.tables[self._units.head_name]
+        with self._measuring_temporaries() if is_head else nullcontext():
+            yield self._buffer
+        self.input_bytes.setdefault(load.unit, self._buffer.input_bytes)
 
     @contextmanager
-    def _visiting(self, unit: Unit, backward: bool) -> Iterator[UnitBuffer]:
-        """Fake views are slow to make, so only a block that is run gets its weights."""
-        with self._note_visit(UnitLoad(unit, backward)) as bay:
-            yield bay
+    def _load_block(self, unit: Unit, backward: bool) -> Iterator[UnitBuffer]:
+        """Record the load, but bind no weights.
+
+        Fake views are slow to make, so only a block that is really run gets its weights.
+        """
+        with self._record_load(UnitLoad(unit, backward)) as buffer:
+            yield buffer
 
     @contextmanager
-    def _apart(self) -> Iterator[None]:
-        """What is taken and given back in here is one chunk's or one tile's, and not the pass's."""
+    def _measuring_temporaries(self) -> Iterator[None]:
+        """Count what is taken and given back in the block apart from the peak of the whole pass.
+
+        Only one micro-batch or tile needs such memory at a time.
+        """
         tracker = self.tracker
-        earlier_peak, tracker.peak_bytes = tracker.peak_bytes, tracker.live_bytes
+        earlier_peak_bytes = tracker.peak_bytes
         start_bytes = tracker.live_bytes
+        tracker.peak_bytes = start_bytes
         yield
-        self.chunk_bytes = max(
-            self.chunk_bytes, tracker.peak_bytes - max(start_bytes, tracker.live_bytes)
-        )
-        tracker.peak_bytes = max(earlier_peak, tracker.live_bytes)
+        lasting_bytes = max(start_bytes, tracker.live_bytes)
+        self.temporary_bytes = max(self.temporary_bytes, tracker.peak_bytes - lasting_bytes)
+        tracker.peak_bytes = max(earlier_peak_bytes, tracker.live_bytes)
 
     def run_block(
-        self, name: str, first_rows: Sequence[int], index: int, call: PausedCall, slopes: Any = None
+        self, call: PausedCall, first_row: int, output_gradients: Gradients | None = None
     ) -> Any:
-        leaves = tree_leaves((call.args, call.kwargs))
-        kind = (
-            self._builds[name],
-            *(leaf.shape if isinstance(leaf, torch.Tensor) else type(leaf) for leaf in leaves),
-        )
-        twin = self._twins.get(kind)
-        self.twin_of[name] = twin.name if twin else name
-        if twin and twin.name != name:
-            for leaf in leaves if slopes else ():
-                if isinstance(leaf, torch.Tensor) and leaf.requires_grad:
-                    leaf.grad = torch.empty_like(leaf)
-            return tree_map_only(
-                TensorSpec,
-                lambda b: torch.empty(b.shape, dtype=b.dtype, device=self._device),
-                twin.output,
-            )
-        noting_saved = torch.autograd.graph.saved_tensors_hooks(
-            self._note_saved, lambda tensor: tensor
-        )
-        with self._binding(self._units.blocks[name], self.bay), self._apart(), noting_saved:
-            output = super().run_block(name, first_rows, index, call, slopes)
-        if slopes:
-            self._last_products[name] = self._last_product
+        """Run a block if it is the first of its kind, and otherwise only allocate its results."""
+        name = call.name
+        kind = self._block_kind(call)
+        traced = self._traced_blocks.get(kind)
+        self._representatives[name] = traced.name if traced else name
+        if traced and traced.name != name:
+            return self._imitate(traced, call, backward=output_gradients is not None)
+        with (
+            self._binding(self._units.blocks[name], self._buffer),
+            self._measuring_temporaries(),
+            torch.autograd.graph.saved_tensors_hooks(self._record_saved, lambda tensor: tensor),
+        ):
+            output = super().run_block(call, first_row, output_gradients)
+        if output_gradients is None:
+            output_specs = tree_map_only(torch.Tensor, _spec_of, output)
+            self._traced_blocks[kind] = _TracedBlock(name, output_specs)
         else:
-            self._twins[kind] = _Twin(
-                name, tree_map_only(torch.Tensor, lambda t: TensorSpec(t.shape, t.dtype), output)
-            )
+            self._trailing_matmuls[name] = self._trailing_matmul
         return output
 
-    def _note_saved(self, tensor: torch.Tensor) -> torch.Tensor:
-        self._last_product = None  # the way back may need what it gave
+    def _block_kind(self, call: PausedCall) -> tuple[Any, ...]:
+        """Return a key that is the same for blocks that are built and called alike."""
+        kind: list[Any] = [self._block_builds[call.name]]
+        for leaf in tree_leaves((call.args, call.kwargs)):
+            kind.append(leaf.shape if isinstance(leaf, torch.Tensor) else type(leaf))
+        return tuple(kind)
+
+    def _imitate(self, traced: _TracedBlock, call: PausedCall, backward: bool) -> Any:
+        """Allocate the outputs and input gradients that running the block would have left."""
+        if backward:
+            for tensor in tensors_in(call):
+                if tensor.requires_grad:
+                    tensor.grad = torch.empty_like(tensor)
+
+        def allocate(spec: TensorSpec) -> torch.Tensor:
+            return torch.empty(spec.shape, dtype=spec.dtype, device=self._device)
+
+        return tree_map_only(TensorSpec, allocate, traced.output)
+
+    def _record_saved(self, tensor: torch.Tensor) -> torch.Tensor:
+        self._trailing_matmul = None  # The backward pass may need that matmul's output.
         return tensor.detach()
 
     def linear(
         self, x: torch.Tensor, weight: WeightProxy, bias: torch.Tensor | None
     ) -> torch.Tensor:
-        out = super().linear(x, weight, bias)
-        self._last_product = weight.name
-        return out
+        """Run a matmul, and record it as the latest."""
+        output = super().linear(x, weight, bias)
+        self._trailing_matmul = weight.name
+        return output
 
     def mode(self, choices: torch.Tensor, weights: Sequence[WeightProxy]) -> list[int]:
-        """The worst case: every token on the same experts."""
-        return [len(choices)] * choices.shape[1]
+        """Return the worst case for memory, in which every token chooses the same experts."""
+        num_tokens, top_k = choices.shape
+        return [num_tokens] * top_k
 
-    def last_products(self) -> frozenset[str]:
-        uses = Counter(use.name for use in self._units.traced_model.usage.uses)
-        lasts = (
-            (name, twin, self._last_products.get(twin) or "") for name, twin in self.twin_of.items()
-        )
-        return frozenset(
-            name + last.removeprefix(twin)
-            for name, twin, last in lasts
-            if last.startswith(f"{twin}.") and uses[last] < 2
-        )
+    def skippable_matmuls(self) -> frozenset[str]:
+        """Return the weight of each block's last matmul, where no gradient depends on its output.
+
+        A weight that the model uses more than once is never among them.
+        """
+        use_counts = Counter(use.name for use in self._units.traced_model.usage.uses)
+        skippable = set()
+        for block, representative in self._representatives.items():
+            weight = self._trailing_matmuls.get(representative)
+            if weight and weight.startswith(f"{representative}.") and use_counts[weight] < 2:
+                skippable.add(block + weight.removeprefix(representative))
+        return frozenset(skippable)
 
 
-def trace(units: Units, seq_len: int, device: torch.device, on_gpu: bool) -> TrainTrace:
-    """`device` decides which of torch's attention kernels is taken."""
-    training_model = units.new_student()
-    # A real row has one sequence, and so needs no mask. transformers cannot see that in a fake one.
-    with (
-        FakeTensorMode(allow_non_fake_inputs=True),
-        mock.patch("transformers.masking_utils.find_packed_sequence_indices", return_value=None),
-        torch.random.fork_rng([device] if device.type == "cuda" else []),
-    ):
-        tracer, ids = (
-            _Tracer(units, training_model, device, on_gpu),
-            torch.zeros((1, seq_len), dtype=torch.long, device=device),
-        )
-        with tracer.tracker, mock.patch("outsize.train.loss._tiles", _parts_only):
-            tracer.run(
-                [MicroBatch(ids.clone(), ids[0].clone(), ids[0].clone(), 0)], tracer.bay, 1.0, 0
-            )
-    meta_model, loads = (
-        tracer.training_model.meta_model,
-        Counter(visit.unit for visit in tracer.order if visit.needs_weights),
-    )
-    frozen = FrozenWeights(units.stored(), units.piece_bytes)
-    held = {unit: frozen.held_bytes(unit) for unit in units.all}
+def _spec_of(tensor: torch.Tensor) -> TensorSpec:
+    return TensorSpec(tensor.shape, tensor.dtype)
+
+
+def _describe_shapes(
+    units: Units, training_model: TrainingModel, tracer: _Tracer, seq_len: int, on_gpu: bool
+) -> TrainShapes:
+    """Put what the tracer recorded into the form that the planners take."""
+    meta_model = training_model.meta_model
     dtype_bytes = units.traced_model.dtype.itemsize
-    shapes = TrainShapes(
-        parameters=sum(
-            p.meta.numel()
-            for n, p in meta_model.places.items()
-            if p.is_parameter and units.ties[n][0] == n
-        ),
+    frozen_weights = FrozenWeights(units.stored(), units.piece_bytes)
+    load_counts = Counter(load.unit for load in tracer.load_order if load.needs_weights)
+
+    unit_shapes = []
+    spared_bytes = 0
+    for unit in units.all:
+        frozen_bytes = frozen_weights.resident_bytes(unit)
+        unit_shape = UnitShape(
+            num_trained=unit.state_values,
+            frozen_bytes=frozen_bytes,
+            loaded_bytes=unit.weights_bytes,
+            loads=load_counts[unit] or 1,  # The outer unit's one load is not in the order.
+            input_bytes=tracer.input_bytes.get(unit, 0),
+            num_packed=unit.packed_values,
+        )
+        unit_shapes.append(unit_shape)
+        packed_bytes = frozen_bytes - unit.plain_bytes
+        spared_bytes += unit.packed_values * dtype_bytes - packed_bytes
+
+    num_parameters = sum(
+        param_ref.meta.numel()
+        for name, param_ref in meta_model.places.items()
+        if param_ref.is_parameter and units.canonical_name(name) == name
+    )
+    python_bytes = _PAUSED_FORWARD_BYTES + len(units.blocks) * _BLOCK_CALL_BYTES
+    return TrainShapes(
+        parameters=num_parameters,
         trained=sum(shape.numel() for shape in units.trained.values()),
         dtype_bytes=dtype_bytes,
-        units=tuple(
-            UnitShape(
-                u.num_trained,
-                held[u],
-                u.loaded_bytes,
-                loads[u] or 1,
-                tracer.input_bytes.get(u, 0),
-                u.num_packed,
-            )
-            for u in units.all
-        ),
-        fixed_bytes=sum(map(meta_model.bytes_of, units.fixed)),
-        pass_row_bytes=tracer.tracker.peak_bytes + _FORWARD_BYTES + len(units.blocks) * _CALL_BYTES,
-        chunk_row_bytes=tracer.chunk_bytes,
-        loss_bytes=tile_bytes(on_gpu, tracer.training_model.reworks_logits),
+        units=tuple(unit_shapes),
+        fixed_bytes=sum(meta_model.bytes_of(name) for name in units.fixed_names),
+        pass_row_bytes=tracer.tracker.peak_bytes + python_bytes,
+        chunk_row_bytes=tracer.temporary_bytes,
+        loss_bytes=tile_bytes(on_gpu, training_model.reworks_logits),
         flops_per_token=_flops_per_token(units, seq_len),
-        spared_bytes=sum(u.num_packed * dtype_bytes - (held[u] - u.plain_bytes) for u in units.all),
+        spared_bytes=spared_bytes,
     )
-    return TrainTrace(shapes, tracer.order, tracer.last_products())
-
-
-def _parts_only(head: Any, num_tokens: int, backward: bool) -> Iterator[Any]:
-    """The loss's tiles have a known size, and tracing them all would take long."""
-    for _ in head.parts(backward):
-        yield from ()
 
 
 def _flops_per_token(units: Units, seq_len: int) -> float:
-    """Each product is made on the way forward and again on the way back, with one or two more for its gradients."""
+    """Estimate the arithmetic of training on one token, in matmuls and in attention."""
     traced_model = units.traced_model
-    weights = sum(
+    num_active_weights = sum(
         share * slab.shape[0] * slab.shape[1] for slab, share in traced_model.shares.items()
     )
-    width = getattr(traced_model.config.get_text_config(decoder=True), "hidden_size", 0)
-    return (6.0 if units.lora else 7.5) * weights + 20 * width * seq_len * len(units.blocks) / 2
+    flops_per_weight = _LORA_FLOPS_PER_WEIGHT if units.lora else _FULL_FLOPS_PER_WEIGHT
+    hidden_size = getattr(traced_model.config.get_text_config(decoder=True), "hidden_size", 0)
+    mean_num_keys = seq_len / 2  # Attention is causal.
+    num_key_values = mean_num_keys * hidden_size * len(units.blocks)
+    return flops_per_weight * num_active_weights + _ATTENTION_FLOPS_PER_KEY_VALUE * num_key_values

@@ -1,13 +1,7 @@
-"""Groups a model's weights into units, and lays out each unit's buffers and state."""
+"""Decides which of a model's weights are trained, and groups them into units."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import groupby
-from math import prod
-from typing import NamedTuple
-
-import torch
+from collections.abc import Iterator, Mapping, Sequence
 
 from outsize.checkpoint.quant_layout import PackedExtent
 from outsize.checkpoint.stored_tensor import StoredTensor
@@ -16,226 +10,154 @@ from outsize.model.meta_model import MetaModel
 from outsize.model.ops import UnsupportedModel
 from outsize.model.traced_model import TracedModel
 from outsize.model.training_model import TrainingModel
-from outsize.planner.plan import PAGE_BYTES
-from outsize.planner.training.plan import whole_pages
+from outsize.train.unit_layout import Unit, UnitMember
+from outsize.utils.integers import ceil_div, round_down, round_up
 
-_ALIGNED_VALUES = 64
-_PAGE_VALUES = PAGE_BYTES // 4
-
-
-class UnitMember(NamedTuple):
-    """A tensor, or some rows of one."""
-
-    name: str
-    first_row: int
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    loaded_at: int = 0
-    """In bytes."""
-    state_at: int | None = None
-    """In values, or None if it is frozen."""
-    is_packed: bool = False
-    """Frozen and quantized, so that only a bay has it expanded."""
-
-    @property
-    def first(self) -> int:
-        return self.first_row * prod(self.shape[1:])
-
-    @property
-    def length(self) -> int:
-        return prod(self.shape)
-
-    def weight(self, loaded: torch.Tensor) -> torch.Tensor:
-        return (
-            loaded[self.loaded_at :][: self.length * self.dtype.itemsize]
-            .view(self.dtype)
-            .view(self.shape)
-        )
-
-    def gradient(self, gradients: torch.Tensor) -> torch.Tensor | None:
-        return (
-            None
-            if self.state_at is None
-            else gradients[self.state_at :][: self.length].view(self.shape)
-        )
-
-
-class StatePiece(NamedTuple):
-    """Whole pages of a unit's state that are alike, and are moved and updated together."""
-
-    start: int
-    length: int
-    loaded_at: int
-    dtype: torch.dtype
-    decays: bool
-
-    def overlaps(self, members: Sequence[UnitMember]) -> Iterator[tuple[UnitMember, int, slice]]:
-        """The members in it, with the number of their first value in it, and where in it they lie."""
-        for member in members:
-            if member.state_at is not None:
-                start = max(self.start, member.state_at)
-                stop = min(self.start + self.length, member.state_at + member.length)
-                if start < stop:
-                    yield (
-                        member,
-                        member.first + start - member.state_at,
-                        slice(start - self.start, stop - self.start),
-                    )
-
-
-@dataclass(eq=False)
-class Unit:
-    """Weights that are loaded together. The frozen ones come first, and of those the plain ones."""
-
-    members: list[UnitMember]
-    pieces: list[StatePiece]
-    plain_bytes: int
-    """Of those that are frozen and not packed."""
-    loaded_bytes: int
-    num_trained: int
-
-    @classmethod
-    def of(
-        cls, frozen: Sequence[UnitMember], trained: Sequence[UnitMember], piece_bytes: int
-    ) -> "Unit":
-        unit, step = cls([], [], 0, 0, 0), piece_bytes // 4
-        for member in sorted(frozen, key=lambda member: member.is_packed):
-            unit.members.append(member._replace(loaded_at=unit.loaded_bytes))
-            unit.loaded_bytes += whole_pages(member.length * member.dtype.itemsize)
-            unit.plain_bytes = unit.plain_bytes if member.is_packed else unit.loaded_bytes
-
-        def kind(member: UnitMember) -> tuple[int, bool]:
-            return member.dtype.itemsize, len(member.shape) > 1
-
-        for (size, decays), group in groupby(sorted(trained, key=kind), kind):
-            count = 0
-            for member in group:
-                at = {
-                    "loaded_at": unit.loaded_bytes + count * size,
-                    "state_at": unit.num_trained + count,
-                }
-                unit.members.append(member._replace(**at))  # type: ignore[arg-type]
-                count += -(-member.length // _ALIGNED_VALUES) * _ALIGNED_VALUES
-            count = -(-count // _PAGE_VALUES) * _PAGE_VALUES
-            for start in range(0, count, step):
-                place = (
-                    unit.num_trained + start,
-                    min(step, count - start),
-                    unit.loaded_bytes + start * size,
-                )
-                unit.pieces.append(StatePiece(*place, member.dtype, decays))
-            unit.loaded_bytes, unit.num_trained = (
-                unit.loaded_bytes + count * size,
-                unit.num_trained + count,
-            )
-        return unit
-
-    @property
-    def num_packed(self) -> int:
-        return sum(member.length for member in self.members if member.is_packed)
+_TABLE_ROW_MULTIPLE = 16
 
 
 class Units:
-    """A unit for each block, several for each embedding and the head, and one, always loaded, for all else.
+    """A model's weights, in units that are each loaded onto the device as a whole.
 
-    Tied tensors go by the first of their names.
+    Each block is a unit. Each table (an embedding or the head) is cut into units that are no larger
+    than a block. Everything else is in the outer unit, which stays loaded throughout.
+
+    Tied tensors appear once, under their canonical name.
     """
 
     def __init__(self, traced_model: TracedModel, lora: Lora | None, piece_bytes: int) -> None:
-        self.traced_model, self.lora, self.piece_bytes = traced_model, lora, piece_bytes
-        training_model = self.new_student()
-        places, self.ties = training_model.meta_model.places, training_model.meta_model.ties()
-        added = lora.names() if lora else []
-        self.matrices = [*traced_model.streamed, *added]
-        """The names that are given a handle."""
-        vectors = [
-            name
-            for name in traced_model.whole
-            if places[name].is_parameter and places[name].meta.requires_grad
-        ]
-        self.vectors = [] if lora else vectors
-        """Those that are trained as plain tensors."""
-        self.fixed = [name for name in traced_model.whole if name not in self.vectors]
-        self.trained = {
-            self.ties[n][0]: places[n].meta.shape for n in added or [*self.matrices, *self.vectors]
-        }
-        self.head = self.ties[training_model.head_weight][0]
-        packed = {
-            n
-            for n, t in self.stored().items()
-            if lora and any(isinstance(e, PackedExtent) for e in t.extents)
-        }
-        members = {
-            name: UnitMember(
-                name,
-                0,
-                tuple(places[name].meta.shape),
-                training_model.meta_model.dtype_of(name),
-                is_packed=name in packed,
-            )
-            for name in (self.ties[name][0] for name in [*self.matrices, *self.vectors])
-        }
-        tables = self._table_names(training_model)
-        owned: dict[str | None, list[UnitMember]] = defaultdict(list)
-        for name in [name for name in members if name not in tables]:
-            owned[training_model.block_of(self.ties[name])].append(members[name])
+        self.traced_model = traced_model
+        self.lora = lora
+        self.piece_bytes = piece_bytes
+        training_model = self.build_model()
+        meta_model = training_model.meta_model
+        self.ties = meta_model.ties()
+        """For each name, all the names of the same tensor."""
 
-        def unit(own: Sequence[UnitMember]) -> Unit:
-            frozen, trained = (
-                [m for m in own if (m.name in self.trained) == wanted] for wanted in (False, True)
-            )
-            return Unit.of(frozen, trained, piece_bytes)
+        lora_names = lora.names() if lora else []
+        self.matrix_names = [*traced_model.streamed, *lora_names]
+        """The weights, trained or frozen, that the model sees only through a proxy."""
+        self.vector_names = [] if lora else _trainable_names(meta_model, traced_model.whole)
+        """The weights that are trained as plain tensors, such as norms and biases."""
+        self.fixed_names = [name for name in traced_model.whole if name not in self.vector_names]
+        """Buffers and frozen vectors, which are loaded once and are in no unit."""
+        self.member_names = self._canonical_names([*self.matrix_names, *self.vector_names])
+        """The canonical names of all tensors in the units."""
+        trained_names = self._canonical_names(lora_names) or self.member_names
+        self.trained = {name: meta_model.places[name].meta.shape for name in trained_names}
+        """The shape of each trained tensor, by its canonical name."""
+        self.head_name = self.canonical_name(training_model.head_weight)
 
-        self.outer = unit(owned[None])
-        self.blocks = {name: unit(owned[name]) for name, _ in traced_model.usage.blocks}
-        if not self.blocks or len(self.blocks) < len(traced_model.usage.blocks):
-            raise UnsupportedModel("It does not go through its blocks once each.")
-        max_bytes = max(block.loaded_bytes for block in self.blocks.values())
-        self.tables = {
-            name: [unit([part]) for part in _cut(members[name], max_bytes)] for name in tables
-        }
-        self.all = [
-            self.outer,
-            *(part for parts in self.tables.values() for part in parts),
-            *self.blocks.values(),
-        ]
+        members = self._describe_members(meta_model)
+        table_names = self._find_table_names(training_model)
+        members_by_block: dict[str | None, list[UnitMember]] = defaultdict(list)
+        for name, member in members.items():
+            if name not in table_names:
+                members_by_block[training_model.block_of(self.ties[name])].append(member)
+        self.outer = self._make_unit(members_by_block[None])
+        self.blocks = self._make_block_units(members_by_block)
+        self.tables = {name: self._make_table_units(members[name]) for name in table_names}
+        self.all = [self.outer]
+        """Every unit, in the order of the plan and of a state file."""
+        for table_units in self.tables.values():
+            self.all += table_units
+        self.all += self.blocks.values()
+
+    def canonical_name(self, name: str) -> str:
+        """Return the first of the names that are tied to `name`, which is often `name` itself."""
+        return self.ties[name][0]
+
+    def _canonical_names(self, names: Sequence[str]) -> list[str]:
+        """Return the canonical names of `names` in order, with none repeated."""
+        return list(dict.fromkeys(self.canonical_name(name) for name in names))
 
     def stored(self) -> dict[str, StoredTensor]:
-        """Where the files have each tensor, by its own name and by the first that it is tied to."""
+        """Return where the files have each tensor, by its own name and by its canonical name."""
         stored = self.traced_model.stored
-        return {self.ties[name][0]: tensor for name, tensor in stored.items()} | stored
+        by_canonical_name = {self.canonical_name(name): tensor for name, tensor in stored.items()}
+        return by_canonical_name | stored
 
-    def new_student(self, dtype: torch.dtype | None = None) -> TrainingModel:
-        return TrainingModel(
-            MetaModel(self.traced_model.config, dtype or self.traced_model.dtype, self.lora)
-        )
+    def build_model(self) -> TrainingModel:
+        """Build a new copy of the model on the meta device, with any LoRA layers attached."""
+        meta_model = MetaModel(self.traced_model.config, self.traced_model.dtype, self.lora)
+        return TrainingModel(meta_model)
 
-    def _table_names(self, training_model: TrainingModel) -> list[str]:
-        usage, ties = self.traced_model.usage, self.ties
-        in_blocks = {
-            ties[use.name][0] for _, stretch in usage.blocks for use in usage.uses[stretch]
+    def _describe_members(self, meta_model: MetaModel) -> dict[str, UnitMember]:
+        """Return a member for each whole tensor, which has no place in a unit yet."""
+        # Weights stay packed only under LoRA. Otherwise they are trained from their values.
+        packed_names = set()
+        if self.lora:
+            packed_names = {name for name, tensor in self.stored().items() if _is_packed(tensor)}
+        return {
+            name: UnitMember(
+                name=name,
+                first_row=0,
+                shape=tuple(meta_model.places[name].meta.shape),
+                dtype=meta_model.dtype_of(name),
+                is_packed=name in packed_names,
+            )
+            for name in self.member_names
         }
-        products = {
-            ties[u.name][0]
-            for u in usage.uses
-            if u.kind != "lookup" and u.name != training_model.head_weight
-        }
-        names = [
-            ties[use.name][0]
-            for use in usage.uses
-            if use.kind == "lookup" or use.name == training_model.head_weight
-        ]
-        tables = [name for name in dict.fromkeys(names) if name not in in_blocks | products]
-        if self.head not in tables:
+
+    def _find_table_names(self, training_model: TrainingModel) -> list[str]:
+        """Return the embeddings and the head, less any that must be loaded whole.
+
+        A table can be loaded in parts if it serves only for lookups and logits, outside the blocks.
+        """
+        usage = self.traced_model.usage
+        needed_whole: set[str] = set()
+        for _, block_uses in usage.blocks:
+            needed_whole.update(self.canonical_name(use.name) for use in usage.uses[block_uses])
+        candidates = []
+        for use in usage.uses:
+            if use.kind == "lookup" or use.name == training_model.head_weight:
+                candidates.append(use.name)
+            else:
+                needed_whole.add(self.canonical_name(use.name))
+        names = [name for name in self._canonical_names(candidates) if name not in needed_whole]
+        if self.head_name not in names:
             raise UnsupportedModel("It uses its head's weight for more than the logits.")
-        return tables
+        return names
+
+    def _make_unit(self, members: Sequence[UnitMember]) -> Unit:
+        frozen = [member for member in members if member.name not in self.trained]
+        trained = [member for member in members if member.name in self.trained]
+        return Unit.lay_out(frozen, trained, self.piece_bytes)
+
+    def _make_block_units(
+        self, members_by_block: Mapping[str | None, list[UnitMember]]
+    ) -> dict[str, Unit]:
+        names = [name for name, _ in self.traced_model.usage.blocks]
+        if not names or len(set(names)) < len(names):
+            raise UnsupportedModel("It does not go through its blocks once each.")
+        return {name: self._make_unit(members_by_block.get(name, [])) for name in names}
+
+    def _make_table_units(self, table: UnitMember) -> list[Unit]:
+        max_bytes = max(block.weights_bytes for block in self.blocks.values())
+        return [self._make_unit([part]) for part in _split_table(table, max_bytes)]
 
 
-def _cut(table: UnitMember, max_bytes: int) -> Iterator[UnitMember]:
-    rows, width = table.shape
-    count = -(-rows // max(16, max_bytes // (width * table.dtype.itemsize) // 16 * 16))
-    step = -(-rows // (16 * count)) * 16
-    return (
-        table._replace(first_row=row, shape=(min(step, rows - row), width))
-        for row in range(0, rows, step)
-    )
+def _trainable_names(meta_model: MetaModel, names: Sequence[str]) -> list[str]:
+    """Return those of `names` that are parameters, and that the model does not freeze itself."""
+    param_refs = meta_model.places
+    return [
+        name
+        for name in names
+        if param_refs[name].is_parameter and param_refs[name].meta.requires_grad
+    ]
+
+
+def _is_packed(tensor: StoredTensor) -> bool:
+    return any(isinstance(extent, PackedExtent) for extent in tensor.extents)
+
+
+def _split_table(table: UnitMember, max_bytes: int) -> Iterator[UnitMember]:
+    """Cut a table between rows, into the fewest parts that fit `max_bytes`, of about equal size."""
+    num_rows, width = table.shape
+    row_bytes = width * table.dtype.itemsize
+    max_rows = max(_TABLE_ROW_MULTIPLE, round_down(max_bytes // row_bytes, _TABLE_ROW_MULTIPLE))
+    num_parts = ceil_div(num_rows, max_rows)
+    part_rows = round_up(ceil_div(num_rows, num_parts), _TABLE_ROW_MULTIPLE)
+    for first_row in range(0, num_rows, part_rows):
+        shape = (min(part_rows, num_rows - first_row), width)
+        yield table._replace(first_row=first_row, shape=shape)

@@ -1,85 +1,72 @@
-"""An output folder that is complete or absent."""
+"""An output folder that is either complete or absent, however the conversion ends."""
 
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from filelock import BaseFileLock, FileLock, Timeout
-
-from outsize.checkpoint.atomic_io import NOT_CONTENT, sync_folder, writing
+from outsize.checkpoint.atomic_io import sync_folder, writing
 from outsize.checkpoint.weight_files import write_through
-from outsize.errors import InputError
+from outsize.utils.output_folder import list_contents, lock_folder, preparing, require_empty
 
-_SUFFIX = ".converting"
+_STAGING_SUFFIX = ".converting"
 
 
 class StagedOutput:
-    """A new folder is written beside its place, and renamed.
+    """Collects a model's files in `folder`, and moves them to `out` once they are all written.
 
-    One that exists may be a mount point or someone's working directory, so it is filled from within, config last.
+    If `out` does not exist, `folder` is beside it, and is renamed. An `out` that exists may be a
+    mount point or someone's working directory, so it is filled from within, with the config last.
     """
 
     def __init__(self, out: Path) -> None:
         self.out = out.expanduser().resolve()
-        self._check()
-        self._home = (
-            self.out / _SUFFIX
-            if self.out.exists()
-            else self.out.with_name(f".{self.out.name}{_SUFFIX}")
-        )
-        self.folder = self._home / "model"
+        self._require_empty()
+        if self.out.exists():
+            self._staging = self.out / _STAGING_SUFFIX
+        else:
+            self._staging = self.out.with_name(f".{self.out.name}{_STAGING_SUFFIX}")
+        self.folder = self._staging / "model"
 
-    def _check(self) -> None:
-        try:
-            names = {path.name for path in self.out.iterdir()} - {_SUFFIX, *NOT_CONTENT}
-        except FileNotFoundError:
-            return
-        except OSError as error:
-            raise InputError(
-                f"Cannot use {self.out} as --out: {error.strerror}. Choose an empty or new folder."
-            ) from None
-        if names:
-            raise InputError(
-                f"{self.out} holds something else ({min(names)}). Choose an empty or new folder."
-            )
+    def _require_empty(self) -> None:
+        require_empty(self.out, list_contents(self.out, ignored=[_STAGING_SUFFIX]))
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """For this process alone, and rid of what a killed one left. Nothing stays but what `publish` moved."""
-        with ExitStack() as stack:
-            try:
-                self._home.mkdir(parents=True, exist_ok=True)
-                lock = FileLock(self._home / "lock", timeout=0)
-                lock.acquire()
-                stack.callback(self._remove, lock)
-                shutil.rmtree(self.folder, ignore_errors=True)
-                self.folder.mkdir()
-            except Timeout:
-                raise InputError(f"Another process is converting into {self.out}.") from None
-            except OSError as error:
-                raise InputError(
-                    f"Cannot write to {self.out}: {error.strerror}. Choose another --out."
-                ) from None
-            yield
+        """Lock the output for this process, and clear away what a killed one left.
 
-    def _remove(self, lock: BaseFileLock) -> None:
-        shutil.rmtree(self._home, ignore_errors=True)
-        lock.release()
-        with suppress(OSError):  # Windows could not remove the lock while it was held
-            self._home.rmdir()
+        When the block ends, nothing stays but what `publish` moved.
+        """
+        with (
+            ExitStack() as after_unlocking,
+            lock_folder(self.out, self._staging / "lock", "converting"),
+        ):
+            # Windows cannot remove the lock file, or its folder, while the lock is held.
+            after_unlocking.callback(self._remove_staging_if_empty)
+            try:
+                with preparing(self.out):
+                    shutil.rmtree(self.folder, ignore_errors=True)
+                    self.folder.mkdir()
+                yield
+            finally:
+                shutil.rmtree(self._staging, ignore_errors=True)
+
+    def _remove_staging_if_empty(self) -> None:
+        with suppress(OSError):
+            self._staging.rmdir()
 
     def publish(self) -> None:
+        """Flush the files in `folder` to disk, and move them to `out`."""
         with writing(self.out):
-            paths = sorted(self.folder.iterdir(), key=lambda path: path.name == "config.json")
-            for path in paths:
+            config_last = sorted(self.folder.iterdir(), key=lambda path: path.name == "config.json")
+            for path in config_last:
                 with path.open("r+b") as file:
                     write_through(file)
             sync_folder(self.folder)
-            self._check()
+            self._require_empty()
             if self.out.exists():
-                for path in paths:
+                for path in config_last:
                     path.replace(self.out / path.name)
             else:
                 self.folder.rename(self.out)
-            sync_folder(self._home.parent)
+            sync_folder(self._staging.parent)

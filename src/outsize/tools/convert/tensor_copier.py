@@ -1,4 +1,4 @@
-"""Moves a tensor's values from one checkpoint to another, with an adapter's update if it has one."""
+"""Copies tensors from one checkpoint to another, a few MiB at a time, merging in any adapter."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,76 +10,94 @@ from outsize.checkpoint.safetensors_writer import SafetensorsWriter
 from outsize.checkpoint.stored_tensor import StoredTensor
 from outsize.checkpoint.weight_files import WeightFiles
 from outsize.errors import InputError
+from outsize.tools.convert.lora_delta import LoraDelta
+from outsize.utils.integers import round_down
 from outsize.utils.reporter import Advance
 
-_RUN_VALUES = 1 << 20
-RUN_BYTES = (
-    24 * _RUN_VALUES
-)  # a run as read and as written, in up to float64, and the masks that find an overflow
-
-
-@dataclass(frozen=True)
-class LoraDelta:
-    """Adds `scale * left @ right` to a matrix."""
-
-    left: StoredTensor
-    right: StoredTensor
-    scale: float
-
-    @property
-    def working_bytes(self) -> int:
-        return 4 * (prod(self.left.shape) + prod(self.right.shape))
+_RUN_VALUES = 1 << 20  # How many consecutive values are in memory at a time.
+# Those values as read and as written, in up to float64, and the masks that find an overflow.
+COPY_WORKING_BYTES = 24 * _RUN_VALUES
 
 
 @dataclass(frozen=True)
 class TensorCopier:
+    """Reads from `files` and writes to `writer`, and tells `advance` how many bytes it wrote."""
+
     files: WeightFiles
     writer: SafetensorsWriter
     advance: Advance
 
     def copy(self, name: str, source: StoredTensor, target: StoredTensor) -> None:
+        """Copy a tensor, casting it to the target's dtype. `name` is for errors."""
         num_values = prod(source.shape)
-        run = torch.empty(min(_RUN_VALUES, num_values), dtype=source.extents[0].dtype)
+        buffer = torch.empty(min(_RUN_VALUES, num_values), dtype=source.extents[0].dtype)
         for first in range(0, num_values, _RUN_VALUES):
-            values = run[: num_values - first]
+            values = buffer[: num_values - first]
             self.files.load_run(source, first, values)
-            self._write(name, target, first, values)
+            self._cast_and_write(name, target, first, values)
 
     def merge(
-        self, name: str, source: StoredTensor, target: StoredTensor, update: LoraDelta
+        self, name: str, source: StoredTensor, target: StoredTensor, delta: LoraDelta
     ) -> None:
-        """The sum is in float32, and is rounded once."""
-        for row, values in self.rows(source, update):
-            self._write(name, target, row * source.shape[1], values.view(-1))
+        """Copy a matrix with `delta` added. The sum is in float32, and is rounded once."""
+        num_columns = source.shape[1]
+        for first_row, rows in self.read_rows(source, delta):
+            self._cast_and_write(name, target, first_row * num_columns, rows.view(-1))
 
-    def rows(
-        self, source: StoredTensor, update: LoraDelta | None, multiple: int = 1
+    def read_rows(
+        self, source: StoredTensor, delta: LoraDelta | None, row_multiple: int = 1
     ) -> Iterator[tuple[int, torch.Tensor]]:
-        """A multiple of so many at a time, in float32, with the number of the first."""
-        if update:
-            left, right = torch.empty(update.left.shape), torch.empty(update.right.shape)
-            self.files.load(update.left, left)
-            self.files.load(update.right, right)
-        num_rows, num_columns = source.shape
-        run = torch.empty(
-            min(num_rows, max(1, _RUN_VALUES // num_columns // multiple) * multiple), num_columns
-        )
-        for row in range(0, num_rows, len(run)):
-            rows = run[: num_rows - row]
-            self.files.load(source.narrow(0, row, len(rows)), rows)
-            if update:
-                rows.addmm_(left[row : row + len(rows)], right, alpha=update.scale)
-            yield row, rows
+        """Yield a matrix plus any `delta` in float32, some rows at a time, with the first's index.
 
-    def _write(self, name: str, target: StoredTensor, first: int, values: torch.Tensor) -> None:
-        rounded = values.to(dtype := target.extents[0].dtype)
-        if dtype != values.dtype and not all(bound.isfinite() for bound in rounded.aminmax()):
-            lost = rounded.isinf() & values.isfinite()
-            if lost.any():
-                value, word = float(values[lost.byte().argmax()]), str(dtype).removeprefix("torch.")
-                wider = "bfloat16 or float32" if dtype == torch.float16 else "float32"
-                raise InputError(
-                    f"{name} holds {value:g}, and {word} ends at {torch.finfo(dtype).max:g}. Use --dtype {wider}."
-                )
+        The rows come in multiples of `row_multiple`, and are valid until the next are asked for.
+        """
+        if delta:
+            left = self._load_float32(delta.left)
+            right = self._load_float32(delta.right)
+        num_rows, num_columns = source.shape
+        max_rows = max(row_multiple, round_down(_RUN_VALUES // num_columns, row_multiple))
+        buffer = torch.empty(min(num_rows, max_rows), num_columns)
+        for first_row in range(0, num_rows, len(buffer)):
+            rows = buffer[: num_rows - first_row]
+            self.files.load(source.narrow(0, first_row, len(rows)), rows)
+            if delta:
+                rows.addmm_(left[first_row : first_row + len(rows)], right, alpha=delta.scale)
+            yield first_row, rows
+
+    def write_rows(self, key: str, first_row: int, rows: torch.Tensor) -> None:
+        """Write rows of the output tensor `key` that already have its dtype."""
+        target = self.writer.index[key]
+        self.writer.write_run(target, first_row * target.shape[-1], rows.flatten())
+        self.advance(rows.nbytes)
+
+    def _load_float32(self, stored: StoredTensor) -> torch.Tensor:
+        tensor = torch.empty(stored.shape)
+        self.files.load(stored, tensor)
+        return tensor
+
+    def _cast_and_write(
+        self, name: str, target: StoredTensor, first: int, values: torch.Tensor
+    ) -> None:
+        rounded = values.to(target.extents[0].dtype)
+        if rounded.dtype != values.dtype:
+            _require_no_overflow(name, values, rounded)
         self.writer.write_run(target, first, rounded)
         self.advance(rounded.nbytes)
+
+
+def _require_no_overflow(name: str, values: torch.Tensor, rounded: torch.Tensor) -> None:
+    """Raise `InputError` if rounding made a finite value infinite."""
+    lowest, highest = rounded.aminmax()
+    if lowest.isfinite() and highest.isfinite():
+        return
+    overflowed = rounded.isinf() & values.isfinite()
+    if not overflowed.any():
+        return
+    value = float(values[overflowed.byte().argmax()])
+    dtype_name = str(rounded.dtype).removeprefix("torch.")
+    max_value = torch.finfo(rounded.dtype).max
+    wider_dtypes = "bfloat16 or float32" if rounded.dtype == torch.float16 else "float32"
+    raise InputError(
+        f"{name} holds {value:g}, and {dtype_name} ends at {max_value:g}. "
+        f"Use --dtype {wider_dtypes}."
+    )

@@ -1,239 +1,284 @@
-"""One pass of training: all its chunks go through a unit while that is loaded, forward and then back.
+"""One forward and backward pass of training, in layer-major order.
 
-Each chunk runs the model's own forward in a greenlet, which pauses at every block and embedding. The chunks' calls are
-then made as one step of one autograd graph, so the way back is layer-major too. A block keeps only its inputs, and is
-computed again when its turn comes.
+All the micro-batches of a pass go through a unit while it is loaded. Each runs the model's own
+forward in a greenlet, which pauses at every block and embedding. The paused calls are then made as
+one node of one autograd graph, so the backward pass is layer-major too. A block keeps only its
+inputs, and is recomputed when its turn comes in the backward pass.
 """
 
-from collections.abc import Callable, Iterator, MutableMapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
-from greenlet import getcurrent, greenlet
-from torch.utils._pytree import tree_leaves
 
 from outsize.model.experts import use_our_experts
+from outsize.model.lazy_logits import LazyLogits
 from outsize.model.ops import UnsupportedModel, WeightHooks, WeightProxy
 from outsize.model.training_model import TrainingModel
-from outsize.train.linear_ops import BufferedLinear, LinearOps
-from outsize.train.loss import HeadRows, LMHead, summed_loss
-from outsize.train.offload.stages import BlockStage, LookupStage, PausedCall
+from outsize.train.linear_ops import BufferedLinear, BufferedWeight, LinearOps
+from outsize.train.loss import (
+    LMHead,
+    TableParts,
+    TableRows,
+    Tiling,
+    split_into_tiles,
+    summed_loss,
+)
+from outsize.train.offload.paused_call import (
+    PausedCall,
+    call_block,
+    pause_at_block,
+    pause_at_lookup,
+    tensors_in,
+)
+from outsize.train.offload.stages import BlockStage, Gradients, LookupStage
 from outsize.train.offload.unit_prefetcher import UnitBuffer, UnitLoad
 from outsize.train.strategy import MicroBatch, seed_dropout
-from outsize.train.units import Unit, Units
+from outsize.train.unit_layout import Unit
+from outsize.train.units import Units
+from outsize.utils.greenlets import pausable
 
 
 class LayerwisePass(WeightHooks):
-    """`visit` gives the bay in which a unit is loaded."""
+    """Takes over a model's weights and blocks, and runs passes with one unit loaded at a time.
+
+    `load_unit` gives the buffer in which a unit is loaded, for the length of a `with` block.
+    `skippable_matmuls` names the weights whose outputs no gradient depends on, such as the last of
+    a block. Those outputs are not computed again in the backward pass.
+    """
 
     def __init__(
         self,
         units: Units,
         training_model: TrainingModel,
-        products: LinearOps,
+        linear_ops: LinearOps,
+        *,
         device: torch.device,
         on_gpu: bool,
-        visit: Callable[[UnitLoad], AbstractContextManager[UnitBuffer]],
+        load_unit: Callable[[UnitLoad], AbstractContextManager[UnitBuffer]],
+        skippable_matmuls: frozenset[str] = frozenset(),
+        tiling: Tiling = split_into_tiles,
     ) -> None:
-        self._units, self._training_model, self._products, self._device, self._visit = (
-            units,
-            training_model,
-            products,
-            device,
-            visit,
+        self._units = units
+        self._training_model = training_model
+        self._meta_model = training_model.meta_model
+        self._linear_ops = linear_ops
+        self._device = device
+        self._load_unit = load_unit
+        self._skippable_matmuls = skippable_matmuls
+        self._head = LMHead(
+            parts=partial(self._load_table, units.head_name, is_head=True),
+            linear_ops=linear_ops,
+            on_gpu=on_gpu,
+            tiling=tiling,
         )
-        self._on_gpu, self._places = on_gpu, training_model.meta_model.places
-        self._anchor = torch.zeros(
-            (), device=device, requires_grad=True
-        )  # makes autograd visit what has no input
-        self._bound: dict[str, tuple[torch.Tensor, torch.Tensor | None]] = {}
-        self._forwards = {
-            name: partial(_with_changes, training_model.meta_model.blocks[name].forward)
-            for name in units.blocks
+        # An input of each of our nodes, so that autograd visits them even if no other input of
+        # theirs needs a gradient.
+        self._anchor = torch.zeros((), device=device, requires_grad=True)
+        self._bound_weights: dict[str, BufferedWeight] = {}
+        self._block_forwards = {
+            name: self._meta_model.blocks[name].forward for name in units.blocks
         }
-        self._seed, self._skipped = 0, frozenset[str]()
-        self.unneeded: frozenset[str] = frozenset()
-        """Products that no gradient depends on, such as a block's last, and that are not computed again."""
-        self.attach(training_model.meta_model.model)
-        use_our_experts(training_model.meta_model.model)
-        for name in units.matrices:
-            place = self._places[name]
-            place.put(
-                WeightProxy(
-                    self, name, place.meta.shape, training_model.meta_model.dtype_of(name), device
-                )
-            )
-        for name in units.blocks:
-            training_model.meta_model.blocks[name].forward = partial(_pause_at_block, name)
+        self._seed = 0
+        self._is_recomputing = False
+        self._install_hooks()
+
+    def _install_hooks(self) -> None:
+        """Make the model's matmuls, lookups, experts and blocks come to this pass."""
+        meta_model = self._meta_model
+        self.attach(meta_model.model)
+        use_our_experts(meta_model.model)
+        for name in self._units.matrix_names:
+            param_ref = meta_model.places[name]
+            dtype = meta_model.dtype_of(name)
+            param_ref.put(WeightProxy(self, name, param_ref.meta.shape, dtype, self._device))
+        for name in self._units.blocks:
+            meta_model.blocks[name].forward = partial(pause_at_block, name)
 
     def run(
-        self, chunks: Sequence[MicroBatch], outer: UnitBuffer, weight: float | None, seed: int
+        self,
+        micro_batches: Sequence[MicroBatch],
+        outer_buffer: UnitBuffer,
+        loss_weight: float | None,
+        seed: int,
     ) -> torch.Tensor:
-        """Returns the summed loss. Given a `weight`, it goes back too, for the gradients of that multiple of it."""
+        """Return the summed loss of `micro_batches`, with the outer unit loaded in `outer_buffer`.
+
+        Given a `loss_weight`, also add the gradients of that multiple of the loss to the units'
+        buffers. Given None, only evaluate.
+        """
+        is_training = loss_weight is not None
         self._seed = seed
-        self._training_model.meta_model.model.train(weight is not None)
-        with ExitStack() as stack:
-            stack.enter_context(torch.set_grad_enabled(weight is not None))
-            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-            stack.enter_context(self._binding(self._units.outer, outer))
-            forwards = [
-                greenlet(partial(self._training_model.forward, chunk.input_ids)) for chunk in chunks
-            ]
-            for forward in forwards:
-                stack.callback(forward.throw)  # unwinds those that an error left paused
-            seed_dropout(self._device, seed, chunks[0].first_row)
-            stops = [forward.switch() for forward in forwards]
-            while not forwards[0].dead:
-                results, stops = self._join(chunks, stops), []
-                stops += [forward.switch(results.pop(0)) for forward in forwards]
-            head = LMHead(
-                partial(self._table_parts, self._units.head, True), self._products, self._on_gpu
-            )
-            loss = summed_loss(head, self._anchor, self._training_model.head.bias, chunks, stops)
-            del stops
-            if weight is not None:
-                torch.autograd.backward(loss, torch.full_like(loss, weight))
+        self._meta_model.model.train(is_training)
+        with (
+            torch.set_grad_enabled(is_training),
+            torch.autograd.set_multithreading_enabled(False),
+            self._binding(self._units.outer, outer_buffer),
+        ):
+            logits = self._run_forwards(micro_batches)
+            bias = self._training_model.head.bias
+            loss = summed_loss(self._head, self._anchor, bias, micro_batches, logits)
+            del logits  # They hold the last hidden states, which the backward pass does not need.
+            if loss_weight is not None:
+                torch.autograd.backward(loss, torch.full_like(loss, loss_weight))
         return loss.detach()
 
-    def _join(self, chunks: Sequence[MicroBatch], calls: Sequence[PausedCall]) -> list[Any]:
+    def _run_forwards(self, micro_batches: Sequence[MicroBatch]) -> list[LazyLogits]:
+        """Run the model on all micro-batches side by side, one block or embedding at a time."""
+        forward = self._training_model.forward
+        functions = [partial(forward, micro_batch.input_ids) for micro_batch in micro_batches]
+        first_rows = [micro_batch.first_row for micro_batch in micro_batches]
+        with pausable(functions) as forwards:
+            seed_dropout(self._device, self._seed, first_rows[0])
+            # Each forward gives the call that it paused at, and in the end its logits.
+            yielded = [each.switch() for each in forwards]
+            while not forwards[0].dead:
+                results = self._run_stage(yielded, first_rows)
+                # Keep no reference to the inputs or the results, so that each is freed as soon as
+                # its own forward is done with it.
+                del yielded
+                yielded = [each.switch(results.pop(0)) for each in forwards]
+        return yielded
+
+    def _run_stage(self, calls: Sequence[PausedCall], first_rows: Sequence[int]) -> list[Any]:
+        """Make the call that every micro-batch has paused at, and return the result for each."""
         name = calls[0].name
         assert all(call.name == name for call in calls), (
-            "the chunks of a pass take one way through the blocks"
+            "the micro-batches of a pass go through the same blocks"
         )
-        if name in self._forwards:
-            run = partial(self.run_block, name, [chunk.first_row for chunk in chunks])
-            return BlockStage(
-                calls, partial(self._visiting, self._units.blocks[name]), run
-            ).results(self._anchor)
-        return self._look_up(calls, partial(self._table_parts, self._units.ties[name][0], False))
+        if name in self._block_forwards:
+            load_block = partial(self._load_block, self._units.blocks[name])
+            return BlockStage(calls, first_rows, load_block, self.run_block).apply(self._anchor)
+        parts = partial(self._load_table, self._units.canonical_name(name), is_head=False)
+        return self._look_up(name, [call.args[0] for call in calls], parts)
 
     def run_block(
-        self, name: str, first_rows: Sequence[int], index: int, call: PausedCall, slopes: Any = None
+        self, call: PausedCall, first_row: int, output_gradients: Gradients | None = None
     ) -> Any:
-        """One chunk's call. Given the `slopes` of its outputs, it backpropagates them."""
-        seed_dropout(self._device, self._seed, first_rows[index], name)
-        self._skipped = frozenset() if slopes is None else self.unneeded
-        with torch.set_grad_enabled(slopes is not None), self._products.attention:
-            output = self._forwards[name](*call.args, **call.kwargs)
-        self._skipped = frozenset()
-        if slopes is None:
-            return output
-        outputs = (leaf for leaf in tree_leaves(output) if isinstance(leaf, torch.Tensor))
-        pairs = [
-            pair
-            for pair in zip(outputs, slopes, strict=True)
-            if pair[0].requires_grad and pair[1] is not None
-        ]
-        torch.autograd.backward([tensor for tensor, _ in pairs], [slope for _, slope in pairs])
+        """Run one micro-batch's call of a block that is loaded, and return its result.
+
+        Given a gradient for each tensor in the result, recompute the block and backpropagate them
+        instead. The gradients of the inputs are then in their `grad`, and this returns None.
+        """
+        seed_dropout(self._device, self._seed, first_row, call.name)
+        self._is_recomputing = output_gradients is not None
+        with torch.set_grad_enabled(self._is_recomputing), self._linear_ops.attention_mode:
+            result = call_block(self._block_forwards[call.name], call)
+        self._is_recomputing = False
+        if output_gradients is None:
+            return result
+        _backpropagate(tensors_in(result), output_gradients)
         return None
 
     @contextmanager
-    def _visiting(self, unit: Unit, backward: bool) -> Iterator[UnitBuffer]:
-        with self._visit(UnitLoad(unit, backward)) as bay, self._binding(unit, bay):
-            yield bay
+    def _load_block(self, unit: Unit, backward: bool) -> Iterator[UnitBuffer]:
+        """Load a block's unit, and give the model its weights."""
+        with self._load_unit(UnitLoad(unit, backward)) as buffer, self._binding(unit, buffer):
+            yield buffer
 
-    @contextmanager
-    def _binding(self, unit: Unit, bay: UnitBuffer) -> Iterator[None]:
-        for member in unit.members:
-            weight, gradient = member.weight(bay.loaded), member.gradient(bay.gradients)
-            self._bound[member.name] = weight, gradient
-            if aliases := [n for n in self._units.ties[member.name] if n in self._units.vectors]:
-                vector = weight.detach().requires_grad_()
-                vector.register_post_accumulate_grad_hook(partial(_collect, gradient))
-                for alias in aliases:
-                    self._places[alias].put(vector)
-        yield
-        for member in unit.members:
-            del self._bound[member.name]
-
-    def _table_parts(self, name: str, is_head: bool, backward: bool) -> Iterator[HeadRows]:
+    def _load_table(self, name: str, backward: bool, *, is_head: bool) -> Iterator[TableRows]:
+        """Load each unit of an embedding or the head in turn, and yield its rows."""
+        needs_weights = is_head or not backward  # A lookup's gradient does not depend on them.
         for unit in self._units.tables[name]:
-            with self._visit(UnitLoad(unit, backward, is_head or not backward)) as bay:
+            with self._load_unit(UnitLoad(unit, backward, needs_weights)) as buffer:
                 [member] = unit.members
-                yield HeadRows(
-                    member.first_row, member.weight(bay.loaded), member.gradient(bay.gradients)
+                yield TableRows(
+                    first_row=member.first_row,
+                    weight=member.weight_in(buffer.weights),
+                    gradient=member.gradient_in(buffer.gradients),
                 )
 
-    def _resolve(self, handle: WeightProxy) -> tuple[torch.Tensor, torch.Tensor | None]:
-        if not (bound := self._bound.get(self._units.ties[handle.name][0])):
-            raise UnsupportedModel(f"It uses {handle.name} outside its block.")
+    @contextmanager
+    def _binding(self, unit: Unit, buffer: UnitBuffer) -> Iterator[None]:
+        """Make the model use the unit's weights and gradients in `buffer`."""
+        for member in unit.members:
+            buffered = BufferedWeight(
+                weight=member.weight_in(buffer.weights),
+                gradient=member.gradient_in(buffer.gradients),
+            )
+            self._bound_weights[member.name] = buffered
+            self._bind_vector(member.name, buffered)
+        yield
+        for member in unit.members:
+            del self._bound_weights[member.name]
 
-        def select(tensor: torch.Tensor) -> torch.Tensor:
-            matrix = tensor[handle.expert] if tensor.ndim == 3 else tensor
-            return matrix.T if handle.transposed else matrix
+    def _bind_vector(self, name: str, buffered: BufferedWeight) -> None:
+        """Put a weight into its modules as a real tensor, if they hold no proxy for it."""
+        aliases = [alias for alias in self._units.ties[name] if alias in self._units.vector_names]
+        if not aliases:
+            return
+        vector = buffered.weight.detach().requires_grad_()
+        vector.register_post_accumulate_grad_hook(partial(_move_gradient, buffered.gradient))
+        for alias in aliases:
+            self._meta_model.places[alias].put(vector)
 
-        return select(bound[0]), None if bound[1] is None else select(bound[1])
+    def _resolve(self, proxy: WeightProxy) -> BufferedWeight:
+        """Return the loaded matrix that a proxy stands for, with its gradient."""
+        bound = self._bound_weights.get(self._units.canonical_name(proxy.name))
+        if bound is None:
+            raise UnsupportedModel(f"It uses {proxy.name} outside its block.")
+        gradient = None if bound.gradient is None else _select_matrix(bound.gradient, proxy)
+        return BufferedWeight(_select_matrix(bound.weight, proxy), gradient)
 
     def linear(
         self, x: torch.Tensor, weight: WeightProxy, bias: torch.Tensor | None
     ) -> torch.Tensor:
-        is_needed = weight.name not in self._skipped
-        out: torch.Tensor = BufferedLinear.apply(
-            x, bias, self._anchor, self._products, self._resolve(weight), is_needed
+        """Carry out `F.linear` with a weight of a loaded unit."""
+        is_skipped = self._is_recomputing and weight.name in self._skippable_matmuls
+        output: torch.Tensor = BufferedLinear.apply(
+            x, bias, self._anchor, self._linear_ops, self._resolve(weight), not is_skipped
         )
-        return out
+        return output
 
     def lookup(self, ids: torch.Tensor, weight: WeightProxy) -> torch.Tensor:
-        out: torch.Tensor
-        if self._units.ties[weight.name][0] in self._units.tables:
-            out = _pause(weight.name, ids)
-        else:
-            table = HeadRows(0, *self._resolve(weight))
-            [out] = self._look_up(
-                [PausedCall(weight.name, (ids,), {})], lambda backward: iter([table])
-            )
-        return out
+        """Carry out `F.embedding`, pausing for the other micro-batches if it needs units loaded."""
+        if self._units.canonical_name(weight.name) in self._units.tables:
+            return pause_at_lookup(weight.name, ids)
+        buffered = self._resolve(weight)
+        table = TableRows(first_row=0, weight=buffered.weight, gradient=buffered.gradient)
+        [output] = self._look_up(weight.name, [ids], lambda backward: iter([table]))
+        return output
 
     def _look_up(
-        self, calls: Sequence[PausedCall], parts: Callable[[bool], Iterator[HeadRows]]
+        self, name: str, ids: Sequence[torch.Tensor], parts: TableParts
     ) -> list[torch.Tensor]:
-        name = calls[0].name
-        padding = getattr(self._places[name].module, "padding_idx", None)
-        return LookupStage(
-            calls, parts, padding, self._units.ties[name][0] in self._units.trained
-        ).results(self._anchor)
+        """Return the rows of the embedding `name` for each micro-batch's ids."""
+        stage = LookupStage(
+            ids,
+            parts,
+            padding_id=getattr(self._meta_model.places[name].module, "padding_idx", None),
+            is_trained=self._units.canonical_name(name) in self._units.trained,
+        )
+        return stage.apply(self._anchor)
 
     def mode(self, choices: torch.Tensor, weights: Sequence[WeightProxy]) -> list[int]:
-        counts: list[int] = torch.bincount(choices.flatten())[
-            : weights[0].shape[0] if weights else None
-        ].tolist()
+        """Return how many of the router's `choices` ([tokens, top_k]) fall on each expert."""
+        num_experts = weights[0].shape[0] if weights else None
+        counts: list[int] = torch.bincount(choices.flatten())[:num_experts].tolist()
         return counts
 
 
-def _pause(name: str, /, *args: Any, **kwargs: Any) -> Any:
-    scheduler = getcurrent().parent
-    assert scheduler
-    return scheduler.switch(PausedCall(name, args, kwargs))
+def _select_matrix(tensor: torch.Tensor, proxy: WeightProxy) -> torch.Tensor:
+    """Return the view of a weight or its gradient that has the proxy's expert and orientation."""
+    matrix = tensor[proxy.expert] if tensor.ndim == 3 else tensor
+    return matrix.T if proxy.transposed else matrix
 
 
-def _pause_at_block(name: str, /, *args: Any, **kwargs: Any) -> Any:
-    """Some blocks leave keys for later ones in a dictionary. Its entries become inputs and outputs like any others."""
-    shared = {key: value for key, value in kwargs.items() if isinstance(value, MutableMapping)}
-    kwargs |= {key: dict(value) for key, value in shared.items()}
-    for leaf in tree_leaves((args, kwargs)):
-        if not isinstance(leaf, torch.Tensor | int | float | str | None):
-            raise UnsupportedModel(
-                f"Its blocks take a {type(leaf).__name__}, so they may not be safe to compute twice."
-            )
-    output, changes = _pause(name, *args, **kwargs)
-    for key, value in shared.items():
-        value.update(changes[key])
-    return output
+def _backpropagate(outputs: Sequence[torch.Tensor], gradients: Gradients) -> None:
+    """Run autograd from those outputs that both need a gradient and have been given one."""
+    used_outputs = []
+    used_gradients = []
+    for output, gradient in zip(outputs, gradients, strict=True):
+        if output.requires_grad and gradient is not None:
+            used_outputs.append(output)
+            used_gradients.append(gradient)
+    torch.autograd.backward(used_outputs, used_gradients)
 
 
-def _with_changes(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    before = {key: dict(value) for key, value in kwargs.items() if isinstance(value, dict)}
-    output = forward(*args, **kwargs)
-    return output, {
-        key: {k: v for k, v in kwargs[key].items() if v is not old.get(k)}
-        for key, old in before.items()
-    }
-
-
-def _collect(total: torch.Tensor | None, vector: torch.Tensor) -> None:
-    """Each chunk's part is added in float32."""
+def _move_gradient(total: torch.Tensor | None, vector: torch.Tensor) -> None:
+    """Move a vector's gradient into `total`, so that the micro-batches add up in float32."""
     assert total is not None and vector.grad is not None
     total += vector.grad
     vector.grad = None

@@ -1,55 +1,38 @@
-"""A block or an embedding as one step of the graph, for all the chunks of a pass."""
+"""Makes a block or an embedding one node of the autograd graph, for all micro-batches of a pass."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, Protocol
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
-from outsize.train.loss import HeadRows
+from outsize.train.loss import TableParts, TableRows
+from outsize.train.offload.paused_call import PausedCall, tensors_in
 from outsize.train.offload.unit_prefetcher import UnitBuffer
+from outsize.utils.integers import round_up
 
-Slopes = Sequence[torch.Tensor | None]
-_ALIGNMENT = 64
+Gradients = Sequence[torch.Tensor | None]
+"""A gradient for each of some tensors, or None where the loss does not depend on one."""
 
-
-class PausedCall(NamedTuple):
-    """Where a chunk's forward paused."""
-
-    name: str
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+_INPUT_ALIGNMENT_BYTES = 64
 
 
-class _Saved:
-    """An input that waits in a bay, or in its home."""
+class _Stage(Protocol):
+    """The work of one node of the graph."""
 
-    def __init__(self, tensor: torch.Tensor, bay: UnitBuffer) -> None:
-        self._start, self._num_bytes, self._shape, self._dtype = (
-            bay.input_bytes,
-            tensor.nbytes,
-            tensor.shape,
-            tensor.dtype,
-        )
-        bay.input_bytes += -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
-        self.view(bay).copy_(tensor)
+    def forward(self) -> list[torch.Tensor]:
+        """Return the output tensors of all micro-batches."""
 
-    def view(self, bay: UnitBuffer) -> torch.Tensor:
-        return bay.inputs[self._start :][: self._num_bytes].view(self._dtype).view(self._shape)
+    def backward(self, output_gradients: Gradients) -> Gradients:
+        """Add to the gradients of the stage's weights, and return those of its inputs."""
 
 
-class _Stage(ABC):
-    @abstractmethod
-    def forward(self) -> list[torch.Tensor]: ...
+class _StageNode(torch.autograd.Function):
+    """Hands both passes over to a stage. The tensor arguments only connect it to the graph."""
 
-    @abstractmethod
-    def backward(self, slopes: Slopes) -> Slopes: ...
-
-
-class _Step(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, stage: _Stage, anchor: torch.Tensor, *inputs: torch.Tensor
@@ -59,105 +42,154 @@ class _Step(torch.autograd.Function):
         return tuple(stage.forward())
 
     @staticmethod
-    def backward(ctx: Any, *slopes: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        return None, None, *ctx.stage.backward(slopes)
+    def backward(
+        ctx: Any, *output_gradients: torch.Tensor | None
+    ) -> tuple[torch.Tensor | None, ...]:
+        return None, None, *ctx.stage.backward(output_gradients)
 
 
-class BlockStage(_Stage):
+class _SavedInput:
+    """A block's input, copied to the end of the inputs in a unit buffer.
+
+    The prefetcher moves those to their tier, and back into a buffer for the backward pass.
+    """
+
+    def __init__(self, tensor: torch.Tensor, buffer: UnitBuffer) -> None:
+        self._span = slice(buffer.input_bytes, buffer.input_bytes + tensor.nbytes)
+        self._shape = tensor.shape
+        self._dtype = tensor.dtype
+        buffer.input_bytes += round_up(tensor.nbytes, _INPUT_ALIGNMENT_BYTES)
+        self.view_in(buffer).copy_(tensor)
+
+    def view_in(self, buffer: UnitBuffer) -> torch.Tensor:
+        """Return the input as a view of `buffer`."""
+        return buffer.inputs[self._span].view(self._dtype).view(self._shape)
+
+
+def _save_if_differentiable(buffer: UnitBuffer, tensor: torch.Tensor) -> torch.Tensor | _SavedInput:
+    """Save an activation in `buffer`. Masks and positions, which blocks share, stay as they are."""
+    return _SavedInput(tensor, buffer) if tensor.requires_grad else tensor
+
+
+class BlockStage:
+    """Every micro-batch's call of one block, which saves its inputs and is recomputed later.
+
+    `load_block` takes whether the load is for the backward pass. `run_block` is
+    `LayerwisePass.run_block`, and `first_rows` has the first row of each call's micro-batch.
+    """
+
     def __init__(
         self,
         calls: Sequence[PausedCall],
-        visiting: Callable[[bool], AbstractContextManager[UnitBuffer]],
-        run: Callable[..., Any],
+        first_rows: Sequence[int],
+        load_block: Callable[[bool], AbstractContextManager[UnitBuffer]],
+        run_block: Callable[[PausedCall, int, Gradients | None], Any],
     ) -> None:
-        self._calls, self._visiting, self._run = list(calls), visiting, run
-        self._outputs: list[Any] = []
-        self._counts: list[int] = []
+        self._calls = list(calls)
+        self._first_rows = first_rows
+        self._load_block = load_block
+        self._run_block = run_block
+        self._results: list[Any] = []
+        self._output_counts: list[int] = []
 
-    def results(self, anchor: torch.Tensor) -> list[Any]:
-        """What each chunk's call returns."""
-        inputs = [
-            leaf
-            for leaf in tree_leaves(self._calls)
-            if isinstance(leaf, torch.Tensor) and leaf.requires_grad
-        ]
-        tensors, outputs = iter(_Step.apply(self, anchor, *inputs)), self._outputs
-        self._outputs = []
-        return [tree_map_only(torch.Tensor, lambda _: next(tensors), output) for output in outputs]
+    def apply(self, anchor: torch.Tensor) -> list[Any]:
+        """Add the stage to the graph, and return what each micro-batch's call returns."""
+        inputs = [tensor for tensor in tensors_in(self._calls) if tensor.requires_grad]
+        outputs = iter(_StageNode.apply(self, anchor, *inputs))
+        results = self._results
+        self._results = []  # The graph keeps this stage, which must not keep the outputs alive.
+        # Replace each tensor in the results with its counterpart in the graph.
+        return [tree_map_only(torch.Tensor, lambda _: next(outputs), result) for result in results]
 
     def forward(self) -> list[torch.Tensor]:
-        with self._visiting(False) as bay:
+        """Save each call's inputs and run it. Return the tensors of all the results."""
+        with self._load_block(False) as buffer:
+            save = partial(_save_if_differentiable, buffer)
             for index, call in enumerate(self._calls):
-                self._calls[index] = tree_map_only(
-                    torch.Tensor, lambda t: _Saved(t, bay) if t.requires_grad else t, call
-                )
-                self._outputs.append(self._run(index, call))
-        tensors = [
-            [leaf for leaf in tree_leaves(output) if isinstance(leaf, torch.Tensor)]
-            for output in self._outputs
-        ]
-        self._counts = [len(own) for own in tensors]
-        return [tensor for own in tensors for tensor in own]
+                self._calls[index] = tree_map_only(torch.Tensor, save, call)
+                self._results.append(self._run_block(call, self._first_rows[index], None))
+        outputs = []
+        for result in self._results:
+            tensors = tensors_in(result)
+            self._output_counts.append(len(tensors))
+            outputs += tensors
+        return outputs
 
-    def backward(self, slopes: Slopes) -> Slopes:
-        remaining, inputs = iter(slopes), list[torch.Tensor]()
+    def backward(self, output_gradients: Gradients) -> Gradients:
+        """Recompute each call from its saved inputs, and return the gradients of those."""
+        remaining_gradients = iter(output_gradients)
+        inputs: list[torch.Tensor] = []
+        with self._load_block(True) as buffer:
 
-        def restore(saved: _Saved) -> torch.Tensor:
-            inputs.append(saved.view(bay).detach().requires_grad_())
-            return inputs[-1]
+            def restore(saved: _SavedInput) -> torch.Tensor:
+                tensor = saved.view_in(buffer).detach().requires_grad_()
+                inputs.append(tensor)
+                return tensor
 
-        with self._visiting(True) as bay:
-            for index, (call, count) in enumerate(zip(self._calls, self._counts, strict=True)):
-                self._run(
-                    index, tree_map_only(_Saved, restore, call), list(islice(remaining, count))
-                )
+            for index, saved_call in enumerate(self._calls):
+                call = tree_map_only(_SavedInput, restore, saved_call)
+                own_gradients = list(islice(remaining_gradients, self._output_counts[index]))
+                self._run_block(call, self._first_rows[index], own_gradients)
         self._calls.clear()
         return [tensor.grad for tensor in inputs]
 
 
-class LookupStage(_Stage):
-    """It asks a GPU no questions, so every part of the table takes every id, and ignores those that are not its own."""
+class LookupStage:
+    """Every micro-batch's lookup in one embedding, which is loaded a part at a time.
+
+    Finding out which ids fall in a part would mean waiting for a GPU. So every part looks up every
+    id, and ignores those that are not its own.
+    """
 
     def __init__(
         self,
-        calls: Sequence[PausedCall],
-        parts: Callable[[bool], Iterator[HeadRows]],
-        padding: int | None,
+        ids: Sequence[torch.Tensor],
+        parts: TableParts,
+        padding_id: int | None,
         is_trained: bool,
     ) -> None:
-        self._ids = [call.args[0] for call in calls]
-        self._parts, self._padding, self._is_trained = parts, padding, is_trained
+        self._ids = ids
+        self._parts = parts
+        self._padding_id = padding_id
+        self._is_trained = is_trained
 
-    def results(self, anchor: torch.Tensor) -> list[Any]:
-        return list(_Step.apply(self, anchor))
-
-    @staticmethod
-    def _own(ids: torch.Tensor, rows: HeadRows) -> tuple[torch.Tensor, torch.Tensor]:
-        numbers = ids.long() - rows.first
-        return numbers % len(rows.weight), ((numbers >= 0) & (numbers < len(rows.weight)))[
-            ..., None
-        ]
+    def apply(self, anchor: torch.Tensor) -> list[torch.Tensor]:
+        """Add the stage to the graph, and return each micro-batch's embeddings."""
+        return list(_StageNode.apply(self, anchor))
 
     def forward(self) -> list[torch.Tensor]:
+        """Look up every id. The first part makes the outputs, and later parts correct them."""
         outputs: list[torch.Tensor] = []
-        for rows in self._parts(False):
+        for part in self._parts(False):
             for index, ids in enumerate(self._ids):
-                numbers, is_own = self._own(ids, rows)
-                if rows.first:
-                    outputs[index] = rows.weight[numbers].where(is_own, outputs[index])
+                rows, is_in_part = _locate_ids(ids, part)
+                if part.first_row == 0:
+                    outputs.append(part.weight[rows])
                 else:
-                    outputs.append(rows.weight[numbers])
+                    outputs[index] = part.weight[rows].where(is_in_part, outputs[index])
         return outputs
 
-    def backward(self, slopes: Slopes) -> Slopes:
-        for rows in self._parts(True) if self._is_trained else ():
-            for ids, own_slopes in zip(self._ids, slopes, strict=True):
-                if own_slopes is not None and rows.gradient is not None:
-                    numbers, is_own = self._own(ids, rows)
-                    if (
-                        self._padding is not None
-                    ):  # as in `nn.Embedding`, that row learns nothing here
-                        is_own &= (ids != self._padding)[..., None]
-                    values = own_slopes.where(is_own, 0).float().reshape(-1, own_slopes.shape[-1])
-                    rows.gradient.index_add_(0, numbers.flatten(), values)
+    def backward(self, output_gradients: Gradients) -> Gradients:
+        """Add each token's gradient to the row that it looked up. The ids have no gradients."""
+        if not self._is_trained:
+            return []
+        for part in self._parts(True):
+            for ids, output_gradient in zip(self._ids, output_gradients, strict=True):
+                if output_gradient is None or part.gradient is None:
+                    continue
+                rows, is_in_part = _locate_ids(ids, part)
+                if self._padding_id is not None:  # As in `nn.Embedding`, that row learns nothing.
+                    is_in_part &= (ids != self._padding_id)[..., None]
+                width = output_gradient.shape[-1]
+                own_gradient = output_gradient.where(is_in_part, 0).float().reshape(-1, width)
+                part.gradient.index_add_(0, rows.flatten(), own_gradient)
         return []
+
+
+def _locate_ids(ids: torch.Tensor, part: TableRows) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return a valid row of `part` for each id, and as [..., 1] whether that is the id's own."""
+    num_rows = len(part.weight)
+    offsets = ids.long() - part.first_row
+    rows = offsets % num_rows
+    is_in_part = (offsets >= 0) & (offsets < num_rows)
+    return rows, is_in_part[..., None]

@@ -1,13 +1,12 @@
-"""Brings each unit to a bay before the processor needs it, and puts its results away afterwards.
+"""Loads each unit into a buffer before the device needs it, and stores its results afterwards.
 
-With exact clipping no weight can change until the whole gradient is known. So a unit's update is put off until its
-next visit, where it hides behind the forward pass.
+With exact clipping, no weight can change until the whole gradient is known. So a unit's update is
+put off until its next load, where it overlaps with the forward pass.
 """
 
-import queue
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,15 +15,24 @@ from typing import Any, NamedTuple
 import torch
 
 from outsize.backend.device.base import Accelerator, Fence
-from outsize.backend.device.host import allocate_host, compute_alone
-from outsize.planner.training.plan import StateKind, TrainLayout, TrainShapes, whole_pages
-from outsize.train.offload.regions import IOBuffers, Task, in_pieces
+from outsize.planner.training.plan import (
+    StateKind,
+    TrainLayout,
+    TrainShapes,
+    UnitShape,
+    whole_pages,
+)
+from outsize.train.offload.io_workers import IOWorkers, wait_for_all
+from outsize.train.offload.regions import IOBuffers, IOTask, allocate_on_device, piecewise_tasks
 from outsize.train.offload.state_store import TrainStateStore
 from outsize.train.strategy import AdamWStep
-from outsize.train.units import StatePiece, Unit, Units
+from outsize.train.unit_layout import StatePiece, Unit
+from outsize.train.units import Units
 
 
 class UnitLoad(NamedTuple):
+    """One use of a unit, in the forward or the backward pass."""
+
     unit: Unit
     backward: bool
     needs_weights: bool = True
@@ -32,177 +40,210 @@ class UnitLoad(NamedTuple):
 
 @dataclass
 class UnitBuffer:
-    """A loaded unit. On the way back its gradients start at zero."""
+    """Memory on the device for one loaded unit. In a backward pass its gradients start at zero."""
 
-    loaded: torch.Tensor
-    gradients: torch.Tensor
-    inputs: torch.Tensor
+    weights: torch.Tensor  # bytes
+    gradients: torch.Tensor  # float32
+    inputs: torch.Tensor  # bytes
     input_bytes: int = 0
-    """How many a forward visit left there."""
-    filling: list[Future[Any]] = field(default_factory=list)
-    emptying: list[Future[Any]] = field(default_factory=list)
+    """How much of `inputs` a block has filled in the forward pass."""
+    loading: list[Future[Any]] = field(default_factory=list)
+    """The tasks that are bringing in its next unit."""
+    storing: list[Future[Any]] = field(default_factory=list)
+    """The tasks that are taking out its last unit's saved inputs or gradients."""
     last_use: Fence | None = None
+    """The end of the GPU's arithmetic on it, which those tasks must wait for."""
 
 
 class UnitPrefetcher:
+    """Cycles the units through a few buffers, in the order that the trace recorded."""
+
     def __init__(
         self,
         units: Units,
         shapes: TrainShapes,
         layout: TrainLayout,
+        *,
         state: TrainStateStore,
         gpu: Accelerator | None,
         piece_bytes: int,
     ) -> None:
-        self._state, self._gpu, self._piece_bytes, self._outer = (
-            state,
-            gpu,
-            piece_bytes,
-            units.outer,
-        )
-        allocate = gpu.allocate if gpu else allocate_host
-
-        def bay(served: Sequence[Any]) -> UnitBuffer:
-            kinds = (
-                max(unit.bytes_of(kind, layout.pass_rows) for unit in served)
-                for kind in (StateKind.GRADIENTS, StateKind.INPUTS)
-            )
-            loaded, gradients, inputs = map(
-                allocate, (max(unit.loaded_bytes for unit in served), *kinds)
-            )
-            return UnitBuffer(loaded, gradients.zero_().view(torch.float32), inputs)
-
-        self._outer_bay, self._bays = (
-            bay(shapes.units[:1]),
-            [bay(shapes.units[1:]) for _ in range(layout.bays)],
-        )
-        self._benches = queue.SimpleQueue[IOBuffers]()
-        for _ in range(layout.workers):
-            self._benches.put(IOBuffers(gpu, piece_bytes))
-        self._workers = ThreadPoolExecutor(layout.workers, "outsize-train", compute_alone)
-        self._ahead = deque[tuple[UnitLoad, UnitBuffer]]()
-        self._order: Iterator[UnitLoad] = iter(())
-        self._busy: dict[Unit, list[Future[Any]]] = {}
-        self._input_bytes: dict[Unit, int] = {}
-        self.updates: dict[Unit, AdamWStep] = {}
-        """Those that have yet to be applied."""
-        self.unfinished_updates: set[tuple[Unit, StatePiece]] = set()
-        self.squares: dict[Unit, list[Future[torch.Tensor]]] = {}
-        """Of each gradient piece that this step has so far. Clear it to start a new sum."""
-
-    def submit(
-        self, tasks: Iterable[Task], after: Sequence[Future[Any]] = (), fence: Fence | None = None
-    ) -> list[Future[Any]]:
-        def run(task: Task) -> Any:
-            for future in after:  # they were submitted earlier, so a worker has them already
-                future.result()
-            bench = self._benches.get()
-            try:
-                with bench.working():
-                    if fence:
-                        fence.synchronize()
-                    return task(bench)
-            finally:
-                self._benches.put(bench)
-
-        return [self._workers.submit(run, task) for task in tasks]
-
-    def fence(self) -> Fence | None:
-        return self._gpu.fence() if self._gpu else None
+        self._units = units
+        self._state = state
+        self._piece_bytes = piece_bytes
+        outer_shape, *other_shapes = shapes.units
+        self._outer_buffer = _allocate_buffer([outer_shape], layout.pass_rows, gpu)
+        self._cycled_buffers = [
+            _allocate_buffer(other_shapes, layout.pass_rows, gpu) for _ in range(layout.bays)
+        ]
+        self._all_buffers = [self._outer_buffer, *self._cycled_buffers]
+        self.workers = IOWorkers(layout.workers, gpu, piece_bytes)
+        self._upcoming_loads: Iterator[UnitLoad] = iter(())
+        self._started_loads = deque[tuple[UnitLoad, UnitBuffer]]()
+        # The tasks on each unit's state that may still be running, or that have failed.
+        self._unit_tasks: dict[Unit, list[Future[Any]]] = {}
+        self._saved_input_bytes: dict[Unit, int] = {}
+        self._deferred_updates: dict[Unit, AdamWStep] = {}
+        self._unfinished_updates: set[tuple[Unit, StatePiece]] = set()
+        # The sum of squares of each piece's gradient, for the units that have one in this step.
+        self._gradient_squares: dict[Unit, list[Future[torch.Tensor]]] = {}
 
     @contextmanager
-    def passing(self, order: Sequence[UnitLoad], learns: bool) -> Iterator[UnitBuffer]:
-        """Yields the bay of the unit that stays loaded. However the block ends, no transfer is left half done."""
-        self._order, outer = iter(order), UnitLoad(self._outer, learns)
+    def running_pass(self, load_order: Sequence[UnitLoad], backward: bool) -> Iterator[UnitBuffer]:
+        """Start prefetching, and yield the buffer of the outer unit, which stays loaded.
+
+        The block must call `load` with exactly the loads in `load_order`. `backward` says whether
+        it computes gradients. However it ends, no transfer is left half done.
+        """
+        self._upcoming_loads = iter(load_order)
+        outer_load = UnitLoad(self._units.outer, backward)
         try:
-            for bay in (self._outer_bay, *self._bays):
-                bay.last_use = self.fence()
-            self._fill(self._outer_bay, outer)
-            for bay in self._bays:
-                self._send_next(bay)
-            finish(self._outer_bay.filling)
-            yield self._outer_bay
-            assert not self._ahead, "a pass makes the visits that its trace did"
-            self._empty(self._outer_bay, outer)
+            for buffer in self._all_buffers:
+                buffer.last_use = self.workers.fence()
+            self._start_loading(self._outer_buffer, outer_load)
+            for buffer in self._cycled_buffers:
+                self._prefetch_next(buffer)
+            wait_for_all(self._outer_buffer.loading)
+            yield self._outer_buffer
+            assert not self._started_loads, "a pass makes the loads that its trace did"
+            self._start_storing(self._outer_buffer, outer_load)
         except BaseException:
-            wait([future for futures in self._busy.values() for future in futures])
-            for bay in (self._outer_bay, *self._bays):
-                bay.gradients.zero_()
+            wait(self._outstanding_tasks())
+            for buffer in self._all_buffers:
+                buffer.gradients.zero_()
             raise
         finally:
-            self._ahead.clear()
-            busy, self._busy = self._busy, {}
-            finish([future for futures in busy.values() for future in futures])
+            self._started_loads.clear()
+            outstanding = self._outstanding_tasks()
+            self._unit_tasks = {}
+            wait_for_all(outstanding)
+
+    def _outstanding_tasks(self) -> list[Future[Any]]:
+        return [future for futures in self._unit_tasks.values() for future in futures]
 
     @contextmanager
-    def visit(self, visit: UnitLoad) -> Iterator[UnitBuffer]:
-        expected, bay = self._ahead.popleft()
-        assert visit == expected, "a pass makes the visits that its trace did"
-        finish(bay.filling + bay.emptying)
-        bay.input_bytes = 0
-        yield bay
-        self._empty(bay, visit)
-        self._send_next(bay)
+    def load(self, load: UnitLoad) -> Iterator[UnitBuffer]:
+        """Wait for the pass's next unit, and yield its buffer, which is reused afterwards."""
+        expected_load, buffer = self._started_loads.popleft()
+        assert load == expected_load, "a pass makes the loads that its trace did"
+        wait_for_all(buffer.loading + buffer.storing)
+        buffer.input_bytes = 0
+        yield buffer
+        self._start_storing(buffer, load)
+        self._prefetch_next(buffer)
 
-    def _send_next(self, bay: UnitBuffer) -> None:
-        if visit := next(self._order, None):
-            self._fill(bay, visit)
-            self._ahead.append((visit, bay))
+    def _prefetch_next(self, buffer: UnitBuffer) -> None:
+        load = next(self._upcoming_loads, None)
+        if load is not None:
+            self._start_loading(buffer, load)
+            self._started_loads.append((load, buffer))
 
-    def _fill(self, bay: UnitBuffer, visit: UnitLoad) -> None:
-        unit, state, tasks = visit.unit, self._state, list[Task]()
-        if visit.needs_weights:
-            tasks += self._loads(unit, bay.loaded) + state.frozen_loads(unit, bay.loaded)
-        earlier = self._busy.get(unit, [])
-        bay.filling = self.submit(tasks, earlier, bay.last_use)
-        if visit.backward and (inputs := state.regions.get((unit, StateKind.INPUTS))):
-            tasks = in_pieces(
-                inputs.fetch, bay.inputs[: self._input_bytes[unit]], self._piece_bytes
+    def _start_loading(self, buffer: UnitBuffer, load: UnitLoad) -> None:
+        """Queue the tasks that bring in a unit's weights and, for a backward pass, its inputs."""
+        unit = load.unit
+        earlier = self._unit_tasks.get(unit, [])
+        weight_tasks: list[IOTask] = []
+        if load.needs_weights:
+            weight_tasks += self._trained_load_tasks(unit, buffer.weights)
+            weight_tasks += self._state.frozen_load_tasks(unit, buffer.weights)
+        buffer.loading = self.workers.submit(weight_tasks, after=earlier, fence=buffer.last_use)
+
+        input_region = self._state.regions.get((unit, StateKind.INPUTS))
+        if load.backward and input_region:
+            inputs = buffer.inputs[: self._saved_input_bytes[unit]]
+            input_tasks = piecewise_tasks(input_region.fetch, inputs, self._piece_bytes)
+            # The inputs of the buffer's last unit may still be on their way out.
+            buffer.loading += self.workers.submit(
+                input_tasks, after=earlier + buffer.storing, fence=buffer.last_use
             )
-            bay.filling += self.submit(tasks, earlier + bay.emptying, bay.last_use)
-        self._busy[unit] = earlier + bay.filling
+        self._unit_tasks[unit] = earlier + buffer.loading
 
-    def _loads(self, unit: Unit, loaded: torch.Tensor | None) -> list[Task]:
-        def load(piece: StatePiece, bench: IOBuffers) -> None:
-            self._state.load(unit, piece, update, loaded, bench)
-            self.unfinished_updates.discard((unit, piece))
+    def _trained_load_tasks(self, unit: Unit, weights: torch.Tensor | None) -> list[IOTask]:
+        """Return tasks that apply a unit's deferred update, and cast it into `weights` if given."""
+        update = self._deferred_updates.pop(unit, None)
+        if update is not None:
+            self._unfinished_updates.update((unit, piece) for piece in unit.pieces)
 
-        if update := self.updates.pop(unit, None):
-            self.unfinished_updates.update((unit, piece) for piece in unit.pieces)
-        return [partial(load, piece) for piece in unit.pieces]
+        def load_piece(piece: StatePiece, buffers: IOBuffers) -> None:
+            self._state.load_piece(unit, piece, update, weights, buffers)
+            self._unfinished_updates.discard((unit, piece))
 
-    def _empty(self, bay: UnitBuffer, visit: UnitLoad) -> None:
-        unit, state, earlier = visit.unit, self._state, self._busy.get(visit.unit, [])
-        bay.last_use, bay.emptying = self.fence(), []
-        if visit.backward:
-            adds = unit in self.squares
-            tasks = [
-                partial(state.put_gradient, unit, piece, bay.gradients, adds)
-                for piece in unit.pieces
-            ]
-            bay.emptying = self.squares[unit] = self.submit(tasks, earlier, bay.last_use)
-        elif bay.input_bytes:
-            self._input_bytes[unit] = whole_pages(bay.input_bytes)
-            saved = bay.inputs[: self._input_bytes[unit]]
-            stores = in_pieces(
-                state.regions[unit, StateKind.INPUTS].store, saved, self._piece_bytes
-            )
-            bay.emptying = self.submit(stores, (), bay.last_use)
-        self._busy[unit] = [
-            future for future in earlier if not future.done() or future.exception()
-        ] + bay.emptying
+        return [partial(load_piece, piece) for piece in unit.pieces]
 
-    def apply_updates(self) -> None:
-        """For when no pass is coming."""
-        tasks = [task for unit in list(self.updates) for task in self._loads(unit, None)]
-        finish(self.submit(tasks, (), self.fence()))
+    def _start_storing(self, buffer: UnitBuffer, load: UnitLoad) -> None:
+        """Queue the tasks that move a unit's gradients or saved inputs to their tier."""
+        unit = load.unit
+        earlier = self._unit_tasks.get(unit, [])
+        buffer.last_use = self.workers.fence()
+        buffer.storing = []
+        if load.backward:
+            buffer.storing = self._store_gradients(unit, buffer, after=earlier)
+        elif buffer.input_bytes:
+            buffer.storing = self._store_inputs(unit, buffer)
+        # A task that failed stays listed, so that the end of the pass raises its error.
+        unsettled = [future for future in earlier if not future.done() or future.exception()]
+        self._unit_tasks[unit] = unsettled + buffer.storing
+
+    def _store_gradients(
+        self, unit: Unit, buffer: UnitBuffer, after: Sequence[Future[Any]]
+    ) -> list[Future[Any]]:
+        accumulate = unit in self._gradient_squares
+        tasks = [
+            partial(self._state.store_gradient, unit, piece, buffer.gradients, accumulate)
+            for piece in unit.pieces
+        ]
+        self._gradient_squares[unit] = self.workers.submit(tasks, after, fence=buffer.last_use)
+        return self._gradient_squares[unit]
+
+    def _store_inputs(self, unit: Unit, buffer: UnitBuffer) -> list[Future[Any]]:
+        num_bytes = whole_pages(buffer.input_bytes)
+        self._saved_input_bytes[unit] = num_bytes
+        region = self._state.regions[unit, StateKind.INPUTS]
+        tasks = piecewise_tasks(region.store, buffer.inputs[:num_bytes], self._piece_bytes)
+        return self.workers.submit(tasks, fence=buffer.last_use)
+
+    def reset_gradients(self) -> None:
+        """Make each unit's next gradients replace the stored ones, instead of adding to them."""
+        self._gradient_squares.clear()
+
+    def squared_gradient_norm(self) -> float:
+        """Return the squared norm of the gradients that were stored since `reset_gradients`."""
+        squares = [
+            future.result() for futures in self._gradient_squares.values() for future in futures
+        ]
+        return float(torch.stack(squares).sum())
+
+    def defer_update(self, update: AdamWStep) -> None:
+        """Apply `update` to each unit when that is next loaded."""
+        assert not self._deferred_updates
+        self._deferred_updates = dict.fromkeys(self._units.all, update)
+
+    def apply_deferred_updates(self) -> None:
+        """Bring the state up to date at once, for when no pass is coming."""
+        tasks = []
+        for unit in list(self._deferred_updates):
+            tasks += self._trained_load_tasks(unit, weights=None)
+        self.workers.run_all(tasks)
+
+    @property
+    def has_unfinished_updates(self) -> bool:
+        """Return whether an update has started and not ended. Between passes, it has failed."""
+        return bool(self._unfinished_updates)
 
     def close(self) -> None:
-        self._workers.shutdown(cancel_futures=True)
+        """Stop the worker threads."""
+        self.workers.close()
 
 
-def finish(futures: Sequence[Future[Any]]) -> None:
-    """Raises the first failure, once all have ended."""
-    wait(futures)
-    for future in futures:
-        future.result()
+def _allocate_buffer(
+    shapes: Sequence[UnitShape], pass_rows: int, gpu: Accelerator | None
+) -> UnitBuffer:
+    """Allocate a buffer that can hold any of these units."""
+    weights_bytes = max(shape.loaded_bytes for shape in shapes)
+    gradient_bytes = max(shape.bytes_of(StateKind.GRADIENTS, pass_rows) for shape in shapes)
+    input_bytes = max(shape.bytes_of(StateKind.INPUTS, pass_rows) for shape in shapes)
+    return UnitBuffer(
+        weights=allocate_on_device(gpu, weights_bytes),
+        gradients=allocate_on_device(gpu, gradient_bytes).zero_().view(torch.float32),
+        inputs=allocate_on_device(gpu, input_bytes),
+    )

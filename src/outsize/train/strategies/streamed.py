@@ -1,176 +1,195 @@
-"""Training on one device, with the state wherever there is room for it."""
+"""Training on one device, with the state wherever there is room for it: VRAM, RAM or disk."""
 
 import gc
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from functools import partial
 from pathlib import Path
 
-import torch
-
 from outsize.backend.device import host
 from outsize.backend.probe import cpu_kernels
-from outsize.model.loaded_ops import load_whole_tensors
 from outsize.planner.training.plan import TrainPlan, piece_bytes
 from outsize.train.initial_state import InitialState
 from outsize.train.linear_ops import LinearOps
+from outsize.train.offload.io_workers import wait_for_all
 from outsize.train.offload.layerwise_pass import LayerwisePass
-from outsize.train.offload.regions import IOBuffers, Task
+from outsize.train.offload.regions import IOTask
 from outsize.train.offload.state_store import TrainStateStore
-from outsize.train.offload.unit_prefetcher import UnitBuffer, UnitLoad, UnitPrefetcher, finish
+from outsize.train.offload.unit_prefetcher import UnitBuffer, UnitLoad, UnitPrefetcher
 from outsize.train.setup import TrainSetup
-from outsize.train.strategy import AdamWStep, MicroBatch, StateEntry, TensorValues, TrainBatch
-from outsize.train.units import StatePiece, Unit
+from outsize.train.state_format import StateEntry
+from outsize.train.strategy import AdamWStep, MicroBatch, TensorValues, TrainBatch
+from outsize.train.unit_layout import StatePiece, Unit
+from outsize.utils.reporter import Reporter
 
 
 class StreamedStrategy:
-    """Implements `Learner`. `working` is a folder from which the state's file can be renamed into a checkpoint."""
+    """Implements `TrainStrategy` by streaming the model through the device, one unit at a time.
+
+    `working_folder` is a folder from which the state's file can be renamed into a checkpoint.
+    """
 
     def __init__(
-        self, setup: TrainSetup, plan: TrainPlan, origin: InitialState, working: Path | None
+        self,
+        setup: TrainSetup,
+        plan: TrainPlan,
+        initial_state: InitialState,
+        working_folder: Path | None,
     ) -> None:
-        units, gpu, trace = setup.units, setup.environment.gpu, setup.trace(plan.seq_len)
-        self._units, self._plan, self._order, self._device = (
-            units,
-            plan,
-            trace.order,
-            setup.device,
-        )
+        units = setup.units
+        gpu = setup.environment.gpu
+        hardware = setup.environment.hardware
+        trace = setup.trace(plan.seq_len)
+        self._units = units
+        self._plan = plan
+        self._device = setup.device
+        self._load_order = trace.load_order
+        self._piece_bytes = piece_bytes(hardware)
         self._poll: Callable[[], None] = lambda: None
-        self._piece_bytes = piece_bytes(setup.environment.hardware)
         with ExitStack() as stack:
-            stack.callback(gc.collect)  # modules and their seams point at each other
+            stack.callback(gc.collect)  # The modules and their hooks point at each other.
             if gpu:
                 stack.callback(gpu.release)
                 gpu.limit(plan.budget.vram[0])
-            state = TrainStateStore(
+            self._state = TrainStateStore(
                 units,
                 trace.shapes,
                 plan.layout,
-                origin.files,
-                gpu,
-                setup.environment.scratch,
-                working,
+                files=initial_state.files,
+                gpu=gpu,
+                scratch_folder=setup.environment.scratch,
+                working_folder=working_folder,
             )
-            self._state = stack.enter_context(closing(state))
-            prefetcher = UnitPrefetcher(
-                units, trace.shapes, plan.layout, state, gpu, self._piece_bytes
+            stack.enter_context(closing(self._state))
+            self._prefetcher = UnitPrefetcher(
+                units,
+                trace.shapes,
+                plan.layout,
+                state=self._state,
+                gpu=gpu,
+                piece_bytes=self._piece_bytes,
             )
-            self._prefetcher = stack.enter_context(closing(prefetcher))
-            training_model = units.new_student()
-            load_whole_tensors(
-                training_model.meta_model, units.fixed, origin.stored, origin.files, self._device
+            stack.enter_context(closing(self._prefetcher))
+            training_model = initial_state.build_model(self._device)
+            self._linear_ops = LinearOps(None if gpu else cpu_kernels(hardware.threads))
+            self._layerwise_pass = LayerwisePass(
+                units,
+                training_model,
+                self._linear_ops,
+                device=self._device,
+                on_gpu=bool(gpu),
+                load_unit=self._load_unit,
+                skippable_matmuls=trace.skippable_matmuls,
             )
-            self._products = products = LinearOps(
-                None if gpu else cpu_kernels(setup.environment.hardware.threads)
-            )
-            self._sweep = LayerwisePass(
-                units, training_model, products, self._device, bool(gpu), self._visit
-            )
-            self._sweep.unneeded = trace.unneeded
-            tasks = [
-                partial(state.fill, unit, piece, origin.read, origin.sections)
-                for unit, piece in self._pieces()
-            ]
-            fills = (task for unit in units.all for task in state.frozen_fills(unit))
-            self._run_all("Loading", [*tasks, *fills], setup)
+            self._load_state(initial_state, setup.reporter)
             self._resources = stack.pop_all()
 
-    @property
-    def is_whole(self) -> bool:
-        return not self._prefetcher.unfinished_updates
-
-    def _pieces(self) -> list[tuple[Unit, StatePiece]]:
+    def _all_pieces(self) -> list[tuple[Unit, StatePiece]]:
         return [(unit, piece) for unit in self._units.all for piece in unit.pieces]
 
-    def _run_all(self, label: str, tasks: Iterable[Task], setup: TrainSetup) -> None:
-        futures = self._prefetcher.submit(tasks, (), self._prefetcher.fence())
-        with setup.reporter.progress(label, len(futures) * self._piece_bytes) as advance:
+    def _load_state(self, initial_state: InitialState, reporter: Reporter) -> None:
+        """Bring the initial state and the frozen weights to their tiers."""
+        read = initial_state.read
+        tasks: list[IOTask] = [
+            partial(self._state.initialize_piece, unit, piece, read, initial_state.num_sections)
+            for unit, piece in self._all_pieces()
+        ]
+        for unit in self._units.all:
+            tasks += self._state.frozen_fill_tasks(unit)
+        workers = self._prefetcher.workers
+        futures = workers.submit(tasks, fence=workers.fence())
+        with reporter.progress("Loading", len(futures) * self._piece_bytes) as advance:
             for future in futures:
                 future.result()
                 advance(self._piece_bytes)
 
-    def _visit(self, visit: UnitLoad) -> AbstractContextManager[UnitBuffer]:
+    def _load_unit(self, load: UnitLoad) -> AbstractContextManager[UnitBuffer]:
         self._poll()
-        return self._prefetcher.visit(visit)
+        return self._prefetcher.load(load)
 
-    def _passes(self, batch: TrainBatch) -> list[list[MicroBatch]]:
-        """Shorter rows than the plan's go more at a time."""
-        layout, (num_rows, num_tokens) = self._plan.layout, batch.labels.shape
-        chunk_rows, pass_rows = (
-            rows * self._plan.rows_per_row(num_tokens)
-            for rows in (layout.chunk_rows, layout.pass_rows)
-        )
-        rows = range(num_rows)
-        return [
-            batch.chunks(chunk_rows, self._device, rows[first : first + pass_rows])
-            for first in rows[::pass_rows]
-        ]
+    def _split_into_passes(self, batch: TrainBatch) -> list[list[MicroBatch]]:
+        """Return the micro-batches of each pass. Rows shorter than planned go more at a time."""
+        num_rows, num_tokens = batch.labels.shape
+        rows_per_planned_row = self._plan.rows_per_row(num_tokens)
+        micro_batch_rows = self._plan.layout.chunk_rows * rows_per_planned_row
+        pass_rows = self._plan.layout.pass_rows * rows_per_planned_row
+        passes = []
+        for first_row in range(0, num_rows, pass_rows):
+            rows = range(first_row, min(first_row + pass_rows, num_rows))
+            passes.append(batch.micro_batches(micro_batch_rows, self._device, rows))
+        return passes
 
-    def _run(self, batch: TrainBatch, weight: float | None, seed: int) -> float:
-        learns = weight is not None
-        order, loss = [visit for visit in self._order if learns or not visit.backward], 0.0
-        for chunks in self._passes(batch):
+    def _run_passes(self, batch: TrainBatch, loss_weight: float | None, seed: int) -> float:
+        """Return the batch's summed loss. Given a `loss_weight`, store the gradients too."""
+        backward = loss_weight is not None
+        load_order = [load for load in self._load_order if backward or not load.backward]
+        loss = 0.0
+        for micro_batches in self._split_into_passes(batch):
             with (
-                self._reusing_memory() as self._products.before,
-                self._prefetcher.passing(order, learns) as outer,
+                self._reusing_memory() as trim_heap_if_full,
+                self._prefetcher.running_pass(load_order, backward) as outer_buffer,
             ):
-                loss += float(self._sweep.run(chunks, outer, weight, seed))
+                self._linear_ops.before_output = trim_heap_if_full
+                pass_loss = self._layerwise_pass.run(micro_batches, outer_buffer, loss_weight, seed)
+                loss += float(pass_loss)
         return loss
 
     def _reusing_memory(self) -> AbstractContextManager[Callable[[], None]]:
+        """On a CPU, keep freed RAM for reuse. The block gets a function that trims any excess."""
         if self._plan.planned_peak.vram:
             return nullcontext(lambda: None)
         return host.reusing_memory(self._plan.planned_peak.ram - self._plan.layout.reserve_bytes)
 
+    @property
+    def is_whole(self) -> bool:
+        """Return False once a failed transfer may have left an update half done."""
+        return not self._prefetcher.has_unfinished_updates
+
     def gradients(
-        self, batch: TrainBatch, weight: float, seed: int, poll: Callable[[], None]
+        self, batch: TrainBatch, loss_weight: float, seed: int, poll: Callable[[], None]
     ) -> tuple[float, float]:
-        self._prefetcher.squares.clear()
+        """Compute and store the gradients. Return the summed loss, and their squared norm."""
+        self._prefetcher.reset_gradients()
         self._poll = poll
-        loss = self._run(batch, weight, seed)
-        squares = [
-            future.result() for futures in self._prefetcher.squares.values() for future in futures
-        ]
-        return loss, float(torch.stack(squares).sum())
+        loss = self._run_passes(batch, loss_weight, seed)
+        return loss, self._prefetcher.squared_gradient_norm()
 
     def loss(self, batch: TrainBatch, poll: Callable[[], None]) -> float:
+        """Return the summed loss, without dropout."""
         self._poll = poll
-        return self._run(batch, None, 0)
+        return self._run_passes(batch, loss_weight=None, seed=0)
 
     def update(self, update: AdamWStep) -> None:
-        assert not self._prefetcher.updates
+        """Arrange for each unit to be updated when it is next loaded."""
         self._state.prepare_to_update()
-        self._prefetcher.updates = dict.fromkeys(self._units.all, update)
+        self._prefetcher.defer_update(update)
 
     def masters(self) -> Iterator[TensorValues]:
-        self._prefetcher.apply_updates()
-
-        def read(unit: Unit, piece: StatePiece, bench: IOBuffers) -> torch.Tensor:
-            with self._state.borrow(self._state.sections[unit][0], piece, 0, bench) as data:
-                return bench.in_ram[: len(data)].copy_(data).view(torch.float32)
-
-        for unit, piece in self._pieces():
-            values = self._prefetcher.submit([partial(read, unit, piece)])[0].result()
-            yield from (
-                TensorValues(member.name, first, values[place])
-                for member, first, place in piece.overlaps(unit.members)
-            )
+        """Yield the trained weights, a piece at a time."""
+        self._prefetcher.apply_deferred_updates()
+        for unit, piece in self._all_pieces():
+            read = partial(self._state.read_masters, unit, piece)
+            [future] = self._prefetcher.workers.submit([read])
+            values = future.result()
+            for name, first_value, in_piece in unit.tensors_in(piece):
+                yield TensorValues(name, first_value, values[in_piece])
 
     def write_state(self, path: Path) -> tuple[list[StateEntry], int]:
-        self._prefetcher.apply_updates()
-        file = self._state.begin_saving(path)
-        finish(
-            self._prefetcher.submit(
-                partial(self._state.save, unit, piece, file) for unit, piece in self._pieces()
-            )
-        )
-        self._state.end_saving(file, path)
-        return self._state.entries(), self._state.section_values
+        """Write or rename the state file to `path`. Return its entries and a section's length."""
+        self._prefetcher.apply_deferred_updates()
+        state = self._state
+        file = state.state_file.begin_saving(path)
+        tasks = [partial(state.save_piece, unit, piece, file) for unit, piece in self._all_pieces()]
+        wait_for_all(self._prefetcher.workers.submit(tasks))
+        state.state_file.end_saving(file, path)
+        return state.entries(), state.section_values
 
     def disk_bytes(self) -> int:
+        """Return the disk space that the state takes."""
         return self._state.disk_bytes()
 
     def close(self) -> None:
-        del self._state, self._prefetcher, self._sweep, self._products
+        """Free the memory, and remove the scratch files."""
+        # These must be unreachable by the time that the resources' garbage collection runs.
+        del self._state, self._prefetcher, self._layerwise_pass, self._linear_ops
         self._resources.close()
