@@ -1,104 +1,124 @@
-"""Converts checkpoints of several times the budget, from a cold disk, and checks the peak from outside."""
+"""Converts checkpoints of several times the budget from a cold disk, and checks the peaks."""
 
 import argparse
 import multiprocessing
-import sys
-import tempfile
 from pathlib import Path
 
-from benchmarks import measure, peers
-from benchmarks.measure import MiB
+from benchmarks import checkpoints, commands, peers, report
+from benchmarks.commands import Flags
+from benchmarks.measure import GiB, MiB
 
-_BUDGET_BYTES = 1024 * MiB
-_LAYERS, _HIDDEN, _HEADS, _VOCABULARY, _PARTS = 32, 2560, 32, 50272, 8  # OPT-2.7B
+_BUDGET_BYTES = GiB
+
+# The shape of OPT-2.7B.
+_NUM_LAYERS = 32
+_HIDDEN_SIZE = 2560
+_NUM_HEADS = 32
+_VOCABULARY_SIZE = 50272
+_NUM_POSITIONS = 2050
+_NUM_PARTS = 8
+
+_REPLICATED_VECTORS = (
+    "self_attn_layer_norm.weight",
+    "self_attn_layer_norm.bias",
+    "final_layer_norm.weight",
+    "final_layer_norm.bias",
+    "self_attn.out_proj.bias",
+    "fc2.bias",
+)
+
+_Shapes = dict[str, tuple[int, ...]]
 
 
-def _write_part(path: Path, number: int) -> None:
-    """In a process of its own, which holds only this part."""
+def _replicated_shapes() -> _Shapes:
+    """Return the tensors that are the same in every part."""
+    shapes: _Shapes = {"embed_positions.weight": (_NUM_POSITIONS, _HIDDEN_SIZE)}
+    for layer in range(_NUM_LAYERS):
+        for name in _REPLICATED_VECTORS:
+            shapes[f"layers.{layer}.{name}"] = (_HIDDEN_SIZE,)
+    shapes["layer_norm.weight"] = (_HIDDEN_SIZE,)
+    shapes["layer_norm.bias"] = (_HIDDEN_SIZE,)
+    return shapes
+
+
+def _sliced_shapes() -> _Shapes:
+    """Return one part's slices of the other tensors."""
+    slice_size = _HIDDEN_SIZE // _NUM_PARTS
+    block: _Shapes = {
+        "self_attn.qkv_proj.weight": (3 * slice_size, _HIDDEN_SIZE),
+        "self_attn.qkv_proj.bias": (3 * slice_size,),
+        "self_attn.out_proj.weight": (_HIDDEN_SIZE, slice_size),
+        "fc1.weight": (4 * slice_size, _HIDDEN_SIZE),
+        "fc1.bias": (4 * slice_size,),
+        "fc2.weight": (_HIDDEN_SIZE, 4 * slice_size),
+    }
+    shapes: _Shapes = {}
+    for layer in range(_NUM_LAYERS):
+        for name, shape in block.items():
+            shapes[f"layers.{layer}.{name}"] = shape
+    shapes["embed_tokens.weight"] = (_VOCABULARY_SIZE // _NUM_PARTS, _HIDDEN_SIZE)
+    return shapes
+
+
+def _write_part(folder: Path, part: int) -> None:
+    """Write one part. It runs in another process, since this one must not import torch."""
     import torch
 
-    own = _HIDDEN // _PARTS
-    split = {
-        "self_attn.qkv_proj.weight": (3 * own, _HIDDEN),
-        "self_attn.qkv_proj.bias": (3 * own,),
-        "self_attn.out_proj.weight": (_HIDDEN, own),
-        "fc1.weight": (4 * own, _HIDDEN),
-        "fc1.bias": (4 * own,),
-        "fc2.weight": (_HIDDEN, 4 * own),
-    }
-    norms = [
-        f"{norm}_layer_norm.{kind}"
-        for norm in ("self_attn", "final")
-        for kind in ("weight", "bias")
-    ]
-    copied = [
-        f"layers.{n}.{name}"
-        for n in range(_LAYERS)
-        for name in (*norms, "self_attn.out_proj.bias", "fc2.bias")
-    ]
-    shared = {"embed_positions.weight": (2050, _HIDDEN)}
-    shared |= dict.fromkeys([*copied, "layer_norm.weight", "layer_norm.bias"], (_HIDDEN,))
-    shapes = {f"layers.{n}.{name}": shape for n in range(_LAYERS) for name, shape in split.items()}
-    shapes["embed_tokens.weight"] = _VOCABULARY // _PARTS, _HIDDEN
     tensors = {}
-    for seed, group in ((0, shared), (1 + number, shapes)):
+    for seed, shapes in [(0, _replicated_shapes()), (1 + part, _sliced_shapes())]:
         torch.manual_seed(seed)
-        tensors |= {
-            f"decoder.{name}": torch.randn(shape).mul_(0.02).half() for name, shape in group.items()
-        }
+        for name, shape in shapes.items():
+            tensors[f"decoder.{name}"] = torch.randn(shape).mul_(0.02).half()
     settings = argparse.Namespace(
-        decoder_layers=_LAYERS,
-        decoder_embed_dim=_HIDDEN,
-        decoder_ffn_embed_dim=4 * _HIDDEN,
-        decoder_attention_heads=_HEADS,
+        decoder_layers=_NUM_LAYERS,
+        decoder_embed_dim=_HIDDEN_SIZE,
+        decoder_ffn_embed_dim=4 * _HIDDEN_SIZE,
+        decoder_attention_heads=_NUM_HEADS,
         activation_fn="relu",
         decoder_learned_pos=True,
         no_scale_embedding=True,
     )
+    path = folder / f"reshard-model_part-{part}.pt"
     torch.save({"model": tensors, "cfg": {"model": settings}}, path)
 
 
-def write_metaseq(folder: Path) -> None:
+def _write_metaseq(folder: Path) -> None:
     with multiprocessing.get_context("spawn").Pool(1) as pool:
-        pool.starmap(
-            _write_part, [(folder / f"reshard-model_part-{n}.pt", n) for n in range(_PARTS)]
-        )
+        pool.starmap(_write_part, [(folder, part) for part in range(_NUM_PARTS)])
 
 
-def _convert(name: str, model: object, files: Path, *flags: str) -> list[str]:
-    with tempfile.TemporaryDirectory(dir=peers.HOME) as folder:
-        command = [
-            sys.executable,
-            "-m",
-            "outsize",
-            "convert",
-            model,
-            "--out",
-            Path(folder) / "out",
-            *flags,
-        ]
-        result = measure.run([*command, "--ram", f"{_BUDGET_BYTES}B", "--json"], cold=[files])
-    report, planned_bytes = result.output, result.output["planned_peak"]["ram"]
-    if not result.peak_bytes <= planned_bytes <= _BUDGET_BYTES:
+def _convert(name: str, model: object, flags: Flags = (), *, cold: Path) -> list[str]:
+    """Convert a model whose files are under `cold`, and return its row of the table."""
+    with peers.temporary_folder() as folder:
+        flags = ["--out", folder / "out", *flags, "--ram", f"{_BUDGET_BYTES}B"]
+        run = commands.outsize("convert", model, *flags, cold=[cold])
+    if not run.peak_bytes <= run.planned_bytes <= _BUDGET_BYTES:
         raise SystemExit(
-            f"{name}: the peak was {result.peak_bytes:,} bytes, and the plan {planned_bytes:,}."
+            f"{name}: the peak was {run.peak_bytes:,} bytes, and the plan {run.planned_bytes:,}."
         )
-    peaks = [f"{num_bytes / MiB:.0f} MiB" for num_bytes in (planned_bytes, result.peak_bytes)]
-    return [name, f"{report['weights_bytes'] / 1e9:.1f} GB", *peaks, f"{report['seconds']:.0f} s"]
+    return [
+        name,
+        f"{run.output['weights_bytes'] / 1e9:.1f} GB",
+        f"{run.planned_bytes / MiB:.0f} MiB",
+        f"{run.peak_bytes / MiB:.0f} MiB",
+        f"{run.output['seconds']:.0f} s",
+    ]
 
 
 def main() -> None:
+    """Convert each checkpoint, and print the table."""
     argparse.ArgumentParser(description=__doc__).parse_args()
-    peers.HOME.mkdir(exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=peers.HOME) as folder:
-        write_metaseq(Path(folder))
-        rows = [
-            _convert(f"OPT-2.7B's shape, random, in {_PARTS} metaseq parts", folder, Path(folder))
-        ]
-    files = measure.model_folder()
-    rows.append(_convert("SmolLM2-1.7B-Instruct", measure.MODEL, files))
-    rows.append(_convert("The same, `--dtype float16`", measure.MODEL, files, "--dtype", "float16"))
-    measure.print_table(["Checkpoint", "Written", "Planned", "Measured", "Time"], rows)
+    rows = []
+    with peers.temporary_folder() as folder:
+        _write_metaseq(folder)
+        name = f"OPT-2.7B's shape, random, in {_NUM_PARTS} metaseq parts"
+        rows.append(_convert(name, folder, cold=folder))
+
+    model = checkpoints.MODEL
+    folder = checkpoints.download(model)
+    rows.append(_convert("SmolLM2-1.7B-Instruct", model, cold=folder))
+    rows.append(_convert("The same, `--dtype float16`", model, ["--dtype", "float16"], cold=folder))
+    report.print_table(["Checkpoint", "Written", "Planned", "Measured", "Time"], rows)
 
 
 if __name__ == "__main__":

@@ -1,66 +1,53 @@
-"""The GPU check's training part: a model with 16.4 GiB of state, given less and less memory."""
+"""The training part of gpu.py: a model with 16.4 GiB of state, given less and less memory."""
 
 import sys
-import tempfile
-from pathlib import Path
 
-from benchmarks import checkpoints, measure, peers
-from benchmarks.measure import MiB
+from benchmarks import checkpoints, commands, measure, peers, report
+from benchmarks.commands import ON_GPU, Flags
+from benchmarks.measure import MiB, Run
 
-_SIZES = 32, 2048, 4  # rows, tokens and steps
-_BUDGETS = {
-    "all in VRAM": (),
+_NUM_ROWS = 32
+_SEQ_LEN = 2048
+_NUM_STEPS = 4
+_RESIDENT = "all in VRAM"
+_BUDGETS: dict[str, Flags] = {
+    _RESIDENT: (),
     "--vram 8GiB": ("--vram", "8GiB"),
     "--vram 8GiB --ram 8GiB": ("--vram", "8GiB", "--ram", "8GiB"),
 }
 
 
 def compare() -> bool:
-    """Whether every peak was within its plan."""
-    peers.HOME.mkdir(exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=peers.HOME) as name:
-        checkpoints.write_random_llama(folder := Path(name), checkpoints.LLAMA_1B)
-        flags = "--device", "cuda", "--ranks", 1
-        runs = {
-            case: measure.outsize_train(folder, *_SIZES, *flags, *own, home=peers.HOME)
-            for case, own in _BUDGETS.items()
-        }
-        plain = measure.run(
-            [
-                sys.executable,
-                Path(__file__).with_name("torch_trainer.py"),
+    """Print each budget beside plain PyTorch, and return whether every run kept to its plan."""
+    runs = {}
+    with peers.temporary_folder() as folder:
+        checkpoints.write_random_llama(folder, checkpoints.LLAMA_1B)
+        for case, budget in _BUDGETS.items():
+            runs[case] = commands.train(
                 folder,
-                *_SIZES,
-                "--device",
-                "cuda",
-            ]
-        )
-    resident, rows, holds = runs["all in VRAM"].output["tokens_per_second"], [], True
-    for case, result in runs.items():
-        rate, planned = result.output["tokens_per_second"], result.output["planned_peak"]
-        peaks = (
-            (result.output["measured_peak"]["vram"][0], planned["vram"][0]),
-            (result.peak_bytes, planned["ram"]),
-        )
-        rows.append(
-            (
-                case,
-                f"{rate:,.0f}",
-                f"{rate / resident:.2f}x",
-                *(f"{a // MiB:,} of {b // MiB:,}" for a, b in peaks),
+                [*ON_GPU, "--ranks", 1, *budget],
+                num_rows=_NUM_ROWS,
+                seq_len=_SEQ_LEN,
+                num_steps=_NUM_STEPS,
+                work_folder=peers.HOME,
             )
-        )
-        holds &= all(measured <= most for measured, most in peaks)
-    rate, peaks = plain.output["tokens_per_second"], (plain.output["vram"], plain.peak_bytes)
-    rows.append(
-        (
-            "plain PyTorch",
-            f"{rate:,.0f}",
-            f"{rate / resident:.2f}x",
-            *(f"{n // MiB:,}" for n in peaks),
-        )
-    )
-    measure.print_table(
-        ("Training", "tokens/s", "of resident", "VRAM of planned, MiB", "RAM of planned, MiB"), rows
-    )
-    return holds
+        sizes = [_NUM_ROWS, _SEQ_LEN, _NUM_STEPS]
+        plain = measure.run([sys.executable, peers.TORCH_TRAINER, folder, *sizes, *ON_GPU])
+
+    rows = []
+    for case, run in runs.items():
+        vram = f"{run.peak_vram_bytes // MiB:,} of {run.planned_vram_bytes // MiB:,}"
+        ram = f"{run.peak_bytes // MiB:,} of {run.planned_bytes // MiB:,}"
+        rows.append([case, *_rate_cells(run, runs[_RESIDENT]), vram, ram])
+    vram = f"{plain.output['vram'] // MiB:,}"
+    ram = f"{plain.peak_bytes // MiB:,}"
+    rows.append(["plain PyTorch", *_rate_cells(plain, runs[_RESIDENT]), vram, ram])
+    header = ("Training", "tokens/s", "of resident", "VRAM of planned, MiB", "RAM of planned, MiB")
+    report.print_table(header, rows)
+    return all(run.kept_to_plan and run.kept_to_vram_plan for run in runs.values())
+
+
+def _rate_cells(run: Run, resident: Run) -> list[str]:
+    rate = run.output["tokens_per_second"]
+    ratio = rate / resident.output["tokens_per_second"]
+    return [f"{rate:,.0f}", f"{ratio:.2f}x"]

@@ -1,4 +1,4 @@
-"""Jobs of several processes, watched from outside."""
+"""Starts jobs of several processes, and watches them from outside."""
 
 import socket
 import subprocess
@@ -8,53 +8,61 @@ from collections.abc import Callable, Sequence
 
 import psutil
 
+from benchmarks import measure
 
-def torchrun(nodes: int, ranks: int, *command: object) -> list[psutil.Popen]:
+_SAMPLE_INTERVAL_SECONDS = 0.2
+
+
+def start_python(arguments: Sequence[object]) -> psutil.Popen:
+    """Start this Python with its output piped."""
+    command = measure.as_strings([sys.executable, *arguments])
+    return psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def start_torchrun(
+    arguments: Sequence[object], *, num_nodes: int, ranks_per_node: int
+) -> list[psutil.Popen]:
+    """Start a job whose nodes are all on this machine, and return each node's launcher."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        place = (
-            "--nnodes",
-            nodes,
-            "--master-addr",
-            "127.0.0.1",
-            "--master-port",
-            probe.getsockname()[1],
-        )
-    launcher = (
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        *place,
-        "--nproc-per-node",
-        ranks,
-        "--node-rank",
-    )
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return [
-        psutil.Popen([str(word) for word in (*launcher, node, *command)], **pipes)
-        for node in range(nodes)
-    ]
+        _, free_port = probe.getsockname()
+    master = ["--master-addr", "127.0.0.1", "--master-port", free_port]
+    sizes = ["--nnodes", num_nodes, "--nproc-per-node", ranks_per_node]
+    torchrun = ["-m", "torch.distributed.run", *master, *sizes]
+    return [start_python([*torchrun, "--node-rank", node, *arguments]) for node in range(num_nodes)]
 
 
-def watch(agents: Sequence[psutil.Popen], until: Callable[[], bool] = lambda: False) -> int:
-    """The peak of all their processes' proportional set sizes, sampled."""
+def watch_peak_bytes(
+    launchers: Sequence[psutil.Popen], until: Callable[[], bool] = lambda: False
+) -> int:
+    """Sample a job's RAM until it ends or `until` holds, and return the most.
+
+    That is the sum of all its processes' proportional set sizes, so shared pages count once.
+    """
     peak_bytes = 0
-    while any(agent.poll() is None for agent in agents) and not until():
+    while _still_running(launchers) and not until():
         try:
-            family = [
-                each
-                for agent in agents
-                if agent.poll() is None
-                for each in (agent, *agent.children(True))
-            ]
-            peak_bytes = max(peak_bytes, sum(each.memory_full_info().pss for each in family))
-        except psutil.Error:
+            peak_bytes = max(peak_bytes, _total_bytes(_still_running(launchers)))
+        except psutil.Error:  # A process ended while it was being read.
             continue
-        time.sleep(0.2)
+        time.sleep(_SAMPLE_INTERVAL_SECONDS)
     return peak_bytes
 
 
-def finish(agents: Sequence[psutil.Popen]) -> str:
-    outputs = [agent.communicate() for agent in agents]
-    if any(agent.returncode for agent in agents):
-        raise SystemExit("\n".join(error for _, error in outputs))
-    return outputs[0][0]
+def _still_running(launchers: Sequence[psutil.Popen]) -> list[psutil.Popen]:
+    return [launcher for launcher in launchers if launcher.poll() is None]
+
+
+def _total_bytes(launchers: Sequence[psutil.Popen]) -> int:
+    processes: list[psutil.Process] = []
+    for launcher in launchers:
+        processes += [launcher, *launcher.children(recursive=True)]
+    return sum(process.memory_full_info().pss for process in processes)
+
+
+def finish(launchers: Sequence[psutil.Popen]) -> str:
+    """Wait for a job, and return what its first node printed. End the benchmark if it failed."""
+    outputs = [launcher.communicate() for launcher in launchers]
+    if any(launcher.returncode for launcher in launchers):
+        raise SystemExit("\n".join(stderr for _, stderr in outputs))
+    stdout, _ = outputs[0]
+    return stdout

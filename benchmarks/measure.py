@@ -1,6 +1,7 @@
 """Runs a command and watches it from outside.
 
-Nothing in this process imports torch: a child's peak, as the kernel reports it, starts from its parent's.
+Nothing in this process may import torch, because the peak that the kernel reports for a child
+starts from its parent's.
 """
 
 import contextlib
@@ -8,202 +9,173 @@ import json
 import mmap
 import os
 import subprocess
-import sys
 import tempfile
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
-
+KiB = 1 << 10
 MiB = 1 << 20
-MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-NO_GUESSES = "--draft", "none"  # made-up prompts repeat, and n-grams would flatter them
-WORDS = (
-    "the",
-    "river",
-    "ran",
-    "past",
-    "an",
-    "old",
-    "stone",
-    "house",
-    "and",
-    "down",
-    "to",
-    "a",
-    "field",
-)  # a token each
+GiB = 1 << 30
+
+_SENTENCE = "the river ran past an old stone house and down to a field"
+WORDS = tuple(_SENTENCE.split())
+"""What made-up prompts are made of. Each word is one token, to every model here."""
+
+_READ_BYTES = 8 * MiB
+_SECTOR_BYTES = 512
+_EVICT_INTERVAL_SECONDS = 0.25
+_MAX_ERROR_CHARACTERS = 2000
 
 
 @dataclass(frozen=True)
 class Run:
+    """What one command printed, and what it cost."""
+
     output: Any
-    """The JSON that the command printed."""
+    """The JSON that it printed."""
     peak_bytes: int
+    """Its peak RAM, as the kernel counted it."""
     disk_bytes: int
-    """Read from the disk itself, not the page cache."""
+    """What it read from the disk itself, and not from the page cache."""
+
+    @property
+    def planned_bytes(self) -> int:
+        """Return the peak RAM that a command of outsize's had planned."""
+        return self.output["planned_peak"]["ram"]
+
+    @property
+    def kept_to_plan(self) -> bool:
+        """Return whether a command of outsize's stayed inside its planned RAM."""
+        return self.peak_bytes <= self.planned_bytes
+
+    @property
+    def planned_vram_bytes(self) -> int:
+        """Return the peak that a command of outsize's had planned for its first GPU."""
+        return self.output["planned_peak"]["vram"][0]
+
+    @property
+    def peak_vram_bytes(self) -> int:
+        """Return the peak that it measured there itself."""
+        return self.output["measured_peak"]["vram"][0]
+
+    @property
+    def kept_to_vram_plan(self) -> bool:
+        """Return whether a command of outsize's stayed inside its planned VRAM."""
+        return self.peak_vram_bytes <= self.planned_vram_bytes
+
+    @property
+    def prefill_rate(self) -> float:
+        """Return one answer's prompt tokens a second."""
+        return self.output["prompt_tokens"] / self.output["prefill_seconds"]
+
+    @property
+    def decode_rate(self) -> float:
+        """Return one answer's tokens a second, after the first."""
+        return (len(self.output["token_ids"]) - 1) / self.output["decode_seconds"]
+
+    @property
+    def batch_rate(self) -> float:
+        """Return a batch's new tokens a second, with the time for its prompts included."""
+        return self.output["new_tokens"] / self.output["seconds"]
 
 
-def files_under(folders: Sequence[Path]) -> list[Path]:
-    return [path for folder in folders for path in folder.rglob("*") if path.is_file()]
-
-
-def evict(folders: Sequence[Path]) -> None:
-    for path in files_under(folders):
-        with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-def warm(folders: Sequence[Path]) -> None:
-    for path in files_under(folders):
-        with path.open("rb", buffering=0) as file:
-            while file.read(8 * MiB):
-                pass
+def as_strings(command: Iterable[object]) -> list[str]:
+    """Return a command whose words may be paths and numbers, as `subprocess` takes it."""
+    return [str(word) for word in command]
 
 
 def run(
     command: Sequence[object], *, cold: Sequence[Path] = (), env: dict[str, str] | None = None
 ) -> Run:
-    """Files under the `cold` folders are kept out of the page cache, as on a machine too small for them."""
-    evict(cold)
+    """Run a command that prints JSON, and raise if it fails.
+
+    Files under the `cold` folders are kept out of the page cache, as they would be on a machine
+    that is too small for them.
+    """
+    words = as_strings(command)
+    with (
+        tempfile.TemporaryFile() as stdout,
+        tempfile.TemporaryFile() as stderr,
+        _kept_cold(cold),
+    ):
+        child = subprocess.Popen(
+            words,
+            stdin=subprocess.DEVNULL,
+            stdout=stdout,
+            stderr=stderr,
+            env=os.environ | (env or {}),
+        )
+        _, status, usage = os.wait4(child.pid, 0)
+        child.returncode = os.waitstatus_to_exitcode(status)
+        stdout.seek(0)
+        stderr.seek(0)
+        if child.returncode:
+            errors = stderr.read().decode()[-_MAX_ERROR_CHARACTERS:]
+            raise subprocess.CalledProcessError(child.returncode, words, stdout.read(), errors)
+        return Run(
+            output=json.loads(stdout.read()),
+            peak_bytes=usage.ru_maxrss * KiB,
+            disk_bytes=usage.ru_inblock * _SECTOR_BYTES,
+        )
+
+
+@contextlib.contextmanager
+def _kept_cold(folders: Sequence[Path]) -> Iterator[None]:
+    """Evict the files under `folders`, and go on doing so until the block ends."""
     finished = threading.Event()
 
-    def keep_cold() -> None:
-        while not finished.wait(0.25):
-            evict(cold)
+    def keep_evicting() -> None:
+        while not finished.wait(_EVICT_INTERVAL_SECONDS):
+            evict(folders)
 
-    with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
-        words = [str(word) for word in command]
-        child = subprocess.Popen(
-            words, stdin=subprocess.DEVNULL, stdout=out, stderr=err, env=os.environ | (env or {})
-        )
-        threading.Thread(target=keep_cold, daemon=True).start()
-        _, status, usage = os.wait4(child.pid, 0)
+    evict(folders)
+    threading.Thread(target=keep_evicting, daemon=True).start()
+    try:
+        yield
+    finally:
         finished.set()
-        child.returncode = os.waitstatus_to_exitcode(status)
-        out.seek(0), err.seek(0)
-        if child.returncode:
-            raise subprocess.CalledProcessError(
-                child.returncode, words, out.read(), err.read().decode()[-2000:]
-            )
-        return Run(json.loads(out.read()), usage.ru_maxrss * 1024, usage.ru_inblock * 512)
 
 
-def outsize(
-    model: object,
-    prompt_tokens: int,
-    new_tokens: int,
-    *flags: object,
-    cold: Sequence[Path] = (),
-    python: object = None,
-) -> Run:
-    prompt = "".join(" " + WORDS[index % len(WORDS)] for index in range(prompt_tokens))
-    answer = (
-        "--raw",
-        "--ignore-eos",
-        "--temperature",
-        0,
-        "--max-new-tokens",
-        new_tokens,
-        *NO_GUESSES,
-        "--json",
-    )
-    return run(
-        [python or sys.executable, "-m", "outsize", "run", model, prompt, *answer, *flags],
-        cold=cold,
-    )
+def evict(folders: Sequence[Path]) -> None:
+    """Drop the files under `folders` from the page cache."""
+    for path in _files_under(folders):
+        with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def outsize_batch(
-    model: object,
-    rows: int,
-    prompt_tokens: int,
-    new_tokens: int,
-    *flags: object,
-    cold: Sequence[Path] = (),
-) -> Run:
-    lengths = "--synthetic", rows, "--prompt-tokens", prompt_tokens, "--max-new-tokens", new_tokens
-    with tempfile.TemporaryDirectory() as folder:
-        answer = (
-            "-o",
-            Path(folder) / "out.jsonl",
-            "--ignore-eos",
-            "--temperature",
-            0,
-            *NO_GUESSES,
-            "--json",
-        )
-        return run(
-            [sys.executable, "-m", "outsize", "batch", model, *lengths, *answer, *flags], cold=cold
-        )
+def warm(folders: Sequence[Path]) -> None:
+    """Bring the files under `folders` into the page cache."""
+    for path in _files_under(folders):
+        with path.open("rb", buffering=0) as file:
+            while file.read(_READ_BYTES):
+                pass
 
 
-def outsize_train(
-    model: object,
-    rows: int,
-    tokens: int,
-    steps: int,
-    *flags: object,
-    home: Path,
-    cold: bool = False,
-) -> Run:
-    """On synthetic rows. All that it writes goes under `home`, and is removed."""
-    sizes = "--synthetic", rows * steps, "--batch", rows, "--seq-len", tokens, "--steps", steps
-    with tempfile.TemporaryDirectory(dir=home) as folder:
-        places = "--out", Path(folder) / "out", "--scratch", Path(folder) / "scratch", "--json"
-        command = [sys.executable, "-m", "outsize", "train", model, *sizes, *places, *flags]
-        return run(command, cold=[Path(folder), Path(str(model))] if cold else [])
-
-
-def machine() -> Any:
-    return run([sys.executable, "-m", "outsize", "doctor", "--json"]).output
-
-
-def batch_rate(result: Run) -> float:
-    return result.output["new_tokens"] / result.output["seconds"]
-
-
-def decode_rate(result: Run) -> float:
-    return (len(result.output["token_ids"]) - 1) / result.output["decode_seconds"]
-
-
-def prefill_rate(result: Run) -> float:
-    return result.output["prompt_tokens"] / result.output["prefill_seconds"]
-
-
-def model_folder(model: str = MODEL) -> Path:
-    patterns = ["*.json", "*.txt", "*.safetensors"]
-    return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns="*/*"))
+def _files_under(folders: Sequence[Path]) -> list[Path]:
+    return [path for folder in folders for path in folder.rglob("*") if path.is_file()]
 
 
 def direct_read_rate(path: Path) -> float:
-    """The best of 1, 2 and 4 readers, each reading 8 MiB at a time until the whole file is read."""
-    descriptor, offsets = (
-        os.open(path, os.O_RDONLY | os.O_DIRECT),
-        range(0, path.stat().st_size, 8 * MiB),
-    )
+    """Return the bytes a second of reading a whole file, with the best of 1, 2 and 4 readers."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECT)
+    offsets = range(0, path.stat().st_size, _READ_BYTES)
 
-    def read(share: range) -> int:
-        buffer = mmap.mmap(-1, 8 * MiB, flags=mmap.MAP_PRIVATE)
+    def read(own_offsets: range) -> int:
+        buffer = mmap.mmap(-1, _READ_BYTES, flags=mmap.MAP_PRIVATE)
         buffer.madvise(mmap.MADV_HUGEPAGE)
-        return sum(os.preadv(descriptor, [buffer], offset) for offset in share)
+        return sum(os.preadv(descriptor, [buffer], offset) for offset in own_offsets)
 
     rates = []
-    for readers in (1, 2, 4):
-        with ThreadPoolExecutor(readers) as pool:
-            start = time.perf_counter()
-            num_bytes = sum(pool.map(read, [offsets[reader::readers] for reader in range(readers)]))
-            rates.append(num_bytes / (time.perf_counter() - start))
+    for num_readers in (1, 2, 4):
+        shares = [offsets[reader::num_readers] for reader in range(num_readers)]
+        with ThreadPoolExecutor(num_readers) as pool:
+            started_at = time.perf_counter()
+            num_bytes = sum(pool.map(read, shares))
+            rates.append(num_bytes / (time.perf_counter() - started_at))
     os.close(descriptor)
     return max(rates)
-
-
-def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    for row in (header, ["---"] * len(header), *rows):
-        print("| " + " | ".join(map(str, row)) + " |")
-    print(flush=True)

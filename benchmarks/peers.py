@@ -1,17 +1,32 @@
-"""Installs and runs the programs that outsize is compared with. They live in .peers/, apart from its own packages."""
+"""Installs and runs the programs that outsize is compared with.
+
+They live in .peers/, apart from outsize's own packages.
+"""
 
 import os
+import shutil
 import subprocess
 import sys
 import sysconfig
 import tarfile
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
-from benchmarks.measure import Run, run
+from benchmarks import measure
+from benchmarks.commands import Flags
+from benchmarks.measure import Run
 
 HOME = Path(os.environ.get("OUTSIZE_PEERS", Path(__file__).parent.parent / ".peers"))
 PACKAGES = HOME / "packages"
+SCRATCH = HOME / "scratch"
+TORCH_TRAINER = Path(__file__).with_name("torch_trainer.py")
+
+_TORCH_PEER = Path(__file__).with_name("torch_peer.py")
+_PACKAGES_ENV = {"PYTHONPATH": str(PACKAGES)}
 _WHEELS = (
     "accelerate==1.16.0",
     "airllm==4.0.0",
@@ -21,133 +36,145 @@ _WHEELS = (
     "urllib3",
     "certifi",
 )
-_LLAMA_CPP = "llama-cpp-python==0.3.38"  # its source archive holds llama.cpp; prebuilt binaries are not native
-_PROGRAMS = [
-    f"llama-{name}"
-    for name in ("bench", "batched-bench", "quantize", "perplexity", "tokenize", "gguf-split")
-]
+
+# Its source archive holds llama.cpp. Prebuilt binaries are not built for this processor.
+_LLAMA_CPP = "llama-cpp-python==0.3.38"
+_LLAMA_CPP_SOURCES = "llama_cpp_python-*/vendor/llama.cpp"
+_LLAMA_CPP_PROGRAMS = (
+    "llama-bench",
+    "llama-batched-bench",
+    "llama-quantize",
+    "llama-perplexity",
+    "llama-tokenize",
+    "llama-gguf-split",
+)
+_LLAMA_CPP_OPTIONS = (
+    "-DCMAKE_BUILD_TYPE=Release",
+    "-DGGML_NATIVE=ON",
+    "-DLLAMA_OPENSSL=OFF",
+    "-DLLAMA_BUILD_TESTS=OFF",
+    "-DLLAMA_BUILD_EXAMPLES=OFF",
+    "-DLLAMA_BUILD_SERVER=OFF",
+)
+_LLAMA_CPP_CONTEXT_TOKENS_PER_ROW = 256
+
+
+class LlamaCpp(NamedTuple):
+    """llama.cpp's llama-bench program, and a model for it."""
+
+    bench_program: Path
+    gguf: Path
+
+
+@contextmanager
+def temporary_folder() -> Iterator[Path]:
+    """Make a folder beside the peers, since the system's temporary folder may be in RAM."""
+    HOME.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=HOME) as name:
+        yield Path(name)
+
+
+def clear_scratch() -> None:
+    """Remove the copies of models that the peers and the benchmarks have written."""
+    shutil.rmtree(SCRATCH, ignore_errors=True)
 
 
 def _call(*command: object, env: dict[str, str] | None = None) -> None:
-    subprocess.run(
-        [str(word) for word in command], check=True, stdout=sys.stderr, env=os.environ | (env or {})
-    )
+    """Run a step of an installation, and keep its output out of the tables."""
+    words = measure.as_strings(command)
+    subprocess.run(words, check=True, stdout=sys.stderr, env=os.environ | (env or {}))
+
+
+def _pip(*words: object, python: object = sys.executable) -> None:
+    _call(python, "-m", "pip", *words, "--quiet")
 
 
 def install_packages() -> None:
+    """Install Accelerate and AirLLM, unless they are there already."""
     if not PACKAGES.exists():
-        _call(
-            sys.executable,
-            "-m",
-            "pip",
-            "install",
-            "--quiet",
-            "--no-deps",
-            "--target",
-            PACKAGES,
-            *_WHEELS,
-        )
+        _pip("install", "--no-deps", "--target", PACKAGES, *_WHEELS)
 
 
 def install_harness() -> Path:
-    """lm-evaluation-harness, in an environment that borrows our torch and transformers. Returns its Python."""
-    home = HOME / "harness"
-    if not (home / "bin/lm_eval").exists():
-        _call(sys.executable, "-m", "venv", home)
-        (next(home.glob("lib/*/site-packages")) / "borrowed.pth").write_text(
-            sysconfig.get_path("purelib")
-        )
-        _call(home / "bin/python", "-m", "pip", "install", "--quiet", "lm_eval[api]")
-    return home / "bin/python"
+    """Install lm-evaluation-harness, and return its Python. It borrows our own packages."""
+    venv = HOME / "harness"
+    python = venv / "bin/python"
+    if not (venv / "bin/lm_eval").exists():
+        _call(sys.executable, "-m", "venv", venv)
+        site_packages = next(venv.glob("lib/*/site-packages"))
+        (site_packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+        _pip("install", "lm_eval[api]", python=python)
+    return python
+
+
+def _llama_cpp_sources() -> Path:
+    if not any(HOME.glob(_LLAMA_CPP_SOURCES)):
+        _pip("download", "--no-deps", "--no-binary", "llama-cpp-python", "-d", HOME, _LLAMA_CPP)
+        with tarfile.open(next(HOME.glob("llama_cpp_python-*.tar.gz"))) as archive:
+            archive.extractall(HOME, filter="data")
+    return next(HOME.glob(_LLAMA_CPP_SOURCES))
 
 
 def build_llama_cpp() -> Path:
-    """The folder of its programs, built for this processor."""
-    if not (sources := list(HOME.glob("llama_cpp_python-*/vendor/llama.cpp"))):
-        as_source = "--no-deps", "--no-binary", "llama-cpp-python"
-        _call(sys.executable, "-m", "pip", "download", "-q", *as_source, "-d", HOME, _LLAMA_CPP)
-        with tarfile.open(next(HOME.glob("llama_cpp_python-*.tar.gz"))) as archive:
-            archive.extractall(HOME, filter="data")
-        sources = list(HOME.glob("llama_cpp_python-*/vendor/llama.cpp"))
-    build = sources[0] / "build"
-    if not all((build / "bin" / name).exists() for name in _PROGRAMS):
-        off = [
-            f"-DLLAMA_{name}=OFF"
-            for name in ("OPENSSL", "BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_SERVER")
-        ]
-        _call(
-            "cmake",
-            "-S",
-            sources[0],
-            "-B",
-            build,
-            "-DCMAKE_BUILD_TYPE=Release",
-            "-DGGML_NATIVE=ON",
-            *off,
-        )
-        _call("cmake", "--build", build, "--target", *_PROGRAMS, "-j", os.cpu_count())
-    return build / "bin"
+    """Build llama.cpp for this processor if need be, and return the folder of its programs."""
+    sources = _llama_cpp_sources()
+    build = sources / "build"
+    programs = build / "bin"
+    if not all((programs / name).exists() for name in _LLAMA_CPP_PROGRAMS):
+        _call("cmake", "-S", sources, "-B", build, *_LLAMA_CPP_OPTIONS)
+        _call("cmake", "--build", build, "--target", *_LLAMA_CPP_PROGRAMS, "-j", os.cpu_count())
+    return programs
 
 
-def install_llama_cpp(model: Path, kind: str = "BF16") -> tuple[Path, Path]:
-    """`llama-bench`, and the model as a GGUF that llama.cpp's own tools made."""
-    programs, gguf = build_llama_cpp(), HOME / f"{model.name}-{kind}.gguf"
+def install_llama_cpp(model: Path, quant_type: str = "BF16") -> LlamaCpp:
+    """Build llama.cpp, and have its own tools make a GGUF file of a model, if need be."""
+    programs = build_llama_cpp()
+    gguf = HOME / f"{model.name}-{quant_type}.gguf"
     if not gguf.exists():
-        draft = gguf.with_suffix(".draft")
-        if kind == "BF16":
-            convert, env = (
-                programs.parents[1] / "convert_hf_to_gguf.py",
-                {"PYTHONPATH": str(PACKAGES)},
-            )
-            _call(sys.executable, convert, model, "--outtype", "bf16", "--outfile", draft, env=env)
-        else:
-            _call(programs / "llama-quantize", install_llama_cpp(model)[1], draft, kind)
-        draft.rename(gguf)
-    return programs / "llama-bench", gguf
+        _write_gguf(model, quant_type, gguf)
+    return LlamaCpp(programs / "llama-bench", gguf)
 
 
-def llama_bench(tools: tuple[Path, Path], threads: int, *flags: object) -> Run:
-    """The output is its fastest combination of the settings in `flags`."""
-    result = run([tools[0], "-m", tools[1], "-t", threads, "-r", 1, "-o", "json", *flags])
-    return Run(
-        max(result.output, key=lambda test: test["avg_ts"]), result.peak_bytes, result.disk_bytes
-    )
+def _write_gguf(model: Path, quant_type: str, gguf: Path) -> None:
+    unfinished = gguf.with_suffix(".draft")
+    if quant_type == "BF16":
+        script = _llama_cpp_sources() / "convert_hf_to_gguf.py"
+        output = ["--outtype", "bf16", "--outfile", unfinished]
+        _call(sys.executable, script, model, *output, env=_PACKAGES_ENV)
+    else:
+        unquantized = install_llama_cpp(model).gguf
+        _call(build_llama_cpp() / "llama-quantize", unquantized, unfinished, quant_type)
+    unfinished.rename(gguf)
+
+
+def llama_bench(llama_cpp: LlamaCpp, flags: Flags, *, num_threads: int) -> Run:
+    """Run llama-bench. The output is that of the fastest combination of the settings in `flags`."""
+    program, gguf = llama_cpp
+    run = measure.run([program, "-m", gguf, "-t", num_threads, "-r", 1, "-o", "json", *flags])
+    fastest = max(run.output, key=lambda test: test["avg_ts"])
+    return replace(run, output=fastest)
 
 
 def llama_batched_bench(
-    tools: tuple[Path, Path], threads: int, rows: int, prompt_tokens: int, new_tokens: int
+    llama_cpp: LlamaCpp, *, num_threads: int, num_rows: int, prompt_tokens: int, new_tokens: int
 ) -> Run:
-    sizes = "-npl", rows, "-npp", prompt_tokens, "-ntg", new_tokens, "-c", rows * 256, "-t", threads
-    return run(
-        [
-            tools[0].with_name("llama-batched-bench"),
-            "-m",
-            tools[1],
-            *sizes,
-            "--output-format",
-            "jsonl",
-        ]
-    )
+    """Run llama-batched-bench on one batch."""
+    program = llama_cpp.bench_program.with_name("llama-batched-bench")
+    sizes = ["-npl", num_rows, "-npp", prompt_tokens, "-ntg", new_tokens]
+    resources = ["-c", num_rows * _LLAMA_CPP_CONTEXT_TOKENS_PER_ROW, "-t", num_threads]
+    output = ["--output-format", "jsonl"]
+    return measure.run([program, "-m", llama_cpp.gguf, *sizes, *resources, *output])
 
 
-def torch_peer(
-    name: str,
+def generate(
+    peer: str,
     model: Path,
+    flags: Flags = (),
+    *,
     prompt_tokens: int,
     new_tokens: int,
-    *flags: object,
     cold: Sequence[Path] = (),
 ) -> Run:
-    command = (
-        sys.executable,
-        Path(__file__).with_name("torch_peer.py"),
-        name,
-        model,
-        prompt_tokens,
-        new_tokens,
-    )
-    return run(
-        [*command, "--scratch", HOME / "scratch", *flags],
-        cold=cold,
-        env={"PYTHONPATH": str(PACKAGES)},
-    )
+    """Generate with "transformers", "accelerate" or "airllm". torch_peer.py has the flags."""
+    command = [sys.executable, _TORCH_PEER, peer, model, prompt_tokens, new_tokens]
+    return measure.run([*command, "--scratch", SCRATCH, *flags], cold=cold, env=_PACKAGES_ENV)

@@ -1,95 +1,129 @@
-"""Quantized models beside llama.cpp and Accelerate, and a mixture of experts beside Accelerate."""
+"""Compares quantized models, and a mixture of experts, with llama.cpp and Accelerate."""
 
 import shutil
-import sys
 from collections.abc import Iterator
 from functools import cached_property, partial
 from pathlib import Path
 
-from benchmarks import checkpoints, measure, peers, speed
-from benchmarks.measure import prefill_rate
-from benchmarks.speed import BUDGET, Row, Side, decode
+from benchmarks import checkpoints, commands, peers, speed
+from benchmarks.measure import WORDS
+from benchmarks.report import Comparison, Measurement
+from benchmarks.speed import RESIDENT, STREAMED, SpeedCases
 
-_DECODE_TARGETS = {"Q8_0": 0.9, "Q4_0": 0.75, "Q4_K_M": 0.75}
-SCRATCH = peers.HOME / "scratch"
+_DECODE_TARGET_RATIOS = {"Q8_0": 0.9, "Q4_0": 0.75, "Q4_K_M": 0.75}
+_MIXTURE_PROMPT_TOKENS = 8
+_MIXTURE_DECODED_TOKENS = 64
+_MIXTURE_CONTEXT_TOKENS = _MIXTURE_PROMPT_TOKENS + 1 + _MIXTURE_DECODED_TOKENS
 
 
-class Cases(speed.Cases):
-    names = "gguf", "int4", "experts"
-    kinds = tuple(_DECODE_TARGETS)
+class QuantizedCases(SpeedCases):
+    """The cases in which a token needs fewer bytes than the whole model has in 16 bits."""
 
-    def gguf(self) -> Iterator[Row]:
-        for kind in self.kinds:
-            ours = partial(measure.outsize, peers.install_llama_cpp(self.folder, kind)[1])
-            llama, flags = (
-                self._llama("-p", 0, "-n", 64, "-d", 64, kind=kind),
-                ("--device", "cpu", "--ram", "5GiB"),
+    names: tuple[str, ...] = ("gguf", "int4", "experts")
+    quant_types = tuple(_DECODE_TARGET_RATIOS)
+
+    def gguf(self) -> Iterator[Comparison]:
+        """Decode and prefill from the same GGUF file as llama.cpp, with both sides resident."""
+        for quant_type in self.quant_types:
+            gguf = peers.install_llama_cpp(self.folder, quant_type).gguf
+            run_ours = partial(commands.generate, gguf, RESIDENT)
+
+            theirs = self._measure_llama_cpp(["-p", 0, "-n", 64, "-d", 64], quant_type)
+            yield Comparison(
+                case=f"decode, {quant_type} (lossy), resident",
+                peer="llama.cpp",
+                ours=Measurement.of_decode(run_ours(prompt_tokens=64, new_tokens=65)),
+                theirs=theirs,
+                target_ratio=_DECODE_TARGET_RATIOS[quant_type],
             )
-            case, target = f"decode, {kind} (lossy), resident", _DECODE_TARGETS[kind]
-            yield Row(case, "llama.cpp", "tokens/s", target, decode(ours(64, 65, *flags)), llama)
-            llama, run = self._llama("-p", 512, "-n", 0, kind=kind), ours(512, 1, *flags)
-            prefill = Side(prefill_rate(run), run.peak_bytes)
-            yield Row(
-                f"prefill of 512, {kind} (lossy)", "llama.cpp", "tokens/s", 0.9, prefill, llama
+
+            theirs = self._measure_llama_cpp(["-p", 512, "-n", 0], quant_type)
+            yield Comparison(
+                case=f"prefill of 512, {quant_type} (lossy)",
+                peer="llama.cpp",
+                ours=Measurement.of_prefill(run_ours(prompt_tokens=512, new_tokens=1)),
+                theirs=theirs,
+                target_ratio=0.9,
             )
 
-    def int4(self) -> Iterator[Row]:
-        flags = *BUDGET, "--device", "cpu", "--quantize", "int4", "--scratch", SCRATCH / "outsize"
-        measure.outsize(self.folder, 8, 1, *flags)  # makes the cache
-        cold = [self.folder, SCRATCH]
-        theirs, ours = (
-            self._accelerate(cold=cold),
-            measure.outsize(self.folder, 32, 48, *flags, cold=cold),
+    def int4(self) -> Iterator[Comparison]:
+        """Decode with --quantize int4 in 1 GiB from the disk, beside Accelerate in 16 bits."""
+        flags = [*STREAMED, "--quantize", "int4", "--scratch", peers.SCRATCH / "outsize"]
+        run_ours = partial(commands.generate, self.folder, flags)
+        run_ours(prompt_tokens=8, new_tokens=1)  # This makes the quantized cache.
+        cold = [self.folder, peers.SCRATCH]
+        theirs = self._run_accelerate(cold=cold)
+        ours = run_ours(prompt_tokens=32, new_tokens=48, cold=cold)
+        yield Comparison(
+            case="decode, int4 (lossy), at 1 GiB, cold",
+            peer="Accelerate in bf16",
+            ours=Measurement.of_decode(ours),
+            theirs=Measurement.of_decode(theirs),
+            target_ratio=6,
         )
-        yield Row(
-            "decode, int4 (lossy), at 1 GiB, cold",
-            "Accelerate in bf16",
-            "tokens/s",
-            6,
-            decode(ours),
-            decode(theirs),
+
+    def experts(self) -> Iterator[Comparison]:
+        """Decode a mixture in 1 GiB from the disk: its reads, and its speed beside Accelerate."""
+        folder = self._mixture_folder
+        # Tokens are sampled, since greedy ones would repeat, and so would their experts.
+        flags = [*STREAMED, "--temperature", 1, "--seed", 0]
+        run_ours = partial(
+            commands.generate, folder, flags, prompt_tokens=_MIXTURE_PROMPT_TOKENS, cold=[folder]
+        )
+        prefill_only = run_ours(new_tokens=1)
+        ours = run_ours(new_tokens=1 + _MIXTURE_DECODED_TOKENS)
+        read_bytes = (ours.disk_bytes - prefill_only.disk_bytes) / _MIXTURE_DECODED_TOKENS
+
+        case = "64 experts, 4 routed, at 1 GiB, cold"
+        yield Comparison(
+            case=f"{case}: needed",
+            peer="read from the disk",
+            ours=Measurement(_needed_bytes_per_token(folder) / 1e6),
+            theirs=Measurement(read_bytes / 1e6, ours.peak_bytes),
+            target_ratio=0.83,
+            unit="MB a token",
+        )
+
+        theirs = peers.generate(
+            "accelerate",
+            folder,
+            ["--ram", "320MiB"],
+            prompt_tokens=_MIXTURE_PROMPT_TOKENS,
+            new_tokens=6,
+            cold=[peers.SCRATCH],
+        )
+        yield Comparison(
+            case=case,
+            peer="Accelerate",
+            ours=Measurement.of_decode(ours),
+            theirs=Measurement.of_decode(theirs),
+            target_ratio=5,
         )
 
     @cached_property
-    def _mixture(self) -> Path:
-        shutil.rmtree(SCRATCH / "accelerate", ignore_errors=True)
-        (folder := SCRATCH / "mixture").mkdir(parents=True, exist_ok=True)
+    def _mixture_folder(self) -> Path:
+        """Write the mixture, in the place of Accelerate's copy of the other model."""
+        shutil.rmtree(peers.SCRATCH / "accelerate", ignore_errors=True)
+        folder = peers.SCRATCH / "mixture"
+        folder.mkdir(parents=True, exist_ok=True)
         checkpoints.write_random_llama(folder, checkpoints.MIXTURE)
-        checkpoints.write_word_tokenizer(folder, measure.WORDS)
+        checkpoints.write_word_tokenizer(folder, WORDS)
         return folder
 
-    def experts(self) -> Iterator[Row]:
-        """Tokens are sampled, since greedy ones would repeat, and so would their experts."""
-        folder, config, case = (
-            self._mixture,
-            checkpoints.MIXTURE,
-            "64 experts, 4 routed, at 1 GiB, cold",
-        )
-        flags = *BUDGET, "--device", "cpu"
-        first, ours = (
-            measure.outsize(
-                folder, 8, count, *flags, "--temperature", 1, "--seed", 0, cold=[folder]
-            )
-            for count in (1, 65)
-        )
-        plan = measure.run(
-            [sys.executable, "-m", "outsize", "plan", folder, *flags, "--context", 73, "--json"]
-        ).output
-        streamed = sum(
-            part["bytes"]
-            for part in plan["parts"]
-            if (part["tier"], part["name"]) == ("disk", "weights")
-        )
-        table_bytes = 2 * config["vocab_size"] * config["hidden_size"]
-        needed = Side(
-            (streamed - table_bytes) * config["num_experts_per_tok"] / config["num_experts"] / 1e6,
-            None,
-        )
-        read = Side((ours.disk_bytes - first.disk_bytes) / 64e6, ours.peak_bytes)
-        yield Row(f"{case}: needed", "read from the disk", "MB a token", 0.83, needed, read)
-        theirs = peers.torch_peer("accelerate", folder, 8, 6, "--ram", "320MiB", cold=[SCRATCH])
-        yield Row(case, "Accelerate", "tokens/s", 5, decode(ours), decode(theirs))
+
+def _needed_bytes_per_token(folder: Path) -> float:
+    """Return the size of a token's experts that are not resident, if all are equally busy."""
+    config = checkpoints.MIXTURE
+    plan = commands.plan(folder, [*STREAMED, "--context", _MIXTURE_CONTEXT_TOKENS])
+    streamed_bytes = sum(
+        part["bytes"]
+        for part in plan["parts"]
+        if part["tier"] == "disk" and part["name"] == "weights"
+    )
+    embedding_bytes = checkpoints.BF16_BYTES * config["vocab_size"] * config["hidden_size"]
+    expert_bytes = streamed_bytes - embedding_bytes
+    return expert_bytes * config["num_experts_per_tok"] / config["num_experts"]
 
 
 if __name__ == "__main__":
-    speed.main(Cases, rounds=1)
+    speed.main(QuantizedCases, __doc__, default_rounds=1)

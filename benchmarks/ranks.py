@@ -1,87 +1,88 @@
-"""Generation on two CPU ranks: batch throughput beside one rank, and the host's peak."""
+"""Generates on two CPU ranks, for a batch's speed beside one rank's and for the host's peak."""
 
 import argparse
 import json
 import os
-import subprocess
-import sys
+from collections.abc import Iterator
+from pathlib import Path
 
 import psutil
 
-from benchmarks import jobs, measure
-from benchmarks.measure import MiB, batch_rate
-from benchmarks.speed import Row, Side, print_rows
+from benchmarks import checkpoints, commands, jobs, report
+from benchmarks.commands import ON_CPU, Flags
+from benchmarks.measure import MiB
+from benchmarks.report import Comparison, Measurement
 
-_ROWS, _PROMPT_TOKENS, _NEW_TOKENS = 32, 16, 16
-_SPLITS = "pipeline", "tensor"
-
-
-def speed(rounds: int) -> bool:
-    """Resident, with one thread for each rank."""
-
-    def side(*flags: object) -> Side:
-        result = measure.outsize_batch(
-            folder, _ROWS, _PROMPT_TOKENS, _NEW_TOKENS, "--device", "cpu", *flags
-        )
-        return Side(batch_rate(result), result.output["measured_peak"]["ram"])
-
-    folder, cases = measure.model_folder(), {split: list[Row]() for split in _SPLITS}
-    for _ in range(rounds):
-        alone = side("--ranks", 1, "--ram", "6GiB")
-        for split, rows in cases.items():
-            ours = side("--ranks", 2, "--parallel", split, "--ram", "6GiB")
-            rows.append(Row(f"2 ranks, {split}", "1 rank", "tokens/s", 1.5, ours, alone).logged())
-    print_rows(list(cases.values()))
-    return True
+_SPLITS = ("pipeline", "tensor")
 
 
-def bounds(_: int) -> bool:
-    command = (
-        "-m",
-        "outsize",
-        "run",
-        str(measure.model_folder()),
-        "Why is the sky blue?",
-        "--max-new-tokens",
-        "12",
-    )
-    command += "--temperature", "0", "--device", "cpu", "--json"
-
-    def spawned(split: str) -> list[psutil.Popen]:
-        flags = "--ranks", "2", "--parallel", split, "--ram", "1.5GiB"
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        return [psutil.Popen([sys.executable, *command, *flags], text=True, **pipes)]
-
-    cases = {
-        f"`--ranks 2 --parallel {split} --ram 1.5GiB`": lambda split=split: spawned(split)
-        for split in _SPLITS
-    }
-    cases["Two torchrun nodes, `--ram 1GiB` each"] = lambda: jobs.torchrun(
-        2, 1, *command, "--ram", "1GiB"
-    )
-    rows = []
-    for name, start in cases.items():
-        peak_bytes = jobs.watch(hosts := start())
-        result = json.loads(jobs.finish(hosts))
-        rows.append(
-            (
-                name,
-                len(hosts) * result["planned_peak"]["ram"] // MiB,
-                peak_bytes // MiB,
-                result["text"],
+def compare_speed(folder: Path, num_rounds: int) -> None:
+    """Answer a batch with all the weights in RAM, on one rank and then split over two."""
+    comparisons = []
+    for _ in range(num_rounds):
+        one_rank = _measure_batch(folder, ["--ranks", 1])
+        for split in _SPLITS:
+            comparison = Comparison(
+                case=f"2 ranks, {split}",
+                peer="1 rank",
+                ours=_measure_batch(folder, ["--ranks", 2, "--parallel", split]),
+                theirs=one_rank,
+                target_ratio=1.5,
             )
-        )
-    measure.print_table(("Case", "Planned, MiB", "Measured, MiB", "Answer"), rows)
-    return all(measured <= planned for _, planned, measured, _ in rows)
+            comparison.log()
+            comparisons.append(comparison)
+    report.print_comparisons(comparisons)
+
+
+def _measure_batch(folder: Path, flags: Flags) -> Measurement:
+    flags = [*ON_CPU, *flags, "--ram", "6GiB"]
+    run = commands.batch(folder, flags, num_rows=32, prompt_tokens=16, new_tokens=16)
+    # The kernel's figure is for one process, and outsize's own is for all its ranks.
+    return Measurement(run.batch_rate, run.output["measured_peak"]["ram"])
+
+
+def check_bounds(folder: Path) -> bool:
+    """Stream one answer in each way of starting ranks, and return whether all kept to the plan."""
+    rows = []
+    all_hold = True
+    for case, launchers in _start_each_job(folder):
+        peak_mib = jobs.watch_peak_bytes(launchers) // MiB
+        result = json.loads(jobs.finish(launchers))
+        planned_mib = len(launchers) * result["planned_peak"]["ram"] // MiB  # A plan is one node's.
+        rows.append([case, planned_mib, peak_mib, result["text"]])
+        all_hold &= peak_mib <= planned_mib
+    report.print_table(("Case", "Planned, MiB", "Measured, MiB", "Answer"), rows)
+    return all_hold
+
+
+def _start_each_job(folder: Path) -> Iterator[tuple[str, list[psutil.Popen]]]:
+    """Start one job at a time, and yield its name and each of its nodes' launchers."""
+    answer = ["Why is the sky blue?", "--max-new-tokens", 12, "--temperature", 0]
+    command = ["-m", "outsize", "run", folder, *answer, *ON_CPU, "--json"]
+    for split in _SPLITS:
+        flags = f"--ranks 2 --parallel {split} --ram 1.5GiB"
+        yield f"`{flags}`", [jobs.start_python([*command, *flags.split()])]
+    launchers = jobs.start_torchrun([*command, "--ram", "1GiB"], num_nodes=2, ranks_per_node=1)
+    yield "Two torchrun nodes, `--ram 1GiB` each", launchers
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (speed, bounds)}
+    """Run the parts that the command line asks for, and exit with 1 if a bound does not hold."""
+    parts = ["speed", "bounds"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--rounds", type=int, default=3)
-    arguments, os.environ["OMP_NUM_THREADS"] = parser.parse_args(), "1"
-    sys.exit(not all([parts[name](arguments.rounds) for name in arguments.only]))  # noqa: C419  (every part runs)
+    arguments = parser.parse_args()
+
+    os.environ["OMP_NUM_THREADS"] = "1"  # Each rank gets one thread, even if it is the only rank.
+    folder = checkpoints.download()
+    checks_passed = []
+    for part in arguments.only:
+        if part == "speed":
+            compare_speed(folder, arguments.rounds)
+        else:
+            checks_passed.append(check_bounds(folder))
+    report.exit_with(checks_passed)
 
 
 if __name__ == "__main__":

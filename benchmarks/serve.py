@@ -1,8 +1,7 @@
-"""`outsize serve`: its speed beside one client's and `outsize batch`'s, a soak, and lm-evaluation-harness."""
+"""Measures `outsize serve`: its speed, its memory in a soak, and lm-evaluation-harness's scores."""
 
 import argparse
 import asyncio
-import contextlib
 import json
 import os
 import random
@@ -12,179 +11,203 @@ import sys
 import tempfile
 import threading
 import time
-from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import httpx2
 import psutil
 
-from benchmarks import clients, measure, peers
-from benchmarks.measure import MiB
-from benchmarks.speed import Row, Side, print_rows
+from benchmarks import checkpoints, clients, commands, measure, peers, report
+from benchmarks.commands import NO_DRAFT, ON_CPU, ONE_GIB, Flags
+from benchmarks.measure import KiB, MiB
+from benchmarks.report import Comparison, Measurement
 
-_CLIENTS, _TOKENS = 16, 64
-_COLD = "--device", "cpu", "--ram", "1GiB", "--io", "direct", *measure.NO_GUESSES
-_SMALL, _SMALLEST = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
+_NUM_CLIENTS = 16
+_PROMPT_TOKENS = 64
+_NEW_TOKENS = 64
+_VOCABULARY_SIZE = 49152
+_COLD = (*ON_CPU, *ONE_GIB, "--io", "direct", *NO_DRAFT)
+
+_NUM_SOAK_CLIENTS = 64
+_SETTLE_SECONDS = 10  # for the server to drop the requests that were still open
+_MAX_LOGPROB_DIFFERENCE = 1e-3
 
 
-@contextlib.contextmanager
-def _serving(model: object, *flags: object) -> Iterator[tuple[dict, psutil.Popen]]:
-    command = [
-        sys.executable,
-        "-m",
-        "outsize",
-        "serve",
-        str(model),
-        "--port",
-        "0",
-        "--json",
-        *map(str, flags),
-    ]
-    with psutil.Popen(command, stdout=subprocess.PIPE) as process:
+@dataclass(frozen=True)
+class _RunningServer:
+    """A server in a child process."""
+
+    url: str
+    planned_bytes: int
+    process: psutil.Popen
+
+    def peak_bytes(self) -> int:
+        """Return its peak RAM so far, as the kernel counts it."""
+        lines = Path(f"/proc/{self.process.pid}/status").read_text().splitlines()
+        peak_line = next(line for line in lines if line.startswith("VmHWM"))
+        _name, peak_kib, _unit = peak_line.split()
+        return int(peak_kib) * KiB
+
+
+@contextmanager
+def _serving(folder: Path, flags: Flags) -> Iterator[_RunningServer]:
+    """Run a server until the block ends, and end the benchmark if it does not exit cleanly."""
+    command = [sys.executable, "-m", "outsize", "serve", folder, "--port", 0, "--json", *flags]
+    with psutil.Popen(measure.as_strings(command), stdout=subprocess.PIPE) as process:
         try:
-            yield json.loads(process.stdout.readline()), process
+            summary = json.loads(process.stdout.readline())
+            yield _RunningServer(summary["url"], summary["planned_peak"]["ram"], process)
         finally:
             process.terminate()
     if process.returncode:
         raise SystemExit(f"The server ended with {process.returncode}.")
 
 
-def _peak_bytes(process: psutil.Popen) -> int:
-    lines = Path(f"/proc/{process.pid}/status").read_text().splitlines()
-    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith("VmHWM"))
-
-
-def speed(_: argparse.Namespace) -> bool:
-    """Each side has prompts that it has not seen: those of `batch --synthetic`, and one more for the lone client."""
-    folder = measure.model_folder()
-    prompts = [
-        random.Random(number).choices(range(49152), k=_TOKENS) for number in range(1, _CLIENTS + 2)
+def compare_speed() -> bool:
+    """Compare many clients with one and with `outsize batch`. Return whether the plan held."""
+    folder = checkpoints.download()
+    # The many clients get the prompts of `batch --synthetic`. The lone client gets one more, so
+    # that nobody's prompt is cached.
+    *prompts, lone_prompt = [
+        random.Random(seed).choices(range(_VOCABULARY_SIZE), k=_PROMPT_TOKENS)
+        for seed in range(1, _NUM_CLIENTS + 2)
     ]
-    batch = measure.outsize_batch(folder, _CLIENTS, _TOKENS, _TOKENS, *_COLD, cold=[folder])
-    with _serving(folder, *_COLD) as (server, process):
+    batch = commands.batch(
+        folder,
+        _COLD,
+        num_rows=_NUM_CLIENTS,
+        prompt_tokens=_PROMPT_TOKENS,
+        new_tokens=_NEW_TOKENS,
+        cold=[folder],
+    )
+    with _serving(folder, _COLD) as server:
         measure.evict([folder])
-        many, one = (
-            Side(asyncio.run(clients.rate(server["url"], some, _TOKENS)), _peak_bytes(process))
-            for some in (prompts[:-1], prompts[-1:])
-        )
-    case, batched = (
-        f"{_CLIENTS} clients at 1 GiB, cold",
-        Side(measure.batch_rate(batch), batch.peak_bytes),
-    )
-    rows = (
-        Row(case, "one client", "tokens/s", 10, many, one),
-        Row(case, "`outsize batch`", "tokens/s", 0.9, many, batched),
-    )
-    print_rows([[row] for row in rows])
-    return one.peak_bytes <= server["planned_peak"]["ram"]
+        many_clients = _measure_clients(server, prompts)
+        one_client = _measure_clients(server, [lone_prompt])
+        kept_to_plan = server.peak_bytes() <= server.planned_bytes
 
-
-def soak(arguments: argparse.Namespace) -> bool:
-    samples, done = [], threading.Event()
-    with _serving(measure.model_folder(_SMALL), "--device", "cpu", "--ram", "900MiB") as (
-        server,
-        process,
-    ):
-
-        def sample() -> None:
-            while not done.wait(1):
-                samples.append(process.memory_info().rss)
-
-        threading.Thread(target=sample).start()
-        try:
-            outcomes: Counter[str] = asyncio.run(
-                clients.crowd(server["url"], 64, arguments.minutes * 60)
-            )
-        finally:
-            done.set()
-        time.sleep(10)
-        status, peak_bytes = httpx2.get(f"{server['url']}/status").json(), _peak_bytes(process)
-    fifths = [
-        round(statistics.median(samples[n * len(samples) // 5 : (n + 1) * len(samples) // 5]) / MiB)
-        for n in range(5)
+    compare = partial(Comparison, case=f"{_NUM_CLIENTS} clients at 1 GiB, cold", ours=many_clients)
+    comparisons = [
+        compare(peer="one client", theirs=one_client, target_ratio=10),
+        compare(peer="`outsize batch`", theirs=Measurement.of_batch(batch), target_ratio=0.9),
     ]
-    row = (
-        server["planned_peak"]["ram"] // MiB,
-        peak_bytes // MiB,
-        ", ".join(map(str, fifths)),
-        dict(sorted(outcomes.items())),
-    )
-    measure.print_table(
-        ("Planned, MiB", "Peak, MiB", "Median of each fifth, MiB", "Outcomes"), [row]
-    )
+    report.print_comparisons(comparisons)
+    return kept_to_plan
+
+
+def _measure_clients(server: _RunningServer, prompts: list[list[int]]) -> Measurement:
+    rate = asyncio.run(clients.tokens_per_second(server.url, prompts, _NEW_TOKENS))
+    return Measurement(rate, server.peak_bytes())
+
+
+def soak(minutes: float) -> bool:
+    """Keep a server busy, and return whether it kept to its plan, never failed, and ended empty."""
+    folder = checkpoints.download(checkpoints.SMALL_MODEL)
+    with _serving(folder, [*ON_CPU, "--ram", "900MiB"]) as server:
+        with _sampling_ram(server.process) as ram_samples:
+            outcomes = asyncio.run(clients.run_crowd(server.url, _NUM_SOAK_CLIENTS, minutes * 60))
+        time.sleep(_SETTLE_SECONDS)
+        status = httpx2.get(f"{server.url}/status").json()
+        peak_bytes = server.peak_bytes()
+
+    medians = ", ".join(f"{median / MiB:.0f}" for median in _median_of_each_fifth(ram_samples))
+    row = [server.planned_bytes // MiB, peak_bytes // MiB, medians, dict(sorted(outcomes.items()))]
+    header = ("Planned, MiB", "Peak, MiB", "Median of each fifth, MiB", "Outcomes")
+    report.print_table(header, [row])
     is_empty = status["running"] == status["waiting"] == status["kv"]["used"] == 0
     has_failed = any(outcome.startswith(("5", "error")) for outcome in outcomes)
-    return peak_bytes <= server["planned_peak"]["ram"] and is_empty and not has_failed
+    return peak_bytes <= server.planned_bytes and is_empty and not has_failed
 
 
-def harness(_: argparse.Namespace) -> bool:
-    """In float32, on a multiple-choice task made here."""
-    python, folder = peers.install_harness(), measure.model_folder(_SMALLEST)
+@contextmanager
+def _sampling_ram(process: psutil.Popen) -> Iterator[list[int]]:
+    """Yield a list that gains the process's resident bytes every second, until the block ends."""
+    samples: list[int] = []
+    finished = threading.Event()
+
+    def keep_sampling() -> None:
+        while not finished.wait(1):
+            samples.append(process.memory_info().rss)
+
+    threading.Thread(target=keep_sampling).start()
+    try:
+        yield samples
+    finally:
+        finished.set()
+
+
+def _median_of_each_fifth(samples: list[int]) -> Iterator[float]:
+    for fifth in range(5):
+        start = fifth * len(samples) // 5
+        stop = (fifth + 1) * len(samples) // 5
+        yield statistics.median(samples[start:stop])
+
+
+class _Score(NamedTuple):
+    """What the harness found for one continuation."""
+
+    logprob: float
+    is_greedy: str
+
+
+def check_harness() -> bool:
+    """Return whether the harness gets the same float32 scores from us as from transformers."""
+    python = peers.install_harness()
+    folder = checkpoints.download(checkpoints.SMALLEST_MODEL)
     with (
-        tempfile.TemporaryDirectory() as name,
-        _serving(folder, "--device", "cpu", "--dtype", "float32") as (server, _),
+        tempfile.TemporaryDirectory() as task_folder,
+        _serving(folder, [*ON_CPU, "--dtype", "float32"]) as server,
     ):
-        home = clients.write_task(Path(name))
-        backends = {
-            "hf": f"pretrained={folder},dtype=float32",
-            "local-completions": f"model={folder},base_url={server['url']}/v1/completions,num_concurrent=2",
-        }
-        found = []
-        for backend, settings in backends.items():
-            flags = (
-                "--tasks",
-                "local",
-                "--include_path",
-                home,
-                "--batch_size",
-                "4",
-                "--device",
-                "cpu",
-                "--log_samples",
-            )
-            command = [
-                python,
-                "-m",
-                "lm_eval",
-                "--model",
-                backend,
-                "--model_args",
-                settings,
-                *flags,
-            ]
-            variables = os.environ | {"HF_DATASETS_CACHE": name}
-            subprocess.run(
-                [*command, "--output_path", home / backend],
-                check=True,
-                env=variables,
-                stdout=sys.stderr,
-            )
-            lines = next((home / backend).rglob("samples_*")).read_text().splitlines()
-            rows = sorted(map(json.loads, lines), key=lambda row: row["doc_id"])
-            found.append(
-                [
-                    (float(answer[0]), str(answer[1]))
-                    for row in rows
-                    for answer in row["filtered_resps"]
-                ]
-            )
-    gap = max(abs(ours[0] - theirs[0]) for theirs, ours in zip(*found, strict=True))
-    agree = all(ours[1] == theirs[1] for theirs, ours in zip(*found, strict=True))
-    measure.print_table(
-        ("Log-likelihoods", "Largest difference", "Greedy flags agree"),
-        [(len(found[0]), f"{gap:.1e}", agree)],
-    )
-    return gap < 1e-3 and agree
+        clients.write_harness_task(Path(task_folder))
+        run_harness = partial(_run_harness, python, Path(task_folder))
+        theirs = run_harness("hf", f"pretrained={folder},dtype=float32")
+        url = f"{server.url}/v1/completions"
+        ours = run_harness("local-completions", f"model={folder},base_url={url},num_concurrent=2")
+
+    pairs = list(zip(ours, theirs, strict=True))
+    max_difference = max(abs(our.logprob - their.logprob) for our, their in pairs)
+    flags_agree = all(our.is_greedy == their.is_greedy for our, their in pairs)
+    header = ("Log-likelihoods", "Largest difference", "Greedy flags agree")
+    report.print_table(header, [(len(pairs), f"{max_difference:.1e}", flags_agree)])
+    return max_difference < _MAX_LOGPROB_DIFFERENCE and flags_agree
+
+
+def _run_harness(python: Path, task_folder: Path, backend: str, settings: str) -> list[_Score]:
+    output_folder = task_folder / backend
+    model = ["--model", backend, "--model_args", settings, "--batch_size", 4, *ON_CPU]
+    task = ["--tasks", "local", "--include_path", task_folder]
+    output = ["--log_samples", "--output_path", output_folder]
+    command = measure.as_strings([python, "-m", "lm_eval", *model, *task, *output])
+    env = os.environ | {"HF_DATASETS_CACHE": str(task_folder)}
+    subprocess.run(command, check=True, env=env, stdout=sys.stderr)
+
+    lines = next(output_folder.rglob("samples_*")).read_text().splitlines()
+    samples = [json.loads(line) for line in lines]
+    scores = []
+    for sample in sorted(samples, key=lambda sample: sample["doc_id"]):
+        for logprob, is_greedy in sample["filtered_resps"]:
+            scores.append(_Score(float(logprob), str(is_greedy)))
+    return scores
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (speed, soak, harness)}
+    """Run the parts that the command line asks for, and exit with 1 if any of them fails."""
+    names = ["speed", "soak", "harness"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
-    parser.add_argument("--minutes", type=float, default=10, help="of the soak")
+    parser.add_argument("--only", nargs="+", choices=names, default=names)
+    parser.add_argument("--minutes", type=float, default=10, help="the length of the soak")
     arguments = parser.parse_args()
-    sys.exit(not all([parts[name](arguments) for name in arguments.only]))  # noqa: C419  (every part runs)
+
+    parts = {
+        "speed": compare_speed,
+        "soak": lambda: soak(arguments.minutes),
+        "harness": check_harness,
+    }
+    report.exit_with([parts[name]() for name in arguments.only])
 
 
 if __name__ == "__main__":

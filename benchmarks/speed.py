@@ -1,205 +1,175 @@
-"""outsize beside its peers on the CPU. Each round runs both sides back to back, and a row shows the median round."""
+"""Compares outsize with its peers on the CPU, for one answer.
+
+Each round runs both sides back to back, and a row of the table shows the median round.
+"""
 
 import argparse
-import shutil
-import sys
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
-from typing import NamedTuple
+from pathlib import Path
 
-from benchmarks import measure, peers
-from benchmarks.measure import MiB, Run, decode_rate, prefill_rate
+from benchmarks import checkpoints, commands, measure, peers, report
+from benchmarks.commands import ON_CPU, ONE_GIB, Flags
+from benchmarks.measure import GiB, MiB, Run
+from benchmarks.report import Comparison, Measurement
 
-BUDGET = "--ram", "1GiB"
+RESIDENT = (*ON_CPU, "--ram", "5GiB")
+STREAMED = (*ON_CPU, *ONE_GIB)
 
-
-class Side(NamedTuple):
-    rate: float
-    peak_bytes: int | None
-
-
-class Row(NamedTuple):
-    case: str
-    peer: str
-    unit: str
-    target: float
-    ours: Side
-    theirs: Side
-
-    @property
-    def ratio(self) -> float:
-        return self.ours.rate / self.theirs.rate
-
-    def logged(self) -> "Row":
-        print(
-            f"{self.case}, {self.peer}: {self.ours.rate:.3g} / {self.theirs.rate:.3g}",
-            file=sys.stderr,
-        )
-        return self
+_PROMPT_TOKENS = 32
+_MAX_WARM_ATTEMPTS = 4
+_MAX_WARM_DISK_BYTES = 256 * MiB
+_ALL_LLAMA_CPP_SETTINGS = ("-lm", "mmap,none", "-fa", "on,off")
 
 
-def decode(result: Run) -> Side:
-    return Side(decode_rate(result), result.peak_bytes)
+class SpeedCases:
+    """Each method in `names` runs one round of a case, and yields its comparisons."""
 
-
-class Cases:
-    names: tuple[str, ...] = "cold", "warm", "resident", "prefill"
+    names: tuple[str, ...] = ("cold", "warm", "resident", "prefill")
 
     def __init__(self) -> None:
         peers.install_packages()
-        self.folder = measure.model_folder()
-        self.machine = measure.machine()
-        self._best_llama_flags: dict[tuple[object, ...], tuple[object, ...]] = {}
+        self.folder = checkpoints.download()
+        self.num_threads = commands.doctor()["threads"]
+        self._best_llama_cpp_settings: dict[tuple[object, ...], Flags] = {}
 
-    def _outsize(
-        self, prompt_tokens: int, new_tokens: int, *flags: object, cold: bool = False
-    ) -> Run:
-        folders = [self.folder] if cold else []
-        return measure.outsize(
-            self.folder, prompt_tokens, new_tokens, "--device", "cpu", *flags, cold=folders
+    def cold(self) -> Iterator[Comparison]:
+        """Decode in 1 GiB from the disk, beside the disk's own rate and beside Accelerate."""
+        accelerate = self._run_accelerate(cold=[self.folder, peers.SCRATCH])
+        weights = self.folder / "model.safetensors"
+        disk_rate_before = measure.direct_read_rate(weights)
+        ours = commands.generate(
+            self.folder, STREAMED, prompt_tokens=_PROMPT_TOKENS, new_tokens=12, cold=[self.folder]
         )
+        disk_rate = (disk_rate_before + measure.direct_read_rate(weights)) / 2
+        our_read_rate = ours.output["decode_bytes_read"] / ours.output["decode_seconds"]
+
+        case = "decode at 1 GiB, cold"
+        yield Comparison(
+            case=case,
+            peer="the disk's direct reads",
+            ours=Measurement(our_read_rate / 1e9, ours.peak_bytes),
+            theirs=Measurement(disk_rate / 1e9),
+            target_ratio=0.9,
+            unit="GB/s",
+        )
+        yield Comparison(
+            case=case,
+            peer="Accelerate",
+            ours=Measurement.of_decode(ours),
+            theirs=Measurement.of_decode(accelerate),
+            target_ratio=1,
+        )
+
+    def warm(self) -> Iterator[Comparison]:
+        """Decode in 1 GiB from the page cache, beside Accelerate and AirLLM."""
+        accelerate = self._run_warm(self._run_accelerate)
+        run_ours = partial(commands.generate, self.folder, STREAMED)
+        ours = self._run_warm(partial(run_ours, prompt_tokens=_PROMPT_TOKENS, new_tokens=32))
+        compare = partial(
+            Comparison, case="decode at 1 GiB, warm", ours=Measurement.of_decode(ours)
+        )
+        yield compare(peer="Accelerate", theirs=Measurement.of_decode(accelerate), target_ratio=2)
+
+        run_airllm = partial(peers.generate, "airllm", self.folder)
+        if not (peers.SCRATCH / "airllm").exists():
+            run_airllm(prompt_tokens=8, new_tokens=1)  # Its first run writes a copy of the model.
+        airllm = self._run_warm(partial(run_airllm, prompt_tokens=_PROMPT_TOKENS, new_tokens=3))
+        yield compare(peer="AirLLM", theirs=Measurement.of_decode(airllm), target_ratio=8)
+
+    def resident(self) -> Iterator[Comparison]:
+        """Decode with all the weights in RAM, beside llama.cpp and transformers."""
+        for context_tokens in (64, 1024):
+            llama_cpp = self._measure_llama_cpp(["-p", 0, "-n", 48, "-d", context_tokens])
+            ours = commands.generate(
+                self.folder, RESIDENT, prompt_tokens=context_tokens, new_tokens=49
+            )
+            case = f"decode, resident, context {context_tokens:,}"
+            compare = partial(Comparison, case=case, ours=Measurement.of_decode(ours))
+            yield compare(peer="llama.cpp", theirs=llama_cpp, target_ratio=0.9)
+
+            plain = peers.generate(
+                "transformers", self.folder, prompt_tokens=context_tokens, new_tokens=17
+            )
+            yield compare(peer="transformers", theirs=Measurement.of_decode(plain), target_ratio=2)
+
+    def prefill(self) -> Iterator[Comparison]:
+        """Read a prompt, resident and then streamed, beside llama.cpp with all the RAM it wants."""
+        llama_cpp = self._measure_llama_cpp(["-p", 512, "-n", 0])
+        settings: list[tuple[str, Flags, list[Path]]] = [
+            ("resident", RESIDENT, []),
+            ("at 1 GiB, cold", STREAMED, [self.folder]),
+        ]
+        for name, flags, cold in settings:
+            ours = commands.generate(self.folder, flags, prompt_tokens=512, new_tokens=1, cold=cold)
+            yield Comparison(
+                case=f"prefill of 512, {name}",
+                peer="llama.cpp",
+                ours=Measurement.of_prefill(ours),
+                theirs=llama_cpp,
+                target_ratio=1,
+            )
 
     @cached_property
-    def _accelerate(self) -> Callable[..., Run]:
-        """With the largest `max_memory` whose measured peak stays inside outsize's budget."""
-        for mebibytes in range(832, 0, -64):
-            start = partial(
-                peers.torch_peer, "accelerate", self.folder, 32, 8, "--ram", f"{mebibytes}MiB"
+    def _run_accelerate(self) -> Callable[..., Run]:
+        """Return what runs Accelerate, with the largest `max_memory` whose peak stays in 1 GiB."""
+        for limit_mib in range(832, 0, -64):
+            run = partial(
+                peers.generate,
+                "accelerate",
+                self.folder,
+                ["--ram", f"{limit_mib}MiB"],
+                prompt_tokens=_PROMPT_TOKENS,
+                new_tokens=8,
             )
-            if start().peak_bytes <= 1024 * MiB:
-                return start
+            if run().peak_bytes <= GiB:
+                return run
         raise SystemExit("Accelerate does not fit in 1 GiB with this build of torch.")
 
-    def _warm(self, start: Callable[[], Run]) -> Run:
-        """A run that went to the disk was not warm, and is thrown away."""
-        for _ in range(4):
-            measure.warm([self.folder, peers.HOME / "scratch"])
-            if (result := start()).disk_bytes < 256 * MiB:
-                return result
+    def _run_warm(self, start: Callable[[], Run]) -> Run:
+        """Run with the model in the page cache. A run that went to the disk is thrown away."""
+        for _ in range(_MAX_WARM_ATTEMPTS):
+            measure.warm([self.folder, peers.SCRATCH])
+            run = start()
+            if run.disk_bytes < _MAX_WARM_DISK_BYTES:
+                return run
         raise SystemExit("The page cache does not hold the model on this machine.")
 
-    def _llama(self, *test: object, kind: str = "BF16") -> Side:
-        """The first round tries each way of loading and of attending, and later ones keep the best."""
-        flags = self._best_llama_flags.get((kind, *test), ("-lm", "mmap,none", "-fa", "on,off"))
-        result = peers.llama_bench(
-            peers.install_llama_cpp(self.folder, kind), self.machine["threads"], *test, *flags
-        )
-        best = result.output
-        self._best_llama_flags[kind, *test] = (
-            "-lm",
-            best["load_mode"],
-            "-fa",
-            "on" if best["flash_attn"] else "off",
-        )
-        return Side(best["avg_ts"], result.peak_bytes)
+    def _measure_llama_cpp(self, test: Sequence[object], quant_type: str = "BF16") -> Measurement:
+        """Run a test of llama-bench's.
 
-    def cold(self) -> Iterator[Row]:
-        accelerate = self._accelerate(cold=[self.folder, peers.HOME / "scratch"])
-        disk_rate = partial(measure.direct_read_rate, self.folder / "model.safetensors")
-        before, ours, after = disk_rate(), self._outsize(32, 12, *BUDGET, cold=True), disk_rate()
-        disk = Side((before + after) / 2e9, None)
-        read = Side(
-            ours.output["decode_bytes_read"] / ours.output["decode_seconds"] / 1e9, ours.peak_bytes
-        )
-        yield Row("decode at 1 GiB, cold", "the disk's direct reads", "GB/s", 0.9, read, disk)
-        yield Row(
-            "decode at 1 GiB, cold", "Accelerate", "tokens/s", 1, decode(ours), decode(accelerate)
-        )
-
-    def warm(self) -> Iterator[Row]:
-        row = partial(Row, "decode at 1 GiB, warm")
-        accelerate = decode(self._warm(self._accelerate))
-        ours = decode(self._warm(partial(self._outsize, 32, 32, *BUDGET)))
-        yield row("Accelerate", "tokens/s", 2, ours, accelerate)
-        if not (
-            peers.HOME / "scratch/airllm"
-        ).exists():  # its first run writes a second copy of the model
-            peers.torch_peer("airllm", self.folder, 8, 1)
-        airllm = self._warm(partial(peers.torch_peer, "airllm", self.folder, 32, 3))
-        yield row("AirLLM", "tokens/s", 8, ours, decode(airllm))
-
-    def resident(self) -> Iterator[Row]:
-        for context in (64, 1024):
-            row = partial(Row, f"decode, resident, context {context:,}")
-            llama = self._llama("-p", 0, "-n", 48, "-d", context)
-            ours = decode(self._outsize(context, 49, "--ram", "5GiB"))
-            yield row("llama.cpp", "tokens/s", 0.9, ours, llama)
-            yield row(
-                "transformers",
-                "tokens/s",
-                2,
-                ours,
-                decode(peers.torch_peer("transformers", self.folder, context, 17)),
-            )
-
-    def prefill(self) -> Iterator[Row]:
-        llama = self._llama("-p", 512, "-n", 0)
-        for case, ram, cold in (("resident", "5GiB", False), ("at 1 GiB, cold", "1GiB", True)):
-            ours = self._outsize(512, 1, "--ram", ram, cold=cold)
-            yield Row(
-                f"prefill of 512, {case}",
-                "llama.cpp",
-                "tokens/s",
-                1,
-                Side(prefill_rate(ours), ours.peak_bytes),
-                llama,
-            )
+        The first round tries each way of loading and of attending, and later ones keep the best.
+        """
+        key = (quant_type, *test)
+        settings = self._best_llama_cpp_settings.get(key, _ALL_LLAMA_CPP_SETTINGS)
+        llama_cpp = peers.install_llama_cpp(self.folder, quant_type)
+        run = peers.llama_bench(llama_cpp, [*test, *settings], num_threads=self.num_threads)
+        best = run.output
+        flash_attention = "on" if best["flash_attn"] else "off"
+        self._best_llama_cpp_settings[key] = ("-lm", best["load_mode"], "-fa", flash_attention)
+        return Measurement(best["avg_ts"], run.peak_bytes)
 
 
-def _cell(side: Side, unit: str) -> str:
-    return f"{side.rate:.3g} {unit}" + (
-        f", {side.peak_bytes / MiB:,.0f} MiB" if side.peak_bytes else ""
-    )
+def main(cases_class: type[SpeedCases], description: str | None, default_rounds: int) -> None:
+    """Run the cases that the command line asks for, and print their table."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--only", nargs="+", choices=cases_class.names, default=cases_class.names)
+    parser.add_argument("--rounds", type=int, default=default_rounds)
+    arguments = parser.parse_args()
 
-
-def print_rows(cases: list[list[Row]], model: str = measure.MODEL) -> None:
-    """Each case has a row for each round."""
-    machine, table = measure.machine(), []
-    print(
-        f"{model} on {machine['cpu']['name']}, {machine['threads']} threads, {machine['kernels']}"
-    )
-    print(
-        *(f"{name} {number}" for name, number in machine["versions"].items()), sep=", ", end="\n\n"
-    )
-    for rows in cases:
-        rows.sort(key=lambda row: row.ratio)
-        row = rows[(len(rows) - 1) // 2]
-        ratio = f"**{row.ratio:.2f}x**" + (
-            f" ({rows[0].ratio:.2f} to {rows[-1].ratio:.2f})" if rows[1:] else ""
-        )
-        target = f"{row.target:g}x" + ("" if row.ratio >= row.target else ", missed")
-        table.append(
-            (
-                row.case,
-                _cell(row.ours, row.unit),
-                row.peer,
-                _cell(row.theirs, row.unit),
-                ratio,
-                target,
-            )
-        )
-    measure.print_table(
-        ("Case", "outsize, and its peak", "Peer", "Peer, and its peak", "Ratio", "Target"), table
-    )
-
-
-def main(kind: type[Cases] = Cases, rounds: int = 3) -> None:
-    names = kind.names
-    parser = argparse.ArgumentParser(description=sys.modules[kind.__module__].__doc__)
-    parser.add_argument("--only", nargs="+", choices=names, default=names)
-    parser.add_argument("--rounds", type=int, default=rounds)
-    arguments, cases = parser.parse_args(), kind()
-    found: dict[tuple[str, str], list[Row]] = defaultdict(list)
+    cases = cases_class()
+    comparisons = []
     try:
         for name in arguments.only:
+            run_round = getattr(cases, name)
             for _ in range(arguments.rounds):
-                for row in getattr(cases, name)():
-                    found[row.case, row.peer].append(row.logged())
+                for comparison in run_round():
+                    comparison.log()
+                    comparisons.append(comparison)
     finally:
-        shutil.rmtree(peers.HOME / "scratch", ignore_errors=True)
-    print_rows(list(found.values()))
+        peers.clear_scratch()
+    report.print_comparisons(comparisons)
 
 
 if __name__ == "__main__":
-    main()
+    main(SpeedCases, __doc__, default_rounds=3)

@@ -1,18 +1,20 @@
-"""Training on the CPU: its speed beside plain PyTorch, its peaks beside its plans, and many ranks on one machine."""
+"""Measures training on the CPU: its speed, its peaks, and many ranks on one machine."""
 
 import argparse
 import json
 import sys
-import tempfile
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks import checkpoints, jobs, measure, peers
-from benchmarks.measure import MiB
-from benchmarks.speed import Row, Side, print_rows
+import psutil
 
-_SMALL_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-_PLAIN = Path(__file__).with_name("torch_trainer.py")
+from benchmarks import checkpoints, commands, jobs, measure, peers, report
+from benchmarks.checkpoints import GPT2, MODEL, SMALL_MODEL, SMALLEST_MODEL
+from benchmarks.commands import ON_CPU, ONE_GIB, Flags
+from benchmarks.measure import MiB, Run
+from benchmarks.report import Comparison, Measurement
+
 _OPT_100M = checkpoints.OPT_6_7B | {
     "dtype": "float32",
     "hidden_size": 768,
@@ -22,136 +24,199 @@ _OPT_100M = checkpoints.OPT_6_7B | {
     "num_attention_heads": 12,
     "vocab_size": 4096,
 }
+_NUM_NODES = 2
+_RANKS_PER_NODE = 8
+_MAX_SECONDS_TO_END = 60
+_NUM_LOADING_RANKS = 4
 
 
-def speed(home: Path, rounds: int) -> bool:
-    folder, rows, sizes = measure.model_folder(_SMALL_MODEL), [], (4, 512, 4)
-    # Without bfloat16 instructions, autocast only slows PyTorch down.
-    flags = [] if measure.machine()["kernels"] == "avx512bf16" else ["--float32"]
-    for _ in range(rounds):
-        ours = measure.outsize_train(
-            folder, *sizes, "--device", "cpu", "--ram", "1GiB", home=home, cold=True
+def compare_speed(work_folder: Path, num_rounds: int) -> bool:
+    """Train in 1 GiB beside plain PyTorch, and return whether the last round kept to its plan."""
+    folder = checkpoints.download(SMALL_MODEL)
+    num_rows = 4
+    seq_len = 512
+    num_steps = 4
+    plain_command = [sys.executable, peers.TORCH_TRAINER, folder, num_rows, seq_len, num_steps]
+    if commands.doctor()["kernels"] != "avx512bf16":
+        plain_command.append("--float32")  # Without those instructions, autocast only slows it.
+
+    comparisons = []
+    for _ in range(num_rounds):
+        ours = commands.train(
+            folder,
+            [*ON_CPU, *ONE_GIB],
+            num_rows=num_rows,
+            seq_len=seq_len,
+            num_steps=num_steps,
+            work_folder=work_folder,
+            is_cold=True,
         )
-        theirs = measure.run([sys.executable, _PLAIN, folder, *sizes, *flags])
-        sides = (Side(run.output["tokens_per_second"], run.peak_bytes) for run in (ours, theirs))
-        rows.append(
-            Row(
-                "Full AdamW, 4 x 512, cold", "PyTorch, checkpointing", "tokens/s", 0.9, *sides
-            ).logged()
+        theirs = measure.run(plain_command)
+        comparison = Comparison(
+            case="Full AdamW, 4 x 512, cold",
+            peer="PyTorch, checkpointing",
+            ours=_measurement_of(ours),
+            theirs=_measurement_of(theirs),
+            target_ratio=0.9,
         )
-    print_rows([rows], _SMALL_MODEL)
-    return ours.peak_bytes <= ours.output["planned_peak"]["ram"]
+        comparison.log()
+        comparisons.append(comparison)
+    report.print_comparisons(comparisons, SMALL_MODEL)
+    return ours.kept_to_plan
 
 
-def bounds(home: Path, _: int) -> bool:
-    small, rows, holds = measure.model_folder(_SMALL_MODEL), [], True
+def _measurement_of(run: Run) -> Measurement:
+    return Measurement(run.output["tokens_per_second"], run.peak_bytes)
 
-    def least(*flags: object) -> str:
-        plan = measure.run(
-            [sys.executable, "-m", "outsize", "plan", small, "--job", "train", "--json", *flags]
-        )
-        return f"{plan.output['minimum']['ram'] // MiB}MiB"
 
+@dataclass(frozen=True)
+class _BoundsCase:
+    """A training job whose peak is checked."""
+
+    model: str
+    num_rows: int
+    seq_len: int
+    flags: Flags
+
+
+def check_bounds(work_folder: Path) -> bool:
+    """Train for two steps in several ways, and return whether each kept to its plan."""
+    plan = commands.plan(checkpoints.download(SMALL_MODEL), ["--job", "train", *ON_CPU])
+    min_ram = f"{plan['minimum']['ram'] // MiB}MiB"
+    from_scratch = ["--from-scratch", "--dtype", "float32"]
     cases = [
-        (small, 2, 512, least("--device", "cpu"), ()),
-        (small, 4, 512, "1GiB", ()),
-        (small, 1, 2048, "1536MiB", ()),
-        (small, 2, 256, "1GiB", ("--from-scratch", "--dtype", "float32")),
-        (measure.model_folder("openai-community/gpt2"), 2, 512, "1GiB", ()),
-        (measure.model_folder(), 1, 512, "1GiB", ("--lora", 16)),
-        (small, 2, 256, "8GiB", ("--ranks", 2)),
+        _BoundsCase(SMALL_MODEL, num_rows=2, seq_len=512, flags=["--ram", min_ram]),
+        _BoundsCase(SMALL_MODEL, num_rows=4, seq_len=512, flags=ONE_GIB),
+        _BoundsCase(SMALL_MODEL, num_rows=1, seq_len=2048, flags=["--ram", "1536MiB"]),
+        _BoundsCase(SMALL_MODEL, num_rows=2, seq_len=256, flags=[*ONE_GIB, *from_scratch]),
+        _BoundsCase(GPT2, num_rows=2, seq_len=512, flags=ONE_GIB),
+        _BoundsCase(MODEL, num_rows=1, seq_len=512, flags=[*ONE_GIB, "--lora", 16]),
+        _BoundsCase(SMALL_MODEL, num_rows=2, seq_len=256, flags=["--ram", "8GiB", "--ranks", 2]),
     ]
-    for folder, num_rows, tokens, ram, flags in cases:
-        run = measure.outsize_train(
-            folder, num_rows, tokens, 2, "--device", "cpu", "--ram", ram, *flags, home=home
-        )
-        peak_bytes = run.output["measured_peak"]["ram"] if "--ranks" in flags else run.peak_bytes
-        planned_bytes, name = (
-            run.output["planned_peak"]["ram"],
-            folder.parent.parent.name.rpartition("--")[2],
-        )
-        case = f"{name}, {num_rows} x {tokens:,}", " ".join(map(str, ["--ram", ram, *flags]))
-        rows.append(
-            (*case, planned_bytes // MiB, peak_bytes // MiB, f"{peak_bytes / planned_bytes:.0%}")
-        )
-        holds &= peak_bytes <= planned_bytes
-    measure.print_table(
-        ("Model and step", "Flags", "Planned, MiB", "Measured, MiB", "Of the plan"), rows
-    )
-    return holds
-
-
-def ranks(home: Path, _: int) -> bool:
-    (home / "config.json").write_text(json.dumps(_OPT_100M))
-    sizes = (
-        "--synthetic",
-        64,
-        "--batch",
-        16,
-        "--seq-len",
-        128,
-        "--device",
-        "cpu",
-        "--ram",
-        "5GiB",
-        "--json",
-    )
-    command = "-m", "outsize", "train", home, "--from-scratch", "--out", home / "out", *sizes
-    peak_bytes = jobs.watch(agents := jobs.torchrun(2, 8, *command, "--steps", 2))
-    planned_bytes = 2 * json.loads(jobs.finish(agents))["planned_peak"]["ram"]
-
-    metrics = home / "out/metrics.jsonl"
-    jobs.watch(
-        agents := jobs.torchrun(2, 8, *command, "--steps", 50),
-        lambda: metrics.read_text().count("\n") > 2,
-    )
-    workers, start = [rank for agent in agents for rank in agent.children()], time.perf_counter()
-    workers[-1].kill()
-    errors = [agent.communicate()[1] for agent in agents]
-    seconds, orphans = time.perf_counter() - start, sum(rank.is_running() for rank in workers)
-    row = planned_bytes // MiB, peak_bytes // MiB, f"{seconds:.1f}", orphans
-    measure.print_table(
-        ("2 x 8 ranks: planned, MiB", "Measured, MiB", "Seconds to end after a kill", "Orphans"),
-        [row],
-    )
-    print(
-        *(line for error in errors for line in error.splitlines() if line.startswith("error:")),
-        sep="\n",
-        end="\n\n",
-    )
-    return peak_bytes <= planned_bytes and seconds < 60 and not orphans
-
-
-def loading(home: Path, _: int) -> bool:
-    """Both sides stop once every rank has its float32 weights."""
     rows = []
-    for name in ("HuggingFaceTB/SmolLM2-135M-Instruct", _SMALL_MODEL):
-        folder, peaks = measure.model_folder(name), []
-        for flag in ("--only-shard", "--only-load"):
-            peaks.append(jobs.watch(agents := jobs.torchrun(1, 4, _PLAIN, folder, 4, 64, 1, flag)))
-            jobs.finish(agents)
-        copy_bytes = 2 * (folder / "model.safetensors").stat().st_size
-        beyond = f"{(peaks[0] - copy_bytes) / 4 / MiB:.0f}"
-        rows.append(
-            (name.partition("/")[2], copy_bytes // MiB, peaks[0] // MiB, beyond, peaks[1] // MiB)
+    all_hold = True
+    for case in cases:
+        run = commands.train(
+            checkpoints.download(case.model),
+            [*ON_CPU, *case.flags],
+            num_rows=case.num_rows,
+            seq_len=case.seq_len,
+            num_steps=2,
+            work_folder=work_folder,
         )
-    measure.print_table(
-        ("4 ranks, MiB", "One copy", "outsize", "Beyond it, a rank", "A load in every rank"), rows
+        # The kernel's figure is for one process, and outsize's own is for all its ranks.
+        has_ranks = "--ranks" in case.flags
+        peak_bytes = run.output["measured_peak"]["ram"] if has_ranks else run.peak_bytes
+        all_hold &= peak_bytes <= run.planned_bytes
+        row = [
+            f"{_short_name(case.model)}, {case.num_rows} x {case.seq_len:,}",
+            " ".join(measure.as_strings(case.flags)),
+            run.planned_bytes // MiB,
+            peak_bytes // MiB,
+            f"{peak_bytes / run.planned_bytes:.0%}",
+        ]
+        rows.append(row)
+    header = ("Model and step", "Flags", "Planned, MiB", "Measured, MiB", "Of the plan")
+    report.print_table(header, rows)
+    return all_hold
+
+
+def check_many_ranks(work_folder: Path) -> bool:
+    """Return whether 16 ranks keep to their plan, and all end soon after one is killed."""
+    (work_folder / "config.json").write_text(json.dumps(_OPT_100M))
+    launchers = _start_many_ranks(work_folder, num_steps=2)
+    peak_bytes = jobs.watch_peak_bytes(launchers)
+    planned_bytes = _NUM_NODES * json.loads(jobs.finish(launchers))["planned_peak"]["ram"]
+
+    # The same job goes on, and a rank is killed once it has taken a further step.
+    metrics = work_folder / "out/metrics.jsonl"
+    launchers = _start_many_ranks(work_folder, num_steps=50)
+    jobs.watch_peak_bytes(launchers, until=lambda: metrics.read_text().count("\n") > 2)
+    ranks = [rank for launcher in launchers for rank in launcher.children()]
+    killed_at = time.perf_counter()
+    ranks[-1].kill()
+    outputs = [launcher.communicate() for launcher in launchers]
+    seconds_to_end = time.perf_counter() - killed_at
+    num_orphans = sum(rank.is_running() for rank in ranks)
+
+    header = (
+        "2 x 8 ranks: planned, MiB",
+        "Measured, MiB",
+        "Seconds to end after a kill",
+        "Orphans",
     )
+    row = [planned_bytes // MiB, peak_bytes // MiB, f"{seconds_to_end:.1f}", num_orphans]
+    report.print_table(header, [row])
+    for _, stderr in outputs:
+        for line in stderr.splitlines():
+            if line.startswith("error:"):
+                print(line)
+    print()
+    return peak_bytes <= planned_bytes and seconds_to_end < _MAX_SECONDS_TO_END and num_orphans == 0
+
+
+def _start_many_ranks(folder: Path, num_steps: int) -> list[psutil.Popen]:
+    train = ["-m", "outsize", "train", folder, "--from-scratch", "--out", folder / "out"]
+    sizes = ["--synthetic", 64, "--batch", 16, "--seq-len", 128, "--steps", num_steps]
+    arguments = [*train, *sizes, *ON_CPU, "--ram", "5GiB", "--json"]
+    return jobs.start_torchrun(arguments, num_nodes=_NUM_NODES, ranks_per_node=_RANKS_PER_NODE)
+
+
+def compare_loading() -> bool:
+    """Print the host's peak until every rank has its float32 weights. There is nothing to fail."""
+    rows = []
+    for model in (SMALLEST_MODEL, SMALL_MODEL):
+        folder = checkpoints.download(model)
+        our_bytes = _peak_while_loading(folder, "--only-shard")
+        their_bytes = _peak_while_loading(folder, "--only-load")
+        copy_bytes = 2 * (folder / "model.safetensors").stat().st_size  # The file has 16 bits.
+        bytes_per_rank = (our_bytes - copy_bytes) / _NUM_LOADING_RANKS
+        row = [
+            _short_name(model),
+            copy_bytes // MiB,
+            our_bytes // MiB,
+            f"{bytes_per_rank / MiB:.0f}",
+            their_bytes // MiB,
+        ]
+        rows.append(row)
+    header = ("4 ranks, MiB", "One copy", "outsize", "Beyond it, a rank", "A load in every rank")
+    report.print_table(header, rows)
     return True
 
 
+def _peak_while_loading(folder: Path, flag: str) -> int:
+    rows_tokens_and_steps = [4, 64, 1]
+    arguments = [peers.TORCH_TRAINER, folder, *rows_tokens_and_steps, flag]
+    launchers = jobs.start_torchrun(arguments, num_nodes=1, ranks_per_node=_NUM_LOADING_RANKS)
+    peak_bytes = jobs.watch_peak_bytes(launchers)
+    jobs.finish(launchers)
+    return peak_bytes
+
+
+def _short_name(model: str) -> str:
+    _owner, name = model.split("/")
+    return name
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (speed, bounds, ranks, loading)}
+    """Run the parts that the command line asks for, and exit with 1 if any of them fails."""
+    names = ["speed", "bounds", "ranks", "loading"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--only", nargs="+", choices=names, default=names)
     parser.add_argument("--rounds", type=int, default=3)
-    arguments, passed = parser.parse_args(), True
-    peers.HOME.mkdir(exist_ok=True)
+    arguments = parser.parse_args()
+
+    parts = {
+        "speed": lambda work_folder: compare_speed(work_folder, arguments.rounds),
+        "bounds": check_bounds,
+        "ranks": check_many_ranks,
+        "loading": lambda _: compare_loading(),
+    }
+    checks_passed = []
     for name in arguments.only:
-        with tempfile.TemporaryDirectory(dir=peers.HOME) as home:
-            passed &= parts[name](Path(home), arguments.rounds)
-    sys.exit(not passed)
+        with peers.temporary_folder() as work_folder:
+            checks_passed.append(parts[name](work_folder))
+    report.exit_with(checks_passed)
 
 
 if __name__ == "__main__":

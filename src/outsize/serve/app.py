@@ -1,7 +1,9 @@
-"""The routes, and the key that guards them."""
+"""The server's routes, and the checks that guard them."""
 
 import time
 from collections import Counter
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -13,162 +15,176 @@ from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
 from outsize.planner.plan import Plan
+from outsize.serve.http_error import HttpError
 from outsize.serve.listener import Listener
 from outsize.serve.metrics import Metrics
-from outsize.serve.parsed_request import Json
+from outsize.serve.parsed_request import Json, RequestParser
 from outsize.serve.protocols.chat_completions import ChatCompletion
 from outsize.serve.protocols.completions import TextCompletion
 from outsize.serve.protocols.metaseq import MetaseqCompletion
-from outsize.serve.request_handler import ReadOrder, RequestHandler
-from outsize.serve.response_writer import HttpError, ResponseWriter
+from outsize.serve.request_handler import RequestHandler
+from outsize.serve.response_writer import ResponseWriter
 
-_COMPLETIONS: dict[str, ReadOrder] = {
-    "/v1/chat/completions": ChatCompletion,
-    "/v1/completions": TextCompletion,
-    "/completions": MetaseqCompletion,
-    **{
-        f"{version}/engines/{{engine:path}}/completions": MetaseqCompletion
-        for version in ("", "/v1", "/v2")
-    },
-}
-_PAGE = {
-    "/": ("index.html", "text/html"),
-    "/page.css": ("page.css", "text/css"),
-    "/page.js": ("page.js", "text/javascript"),
-}
+_PAGE_FOLDER = Path(__file__).with_name("page")
 _PAGE_HEADERS = {
     "content-security-policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
     "x-content-type-options": "nosniff",
 }
+_MAX_QUOTED_PATH_CHARACTERS = 200
 
 
 class App:
-    """An ASGI application, which answers from before the model is loaded."""
+    """The ASGI application. It starts to answer before the model is loaded."""
 
     def __init__(self, listener: Listener) -> None:
-        self.phase: tuple[str, float | None] = "Planning", None
-        """While loading, with the share of it that is done."""
+        self.phase: tuple[str, float | None] = ("Planning", None)
+        """What loading is doing, and the share of that which is done if it is known."""
         self.is_draining = False
+        """Whether the server refuses new requests, and will stop once the open ones have ended."""
         self.handler: RequestHandler | None = None
-        self._listener, self._created, self._responses = listener, int(time.time()), Counter[int]()
-        routes = [
-            Route(path, _Completions(self, read), methods=["POST"])
-            for path, read in _COMPLETIONS.items()
-        ]
-        routes += [Route(path, self._page) for path in _PAGE]
-        routes += [Route("/v1/models", self._models), Route("/v1/models/{name:path}", self._model)]
-        routes += [
-            Route("/health", self._health),
-            Route("/status", self._status),
-            Route("/metrics", self._metrics),
-        ]
+        """It is None until the model is loaded."""
+        self._listener = listener
+        self._created_at = int(time.time())
+        self._status_counts = Counter[int]()
         self._router = Starlette(
-            routes=routes, exception_handlers={HTTPException: _no_route, HttpError: _refused}
+            routes=self._routes(),
+            exception_handlers={HTTPException: _on_unknown_route, HttpError: _on_http_error},
         )
 
-    def open(self, handler: RequestHandler, plan: Plan) -> None:
-        self._figures = Metrics(handler, plan, self._responses)
+    def _routes(self) -> list[Route]:
+        """Return every route that the server has."""
+        chat = _CompletionEndpoint(self, ChatCompletion)
+        text = _CompletionEndpoint(self, TextCompletion)
+        metaseq = _CompletionEndpoint(self, MetaseqCompletion, retry_errors_as_text=True)
+        return [
+            # OpenAI's API
+            Route("/v1/chat/completions", chat, methods=["POST"]),
+            Route("/v1/completions", text, methods=["POST"]),
+            Route("/v1/models", self._list_models),
+            Route("/v1/models/{name:path}", self._get_model),
+            # metaseq's API
+            Route("/completions", metaseq, methods=["POST"]),
+            Route("/engines/{engine:path}/completions", metaseq, methods=["POST"]),
+            Route("/v1/engines/{engine:path}/completions", metaseq, methods=["POST"]),
+            Route("/v2/engines/{engine:path}/completions", metaseq, methods=["POST"]),
+            # The chat page
+            Route("/", partial(_get_page_file, "index.html", "text/html")),
+            Route("/page.css", partial(_get_page_file, "page.css", "text/css")),
+            Route("/page.js", partial(_get_page_file, "page.js", "text/javascript")),
+            # Monitoring
+            Route("/health", self._get_health),
+            Route("/status", self._get_status),
+            Route("/metrics", self._get_metrics),
+        ]
+
+    def set_ready(self, handler: RequestHandler, plan: Plan) -> None:
+        """Start to take requests for text, since the model is loaded."""
+        # This comes first, because the HTTP thread reads it as soon as there is a handler.
+        self._metrics = Metrics(handler, plan, self._status_counts)
         self.handler = handler
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def counting(message: Message) -> None:
-            if message["type"] == "http.response.start" and scope["method"] == "POST":
-                self._responses[message["status"]] += 1
-            await send(message)
-
-        headers = dict(scope["headers"])
-        if scope["path"] != "/health" and not self._listener.admits(
-            headers.get(b"authorization", b"")
-        ):
-            await ResponseWriter(counting).refuse(
-                HttpError(401, "Give the server's key, as Authorization: Bearer KEY.")
-            )
-        elif (
-            scope["method"] == "POST" and headers.get(b"sec-fetch-site") == b"cross-site"
-        ):  # only browsers send it
-            await ResponseWriter(counting).refuse(
-                HttpError(403, "Another site's page may not use this server.")
-            )
-        else:
-            await self._router(scope, receive, counting)
-
-    def ready_desk(self) -> RequestHandler:
+    def require_ready(self) -> RequestHandler:
+        """Return the handler, or raise a 503 if the model is still loading."""
         if not self.handler:
-            raise HttpError(503, f"The model is not ready: {self.phase[0].lower()}.")
+            label, _ = self.phase
+            raise HttpError(503, f"The model is not ready: {label.lower()}.")
         return self.handler
 
-    async def _health(self, _: Request) -> Response:
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Answer one HTTP request."""
+
+        async def count_and_send(message: Message) -> None:
+            if message["type"] == "http.response.start" and scope["method"] == "POST":
+                self._status_counts[message["status"]] += 1
+            await send(message)
+
+        error = self._access_error(scope)
+        if error:
+            await ResponseWriter(count_and_send).send_error(error)
+        else:
+            await self._router(scope, receive, count_and_send)
+
+    def _access_error(self, scope: Scope) -> HttpError | None:
+        """Return the reason why a request may not come in, if there is one."""
+        headers = dict(scope["headers"])
+        needs_key = scope["path"] != "/health"
+        if needs_key and not self._listener.is_authorized(headers.get(b"authorization", b"")):
+            return HttpError(401, "Give the server's key, as Authorization: Bearer KEY.")
+        is_cross_site = headers.get(b"sec-fetch-site") == b"cross-site"  # Only browsers send it.
+        if is_cross_site and scope["method"] == "POST":
+            return HttpError(403, "Another site's page may not use this server.")
+        return None
+
+    async def _get_health(self, _: Request) -> Response:
         if not self.handler:
-            return JSONResponse(
-                {"status": "loading", "phase": self.phase[0], "progress": self.phase[1]}, 503
-            )
-        state = (
-            "failed"
-            if self.handler.service.failure
-            else "draining"
-            if self.is_draining
-            else "ready"
-        )
-        return JSONResponse({"status": state}, 200 if state == "ready" else 503)
+            label, progress = self.phase
+            return JSONResponse({"status": "loading", "phase": label, "progress": progress}, 503)
+        if self.handler.engine_loop.failure:
+            return JSONResponse({"status": "failed"}, 503)
+        if self.is_draining:
+            return JSONResponse({"status": "draining"}, 503)
+        return JSONResponse({"status": "ready"})
 
-    async def _status(self, _: Request) -> Response:
-        self.ready_desk()
-        return JSONResponse(self._figures.status())
+    async def _get_status(self, _: Request) -> Response:
+        self.require_ready()
+        return JSONResponse(self._metrics.status())
 
-    async def _metrics(self, _: Request) -> Response:
-        self.ready_desk()
-        return Response(generate_latest(self._figures), media_type=CONTENT_TYPE_LATEST)
+    async def _get_metrics(self, _: Request) -> Response:
+        self.require_ready()
+        return Response(generate_latest(self._metrics), media_type=CONTENT_TYPE_LATEST)
 
-    def _description(self) -> Json:
-        served = self.ready_desk().served
-        usual = {
+    async def _list_models(self, _: Request) -> Response:
+        return JSONResponse({"object": "list", "data": [self._describe_model()]})
+
+    async def _get_model(self, _: Request) -> Response:
+        return JSONResponse(self._describe_model())
+
+    def _describe_model(self) -> Json:
+        served = self.require_ready().served
+        return {
             "id": served.name,
             "object": "model",
-            "created": self._created,
+            "created": self._created_at,
             "owned_by": "outsize",
+            "max_model_len": served.limits.context_tokens,
         }
-        return usual | {"max_model_len": served.limits.context_tokens}
-
-    async def _models(self, _: Request) -> Response:
-        return JSONResponse({"object": "list", "data": [self._description()]})
-
-    async def _model(self, _: Request) -> Response:
-        return JSONResponse(self._description())
-
-    async def _page(self, request: Request) -> Response:
-        name, kind = _PAGE[request.scope["path"]]
-        return Response(
-            (Path(__file__).with_name("page") / name).read_bytes(),
-            headers=_PAGE_HEADERS,
-            media_type=kind,
-        )
 
 
-class _Completions:
-    def __init__(self, app: App, read_order: ReadOrder) -> None:
-        self._app, self._read_order = app, read_order
+@dataclass(frozen=True)
+class _CompletionEndpoint:
+    """A route that generates text. It is plain ASGI, so that the handler controls every buffer."""
+
+    app: App
+    parse: RequestParser
+    retry_errors_as_text: bool = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        reply = ResponseWriter(send, for_metaseq=self._read_order is MetaseqCompletion)
+        writer = ResponseWriter(send, retry_errors_as_text=self.retry_errors_as_text)
         try:
-            if self._app.is_draining:
+            if self.app.is_draining:
                 raise HttpError(503, "The server is shutting down.")
-            handler = self._app.ready_desk()
-        except HttpError as refusal:
-            return await reply.refuse(refusal)
-        await handler.answer(self._read_order, scope, receive, reply)
+            handler = self.app.require_ready()
+        except HttpError as error:
+            await writer.send_error(error)
+        else:
+            await handler.handle(self.parse, scope, receive, writer)
 
 
-async def _refused(_: Request, refusal: Exception) -> Response:
-    assert isinstance(refusal, HttpError)
-    return Response(refusal.as_json(), refusal.status, refusal.headers, "application/json")
+async def _get_page_file(name: str, media_type: str, _: Request) -> Response:
+    content = (_PAGE_FOLDER / name).read_bytes()
+    return Response(content, headers=_PAGE_HEADERS, media_type=media_type)
 
 
-async def _no_route(request: Request, error: Exception) -> Response:
-    assert isinstance(error, HTTPException)
-    return await _refused(
-        request,
-        HttpError(
-            error.status_code, f"There is no {request.method} {request.scope['path'][:200]}."
-        ),
+async def _on_http_error(_: Request, error: Exception) -> Response:
+    assert isinstance(error, HttpError)
+    return Response(
+        error.as_json(), error.status, headers=error.headers, media_type="application/json"
     )
+
+
+async def _on_unknown_route(request: Request, error: Exception) -> Response:
+    """Give Starlette's 404 or 405 in the shape of our other errors."""
+    assert isinstance(error, HTTPException)
+    path = request.scope["path"][:_MAX_QUOTED_PATH_CHARACTERS]
+    message = f"There is no {request.method} {path}."
+    return await _on_http_error(request, HttpError(error.status_code, message))

@@ -38,6 +38,11 @@ class PendingRequest:
         with contextlib.suppress(RuntimeError):  # Its event loop has closed.
             self.loop.call_soon_threadsafe(self.has_news.set)
 
+    async def wait_for_news(self) -> None:
+        """Wait, on the HTTP thread, until `wake` has been called since the last wait."""
+        await self.has_news.wait()
+        self.has_news.clear()
+
 
 class EngineLoop:
     """The engine's thread calls `run`. Any thread may call `submit`, and read the figures."""
@@ -45,14 +50,15 @@ class EngineLoop:
     def __init__(self, model: LoadedModel) -> None:
         self.model = model
         self.failure: OutsizeError | None = None
-        self.peak = model.measured_peak()
+        self.measured_peak = model.measured_peak()
         self.prompt_tokens = 0
         self.new_tokens = 0
-        self.passes = 0
-        self.running = 0
-        """How many choices are in the batch."""
-        self.running_requests = 0
+        self.num_steps = 0
+        self.num_running_choices = 0
+        self.num_running_requests = 0
+        """How many requests have a choice in the batch."""
         self.kv_tokens = 0
+        """How many tokens the choices in the batch have cached."""
         self.tokens_per_second = 0.0
         self._inbox = queue.SimpleQueue[PendingRequest]()
         self._open: list[PendingRequest] = []
@@ -124,10 +130,10 @@ class EngineLoop:
             pending.is_over = not any(choice in self._owners for choice in pending.choices)
 
         running = [output.request for output in outputs if not output.is_last]
-        self.running = len(running)
-        self.running_requests = len({self._owners[choice] for choice in running})
+        self.num_running_choices = len(running)
+        self.num_running_requests = len({self._owners[choice] for choice in running})
         self.kv_tokens = sum(choice.num_computed for choice in running)
-        self.passes = self.model.engine.runner.executor.num_steps
+        self.num_steps = self.model.engine.runner.executor.num_steps
 
         for pending in touched:
             if pending.is_over or pending.is_streamed:
@@ -142,5 +148,5 @@ class EngineLoop:
         then, tokens_then = self._token_counts[0]
         self.tokens_per_second = (self.new_tokens - tokens_then) / max(1e-3, now - then)
         if now - self._measured_at > _MEASURE_SECONDS:
-            self.peak = self.model.measured_peak()
+            self.measured_peak = self.model.measured_peak()
             self._measured_at = now

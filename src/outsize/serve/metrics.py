@@ -1,4 +1,4 @@
-"""How the server is doing, for the page and for Prometheus."""
+"""Reports how the server is doing, as JSON for the page and as metrics for Prometheus."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -13,72 +13,100 @@ from outsize.serve.request_handler import RequestHandler
 
 
 class Metrics:
-    """It is a collector for `prometheus_client`."""
+    """Reads the server's figures when they are asked for. It is a `prometheus_client` collector."""
 
-    def __init__(self, handler: RequestHandler, plan: Plan, responses: Counter[int]) -> None:
-        self._handler, self._plan, self._responses = handler, plan, responses
-
-    def _tiers(self) -> list[Json]:
-        """RAM is as it is now on one rank. The rest are peaks, which differ little, since memory is allocated once."""
-        peak, budget = self._handler.service.peak, self._plan.budget
-        tiers = [
-            (f"VRAM {number}", *sizes)
-            for number, sizes in enumerate(zip(peak.vram, budget.vram, strict=True))
-        ]
-        tiers.append(
-            ("RAM", host.resident_bytes() if self._plan.ranks == 1 else peak.ram, budget.ram)
-        )
-        tiers.append(("Disk", peak.disk, budget.disk))
-        return [
-            {"name": name, "used_bytes": used, "budget_bytes": most} for name, used, most in tiers
-        ]
+    def __init__(self, handler: RequestHandler, plan: Plan, status_counts: Counter[int]) -> None:
+        self._handler = handler
+        self._engine_loop = handler.engine_loop
+        self._plan = plan
+        self._status_counts = status_counts
 
     def status(self) -> Json:
-        served, service, plan = self._handler.served, self._handler.service, self._plan
-        pools = [
-            pool.num_pages * PAGE_TOKENS for pool in plan.layout.kv.pools.values() if not pool.drops
-        ]
-        kv_tokens = min(pools, default=plan.batch * plan.context_tokens)
+        """Return the body of `/status`."""
+        served = self._handler.served
+        engine_loop = self._engine_loop
+        capacity_tokens = self._kv_capacity_tokens()
+        num_waiting = self._handler.num_open_requests - engine_loop.num_running_requests
         return {
             "model": served.name,
             "has_chat_template": served.tokenizer.has_chat_template,
-            "context_tokens": plan.context_tokens,
+            "context_tokens": self._plan.context_tokens,
             "tiers": self._tiers(),
-            "kv": {"used": min(service.kv_tokens, kv_tokens), "total": kv_tokens},
-            "running": service.running,
-            "batch": plan.batch,
-            "waiting": max(0, self._handler.open_requests - service.running_requests),
+            "kv": {"used": min(engine_loop.kv_tokens, capacity_tokens), "total": capacity_tokens},
+            "running": engine_loop.num_running_choices,
+            "batch": self._plan.batch,
+            "waiting": max(0, num_waiting),
             "queue": served.limits.queue,
-            "tokens_per_second": service.tokens_per_second,
+            "tokens_per_second": engine_loop.tokens_per_second,
         }
 
     def collect(self) -> Iterator[Metric]:
-        status, service = self.status(), self._handler.service
-        for side in ("used", "budget"):
-            memory = GaugeMetricFamily(
-                f"outsize_memory_{side}_bytes", f"Memory {side}.", labels=["tier"]
-            )
-            for tier in status["tiers"]:
-                memory.add_metric([tier["name"].lower().replace(" ", "")], tier[f"{side}_bytes"])
-            yield memory
-        gauges = {
-            "answers_running": ("Answers in the batch.", status["running"]),
-            "requests_waiting": ("Open requests with no answer in the batch.", status["waiting"]),
-            "kv_used_tokens": ("Held by running answers.", status["kv"]["used"]),
-            "kv_capacity_tokens": ("That the KV cache holds.", status["kv"]["total"]),
-        }
-        counters = {
-            "prompt_tokens": ("Of admitted answers.", service.prompt_tokens),
-            "generated_tokens": ("New tokens.", service.new_tokens),
-            "passes": ("Over the weights.", service.passes),
-        }
-        yield from (GaugeMetricFamily(f"outsize_{name}", *rest) for name, rest in gauges.items())
-        yield from (
-            CounterMetricFamily(f"outsize_{name}", *rest) for name, rest in counters.items()
+        """Yield the metrics of `/metrics`."""
+        status = self.status()
+        yield _memory_gauge("used", status["tiers"])
+        yield _memory_gauge("budget", status["tiers"])
+        yield GaugeMetricFamily(
+            "outsize_answers_running", "Answers in the batch.", status["running"]
         )
+        yield GaugeMetricFamily(
+            "outsize_requests_waiting",
+            "Open requests with no answer in the batch.",
+            status["waiting"],
+        )
+        yield GaugeMetricFamily(
+            "outsize_kv_used_tokens", "Cached tokens of running answers.", status["kv"]["used"]
+        )
+        yield GaugeMetricFamily(
+            "outsize_kv_capacity_tokens", "Tokens that the KV cache holds.", status["kv"]["total"]
+        )
+
+        engine_loop = self._engine_loop
+        yield CounterMetricFamily(
+            "outsize_prompt_tokens", "Prompt tokens of admitted answers.", engine_loop.prompt_tokens
+        )
+        yield CounterMetricFamily("outsize_generated_tokens", "New tokens.", engine_loop.new_tokens)
+        yield CounterMetricFamily("outsize_passes", "Forward steps.", engine_loop.num_steps)
         responses = CounterMetricFamily(
-            "outsize_responses", "To POST requests, by status.", labels=["code"]
+            "outsize_responses", "Responses to POST requests, by status.", labels=["code"]
         )
-        for code, count in sorted(self._responses.items()):
+        for code, count in sorted(self._status_counts.items()):
             responses.add_metric([str(code)], count)
         yield responses
+
+    def _tiers(self) -> list[Json]:
+        """Return the use and the budget of each GPU, of RAM and of the disk.
+
+        With one rank, RAM is as it stands. The rest are peaks, which differ little from that,
+        since memory is allocated once.
+        """
+        peak = self._engine_loop.measured_peak
+        budget = self._plan.budget
+        tiers = [
+            _tier(f"VRAM {number}", used_bytes, budget.vram[number])
+            for number, used_bytes in enumerate(peak.vram)
+        ]
+        ram_bytes = host.resident_bytes() if self._plan.ranks == 1 else peak.ram
+        tiers.append(_tier("RAM", ram_bytes, budget.ram))
+        tiers.append(_tier("Disk", peak.disk, budget.disk))
+        return tiers
+
+    def _kv_capacity_tokens(self) -> int:
+        """Return what the smallest pool holds, of those that keep every token."""
+        plan = self._plan
+        pools = plan.layout.kv.pools.values()
+        capacities = [pool.num_pages * PAGE_TOKENS for pool in pools if not pool.drops]
+        return min(capacities, default=plan.batch * plan.context_tokens)
+
+
+def _tier(name: str, used_bytes: int, budget_bytes: int) -> Json:
+    return {"name": name, "used_bytes": used_bytes, "budget_bytes": budget_bytes}
+
+
+def _memory_gauge(figure: str, tiers: list[Json]) -> Metric:
+    """Return the gauge of each tier's `figure`, which is "used" or "budget"."""
+    name = f"outsize_memory_{figure}_bytes"
+    gauge = GaugeMetricFamily(name, f"Memory {figure}.", labels=["tier"])
+    for tier in tiers:
+        label = tier["name"].lower().replace(" ", "")
+        gauge.add_metric([label], tier[f"{figure}_bytes"])
+    return gauge

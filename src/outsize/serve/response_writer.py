@@ -1,138 +1,110 @@
-"""Sends a response: JSON, a stream of events, or an error in OpenAI's shape."""
+"""Sends a response over ASGI: JSON, a stream of server-sent events, or an error."""
 
 import asyncio
-import json
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
-from typing import Self
 
 from starlette.types import Message, Send
 
+from outsize.serve.http_error import HttpError
 from outsize.utils.units import KiB
 
-KEEP_ALIVE_SECONDS = 5.0
-READER_SECONDS = (
-    60.0  # a client that takes nothing for so long is dropped, and its memory lent to others
-)
+_KEEP_ALIVE_SECONDS = 5.0
+# A client that takes nothing for this long is dropped, so that others can have its memory.
+_SEND_TIMEOUT_SECONDS = 60.0
 _PIECE_BYTES = 16 * KiB
-_TYPES = {
-    401: "authentication_error",
-    429: "rate_limit_error",
-    500: "server_error",
-    503: "server_error",
+_STREAM_HEADERS = {
+    "content-type": "text/event-stream",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",
 }
-_CODES = {401: "invalid_api_key", 429: "queue_full"}
-
-
-class HttpError(Exception):
-    def __init__(self, status: int, message: str, field: str | None = None) -> None:
-        super().__init__(message)
-        self.status, self.field = status, field
-
-    @classmethod
-    def busy(cls) -> Self:
-        return cls(429, "The queue is full. Try again shortly.")
-
-    @property
-    def passes(self) -> bool:
-        return self.status in (429, 503)
-
-    @property
-    def headers(self) -> dict[str, str]:
-        if self.status == 401:
-            return {"www-authenticate": 'Basic realm="outsize"'}
-        return {"retry-after": "2"} if self.passes else {}
-
-    def as_json(self) -> str:
-        is_too_long = self.status == 400 and "the context" in str(self)
-        code = "context_length_exceeded" if is_too_long else _CODES.get(self.status)
-        kind = _TYPES.get(self.status, "invalid_request_error")
-        return json.dumps(
-            {"error": {"message": str(self), "type": kind, "param": self.field, "code": code}}
-        )
 
 
 class ResponseWriter:
-    """`for_metaseq`: ParlAI retries a JSON error at once, and other bodies after a pause, so "later" is text."""
+    """Writes one response. A client that stops reading raises `ConnectionError`.
 
-    def __init__(self, send: Send, for_metaseq: bool = False) -> None:
-        self._send, self._for_metaseq = send, for_metaseq
-        self._has_begun = self._is_streaming = self._is_writing = False
+    With `retry_errors_as_text`, an error that says to try later is plain text. ParlAI retries a
+    JSON error at once, and any other body after a pause.
+    """
 
-    async def _put(self, message: Message) -> None:
-        try:
-            async with asyncio.timeout(READER_SECONDS):
-                await self._send(message)
-        except TimeoutError:
-            raise ConnectionError from None
+    def __init__(self, send: Send, *, retry_errors_as_text: bool = False) -> None:
+        self._send = send
+        self._retry_errors_as_text = retry_errors_as_text
+        self._has_sent_headers = False
+        self._is_streaming = False
+        self._is_sending_events = False
 
-    async def _begin(self, status: int, headers: dict[str, str]) -> None:
-        self._has_begun, pairs = (
-            True,
-            [(name.encode(), value.encode()) for name, value in headers.items()],
-        )
-        await self._put({"type": "http.response.start", "status": status, "headers": pairs})
-
-    async def _write(self, data: bytes) -> None:
-        for start in range(0, len(data), _PIECE_BYTES):
-            await self._put(
-                {
-                    "type": "http.response.body",
-                    "body": data[start : start + _PIECE_BYTES],
-                    "more_body": True,
-                }
-            )
-
-    async def send_json(
-        self, data: bytes, status: int = 200, headers: dict[str, str] | None = None
-    ) -> None:
-        usual = {"content-type": "application/json", "content-length": str(len(data))}
-        await self._begin(status, usual | (headers or {}))
-        await self._write(data)
+    async def send_json(self, body: bytes) -> None:
+        """Send a successful response. Call `end` afterwards."""
+        await self._send_whole(200, "application/json", body, {})
 
     @asynccontextmanager
     async def streaming(self) -> AsyncIterator[None]:
-        async def keep_alive() -> None:
-            with suppress(ConnectionError):
-                while True:
-                    await asyncio.sleep(KEEP_ALIVE_SECONDS)
-                    if not self._is_writing:
-                        await self._write(b": keep-alive\n\n")
-
+        """Open a stream for `send_events`, and keep it alive. Call `end` after the block."""
         self._is_streaming = True
-        await self._begin(
-            200,
-            {
-                "content-type": "text/event-stream",
-                "cache-control": "no-cache",
-                "x-accel-buffering": "no",
-            },
-        )
-        ticking = asyncio.create_task(keep_alive())
+        await self._send_headers(200, _STREAM_HEADERS)
+        keep_alive = asyncio.create_task(self._keep_alive())
         try:
             yield
         finally:
-            ticking.cancel()
+            keep_alive.cancel()
 
     async def send_events(self, events: Sequence[str]) -> None:
-        self._is_writing = True
-        await self._write("".join(f"data: {event}\n\n" for event in events).encode())
-        self._is_writing = False
+        """Send each string as one event of the stream."""
+        self._is_sending_events = True
+        await self._send_body("".join(f"data: {event}\n\n" for event in events).encode())
+        self._is_sending_events = False
 
-    async def refuse(self, refusal: HttpError) -> None:
-        headers = refusal.headers
+    async def send_error(self, error: HttpError) -> None:
+        """End the response with an error, unless another body is already under way."""
+        if self._has_sent_headers and not self._is_streaming:
+            return
         with suppress(ConnectionError):
             if self._is_streaming:
-                await self.send_events([refusal.as_json()])
-            elif self._has_begun:
-                return
-            elif refusal.passes and self._for_metaseq:
-                await self.send_json(
-                    str(refusal).encode(), refusal.status, headers | {"content-type": "text/plain"}
-                )
+                await self.send_events([error.as_json()])
+            elif error.is_retryable and self._retry_errors_as_text:
+                body = str(error).encode()
+                await self._send_whole(error.status, "text/plain", body, error.headers)
             else:
-                await self.send_json(refusal.as_json().encode(), refusal.status, headers)
+                body = error.as_json().encode()
+                await self._send_whole(error.status, "application/json", body, error.headers)
             await self.end()
 
     async def end(self) -> None:
-        await self._put({"type": "http.response.body", "body": b""})
+        """Tell the client that the response is complete."""
+        await self._send_message({"type": "http.response.body", "body": b""})
+
+    async def _keep_alive(self) -> None:
+        """Send a comment now and then, though never in the middle of an event."""
+        with suppress(ConnectionError):
+            while True:
+                await asyncio.sleep(_KEEP_ALIVE_SECONDS)
+                if not self._is_sending_events:
+                    await self._send_body(b": keep-alive\n\n")
+
+    async def _send_whole(
+        self, status: int, content_type: str, body: bytes, headers: dict[str, str]
+    ) -> None:
+        body_headers = {"content-type": content_type, "content-length": str(len(body))}
+        await self._send_headers(status, body_headers | headers)
+        await self._send_body(body)
+
+    async def _send_headers(self, status: int, headers: dict[str, str]) -> None:
+        self._has_sent_headers = True
+        encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
+        message = {"type": "http.response.start", "status": status, "headers": encoded}
+        await self._send_message(message)
+
+    async def _send_body(self, body: bytes) -> None:
+        """Send `body` in pieces, so that the connection's buffer never holds a second copy."""
+        for start in range(0, len(body), _PIECE_BYTES):
+            piece = body[start : start + _PIECE_BYTES]
+            message = {"type": "http.response.body", "body": piece, "more_body": True}
+            await self._send_message(message)
+
+    async def _send_message(self, message: Message) -> None:
+        try:
+            async with asyncio.timeout(_SEND_TIMEOUT_SECONDS):
+                await self._send(message)
+        except TimeoutError:
+            raise ConnectionError from None

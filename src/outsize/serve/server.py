@@ -1,4 +1,7 @@
-"""A server from its start to its end: it answers while the model loads, and finishes its requests before it stops."""
+"""Starts and stops a server.
+
+It answers while the model loads, and finishes its open requests before it stops.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, closing
@@ -12,28 +15,30 @@ from outsize.planner.inputs import MemoryUsage
 from outsize.planner.plan import Plan
 from outsize.serve.app import App
 from outsize.serve.engine_loop import EngineLoop
-from outsize.serve.http import listening
+from outsize.serve.http_thread import http_thread
 from outsize.serve.limits import served_workload
 from outsize.serve.listener import Listener
-from outsize.serve.parsed_request import ServedModel
 from outsize.serve.request_handler import RequestHandler
+from outsize.serve.served_model import ServedModel
 
-_CONNECTIONS_WHILE_LOADING = 128
+_MAX_CONNECTIONS_WHILE_LOADING = 128
 
 
 class Server:
+    """Call `serve` inside the `listening` block. `queue` is how many requests may wait."""
+
     def __init__(self, listener: Listener, queue: int) -> None:
-        self.app, self._listener, self._queue = App(listener), listener, queue
+        self.app = App(listener)
+        self._listener = listener
+        self._queue = queue
 
     def listening(self) -> AbstractContextManager[None]:
-        def max_connections() -> int:
-            return (
-                self.app.handler.served.limits.connections
-                if self.app.handler
-                else _CONNECTIONS_WHILE_LOADING
-            )
+        """Answer HTTP from another thread until the block ends."""
+        return http_thread(self.app, self._listener, self._max_connections)
 
-        return listening(self.app, self._listener, max_connections)
+    def _max_connections(self) -> int:
+        handler = self.app.handler
+        return handler.served.limits.max_connections if handler else _MAX_CONNECTIONS_WHILE_LOADING
 
     def serve(
         self,
@@ -41,33 +46,33 @@ class Server:
         make_plan: Callable[[Workload], Plan],
         on_ready: Callable[[Plan], None],
     ) -> MemoryUsage:
-        """Loads the model, and runs it on this thread until it has drained. Returns the measured peak."""
-        tokenizer, vocabulary_size = (
-            builder.setup.tokenizer,
-            builder.setup.traced_model.vocabulary_size,
-        )
-        chat = ChatRenderer(
-            tokenizer, vocabulary_size, builder.setup.text.eos_ids
-        )  # before planning, which measures the process
+        """Load the model, run it on this thread until `drain` is done, and return the peak."""
+        setup = builder.setup
+        vocabulary_size = setup.traced_model.vocabulary_size
+        # It is large, so it is built before planning measures the process.
+        chat_renderer = ChatRenderer(setup.tokenizer, vocabulary_size, setup.text.eos_ids)
         workload, limits = served_workload(builder, self._queue)
         plan = make_plan(workload)
-        limits = replace(limits, batch=plan.batch)
         served = ServedModel(
-            builder.setup.bundle.source.name,
-            tokenizer,
-            chat,
-            builder.setup.text.sampling,
-            builder.setup.text.eos_ids,
-            vocabulary_size,
-            limits,
+            name=setup.bundle.source.name,
+            tokenizer=setup.tokenizer,
+            chat_renderer=chat_renderer,
+            default_sampling=setup.text.sampling,
+            eos_ids=setup.text.eos_ids,
+            vocabulary_size=vocabulary_size,
+            limits=replace(limits, batch=plan.batch),
         )
         with closing(LoadedModel(builder, workload, plan)) as model:
-            service = EngineLoop(model)
-            self.app.open(handler := RequestHandler(served, service), plan)
+            engine_loop = EngineLoop(model)
+            handler = RequestHandler(served, engine_loop)
+            self.app.set_ready(handler, plan)
             on_ready(plan)
-            service.run(lambda: self.app.is_draining and not handler.open_requests)
+            engine_loop.run(lambda: self.app.is_draining and not handler.num_open_requests)
             return model.measured_peak()
 
     def drain(self) -> None:
-        """Any thread may call it, and so may a signal handler."""
+        """Refuse new requests, and have `serve` return once the open ones have ended.
+
+        Any thread may call it, and so may a signal handler.
+        """
         self.app.is_draining = True

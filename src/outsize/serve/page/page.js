@@ -3,6 +3,13 @@
 const POLL_MS = 1000;
 const PATIENCE_MS = 10_000;
 const COMPLETION_TOKENS = 256;
+const NEAR_END_PIXELS = 40;
+const SIZE_UNITS = [
+  { name: "TiB", bytes: 1024 ** 4, digits: 2 },
+  { name: "GiB", bytes: 1024 ** 3, digits: 2 },
+  { name: "MiB", bytes: 1024 ** 2, digits: 0 },
+  { name: "KiB", bytes: 1024, digits: 0 },
+];
 
 const $ = (id) => document.getElementById(id);
 const copyOf = (id) => $(id).content.firstElementChild.cloneNode(true);
@@ -12,33 +19,41 @@ let isChat = true; // false for a model without a chat template, which continues
 let messages = [];
 let answering = null; // the AbortController of the request in flight
 
-/** Writes only a change, or a screen reader would repeat it and a selection would be lost at each poll. */
+/** Writes only a change, or each poll would repeat to a screen reader and end a selection. */
 function setText(element, text) {
   if (element.textContent !== text) element.textContent = text;
 }
 
 function request(path, options) {
   // fetch refuses a URL with credentials, which a relative one inherits from http://user:key@host/.
-  return fetch(new URL(path, location.origin + location.pathname), { cache: "no-store", ...options });
+  const url = new URL(path, location.origin + location.pathname);
+  return fetch(url, { cache: "no-store", ...options });
 }
 
 // The load
 
 function formatSize(bytes) {
-  for (const [unit, power, digits] of [["TiB", 4, 2], ["GiB", 3, 2], ["MiB", 2, 0], ["KiB", 1, 0]]) {
-    if (bytes >= 1024 ** power) return `${(bytes / 1024 ** power).toFixed(digits)} ${unit}`;
-  }
-  return `${bytes} B`;
+  const unit = SIZE_UNITS.find((unit) => bytes >= unit.bytes);
+  if (!unit) return `${bytes} B`;
+  return `${(bytes / unit.bytes).toFixed(unit.digits)} ${unit.name}`;
+}
+
+function percent(used, limit) {
+  return (100 * used) / (limit || 1);
 }
 
 function showBars(parent, bars) {
-  if (parent.children.length !== bars.length) parent.replaceChildren(...bars.map(() => copyOf("bar")));
+  if (parent.children.length !== bars.length) {
+    parent.replaceChildren(...bars.map(() => copyOf("bar")));
+  }
   bars.forEach(([name, used, limit, caption], i) => {
     const bar = parent.children[i];
-    const aria = { label: name, valuenow: Math.min(used, limit), valuemax: limit, valuetext: caption };
-    for (const [key, value] of Object.entries(aria)) bar.setAttribute(`aria-${key}`, value);
+    bar.setAttribute("aria-label", name);
+    bar.setAttribute("aria-valuenow", Math.min(used, limit));
+    bar.setAttribute("aria-valuemax", limit);
+    bar.setAttribute("aria-valuetext", caption);
     bar.classList.toggle("over", used > limit);
-    bar.querySelector(".fill").style.width = `${Math.min(100, (100 * used) / (limit || 1))}%`;
+    bar.querySelector(".fill").style.width = `${Math.min(100, percent(used, limit))}%`;
     setText(bar.querySelector(".name"), name);
     setText(bar.querySelector(".caption"), caption);
   });
@@ -50,23 +65,31 @@ function showStatus(status) {
   document.title = `${status.model} · outsize`;
   setText($("model"), status.model);
   setText($("speed"), speed.toFixed(speed < 100 ? 1 : 0));
-  showBars($("memory"), [
-    ...tiers.map(({ name, used_bytes: used, budget_bytes: budget }) => (
-      [name, used, budget, `${formatSize(used)} of ${formatSize(budget)}`]
-    )),
-    ["KV cache", kv.used, kv.total, `${Math.round((100 * kv.used) / (kv.total || 1))}%`],
-  ]);
+  const tierBars = tiers.map(({ name, used_bytes: used, budget_bytes: budget }) => (
+    [name, used, budget, `${formatSize(used)} of ${formatSize(budget)}`]
+  ));
+  const kvBar = ["KV cache", kv.used, kv.total, `${Math.round(percent(kv.used, kv.total))}%`];
+  showBars($("memory"), [...tierBars, kvBar]);
   showBars($("requests"), [
     ["Running", running, batch, `${running} of ${batch}`],
     ["Waiting", waiting, queue, `${waiting} of ${queue}`],
   ]);
-  const advice = isChat ? "Ask anything." : "This model has no chat template, so it continues your text.";
-  showState("ready", "Ready", `${advice} The context holds ${status.context_tokens.toLocaleString("en")} tokens.`);
+  const advice = isChat
+    ? "Ask anything."
+    : "This model has no chat template, so it continues your text.";
+  const contextTokens = status.context_tokens.toLocaleString("en");
+  showState("ready", "Ready", `${advice} The context holds ${contextTokens} tokens.`);
 }
 
 function showHealth({ status, phase, progress }) {
-  if (status === "draining") return showState("draining", "Shutting down", "The server takes no new requests.");
-  if (status === "failed") return showState("gone", "Server has failed", "Its terminal or log says why.");
+  if (status === "draining") {
+    showState("draining", "Shutting down", "The server takes no new requests.");
+    return;
+  }
+  if (status === "failed") {
+    showState("gone", "Server has failed", "Its terminal or log says why.");
+    return;
+  }
   const isKnown = typeof progress === "number";
   const label = (phase || "Loading") + (isKnown ? ` ${Math.floor(100 * progress)}%` : "");
   showState("loading", label, "The model is not ready yet.");
@@ -90,8 +113,10 @@ async function poll() {
     const health = await (await request("health", { signal })).json();
     if (health.status === "ready") {
       const response = await request("status", { signal });
-      // Polling on would ask for the key every second.
-      if (response.status === 401) return showState("gone", "Wrong key: reload", "Reload the page to enter the key.");
+      if (response.status === 401) {
+        showState("gone", "Wrong key: reload", "Reload the page to enter the key.");
+        return; // Polling on would ask for the key every second.
+      }
       if (!response.ok) throw new Error(response.statusText);
       showStatus(await response.json());
     } else {
@@ -105,18 +130,24 @@ async function poll() {
 
 // The chat
 
-async function refusal(response) {
+async function errorFrom(response) {
   const body = await response.json().catch(() => null);
-  const fallback = response.status === 429 ? "The queue is full. Try again soon." : `HTTP error ${response.status}.`;
-  return new Error(body?.error?.message || fallback);
+  if (body?.error?.message) return new Error(body.error.message);
+  if (response.status === 429) return new Error("The queue is full. Try again soon.");
+  return new Error(`HTTP error ${response.status}.`);
 }
 
-/** Yields the choices of the streamed answer to `prompt`. Throws unless the stream reaches its end. */
+/** Returns the route and the body that ask for the answer to `prompt`. */
+function completionRequest(prompt) {
+  const conversation = [...messages, { role: "user", content: prompt }];
+  if (isChat) return { path: "v1/chat/completions", body: { messages: conversation } };
+  const text = conversation.map((message) => message.content).join("");
+  return { path: "v1/completions", body: { prompt: text, max_tokens: COMPLETION_TOKENS } };
+}
+
+/** Yields the choices of the streamed answer to `prompt`. Throws if the stream is cut short. */
 async function* choices(prompt, signal) {
-  const all = [...messages, { role: "user", content: prompt }];
-  const [path, body] = isChat
-    ? ["v1/chat/completions", { messages: all }]
-    : ["v1/completions", { prompt: all.map((message) => message.content).join(""), max_tokens: COMPLETION_TOKENS }];
+  const { path, body } = completionRequest(prompt);
   const lost = () => { throw new Error("The connection to the server was lost."); };
   const response = await request(path, {
     method: "POST",
@@ -124,7 +155,7 @@ async function* choices(prompt, signal) {
     body: JSON.stringify({ ...body, stream: true }),
     signal,
   }).catch(lost);
-  if (!response.ok) throw await refusal(response);
+  if (!response.ok) throw await errorFrom(response);
 
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unfinished = "";
@@ -146,7 +177,8 @@ async function* choices(prompt, signal) {
 /** Makes a change to the log, and follows its end unless the reader has scrolled away. */
 function following(change) {
   const scroller = $("scroller");
-  const wasAtEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 40;
+  const pixelsBelow = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight;
+  const wasAtEnd = pixelsBelow < NEAR_END_PIXELS;
   change();
   if (wasAtEnd) scroller.scrollTop = scroller.scrollHeight;
 }
@@ -163,10 +195,13 @@ function setAnswering(controller) {
 async function send(prompt) {
   const controller = new AbortController();
   const turn = copyOf("turn");
-  const [answer, reasoning, note] = [".answer", ".reasoning", ".note"].map((name) => turn.querySelector(name));
+  const answer = turn.querySelector(".answer");
+  const reasoning = turn.querySelector(".reasoning");
+  const note = turn.querySelector(".note");
   turn.querySelector(".prompt").textContent = prompt;
   turn.setAttribute("aria-busy", true);
-  $("draft").value = $("error").textContent = "";
+  $("draft").value = "";
+  $("error").textContent = "";
   $("log").append(turn);
   $("scroller").scrollTop = $("scroller").scrollHeight;
   setAnswering(controller);
@@ -174,7 +209,8 @@ async function send(prompt) {
   let failure = null;
   let ending = "";
   try {
-    for await (const { delta, text, finish_reason: reason } of choices(prompt, controller.signal)) {
+    for await (const choice of choices(prompt, controller.signal)) {
+      const { delta, text, finish_reason: reason } = choice;
       following(() => {
         answer.append(delta?.content ?? text ?? "");
         reasoning.append(delta?.reasoning_content ?? "");
@@ -200,14 +236,16 @@ async function send(prompt) {
     turn.remove();
     $("draft").value = [prompt, $("draft").value].filter(Boolean).join("\n");
   } else {
-    messages.push({ role: "user", content: prompt }, { role: "assistant", content: answer.textContent });
+    messages.push({ role: "user", content: prompt });
+    messages.push({ role: "assistant", content: answer.textContent });
   }
 }
 
 $("form").addEventListener("submit", (event) => {
   event.preventDefault();
-  const hasText = $("draft").value.trim() || (!isChat && messages.length); // nothing new means: go on
-  if (isReady && !answering && hasText) send($("draft").value);
+  const hasText = $("draft").value.trim() !== "";
+  const canGoOn = !isChat && messages.length > 0; // With no new text, the model continues its own.
+  if (isReady && !answering && (hasText || canGoOn)) send($("draft").value);
 });
 
 $("draft").addEventListener("keydown", (event) => {

@@ -1,1 +1,1 @@
-"""The HTTP APIs. Each module translates one API's requests and responses."""
+"""The HTTP APIs that generate text. Each has a `ParsedRequest` for its requests and responses."""

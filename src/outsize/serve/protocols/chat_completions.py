@@ -1,11 +1,8 @@
-"""`/v1/chat/completions`."""
+"""OpenAI's `/v1/chat/completions`, with tool calls, reasoning and JSON schemas."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any
-
-from pydantic import Field
 
 from outsize.errors import FieldError
 from outsize.inference.chat.deltas import CallArguments, CallStart, Content, Delta, Reasoning
@@ -13,242 +10,205 @@ from outsize.inference.chat.output_parser import OutputParser
 from outsize.inference.chat.settings import ChatSettings
 from outsize.inference.generation_request import TokenLogprobs
 from outsize.inference.tokenizer.detokenizer import Detokenizer
-from outsize.serve.choice import Choice
-from outsize.serve.limits import MAX_LOGPROBS, PARSED_BYTES_PER_BYTE
-from outsize.serve.parsed_request import (
-    PROMPT_TOKEN_BYTES,
-    Json,
-    ServedModel,
-    blaming,
-    require_room,
-)
-from outsize.serve.protocols.fields import Count, RequestFields, checked
-from outsize.serve.protocols.openai import (
-    CommonFields,
-    Completion,
-    new_tokens_for,
-    read_wishes,
-    refuse_unsupported,
-    reseeded,
-)
-
-
-class _Schema(RequestFields):
-    body: dict[str, Any] = Field(alias="schema")
-
-
-class _Format(RequestFields):
-    type: Annotated[str, Field(pattern="^(text|json_object|json_schema)$")] = "text"
-    json_schema: _Schema | None = None
-
-
-class _Fields(CommonFields):
-    messages: list[Any]
-    max_completion_tokens: Count | None = None
-    logprobs: bool = False
-    top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] = 0
-    tools: list[Any] = Field(default_factory=list)
-    tool_choice: Any = "auto"
-    parallel_tool_calls: bool = True
-    response_format: _Format = _Format()
-    reasoning_effort: str | None = None
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-
-
-def _read_settings(fields: _Fields) -> ChatSettings:
-    match fields.tool_choice:
-        case "auto" | "none" | "required":
-            tool_choice, forced_tool = fields.tool_choice, None
-        case {"type": "function", "function": {"name": str(forced_tool)}}:
-            tool_choice = "required"
-        case _:
-            raise FieldError(
-                "tool_choice", 'it must be "auto", "none", "required", or name a function.'
-            )
-    kind, stated = fields.response_format.type, fields.response_format.json_schema
-    if kind == "json_schema" and not stated:
-        raise FieldError("response_format.json_schema", "it is missing.")
-    options, effort = dict(fields.chat_template_kwargs), fields.reasoning_effort
-    switches = [options.pop(name, True) for name in ("enable_thinking", "thinking")]
-    return ChatSettings(
-        tools=fields.tools,
-        tool_choice=tool_choice,
-        forced_tool=forced_tool,
-        parallel_tool_calls=fields.parallel_tool_calls,
-        schema=None
-        if kind == "text"
-        else stated.body
-        if stated and kind == "json_schema"
-        else {"type": "object"},
-        think=effort != "none" and all(switches),
-        template_options=options
-        | ({"reasoning_effort": effort} if effort not in (None, "none") else {}),
-    )
+from outsize.serve.choice import Choice, TokenizedPrompt
+from outsize.serve.limits import PARSED_BYTES_PER_BYTE, PROMPT_TOKEN_BYTES
+from outsize.serve.parsed_request import Json
+from outsize.serve.protocols.chat_fields import ChatFields, read_chat_fields, read_chat_settings
+from outsize.serve.protocols.fields import blame_field
+from outsize.serve.protocols.openai import OpenAICompletion
+from outsize.serve.protocols.openai_fields import read_choice_params, resolve_max_tokens
+from outsize.serve.served_model import ServedModel
 
 
 @dataclass
-class _Told:
-    """How much of a choice has been sent."""
+class _Cursor:
+    """How much of a choice has been parsed and sent."""
 
-    reader: OutputParser
+    parser: OutputParser
     has_begun: bool = False
-    has_called: bool = False
-    pieces: int = 0
-    scores: int = 0
+    has_called_tool: bool = False
+    num_pieces: int = 0
+    num_scores: int = 0
 
-
-class ChatCompletion(Completion):
-    id_prefix, object_names = "chatcmpl", ("chat.completion", "chat.completion.chunk")
-
-    def __init__(self, given: Json, served: ServedModel) -> None:
-        refuse_unsupported(given, "echo")
-        super().__init__(fields := checked(_Fields, given), served)
-        if not fields.messages or not all(
-            isinstance(m, dict) and isinstance(m.get("role"), str) for m in fields.messages
-        ):
-            raise FieldError(
-                "messages",
-                'it must be a list of objects such as {"role": "user", "content": "Hello"}.',
-            )
-        choice_params, settings = read_wishes(fields, served), _read_settings(fields)
-        with blaming("messages"):
-            self._turn = turn = served.chat.turn(
-                fields.messages, settings, served.limits.context_tokens - 1
-            )
-        name = "max_tokens" if fields.max_completion_tokens is None else "max_completion_tokens"
-        if (asked := getattr(fields, name)) == 0:
-            raise FieldError(name, "it must be at least 1.")
-        self._new_tokens = new_tokens_for(
-            len(turn.token_ids), asked, served.sampling.max_new_tokens, name, served
-        )
-        self._choice_params = choice_params.with_extras(
-            top_logprobs=fields.top_logprobs if fields.logprobs or fields.top_logprobs else None,
-            make_constraint=turn.grammar if turn.grammar_bytes else None,
-        )
-        self._told: dict[int, _Told] = {}
-        kept_bytes = len(
-            json.dumps(
-                [settings.tools, settings.schema, settings.template_options], separators=(",", ":")
-            )
-        )
-        self.question_bytes = (
-            len(turn.token_ids) * PROMPT_TOKEN_BYTES + kept_bytes * PARSED_BYTES_PER_BYTE
-        )
-        self.answer_bytes = fields.n * (
-            self._choice_params.max_bytes(len(turn.token_ids), self._new_tokens)
-            + turn.grammar_bytes
-        )
-        require_room(self, served.limits)
-
-    def make_choices(self) -> list[Choice]:
-        turn, stops = self._turn, self._choice_params.sampling.stop_strings
-        self._told = {index: _Told(turn.reader()) for index in range(self._n)}
-        return [
-            Choice(
-                turn.token_ids,
-                self._new_tokens,
-                reseeded(self._choice_params, n),
-                self._served.eos_ids,
-                Detokenizer(turn.decode, stops),
-            )
-            for n in range(self._n)
-        ]
-
-    def _read_on(self, index: int, choice: Choice, has_ended: bool) -> list[Delta]:
-        told = self._told[index]
-        pieces = choice.pieces[told.pieces :]
-        told.pieces += len(pieces)
-        deltas = told.reader.feed("".join(pieces)) + (told.reader.finish() if has_ended else [])
-        told.has_called |= any(isinstance(delta, CallStart) for delta in deltas)
+    def take_deltas(self, choice: Choice, has_ended: bool) -> list[Delta]:
+        """Parse the text that the choice has gained since the last call."""
+        new_pieces = choice.pieces[self.num_pieces :]
+        self.num_pieces += len(new_pieces)
+        deltas = self.parser.feed("".join(new_pieces))
+        if has_ended:
+            deltas = deltas + self.parser.finish()
+        if any(isinstance(delta, CallStart) for delta in deltas):
+            self.has_called_tool = True
         return deltas
 
-    def _finish_reason(self, index: int, choice: Choice) -> str:
-        return (
-            "tool_calls"
-            if self._told[index].has_called and choice.finish_reason == "stop"
-            else choice.finish_reason
-        )
+    def take_scores(self, choice: Choice) -> list[TokenLogprobs]:
+        """Return the scores that the choice has gained since the last call."""
+        new_scores = choice.scores[self.num_scores :]
+        self.num_scores += len(new_scores)
+        return new_scores
 
-    def whole_choice(self, index: int, choice: Choice) -> Json:
-        deltas = self._read_on(index, choice, True)
-        content, reasoning = (
-            "".join(d.text for d in deltas if isinstance(d, kind)) for kind in (Content, Reasoning)
+    def finish_reason(self, choice: Choice) -> str:
+        """Return why the choice ended, once all its text has been parsed."""
+        if self.has_called_tool and choice.finish_reason == "stop":
+            return "tool_calls"
+        return choice.finish_reason
+
+
+class ChatCompletion(OpenAICompletion):
+    """A request for `n` answers to one conversation."""
+
+    id_prefix = "chatcmpl"
+    response_object = "chat.completion"
+    event_object = "chat.completion.chunk"
+
+    def __init__(self, body: Json, served: ServedModel) -> None:
+        fields = read_chat_fields(body)
+        super().__init__(fields, served)
+        params = read_choice_params(fields, served)
+        settings = read_chat_settings(fields)
+        max_prompt_tokens = served.limits.context_tokens - 1
+        with blame_field("messages"):
+            chat_prompt = served.chat_renderer.turn(fields.messages, settings, max_prompt_tokens)
+        prompt_tokens = len(chat_prompt.token_ids)
+        max_new_tokens = _max_new_tokens(fields, prompt_tokens, served)
+
+        wants_logprobs = fields.logprobs or fields.top_logprobs > 0
+        self._params = params.with_extras(
+            top_logprobs=fields.top_logprobs if wants_logprobs else None,
+            make_constraint=chat_prompt.grammar if chat_prompt.grammar_bytes else None,
         )
-        calls = [_call(start, deltas) for start in deltas if isinstance(start, CallStart)]
-        message: Json = {
-            "role": "assistant",
-            "content": content or (None if calls else ""),
-            "refusal": None,
-        }
-        message |= {
-            name: value
-            for name, value in {"reasoning_content": reasoning, "tool_calls": calls}.items()
-            if value
-        }
-        logprobs = (
-            self._logprobs(choice.scores)
-            if self._choice_params.extras.top_logprobs is not None
-            else None
-        )
+        self._chat_prompt = chat_prompt
+        self._prompt = TokenizedPrompt(chat_prompt.token_ids, max_new_tokens)
+        self._cursors: list[_Cursor] = []
+
+        self.request_bytes = prompt_tokens * PROMPT_TOKEN_BYTES + _held_bytes(settings)
+        choice_bytes = self._params.max_bytes(self._prompt) + chat_prompt.grammar_bytes
+        self.response_bytes = fields.n * choice_bytes
+        self.require_fits(served.limits)
+
+    def make_choices(self) -> list[Choice]:
+        """Return `n` choices, and give each a parser for its text."""
+        choices = []
+        for number in range(self._choices_per_prompt):
+            params = self._params.reseeded(number)
+            detokenizer = Detokenizer(self._chat_prompt.decode, params.sampling.stop_strings)
+            choices.append(Choice(self._prompt, params, self._served.eos_ids, detokenizer))
+            self._cursors.append(_Cursor(self._chat_prompt.reader()))
+        return choices
+
+    def format_choice(self, index: int, choice: Choice) -> Json:
+        """Return a choice's message, logprobs and finish reason."""
+        cursor = self._cursors[index]
+        deltas = cursor.take_deltas(choice, has_ended=True)
+        wants_logprobs = self._params.extras.top_logprobs is not None
         return {
-            "message": message,
-            "logprobs": logprobs,
-            "finish_reason": self._finish_reason(index, choice),
+            "message": _format_message(deltas),
+            "logprobs": self._format_logprobs(choice.scores) if wants_logprobs else None,
+            "finish_reason": cursor.finish_reason(choice),
         }
 
-    def news_of(self, index: int, choice: Choice, has_ended: bool) -> Iterator[Json]:
-        told = self._told[index]
-        items: list[Json] = (
-            [] if told.has_begun else [{"delta": {"role": "assistant", "content": ""}}]
-        )
-        items += [{"delta": _worded(delta)} for delta in self._read_on(index, choice, has_ended)]
-        items += (
-            [{"delta": {}, "finish_reason": self._finish_reason(index, choice)}]
-            if has_ended
-            else []
-        )
-        if items and (scores := choice.scores[told.scores :]):
-            items[-1]["logprobs"], told.scores = self._logprobs(scores), told.scores + len(scores)
-        told.has_begun = True
-        return iter(items)
+    def format_updates(self, index: int, choice: Choice, has_ended: bool) -> list[Json]:
+        """Return an update for each new delta of a choice. The last has any new logprobs."""
+        cursor = self._cursors[index]
+        updates: list[Json] = []
+        if not cursor.has_begun:
+            cursor.has_begun = True
+            updates.append({"delta": {"role": "assistant", "content": ""}})
+        for delta in cursor.take_deltas(choice, has_ended):
+            updates.append({"delta": _format_delta(delta)})
+        if has_ended:
+            updates.append({"delta": {}, "finish_reason": cursor.finish_reason(choice)})
+        if not updates:  # Any new scores wait for the next update.
+            return []
+        new_scores = cursor.take_scores(choice)
+        if new_scores:
+            updates[-1]["logprobs"] = self._format_logprobs(new_scores)
+        return updates
 
-    def _logprobs(self, scores: Sequence[TokenLogprobs]) -> Json:
-        def entry(token: int, logprob: float) -> Json:
-            text = self._served.spell(token)
-            return {
-                "token": text,
-                "logprob": logprob,
-                "bytes": None if "\ufffd" in text else list(text.encode()),
-            }
-
-        said = [
-            s
-            for s in scores
-            if self._choice_params.sampling.ignore_eos or s.token not in self._served.eos_ids
-        ]
-        entries = [
-            entry(s.token, s.logprob) | {"top_logprobs": [entry(*pair) for pair in s.best]}
-            for s in said
-        ]
+    def _format_logprobs(self, scores: Sequence[TokenLogprobs]) -> Json:
+        """Format the scores of the answer's tokens, without the one that ends it."""
+        ending_ids = () if self._params.sampling.ignore_eos else self._served.eos_ids
+        entries = []
+        for score in scores:
+            if score.token in ending_ids:
+                continue
+            entry = self._format_token(score.token, score.logprob)
+            entry["top_logprobs"] = [
+                self._format_token(token, logprob) for token, logprob in score.best
+            ]
+            entries.append(entry)
         return {"content": entries, "refusal": None}
 
+    def _format_token(self, token: int, logprob: float) -> Json:
+        text = self._served.token_text(token)
+        is_part_of_a_character = "\N{REPLACEMENT CHARACTER}" in text
+        text_bytes = None if is_part_of_a_character else list(text.encode())
+        return {"token": text, "logprob": logprob, "bytes": text_bytes}
 
-def _call(start: CallStart, deltas: Sequence[Delta] = ()) -> Json:
-    arguments = "".join(
-        d.text for d in deltas if isinstance(d, CallArguments) and d.index == start.index
+
+def _max_new_tokens(fields: ChatFields, prompt_tokens: int, served: ServedModel) -> int:
+    """Return the answer's limit. `max_completion_tokens` wins over `max_tokens`, its older name."""
+    field = "max_tokens" if fields.max_completion_tokens is None else "max_completion_tokens"
+    asked_tokens = getattr(fields, field)
+    if asked_tokens == 0:
+        raise FieldError(field, "it must be at least 1.")
+    return resolve_max_tokens(
+        asked_tokens,
+        field=field,
+        default_tokens=served.default_sampling.max_new_tokens,
+        prompt_tokens=prompt_tokens,
+        context_tokens=served.limits.context_tokens,
     )
-    return {
-        "id": start.id,
-        "type": "function",
-        "function": {"name": start.name, "arguments": arguments},
+
+
+def _held_bytes(settings: ChatSettings) -> int:
+    """Return the most RAM that the parts of the body which outlive parsing can take."""
+    held = [settings.tools, settings.schema, settings.template_options]
+    return len(json.dumps(held, separators=(",", ":"))) * PARSED_BYTES_PER_BYTE
+
+
+def _format_message(deltas: Sequence[Delta]) -> Json:
+    """Join all the deltas of an answer into one message."""
+    content = "".join(delta.text for delta in deltas if isinstance(delta, Content))
+    reasoning = "".join(delta.text for delta in deltas if isinstance(delta, Reasoning))
+    tool_calls = [
+        _format_tool_call(delta, _arguments_of(delta, deltas))
+        for delta in deltas
+        if isinstance(delta, CallStart)
+    ]
+    only_calls_tools = bool(tool_calls) and not content
+    message: Json = {
+        "role": "assistant",
+        "content": None if only_calls_tools else content,
+        "refusal": None,
     }
+    if reasoning:
+        message["reasoning_content"] = reasoning
+    if tool_calls:
+        message["tool_calls"] = tool_calls
+    return message
 
 
-def _worded(delta: Delta) -> Json:
+def _arguments_of(call: CallStart, deltas: Sequence[Delta]) -> str:
+    return "".join(
+        delta.text
+        for delta in deltas
+        if isinstance(delta, CallArguments) and delta.index == call.index
+    )
+
+
+def _format_tool_call(call: CallStart, arguments: str) -> Json:
+    function = {"name": call.name, "arguments": arguments}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def _format_delta(delta: Delta) -> Json:
     match delta:
-        case Content() | Reasoning():
-            return {"content" if isinstance(delta, Content) else "reasoning_content": delta.text}
+        case Content():
+            return {"content": delta.text}
+        case Reasoning():
+            return {"reasoning_content": delta.text}
         case CallStart():
-            return {"tool_calls": [{"index": delta.index} | _call(delta)]}
+            return {"tool_calls": [{"index": delta.index} | _format_tool_call(delta, arguments="")]}
         case CallArguments():
             return {"tool_calls": [{"index": delta.index, "function": {"arguments": delta.text}}]}

@@ -1,7 +1,6 @@
-"""`/v1/completions`."""
+"""OpenAI's `/v1/completions`, which continues text or token ids."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -9,127 +8,150 @@ from pydantic import Field
 
 from outsize.inference.generation_request import TokenLogprobs
 from outsize.inference.tokenizer.detokenizer import Detokenizer
-from outsize.serve.choice import Choice
-from outsize.serve.limits import MAX_LOGPROBS
-from outsize.serve.parsed_request import (
-    PROMPT_TOKEN_BYTES,
-    Json,
-    ServedModel,
-    blaming,
-    require_few_choices,
-    require_room,
-)
-from outsize.serve.protocols.fields import checked, read_prompts
-from outsize.serve.protocols.openai import (
+from outsize.serve.choice import Choice, TokenizedPrompt
+from outsize.serve.limits import MAX_LOGPROBS, PROMPT_TOKEN_BYTES
+from outsize.serve.parsed_request import Json
+from outsize.serve.protocols.fields import blame_field, read_prompts, require_few_choices, validate
+from outsize.serve.protocols.openai import OpenAICompletion
+from outsize.serve.protocols.openai_fields import (
     CommonFields,
-    Completion,
-    new_tokens_for,
-    read_wishes,
+    read_choice_params,
     refuse_unsupported,
-    reseeded,
+    resolve_max_tokens,
 )
+from outsize.serve.served_model import ServedModel
 
-_TYPICAL_NEW_TOKENS = 16  # OpenAI's default
+_DEFAULT_NEW_TOKENS = 16  # as at OpenAI
+_LEAD_TOKENS = 4  # of a prompt, that are decoded with its continuation to get the spacing right
 
 
-class _Fields(CommonFields):
+class _TextFields(CommonFields):
+    """The body of a request."""
+
     prompt: Any
     echo: bool = False
     logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None = None
 
 
 @dataclass
-class _Told:
+class _Cursor:
     """How much of a choice has been sent."""
 
     has_begun: bool = False
-    pieces: int = 0
-    scores: int = 0
-    offset: int = 0
+    num_pieces: int = 0
+    num_scores: int = 0
+    text_offset: int = 0
+    """Where the next token begins, in the prompt's text followed by the answer's."""
 
 
-class TextCompletion(Completion):
-    id_prefix, object_names = "cmpl", ("text_completion", "text_completion")
+class TextCompletion(OpenAICompletion):
+    """A request for `n` continuations of each of its prompts."""
 
-    def __init__(self, given: Json, served: ServedModel) -> None:
-        given = {
-            name: value for name, value in given.items() if name != "logprobs" or value is not False
-        }
-        refuse_unsupported(
-            given,
-            "tools",
-            *["response_format"] * (given.get("response_format") != {"type": "text"}),
-        )
-        super().__init__(fields := checked(_Fields, given), served)
+    id_prefix = "cmpl"
+    response_object = "text_completion"
+    event_object = "text_completion"
+
+    def __init__(self, body: Json, served: ServedModel) -> None:
+        fields = _read_fields(body)
+        super().__init__(fields, served)
         prompts = read_prompts(fields.prompt, served.vocabulary_size)
         require_few_choices(len(prompts), fields.n, "n")
-        self._choice_params = read_wishes(fields, served).with_extras(
-            top_logprobs=fields.logprobs, scores_prompt=fields.echo
-        )
-        self._prompts: list[tuple[list[int], int]] = []
-        self._told = defaultdict[int, _Told](_Told)
-        self.question_bytes = self.answer_bytes = 0
+        params = read_choice_params(fields, served)
+        self._params = params.with_extras(top_logprobs=fields.logprobs, scores_prompt=fields.echo)
+        self._cursors = defaultdict[int, _Cursor](_Cursor)
+        self._prompts: list[TokenizedPrompt] = []
         for prompt in prompts:
-            with blaming("prompt"):
-                token_ids = served.tokenizer.encode(
-                    prompt, raw=True, max_num_tokens=served.limits.context_tokens - 1
-                )
-            new_tokens = new_tokens_for(
-                len(token_ids), fields.max_tokens, _TYPICAL_NEW_TOKENS, "max_tokens", served
-            )
-            self._prompts.append((token_ids, new_tokens))
-            self.question_bytes += len(token_ids) * PROMPT_TOKEN_BYTES
-            self.answer_bytes += fields.n * self._choice_params.max_bytes(
-                len(token_ids), new_tokens
-            )
-            require_room(self, served.limits)
+            tokenized = self._tokenize(prompt, fields.max_tokens)
+            self._prompts.append(tokenized)
+            self.request_bytes += len(tokenized.token_ids) * PROMPT_TOKEN_BYTES
+            self.response_bytes += fields.n * self._params.max_bytes(tokenized)
+            self.require_fits(served.limits)  # before the next prompt takes more
+
+    def _tokenize(self, prompt: str | list[int], max_tokens: int | None) -> TokenizedPrompt:
+        tokenizer = self._served.tokenizer
+        context_tokens = self._served.limits.context_tokens
+        with blame_field("prompt"):
+            token_ids = tokenizer.encode(prompt, raw=True, max_num_tokens=context_tokens - 1)
+        max_new_tokens = resolve_max_tokens(
+            max_tokens,
+            field="max_tokens",
+            default_tokens=_DEFAULT_NEW_TOKENS,
+            prompt_tokens=len(token_ids),
+            context_tokens=context_tokens,
+        )
+        return TokenizedPrompt(token_ids, max_new_tokens)
 
     def make_choices(self) -> list[Choice]:
-        served, stops = self._served, self._choice_params.sampling.stop_strings
-        return [
-            Choice(
-                ids,
-                count,
-                reseeded(self._choice_params, n),
-                served.eos_ids,
-                Detokenizer(served.tokenizer.decode, stops, ids[-4:]),
-            )
-            for ids, count in self._prompts
-            for n in range(self._n)
-        ]
+        """Return `n` choices for each prompt."""
+        served = self._served
+        stop_strings = self._params.sampling.stop_strings
+        choices = []
+        for prompt in self._prompts:
+            lead_ids = prompt.token_ids[-_LEAD_TOKENS:]
+            for number in range(self._choices_per_prompt):
+                params = self._params.reseeded(number)
+                detokenizer = Detokenizer(served.tokenizer.decode, stop_strings, lead_ids)
+                choices.append(Choice(prompt, params, served.eos_ids, detokenizer))
+        return choices
 
-    def whole_choice(self, index: int, choice: Choice) -> Json:
-        return {"logprobs": None} | next(self.news_of(index, choice, True))
+    def format_choice(self, index: int, choice: Choice) -> Json:
+        """Return a choice's text, logprobs and finish reason."""
+        [update] = self.format_updates(index, choice, has_ended=True)
+        return {"logprobs": None} | update
 
-    def news_of(self, index: int, choice: Choice, has_ended: bool) -> Iterator[Json]:
-        told, pieces = self._told[index], choice.pieces[self._told[index].pieces :]
-        if not (pieces or has_ended):
-            return
-        echoes = self._choice_params.extras.scores_prompt and not told.has_begun
-        prompt = (
-            self._served.tokenizer.decode(choice.token_ids[: choice.prompt_tokens])
-            if told.pieces == 0
-            else ""
-        )
-        item: Json = {"text": prompt * echoes + "".join(pieces)}
-        if self._choice_params.extras.top_logprobs is not None:
-            told.offset = told.offset if told.has_begun or echoes else len(prompt)
-            scores = choice.scores[told.scores :]
-            item["logprobs"] = self._logprobs(scores, choice.token_ids[:echoes], told)
-            told.scores += len(scores)
-        told.has_begun, told.pieces = True, told.pieces + len(pieces)
-        yield item | {"finish_reason": choice.finish_reason if has_ended else None}
+    def format_updates(self, index: int, choice: Choice, has_ended: bool) -> list[Json]:
+        """Return one update with a choice's new text, or none if there is nothing to say."""
+        cursor = self._cursors[index]
+        new_pieces = choice.pieces[cursor.num_pieces :]
+        if not new_pieces and not has_ended:
+            return []
+        cursor.num_pieces += len(new_pieces)
+        text = "".join(new_pieces)
 
-    def _logprobs(self, scores: list[TokenLogprobs], unscored: list[int], told: _Told) -> Json:
-        served, token_ids = self._served, unscored + [score.token for score in scores]
-        spell, nothing = served.spell, [None] * len(unscored)
-        *offsets, told.offset = served.offsets([*token_ids, 0], told.offset)
+        unscored_ids = []
+        if not cursor.has_begun:
+            cursor.has_begun = True
+            prompt_text = self._served.tokenizer.decode(choice.token_ids[: choice.prompt_tokens])
+            if self._params.extras.scores_prompt:  # The request asked for `echo`.
+                text = prompt_text + text
+                unscored_ids = choice.token_ids[:1]  # Nothing comes before it to predict it.
+            else:
+                cursor.text_offset = len(prompt_text)
+
+        update: Json = {"text": text}
+        if self._params.extras.top_logprobs is not None:
+            update["logprobs"] = self._format_new_logprobs(choice, unscored_ids, cursor)
+        update["finish_reason"] = choice.finish_reason if has_ended else None
+        return [update]
+
+    def _format_new_logprobs(
+        self, choice: Choice, unscored_ids: list[int], cursor: _Cursor
+    ) -> Json:
+        """Format `unscored_ids` and then the scores after `cursor`, and move it past them."""
+        scores = choice.scores[cursor.num_scores :]
+        cursor.num_scores += len(scores)
+        token_ids = unscored_ids + [score.token for score in scores]
+        offsets = self._served.text_offsets(token_ids, cursor.text_offset)
+        cursor.text_offset = offsets.pop()
+        nulls = [None] * len(unscored_ids)
         return {
-            "tokens": list(map(spell, token_ids)),
-            "token_logprobs": [*nothing, *(score.logprob for score in scores)],
-            "top_logprobs": [
-                *nothing,
-                *(served.by_text([*score.best, score[:2]]) for score in scores),
-            ],
+            "tokens": [self._served.token_text(token) for token in token_ids],
+            "token_logprobs": nulls + [score.logprob for score in scores],
+            "top_logprobs": nulls + [self._top_logprobs(score) for score in scores],
             "text_offset": offsets,
         }
+
+    def _top_logprobs(self, score: TokenLogprobs) -> dict[str, float]:
+        """Return the likeliest tokens and, as OpenAI does, the chosen one as well."""
+        return self._served.logprobs_by_text([*score.best, (score.token, score.logprob)])
+
+
+def _read_fields(body: Json) -> _TextFields:
+    """Validate a body. It may have fields of the chat route if they ask for nothing."""
+    if body.get("logprobs") is False:
+        body = {name: value for name, value in body.items() if name != "logprobs"}
+    chat_only_fields = ["tools"]
+    if body.get("response_format") != {"type": "text"}:
+        chat_only_fields.append("response_format")
+    refuse_unsupported(body, also=chat_only_fields)
+    return validate(_TextFields, body)

@@ -1,12 +1,12 @@
 """metaseq's completions, as ParlAI's BlenderBot 3 agent uses them.
 
-That client retries an error for ever, so whatever can be trimmed or clamped is.
+That client retries an error for ever, so whatever can be trimmed or clamped is, and not refused.
 """
 
 import time
 import uuid
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field
@@ -15,24 +15,30 @@ from outsize.inference.factual_nucleus import FactualNucleus
 from outsize.inference.sampling_params import ExtraSamplingParams, Penalties, SamplingParams
 from outsize.inference.tokenizer.detokenizer import Detokenizer
 from outsize.inference.tokenizer.tokenizer import PromptTooLong
-from outsize.serve.choice import Choice, ChoiceParams
-from outsize.serve.limits import MAX_LOGPROBS
-from outsize.serve.parsed_request import (
-    PROMPT_TOKEN_BYTES,
-    Json,
-    ParsedRequest,
-    ServedModel,
-    blaming,
+from outsize.serve.choice import Choice, ChoiceParams, TokenizedPrompt
+from outsize.serve.limits import MAX_LOGPROBS, PROMPT_TOKEN_BYTES
+from outsize.serve.parsed_request import Json, ParsedRequest
+from outsize.serve.protocols.fields import (
+    Count,
+    RequestFields,
+    blame_field,
+    read_prompts,
+    read_stops,
     require_few_choices,
-    require_room,
+    validate,
 )
-from outsize.serve.protocols.fields import Count, RequestFields, checked, read_prompts, read_stops
+from outsize.serve.served_model import ServedModel
 
 _MAX_SAMPLES = 16
+_SENTENCE_ENDS = (".", "?", "!")
+
+# metaseq rounds each of these settings to one decimal place.
 _Tenths = Annotated[float, Field(ge=-1e4, le=1e4), AfterValidator(lambda value: round(value, 1))]
 
 
-class _Fields(RequestFields, strict=False):
+class _MetaseqFields(RequestFields, strict=False):
+    """The body of a request."""
+
     prompt: Any
     max_tokens: Count | None = None
     min_tokens: int = 0
@@ -52,125 +58,154 @@ class _Fields(RequestFields, strict=False):
     alpha_src_penalty_end_idx: int = -1
 
 
+class _PromptEncoder:
+    """Tokenizes as metaseq does: a prompt gets one start token, and a long one loses its start."""
+
+    def __init__(self, served: ServedModel) -> None:
+        self._tokenizer = served.tokenizer
+        self._context_tokens = served.limits.context_tokens
+        special_ids = self._tokenizer.special_ids()
+        with blame_field("prompt"):
+            first_id = self._tokenizer.encode("a", raw=True, max_num_tokens=8)[0]
+        self._tokenizer_adds_start = first_id in special_ids.values()
+        if self._tokenizer_adds_start:
+            self.start_id = first_id
+        else:
+            self.start_id = special_ids.get("bos_token_id") or min(served.eos_ids, default=0)
+
+    def encode(self, prompt: str | list[int], max_tokens: int | None) -> TokenizedPrompt:
+        """Return the start token and as much of the prompt's end as leaves room for the answer."""
+        token_ids = self._last_tokens(prompt) if isinstance(prompt, str) else prompt
+        room_tokens = self._context_tokens - 1  # after the start token
+        if max_tokens is None or max_tokens >= room_tokens:
+            max_tokens = max(1, room_tokens - len(token_ids))
+        num_dropped = max(0, len(token_ids) + max_tokens - room_tokens)
+        max_new_tokens = max(0, max_tokens - 1)  # metaseq spends the last on the end of text.
+        return TokenizedPrompt([self.start_id, *token_ids[num_dropped:]], max_new_tokens)
+
+    def first_tokens(self, texts: Iterable[str]) -> frozenset[int]:
+        """Return the first token of each text."""
+        first_ids: set[int] = set()
+        for text in texts:
+            first_ids.update(self._last_tokens(text)[:1])
+        return frozenset(first_ids)
+
+    def _last_tokens(self, text: str) -> list[int]:
+        """Return as many of a text's last tokens as the context holds, with no start token."""
+        if not text:
+            return []
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+        max_num_tokens = self._context_tokens
+        with blame_field("prompt"):
+            try:
+                token_ids = self._tokenizer.encode(text, raw=True, max_num_tokens=max_num_tokens)
+            except PromptTooLong:
+                all_tokens = self._tokenizer.encode_stream([text])
+                return list(deque(all_tokens, maxlen=max_num_tokens - 1))
+        return token_ids[1:] if self._tokenizer_adds_start else token_ids
+
+
 class MetaseqCompletion(ParsedRequest):
-    def __init__(self, given: Json, served: ServedModel) -> None:
-        self._served, fields = served, checked(_Fields, given)
+    """A request that samples `best_of` answers to each prompt, and returns the `n` likeliest."""
+
+    def __init__(self, body: Json, served: ServedModel) -> None:
+        fields = validate(_MetaseqFields, body)
         prompts = read_prompts(fields.prompt, served.vocabulary_size)
-        self._n = min(max(1, fields.n), _MAX_SAMPLES)
-        self._samples = min(max(self._n, fields.best_of), _MAX_SAMPLES)
-        require_few_choices(len(prompts), self._samples, "best_of")
-        special = served.tokenizer.special_ids()
-        with blaming("prompt"):
-            first = served.tokenizer.encode("a", raw=True, max_num_tokens=8)[0]
-        self._adds_lead = first in special.values()
-        self._lead = (
-            first
-            if self._adds_lead
-            else special.get("bos_token_id") or min(served.eos_ids, default=0)
-        )
-        extras = self._read_extras(fields, len(prompts), special.get("pad_token_id"))
-        self._choice_params = ChoiceParams(SamplingParams(temperature=1), extras)
-        self._prompts: list[tuple[list[int], int]] = []
-        self.question_bytes = self.answer_bytes = 0
+        self._served = served
+        self._num_returned = min(max(1, fields.n), _MAX_SAMPLES)
+        self._num_samples = min(max(self._num_returned, fields.best_of), _MAX_SAMPLES)
+        require_few_choices(len(prompts), self._num_samples, "best_of")
+        self._encoder = _PromptEncoder(served)
+        # The temperature is applied by the factual nucleus, so the plain sampler's is neutral.
+        sampling = SamplingParams(temperature=1)
+        self._params = ChoiceParams(sampling, self._read_extras(fields, len(prompts)))
+        self._prompts: list[TokenizedPrompt] = []
         for prompt in prompts:
-            self._prompts.append(trimmed := self._trimmed(prompt, fields.max_tokens))
-            self.question_bytes += len(trimmed[0]) * PROMPT_TOKEN_BYTES
-            self.answer_bytes += self._samples * self._choice_params.max_bytes(
-                len(trimmed[0]), trimmed[1]
-            )
-            require_room(self, served.limits)
+            tokenized = self._encoder.encode(prompt, fields.max_tokens)
+            self._prompts.append(tokenized)
+            self.request_bytes += len(tokenized.token_ids) * PROMPT_TOKEN_BYTES
+            self.response_bytes += self._num_samples * self._params.max_bytes(tokenized)
+            self.require_fits(served.limits)  # before the next prompt takes more
 
-    def _read_extras(
-        self, fields: _Fields, num_prompts: int, pad: int | None
-    ) -> ExtraSamplingParams:
-        def first_tokens(texts: Sequence[str]) -> frozenset[int]:
-            return frozenset(token for text in texts for token in self._last_tokens(text)[:1])
-
-        counted = fields.alpha_src_penalty_end_idx
+    def _read_extras(self, fields: _MetaseqFields, num_prompts: int) -> ExtraSamplingParams:
         nucleus = FactualNucleus(
             temperature=fields.temperature,
             top_p=fields.top_p,
             decay=fields.lambda_decay,
             min_top_p=fields.omega_bound,
-            sentence_end_ids=first_tokens(".?!"),
+            sentence_end_ids=self._encoder.first_tokens(_SENTENCE_ENDS),
         )
+        penalty_end = fields.alpha_src_penalty_end_idx
+        has_penalty_end = penalty_end > 0 and num_prompts == 1
         return ExtraSamplingParams(
             top_logprobs=min(fields.logprobs, MAX_LOGPROBS),
             scores_prompt=fields.echo,
             min_new_tokens=fields.min_tokens,
-            banned_ids=frozenset([] if pad is None or pad in self._served.eos_ids else [pad]),
-            stop_ids=first_tokens(read_stops(fields.stop)),
+            banned_ids=self._banned_ids(),
+            stop_ids=self._encoder.first_tokens(read_stops(fields.stop)),
             penalties=Penalties(fields.alpha_presence, fields.alpha_frequency),
             prompt_penalties=Penalties(fields.alpha_presence_src, fields.alpha_frequency_src),
-            num_penalized_prompt_tokens=counted if counted > 0 and num_prompts == 1 else None,
+            num_penalized_prompt_tokens=penalty_end if has_penalty_end else None,
             nucleus=nucleus,
         )
 
-    def _last_tokens(self, text: str) -> list[int]:
-        """As many as the context holds, of a text of any length, without the leading one."""
-        tokenizer, max_num_tokens = self._served.tokenizer, self._served.limits.context_tokens
-        text = text.replace("\r\n", "\n").replace("\r", "\n")
-        with blaming("prompt"):
-            try:
-                return (
-                    tokenizer.encode(text, raw=True, max_num_tokens=max_num_tokens)[
-                        self._adds_lead :
-                    ]
-                    if text
-                    else []
-                )
-            except PromptTooLong:
-                return list(deque(tokenizer.encode_stream([text]), max_num_tokens - 1))
-
-    def _trimmed(self, prompt: str | list[int], max_tokens: int | None) -> tuple[list[int], int]:
-        """With the leading token, and how many new ones it gets. metaseq spends the last allowed on the end of text."""
-        token_ids, room = (
-            self._last_tokens(prompt) if isinstance(prompt, str) else prompt,
-            self._served.limits.context_tokens - 1,
-        )
-        if max_tokens is None or max_tokens >= room:
-            max_tokens = max(1, room - len(token_ids))
-        return [self._lead, *token_ids[max(0, len(token_ids) + max_tokens - room) :]], max(
-            0, max_tokens - 1
-        )
+    def _banned_ids(self) -> frozenset[int]:
+        """Return the padding token, unless there is none or it also ends a text."""
+        pad_id = self._served.tokenizer.special_ids().get("pad_token_id")
+        if pad_id is None or pad_id in self._served.eos_ids:
+            return frozenset()
+        return frozenset([pad_id])
 
     def make_choices(self) -> list[Choice]:
+        """Return `best_of` choices for each prompt."""
         served = self._served
-        return [
-            Choice(
-                ids,
-                count,
-                self._choice_params,
-                served.eos_ids,
-                Detokenizer(served.tokenizer.decode, ()),
-            )
-            for ids, count in self._prompts
-            for _ in range(self._samples)
-        ]
+        choices = []
+        for prompt in self._prompts:
+            for _ in range(self._num_samples):
+                detokenizer = Detokenizer(served.tokenizer.decode, ())
+                choices.append(Choice(prompt, self._params, served.eos_ids, detokenizer))
+        return choices
 
-    def whole(self, choices: Sequence[Choice]) -> Json:
-        best = []
-        for start in range(0, len(choices), self._samples):
-            samples = choices[start : start + self._samples]
-            best += sorted(
-                samples, key=lambda choice: -sum(score.logprob for score in choice.scores)
-            )[: self._n]
-        head = {"id": str(uuid.uuid4()), "object": "text_completion", "created": int(time.time())}
-        return head | {"model": self._served.name, "choices": list(map(self._worded, best))}
+    def response(self, choices: Sequence[Choice]) -> Json:
+        """Return the `n` best choices for each prompt, with the likeliest first."""
+        best_choices = []
+        for start in range(0, len(choices), self._num_samples):
+            samples = choices[start : start + self._num_samples]
+            ranked = sorted(samples, key=_total_logprob, reverse=True)
+            best_choices += ranked[: self._num_returned]
+        return {
+            "id": str(uuid.uuid4()),
+            "object": "text_completion",
+            "created": int(time.time()),
+            "model": self._served.name,
+            "choices": [self._format_choice(choice) for choice in best_choices],
+        }
 
-    def _worded(self, choice: Choice) -> Json:
-        served, echoes = self._served, self._choice_params.extras.scores_prompt
-        has_eos = any(token in served.eos_ids for token in choice.new_token_ids[-1:])
-        scores = choice.scores[: len(choice.scores) - has_eos]
-        token_ids, nothing = [score.token for score in scores], [None] * echoes
-        best = [*nothing, *(served.by_text(score.best) for score in scores)]
+    def _format_choice(self, choice: Choice) -> Json:
+        served = self._served
+        extras = self._params.extras
+        answer_ids = choice.new_token_ids
+        ends_with_eos = bool(answer_ids) and answer_ids[-1] in served.eos_ids
+        scores = choice.scores[:-1] if ends_with_eos else choice.scores
+        token_ids = [score.token for score in scores]
+
+        # With `echo` the start token is listed too, though nothing comes before it to predict it.
+        unscored_ids = [self._encoder.start_id] if extras.scores_prompt else []
+        nulls = [None] * len(unscored_ids)
+        top_logprobs = None
+        if extras.top_logprobs:
+            top_logprobs = nulls + [served.logprobs_by_text(score.best) for score in scores]
         return {
             "text": served.tokenizer.decode(token_ids),
             "logprobs": {
-                "tokens": list(map(served.spell, [self._lead] * echoes + token_ids)),
-                "token_logprobs": [*nothing, *(score.logprob for score in scores)],
-                "text_offset": served.offsets(token_ids),
-                "top_logprobs": best if self._choice_params.extras.top_logprobs else None,
+                "tokens": [served.token_text(token) for token in unscored_ids + token_ids],
+                "token_logprobs": nulls + [score.logprob for score in scores],
+                "text_offset": served.text_offsets(token_ids)[:-1],
+                "top_logprobs": top_logprobs,
                 "finish_reason": "length",
             },
         }
+
+
+def _total_logprob(choice: Choice) -> float:
+    return sum(score.logprob for score in choice.scores)
