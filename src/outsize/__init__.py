@@ -23,9 +23,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """Imports torch only on first use, so that `outsize --help` is instant."""
+    """Import a public name, and torch with it, on first use. That keeps `--help` instant."""
     if name not in __all__:
         raise AttributeError(f"module 'outsize' has no attribute {name!r}")
-    return getattr(
-        import_module("outsize.train.trainer" if name == "Trainer" else "outsize.api"), name
-    )
+    module_name = "outsize.train.trainer" if name == "Trainer" else "outsize.api"
+    return getattr(import_module(module_name), name)

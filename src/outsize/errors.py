@@ -1,5 +1,7 @@
 """The failures that a user can act on. Each carries the exit code of the command."""
 
+_MAX_QUOTED_CHARACTERS = 300
+
 
 class OutsizeError(Exception):
     """A job could not go on, for a reason that the message names."""
@@ -14,21 +16,22 @@ class InputError(OutsizeError, ValueError):
 
 
 class FieldError(InputError):
-    """A field of a request to the server."""
+    """One field of a request to the server cannot be used as given."""
 
     def __init__(self, field: str, problem: str) -> None:
         super().__init__(f"{field}: {problem}")
-        self.field, self.problem = field, problem
+        self.field = field
+        self.problem = problem
 
 
 class BudgetError(OutsizeError):
-    """The job cannot fit. Raised before any weight is read or downloaded."""
+    """The job cannot fit. It is raised before any weight is read or downloaded."""
 
     exit_code = 3
 
 
 class ReportedElsewhere(OutsizeError):
-    """A failure whose message another rank has printed."""
+    """The job has failed, and another rank has printed the message."""
 
     def __init__(self, exit_code: int) -> None:
         super().__init__("Another rank has said why the job ended.")
@@ -36,6 +39,7 @@ class ReportedElsewhere(OutsizeError):
 
 
 def first_line(error: BaseException) -> str:
-    """Another library's error, cut to fit inside one of our messages."""
-    text = " ".join(str(error).split("\n\n")[0].split())
-    return text[:300] or type(error).__name__
+    """Return the first paragraph of another library's error, as one line to quote in a message."""
+    first_paragraph = str(error).split("\n\n")[0]
+    line = " ".join(first_paragraph.split())
+    return line[:_MAX_QUOTED_CHARACTERS] or type(error).__name__

@@ -1,4 +1,4 @@
-"""`outsize cache`: the quantized copies of models that --quantize has made."""
+"""`outsize cache`: lists or clears the quantized copies of models that --quantize has made."""
 
 import json
 import time
@@ -13,51 +13,67 @@ from outsize.utils.units import format_size
 
 
 def cache(scratch: Path | None, clear: str | None, *, as_json: bool) -> None:
-    cache_dir = QuantCacheDir((scratch or cache_folder()).expanduser().absolute())
+    """List the caches under `scratch`, or delete those that `clear` names."""
+    scratch = (scratch or cache_folder()).expanduser().absolute()
+    cache_dir = QuantCacheDir(scratch)
     try:
         cleared = [] if clear is None else _clear(cache_dir, clear)
         entries = cache_dir.entries()
     except OSError as error:
         raise InputError(f"Cannot use {cache_dir.folder}: {error.strerror}.") from None
+
     if as_json:
-        lists = {"entries": [*map(asdict, entries)], "cleared": [*map(asdict, cleared)]}
-        print(
-            json.dumps(
-                {"folder": str(cache_dir.folder), "bytes": sum(entry.bytes for entry in entries)}
-                | lists
-            )
-        )
+        report = {
+            "folder": str(cache_dir.folder),
+            "bytes": sum(entry.bytes for entry in entries),
+            "entries": [asdict(entry) for entry in entries],
+            "cleared": [asdict(entry) for entry in cleared],
+        }
+        print(json.dumps(report))
     elif clear is not None:
-        print(f"Cleared {_summary(cleared)}")
+        print(f"Cleared {_summarize(cleared)}")
     else:
-        width = max((len(entry.name) for entry in entries), default=0)
-        for entry in entries:
-            made = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.made))
-            print(
-                f"{entry.name:{width}}  {format_size(entry.bytes):>9}  {entry.problem or f'{made}  {entry.model}'}"
-            )
-        print(f"{_summary(entries)} in {cache_dir.folder}")
+        _print_table(entries)
+        print(f"{_summarize(entries)} in {cache_dir.folder}")
 
 
-def _summary(entries: list[QuantCacheEntry]) -> str:
-    return f"{len(entries)} cache{'s' * (len(entries) != 1)} ({format_size(sum(entry.bytes for entry in entries))})"
+def _print_table(entries: list[QuantCacheEntry]) -> None:
+    name_columns = max((len(entry.name) for entry in entries), default=0)
+    for entry in entries:
+        made_at = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.made))
+        details = entry.problem or f"{made_at}  {entry.model}"
+        print(f"{entry.name:{name_columns}}  {format_size(entry.bytes):>9}  {details}")
 
 
-def _clear(cache_dir: QuantCacheDir, which: str) -> list[QuantCacheEntry]:
-    def chosen() -> list[QuantCacheEntry]:
-        return [
-            e
-            for e in cache_dir.entries()
-            if which in ("all", e.name) or (which and model_key(which) == e.model)
-        ]
+def _summarize(entries: list[QuantCacheEntry]) -> str:
+    """Return words such as "2 caches (1.50 GiB)"."""
+    noun = "cache" if len(entries) == 1 else "caches"
+    total_bytes = sum(entry.bytes for entry in entries)
+    return f"{len(entries)} {noun} ({format_size(total_bytes)})"
 
-    if not chosen():
-        if which == "all":
+
+def _clear(cache_dir: QuantCacheDir, name: str) -> list[QuantCacheEntry]:
+    """Delete the caches that `name` stands for, and return them."""
+    if not _matching_entries(cache_dir, name):
+        if name == "all":
             return []
         raise InputError(
-            f"{cache_dir.folder} has no cache of {which!r}. Give a name or a model that `outsize cache` lists."
+            f"{cache_dir.folder} has no cache of {name!r}. "
+            "Give a name or a model that `outsize cache` lists."
         )
-    with cache_dir.locked(Terminal()):  # a draft may be in the making
-        for entry in (entries := chosen()):
+    with cache_dir.locked(Terminal()):  # Another process may be writing a cache.
+        entries = _matching_entries(cache_dir, name)
+        for entry in entries:
             Path(entry.path).unlink(missing_ok=True)
     return entries
+
+
+def _matching_entries(cache_dir: QuantCacheDir, name: str) -> list[QuantCacheEntry]:
+    """Return all the caches for "all", or else the one of that name or those of that model."""
+
+    def matches(entry: QuantCacheEntry) -> bool:
+        if name in ("all", entry.name):
+            return True
+        return name != "" and model_key(name) == entry.model
+
+    return [entry for entry in cache_dir.entries() if matches(entry)]

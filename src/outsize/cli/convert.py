@@ -1,37 +1,47 @@
-"""`outsize convert`: any checkpoint that outsize reads, as standard safetensors."""
+"""`outsize convert`: writes any checkpoint that outsize reads as standard safetensors."""
 
 import json
 import time
-from dataclasses import asdict
 from pathlib import Path
 
-from outsize.cli.plan_view import ask, describe_peaks
-from outsize.cli.terminal import Terminal
+from outsize.cli.figures import describe_peaks, peak_fields
+from outsize.cli.terminal import LARGE_DOWNLOAD_BYTES, Terminal
 from outsize.options import Options
 from outsize.tools.convert.conversion import Conversion
 from outsize.tools.convert.staged_output import StagedOutput
-from outsize.utils.units import GiB, format_seconds, format_size
-
-_LARGE_DOWNLOAD_BYTES = 50 * GiB
+from outsize.utils.units import format_seconds, format_size
 
 
 def convert(model: str, options: Options, out: Path, *, yes: bool, as_json: bool) -> None:
-    terminal, draft = Terminal(), StagedOutput(out)
+    """Write a model into the folder `out`, which ends up complete or as it was."""
+    terminal = Terminal()
+    output = StagedOutput(out)
     with terminal.spinning("Planning"):
         conversion = Conversion(model, options, terminal)
-    with draft.claimed():
-        conversion.require(draft.folder)
-        if (
-            not yes
-            and (download_bytes := conversion.source.download_bytes()) > _LARGE_DOWNLOAD_BYTES
-        ):
-            ask(terminal, f"The download is {format_size(download_bytes)}.")
-        start = time.perf_counter()
-        planned, measured = conversion.planned_peak, conversion.write(draft.folder)
-        draft.publish()
-    seconds, weights_bytes = time.perf_counter() - start, conversion.weights_bytes
-    terminal.console.print(describe_peaks(planned, measured), style="bright_black")
-    report = {"out": str(draft.out), "weights_bytes": weights_bytes, "seconds": seconds}
-    report |= {"planned_peak": asdict(planned), "measured_peak": asdict(measured)}
-    line = f"Wrote {format_size(weights_bytes)} of weights to {out} in {format_seconds(seconds)}"
-    print(json.dumps(report) if as_json else line)
+    with output.claimed():
+        conversion.require(output.folder)
+        if not yes:
+            _confirm_large_download(terminal, conversion.source.download_bytes())
+        started_at = time.perf_counter()
+        planned_peak = conversion.planned_peak
+        measured_peak = conversion.write(output.folder)
+        output.publish()
+    seconds = time.perf_counter() - started_at
+
+    terminal.note(describe_peaks(planned_peak, measured_peak))
+    if as_json:
+        report = {
+            "out": str(output.out),
+            "weights_bytes": conversion.weights_bytes,
+            "seconds": seconds,
+            **peak_fields(planned_peak, measured_peak),
+        }
+        print(json.dumps(report))
+    else:
+        size = format_size(conversion.weights_bytes)
+        print(f"Wrote {size} of weights to {out} in {format_seconds(seconds)}")
+
+
+def _confirm_large_download(terminal: Terminal, download_bytes: int) -> None:
+    if download_bytes > LARGE_DOWNLOAD_BYTES:
+        terminal.confirm(f"The download is {format_size(download_bytes)}.")

@@ -1,10 +1,10 @@
-"""`outsize doctor`: the machine as outsize sees it, and checks of the kernels and links that it would use."""
+"""`outsize doctor`: shows the machine as outsize sees it, and checks its kernels and links."""
 
 import json
 import platform
 import shutil
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -25,92 +25,166 @@ from outsize.distributed.rank_info import shared_rank_info, too_many_ranks
 from outsize.distributed.worker_group import WorkerGroup
 from outsize.errors import OutsizeError
 from outsize.planner.gpu_info import GpuInfo
+from outsize.planner.hardware import Hardware, Processor
 from outsize.utils.units import format_size
 
-_CARD_FIELDS = "name", "total_bytes", "free_bytes", "supports_bfloat16"
+_REPORT_FORMAT = 1  # `plan --hardware` reads a saved report.
 
 
-def doctor(ranks: int | None, *, as_json: bool) -> None:
-    terminal, runtime_bytes = Terminal(), host.resident_bytes()
-    gpu = choose_accelerator("auto", ram_total_and_free()[1], terminal)
-    cache = Path(constants.HF_HUB_CACHE)
-    folder = next(folder for folder in (cache, *cache.parents) if folder.exists())
-    hardware = probe(gpu, folder, remeasure=True)
-    checks = {
-        f"cpu {name}": ok
-        for name, ok in check_kernels(cpu_kernels(hardware.threads), torch.device("cpu")).items()
-    }
-    if gpu:
-        checks |= {
-            f"gpu {name}": ok
-            for name, ok in check_kernels(gpu_kernels(gpu), gpu.torch_device).items()
-        }
-    cards = other_cards() if gpu else []
-    links = _check_links(ranks or len(cards) + 1, gpu, cards, terminal)
-    versions = {"python": platform.python_version()} | {
-        name: version(name) for name in ("outsize", "torch", "transformers")
-    }
+@dataclass(frozen=True, kw_only=True)
+class _Report:
+    """All that `doctor` finds."""
+
+    versions: dict[str, str]
+    hardware: Hardware
+    runtime_bytes: int
+    """The RAM that Python and torch take."""
+    hub_cache: Path
+    """The folder on whose disk the speed and the free space were measured."""
+    free_disk_bytes: int
+    gpus: list[Accelerator | GpuInfo]
+    link: dict[str, Any] | None
+    """The number of ranks and the connection between them, if there are several."""
+    checks: dict[str, bool]
+    """Whether each kernel gave the right results."""
+
+
+def doctor(num_ranks: int | None, *, as_json: bool) -> None:
+    """Measure and check this machine, print the report, and raise if a kernel is wrong."""
+    report = _examine(num_ranks)
     if as_json:
-        every = [
-            {name: getattr(card, name) for name in _CARD_FIELDS}
-            for card in ([gpu, *cards] if gpu else [])
-        ]
-        found = {
-            "link": links,
-            "cards": every,
-            "disk_bytes": shutil.disk_usage(folder).free,
-            "checks": checks,
-        }
-        print(json.dumps({"format": 1, "versions": versions, **asdict(hardware), **found}))
+        print(json.dumps(_json_fields(report)))
     else:
-        cpu, card = hardware.cpu, hardware.gpu
-        kernels = (
-            f"{hardware.kernels} kernels"
-            if hardware.kernels
-            else "no native kernels (the slower path)"
-        )
-        lines = {
-            "Software": ", ".join(f"{name} {number}" for name, number in versions.items()),
-            "CPU": f"{cpu.name}, {hardware.threads} threads, {kernels}, {cpu.flop_rate / 1e9:.0f} GFLOP/s",
-            "RAM": f"{format_size(cpu.free_bytes)} free of {format_size(cpu.total_bytes)}, "
-            f"{cpu.memory_rate / 1e9:.0f} GB/s; Python and torch take {format_size(runtime_bytes)}",
-            "Disk": f"{hardware.disk_rate / 1e9:.2f} GB/s at {cache}",
-            "GPU": "none in use"
-            if card is None
-            else f"{card.name}, {format_size(card.free_bytes)} free of {format_size(card.total_bytes)}, "
-            f"{card.flop_rate / 1e12:.0f} TFLOP/s, link {card.feed_rate / 1e9:.0f} GB/s",
-            "Links": _describe_links(links)
-            if links
-            else "one device; --ranks N checks N processes",
-            "Checks": ", ".join(
-                f"{name} {'ok' if ok else 'FAILED'}" for name, ok in checks.items()
-            ),
-        }
-        for label, line in lines.items():
-            make_console(stderr=False).print(f"{label:10}{line}")
-    if failed := [name for name, ok in checks.items() if not ok]:
+        _show(report)
+    failed_checks = [name for name, passed in report.checks.items() if not passed]
+    if failed_checks:
         raise OutsizeError(
-            f"Wrong results from: {', '.join(failed)}. Please report this, with the output above."
+            f"Wrong results from: {', '.join(failed_checks)}. "
+            "Please report this, with the output above."
         )
 
 
-def _check_links(
-    count: int, gpu: Accelerator | None, cards: list[GpuInfo], terminal: Terminal
-) -> dict[str, Any] | None:
-    """As a job does before it loads."""
-    if count == 1:
-        return None
-    place = shared_rank_info(count, by_default=False)
-    if gpu and not place and count > len(cards) + 1:
-        raise too_many_ranks(count, len(cards) + 1)
-    with closing(
-        WorkerGroup.join(place, terminal) if place else WorkerGroup.spawn(count, None, terminal)
-    ) as workers:
-        return {"ranks": count} | connect(workers, "cuda" if gpu else "cpu", (), terminal)._asdict()
+def _examine(num_ranks: int | None) -> _Report:
+    terminal = Terminal()
+    runtime_bytes = host.resident_bytes()
+    _, free_ram_bytes = ram_total_and_free()
+    gpu = choose_accelerator("auto", free_ram_bytes, terminal)
+    hub_cache = Path(constants.HF_HUB_CACHE)
+    existing_folder = next(path for path in (hub_cache, *hub_cache.parents) if path.exists())
+    hardware = probe(gpu, existing_folder, remeasure=True)
+    checks = _check_all_kernels(hardware, gpu)
 
+    gpus: list[Accelerator | GpuInfo] = [gpu, *other_cards()] if gpu else []
+    link = _check_links(num_ranks or len(gpus) or 1, len(gpus), terminal)
 
-def _describe_links(links: dict[str, Any]) -> str:
-    speed = (
-        f"{links['byte_rate'] / 1e9:.1f} GB/s, {links['latency_seconds'] * 1e6:,.0f} µs an exchange"
+    versions = {"python": platform.python_version()}
+    for package in ("outsize", "torch", "transformers"):
+        versions[package] = version(package)
+    return _Report(
+        versions=versions,
+        hardware=hardware,
+        runtime_bytes=runtime_bytes,
+        hub_cache=hub_cache,
+        free_disk_bytes=shutil.disk_usage(existing_folder).free,
+        gpus=gpus,
+        link=link,
+        checks=checks,
     )
-    return f"{links['ranks']} ranks over {links['transport']}, values ok, {speed}"
+
+
+def _check_all_kernels(hardware: Hardware, gpu: Accelerator | None) -> dict[str, bool]:
+    cpu_checks = check_kernels(cpu_kernels(hardware.threads), torch.device("cpu"))
+    checks = {f"cpu {name}": passed for name, passed in cpu_checks.items()}
+    if gpu:
+        gpu_checks = check_kernels(gpu_kernels(gpu), gpu.torch_device)
+        checks |= {f"gpu {name}": passed for name, passed in gpu_checks.items()}
+    return checks
+
+
+def _check_links(num_ranks: int, num_gpus: int, terminal: Terminal) -> dict[str, Any] | None:
+    """Connect so many ranks, as a job does before it loads, and describe their connection."""
+    if num_ranks == 1:
+        return None
+    rank_info = shared_rank_info(num_ranks, by_default=False)
+    if rank_info:
+        workers = WorkerGroup.join(rank_info, terminal)
+    elif num_gpus and num_ranks > num_gpus:
+        raise too_many_ranks(num_ranks, num_gpus)
+    else:
+        workers = WorkerGroup.spawn(num_ranks, None, terminal)
+    with closing(workers):
+        connection = connect(workers, "cuda" if num_gpus else "cpu", (), terminal)
+    return {"ranks": num_ranks, **connection._asdict()}
+
+
+def _json_fields(report: _Report) -> dict[str, Any]:
+    gpus = [
+        {
+            "name": gpu.name,
+            "total_bytes": gpu.total_bytes,
+            "free_bytes": gpu.free_bytes,
+            "supports_bfloat16": gpu.supports_bfloat16,
+        }
+        for gpu in report.gpus
+    ]
+    return {
+        "format": _REPORT_FORMAT,
+        "versions": report.versions,
+        **asdict(report.hardware),
+        "link": report.link,
+        "cards": gpus,
+        "disk_bytes": report.free_disk_bytes,
+        "checks": report.checks,
+    }
+
+
+def _show(report: _Report) -> None:
+    hardware = report.hardware
+    versions = [f"{package} {number}" for package, number in report.versions.items()]
+    checks = [f"{name} {'ok' if passed else 'FAILED'}" for name, passed in report.checks.items()]
+    lines = {
+        "Software": ", ".join(versions),
+        "CPU": _describe_cpu(hardware),
+        "RAM": _describe_ram(hardware.cpu, report.runtime_bytes),
+        "Disk": f"{hardware.disk_rate / 1e9:.2f} GB/s at {report.hub_cache}",
+        "GPU": _describe_gpu(hardware.gpu),
+        "Links": _describe_link(report.link),
+        "Checks": ", ".join(checks),
+    }
+    console = make_console(stderr=False)
+    for label, line in lines.items():
+        console.print(f"{label:10}{line}")
+
+
+def _describe_cpu(hardware: Hardware) -> str:
+    if hardware.kernels:
+        kernels = f"{hardware.kernels} kernels"
+    else:
+        kernels = "no native kernels (the slower path)"
+    cpu = hardware.cpu
+    return f"{cpu.name}, {hardware.threads} threads, {kernels}, {cpu.flop_rate / 1e9:.0f} GFLOP/s"
+
+
+def _describe_ram(cpu: Processor, runtime_bytes: int) -> str:
+    return (
+        f"{format_size(cpu.free_bytes)} free of {format_size(cpu.total_bytes)}, "
+        f"{cpu.memory_rate / 1e9:.0f} GB/s; Python and torch take {format_size(runtime_bytes)}"
+    )
+
+
+def _describe_gpu(gpu: Processor | None) -> str:
+    if gpu is None:
+        return "none in use"
+    return (
+        f"{gpu.name}, {format_size(gpu.free_bytes)} free of {format_size(gpu.total_bytes)}, "
+        f"{gpu.flop_rate / 1e12:.0f} TFLOP/s, link {gpu.feed_rate / 1e9:.0f} GB/s"
+    )
+
+
+def _describe_link(link: dict[str, Any] | None) -> str:
+    if link is None:
+        return "one device; --ranks N checks N processes"
+    return (
+        f"{link['ranks']} ranks over {link['transport']}, values ok, "
+        f"{link['byte_rate'] / 1e9:.1f} GB/s, {link['latency_seconds'] * 1e6:,.0f} µs an exchange"
+    )

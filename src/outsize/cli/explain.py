@@ -1,4 +1,4 @@
-"""`outsize explain`: why a job died, and what to change."""
+"""`outsize explain`: reads a job's log, and says why it died and what to change."""
 
 import json
 import sys
@@ -32,11 +32,12 @@ _HEADINGS = {
 
 
 def explain(log: Path | None, model: str | None, hardware: str | None, *, as_json: bool) -> None:
+    """Print the diagnosis of a log. `model` and `hardware` fill in what the log does not show."""
     if log is None and (sys.stdin is None or sys.stdin.isatty()):
         raise InputError("Give a log file, or pipe a log in: outsize explain crash.log")
     machine = None if hardware is None else find_machine(hardware)
     with open_text(log or Path("-")) as file:
-        dimensions = None if model is None else _dimensions(model)
+        dimensions = None if model is None else _find_dimensions(model)
         try:
             diagnosis = diagnose(file, model, dimensions, machine)
         except OSError as error:
@@ -47,42 +48,52 @@ def explain(log: Path | None, model: str | None, hardware: str | None, *, as_jso
         _show(diagnosis)
 
 
-def _dimensions(name: str) -> Dimensions | None:
-    """Only a model that is not bundled needs torch. One that is out of reach leaves the rest of the answer."""
-    if (known := find_model(name)) and not Path(name, "config.json").exists():
-        return known.dimensions()
+def _find_dimensions(model: str) -> Dimensions | None:
+    """Return a model's dimensions, or None if it is out of reach. The diagnosis can do without."""
+    known_model = find_model(model)
+    if known_model and not Path(model, "config.json").exists():
+        return known_model.dimensions()
+
+    # These load torch, which a model in the catalog does not need.
     from outsize.checkpoint.resolve import open_source
     from outsize.model.dimensions import read_dimensions
 
     terminal = Terminal()
     try:
-        return read_dimensions(open_source(name, None, terminal))
+        return read_dimensions(open_source(model, None, terminal))
     except InputError as error:
-        if not name.strip() or name.startswith((".", "/", "~")):
+        is_path = model.startswith((".", "/", "~"))
+        if is_path or not model.strip():
             raise
         terminal.warn(f"{error} This answer does without the model's dimensions.")
         return None
 
 
 def _show(diagnosis: Diagnosis) -> None:
-    """A runner-up gets only what the causes above it have not said."""
-    console, said = make_console(stderr=False), set[str]()
-    if known := [name for name in (diagnosis.engine, diagnosis.model, diagnosis.hardware) if name]:
-        console.print(", ".join(known), style="dim")
-    for number, finding in enumerate(diagnosis.causes):
-        lines = [
-            line for line in (*finding.evidence, *map(_labelled, finding.fixes)) if line not in said
-        ]
-        said.update(lines)
-        if lines:
-            heading = _HEADINGS[finding.cause]
-            heading = f"\nOr: {heading[0].lower()}{heading[1:]}" if number else heading
-            console.print(f"{heading} ({finding.confidence} confidence)", style="bold")
-        for line in lines:
+    """Print the causes, the likeliest first. A later one gets only the lines that are new."""
+    console = make_console(stderr=False)
+    names = [name for name in (diagnosis.engine, diagnosis.model, diagnosis.hardware) if name]
+    if names:
+        console.print(", ".join(names), style="dim")
+
+    shown_lines: set[str] = set()
+    for index, finding in enumerate(diagnosis.causes):
+        all_lines = [*finding.evidence, *map(_label_fix, finding.fixes)]
+        new_lines = [line for line in all_lines if line not in shown_lines]
+        if not new_lines:
+            continue
+        shown_lines.update(new_lines)
+        heading = _HEADINGS[finding.cause]
+        if index > 0:
+            heading = f"\nOr: {heading[0].lower()}{heading[1:]}"
+        console.print(f"{heading} ({finding.confidence} confidence)", style="bold")
+        for line in new_lines:
             console.print(f"  {line}", style=None if line in finding.evidence else "green")
+
     if diagnosis.question:
         console.print(f"\nTo be sure: {diagnosis.question}")
 
 
-def _labelled(fix: str) -> str:
-    return f"Or run: {fix}" if fix.startswith(("outsize ", "torchrun ")) else f"Fix: {fix}"
+def _label_fix(fix: str) -> str:
+    is_command = fix.startswith(("outsize ", "torchrun "))
+    return f"Or run: {fix}" if is_command else f"Fix: {fix}"

@@ -1,221 +1,142 @@
-"""The flags that several commands share. Each group is a dataclass, whose fields become a command's options."""
+"""Turns the fields of the settings' dataclasses into the flags of a command.
+
+Each setting is declared once, with a `CliFlag`, in `Options`, `SamplingParams`, `TrainConfig` or
+`LoopConfig`. A command takes a whole group of them as one parameter:
+
+    @app.command()
+    @with_flag_groups
+    def run(model: ModelName, job_flags: JobFlags) -> None:
+        options = make_options(job_flags)
+"""
 
 import inspect
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Callable, Iterator
+from dataclasses import Field, dataclass, fields
 from functools import wraps
-from pathlib import Path
-from typing import Annotated, Any
+from types import UnionType
+from typing import Annotated, Any, get_args, get_origin
 
-from typer import Argument, Option
+import typer
 
 from outsize.errors import InputError
-from outsize.options import Options, flag
+from outsize.inference.sampling_params import SamplingParams
+from outsize.options import CliFlag, Options, cli_flag_of, flag
 from outsize.train.config import LoopConfig, TrainConfig
 from outsize.utils.units import parse_size
 
 
-def option(panel: str, text: str, metavar: str | None = None, *names: str) -> Any:
-    return Option(*names, help=text, metavar=metavar, rich_help_panel=panel, show_default=False)
-
-
-ModelName = Annotated[
-    str, Argument(metavar="MODEL", help="A hub id, a folder or a weight file.", show_default=False)
-]
-MaxNewTokens = Annotated[int | None, option("Answer", "Default: the model's, or 512.", "N")]
-Raw = Annotated[bool, option("Answer", "Skip the chat template.", None, "--raw")]
-Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask before a very slow job.")]
-Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
-
-
 @dataclass(frozen=True)
-class JobFlags:
-    ram: Annotated[
-        str | None, option("Budget", "The peak of all ranks on a host, as 1GiB or 80%.", "SIZE")
-    ] = None
-    vram: Annotated[
-        str | None, option("Budget", "On each GPU, CUDA's context included.", "SIZE")
-    ] = None
-    disk: Annotated[
-        str | None,
-        option("Budget", "Scratch space. Each budget's default is what is free.", "SIZE"),
-    ] = None
-    scratch: Annotated[
-        Path | None, option("Budget", "Where scratch files go. Default: ~/.cache/outsize.", "DIR")
-    ] = None
-    context: Annotated[
-        int | None, option("Budget", "The longest prompt and answer, in tokens.", "N")
-    ] = None
-    device: Annotated[str, option("Model", "auto uses a GPU if it can.", "auto|cpu|cuda")] = "auto"
-    dtype: Annotated[
-        str, option("Model", "float32, float16 or bfloat16. Weights stay as stored.", "DTYPE")
-    ] = "auto"
-    io: Annotated[
-        str,
-        option("Model", "auto uses the page cache if weights stay in it.", "auto|direct|cached"),
-    ] = "auto"
-    tokenizer: Annotated[
-        str | None, option("Model", "Take the tokenizer from another model or folder.", "NAME")
-    ] = None
-    download_dir: Annotated[
-        Path | None, option("Model", "Default: the Hugging Face cache.", "DIR")
-    ] = None
-    random_weights: Annotated[
-        bool, option("Model", "Only a config is needed.", None, "--random-weights")
-    ] = False
-    adapter: Annotated[str | None, option("Model", "A LoRA adapter in PEFT's format.", "DIR")] = (
-        None
-    )
-    draft: Annotated[
-        str, option("Model", "A small model that guesses tokens. Lossless.", "auto|none|MODEL")
-    ] = "auto"
-    ranks: Annotated[
-        int | None, option("Ranks", "GPUs or CPU processes. Default: the GPUs that help.", "N")
-    ] = None
-    parallel: Annotated[
-        str, option("Ranks", "How generation splits a model.", "auto|tensor|pipeline")
-    ] = "auto"
-    quantize: Annotated[
-        str, option("Lossy", "Round the weights, once, into a cache.", "none|int8|int4")
-    ] = "none"
-    kv_dtype: Annotated[str, option("Lossy", "int8 halves the KV cache.", "auto|int8")] = "auto"
-    kv_evict: Annotated[
-        str, option("Lossy", "h2o keeps only recent and much-attended keys.", "none|h2o")
-    ] = "none"
-    kv_keep: Annotated[
-        str | None, option("Lossy", "A share of the prompt (default 0.4) or tokens.", "0.4|N")
-    ] = None
+class FlagGroup:
+    """Marks a command's parameter as standing for the flags of a dataclass.
 
-    def options(self) -> Options:
-        """Checks what it can before torch is imported."""
-        for name in ("ram", "vram", "disk"):
-            if (size := getattr(self, name)) is not None:
-                parse_size(size, option=flag(name), total_bytes=0)
-        return Options(**asdict(self))
+    The parameter receives a dict of the settings that the user gave, by their fields' names.
+    """
 
-    def without_draft(self) -> Options:
-        """For a command that writes no answers."""
-        if (options := self.options()).has_draft:
-            raise InputError("--draft goes with run, batch and serve.")
-        return options
+    settings_class: type
+    uses_field_defaults: bool = False
+    """Whether a flag's default is its field's. Otherwise it is None, so that a flag that is left
+    out can be told from one that is given its field's default. A switch's is always False."""
+    without: tuple[str, ...] = ()
+    """Fields whose flags the command declares itself."""
+
+    def parameters(self) -> Iterator[inspect.Parameter]:
+        """Yield a parameter for each flag, as Typer reads it from a function's signature."""
+        for setting in fields(self.settings_class):
+            cli_flag = cli_flag_of(setting)
+            if cli_flag is None or setting.name in self.without:
+                continue
+            value_type = cli_flag.parse_as or _first_type(setting)
+            has_default = self.uses_field_defaults or value_type is bool
+            yield inspect.Parameter(
+                setting.name,
+                inspect.Parameter.KEYWORD_ONLY,
+                default=setting.default if has_default else None,
+                annotation=Annotated[value_type, _typer_option(setting.name, cli_flag)],
+            )
+
+    def take_given(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Remove this group's flags from the parsed `values`, and return those that were given."""
+        given = {}
+        for parameter in self.parameters():
+            value = values.pop(parameter.name)
+            is_empty_list = value == []  # Some versions of Typer give that for a repeatable flag.
+            if value != parameter.default and not is_empty_list:
+                given[parameter.name] = value
+        return given
 
 
-@dataclass(frozen=True)
-class AnswerFlags:
-    max_new_tokens: MaxNewTokens = None
-    temperature: Annotated[
-        float | None, option("Answer", "0 is greedy. Default: the model's.", "T")
-    ] = None
-    top_p: Annotated[
-        float | None, option("Answer", "Sample from the likeliest tokens that sum to P.", "P")
-    ] = None
-    top_k: Annotated[
-        int | None, option("Answer", "Sample from the K likeliest tokens; 0 is all.", "K")
-    ] = None
-    min_p: Annotated[
-        float | None, option("Answer", "Drop tokens under P times the likeliest.", "P")
-    ] = None
-    repetition_penalty: Annotated[
-        float | None, option("Answer", "1 is none. Default: the model's.", "X")
-    ] = None
-    seed: Annotated[int | None, option("Answer", "Makes sampling repeat.", "N")] = None
-    stop: Annotated[
-        list[str] | None, option("Answer", "End before this text. May be given again.", "TEXT")
-    ] = None
-    ignore_eos: Annotated[
-        bool, option("Answer", "Go on past the end-of-text token.", None, "--ignore-eos")
-    ] = False
-    no_think: Annotated[
-        bool, option("Answer", "Turn a model's reasoning off.", None, "--no-think")
-    ] = False
-
-    def settings(self) -> dict[str, Any]:
-        return asdict(self) | {"stop": self.stop or None}
+JobFlags = Annotated[dict[str, Any], FlagGroup(Options, uses_field_defaults=True)]
+SamplingFlags = Annotated[dict[str, Any], FlagGroup(SamplingParams)]
+LoopFlags = Annotated[dict[str, Any], FlagGroup(LoopConfig)]
+TrainFlags = Annotated[dict[str, Any], FlagGroup(TrainConfig)]
+TrainFlagsWithoutBatch = Annotated[dict[str, Any], FlagGroup(TrainConfig, without=("batch",))]
 
 
-@dataclass(frozen=True)
-class TrainFlags:
-    steps: Annotated[
-        int | None, option("Training", "How many updates. Default: one epoch.", "N")
-    ] = None
-    epochs: Annotated[float | None, option("Training", "How many times through the data.", "N")] = (
-        None
-    )
-    seq_len: Annotated[
-        int | None, option("Training", "The tokens in a row. Default: 512.", "N")
-    ] = None
-    lr: Annotated[
-        float | None, option("Training", "Default: 2e-5, with LoRA 2e-4, from scratch 3e-4.", "X")
-    ] = None
-    warmup_steps: Annotated[
-        int | None, option("Training", "Then a cosine to a tenth. Default: 5%.", "N")
-    ] = None
-    weight_decay: Annotated[float | None, option("Training", "Of matrices. Default: 0.", "X")] = (
-        None
-    )
-    betas: Annotated[
-        tuple[float, float] | None, option("Training", "Default: 0.9 0.999.", "B1 B2")
-    ] = None
-    max_grad_norm: Annotated[
-        float | None, option("Training", "Default: 1. With 0, no clipping.", "X")
-    ] = None
-    lora: Annotated[
-        int | None, option("Training", "Train an adapter, and leave the model frozen.", "RANK")
-    ] = None
-    lora_alpha: Annotated[float | None, option("Training", "Default: twice the rank.", "X")] = None
-    lora_targets: Annotated[
-        str | None, option("Training", "As q_proj,v_proj. Default: all linear.", "NAMES")
-    ] = None
-    from_scratch: Annotated[
-        bool, option("Training", "New weights, from the config.", None, "--from-scratch")
-    ] = False
-    validation: Annotated[
-        float | None, option("Training", "The share held out. Default: 0.02.", "SHARE")
-    ] = None
-    save_every: Annotated[
-        int | None, option("Training", "Steps between checkpoints. Default: 30 min.", "N")
-    ] = None
-    seed: Annotated[
-        int | None, option("Training", "Of shuffling, dropout and new weights. Default: 0.", "N")
-    ] = None
-
-    def settings(self, batch: int | None) -> tuple[TrainConfig, LoopConfig]:
-        given: dict[str, Any] = {
-            name: value
-            for name, value in (asdict(self) | {"batch": batch}).items()
-            if value is not None
-        }
-        train_config, loop_config = (
-            {f.name: given[f.name] for f in fields(kind) if f.name in given}
-            for kind in (TrainConfig, LoopConfig)
-        )
-        return TrainConfig(**train_config), LoopConfig(**loop_config)
-
-
-def with_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Shows Typer a group's fields in place of the parameter that takes the group."""
-    own = inspect.signature(command).parameters.values()
-    groups = {
-        p.name: p.annotation for p in own if p.annotation in (JobFlags, AnswerFlags, TrainFlags)
-    }
+def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Wrap a command so that Typer sees each group's flags in place of the group's parameter."""
+    groups: dict[str, FlagGroup] = {}
+    parameters: list[inspect.Parameter] = []
+    for parameter in inspect.signature(command).parameters.values():
+        _, marker = get_args(parameter.annotation)
+        if isinstance(marker, FlagGroup):
+            groups[parameter.name] = marker
+            parameters += marker.parameters()
+        else:
+            parameters.append(parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY))
 
     @wraps(command)
-    def flattened(**values: Any) -> None:
-        for name, group in groups.items():
-            values[name] = group(
-                **{field: values.pop(field) for field in inspect.signature(group).parameters}
-            )
-        command(**values)
+    def wrapper(**values: Any) -> None:
+        given_by_group = {name: group.take_given(values) for name, group in groups.items()}
+        command(**values, **given_by_group)
 
-    parameters = [
-        parameter.replace(kind=parameter.KEYWORD_ONLY)
-        for each in own
-        for parameter in (
-            inspect.signature(groups[each.name]).parameters.values()
-            if each.name in groups
-            else [each]
-        )
-    ]
-    flattened.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    flattened.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return flattened
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return wrapper
+
+
+def panel_option(panel: str, text: str, *names: str, metavar: str | None = None) -> Any:
+    """Return a Typer option that `--help` shows under the heading `panel`."""
+    return typer.Option(
+        *names, help=text, metavar=metavar, rich_help_panel=panel, show_default=False
+    )
+
+
+def option_for(settings_class: type, name: str) -> Any:
+    """Return the Typer option of one field, for a command that does not take its whole group."""
+    [setting] = [each for each in fields(settings_class) if each.name == name]
+    cli_flag = cli_flag_of(setting)
+    assert cli_flag, f"{name} is not a flag"
+    return _typer_option(name, cli_flag)
+
+
+def _typer_option(name: str, cli_flag: CliFlag) -> Any:
+    metavar = cli_flag.metavar
+    if metavar is None and cli_flag.choices:
+        metavar = "|".join(cli_flag.choices)
+    if metavar is None and cli_flag.is_size:
+        metavar = "SIZE"
+    # Naming the flag keeps Typer from adding a --no-... form to a switch.
+    return panel_option(cli_flag.panel, cli_flag.help, flag(name), metavar=metavar)
+
+
+def _first_type(setting: Field[Any]) -> Any:
+    """Return the type of an annotated field or, if that is a union, its first member."""
+    field_type, _ = get_args(setting.type)
+    if get_origin(field_type) is UnionType:
+        return get_args(field_type)[0]
+    return field_type
+
+
+def make_options(job_flags: dict[str, Any], *, takes_draft: bool = True) -> Options:
+    """Return the options that the flags give, and check what can be checked without torch.
+
+    A command that generates no text does not take a draft model.
+    """
+    for setting in fields(Options):
+        cli_flag = cli_flag_of(setting)
+        if cli_flag and cli_flag.is_size and setting.name in job_flags:
+            parse_size(job_flags[setting.name], option=flag(setting.name), total_bytes=0)
+    options = Options(**job_flags)
+    if options.has_draft and not takes_draft:
+        raise InputError("--draft goes with run, batch and serve.")
+    return options

@@ -1,210 +1,269 @@
-"""`outsize plan`."""
+"""`outsize plan`: shows what a job would do, and its alternatives or its limits."""
 
 import json
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, fields
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Protocol
 
 from rich.console import Console
 
-from outsize.cli import start, train
-from outsize.cli.plan_view import describe_weights, plan_fields, show_tiers
-from outsize.cli.start import format_rate
+from outsize.cli.figures import format_rate
+from outsize.cli.plan_view import describe_weights, show_tiers
+from outsize.cli.start import show_generation_plan
 from outsize.cli.terminal import Terminal, make_console
+from outsize.cli.train import show_training_plan
 from outsize.errors import BudgetError, InputError
 from outsize.planner.catalog.machines import Machine
 from outsize.planner.plan import Plan, Tier
 from outsize.planner.training.plan import TrainPlan
-from outsize.tools.advice import limits
-from outsize.tools.advice.alternatives import Alternative, alternatives
-from outsize.tools.advice.estimators import EngineEstimator, GenerationEstimator, TrainingEstimator
-from outsize.tools.advice.plan_request import Estimator, Outcome, PlanRequest
-from outsize.tools.advice.plot import plan_plot, speed_curve
+from outsize.tools.advice.alternatives import Alternative, find_alternatives
+from outsize.tools.advice.engine_estimator import EngineEstimator
+from outsize.tools.advice.estimators import (
+    GenerationEstimator,
+    TrainingEstimator,
+    estimator_for,
+    request_workload,
+)
+from outsize.tools.advice.limits import Limit, find_limits
+from outsize.tools.advice.plan_request import AnyPlan, Estimator, Outcome, PlanRequest
+from outsize.tools.advice.plot import draw_plan, speed_curve
 from outsize.tools.estimators.estimate import EngineEstimate
 from outsize.utils.units import format_size
 
+# The heading and the unit of the answers to each question of --find.
+_LIMIT_WORDS = {
+    "context": ("The longest context", " tokens"),
+    "batch": ("The largest batch", " rows at once"),
+    "hardware": ("The smallest hardware", ""),
+}
 
-@dataclass(frozen=True)
-class _Report:
-    estimator: Estimator
-    outcome: Outcome
-    fields: dict[str, Any]
-    show: Callable[[Console], None]
-    require: Callable[[], None]
+
+class _Report(Protocol):
+    """The plan for the user's own job, whichever engine it is for."""
+
+    @property
+    def estimator(self) -> Estimator:
+        """Return what made the plan, which can plan variations of the job too."""
+
+    @property
+    def outcome(self) -> Outcome:
+        """Return the plan, and whether it fits."""
+
+    def json_fields(self) -> dict[str, Any]:
+        """Return the plan as `--json` prints it."""
+
+    def show(self, console: Console) -> None:
+        """Print the plan."""
+
+    def require(self) -> None:
+        """Raise unless the plan can be carried out."""
 
 
 def plan(
-    plan_request: PlanRequest,
-    engine: str | None,
-    question: str | None,
-    plot: Path | None,
-    *,
-    as_json: bool,
+    request: PlanRequest, *, engine: str | None, find: str | None, plot: Path | None, as_json: bool
 ) -> None:
-    terminal, console = Terminal(), make_console(stderr=False)
+    """Print the plan for a job in outsize or in another `engine`, and raise if it does not fit.
+
+    With `find`, the job's limits follow the plan. Without, outsize's alternatives do.
+    """
+    terminal = Terminal()
+    console = make_console(stderr=False)
     console.quiet = as_json
-    report = (
-        _about_engine(engine, plan_request, terminal)
-        if engine
-        else _about_outsize(plan_request, terminal)
-    )
-    estimator, outcome, machine = report.estimator, report.outcome, plan_request.machine
+    report: _Report
+    if engine:
+        report = _EngineReport(engine, request, terminal)
+    else:
+        report = _OutsizeReport(request, terminal)
+    json_fields = report.json_fields()
     report.show(console)
+
+    machine = request.machine
     if machine:
-        _show_machine(console, machine)
-    fields = report.fields | {
-        "hardware": machine and machine.name,
-        "estimated": bool(machine and not machine.is_measured),
-    }
-    terminal.console.quiet = True  # what follows is about other jobs than the user's
-    if question:
-        fields["found"] = found = limits.find(question, estimator, plan_request, outcome)
-        _show_limits(console, question, found)
+        _show_machine_notes(console, machine)
+    json_fields["hardware"] = machine.name if machine else None
+    json_fields["estimated"] = machine is not None and not machine.is_measured
+
+    terminal.console.quiet = True  # Any later warning is about another job than the user's.
+    limits = []
+    if find:
+        limits = find_limits(find, report.estimator, request, report.outcome)
+        json_fields["found"] = limits
+        _show_limits(console, find, limits)
     elif not engine:
-        fields["alternatives"] = others = alternatives(estimator, plan_request, outcome)
-        _show_alternatives(console, others, outcome)
+        alternatives = find_alternatives(report.estimator, request, report.outcome)
+        json_fields["alternatives"] = alternatives
+        _show_alternatives(console, alternatives, report.outcome)
     if plot:
-        title = f"{plan_request.model} on {machine.name if machine else 'this machine'}"
-        _write(
-            plot, plan_plot(title, outcome.plan, speed_curve(estimator, plan_request, outcome.plan))
-        )
+        _write_plot(plot, report, request)
+
     if as_json:
-        print(json.dumps(fields, default=asdict))
-    if not fields.get("found"):
+        print(json.dumps(json_fields, default=asdict))
+    if not limits:  # A limit that was found answers the question, even if this job does not fit.
         report.require()
 
 
-def _about_outsize(plan_request: PlanRequest, terminal: Terminal) -> _Report:
-    estimator = (
-        TrainingEstimator(plan_request, terminal)
-        if plan_request.train_config
-        else GenerationEstimator(plan_request, terminal)
-    )
-    outcome = estimator.attempt(plan_request)
-    own = outcome.plan
-    formats = estimator.setup.quant_formats
+class _OutsizeReport:
+    """The plan that outsize itself would carry out, for generation or for training."""
 
-    def show(console: Console) -> None:
-        if not own.fits:
+    def __init__(self, request: PlanRequest, terminal: Terminal) -> None:
+        self._request = request
+        self.estimator = estimator_for(request, terminal)
+        self.outcome = self.estimator.attempt(request)
+
+    def json_fields(self) -> dict[str, Any]:
+        """Return the plan as `--json` prints it."""
+        return _plan_fields(self.outcome.plan) | {"formats": self.estimator.setup.quant_formats}
+
+    def show(self, console: Console) -> None:
+        """Print the plan and its command, if it fits."""
+        estimator = self.estimator
+        job_plan = self.outcome.plan
+        if not job_plan.fits:
             return
-        if isinstance(estimator, TrainingEstimator) and isinstance(own, TrainPlan):
-            train.show_plan(console, estimator.setup, own, plan_request.loop_config.steps)
-        elif isinstance(estimator, GenerationEstimator) and isinstance(own, Plan):
-            start.show_plan(console, estimator.setup, estimator.workload, own)
-        console.print(f"Run    {own.command}")
+        if isinstance(estimator, TrainingEstimator) and isinstance(job_plan, TrainPlan):
+            show_training_plan(console, estimator.setup, job_plan, self._request.loop_config.steps)
+        elif isinstance(estimator, GenerationEstimator) and isinstance(job_plan, Plan):
+            workload = request_workload(estimator.setup, self._request)
+            show_generation_plan(console, estimator.setup, workload, job_plan)
+        console.print(f"Run    {job_plan.command}")
 
-    def require() -> None:
-        estimator.require(cast(Any, own))
+    def require(self) -> None:
+        """Raise unless the plan can be carried out."""
+        self.estimator.require(self.outcome.plan)
 
-    return _Report(estimator, outcome, plan_fields(own) | {"formats": formats}, show, require)
 
+class _EngineReport:
+    """An estimate of what vLLM or transformers would do with the job."""
 
-def _about_engine(name: str, plan_request: PlanRequest, terminal: Terminal) -> _Report:
-    engine = EngineEstimator(name, plan_request, terminal)
-    outcome = engine.attempt(plan_request)
-    advice = outcome.plan
-    assert isinstance(advice, EngineEstimate)
-    command, way_out = (advice.command, "") if advice.fits else _way_out(plan_request, terminal)
-    fields = plan_fields(advice) | {
-        "engine": engine.name,
-        "parameters": engine.model.parameters,
-        "command": command,
-    }
+    def __init__(self, engine: str, request: PlanRequest, terminal: Terminal) -> None:
+        self.estimator = EngineEstimator(engine, request, terminal)
+        self.outcome = self.estimator.attempt(request)
+        assert isinstance(self.outcome.plan, EngineEstimate)
+        self._estimate = self.outcome.plan
+        self._command = self._estimate.command
+        self._fallback_advice = ""
+        if not self._estimate.fits:
+            self._command, self._fallback_advice = _outsize_fallback(request, terminal)
 
-    def show(console: Console) -> None:
-        console.print(f"{engine.model.name} in {engine.name}", style="bold")
-        console.print(describe_weights(engine.model.parameters, advice.weights_bytes) + "\n")
-        show_tiers(console, advice)
+    def json_fields(self) -> dict[str, Any]:
+        """Return the estimate as `--json` prints it. If it does not fit, the command is ours."""
+        return _plan_fields(self._estimate) | {
+            "engine": self.estimator.name,
+            "parameters": self.estimator.model.parameters,
+            "command": self._command,
+            "flags": self._estimate.flags if self._estimate.fits else "",
+        }
+
+    def show(self, console: Console) -> None:
+        """Print the engine's memory and, if the job fits, its speed and command."""
+        estimate = self._estimate
+        model = self.estimator.model
+        console.print(f"{model.name} in {self.estimator.name}", style="bold")
+        console.print(describe_weights(model.parameters, estimate.weights_bytes) + "\n")
+        show_tiers(console, estimate)
         console.print()
-        if advice.fits:
-            console.print(f"Speed  at best about {format_rate(advice.tokens_per_second)}")
-            console.print(f"Flags  {advice.flags}\nRun    {advice.command}")
-            for note in advice.notes:
-                console.print(f"Note   {note}")
+        if not estimate.fits:
+            return
+        console.print(f"Speed  at best about {format_rate(estimate.tokens_per_second)}")
+        console.print(f"Flags  {estimate.flags}")
+        console.print(f"Run    {estimate.command}")
+        for note in estimate.notes:
+            console.print(f"Note   {note}")
 
-    def require() -> None:
-        if not advice.fits:
+    def require(self) -> None:
+        """Raise unless the engine can fit the job."""
+        if not self._estimate.fits:
             raise BudgetError(
-                f"{engine.name} cannot fit {engine.model.name}: {_shortfall(advice)}. {way_out}"
+                f"{self.estimator.name} cannot fit {self.estimator.model.name}: "
+                f"{_describe_shortfall(self._estimate)}. {self._fallback_advice}"
             )
 
-    return _Report(engine, outcome, fields | ({} if advice.fits else {"flags": ""}), show, require)
+
+def _plan_fields(job_plan: AnyPlan) -> dict[str, Any]:
+    """Return the public fields of a plan, which are all but its layout."""
+    names = [field.name for field in fields(job_plan) if field.name != "layout"]
+    values = {name: getattr(job_plan, name) for name in names}
+    values["parts"] = [
+        {"tier": part.tier, "name": part.name, "bytes": part.num_bytes} for part in job_plan.parts
+    ]
+    return values
 
 
-def _shortfall(advice: EngineEstimate) -> str:
-    least, budget = advice.minimum, advice.budget
-    tier = Tier.RAM if least.ram > budget.ram or not budget.vram else Tier.VRAM
-    needed_bytes, budget_bytes = (
-        (least.ram, budget.ram) if tier is Tier.RAM else (max(least.vram), min(budget.vram))
+def _describe_shortfall(estimate: EngineEstimate) -> str:
+    """Return words for what an engine needs in the tier that is too small, and for what it has."""
+    if estimate.minimum.ram > estimate.budget.ram or not estimate.budget.vram:
+        tier = Tier.RAM
+        where = "on a host"
+        needed_bytes = estimate.minimum.ram
+        budget_bytes = estimate.budget.ram
+    else:
+        tier = Tier.VRAM
+        where = "on each GPU"
+        needed_bytes = max(estimate.minimum.vram)
+        budget_bytes = min(estimate.budget.vram)
+    parts = [part for part in estimate.parts if part.tier is tier]
+    breakdown = ", ".join(f"{format_size(part.num_bytes)} for {part.name}" for part in parts)
+    return (
+        f"it needs {format_size(needed_bytes)} {where} ({breakdown}), "
+        f"and may use {format_size(budget_bytes)}"
     )
-    shares = ", ".join(
-        f"{format_size(part.num_bytes)} for {part.name}"
-        for part in advice.parts
-        if part.tier is tier
-    )
-    where = "on a host" if tier is Tier.RAM else "on each GPU"
-    return f"it needs {format_size(needed_bytes)} {where} ({shares}), and may use {format_size(budget_bytes)}"
 
 
-def _way_out(plan_request: PlanRequest, terminal: Terminal) -> tuple[str, str]:
-    """outsize's command for the same job, and a sentence about it."""
+def _outsize_fallback(request: PlanRequest, terminal: Terminal) -> tuple[str, str]:
+    """Return outsize's command for a job that another engine cannot fit, and a sentence on it."""
     try:
-        estimator = (
-            TrainingEstimator(plan_request, terminal)
-            if plan_request.train_config
-            else GenerationEstimator(plan_request, terminal)
-        )
-        own = estimator.attempt(plan_request).plan
-        own = (
-            own
-            if own.fits
-            else estimator.attempt(replace(plan_request.changed(ranks=1, parallel="auto"))).plan
-        )
+        estimator = estimator_for(request, terminal)
+        job_plan = estimator.attempt(request).plan
+        if not job_plan.fits:
+            job_plan = estimator.attempt(request.on_one_rank()).plan
     except InputError as error:
         return "", f"Nor can outsize: {error}"
-    if not own.fits:
+    if not job_plan.fits:
         return "", "Nor can outsize. Leave out --engine to see what it needs."
-    return own.command, f"outsize can, at about {format_rate(own.tokens_per_second)}: {own.command}"
+    rate = format_rate(job_plan.tokens_per_second)
+    return job_plan.command, f"outsize can, at about {rate}: {job_plan.command}"
 
 
-def _show_machine(console: Console, machine: Machine) -> None:
+def _show_machine_notes(console: Console, machine: Machine) -> None:
+    """Say where the figures for another machine come from."""
     if machine.is_measured:
-        return console.print(f"Note   Speeds come from the rates in {machine.name}.")
-    unverified = f" Unverified: {machine.unverified}." * bool(machine.unverified)
-    console.print(
-        f"Note   Speeds are estimates, from the nominal rates of {machine.name}.{unverified}"
-    )
+        console.print(f"Note   Speeds come from the rates in {machine.name}.")
+        return
+    note = f"Speeds are estimates, from the nominal rates of {machine.name}."
+    if machine.unverified:
+        note += f" Unverified: {machine.unverified}."
+    console.print(f"Note   {note}")
     if machine.ram_is_assumed:
         size = format_size(machine.hardware.cpu.total_bytes)
         console.print(f"Note   A host is taken to have {size} of RAM. Give --ram if it has not.")
 
 
-def _show_alternatives(console: Console, others: list[Alternative], outcome: Outcome) -> None:
-    for other in others:
-        ratio = f" ({other.tokens_per_second / outcome.plan.tokens_per_second:.2g}x)" * outcome.fits
-        console.print(
-            f"\nOr     {other.name}: about {format_rate(other.tokens_per_second)}{ratio}, {other.quality}"
-        )
-        console.print(f"       {other.command}")
+def _show_alternatives(console: Console, alternatives: list[Alternative], outcome: Outcome) -> None:
+    for alternative in alternatives:
+        speed = format_rate(alternative.tokens_per_second)
+        if outcome.fits:
+            speedup = alternative.tokens_per_second / outcome.plan.tokens_per_second
+            speed += f" ({speedup:.2g}x)"
+        console.print(f"\nOr     {alternative.name}: about {speed}, {alternative.quality}")
+        console.print(f"       {alternative.command}")
 
 
-def _show_limits(console: Console, question: str, found: list[limits.Limit]) -> None:
-    title, unit = {
-        "context": ("longest", " tokens"),
-        "batch": ("largest", " rows at once"),
-        "hardware": ("smallest", ""),
-    }[question]
-    console.print(f"\nThe {title} {question}{'' if found else ': none fits'}", style="bold")
-    for limit in found:
+def _show_limits(console: Console, question: str, limits: list[Limit]) -> None:
+    heading, unit = _LIMIT_WORDS[question]
+    if not limits:
+        heading += ": none fits"
+    console.print(f"\n{heading}", style="bold")
+    for limit in limits:
         value = f"{limit.value:,}" if isinstance(limit.value, int) else limit.value
-        how = "all resident" if limit.is_resident else "with streaming"
-        console.print(
-            f"  {value}{unit}, {how}: about {format_rate(limit.tokens_per_second)}\n    {limit.command}"
-        )
+        placement = "all resident" if limit.is_resident else "with streaming"
+        console.print(f"  {value}{unit}, {placement}: about {format_rate(limit.tokens_per_second)}")
+        console.print(f"    {limit.command}")
 
 
-def _write(path: Path, svg: str) -> None:
+def _write_plot(path: Path, report: _Report, request: PlanRequest) -> None:
+    machine_name = request.machine.name if request.machine else "this machine"
+    curve = speed_curve(report.estimator, request, report.outcome.plan)
+    svg = draw_plan(f"{request.model} on {machine_name}", report.outcome.plan, curve)
     try:
         path.write_text(svg, encoding="utf-8")
     except OSError as error:

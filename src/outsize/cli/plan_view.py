@@ -1,23 +1,19 @@
-"""The picture of a plan that every job shows before it starts."""
-
-import sys
-from dataclasses import fields
-from typing import Any
+"""Draws the memory of a plan, with a bar for each tier. Every job shows that before it starts."""
 
 from rich.console import Console
 from rich.text import Text
 
-from outsize.cli.terminal import Terminal
-from outsize.errors import OutsizeError
 from outsize.inference.startup.setup import Setup
-from outsize.planner.inputs import MemoryUsage
+from outsize.planner.hardware import Hardware
 from outsize.planner.plan import Plan, Tier
 from outsize.planner.training.plan import TrainPlan
 from outsize.tools.advice.plan_request import AnyPlan
 from outsize.utils.units import format_size, size_flag
 
-_BAR_WIDTH = 40
-_LOOKS = {
+_BAR_COLUMNS = 40
+_LABEL_COLUMNS = 7
+# The symbol and the colour of each part of a plan, in the order in which a bar shows them.
+_PART_STYLES = {
     "runtime": ("▒", "bright_black"),
     "weights": ("█", "cyan"),
     "draft": ("▉", "blue"),
@@ -35,124 +31,126 @@ _LOOKS = {
 }
 
 
-def plan_fields(plan: AnyPlan) -> dict[str, Any]:
-    values = {
-        field.name: getattr(plan, field.name) for field in fields(plan) if field.name != "layout"
-    }
-    values["parts"] = [
-        {"tier": tier, "name": name, "bytes": num_bytes} for tier, name, num_bytes in plan.parts
-    ]
-    return values
-
-
-def ask(terminal: Terminal, worry: str) -> None:
-    """Only at a terminal."""
-    if sys.stdin.isatty() and terminal.console.is_terminal:
-        terminal.console.print(f"{worry} Go on? [y/N] ", end="")
-        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
-            raise OutsizeError("Stopped before any weights were read.")
-
-
-def describe_peaks(planned: MemoryUsage, measured: MemoryUsage) -> str:
-    tiers = zip(
-        ("RAM", "VRAM"),
-        (measured.ram, *sorted(measured.vram, reverse=True)),
-        (planned.ram, *sorted(planned.vram, reverse=True)),
-        strict=False,
-    )
-    return ", ".join(
-        f"peak {tier} {format_size(used)} of {format_size(most)} planned"
-        for tier, used, most in tiers
-    )
-
-
-def min_flags(plan: Plan | TrainPlan) -> str:
-    return " ".join(
-        [
-            f"--ram {size_flag(plan.minimum.ram)}",
-            *(f"--vram {size_flag(n)}" for n in sorted(plan.minimum.vram)[-1:]),
-        ]
-    )
-
-
 def show_memory(console: Console, setup: Setup, plan: Plan | TrainPlan) -> None:
-    ranks = plan.ranks
-    hardware, dtype = (
-        setup.environment.hardware,
-        str(setup.traced_model.dtype).removeprefix("torch."),
-    )
-    processor = (
-        f"{hardware.threads} CPU threads ({hardware.kernels or 'PyTorch'})"
-        if ranks == 1
-        else f"{ranks} CPU ranks"
-    )
-    processor = f"{ranks} x " * (ranks > 1) + hardware.gpu.name if hardware.gpu else processor
+    """Print the model, the processors that it will run on, and where its bytes go."""
+    weights = describe_weights(plan.parameters, plan.weights_bytes)
+    if setup.quant_formats:
+        weights += f" ({', '.join(setup.quant_formats)})"
+    dtype = str(setup.traced_model.dtype).removeprefix("torch.")
+    processors = _describe_processors(setup.environment.hardware, plan.ranks)
     console.print(setup.bundle.source.name, style="bold")
-    formats = ", ".join(setup.quant_formats)
-    weights = describe_weights(plan.parameters, plan.weights_bytes) + f" ({formats})" * bool(
-        formats
-    )
-    console.print(f"{weights}, {dtype} on {processor}\n")
+    console.print(f"{weights}, {dtype} on {processors}\n")
     show_tiers(console, plan)
     if setup.quant_cache_bytes:
-        state = (
-            "made earlier"
-            if setup.made_quant_cache_bytes and not setup.environment.machine
-            else "to make first"
-        )
-        console.print(
-            f"Cache  {format_size(setup.quant_cache_bytes)} of {setup.options.quantize} weights on disk, {state}"
-        )
+        is_made = setup.made_quant_cache_bytes and not setup.environment.machine
+        state = "made earlier" if is_made else "to make first"
+        size = format_size(setup.quant_cache_bytes)
+        console.print(f"Cache  {size} of {setup.options.quantize} weights on disk, {state}")
 
 
-def describe_weights(parameters: int, weights_bytes: int) -> str:
-    count = (
-        f"{parameters / 1e9:.1f}B" if parameters >= 1e9 else f"{round(parameters / 1e6, 2):.3g}M"
-    )
+def _describe_processors(hardware: Hardware, num_ranks: int) -> str:
+    if hardware.gpu and num_ranks > 1:
+        return f"{num_ranks} x {hardware.gpu.name}"
+    if hardware.gpu:
+        return hardware.gpu.name
+    if num_ranks > 1:
+        return f"{num_ranks} CPU ranks"
+    return f"{hardware.threads} CPU threads ({hardware.kernels or 'PyTorch'})"
+
+
+def describe_weights(num_parameters: int, weights_bytes: int) -> str:
+    """Return words such as "8.0B parameters, 14.96 GiB of weights"."""
+    if num_parameters >= 1e9:
+        count = f"{num_parameters / 1e9:.1f}B"
+    else:
+        count = f"{round(num_parameters / 1e6, 2):.3g}M"
     return f"{count} parameters, {format_size(weights_bytes)} of weights"
 
 
+def minimum_budget_flags(plan: Plan | TrainPlan) -> str:
+    """Return the flags for the smallest budget that the job fits in."""
+    flags = f"--ram {size_flag(plan.minimum.ram)}"
+    if plan.minimum.vram:
+        flags += f" --vram {size_flag(max(plan.minimum.vram))}"
+    return flags
+
+
+def show_download(console: Console, plan: Plan | TrainPlan) -> None:
+    """Print how much has to be downloaded, if anything does."""
+    if plan.download_bytes:
+        console.print(f"Fetch  {format_size(plan.download_bytes)} to download first")
+
+
 def show_tiers(console: Console, plan: AnyPlan) -> None:
-    """GPUs that are used alike share a bar."""
-    plans: list[AnyPlan] = (
-        [member.plan for member in plan.layout.members] if isinstance(plan, Plan) else []
-    )
-    for own in {(own.planned_peak.vram, own.budget.vram): own for own in plans or [plan]}.values():
-        for vram_bytes, max_bytes in zip(
-            own.planned_peak.vram[:1], own.budget.vram[:1], strict=True
-        ):
-            _show_tier(
-                console,
-                own,
-                Tier.VRAM,
-                max_bytes,
-                f"{format_size(vram_bytes)} of {format_size(max_bytes)}",
-            )
-    ram_caption = f"{format_size(plan.planned_peak.ram)} of {format_size(plan.budget.ram)}"
-    _show_tier(console, plan, Tier.RAM, plan.budget.ram, ram_caption)
-    if on_disk := {part.name: part.num_bytes for part in plan.parts if part.tier is Tier.DISK}:
-        caption = ", ".join(
-            f"{format_size(num_bytes)} of {name}" for name, num_bytes in on_disk.items()
+    """Print a bar for each tier that is used. GPUs that are used alike share one."""
+    for gpu_plan in _distinct_gpu_plans(plan):
+        _show_budgeted_tier(
+            console,
+            gpu_plan,
+            Tier.VRAM,
+            planned_bytes=gpu_plan.planned_peak.vram[0],
+            budget_bytes=gpu_plan.budget.vram[0],
         )
-        full_bytes = sum(part.num_bytes for part in plan.parts if part.name in on_disk)
-        _show_tier(console, plan, Tier.DISK, full_bytes, f"{caption}, streamed")
-
-
-def _show_tier(console: Console, plan: AnyPlan, tier: Tier, full_bytes: int, caption: str) -> None:
-    sizes = {part.name: part.num_bytes for part in plan.parts if part.tier is tier}
-    bar, legend, total_bytes = Text(), Text(" " * 7), 0
-    for name, (symbol, style) in _LOOKS.items():
-        if name in sizes:
-            total_bytes += sizes[name]
-            bar.append(
-                symbol * (min(_BAR_WIDTH, round(_BAR_WIDTH * total_bytes / full_bytes)) - len(bar)),
-                style,
-            )
-            legend.append(symbol, style).append(f" {name} {format_size(sizes[name])}  ")
-    bar.append("·" * (_BAR_WIDTH - len(bar)), "bright_black")
-    console.print(
-        Text.assemble(f"{'Disk' if tier is Tier.DISK else tier.name:7}", bar, f"  {caption}")
+    _show_budgeted_tier(
+        console, plan, Tier.RAM, planned_bytes=plan.planned_peak.ram, budget_bytes=plan.budget.ram
     )
-    if tier is not Tier.DISK:
-        legend.rstrip()
-        console.print(legend)
+    _show_disk(console, plan)
+
+
+def _distinct_gpu_plans(plan: AnyPlan) -> list[AnyPlan]:
+    """Return one rank's plan for each different peak and budget of VRAM."""
+    rank_plans: list[AnyPlan] = [plan]
+    if isinstance(plan, Plan) and plan.layout.members:
+        rank_plans = [member.plan for member in plan.layout.members]
+    distinct = {(each.planned_peak.vram, each.budget.vram): each for each in rank_plans}
+    return [each for each in distinct.values() if each.planned_peak.vram]
+
+
+def _show_budgeted_tier(
+    console: Console, plan: AnyPlan, tier: Tier, *, planned_bytes: int, budget_bytes: int
+) -> None:
+    """Print a bar whose whole width is the tier's budget, and its legend."""
+    bytes_by_part = _bytes_by_part(plan, tier)
+    bar = _draw_bar(bytes_by_part, budget_bytes)
+    caption = f"{format_size(planned_bytes)} of {format_size(budget_bytes)}"
+    console.print(Text.assemble(tier.name.ljust(_LABEL_COLUMNS), bar, f"  {caption}"))
+    console.print(_draw_legend(bytes_by_part))
+
+
+def _show_disk(console: Console, plan: AnyPlan) -> None:
+    """Print a bar that shows how much of the parts that are streamed from disk lies there."""
+    bytes_by_part = _bytes_by_part(plan, Tier.DISK)
+    if not bytes_by_part:
+        return
+    all_tiers_bytes = sum(part.num_bytes for part in plan.parts if part.name in bytes_by_part)
+    bar = _draw_bar(bytes_by_part, all_tiers_bytes)
+    amounts = [f"{format_size(num_bytes)} of {name}" for name, num_bytes in bytes_by_part.items()]
+    caption = f"{', '.join(amounts)}, streamed"
+    console.print(Text.assemble("Disk".ljust(_LABEL_COLUMNS), bar, f"  {caption}"))
+
+
+def _bytes_by_part(plan: AnyPlan, tier: Tier) -> dict[str, int]:
+    return {part.name: part.num_bytes for part in plan.parts if part.tier is tier}
+
+
+def _draw_bar(bytes_by_part: dict[str, int], full_width_bytes: int) -> Text:
+    bar = Text()
+    drawn_bytes = 0
+    for name, (symbol, style) in _PART_STYLES.items():
+        if name in bytes_by_part:
+            # Rounding the running total keeps the errors of the parts from adding up.
+            drawn_bytes += bytes_by_part[name]
+            end_column = min(_BAR_COLUMNS, round(_BAR_COLUMNS * drawn_bytes / full_width_bytes))
+            bar.append(symbol * (end_column - len(bar)), style)
+    bar.append("·" * (_BAR_COLUMNS - len(bar)), "bright_black")
+    return bar
+
+
+def _draw_legend(bytes_by_part: dict[str, int]) -> Text:
+    legend = Text(" " * _LABEL_COLUMNS)
+    for name, (symbol, style) in _PART_STYLES.items():
+        if name in bytes_by_part:
+            legend.append(symbol, style)
+            legend.append(f" {name} {format_size(bytes_by_part[name])}  ")
+    legend.rstrip()
+    return legend

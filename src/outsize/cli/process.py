@@ -1,4 +1,4 @@
-"""A command's process: its garbage, its place among ranks, and its end."""
+"""What a command does to its own process: garbage collection, its part among ranks, and exiting."""
 
 import contextlib
 import gc
@@ -11,10 +11,18 @@ from typing import NoReturn
 from outsize.distributed.rank_info import shared_rank_info
 from outsize.options import Options
 
+INTERRUPTED_EXIT_CODE = 130  # As in a shell, it is 128 plus the number of SIGINT.
+STDERR_FD = 2  # A signal handler writes straight to this, since buffered streams are not reentrant.
+
+_SHOW_CURSOR = b"\x1b[?25h"
+
 
 @contextlib.contextmanager
-def lasting() -> Iterator[None]:
-    """Hides what is made here from the garbage collector, whose walks through torch take a third of a plan's time."""
+def hidden_from_gc() -> Iterator[None]:
+    """Keep the garbage collector from ever walking the objects that exist after the block.
+
+    It is for imports. The collector's walks through torch would take a third of a plan's time.
+    """
     gc.disable()
     try:
         yield
@@ -25,26 +33,36 @@ def lasting() -> Iterator[None]:
 
 
 def lead_or_follow(options: Options) -> Options:
-    """Under torchrun, rank 0 carries out the command, and the others take its orders until it ends."""
-    if not (place := shared_rank_info(options.ranks, by_default=True)):
+    """Return the options for carrying out the command, with `ranks` as torchrun has set it.
+
+    Under torchrun only rank 0 returns. The other ranks serve it, and exit when it ends.
+    """
+    rank_info = shared_rank_info(options.ranks, by_default=True)
+    if not rank_info:
         return options
-    if place.rank:
+    if rank_info.rank != 0:
         from outsize.distributed.worker_main import follow
 
-        follow(place)
-    return replace(options, ranks=place.world_size)
+        follow(rank_info)
+    return replace(options, ranks=rank_info.world_size)
 
 
-def exit_now(code: int) -> NoReturn:
-    """At once: nothing is left to clean up, and unloading torch would take a second."""
+def exit_now(exit_code: int) -> NoReturn:
+    """Flush the output, and end the process at once.
+
+    Nothing is left to clean up by then, and unloading torch would take a second.
+    """
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError):
             stream.flush()
-    os._exit(code)
+    os._exit(exit_code)
 
 
-def interrupt(*_: object) -> NoReturn:
-    """A raised KeyboardInterrupt could be swallowed by a library, or wait for a thread."""
-    if os.isatty(2):
-        os.write(2, b"\x1b[?25h\n")  # a progress bar may have hidden the cursor
-    os._exit(130)
+def exit_on_interrupt(*_: object) -> NoReturn:
+    """Handle SIGINT by ending the process.
+
+    A raised KeyboardInterrupt could be swallowed by a library, or wait for a thread.
+    """
+    if os.isatty(STDERR_FD):
+        os.write(STDERR_FD, _SHOW_CURSOR + b"\n")  # A progress bar may have hidden the cursor.
+    os._exit(INTERRUPTED_EXIT_CODE)

@@ -1,4 +1,4 @@
-"""`outsize serve`."""
+"""`outsize serve`: loads a model behind the HTTP server, and runs it until SIGTERM drains it."""
 
 import json
 import signal
@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
 
-from outsize.cli.plan_view import describe_peaks
-from outsize.cli.start import confirmed_plan, prepared
+from outsize.cli.figures import describe_peaks
+from outsize.cli.start import confirmed_plan, open_for_generation
 from outsize.cli.terminal import Terminal
 from outsize.options import Options
 from outsize.planner.plan import Plan
@@ -18,8 +18,8 @@ from outsize.serve.server import Server
 from outsize.utils.reporter import Advance
 
 
-class _Announcer(Terminal):
-    """Also tells `/health` the phase."""
+class _ServerTerminal(Terminal):
+    """A terminal that also tells the app how far loading has got, for `/health` to report."""
 
     def __init__(self, app: App) -> None:
         super().__init__()
@@ -27,48 +27,60 @@ class _Announcer(Terminal):
 
     @contextmanager
     def phase(self, label: str) -> Iterator[None]:
-        self._app.phase = label, None
+        """Show a task of unknown length."""
+        self._app.phase = (label, None)
         with super().phase(label):
             yield
 
     @contextmanager
     def progress(self, label: str, total: int, unit: str = "bytes") -> Iterator[Advance]:
-        def advance(amount: float) -> None:
-            self._app.phase = label, min(1.0, (self._app.phase[1] or 0) + amount / max(1, total))
-            show(amount)
+        """Show a task of known length, and yield a function that adds to the amount done."""
+        self._app.phase = (label, 0.0)
+        with super().progress(label, total, unit) as advance_bar:
 
-        self._app.phase = label, 0.0
-        with super().progress(label, total, unit) as show:
+            def advance(amount: float) -> None:
+                _, earlier_share = self._app.phase
+                share = (earlier_share or 0) + amount / max(1, total)
+                self._app.phase = (label, min(1.0, share))
+                advance_bar(amount)
+
             yield advance
 
 
 def serve(
-    model: str, options: Options, listener: Listener, queue: int, *, yes: bool, as_json: bool
+    model: str, options: Options, listener: Listener, queue_size: int, *, yes: bool, as_json: bool
 ) -> None:
-    server = Server(listener, queue)
-    terminal, plans = _Announcer(server.app), list[Plan]()
+    """Answer HTTP on `listener` at once, load the model, and return when the server has drained."""
+    server = Server(listener, queue_size)
+    terminal = _ServerTerminal(server.app)
     if listener.is_open_to_all:
         terminal.warn(
-            f"Anyone who can reach {listener.url} can use this model. Set --api-key or OUTSIZE_API_KEY."
+            f"Anyone who can reach {listener.url} can use this model. "
+            "Set --api-key or OUTSIZE_API_KEY."
         )
+    served_plan: Plan | None = None
 
     def on_ready(plan: Plan) -> None:
-        plans.append(plan)
+        nonlocal served_plan
+        served_plan = plan
         signal.signal(signal.SIGTERM, lambda *_: server.drain())
-        terminal.console.print(
-            f"Serving at {listener.url}. OpenAI's clients take {listener.url}/v1 as their base URL."
-        )
-        if as_json:
-            summary = {
-                "url": listener.url,
-                "context_tokens": plan.context_tokens,
-                "batch": plan.batch,
-            }
-            print(json.dumps(summary | {"planned_peak": asdict(plan.planned_peak)}), flush=True)
+        _announce(terminal, listener.url, plan, as_json=as_json)
 
-    with server.listening(), prepared(model, options, terminal) as builder:
+    with server.listening(), open_for_generation(model, options, terminal) as builder:
         make_plan = partial(confirmed_plan, builder, terminal=terminal, yes=yes)
-        measured = server.serve(builder, make_plan, on_ready)
-    terminal.console.print(
-        f"Stopped, {describe_peaks(plans[0].planned_peak, measured)}", style="bright_black"
-    )
+        measured_peak = server.serve(builder, make_plan, on_ready)
+    assert served_plan, "a server that returns has been ready"
+    terminal.note(f"Stopped, {describe_peaks(served_plan.planned_peak, measured_peak)}")
+
+
+def _announce(terminal: Terminal, url: str, plan: Plan, *, as_json: bool) -> None:
+    """Say that the server is ready, and where."""
+    terminal.console.print(f"Serving at {url}. OpenAI's clients take {url}/v1 as their base URL.")
+    if as_json:
+        summary = {
+            "url": url,
+            "context_tokens": plan.context_tokens,
+            "batch": plan.batch,
+            "planned_peak": asdict(plan.planned_peak),
+        }
+        print(json.dumps(summary), flush=True)

@@ -1,23 +1,26 @@
-"""`outsize train`."""
+"""`outsize train`: shows the plan, runs the training loop, and saves before it stops."""
 
 import json
 import os
 import shlex
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import asdict
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import typer
 from rich.console import Console
 
-from outsize.cli.plan_view import ask, describe_peaks, min_flags, show_memory
+from outsize.cli.figures import describe_peaks, peak_fields
+from outsize.cli.plan_view import minimum_budget_flags, show_download, show_memory
+from outsize.cli.process import INTERRUPTED_EXIT_CODE, STDERR_FD
 from outsize.cli.terminal import Terminal
 from outsize.distributed.rank_info import RankInfo
 from outsize.errors import OutsizeError
 from outsize.options import Options
+from outsize.planner.inputs import MemoryUsage
 from outsize.planner.training.plan import TrainPlan
 from outsize.train.config import LoopConfig, TrainConfig
 from outsize.train.engine import Step, TrainEngine
@@ -27,171 +30,230 @@ from outsize.train.ranks import joined
 from outsize.train.setup import TrainSetup, prepare_training
 from outsize.utils.units import TiB, format_seconds, format_size
 
-_SLOW_SECONDS = 24 * 3600
-_WEARING_BYTES = 30 * TiB  # about a twentieth of what an SSD of 1 TB is rated for
+# The command asks before it starts a run that takes longer, or writes more, than these.
+_SLOW_RUN_SECONDS = 24 * 3600
+_WEARING_BYTES = 30 * TiB  # That is about a twentieth of what an SSD of 1 TB is rated for.
 
 
-def show_plan(console: Console, setup: TrainSetup, plan: TrainPlan, steps: int | None) -> None:
-    show_memory(console, setup, plan)
-    train_config, layout = setup.train_config, plan.layout
-    mode = (
-        f"LoRA of rank {train_config.lora}"
-        if train_config.lora
-        else "from scratch"
-        if train_config.from_scratch
-        else "all weights"
-    )
-    mode += f", {'on' if layout.tiers else 'sharded over'} {plan.ranks} ranks" * (plan.ranks > 1)
-    mode += ", with CPU offload" * layout.offloads
-    console.print(
-        f"\nTrain  {mode}; {plan.batch} rows of {plan.seq_len:,} tokens a step, {layout.chunk_rows} at a time"
-    )
-    speed = f"about {format_seconds(plan.step_seconds)} a step, limited by {plan.bottleneck}"
-    console.print(
-        f"Speed  {speed}"
-        + (f"; {format_seconds(steps * plan.step_seconds)} for {steps:,} steps" if steps else "")
-    )
-    in_all = f", {format_size(steps * plan.written_bytes_per_step)} in all" if steps else ""
-    wear = f"{format_size(plan.written_bytes_per_step)} written to disk a step{in_all}"
-    checkpoint = f"a checkpoint is {format_size(plan.checkpoint_bytes)}"
-    console.print(
-        f"Wear   {wear if plan.written_bytes_per_step else 'a step writes nothing to disk'}; {checkpoint}"
-    )
-    console.print(f"Least  {min_flags(plan)}")
-    if plan.download_bytes:
-        console.print(f"Fetch  {format_size(plan.download_bytes)} to download first")
+@dataclass(frozen=True, kw_only=True)
+class TrainInput:
+    """What `train` is to learn from, how, and where the result goes."""
+
+    data: str | int
+    """A path or a hub id, or else a number of synthetic rows."""
+    out: Path
+    train_config: TrainConfig
+    loop_config: LoopConfig
 
 
 def train(
     model: str,
     options: Options,
-    train_config: TrainConfig,
-    loop_config: LoopConfig,
-    data: str | int,
-    out: Path,
-    place: RankInfo | None,
+    train_input: TrainInput,
+    rank_info: RankInfo | None,
     *,
     yes: bool,
     as_json: bool,
 ) -> None:
-    folder, terminal = OutputFolder(out), Terminal(quiet=bool(place and place.rank))
-    with joined(place, options.device) as ranks, ExitStack() as stack:
-        is_ours = ranks.gather(bool(folder.check()))[0]
+    """Train into a folder, or go on from its checkpoint. Every rank calls it, and rank 0 prints."""
+    folder = OutputFolder(train_input.out)
+    is_first_rank = rank_info is None or rank_info.rank == 0
+    terminal = Terminal(quiet=not is_first_rank)
+    with joined(rank_info, options.device) as ranks, ExitStack() as stack:
+        holds_a_run = ranks.gather(bool(folder.check()))[0]
         with terminal.spinning("Planning"):
-            setup = prepare_training(model, options, train_config, terminal, ranks)
-        if is_ours:  # so that the plan has the disk space that a killed run was using
-            stack.enter_context(folder.claimed(ranks, setup.bundle.source.path))
-        loop = TrainLoop(setup, data, loop_config, folder)
-        _confirm(terminal, setup, loop, yes)
-        if not is_ours:
-            stack.enter_context(folder.claimed(ranks, setup.bundle.source.path, must_be_new=True))
+            setup = prepare_training(model, options, train_input.train_config, terminal, ranks)
+        source_path = setup.bundle.source.path
+
+        # A folder that holds a run is claimed first, so that the plan has the disk space that a
+        # killed run was using. A new one is made only once the job is sure to start.
+        if holds_a_run:
+            stack.enter_context(folder.claimed(ranks, source_path))
+        loop = TrainLoop(setup, train_input.data, train_input.loop_config, folder)
+        _show_and_confirm(terminal, setup, loop, yes=yes)
+        if not holds_a_run:
+            stack.enter_context(folder.claimed(ranks, source_path, must_be_new=True))
+
         setup.download()
-        with closing(loop.start()) as run:
-            is_finished = _take_steps(loop, run, terminal, out)
-            steps, measured = run.progress.step, run.measured_peak()
+        with closing(loop.start()) as engine:
+            is_finished = _take_steps(loop, engine, terminal, train_input.out)
+            num_steps = engine.progress.step
+            measured_peak = engine.measured_peak()
     if not is_finished:
-        raise typer.Exit(130)
-    if as_json and ranks.place.rank == 0:
-        summary = {"steps": steps} | {name: finite(value) for name, value in loop.summary.items()}
-        peaks = {"planned_peak": asdict(loop.plan.planned_peak), "measured_peak": asdict(measured)}
-        print(json.dumps(summary | {"tokens_per_second": loop.tokens_per_second} | peaks))
-    words = [f"{steps:,} steps", *_describe_losses(loop.summary)]
-    words += [f"{loop.tokens_per_second:,.0f} tokens/s"] * bool(loop.tokens_per_second)
-    terminal.console.print(
-        ", ".join([*words, describe_peaks(loop.plan.planned_peak, measured)]), style="bright_black"
-    )
-    arguments = [model, "--adapter", str(out)] if train_config.lora else [str(out)]
-    if options.quantizes:  # The adapter was trained on the quantized weights.
-        arguments += ["--quantize", options.quantize]
-    use = shlex.join(arguments)
-    terminal.console.print(f"Try it with: outsize run {use}")
-    size = format_size(loop.plan.checkpoint_bytes)
-    terminal.console.print(
-        f"{out / 'checkpoints'} ({size}) is needed only to train further.", style="bright_black"
+        raise typer.Exit(INTERRUPTED_EXIT_CODE)
+
+    if as_json and is_first_rank:
+        _print_json(loop, num_steps, measured_peak)
+    _show_closing_line(terminal, loop, num_steps, measured_peak)
+    terminal.console.print(f"Try it with: {_run_command(model, options, train_input)}")
+    checkpoint_size = format_size(loop.plan.checkpoint_bytes)
+    terminal.note(
+        f"{train_input.out / 'checkpoints'} ({checkpoint_size}) is needed only to train further."
     )
 
 
-def _describe_losses(summary: dict[str, Any]) -> Iterator[str]:
-    loss, first, last = (
-        summary.get(name) for name in ("loss", "first_validation_loss", "validation_loss")
+def show_training_plan(
+    console: Console, setup: TrainSetup, plan: TrainPlan, num_steps: int | None
+) -> None:
+    """Print a plan's memory, speed and writes to disk, with totals if `num_steps` is known."""
+    show_memory(console, setup, plan)
+    console.print(
+        f"\nTrain  {_describe_mode(setup.train_config, plan)}; {plan.batch} rows of "
+        f"{plan.seq_len:,} tokens a step, {plan.layout.chunk_rows} at a time"
     )
-    if loss is not None:
-        yield f"loss {loss:.3f}"
-    if last is not None:
-        yield f"validation loss {last:.3f}" + ("" if first is None else f" from {first:.3f}")
+    speed = f"about {format_seconds(plan.step_seconds)} a step, limited by {plan.bottleneck}"
+    if num_steps:
+        speed += f"; {format_seconds(num_steps * plan.step_seconds)} for {num_steps:,} steps"
+    console.print(f"Speed  {speed}")
+    console.print(
+        f"Wear   {_describe_writes(plan, num_steps)}; "
+        f"a checkpoint is {format_size(plan.checkpoint_bytes)}"
+    )
+    console.print(f"Least  {minimum_budget_flags(plan)}")
+    show_download(console, plan)
 
 
-def _confirm(terminal: Terminal, setup: TrainSetup, loop: TrainLoop, yes: bool) -> None:
-    plan, steps = loop.plan, max(0, loop.steps - loop.saved_step)
-    show_plan(terminal.console, setup, plan, steps)
-    terminal.console.print(
-        f"\nResuming after step {loop.saved_step:,}." if loop.saved_step and steps else ""
-    )
-    if not steps:
+def _describe_mode(train_config: TrainConfig, plan: TrainPlan) -> str:
+    """Return words for what is trained, and for how the ranks share it."""
+    if train_config.lora:
+        mode = f"LoRA of rank {train_config.lora}"
+    elif train_config.from_scratch:
+        mode = "from scratch"
+    else:
+        mode = "all weights"
+    if plan.ranks > 1:
+        is_sharded = not plan.layout.tiers
+        mode += f", sharded over {plan.ranks} ranks" if is_sharded else f", on {plan.ranks} ranks"
+    if plan.layout.offloads:
+        mode += ", with CPU offload"
+    return mode
+
+
+def _describe_writes(plan: TrainPlan, num_steps: int | None) -> str:
+    if not plan.written_bytes_per_step:
+        return "a step writes nothing to disk"
+    writes = f"{format_size(plan.written_bytes_per_step)} written to disk a step"
+    if num_steps:
+        writes += f", {format_size(num_steps * plan.written_bytes_per_step)} in all"
+    return writes
+
+
+def _show_and_confirm(terminal: Terminal, setup: TrainSetup, loop: TrainLoop, *, yes: bool) -> None:
+    """Show the plan. Unless `yes`, ask before a run that is very long or would wear an SSD."""
+    plan = loop.plan
+    steps_left = max(0, loop.total_steps - loop.saved_step)
+    show_training_plan(terminal.console, setup, plan, steps_left)
+    terminal.console.print()
+    if loop.saved_step and steps_left:
+        terminal.console.print(f"Resuming after step {loop.saved_step:,}.")
+    if not steps_left:
         terminal.warn(
-            f"This run has taken {loop.saved_step:,} steps already. To go on, raise --steps or --epochs."
+            f"This run has taken {loop.saved_step:,} steps already. "
+            "To go on, raise --steps or --epochs."
         )
     if plan.batch < plan.ranks:
         terminal.warn(
             f"--batch is {plan.batch}, so some of the {plan.ranks} ranks have no row to work on."
         )
+
     if yes or plan.ranks > 1:
         return
-    if steps * plan.written_bytes_per_step > _WEARING_BYTES:
-        ask(
-            terminal,
-            f"This will write {format_size(steps * plan.written_bytes_per_step)}, which wears an SSD.",
-        )
-    elif steps * plan.step_seconds > _SLOW_SECONDS:
-        ask(terminal, f"This will take about {format_seconds(steps * plan.step_seconds)}.")
+    written_bytes = steps_left * plan.written_bytes_per_step
+    seconds = steps_left * plan.step_seconds
+    if written_bytes > _WEARING_BYTES:
+        terminal.confirm(f"This will write {format_size(written_bytes)}, which wears an SSD.")
+    elif seconds > _SLOW_RUN_SECONDS:
+        terminal.confirm(f"This will take about {format_seconds(seconds)}.")
 
 
-def _take_steps(loop: TrainLoop, run: TrainEngine, terminal: Terminal, out: Path) -> bool:
-    """Whether it got to the end."""
-
-    def resuming() -> str:
-        return (
-            f"Step {loop.saved_step:,} is safe in {out}, and the same command continues."
-            if loop.saved_step
-            else ""
-        )
-
+def _take_steps(loop: TrainLoop, engine: TrainEngine, terminal: Terminal, out: Path) -> bool:
+    """Train behind a progress bar. Return False if a signal stopped the run before its end."""
     with (
-        _stop_requests(terminal) as requests,
-        terminal.steps(run.progress.step, loop.steps) as show,
+        _catching_stop_signals(terminal) as should_stop,
+        terminal.training_progress(engine.progress.step, loop.total_steps) as show_step,
     ):
 
         def on_step(step: Step) -> None:
-            show(step.step, f"loss {step.loss:.3f}")
+            show_step(step.step, f"loss {step.loss:.3f}")
 
         try:
-            loop.train(run, lambda: bool(requests), on_step)
+            loop.train(engine, should_stop, on_step)
         except Interrupted:
-            terminal.console.print(f"Stopped. {resuming()}".strip())
+            terminal.console.print(_with_resume_advice("Stopped.", loop, out))
             return False
         except OutsizeError as error:
-            raise type(error)(f"{error} {resuming()}".strip()) from None
+            raise type(error)(_with_resume_advice(str(error), loop, out)) from None
     return True
 
 
+def _with_resume_advice(message: str, loop: TrainLoop, out: Path) -> str:
+    if not loop.saved_step:
+        return message
+    return f"{message} Step {loop.saved_step:,} is safe in {out}, and the same command continues."
+
+
 @contextmanager
-def _stop_requests(terminal: Terminal) -> Iterator[list[int]]:
-    """The first Ctrl-C or SIGTERM only asks. A second Ctrl-C ends the process at once."""
-    requests, earlier = (
-        list[int](),
-        {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)},
-    )
+def _catching_stop_signals(terminal: Terminal) -> Iterator[Callable[[], bool]]:
+    """Yield a function that says whether Ctrl-C or SIGTERM has asked for a stop.
 
-    def request(number: int, _: object) -> None:
-        if not requests and not terminal.console.quiet:
-            os.write(2, b"\nSaving first. Press Ctrl-C again to stop at once.\n")
-        requests.append(number)
-        signal.signal(signal.SIGINT, earlier[signal.SIGINT])
+    Only the first Ctrl-C is caught. A second one ends the process at once.
+    """
+    earlier_handlers = {each: signal.getsignal(each) for each in (signal.SIGINT, signal.SIGTERM)}
+    is_asked_to_stop = False
 
-    for number in earlier:
-        signal.signal(number, request)
+    def ask_to_stop(*_: object) -> None:
+        nonlocal is_asked_to_stop
+        if not is_asked_to_stop and not terminal.console.quiet:
+            os.write(STDERR_FD, b"\nSaving first. Press Ctrl-C again to stop at once.\n")
+        is_asked_to_stop = True
+        signal.signal(signal.SIGINT, earlier_handlers[signal.SIGINT])
+
+    for signal_number in earlier_handlers:
+        signal.signal(signal_number, ask_to_stop)
     try:
-        yield requests
+        yield lambda: is_asked_to_stop
     finally:
-        for number, handler in earlier.items():
-            signal.signal(number, handler)
+        for signal_number, handler in earlier_handlers.items():
+            signal.signal(signal_number, handler)
+
+
+def _print_json(loop: TrainLoop, num_steps: int, measured_peak: MemoryUsage) -> None:
+    losses = {name: finite(loss) for name, loss in loop.losses.items()}
+    summary = {
+        "steps": num_steps,
+        **losses,
+        "tokens_per_second": loop.tokens_per_second,
+        **peak_fields(loop.plan.planned_peak, measured_peak),
+    }
+    print(json.dumps(summary))
+
+
+def _show_closing_line(
+    terminal: Terminal, loop: TrainLoop, num_steps: int, measured_peak: MemoryUsage
+) -> None:
+    figures = [f"{num_steps:,} steps", *_describe_losses(loop.losses)]
+    if loop.tokens_per_second:
+        figures.append(f"{loop.tokens_per_second:,.0f} tokens/s")
+    figures.append(describe_peaks(loop.plan.planned_peak, measured_peak))
+    terminal.note(", ".join(figures))
+
+
+def _describe_losses(losses: dict[str, Any]) -> Iterator[str]:
+    loss = losses.get("loss")
+    if loss is not None:
+        yield f"loss {loss:.3f}"
+    validation_loss = losses.get("validation_loss")
+    first_validation_loss = losses.get("first_validation_loss")
+    if validation_loss is not None and first_validation_loss is not None:
+        yield f"validation loss {validation_loss:.3f} from {first_validation_loss:.3f}"
+    elif validation_loss is not None:
+        yield f"validation loss {validation_loss:.3f}"
+
+
+def _run_command(model: str, options: Options, train_input: TrainInput) -> str:
+    """Return the command that runs what has been trained."""
+    out = str(train_input.out)
+    arguments = [model, "--adapter", out] if train_input.train_config.lora else [out]
+    if options.quantizes:  # The adapter was trained on the quantized weights.
+        arguments += ["--quantize", options.quantize]
+    return f"outsize run {shlex.join(arguments)}"

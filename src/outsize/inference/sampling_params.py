@@ -1,15 +1,20 @@
-"""The settings that decide how tokens are chosen, and when an answer stops."""
+"""The settings that decide how tokens are chosen, and when an answer stops.
+
+The command line reads its flags from here, so this module imports torch for type checking alone.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, Protocol, Self
-
-import torch
+from typing import TYPE_CHECKING, Annotated, Any, Protocol, Self
 
 from outsize.errors import InputError
-from outsize.inference.factual_nucleus import FactualNucleus
-from outsize.options import flag, require_positive
+from outsize.options import CliFlag, flag, require_positive
+
+if TYPE_CHECKING:
+    import torch
+
+    from outsize.inference.factual_nucleus import FactualNucleus
 
 _UPPER_BOUNDS = {
     "temperature": math.inf,
@@ -27,19 +32,55 @@ class SamplingParams:
     """The sampling settings of the command line and the Python API.
 
     The fields and their defaults are public, and a batch's results file holds a digest of them.
+    A model's generation_config.json replaces these defaults, and the user's settings replace those.
     """
 
-    max_new_tokens: int | None = None
+    max_new_tokens: Annotated[
+        int | None,
+        CliFlag("Answer", "Default: the model's, or 512.", metavar="N"),
+    ] = None
     """With None, an answer may fill the context."""
-    temperature: float = 0.0
-    top_p: float = 1.0
-    top_k: int = 0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    seed: int | None = None
-    stop: str | Sequence[str] = ()
-    ignore_eos: bool = False
-    no_think: bool = False
+    temperature: Annotated[
+        float,
+        CliFlag("Answer", "0 is greedy. Default: the model's.", metavar="T"),
+    ] = 0.0
+    top_p: Annotated[
+        float,
+        CliFlag("Answer", "Sample from the likeliest tokens that sum to P.", metavar="P"),
+    ] = 1.0
+    top_k: Annotated[
+        int,
+        CliFlag("Answer", "Sample from the K likeliest tokens; 0 is all.", metavar="K"),
+    ] = 0
+    min_p: Annotated[
+        float,
+        CliFlag("Answer", "Drop tokens under P times the likeliest.", metavar="P"),
+    ] = 0.0
+    repetition_penalty: Annotated[
+        float,
+        CliFlag("Answer", "1 is none. Default: the model's.", metavar="X"),
+    ] = 1.0
+    seed: Annotated[
+        int | None,
+        CliFlag("Answer", "Makes sampling repeat.", metavar="N"),
+    ] = None
+    stop: Annotated[
+        str | Sequence[str],
+        CliFlag(
+            "Answer",
+            "End before this text. May be given again.",
+            metavar="TEXT",
+            parse_as=list[str],
+        ),
+    ] = ()
+    ignore_eos: Annotated[
+        bool,
+        CliFlag("Answer", "Go on past the end-of-text token."),
+    ] = False
+    no_think: Annotated[
+        bool,
+        CliFlag("Answer", "Turn a model's reasoning off."),
+    ] = False
     """Has the chat template tell a reasoning model to answer at once."""
 
     def __post_init__(self) -> None:
@@ -92,7 +133,7 @@ class SamplingParams:
 class TokenConstraint(Protocol):
     """Limits which tokens may come next in one answer, as a grammar does."""
 
-    def mask(self, logits: torch.Tensor) -> None:
+    def mask(self, logits: "torch.Tensor") -> None:
         """Set the logits of forbidden tokens to minus infinity, in place."""
 
     def accept(self, token: int) -> None:
@@ -127,7 +168,7 @@ class ExtraSamplingParams:
     min_new_tokens: int = 0
     make_constraint: Callable[[], TokenConstraint | None] | None = None
     """Called once for each answer, on the engine's thread."""
-    nucleus: FactualNucleus | None = None
+    nucleus: "FactualNucleus | None" = None
     """Turns on metaseq's temperature and top-p, which come before those of `SamplingParams`."""
 
 

@@ -1,4 +1,4 @@
-"""Steps of AdamW on a learner: clipping, loss scaling, and what to do about numbers that are not finite."""
+"""Takes steps of AdamW with any strategy: it clips, scales the loss, and skips bad steps."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -24,45 +24,70 @@ from outsize.train.strategies.sharded import ShardedStrategy
 from outsize.train.strategies.streamed import StreamedStrategy
 from outsize.train.strategy import AdamWStep, TrainBatch, TrainStrategy
 
-MAX_SKIPPED = 10
-_DIGESTS = {
+_MAX_SKIPPED_STEPS = 10  # So many in a row end the run.
+_CLIPPING_EPS = 1e-6  # torch's `clip_grad_norm_` adds the same to the norm.
+
+# float16's loss scale shrinks whenever the gradients overflow, and grows after a quiet while.
+_LOSS_SCALE_BACKOFF = 4
+_LOSS_SCALE_GROWTH = 2
+_LOSS_SCALE_GROWTH_STEPS = 500
+
+# These settings are stored as digests, which would mean nothing in a message.
+_DIGEST_MISMATCH_WORDS = {
     "model": "a different model",
     "data": "different data",
     "tokenizer": "a different tokenizer",
 }
-_UNSTATED = {"quantize": "none"}  # by runs from before there was such a setting
-_STEPS_TO_RAISE_SCALE = 500
+_SETTINGS_OF_OLD_CHECKPOINTS = {"quantize": "none"}  # They date from before these were stored.
+
+Poll = Callable[[], None]
+"""Is called now and then during a step, and may raise to abandon the step."""
+
+
+def _never_stop() -> None:
+    """Be a `Poll` that lets every step finish."""
 
 
 @dataclass(frozen=True)
 class Step:
-    """What one step did."""
+    """What one training step did."""
 
     step: int
     loss: float
     """The mean over the tokens that have labels, before the update."""
     grad_norm: float
-    """Before clipping."""
+    """The norm of the gradients before clipping."""
     lr: float
     skipped: bool
     """Whether the loss or a gradient was not finite, and so the weights were left as they were."""
 
 
-def require_same(found: Mapping[str, Any], wanted: Mapping[str, Any], place: Path) -> None:
-    found = {**_UNSTATED, **found} if found else found
-    for name, value in wanted.items():
-        if found.get(name, value) != value:
-            earlier, now = (
-                " ".join(map(str, v)) if isinstance(v, list) else v for v in (found[name], value)
-            )
-            cause = _DIGESTS.get(name) or f"{flag(name)} {earlier}, not {now}"
-            raise InputError(
-                f"{place} holds a run with {cause}. Train into another folder, or delete it."
-            )
+@dataclass(frozen=True)
+class _BackwardResult:
+    """What a forward and a backward pass found, summed over all the ranks."""
+
+    total_loss: float
+    scaled_squared_norm: float
+    """The squared norm of the gradients, which are `loss_scale` times too large."""
+    loss_scale: float
+
+    @property
+    def grad_norm(self) -> float:
+        """Return the norm of the true gradients."""
+        return math.sqrt(self.scaled_squared_norm) / self.loss_scale
+
+    @property
+    def is_finite(self) -> bool:
+        """Return whether the loss and all the gradients are finite."""
+        return math.isfinite(self.total_loss + self.scaled_squared_norm)
 
 
 class TrainEngine:
-    """The weights must be local. With several ranks, all of them make each call."""
+    """The state of training, loaded on a plan. The caller closes it.
+
+    The weights must be local. With several ranks, all of them make each call. `working` is a
+    folder for the state that is on disk, in place of the scratch folder.
+    """
 
     def __init__(
         self,
@@ -71,130 +96,192 @@ class TrainEngine:
         checkpoint: Checkpoint | None,
         working: Path | None = None,
     ) -> None:
-        self.plan, self._setup, self._ranks = plan, setup, setup.ranks
+        self.plan = plan
         self.settings = setup.resume_settings()
-        self._scales = setup.traced_model.dtype is torch.float16
         self.progress = Progress()
+        self._setup = setup
+        self._ranks = setup.ranks
+        self._scales_loss = setup.traced_model.dtype is torch.float16
         if checkpoint:
-            require_same(checkpoint.fields["settings"], self.settings, checkpoint.path)
-            self.progress = replace(checkpoint.progress)
+            require_same_settings(checkpoint.fields["settings"], self.settings, checkpoint.path)
+            self.progress = replace(checkpoint.progress)  # This is a copy, since steps change it.
         with ExitStack() as stack:
-            self._origin = origin = stack.enter_context(InitialState(setup, checkpoint))
+            self._initial_state = stack.enter_context(InitialState(setup, checkpoint))
             with checkpoint.opened(setup.units.trained) if checkpoint else nullcontext():
-                self.strategy = stack.enter_context(closing(self._start(origin, working)))
+                self.strategy = stack.enter_context(closing(self._start_strategy(working)))
             self._resources = stack.pop_all()
 
-    def _start(self, origin: InitialState, working: Path | None) -> TrainStrategy:
-        if not self.plan.layout.tiers:
-            return ShardedStrategy(self._setup, self.plan, origin)
+    def _start_strategy(self, state_folder: Path | None) -> TrainStrategy:
+        is_sharded = not self.plan.layout.tiers
+        if is_sharded:
+            return ShardedStrategy(self._setup, self.plan, self._initial_state)
         if self.plan.ranks > 1:
-            return ReplicatedStrategy(self._setup, self.plan, origin)
-        return StreamedStrategy(self._setup, self.plan, origin, working)
+            return ReplicatedStrategy(self._setup, self.plan, self._initial_state)
+        return StreamedStrategy(self._setup, self.plan, self._initial_state, state_folder)
 
     @contextmanager
-    def _working(self) -> Iterator[None]:
-        """Leaves the caller's random numbers as they were."""
+    def _using_state(self) -> Iterator[None]:
+        """Refuse a damaged state. Allow gradients, and leave the caller's random numbers alone."""
         if not self.strategy.is_whole:
             raise OutsizeError(
                 "An earlier failure left an update half done. Resume from the last checkpoint."
             )
         device = self._setup.device
-        with (
-            torch.random.fork_rng([device] if device.type == "cuda" else []),
-            torch.inference_mode(False),
-        ):
+        gpus = [device] if device.type == "cuda" else []
+        with torch.random.fork_rng(gpus), torch.inference_mode(False):
             yield
 
-    def step(self, batch: TrainBatch, lr: float, poll: Callable[[], None] = lambda: None) -> Step:
-        train_config, progress = self._setup.train_config, self.progress
-        [count] = self._ranks.sum(_count_targets(batch))
-        if not count:
+    def step(self, batch: TrainBatch, lr: float, poll: Poll = _never_stop) -> Step:
+        """Update the weights from this rank's rows, unless the loss or a gradient is not finite."""
+        [num_targets] = self._ranks.sum(_count_targets(batch))
+        if not num_targets:
             raise InputError("No token after the first has a label, so there is nothing to learn.")
-        with self._working():
-            scale = progress.loss_scale if self._scales else 1.0
-            while True:
-                own = self.strategy.gradients(
-                    batch, scale / count, train_config.seed * 2**32 + progress.step, poll
-                )
-                loss, squares = self._ranks.sum(*own)
-                if math.isfinite(squares) or not math.isfinite(loss) or scale <= 1:
-                    break
-                scale /= 4  # it overflowed, so try again
-            norm, is_finite = math.sqrt(squares) / scale, math.isfinite(loss + squares)
-            if is_finite:
-                progress.updates += 1
-                if self._scales and scale < progress.loss_scale:
-                    progress.loss_scale, progress.scaled_at = scale, progress.step
-                excess = (
-                    max(1.0, (norm + 1e-6) / train_config.max_grad_norm)
-                    if train_config.max_grad_norm
-                    else 1.0
-                )
-                self.strategy.update(
-                    AdamWStep(
-                        progress.updates,
-                        lr,
-                        train_config.betas,
-                        train_config.eps,
-                        train_config.weight_decay,
-                        scale * excess,
-                    )
-                )
-        progress.step += 1
-        progress.skipped_in_a_row = 0 if is_finite else progress.skipped_in_a_row + 1
-        if self._scales and progress.step - progress.scaled_at >= _STEPS_TO_RAISE_SCALE:
-            progress.loss_scale, progress.scaled_at = 2 * progress.loss_scale, progress.step
-        if not is_finite:
-            self._report_skip("gradient" if math.isfinite(loss) else "loss")
-        return Step(progress.step, loss / count, norm, lr, not is_finite)
-
-    def _report_skip(self, what: str) -> None:
-        step = self.progress.step
-        if self.progress.skipped_in_a_row >= MAX_SKIPPED:
-            advice = "a lower --lr" + " or --dtype float32" * (
-                self._setup.traced_model.dtype is not torch.float32
-            )
-            raise OutsizeError(
-                f"The {what} was not finite for {MAX_SKIPPED} steps in a row, up to step {step}. Try {advice}."
-            )
-        self._setup.reporter.warn(
-            f"The {what} of step {step} is not finite, so that step is skipped."
+        with self._using_state():
+            result = self._compute_gradients(batch, num_targets, poll)
+            if result.is_finite:
+                self._update(result, lr)
+        self._count_step(result)
+        return Step(
+            step=self.progress.step,
+            loss=result.total_loss / num_targets,
+            grad_norm=result.grad_norm,
+            lr=lr,
+            skipped=not result.is_finite,
         )
 
-    def evaluate(self, batch: TrainBatch, poll: Callable[[], None] = lambda: None) -> float:
-        """The mean loss, without dropout."""
-        with self._working():
-            loss, count = self._ranks.sum(self.strategy.loss(batch, poll), _count_targets(batch))
-        return loss / count if count else math.nan
+    def _compute_gradients(
+        self, batch: TrainBatch, num_targets: float, poll: Poll
+    ) -> _BackwardResult:
+        """Run the forward and backward passes, again with a smaller loss scale if they overflow."""
+        loss_scale = self.progress.loss_scale if self._scales_loss else 1.0
+        dropout_seed = self._setup.train_config.seed * 2**32 + self.progress.step
+        while True:
+            own_sums = self.strategy.gradients(batch, loss_scale / num_targets, dropout_seed, poll)
+            total_loss, squared_norm = self._ranks.sum(*own_sums)
+            has_overflowed = math.isfinite(total_loss) and not math.isfinite(squared_norm)
+            if not has_overflowed or loss_scale <= 1:
+                return _BackwardResult(total_loss, squared_norm, loss_scale)
+            loss_scale /= _LOSS_SCALE_BACKOFF
+
+    def _update(self, result: _BackwardResult, lr: float) -> None:
+        """Order the update with the latest gradients, unscaled and clipped."""
+        train_config = self._setup.train_config
+        self.progress.updates += 1
+        if self._scales_loss and result.loss_scale < self.progress.loss_scale:
+            self._set_loss_scale(result.loss_scale)
+        clipping_divisor = 1.0
+        if train_config.max_grad_norm:
+            excess = (result.grad_norm + _CLIPPING_EPS) / train_config.max_grad_norm
+            clipping_divisor = max(1.0, excess)
+        adamw_step = AdamWStep(
+            number=self.progress.updates,
+            lr=lr,
+            betas=train_config.betas,
+            eps=train_config.eps,
+            weight_decay=train_config.weight_decay,
+            divisor=result.loss_scale * clipping_divisor,
+        )
+        self.strategy.update(adamw_step)
+
+    def _count_step(self, result: _BackwardResult) -> None:
+        """Move the progress on by one step, whether that was taken or skipped."""
+        progress = self.progress
+        progress.step += 1
+        if self._scales_loss and progress.step - progress.scaled_at >= _LOSS_SCALE_GROWTH_STEPS:
+            self._set_loss_scale(_LOSS_SCALE_GROWTH * progress.loss_scale)
+        if result.is_finite:
+            progress.skipped_in_a_row = 0
+        else:
+            progress.skipped_in_a_row += 1
+            self._report_skip("gradient" if math.isfinite(result.total_loss) else "loss")
+
+    def _set_loss_scale(self, loss_scale: float) -> None:
+        self.progress.loss_scale = loss_scale
+        self.progress.scaled_at = self.progress.step
+
+    def _report_skip(self, quantity: str) -> None:
+        """Warn that a loss or a gradient is not finite, or raise if that keeps happening."""
+        step = self.progress.step
+        if self.progress.skipped_in_a_row >= _MAX_SKIPPED_STEPS:
+            advice = "a lower --lr"
+            if self._setup.traced_model.dtype is not torch.float32:
+                advice += " or --dtype float32"
+            raise OutsizeError(
+                f"The {quantity} was not finite for {_MAX_SKIPPED_STEPS} steps in a row, "
+                f"up to step {step}. Try {advice}."
+            )
+        self._setup.reporter.warn(
+            f"The {quantity} of step {step} is not finite, so that step is skipped."
+        )
+
+    def evaluate(self, batch: TrainBatch, poll: Poll = _never_stop) -> float:
+        """Return the mean loss over all the ranks, without dropout. With no labels, it is NaN."""
+        with self._using_state():
+            own_loss = self.strategy.loss(batch, poll)
+            total_loss, num_targets = self._ranks.sum(own_loss, _count_targets(batch))
+        return total_loss / num_targets if num_targets else math.nan
 
     def save_checkpoint(
         self, checkpoints: Checkpoints, settings: Mapping[str, Any], **fields: Any
     ) -> None:
-        """`settings` are those that the caller must have to resume, and `fields` whatever else it will need."""
-        split = self.plan.layout.chunk_rows, self.plan.layout.pass_rows
-        fields |= {
-            "settings": self.settings | dict(settings),
+        """Write a checkpoint of the whole state.
+
+        `settings` are those of the caller's that must be the same to resume. `fields` are whatever
+        else it will need then.
+        """
+        manifest = {
+            **fields,
+            "settings": {**self.settings, **settings},
             "progress": asdict(self.progress),
-            "split": split,
+            "split": (self.plan.layout.chunk_rows, self.plan.layout.pass_rows),
         }
-        with self._working():
-            checkpoints.write(self.strategy, self.progress.step, fields, self._ranks)
+        with self._using_state():
+            checkpoints.write(self.strategy, self.progress.step, manifest, self._ranks)
 
     def export(self, folder: Path) -> None:
-        with self._working():
+        """Write the trained model or adapter in its standard format."""
+        with self._using_state():
             if self._ranks.place.rank == 0:
-                export(self._setup, self._origin, self.strategy.masters(), folder)
+                export(self._setup, self._initial_state, self.strategy.masters(), folder)
             else:
-                list(self.strategy.masters())
+                list(self.strategy.masters())  # This takes part in sending the values to rank 0.
         self._ranks.barrier()
 
     def measured_peak(self) -> MemoryUsage:
+        """Return the most memory that the ranks have held, as they measure it themselves."""
         peak = measured_peak(self._ranks, self._setup.environment.gpu, self.strategy.disk_bytes())
         return replace(peak, disk=peak.disk + self._setup.made_quant_cache_bytes)
 
     def close(self) -> None:
+        """Free the state's memory, and remove its scratch files."""
         self._resources.close()
 
 
+def require_same_settings(
+    stored: Mapping[str, Any], wanted: Mapping[str, Any], folder: Path
+) -> None:
+    """Raise if the run in `folder` has stored another value for any of the `wanted` settings."""
+    if not stored:
+        return
+    stored = {**_SETTINGS_OF_OLD_CHECKPOINTS, **stored}
+    for name, value in wanted.items():
+        if name in stored and stored[name] != value:
+            difference = _describe_difference(name, stored[name], value)
+            raise InputError(
+                f"{folder} holds a run with {difference}. Train into another folder, or delete it."
+            )
+
+
+def _describe_difference(name: str, stored_value: object, wanted_value: object) -> str:
+    if name in _DIGEST_MISMATCH_WORDS:
+        return _DIGEST_MISMATCH_WORDS[name]
+    return f"{flag(name)} {_format_setting(stored_value)}, not {_format_setting(wanted_value)}"
+
+
+def _format_setting(value: object) -> str:
+    return " ".join(map(str, value)) if isinstance(value, list) else str(value)
+
+
 def _count_targets(batch: TrainBatch) -> int:
+    """Return how many tokens are predicted. Nothing predicts the first of a row."""
     return int((batch.labels[:, 1:] != NO_LOSS).sum())

@@ -1,4 +1,4 @@
-"""`outsize train` from its data to its folder: resumes, steps, validates and saves."""
+"""The loop of `outsize train`: it resumes, takes steps, validates and saves."""
 
 import hashlib
 import json
@@ -18,9 +18,10 @@ from outsize.errors import BudgetError, InputError, OutsizeError
 from outsize.inference.startup.environment import nearest_folder
 from outsize.planner.plan import Tier, total
 from outsize.planner.training.plan import StateKind
+from outsize.train.checkpoints import Checkpoint
 from outsize.train.config import LoopConfig
 from outsize.train.data.token_dataset import TokenDataset, TokenRow
-from outsize.train.engine import Step, TrainEngine, require_same
+from outsize.train.engine import Poll, Step, TrainEngine, require_same_settings
 from outsize.train.output import OutputFolder
 from outsize.train.planning import plan_training, require_trainable_plan
 from outsize.train.plot import loss_plot
@@ -28,239 +29,309 @@ from outsize.train.setup import TrainSetup
 from outsize.train.strategy import TrainBatch
 from outsize.utils.units import format_size
 
-_SAVE_SECONDS = 1800
-_VALIDATION_ROWS = 16
-_WORSE_LOSS = 0.25
+_DEFAULT_SAVE_INTERVAL_SECONDS = 1800
+_MIN_VALIDATION_ROWS = 16
+_MAX_LOSS_RISE = 0.25  # If the loss of the same rows rises by more, the weights are ruined.
+_FLOAT32_BYTES = 4
 
 
 class Interrupted(Exception):
-    """The user or the scheduler asked for a stop."""
+    """The user or the cluster's scheduler asked for a stop."""
 
 
 class TrainLoop:
-    """Every rank reads the same rows and takes its share, so the data's position does not depend on their number."""
+    """A run of training into a folder. Making one plans the run, and writes nothing.
+
+    `data` is a path or a hub id, or else a number of synthetic rows. Every rank reads the same rows
+    and takes its share, so the position in the data does not depend on the number of ranks.
+    """
 
     def __init__(
-        self,
-        setup: TrainSetup,
-        data: str | int,
-        loop_config: LoopConfig,
-        folder: OutputFolder,
+        self, setup: TrainSetup, data: str | int, loop_config: LoopConfig, folder: OutputFolder
     ) -> None:
-        self._setup, self._loop_config, self._folder, self._ranks = (
-            setup,
-            loop_config,
-            folder,
-            setup.ranks,
-        )
-        train_config, validation = (
-            setup.train_config,
-            0 if isinstance(data, int) else loop_config.validation,
-        )
-        if isinstance(data, str) and folder.path.resolve().is_relative_to(
-            Path(data).expanduser().resolve()
-        ):
-            raise InputError(
-                f"{folder.path} is inside {data}, and would be read as data. Choose another --out."
-            )
-        self._dataset = dataset = TokenDataset(
+        self._setup = setup
+        self._loop_config = loop_config
+        self._folder = folder
+        self._ranks = setup.ranks
+        self._is_first_rank = setup.ranks.place.rank == 0
+
+        _require_outside_of_data(folder.path, data)
+        validation_share = 0 if isinstance(data, int) else loop_config.validation
+        self._dataset = TokenDataset(
             data,
             setup.tokenizer,
             setup.traced_model.vocabulary_size,
             seq_len=setup.seq_len,
-            seed=train_config.seed,
-            validation=validation,
+            seed=setup.train_config.seed,
+            validation=validation_share,
             reporter=setup.reporter,
         )
-        tokenizer = hashlib.sha256(json.dumps(setup.tokenizer.identity()).encode()).hexdigest()[:32]
-        self._settings = {
-            "data": dataset.identity(),
-            "tokenizer": tokenizer,
-            "validation": validation,
-        }
-        self._settings |= {
-            "batch": train_config.batch,
-            "seq_len": setup.seq_len,
-            "seed": train_config.seed,
-        }
-        mark, self.checkpoint = folder.check(), folder.checkpoints.latest()
-        saved = self.checkpoint.fields if self.checkpoint else {}
-        if self.checkpoint:
-            require_same(saved["settings"], self._settings | setup.mode_settings(), folder.path)
-        elif mark.get("has_model"):
-            raise folder.lacks_checkpoint()
-        self.saved_step = self.checkpoint.progress.step if self.checkpoint else 0
-        self.plan = plan_training(setup, dataset.held_bytes, saved.get("split"))
+        self._data_settings = _data_settings(setup, self._dataset, validation_share)
+
+        self._checkpoint = self._find_checkpoint()
+        saved = self._checkpoint.fields if self._checkpoint else {}
+        self.saved_step = self._checkpoint.progress.step if self._checkpoint else 0
+
+        self.plan = plan_training(setup, self._dataset.held_bytes, saved.get("split"))
         require_trainable_plan(setup, self.plan)
-        self._check_space()
-        self._num_rows: int | None = (
-            None if loop_config.steps else saved.get("epoch_rows") or dataset.count()
-        )
-        self.steps = loop_config.steps or math.ceil(
-            (loop_config.epochs or 1) * (self._num_rows or 0) / train_config.batch
-        )
-        self._rows = dataset.rows(saved.get("position"))
-        self._position = self._rows.position
-        self.summary: dict[str, Any] = {"loss": None, "validation_loss": None} | saved.get(
-            "summary", {}
-        )
-        self._good_batch: TrainBatch | None = None
-        self._timed_steps, self._seconds, self._saved_at = 0, 0.0, 0.0
+        self._require_disk_space()
 
-    def _shares_disk(self) -> bool:
-        """Whether --scratch is on the disk of --out. The state then lies there, where a rename can save it."""
-        return (
-            len(
-                {
-                    nearest_folder(path).stat().st_dev
-                    for path in (self._setup.environment.scratch, self._folder.path)
-                }
-            )
-            == 1
-        )
+        self._epoch_rows: int | None = None  # Counting reads all the data, so --steps spares it.
+        if loop_config.steps:
+            self.total_steps = loop_config.steps
+        else:
+            epoch_rows = saved.get("epoch_rows") or self._dataset.count()
+            num_epochs = loop_config.epochs or 1
+            self.total_steps = math.ceil(num_epochs * epoch_rows / setup.train_config.batch)
+            self._epoch_rows = epoch_rows
 
-    def _check_space(self) -> None:
-        plan, folder = self.plan, self._folder.path
-        result_bytes = 4 * plan.trained_parameters if self._setup.units.lora else plan.weights_bytes
-        passing = [
-            part
-            for part in plan.parts
-            if part.name in (StateKind.GRADIENTS, StateKind.INPUTS) and self._shares_disk()
-        ]
-        checkpoint_bytes = (1 if self.checkpoint else 2) * plan.checkpoint_bytes
-        needed_bytes = checkpoint_bytes + result_bytes + total(passing, Tier.DISK)
-        if needed_bytes > (free_bytes := shutil.disk_usage(nearest_folder(folder)).free):
+        self._rows = self._dataset.rows(saved.get("position"))
+        # This is the position after the last whole step. An abandoned step has read past it.
+        self._data_position = self._rows.position
+        self.losses: dict[str, Any] = {"loss": None, "validation_loss": None}
+        self.losses.update(saved.get("summary", {}))
+        self._last_good_batch: TrainBatch | None = None
+        self._step_timer = _StepTimer()
+        self._saved_at = 0.0
+
+    def _find_checkpoint(self) -> Checkpoint | None:
+        """Return the folder's checkpoint, if it has one. Refuse what this run cannot go on from."""
+        mark = self._folder.check()
+        checkpoint = self._folder.checkpoints.latest()
+        if checkpoint:
+            settings = self._data_settings | self._setup.mode_settings()
+            require_same_settings(checkpoint.fields["settings"], settings, self._folder.path)
+        elif mark.get("has_model"):
+            raise self._folder.lacks_checkpoint()
+        return checkpoint
+
+    def _scratch_shares_the_disk(self) -> bool:
+        """Return whether --scratch is on the disk of --out.
+
+        The state on disk then lies beside the checkpoints, where a rename can save it.
+        """
+        scratch = nearest_folder(self._setup.environment.scratch)
+        out = nearest_folder(self._folder.path)
+        return scratch.stat().st_dev == out.stat().st_dev
+
+    def _require_disk_space(self) -> None:
+        """Raise unless the disk of --out has room for the result and for two checkpoints."""
+        plan = self.plan
+        if self._setup.units.lora:
+            result_bytes = _FLOAT32_BYTES * plan.trained_parameters
+        else:
+            result_bytes = plan.weights_bytes
+        num_new_checkpoints = 1 if self._checkpoint else 2
+        needed_bytes = result_bytes + num_new_checkpoints * plan.checkpoint_bytes
+
+        # The rest of the state on disk is part of a checkpoint, and so is counted already.
+        temporary_kinds = (StateKind.GRADIENTS, StateKind.INPUTS)
+        temporary_parts = [part for part in plan.parts if part.name in temporary_kinds]
+        if temporary_parts and self._scratch_shares_the_disk():
+            needed_bytes += total(temporary_parts, Tier.DISK)
+
+        free_bytes = shutil.disk_usage(nearest_folder(self._folder.path)).free
+        if needed_bytes > free_bytes:
             raise BudgetError(
-                f"Training needs {format_size(needed_bytes)} on the disk of {folder}, for the result and for two "
-                f"checkpoints at a time; it has {format_size(free_bytes)} free. Choose another --out, or use --lora 16."
+                f"Training needs {format_size(needed_bytes)} on the disk of {self._folder.path}, "
+                "for the result and for two checkpoints at a time; "
+                f"it has {format_size(free_bytes)} free. Choose another --out, or use --lora 16."
             )
 
     def start(self) -> TrainEngine:
-        """The folder must be claimed, and the weights local."""
-        checkpoints = self._folder.checkpoints.folder
-        run = TrainEngine(
-            self._setup,
-            self.plan,
-            self.checkpoint,
-            checkpoints if self._shares_disk() else None,
-        )
-        if self._ranks.place.rank == 0:
+        """Return an engine for the caller to close. Claim the folder and download first."""
+        state_folder = self._folder.checkpoints.folder if self._scratch_shares_the_disk() else None
+        engine = TrainEngine(self._setup, self.plan, self._checkpoint, state_folder)
+        if self._is_first_rank:
             self._folder.rewind_metrics(self.saved_step)
-        return run
-
-    def _own(self, rows: Sequence[TokenRow]) -> TrainBatch:
-        place, seq_len = self._ranks.place, self._setup.seq_len
-        own = rows[
-            len(rows) * place.rank // place.world_size : len(rows)
-            * (place.rank + 1)
-            // place.world_size
-        ]
-        empty = torch.empty(0, dtype=torch.long)
-        return TrainBatch(
-            *(
-                torch.cat([empty, *(row[field] for row in own)]).view(len(own), seq_len)
-                for field in (0, 1)
-            )
-        )
-
-    def _validate(self, run: TrainEngine, poll: Callable[[], None]) -> float | None:
-        rows = list(
-            self._dataset.validation_rows(max(_VALIDATION_ROWS, self._setup.train_config.batch))
-        )
-        return run.evaluate(self._own(rows), poll) if rows else None
+        return engine
 
     def train(
-        self, run: TrainEngine, should_stop: Callable[[], bool], on_step: Callable[[Step], None]
+        self, engine: TrainEngine, should_stop: Callable[[], bool], on_step: Callable[[Step], None]
     ) -> None:
-        """Raises `Interrupted` once all that was done is saved."""
+        """Take the steps that are left, and write the result.
+
+        If `should_stop` says so on any rank, save all that is done, and raise `Interrupted`.
+        """
 
         def poll() -> None:
-            if self._ranks.sum(should_stop())[0]:
+            if self._on_any_rank(should_stop()):
                 raise Interrupted
 
         try:
-            if not run.progress.step:
-                self.summary["first_validation_loss"] = self._validate(run, poll)
+            if engine.progress.step == 0:
+                self.losses["first_validation_loss"] = self._validate(engine, poll)
             self._saved_at = time.monotonic()
-            while run.progress.step < self.steps:
-                on_step(self._step(run, poll))
+            while engine.progress.step < self.total_steps:
+                on_step(self._step_and_record(engine, poll))
         except Interrupted:
-            self._save(run)
+            self._save(engine)
             raise
-        run.export(self._folder.path)
-        if self._ranks.place.rank == 0:
+        engine.export(self._folder.path)
+        if self._is_first_rank:
             self._folder.note(has_model=True)
-            self._plot()
+            self._write_plot()
 
     @property
     def tokens_per_second(self) -> float:
-        """The first step has no earlier update to apply, so it counts only while there is no other."""
-        return (
-            self._seconds
-            and max(1, self._timed_steps - 1) * self.plan.batch * self.plan.seq_len / self._seconds
-        )
+        """Return the speed of the steps that this process has taken, or 0 if it has taken none."""
+        return self._step_timer.rate(self.plan.batch * self.plan.seq_len)
 
-    def _step(self, run: TrainEngine, poll: Callable[[], None]) -> Step:
-        train_config, every, start = (
-            self._setup.train_config,
-            self._loop_config.save_every,
-            time.perf_counter(),
-        )
-        lr = train_config.peak_lr * self._loop_config.lr_share(run.progress.step + 1, self.steps)
-        step = run.step(batch := self._own(list(islice(self._rows, train_config.batch))), lr, poll)
-        self._good_batch = self._good_batch if step.skipped else batch
-        self._position, seconds = self._rows.position, time.perf_counter() - start
-        self._seconds = seconds + (self._seconds if self._timed_steps > 1 else 0)
-        self._timed_steps += 1
-        self.summary |= {} if step.skipped else {"loss": step.loss}
-        is_due = (
-            step.step % every == 0
-            if every
-            else self._ranks.sum(time.monotonic() - self._saved_at > _SAVE_SECONDS)[0]
-        )
-        saves, fields = (
-            is_due or step.step == self.steps,
-            asdict(step) | {"seconds": round(seconds, 4)},
-        )
+    def _step_and_record(self, engine: TrainEngine, poll: Poll) -> Step:
+        """Take a step and log its metrics. Validate and save too, if that is due."""
+        started_at = time.perf_counter()
+        step = self._step(engine, poll)
+        seconds = time.perf_counter() - started_at
+        self._step_timer.add(seconds)
+
+        is_save_due = self._is_save_due(step.step)
+        metrics = asdict(step) | {"seconds": round(seconds, 4)}
         try:
-            if saves and (loss := self._validate(run, poll)) is not None:
-                fields["validation_loss"] = self.summary["validation_loss"] = loss
-        finally:
-            if self._ranks.place.rank == 0:
-                self._folder.add_metrics(fields)
-        if saves:
-            self._save(run)
+            validation_loss = self._validate(engine, poll) if is_save_due else None
+            if validation_loss is not None:
+                metrics["validation_loss"] = validation_loss
+                self.losses["validation_loss"] = validation_loss
+        finally:  # The step counts even if its validation is interrupted.
+            if self._is_first_rank:
+                self._folder.add_metrics(metrics)
+        if is_save_due:
+            self._save(engine)
         return step
 
-    def _require_sound_weights(self, run: TrainEngine) -> None:
-        """A loss that is not finite may be the rows' fault. It is the weights' if rows that passed now fail."""
-        in_doubt = run.progress.skipped_in_a_row or not math.isfinite(
-            self.summary["validation_loss"] or 0
+    def _step(self, engine: TrainEngine, poll: Poll) -> Step:
+        train_config = self._setup.train_config
+        lr_share = self._loop_config.lr_share(engine.progress.step + 1, self.total_steps)
+        batch = self._own_share(list(islice(self._rows, train_config.batch)))
+        step = engine.step(batch, train_config.peak_lr * lr_share, poll)
+        self._data_position = self._rows.position
+        if not step.skipped:
+            self._last_good_batch = batch
+            self.losses["loss"] = step.loss
+        return step
+
+    def _is_save_due(self, step_number: int) -> bool:
+        """Return whether to save after a step. All the ranks get the same answer."""
+        if self._loop_config.save_every:
+            is_due = step_number % self._loop_config.save_every == 0
+        else:
+            unsaved_seconds = time.monotonic() - self._saved_at
+            is_due = self._on_any_rank(unsaved_seconds > _DEFAULT_SAVE_INTERVAL_SECONDS)
+        return is_due or step_number == self.total_steps
+
+    def _on_any_rank(self, condition: bool) -> bool:
+        """Return whether a condition holds on any rank. All of them must call it."""
+        [num_ranks] = self._ranks.sum(condition)
+        return num_ranks > 0
+
+    def _own_share(self, rows: Sequence[TokenRow]) -> TrainBatch:
+        """Return this rank's share of the rows, which may be none of them."""
+        rank_info = self._ranks.place
+        start = len(rows) * rank_info.rank // rank_info.world_size
+        stop = len(rows) * (rank_info.rank + 1) // rank_info.world_size
+        own_rows = rows[start:stop]
+        input_ids = _stack([row.input_ids for row in own_rows], self._setup.seq_len)
+        labels = _stack([row.labels for row in own_rows], self._setup.seq_len)
+        return TrainBatch(input_ids, labels)
+
+    def _validate(self, engine: TrainEngine, poll: Poll) -> float | None:
+        """Return the loss of the first rows that are held out, or None if there are none."""
+        num_rows = max(_MIN_VALIDATION_ROWS, self._setup.train_config.batch)
+        rows = list(self._dataset.validation_rows(num_rows))
+        if not rows:
+            return None
+        return engine.evaluate(self._own_share(rows), poll)
+
+    def _save(self, engine: TrainEngine) -> None:
+        """Write a checkpoint, unless the latest one is of this step."""
+        if engine.progress.step <= self.saved_step:
+            return
+        self._require_sound_weights(engine)
+        engine.save_checkpoint(
+            self._folder.checkpoints,
+            self._data_settings,
+            position=self._data_position,
+            epoch_rows=self._epoch_rows,
+            summary=self.losses,
         )
-        # Ruined weights can still give a finite loss, so it is compared with the one that those rows had.
-        if (
-            in_doubt
-            and self._good_batch
-            and not run.evaluate(self._good_batch) <= self.summary["loss"] + _WORSE_LOSS
-        ):
+        self.saved_step = engine.progress.step
+        self._saved_at = time.monotonic()
+        if self._is_first_rank:
+            self._write_plot()
+
+    def _require_sound_weights(self, engine: TrainEngine) -> None:
+        """Raise if training has diverged, so that ruined weights never replace a good checkpoint.
+
+        A loss that is not finite may be the fault of its rows. It is the fault of the weights if
+        rows that did well before fail too.
+        """
+        is_validation_finite = math.isfinite(self.losses["validation_loss"] or 0)
+        is_in_doubt = engine.progress.skipped_in_a_row > 0 or not is_validation_finite
+        if not is_in_doubt or self._last_good_batch is None:
+            return
+        # Ruined weights can still give a finite loss, so it is compared with the rows' earlier one.
+        loss = engine.evaluate(self._last_good_batch)
+        is_sound = loss <= self.losses["loss"] + _MAX_LOSS_RISE  # This is false for NaN.
+        if not is_sound:
             raise OutsizeError(
-                f"Training had diverged by step {run.progress.step}, so that is not saved. Try a lower --lr."
+                f"Training had diverged by step {engine.progress.step}, so that is not saved. "
+                "Try a lower --lr."
             )
 
-    def _save(self, run: TrainEngine) -> None:
-        if run.progress.step > self.saved_step:
-            self._require_sound_weights(run)
-            fields = {
-                "position": self._position,
-                "epoch_rows": self._num_rows,
-                "summary": self.summary,
-            }
-            run.save_checkpoint(self._folder.checkpoints, self._settings, **fields)
-            self.saved_step, self._saved_at = run.progress.step, time.monotonic()
-            if self._ranks.place.rank == 0:
-                self._plot()
-
-    def _plot(self) -> None:
-        picture = loss_plot(self._folder.metrics(), max(self.steps, self.saved_step))
+    def _write_plot(self) -> None:
+        svg = loss_plot(self._folder.metrics(), max(self.total_steps, self.saved_step))
         with writing(self._folder.path):
-            (self._folder.path / "loss.svg").write_text(picture)
+            (self._folder.path / "loss.svg").write_text(svg)
+
+
+class _StepTimer:
+    """Measures the speed of training.
+
+    The first step has no earlier update to apply, so it counts only while there is no other.
+    """
+
+    def __init__(self) -> None:
+        self._num_steps = 0
+        self._seconds = 0.0
+
+    def add(self, seconds: float) -> None:
+        """Count a step that took so long."""
+        if self._num_steps == 1:
+            self._seconds = 0.0
+        self._seconds += seconds
+        self._num_steps += 1
+
+    def rate(self, tokens_per_step: int) -> float:
+        """Return the tokens a second, or 0 before any step."""
+        if not self._seconds:
+            return 0.0
+        num_counted_steps = max(1, self._num_steps - 1)
+        return num_counted_steps * tokens_per_step / self._seconds
+
+
+def _require_outside_of_data(out: Path, data: str | int) -> None:
+    if isinstance(data, str) and out.resolve().is_relative_to(Path(data).expanduser().resolve()):
+        raise InputError(
+            f"{out} is inside {data}, and would be read as data. Choose another --out."
+        )
+
+
+def _data_settings(
+    setup: TrainSetup, dataset: TokenDataset, validation_share: float
+) -> dict[str, Any]:
+    """Return what decides the rows of each step. A checkpoint holds it, and resuming checks it."""
+    tokenizer_identity = json.dumps(setup.tokenizer.identity())
+    return {
+        "data": dataset.identity(),
+        "tokenizer": hashlib.sha256(tokenizer_identity.encode()).hexdigest()[:32],
+        "validation": validation_share,
+        "batch": setup.train_config.batch,
+        "seq_len": setup.seq_len,
+        "seed": setup.train_config.seed,
+    }
+
+
+def _stack(rows: list[torch.Tensor], seq_len: int) -> torch.Tensor:
+    """Return rows of token ids as one tensor of shape [rows, seq_len], even if there are none."""
+    if not rows:
+        return torch.empty((0, seq_len), dtype=torch.long)
+    return torch.stack(rows)

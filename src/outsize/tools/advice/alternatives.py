@@ -1,7 +1,6 @@
-"""Other ways to run a job, with what each costs in speed and quality."""
+"""Finds other ways to run a job, and what each costs in speed and in quality."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from outsize.errors import InputError
@@ -12,13 +11,16 @@ from outsize.planner.training.plan import TrainPlan
 from outsize.tools.advice.plan_request import Estimator, Outcome, PlanRequest
 from outsize.utils.units import size_flag
 
-_EXACT, _ALL_FREE, _DRAFTED = "the same results", "all that is free", "a draft"
-_NOTICEABLE = 1.05
-_TYPICAL_RANK = 16
+_SAME_RESULTS = "the same results"
+_MIN_NOTICEABLE_SPEEDUP = 1.05
+_TYPICAL_LORA_RANK = 16
+_WEIGHTS_PER_NOTABLE_KV_BYTE = 20  # Shrinking a KV cache under 5% of the weights gains little.
 
 
 @dataclass(frozen=True)
 class Alternative:
+    """Another way to run the job. `plan --json` prints these fields."""
+
     name: str
     command: str
     tokens_per_second: float
@@ -26,83 +28,113 @@ class Alternative:
     planned_peak: MemoryUsage
 
 
-def alternatives(
-    estimator: Estimator, plan_request: PlanRequest, outcome: Outcome
+@dataclass(frozen=True)
+class _Candidate:
+    """A variation of the job that has yet to be planned."""
+
+    name: str
+    request: PlanRequest
+    quality: str = _SAME_RESULTS
+    must_be_faster: bool = True
+    """Whether it costs quality or more memory, and so is worth showing only for its speed."""
+
+
+def find_alternatives(
+    estimator: Estimator, request: PlanRequest, outcome: Outcome
 ) -> list[Alternative]:
-    """Those that fit. A lossy one, or one with more memory, must be faster or fit where the job does not."""
-    found, plan = [], outcome.plan
-    for name, quality, other in _candidates(plan_request, outcome):
-        with suppress(InputError):  # the model does not allow it
-            own = estimator.attempt(other).plan
-            is_faster = (
-                not plan.fits or own.tokens_per_second > plan.tokens_per_second * _NOTICEABLE
+    """Return the variations of a job that fit, given the job's own outcome.
+
+    One that is lossy or takes more memory must also be faster, or fit where the job does not.
+    """
+    noticeably_faster_rate = outcome.plan.tokens_per_second * _MIN_NOTICEABLE_SPEEDUP
+    alternatives = []
+    for candidate in _candidates(request, outcome):
+        try:
+            plan = estimator.attempt(candidate.request).plan
+        except InputError:  # The model does not allow it.
+            continue
+        is_faster = not outcome.plan.fits or plan.tokens_per_second > noticeably_faster_rate
+        if plan.fits and (is_faster or not candidate.must_be_faster):
+            alternative = Alternative(
+                name=candidate.name,
+                command=plan.command,
+                tokens_per_second=plan.tokens_per_second,
+                quality=candidate.quality,
+                planned_peak=plan.planned_peak,
             )
-            if own.fits and (
-                is_faster or (quality == _EXACT and name not in (_ALL_FREE, _DRAFTED))
-            ):
-                found.append(
-                    Alternative(name, own.command, own.tokens_per_second, quality, own.planned_peak)
-                )
-    return found
+            alternatives.append(alternative)
+    return alternatives
 
 
-def _candidates(
-    plan_request: PlanRequest, outcome: Outcome
-) -> Iterator[tuple[str, str, PlanRequest]]:
-    plan, options = outcome.plan, plan_request.options
+def _candidates(request: PlanRequest, outcome: Outcome) -> Iterator[_Candidate]:
+    """Yield the variations that are worth planning, in the order in which they are shown."""
+    plan = outcome.plan
     assert isinstance(plan, Plan | TrainPlan)
-    settled = plan_request.settled(plan)
-    if plan.fits:
-        least = (
-            {"vram": size_flag(max(plan.minimum.vram))}
-            if plan.minimum.vram
-            else {"ram": size_flag(plan.minimum.ram)}
-        )
-        yield f"the least {next(iter(least)).upper()}", _EXACT, settled.changed(**least)
-    if not outcome.is_resident and (options.ram or options.vram):
-        yield _ALL_FREE, _EXACT, plan_request.changed(ram=None, vram=None)
+    yield from _other_resources(request, plan, outcome.is_resident)
+    yield from _quantized_weights(request, plan)
+    if isinstance(plan, Plan):
+        yield from _other_generation_modes(request, plan)
+    elif not outcome.is_resident:
+        yield from _lora(request)
+
+
+def _other_resources(
+    request: PlanRequest, plan: Plan | TrainPlan, is_resident: bool
+) -> Iterator[_Candidate]:
+    """Yield the job with the least memory, with all that is free, and on one rank."""
+    same_split = request.with_split_of(plan)
+    if plan.fits and plan.minimum.vram:
+        smallest = same_split.with_options(vram=size_flag(max(plan.minimum.vram)))
+        yield _Candidate("the least VRAM", smallest, must_be_faster=False)
+    elif plan.fits:
+        smallest = same_split.with_options(ram=size_flag(plan.minimum.ram))
+        yield _Candidate("the least RAM", smallest, must_be_faster=False)
+    if not is_resident and (request.options.ram or request.options.vram):
+        yield _Candidate("all that is free", request.with_options(ram=None, vram=None))
     if plan.ranks > 1:
-        yield (
-            "one GPU" if plan.budget.vram else "one rank",
-            _EXACT,
-            plan_request.changed(ranks=1, parallel="auto"),
-        )
-    if not options.quantizes and (not plan_request.train_config or plan_request.train_config.lora):
-        for bits, quality in (
-            (8, "lossy: weights are rounded"),
-            (4, "lossy: weights are rounded coarsely"),
-        ):
-            yield f"int{bits} weights", quality, settled.changed(quantize=f"int{bits}")
-    if isinstance(plan, TrainPlan):
-        if plan_request.train_config and not (
-            plan_request.train_config.lora
-            or plan_request.train_config.from_scratch
-            or outcome.is_resident
-        ):
-            adapted = replace(
-                plan_request, train_config=replace(plan_request.train_config, lora=_TYPICAL_RANK)
-            )
-            yield "LoRA", "trains a small adapter, which learns less", adapted
+        name = "one GPU" if plan.budget.vram else "one rank"
+        yield _Candidate(name, request.on_one_rank(), must_be_faster=False)
+
+
+def _quantized_weights(request: PlanRequest, plan: Plan | TrainPlan) -> Iterator[_Candidate]:
+    trains_all_weights = request.train_config is not None and not request.train_config.lora
+    if request.options.quantizes or trains_all_weights:
         return
-    if (
-        options.draft == "auto"
-        and not options.evicts
-        and (plan_request.rows or 1) == 1
-        and (draft := typical_draft(plan_request.model))
-    ):
-        yield _DRAFTED, _EXACT, settled.changed(draft=draft)
+    same_split = request.with_split_of(plan)
+    int8 = same_split.with_options(quantize="int8")
+    yield _Candidate("int8 weights", int8, "lossy: weights are rounded")
+    int4 = same_split.with_options(quantize="int4")
+    yield _Candidate("int4 weights", int4, "lossy: weights are rounded coarsely")
+
+
+def _lora(request: PlanRequest) -> Iterator[_Candidate]:
+    """Yield the training of an adapter in place of fine-tuning all the weights."""
+    train_config = request.train_config
+    if train_config and not train_config.lora and not train_config.from_scratch:
+        with_lora = replace(request, train_config=replace(train_config, lora=_TYPICAL_LORA_RANK))
+        yield _Candidate("LoRA", with_lora, "trains a small adapter, which learns less")
+
+
+def _other_generation_modes(request: PlanRequest, plan: Plan) -> Iterator[_Candidate]:
+    """Yield the job with a draft model, with the other kind of parallelism, and with less KV."""
+    options = request.options
+    same_split = request.with_split_of(plan)
+
+    is_one_row = (request.num_rows or 1) == 1
+    if options.draft == "auto" and not options.evicts and is_one_row:
+        draft_name = typical_draft(request.model)
+        if draft_name:
+            yield _Candidate("a draft", same_split.with_options(draft=draft_name))
+
     if plan.ranks > 1:
-        other = "pipeline" if plan.parallel == "tensor" else "tensor"
-        yield f"{other} parallel", _EXACT, settled.changed(parallel=other)
+        parallel = "pipeline" if plan.parallel == "tensor" else "tensor"
+        other_split = same_split.with_options(parallel=parallel)
+        yield _Candidate(f"{parallel} parallel", other_split, must_be_faster=False)
+
     kv_bytes = sum(part.num_bytes for part in plan.parts if part.name == "KV cache")
-    if not options.is_lossy and (kv_bytes > plan.weights_bytes // 20 or not plan.fits):
-        yield (
-            "an int8 KV cache",
-            "lossy: keys and values are rounded",
-            settled.changed(kv_dtype="int8"),
-        )
-        yield (
-            "KV eviction",
-            "lossy: most of the context is forgotten",
-            settled.changed(kv_evict="h2o"),
-        )
+    is_kv_notable = kv_bytes > plan.weights_bytes // _WEIGHTS_PER_NOTABLE_KV_BYTE
+    if not options.is_lossy and (is_kv_notable or not plan.fits):
+        int8_kv = same_split.with_options(kv_dtype="int8")
+        yield _Candidate("an int8 KV cache", int8_kv, "lossy: keys and values are rounded")
+        evicting = same_split.with_options(kv_evict="h2o")
+        yield _Candidate("KV eviction", evicting, "lossy: most of the context is forgotten")

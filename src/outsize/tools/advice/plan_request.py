@@ -1,7 +1,7 @@
-"""A job as `plan` is told it, and whoever can plan it."""
+"""The job that `outsize plan` is asked about, and the interface of whatever can plan it."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, Protocol, Self
 
 from outsize.options import Options
 from outsize.planner.catalog.machines import Machine
@@ -10,55 +10,73 @@ from outsize.planner.training.plan import TrainPlan
 from outsize.tools.estimators.estimate import EngineEstimate
 from outsize.train.config import LoopConfig, TrainConfig
 
-
-@dataclass(frozen=True)
-class PlanRequest:
-    model: str
-    options: Options = field(default_factory=Options)
-    machine: Machine | None = None
-    """None is this one."""
-    prompt_tokens: int | None = None
-    new_tokens: int | None = None
-    rows: int | None = None
-    train_config: TrainConfig | None = None
-    """With one, the job is training."""
-    loop_config: LoopConfig = field(default_factory=LoopConfig)
-    all_at_once: bool = False
-    """Whether the rows are to run together, even where fewer would be as fast."""
-
-    def changed(self, **options: Any) -> Self:
-        return replace(self, options=replace(self.options, **options))
-
-    def with_context(self, num_tokens: int) -> Self:
-        if self.train_config:
-            return replace(self, train_config=replace(self.train_config, seq_len=num_tokens))
-        return self.changed(context=num_tokens)
-
-    def with_rows(self, rows: int) -> Self:
-        train_config = self.train_config and replace(self.train_config, batch=rows)
-        return replace(self, rows=rows, train_config=train_config, all_at_once=True)
-
-    def settled(self, plan: "AnyPlan") -> Self:
-        """With the plan's split, which spares later plans the search for one."""
-        if not isinstance(plan, Plan) or plan.ranks == 1:
-            return self.changed(ranks=1) if isinstance(plan, Plan) and plan.budget.vram else self
-        return self.changed(ranks=plan.ranks, parallel=plan.parallel)
-
-
 AnyPlan = Plan | TrainPlan | EngineEstimate
 
 
-class Outcome(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class PlanRequest:
+    """A job to plan. A length or a count that is None takes its default."""
+
+    model: str
+    options: Options = field(default_factory=Options)
+    machine: Machine | None = None
+    """The machine to plan for. None is this one."""
+    prompt_tokens: int | None = None
+    new_tokens: int | None = None
+    num_rows: int | None = None
+    train_config: TrainConfig | None = None
+    """With one, the job is training. Without, it is generation."""
+    loop_config: LoopConfig = field(default_factory=LoopConfig)
+    all_at_once: bool = False
+    """Whether the rows must run together, even where fewer at a time would be as fast."""
+
+    def with_options(self, **changes: Any) -> Self:
+        """Return the same job with some of its options changed."""
+        return replace(self, options=replace(self.options, **changes))
+
+    def with_context(self, num_tokens: int) -> Self:
+        """Return the same job with another context or, in training, another length of row."""
+        if self.train_config:
+            return replace(self, train_config=replace(self.train_config, seq_len=num_tokens))
+        return self.with_options(context=num_tokens)
+
+    def with_rows_at_once(self, num_rows: int) -> Self:
+        """Return the same job with so many rows, which must all run together."""
+        train_config = replace(self.train_config, batch=num_rows) if self.train_config else None
+        return replace(self, num_rows=num_rows, train_config=train_config, all_at_once=True)
+
+    def on_one_rank(self) -> Self:
+        """Return the same job on a single GPU or process."""
+        return self.with_options(ranks=1, parallel="auto")
+
+    def with_split_of(self, plan: AnyPlan) -> Self:
+        """Return the same job, split over ranks as `plan` is. That spares planning the search."""
+        if not isinstance(plan, Plan):
+            return self
+        if plan.ranks > 1:
+            return self.with_options(ranks=plan.ranks, parallel=plan.parallel)
+        if plan.budget.vram:
+            return self.with_options(ranks=1)
+        return self
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A plan, and how well it meets its request."""
+
     plan: AnyPlan
     fits: bool
+    """Whether the plan fits, with all the rows running together if the request asks for that."""
     is_resident: bool
     """Whether it fits with nothing streamed, spilled or offloaded."""
 
 
 class Estimator(Protocol):
-    """outsize's generation, its training, or another engine."""
+    """Plans variations of one job: for outsize's generation, its training, or another engine."""
 
     context_limit: int
+    """The longest sequence that a request may ask for, in tokens."""
     weights_bytes: int
 
-    def attempt(self, plan_request: PlanRequest) -> Outcome: ...
+    def attempt(self, request: PlanRequest) -> Outcome:
+        """Plan a request, whether or not it fits. Raise `InputError` if the model rules it out."""

@@ -1,6 +1,8 @@
-"""Draws speed against the budget, and memory by part, as one SVG."""
+"""Draws `plan --plot`: speed against the budget, and memory by part, as one SVG."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import cycle
 from xml.sax.saxutils import escape
 
 from outsize.planner.plan import Tier, total
@@ -8,84 +10,142 @@ from outsize.tools.advice.plan_request import AnyPlan, Estimator, PlanRequest
 from outsize.utils.svg import document, ticks
 from outsize.utils.units import GiB, format_size
 
-_WIDTH, _HEIGHT, _LEFT, _TOP = 640, 240, 70, 60  # of the curve's area, and where it starts
-_POINTS, _BAR_STEP = 12, 64
-_COLOURS = "#8c8c8c", "#1f77b4", "#9467bd", "#e6ab02", "#2ca02c", "#d95f02", "#e377c2", "#17becf"
+# The area of the curve. The bars lie below it, and are as wide.
+_LEFT_PIXELS = 70
+_TOP_PIXELS = 60
+_WIDTH_PIXELS = 640
+_HEIGHT_PIXELS = 240
+_BOTTOM_PIXELS = _TOP_PIXELS + _HEIGHT_PIXELS
+_BAR_PITCH_PIXELS = 64
+
+_NUM_INTERVALS = 12  # The curve has so many between its smallest budget and its largest.
+_CURVE_COLOUR = "#1f77b4"
+_BUDGET_COLOUR = "#d95f02"
+_PART_COLOURS = (
+    "#8c8c8c",
+    "#1f77b4",
+    "#9467bd",
+    "#e6ab02",
+    "#2ca02c",
+    "#d95f02",
+    "#e377c2",
+    "#17becf",
+)
 
 
-def speed_curve(
-    estimator: Estimator, plan_request: PlanRequest, plan: AnyPlan
-) -> list[tuple[int, float]]:
-    """Of VRAM on a GPU, and else of RAM: from the least to the plan's budget, or on to where nothing streams."""
-    name, least, asked = (
-        ("vram", max(plan.minimum.vram), max(plan.budget.vram))
-        if plan.budget.vram
-        else ("ram", plan.minimum.ram, plan.budget.ram)
-    )
-    streamed_bytes = total(plan.parts, Tier.DISK) + (
-        total(plan.parts, Tier.RAM) if plan.budget.vram else 0
-    )
-    most = max(
-        asked,
-        least + (asked - least + streamed_bytes // max(1, len(plan.budget.vram))) * 11 // 10,
-        least + 1,
-    )
-    budgets = sorted({least + (most - least) * n // _POINTS for n in range(_POINTS + 1)} | {asked})
-    plans = {
-        budget: estimator.attempt(plan_request.settled(plan).changed(**{name: budget})).plan
-        for budget in budgets
-    }
-    return [(budget, own.tokens_per_second) for budget, own in plans.items() if own.fits]
+@dataclass(frozen=True)
+class SpeedPoint:
+    """The estimated speed of a job at one budget."""
+
+    budget_bytes: int
+    tokens_per_second: float
 
 
-def plan_plot(title: str, plan: AnyPlan, curve: Sequence[tuple[int, float]]) -> str:
+def speed_curve(estimator: Estimator, request: PlanRequest, plan: AnyPlan) -> list[SpeedPoint]:
+    """Plan the job again at a range of budgets: of VRAM on a GPU, and otherwise of RAM."""
+    option_name = "vram" if plan.budget.vram else "ram"
+    same_split = request.with_split_of(plan)
+    curve = []
+    for budget_bytes in _budgets_to_try(plan):
+        variation = same_split.with_options(**{option_name: budget_bytes})
+        other_plan = estimator.attempt(variation).plan
+        if other_plan.fits:
+            curve.append(SpeedPoint(budget_bytes, other_plan.tokens_per_second))
+    return curve
+
+
+def _budgets_to_try(plan: AnyPlan) -> list[int]:
+    """Return budgets from the plan's minimum to its own, and on until nothing would be streamed."""
+    budget_bytes = _budget_bytes(plan)
+    if plan.budget.vram:
+        min_bytes = max(plan.minimum.vram)
+        off_gpu_bytes = total(plan.parts, Tier.DISK) + total(plan.parts, Tier.RAM)
+        streamed_bytes = off_gpu_bytes // len(plan.budget.vram)
+    else:
+        min_bytes = plan.minimum.ram
+        streamed_bytes = total(plan.parts, Tier.DISK)
+    # A tenth more shows where the curve levels off.
+    to_resident_bytes = (budget_bytes + streamed_bytes - min_bytes) * 11 // 10
+    range_bytes = max(budget_bytes - min_bytes, to_resident_bytes, 1)
+    budgets = {min_bytes + range_bytes * n // _NUM_INTERVALS for n in range(_NUM_INTERVALS + 1)}
+    return sorted(budgets | {budget_bytes})
+
+
+def _budget_bytes(plan: AnyPlan) -> int:
+    """Return the plan's own value of the budget that the curve varies."""
+    return max(plan.budget.vram) if plan.budget.vram else plan.budget.ram
+
+
+def draw_plan(title: str, plan: AnyPlan, curve: Sequence[SpeedPoint]) -> str:
+    """Return an SVG of the speed curve, above a bar for each tier that the plan uses."""
     tiers = [tier for tier in Tier if total(plan.parts, tier)]
     shapes = [
-        f'<text x="{_LEFT}" y="24" font-weight="bold">{escape(title)}</text>',
-        *_curve(plan, curve),
-        *_bars(plan, tiers),
+        _text(_LEFT_PIXELS, 24, escape(title), 'font-weight="bold"'),
+        *_draw_curve(plan, curve),
+        *_draw_bars(plan, tiers),
     ]
-    return document(_LEFT + _WIDTH + 40, _TOP + _HEIGHT + 80 + _BAR_STEP * len(tiers), shapes)
+    width = _LEFT_PIXELS + _WIDTH_PIXELS + 40
+    height = _BOTTOM_PIXELS + 80 + _BAR_PITCH_PIXELS * len(tiers)
+    return document(width, height, shapes)
 
 
-def _curve(plan: AnyPlan, curve: Sequence[tuple[int, float]]) -> Iterator[str]:
-    asked, what = (
-        (max(plan.budget.vram), "VRAM on each GPU")
-        if plan.budget.vram
-        else (plan.budget.ram, "RAM")
-    )
-    across = ticks(0, max([asked, *(budget for budget, _ in curve)]) / GiB, 0.01)
-    up = ticks(0, max((rate for _, rate in curve), default=1), 1e-4)
+def _draw_curve(plan: AnyPlan, curve: Sequence[SpeedPoint]) -> Iterator[str]:
+    """Yield the shapes of the axes, of a line at the plan's budget, and of the curve."""
+    budget_bytes = _budget_bytes(plan)
+    max_bytes = max([budget_bytes, *(point.budget_bytes for point in curve)])
+    max_rate = max((point.tokens_per_second for point in curve), default=1)
+    gib_ticks = ticks(0, max_bytes / GiB, 0.01)
+    rate_ticks = ticks(0, max_rate, 1e-4)
 
-    def x(num_bytes: float) -> float:
-        return round(_LEFT + _WIDTH * num_bytes / GiB / across[-1], 1)
+    def x_of(num_bytes: float) -> float:
+        return round(_LEFT_PIXELS + _WIDTH_PIXELS * num_bytes / GiB / gib_ticks[-1], 1)
 
-    def y(rate: float) -> float:
-        return round(_TOP + _HEIGHT * (1 - rate / up[-1]), 1)
+    def y_of(rate: float) -> float:
+        return round(_TOP_PIXELS + _HEIGHT_PIXELS * (1 - rate / rate_ticks[-1]), 1)
 
-    yield f'<text x="{_LEFT}" y="{_TOP - 12}">tokens/s, estimated</text>'
-    for rate in up:
-        yield f'<path d="M{_LEFT} {y(rate)}h{_WIDTH}" stroke="#ddd"/>'
-        yield f'<text x="{_LEFT - 8}" y="{y(rate) + 4}" text-anchor="end">{rate:g}</text>'
-    for size in across:
-        yield f'<text x="{x(size * GiB)}" y="{_TOP + _HEIGHT + 20}" text-anchor="middle">{size:g}</text>'
-    yield f'<text x="{_LEFT + _WIDTH / 2}" y="{_TOP + _HEIGHT + 40}" text-anchor="middle">{what}, GiB</text>'
-    yield f'<path d="M{x(asked)} {_TOP}v{_HEIGHT}" stroke="#d95f02" stroke-dasharray="4"/>'
-    yield f'<text x="{x(asked)}" y="{_TOP - 2}" text-anchor="middle" fill="#d95f02">budget</text>'
-    points = " ".join(f"{x(budget)},{y(rate)}" for budget, rate in curve)
-    yield f'<polyline points="{points}" fill="none" stroke="#1f77b4" stroke-width="2"/>'
+    yield _text(_LEFT_PIXELS, _TOP_PIXELS - 12, "tokens/s, estimated")
+    for rate in rate_ticks:
+        yield f'<path d="M{_LEFT_PIXELS} {y_of(rate)}h{_WIDTH_PIXELS}" stroke="#ddd"/>'
+        yield _text(_LEFT_PIXELS - 8, y_of(rate) + 4, f"{rate:g}", 'text-anchor="end"')
+
+    centred = 'text-anchor="middle"'
+    for gib in gib_ticks:
+        yield _text(x_of(gib * GiB), _BOTTOM_PIXELS + 20, f"{gib:g}", centred)
+    axis_label = "VRAM on each GPU, GiB" if plan.budget.vram else "RAM, GiB"
+    yield _text(_LEFT_PIXELS + _WIDTH_PIXELS / 2, _BOTTOM_PIXELS + 40, axis_label, centred)
+
+    budget_line = f"M{x_of(budget_bytes)} {_TOP_PIXELS}v{_HEIGHT_PIXELS}"
+    yield f'<path d="{budget_line}" stroke="{_BUDGET_COLOUR}" stroke-dasharray="4"/>'
+    yield _text(x_of(budget_bytes), _TOP_PIXELS - 2, "budget", centred, f'fill="{_BUDGET_COLOUR}"')
+
+    points = " ".join(f"{x_of(each.budget_bytes)},{y_of(each.tokens_per_second)}" for each in curve)
+    yield f'<polyline points="{points}" fill="none" stroke="{_CURVE_COLOUR}" stroke-width="2"/>'
 
 
-def _bars(plan: AnyPlan, tiers: Sequence[Tier]) -> Iterator[str]:
-    max_bytes = max(total(plan.parts, tier) for tier in tiers)
-    colours = dict(zip(dict.fromkeys(part.name for part in plan.parts), _COLOURS * 2, strict=False))
+def _draw_bars(plan: AnyPlan, tiers: Sequence[Tier]) -> Iterator[str]:
+    """Yield the shapes of a bar and a legend for each tier. A part has the same colour in all."""
+    full_width_bytes = max(total(plan.parts, tier) for tier in tiers)
+    part_names = dict.fromkeys(part.name for part in plan.parts)
+    colours = dict(zip(part_names, cycle(_PART_COLOURS)))
     for row, tier in enumerate(tiers):
-        left, top, legend = float(_LEFT), _TOP + _HEIGHT + 70 + _BAR_STEP * row, []
+        top = _BOTTOM_PIXELS + 70 + _BAR_PITCH_PIXELS * row
         label = "Disk" if tier is Tier.DISK else tier.name
-        yield f'<text x="{_LEFT - 8}" y="{top + 17}" text-anchor="end">{label}</text>'
-        for _, name, num_bytes in (part for part in plan.parts if part.tier is tier):
-            width = _WIDTH * num_bytes / max_bytes
-            yield f'<rect x="{left:.1f}" y="{top}" width="{width:.1f}" height="24" fill="{colours[name]}"/>'
-            legend.append(f'<tspan fill="{colours[name]}">{name} {format_size(num_bytes)}</tspan>')
+        yield _text(_LEFT_PIXELS - 8, top + 17, label, 'text-anchor="end"')
+
+        left = float(_LEFT_PIXELS)
+        legend = []
+        for part in plan.parts:
+            if part.tier is not tier:
+                continue
+            width = _WIDTH_PIXELS * part.num_bytes / full_width_bytes
+            fill = f'fill="{colours[part.name]}"'
+            yield f'<rect x="{left:.1f}" y="{top}" width="{width:.1f}" height="24" {fill}/>'
+            legend.append(f"<tspan {fill}>{part.name} {format_size(part.num_bytes)}</tspan>")
             left += width
-        yield f'<text x="{_LEFT}" y="{top + 42}" font-size="11">{" · ".join(legend)}</text>'
+        yield _text(_LEFT_PIXELS, top + 42, " · ".join(legend), 'font-size="11"')
+
+
+def _text(x: float, y: float, markup: str, *attributes: str) -> str:
+    """Return an SVG text element. The caller escapes `markup` if it needs that."""
+    all_attributes = " ".join([f'x="{x}"', f'y="{y}"', *attributes])
+    return f"<text {all_attributes}>{markup}</text>"

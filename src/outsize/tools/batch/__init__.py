@@ -1,1 +1,5 @@
-"""Pushes a file of prompts through a model, into a file of results that a later run can continue."""
+"""Answers a file of prompts into a file of results, which a later run can continue.
+
+records.py parses the input, rows.py reads what each record asks for, job.py runs the rows through
+a model, and results.py keeps the output.
+"""

@@ -1,4 +1,4 @@
-"""What each record of an input file asks for."""
+"""Reads what each record of a batch's input asks for: a prompt, an id and sampling settings."""
 
 import random
 from collections.abc import Iterator
@@ -8,10 +8,14 @@ from typing import Any
 from outsize.inference.sampling_params import SamplingParams
 from outsize.utils.json_records import JsonRecord, key_of
 
-_SETTINGS = {setting.name: setting.name for setting in fields(SamplingParams)}
-_SETTINGS |= {"max_tokens": "max_new_tokens", "max_completion_tokens": "max_new_tokens"}
-# OpenAI's fields that would change the answer, with the values that do not.
-_UNSUPPORTED: dict[str, Any] = {
+# The sampling setting that each field of a record sets. The last two are OpenAI's names.
+_SETTING_NAMES = {
+    **{setting.name: setting.name for setting in fields(SamplingParams)},
+    "max_tokens": "max_new_tokens",
+    "max_completion_tokens": "max_new_tokens",
+}
+# OpenAI's fields that would change the answer, each with the one value that does not.
+_UNSUPPORTED_FIELDS: dict[str, Any] = {
     "n": 1,
     "best_of": 1,
     "presence_penalty": 0,
@@ -24,54 +28,83 @@ _UNSUPPORTED: dict[str, Any] = {
     "echo": False,
     "suffix": "",
 }
+_MAX_QUOTED_CHARACTERS = 200
 
 
 @dataclass(frozen=True)
 class BatchRow:
+    """One prompt of a batch with its settings, or the reason why a record cannot be answered."""
+
     number: int
+    """What a message calls the row: its line or, in a CSV or a JSON array, its place."""
     id: Any
+    """The user's own name for the row, or else its number."""
     prompt: Any = None
+    """Text, chat messages or token ids. It is checked only when it is tokenized."""
     raw: bool = False
     settings: dict[str, Any] = field(default_factory=dict)
     problem: str | None = None
 
 
 def make_row(record: JsonRecord) -> BatchRow:
-    """Fields that mean nothing to outsize, such as a user's own labels, are passed over."""
-    number, value, problem = record
-    given = (
-        {key_of(key): item for key, item in value.items()}
-        if isinstance(value, dict)
-        else {"prompt": value}
-    )
-    name = next((given[key] for key in ("id", "custom_id") if given.get(key) is not None), number)
-    if isinstance(given.get("body"), dict):  # OpenAI's batch format
-        url, given = str(given.get("url", "/v1/chat/completions")), dict(given["body"])
-        given["raw"] = "messages" not in given
-        problem = problem or (
-            None if url.endswith("/completions") else f"Its url is {url}, which is no completion."
-        )
-    prompts = [given[key] for key in ("prompt", "messages") if given.get(key) is not None]
-    if not problem and len(prompts) != 1:
-        found = f"Its fields are {', '.join(map(str, given))[:200]}" if given else "It is empty"
-        problem = (
-            "It has both a prompt and messages."
-            if prompts
-            else f"It has no value for prompt or messages. {found}."
-        )
-    for key, harmless in _UNSUPPORTED.items():
-        if given.get(key) not in (None, harmless):
-            problem = problem or f"It asks for {key}, which outsize does not support."
+    """Return the row that a record asks for. Unknown fields, such as labels, are passed over."""
+    if isinstance(record.value, dict):
+        given = {key_of(key): value for key, value in record.value.items()}
+    else:
+        given = {"prompt": record.value}
+    ids = _values_of(given, "id", "custom_id")
+    row_id = ids[0] if ids else record.number
+
+    problem = record.problem
+    if isinstance(given.get("body"), dict):  # This is OpenAI's batch format.
+        problem = problem or _url_problem(given)
+        body = given["body"]
+        given = body | {"raw": "messages" not in body}
+    problem = problem or _prompt_problem(given) or _unsupported_problem(given)
     if problem:
-        return BatchRow(number, name, problem=problem)
-    settings = {
-        _SETTINGS[key]: item for key, item in given.items() if key in _SETTINGS and item is not None
-    }
-    return BatchRow(number, name, prompts[0], given.get("raw") is True, settings)
+        return BatchRow(record.number, row_id, problem=problem)
+
+    [prompt] = _values_of(given, "prompt", "messages")
+    settings = {}
+    for key, value in given.items():
+        if key in _SETTING_NAMES and value is not None:
+            settings[_SETTING_NAMES[key]] = value
+    return BatchRow(record.number, row_id, prompt, raw=given.get("raw") is True, settings=settings)
 
 
-def synthetic_rows(count: int, prompt_tokens: int, vocabulary_size: int) -> Iterator[BatchRow]:
-    for number in range(1, count + 1):
-        yield BatchRow(
-            number, number, random.Random(number).choices(range(vocabulary_size), k=prompt_tokens)
-        )
+def synthetic_rows(num_rows: int, prompt_tokens: int, vocabulary_size: int) -> Iterator[BatchRow]:
+    """Yield rows of random tokens. They are the same each time, so that the batch can continue."""
+    for number in range(1, num_rows + 1):
+        token_ids = random.Random(number).choices(range(vocabulary_size), k=prompt_tokens)
+        yield BatchRow(number, id=number, prompt=token_ids)
+
+
+def _values_of(given: dict[str, Any], *keys: str) -> list[Any]:
+    """Return the values of those of `keys` that a record has, and that are not null."""
+    return [given[key] for key in keys if given.get(key) is not None]
+
+
+def _url_problem(given: dict[str, Any]) -> str | None:
+    url = str(given.get("url", "/v1/chat/completions"))
+    if url.endswith("/completions"):
+        return None
+    return f"Its url is {url}, which is no completion."
+
+
+def _prompt_problem(given: dict[str, Any]) -> str | None:
+    num_prompts = len(_values_of(given, "prompt", "messages"))
+    if num_prompts == 1:
+        return None
+    if num_prompts > 1:
+        return "It has both a prompt and messages."
+    if not given:
+        return "It has no value for prompt or messages. It is empty."
+    field_names = ", ".join(map(str, given))[:_MAX_QUOTED_CHARACTERS]
+    return f"It has no value for prompt or messages. Its fields are {field_names}."
+
+
+def _unsupported_problem(given: dict[str, Any]) -> str | None:
+    for key, harmless_value in _UNSUPPORTED_FIELDS.items():
+        if given.get(key) not in (None, harmless_value):
+            return f"It asks for {key}, which outsize does not support."
+    return None
