@@ -13,9 +13,12 @@ from tests.support.gpu_double import GpuDouble
 
 
 def plan_on(tmp_path, gibibytes, **options):
+    """Plan the job on one GPU. Return the plan, and the size of its KV cache in each tier."""
     (tmp_path / "config.json").write_text(json.dumps(OPT_6_7B))
     gpu = GpuDouble()
-    gpu.name, gpu.context_bytes, gpu.total_bytes = "A100", GiB // 2, gibibytes * GiB
+    gpu.name = "A100"
+    gpu.context_bytes = GiB // 2
+    gpu.total_bytes = gibibytes * GiB
     gpu.free_bytes = gpu.total_bytes
     with (
         mock.patch("outsize.inference.startup.environment.choose_accelerator", return_value=gpu),
@@ -23,19 +26,23 @@ def plan_on(tmp_path, gibibytes, **options):
     ):
         lengths = {"context": 4096, "prompt_tokens": 2048, "max_new_tokens": 2048, "batch": 64}
         plan = outsize.plan(tmp_path, random_weights=True, ram="16GiB", **lengths, **options)
-    assert plan.fits and plan.planned_peak.vram[0] <= gibibytes * GiB
+    assert plan.fits
+    assert plan.planned_peak.vram[0] <= gibibytes * GiB
     return plan, {part.tier: part.num_bytes for part in plan.parts if part.name == "KV cache"}
 
 
 def test_it_fits_79_gib_with_nothing_lossy(tmp_path):
     plan, kv_bytes = plan_on(tmp_path, 79)
     assert 64 * 4096 * plan.kv_bytes_per_token == 128 * GiB
-    assert plan.batch >= 16 and sum(kv_bytes.values()) >= plan.batch * 2 * GiB
+    assert plan.batch >= 16
+    assert sum(kv_bytes.values()) >= plan.batch * 2 * GiB
 
 
 def test_all_64_fit_45_gib_with_eviction(tmp_path):
     plan, kv_bytes = plan_on(tmp_path, 45, kv_keep=0.4)
-    assert (plan.batch, list(kv_bytes), set(plan.layout.tiers)) == (64, ["vram"], {"vram"})
+    assert plan.batch == 64
+    assert list(kv_bytes) == ["vram"]
+    assert set(plan.layout.tiers) == {"vram"}
     assert kv_bytes["vram"] == pytest.approx(64 * 819 * GiB / 2048, rel=0.05)
 
 
@@ -47,14 +54,13 @@ def test_a_small_copy_runs_as_users_type_it(tmp_path, capsys, lossy):
         "ffn_dim": 128,
         "num_hidden_layers": 2,
         "vocab_size": 300,
+        "num_attention_heads": 4,
+        "max_position_embeddings": 24,
     }
-    (tmp_path / "config.json").write_text(
-        json.dumps(OPT_6_7B | small | {"num_attention_heads": 4, "max_position_embeddings": 24})
-    )
-    flags = "--random-weights --context 48 --synthetic 64 --prompt-tokens 24 --max-new-tokens 24 --ignore-eos --json"
-    app(
-        ["batch", str(tmp_path), "-o", str(tmp_path / "out.jsonl"), *flags.split(), *lossy],
-        standalone_mode=False,
-    )
+    (tmp_path / "config.json").write_text(json.dumps(OPT_6_7B | small))
+    arguments = ["batch", str(tmp_path), "-o", str(tmp_path / "out.jsonl"), "--json", *lossy]
+    arguments += ["--random-weights", "--ignore-eos", "--synthetic", "64"]
+    arguments += ["--context", "48", "--prompt-tokens", "24", "--max-new-tokens", "24"]
+    app(arguments, standalone_mode=False)
     summary = json.loads(capsys.readouterr().out)
     assert (summary["completed"], summary["failed"], summary["new_tokens"]) == (64, 0, 64 * 24)

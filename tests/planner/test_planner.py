@@ -1,4 +1,6 @@
-from dataclasses import replace
+"""Properties of inference plans on one device, for random models, jobs and machines."""
+
+from dataclasses import dataclass, replace
 
 from hypothesis import given
 from hypothesis import strategies as st
@@ -13,179 +15,238 @@ from outsize.planner.inputs import (
     Overheads,
     SlabShape,
 )
-from outsize.planner.plan import Tier
+from outsize.planner.plan import Plan, Tier
 from outsize.planner.planner import make_plan
 from outsize.planner.shortfall import describe_shortfall
 from outsize.utils.units import GiB, MiB, TiB
 
+# These are stated again here, so that the planner's sums are checked independently.
+PAGE_TOKENS = 32
+STAGING_SLOTS = 3
 
-@st.composite
-def problems(draw):
-    """`make_plan`'s arguments, but for the budget."""
-    slab_bytes = st.integers(1, 8 * MiB)
-    block = [
-        SlabShape(n, n // 2, draw(st.sampled_from([1, 1, 0.125])))
-        for n in draw(st.lists(slab_bytes, min_size=1, max_size=12))
-    ]
-    table = [SlabShape(n, n // 2, 0) for n in draw(st.lists(slab_bytes, max_size=4))]
-    num_blocks, per_token = draw(st.integers(1, 30)), draw(st.integers(0, 16_000))
-    prompt_tokens, row_bytes = draw(st.integers(1, 9000)), draw(st.integers(1000, 90_000))
-    sizes = [
-        *(size for size in (64, 128, 256, 512) if size < prompt_tokens),
-        min(prompt_tokens, 1024),
-    ]
-    slabs, context_tokens = (*table, *block * num_blocks), prompt_tokens + 100
-    layer = KVLayer(per_token, per_token, draw(st.sampled_from([None, None, 500])))
-    shapes = ModelShapes(
-        sum(slab.num_weights for slab in slabs),
-        sum(slab.num_bytes for slab in slabs),
-        slabs,
-        (len(block),) * num_blocks,
-        draw(st.integers(0, MiB)),
-        per_token * num_blocks,
-        (layer,) * num_blocks,
-        tuple(ChunkShape(size, 10 * size * row_bytes, size * row_bytes) for size in sizes),
-        200_000,
+
+@dataclass(frozen=True)
+class Problem:
+    """All the arguments of `make_plan` but the budget."""
+
+    shapes: ModelShapes
+    job: InferenceJob
+    hardware: Hardware
+    overheads: Overheads
+
+    @property
+    def device(self) -> Tier:
+        return Tier.VRAM if self.hardware.gpu else Tier.RAM
+
+    def plan(self, ram_bytes: int, vram_bytes: int = 0, disk_bytes: int = TiB) -> Plan:
+        budget = MemoryUsage(ram_bytes, (vram_bytes,) if self.hardware.gpu else (), disk_bytes)
+        return make_plan(self.shapes, self.job, self.hardware, self.overheads, budget)
+
+    def minimum(self) -> tuple[int, int]:
+        """Return the least RAM and VRAM that the planner says the job needs."""
+        minimum = self.plan(0, 0).minimum
+        return minimum.ram, sum(minimum.vram)
+
+
+# Strategies are built once, since building and validating them takes longer than planning.
+SLAB_BYTES = st.integers(1, 8 * MiB)
+BLOCK_SLABS = st.lists(
+    st.tuples(SLAB_BYTES, st.sampled_from([1, 1, 0.125])), min_size=1, max_size=12
+)
+TABLE_SLABS = st.lists(SLAB_BYTES, max_size=4)
+WINDOWS = st.sampled_from([None, None, 500])
+IO_MODES = st.sampled_from(["auto", "direct", "cached"])
+AMOUNTS = st.integers(0, 3000).map(lambda mebibytes: mebibytes * MiB)
+
+
+def draw_shapes(draw, prompt_tokens):
+    block = [SlabShape(size, size // 2, share) for size, share in draw(BLOCK_SLABS)]
+    table = [SlabShape(size, size // 2, share=0) for size in draw(TABLE_SLABS)]
+    num_blocks = draw(st.integers(1, 30))
+    slabs = (*table, *block * num_blocks)
+
+    token_bytes = draw(st.integers(0, 16_000))
+    layer = KVLayer(token_bytes=token_bytes, row_bytes=token_bytes, window=draw(WINDOWS))
+
+    state_bytes = draw(st.integers(1000, 90_000))
+    chunk_sizes = [size for size in (64, 128, 256, 512) if size < prompt_tokens]
+    chunk_sizes.append(min(prompt_tokens, 1024))
+    chunks = tuple(
+        ChunkShape(size, working_bytes=10 * size * state_bytes, paused_bytes=size * state_bytes)
+        for size in chunk_sizes
+    )
+    return ModelShapes(
+        parameters=sum(slab.num_weights for slab in slabs),
+        weights_bytes=sum(slab.num_bytes for slab in slabs),
+        slabs=slabs,
+        block_slabs=(len(block),) * num_blocks,
+        fixed_bytes=draw(st.integers(0, MiB)),
+        kv_bytes_per_token=token_bytes * num_blocks,
+        kv_layers=(layer,) * num_blocks,
+        chunks=chunks,
+        attention_flops=200_000,
     )
 
-    def rate(least):
-        return least * draw(st.integers(1, 30))
+
+def draw_hardware(draw):
+    def rate(slowest):
+        return slowest * draw(st.integers(1, 30))
 
     memory_rate = rate(4e9)
     cpu = Processor(
-        "CPU",
-        64 * GiB,
-        draw(st.integers(1, 8)) * GiB // 2,
-        rate(2e10),
-        memory_rate,
-        memory_rate / 2,
+        name="CPU",
+        total_bytes=64 * GiB,
+        free_bytes=draw(st.integers(1, 8)) * GiB // 2,
+        flop_rate=rate(2e10),
+        memory_rate=memory_rate,
+        feed_rate=memory_rate / 2,
     )
-    gpu = (
-        Processor("GPU", 80 * GiB, 80 * GiB, rate(1e13), rate(2e11), rate(4e9))
-        if draw(st.booleans())
-        else None
-    )
+    gpu = None
+    if draw(st.booleans()):
+        gpu = Processor(
+            name="GPU",
+            total_bytes=80 * GiB,
+            free_bytes=80 * GiB,
+            flop_rate=rate(1e13),
+            memory_rate=rate(2e11),
+            feed_rate=rate(4e9),
+        )
+    return Hardware(cpu, threads=4, kernels="avx2", disk_rate=rate(6e7), gpu=gpu)
+
+
+@st.composite
+def problems(draw):
+    prompt_tokens = draw(st.integers(1, 9000))
+    shapes = draw_shapes(draw, prompt_tokens)
+    hardware = draw_hardware(draw)
     job = InferenceJob(
-        context_tokens,
-        prompt_tokens,
-        draw(st.sampled_from(["auto", "direct", "cached"])),
-        draw(st.booleans()),
+        context_tokens=prompt_tokens + 100,
+        prompt_tokens=prompt_tokens,
+        io=draw(IO_MODES),
+        uses_scratch=draw(st.booleans()),
     )
     runtime_bytes = draw(st.integers(200, 900)) * MiB
     overheads = Overheads(
-        runtime_bytes,
-        10 * MiB,
-        400 * MiB * bool(gpu),
-        runtime_bytes + draw(st.integers(-99, 99)) * MiB,
+        runtime_bytes=runtime_bytes,
+        workspace_bytes=10 * MiB,
+        gpu_context_bytes=400 * MiB if hardware.gpu else 0,
+        startup_peak_bytes=runtime_bytes + draw(st.integers(-99, 99)) * MiB,
     )
-    return shapes, job, Hardware(cpu, 4, "avx2", rate(6e7), gpu), overheads
+    return Problem(shapes, job, hardware, overheads)
 
 
-amounts = st.integers(0, 3000).map(lambda mebibytes: mebibytes * MiB)
-
-
-def plan_with(problem, ram, vram, disk=TiB):
-    return make_plan(*problem, MemoryUsage(ram, (vram,) if problem[2].gpu else (), disk))
-
-
-def minimum_of(problem):
-    least = plan_with(problem, 0, 0).minimum
-    return least.ram, sum(least.vram)
-
-
-@given(problems(), amounts, amounts, amounts, st.sampled_from([1, 1, 3, 100]))
-def test_no_plan_that_fits_exceeds_its_budget(problem, ram, vram, disk, rows):
-    problem = problem[0], replace(problem[1], rows=rows, new_tokens=100), *problem[2:]
-    (shapes, job, hardware, overheads), plan = problem, plan_with(problem, ram, vram, disk)
-    layout, near = plan.layout, Tier.VRAM if hardware.gpu else Tier.RAM
-    chunk = next(chunk for chunk in shapes.chunks if chunk.num_tokens == layout.chunk_tokens)
+def bytes_used_by(plan, problem):
+    """Add up, in each tier, what an engine that follows the plan's layout would allocate."""
+    shapes = problem.shapes
+    overheads = problem.overheads
+    device = problem.device
+    layout = plan.layout
     used = {
         Tier.RAM: overheads.runtime_bytes + layout.ram_slots * layout.slot_bytes,
         Tier.VRAM: overheads.gpu_context_bytes + layout.vram_slots * layout.slot_bytes,
         Tier.DISK: 0,
     }
-    used[near] += shapes.fixed_bytes + overheads.workspace_bytes
-    kv_disk_bytes = 0
-    for layer, home in zip(shapes.kv_layers, layout.kv.tiers, strict=True):
+    used[device] += shapes.fixed_bytes + overheads.workspace_bytes
+
+    chunk = next(chunk for chunk in shapes.chunks if chunk.num_tokens == layout.chunk_tokens)
+    used[device] += chunk.working_bytes + (layout.chunks_per_pass - 1) * chunk.paused_bytes
+
+    for layer, tier in zip(shapes.kv_layers, layout.kv.tiers, strict=True):
+        if layer.token_bytes:
+            used[tier] += PAGE_TOKENS * layout.kv.pools[layer.window].num_pages * layer.token_bytes
+    if any(tier is not device for tier in layout.kv.tiers):
+        block_bytes = PAGE_TOKENS * layout.kv.block_pages * shapes.kv_layers[0].row_bytes
+        used[device] += STAGING_SLOTS * block_bytes
+
+    for slab, tier in zip(shapes.slabs, layout.tiers, strict=True):
+        if tier is not Tier.DISK or problem.job.uses_scratch:
+            used[tier] += slab.num_bytes
+    return used
+
+
+@given(problems(), AMOUNTS, AMOUNTS, AMOUNTS, st.sampled_from([1, 1, 1, 3, 3, 100]))
+def test_no_plan_that_fits_exceeds_its_budget(problem, ram_bytes, vram_bytes, disk_bytes, rows):
+    problem = replace(problem, job=replace(problem.job, rows=rows, new_tokens=100))
+    plan = problem.plan(ram_bytes, vram_bytes, disk_bytes)
+    layout = plan.layout
+
+    for layer in problem.shapes.kv_layers:
         if layer.token_bytes:
             pool = layout.kv.pools[layer.window]
-            assert 32 * pool.num_pages >= plan.batch * (
-                layer.window if pool.drops else job.context_tokens
-            )
-            kv_disk_bytes += 32 * pool.num_pages * layer.token_bytes * (home is Tier.DISK)
-            used[home] += 32 * pool.num_pages * layer.token_bytes * (home is not Tier.DISK)
-    block_bytes = 32 * layout.kv.block_pages * shapes.kv_layers[0].row_bytes
-    used[near] += 3 * block_bytes * any(home is not near for home in layout.kv.tiers)
-    used[near] += chunk.working_bytes + (layout.chunks_per_pass - 1) * chunk.paused_bytes
-    for slab, home in zip(shapes.slabs, layout.tiers, strict=True):
-        used[home] += slab.num_bytes
-        assert home is near or not slab.share or slab.num_bytes <= layout.slot_bytes
+            kept_tokens = layer.window if pool.drops else problem.job.context_tokens
+            assert PAGE_TOKENS * pool.num_pages >= plan.batch * kept_tokens
+    for slab, tier in zip(problem.shapes.slabs, layout.tiers, strict=True):
+        if slab.share and tier is not problem.device:
+            assert slab.num_bytes <= layout.slot_bytes
+
+    used = bytes_used_by(plan, problem)
     peak = plan.planned_peak
-    assert max(used[Tier.RAM], overheads.startup_peak_bytes) <= peak.ram and used[Tier.VRAM] <= sum(
-        peak.vram
-    )
-    assert used[Tier.DISK] * job.uses_scratch + kv_disk_bytes <= peak.disk
-    assert plan.fits == (peak.ram <= ram and sum(peak.vram) <= vram and peak.disk <= disk)
+    assert max(used[Tier.RAM], problem.overheads.startup_peak_bytes) <= peak.ram
+    assert used[Tier.VRAM] <= sum(peak.vram)
+    assert used[Tier.DISK] <= peak.disk
+    is_within = peak.ram <= ram_bytes and sum(peak.vram) <= vram_bytes and peak.disk <= disk_bytes
+    assert plan.fits == is_within
 
 
-@given(problems(), amounts, amounts)
-def test_any_budget_from_the_minimum_up_fits(problem, more_ram, more_vram):
-    ram, vram = minimum_of(problem)
-    assert plan_with(problem, ram, vram).fits
-    assert plan_with(problem, ram + more_ram, vram + more_vram).fits
+@given(problems(), AMOUNTS, AMOUNTS)
+def test_any_budget_from_the_minimum_up_fits_and_much_less_does_not(problem, more_ram, more_vram):
+    min_ram, min_vram = problem.minimum()
+    assert problem.plan(min_ram, min_vram).fits
+    assert problem.plan(min_ram + more_ram, min_vram + more_vram).fits
 
-
-@given(problems())
-def test_the_minimum_is_near_the_least_that_fits(problem):
-    ram, vram = minimum_of(problem)
-    short = plan_with(problem, ram - 48 * MiB, vram)
+    short = problem.plan(min_ram - 48 * MiB, min_vram)
     assert not short.fits
-    assert f"--ram {ram // MiB}MiB" in describe_shortfall("model", short) or ram % GiB == 0
+    if min_ram % GiB:  # A whole number of GiB is written as that.
+        assert f"--ram {min_ram // MiB}MiB" in describe_shortfall("model", short)
 
 
-@given(problems(), amounts, amounts, amounts, amounts)
+@given(problems(), AMOUNTS, AMOUNTS, AMOUNTS, AMOUNTS)
 def test_more_memory_never_plans_slower(problem, ram, vram, more_ram, more_vram):
-    min_ram, min_vram = minimum_of(problem)
-    small = plan_with(problem, min_ram + ram // 8, min_vram + vram // 8)
-    large = plan_with(problem, min_ram + (ram + more_ram) // 8, min_vram + (vram + more_vram) // 8)
+    min_ram, min_vram = problem.minimum()
+    small = problem.plan(min_ram + ram // 8, min_vram + vram // 8)
+    large = problem.plan(min_ram + (ram + more_ram) // 8, min_vram + (vram + more_vram) // 8)
     assert large.tokens_per_second >= small.tokens_per_second * (1 - 1e-9)
     assert large.first_token_seconds <= small.first_token_seconds * (1 + 1e-9)
 
 
 @given(problems())
 def test_a_model_that_fits_streams_nothing(problem):
-    plan = plan_with(problem, 60 * GiB, 60 * GiB)
-    assert {*plan.layout.tiers, *plan.layout.kv.tiers} == {
-        Tier.VRAM if problem[2].gpu else Tier.RAM
-    }
+    plan = problem.plan(60 * GiB, 60 * GiB)
+    assert {*plan.layout.tiers, *plan.layout.kv.tiers} == {problem.device}
     assert plan.bottleneck == "memory bandwidth"
 
 
-def test_a_worked_example():
-    """800 MiB of weights, of which 200 stay: the other 600 take 0.6 s at 1,000 MiB/s."""
+def worked_example(io, free_ram_bytes=GiB):
+    """Return 800 MiB of weights in 100 slabs, on a disk that reads 1,000 MiB a second."""
     shapes = ModelShapes(
-        0,
-        800 * MiB,
-        (SlabShape(8 * MiB, 4 * MiB, 1),) * 100,
-        (10,) * 10,
-        0,
-        0,
-        (),
-        (ChunkShape(8, 0, 0),),
-        0,
+        parameters=0,
+        weights_bytes=800 * MiB,
+        slabs=(SlabShape(8 * MiB, 4 * MiB, share=1),) * 100,
+        block_slabs=(10,) * 10,
+        fixed_bytes=0,
+        kv_bytes_per_token=0,
+        kv_layers=(),
+        chunks=(ChunkShape(num_tokens=8, working_bytes=0, paused_bytes=0),),
+        attention_flops=0,
     )
-    hardware = Hardware(Processor("CPU", GiB, GiB, 1e11, 2e10, 1e10), 2, "avx2", 1000 * MiB)
-    problem = shapes, InferenceJob(16, 8, "direct"), hardware, Overheads(300 * MiB, 0)
-    plan = plan_with(problem, 536 * MiB, 0)  # 300 for the runtime, and 35 for the ring
-    assert (plan.bottleneck, round(1 / plan.tokens_per_second, 6)) == ("disk", 0.6)
-    for start in range(0, 100, 20):  # spread evenly, so that the disk never idles
+    cpu = Processor("CPU", GiB, free_ram_bytes, flop_rate=1e11, memory_rate=2e10, feed_rate=1e10)
+    return Problem(
+        shapes=shapes,
+        job=InferenceJob(context_tokens=16, prompt_tokens=8, io=io),
+        hardware=Hardware(cpu, threads=2, kernels="avx2", disk_rate=1000 * MiB),
+        overheads=Overheads(runtime_bytes=300 * MiB, workspace_bytes=0),
+    )
+
+
+def test_a_worked_example():
+    # The runtime takes 300 MiB and the ring 35, so 200 MiB of weights stay and 600 stream.
+    plan = worked_example("direct").plan(536 * MiB)
+    assert plan.bottleneck == "disk"
+    assert round(1 / plan.tokens_per_second, 6) == 0.6
+    for start in range(0, 100, 20):  # They are spread evenly, so that the disk never idles.
         assert 4 <= plan.layout.tiers[start : start + 20].count(Tier.RAM) <= 6
-    roomy = replace(hardware, cpu=replace(hardware.cpu, free_bytes=8 * GiB))
-    assert (
-        plan_with((shapes, InferenceJob(16, 8), hardware, problem[3]), 533 * MiB, 0).layout.io
-        == "direct"
-    )
-    assert (
-        plan_with((shapes, InferenceJob(16, 8), roomy, problem[3]), 533 * MiB, 0).layout.io
-        == "auto"
-    )
+
+
+def test_the_page_cache_is_used_only_if_it_can_hold_the_weights():
+    assert worked_example("auto").plan(533 * MiB).layout.io == "direct"
+    assert worked_example("auto", free_ram_bytes=8 * GiB).plan(533 * MiB).layout.io == "auto"

@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 
 from benchmarks.checkpoints import LLAMA_1B, OPT_6_7B
 from outsize.options import Options
-from outsize.planner.hardware import Processor
+from outsize.planner.hardware import NETWORK, Hardware, Processor
 from outsize.planner.inputs import MemoryUsage, Overheads
 from outsize.planner.plan import Tier, total
+from outsize.planner.training.costs import exchange_rate
 from outsize.planner.training.plan import TrainJob
 from outsize.planner.training.streamed import plan_streamed
 from outsize.train.config import TrainConfig
@@ -43,11 +44,9 @@ LLAMA_30B = {
 def prepare(folder, config, vram_gib, ram_gib, link_rate, **train_config):
     (folder / "config.json").write_text(json.dumps(config))
     gpu = GpuDouble()
-    gpu.context_bytes, gpu.total_bytes, gpu.free_bytes = (
-        GiB * 2 // 3,
-        int(vram_gib * GiB),
-        int(vram_gib * GiB),
-    )
+    gpu.context_bytes = GiB * 2 // 3
+    gpu.total_bytes = int(vram_gib * GiB)
+    gpu.free_bytes = gpu.total_bytes
     with (
         mock.patch("outsize.inference.startup.environment.choose_accelerator", return_value=gpu),
         mock.patch(
@@ -70,38 +69,48 @@ def prepare(folder, config, vram_gib, ram_gib, link_rate, **train_config):
 
 
 def assert_fits_without_disk(plan, vram_gib, ram_gib):
-    assert plan.fits and plan.planned_peak.within(
-        MemoryUsage(ram_gib * GiB, (int(vram_gib * GiB),), 0)
-    )
-    assert (
-        plan.written_bytes_per_step == plan.read_bytes_per_step == total(plan.parts, Tier.DISK) == 0
-    )
+    assert plan.fits
+    assert plan.planned_peak.within(MemoryUsage(ram_gib * GiB, (int(vram_gib * GiB),), disk=0))
+    assert total(plan.parts, Tier.DISK) == 0
+    assert plan.written_bytes_per_step == 0
+    assert plan.read_bytes_per_step == 0
 
 
 def test_opt_66b_fits_two_hosts_of_eight_h100(tmp_path):
-    setup = prepare(tmp_path, OPT_66B, 79.17, 1000, 5e10, batch=64)
-    assert_fits_without_disk(plan := plan_training(setup, hosts=(2, 8)), 79.17, 1000)
-    assert (plan.parameters, plan.ranks) == (65_719_701_504, 16)
+    preparation = prepare(tmp_path, OPT_66B, 79.17, 1000, 5e10, batch=64)
+    plan = preparation.plan(hosts=(2, 8))
+    assert_fits_without_disk(plan, 79.17, 1000)
+    assert plan.parameters == 65_719_701_504
+    assert plan.ranks == 16
     state = [part for part in plan.parts if part.name in ("weights", "moments", "gradients")]
-    assert total(state, Tier.VRAM) * 16 + total(state, Tier.RAM) * 2 == pytest.approx(
-        16 * plan.parameters, rel=0.001
-    )
+    state_bytes = 16 * total(state, Tier.VRAM) + 2 * total(state, Tier.RAM)
+    assert state_bytes == pytest.approx(16 * plan.parameters, rel=0.001)
 
 
 def test_offload_is_on_only_when_needed_and_sums_the_hosts_ranks(tmp_path):
-    setup = prepare(tmp_path, OPT_6_7B, 22, 96, 1.2e10, batch=16)
-    roomy, tight, over = (plan_training(setup, hosts=hosts) for hosts in ((4, 4), (2, 2), (1, 4)))
-    assert [(plan.fits, plan.layout.offloads) for plan in (roomy, tight)] == [
-        (True, False),
-        (True, True),
-    ]
-    assert tight.planned_peak.ram > 16 * tight.parameters / 2 and not over.fits
+    preparation = prepare(tmp_path, OPT_6_7B, 22, 96, 1.2e10, batch=16)
+    roomy, tight, over = (preparation.plan(hosts=hosts) for hosts in ((4, 4), (2, 2), (1, 4)))
+    assert roomy.fits
+    assert not roomy.layout.offloads
+    assert tight.fits
+    assert tight.layout.offloads
+    assert tight.planned_peak.ram > 16 * tight.parameters / 2
+    assert not over.fits
 
 
 def test_pretraining_32b_fills_a_gh200s_two_memories(tmp_path):
     plan = prepare(tmp_path, LLAMA_30B, 94.88, 447, 3.4e11, batch=512, from_scratch=True).plan()
     assert_fits_without_disk(plan, 94.88, 447)
-    assert 16 * plan.parameters > 447 * GiB and plan.bottleneck == "arithmetic"
+    assert 16 * plan.parameters > 447 * GiB
+    assert plan.bottleneck == "arithmetic"
+
+
+def test_ranks_on_several_hosts_exchange_at_the_networks_rate():
+    processor = Processor("any", GiB, GiB, flop_rate=1e12, memory_rate=1e12, feed_rate=5e10)
+    hardware = Hardware(processor, threads=8, kernels=None, disk_rate=1e9, gpu=processor)
+    on_one_host = TrainJob(rows=16, seq_len=64, ranks=8, local_ranks=8)
+    assert exchange_rate(on_one_host, hardware) == 5e10
+    assert exchange_rate(replace(on_one_host, ranks=16), hardware) == NETWORK.byte_rate == 10e9
 
 
 @pytest.fixture(scope="module")
@@ -116,21 +125,18 @@ def problem(tmp_path_factory):
 )
 def test_a_plan_keeps_to_its_budget_and_its_minimum_works(problem, ram, vram, rows):
     shapes, hardware = problem
-    inputs = (
-        shapes,
-        TrainJob(rows, 2048),
-        replace(hardware, gpu=None if vram is None else hardware.gpu),
+    if vram is None:
+        hardware = replace(hardware, gpu=None)
+    job = TrainJob(rows, seq_len=2048)
+    overheads = Overheads(
+        runtime_bytes=400 * MiB, workspace_bytes=0, gpu_context_bytes=GiB if hardware.gpu else 0
     )
-    overheads, budget = (
-        Overheads(400 * MiB, 0, 0 if vram is None else GiB),
-        MemoryUsage(ram, () if vram is None else (vram,), TiB),
-    )
-    plan = plan_streamed(*inputs, overheads, budget)
-    assert plan.fits == plan.planned_peak.within(budget) and (
-        plan.fits or not plan.minimum.within(budget)
-    )
-    assert (
-        sum(part.num_bytes for part in plan.parts if part.name == "moments")
-        >= 8 * shapes.parameters
-    )
-    assert plan_streamed(*inputs, overheads, plan.minimum).fits
+    budget = MemoryUsage(ram, (vram,) if hardware.gpu else (), disk=TiB)
+
+    plan = plan_streamed(shapes, job, hardware, overheads, budget)
+    assert plan.fits == plan.planned_peak.within(budget)
+    if plan.minimum.within(budget):
+        assert plan.fits
+    moments_bytes = sum(part.num_bytes for part in plan.parts if part.name == "moments")
+    assert moments_bytes >= 8 * shapes.parameters
+    assert plan_streamed(shapes, job, hardware, overheads, plan.minimum).fits

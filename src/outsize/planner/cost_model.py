@@ -1,24 +1,56 @@
-"""How long passes over the weights take, given where the weights and the KV cache live."""
+"""Estimates how long forward steps take, given the tiers of the weights and the KV cache."""
 
+import math
 from collections import Counter
 from dataclasses import replace
+from typing import NamedTuple
 
-from outsize.planner.hardware import Hardware
+from outsize.planner.hardware import Hardware, Processor
 from outsize.planner.inputs import InferenceJob, ModelShapes
 from outsize.planner.placement import Placement
 from outsize.planner.plan import Tier
+from outsize.utils.integers import ceil_div
 
 _PYTHON_SECONDS_PER_BLOCK = 4e-4
-_HANDOVER_SECONDS_PER_BLOCK = (
-    7e-4  # each product waits for the GPU, and copies its input and output
-)
-_CPU_TOKENS = 1, 2, 4, 8, 16, 32
+
+# When the CPU multiplies for a GPU, each matmul waits for the GPU and copies its input and output.
+_HANDOVER_SECONDS_PER_BLOCK = 7e-4
+
+# The step sizes at which the CPU is considered for the weights that are in RAM.
+_CPU_MATMUL_TOKENS = (1, 2, 4, 8, 16, 32)
+
+# The share of the draft tokens' arithmetic that does not hide behind the reading of weights.
 _UNHIDDEN_SHARE = 0.5
-_FAR = Tier.RAM, Tier.DISK
+
+_ALL_TIERS = tuple(Tier)
+_HOST_TIERS = (Tier.RAM, Tier.DISK)
+_RAM_ONLY = (Tier.RAM,)
+_DISK_ONLY = (Tier.DISK,)
+
+
+class Timing(NamedTuple):
+    """A duration, and the name of the resource that limits it."""
+
+    seconds: float
+    bottleneck: str
+
+
+class _Step(NamedTuple):
+    """The contents of a forward step. The counts can be averages over many steps."""
+
+    num_tokens: float
+    num_chunks: int
+    num_decoding: float
+    """How many sequences decode one token each. The other tokens are of prompts."""
+    sequence_tokens: float
+    """The typical length of a decoding sequence."""
 
 
 class CostModel:
-    """Reads, copies and arithmetic overlap, so a pass takes as long as the slowest of them."""
+    """Times a job's forward steps for one placement of its weights and KV cache.
+
+    Reads, copies and arithmetic overlap, so a step takes as long as the slowest of them.
+    """
 
     def __init__(
         self,
@@ -26,174 +58,249 @@ class CostModel:
         job: InferenceJob,
         hardware: Hardware,
         placement: Placement,
-        cached: bool,
+        *,
+        is_cached: bool,
     ) -> None:
-        # Each of the passes under way has its own sequences, and this rank takes them in turn.
-        self._job = job = replace(
-            job, rows=-(-job.rows // job.depth), batch=-(-job.batch // job.depth)
+        """Take the placement as it is now. With `is_cached`, disk reads hit the page cache."""
+        # Each of the steps in flight has its own sequences, and this rank takes them in turn.
+        self._job = replace(
+            job, rows=ceil_div(job.rows, job.depth), batch=ceil_div(job.batch, job.depth)
         )
-        self._shapes, self._hardware, self._cached = shapes, hardware, cached
-        self._processor = hardware.gpu or hardware.cpu
+        self._shapes = shapes
+        self._hardware = hardware
+        self._is_cached = is_cached
+        self._device = hardware.gpu or hardware.cpu
         self._python_seconds = _PYTHON_SECONDS_PER_BLOCK * len(shapes.block_slabs)
+
+        placed_slabs = list(zip(shapes.slabs, placement.slab_tiers, strict=True))
         self._flops_per_token = sum(2 * slab.num_weights * slab.share for slab in shapes.slabs)
-        self._layers = Counter(zip(placement.kv_tiers, shapes.kv_layers, strict=True))
-        self._bytes: Counter[tuple[Tier, float]] = Counter()
-        for slab, home in zip(shapes.slabs, placement.tiers, strict=True):
-            self._bytes[home, slab.share] += slab.num_bytes
-        paged = any(layer.token_bytes for layer in shapes.kv_layers) and not job.kept_tokens
-        self.attends_on_cpu = bool(
-            paged and hardware.gpu and hardware.cpu.memory_rate > hardware.gpu.feed_rate
+        self._ram_flops_per_token = sum(
+            2 * slab.num_weights * slab.share for slab, tier in placed_slabs if tier is Tier.RAM
         )
-        """Whether decode reads spilled pages where they are, rather than send them over the GPU's link."""
-        in_ram = (
-            slab
-            for slab, home in zip(shapes.slabs, placement.tiers, strict=True)
-            if home is Tier.RAM
-        )
-        self._ram_flops = sum(2 * slab.num_weights * slab.share for slab in in_ram)
-        self.cpu_tokens = 0
-        """As the layout's."""
-        if (
-            hardware.gpu and hardware.kernels and shapes.suits_cpu and not shapes.exchanges
-        ):  # ranks share the cores
-            feed_rate = hardware.gpu.feed_rate
-            sizes = (
-                n
-                for n in _CPU_TOKENS
-                if self._on_cpu(n) < self._touched_bytes(n, Tier.RAM) / feed_rate
-            )
-            self.cpu_tokens = max(sizes, default=0)
+        # Slabs and layers that are alike are grouped, since a plan times many steps.
+        self._bytes_by_tier_and_share: Counter[tuple[Tier, float]] = Counter()
+        for slab, tier in placed_slabs:
+            self._bytes_by_tier_and_share[tier, slab.share] += slab.num_bytes
+        self._kv_layer_counts = Counter(zip(placement.kv_tiers, shapes.kv_layers, strict=True))
 
-    def _on_cpu(self, num_tokens: float) -> float:
-        """Seconds to multiply the weights that are in RAM there."""
-        cpu, waiting = (
-            self._hardware.cpu,
-            _HANDOVER_SECONDS_PER_BLOCK * len(self._shapes.block_slabs),
-        )
-        reading = self._touched_bytes(num_tokens, Tier.RAM) / cpu.memory_rate
-        return waiting + reading + (num_tokens - 1) * self._ram_flops / cpu.flop_rate
+        self.attends_on_cpu = self._should_attend_on_cpu()
+        """Whether decoding attends to offloaded pages on the CPU, rather than on the GPU."""
+        self.cpu_tokens = self._max_cpu_matmul_tokens()
+        """With a GPU, the largest step in which the CPU multiplies the weights that are in RAM."""
 
-    def _touched_bytes(self, num_tokens: float, *tiers: Tier) -> float:
+    def decode(self) -> Timing:
+        """Time one new token of a single sequence."""
+        return self._time_step(self._lone_sequence_step(1), self._is_cached)
+
+    def verify_seconds(self, num_tokens: int, *, is_cached: bool) -> float:
+        """Return the time of a step in which all but one of `num_tokens` are draft tokens."""
+        unhidden_flops = _UNHIDDEN_SHARE * (num_tokens - 1) * self._flops_per_token
+        timing = self._time_step(self._lone_sequence_step(num_tokens), is_cached)
+        return timing.seconds + unhidden_flops / self._device.flop_rate
+
+    def prefill_seconds(self, chunk_tokens: int, chunks_per_step: int) -> float:
+        """Return the time to the first token. The first step finds the page cache empty."""
+
+        def step_seconds(num_tokens: int, is_cached: bool) -> float:
+            if not num_tokens:
+                return 0
+            num_chunks = ceil_div(num_tokens, chunk_tokens)
+            step = _Step(num_tokens, num_chunks, num_decoding=0, sequence_tokens=0)
+            return self._time_step(step, is_cached).seconds
+
+        prompt_tokens = self._job.prompt_tokens
+        step_tokens = min(chunk_tokens * chunks_per_step, prompt_tokens)
+        num_later_steps, leftover_tokens = divmod(prompt_tokens - step_tokens, step_tokens)
+
+        later_seconds = step_seconds(step_tokens, self._is_cached)
+        first_seconds = max(step_seconds(step_tokens, is_cached=False), later_seconds)
+        leftover_seconds = step_seconds(leftover_tokens, self._is_cached)
+        return first_seconds + leftover_seconds + num_later_steps * later_seconds
+
+    def batch(self, chunk_tokens: int, step_tokens: int) -> Timing:
+        """Time a job of many sequences, as seconds for each of its new tokens.
+
+        Steps mix prefill and decoding until the last prompt is in. In the tail that follows, the
+        sequences that are left only decode, for as many steps as an answer has tokens.
+        """
+        job = self._job
+        sequence_tokens = job.prompt_tokens + job.new_tokens / 2
+        num_in_tail = self._num_in_tail(step_tokens)
+
+        all_tokens = job.rows * (job.prompt_tokens + job.new_tokens)
+        mixed_tokens = all_tokens - num_in_tail * job.new_tokens
+        # However large a step may be, a sequence holds its slot in the batch until it finishes.
+        num_earlier_batches = ceil_div(job.rows, job.batch) - 1
+        num_mixed_steps = max(mixed_tokens / step_tokens, num_earlier_batches * job.new_tokens, 1)
+        mean_step_tokens = mixed_tokens / num_mixed_steps
+        mixed_step = _Step(
+            num_tokens=max(1, mean_step_tokens),
+            num_chunks=math.ceil(mean_step_tokens / chunk_tokens),
+            num_decoding=(job.rows - num_in_tail) * job.new_tokens / num_mixed_steps,
+            sequence_tokens=sequence_tokens,
+        )
+        tail_step = _Step(
+            num_tokens=num_in_tail,
+            num_chunks=1,
+            num_decoding=num_in_tail,
+            sequence_tokens=sequence_tokens,
+        )
+        # A pipeline's stage waits while the first step reaches it, or the last one leaves.
+        num_idle_steps = 1 - 1 / job.depth
+
+        mixed = self._time_steps(mixed_step, num_mixed_steps + num_idle_steps)
+        tail = self._time_steps(tail_step, job.new_tokens)
+        seconds_per_token = (mixed.seconds + tail.seconds) / (job.rows * job.new_tokens)
+        return Timing(seconds_per_token, max(mixed, tail).bottleneck)
+
+    def _num_in_tail(self, step_tokens: int) -> float:
+        """Return how many sequences decode in an average step after the last prompt is in."""
+        job = self._job
+        # What the steps can take in the time that one sequence decodes.
+        tokens_per_lifetime = job.new_tokens * step_tokens
+        num_running: float = job.batch
+        if job.rows > job.batch:
+            num_sustained = tokens_per_lifetime / (job.prompt_tokens + job.new_tokens)
+            num_running = min(job.batch, max(1, num_sustained))
+        num_at_start = min(num_running, tokens_per_lifetime / job.prompt_tokens)
+        # Sequences that started at different steps also finish at different steps.
+        stagger = min(1.0, num_running * job.prompt_tokens / step_tokens / job.new_tokens)
+        return max(1.0, num_at_start * (1 - stagger / 2))
+
+    def _should_attend_on_cpu(self) -> bool:
+        gpu = self._hardware.gpu
+        if gpu is None or not self._shapes.is_paged or self._job.kept_tokens:
+            return False
+        return self._hardware.cpu.memory_rate > gpu.feed_rate
+
+    def _max_cpu_matmul_tokens(self) -> int:
+        """Return the largest step for which multiplying in RAM beats sending weights to the GPU."""
+        gpu = self._hardware.gpu
+        if gpu is None or not self._hardware.kernels or not self._shapes.suits_cpu:
+            return 0
+        if self._shapes.exchanges:  # Several ranks would have to share the cores.
+            return 0
+        max_tokens = 0
+        for num_tokens in _CPU_MATMUL_TOKENS:
+            sending_seconds = self._weights_read_bytes(num_tokens, _RAM_ONLY) / gpu.feed_rate
+            if self._cpu_matmul_seconds(num_tokens) < sending_seconds:
+                max_tokens = num_tokens
+        return max_tokens
+
+    def _lone_sequence_step(self, num_tokens: int) -> _Step:
+        prompt_tokens = self._job.prompt_tokens
+        return _Step(num_tokens, num_chunks=1, num_decoding=1, sequence_tokens=prompt_tokens)
+
+    def _time_steps(self, step: _Step, count: float) -> Timing:
+        """Time `count` steps that are alike."""
+        timing = self._time_step(step, self._is_cached)
+        return Timing(count * timing.seconds, timing.bottleneck)
+
+    def _time_step(self, step: _Step, is_cached: bool) -> Timing:
+        """Time one forward step. The parts of its computation add up, and transfers overlap it."""
+        hardware = self._hardware
+        compute_parts = self._compute_parts(step)
+        compute_seconds = step.num_chunks * self._python_seconds + sum(compute_parts.values())
+
+        disk_bytes = self._weights_read_bytes(step.num_tokens, _DISK_ONLY)
+        disk_bytes += self._kv_read_bytes(step, _DISK_ONLY)
+        overlapped: dict[str, float] = {}
+        if not is_cached:
+            overlapped["disk"] = disk_bytes / hardware.disk_rate
+        elif hardware.gpu:
+            overlapped["page cache"] = disk_bytes / hardware.cpu.feed_rate
+        else:  # The same threads copy and multiply, so the copy overlaps nothing.
+            copy_seconds = disk_bytes / hardware.cpu.feed_rate
+            compute_seconds += max(0.0, copy_seconds - disk_bytes / self._device.memory_rate)
+            # This only names the bottleneck. It is doubled to outweigh "memory bandwidth", which
+            # counts the same bytes.
+            compute_parts["page cache"] = 2 * copy_seconds
+
+        if hardware.gpu:
+            overlapped["GPU link"] = self._gpu_link_seconds(step, hardware.gpu)
+            if step.num_tokens <= self.cpu_tokens:
+                cpu_seconds = self._cpu_matmul_seconds(step.num_tokens)
+                compute_parts["CPU's memory bandwidth"] = cpu_seconds
+                compute_seconds += cpu_seconds
+            if self.attends_on_cpu:
+                sequence_bytes = self._sequence_kv_bytes(step.sequence_tokens, _HOST_TIERS)
+                compute_seconds += step.num_decoding * sequence_bytes / hardware.cpu.memory_rate
+
+        overlapped[slowest(compute_parts)] = compute_seconds
+        bottleneck = slowest(overlapped)
+        return Timing(overlapped[bottleneck], bottleneck)
+
+    def _compute_parts(self, step: _Step) -> dict[str, float]:
+        """Return the seconds that the device spends on each resource in a step."""
+        shapes = self._shapes
+        # The first token's arithmetic is part of the rate at which the weights are read.
+        flops = (step.num_tokens - 1) * self._flops_per_token
+        num_prefilled = step.num_tokens - step.num_decoding
+        flops += num_prefilled * shapes.attention_flops * self._job.prompt_tokens / 2
+
+        chunk_tokens = step.num_tokens / step.num_chunks
+        read_bytes = step.num_chunks * self._weights_read_bytes(chunk_tokens, _ALL_TIERS)
+        read_bytes += self._kv_read_bytes(step, _ALL_TIERS)
+        parts = {
+            "arithmetic": flops / self._device.flop_rate,
+            "memory bandwidth": read_bytes / self._device.memory_rate,
+        }
+        if link := self._hardware.link:
+            waiting_seconds = step.num_chunks * shapes.exchanges * link.latency_seconds
+            sending_seconds = step.num_tokens * shapes.exchanged_bytes / link.byte_rate
+            parts["links between ranks"] = waiting_seconds + sending_seconds
+        return parts
+
+    def _gpu_link_seconds(self, step: _Step, gpu: Processor) -> float:
+        """Return the time to send the GPU the weights and KV pages that the CPU leaves to it."""
+        sent_tiers = _DISK_ONLY if step.num_tokens <= self.cpu_tokens else _HOST_TIERS
+        weights_bytes = self._weights_read_bytes(step.num_tokens, sent_tiers)
+        if self.attends_on_cpu:
+            kv_bytes = self._prefill_kv_bytes(step, _HOST_TIERS)
+        else:
+            kv_bytes = self._kv_read_bytes(step, _HOST_TIERS)
+        return (weights_bytes + kv_bytes) / gpu.feed_rate
+
+    def _cpu_matmul_seconds(self, num_tokens: float) -> float:
+        """Return the time for the CPU to multiply the weights that are in RAM, beside a GPU."""
+        cpu = self._hardware.cpu
+        handover_seconds = _HANDOVER_SECONDS_PER_BLOCK * len(self._shapes.block_slabs)
+        reading_seconds = self._weights_read_bytes(num_tokens, _RAM_ONLY) / cpu.memory_rate
+        arithmetic_seconds = (num_tokens - 1) * self._ram_flops_per_token / cpu.flop_rate
+        return handover_seconds + reading_seconds + arithmetic_seconds
+
+    def _weights_read_bytes(self, num_tokens: float, tiers: tuple[Tier, ...]) -> float:
+        """Return the expected size of the slabs in `tiers` that any of the tokens uses."""
         return sum(
             num_bytes * (1 - (1 - share) ** num_tokens)
-            for (tier, share), num_bytes in self._bytes.items()
+            for (tier, share), num_bytes in self._bytes_by_tier_and_share.items()
             if tier in tiers
         )
 
-    def _kv_bytes(self, length: float, *tiers: Tier) -> float:
-        """That one sequence's attention reads."""
-        kept = self._job.kept_tokens[1] if self._job.kept_tokens else length
-        return sum(
-            count * (layer.sequence_bytes + layer.token_bytes * min(length, layer.window or kept))
-            for (tier, layer), count in self._layers.items()
-            if tier in tiers
-        )
+    def _kv_read_bytes(self, step: _Step, tiers: tuple[Tier, ...]) -> float:
+        """Return the bytes of KV cache in `tiers` that a step's attention reads."""
+        decode_bytes = step.num_decoding * self._sequence_kv_bytes(step.sequence_tokens, tiers)
+        return decode_bytes + self._prefill_kv_bytes(step, tiers)
 
-    def _pass(
-        self, num_tokens: float, num_chunks: float, decoding: float, length: float, cached: bool
-    ) -> tuple[float, str]:
-        """Seconds and their limit. `decoding` sequences of about `length` tokens take one each, prompts the rest."""
-        hardware, processor, prompt_tokens = (
-            self._hardware,
-            self._processor,
-            self._job.prompt_tokens,
-        )
-        prefilling = num_chunks * (num_tokens > decoding)
+    def _prefill_kv_bytes(self, step: _Step, tiers: tuple[Tier, ...]) -> float:
+        """Return the part of that which prompts read. On average a chunk follows half a prompt."""
+        if step.num_tokens <= step.num_decoding:
+            return 0
+        return step.num_chunks * self._sequence_kv_bytes(self._job.prompt_tokens / 2, tiers)
 
-        def kv_bytes(*tiers: Tier, decodes: float = decoding) -> float:
-            return decodes * self._kv_bytes(length, *tiers) + prefilling * self._kv_bytes(
-                prompt_tokens / 2, *tiers
-            )
+    def _sequence_kv_bytes(self, num_tokens: float, tiers: tuple[Tier, ...]) -> float:
+        """Return the bytes of KV cache in `tiers` that a sequence of `num_tokens` attends to."""
+        kept_tokens = num_tokens
+        if self._job.kept_tokens:
+            _, kept_tokens = self._job.kept_tokens
+        sizes = []
+        for (tier, layer), count in self._kv_layer_counts.items():
+            if tier in tiers:
+                visible_tokens = min(num_tokens, layer.window or kept_tokens)
+                sizes.append(count * (layer.sequence_bytes + layer.token_bytes * visible_tokens))
+        return sum(sizes)
 
-        flops = (num_tokens - 1) * self._flops_per_token
-        flops += (num_tokens - decoding) * self._shapes.attention_flops * prompt_tokens / 2
-        reading = num_chunks * self._touched_bytes(num_tokens / num_chunks, *Tier) + kv_bytes(*Tier)
-        parts = {
-            "arithmetic": flops / processor.flop_rate,
-            "memory bandwidth": reading / processor.memory_rate,
-        }
-        if link := hardware.link:
-            waits = num_chunks * self._shapes.exchanges * link.latency_seconds
-            parts["links between ranks"] = (
-                waits + num_tokens * self._shapes.exchanged_bytes / link.byte_rate
-            )
-        compute = num_chunks * self._python_seconds + sum(parts.values())
-        disk_bytes = self._touched_bytes(num_tokens, Tier.DISK) + kv_bytes(Tier.DISK)
-        source = "page cache" if cached else "disk"
-        seconds = {source: disk_bytes / (hardware.cpu.feed_rate if cached else hardware.disk_rate)}
-        if hardware.gpu:
-            link_bytes = kv_bytes(*_FAR, decodes=0 if self.attends_on_cpu else decoding)
-            sent = (Tier.DISK,) if num_tokens <= self.cpu_tokens else _FAR
-            seconds["GPU link"] = (
-                self._touched_bytes(num_tokens, *sent) + link_bytes
-            ) / hardware.gpu.feed_rate
-            if num_tokens <= self.cpu_tokens:
-                parts["CPU's memory bandwidth"] = self._on_cpu(num_tokens)
-                compute += self._on_cpu(num_tokens)
-            compute += (
-                self.attends_on_cpu
-                * decoding
-                * self._kv_bytes(length, *_FAR)
-                / hardware.cpu.memory_rate
-            )
-        elif cached:  # the same threads copy and multiply
-            compute += max(0.0, seconds[source] - disk_bytes / processor.memory_rate)
-            parts[source] = 2 * seconds.pop(source)
-        seconds[max(parts, key=parts.__getitem__)] = compute
-        limit = max(seconds, key=seconds.__getitem__)
-        return seconds[limit], limit
 
-    def decode(self) -> tuple[float, str]:
-        """Seconds for a lone sequence's token, and what limits them."""
-        return self._pass(1, 1, 1, self._job.prompt_tokens, self._cached)
-
-    def verify(self, num_tokens: int, cached: bool) -> float:
-        """Seconds for a pass with guesses. Their arithmetic never hides wholly behind the reads."""
-        showing = (
-            _UNHIDDEN_SHARE * (num_tokens - 1) * self._flops_per_token / self._processor.flop_rate
-        )
-        return self._pass(num_tokens, 1, 1, self._job.prompt_tokens, cached)[0] + showing
-
-    def prefill(self, chunk_tokens: int, chunks_per_pass: int) -> float:
-        """Seconds to the first token. The first pass is taken to find the page cache empty."""
-
-        def seconds(num_tokens: int, cached: bool) -> float:
-            return (
-                self._pass(num_tokens, -(-num_tokens // chunk_tokens), 0, 0, cached)[0]
-                if num_tokens
-                else 0
-            )
-
-        size = min(chunk_tokens * chunks_per_pass, self._job.prompt_tokens)
-        full_passes, rest = divmod(self._job.prompt_tokens - size, size)
-        total = max(seconds(size, False), seconds(size, self._cached)) + seconds(rest, self._cached)
-        return total + full_passes * seconds(size, self._cached)
-
-    def batch(self, chunk_tokens: int, pass_tokens: int) -> tuple[float, str]:
-        """Seconds for each new token of the whole job, and what limits them.
-
-        Passes mix prompts and answers until the last prompt is in, and then its answer takes a pass for each token.
-        """
-        job, answer = self._job, self._job.new_tokens
-        row_tokens, length = job.prompt_tokens + answer, job.prompt_tokens + answer / 2
-        live = (
-            job.batch
-            if job.rows <= job.batch
-            else min(job.batch, max(1, answer * pass_tokens / row_tokens))
-        )
-        staggered = min(1.0, live * job.prompt_tokens / pass_tokens / answer)
-        last = max(1.0, min(live, answer * pass_tokens / job.prompt_tokens) * (1 - staggered / 2))
-        mixed_tokens = job.rows * row_tokens - last * answer
-        passes = max(mixed_tokens / pass_tokens, (-(-job.rows // job.batch) - 1) * answer, 1)
-        num_tokens, decoding = mixed_tokens / passes, (job.rows - last) * answer / passes
-        mixed, ending = (
-            self._pass(
-                max(1, num_tokens), -(-num_tokens // chunk_tokens), decoding, length, self._cached
-            ),
-            self._pass(last, 1, last, length, self._cached),
-        )
-        passes += (
-            1 - 1 / job.depth
-        )  # a stage waits while the first pass reaches it, or the last one leaves
-        limit = max((passes * mixed[0], mixed[1]), (answer * ending[0], ending[1]))[1]
-        return (passes * mixed[0] + answer * ending[0]) / (job.rows * answer), limit
+def slowest(seconds: dict[str, float]) -> str:
+    """Return the name of the resource that takes the longest, or the first of those that tie."""
+    return max(seconds, key=seconds.__getitem__)

@@ -1,47 +1,67 @@
-"""What the planner is told."""
+"""The planner's inputs: the shapes of a model, the job to run, and the process's overheads.
+
+The "device" is the processor that runs the model: the GPU if there is one, and otherwise the CPU.
+"""
 
 from dataclasses import dataclass
 
+from outsize.utils.integers import round_up
 from outsize.utils.units import MiB
 
-# How much of torch's libraries a process maps depends on the page cache, and a stated minimum has to work next time.
-_JITTER_SHARE = 0.03
+# A budget that no job can fill. A plan made with it shows all the memory that the job could use.
+UNLIMITED_BYTES = 1 << 60
+
+# How much of torch's libraries a process maps depends on the page cache, so the runtime's size
+# varies by about this share between runs.
+_RUNTIME_JITTER_SHARE = 0.03
 
 
 @dataclass(frozen=True, slots=True)
 class SlabShape:
+    """The size of a slab: a piece of a weight matrix that is placed and read as a whole."""
+
     num_bytes: int
     num_weights: int
     share: float
-    """Of tokens that are multiplied by it: 1 when dense, less for an expert, 0 for a table that is read by row."""
+    """The share of tokens that are multiplied by it.
+
+    It is 1 for a dense matrix, less for an expert, and 0 for a table that is read by row.
+    """
 
 
 @dataclass(frozen=True)
 class ChunkShape:
-    """The memory of a chunk's forward pass, at the end of the longest context."""
+    """The memory that a chunk of tokens takes in the model, at the end of the longest context."""
 
     num_tokens: int
     working_bytes: int
+    """The peak of its activations."""
     paused_bytes: int
     """What it keeps while it waits between two blocks."""
 
 
 @dataclass(frozen=True)
 class KVLayer:
-    """One layer's cache: pages on the packed path, and `sequence_bytes` of the model's own on the others."""
+    """The size of one layer's KV cache.
+
+    In the packed execution mode the cache is kept in pages, and sized by the token. In the other
+    modes each sequence has a transformers cache, of which this layer takes `sequence_bytes`.
+    """
 
     token_bytes: int = 0
+    """What a token takes in a page on the device."""
     row_bytes: int = 0
-    """What a token takes away from the processor."""
+    """What a token takes once it is offloaded from the device."""
     window: int | None = None
+    """The tokens in the layer's sliding window, or None if it attends to all."""
     tally_bytes: int = 0
-    """What eviction keeps beside the processor for each token."""
+    """The statistics that eviction keeps on the device for each token."""
     sequence_bytes: int = 0
 
 
 @dataclass(frozen=True)
 class ShardSpec:
-    """A rank's part of a model: some `blocks` of a pipeline, or else a slice of every one."""
+    """A rank's part of a model: some `blocks` of a pipeline, or else a slice of every block."""
 
     rank: int = 0
     ranks: int = 1
@@ -49,101 +69,119 @@ class ShardSpec:
 
     @property
     def is_slice(self) -> bool:
+        """Whether the model is split by tensor parallelism."""
         return self.ranks > 1 and self.blocks is None
 
 
 @dataclass(frozen=True)
 class ModelShapes:
-    """A model, or a rank's part of one, for one context length."""
+    """The sizes of a model, or of a rank's part of one, for one context length."""
 
     parameters: int
     weights_bytes: int
     slabs: tuple[SlabShape, ...]
-    """In the order of a pass."""
+    """Every slab, in the order in which a forward step uses them."""
     block_slabs: tuple[int, ...]
     """How many slabs each block has."""
     fixed_bytes: int
-    """Norms, biases and other tensors that stay beside the processor whole."""
+    """Norms, biases and other tensors that always stay on the device whole."""
     kv_bytes_per_token: int
     kv_layers: tuple[KVLayer, ...]
     chunks: tuple[ChunkShape, ...]
-    """The sizes to choose from, smallest first."""
+    """The chunk sizes to choose from, smallest first."""
     attention_flops: int
-    """For one token looking at one earlier token, over all blocks."""
+    """The cost of one token attending to one earlier token, over all blocks."""
     unspilled_bytes: int = 0
-    """Of each sequence's cache, that no layer accounts for."""
+    """The part of each sequence's cache that belongs to no layer, and so stays on the device."""
     sequence_bytes: int = 0
-    """Working memory for each further sequence in a chunk."""
+    """The working memory for each further sequence in a chunk."""
     layer_major: bool = True
-    """Whether a pass can have several chunks."""
+    """Whether a forward step can have several chunks."""
     exchanges: int = 0
-    """How often a chunk waits for other ranks."""
+    """How many times a chunk waits for other ranks."""
     exchanged_bytes: int = 0
-    """In all those, for each token."""
+    """What all those exchanges send for each token."""
     block_bytes: tuple[int, ...] = ()
+    """The weights of each block."""
     suits_cpu: bool = True
-    """Whether the CPU's kernels multiply its weights as they are stored."""
+    """Whether the CPU's kernels can multiply the weights as they are stored."""
+
+    @property
+    def is_paged(self) -> bool:
+        """Whether the KV cache is kept in pages, rather than in a transformers cache."""
+        return any(layer.token_bytes for layer in self.kv_layers)
 
     @property
     def hf_cache_bytes(self) -> int:
-        """Of one sequence, unless it is kept in pages."""
-        is_paged = any(layer.token_bytes for layer in self.kv_layers)
-        return (
-            0
-            if is_paged
-            else self.unspilled_bytes + sum(layer.sequence_bytes for layer in self.kv_layers)
-        )
+        """The size of one sequence's transformers cache, or 0 if the KV cache is paged."""
+        if self.is_paged:
+            return 0
+        return self.unspilled_bytes + sum(layer.sequence_bytes for layer in self.kv_layers)
 
 
 @dataclass(frozen=True)
 class InferenceJob:
+    """The sequences that are to be generated or scored, and how."""
+
     context_tokens: int
-    """Of the longest sequence. The other lengths are of a usual one."""
+    """The length of the longest sequence."""
     prompt_tokens: int
+    """The length of a typical prompt."""
     io: str = "auto"
+    """How streamed weights are read: `direct`, `cached` or `auto`."""
     uses_scratch: bool = False
     """Whether streamed weights have to be written to scratch space first."""
     new_tokens: int = 1
+    """The length of a typical answer."""
     rows: int = 1
+    """How many sequences the whole job has."""
     batch: int = 1
-    """How many rows run at once. The planner chooses it."""
+    """How many sequences run at once. The planner chooses it."""
     kept_tokens: tuple[int, int] | None = None
-    """With eviction, the most that any sequence keeps, and what a usual one does."""
+    """With eviction, the most tokens that any sequence keeps, and what a typical one keeps."""
     snapshots: bool = False
-    """Whether to keep a copy of one cache, for prompts that start alike."""
+    """Whether to keep a copy of one transformers cache, for prompts that start alike."""
     is_served: bool = False
-    """Whether requests come at any time. They then take turns, and take their pages as they grow."""
+    """Whether requests arrive at any time. They then take turns, and get pages as they grow."""
     depth: int = 1
-    """How many passes are under way at once, in different stages. The planner chooses it."""
+    """How many forward steps are in flight in a pipeline's stages. The planner chooses it."""
     speculates: bool = False
+    """Whether to use speculative decoding."""
     draft_seconds: float | None = None
-    """For a step of the draft model, if there is one."""
+    """The time of one step of the draft model, or None if there is no draft model."""
 
     @property
-    def caches(self) -> int:
-        """Of a model that keeps its own. Guesses need a copy to go back to."""
-        return self.batch + self.snapshots + self.speculates
+    def num_hf_caches(self) -> int:
+        """How many transformers caches exist at once, for a model whose KV cache is not paged."""
+        count = self.batch
+        if self.snapshots:
+            count += 1
+        if self.speculates:  # Rejected draft tokens need a copy to roll back to.
+            count += 1
+        return count
 
 
 @dataclass(frozen=True)
 class Overheads:
-    """What the process holds, or will, besides the model."""
+    """The memory that the process holds, or will hold, besides the model."""
 
     runtime_bytes: int
     """RAM for Python, torch, the tokenizer and text."""
     workspace_bytes: int
-    """The kernels' scratch and the allocator's slack, beside the processor."""
+    """The kernels' scratch memory and the allocator's slack, on the device."""
     gpu_context_bytes: int = 0
+    """VRAM for CUDA itself."""
     startup_peak_bytes: int = 0
-    """The most RAM that getting this far has taken."""
+    """The most RAM that the process has used before planning."""
     sequence_bytes: int = 0
     """RAM for each running sequence's tokens and text."""
     draft_ram_bytes: int = 0
     draft_vram_bytes: int = 0
 
-    def steady(self, min_bytes: int) -> int:
-        """A minimum that can be stated."""
-        return -(-(min_bytes + int(_JITTER_SHARE * self.runtime_bytes)) // MiB) * MiB
+    def with_margin(self, min_bytes: int) -> int:
+        """Return a minimum to tell the user: whole MiB, and enough for the next run too."""
+        jitter_bytes = int(_RUNTIME_JITTER_SHARE * self.runtime_bytes)
+        return round_up(min_bytes + jitter_bytes, MiB)
 
 
 @dataclass(frozen=True)
@@ -155,5 +193,6 @@ class MemoryUsage:
     disk: int = 0
 
     def within(self, budget: "MemoryUsage") -> bool:
+        """Return whether the RAM, every GPU's VRAM and the disk are all within `budget`."""
         vram_fits = all(used <= limit for used, limit in zip(self.vram, budget.vram, strict=True))
         return self.ram <= budget.ram and vram_fits and self.disk <= budget.disk

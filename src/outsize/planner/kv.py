@@ -1,79 +1,118 @@
-"""How large each layer's KV cache is for a job, and what it takes to keep some layers away from the processor."""
+"""Sizes each layer's KV cache for a job, and the buffers that offloaded layers pass through."""
 
 from dataclasses import dataclass
 from typing import Self
 
 from outsize.planner.inputs import InferenceJob, KVLayer, ModelShapes
 from outsize.planner.plan import KVPoolSpec
+from outsize.utils.integers import ceil_div
 
 PAGE_SHIFT = 5
 PAGE_TOKENS = 1 << PAGE_SHIFT
+
+# How many blocks of offloaded pages can be on their way to attention at once.
 STAGING_SLOTS = 3
-WINDOW_PASS_TOKENS = (
-    2048  # the most that a pass takes when pages are dropped, since they go only between passes
-)
-EVICTION_STEP = (
-    128  # tokens of a prompt between evictions; fixed, so that results do not depend on the plan
-)
+
+# The most tokens in a forward step when a sliding window frees pages, since it frees them only
+# between steps.
+WINDOW_PASS_TOKENS = 2048
+
+# The tokens of a prompt between two evictions. It is fixed, so that results do not depend on the
+# plan.
+EVICTION_STEP = 128
+
+# A window starts in the middle of one page, and ends in the middle of another.
+_WINDOW_EDGE_PAGES = 2
+
+# On a server, most requests wait while the longest runs. This many typical ones run beside it.
+_SERVED_BESIDE_LONGEST = 2
+
+# A layer of a transformers cache is copied as it moves between tiers.
+_LAYER_COPIES = 2
 
 
 def pages_for(num_tokens: int) -> int:
-    return -(-num_tokens // PAGE_TOKENS)
-
-
-def _pool(window: int | None, job: InferenceJob) -> KVPoolSpec:
-    """Room for the longest sequence beside usual ones."""
-    longest, usual = job.context_tokens, min(job.context_tokens, job.prompt_tokens + job.new_tokens)
-    if window is None and job.kept_tokens:
-        longest, usual = min(longest, job.kept_tokens[0]), min(usual, job.kept_tokens[1])
-    whole = pages_for(longest) + (job.batch - 1) * pages_for(usual)
-    if job.is_served:  # most wait while the longest runs
-        whole = max(
-            job.batch * pages_for(usual),
-            pages_for(longest) + min(2, job.batch - 1) * pages_for(usual),
-        )
-    sliding = (
-        job.batch * (pages_for(window) + 2) + job.depth * pages_for(WINDOW_PASS_TOKENS)
-        if window
-        else whole
-    )
-    return KVPoolSpec(min(whole, sliding), drops=sliding < whole)
+    """Return how many KV pages hold `num_tokens` tokens."""
+    return ceil_div(num_tokens, PAGE_TOKENS)
 
 
 @dataclass(frozen=True)
 class KVSizes:
+    """The memory that a job's KV cache takes, layer by layer."""
+
     pools: dict[int | None, KVPoolSpec]
-    near_bytes: list[int]
-    far_bytes: list[int]
-    tally_bytes: int
+    """The pools of pages by attention window. There are none if the cache is not paged."""
+    device_bytes: list[int]
+    """The size of each layer when it is on the device."""
+    offloaded_bytes: list[int]
+    """The size of each layer when it is in any other tier."""
+    eviction_bytes: int
+    """The statistics that eviction keeps on the device, for all layers."""
     block_pages: int
-    parked_bytes: int
+    """How many offloaded pages attention takes at a time."""
+    max_hf_layer_bytes: int
+    """The largest layer of one sequence's transformers cache."""
     staging_bytes: int
-    """In each tier that a spilled layer passes through."""
+    """The buffers in each tier that an offloaded layer passes through."""
 
     @classmethod
-    def of(cls, shapes: ModelShapes, job: InferenceJob, block_bytes: int) -> Self:
-        layers, num_caches = shapes.kv_layers, job.caches
-        pools = {layer.window: _pool(layer.window, job) for layer in layers if layer.token_bytes}
+    def for_job(cls, shapes: ModelShapes, job: InferenceJob, block_bytes: int) -> Self:
+        """Size the cache for `job`. Offloaded pages move in blocks of about `block_bytes`."""
+        layers = shapes.kv_layers
+        windows = dict.fromkeys(layer.window for layer in layers if layer.token_bytes)
+        pools = {window: _size_pool(window, job) for window in windows}
+        num_hf_caches = job.num_hf_caches
 
-        def size(layer: KVLayer, token_bytes: int) -> int:
-            num_tokens = pools[layer.window].num_pages * PAGE_TOKENS if token_bytes else 0
-            return num_tokens * token_bytes + num_caches * layer.sequence_bytes
+        def layer_bytes(layer: KVLayer, bytes_per_token: int) -> int:
+            num_bytes = num_hf_caches * layer.sequence_bytes
+            if bytes_per_token:
+                num_bytes += pools[layer.window].num_pages * PAGE_TOKENS * bytes_per_token
+            return num_bytes
 
         page_bytes = PAGE_TOKENS * max((layer.row_bytes for layer in layers), default=0)
-        block_pages = (
-            min(max(1, block_bytes // page_bytes), max(p.num_pages for p in pools.values()))
-            if pools
-            else 0
-        )
-        parked_bytes = max((layer.sequence_bytes for layer in layers), default=0)
+        block_pages = 0
+        if pools:
+            largest_pool_pages = max(pool.num_pages for pool in pools.values())
+            block_pages = min(max(1, block_bytes // page_bytes), largest_pool_pages)
+
+        max_hf_layer_bytes = max((layer.sequence_bytes for layer in layers), default=0)
+        paged_staging_bytes = STAGING_SLOTS * block_pages * page_bytes
+        hf_staging_bytes = (job.batch + _LAYER_COPIES) * max_hf_layer_bytes
+        evicting_layers = [layer for layer in layers if layer.tally_bytes]
         return cls(
-            pools,
-            [size(layer, layer.token_bytes) for layer in layers],
-            [size(layer, layer.row_bytes) for layer in layers],
-            sum(size(layer, layer.tally_bytes) for layer in layers if layer.tally_bytes),
-            block_pages,
-            parked_bytes,
-            STAGING_SLOTS * block_pages * page_bytes
-            + (job.batch + 2) * parked_bytes,  # a layer is copied as it moves
+            pools=pools,
+            device_bytes=[layer_bytes(layer, layer.token_bytes) for layer in layers],
+            offloaded_bytes=[layer_bytes(layer, layer.row_bytes) for layer in layers],
+            eviction_bytes=sum(layer_bytes(layer, layer.tally_bytes) for layer in evicting_layers),
+            block_pages=block_pages,
+            max_hf_layer_bytes=max_hf_layer_bytes,
+            staging_bytes=paged_staging_bytes + hf_staging_bytes,
         )
+
+
+def _size_pool(window: int | None, job: InferenceJob) -> KVPoolSpec:
+    """Size the pool of the layers with `window`. It frees old pages if that makes it smaller."""
+    whole_pages = _whole_sequence_pages(window, job)
+    if window:
+        window_pages = job.batch * (pages_for(window) + _WINDOW_EDGE_PAGES)
+        in_flight_pages = job.depth * pages_for(WINDOW_PASS_TOKENS)
+        if window_pages + in_flight_pages < whole_pages:
+            return KVPoolSpec(window_pages + in_flight_pages, drops=True)
+    return KVPoolSpec(whole_pages, drops=False)
+
+
+def _whole_sequence_pages(window: int | None, job: InferenceJob) -> int:
+    """Return the pages that hold the longest sequence beside typical ones, if none are freed."""
+    longest_tokens = job.context_tokens
+    typical_tokens = min(job.context_tokens, job.prompt_tokens + job.new_tokens)
+    if window is None and job.kept_tokens:
+        max_kept_tokens, typical_kept_tokens = job.kept_tokens
+        longest_tokens = min(longest_tokens, max_kept_tokens)
+        typical_tokens = min(typical_tokens, typical_kept_tokens)
+
+    longest_pages = pages_for(longest_tokens)
+    typical_pages = pages_for(typical_tokens)
+    if job.is_served:
+        num_beside_longest = min(_SERVED_BESIDE_LONGEST, job.batch - 1)
+        return max(job.batch * typical_pages, longest_pages + num_beside_longest * typical_pages)
+    return longest_pages + (job.batch - 1) * typical_pages

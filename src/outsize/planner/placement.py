@@ -1,100 +1,151 @@
-"""Gives each KV layer and each slab a home."""
+"""Assigns each layer of the KV cache and each slab of weights to a tier."""
 
 from collections.abc import Sequence
 
+from outsize.planner.hardware import Hardware
 from outsize.planner.inputs import SlabShape
 from outsize.planner.kv import KVSizes
 from outsize.planner.plan import MemoryItem, Tier
+from outsize.utils.integers import round_up
 from outsize.utils.units import MiB
 
-_SLAB_ALIGNMENT = 256
+_SLAB_ALIGNMENT_BYTES = 256
+_INVERSE_GOLDEN_RATIO = 0.6180339887498949
+
+
+def device_tier(hardware: Hardware) -> Tier:
+    """Return the tier that the model computes in: VRAM with a GPU, and otherwise RAM."""
+    return Tier.VRAM if hardware.gpu else Tier.RAM
 
 
 def padded(num_bytes: int) -> int:
-    """What a resident slab takes."""
-    return -(-num_bytes // _SLAB_ALIGNMENT) * _SLAB_ALIGNMENT
+    """Return the memory that a resident slab of `num_bytes` takes, with its alignment."""
+    return round_up(num_bytes, _SLAB_ALIGNMENT_BYTES)
 
 
-def spread(index: int) -> float:
-    """Sorted by this, any first few lie evenly over a pass, so that the disk never idles."""
-    return index * 0.6180339887498949 % 1
+def spread_key(index: int) -> float:
+    """Return a sort key under which any first few indices lie evenly over the whole range.
+
+    Resident weights that are chosen in this order alternate with streamed ones, so the disk never
+    idles during a forward step.
+    """
+    return index * _INVERSE_GOLDEN_RATIO % 1
+
+
+def with_file_overhead(num_bytes: int) -> int:
+    """Return the disk space for `num_bytes` of scratch files, with the file system's own use."""
+    return num_bytes + num_bytes // 500 + MiB
 
 
 class Placement:
-    """Starts with everything on disk. The KV cache goes first into each tier, since it is written as well as read."""
+    """The tier of every slab and KV layer, while a plan is being made.
+
+    Everything starts on disk, and `fill` moves it up. The KV cache goes into each tier before the
+    weights do, since it is written as well as read.
+    """
 
     def __init__(
-        self, slabs: Sequence[SlabShape], kv: KVSizes, near: Tier, may_spill: bool
+        self, slabs: Sequence[SlabShape], kv: KVSizes, device: Tier, *, may_offload_kv: bool
     ) -> None:
-        self._slabs, self._kv, self._near = slabs, kv, near
-        self._spills = may_spill and sum(kv.near_bytes) > kv.staging_bytes
-        self.tiers = [Tier.DISK] * len(slabs)
-        self.kv_tiers = [Tier.DISK if self._spills else near] * len(kv.near_bytes)
+        self._slabs = slabs
+        self._kv = kv
+        self._device = device
+        # A cache that is smaller than the buffers for offloading it always stays on the device.
+        self._offloads_kv = may_offload_kv and sum(kv.device_bytes) > kv.staging_bytes
+        first_kv_tier = Tier.DISK if self._offloads_kv else device
+        self.slab_tiers = [Tier.DISK] * len(slabs)
+        self.kv_tiers = [first_kv_tier] * len(kv.device_bytes)
 
-    def min_bytes(self, tier: Tier) -> int:
-        """Of the KV cache."""
-        if self._spills:
-            return self._kv.staging_bytes if tier in (self._near, Tier.RAM) else 0
-        return sum(self._kv.near_bytes) if tier is self._near else 0
+    def min_kv_bytes(self, tier: Tier) -> int:
+        """Return the least memory that the KV cache needs in `tier`."""
+        if self._offloads_kv:
+            return self._kv.staging_bytes if tier in (self._device, Tier.RAM) else 0
+        return sum(self._kv.device_bytes) if tier is self._device else 0
 
     def fill(self, tier: Tier, room_bytes: int, ring_bytes: int) -> None:
-        """Moves what it can from disk to `tier`. Where all that streams could stay, its buffers' room is used too."""
-        if self._spills:
-            sizes = self._kv.near_bytes if tier is self._near else self._kv.far_bytes
-            layers = sorted(
-                (index for index, home in enumerate(self.kv_tiers) if home is Tier.DISK), key=spread
-            )
-            if sum(sizes[index] for index in layers) <= room_bytes + self._kv.staging_bytes:
-                room_bytes += self._kv.staging_bytes
-            room_bytes = _move(
-                self.kv_tiers, [(index, sizes[index]) for index in layers], tier, room_bytes
-            )
+        """Move KV layers, and then slabs, from disk to `tier` while they fit in `room_bytes`.
+
+        `ring_bytes` is what has been set aside in the tier for streaming weights. Streaming needs
+        no buffers if everything can stay, so their room is used too when that makes it possible.
+        """
+        if self._offloads_kv:
+            room_bytes = self._fill_with_kv(tier, room_bytes)
             if Tier.DISK in self.kv_tiers:
                 return
+        self._fill_with_slabs(tier, room_bytes, ring_bytes)
+
+    def _fill_with_kv(self, tier: Tier, room_bytes: int) -> int:
+        """Move KV layers to `tier`, and return the room that is left."""
+        sizes = self._kv.device_bytes if tier is self._device else self._kv.offloaded_bytes
+        on_disk = sorted(_indices_on_disk(self.kv_tiers), key=spread_key)
+        if sum(sizes[index] for index in on_disk) <= room_bytes + self._kv.staging_bytes:
+            room_bytes += self._kv.staging_bytes
+        candidates = [(index, sizes[index]) for index in on_disk]
+        return _move(self.kv_tiers, candidates, tier, room_bytes)
+
+    def _fill_with_slabs(self, tier: Tier, room_bytes: int, ring_bytes: int) -> None:
+        """Move slabs to `tier`, starting with those that the most tokens use."""
         slabs = self._slabs
-        order = sorted(range(len(slabs)), key=lambda index: (-slabs[index].share, spread(index)))
-        waiting = [
-            (index, padded(slabs[index].num_bytes))
-            for index in order
-            if self.tiers[index] is Tier.DISK
-        ]
-        if (
-            sum(num_bytes for index, num_bytes in waiting if slabs[index].share)
-            <= room_bytes + ring_bytes
-        ):
+        on_disk = _indices_on_disk(self.slab_tiers)
+        on_disk.sort(key=lambda index: (-slabs[index].share, spread_key(index)))
+        candidates = [(index, padded(slabs[index].num_bytes)) for index in on_disk]
+        streamed_bytes = sum(num_bytes for index, num_bytes in candidates if slabs[index].share)
+        if streamed_bytes <= room_bytes + ring_bytes:
             room_bytes += ring_bytes
-        _move(self.tiers, waiting, tier, room_bytes)
+        _move(self.slab_tiers, candidates, tier, room_bytes)
 
-    def parts(self) -> list[MemoryItem]:
-        kv, near = self._kv, self._near
-        parts = [
-            MemoryItem(home, "weights", padded(s.num_bytes))
-            for s, home in zip(self._slabs, self.tiers, strict=True)
-        ]
-        for home, near_bytes, far_bytes in zip(
-            self.kv_tiers, kv.near_bytes, kv.far_bytes, strict=True
-        ):
-            parts.append(MemoryItem(home, "KV cache", near_bytes if home is near else far_bytes))
-        staging = {Tier.RAM} if Tier.DISK in self.kv_tiers else set()
-        staging |= {near} if set(self.kv_tiers) - {near} else set()
-        return parts + [
-            MemoryItem(tier, "read-ahead", kv.staging_bytes) for tier in sorted(staging)
-        ]
+    def memory_items(self) -> list[MemoryItem]:
+        """Return what the weights, the KV cache and its staging buffers take in each tier."""
+        weights_bytes: dict[Tier, int] = {}
+        for slab, tier in zip(self._slabs, self.slab_tiers, strict=True):
+            weights_bytes[tier] = weights_bytes.get(tier, 0) + padded(slab.num_bytes)
+        items = [MemoryItem(tier, "weights", size) for tier, size in weights_bytes.items()]
 
-    def disk_bytes(self, with_weights: bool) -> int:
-        """Of scratch files, with a little for the file system's own use."""
-        on_disk = (
-            p for p in self.parts() if p.tier is Tier.DISK and (with_weights or p.name != "weights")
-        )
-        num_bytes = sum(part.num_bytes for part in on_disk)
-        return num_bytes and num_bytes + num_bytes // 500 + MiB
+        for index, tier in enumerate(self.kv_tiers):
+            sizes = self._kv.device_bytes if tier is self._device else self._kv.offloaded_bytes
+            items.append(MemoryItem(tier, "KV cache", sizes[index]))
+
+        staging_tiers = set()
+        if Tier.DISK in self.kv_tiers:
+            staging_tiers.add(Tier.RAM)
+        if self.has_offloaded_kv():
+            staging_tiers.add(self._device)
+        for tier in sorted(staging_tiers):
+            items.append(MemoryItem(tier, "read-ahead", self._kv.staging_bytes))
+        return items
+
+    def has_offloaded_kv(self) -> bool:
+        """Return whether any layer of the KV cache is away from the device."""
+        return any(tier is not self._device for tier in self.kv_tiers)
+
+    def streamed_tiers(self) -> set[Tier]:
+        """Return the tiers that weights stream to the device from."""
+        placed = zip(self._slabs, self.slab_tiers, strict=True)
+        return {tier for slab, tier in placed if slab.share} - {self._device}
+
+    def scratch_bytes(self, *, with_weights: bool) -> int:
+        """Return the disk space for scratch files. Weights need none if they are read in place."""
+        on_disk = [item for item in self.memory_items() if item.tier is Tier.DISK]
+        if not with_weights:
+            on_disk = [item for item in on_disk if item.name != "weights"]
+        num_bytes = sum(item.num_bytes for item in on_disk)
+        return with_file_overhead(num_bytes) if num_bytes else 0
+
+
+def _indices_on_disk(tiers: Sequence[Tier]) -> list[int]:
+    return [index for index, tier in enumerate(tiers) if tier is Tier.DISK]
 
 
 def _move(
-    tiers: list[Tier], waiting: Sequence[tuple[int, int]], tier: Tier, room_bytes: int
+    tiers: list[Tier], candidates: Sequence[tuple[int, int]], tier: Tier, room_bytes: int
 ) -> int:
-    for index, num_bytes in waiting:
+    """Put candidates (an index and a size each) in `tier` until one does not fit.
+
+    It updates `tiers`, and returns the room that is left.
+    """
+    for index, num_bytes in candidates:
         if num_bytes > room_bytes:
             break
-        tiers[index], room_bytes = tier, room_bytes - num_bytes
+        tiers[index] = tier
+        room_bytes -= num_bytes
     return room_bytes

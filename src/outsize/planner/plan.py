@@ -1,4 +1,4 @@
-"""What the planner decides."""
+"""The planner's output: a `Plan` for the user to read, and the layout that the engine follows."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -7,34 +7,43 @@ from typing import NamedTuple
 
 from outsize.planner.inputs import MemoryUsage, ShardSpec
 
-PAGE_BYTES = 4096  # a direct read or write starts and ends on a multiple of this
+# A direct read or write of a file starts and ends on a multiple of this.
+PAGE_BYTES = 4096
 
 
 class Tier(StrEnum):
+    """A kind of storage, from the fastest to the slowest."""
+
     VRAM = "vram"
     RAM = "ram"
     DISK = "disk"
 
 
 class MemoryItem(NamedTuple):
+    """One line of a plan's memory breakdown, such as the weights that are in RAM."""
+
     tier: Tier
     name: str
     num_bytes: int
 
 
 def total(parts: Sequence[MemoryItem], tier: Tier) -> int:
+    """Return the bytes of all the items that are in `tier`."""
     return sum(part.num_bytes for part in parts if part.tier is tier)
 
 
-def merged(parts: Sequence[MemoryItem]) -> tuple[MemoryItem, ...]:
-    totals: dict[tuple[Tier, str], int] = {}
+def merge_items(parts: Sequence[MemoryItem]) -> tuple[MemoryItem, ...]:
+    """Add up the items that share a tier and a name, in order, and drop those that are empty."""
+    sizes: dict[tuple[Tier, str], int] = {}
     for tier, name, num_bytes in parts:
-        totals[tier, name] = totals.get((tier, name), 0) + num_bytes
-    return tuple(MemoryItem(*key, num_bytes) for key, num_bytes in totals.items() if num_bytes)
+        sizes[tier, name] = sizes.get((tier, name), 0) + num_bytes
+    return tuple(
+        MemoryItem(tier, name, num_bytes) for (tier, name), num_bytes in sizes.items() if num_bytes
+    )
 
 
 class KVPoolSpec(NamedTuple):
-    """The KV pages of the layers that have one window."""
+    """The pool of KV pages that the layers with the same attention window share."""
 
     num_pages: int
     drops: bool
@@ -43,56 +52,74 @@ class KVPoolSpec(NamedTuple):
 
 @dataclass(frozen=True)
 class KVLayout:
+    """Where the KV cache is kept, and how its offloaded layers are read."""
+
     tiers: tuple[Tier, ...]
-    """Of each layer."""
+    """The tier of each layer."""
     pools: dict[int | None, KVPoolSpec]
+    """The pools by attention window. None is that of the layers with full attention."""
     block_pages: int
-    """How many spilled pages attention takes at a time."""
+    """How many offloaded pages attention takes at a time."""
     parked_bytes: int
-    """The largest layer of one sequence's own cache."""
+    """The largest layer of one sequence's transformers cache."""
     attends_on_cpu: bool
+    """Whether decoding attends to offloaded pages on the CPU, rather than send them to the GPU."""
     snapshots: bool
+    """Whether a copy of one transformers cache is kept, for prompts that start alike."""
 
 
 @dataclass(frozen=True)
 class VerifyCosts:
-    """What guesses cost: the seconds of a pass of each size that there is memory for."""
+    """The seconds that a forward step takes to verify draft tokens, by its number of tokens.
+
+    Only the sizes that there is memory for are listed.
+    """
 
     cold: dict[int, float]
+    """The times when streamed weights are read from the disk."""
     warm: dict[int, float]
-    """With the streamed weights in the page cache."""
+    """The times when streamed weights are in the page cache."""
     draft_seconds: float | None
+    """The time of one step of the draft model, or None if there is no draft model."""
 
 
 @dataclass(frozen=True)
 class ExecutionLayout:
-    """The decisions that the job carries out."""
+    """The decisions that the engine carries out."""
 
     tiers: tuple[Tier, ...] = field(repr=False)
-    """Of each slab."""
+    """The tier of each slab."""
     chunk_tokens: int
+    """The most tokens that go through the model together."""
     chunks_per_pass: int
-    """With more than one, a block's weights are held until every chunk has passed it."""
+    """The most chunks in a forward step. A block's weights are held until all have used them."""
     pass_tokens: int
-    """The tokens that a pass is filled up to, when there are answers in it."""
+    """The tokens that a forward step is filled up to, when some of its sequences are decoding."""
     ram_slots: int
+    """The slots of the prefetch ring in RAM. Each holds one streamed slab."""
     vram_slots: int
+    """The slots of the prefetch ring in VRAM."""
     slot_bytes: int
     io: str
-    """`auto` starts with the page cache, and leaves it if the weights do not stay there."""
+    """How weights are read. `auto` uses the page cache until they fail to stay there."""
     kv: KVLayout = field(repr=False)
     depth: int = 1
-    """How many passes are under way at once."""
+    """How many forward steps are in flight at once."""
     is_served: bool = False
+    """Whether requests arrive at any time, and get their pages as they grow."""
     members: tuple["RankPlan", ...] = field(default=(), repr=False)
-    """With several ranks, each one's own plan. They agree in how a pass is made up."""
+    """With several ranks, each one's own plan. They agree on the size of a forward step."""
     cpu_tokens: int = 0
-    """Beside a GPU, the largest pass in which the CPU multiplies the weights that are in RAM."""
+    """With a GPU, the largest step in which the CPU multiplies the weights that are in RAM."""
     guesses: VerifyCosts | None = field(default=None, repr=False)
+    """What speculative decoding costs, or None if it is off."""
     draft: "Plan | None" = field(default=None, repr=False)
+    """The plan of the draft model, if there is one."""
 
 
 class RankPlan(NamedTuple):
+    """One rank's part of the model, the number of its host, and its own plan."""
+
     shard_spec: ShardSpec
     host: int
     plan: "Plan"
@@ -100,13 +127,16 @@ class RankPlan(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """Where every byte of a job goes. One that does not fit describes the job at its `minimum`."""
+    """Where every byte of an inference job goes, and how fast the job should run.
+
+    A plan that does not fit describes the job at its `minimum`.
+    """
 
     fits: bool
     parameters: int
     weights_bytes: int
     active_bytes: int
-    """Of the weights that one token is multiplied by."""
+    """The bytes of weights that one token is multiplied by."""
     kv_bytes_per_token: int
     context_tokens: int
     prompt_tokens: int
@@ -115,16 +145,20 @@ class Plan:
     budget: MemoryUsage
     planned_peak: MemoryUsage
     minimum: MemoryUsage
+    """The smallest budget that the job fits in."""
     first_token_seconds: float
     tokens_per_second: float
-    """Of one answer once it has begun or, for several, of the whole job with its prompts."""
+    """The decoding speed of one sequence or, for several, of the whole job with its prompts."""
     bottleneck: str
+    """What limits that speed, such as `disk` or `memory bandwidth`."""
     parts: tuple[MemoryItem, ...]
+    """The memory breakdown. On several ranks: all VRAM, and the fullest host's RAM and disk."""
     layout: ExecutionLayout
     download_bytes: int = 0
     command: str = ""
+    """The command line that runs the job."""
     ranks: int = 1
     parallel: str = "none"
-    """`tensor` or `pipeline` on several ranks. `parts` then has all VRAM, and the fullest host's RAM and disk."""
+    """How several ranks split the model: `tensor` or `pipeline`."""
     tokens_per_pass: float = 1.0
-    """What a draft is expected to yield. `tokens_per_second` counts on it."""
+    """The tokens that a step should yield with a draft model. `tokens_per_second` counts on it."""

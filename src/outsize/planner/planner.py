@@ -1,19 +1,20 @@
-"""Shares a budget between the KV cache, weights that stay, and the memory that makes prefill fast.
+"""Plans inference on one device.
 
-More memory never plans slower, because every share below only grows with the budget: prefill gets a fixed fraction of
-what is spare until it has all it can use, and KV layers and then slabs become resident in one fixed order.
+The budget is shared between the KV cache, resident weights, and the memory that makes prefill
+fast. More memory never gives a slower plan, because every share only grows with the budget:
+prefill gets a fixed fraction of what is spare until it has all it can use, and KV layers and then
+slabs become resident in one fixed order.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 from outsize.planner import speculation
 from outsize.planner.cost_model import CostModel
 from outsize.planner.hardware import Hardware
-from outsize.planner.inputs import ChunkShape, InferenceJob, MemoryUsage, ModelShapes, Overheads
-from outsize.planner.kv import EVICTION_STEP, WINDOW_PASS_TOKENS, KVSizes
-from outsize.planner.placement import Placement
+from outsize.planner.inputs import InferenceJob, MemoryUsage, ModelShapes, Overheads
+from outsize.planner.kv import KVSizes
+from outsize.planner.placement import Placement, device_tier
 from outsize.planner.plan import (
     PAGE_BYTES,
     ExecutionLayout,
@@ -21,22 +22,41 @@ from outsize.planner.plan import (
     MemoryItem,
     Plan,
     Tier,
-    merged,
+    merge_items,
     total,
 )
+from outsize.planner.prefill import PrefillOption, list_prefill_options
+from outsize.utils.integers import round_down
 from outsize.utils.units import MiB
 
+# The slots of the smallest prefetch ring. Each holds one streamed slab.
 RING_SLOTS = 4
-_PREFILL_SHARE = 1 / 3
-_DEEPER_SHARE = 1 / 6  # of spare RAM, for a longer ring
-_QUEUE_SECONDS = 0.035  # of reads, that keep a fast disk busy when it answers in bursts
-_NEAR_ENOUGH = 1.01
+
+# The batch sizes that are tried.
 _BATCHES = (1, 2, 4, 6, 8, 12, 16, 20, 24, 32, 40, 48, 64, 96, 128, 192, 256)
-_PASS_TOKENS = (64, 96, 128, 160, 192, 256, 384, 512, 1024)
+
+# A choice that takes less memory wins if it is within this factor of the fastest.
+_SPEED_TOLERANCE = 1.01
+
+# The most that prefill may take of the device's spare memory.
+_PREFILL_SHARE = 1 / 3
+
+# The most that a longer prefetch ring may take of the spare RAM.
+_EXTRA_RING_SHARE = 1 / 6
+
+# Queued reads of this duration keep a fast disk busy when it answers in bursts.
+_READ_QUEUE_SECONDS = 0.035
+
+# The page cache is used only if the whole job would fit in this share of the free RAM.
+_PAGE_CACHE_SHARE = 0.95
 
 
 def slab_bytes(hardware: Hardware) -> int:
-    """Large enough to keep the processor busy for a call, and otherwise small, since the least budget holds a ring."""
+    """Return the size of the slabs that weights are cut into.
+
+    A slab must keep the device busy for a call. Otherwise smaller is better, since even the
+    smallest budget has to hold a ring of them.
+    """
     return 32 * MiB if hardware.gpu or hardware.threads > 16 else 8 * MiB
 
 
@@ -47,38 +67,46 @@ def make_plan(
     overheads: Overheads,
     budget: MemoryUsage,
 ) -> Plan:
-    return with_best_batch(
-        shapes,
-        job,
-        partial(plan_batch, shapes, hardware=hardware, overheads=overheads, budget=budget),
-    )
+    """Plan a job on one device, and choose its batch size."""
+
+    def plan_for(sized_job: InferenceJob) -> Plan:
+        return plan_batch(shapes, sized_job, hardware, overheads, budget)
+
+    return with_best_batch(shapes, job, plan_for)
 
 
 def with_best_batch(
     shapes: ModelShapes, job: InferenceJob, plan_for: Callable[[InferenceJob], Plan]
 ) -> Plan:
-    """For several rows, it plans each size of batch, and takes the smallest that is about as fast as any."""
-    most = min(job.rows, max(1, shapes.chunks[-1].num_tokens // 2), _BATCHES[-1])
-    batches = *(batch for batch in _BATCHES if batch < most), most
-    if (
-        job.is_served
-    ):  # clients would rather share a pass than wait, so it takes the largest that fits
+    """Plan the job at each batch size, and return the smallest that is about as fast as any."""
+    # A chunk keeps half of its tokens for prompts.
+    max_decoding = max(1, shapes.chunks[-1].num_tokens // 2)
+    max_batch = min(job.rows, max_decoding, _BATCHES[-1])
+    batches = [batch for batch in _BATCHES if batch < max_batch]
+    batches.append(max_batch)
+
+    if job.is_served:
+        # Clients would rather share a step than wait, so a server takes the largest that fits.
         for batch in reversed(batches):
-            if (plan := plan_for(replace(job, batch=batch, rows=batch))).fits:
+            plan = plan_for(replace(job, batch=batch, rows=batch))
+            if plan.fits:
                 break
         return plan
-    return first_fast_enough(
-        [plan_for(replace(job, batch=batch)) for batch in batches], _NEAR_ENOUGH
-    )
+    plans = [plan_for(replace(job, batch=batch)) for batch in batches]
+    return first_fast_enough(plans, _SPEED_TOLERANCE)
 
 
 def first_fast_enough(plans: Sequence[Plan], slack: float) -> Plan:
-    """Of those that fit. If none does, the first."""
-    fastest = max((plan.tokens_per_second for plan in plans if plan.fits), default=0)
-    return next(
-        (plan for plan in plans if plan.fits and plan.tokens_per_second * slack >= fastest),
-        plans[0],
-    )
+    """Return the first plan that fits and is within a factor of `slack` of the fastest that does.
+
+    If none fits, return the first of all.
+    """
+    fitting = [plan for plan in plans if plan.fits]
+    fastest_rate = max((plan.tokens_per_second for plan in fitting), default=0)
+    for plan in fitting:
+        if plan.tokens_per_second * slack >= fastest_rate:
+            return plan
+    return plans[0]
 
 
 def plan_batch(
@@ -88,234 +116,286 @@ def plan_batch(
     overheads: Overheads,
     budget: MemoryUsage,
 ) -> Plan:
-    if (
-        job.speculates and job.draft_seconds is None and shapes.hf_cache_bytes
-    ):  # unasked, it must cost little
+    """Plan a job on one device, at the batch size that the job states."""
+
+    def build(*, may_offload_kv: bool) -> Plan:
+        builder = _PlanBuilder(shapes, job, hardware, overheads, may_offload_kv=may_offload_kv)
+        return builder.build(budget)
+
+    if job.speculates and job.draft_seconds is None and shapes.hf_cache_bytes:
+        # N-gram speculation is on by default, and here it needs a copy of a transformers cache.
+        # Since the user did not ask for it, it must cost little and never raise the minimum.
         plain = plan_batch(shapes, replace(job, speculates=False), hardware, overheads, budget)
-        spare_bytes = (
-            budget.vram[0] - plain.minimum.vram[0]
-            if budget.vram
-            else budget.ram - plain.minimum.ram
-        )
-        if shapes.hf_cache_bytes > spare_bytes * speculation.UNDRAFTED_SHARE:
+        if shapes.hf_cache_bytes > _spare_device_bytes(plain) * speculation.NGRAM_MEMORY_SHARE:
             return plain
-        plan = _plan(shapes, job, hardware, overheads, budget, may_spill=True)
-        return replace(plan, minimum=plain.minimum) if plan.fits else plain
-    plan = _plan(shapes, job, hardware, overheads, budget, may_spill=True)
+        speculative = build(may_offload_kv=True)
+        return replace(speculative, minimum=plain.minimum) if speculative.fits else plain
+
+    plan = build(may_offload_kv=True)
     if plan.planned_peak.disk > budget.disk:
-        unspilled = _plan(shapes, job, hardware, overheads, budget, may_spill=False)
-        return unspilled if unspilled.fits else plan
+        with_resident_kv = build(may_offload_kv=False)
+        if with_resident_kv.fits:
+            return with_resident_kv
     return plan
 
 
+def _spare_device_bytes(plan: Plan) -> int:
+    """Return how far the device's budget is above the plan's minimum."""
+    if plan.budget.vram:
+        return plan.budget.vram[0] - plan.minimum.vram[0]
+    return plan.budget.ram - plan.minimum.ram
+
+
 @dataclass(frozen=True)
-class _Prefill:
-    chunk: ChunkShape
-    chunks_per_pass: int
-    slots: int
-    slot_bytes: int
+class _SpareMemory:
+    """How the memory above a job's minimum is shared out."""
 
-    @property
-    def working_bytes(self) -> int:
-        return self.chunk.working_bytes + (self.chunks_per_pass - 1) * self.chunk.paused_bytes
+    verify_bytes: int
+    """For the logits of more draft tokens."""
+    prefill_bytes: int
+    """For larger chunks, and more of them in a step."""
+    useful_prefill_bytes: int
+    """What prefill would take from an unlimited budget."""
+    extra_ring_bytes: int
+    """For a longer prefetch ring in RAM."""
+    resident_bytes: dict[Tier, int]
+    """What is left in RAM and in VRAM for the KV cache and the weights."""
 
-    @property
-    def num_bytes(self) -> int:
-        return self.working_bytes + self.slots * self.slot_bytes
 
-    def best(self, speed: CostModel, job: InferenceJob) -> tuple[float, int]:
-        """The job's seconds, and the tokens in a pass that give them."""
-        size, most = self.chunk.num_tokens, self.chunk.num_tokens * self.chunks_per_pass
+class _PlanBuilder:
+    """Makes one plan. The constructor finds the job's minimum, and `build` spends the rest."""
+
+    def __init__(
+        self,
+        shapes: ModelShapes,
+        job: InferenceJob,
+        hardware: Hardware,
+        overheads: Overheads,
+        *,
+        may_offload_kv: bool,
+    ) -> None:
+        self._shapes = shapes
+        self._job = job
+        self._hardware = hardware
+        self._overheads = overheads
+        self._device = device_tier(hardware)
+        self._kv = KVSizes.for_job(shapes, job, slab_bytes(hardware))
+        self._placement = Placement(
+            shapes.slabs, self._kv, self._device, may_offload_kv=may_offload_kv
+        )
+        # A direct read starts and ends on a page, and a slab does neither.
+        max_slab_bytes = max((slab.num_bytes for slab in shapes.slabs if slab.share), default=0)
+        self._slot_bytes = round_down(max_slab_bytes, PAGE_BYTES) + 3 * PAGE_BYTES
+        self._ring_bytes = RING_SLOTS * self._slot_bytes
+        self._prefill_options = list_prefill_options(
+            shapes, job, self._kv, ring_slots=RING_SLOTS, slot_bytes=self._slot_bytes
+        )
+        self._min_prefill_bytes = self._prefill_options[0].num_bytes
+        self._min_bytes = {tier: self._min_bytes_in(tier) for tier in (Tier.RAM, Tier.VRAM)}
+        self._min_disk_bytes = self._placement.scratch_bytes(with_weights=job.uses_scratch)
+
+    def build(self, budget: MemoryUsage) -> Plan:
+        """Return the plan for `budget`. Call it only once, since it fills the placement."""
+        shapes = self._shapes
+        job = self._job
+        spare = self._share_spare_memory(budget)
+        self._fill_tiers(spare)
+
+        io = self._choose_io(spare)
+        is_cached = io != "direct"
+        costs = CostModel(shapes, job, self._hardware, self._placement, is_cached=is_cached)
+        prefill = self._choose_prefill(costs, spare)
+        layout = self._layout(costs, prefill, spare, io)
+
         if job.rows == 1:
-            return speed.prefill(size, self.chunks_per_pass), most
-        choices = [*(n for n in _PASS_TOKENS if _min_chunk(job) <= n < most), most]
-        return min((speed.batch(size, pass_tokens)[0], pass_tokens) for pass_tokens in choices)
+            timing = costs.decode()
+            gain = speculation.expected_gain(shapes, layout.guesses, is_cached=is_cached)
+        else:
+            timing = costs.batch(layout.chunk_tokens, layout.pass_tokens)
+            gain = speculation.NO_GAIN
 
-
-def _min_chunk(job: InferenceJob) -> int:
-    """A token for each sequence, and as many again for prompts."""
-    return 2 * (job.batch - 1) + (EVICTION_STEP if job.kept_tokens else 0)
-
-
-def _prefills(
-    shapes: ModelShapes, job: InferenceJob, slot_bytes: int, max_num_tokens: int
-) -> Iterator[_Prefill]:
-    holding_slots = max(shapes.block_slabs, default=0) + RING_SLOTS
-    for chunk in [
-        chunk for chunk in shapes.chunks if chunk.num_tokens >= _min_chunk(job)
-    ] or shapes.chunks[-1:]:
-        yield _Prefill(chunk, 1, RING_SLOTS, slot_bytes)
-        count, most = (
-            1,
-            min(
-                -(-job.prompt_tokens * job.batch // chunk.num_tokens),
-                max_num_tokens // chunk.num_tokens,
-                256,
-            ),
+        parts = [
+            *self._fixed_items(),
+            MemoryItem(self._device, "working", prefill.working_bytes + spare.verify_bytes),
+            MemoryItem(Tier.RAM, "read-ahead", layout.ram_slots * self._slot_bytes),
+            MemoryItem(Tier.VRAM, "read-ahead", layout.vram_slots * self._slot_bytes),
+            *self._placement.memory_items(),
+        ]
+        peak = self._peak(parts)
+        return Plan(
+            fits=peak.within(budget),
+            parameters=shapes.parameters,
+            weights_bytes=shapes.weights_bytes,
+            active_bytes=int(sum(slab.num_bytes * slab.share for slab in shapes.slabs)),
+            kv_bytes_per_token=shapes.kv_bytes_per_token,
+            context_tokens=job.context_tokens,
+            prompt_tokens=job.prompt_tokens,
+            batch=job.batch,
+            budget=budget,
+            planned_peak=peak,
+            minimum=self._minimum(),
+            first_token_seconds=costs.prefill_seconds(layout.chunk_tokens, layout.chunks_per_pass),
+            tokens_per_second=gain.speedup / timing.seconds,
+            tokens_per_pass=gain.tokens_per_step,
+            bottleneck=timing.bottleneck,
+            parts=merge_items(parts),
+            layout=layout,
         )
-        while count < most and shapes.layer_major:
-            count = min(2 * count, most)
-            yield _Prefill(chunk, count, holding_slots, slot_bytes)
 
+    def _fixed_items(self) -> list[MemoryItem]:
+        """Return the memory that the job needs whatever its budget and placement."""
+        shapes = self._shapes
+        job = self._job
+        overheads = self._overheads
+        runtime_bytes = overheads.runtime_bytes + job.batch * overheads.sequence_bytes
+        kv_bytes = self._kv.eviction_bytes + job.num_hf_caches * shapes.unspilled_bytes
+        working_bytes = overheads.workspace_bytes + (job.batch - 1) * shapes.sequence_bytes
+        working_bytes += speculation.min_verify_bytes(shapes, job)
+        return [
+            MemoryItem(Tier.RAM, "runtime", runtime_bytes),
+            MemoryItem(Tier.VRAM, "runtime", overheads.gpu_context_bytes),
+            MemoryItem(self._device, "weights", shapes.fixed_bytes),
+            MemoryItem(self._device, "KV cache", kv_bytes),
+            MemoryItem(self._device, "working", working_bytes),
+            MemoryItem(Tier.RAM, "draft", overheads.draft_ram_bytes),
+            MemoryItem(Tier.VRAM, "draft", overheads.draft_vram_bytes),
+        ]
 
-def _essentials(
-    shapes: ModelShapes, job: InferenceJob, kv: KVSizes, overheads: Overheads, near: Tier
-) -> list[MemoryItem]:
-    return [
-        MemoryItem(
-            Tier.RAM, "runtime", overheads.runtime_bytes + job.batch * overheads.sequence_bytes
-        ),
-        MemoryItem(Tier.VRAM, "runtime", overheads.gpu_context_bytes),
-        MemoryItem(near, "weights", shapes.fixed_bytes),
-        MemoryItem(near, "KV cache", kv.tally_bytes + job.caches * shapes.unspilled_bytes),
-        MemoryItem(
-            near, "working", overheads.workspace_bytes + (job.batch - 1) * shapes.sequence_bytes
-        ),
-        MemoryItem(near, "working", speculation.min_guess_bytes(shapes, job)),
-        MemoryItem(Tier.RAM, "draft", overheads.draft_ram_bytes),
-        MemoryItem(Tier.VRAM, "draft", overheads.draft_vram_bytes),
-    ]
+    def _min_bytes_in(self, tier: Tier) -> int:
+        """Return what `tier` needs when everything that can be on disk is."""
+        num_bytes = total(self._fixed_items(), tier) + self._placement.min_kv_bytes(tier)
+        if tier is self._device:
+            num_bytes += self._min_prefill_bytes
+        elif tier is Tier.RAM:  # Weights reach a GPU through a second ring, in RAM.
+            num_bytes += self._ring_bytes
+        return num_bytes
 
+    def _share_spare_memory(self, budget: MemoryUsage) -> _SpareMemory:
+        """Give shares to speculation, prefill and the ring, and leave the rest for residents."""
+        limits = {Tier.RAM: budget.ram, Tier.VRAM: budget.vram[0] if self._hardware.gpu else 0}
+        spare = {tier: max(0, limit - self._min_bytes[tier]) for tier, limit in limits.items()}
 
-def _plan(
-    shapes: ModelShapes,
-    job: InferenceJob,
-    hardware: Hardware,
-    overheads: Overheads,
-    budget: MemoryUsage,
-    may_spill: bool,
-) -> Plan:
-    slabs, near, gpu = shapes.slabs, Tier.VRAM if hardware.gpu else Tier.RAM, hardware.gpu
-    kv = KVSizes.of(shapes, job, slab_bytes(hardware))
-    # A direct read starts and ends on a page, and a slab does neither.
-    slot_bytes = (
-        max((slab.num_bytes for slab in slabs if slab.share), default=0) // PAGE_BYTES + 3
-    ) * PAGE_BYTES
-    ring_bytes = RING_SLOTS * slot_bytes
-    max_num_tokens = (
-        WINDOW_PASS_TOKENS if any(pool.drops for pool in kv.pools.values()) else 1 << 30
-    )
-    prefills = sorted(
-        _prefills(shapes, job, slot_bytes, max_num_tokens), key=lambda prefill: prefill.num_bytes
-    )
-    parts = _essentials(shapes, job, kv, overheads, near)
-    placement = Placement(slabs, kv, near, may_spill)
-    least = {tier: total(parts, tier) + placement.min_bytes(tier) for tier in (Tier.RAM, Tier.VRAM)}
-    least[near] += prefills[0].num_bytes
-    least[Tier.RAM] += ring_bytes if gpu else 0
-    min_disk_bytes = placement.disk_bytes(job.uses_scratch)
-    limits = {Tier.RAM: budget.ram, Tier.VRAM: budget.vram[0] if gpu else 0}
-    spare = {tier: max(0, limits[tier] - least[tier]) for tier in least}
-
-    streamed = CostModel(shapes, job, hardware, placement, cached=False)
-    guess_bytes = speculation.more_guess_bytes(shapes, job, streamed, spare[near])
-    spare[near] -= guess_bytes
-    seconds = [prefill.best(streamed, job)[0] for prefill in prefills]
-    ample = next(
-        prefill
-        for prefill, own in zip(prefills, seconds, strict=True)
-        if own <= min(seconds) * _NEAR_ENOUGH
-    )
-    ample_bytes = ample.num_bytes - prefills[0].num_bytes
-    prefill_bytes = min(int(spare[near] * _PREFILL_SHARE), ample_bytes)
-    queue_bytes = min(
-        int(hardware.disk_rate * _QUEUE_SECONDS), (4 if job.rows == 1 else 2) * ring_bytes
-    )
-    deeper_bytes = min(int(spare[Tier.RAM] * _DEEPER_SHARE), max(0, queue_bytes - ring_bytes))
-    if gpu:
-        placement.fill(Tier.VRAM, spare[Tier.VRAM] - prefill_bytes, ring_bytes)
-        placement.fill(Tier.RAM, spare[Tier.RAM] - deeper_bytes, deeper_bytes)
-    else:
-        placement.fill(
-            Tier.RAM, spare[Tier.RAM] - prefill_bytes - deeper_bytes, ring_bytes + deeper_bytes
+        # Shares are sized with everything on disk, so that they only grow with the budget.
+        streamed_costs = CostModel(
+            self._shapes, self._job, self._hardware, self._placement, is_cached=False
         )
-    streams = {
-        home
-        for slab, home in zip(slabs, placement.tiers, strict=True)
-        if slab.share and home is not near
-    }
+        verify_bytes = speculation.extra_verify_bytes(
+            self._shapes, self._job, streamed_costs, spare[self._device]
+        )
+        spare[self._device] -= verify_bytes
 
-    # The page cache can keep what streams if RAM could have held the whole job.
-    needed_bytes = (
-        least[Tier.RAM] + sum(slab.num_bytes for slab in slabs if slab.share) + sum(kv.far_bytes)
-    )
-    needed_bytes += -(spare[Tier.VRAM] - prefill_bytes) if gpu else ample_bytes
-    io = "direct" if job.io == "auto" and needed_bytes > 0.95 * hardware.cpu.free_bytes else job.io
-    speed = CostModel(shapes, job, hardware, placement, cached=io != "direct")
-    affordable = [
-        prefill
-        for prefill in prefills
-        if prefill.num_bytes <= prefills[0].num_bytes + prefill_bytes
-    ]
-    prefill = min(affordable, key=lambda prefill: prefill.best(speed, job)[0])
-    chunk_tokens, pass_tokens = prefill.chunk.num_tokens, prefill.best(speed, job)[1]
+        useful_prefill_bytes = self._useful_prefill_bytes(streamed_costs)
+        prefill_bytes = min(int(spare[self._device] * _PREFILL_SHARE), useful_prefill_bytes)
+        extra_ring_bytes = min(int(spare[Tier.RAM] * _EXTRA_RING_SHARE), self._useful_ring_bytes())
+        spare[self._device] -= prefill_bytes
+        spare[Tier.RAM] -= extra_ring_bytes
+        return _SpareMemory(
+            verify_bytes=verify_bytes,
+            prefill_bytes=prefill_bytes,
+            useful_prefill_bytes=useful_prefill_bytes,
+            extra_ring_bytes=extra_ring_bytes,
+            resident_bytes=spare,
+        )
 
-    slots = dict.fromkeys((Tier.RAM, Tier.VRAM), 0)
-    slots[Tier.RAM] = RING_SLOTS if gpu else 0  # a GPU loads through them even when nothing streams
-    slots[near] = prefill.slots if streams else 0
-    slots[Tier.RAM] += deeper_bytes // slot_bytes if Tier.DISK in streams else 0
-    parts.append(MemoryItem(near, "working", prefill.working_bytes + guess_bytes))
-    parts += [MemoryItem(tier, "read-ahead", count * slot_bytes) for tier, count in slots.items()]
-    parts += placement.parts()
+    def _useful_prefill_bytes(self, costs: CostModel) -> int:
+        """Return the memory above its minimum past which prefill gets hardly any faster."""
+        options = self._prefill_options
+        seconds = {option: option.fastest_step(costs, self._job).seconds for option in options}
+        max_seconds = min(seconds.values()) * _SPEED_TOLERANCE
+        smallest = next(option for option in options if seconds[option] <= max_seconds)
+        return smallest.num_bytes - self._min_prefill_bytes
 
-    def footprint(ram_bytes: int, vram_bytes: int, disk_bytes: int) -> MemoryUsage:
+    def _useful_ring_bytes(self) -> int:
+        """Return how much longer than its minimum the ring must be to keep the disk busy."""
+        max_rings = 4 if self._job.rows == 1 else 2
+        queue_bytes = int(self._hardware.disk_rate * _READ_QUEUE_SECONDS)
+        return max(0, min(queue_bytes, max_rings * self._ring_bytes) - self._ring_bytes)
+
+    def _fill_tiers(self, spare: _SpareMemory) -> None:
+        """Make as much of the KV cache and the weights resident as there is room for."""
+        # The device's ring is not needed if nothing streams. A GPU's ring in RAM always is.
+        ram_ring_bytes = spare.extra_ring_bytes
+        if self._hardware.gpu:
+            self._placement.fill(Tier.VRAM, spare.resident_bytes[Tier.VRAM], self._ring_bytes)
+        else:
+            ram_ring_bytes += self._ring_bytes
+        self._placement.fill(Tier.RAM, spare.resident_bytes[Tier.RAM], ram_ring_bytes)
+
+    def _choose_io(self, spare: _SpareMemory) -> str:
+        """Choose direct reads unless the page cache can keep what streams.
+
+        It can if the free RAM could have held the whole job.
+        """
+        needed_bytes = self._min_bytes[Tier.RAM] + sum(self._kv.offloaded_bytes)
+        needed_bytes += sum(slab.num_bytes for slab in self._shapes.slabs if slab.share)
+        if self._hardware.gpu:
+            needed_bytes -= spare.resident_bytes[Tier.VRAM]
+        else:
+            needed_bytes += spare.useful_prefill_bytes
+        is_too_large = needed_bytes > _PAGE_CACHE_SHARE * self._hardware.cpu.free_bytes
+        return "direct" if self._job.io == "auto" and is_too_large else self._job.io
+
+    def _choose_prefill(self, costs: CostModel, spare: _SpareMemory) -> PrefillOption:
+        """Return the fastest option that prefill's share of the memory can hold."""
+        max_bytes = self._min_prefill_bytes + spare.prefill_bytes
+        affordable = [option for option in self._prefill_options if option.num_bytes <= max_bytes]
+        return min(affordable, key=lambda option: option.fastest_step(costs, self._job).seconds)
+
+    def _layout(
+        self, costs: CostModel, prefill: PrefillOption, spare: _SpareMemory, io: str
+    ) -> ExecutionLayout:
+        job = self._job
+        streamed_tiers = self._placement.streamed_tiers()
+        # A GPU loads its weights through the ring in RAM, even when nothing streams afterwards.
+        slots = {Tier.RAM: RING_SLOTS, Tier.VRAM: 0}
+        slots[self._device] = prefill.num_slots if streamed_tiers else 0
+        if Tier.DISK in streamed_tiers:
+            slots[Tier.RAM] += spare.extra_ring_bytes // self._slot_bytes
+
+        verify_costs = speculation.price_verification(
+            self._shapes,
+            job,
+            costs,
+            verify_bytes=spare.verify_bytes + speculation.min_verify_bytes(self._shapes, job),
+            chunk_tokens=prefill.chunk.num_tokens,
+        )
+        kv_layout = KVLayout(
+            tiers=tuple(self._placement.kv_tiers),
+            pools=self._kv.pools,
+            block_pages=self._kv.block_pages,
+            parked_bytes=self._kv.max_hf_layer_bytes,
+            attends_on_cpu=costs.attends_on_cpu and self._placement.has_offloaded_kv(),
+            snapshots=job.snapshots,
+        )
+        return ExecutionLayout(
+            tiers=tuple(self._placement.slab_tiers),
+            chunk_tokens=prefill.chunk.num_tokens,
+            chunks_per_pass=prefill.chunks_per_step,
+            pass_tokens=prefill.fastest_step(costs, job).step_tokens,
+            ram_slots=slots[Tier.RAM],
+            vram_slots=slots[Tier.VRAM],
+            slot_bytes=self._slot_bytes,
+            io=io,
+            kv=kv_layout,
+            depth=job.depth,
+            is_served=job.is_served,
+            cpu_tokens=costs.cpu_tokens,
+            guesses=verify_costs,
+        )
+
+    def _peak(self, parts: Sequence[MemoryItem]) -> MemoryUsage:
         return MemoryUsage(
-            max(ram_bytes, overheads.startup_peak_bytes), (vram_bytes,) if gpu else (), disk_bytes
+            ram=max(total(parts, Tier.RAM), self._overheads.startup_peak_bytes),
+            vram=(total(parts, Tier.VRAM),) if self._hardware.gpu else (),
+            disk=self._placement.scratch_bytes(with_weights=self._job.uses_scratch),
         )
 
-    peak = footprint(
-        total(parts, Tier.RAM), total(parts, Tier.VRAM), placement.disk_bytes(job.uses_scratch)
-    )
-    min_ram_bytes = max(least[Tier.RAM], overheads.startup_peak_bytes)
-    token_seconds, bottleneck = (
-        speed.decode() if job.rows == 1 else speed.batch(chunk_tokens, pass_tokens)
-    )
-    attends_on_cpu = speed.attends_on_cpu and any(home is not near for home in placement.kv_tiers)
-    prices = speculation.prices(
-        shapes, job, speed, guess_bytes + speculation.min_guess_bytes(shapes, job), chunk_tokens
-    )
-    gain, tokens_per_pass = (
-        speculation.expected_gain(shapes, prices, io != "direct") if job.rows == 1 else (1, 1)
-    )
-    return Plan(
-        fits=peak.within(budget),
-        parameters=shapes.parameters,
-        weights_bytes=shapes.weights_bytes,
-        active_bytes=int(sum(slab.num_bytes * slab.share for slab in slabs)),
-        kv_bytes_per_token=shapes.kv_bytes_per_token,
-        context_tokens=job.context_tokens,
-        prompt_tokens=job.prompt_tokens,
-        batch=job.batch,
-        budget=budget,
-        planned_peak=peak,
-        minimum=footprint(
-            overheads.steady(min_ram_bytes), overheads.steady(least[Tier.VRAM]), min_disk_bytes
-        ),
-        first_token_seconds=speed.prefill(chunk_tokens, prefill.chunks_per_pass),
-        tokens_per_second=gain / token_seconds,
-        tokens_per_pass=tokens_per_pass,
-        bottleneck=bottleneck,
-        parts=merged(parts),
-        layout=ExecutionLayout(
-            tuple(placement.tiers),
-            chunk_tokens,
-            prefill.chunks_per_pass,
-            pass_tokens,
-            slots[Tier.RAM],
-            slots[Tier.VRAM],
-            slot_bytes,
-            io,
-            KVLayout(
-                tuple(placement.kv_tiers),
-                kv.pools,
-                kv.block_pages,
-                kv.parked_bytes,
-                attends_on_cpu,
-                job.snapshots,
-            ),
-            job.depth,
-            job.is_served,
-            cpu_tokens=speed.cpu_tokens,
-            guesses=prices,
-        ),
-    )
+    def _minimum(self) -> MemoryUsage:
+        overheads = self._overheads
+        ram_bytes = max(self._min_bytes[Tier.RAM], overheads.startup_peak_bytes)
+        vram_bytes = self._min_bytes[Tier.VRAM]
+        return MemoryUsage(
+            ram=overheads.with_margin(ram_bytes),
+            vram=(overheads.with_margin(vram_bytes),) if self._hardware.gpu else (),
+            disk=self._min_disk_bytes,
+        )

@@ -1,74 +1,127 @@
-"""How many guessed tokens a pass may verify, and what a draft is expected to gain."""
+"""Plans speculative decoding: how many draft tokens a step may verify, and what that should gain.
+
+Verifying a draft token takes memory for its logits. Draft tokens come from a draft model or, if
+there is none, from n-grams of the text so far.
+"""
 
 from math import log2
+from typing import NamedTuple
 
 from outsize.planner.cost_model import CostModel
 from outsize.planner.inputs import InferenceJob, ModelShapes
 from outsize.planner.plan import VerifyCosts
 
-MAX_TOKENS, MAX_UNDRAFTED_TOKENS = 64, 16
-_SIZES = 1, 2, 3, 4, 6, 8, 16, 32, 48, 64  # the CPU's kernels take over 8 tokens in tiles
-_MIN_DRAFTED_TOKENS = 8
-_DRAFTED_SHARE, UNDRAFTED_SHARE = 1 / 4, 1 / 32  # of spare memory
-# For each doubling of a pass, with a small model of the same family as the draft. docs/speculation.md has the method.
-_TOKENS_GAINED, _CHAIN_TOKENS_GAINED, _DRAFT_STEPS = 0.7, 0.4, 1.3
+# The most tokens that a forward step verifies, with a draft model and without one.
+MAX_TOKENS = 64
+MAX_UNDRAFTED_TOKENS = 16
+
+# The share of spare memory that speculation may take, with a draft model and without one.
+_DRAFT_MODEL_MEMORY_SHARE = 1 / 4
+NGRAM_MEMORY_SHARE = 1 / 32
+
+# The step sizes that are priced. They thin out above 8, where the CPU's kernels work in tiles.
+_VERIFY_TOKENS = (1, 2, 3, 4, 6, 8, 16, 32, 48, 64)
+
+# With a draft model, even the smallest plan has room to verify this many tokens.
+_MIN_DRAFT_MODEL_TOKENS = 8
+
+# What each doubling of a step's size gains and costs, when the draft model is a small model of the
+# same family. docs/speculation.md has the method.
+_TREE_TOKENS_PER_DOUBLING = 0.7
+_CHAIN_TOKENS_PER_DOUBLING = 0.4
+_DRAFT_STEPS_PER_DOUBLING = 1.3
 
 
-def min_guess_bytes(shapes: ModelShapes, job: InferenceJob) -> int:
-    """For their logits."""
-    return (
-        0
-        if job.draft_seconds is None
-        else max(0, _MIN_DRAFTED_TOKENS - job.batch) * shapes.sequence_bytes
-    )
+class ExpectedGain(NamedTuple):
+    """What speculation is expected to do for a single sequence."""
+
+    speedup: float
+    tokens_per_step: float
 
 
-def more_guess_bytes(
-    shapes: ModelShapes, job: InferenceJob, streamed: CostModel, spare_bytes: int
+NO_GAIN = ExpectedGain(speedup=1, tokens_per_step=1)
+
+
+def min_verify_bytes(shapes: ModelShapes, job: InferenceJob) -> int:
+    """Return the memory for draft tokens' logits that even the smallest plan must have."""
+    if job.draft_seconds is None:
+        return 0
+    return max(0, _MIN_DRAFT_MODEL_TOKENS - job.batch) * shapes.sequence_bytes
+
+
+def extra_verify_bytes(
+    shapes: ModelShapes, job: InferenceJob, streamed_costs: CostModel, spare_bytes: int
 ) -> int:
-    """A share of what is spare, up to all that could be used while the weights are read."""
+    """Return how much of `spare_bytes` to spend on draft tokens, beyond `min_verify_bytes`.
+
+    It is a share of what is spare, up to all that a step could use while it waits for its weights.
+    `streamed_costs` times the job with all its weights on disk.
+    """
     if not job.speculates:
         return 0
-    most, share = MAX_UNDRAFTED_TOKENS, UNDRAFTED_SHARE
-    if job.draft_seconds is not None:
-        rates = _rates(
-            shapes, {size: streamed.verify(size, False) for size in _SIZES}, job.draft_seconds
-        )
-        most, share = max(rates, key=rates.__getitem__), _DRAFTED_SHARE
-    wanted_bytes = (most - job.batch) * shapes.sequence_bytes - min_guess_bytes(shapes, job)
+    if job.draft_seconds is None:
+        max_tokens = MAX_UNDRAFTED_TOKENS
+        share = NGRAM_MEMORY_SHARE
+    else:
+        seconds = {
+            size: streamed_costs.verify_seconds(size, is_cached=False) for size in _VERIFY_TOKENS
+        }
+        rates = _token_rates(shapes, seconds, job.draft_seconds)
+        max_tokens = max(rates, key=lambda size: rates[size])
+        share = _DRAFT_MODEL_MEMORY_SHARE
+    wanted_bytes = (max_tokens - job.batch) * shapes.sequence_bytes - min_verify_bytes(shapes, job)
     return max(0, min(wanted_bytes, int(spare_bytes * share)))
 
 
-def prices(
-    shapes: ModelShapes, job: InferenceJob, speed: CostModel, guess_bytes: int, chunk_tokens: int
+def price_verification(
+    shapes: ModelShapes,
+    job: InferenceJob,
+    costs: CostModel,
+    *,
+    verify_bytes: int,
+    chunk_tokens: int,
 ) -> VerifyCosts | None:
-    most = min(job.batch + guess_bytes // max(1, shapes.sequence_bytes), chunk_tokens)
-    sizes = [size for size in _SIZES if size <= most]
+    """Time each size of step that `verify_bytes` has room for. Return None if it will not be used.
+
+    That is when the job does not speculate, or there is no room for a single draft token.
+    """
+    max_draft_tokens = verify_bytes // max(1, shapes.sequence_bytes)
+    max_tokens = min(job.batch + max_draft_tokens, chunk_tokens)
+    sizes = [size for size in _VERIFY_TOKENS if size <= max_tokens]
     if not job.speculates or len(sizes) < 2:
         return None
-    cold, warm = ({size: speed.verify(size, cached) for size in sizes} for cached in (False, True))
-    return VerifyCosts(cold, warm, job.draft_seconds)
+    return VerifyCosts(
+        cold={size: costs.verify_seconds(size, is_cached=False) for size in sizes},
+        warm={size: costs.verify_seconds(size, is_cached=True) for size in sizes},
+        draft_seconds=job.draft_seconds,
+    )
 
 
 def expected_gain(
-    shapes: ModelShapes, guesses: VerifyCosts | None, cached: bool
-) -> tuple[float, float]:
-    """For a lone answer: how many times faster it is, and its tokens in a pass."""
-    if not guesses or guesses.draft_seconds is None:
-        return 1, 1
-    rates = _rates(shapes, guesses.warm if cached else guesses.cold, guesses.draft_seconds)
-    size = max(rates, key=rates.__getitem__)
-    return rates[size] / rates[1], _tokens(shapes, size)
+    shapes: ModelShapes, verify_costs: VerifyCosts | None, *, is_cached: bool
+) -> ExpectedGain:
+    """Return what a draft model should gain at the best step size. N-grams are not counted on."""
+    if verify_costs is None or verify_costs.draft_seconds is None:
+        return NO_GAIN
+    seconds = verify_costs.warm if is_cached else verify_costs.cold
+    rates = _token_rates(shapes, seconds, verify_costs.draft_seconds)
+    best_size = max(rates, key=lambda size: rates[size])
+    return ExpectedGain(rates[best_size] / rates[1], _expected_tokens(shapes, best_size))
 
 
-def _tokens(shapes: ModelShapes, size: int) -> float:
-    return 1 + (_CHAIN_TOKENS_GAINED if shapes.hf_cache_bytes else _TOKENS_GAINED) * log2(size)
+def _expected_tokens(shapes: ModelShapes, size: int) -> float:
+    """Return how many tokens a step should yield if it verifies `size` of them."""
+    if shapes.hf_cache_bytes:  # A transformers cache can verify only a chain, not a tree.
+        return 1 + _CHAIN_TOKENS_PER_DOUBLING * log2(size)
+    return 1 + _TREE_TOKENS_PER_DOUBLING * log2(size)
 
 
-def _rates(
-    shapes: ModelShapes, seconds: dict[int, float], draft_seconds: float
+def _token_rates(
+    shapes: ModelShapes, verify_seconds: dict[int, float], draft_seconds: float
 ) -> dict[int, float]:
-    return {
-        n: _tokens(shapes, n) / (own + _DRAFT_STEPS * log2(n) * draft_seconds)
-        for n, own in seconds.items()
-    }
+    """Return the tokens a second at each step size, counting the draft model's time."""
+    rates = {}
+    for size, seconds in verify_seconds.items():
+        drafting_seconds = _DRAFT_STEPS_PER_DOUBLING * log2(size) * draft_seconds
+        rates[size] = _expected_tokens(shapes, size) / (seconds + drafting_seconds)
+    return rates

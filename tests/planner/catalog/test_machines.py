@@ -1,3 +1,5 @@
+"""Finding the machine that --hardware names."""
+
 import json
 
 import pytest
@@ -12,10 +14,11 @@ _CPU = {
     "free_bytes": 60 * GiB,
     "flop_rate": 1e11,
     "memory_rate": 2e10,
+    "feed_rate": 1e10,
 }
 _REPORT = {
     "format": 1,
-    "cpu": _CPU | {"feed_rate": 1e10},
+    "cpu": _CPU,
     "gpu": None,
     "threads": 8,
     "kernels": "avx2",
@@ -24,7 +27,7 @@ _REPORT = {
 
 
 @pytest.mark.parametrize(
-    ("name", "hosts", "gpus", "card"),
+    ("name", "hosts", "gpus", "gpu_name"),
     [
         ("4xt4", 1, 4, "t4"),
         ("4 x Tesla T4", 1, 4, "t4"),
@@ -39,9 +42,9 @@ _REPORT = {
         ("GH200", 1, 1, "gh200"),
     ],
 )
-def test_names_are_forgiving(name, hosts, gpus, card):
+def test_names_are_forgiving(name, hosts, gpus, gpu_name):
     machine = find_machine(name)
-    assert (machine.hosts, len(machine.cards), machine.cards[0].name) == (hosts, gpus, card)
+    assert (machine.hosts, len(machine.cards), machine.cards[0].name) == (hosts, gpus, gpu_name)
 
 
 def test_each_gpu_is_found_by_its_own_name():
@@ -70,13 +73,12 @@ def test_unknown_hardware_is_refused(name, message):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_report_gives_its_own_figures(tmp_path, encoding):
-    (path := tmp_path / "box.json").write_text(json.dumps(_REPORT), encoding)
+    path = tmp_path / "box.json"
+    path.write_text(json.dumps(_REPORT), encoding)
     machine = find_machine(path)
-    assert (machine.hardware.cpu.free_bytes, machine.hardware.disk_rate, machine.cards) == (
-        60 * GiB,
-        1e9,
-        (),
-    )
+    assert machine.hardware.cpu.free_bytes == 60 * GiB
+    assert machine.hardware.disk_rate == 1e9
+    assert machine.cards == ()
     assert machine.is_measured
 
 
@@ -84,6 +86,7 @@ def test_a_report_gives_its_own_figures(tmp_path, encoding):
     "changes", [{"format": 2}, {"disk_rate": 0}, {"cpu": []}, {"threads": "many"}]
 )
 def test_a_wrong_report_is_named(tmp_path, changes):
-    (path := tmp_path / "box.json").write_text(json.dumps(_REPORT | changes))
+    path = tmp_path / "box.json"
+    path.write_text(json.dumps(_REPORT | changes))
     with pytest.raises(InputError, match=r"box\.json"):
         find_machine(path)

@@ -1,3 +1,5 @@
+"""The bundled models, and finding them by name."""
+
 from dataclasses import replace
 
 import pytest
@@ -49,4 +51,4 @@ def test_bundled_dimensions_are_those_of_their_configs(name):
 )
 def test_tunings_share_their_base_models_entry(name, entry):
     known = find_model(name)
-    assert (known and known.entry) == entry
+    assert (known.entry if known else None) == entry

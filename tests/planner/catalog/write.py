@@ -1,4 +1,4 @@
-"""Writes catalogue/dimensions.json from catalogue/models.json."""
+"""Writes the catalog's dimensions.json from its models.json."""
 
 import json
 from dataclasses import asdict
@@ -13,12 +13,12 @@ from outsize.planner.catalog.models import KnownModel, known_names
 def main():
     lines = []
     for name in known_names():
-        fields = asdict(read_dimensions(BundledSource(KnownModel(name, name, None))))
+        source = BundledSource(KnownModel(name, entry=name, quantization=None))
+        fields = asdict(read_dimensions(source))
         del fields["name"], fields["quantization"]
         lines.append(f" {json.dumps(name)}: {json.dumps(fields, separators=(',', ':'))}")
-    Path(catalog.__file__).with_name("dimensions.json").write_text(
-        "{\n" + ",\n".join(lines) + "\n}\n"
-    )
+    path = Path(catalog.__file__).with_name("dimensions.json")
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 if __name__ == "__main__":

@@ -4,39 +4,35 @@ import json
 from pathlib import Path
 
 from outsize.planner.catalog.models import find_model
-from outsize.tools.estimators import transformers, vllm
+from outsize.tools.estimators.transformers_memory import TrainerStep, training_parts
+from outsize.tools.estimators.vllm_memory import VllmSettings, allocate
 from outsize.utils.units import GiB
 
-_ABOUT = "model", "card_gib", "measured", "value", "source", "note"
+# Every other key of a figure is a field of `VllmSettings`.
+_DESCRIPTIVE_KEYS = ("model", "card_gib", "measured", "value", "source", "note")
 
 
 def vllm_figures():
-    """Each is a line that vLLM printed as it started, with the estimate added."""
+    """Yield each figure that vLLM printed as it started, with our estimate of it added."""
     for line in Path(__file__).with_name("vllm_figures.jsonl").read_text().splitlines():
         figure = json.loads(line)
-        model, stated = (
-            find_model(figure["model"]).dimensions(),
-            {k: v for k, v in figure.items() if k not in _ABOUT},
-        )
-        settings = (
-            {"context_tokens": model.context}
-            | stated
-            | {"version": tuple(stated.get("version", ())) or None}
-        )
-        own = vllm.allocate(
-            model, int(figure.get("card_gib", 80) * GiB), vllm.VllmSettings(**settings)
-        )
+        model = find_model(figure["model"]).dimensions()
+        settings = {key: value for key, value in figure.items() if key not in _DESCRIPTIVE_KEYS}
+        settings.setdefault("context_tokens", model.context)
+        if "version" in settings:
+            settings["version"] = tuple(settings["version"])
+
+        gpu_bytes = int(figure.get("card_gib", 80) * GiB)
+        allocation = allocate(model, gpu_bytes, VllmSettings(**settings))
         estimates = {
-            "weights_gib": own.weights_bytes / GiB,
-            "kv_cache_gib": own.pool_bytes / GiB,
-            "kv_cache_tokens": own.kv_cache_tokens,
+            "weights_gib": allocation.weights_bytes / GiB,
+            "kv_cache_gib": allocation.pool_bytes / GiB,
+            "kv_cache_tokens": allocation.kv_cache_tokens,
         }
         yield figure | {"estimate": estimates[figure["measured"]]}
 
 
-def training_gib(name, rows, seq_len, **step):
-    """In bfloat16."""
-    parts = transformers.training_parts(
-        find_model(name).dimensions(), transformers.TrainerStep(rows, seq_len, 2, **step)
-    )
-    return sum(parts.values()) / GiB
+def training_gib(name, rows, seq_len, **step_fields):
+    """Return the estimated peak of training a bundled model in bfloat16."""
+    step = TrainerStep(rows, seq_len, value_bytes=2, **step_fields)
+    return sum(training_parts(find_model(name).dimensions(), step).values()) / GiB

@@ -11,32 +11,33 @@ SAMPLES = Path(__file__).parents[3] / "docs" / "how-to" / "logs"
 
 
 def explained(log, model=None, hardware=None):
+    """Diagnose a log, given as text or bytes, as with --model and --hardware."""
     data = log if isinstance(log, bytes) else log.encode()
-    return diagnose(
-        io.BytesIO(data),
-        model,
-        model and find_model(model).dimensions(),
-        hardware and find_machine(hardware),
-    )
+    dimensions = find_model(model).dimensions() if model else None
+    machine = find_machine(hardware) if hardware else None
+    return diagnose(io.BytesIO(data), model, dimensions, machine)
 
 
-def first(log, model=None, hardware=None):
+def likeliest(log, model=None, hardware=None):
+    """Return the first finding of a log's diagnosis."""
     return explained(log, model, hardware).causes[0]
 
 
-def cuda(asked, total=80.0, free=0.05, allocated=79.0, idle=0.1, processes=""):
-    """PyTorch's message since 2.1. All but `asked` are in GiB."""
+def cuda_oom(asked, total=80.0, free=0.05, allocated=79.0, idle=0.1, processes=""):
+    """Return PyTorch's message as it has been since 2.1. All sizes but `asked` are in GiB."""
     return (
-        f"torch.OutOfMemoryError: CUDA out of memory. Tried to allocate {asked}. GPU 0 has a total capacity of"
-        f" {total:.2f} GiB of which {free:.2f} GiB is free. {processes}Of the allocated memory {allocated:.2f} GiB is"
-        f" allocated by PyTorch, and {idle:.2f} GiB is reserved by PyTorch but unallocated. If reserved but unallocated"
-        " memory is large try setting PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True to avoid fragmentation.\n"
+        f"torch.OutOfMemoryError: CUDA out of memory. Tried to allocate {asked}. "
+        f"GPU 0 has a total capacity of {total:.2f} GiB of which {free:.2f} GiB is free. "
+        f"{processes}Of the allocated memory {allocated:.2f} GiB is allocated by PyTorch, "
+        f"and {idle:.2f} GiB is reserved by PyTorch but unallocated. "
+        "If reserved but unallocated memory is large try setting "
+        "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True to avoid fragmentation.\n"
     )
 
 
 def traceback(*frames):
-    """Each frame is a file, a function and a line of code."""
-    lines = (
-        f'  File "{file}", line 7, in {function}\n    {code}\n' for file, function, code in frames
-    )
-    return "Traceback (most recent call last):\n" + "".join(lines)
+    """Return a traceback through frames, each of which is a file, a function and a line of code."""
+    text = "Traceback (most recent call last):\n"
+    for file, function, code in frames:
+        text += f'  File "{file}", line 7, in {function}\n    {code}\n'
+    return text

@@ -1,9 +1,11 @@
+"""The cause that `explain` finds for each kind of log, and its fixes."""
+
 import pytest
 
 from outsize.planner.catalog.models import find_model
 from outsize.tools.explain.fitting import FlexGenJob
 from outsize.tools.explain.messages import HINTS
-from tests.tools.explain.logs import cuda, explained, first, traceback
+from tests.tools.explain.logs import cuda_oom, explained, likeliest, traceback
 
 KILLED = (
     "torch.distributed.elastic.multiprocessing.api: failed (exitcode: -9) local_rank: 0 (pid: 71)\n"
@@ -20,12 +22,13 @@ FORWARD = (
     [
         (
             "weights",
-            "HIP out of memory. Tried to allocate 64.00 MiB. GPU 0 has a total capacity of 15.98 GiB",
+            "HIP out of memory. Tried to allocate 64.00 MiB. "
+            "GPU 0 has a total capacity of 15.98 GiB",
         ),
         (
             "weights",
-            "MPS backend out of memory (MPS allocated: 18.05 GB, other allocations: 4.48 MB, max allowed: 18.13"
-            " GB). Tried to allocate 192.00 MB on private pool.",
+            "MPS backend out of memory (MPS allocated: 18.05 GB, other allocations: 4.48 MB, "
+            "max allowed: 18.13 GB). Tried to allocate 192.00 MB on private pool.",
         ),
         ("weights", "RuntimeError: CUDA error: out of memory"),
         ("weights", "NCCL WARN Cuda failure 2 'out of memory'"),
@@ -36,7 +39,8 @@ FORWARD = (
         ),
         (
             "weights",
-            "allocating 9000.11 MiB on device 0: cudaMalloc failed: out of memory\nerror loading model",
+            "allocating 9000.11 MiB on device 0: cudaMalloc failed: out of memory\n"
+            "error loading model",
         ),
         (
             "host_ram",
@@ -59,13 +63,14 @@ FORWARD = (
         ("host_ram", "    Reason:       OOMKilled"),
         (
             "host_ram",
-            "ray.exceptions.OutOfMemoryError: Task was killed due to the node running low on memory.",
+            "ray.exceptions.OutOfMemoryError: "
+            "Task was killed due to the node running low on memory.",
         ),
         ("shared_memory", "exits with return code = -7"),
         (
             "shared_memory",
-            "DataLoader worker (pid 9) is killed by signal: Bus error. It is possible that dataloader's"
-            " workers are out of shared memory.",
+            "DataLoader worker (pid 9) is killed by signal: Bus error. "
+            "It is possible that dataloader's workers are out of shared memory.",
         ),
         (
             "peer_access",
@@ -79,7 +84,8 @@ FORWARD = (
         ("not_memory", "JOB 12 CANCELLED DUE TO TIME LIMIT\n" + KILLED),
         (
             "not_memory",
-            "TypeError: bad argument\nRuntimeError: Not enough memory to handle 4096 prefill tokens",
+            "TypeError: bad argument\n"
+            "RuntimeError: Not enough memory to handle 4096 prefill tokens",
         ),
         (
             "not_memory",
@@ -88,10 +94,9 @@ FORWARD = (
     ],
 )
 def test_each_family_of_messages(cause, log):
-    assert first(log).cause == cause
-    assert cause == "not_memory" or any(
-        hint in log.lower() for hint in HINTS
-    )  # or a long log would hide it
+    assert likeliest(log).cause == cause
+    if cause != "not_memory":  # Without a hint, the message would be missed in a long log.
+        assert any(hint in log.lower() for hint in HINTS)
 
 
 def test_an_empty_log_asks_for_standard_error():
@@ -112,11 +117,10 @@ def test_an_empty_log_asks_for_standard_error():
         ("weights", 128256 * 4096 * 2, "128256 x 4096 x 2 B"),
     ],
 )
-def test_the_request_is_factored(cause, num_bytes, factors):
-    error = cuda(f"{num_bytes / 2**30:.2f} GiB", total=24, allocated=23)
-    finding = first(
-        f"python run.py --model meta-llama/Llama-3.1-8B --batch-size 3 --seq-len 5000\n{error}"
-    )
+def test_the_size_of_the_allocation_is_factored(cause, num_bytes, factors):
+    error = cuda_oom(f"{num_bytes / 2**30:.2f} GiB", total=24, allocated=23)
+    command = "python run.py --model meta-llama/Llama-3.1-8B --batch-size 3 --seq-len 5000"
+    finding = likeliest(f"{command}\n{error}")
     assert finding.cause == cause
     assert factors in finding.evidence[0]
 
@@ -125,9 +129,9 @@ def test_a_length_that_the_log_omits_is_worked_out():
     frames = traceback(
         ("modeling_llama.py", "forward", "weights = softmax(weights, dtype=torch.float32)")
     )
-    finding = first(
-        frames + cuda(f"{32 * 11115**2 * 4 / 2**30:.2f} GiB", free=3, allocated=76), "Llama-2-7b-hf"
-    )
+    scores_bytes = 32 * 11115**2 * 4
+    error = cuda_oom(f"{scores_bytes / 2**30:.2f} GiB", free=3, allocated=76)
+    finding = likeliest(frames + error, "Llama-2-7b-hf")
     assert finding.cause == "attention_scores"
     assert "32 heads x 1111" in finding.evidence[1]
 
@@ -168,52 +172,61 @@ def test_a_length_that_the_log_omits_is_worked_out():
     ],
 )
 def test_the_frames_name_the_tensor(cause, frames):
-    assert first(traceback(*frames) + cuda("2.37 GiB", free=1, allocated=78)).cause == cause
+    error = cuda_oom("2.37 GiB", free=1, allocated=78)
+    assert likeliest(traceback(*frames) + error).cause == cause
 
 
 @pytest.mark.parametrize(("idle", "is_blamed"), [(0.1, False), (2.5, False), (20, True)])
 def test_fragmentation_is_blamed_only_when_much_lies_idle(idle, is_blamed):
-    causes = [
-        finding.cause
-        for finding in explained(cuda("300.00 MiB", allocated=79.2 - idle, idle=idle)).causes
-    ]
-    assert ("fragmentation" in causes, causes[0] == "fragmentation") == (is_blamed, is_blamed)
+    diagnosis = explained(cuda_oom("300.00 MiB", allocated=79.2 - idle, idle=idle))
+    causes = [finding.cause for finding in diagnosis.causes]
+    assert ("fragmentation" in causes) == is_blamed
+    assert (causes[0] == "fragmentation") == is_blamed
 
 
 def test_another_process_is_told_from_its_own_under_another_number():
-    others = cuda(
+    others = cuda_oom(
         "1.00 GiB",
         allocated=9,
         processes="Process 4 has 70.00 GiB memory in use. Process 5 has 9.90 GiB. ",
     )
-    assert "Other processes hold 70.05 GiB" in first(others).evidence[0]
-    assert (
-        first(cuda("1.00 GiB", processes="Process 5 has 79.90 GiB memory in use. ")).cause
-        != "other_process"
-    )
+    assert "Other processes hold 70.05 GiB" in likeliest(others).evidence[0]
+    alone = cuda_oom("1.00 GiB", processes="Process 5 has 79.90 GiB memory in use. ")
+    assert likeliest(alone).cause != "other_process"
 
 
 def test_vllm_gets_the_context_that_fits():
-    old = "max seq len (32768) is larger than the maximum number of tokens that can be stored in KV cache (16816)."
-    new = "max seq len (4096), (2.00 GiB KV cache is needed, larger than the available KV cache memory (1.00 GiB)"
-    assert "--max-model-len 16816" in first(f"{old} Try decreasing `max_model_len`").fixes[0]
-    assert "--max-model-len 2048" in first(f"vllm: {new}").fixes[0]
+    old = (
+        "max seq len (32768) is larger than the maximum number of tokens "
+        "that can be stored in KV cache (16816)."
+    )
+    new = (
+        "max seq len (4096), (2.00 GiB KV cache is needed, "
+        "larger than the available KV cache memory (1.00 GiB)"
+    )
+    assert "--max-model-len 16816" in likeliest(f"{old} Try decreasing `max_model_len`").fixes[0]
+    assert "--max-model-len 2048" in likeliest(f"vllm: {new}").fixes[0]
 
 
 def test_vllm_gets_the_share_that_is_free():
-    log = "Free memory on device (15.32/22.04 GiB) on startup is less than desired GPU memory utilization (0.9, 19.8 GiB)"
-    assert "--gpu-memory-utilization 0.68" in first(log).fixes[0]
+    log = (
+        "Free memory on device (15.32/22.04 GiB) on startup is less than "
+        "desired GPU memory utilization (0.9, 19.8 GiB)"
+    )
+    assert "--gpu-memory-utilization 0.68" in likeliest(log).fixes[0]
 
 
 @pytest.mark.parametrize(
-    ("rows", "cached", "peak_gib"), [(24, 4096, 74.8), (24, 818, 36.4), (64, 818, 75.7)]
+    ("rows", "cached_tokens", "peak_gib"), [(24, 4096, 74.8), (24, 818, 36.4), (64, 818, 75.7)]
 )
-def test_flexgen_peaks_match_those_that_h2o_published(rows, cached, peak_gib):
-    run = FlexGenJob(find_model("opt-6.7b").dimensions(), 2048, cached, score_bytes=4)
-    assert (run.fixed_bytes + rows * run.row_bytes) / 2**30 == pytest.approx(peak_gib, rel=0.02)
+def test_flexgen_peaks_match_those_that_h2o_published(rows, cached_tokens, peak_gib):
+    model = find_model("opt-6.7b").dimensions()
+    job = FlexGenJob(model, prompt_tokens=2048, cached_tokens=cached_tokens, score_bytes=4)
+    peak_bytes = job.fixed_bytes + rows * job.row_bytes
+    assert peak_bytes / 2**30 == pytest.approx(peak_gib, rel=0.02)
 
 
 def test_the_user_overrides_the_log():
-    log = "model='mosaicml/mpt-30b' on g5.12xlarge\n" + cuda("64.00 MiB")
+    log = "model='mosaicml/mpt-30b' on g5.12xlarge\n" + cuda_oom("64.00 MiB")
     diagnosis = explained(log, "facebook/opt-66b", "2xh100")
     assert (diagnosis.model, diagnosis.hardware) == ("facebook/opt-66b", "2xh100")

@@ -1,26 +1,28 @@
+"""`explain` on excerpts of public bug reports, and on the logs in the manual."""
+
 import json
 from pathlib import Path
 
 import pytest
 
-from tests.tools.explain.logs import SAMPLES, explained, first
+from tests.tools.explain.logs import SAMPLES, explained, likeliest
 
-REPORTS = json.loads(Path(__file__).with_name("reports.json").read_text(encoding="utf-8"))[
-    "reports"
-]
+REPORTS_PATH = Path(__file__).with_name("reports.json")
+REPORTS = json.loads(REPORTS_PATH.read_text(encoding="utf-8"))["reports"]
 
 
-@pytest.mark.parametrize("is_bare", [False, True])
-def test_public_reports_are_mostly_right_and_never_confidently_wrong(is_bare):
-    reports = [report for report in REPORTS if report["set"] == "development" or not is_bare]
-    findings = [
-        first(report["log"].splitlines()[-1] if is_bare else report["log"]) for report in reports
-    ]
-    wrong = {
-        r["source"]: f.confidence
-        for r, f in zip(reports, findings, strict=True)
-        if f.cause != r["cause"]
-    }
+@pytest.mark.parametrize("last_line_only", [False, True])
+def test_public_reports_are_mostly_right_and_never_confidently_wrong(last_line_only):
+    wrong = {}
+    for report in REPORTS:
+        log = report["log"]
+        if last_line_only:
+            if report["set"] != "development":
+                continue
+            log = log.splitlines()[-1]
+        finding = likeliest(log)
+        if finding.cause != report["cause"]:
+            wrong[report["source"]] = finding.confidence
     assert len(wrong) <= 1
     assert "high" not in wrong.values()
 
@@ -73,7 +75,7 @@ def test_public_reports_are_mostly_right_and_never_confidently_wrong(is_bare):
     ],
 )
 def test_the_sample_logs(name, cause, evidence, fix, command):
-    finding = first((SAMPLES / f"{name}.log").read_bytes())
+    finding = likeliest((SAMPLES / f"{name}.log").read_bytes())
     assert finding.cause == cause
     assert evidence in " ".join(finding.evidence)
     assert fix in finding.fixes[0]
@@ -88,6 +90,6 @@ def test_a_log_that_cannot_decide_asks_for_the_model():
 
 
 def test_the_model_then_decides():
-    finding = first((SAMPLES / "litgpt-gh200.log").read_bytes(), "Llama-3.1-8B")
+    finding = likeliest((SAMPLES / "litgpt-gh200.log").read_bytes(), "Llama-3.1-8B")
     assert finding.cause == "optimizer_state"
     assert f"{8_030_261_248 * 16 / 2**30:.2f} GiB" in finding.evidence[0]

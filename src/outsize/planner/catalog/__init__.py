@@ -1,1 +1,4 @@
-"""Machines and models that are not here, as data. Nothing in this package imports torch."""
+"""Well-known machines and models, as data, for planning without having them at hand.
+
+Nothing in this package imports torch.
+"""

@@ -1,4 +1,4 @@
-"""A model as the sizes of its parts: enough to work out what any engine allocates for it."""
+"""A model as the sizes of its parts, which is enough to work out what any engine allocates."""
 
 from dataclasses import dataclass
 from math import prod
@@ -6,52 +6,89 @@ from typing import Any, NamedTuple
 
 DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 
+# Each group of quantized weights has a 16-bit scale, and a zero point as wide as one weight.
+_SCALE_BITS = 16
+
+# The bits for each weight, where a config does not state them.
+_FOUR_BIT_FORMAT_BITS = 4.25
+_DEFAULT_BITS = 8
+
 
 class TensorDimensions(NamedTuple):
+    """A parameter of a model, or the same parameter in each of its blocks."""
+
     name: str
-    """With * for the number of a block."""
+    """The parameter's name, with * in place of the number of a block."""
     shape: tuple[int, ...]
     copies: int = 1
+    """How many blocks have it."""
 
     @property
-    def values(self) -> int:
+    def numel(self) -> int:
+        """The number of values in one copy."""
         return prod(self.shape)
 
     @property
+    def is_in_block(self) -> bool:
+        """Whether it belongs to the model's blocks."""
+        return "*" in self.name
+
+    @property
     def is_block_matrix(self) -> bool:
-        return "*" in self.name and len(self.shape) > 1 and not self.name.endswith("bias")
+        """Whether it is a weight matrix of the blocks, or a stack of experts' matrices."""
+        return self.is_in_block and len(self.shape) > 1 and not self.name.endswith("bias")
 
 
 class Quantization(NamedTuple):
+    """How a checkpoint's weights are quantized."""
+
     method: str
     bits: float
-    """For each weight, with its share of the scales."""
+    """The bits for each weight, with its share of the scales."""
 
     @classmethod
     def of(cls, fields: Any) -> "Quantization | None":
-        """From a config's `quantization_config`."""
+        """Read a config's `quantization_config`. Return None if it is not a dictionary."""
         if not isinstance(fields, dict):
             return None
         method = str(fields.get("quant_method", "unnamed"))
-        groups = fields.get("config_groups")
-        first = next(iter(groups.values()), None) if isinstance(groups, dict) else None
-        scheme = first.get("weights") or {} if isinstance(first, dict) else fields
-        bits, group = scheme.get("bits") or scheme.get("num_bits"), scheme.get("group_size")
+        scheme = _weights_scheme(fields)
+        bits = scheme.get("bits") or scheme.get("num_bits")
         if not isinstance(bits, int):
-            return cls(method, 4.25 if method == "mxfp4" or fields.get("load_in_4bit") else 8)
-        return cls(
-            method, bits + ((16 + bits) / group if isinstance(group, int) and group > 0 else 0)
-        )
+            is_four_bit = method == "mxfp4" or fields.get("load_in_4bit")
+            return cls(method, _FOUR_BIT_FORMAT_BITS if is_four_bit else _DEFAULT_BITS)
+        group_size = scheme.get("group_size")
+        if isinstance(group_size, int) and group_size > 0:
+            return cls(method, bits + (_SCALE_BITS + bits) / group_size)
+        return cls(method, bits)
 
     def covers(self, tensor: TensorDimensions) -> bool:
+        """Return whether this method quantizes `tensor`."""
+        if not tensor.is_block_matrix:
+            return False
+        if self.method == "mxfp4":  # It quantizes only stacks of experts.
+            return len(tensor.shape) == 3
         is_router = tensor.name.endswith((".gate.weight", ".router.weight"))
-        return tensor.is_block_matrix and (
-            len(tensor.shape) == 3 if self.method == "mxfp4" else not is_router
-        )
+        return not is_router
+
+
+def _weights_scheme(fields: dict[str, Any]) -> Any:
+    """Return the part of a `quantization_config` that has the weights' bits and group size.
+
+    compressed-tensors nests them in its first group, and other methods have them at the top.
+    """
+    groups = fields.get("config_groups")
+    if isinstance(groups, dict):
+        first_group = next(iter(groups.values()), None)
+        if isinstance(first_group, dict):
+            return first_group.get("weights") or {}
+    return fields
 
 
 @dataclass(frozen=True)
 class Dimensions:
+    """The sizes of a model. dimensions.json stores these fields under the same names."""
+
     name: str
     model_type: str
     dtype: str
@@ -61,55 +98,60 @@ class Dimensions:
     kv_heads: int
     head_dim: int
     ffn: int
-    """The width that one token passes through: over all its experts, in a mixture."""
+    """The MLP's width for one token. In a mixture of experts, that is over all that it uses."""
     vocabulary: int
     context: int | None
+    """The most tokens in a sequence, if the config states a limit."""
     tensors: tuple[TensorDimensions, ...]
-    """Tied ones appear once."""
+    """Every parameter. Tied ones appear once."""
     full_layers: int
-    """Those that keep every token's keys. Sliding ones keep `window`, and the rest none."""
+    """How many layers keep every token's keys and values."""
     sliding_layers: int = 0
+    """How many layers keep those of the last `window` tokens. Any other layers keep none."""
     window: int = 0
     latent: int = 0
-    """The values that a token's keys and values are compressed to, if they are."""
+    """With latent attention, how many values a token's keys and values are compressed to."""
     experts: int = 0
     routed_experts: int = 0
+    """How many experts each token uses."""
     is_gated: bool = True
+    """Whether the MLP has a gate projection."""
     has_rope: bool = True
     has_sdpa: bool = True
-    """Whether transformers can attend without building the scores."""
+    """Whether transformers can attend without building the matrix of scores."""
     quantization: Quantization | None = None
 
     @property
     def parameters(self) -> int:
-        return sum(tensor.values * tensor.copies for tensor in self.tensors)
+        """The number of parameters in the whole model."""
+        return sum(tensor.numel * tensor.copies for tensor in self.tensors)
 
     @property
     def active_parameters(self) -> int:
-        routed = sum(
-            t.values * t.copies
-            for t in self.tensors
-            if self.experts and t.shape[0] == self.experts < t.values
-        )
-        return self.parameters - routed + routed * self.routed_experts // max(1, self.experts)
-
-    @property
-    def value_bytes(self) -> int:
-        return DTYPE_BYTES[self.dtype]
+        """The number of parameters that one token uses."""
+        if not self.experts:
+            return self.parameters
+        in_experts = 0
+        for tensor in self.tensors:
+            has_a_row_per_expert = tensor.shape[0] == self.experts and tensor.numel > self.experts
+            if has_a_row_per_expert:
+                in_experts += tensor.numel * tensor.copies
+        return self.parameters - in_experts + in_experts * self.routed_experts // self.experts
 
     def tensor_bytes(self, tensor: TensorDimensions, value_bytes: int) -> int:
-        """Of one copy."""
-        packed = self.quantization
-        return int(
-            tensor.values * (packed.bits / 8 if packed and packed.covers(tensor) else value_bytes)
-        )
+        """Return the size of one copy of `tensor`, at `value_bytes` a value unless quantized."""
+        if self.quantization and self.quantization.covers(tensor):
+            return int(tensor.numel * (self.quantization.bits / 8))
+        return tensor.numel * value_bytes
 
     def weights_bytes(self, value_bytes: int) -> int:
+        """Return the size of all the weights, at `value_bytes` a value unless quantized."""
         return sum(
             self.tensor_bytes(tensor, value_bytes) * tensor.copies for tensor in self.tensors
         )
 
     def kv_bytes(self, num_tokens: int, value_bytes: int) -> int:
-        """Of one sequence."""
-        kept = self.full_layers * num_tokens + self.sliding_layers * min(num_tokens, self.window)
-        return kept * 2 * self.kv_heads * self.head_dim * value_bytes
+        """Return the size of the KV cache of one sequence of `num_tokens`."""
+        kept_tokens = self.full_layers * num_tokens
+        kept_tokens += self.sliding_layers * min(num_tokens, self.window)
+        return kept_tokens * 2 * self.kv_heads * self.head_dim * value_bytes

@@ -1,108 +1,100 @@
-"""Works out what the user means by --hardware."""
+"""Works out the machine that the user means by --hardware."""
 
-import difflib
-import json
 import math
 import re
 from dataclasses import dataclass, replace
-from functools import cache
 from pathlib import Path
-from typing import Any
 
 from outsize.errors import InputError
-from outsize.planner.gpu_info import GpuInfo
-from outsize.planner.hardware import Hardware, Link, Processor
-from outsize.utils.units import GiB, MiB, parse_size
-
-# The shares of nominal rates that jobs are taken to reach.
-_FLOP_SHARE, _MEMORY_SHARE, _LINK_SHARE = 0.6, 0.8, 0.75
-# What the catalogue does not state.
-_CORE_FLOP_RATE, _CORE_MEMORY_RATE, _MAX_MEMORY_RATE, _DISK_RATE = 60e9, 8e9, 120e9, 2e9
-_CORES_PER_GPU, _DISK_GB, _MIN_RAM_GIB, _FREE_RAM_SHARE = 8, 2000, 32, 0.95
-_GPU_LATENCY_SECONDS = 5e-5
-NETWORK = Link(1e-4, 10e9)
-
-_MAX_HOSTS, _MAX_GPUS = 64, 16
-_COUNTED = re.compile(
-    r"(?:(\d{1,4})\s*[x×*]\s*)?(?:(\d{1,4})\s*[x×*]\s*)?(.*?)(?:\s*[ :×*]x?\s*(\d))?"
+from outsize.planner.catalog.doctor_report import read_doctor_report
+from outsize.planner.catalog.machine_specs import (
+    DEFAULT_DISK_BYTES,
+    Spec,
+    find_gpu_spec,
+    find_instance_spec,
+    gpu_specs,
+    similar_names,
 )
-_UNTELLING = re.compile(r"^(aws|ml)\b|nvidia|geforce|tesla|sxm\d?|hbm\de?|gpus?\b")
+from outsize.planner.gpu_info import GpuInfo
+from outsize.planner.hardware import NETWORK as NETWORK
+from outsize.planner.hardware import Hardware, Processor, assumed_gpu_link
+from outsize.utils.units import GiB, parse_size
+
+# The shares of the makers' nominal rates that jobs are taken to reach.
+_FLOP_SHARE = 0.6
+_MEMORY_SHARE = 0.8
+_LINK_SHARE = 0.75
+
+# What is assumed of a host, where the catalog does not say.
+_CORE_FLOP_RATE = 60e9
+_CORE_MEMORY_RATE = 8e9
+_MAX_MEMORY_RATE = 120e9
+_DISK_RATE = 2e9
+_CORES_PER_GPU = 8
+_MIN_RAM_GIB = 32
+_FREE_RAM_SHARE = 0.95
+_TYPICAL_GPUS_PER_HOST = 8
+
+_MAX_HOSTS = 64
+_MAX_GPUS_PER_HOST = 16
+
+# A longer name is not looked for on disk, since the file system could refuse it.
+_MAX_FILE_NAME_CHARACTERS = 200
+
+# A name with up to two counts before it, as in "2x8xh100", and one after it, as in "h100:8".
+_COUNTED_NAME = re.compile(
+    r"(?:(?P<first>\d{1,4})\s*[x\u00d7*]\s*)?"
+    r"(?:(?P<second>\d{1,4})\s*[x\u00d7*]\s*)?"
+    r"(?P<name>.*?)"
+    r"(?:\s*[ :\u00d7*]x?\s*(?P<last>\d))?"
+)
 
 
 @dataclass(frozen=True)
 class Machine:
-    """One or more hosts that are alike. All but `hosts` describes one of them."""
+    """One or more hosts that are alike. Every field but `name` and `hosts` describes one host."""
 
     name: str
     hardware: Hardware
-    """With its first GPU, and the link between its GPUs."""
+    """The host with its first GPU, and the link between its GPUs."""
     cards: tuple[GpuInfo, ...]
+    """All the host's GPUs."""
     disk_bytes: int
     hosts: int = 1
     has_peer_access: bool = True
+    """Whether its GPUs can copy to each other directly."""
     is_measured: bool = False
+    """Whether its rates were measured, rather than derived from nominal figures."""
     ram_is_assumed: bool = False
+    """Whether neither its name nor the user gave the size of its RAM."""
     unverified: str = ""
+    """The figures of its entry in the catalog that no source confirmed."""
 
     @property
     def gpus(self) -> int:
+        """The number of GPUs on all hosts."""
         return self.hosts * len(self.cards)
 
 
-@cache
-def _entries() -> dict[str, Any]:
-    entries: dict[str, Any] = json.loads(Path(__file__).with_name("machines.json").read_text())
-    return entries
-
-
 def gpu_names() -> list[str]:
-    return [gpu["name"] for gpu in _entries()["gpus"]]
-
-
-def _key(name: str) -> str:
-    name = _UNTELLING.sub("", name.lower().strip())
-    return re.sub(r"[^a-z0-9]", "", re.sub(r"(\d) ?(gib|gb|g)\b(?<!a10g)", r"\1gb", name))
-
-
-def _find_gpu(name: str) -> dict[str, Any] | None:
-    for key in (_key(name), _key(name).replace("pcie", "")):
-        for gpu in _entries()["gpus"]:
-            names, size = (
-                [_key(each) for each in (gpu["name"], *gpu["aliases"])],
-                f"{gpu['nominal_gb']}gb",
-            )
-            if key in names or (size in key and key.replace(size, "") in names):
-                return dict(gpu)
-    return None
+    """Return the name of every GPU in the catalog."""
+    return [spec["name"] for spec in gpu_specs()]
 
 
 def find_machine(name: str | Path, ram: str | int | None = None) -> Machine:
-    """A GPU (`A100 80GB`), a cloud instance, several of either (`4xt4`, `2x8xh100`), or a file from `doctor --json`.
+    """Return the machine that `name` means, or raise `InputError`.
 
-    Where the name does not tell the RAM, a host has as much as the budget `ram`.
+    The name is a GPU (`A100 80GB`), a cloud instance, several of either (`4xt4`, `2x8xh100`), or a
+    file that `outsize doctor --json` wrote. Where it does not tell the size of the RAM, each host
+    has as much as the budget `ram`.
     """
     text = str(name).strip()
-    if text.endswith(".json") or "/" in text or (len(text) < 200 and Path(text).is_file()):
-        return _read_report(Path(text).expanduser())
-    match = _COUNTED.fullmatch(" ".join(text.lower().split()))
-    assert match
-    counts, kind = [int(count) for count in match.group(1, 2, 4) if count], match[3]
-    instance = next(
-        (each for each in _entries()["instances"] if _key(each["name"]) == _key(kind)), None
-    )
-    if instance:
-        gpu, hosts, gpus = _find_gpu(instance["gpu"]), math.prod(counts), instance["gpus"]
-    else:
-        gpu, hosts, gpus = _find_gpu(kind), math.prod(counts[:-1]), counts[-1] if counts else 1
-    if gpu is None:
-        raise InputError(f"--hardware {text!r} is not known. {_nearest(kind)}")
-    if hosts == 1 and gpus > 8 and gpus % 8 == 0:
-        hosts, gpus = gpus // 8, 8
-    if not (0 < hosts <= _MAX_HOSTS and 0 < gpus <= _MAX_GPUS):
-        raise InputError(
-            f"--hardware {text!r} must have 1 to {_MAX_HOSTS} hosts of 1 to {_MAX_GPUS} GPUs."
-        )
-    machine = _build(gpu, instance or {}, hosts, gpus)
+    if _is_path(text):
+        path = Path(text).expanduser()
+        report = read_doctor_report(path)
+        return Machine(str(path), report.hardware, report.gpus, report.disk_bytes, is_measured=True)
+
+    machine = _find_in_catalog(text)
     if ram is None or not machine.ram_is_assumed or str(ram).strip().endswith("%"):
         return machine
     ram_bytes = parse_size(ram, option="--ram", total_bytes=0)
@@ -110,117 +102,114 @@ def find_machine(name: str | Path, ram: str | int | None = None) -> Machine:
     return replace(machine, hardware=replace(machine.hardware, cpu=cpu), ram_is_assumed=False)
 
 
-def _nearest(kind: str) -> str:
-    names = {
-        _key(entry["name"]): entry["name"]
-        for entry in (*_entries()["gpus"], *_entries()["instances"])
-    }
-    nearest = [names[key] for key in difflib.get_close_matches(_key(kind), names, 4, cutoff=0)]
-    return f"The nearest are {', '.join(nearest)}. For another machine, give the file that `outsize doctor --json` writes."
+def _is_path(text: str) -> bool:
+    if text.endswith(".json") or "/" in text:
+        return True
+    return len(text) < _MAX_FILE_NAME_CHARACTERS and Path(text).is_file()
 
 
-def _build(gpu: dict[str, Any], instance: dict[str, Any], hosts: int, gpus: int) -> Machine:
-    entry, total_bytes = gpu | instance, int(gpu["usable_gib"] * GiB)
-    modules = 1 if instance else gpus  # a superchip brings its own RAM and cores
-    ram_gib = (
-        entry["ram_gib"] * modules
-        if "ram_gib" in entry
-        else max(_MIN_RAM_GIB, 2 * gpus * gpu["nominal_gb"])
-    )
-    cores, link_rate = (
-        entry.get("cores", _CORES_PER_GPU) * modules,
-        entry["host_link_gb_s"] * 1e9 * _LINK_SHARE,
-    )
-    memory_rate = min(cores * _CORE_MEMORY_RATE, _MAX_MEMORY_RATE)
-    cpu = Processor(
-        "CPU",
-        ram_gib * GiB,
-        int(ram_gib * GiB * _FREE_RAM_SHARE),
-        cores * _CORE_FLOP_RATE,
-        memory_rate,
-        memory_rate / 2,
-    )
-    rates = gpu["tflops"] * 1e12 * _FLOP_SHARE, gpu["memory_gb_s"] * 1e9 * _MEMORY_SHARE, link_rate
-    card = Processor(gpu["name"], total_bytes, total_bytes, *rates)
-    peers = Link(_GPU_LATENCY_SECONDS, (gpu["peer_gb_s"] * 1e9 * _LINK_SHARE or link_rate) / 2)
-    counts = [hosts] * (hosts > 1) + ([] if instance or gpus * hosts == 1 else [gpus])
-    return Machine(
-        name="".join(f"{count}x" for count in counts) + entry["name"],
-        hardware=Hardware(cpu, max(1, cores // gpus), "avx2", _DISK_RATE, card, peers),
-        cards=tuple(
-            GpuInfo(n, gpu["name"], total_bytes, total_bytes, gpu["bfloat16"]) for n in range(gpus)
-        ),
-        disk_bytes=entry.get("disk_gb", _DISK_GB) * 10**9,
-        hosts=hosts,
-        has_peer_access=bool(gpu["peer_gb_s"]),
-        ram_is_assumed="ram_gib" not in entry,
-        unverified=", ".join(
-            dict.fromkeys(
-                ", ".join([gpu["unverified"], entry["unverified"]]).strip(", ").split(", ")
-            )
-        ),
-    )
+def _find_in_catalog(text: str) -> Machine:
+    """Return the machine for the name of a GPU or an instance, with any counts."""
+    match = _COUNTED_NAME.fullmatch(" ".join(text.lower().split()))
+    assert match, "The pattern matches any line."
+    counts = [int(count) for count in match.group("first", "second", "last") if count]
+    name = match["name"]
 
-
-def _read_report(path: Path) -> Machine:
-    try:
-        with path.open("rb") as file:
-            report = json.loads(file.read(MiB))
-        if report["format"] != 1:
-            raise InputError(
-                f"{path} has format {report['format']!r}, which needs a newer outsize."
-            )
-        return _from_report(str(path), report)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    except InputError:
-        raise
-    except (ValueError, LookupError, TypeError, RecursionError, OverflowError):
-        raise InputError(f"{path} is not what `outsize doctor --json` writes.") from None
-
-
-def _from_report(name: str, report: dict[str, Any]) -> Machine:
-    """Reports from before `cards` and `disk_bytes` were written have one GPU at most."""
-    cpu, gpu = _processor(report["cpu"]), _processor(report["gpu"]) if report["gpu"] else None
-    links = report.get("link") if gpu else None
-    link = (
-        Link(_positive(links["latency_seconds"]), _positive(links["byte_rate"])) if links else None
-    )
-    cards = [
-        GpuInfo(
-            n,
-            str(card["name"]),
-            int(card["total_bytes"]),
-            int(card["free_bytes"]),
-            bool(card["supports_bfloat16"]),
+    instance = find_instance_spec(name)
+    if instance:
+        gpu = find_gpu_spec(instance["gpu"])
+        num_hosts = math.prod(counts)
+        num_gpus = instance["gpus"]
+    else:
+        gpu = find_gpu_spec(name)
+        num_hosts = math.prod(counts[:-1])
+        num_gpus = counts[-1] if counts else 1
+    if gpu is None:
+        raise InputError(
+            f"--hardware {text!r} is not known. The nearest are {', '.join(similar_names(name))}. "
+            "For another machine, give the file that `outsize doctor --json` writes."
         )
-        for n, card in enumerate(report.get("cards") or [])
-    ]
-    if gpu and not cards:
-        cards = [
-            GpuInfo(
-                0,
-                gpu.name,
-                gpu.total_bytes,
-                gpu.free_bytes,
-                (_find_gpu(gpu.name) or {}).get("bfloat16", True),
-            )
-        ]
-    threads, disk_rate = math.ceil(_positive(report["threads"])), _positive(report["disk_rate"])
-    hardware = Hardware(
-        cpu, threads, report["kernels"] and str(report["kernels"]), disk_rate, gpu, link
+
+    fills_several_hosts = (
+        num_gpus > _TYPICAL_GPUS_PER_HOST and not num_gpus % _TYPICAL_GPUS_PER_HOST
     )
-    disk_bytes = int(report.get("disk_bytes", _DISK_GB * 10**9))
-    return Machine(name, hardware, tuple(cards) if gpu else (), disk_bytes, is_measured=True)
+    if num_hosts == 1 and fills_several_hosts:
+        num_hosts = num_gpus // _TYPICAL_GPUS_PER_HOST
+        num_gpus = _TYPICAL_GPUS_PER_HOST
+    if not (0 < num_hosts <= _MAX_HOSTS and 0 < num_gpus <= _MAX_GPUS_PER_HOST):
+        raise InputError(
+            f"--hardware {text!r} must have 1 to {_MAX_HOSTS} hosts "
+            f"of 1 to {_MAX_GPUS_PER_HOST} GPUs."
+        )
+    return _build_machine(gpu, instance, num_hosts, num_gpus)
 
 
-def _processor(fields: dict[str, Any]) -> Processor:
-    sizes = int(_positive(fields["total_bytes"])), int(_positive(fields["free_bytes"]))
-    rates = (_positive(fields[name]) for name in ("flop_rate", "memory_rate", "feed_rate"))
-    return Processor(str(fields["name"]), *sizes, *rates)
+def _build_machine(gpu: Spec, instance: Spec | None, num_hosts: int, num_gpus: int) -> Machine:
+    """Estimate a machine from nominal figures. `num_gpus` is for each host."""
+    host = gpu | (instance or {})
+    # An instance's figures are for the whole host. A GPU's are for each: a superchip brings its own
+    # RAM and cores.
+    num_modules = 1 if instance else num_gpus
+    num_cores = host.get("cores", _CORES_PER_GPU) * num_modules
+    if "ram_gib" in host:
+        ram_gib = host["ram_gib"] * num_modules
+    else:
+        ram_gib = max(_MIN_RAM_GIB, 2 * num_gpus * gpu["nominal_gb"])
+
+    vram_bytes = int(gpu["usable_gib"] * GiB)
+    host_link_rate = host["host_link_gb_s"] * 1e9 * _LINK_SHARE
+    peer_rate = gpu["peer_gb_s"] * 1e9 * _LINK_SHARE
+    first_gpu = Processor(
+        name=gpu["name"],
+        total_bytes=vram_bytes,
+        free_bytes=vram_bytes,
+        flop_rate=gpu["tflops"] * 1e12 * _FLOP_SHARE,
+        memory_rate=gpu["memory_gb_s"] * 1e9 * _MEMORY_SHARE,
+        feed_rate=host_link_rate,
+    )
+    hardware = Hardware(
+        cpu=_assumed_cpu(num_cores, ram_gib * GiB),
+        threads=max(1, num_cores // num_gpus),
+        kernels="avx2",
+        disk_rate=_DISK_RATE,
+        gpu=first_gpu,
+        link=assumed_gpu_link(peer_rate or host_link_rate),
+    )
+    gpus = tuple(
+        GpuInfo(number, gpu["name"], vram_bytes, vram_bytes, supports_bfloat16=gpu["bfloat16"])
+        for number in range(num_gpus)
+    )
+
+    name = host["name"]
+    if not instance and num_hosts * num_gpus > 1:
+        name = f"{num_gpus}x{name}"
+    if num_hosts > 1:
+        name = f"{num_hosts}x{name}"
+    return Machine(
+        name=name,
+        hardware=hardware,
+        cards=gpus,
+        disk_bytes=host["disk_gb"] * 10**9 if "disk_gb" in host else DEFAULT_DISK_BYTES,
+        hosts=num_hosts,
+        has_peer_access=peer_rate > 0,
+        ram_is_assumed="ram_gib" not in host,
+        unverified=_merge_lists(gpu["unverified"], host["unverified"]),
+    )
 
 
-def _positive(value: float) -> float:
-    if not 0 < value < 1e20:
-        raise ValueError(value)
-    return value
+def _assumed_cpu(num_cores: int, ram_bytes: int) -> Processor:
+    memory_rate = min(num_cores * _CORE_MEMORY_RATE, _MAX_MEMORY_RATE)
+    return Processor(
+        name="CPU",
+        total_bytes=ram_bytes,
+        free_bytes=int(ram_bytes * _FREE_RAM_SHARE),
+        flop_rate=num_cores * _CORE_FLOP_RATE,
+        memory_rate=memory_rate,
+        feed_rate=memory_rate / 2,
+    )
+
+
+def _merge_lists(first: str, second: str) -> str:
+    """Join two comma-separated lists, either of which may be empty, without repeating an item."""
+    items = [*first.split(", "), *second.split(", ")]
+    return ", ".join(dict.fromkeys(item for item in items if item))

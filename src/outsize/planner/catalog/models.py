@@ -1,7 +1,12 @@
-"""Well-known models, for planning without the hub. `python -m tests.planner.catalog.write` makes dimensions.json."""
+"""Well-known models, for planning without the hub.
+
+models.json has their configs. `python -m tests.planner.catalog.write` makes dimensions.json from
+it, so that their sizes can be looked up without importing transformers.
+"""
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -9,7 +14,7 @@ from typing import Any
 
 from outsize.planner.catalog.dimensions import Dimensions, Quantization, TensorDimensions
 
-# Words that tell tunings of one model apart.
+# The words in a name that do not change a model's dimensions.
 _TUNING = re.compile(r"^meta-|[-_ ](instruct|chat|hf|it|pt|base|uncensored|bf16|fp16)(?![a-z0-9])")
 _VERSION = re.compile(r"[-_ ]v\d[\d.]*")
 _QUANTIZED = re.compile(r"[-_ ](awq|gptq|fp8|autoround|int[48]|[48]bit)(?![a-z0-9])")
@@ -17,69 +22,87 @@ _QUANTIZED = re.compile(r"[-_ ](awq|gptq|fp8|autoround|int[48]|[48]bit)(?![a-z0-
 
 @dataclass(frozen=True)
 class KnownModel:
+    """A model whose dimensions are those of an entry in the catalog."""
+
     name: str
-    """A hub id: the user's, if they gave one."""
+    """Its hub id, which is the user's own if they gave one."""
     entry: str
+    """The hub id of the catalog's entry."""
     quantization: dict[str, Any] | None
-    """What the name suggests, since only unquantized configs are bundled."""
+    """The `quantization_config` that its name suggests. Only unquantized configs are bundled."""
 
     def config_fields(self) -> dict[str, Any]:
-        stated = {"quantization_config": self.quantization} if self.quantization else {}
-        return dict(_read("models.json")["configs"][self.entry]) | stated
+        """Return the contents of the model's config.json."""
+        fields = dict(_read_json("models.json")["configs"][self.entry])
+        if self.quantization:
+            fields["quantization_config"] = self.quantization
+        return fields
 
     def dimensions(self) -> Dimensions:
-        fields = _read("dimensions.json")[self.entry]
-        tensors = tuple(
+        """Return the sizes of the model's parts."""
+        fields = dict(_read_json("dimensions.json")[self.entry])
+        fields["name"] = self.name
+        fields["tensors"] = tuple(
             TensorDimensions(name, tuple(shape), copies)
             for name, shape, copies in fields["tensors"]
         )
-        quantization = Quantization.of(self.config_fields().get("quantization_config"))
-        return Dimensions(
-            **fields | {"name": self.name, "tensors": tensors, "quantization": quantization}
-        )
-
-
-@cache
-def _read(name: str) -> dict[str, Any]:
-    contents: dict[str, Any] = json.loads(Path(__file__).with_name(name).read_text())
-    return contents
+        fields["quantization"] = Quantization.of(self.config_fields().get("quantization_config"))
+        return Dimensions(**fields)
 
 
 def known_names() -> list[str]:
-    return list(_read("models.json")["configs"])
+    """Return the hub id of every entry in the catalog."""
+    return list(_read_json("models.json")["configs"])
 
 
 def find_model(name: str) -> KnownModel | None:
-    """By the last part of a hub id or path, whatever its case and tuning."""
-    last = name.strip().rstrip("/").rpartition("/")[2].lower()
-    entries = {entry.rpartition("/")[2].lower(): entry for entry in known_names()} | _read(
-        "models.json"
-    )["aliases"]
+    """Look a model up by the last part of its hub id or path, whatever its case and tuning."""
+    wanted = _short_name(name.strip().rstrip("/"))
+    aliases = _read_json("models.json")["aliases"]
+    entries = {_short_name(entry): entry for entry in known_names()} | aliases
+
+    # An entry with the same version comes before one that differs in it.
     for ignored in ([_QUANTIZED, _TUNING], [_QUANTIZED, _TUNING, _VERSION]):
-        for short, entry in entries.items():
-            if _key(short, ignored) == _key(last, ignored):
-                is_bare = "/" not in name and short not in _read("models.json")["aliases"]
-                return KnownModel(
-                    _hub_id(entry, name.strip()) if is_bare else name, entry, _suggested(last)
-                )
+        wanted_key = _comparison_key(wanted, ignored)
+        for short_name, entry in entries.items():
+            if _comparison_key(short_name, ignored) == wanted_key:
+                lacks_owner = "/" not in name and short_name not in aliases
+                hub_id = _complete_hub_id(name.strip(), entry) if lacks_owner else name
+                return KnownModel(hub_id, entry, _suggested_quantization(wanted))
     return None
 
 
-def _hub_id(entry: str, name: str) -> str:
-    """A name that says more than the entry's is another repository of the same owner."""
-    owner, _, short = entry.partition("/")
-    return f"{owner}/{name}" if len(name) > len(short) else entry
+@cache
+def _read_json(file_name: str) -> dict[str, Any]:
+    contents: dict[str, Any] = json.loads(Path(__file__).with_name(file_name).read_text())
+    return contents
 
 
-def _key(name: str, ignored: list[re.Pattern[str]]) -> str:
+def _short_name(hub_id: str) -> str:
+    """Return the part after the last slash, in lower case."""
+    return hub_id.rpartition("/")[2].lower()
+
+
+def _comparison_key(name: str, ignored: Sequence[re.Pattern[str]]) -> str:
+    """Return a name without its separators and the words that `ignored` matches."""
     for pattern in ignored:
         name = pattern.sub("", name)
     return re.sub(r"[-_ ]", "", name)
 
 
-def _suggested(name: str) -> dict[str, Any] | None:
+def _complete_hub_id(name: str, entry: str) -> str:
+    """Add the owner to a bare name. One longer than the entry's is another of its repositories."""
+    owner, _, entry_name = entry.partition("/")
+    return f"{owner}/{name}" if len(name) > len(entry_name) else entry
+
+
+def _suggested_quantization(name: str) -> dict[str, Any] | None:
+    """Return the usual `quantization_config` for a name such as `qwen2.5-7b-awq`."""
     words = set(_QUANTIZED.findall(name))
-    if not words or "fp8" in words:
-        return {"quant_method": "fp8"} if words else None
+    if not words:
+        return None
+    if "fp8" in words:
+        return {"quant_method": "fp8"}
+    method = "awq" if "awq" in words else "gptq"
     bits = 8 if words & {"int8", "8bit"} else 4
-    return {"quant_method": "awq" if "awq" in words else "gptq", "bits": bits, "group_size": 128}
+    return {"quant_method": method, "bits": bits, "group_size": 128}

@@ -1,1 +1,1 @@
-"""Plans training, streamed through one device or sharded over several."""
+"""Plans training, either streamed through one device or sharded over several."""

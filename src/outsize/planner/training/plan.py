@@ -1,4 +1,9 @@
-"""What the planners of training are told, and what they decide."""
+"""The inputs and outputs of the training planners.
+
+An optimizer step's rows are split into passes, and a pass's rows into chunks. A pass goes forward
+and then backward through the whole model, and all its chunks use a unit of weights while that unit
+is loaded. A chunk is the micro-batch that the device computes at once.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,21 +13,24 @@ from typing import Any, Self
 from outsize.planner.hardware import Hardware
 from outsize.planner.inputs import MemoryUsage
 from outsize.planner.plan import PAGE_BYTES, MemoryItem, Tier
+from outsize.utils.integers import ceil_div, round_up
 from outsize.utils.units import MiB
 
-_NEAR_ENOUGH = 1.02
-_GPU_SLACK = 1.5
-_PADDED_TOKENS = 256
-_PIECE_BYTES = 4 * MiB, 16 * MiB  # on a CPU and on a GPU
-_HALF_SPEED_TOKENS = 32, 512  # a chunk of this size runs a CPU, or a GPU, at half its speed
-_BLOCK_SECONDS = 0.004  # of Python, for a chunk's three trips through a block
-_CPU_CHUNK_TOKENS = 512  # a larger one leaves the caches, and gains nothing
-_NETWORK_RATE = 12.5e9  # between hosts, which is not measured
-_OTHER_WORK = 1.3  # a step's time over that of its products
+# Master weights, gradients and AdamW's two moments are all float32.
+FLOAT32_BYTES = 4
+
+# A GPU's allocator rounds sizes up and splits blocks, so activations take this much more there.
+_GPU_ALLOCATOR_FACTOR = 1.5
+
+# Recurrent layers pad a row to a multiple of this.
+_ROW_PADDING_TOKENS = 256
+
+# What a worker thread moves at a time, on a CPU and on a GPU.
+_PIECE_BYTES = (4 * MiB, 16 * MiB)
 
 
 class StateKind(StrEnum):
-    """What a unit keeps between its visits, in the order in which they are given the nearest tier."""
+    """What a unit keeps while it is not loaded, in the order in which they get the best tier."""
 
     MASTERS = "weights"
     MOMENTS = "moments"
@@ -32,163 +40,199 @@ class StateKind(StrEnum):
 
 
 def whole_pages(num_bytes: int) -> int:
-    return -(-num_bytes // PAGE_BYTES) * PAGE_BYTES
+    """Round a size up to whole pages, as direct reads and writes need."""
+    return round_up(num_bytes, PAGE_BYTES)
 
 
 def piece_bytes(hardware: Hardware) -> int:
-    """How much a worker moves at a time."""
-    return _PIECE_BYTES[bool(hardware.gpu)]
+    """Return how much of the training state a worker thread moves at a time."""
+    cpu_bytes, gpu_bytes = _PIECE_BYTES
+    return gpu_bytes if hardware.gpu else cpu_bytes
 
 
 def expanded_values(piece_bytes: int, on_gpu: bool) -> int:
-    """How many packed values a worker expands at a time: a few for a CPU's caches, and many for a GPU's launches."""
+    """Return how many quantized weights a worker thread dequantizes at a time.
+
+    They are few on a CPU, to stay in its caches, and many on a GPU, to save kernel launches.
+    """
     return piece_bytes if on_gpu else piece_bytes // 8
 
 
 @dataclass(frozen=True)
 class UnitShape:
-    """Weights that are loaded together: a block, some rows of an embedding or head, or all that is left over."""
+    """The size of a unit: weights that are loaded together.
+
+    A unit is a block, some rows of an embedding or of the head, or all that is left over.
+    """
 
     num_trained: int
+    """How many of its parameters are trained."""
     frozen_bytes: int
-    """In their home, where packed weights stay packed."""
+    """The size of its frozen weights in their tier, where quantized ones stay quantized."""
     loaded_bytes: int
+    """The size of all its weights while they are loaded."""
     loads: int
-    """In one pass."""
+    """How many times one pass loads it."""
     input_bytes: int = 0
-    """That a block saves for one row."""
+    """The input that a block saves for the backward pass, for one row."""
     num_packed: int = 0
-    """The values that are expanded at each load."""
+    """How many quantized weights are dequantized at each load."""
 
     def bytes_of(self, kind: StateKind, pass_rows: int) -> int:
+        """Return the size of one kind of the unit's state, in passes of `pass_rows` rows."""
         if kind is StateKind.INPUTS:
             return whole_pages(self.input_bytes * pass_rows)
-        return (
-            self.frozen_bytes
-            if kind is StateKind.FROZEN
-            else (8 if kind is StateKind.MOMENTS else 4) * self.num_trained
-        )
+        if kind is StateKind.FROZEN:
+            return self.frozen_bytes
+        if kind is StateKind.MOMENTS:
+            return 2 * FLOAT32_BYTES * self.num_trained
+        return FLOAT32_BYTES * self.num_trained
 
 
 @dataclass(frozen=True)
 class TrainShapes:
-    """A model, for one length of row."""
+    """The sizes of a model in training, for one length of row."""
 
     parameters: int
     trained: int
+    """How many parameters are trained."""
     dtype_bytes: int
+    """The size of one value in the dtype that the model computes in."""
     units: tuple[UnitShape, ...]
-    """The first stays loaded throughout."""
+    """Every unit. The first stays loaded throughout."""
     fixed_bytes: int
-    """Buffers and frozen vectors, which stay beside the processor."""
+    """Buffers and frozen vectors, which stay on the device."""
     pass_row_bytes: int
     """What each row of a pass holds between blocks."""
     chunk_row_bytes: int
-    """And what each row of a chunk adds inside one."""
+    """What each row of a chunk adds to that inside a block."""
     loss_bytes: int
+    """The working memory of the loss."""
     flops_per_token: float
     spared_bytes: int = 0
-    """By keeping frozen weights packed."""
+    """What is saved by keeping frozen weights quantized."""
 
     @property
     def is_packed(self) -> bool:
-        """Several ranks then each stream the whole model, and otherwise shard it."""
+        """Whether any weights are quantized. Ranks then replicate the model instead of sharding."""
         return any(unit.num_packed for unit in self.units)
-
-    def chunk_bytes(self, chunk_rows: int) -> int:
-        return max(chunk_rows * self.chunk_row_bytes, self.loss_bytes)
-
-    def working_bytes(self, chunk_rows: int, pass_rows: int, on_gpu: bool) -> int:
-        """A GPU's allocator rounds sizes up and splits blocks."""
-        num_bytes = pass_rows * self.pass_row_bytes + self.chunk_bytes(chunk_rows)
-        return int(num_bytes * _GPU_SLACK) if on_gpu else num_bytes
 
     @property
     def blocks(self) -> list[UnitShape]:
+        """The units that are blocks of the model."""
         return [unit for unit in self.units if unit.input_bytes]
+
+    def chunk_bytes(self, chunk_rows: int) -> int:
+        """Return the peak that one chunk adds, in a block or in the loss."""
+        return max(chunk_rows * self.chunk_row_bytes, self.loss_bytes)
+
+    def working_bytes(self, chunk_rows: int, pass_rows: int, on_gpu: bool) -> int:
+        """Return the peak of a pass's activations on the device."""
+        num_bytes = pass_rows * self.pass_row_bytes + self.chunk_bytes(chunk_rows)
+        return int(num_bytes * _GPU_ALLOCATOR_FACTOR) if on_gpu else num_bytes
 
 
 @dataclass(frozen=True)
 class TrainJob:
+    """The size of an optimizer step, and the ranks that share it."""
+
     rows: int
-    """Of one step, over all ranks."""
+    """The rows of one step, over all ranks."""
     seq_len: int
     ranks: int = 1
     local_ranks: int = 1
+    """How many of the ranks are on each host."""
     split: tuple[int, int] | None = None
-    """The rows of a chunk and of a pass to keep if they fit, since another split rounds and drops out differently."""
+    """The rows of a chunk and of a pass to keep if they fit, as when a run resumes.
+
+    Another split would round differently, and draw other dropout masks.
+    """
 
     @property
-    def own_rows(self) -> int:
-        """The most that a rank has."""
-        return -(-self.rows // self.ranks)
+    def rows_per_rank(self) -> int:
+        """The most rows that one rank has in a step."""
+        return ceil_div(self.rows, self.ranks)
 
-    def splits(self) -> list[tuple[int, int]]:
-        """For each number of passes, and of chunks in them, the most even."""
+    def candidate_splits(self) -> list[tuple[int, int]]:
+        """Return the rows of a chunk and of a pass for each split to try, smallest first."""
         return [
-            (chunk_rows, rows)
-            for rows in _even_parts(self.own_rows)
-            for chunk_rows in _even_parts(rows)
+            (chunk_rows, pass_rows)
+            for pass_rows in _even_part_sizes(self.rows_per_rank)
+            for chunk_rows in _even_part_sizes(pass_rows)
         ]
 
 
-def _even_parts(rows: int) -> list[int]:
-    counts = [count for power in range(rows.bit_length() + 1) for count in (1 << power, 3 << power)]
-    return sorted({-(-rows // count) for count in counts})
+def _even_part_sizes(num_rows: int) -> list[int]:
+    """Return the size of the largest part when rows are split evenly in 1, 2, 3, 4, 6, 8..."""
+    sizes = set()
+    for power in range(num_rows.bit_length() + 1):
+        sizes.add(ceil_div(num_rows, 2**power))
+        sizes.add(ceil_div(num_rows, 3 * 2**power))
+    return sorted(sizes)
 
 
 @dataclass(frozen=True)
 class TrainLayout:
+    """The decisions that the trainer carries out."""
+
     chunk_rows: int
     pass_rows: int
     tiers: tuple[Mapping[StateKind, Tier], ...] = field(default=(), repr=False)
-    """Of each unit."""
+    """For each unit, the tier of each kind of its state."""
     bays: int = 0
-    """With two, one unit is fetched and another put away while the processor works."""
+    """How many unit buffers there are. With two, units move while the device computes."""
     workers: int = 0
+    """How many threads move the state between tiers."""
     reserve_bytes: int = 0
-    """Of RAM, that freed memory must leave for the next product."""
+    """The RAM that freed memory, which is kept for reuse, must leave for the next matmul."""
     offloads: bool = False
-    """Whether the ranks keep their shards in RAM instead of VRAM."""
+    """Whether sharded ranks keep their shards in RAM instead of VRAM."""
 
 
 @dataclass(frozen=True)
 class TrainPlan:
-    """Where every byte of training goes. RAM is a host's, and VRAM a GPU's."""
+    """Where every byte of training goes. Its RAM is that of a host, and its VRAM that of a GPU."""
 
     fits: bool
     parameters: int
     trained_parameters: int
     weights_bytes: int
     batch: int
+    """The rows of one optimizer step, over all ranks."""
     seq_len: int
     ranks: int
     budget: MemoryUsage
     planned_peak: MemoryUsage
     minimum: MemoryUsage
+    """The smallest budget that the job fits in."""
     step_seconds: float
     tokens_per_second: float
     written_bytes_per_step: int
+    """What a host writes to its disk in a step."""
     read_bytes_per_step: int
+    """What a host reads from its disk in a step."""
     bottleneck: str
     parts: tuple[MemoryItem, ...]
+    """The memory breakdown."""
     layout: TrainLayout
     download_bytes: int = 0
     command: str = ""
+    """The command line that runs the job."""
 
     @classmethod
-    def of(
+    def for_job(
         cls,
         shapes: TrainShapes,
         job: TrainJob,
+        *,
         budget: MemoryUsage,
-        peak: MemoryUsage,
-        seconds: float,
-        **others: Any,
+        planned_peak: MemoryUsage,
+        step_seconds: float,
+        **other_fields: Any,
     ) -> Self:
-        """Fills in the fields that follow from these."""
+        """Make a plan, filling in the fields that follow from the model and the job."""
         return cls(
-            fits=peak.within(budget),
+            fits=planned_peak.within(budget),
             parameters=shapes.parameters,
             trained_parameters=shapes.trained,
             weights_bytes=shapes.parameters * shapes.dtype_bytes - shapes.spared_bytes,
@@ -196,49 +240,17 @@ class TrainPlan:
             seq_len=job.seq_len,
             ranks=job.ranks,
             budget=budget,
-            planned_peak=peak,
-            step_seconds=seconds,
-            tokens_per_second=job.rows * job.seq_len / seconds,
-            **others,
+            planned_peak=planned_peak,
+            step_seconds=step_seconds,
+            tokens_per_second=job.rows * job.seq_len / step_seconds,
+            **other_fields,
         )
 
     @property
     def checkpoint_bytes(self) -> int:
-        """A master weight and two moments for each trained parameter."""
-        return 12 * self.trained_parameters
+        """The size of a checkpoint: a master weight and two moments for each trained parameter."""
+        return 3 * FLOAT32_BYTES * self.trained_parameters
 
     def rows_per_row(self, num_tokens: int) -> int:
-        """How many shorter rows take no more memory than a planned one. Recurrent layers pad theirs."""
-        return max(1, self.seq_len // (-(-num_tokens // _PADDED_TOKENS) * _PADDED_TOKENS))
-
-
-def compute_seconds(
-    shapes: TrainShapes, job: TrainJob, hardware: Hardware, chunk_rows: int
-) -> float:
-    """Of one rank's step, if it never had to wait."""
-    rows, chunk_tokens = job.own_rows, chunk_rows * job.seq_len
-    rate = hardware.gpu.flop_rate if hardware.gpu else hardware.cpu.flop_rate / job.local_ranks
-    chunk_tokens = chunk_tokens if hardware.gpu else min(chunk_tokens, _CPU_CHUNK_TOKENS)
-    rate *= chunk_tokens / (chunk_tokens + _HALF_SPEED_TOKENS[bool(hardware.gpu)])
-    products = _OTHER_WORK * shapes.flops_per_token * rows * job.seq_len / rate
-    python = _BLOCK_SECONDS * len(shapes.blocks) * -(-rows // chunk_rows)
-    return max(products, python) if hardware.gpu else products + python
-
-
-def exchange_rate(job: TrainJob, hardware: Hardware) -> float:
-    """At which the ranks sum or gather bytes."""
-    rate = hardware.gpu.feed_rate if hardware.gpu else hardware.cpu.feed_rate / job.local_ranks**2
-    return rate if job.ranks == job.local_ranks else min(rate, _NETWORK_RATE)
-
-
-def best_plan(plans: list[TrainPlan], job: TrainJob) -> TrainPlan:
-    """Of those about as fast as any, the one that wears the disk least. The first must be the smallest."""
-    fitting = [plan for plan in plans if plan.fits]
-    fitting = [
-        plan for plan in fitting if (plan.layout.chunk_rows, plan.layout.pass_rows) == job.split
-    ] or fitting
-    if not fitting:
-        return plans[0]
-    fastest = min(plan.step_seconds for plan in fitting)
-    quick = (plan for plan in fitting if plan.step_seconds <= fastest * _NEAR_ENOUGH)
-    return min(quick, key=lambda plan: (plan.written_bytes_per_step >> 26, plan.step_seconds))
+        """Return how many rows of `num_tokens` take no more memory than one of `seq_len`."""
+        return max(1, self.seq_len // round_up(num_tokens, _ROW_PADDING_TOKENS))

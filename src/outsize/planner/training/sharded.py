@@ -1,22 +1,30 @@
-"""Plans training under FSDP2, for one host: its ranks' RAM is summed, and each has a GPU to itself or none."""
+"""Plans training under FSDP2.
 
-from dataclasses import replace
+A plan is for one host. Its ranks' RAM is added up, and each rank has a GPU to itself or none.
+"""
 
+from dataclasses import dataclass, replace
+
+from outsize.planner.cost_model import Timing, slowest
 from outsize.planner.hardware import Hardware
 from outsize.planner.inputs import MemoryUsage, Overheads
-from outsize.planner.plan import MemoryItem, Tier, merged, total
+from outsize.planner.placement import device_tier
+from outsize.planner.plan import MemoryItem, Tier, merge_items, total
+from outsize.planner.training.costs import best_plan, compute_seconds, exchange_rate
 from outsize.planner.training.plan import (
+    FLOAT32_BYTES,
     StateKind,
     TrainJob,
     TrainLayout,
     TrainPlan,
     TrainShapes,
-    best_plan,
-    compute_seconds,
-    exchange_rate,
 )
+from outsize.utils.integers import ceil_div
 
-_UPDATE_BYTES = 32  # that pass through memory for each parameter
+# What passes through RAM for each trained parameter that is kept there: in the optimizer's update,
+# and as each chunk's gradient is accumulated.
+_UPDATE_TRAFFIC_BYTES = 32
+_ACCUMULATION_TRAFFIC_BYTES = 12
 
 
 def plan_sharded(
@@ -26,114 +34,158 @@ def plan_sharded(
     overheads: Overheads,
     budget: MemoryUsage,
 ) -> TrainPlan:
-    """`overheads.runtime_bytes` is that of the whole host, and the others are one rank's."""
-    sizes = sorted({chunk_rows for chunk_rows, _ in job.splits()})
-    choices = (True, False) if hardware.gpu else (False,)
-    layouts = [TrainLayout(rows, rows, offloads=offloads) for offloads in choices for rows in sizes]
-    plans = [_plan(shapes, job, hardware, overheads, budget, layout) for layout in layouts]
-    best, smallest = best_plan(plans, job), plans[0]
-    if not best.fits and hardware.gpu and smallest.planned_peak.vram[0] <= budget.vram[0]:
-        best = min(plans[:: len(sizes)], key=lambda plan: _excess_bytes(plan.planned_peak, budget))
-    return replace(best, minimum=(smallest if best.fits else best).minimum)
+    """Choose the size of a chunk and, on GPUs, whether to offload the shards to RAM.
+
+    `overheads.runtime_bytes` is that of the whole host, and the other overheads are one rank's.
+    """
+    planner = _ShardedPlanner(shapes, job, hardware, overheads, budget)
+    chunk_sizes = sorted({chunk_rows for chunk_rows, _ in job.candidate_splits()})
+    resident = [planner.plan(rows, offloads=False) for rows in chunk_sizes]
+    if not hardware.gpu:
+        return replace(best_plan(resident, job), minimum=resident[0].minimum)
+
+    offloaded = [planner.plan(rows, offloads=True) for rows in chunk_sizes]
+    smallest = offloaded[0]
+    best = best_plan(offloaded + resident, job)
+    if best.fits:
+        return replace(best, minimum=smallest.minimum)
+    if smallest.planned_peak.vram[0] > budget.vram[0]:
+        return smallest
+    # Offloading lacks RAM, and not offloading lacks VRAM. Report the one that is closer to fitting.
+    return min(smallest, resident[0], key=_excess_bytes)
 
 
-def _excess_bytes(peak: MemoryUsage, budget: MemoryUsage) -> int:
-    return max(0, peak.ram - budget.ram) + max(0, peak.vram[0] - budget.vram[0]) * len(peak.vram)
+def _excess_bytes(plan: TrainPlan) -> int:
+    """Return how far a plan is over its budget, in the RAM and all the GPUs of a host."""
+    peak = plan.planned_peak
+    excess_ram_bytes = max(0, peak.ram - plan.budget.ram)
+    excess_vram_bytes = max(0, peak.vram[0] - plan.budget.vram[0])
+    return excess_ram_bytes + excess_vram_bytes * len(peak.vram)
 
 
-def _gathered_bytes(shapes: TrainShapes, ranks: int, on_gpu: bool) -> int:
-    """The whole weights and gradients that FSDP2 holds at once, with its buffers for sending them."""
-    others = [unit for unit in shapes.units if not unit.input_bytes]
-    root_bytes, root_trained = (
-        sum(unit.loaded_bytes for unit in others),
-        sum(unit.num_trained for unit in others),
-    )
-    block_bytes, trained = (
-        max(u.loaded_bytes for u in shapes.blocks),
-        max(u.num_trained for u in shapes.blocks),
-    )
-    size, copies = shapes.dtype_bytes, 1 if on_gpu else 2  # Gloo copies whatever it sends
-    # This block and the next, its gradient, and the last block's on its way. A GPU's streams each keep one more.
-    held_bytes = 2 * block_bytes + (size + 4) * trained + on_gpu * (block_bytes + 4 * trained)
-    in_blocks = (
-        root_bytes
-        + size * root_trained
-        + max(held_bytes, block_bytes + 4 * copies * trained, 3 * block_bytes)
-    )
-    # At the start the root is gathered, and at the end its gradient is summed, copied and sent.
-    at_root = max(
-        (1 + copies) * root_bytes,
-        root_bytes + 3 * size * root_trained,
-        (size + 4 * copies) * root_trained,
-    )
-    return (
-        max(in_blocks, at_root + 4 * trained + block_bytes)
-        + 4 * max(root_trained, trained) // ranks
-    )
+@dataclass(frozen=True)
+class _ShardedPlanner:
+    """Works out the memory and the speed of any layout of one job."""
 
+    shapes: TrainShapes
+    job: TrainJob
+    hardware: Hardware
+    overheads: Overheads
+    budget: MemoryUsage
 
-def _plan(
-    shapes: TrainShapes,
-    job: TrainJob,
-    hardware: Hardware,
-    overheads: Overheads,
-    budget: MemoryUsage,
-    layout: TrainLayout,
-) -> TrainPlan:
-    gpu, rows = hardware.gpu, layout.chunk_rows
-    near = Tier.VRAM if gpu else Tier.RAM
-    home = Tier.RAM if layout.offloads else near
-    sizes = {kind: sum(unit.bytes_of(kind, rows) for unit in shapes.units) for kind in StateKind}
-    gathered_bytes = _gathered_bytes(shapes, job.ranks, bool(gpu))
-    own = [
-        MemoryItem(Tier.VRAM, "runtime", overheads.gpu_context_bytes),
-        MemoryItem(
-            near,
-            "working",
-            overheads.workspace_bytes
-            + shapes.fixed_bytes
-            + shapes.working_bytes(rows, rows, bool(gpu)),
-        ),
-        MemoryItem(near, "read-ahead", gathered_bytes),
-        MemoryItem(Tier.RAM, "read-ahead", layout.offloads * gathered_bytes // job.ranks),
-        MemoryItem(near, StateKind.INPUTS.value, sizes.pop(StateKind.INPUTS)),
-        *(
-            MemoryItem(home, kind.value, -(-num_bytes // job.ranks))
-            for kind, num_bytes in sizes.items()
-        ),
-    ]
-    parts = [
-        MemoryItem(tier, name, n * (job.local_ranks if tier is Tier.RAM else 1))
-        for tier, name, n in own
-    ]
-    parts.insert(0, MemoryItem(Tier.RAM, "runtime", overheads.runtime_bytes))
-    ram_bytes = max(total(parts, Tier.RAM), overheads.startup_peak_bytes)
-    peak = MemoryUsage(ram_bytes, (total(parts, Tier.VRAM),) * len(budget.vram))
+    def plan(self, chunk_rows: int, *, offloads: bool) -> TrainPlan:
+        """Return the plan for one layout. Under FSDP2, a pass is a single chunk."""
+        layout = TrainLayout(chunk_rows=chunk_rows, pass_rows=chunk_rows, offloads=offloads)
+        parts = [MemoryItem(Tier.RAM, "runtime", self.overheads.runtime_bytes)]
+        for item in self._rank_items(layout):
+            copies = self.job.local_ranks if item.tier is Tier.RAM else 1
+            parts.append(item._replace(num_bytes=copies * item.num_bytes))
 
-    chunks = -(-job.rows // (job.ranks * rows))
-    sent_bytes = chunks * (
-        2 * sum(unit.loaded_bytes for unit in shapes.units) + sizes[StateKind.GRADIENTS]
-    )
-    times = {
-        "arithmetic": compute_seconds(shapes, job, hardware, rows),
-        "communication": sent_bytes / exchange_rate(job, hardware),
-    }
-    seconds = max(times.values()) if gpu else sum(times.values())
-    if home is Tier.RAM:
-        host_share = job.local_ranks / job.ranks
-        seconds += (
-            (_UPDATE_BYTES + 12 * chunks) * shapes.trained * host_share / hardware.cpu.memory_rate
+        peak = MemoryUsage(
+            ram=max(total(parts, Tier.RAM), self.overheads.startup_peak_bytes),
+            vram=(total(parts, Tier.VRAM),) * len(self.budget.vram),
         )
-    return TrainPlan.of(
-        shapes,
-        job,
-        budget,
-        peak,
-        seconds,
-        minimum=MemoryUsage(overheads.steady(peak.ram), peak.vram),
-        written_bytes_per_step=0,
-        read_bytes_per_step=0,
-        bottleneck=max(times, key=times.__getitem__),
-        parts=merged(parts),
-        layout=layout,
+        timing = self._time_step(layout)
+        return TrainPlan.for_job(
+            self.shapes,
+            self.job,
+            budget=self.budget,
+            planned_peak=peak,
+            step_seconds=timing.seconds,
+            minimum=MemoryUsage(self.overheads.with_margin(peak.ram), peak.vram),
+            written_bytes_per_step=0,
+            read_bytes_per_step=0,
+            bottleneck=timing.bottleneck,
+            parts=merge_items(parts),
+            layout=layout,
+        )
+
+    def _shard_tier(self, layout: TrainLayout) -> Tier:
+        return Tier.RAM if layout.offloads else device_tier(self.hardware)
+
+    def _state_bytes(self, kind: StateKind, layout: TrainLayout) -> int:
+        """Return the size of one kind of state for the whole model, before it is sharded."""
+        return sum(unit.bytes_of(kind, layout.pass_rows) for unit in self.shapes.units)
+
+    def _rank_items(self, layout: TrainLayout) -> list[MemoryItem]:
+        """Return the memory of one rank, without the host's runtime."""
+        device = device_tier(self.hardware)
+        on_gpu = device is Tier.VRAM
+        working_bytes = self.overheads.workspace_bytes + self.shapes.fixed_bytes
+        working_bytes += self.shapes.working_bytes(layout.chunk_rows, layout.pass_rows, on_gpu)
+        gathered_bytes = _gathered_bytes(self.shapes, self.job.ranks, on_gpu=on_gpu)
+        staging_bytes = gathered_bytes // self.job.ranks if layout.offloads else 0
+        items = [
+            MemoryItem(Tier.VRAM, "runtime", self.overheads.gpu_context_bytes),
+            MemoryItem(device, "working", working_bytes),
+            MemoryItem(device, "read-ahead", gathered_bytes),
+            MemoryItem(Tier.RAM, "read-ahead", staging_bytes),
+            MemoryItem(device, StateKind.INPUTS.value, self._state_bytes(StateKind.INPUTS, layout)),
+        ]
+        for kind in StateKind:
+            if kind is not StateKind.INPUTS:
+                shard_bytes = ceil_div(self._state_bytes(kind, layout), self.job.ranks)
+                items.append(MemoryItem(self._shard_tier(layout), kind.value, shard_bytes))
+        return items
+
+    def _time_step(self, layout: TrainLayout) -> Timing:
+        job = self.job
+        hardware = self.hardware
+        num_chunks = ceil_div(job.rows, job.ranks * layout.chunk_rows)
+        # Each chunk gathers the weights twice, forward and backward, and reduces the gradients.
+        weights_bytes = sum(unit.loaded_bytes for unit in self.shapes.units)
+        gradient_bytes = self._state_bytes(StateKind.GRADIENTS, layout)
+        sent_bytes = num_chunks * (2 * weights_bytes + gradient_bytes)
+        times = {
+            "arithmetic": compute_seconds(self.shapes, job, hardware, layout.chunk_rows),
+            "communication": sent_bytes / exchange_rate(job, hardware),
+        }
+        # Only a GPU computes while it communicates.
+        seconds = max(times.values()) if hardware.gpu else sum(times.values())
+
+        if self._shard_tier(layout) is Tier.RAM:
+            bytes_per_parameter = _UPDATE_TRAFFIC_BYTES + _ACCUMULATION_TRAFFIC_BYTES * num_chunks
+            host_share = job.local_ranks / job.ranks
+            traffic_bytes = bytes_per_parameter * self.shapes.trained * host_share
+            seconds += traffic_bytes / hardware.cpu.memory_rate
+        return Timing(seconds, slowest(times))
+
+
+def _gathered_bytes(shapes: TrainShapes, num_ranks: int, *, on_gpu: bool) -> int:
+    """Return the peak of the unsharded weights and gradients that FSDP2 holds, with its buffers.
+
+    The "root" is all the weights outside the blocks. Gradients are computed in the model's dtype,
+    and reduced in float32.
+    """
+    root_units = [unit for unit in shapes.units if not unit.input_bytes]
+    root_bytes = sum(unit.loaded_bytes for unit in root_units)
+    root_trained = sum(unit.num_trained for unit in root_units)
+    root_gradient_bytes = shapes.dtype_bytes * root_trained
+    root_reduce_bytes = FLOAT32_BYTES * root_trained
+
+    block_bytes = max(block.loaded_bytes for block in shapes.blocks)
+    block_trained = max(block.num_trained for block in shapes.blocks)
+    block_gradient_bytes = shapes.dtype_bytes * block_trained
+    block_reduce_bytes = FLOAT32_BYTES * block_trained
+
+    send_copies = 1 if on_gpu else 2  # Gloo copies whatever it sends.
+
+    # In the backward pass: this block and the next, its gradient, and the last one's on its way.
+    backward_bytes = 2 * block_bytes + block_gradient_bytes + block_reduce_bytes
+    if on_gpu:  # The streams that gather and reduce each keep one more.
+        backward_bytes += block_bytes + block_reduce_bytes
+    reducing_bytes = block_bytes + send_copies * block_reduce_bytes
+    gathering_bytes = 3 * block_bytes
+    peak_in_blocks = root_bytes + root_gradient_bytes
+    peak_in_blocks += max(backward_bytes, reducing_bytes, gathering_bytes)
+
+    # At the start the root is gathered, and at the end its gradient is summed, copied and sent.
+    peak_at_root = block_bytes + block_reduce_bytes
+    peak_at_root += max(
+        (1 + send_copies) * root_bytes,
+        root_bytes + 3 * root_gradient_bytes,
+        root_gradient_bytes + send_copies * root_reduce_bytes,
     )
+
+    reduced_shard_bytes = max(root_reduce_bytes, block_reduce_bytes) // num_ranks
+    return max(peak_in_blocks, peak_at_root) + reduced_shard_bytes

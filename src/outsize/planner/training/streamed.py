@@ -1,40 +1,69 @@
-"""Plans streamed training: tries each way to split a step, and gives what is left to the state.
+"""Plans streamed training, in which the device holds only a few units of the model at a time.
 
-Several ranks each hold all of it, and share their host's RAM and disk evenly.
+It tries each way to split a step, and gives the memory that is left to the training state. Several
+ranks each hold the whole state, and share their host's RAM and disk evenly.
 """
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
+from outsize.planner.cost_model import Timing, slowest
 from outsize.planner.hardware import Hardware
 from outsize.planner.inputs import MemoryUsage, Overheads
-from outsize.planner.placement import spread
-from outsize.planner.plan import MemoryItem, Tier, merged, total
+from outsize.planner.placement import device_tier, spread_key, with_file_overhead
+from outsize.planner.plan import MemoryItem, Tier, merge_items, total
+from outsize.planner.training.costs import best_plan, compute_seconds, exchange_rate
 from outsize.planner.training.plan import (
+    FLOAT32_BYTES,
     StateKind,
     TrainJob,
     TrainLayout,
     TrainPlan,
     TrainShapes,
-    best_plan,
-    compute_seconds,
-    exchange_rate,
     expanded_values,
     piece_bytes,
 )
-from outsize.utils.units import MiB
+from outsize.utils.integers import ceil_div
 
-PIECES_PER_WORKER = 4  # a master weight, its two moments and its gradient
-_CONVEYORS = (1, 1), (2, 2), (2, 4)  # bays and workers
-_WRITE_SHARE = 0.6  # of the speed at which a disk reads
+# A worker thread holds a piece each of the master weights, their two moments and their gradient.
+PIECES_PER_WORKER = 4
+
+# The numbers of unit buffers and of worker threads that are tried, smallest first.
+_PREFETCHER_SIZES = ((1, 1), (2, 2), (2, 4))
+
+# A disk writes at this share of the speed at which it reads.
+_DISK_WRITE_SHARE = 0.6
+
+# The forward pass's share of a step's arithmetic.
 _FORWARD_SHARE = 0.27
-_EXPANSION_BYTES = (
-    16  # for each value: its float32, and the temporaries that `Packing.decode` is allowed
-)
-_EXPANSION_TRAFFIC_BYTES = 24  # and what passes through memory for it
 
-Homes = Sequence[Mapping[StateKind, Tier]]
+# The memory to dequantize one weight: its float32, and the temporaries that a decoder is allowed.
+_DEQUANTIZE_BYTES = 16
+
+# What passes through memory to dequantize one weight.
+_DEQUANTIZE_TRAFFIC_BYTES = 24
+
+# For each unit, the tier of each kind of its state.
+_UnitTiers = Sequence[Mapping[StateKind, Tier]]
+
+
+class _Traffic(NamedTuple):
+    """The bytes that one rank reads from and writes to each tier, in one direction of a step."""
+
+    read: Counter[Tier]
+    written: Counter[Tier]
+
+
+class _StateTotal(NamedTuple):
+    """All the state of one kind that is in one tier."""
+
+    tier: Tier
+    kind: StateKind
+    num_bytes: int
+    reloaded_bytes: int
+    """The same state, counted once for each time that a pass loads its unit after the first."""
 
 
 def plan_streamed(
@@ -44,192 +73,249 @@ def plan_streamed(
     overheads: Overheads,
     budget: MemoryUsage,
 ) -> TrainPlan:
-    layouts = [
-        TrainLayout(*split, (), *prefetcher) for split in job.splits() for prefetcher in _CONVEYORS
-    ]
-    plans = [_plan(shapes, job, hardware, overheads, budget, layout) for layout in layouts]
+    """Choose how to split a step, how far to prefetch, and the tier of all the training state."""
+    planner = _StreamedPlanner(shapes, job, hardware, overheads, budget)
+    plans = []
+    for chunk_rows, pass_rows in job.candidate_splits():
+        for num_buffers, num_workers in _PREFETCHER_SIZES:
+            layout = TrainLayout(
+                chunk_rows=chunk_rows,
+                pass_rows=pass_rows,
+                bays=num_buffers,
+                workers=num_workers,
+                reserve_bytes=0 if hardware.gpu else shapes.chunk_bytes(chunk_rows),
+            )
+            plans.append(planner.plan(layout))
     return replace(best_plan(plans, job), minimum=plans[0].minimum)
 
 
-def _essentials(
-    shapes: TrainShapes,
-    job: TrainJob,
-    hardware: Hardware,
-    overheads: Overheads,
-    layout: TrainLayout,
-) -> list[MemoryItem]:
-    """Of one rank, without the host's runtime."""
-    near, (outer, *units) = Tier.VRAM if hardware.gpu else Tier.RAM, shapes.units
-    bay_bytes = max(unit.loaded_bytes for unit in units)
-    bay_bytes += sum(
-        max(u.bytes_of(kind, layout.pass_rows) for u in units)
-        for kind in (StateKind.GRADIENTS, StateKind.INPUTS)
-    )
-    working_bytes = shapes.working_bytes(layout.chunk_rows, layout.pass_rows, bool(hardware.gpu))
-    staging_bytes = layout.workers * piece_bytes(hardware)
-    max_packed = max(unit.num_packed for unit in shapes.units)
-    expanded = min(max_packed, expanded_values(piece_bytes(hardware), bool(hardware.gpu)))
-    return [
-        MemoryItem(Tier.VRAM, "runtime", overheads.gpu_context_bytes),
-        MemoryItem(near, "working", overheads.workspace_bytes + working_bytes),
-        # The reserve and, in all but the smallest plans, as much again for the holes that reused memory leaves.
-        MemoryItem(Tier.RAM, "working", layout.reserve_bytes * layout.bays),
-        MemoryItem(
-            near, "working", shapes.fixed_bytes + outer.loaded_bytes + 4 * outer.num_trained
-        ),
-        MemoryItem(
-            near, "working", piece_bytes(hardware) if job.ranks > 1 else 0
-        ),  # in which gradients are summed
-        MemoryItem(near, "read-ahead", layout.workers * expanded * _EXPANSION_BYTES),
-        MemoryItem(near, "read-ahead", layout.bays * bay_bytes + PIECES_PER_WORKER * staging_bytes),
-        MemoryItem(Tier.RAM, "read-ahead", staging_bytes if hardware.gpu else 0),
-    ]
+@dataclass(frozen=True)
+class _StreamedPlanner:
+    """Works out the memory and the speed of any layout of one job."""
+
+    shapes: TrainShapes
+    job: TrainJob
+    hardware: Hardware
+    overheads: Overheads
+    budget: MemoryUsage
+
+    def plan(self, layout: TrainLayout) -> TrainPlan:
+        """Place the state in the memory that `layout` leaves, and return the plan."""
+        host_ranks = self.job.local_ranks
+        fixed_items = self._fixed_items(layout)
+        min_ram_bytes = self.overheads.runtime_bytes + host_ranks * total(fixed_items, Tier.RAM)
+        min_vram_bytes = total(fixed_items, Tier.VRAM)
+
+        room = {}
+        if self.budget.vram:
+            room[Tier.VRAM] = max(0, min(self.budget.vram) - min_vram_bytes)
+        room[Tier.RAM] = max(0, self.budget.ram - min_ram_bytes) // host_ranks
+        tiers = _place(self.shapes, layout.pass_rows, room)
+        state = _add_up_state(self.shapes, layout.pass_rows, tiers)
+
+        state_items = [MemoryItem(each.tier, each.kind.value, each.num_bytes) for each in state]
+        parts = [MemoryItem(Tier.RAM, "runtime", self.overheads.runtime_bytes)]
+        for item in fixed_items + state_items:
+            copies = 1 if item.tier is Tier.VRAM else host_ranks
+            parts.append(MemoryItem(item.tier, item.name, copies * item.num_bytes))
+
+        forward, backward = _count_traffic(state, self._num_passes(layout))
+        timing = self._time_step(layout, forward, backward)
+        written_bytes = forward.written[Tier.DISK] + backward.written[Tier.DISK]
+        read_bytes = forward.read[Tier.DISK] + backward.read[Tier.DISK]
+        return TrainPlan.for_job(
+            self.shapes,
+            self.job,
+            budget=self.budget,
+            planned_peak=self._peak(parts),
+            step_seconds=timing.seconds,
+            minimum=self._minimum(min_ram_bytes, min_vram_bytes),
+            written_bytes_per_step=host_ranks * written_bytes,
+            read_bytes_per_step=host_ranks * read_bytes,
+            bottleneck=timing.bottleneck,
+            parts=merge_items(parts),
+            layout=replace(layout, tiers=tuple(tiers)),
+        )
+
+    def _num_passes(self, layout: TrainLayout) -> int:
+        return ceil_div(self.job.rows_per_rank, layout.pass_rows)
+
+    def _fixed_items(self, layout: TrainLayout) -> list[MemoryItem]:
+        """Return what one rank needs wherever its state is, without the host's runtime."""
+        device = device_tier(self.hardware)
+        # RAM holds the reserve and, in all but the smallest layouts, as much again for the holes
+        # that reused memory leaves.
+        reserve_bytes = layout.reserve_bytes * layout.bays
+        staging_bytes = layout.workers * piece_bytes(self.hardware) if self.hardware.gpu else 0
+        return [
+            MemoryItem(Tier.VRAM, "runtime", self.overheads.gpu_context_bytes),
+            MemoryItem(device, "working", self._working_bytes(layout)),
+            MemoryItem(Tier.RAM, "working", reserve_bytes),
+            MemoryItem(device, "read-ahead", self._prefetch_bytes(layout)),
+            MemoryItem(Tier.RAM, "read-ahead", staging_bytes),
+        ]
+
+    def _working_bytes(self, layout: TrainLayout) -> int:
+        """Return the activations, and what stays on the device throughout."""
+        shapes = self.shapes
+        on_gpu = self.hardware.gpu is not None
+        resident_unit = shapes.units[0]
+        num_bytes = (
+            self.overheads.workspace_bytes
+            + shapes.working_bytes(layout.chunk_rows, layout.pass_rows, on_gpu)
+            + shapes.fixed_bytes
+            + resident_unit.loaded_bytes
+            + resident_unit.bytes_of(StateKind.GRADIENTS, layout.pass_rows)
+        )
+        if self.job.ranks > 1:  # The ranks sum their gradients a piece at a time.
+            num_bytes += piece_bytes(self.hardware)
+        return num_bytes
+
+    def _prefetch_bytes(self, layout: TrainLayout) -> int:
+        """Return the unit buffers and the worker threads' memory, on the device."""
+        streamed_units = self.shapes.units[1:]
+        buffer_bytes = max(unit.loaded_bytes for unit in streamed_units)
+        for kind in (StateKind.GRADIENTS, StateKind.INPUTS):
+            buffer_bytes += max(unit.bytes_of(kind, layout.pass_rows) for unit in streamed_units)
+
+        one_piece_bytes = piece_bytes(self.hardware)
+        num_dequantized = min(
+            max(unit.num_packed for unit in self.shapes.units),
+            expanded_values(one_piece_bytes, on_gpu=self.hardware.gpu is not None),
+        )
+        worker_bytes = PIECES_PER_WORKER * one_piece_bytes + num_dequantized * _DEQUANTIZE_BYTES
+        return layout.bays * buffer_bytes + layout.workers * worker_bytes
+
+    def _peak(self, parts: Sequence[MemoryItem]) -> MemoryUsage:
+        # Frozen weights are read in place, so they take no scratch space.
+        scratch_bytes = total([part for part in parts if part.name != StateKind.FROZEN], Tier.DISK)
+        return MemoryUsage(
+            ram=max(total(parts, Tier.RAM), self.overheads.startup_peak_bytes),
+            vram=(total(parts, Tier.VRAM),) * len(self.budget.vram),
+            disk=with_file_overhead(scratch_bytes) if scratch_bytes else 0,
+        )
+
+    def _minimum(self, ram_bytes: int, vram_bytes: int) -> MemoryUsage:
+        """Return the budget to state for so much memory, with all the state on disk."""
+        overheads = self.overheads
+        state_bytes = 0
+        for kind in StateKind:
+            if kind is not StateKind.FROZEN:
+                state_bytes += sum(unit.bytes_of(kind, pass_rows=1) for unit in self.shapes.units)
+        return MemoryUsage(
+            ram=overheads.with_margin(max(ram_bytes, overheads.startup_peak_bytes)),
+            vram=(overheads.with_margin(vram_bytes),) * len(self.budget.vram),
+            disk=with_file_overhead(self.job.local_ranks * state_bytes),
+        )
+
+    def _time_step(self, layout: TrainLayout, forward: _Traffic, backward: _Traffic) -> Timing:
+        """Time a step. In each direction, the slowest resource partly hides the others."""
+        arithmetic_seconds = compute_seconds(
+            self.shapes, self.job, self.hardware, layout.chunk_rows
+        )
+        arithmetic_seconds += self._dequantize_seconds(layout)
+        # With a single unit buffer, nothing moves while the device computes.
+        hidden_share = 1 - 1 / (2 * layout.workers) if layout.bays > 1 else 0
+
+        seconds = 0.0
+        limiting_milliseconds: Counter[str] = Counter()
+        for traffic, share in ((forward, _FORWARD_SHARE), (backward, 1 - _FORWARD_SHARE)):
+            times = {"arithmetic": arithmetic_seconds * share}
+            times |= self._transfer_seconds(traffic, layout)
+            limit = slowest(times)
+            limiting_milliseconds[limit] += round(1000 * times[limit])
+            serial_seconds = sum(times.values())
+            seconds += serial_seconds - hidden_share * (serial_seconds - times[limit])
+        bottleneck, _ = limiting_milliseconds.most_common(1)[0]
+
+        if self.job.ranks > 1:  # Each gradient goes out and comes back.
+            exchanged_bytes = 2 * FLOAT32_BYTES * self.shapes.trained
+            seconds += exchanged_bytes / exchange_rate(self.job, self.hardware)
+        return Timing(seconds, bottleneck)
+
+    def _transfer_seconds(self, traffic: _Traffic, layout: TrainLayout) -> dict[str, float]:
+        """Return the time that `traffic` takes on the disk, and on the link to any GPU."""
+        disk_bytes = traffic.read[Tier.DISK] + traffic.written[Tier.DISK] / _DISK_WRITE_SHARE
+        times = {"disk": self.job.local_ranks * disk_bytes / self.hardware.disk_rate}
+        if gpu := self.hardware.gpu:
+            to_gpu_bytes = traffic.read[Tier.RAM] + traffic.read[Tier.DISK]
+            from_gpu_bytes = traffic.written[Tier.RAM] + traffic.written[Tier.DISK]
+            # With more workers, more of the lighter direction overlaps the heavier.
+            lighter_bytes, heavier_bytes = sorted((to_gpu_bytes, from_gpu_bytes))
+            link_bytes = heavier_bytes + lighter_bytes / layout.workers
+            times["the link to the GPU"] = link_bytes / gpu.feed_rate
+        return times
+
+    def _dequantize_seconds(self, layout: TrainLayout) -> float:
+        weights_per_pass = sum(unit.loads * unit.num_packed for unit in self.shapes.units)
+        traffic_bytes = self._num_passes(layout) * weights_per_pass * _DEQUANTIZE_TRAFFIC_BYTES
+        if self.hardware.gpu:
+            return traffic_bytes / self.hardware.gpu.memory_rate
+        return traffic_bytes / (self.hardware.cpu.memory_rate / self.job.local_ranks)
 
 
-def _place(shapes: TrainShapes, pass_rows: int, room: dict[Tier, int]) -> Homes:
-    tiers = [dict[StateKind, Tier]() for _ in shapes.units]
-    order = sorted(range(len(tiers)), key=spread)
+def _place(shapes: TrainShapes, pass_rows: int, room: dict[Tier, int]) -> _UnitTiers:
+    """Put each unit's state in the first tier of `room` that has space for it, or else on disk.
+
+    It uses up `room`, which has the free bytes of each tier.
+    """
+    tiers: list[dict[StateKind, Tier]] = [{} for _ in shapes.units]
+    order = sorted(range(len(shapes.units)), key=spread_key)
     for kind in StateKind:
         for index in order:
             num_bytes = shapes.units[index].bytes_of(kind, pass_rows)
-            home = tiers[index][kind] = next(
-                (tier for tier in room if num_bytes <= room[tier]), Tier.DISK
-            )
-            if home in room:
-                room[home] -= num_bytes
+            tiers[index][kind] = _take_room(room, num_bytes)
     return tiers
 
 
-def _traffic(
-    shapes: TrainShapes, job: TrainJob, pass_rows: int, tiers: Homes
-) -> Counter[tuple[Tier, str, bool]]:
-    """The bytes that a step reads from and writes to each tier, and whether that is on the way forward."""
-    moved, passes = Counter[tuple[Tier, str, bool]](), -(-job.own_rows // pass_rows)
-    for unit, own in zip(shapes.units, tiers, strict=True):
-        later_loads = (unit.loads - 1) * passes
-        # Reads and writes on the way forward, and then on the way back.
-        counts = {
-            StateKind.MASTERS: (passes, 1, later_loads, 0),
-            StateKind.MOMENTS: (1, 1, 0, 0),
-            StateKind.GRADIENTS: (1, 0, passes - 1, passes),
-            StateKind.INPUTS: (0, passes, passes, 0),
-            StateKind.FROZEN: (passes, 0, later_loads, 0),
-        }
-        for kind, home in own.items():
+def _take_room(room: dict[Tier, int], num_bytes: int) -> Tier:
+    """Take `num_bytes` from the first tier that has them, and return that tier."""
+    for tier, free_bytes in room.items():
+        if num_bytes <= free_bytes:
+            room[tier] -= num_bytes
+            return tier
+    return Tier.DISK
+
+
+def _add_up_state(shapes: TrainShapes, pass_rows: int, tiers: _UnitTiers) -> list[_StateTotal]:
+    """Add up the units' state by tier and kind, in the order in which each pair first appears."""
+    sizes: dict[tuple[Tier, StateKind], int] = {}
+    reloaded: dict[tuple[Tier, StateKind], int] = {}
+    for unit, unit_tiers in zip(shapes.units, tiers, strict=True):
+        for kind, tier in unit_tiers.items():
+            key = (tier, kind)
             num_bytes = unit.bytes_of(kind, pass_rows)
-            for index, count in enumerate(counts[kind]):
-                moved[home, ("read", "write")[index % 2], index < 2] += count * num_bytes
-    return moved
-
-
-def _expansion_seconds(
-    shapes: TrainShapes, job: TrainJob, hardware: Hardware, pass_rows: int
-) -> float:
-    num_values = -(-job.own_rows // pass_rows) * sum(
-        unit.loads * unit.num_packed for unit in shapes.units
-    )
-    rate = hardware.gpu.memory_rate if hardware.gpu else hardware.cpu.memory_rate / job.local_ranks
-    return num_values * _EXPANSION_TRAFFIC_BYTES / rate
-
-
-def _step_seconds(
-    moved: Counter[tuple[Tier, str, bool]],
-    compute: float,
-    job: TrainJob,
-    hardware: Hardware,
-    layout: TrainLayout,
-) -> tuple[float, str]:
-    limits, seconds = Counter[str](), 0.0
-    for forward, share in ((True, _FORWARD_SHARE), (False, 1 - _FORWARD_SHARE)):
-        disk_bytes = (
-            moved[Tier.DISK, "read", forward] + moved[Tier.DISK, "write", forward] / _WRITE_SHARE
-        )
-        times = {
-            "arithmetic": compute * share,
-            "disk": job.local_ranks * disk_bytes / hardware.disk_rate,
-        }
-        if gpu := hardware.gpu:
-            ways = [
-                moved[Tier.RAM, way, forward] + moved[Tier.DISK, way, forward]
-                for way in ("read", "write")
-            ]
-            times["the link to the GPU"] = (max(ways) + min(ways) / layout.workers) / gpu.feed_rate
-        limit = max(times, key=times.__getitem__)
-        limits[limit] += round(1000 * times[limit])
-        hidden = 1 - 1 / (2 * layout.workers) if layout.bays > 1 else 0  # the share of the others
-        seconds += sum(times.values()) - hidden * (sum(times.values()) - times[limit])
-    return seconds, limits.most_common(1)[0][0]
-
-
-def _plan(
-    shapes: TrainShapes,
-    job: TrainJob,
-    hardware: Hardware,
-    overheads: Overheads,
-    budget: MemoryUsage,
-    layout: TrainLayout,
-) -> TrainPlan:
-    layout = replace(
-        layout, reserve_bytes=0 if hardware.gpu else shapes.chunk_bytes(layout.chunk_rows)
-    )
-    own, copies = _essentials(shapes, job, hardware, overheads, layout), job.local_ranks
-    least = {
-        Tier.VRAM: total(own, Tier.VRAM),
-        Tier.RAM: overheads.runtime_bytes + copies * total(own, Tier.RAM),
-    }
-    room = {Tier.VRAM: max(0, min(budget.vram) - least[Tier.VRAM])} if budget.vram else {}
-    tiers = _place(
-        shapes, layout.pass_rows, room | {Tier.RAM: max(0, budget.ram - least[Tier.RAM]) // copies}
-    )
-    for unit, its_homes in zip(shapes.units, tiers, strict=True):
-        own += [
-            MemoryItem(home, kind.value, unit.bytes_of(kind, layout.pass_rows))
-            for kind, home in its_homes.items()
-        ]
-    parts = [MemoryItem(Tier.RAM, "runtime", overheads.runtime_bytes)]
-    parts += [
-        MemoryItem(tier, name, n * (1 if tier is Tier.VRAM else copies)) for tier, name, n in own
+            sizes[key] = sizes.get(key, 0) + num_bytes
+            reloaded[key] = reloaded.get(key, 0) + (unit.loads - 1) * num_bytes
+    return [
+        _StateTotal(tier, kind, sizes[tier, kind], reloaded[tier, kind]) for tier, kind in sizes
     ]
-    disk_bytes = total(
-        [part for part in parts if part.name != StateKind.FROZEN], Tier.DISK
-    )  # those are read in place
-    disk_bytes += disk_bytes and disk_bytes // 500 + MiB
-    ram_bytes, vram_bytes = (
-        max(total(parts, Tier.RAM), overheads.startup_peak_bytes),
-        total(parts, Tier.VRAM),
-    )
-    peak = MemoryUsage(ram_bytes, (vram_bytes,) * len(budget.vram), disk_bytes)
-    min_ram_bytes = overheads.steady(max(least[Tier.RAM], overheads.startup_peak_bytes))
-    all_bytes = copies * sum(
-        unit.bytes_of(kind, 1)
-        for unit in shapes.units
-        for kind in StateKind
-        if kind is not StateKind.FROZEN
-    )
-    moved = _traffic(shapes, job, layout.pass_rows, tiers)
-    compute = compute_seconds(shapes, job, hardware, layout.chunk_rows)
-    compute += _expansion_seconds(shapes, job, hardware, layout.pass_rows)
-    seconds, limit = _step_seconds(moved, compute, job, hardware, layout)
-    if job.ranks > 1:
-        seconds += (
-            8 * shapes.trained / exchange_rate(job, hardware)
-        )  # each gradient goes out and comes back
-    return TrainPlan.of(
-        shapes,
-        job,
-        budget,
-        peak,
-        seconds,
-        minimum=MemoryUsage(
-            min_ram_bytes,
-            (overheads.steady(least[Tier.VRAM]),) * len(budget.vram),
-            all_bytes * 501 // 500 + MiB,
-        ),
-        written_bytes_per_step=copies
-        * (moved[Tier.DISK, "write", True] + moved[Tier.DISK, "write", False]),
-        read_bytes_per_step=copies
-        * (moved[Tier.DISK, "read", True] + moved[Tier.DISK, "read", False]),
-        bottleneck=limit,
-        parts=merged(parts),
-        layout=replace(layout, tiers=tuple(tiers)),
-    )
+
+
+def _count_traffic(state: Sequence[_StateTotal], num_passes: int) -> tuple[_Traffic, _Traffic]:
+    """Return what a step moves in its forward passes, and in its backward passes.
+
+    The optimizer updates a unit as the step's first forward pass loads it.
+    """
+    forward = _Traffic(read=Counter(), written=Counter())
+    backward = _Traffic(read=Counter(), written=Counter())
+    for tier, kind, num_bytes, reloaded_bytes in state:
+        match kind:
+            case StateKind.MASTERS:
+                forward.read[tier] += num_passes * num_bytes
+                forward.written[tier] += num_bytes
+                backward.read[tier] += num_passes * reloaded_bytes
+            case StateKind.MOMENTS:
+                forward.read[tier] += num_bytes
+                forward.written[tier] += num_bytes
+            case StateKind.GRADIENTS:
+                forward.read[tier] += num_bytes
+                backward.read[tier] += (num_passes - 1) * num_bytes
+                backward.written[tier] += num_passes * num_bytes
+            case StateKind.INPUTS:
+                forward.written[tier] += num_passes * num_bytes
+                backward.read[tier] += num_passes * num_bytes
+            case StateKind.FROZEN:
+                forward.read[tier] += num_passes * num_bytes
+                backward.read[tier] += num_passes * reloaded_bytes
+    return forward, backward

@@ -1,1 +1,4 @@
-"""What other engines allocate for a job, and the flags that make it fit. Nothing in this package imports torch."""
+"""Estimates what other engines allocate for a job, and finds the flags that make it fit.
+
+Nothing in this package imports torch.
+"""

@@ -1,257 +1,253 @@
-"""What plain transformers holds at its peak, in `generate` and in its Trainer. Parts are bytes by name."""
+"""Finds the settings with which plain transformers fits a job, in `generate` or in `Trainer`."""
 
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from outsize.planner.catalog.dimensions import DTYPE_BYTES, Dimensions
+from outsize.planner.catalog.dimensions import DTYPE_BYTES
 from outsize.planner.inputs import MemoryUsage
 from outsize.planner.plan import MemoryItem, Tier, total
 from outsize.tools.estimators.estimate import EngineEstimate, EngineQuery, roofline
+from outsize.tools.estimators.transformers_memory import (
+    TrainerStep,
+    generation_parts,
+    training_parts,
+)
+from outsize.utils.integers import ceil_div
 from outsize.utils.units import GiB, MiB, format_size
 
-_PROCESS_BYTES, _CUDA_RAM_BYTES, _CUDA_VRAM_BYTES = 400 * MiB, 5 * GiB // 4, 600 * MiB
-_LOSS_BYTES = 12  # for each logit: a float32 copy, its log-softmax, and their gradient
+# What each process holds besides the model.
+_PROCESS_RAM_BYTES = 400 * MiB
+_CUDA_RAM_BYTES = 5 * GiB // 4
+_CUDA_VRAM_BYTES = 600 * MiB
+
+# A training step takes this many times as long as its forward pass.
+_STEP_TO_FORWARD_RATIO = 3
+
+_LOAD_ON_ONE_RANK = "--fsdp_config " + shlex.quote('{"cpu_ram_efficient_loading": true}')
 
 
-def generation_parts(
-    model: Dimensions, rows: int, prompt_tokens: int, new_tokens: int, size: int
-) -> dict[str, int]:
-    """The prompts go through in one piece. `size` is the bytes of a value."""
-    tokens, context = rows * prompt_tokens, prompt_tokens + new_tokens
-    # A sliding layer keeps a view of all the prompt's keys until the next step.
-    prompt_kv_bytes = rows * replace(model, window=prompt_tokens).kv_bytes(prompt_tokens, size)
-    mlp_bytes = tokens * size * ((3 if model.is_gated else 2) * model.ffn + 4 * model.hidden)
-    # Its softmax is in float32, and the last block's scores are still held.
-    score_bytes = (
-        0
-        if model.has_sdpa
-        else tokens * model.heads * prompt_tokens * (2 * size + 8 - 4 * (size == 4))
-    )
-    working = (
-        {"attention scores": score_bytes} if score_bytes > mlp_bytes else {"activations": mlp_bytes}
-    )
-    at_start = {"KV cache": prompt_kv_bytes} | working
-    kv_bytes = rows * model.kv_bytes(context, size)
-    at_end = {
-        "KV cache": kv_bytes + kv_bytes // model.layers,
-        "logits": rows * model.vocabulary * (size + 8),
-    }
-    return {"weights": model.weights_bytes(size)} | max(
-        at_start, at_end, key=lambda parts: sum(parts.values())
-    )
+@dataclass(frozen=True, kw_only=True)
+class _Setup:
+    """One way to run the job."""
 
-
-@dataclass(frozen=True)
-class TrainerStep:
-    rows: int
-    """That one device takes at a time."""
-    seq_len: int
-    size: int
-    lora: int | None = None
-    checkpoints: bool = False
-    accumulates: bool = False
-    shards: int = 1
-
-
-def training_parts(model: Dimensions, step: TrainerStep) -> dict[str, int]:
-    """With AdamW, whose moments have the weights' dtype. Gradients appear as activations go, unless they accumulate."""
-    size, tokens = step.size, step.rows * step.seq_len
-    trained_bytes = model.parameters * size // step.shards
-    if step.lora:
-        matrices = (
-            tensor for tensor in model.tensors if tensor.is_block_matrix and len(tensor.shape) == 2
-        )
-        trained_bytes = sum(
-            4 * step.lora * sum(tensor.shape) * tensor.copies for tensor in matrices
-        )
-    attention = 2 * (model.heads + model.kv_heads) * model.head_dim
-    token_bytes = (
-        size * (4 * model.hidden + attention + (4 if model.is_gated else 2) * model.ffn)
-        + 8 * model.hidden
-    )
-    block_bytes = tokens * (
-        token_bytes + (0 if model.has_sdpa else model.heads * step.seq_len * (size + 4))
-    )
-    kept_bytes = tokens * model.hidden * size if step.checkpoints else block_bytes
-    state = {"weights": model.weights_bytes(size) // step.shards, "moments": 2 * trained_bytes}
-    if step.shards > 1:
-        state["gathered weights"] = (
-            4 * model.weights_bytes(size) // model.layers
-            + 2 * model.vocabulary * model.hidden * size
-        )
-    at_loss = {
-        "gradients": trained_bytes * step.accumulates,
-        "activations": kept_bytes * model.layers,
-        "logits": tokens * model.vocabulary * (_LOSS_BYTES + size),
-    }
-    at_end = {"gradients": trained_bytes, "activations": block_bytes}
-    return state | max(at_loss, at_end, key=lambda parts: sum(parts.values()))
-
-
-@dataclass(frozen=True)
-class _Way:
     flags: tuple[str, ...]
+    """The arguments of `from_pretrained` and the batch size, or the flags of a training script."""
     parts: dict[str, int]
-    """On each device."""
-    rows: int
-    """At a time, on all of them."""
-    devices: int = 1
-    processes: int = 1
-    loaded_bytes: int = 0
-    """Of RAM on a host, while they load."""
+    """The memory breakdown of each device."""
+    rows_at_once: int
+    """The rows that all the devices take at a time."""
+    num_devices: int
+    processes_per_host: int = 1
+    loading_bytes: int = 0
+    """The RAM that a host's processes take for weights while they load."""
     notes: tuple[str, ...] = ()
 
 
-def _ways_to_generate(question: EngineQuery) -> Iterator[_Way]:
-    model, machine, size = question.model, question.machine, DTYPE_BYTES[question.usable_dtype]
-    new_tokens = (
-        question.context_tokens - question.prompt_tokens
-        if question.context_tokens
-        else question.new_tokens
-    )
-    most = min(question.ranks or len(machine.cards), len(machine.cards)) or 1
-    for rows in _halves(question.rows):
-        parts = generation_parts(model, rows, question.prompt_tokens, new_tokens, size)
-        for gpus in dict.fromkeys(((question.ranks and most) or 1, most)):
-            shared = {name: -(-parts[name] // gpus) for name in ("weights", "KV cache")}
-            shared["weights"] += (gpus > 1) * parts["weights"] // model.layers  # blocks are not cut
-            flags = [f'dtype="{question.usable_dtype}"']
-            flags += [f'device_map="{"auto" if gpus > 1 else "cuda"}"'] * bool(machine.cards)
-            notes = [f"Give `generate` {rows} of the {question.rows} prompts at a time."] * (
-                rows < question.rows
-            )
-            if "attention scores" in parts:
-                notes.append(
-                    f"It builds the whole matrix of attention scores for {model.model_type} models."
-                )
-            logits_bytes = rows * question.prompt_tokens * model.vocabulary * size
-            notes.append(
-                f"Calling the model directly also keeps every token's logits: {format_size(logits_bytes)}."
-            )
-            yield _Way(
-                (*flags, *[f"batch_size={rows}"] * (question.rows > 1)),
-                parts | shared,
-                rows,
-                gpus,
-                notes=tuple(notes),
-            )
-
-
-def _ways_to_train(question: EngineQuery) -> Iterator[_Way]:
-    model, machine = question.model, question.machine
-    dtype = (
-        "float32"
-        if question.usable_dtype == "float16" and question.dtype == "auto"
-        else question.usable_dtype
-    )
-    dtype = (
-        "bfloat16"
-        if dtype != question.usable_dtype and all(c.supports_bfloat16 for c in machine.cards)
-        else dtype
-    )
-    ranks, size = question.ranks or machine.gpus or 1, DTYPE_BYTES[dtype]
-    local, own_rows = min(ranks, len(machine.cards) or ranks), -(-question.rows // ranks)
-    copy_bytes = model.weights_bytes(size)
-    notes = [f'Load it with dtype="{dtype}".']
-    if local > 1:
-        notes.append(
-            f"Each rank loads a copy into RAM: {local} x {format_size(copy_bytes)} = {format_size(local * copy_bytes)}"
-            " on a host."
-        )
-    for shards in dict.fromkeys((1, ranks)):
-        for checkpoints, rows in [(False, own_rows), *((True, rows) for rows in _halves(own_rows))]:
-            step = TrainerStep(
-                rows,
-                question.prompt_tokens,
-                size,
-                question.lora,
-                checkpoints,
-                rows < own_rows,
-                shards,
-            )
-            flags = [f"--per_device_train_batch_size {rows}"]
-            flags += [f"--gradient_accumulation_steps {-(-own_rows // rows)}"] * step.accumulates
-            flags += ["--gradient_checkpointing"] * checkpoints + ["--fsdp"] * (shards > 1)
-            way = _Way(
-                tuple(flags),
-                training_parts(model, step),
-                rows * ranks,
-                ranks,
-                local,
-                local * copy_bytes,
-                tuple(notes),
-            )
-            yield way
-            if shards > 1:
-                once = "--fsdp_config " + shlex.quote('{"cpu_ram_efficient_loading": true}')
-                yield replace(way, flags=(*flags, once), loaded_bytes=copy_bytes)
-
-
-def _halves(rows: int) -> list[int]:
-    return [rows] + (_halves(-(-rows // 2)) if rows > 1 else [])
-
-
-def advise(question: EngineQuery) -> EngineEstimate:
-    """The first way that fits, of ever more thrifty ones."""
-    for way in _ways_to_train(question) if question.trains else _ways_to_generate(question):
-        if (advice := _advice(question, way)).fits:
+def advise(query: EngineQuery) -> EngineEstimate:
+    """Try setups that take ever less memory, and return the first that fits, or else the last."""
+    setups = _training_setups(query) if query.trains else _generation_setups(query)
+    for setup in setups:
+        result = _estimate_setup(query, setup)
+        if result.fits:
             break
-    return advice
+    return result
 
 
-def _advice(question: EngineQuery, way: _Way) -> EngineEstimate:
-    model, cards = question.model, question.machine.cards
-    if cards:
-        parts = [
-            MemoryItem(Tier.VRAM, name, n)
-            for name, n in ({"runtime": _CUDA_VRAM_BYTES} | way.parts).items()
-        ]
-        parts.append(
-            MemoryItem(Tier.RAM, "runtime", way.processes * (_PROCESS_BYTES + _CUDA_RAM_BYTES))
-        )
-        parts.append(MemoryItem(Tier.RAM, "weights", way.loaded_bytes))
+def _generation_setups(query: EngineQuery) -> Iterator[_Setup]:
+    """Yield ever smaller batches, each on one GPU and then on all, unless ranks were asked for."""
+    host_gpus = len(query.machine.cards)
+    if host_gpus <= 1:
+        device_counts = [1]
+    elif query.ranks:
+        device_counts = [min(query.ranks, host_gpus)]
     else:
-        parts = [
-            MemoryItem(Tier.RAM, name, n * way.processes)
-            for name, n in ({"runtime": _PROCESS_BYTES} | way.parts).items()
-        ]
-    gpus, size = way.devices if cards else 0, DTYPE_BYTES[question.usable_dtype]
-    vram_bytes = (
-        min((card.free_bytes for card in cards), default=0)
-        if question.vram_bytes is None
-        else question.vram_bytes
+        device_counts = [1, host_gpus]
+    for rows in _halvings(query.rows):
+        for num_devices in device_counts:
+            yield _generation_setup(query, rows, num_devices)
+
+
+def _generation_setup(query: EngineQuery, rows: int, num_devices: int) -> _Setup:
+    model = query.model
+    value_bytes = DTYPE_BYTES[query.usable_dtype]
+    new_tokens = query.new_tokens
+    if query.context_tokens:
+        new_tokens = query.context_tokens - query.prompt_tokens
+    parts = generation_parts(
+        model,
+        rows=rows,
+        prompt_tokens=query.prompt_tokens,
+        new_tokens=new_tokens,
+        value_bytes=value_bytes,
     )
-    peak = MemoryUsage(total(parts, Tier.RAM), (total(parts, Tier.VRAM),) * gpus)
-    budget, flags = (
-        MemoryUsage(question.ram_budget, (vram_bytes,) * gpus),
-        (" " if question.trains else ", ").join(way.flags),
+    if num_devices > 1:
+        # Blocks are not cut, so the fullest GPU can have one more than its share.
+        block_bytes = parts["weights"] // model.layers
+        parts["weights"] = ceil_div(parts["weights"], num_devices) + block_bytes
+        parts["KV cache"] = ceil_div(parts["KV cache"], num_devices)
+
+    flags = [f'dtype="{query.usable_dtype}"']
+    if query.machine.cards:
+        flags.append('device_map="auto"' if num_devices > 1 else 'device_map="cuda"')
+    if query.rows > 1:
+        flags.append(f"batch_size={rows}")
+
+    notes = []
+    if rows < query.rows:
+        notes.append(f"Give `generate` {rows} of the {query.rows} prompts at a time.")
+    if "attention scores" in parts:
+        notes.append(
+            f"It builds the whole matrix of attention scores for {model.model_type} models."
+        )
+    logits_bytes = rows * query.prompt_tokens * model.vocabulary * value_bytes
+    notes.append(
+        f"Calling the model directly also keeps every token's logits: {format_size(logits_bytes)}."
     )
-    first_seconds, rate = roofline(
-        question, model.weights_bytes(size), way.devices if question.trains else 1
+    return _Setup(
+        flags=tuple(flags),
+        parts=parts,
+        rows_at_once=rows,
+        num_devices=num_devices,
+        notes=tuple(notes),
     )
-    loading = ", ".join(
-        [repr(model.name), *(flag for flag in way.flags if not flag.startswith("batch_size"))]
-    )
-    hosts = f"--nnodes {way.devices // way.processes} " * (way.devices > way.processes)
-    training = f"torchrun {hosts}--nproc-per-node {way.processes} train.py {flags}"
+
+
+def _training_setups(query: EngineQuery) -> Iterator[_Setup]:
+    """Yield plain training, then checkpointing with ever smaller batches, then both with FSDP."""
+    dtype = _training_dtype(query)
+    value_bytes = DTYPE_BYTES[dtype]
+    num_ranks = query.ranks or query.machine.gpus or 1
+    local_ranks = min(num_ranks, len(query.machine.cards) or num_ranks)
+    rows_per_rank = ceil_div(query.rows, num_ranks)
+    copy_bytes = query.model.weights_bytes(value_bytes)
+
+    notes = [f'Load it with dtype="{dtype}".']
+    if local_ranks > 1:
+        notes.append(
+            f"Each rank loads a copy into RAM: {local_ranks} x {format_size(copy_bytes)} = "
+            f"{format_size(local_ranks * copy_bytes)} on a host."
+        )
+
+    plain = TrainerStep(rows_per_rank, query.prompt_tokens, value_bytes, lora=query.lora)
+    steps = [plain]
+    for rows in _halvings(rows_per_rank):
+        steps.append(replace(plain, rows=rows, checkpoints=True, accumulates=rows < rows_per_rank))
+    if num_ranks > 1:
+        steps += [replace(step, shards=num_ranks) for step in steps]
+
+    for step in steps:
+        setup = _Setup(
+            flags=_trainer_flags(step, rows_per_rank),
+            parts=training_parts(query.model, step),
+            rows_at_once=step.rows * num_ranks,
+            num_devices=num_ranks,
+            processes_per_host=local_ranks,
+            loading_bytes=local_ranks * copy_bytes,
+            notes=tuple(notes),
+        )
+        yield setup
+        if step.shards > 1:
+            yield replace(setup, flags=(*setup.flags, _LOAD_ON_ONE_RANK), loading_bytes=copy_bytes)
+
+
+def _training_dtype(query: EngineQuery) -> str:
+    """Return the dtype to train in. It is float16 only if the user asks for that."""
+    if query.dtype == "auto" and query.usable_dtype == "float16":
+        return "bfloat16" if query.supports_bfloat16 else "float32"
+    return query.usable_dtype
+
+
+def _trainer_flags(step: TrainerStep, rows_per_rank: int) -> tuple[str, ...]:
+    flags = [f"--per_device_train_batch_size {step.rows}"]
+    if step.accumulates:
+        flags.append(f"--gradient_accumulation_steps {ceil_div(rows_per_rank, step.rows)}")
+    if step.checkpoints:
+        flags.append("--gradient_checkpointing")
+    if step.shards > 1:
+        flags.append("--fsdp")
+    return tuple(flags)
+
+
+def _halvings(rows: int) -> list[int]:
+    """Return `rows`, half of it rounded up, and so on down to 1."""
+    sizes = [rows]
+    while sizes[-1] > 1:
+        sizes.append(ceil_div(sizes[-1], 2))
+    return sizes
+
+
+def _estimate_setup(query: EngineQuery, setup: _Setup) -> EngineEstimate:
+    value_bytes = DTYPE_BYTES[query.usable_dtype]
+    weights_bytes = query.model.weights_bytes(value_bytes)
+    parts = _memory_items(query, setup)
+    num_gpus = setup.num_devices if query.machine.cards else 0
+    peak = MemoryUsage(total(parts, Tier.RAM), (total(parts, Tier.VRAM),) * num_gpus)
+    budget = MemoryUsage(query.ram_budget_bytes, (_vram_budget_bytes(query),) * num_gpus)
+
+    if query.trains:
+        flags = " ".join(setup.flags)
+        command = _torchrun_command(setup)
+        sequence_tokens = query.prompt_tokens
+        speed = roofline(query, weights_bytes, setup.num_devices)
+        step_seconds = _STEP_TO_FORWARD_RATIO * speed.first_token_seconds
+        tokens_per_second = query.rows * query.prompt_tokens / step_seconds
+    else:
+        flags = ", ".join(setup.flags)
+        command = _loading_call(query, setup)
+        sequence_tokens = query.prompt_tokens + query.new_tokens
+        # With a device map, the GPUs take turns.
+        speed = roofline(query, weights_bytes, num_devices=1)
+        tokens_per_second = speed.tokens_per_second
+
     return EngineEstimate(
         fits=peak.within(budget),
         flags=flags,
-        command=training if question.trains else f"AutoModelForCausalLM.from_pretrained({loading})",
-        weights_bytes=model.weights_bytes(size),
-        kv_bytes_per_token=model.kv_bytes(1, size),
-        context_tokens=question.context_tokens
-        or question.prompt_tokens + question.new_tokens * (not question.trains),
-        rows_at_once=way.rows,
+        command=command,
+        weights_bytes=weights_bytes,
+        kv_bytes_per_token=query.model.kv_bytes(1, value_bytes),
+        context_tokens=query.context_tokens or sequence_tokens,
+        rows_at_once=setup.rows_at_once,
         budget=budget,
         planned_peak=peak,
         minimum=peak,
         parts=tuple(part for part in parts if part.num_bytes),
-        first_token_seconds=first_seconds,
-        tokens_per_second=question.rows * question.prompt_tokens / (3 * first_seconds)
-        if question.trains
-        else rate,
-        bottleneck="arithmetic" if question.trains else "memory bandwidth",
-        notes=way.notes,
+        first_token_seconds=speed.first_token_seconds,
+        tokens_per_second=tokens_per_second,
+        bottleneck="arithmetic" if query.trains else "memory bandwidth",
+        notes=setup.notes,
     )
+
+
+def _memory_items(query: EngineQuery, setup: _Setup) -> list[MemoryItem]:
+    """Return the breakdown of a host's RAM, and of one GPU if there is any."""
+    num_processes = setup.processes_per_host
+    if not query.machine.cards:
+        sizes = {"runtime": _PROCESS_RAM_BYTES} | setup.parts
+        return [MemoryItem(Tier.RAM, name, size * num_processes) for name, size in sizes.items()]
+    return [
+        MemoryItem(Tier.VRAM, "runtime", _CUDA_VRAM_BYTES),
+        *(MemoryItem(Tier.VRAM, name, size) for name, size in setup.parts.items()),
+        MemoryItem(Tier.RAM, "runtime", num_processes * (_PROCESS_RAM_BYTES + _CUDA_RAM_BYTES)),
+        MemoryItem(Tier.RAM, "weights", setup.loading_bytes),
+    ]
+
+
+def _vram_budget_bytes(query: EngineQuery) -> int:
+    if query.vram_bytes is not None:
+        return query.vram_bytes
+    return min((gpu.free_bytes for gpu in query.machine.cards), default=0)
+
+
+def _torchrun_command(setup: _Setup) -> str:
+    words = ["torchrun"]
+    if setup.num_devices > setup.processes_per_host:
+        words.append(f"--nnodes {setup.num_devices // setup.processes_per_host}")
+    words += [f"--nproc-per-node {setup.processes_per_host}", "train.py", *setup.flags]
+    return " ".join(words)
+
+
+def _loading_call(query: EngineQuery, setup: _Setup) -> str:
+    keywords = [flag for flag in setup.flags if not flag.startswith("batch_size")]
+    arguments = ", ".join([repr(query.model.name), *keywords])
+    return f"AutoModelForCausalLM.from_pretrained({arguments})"

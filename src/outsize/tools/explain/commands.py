@@ -1,64 +1,88 @@
-"""The outsize command that does the same job. Every word of it is quoted, since some come from the log."""
+"""Writes the outsize command that does the same job as the one that failed.
+
+Capitals stand for what the log does not say. Every word is quoted, since some come from the log.
+"""
 
 import shlex
 
 from outsize.tools.explain.failed_job import SERVERS, FailedJob
-from outsize.tools.explain.startup import read_pool
+from outsize.tools.explain.fitting import FLEXGEN_DEFAULT_NEW_TOKENS, FLEXGEN_DEFAULT_PROMPT_TOKENS
+from outsize.tools.explain.startup import read_kv_pool
 from outsize.tools.explain.verdict import Cause
 
-_BEYOND_AN_ENGINE = Cause.NOT_MEMORY, Cause.SHARED_MEMORY
+# Changing the engine does nothing for these.
+_CAUSES_OUTSIDE_THE_ENGINE = (Cause.NOT_MEMORY, Cause.SHARED_MEMORY)
+
+_DEFAULT_LORA_RANK = 16
+_METASEQ_DEFAULT_PORT = 6010
+_FLEXGEN_DEFAULT_BATCH_SIZE = 4
 
 
-def outsize_fixes(job: FailedJob, cause: Cause) -> list[str]:
-    if cause in _BEYOND_AN_ENGINE:
-        return []
+def outsize_command(job: FailedJob, cause: Cause) -> str | None:
+    """Return the command line for the job, or None if outsize would not help with `cause`."""
+    if cause in _CAUSES_OUTSIDE_THE_ENGINE:
+        return None
     model = job.model_name or "MODEL"
     if job.trains:
-        words = _training(job, model)
+        words = _train_command(job, model)
     elif job.engine == "FlexGen":
-        words = _batch(job, model)
+        words = _batch_command(job, model)
     elif job.engine in SERVERS:
-        context = read_pool(job).context_tokens or job.settings.count("seq_len")
-        port = job.settings.count("port") or (6010 if job.engine == "metaseq" else None)
-        words = ["outsize", "serve", model, *_flags({"--context": context, "--port": port})]
+        words = _serve_command(job, model)
     else:
         words = ["outsize", "run", model]
-    return [shlex.join(words)]
+    return shlex.join(words)
 
 
-def _flags(values: dict[str, float | None]) -> list[str]:
-    return [word for flag, value in values.items() if value for word in (flag, str(value))]
+def _flag(name: str, value: float | None) -> list[str]:
+    """Return the words of a flag, or none if it has no value."""
+    return [name, str(value)] if value else []
 
 
-def _training(job: FailedJob, model: str) -> list[str]:
-    lora = job.settings.count("lora") or 16 if job.has_adapter else None
+def _serve_command(job: FailedJob, model: str) -> list[str]:
+    context_tokens = read_kv_pool(job).context_tokens or job.settings.count("seq_len")
+    port = job.settings.count("port")
+    if port is None and job.engine == "metaseq":
+        port = _METASEQ_DEFAULT_PORT
+    return ["outsize", "serve", model, *_flag("--context", context_tokens), *_flag("--port", port)]
+
+
+def _train_command(job: FailedJob, model: str) -> list[str]:
     words = ["outsize", "train", model, "--data", "DATA", "--out", "DIR"]
-    words += _flags({"--seq-len": job.settings.count("seq_len"), "--lora": lora})
-    words += ["--from-scratch"] * job.mentions(r"litgpt pretrain|litgpt/pretrain\.py")
-    if job.hosts == 1:
+    words += _flag("--seq-len", job.settings.count("seq_len"))
+    if job.has_adapter:
+        words += _flag("--lora", job.settings.count("lora_rank") or _DEFAULT_LORA_RANK)
+    if job.mentions(r"litgpt pretrain|litgpt/pretrain\.py"):
+        words.append("--from-scratch")
+    if job.num_hosts == 1:
         return words
-    launcher = _flags({"--nnodes": job.hosts, "--nproc-per-node": job.local_ranks})
-    return [
-        "torchrun",
-        *launcher,
-        "--node-rank",
-        "NODE",
-        "--master-addr",
-        "FIRST_HOST",
-        "-m",
-        *words,
-    ]
+
+    launcher = ["torchrun"]
+    launcher += _flag("--nnodes", job.num_hosts)
+    launcher += _flag("--nproc-per-node", job.local_ranks)
+    launcher += ["--node-rank", "NODE", "--master-addr", "FIRST_HOST"]
+    return [*launcher, "-m", *words]
 
 
-def _batch(job: FailedJob, model: str) -> list[str]:
-    count, ratio = job.settings.count, job.settings.number("hh_ratio")
-    prompt, new = count("seq_len") or 512, count("new_tokens") or 32
+def _batch_command(job: FailedJob, model: str) -> list[str]:
+    """Return the command for a job in FlexGen, or in H2O's fork of it."""
+    settings = job.settings
+    prompt_tokens = settings.count("seq_len") or FLEXGEN_DEFAULT_PROMPT_TOKENS
+    new_tokens = settings.count("new_tokens") or FLEXGEN_DEFAULT_NEW_TOKENS
+
     words = ["outsize", "batch", model]
-    if job.mentions("_dummy_"):
-        rows = (count("rows") or 4) * (count("micro_batches") or 1)
+    if job.mentions("_dummy_"):  # FlexGen's benchmarks run on random weights.
+        batch_size = settings.count("batch_size") or _FLEXGEN_DEFAULT_BATCH_SIZE
         words += ["--random-weights", "--ignore-eos"]
-        words += _flags({"--synthetic": rows, "--prompt-tokens": prompt, "--context": prompt + new})
+        words += _flag("--synthetic", batch_size * (settings.count("micro_batches") or 1))
+        words += _flag("--prompt-tokens", prompt_tokens)
+        words += _flag("--context", prompt_tokens + new_tokens)
     else:
         words.append("PROMPTS.jsonl")
-    kept = round(2 * ratio, 4) if ratio and ratio < 0.5 else None
-    return [*words, *_flags({"--max-new-tokens": new, "--kv-keep": kept}), "-o", "OUT.jsonl"]
+    words += _flag("--max-new-tokens", new_tokens)
+
+    # H2O keeps its ratio of the prompt twice: as heavy hitters, and as recent tokens.
+    ratio = settings.number("heavy_hitter_ratio")
+    if ratio and ratio < 0.5:
+        words += _flag("--kv-keep", round(2 * ratio, 4))
+    return [*words, "-o", "OUT.jsonl"]

@@ -1,4 +1,4 @@
-"""From a log to its causes, their fixes, and the question that is left."""
+"""Turns a log into its likely causes, their fixes, and the question that is left."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -7,25 +7,38 @@ from typing import IO
 from outsize.planner.catalog.dimensions import Dimensions
 from outsize.planner.catalog.machines import Machine
 from outsize.tools.explain import startup
-from outsize.tools.explain.commands import outsize_fixes
+from outsize.tools.explain.commands import outsize_command
 from outsize.tools.explain.excerpt import read_excerpt
 from outsize.tools.explain.failed_job import FailedJob
-from outsize.tools.explain.fixes import own_fixes
-from outsize.tools.explain.frames import other_error
-from outsize.tools.explain.gpu import gpu_clues
-from outsize.tools.explain.host import host_clues
+from outsize.tools.explain.fixes import engine_fixes
+from outsize.tools.explain.frames import find_other_error
+from outsize.tools.explain.gpu import gpu_evidence
+from outsize.tools.explain.host import host_evidence
+from outsize.tools.explain.lines import any_of
+from outsize.tools.explain.llama_cpp import llama_cpp_evidence
 from outsize.tools.explain.messages import MessageKind
-from outsize.tools.explain.verdict import PROOF, STRONG, WEAK, Cause, Evidence, Finding, rank
+from outsize.tools.explain.verdict import PROOF, STRONG, WEAK, Cause, Evidence, Finding, rank_causes
 
-_LOST_PEER = r"watchdog caught|nccl (error|timeout)|connection (reset|closed) by peer|actor died|worker\w* died"
-_HUNG = r"(is using nccl==[\d.]+|started a local ray instance\.?|init (start|complete))$"
+_LOST_PEER = any_of(
+    r"watchdog caught",
+    r"nccl (error|timeout)",
+    r"connection (reset|closed) by peer",
+    r"actor died",
+    r"worker\w* died",
+)
+_ENDS_AS_GPUS_CONNECT = (
+    r"(is using nccl==[\d.]+|started a local ray instance\.?|init (start|complete))$"
+)
 
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """The answer of `outsize explain`, with the engine, model and hardware that it is based on."""
+
     causes: tuple[Finding, ...]
+    """The likeliest causes, in order."""
     question: str | None
-    """The one fact that would decide, where the log does not."""
+    """The one fact that would decide between them, where the log does not."""
     engine: str | None
     model: str | None
     hardware: str | None
@@ -37,114 +50,135 @@ def diagnose(
     model: Dimensions | None = None,
     machine: Machine | None = None,
 ) -> Diagnosis:
-    job = FailedJob.read(read_excerpt(log), name, model, machine)
-    findings = tuple(
-        replace(finding, fixes=(*own_fixes(job, finding.cause), *outsize_fixes(job, finding.cause)))
-        for finding in rank(_READERS[job.kind](job))
+    """Read a job's log, and explain why the job died.
+
+    The model's `name`, its dimensions and the `machine` are taken from the log unless given.
+    """
+    job = FailedJob.from_excerpt(read_excerpt(log), name, model, machine)
+    evidence = _EVIDENCE_BY_MESSAGE[job.message_kind](job)
+    findings = tuple(_with_fixes(job, finding) for finding in rank_causes(evidence))
+    return Diagnosis(
+        causes=findings,
+        question=_deciding_question(job, findings[0]),
+        engine=job.engine,
+        model=job.model_name,
+        hardware=job.machine.name if job.machine else None,
     )
-    hardware = job.machine.name if job.machine else None
-    return Diagnosis(findings, _question(job, findings[0]), job.engine, job.model_name, hardware)
 
 
-def _no_message(job: FailedJob) -> Iterator[Evidence]:
+def _with_fixes(job: FailedJob, finding: Finding) -> Finding:
+    fixes = engine_fixes(job, finding.cause)
+    if command := outsize_command(job, finding.cause):
+        fixes.append(command)
+    return replace(finding, fixes=tuple(fixes))
+
+
+def _no_message_evidence(job: FailedJob) -> Iterator[Evidence]:
     if not job.excerpt.before:
         yield Evidence(Cause.NOT_MEMORY, WEAK, "The log is empty.")
-    elif error := other_error(job.excerpt):
-        yield Evidence(
-            Cause.NOT_MEMORY, PROOF, f"The log has no memory failure. Its first error is {error}"
-        )
+    elif error := find_other_error(job.excerpt):
+        text = f"The log has no memory failure. Its first error is {error}"
+        yield Evidence(Cause.NOT_MEMORY, PROOF, text)
     elif job.mentions(_LOST_PEER):
-        yield Evidence(
-            Cause.NOT_MEMORY,
-            WEAK,
-            "The log has no memory failure, but it lost touch with another process.",
-        )
+        text = "The log has no memory failure, but it lost touch with another process."
+        yield Evidence(Cause.NOT_MEMORY, WEAK, text)
     else:
         yield Evidence(Cause.NOT_MEMORY, STRONG, "The log has no memory failure.")
-        if job.split > 1 and job.mentions(_HUNG):
-            yield Evidence(
-                Cause.PEER_ACCESS,
-                WEAK,
-                "It ends as the GPUs connect, where a broken link between them hangs.",
-            )
+        if job.num_shards > 1 and job.mentions(_ENDS_AS_GPUS_CONNECT):
+            text = "It ends as the GPUs connect, where a broken link between them hangs."
+            yield Evidence(Cause.PEER_ACCESS, WEAK, text)
 
 
-def _bus_error(job: FailedJob) -> Iterator[Evidence]:
-    evidence = "It died of a bus error (exit code -7 or 135), as a process does when it writes to a full /dev/shm."
-    yield Evidence(
-        Cause.SHARED_MEMORY, STRONG, f"{evidence} Docker's has 64 MiB unless told otherwise."
+def _bus_error_evidence(_: FailedJob) -> Iterator[Evidence]:
+    text = (
+        "It died of a bus error (exit code -7 or 135), as a process does when it writes to a full "
+        "/dev/shm. Docker's has 64 MiB unless told otherwise."
     )
+    yield Evidence(Cause.SHARED_MEMORY, STRONG, text)
 
 
-def _stated(cause: Cause, evidence: str) -> Callable[[FailedJob], list[Evidence]]:
-    return lambda _: [Evidence(cause, PROOF, evidence)]
+def _peer_access_evidence(_: FailedJob) -> Iterator[Evidence]:
+    text = "One GPU could not map another's memory. Nothing was full."
+    yield Evidence(Cause.PEER_ACCESS, PROOF, text)
 
 
-_READERS: dict[MessageKind | None, Callable[[FailedJob], Iterable[Evidence]]] = {
-    None: _no_message,
-    MessageKind.GPU_ALLOCATOR: gpu_clues,
-    MessageKind.GPU_DRIVER: gpu_clues,
-    MessageKind.CPU_ALLOCATOR: host_clues,
-    MessageKind.OOM_KILLER: host_clues,
-    MessageKind.KILLED: host_clues,
-    MessageKind.GGML: startup.ggml_clues,
-    MessageKind.SHORT_POOL: startup.short_pool_clues,
-    MessageKind.NO_POOL: startup.no_pool_clues,
-    MessageKind.BUSY_GPU: startup.busy_clues,
-    MessageKind.WARM_UP: startup.warm_up_clues,
-    MessageKind.BUS_ERROR: _bus_error,
-    MessageKind.PEER_ACCESS: _stated(
-        Cause.PEER_ACCESS, "One GPU could not map another's memory. Nothing was full."
-    ),
-    MessageKind.SHARED_MEMORY: _stated(
-        Cause.SHARED_MEMORY, "The processes could not get the room they share in /dev/shm."
-    ),
+def _shared_memory_evidence(_: FailedJob) -> Iterator[Evidence]:
+    text = "The processes could not get the room they share in /dev/shm."
+    yield Evidence(Cause.SHARED_MEMORY, PROOF, text)
+
+
+_EVIDENCE_BY_MESSAGE: dict[MessageKind | None, Callable[[FailedJob], Iterable[Evidence]]] = {
+    None: _no_message_evidence,
+    MessageKind.GPU_ALLOCATOR: gpu_evidence,
+    MessageKind.GPU_DRIVER: gpu_evidence,
+    MessageKind.CPU_ALLOCATOR: host_evidence,
+    MessageKind.OOM_KILLER: host_evidence,
+    MessageKind.KILLED: host_evidence,
+    MessageKind.GGML: llama_cpp_evidence,
+    MessageKind.SHORT_POOL: startup.short_pool_evidence,
+    MessageKind.NO_POOL: startup.no_pool_evidence,
+    MessageKind.BUSY_GPU: startup.busy_gpu_evidence,
+    MessageKind.WARM_UP: startup.warm_up_evidence,
+    MessageKind.BUS_ERROR: _bus_error_evidence,
+    MessageKind.PEER_ACCESS: _peer_access_evidence,
+    MessageKind.SHARED_MEMORY: _shared_memory_evidence,
 }
 
 
-def _question(job: FailedJob, first: Finding) -> str | None:
-    if first.confidence == "high":
+def _deciding_question(job: FailedJob, likeliest: Finding) -> str | None:
+    """Return what to ask the user to be sure of the cause, or None if nothing would help."""
+    if likeliest.confidence == "high":
         return None
-    match job.kind:
+    is_guess = likeliest.confidence == "low"
+    match job.message_kind:
         case None if not job.excerpt.before:
             return "What did the job write to standard error? Add 2>&1 to its command."
-        case None if first.confidence == "low":
-            return "What does the log of the first rank to stop say? This one may only have waited for it."
+        case None if is_guess:
+            return (
+                "What does the log of the first rank to stop say? "
+                "This one may only have waited for it."
+            )
         case MessageKind.KILLED:
-            return "Does `dmesg -T | grep -i 'out of memory'` show the process? If not, something else killed it."
+            return (
+                "Does `dmesg -T | grep -i 'out of memory'` show the process? "
+                "If not, something else killed it."
+            )
         case MessageKind.BUS_ERROR:
             return "What does `df -h /dev/shm` show, where the job runs?"
         case MessageKind.BUSY_GPU:
             return "Which processes does `nvidia-smi` list before the job starts?"
-        case MessageKind.WARM_UP if first.cause is not Cause.NOT_MEMORY:
+        case MessageKind.WARM_UP if likeliest.cause is not Cause.NOT_MEMORY:
             return "Which exception comes before this message in the server's log?"
-        case MessageKind.CPU_ALLOCATOR | MessageKind.OOM_KILLER:
-            return (
-                None
-                if job.ram_bytes
-                else "How much RAM may the job use? `free -h` and the container's limit say."
-            )
-        case MessageKind.NO_POOL if first.confidence == "low":
+        case MessageKind.CPU_ALLOCATOR | MessageKind.OOM_KILLER if not job.ram_bytes:
+            return "How much RAM may the job use? `free -h` and the container's limit say."
+        case MessageKind.NO_POOL if is_guess:
             return "How much did the weights take? The server logs it just before this error."
-        case MessageKind.GGML if first.confidence == "low":
+        case MessageKind.GGML if is_guess:
             return "Which buffer was it? llama.cpp names it in the lines after this one."
         case MessageKind.GPU_ALLOCATOR | MessageKind.GPU_DRIVER:
-            return _gpu_question(job, first)
+            return _gpu_question(job, likeliest)
     return None
 
 
-def _gpu_question(job: FailedJob, first: Finding) -> str | None:
-    if first.cause in (Cause.OTHER_PROCESS, Cause.HOST_RAM) or not job.card:
-        return "Which processes does `nvidia-smi` list before the job starts, and how much do they hold?"
-    if first.cause is Cause.FRAGMENTATION:
+def _gpu_question(job: FailedJob, likeliest: Finding) -> str:
+    if likeliest.cause in (Cause.OTHER_PROCESS, Cause.HOST_RAM) or not job.gpu:
+        return (
+            "Which processes does `nvidia-smi` list before the job starts, "
+            "and how much do they hold?"
+        )
+    if likeliest.cause is Cause.FRAGMENTATION:
         return "Does it still fail with PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True?"
     if not job.model:
-        return "Which model is it? Give --model with its hub id or its folder, and the sizes can be worked out."
-    if not (job.place and job.place.is_traced):
+        return (
+            "Which model is it? Give --model with its hub id or its folder, "
+            "and the sizes can be worked out."
+        )
+    if not (job.crash_site and job.crash_site.is_traced):
         return "Where did it fail? Give the traceback above the error."
-    if (
-        not (job.settings.count("rows") and job.settings.count("seq_len"))
-        and first.confidence == "low"
-    ):
+    batch_is_known = job.settings.count("batch_size") and job.settings.count("seq_len")
+    if likeliest.confidence == "low" and not batch_is_known:
         return "How many tokens were in the batch? Add the command that started the job to the log."
-    return "Does it still fail with one short sequence? If so, the model's own state is too large, not the batch."
+    return (
+        "Does it still fail with one short sequence? "
+        "If so, the model's own state is too large, not the batch."
+    )

@@ -4,77 +4,106 @@ import io
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import IO
+from typing import IO, NamedTuple
 
-from outsize.tools.explain.lines import LogLine, clean_lines, squeezed
+from outsize.tools.explain.lines import LogLine, clean_lines, squeeze
 from outsize.tools.explain.messages import HINTS, LogMessage, find_message
 from outsize.utils.text_files import encoding_of
 
+# The log is read in blocks of this size, and each is searched with a margin of its neighbours.
 BLOCK_CHARACTERS = 1 << 17
 _MARGIN_CHARACTERS = 1 << 15
+
+# A message this near the end of the margin may be cut short. The next block has it whole.
+_IGNORED_TAIL_CHARACTERS = 2048
+
+# A hint that starts in a block ends within this much of the next.
+_HINT_OVERLAP_CHARACTERS = 100
 
 
 @dataclass(frozen=True)
 class Excerpt:
+    """The parts of a log that a diagnosis is made from."""
+
     message: LogMessage | None
     before: list[LogLine]
-    """With no message, up to the end of the log."""
+    """The start of the log and the lines before the message or, with no message, its last lines."""
     after: list[LogLine]
-    """From the message's line on."""
+    """The message's line, and those that follow it."""
 
     @cached_property
-    def earlier_text(self) -> str:
+    def text_before(self) -> str:
+        """The lines in `before`, as one text."""
         return "\n".join(line.text for line in self.before)
 
     @cached_property
-    def later_text(self) -> str:
+    def text_after(self) -> str:
+        """The lines in `after`, as one text."""
         return "\n".join(line.text for line in self.after)
 
     @cached_property
     def text(self) -> str:
-        return f"{self.earlier_text}\n{self.later_text}"
+        """The whole excerpt."""
+        return f"{self.text_before}\n{self.text_after}"
 
     @cached_property
     def squeezed(self) -> str:
-        return squeezed(self.text)
+        """The whole excerpt, in lower case and with no whitespace."""
+        return squeeze(self.text)
+
+
+class _Block(NamedTuple):
+    """A block of a log, with the end of the block before it and the start of the next."""
+
+    margin_before: str
+    text: str
+    margin_after: str
+
+    def is_worth_searching(self) -> bool:
+        """Return whether it may have a message. The first and last blocks are always needed."""
+        if not self.margin_before or not self.margin_after:
+            return True
+        lowered = (self.text + self.margin_after[:_HINT_OVERLAP_CHARACTERS]).lower()
+        return any(hint in lowered for hint in HINTS)
 
 
 def read_excerpt(file: IO[bytes]) -> Excerpt:
-    """A pipe is read to its end, so that the program which writes to it is not cut off."""
-    head: list[LogLine] = []
-    best = Excerpt(None, [], [])
-    for earlier, block, later in _blocks(file):
-        if best.message and best.message.tier == 0:
+    """Read a log in bounded memory, and return the excerpt around its first clearest message.
+
+    A pipe is read to its end, so that the program which writes to it is not cut off.
+    """
+    first_lines: list[LogLine] = []
+    best = Excerpt(message=None, before=[], after=[])
+    for block in _read_blocks(file):
+        if best.message and best.message.vagueness == 0:  # Nothing later can replace it.
             if file.seekable():
                 break
-        elif not earlier or not later or _has_hint(block + later[:100]):
-            lines = clean_lines(earlier + block + later)
-            # One at the very end may be cut short, and the next block has it whole.
-            message = find_message(
-                lines, spare_characters=min(len(later), _MARGIN_CHARACTERS // 16)
-            )
-            if message and (not best.message or message.tier < best.message.tier):
-                best = Excerpt(message, head + lines[: message.line], lines[message.line :])
-            elif not best.message:
-                best = Excerpt(None, head + lines, [])
-            head = head or clean_lines(block)
+            continue
+        if not block.is_worth_searching():
+            continue
+
+        lines = clean_lines(block.margin_before + block.text + block.margin_after)
+        message = find_message(lines, min(len(block.margin_after), _IGNORED_TAIL_CHARACTERS))
+        if message and (best.message is None or message.vagueness < best.message.vagueness):
+            index = message.line_index
+            best = Excerpt(message, before=first_lines + lines[:index], after=lines[index:])
+        elif best.message is None:
+            best = Excerpt(message=None, before=first_lines + lines, after=[])
+        if not first_lines:
+            first_lines = clean_lines(block.text)
     return best
 
 
-def _has_hint(text: str) -> bool:
-    lowered = text.lower()
-    return any(hint in lowered for hint in HINTS)
-
-
-def _blocks(file: IO[bytes]) -> Iterator[tuple[str, str, str]]:
-    """Each block of the text, between the end of the one before and the start of the next."""
+def _read_blocks(file: IO[bytes]) -> Iterator[_Block]:
     buffered = io.BufferedReader(file)  # type: ignore[type-var]
-    text = io.TextIOWrapper(buffered, encoding_of(buffered.peek()), errors="replace")
+    reader = io.TextIOWrapper(buffered, encoding_of(buffered.peek()), errors="replace")
     try:
-        earlier, block = "", text.read(BLOCK_CHARACTERS)
-        while block:
-            later = text.read(BLOCK_CHARACTERS)
-            yield earlier[-_MARGIN_CHARACTERS:], block, later[:_MARGIN_CHARACTERS]
-            earlier, block = block, later
+        previous = ""
+        current = reader.read(BLOCK_CHARACTERS)
+        while current:
+            following = reader.read(BLOCK_CHARACTERS)
+            yield _Block(previous[-_MARGIN_CHARACTERS:], current, following[:_MARGIN_CHARACTERS])
+            previous = current
+            current = following
     finally:
-        text.detach().detach()  # or they would close the caller's file
+        reader.detach().detach()  # Otherwise the wrappers would close the caller's file.

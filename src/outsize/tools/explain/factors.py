@@ -1,9 +1,8 @@
-"""Which tensor the failed allocation was, by factoring its size."""
+"""Identifies the tensor whose allocation failed, by finding a shape that has its size."""
 
 import re
 from collections import Counter
-from collections.abc import Iterator
-from itertools import product
+from collections.abc import Iterator, Sequence
 from math import isqrt, prod
 from typing import NamedTuple
 
@@ -15,169 +14,231 @@ from outsize.tools.explain.frames import SiteKind
 from outsize.tools.explain.verdict import FAIR, STRONG, WEAK, Cause, Evidence
 from outsize.utils.units import GiB, MiB, format_size
 
-_TYPICAL_ROWS, _TYPICAL_LENGTHS = [1 << n for n in range(8)], [1 << n for n in range(8, 18)]
-_MIN_BYTES = 21 * MiB  # PyTorch reports every request of 1 to 10 MiB as 20 MiB
-_FUSED = {r"\.[qkv]_proj": ".qkv_proj", r"\.(gate|up)_proj": ".gate_up_proj"}
+_TYPICAL_BATCH_SIZES = [2**power for power in range(8)]
+_TYPICAL_LENGTHS = [2**power for power in range(8, 18)]
+
+# PyTorch reports every allocation of 1 to 10 MiB as 20 MiB, so only larger ones tell anything.
+_MIN_TELLING_BYTES = 21 * MiB
+
+# Without a model, too many shapes have a smaller size than this.
+_MIN_TELLING_BYTES_WITHOUT_MODEL = GiB // 2
+
+# The matrices that engines fuse, and the name of each fused one.
+_FUSED_NAMES = {r"\.[qkv]_proj": ".qkv_proj", r"\.(gate|up)_proj": ".gate_up_proj"}
+
+_COMPUTING_SITES = (
+    SiteKind.FORWARD,
+    SiteKind.BACKWARD,
+    SiteKind.SCORES,
+    SiteKind.LOGITS,
+    SiteKind.KV,
+)
 
 
-class _Shape(NamedTuple):
+class _Axis(NamedTuple):
+    """One dimension of a tensor."""
+
+    size: int
+    unit: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.size} {self.unit}" if self.unit else str(self.size)
+
+
+class _Candidate(NamedTuple):
+    """A tensor that the job may have allocated, and the evidence that a match would be."""
+
     cause: Cause
-    name: str
-    factors: tuple[tuple[int, str], ...]
-    """Each with its unit."""
+    description: str
+    axes: Sequence[_Axis]
     weight: float
 
 
-def factor_clues(job: FailedJob) -> list[Evidence]:
-    """The likeliest shape for each cause. A size that fits several says less about each."""
-    if not (request := job.request) or request.num_bytes < _MIN_BYTES:
+def shape_evidence(job: FailedJob) -> list[Evidence]:
+    """Return the likeliest tensors that have the failed allocation's size, one for each cause.
+
+    A size that fits several causes says less about each.
+    """
+    allocation = job.allocation
+    if allocation is None or allocation.num_bytes < _MIN_TELLING_BYTES:
         return []
-    shapes = (
-        [*_matrices(job, job.model), *_stated(job, job.model), *_supposed(job, job.model, request)]
-        if job.model
-        else list(_of_any_model(job, request))
-    )
-    clues: dict[Cause, Evidence] = {}
-    for shape, size in product(shapes, (job.value_bytes, 6 - job.value_bytes)):
-        if shape.cause not in clues and request.could_be(prod(n for n, _ in shape.factors) * size):
-            factors = " x ".join(f"{n}{unit}" for n, unit in shape.factors)
-            evidence = f"{format_size(request.num_bytes)} = {factors} x {size} B, {shape.name}."
-            clues[shape.cause] = Evidence(shape.cause, shape.weight, evidence)
-    best = max((clue.weight for clue in clues.values()), default=0)
-    likeliest = [clue for clue in clues.values() if clue.weight == best]
-    return [clue._replace(weight=best / len(likeliest)) for clue in likeliest]
+
+    # A job in 16 bits makes some float32 tensors, and the other way round.
+    value_sizes = (4, 2) if job.value_bytes == 4 else (2, 4)
+    matches: dict[Cause, Evidence] = {}
+    for candidate in _candidates(job, allocation):
+        num_values = prod(axis.size for axis in candidate.axes)
+        for value_bytes in value_sizes:
+            if candidate.cause not in matches and allocation.could_be(num_values * value_bytes):
+                shape = " x ".join(map(str, candidate.axes))
+                text = (
+                    f"{format_size(allocation.num_bytes)} = {shape} x {value_bytes} B, "
+                    f"{candidate.description}."
+                )
+                matches[candidate.cause] = Evidence(candidate.cause, candidate.weight, text)
+
+    best_weight = max((match.weight for match in matches.values()), default=0)
+    likeliest = [match for match in matches.values() if match.weight == best_weight]
+    return [match._replace(weight=best_weight / len(likeliest)) for match in likeliest]
 
 
-def _matrices(job: FailedJob, model: Dimensions) -> Iterator[_Shape]:
-    """Each weight matrix, whole or shared among GPUs, and as engines fuse it with its neighbours."""
-    shapes = {tensor.name: tensor.shape for tensor in model.tensors if len(tensor.shape) > 1}
-    for pattern, joined in _FUSED.items():
-        parts = {
-            name: shape
-            for name, shape in shapes.items()
-            if re.search(pattern, name) and len(shape) == 2
-        }
-        if len(parts) > 1:
-            name, shape = next(iter(parts.items()))
-            shapes[re.sub(pattern, joined, name)] = (
-                sum(each[0] for each in parts.values()),
-                shape[1],
-            )
-    is_state = job.site is SiteKind.OPTIMIZER
-    # In a pass, a tensor of a few thousand tokens has the size of a matrix by chance.
-    weight = (
-        WEAK
-        if job.site
-        in (SiteKind.FORWARD, SiteKind.BACKWARD, SiteKind.SCORES, SiteKind.LOGITS, SiteKind.KV)
-        else FAIR
-    )
-    for shares, (name, shape) in product(dict.fromkeys((1, job.split)), shapes.items()):
-        what = f"one {name.removesuffix('.weight').rpartition('.')[2]} matrix"
-        what = f"a GPU's share of {what}" if shares > 1 else what
-        factors = tuple((n, "") for n in (shape[0] // shares, *shape[1:]))
-        if is_state:
-            yield _Shape(
-                Cause.OPTIMIZER_STATE, f"the optimizer's state for {what}", factors, weight
-            )
-        else:
-            yield _Shape(Cause.WEIGHTS, what, factors, weight)
-    block = sum(tensor.values for tensor in model.tensors if "*" in tensor.name) // job.split
-    what = "a GPU's share of one block" if job.split > 1 else "one block"
-    yield _Shape(
-        Cause.OPTIMIZER_STATE if is_state else Cause.WEIGHTS,
-        what,
-        ((block, " parameters"),),
-        weight,
-    )
+def _candidates(job: FailedJob, allocation: FailedAllocation) -> Iterator[_Candidate]:
+    """Yield tensors to compare with the allocation. For each cause, the first match counts."""
+    if job.model is None:
+        yield from _logits_of_any_model(job, allocation)
+        return
+    yield from _weight_tensors(job, job.model)
+    yield from _tensors_of_stated_batch(job, job.model)
+    if job.allocation_is_large:  # Too many shapes have a small size.
+        for candidate in _tensors_of_likely_batches(job, job.model, allocation):
+            yield candidate._replace(description=f"which would be {candidate.description}")
+
+
+def _weight_tensors(job: FailedJob, model: Dimensions) -> Iterator[_Candidate]:
+    """Yield each weight matrix and a flattened block, whole or shared among the GPUs."""
+    in_optimizer = job.site is SiteKind.OPTIMIZER
+    cause = Cause.OPTIMIZER_STATE if in_optimizer else Cause.WEIGHTS
+    # While the model computes, a tensor of a few thousand tokens has a matrix's size by chance.
+    weight = WEAK if job.site in _COMPUTING_SITES else FAIR
+
+    shapes = _matrix_shapes(model)
+    for num_shards in sorted({1, job.num_shards}):
+        for name, (num_rows, *other_sizes) in shapes.items():
+            short_name = name.removesuffix(".weight").rpartition(".")[2]
+            description = _share_of(f"one {short_name} matrix", num_shards)
+            if in_optimizer:
+                description = f"the optimizer's state for {description}"
+            axes = [_Axis(size) for size in (num_rows // num_shards, *other_sizes)]
+            yield _Candidate(cause, description, axes, weight)
+
+    block_parameters = sum(tensor.numel for tensor in model.tensors if tensor.is_in_block)
+    flat_block = _Axis(block_parameters // job.num_shards, "parameters")
+    yield _Candidate(cause, _share_of("one block", job.num_shards), [flat_block], weight)
     if job.trains:
-        flat = ((model.parameters // job.split, " parameters"),)
-        yield _Shape(
-            Cause.OPTIMIZER_STATE, "a flat buffer of gradients or optimizer state", flat, STRONG
-        )
+        flat_model = _Axis(model.parameters // job.num_shards, "parameters")
+        description = "a flat buffer of gradients or optimizer state"
+        yield _Candidate(Cause.OPTIMIZER_STATE, description, [flat_model], STRONG)
 
 
-def _stated(job: FailedJob, model: Dimensions) -> Iterator[_Shape]:
-    """For the batch and lengths that the log gives."""
-    rows, length = job.settings.count("rows") or 1, job.settings.count("seq_len")
-    if length:
-        yield from _of_a_pass(job, model, rows, length, STRONG)
-        yield from _caches(
-            job, model, rows, length + (job.settings.count("new_tokens") or 0), STRONG
-        )
-    if step_tokens := job.settings.count("step_tokens"):
-        yield from _of_a_pass(job, model, 1, step_tokens, STRONG)
-    if sequences := job.settings.count("sequences"):
-        yield _Shape(
-            Cause.LOGITS,
-            "the logits",
-            ((sequences, " sequences"), (model.vocabulary, " words")),
-            STRONG,
-        )
+def _share_of(description: str, num_shards: int) -> str:
+    return f"a GPU's share of {description}" if num_shards > 1 else description
 
 
-def _supposed(job: FailedJob, model: Dimensions, request: FailedAllocation) -> Iterator[_Shape]:
-    """For the usual batches and lengths, and where the traceback names the tensor, for the length that it implies."""
-    if not job.asks_for_much:  # too many shapes have a small size
-        return
-    stated_rows = job.settings.count("rows")
-    usual = [length for length in reversed(_TYPICAL_LENGTHS) if length <= (model.context or length)]
-    batches = product([stated_rows] if stated_rows else _TYPICAL_ROWS, usual)
-    shapes = [
-        shape for rows, length in batches for shape in _of_a_pass(job, model, rows, length, WEAK)
+def _matrix_shapes(model: Dimensions) -> dict[str, tuple[int, ...]]:
+    """Return the shape of each weight matrix by name, and of those that engines fuse them into."""
+    shapes = {tensor.name: tensor.shape for tensor in model.tensors if len(tensor.shape) > 1}
+    for pattern, fused_name in _FUSED_NAMES.items():
+        names = [name for name in shapes if re.search(pattern, name) and len(shapes[name]) == 2]
+        if len(names) > 1:
+            num_rows = sum(shapes[name][0] for name in names)
+            num_columns = shapes[names[0]][1]
+            shapes[re.sub(pattern, fused_name, names[0])] = (num_rows, num_columns)
+    return shapes
+
+
+def _tensors_of_stated_batch(job: FailedJob, model: Dimensions) -> Iterator[_Candidate]:
+    """Yield the tensors for the batch size and the lengths that the log gives."""
+    settings = job.settings
+    batch_size = settings.count("batch_size") or 1
+    if length := settings.count("seq_len"):
+        yield from _forward_tensors(job, model, batch_size, length, weight=STRONG)
+        if not job.trains:
+            final_length = length + (settings.count("new_tokens") or 0)
+            yield from _kv_tensors(model, batch_size, final_length)
+    if step_tokens := settings.count("step_tokens"):
+        yield from _forward_tensors(job, model, 1, step_tokens, weight=STRONG)
+    if num_sequences := settings.count("sequences"):
+        axes = [_Axis(num_sequences, "sequences"), _Axis(model.vocabulary, "words")]
+        yield _Candidate(Cause.LOGITS, "the logits", axes, STRONG)
+
+
+def _tensors_of_likely_batches(
+    job: FailedJob, model: Dimensions, allocation: FailedAllocation
+) -> list[_Candidate]:
+    """Return the tensors for typical batch sizes and lengths.
+
+    Where the traceback names the tensor, it returns only that one, and also tries the length that
+    the allocation's size implies.
+    """
+    stated_batch_size = job.settings.count("batch_size")
+    batch_sizes = [stated_batch_size] if stated_batch_size else _TYPICAL_BATCH_SIZES
+    lengths = sorted(_TYPICAL_LENGTHS, reverse=True)
+    if model.context:
+        lengths = [length for length in lengths if length <= model.context]
+    candidates: list[_Candidate] = []
+    for batch_size in batch_sizes:
+        for length in lengths:
+            candidates += _forward_tensors(job, model, batch_size, length, weight=WEAK)
+
+    batch_size = stated_batch_size or 1
+    is_upcast = job.mentions(r"float32\)|\.float\(|cross_entropy")
+    value_bytes = 4 if is_upcast else job.value_bytes
+    values_per_row = allocation.num_bytes // batch_size // value_bytes
+    if job.site is SiteKind.SCORES:
+        cause = Cause.ATTENTION_SCORES
+        implied_length = isqrt(values_per_row // max(1, model.heads))
+    elif job.site is SiteKind.LOGITS:
+        cause = Cause.LOGITS
+        implied_length = values_per_row // model.vocabulary
+    else:
+        return candidates
+    candidates += _forward_tensors(job, model, batch_size, implied_length, weight=WEAK)
+    return [candidate for candidate in candidates if candidate.cause is cause]
+
+
+def _forward_tensors(
+    job: FailedJob, model: Dimensions, batch_size: int, length: int, *, weight: float
+) -> Iterator[_Candidate]:
+    """Yield the large tensors that a forward step makes on one GPU."""
+    tensor_ranks = job.settings.count("tensor_ranks") or 1
+    batch = _Axis(batch_size)
+    tokens = _Axis(length, "tokens")
+
+    scores = [batch, _Axis(model.heads // tensor_ranks, "heads"), _Axis(length), _Axis(length)]
+    yield _Candidate(Cause.ATTENTION_SCORES, "the attention scores", scores, weight)
+    logits = [batch, tokens, _Axis(model.vocabulary, "words")]
+    yield _Candidate(Cause.LOGITS, "the logits", logits, weight)
+
+    mlp_widths = [model.ffn]
+    if model.is_gated:  # The gate and the up projection may be computed together.
+        mlp_widths.append(2 * model.ffn)
+    for width in mlp_widths:
+        activations = [batch, tokens, _Axis(width // tensor_ranks, "wide")]
+        yield _Candidate(Cause.ACTIVATIONS, "an MLP's activations", activations, weight)
+    hidden_states = [batch, tokens, _Axis(model.hidden, "wide")]
+    yield _Candidate(Cause.ACTIVATIONS, "the hidden states", hidden_states, weight)
+
+
+def _kv_tensors(model: Dimensions, batch_size: int, length: int) -> Iterator[_Candidate]:
+    keys = [
+        _Axis(batch_size),
+        _Axis(length, "tokens"),
+        _Axis(model.kv_heads, "heads"),
+        _Axis(model.head_dim),
     ]
-    rows, size = (
-        stated_rows or 1,
-        4 if job.mentions(r"float32\)|\.float\(|cross_entropy") else job.value_bytes,
-    )
-    values = request.num_bytes // rows // size
-    lengths = {
-        SiteKind.SCORES: isqrt(values // max(1, model.heads)),
-        SiteKind.LOGITS: values // model.vocabulary,
-    }
-    if job.site in lengths:
-        cause = Cause.LOGITS if job.site is SiteKind.LOGITS else Cause.ATTENTION_SCORES
-        shapes += _of_a_pass(job, model, rows, lengths[job.site], WEAK)
-        shapes = [shape for shape in shapes if shape.cause is cause]
-    yield from (shape._replace(name=f"which would be {shape.name}") for shape in shapes)
+    yield _Candidate(Cause.KV_CACHE, "one layer's keys", keys, STRONG)
+    whole_cache = [_Axis(model.layers, "layers"), _Axis(2), *keys]
+    yield _Candidate(Cause.KV_CACHE, "the KV cache", whole_cache, STRONG)
 
 
-def _of_a_pass(
-    job: FailedJob, model: Dimensions, rows: int, length: int, weight: float
-) -> Iterator[_Shape]:
-    shares, tokens = job.settings.count("split") or 1, ((rows, ""), (length, " tokens"))
-    scores = (rows, ""), (model.heads // shares, " heads"), (length, ""), (length, "")
-    yield _Shape(Cause.ATTENTION_SCORES, "the attention scores", scores, weight)
-    yield _Shape(Cause.LOGITS, "the logits", (*tokens, (model.vocabulary, " words")), weight)
-    for width in (model.ffn, *[2 * model.ffn] * model.is_gated):
-        yield _Shape(
-            Cause.ACTIVATIONS, "an MLP's activations", (*tokens, (width // shares, " wide")), weight
-        )
-    yield _Shape(Cause.ACTIVATIONS, "the hidden states", (*tokens, (model.hidden, " wide")), weight)
-
-
-def _caches(
-    job: FailedJob, model: Dimensions, rows: int, length: int, weight: float
-) -> Iterator[_Shape]:
-    if not job.trains:
-        keys = (rows, ""), (length, " tokens"), (model.kv_heads, " heads"), (model.head_dim, "")
-        yield _Shape(Cause.KV_CACHE, "one layer's keys", keys, weight)
-        yield _Shape(
-            Cause.KV_CACHE, "the KV cache", ((model.layers, " layers"), (2, ""), *keys), weight
-        )
-
-
-def _of_any_model(job: FailedJob, request: FailedAllocation) -> Iterator[_Shape]:
-    """Vocabularies are few and odd, so logits can be told with no model."""
-    if request.num_bytes < GiB // 2:
+def _logits_of_any_model(job: FailedJob, allocation: FailedAllocation) -> Iterator[_Candidate]:
+    """Yield logits for each known vocabulary. Those are few and odd, so they need no model."""
+    if allocation.num_bytes < _MIN_TELLING_BYTES_WITHOUT_MODEL:
         return
-    vocabularies = Counter(
-        known.dimensions().vocabulary for name in known_names() if (known := find_model(name))
-    )
-    rows, length = job.settings.count("rows") or 1, job.settings.count("seq_len")
-    for tokens, (vocabulary, _) in product(
-        [rows * length] if length else _TYPICAL_LENGTHS, vocabularies.most_common()
-    ):
-        factors = (tokens, " tokens"), (vocabulary, " words")
-        yield _Shape(
-            Cause.LOGITS, "which would be the logits for a common vocabulary", factors, WEAK
-        )
+    token_counts = _TYPICAL_LENGTHS
+    if length := job.settings.count("seq_len"):
+        token_counts = [(job.settings.count("batch_size") or 1) * length]
+
+    vocabularies = _known_vocabularies()
+    description = "which would be the logits for a common vocabulary"
+    for num_tokens in token_counts:
+        for vocabulary in vocabularies:
+            axes = [_Axis(num_tokens, "tokens"), _Axis(vocabulary, "words")]
+            yield _Candidate(Cause.LOGITS, description, axes, WEAK)
+
+
+def _known_vocabularies() -> list[int]:
+    """Return the sizes of the catalog's vocabularies, from the most common."""
+    models = filter(None, map(find_model, known_names()))
+    counts = Counter(model.dimensions().vocabulary for model in models)
+    return [vocabulary for vocabulary, _ in counts.most_common()]

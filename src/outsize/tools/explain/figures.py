@@ -1,100 +1,158 @@
-"""The numbers in an allocator's message."""
+"""Reads the numbers in an allocator's message. All the text here is squeezed (see `lines.py`)."""
 
 from dataclasses import dataclass
 
 from outsize.tools.explain.lines import phrase
-from outsize.utils.units import GiB, MiB
+from outsize.utils.units import GiB, KiB, MiB
 
-SIZE = r"(-?\d{1,18}(?:\.\d{1,9})?) (bytes|[kmgt]i?b)"
-_CONTEXT_BYTES = 3 * GiB // 4
-_ABSURD_BYTES = 1 << 60  # WSL reports 2^64 bytes for what it cannot count
+# A number and its unit, as two groups.
+_SIZE = r"(-?\d{1,18}(?:\.\d{1,9})?) (bytes|[kmgt]i?b)"
+
+# What CUDA itself is taken to hold in a process, where the message does not say.
+_CUDA_CONTEXT_BYTES = 3 * GiB // 4
+
+# WSL reports 2^64 bytes for what it cannot count.
+_ABSURD_BYTES = 1 << 60
+
+# ggml pads a buffer by up to this much.
+GGML_PADDING_BYTES = 4 * KiB
+
+# PyTorch asks the driver for multiples of this.
+_SEGMENT_ROUNDING_BYTES = 2 * MiB
 
 
 def to_bytes(number: str, unit: str) -> int:
-    """PyTorch and the kernel write GB and kB for binary units."""
-    return int(float(number) * (1 << 10 * "bkmgt".index(unit[0])))
+    """Convert a size to bytes. Every unit is binary, as PyTorch's GB and the kernel's kB are."""
+    unit_bytes: int = 1024 ** "bkmgt".index(unit[0])
+    return int(float(number) * unit_bytes)
 
 
 def find_size(text: str, *patterns: str) -> int | None:
-    """The size at the {} of the first pattern that squeezed `text` has."""
+    """Return the size at the {} of the first pattern that `text` has, unless it is absurd."""
     for pattern in patterns:
-        if match := phrase(pattern.replace("{}", SIZE)).search(text):
-            size = to_bytes(match[1], match[2])
-            return size if size < _ABSURD_BYTES else None
+        if match := phrase(pattern.replace("{}", _SIZE)).search(text):
+            num_bytes = to_bytes(match[1], match[2])
+            return num_bytes if num_bytes < _ABSURD_BYTES else None
     return None
 
 
 def find_count(text: str, pattern: str) -> int | None:
+    """Return the integer at the {} of `pattern`, if `text` has it."""
     match = phrase(pattern.replace("{}", r"(\d{1,18})")).search(text)
     return int(match[1]) if match else None
 
 
 @dataclass(frozen=True)
 class FailedAllocation:
-    """The allocation that failed. Its message is rounded, so its true size is only known to lie in a range."""
+    """The allocation that failed. Its message is rounded, so its tensor's size is only a range."""
 
     num_bytes: int
+    """The size that the message states."""
     min_bytes: int
     max_bytes: int
 
     def could_be(self, num_bytes: int) -> bool:
+        """Return whether a tensor of `num_bytes` would have given this message."""
         return self.min_bytes <= num_bytes <= self.max_bytes
 
 
-def read_request(text: str) -> FailedAllocation | None:
-    if exact := find_count(text, r"(?:of size|allocate|mmap) {} (?:bytes|(?![\d.]|[kmgt]i?b))"):
-        return FailedAllocation(exact, exact - 4096, exact)  # ggml pads its buffers
-    match = phrase(rf"(?:to allocate|allocating|requested :) {SIZE}").search(text)
-    if not match or (size := to_bytes(match[1], match[2])) <= 0:
+def read_failed_allocation(message: str) -> FailedAllocation | None:
+    """Return the allocation that an allocator's message reports, if it gives a size."""
+    exact_bytes = find_count(message, r"(?:of size|allocate|mmap) {} (?:bytes|(?![\d.]|[kmgt]i?b))")
+    if exact_bytes:
+        return FailedAllocation(exact_bytes, exact_bytes - GGML_PADDING_BYTES, exact_bytes)
+
+    match = phrase(rf"(?:to allocate|allocating|requested :) {_SIZE}").search(message)
+    if not match:
         return None
-    error = 0 if match[2] == "mib" and size % MiB == 0 else to_bytes("0.005", match[2])
+    number, unit = match.groups()
+    num_bytes = to_bytes(number, unit)
+    if num_bytes <= 0:
+        return None
+    # The message rounds to two decimals, which loses nothing of a whole number of MiB.
+    is_exact = unit == "mib" and num_bytes % MiB == 0
+    error_bytes = 0 if is_exact else to_bytes("0.005", unit)
     return FailedAllocation(
-        size, size - error - 2 * MiB + 1, size + error
-    )  # PyTorch asks the driver for multiples of 2 MiB
+        num_bytes=num_bytes,
+        min_bytes=num_bytes - error_bytes - _SEGMENT_ROUNDING_BYTES + 1,
+        max_bytes=num_bytes + error_bytes,
+    )
 
 
 @dataclass(frozen=True)
 class GpuSnapshot:
-    """A GPU's memory, as the allocator saw it."""
+    """A GPU's memory, as PyTorch's allocator saw it at the failure."""
 
     total_bytes: int
     free_bytes: int
     allocated_bytes: int
+    """What this process's tensors held."""
     idle_bytes: int
-    """Reserved by PyTorch, and in no tensor."""
+    """What PyTorch had reserved, but was in no tensor."""
     others_bytes: int
-    """Held outside this process's allocator and context."""
-    names_others: bool
+    """What was held outside this process's allocator and CUDA context."""
+    others_are_stated: bool
+    """Whether the message gives this process's total, so that `others_bytes` is no estimate."""
     allowed_bytes: int | None
+    """The limit that the process had set for itself, if any."""
 
 
-def read_card(text: str) -> GpuSnapshot | None:
-    text = "triedtoallocate".join(
-        text.split("triedtoallocate")[:2]
-    )  # without the next rank's message
-    total = find_size(
-        text, "total capaci?ty of {}", "{} total capaci?ty", "max allowed: {}", "device limit : {}"
+def read_gpu_snapshot(message: str) -> GpuSnapshot | None:
+    """Return the figures in any version of PyTorch's message, if it has the essential ones."""
+    message = _without_later_failures(message)
+    total_bytes = find_size(
+        message,
+        "total capaci?ty of {}",  # Some versions misspell it.
+        "{} total capaci?ty",
+        "max allowed: {}",
+        "device limit : {}",
     )
-    allocated = find_size(
-        text, "{} (?:already allocated|is allocated by)", "(?:mps|currently) allocated : {}"
+    allocated_bytes = find_size(
+        message, "{} (?:already allocated|is allocated by)", "(?:mps|currently) allocated : {}"
     )
-    if not total or allocated is None:
+    if not total_bytes or allocated_bytes is None:
         return None
-    reserved = find_size(text, "{} reserved in total") or allocated
-    idle = find_size(text, "{} is reserved by", "{} cached") or max(0, reserved - allocated)
-    free = find_size(text, "{} (?:is )?free", r"free \(according to cuda\): {}")
-    if free is None:
-        free = max(0, total - allocated - idle - (find_size(text, "other allocations: {}") or 0))
-    listed = [to_bytes(*size) for size in phrase(rf"process \d+ has {SIZE}").findall(text)]
-    listed = [size for size in listed if size <= total]
-    # In a container, the process appears under its host's number, as the least that holds all it has reserved.
-    listed.append(find_size(text, "this process has {}") or 0)
-    own = (
-        listed[-1]
-        if listed[-1] >= allocated
-        else min((n for n in listed if n >= allocated + idle), default=None)
-    )
-    others = total - free - (own or allocated + idle + _CONTEXT_BYTES)
+
+    idle_bytes = find_size(message, "{} is reserved by", "{} cached")
+    if not idle_bytes:
+        stated_reserved_bytes = find_size(message, "{} reserved in total") or allocated_bytes
+        idle_bytes = max(0, stated_reserved_bytes - allocated_bytes)
+    reserved_bytes = allocated_bytes + idle_bytes
+
+    free_bytes = find_size(message, "{} (?:is )?free", r"free \(according to cuda\): {}")
+    if free_bytes is None:
+        other_allocations_bytes = find_size(message, "other allocations: {}") or 0
+        free_bytes = max(0, total_bytes - reserved_bytes - other_allocations_bytes)
+
+    stated_own_bytes = _find_own_bytes(message, allocated_bytes, reserved_bytes, total_bytes)
+    own_bytes = stated_own_bytes or reserved_bytes + _CUDA_CONTEXT_BYTES
+
     return GpuSnapshot(
-        total, free, allocated, idle, max(0, others), own is not None, find_size(text, "{} allowed")
+        total_bytes=total_bytes,
+        free_bytes=free_bytes,
+        allocated_bytes=allocated_bytes,
+        idle_bytes=idle_bytes,
+        others_bytes=max(0, total_bytes - free_bytes - own_bytes),
+        others_are_stated=stated_own_bytes is not None,
+        allowed_bytes=find_size(message, "{} allowed"),
     )
+
+
+def _without_later_failures(message: str) -> str:
+    """Cut the text where the next rank's message begins."""
+    marker = "triedtoallocate"
+    return marker.join(message.split(marker)[:2])
+
+
+def _find_own_bytes(
+    message: str, allocated_bytes: int, reserved_bytes: int, total_bytes: int
+) -> int | None:
+    """Return all that this process held on the GPU, if the message says."""
+    stated_bytes = find_size(message, "this process has {}") or 0
+    if stated_bytes >= allocated_bytes:
+        return stated_bytes
+    # In a container, the process is listed under its number on the host. It is the smallest that
+    # holds all that PyTorch has reserved.
+    listed = phrase(rf"process \d+ has {_SIZE}").findall(message)
+    sizes = [to_bytes(number, unit) for number, unit in listed]
+    return min((size for size in sizes if reserved_bytes <= size <= total_bytes), default=None)

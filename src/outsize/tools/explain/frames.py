@@ -1,14 +1,17 @@
-"""Where in the program it died, by its traceback."""
+"""Works out from a traceback what the program was doing when it died."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 
 from outsize.tools.explain.excerpt import Excerpt
-from outsize.tools.explain.lines import phrase, squeezed
+from outsize.tools.explain.lines import any_of, phrase, squeeze
 
 
 class SiteKind(Enum):
+    """What a program was doing. Each value completes "The traceback ends in ..."."""
+
     LOAD = "loading the model"
     SAVE = "gathering the weights to save them"
     OPTIMIZER = "the optimizer"
@@ -20,129 +23,195 @@ class SiteKind(Enum):
     FORWARD = "the forward pass"
 
 
-# The first that a frame matches is its site.
-_SITES = {
-    SiteKind.LOGITS: r"logits|lm_head|cross_?entropy|log_softmax|logprobs|log_probs|logps|sampler\.py|dummy_sampler"
-    r"|loss_fct|loss_utils|warming up sampler",
-    SiteKind.KV: r"kv_?cache|cache_engine|_gpu_cache|initialize_cache|init_cache|cache_utils|key_cache|layer_past"
-    r"|past_key_values?[\[.]|memory_pool\.py|cat\(\W*past_",
-    SiteKind.SCORES: r"softmax|att(n|ention)_(weights|scores|probs)|scaled_dot_product|eager_attention|baddbmm|causal_mask"
-    r"|_attn_mask|attn_mask_utils|scores =|matmul\(q",
-    SiteKind.OPTIMIZER: r"exp_avg|optim(izer)?[._]?step|/optim/|adamw?\.py|_init_group|initialize_optimizer"
-    r"|_configure_\w{0,9}optimizer|(_optim|_optimizer|stage3|stage_1_and_2)\.py.{0,20}in (step|__init__)",
-    SiteKind.SAVE: r"(?<!load_)(?<!from_)state_dict\(\)|state_dict_hook|save_model|save_pretrained|save_checkpoint"
-    r"|in state_dict|\W save$",
-    SiteKind.LOAD: r"from_pretrained|load_(model|weights|state_dict|checkpoint|pretrained)|create_weights|get_model"
-    r"|model_loader|set_module_tensor|in _apply|in convert|parameter\(|model\.(to|cuda|half)\(|torch\.load"
-    r"|loading (the )?(model|weights|checkpoint shards)|process_weights|\W load$",
+# A frame is of the first kind whose pattern it matches.
+_SITE_PATTERNS = {
+    SiteKind.LOGITS: any_of(
+        r"logits|lm_head|logprobs|log_probs|logps",
+        r"cross_?entropy|log_softmax|loss_fct|loss_utils",
+        r"sampler\.py|dummy_sampler|warming up sampler",
+    ),
+    SiteKind.KV: any_of(
+        r"kv_?cache|cache_engine|_gpu_cache|initialize_cache|init_cache|memory_pool\.py",
+        r"cache_utils|key_cache|layer_past|past_key_values?[\[.]|cat\(\W*past_",
+    ),
+    SiteKind.SCORES: any_of(
+        r"softmax|att(n|ention)_(weights|scores|probs)|scores =",
+        r"scaled_dot_product|eager_attention|baddbmm|matmul\(q",
+        r"causal_mask|_attn_mask|attn_mask_utils",
+    ),
+    SiteKind.OPTIMIZER: any_of(
+        r"exp_avg|optim(izer)?[._]?step|/optim/|adamw?\.py|_init_group",
+        r"initialize_optimizer|_configure_\w{0,9}optimizer",
+        r"(_optim|_optimizer|stage3|stage_1_and_2)\.py.{0,20}in (step|__init__)",
+    ),
+    SiteKind.SAVE: any_of(
+        r"(?<!load_)(?<!from_)state_dict\(\)|state_dict_hook|in state_dict",
+        r"save_model|save_pretrained|save_checkpoint|\W save$",
+    ),
+    SiteKind.LOAD: any_of(
+        r"from_pretrained|load_(model|weights|state_dict|checkpoint|pretrained)|torch\.load",
+        r"create_weights|get_model|model_loader|process_weights",
+        r"set_module_tensor|in _apply|in convert|parameter\(|model\.(to|cuda|half)\(",
+        r"loading (the )?(model|weights|checkpoint shards)|\W load$",
+    ),
     SiteKind.GRAPHS: r"capture_model|\.capture\(|graph_capture",
     SiteKind.BACKWARD: r"backward",
     SiteKind.FORWARD: r"forward|prefill",
 }
-_PATTERNS = {site: phrase(pattern) for site, pattern in _SITES.items()}
+_SITE_PHRASES = {kind: phrase(pattern) for kind, pattern in _SITE_PATTERNS.items()}
+
+# The first line of a frame, as Python, rich and IPython print it.
 _FRAME_START = re.compile(r"""File ["']|\.py(?::\d+)? in |Cell In|File \S{1,300}:\d""")
+
+# Frames that only pass a call along.
 _PLUMBING = phrase(
-    r"torch/(nn/modules/(module|linear)|utils/_|_dynamo|_ops|_tensor)|accelerate/hooks|call_impl"
+    any_of(
+        r"torch/(nn/modules/(module|linear)|utils/_|_dynamo|_ops|_tensor)",
+        r"accelerate/hooks",
+        r"call_impl",
+    )
 )
 _EXCEPTION = re.compile(r"(?:\w+\.)*(\w*(?:Error|Exception|Interrupt))(?::|$)")
-# These report another process's end.
-_ECHO = re.compile(
-    r"(?i)memory|childfailed|calledprocess|processexited|signal|sigkill|killed|died|nccl|gloo|connection|broken ?pipe"
-    r"|eof|timed? ?out|actor|initialization failed|failed to start|dead|cancelled|exited|bus error"
+
+# Exceptions that speak of memory, or only report the end of another process.
+_MEMORY_OR_ECHO = re.compile(
+    any_of(
+        r"memory",
+        r"childfailed|calledprocess|processexited|signal|sigkill|killed|died|dead|exited|bus error",
+        r"nccl|gloo|connection|broken ?pipe|eof|timed? ?out",
+        r"actor|initialization failed|failed to start|cancelled",
+    ),
+    re.IGNORECASE,
 )
-_MAX_LINES, _LOOSE_LINES, _INNER_FRAMES, _LINE_CHARACTERS = 300, 6, 3, 500
+
+# How far back from the failure a traceback is looked for, in one rank's lines.
+_MAX_TRACEBACK_LINES = 300
+# How many ranks' lines may be mixed in with it.
+_MAX_INTERLEAVED_RANKS = 8
+# How many lines count as just before the failure.
+_NUM_LAST_LINES = 6
+# How many of the innermost frames can name the tensor.
+_NUM_INNER_FRAMES = 3
+
+_MAX_LINE_CHARACTERS = 500
+_MAX_QUOTED_CHARACTERS = 200
 
 
 @dataclass(frozen=True)
 class CrashSite:
-    site: SiteKind
+    """What the program was doing when it died."""
+
+    kind: SiteKind
     is_traced: bool
-    """Otherwise it is only what the log last spoke of."""
+    """Whether a traceback shows it. Otherwise it is only what the log last spoke of."""
 
 
-def find_place(excerpt: Excerpt) -> CrashSite | None:
-    near = excerpt.before[-8 * _MAX_LINES :]
-    sources = [line.source for line in near if _FRAME_START.search(line.text)]
-    own = excerpt.after[0].source if excerpt.after else ""
-    source = own if own in sources or not sources else sources[-1]  # ranks fail alike
-    lines = [line.text for line in near if line.source == source][-_MAX_LINES:]
-    start = max((n for n, line in enumerate(lines) if "Traceback (most" in line), default=0)
-    # A traceback that ends in an exception of its own is an earlier one's.
-    start = max(
-        (
-            n + 1
-            for n, line in enumerate(lines[:-_LOOSE_LINES])
-            if n > start and _EXCEPTION.match(line)
-        ),
-        default=start,
-    )
-    if frames := _frames(lines[start:]):
-        site = _traced_site(frames)
-        return site and CrashSite(site, is_traced=True)
-    loose = [
-        line.text
-        for line in excerpt.before[-_LOOSE_LINES:]
-        if "--" not in line.text and line.text.count("=") < 2
-    ]
-    site = next(
-        filter(
-            None, (_site_of(squeezed(f":{line[-_LINE_CHARACTERS:]}")) for line in reversed(loose))
-        ),
-        None,
-    )
-    return site and CrashSite(site, is_traced=False)
+def find_crash_site(excerpt: Excerpt) -> CrashSite | None:
+    """Return the site that the traceback shows or, with no traceback, that the last lines do."""
+    frames = _split_frames(_last_traceback(_lines_of_traced_rank(excerpt)))
+    kind = _site_of_traceback(frames) if frames else _site_of_last_lines(excerpt)
+    return CrashSite(kind, is_traced=bool(frames)) if kind else None
 
 
-def _frames(lines: list[str]) -> list[str]:
-    """Each with its line of code, from the innermost out."""
+def find_other_error(excerpt: Excerpt) -> str | None:
+    """Return the first exception near the end that is not about memory or another process."""
+    for line in excerpt.before[-_MAX_TRACEBACK_LINES:]:
+        is_exception = _EXCEPTION.match(line.text)
+        if is_exception and not _MEMORY_OR_ECHO.search(line.text[:_MAX_LINE_CHARACTERS]):
+            return line.text[:_MAX_QUOTED_CHARACTERS]
+    return None
+
+
+def _lines_of_traced_rank(excerpt: Excerpt) -> list[str]:
+    """Return the failed rank's lines before the failure.
+
+    If only other ranks have a traceback, it returns the last one's lines, since ranks fail alike.
+    """
+    recent = excerpt.before[-_MAX_INTERLEAVED_RANKS * _MAX_TRACEBACK_LINES :]
+    traced_sources = [line.source for line in recent if _FRAME_START.search(line.text)]
+    source = excerpt.after[0].source if excerpt.after else ""
+    if traced_sources and source not in traced_sources:
+        source = traced_sources[-1]
+    return [line.text for line in recent if line.source == source][-_MAX_TRACEBACK_LINES:]
+
+
+def _last_traceback(lines: Sequence[str]) -> Sequence[str]:
+    """Return the lines from the start of the last traceback that leads to the failure."""
+    headers = [index for index, line in enumerate(lines) if "Traceback (most" in line]
+    header = max(headers, default=0)
+    start = header
+    # A traceback that ends in an exception of its own, well before the failure, is an earlier one.
+    for index in range(header + 1, len(lines) - _NUM_LAST_LINES):
+        if _EXCEPTION.match(lines[index]):
+            start = index + 1
+    return lines[start:]
+
+
+def _split_frames(lines: Sequence[str]) -> list[str]:
+    """Return the squeezed text of each frame with its line of code, from the innermost out."""
     frames: list[str] = []
     for line in lines:
         if _FRAME_START.search(line):
             frames.append("")
         if frames:
-            frames[-1] += squeezed(line[-_LINE_CHARACTERS:])
+            frames[-1] += squeeze(line[-_MAX_LINE_CHARACTERS:])
     return frames[::-1]
 
 
-def _site_of(frame: str) -> SiteKind | None:
-    return next((site for site, pattern in _PATTERNS.items() if pattern.search(frame)), None)
+def _site_of(squeezed_text: str) -> SiteKind | None:
+    for kind, pattern in _SITE_PHRASES.items():
+        if pattern.search(squeezed_text):
+            return kind
+    return None
 
 
-def _traced_site(frames: list[str]) -> SiteKind | None:
-    """A tensor is named only by the innermost frames, since outer ones pass masks and caches along. A phase, by any."""
+def _site_of_last_lines(excerpt: Excerpt) -> SiteKind | None:
+    """Return what the log last spoke of, leaving out commands and lists of settings."""
+    for line in reversed(excerpt.before[-_NUM_LAST_LINES:]):
+        if "--" in line.text or line.text.count("=") >= 2:
+            continue
+        # Patterns that need a boundary before a word find one in the colon.
+        if kind := _site_of(squeeze(f":{line.text[-_MAX_LINE_CHARACTERS:]}")):
+            return kind
+    return None
+
+
+def _site_of_traceback(frames: Sequence[str]) -> SiteKind | None:
+    """Return the tensor that the innermost frames name, or else the phase that any frame does.
+
+    Outer frames cannot name a tensor, since they pass masks and caches along.
+    """
     sites = [_site_of(frame) for frame in frames]
-    inner = [
+    own_sites = [
         site for site, frame in zip(sites, frames, strict=True) if not _PLUMBING.search(frame)
-    ][:_INNER_FRAMES]
-    is_computing = any("inforward" in frame for frame in frames)
-    if (
-        SiteKind.LOAD in sites
-        and not is_computing
-        and not {SiteKind.KV, SiteKind.OPTIMIZER} & set(inner)
-    ):
+    ]
+    inner_sites = own_sites[:_NUM_INNER_FRAMES]
+    is_in_forward = any("inforward" in frame for frame in frames)
+
+    makes_state = SiteKind.KV in inner_sites or SiteKind.OPTIMIZER in inner_sites
+    if SiteKind.LOAD in sites and not is_in_forward and not makes_state:
         return SiteKind.LOAD
-    if SiteKind.SCORES in inner[:1] and SiteKind.LOGITS in inner:  # the sampler has a softmax too
-        return SiteKind.LOGITS
-    for site in inner:
+    return _named_tensor(inner_sites) or _phase(sites, is_in_forward=is_in_forward)
+
+
+def _named_tensor(inner_sites: Sequence[SiteKind | None]) -> SiteKind | None:
+    if SiteKind.LOGITS in inner_sites and inner_sites[0] is SiteKind.SCORES:
+        return SiteKind.LOGITS  # The sampler has a softmax too.
+    for site in inner_sites:
         if site in (SiteKind.LOGITS, SiteKind.KV, SiteKind.SCORES):
             return site
         if site is SiteKind.FORWARD:
             break
-    phases = (
-        SiteKind.GRAPHS,
-        *[SiteKind.SAVE, SiteKind.KV, SiteKind.OPTIMIZER] * (not is_computing),
-        SiteKind.FORWARD,
-    )
-    if SiteKind.BACKWARD in sites:
-        return SiteKind.BACKWARD
-    return next(
-        (site for site in phases if site in sites), SiteKind.FORWARD if is_computing else None
-    )
+    return None
 
 
-def other_error(excerpt: Excerpt) -> str | None:
-    """The first exception near the end that neither speaks of memory nor echoes another process's end."""
-    errors = (line.text for line in excerpt.before[-_MAX_LINES:] if _EXCEPTION.match(line.text))
-    return next(
-        (error[:200] for error in errors if not _ECHO.search(error[:_LINE_CHARACTERS])), None
-    )
+def _phase(sites: Sequence[SiteKind | None], *, is_in_forward: bool) -> SiteKind | None:
+    for phase in (SiteKind.BACKWARD, SiteKind.GRAPHS):
+        if phase in sites:
+            return phase
+    if is_in_forward:
+        return SiteKind.FORWARD
+    for phase in (SiteKind.SAVE, SiteKind.KV, SiteKind.OPTIMIZER, SiteKind.FORWARD):
+        if phase in sites:
+            return phase
+    return None

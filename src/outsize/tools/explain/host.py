@@ -1,110 +1,135 @@
-"""What filled a host's RAM, or killed a process."""
+"""Finds what filled a host's RAM, or what else killed a process."""
 
 from collections.abc import Iterator
 
-from outsize.tools.explain.factors import factor_clues
+from outsize.tools.explain.factors import shape_evidence
 from outsize.tools.explain.failed_job import FailedJob
 from outsize.tools.explain.figures import find_size
-from outsize.tools.explain.frames import SiteKind, other_error
-from outsize.tools.explain.gpu import site_clues
+from outsize.tools.explain.frames import SiteKind, find_other_error
+from outsize.tools.explain.gpu import site_evidence
+from outsize.tools.explain.lines import any_of
 from outsize.tools.explain.messages import MessageKind
 from outsize.tools.explain.verdict import FAIR, PROOF, STRONG, WEAK, Cause, Evidence
 from outsize.utils.units import GiB, format_size
 
-_STEPPED = r"\W(loss|train_loss)\W{1,3}\d|(iter|step) \d+\W{1,3}loss"
-_STOPPED = r"due to (time limit|preemption)|forcefully exiting via|oomkilled\W{1,3}false|liveness probe failed"
-_TYPICAL_RAM_BYTES = 64 * GiB  # for each rank
-_TENSORS = Cause.KV_CACHE, Cause.ATTENTION_SCORES, Cause.LOGITS
+_FINISHED_A_STEP = r"\W(loss|train_loss)\W{1,3}\d|(iter|step) \d+\W{1,3}loss"
+_STOPPED_ON_PURPOSE = any_of(
+    r"due to (time limit|preemption)",
+    r"forcefully exiting via",
+    r"oomkilled\W{1,3}false",
+    r"liveness probe failed",
+)
+_TENSOR_CAUSES = (Cause.KV_CACHE, Cause.ATTENTION_SCORES, Cause.LOGITS)
+
+# Weights that take more than this share of a host's RAM are taken to fill it.
+_MAX_RAM_SHARE = 0.8
+
+# What is assumed where the log does not give the size of the RAM.
+_TYPICAL_RAM_BYTES_PER_RANK = 64 * GiB
+_LARGE_RAM_BYTES = 128 * GiB
 
 
-def host_clues(job: FailedJob) -> list[Evidence]:
-    # What a log last spoke of says little of RAM, unless it was a cache that is made all at once.
-    sites = (
-        site_clues(job) if job.place and (job.place.is_traced or job.site is SiteKind.KV) else ()
-    )
-    # The first clue says that RAM ran out, and these say what took it, so each stands on the first.
-    takers = [
-        *_copies(job),
-        *(clue for clue in (*sites, *factor_clues(job)) if clue.cause in _TENSORS),
-    ]
-    first = _shortage(job, is_sure=not takers)
-    raised = [
-        clue._replace(weight=clue.weight + WEAK) if clue.weight >= FAIR else clue for clue in takers
-    ]
-    return [first, *raised, *_stopped(job), *_too_large(job)]
+def host_evidence(job: FailedJob) -> list[Evidence]:
+    """Return all the evidence for a job that was refused RAM, or was killed."""
+    consumers = [*_duplicate_loads(job), *_large_tensors(job)]
+    evidence = [_shortage(job, has_consumers=bool(consumers))]
+    # The shortage shows that RAM ran out and the consumers show what took it, so it supports them.
+    for item in consumers:
+        support = WEAK if item.weight >= FAIR else 0
+        evidence.append(item._replace(weight=item.weight + support))
+    evidence += _other_reasons_to_kill(job)
+    evidence += _too_large_for_ram(job)
+    return evidence
 
 
-def _shortage(job: FailedJob, *, is_sure: bool) -> Evidence:
-    if job.kind is MessageKind.OOM_KILLER:
-        held = find_size(job.excerpt.squeezed, "anon-rss: {}")
-        evidence = "The process was killed for lack of host RAM" + (
-            f", holding {format_size(held)}." if held else "."
-        )
+def _shortage(job: FailedJob, *, has_consumers: bool) -> Evidence:
+    """Return what the message itself shows. It is not proof if a more exact cause is in sight."""
+    if job.message_kind is MessageKind.OOM_KILLER:
+        text = "The process was killed for lack of host RAM"
+        held_bytes = find_size(job.excerpt.squeezed, "anon-rss: {}")
+        text += f", holding {format_size(held_bytes)}." if held_bytes else "."
         if job.mentions("memory cgroup|constraint_memcg|oomkilled|slurm"):
-            evidence += " The limit was its container's or its job's, not the machine's."
-        return Evidence(Cause.HOST_RAM, PROOF if is_sure else STRONG, evidence)
-    if job.kind is MessageKind.CPU_ALLOCATOR:
-        size = f" {format_size(job.request.num_bytes)} of" if job.request else ""
-        return Evidence(
-            Cause.HOST_RAM,
-            STRONG,
-            f"The system refused{size} host RAM. No GPU's memory is involved.",
-        )
-    evidence = "It was killed by signal 9 (exit code -9 or 137), as the kernel does when host RAM runs out."
-    return Evidence(Cause.HOST_RAM, FAIR, f"{evidence} A full GPU raises an error instead.")
+            text += " The limit was its container's or its job's, not the machine's."
+        return Evidence(Cause.HOST_RAM, STRONG if has_consumers else PROOF, text)
+
+    if job.message_kind is MessageKind.CPU_ALLOCATOR:
+        amount = f"{format_size(job.allocation.num_bytes)} of " if job.allocation else ""
+        text = f"The system refused {amount}host RAM. No GPU's memory is involved."
+        return Evidence(Cause.HOST_RAM, STRONG, text)
+
+    text = (
+        "It was killed by signal 9 (exit code -9 or 137), as the kernel does when host RAM runs "
+        "out. A full GPU raises an error instead."
+    )
+    return Evidence(Cause.HOST_RAM, FAIR, text)
 
 
-def _copies(job: FailedJob) -> Iterator[Evidence]:
-    """Unless told otherwise, each rank builds the whole model in RAM, and only then keeps its share."""
-    ranks = job.local_ranks
-    if ranks < 2 or job.mentions(_STEPPED) or job.site not in (None, SiteKind.LOAD):
+def _large_tensors(job: FailedJob) -> list[Evidence]:
+    """Return evidence that a tensor which grows with the tokens took the RAM."""
+    evidence: list[Evidence] = []
+    # What a log last spoke of says little about RAM, unless it is a cache, which is made at once.
+    if job.crash_site and (job.crash_site.is_traced or job.site is SiteKind.KV):
+        evidence += site_evidence(job)
+    evidence += shape_evidence(job)
+    return [item for item in evidence if item.cause in _TENSOR_CAUSES]
+
+
+def _duplicate_loads(job: FailedJob) -> Iterator[Evidence]:
+    """Yield evidence that the ranks' copies of the model filled the host.
+
+    Unless it is told otherwise, each rank builds the whole model in RAM before it keeps its share.
+    """
+    num_ranks = job.local_ranks
+    if num_ranks < 2 or job.mentions(_FINISHED_A_STEP) or job.site not in (None, SiteKind.LOAD):
         return
+    was_loading = job.site is SiteKind.LOAD
     if not job.model:
-        evidence = f"At least {ranks} ranks share the host, and it died before any step. Each may have loaded a copy."
-        yield Evidence(Cause.HOST_RAM_DUPLICATE_LOAD, FAIR if job.site else WEAK, evidence)
+        text = (
+            f"At least {num_ranks} ranks share the host, and it died before any step. "
+            "Each may have loaded a copy."
+        )
+        yield Evidence(Cause.HOST_RAM_DUPLICATE_LOAD, FAIR if was_loading else WEAK, text)
         return
-    size = job.value_bytes if job.settings.words("dtype") or (job.engine and not job.trains) else 4
-    copy_bytes = job.model.weights_bytes(size)
-    evidence = f"{ranks} ranks x {format_size(copy_bytes)} (the model at {size} B a weight)"
-    evidence += f" = {format_size(ranks * copy_bytes)} if each builds its own copy"
-    if job.ram_bytes:
-        if ranks * copy_bytes > 0.8 * job.ram_bytes > copy_bytes:
-            yield Evidence(
-                Cause.HOST_RAM_DUPLICATE_LOAD,
-                STRONG,
-                f"{evidence}, and the host has {format_size(job.ram_bytes)}.",
+
+    # Inference engines load in 16 bits. Anything else is in float32 unless it is given a dtype.
+    is_known_inference = job.engine is not None and not job.trains
+    value_bytes = job.value_bytes if is_known_inference or job.settings.words("dtype") else 4
+    copy_bytes = job.model.weights_bytes(value_bytes)
+    arithmetic = (
+        f"{num_ranks} ranks x {format_size(copy_bytes)} (the model at {value_bytes} B a weight) "
+        f"= {format_size(num_ranks * copy_bytes)} if each builds its own copy"
+    )
+    if not job.ram_bytes:
+        is_likely = was_loading or copy_bytes > _TYPICAL_RAM_BYTES_PER_RANK
+        yield Evidence(Cause.HOST_RAM_DUPLICATE_LOAD, FAIR if is_likely else WEAK, f"{arithmetic}.")
+    elif copy_bytes < _MAX_RAM_SHARE * job.ram_bytes < num_ranks * copy_bytes:
+        text = f"{arithmetic}, and the host has {format_size(job.ram_bytes)}."
+        yield Evidence(Cause.HOST_RAM_DUPLICATE_LOAD, STRONG, text)
+
+
+def _too_large_for_ram(job: FailedJob) -> Iterator[Evidence]:
+    """Yield evidence that the weights, or the failed tensor, fill the RAM by themselves."""
+    if job.model and job.ram_bytes:
+        weights_bytes = job.model.weights_bytes(job.value_bytes)
+        if weights_bytes > _MAX_RAM_SHARE * job.ram_bytes:
+            text = (
+                f"One copy of the weights takes {format_size(weights_bytes)}, "
+                f"and the host has {format_size(job.ram_bytes)}."
             )
-    else:
-        is_likely = job.site or copy_bytes > _TYPICAL_RAM_BYTES
-        yield Evidence(Cause.HOST_RAM_DUPLICATE_LOAD, FAIR if is_likely else WEAK, f"{evidence}.")
+            yield Evidence(Cause.HOST_RAM, WEAK, text)
+    if job.allocation and job.allocation.num_bytes > max(_LARGE_RAM_BYTES, job.ram_bytes or 0):
+        size = format_size(job.allocation.num_bytes)
+        text = f"One tensor of {size} suggests a length that is squared."
+        yield Evidence(Cause.ATTENTION_SCORES, WEAK, text)
 
 
-def _too_large(job: FailedJob) -> Iterator[Evidence]:
-    if (
-        job.model
-        and job.ram_bytes
-        and (size := job.model.weights_bytes(job.value_bytes)) > 0.8 * job.ram_bytes
-    ):
-        evidence = f"One copy of the weights takes {format_size(size)}, and the host has {format_size(job.ram_bytes)}."
-        yield Evidence(Cause.HOST_RAM, WEAK, evidence)
-    if job.request and job.request.num_bytes > max(128 * GiB, job.ram_bytes or 0):
-        evidence = (
-            f"One tensor of {format_size(job.request.num_bytes)} suggests a length that is squared."
-        )
-        yield Evidence(Cause.ATTENTION_SCORES, WEAK, evidence)
-
-
-def _stopped(job: FailedJob) -> Iterator[Evidence]:
-    """Launchers and schedulers send the same signal as the kernel."""
-    if job.kind is not MessageKind.KILLED:
+def _other_reasons_to_kill(job: FailedJob) -> Iterator[Evidence]:
+    """Yield evidence that a launcher or a scheduler sent the same signal as the kernel would."""
+    if job.message_kind is not MessageKind.KILLED:
         return
-    if error := other_error(job.excerpt):
-        yield Evidence(
-            Cause.NOT_MEMORY,
-            STRONG,
-            f"Another error came first, and a launcher then kills the rest: {error}",
-        )
-    elif job.mentions(_STOPPED):
-        yield Evidence(
-            Cause.NOT_MEMORY, STRONG, "The log shows that a scheduler or a launcher stopped it."
-        )
+    if error := find_other_error(job.excerpt):
+        text = f"Another error came first, and a launcher then kills the rest: {error}"
+        yield Evidence(Cause.NOT_MEMORY, STRONG, text)
+    elif job.mentions(_STOPPED_ON_PURPOSE):
+        text = "The log shows that a scheduler or a launcher stopped it."
+        yield Evidence(Cause.NOT_MEMORY, STRONG, text)

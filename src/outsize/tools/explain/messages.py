@@ -1,76 +1,162 @@
-"""The messages that engines, launchers and kernels write when memory runs out."""
+"""Finds the message that an engine, a launcher or the kernel wrote when memory ran out."""
 
 import re
 from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import accumulate, pairwise
 
-from outsize.tools.explain.lines import LogLine, phrase, squeezed
+from outsize.tools.explain.lines import LogLine, any_of, phrase, squeeze
 
 
 class MessageKind(Enum):
+    """A family of messages that are read in the same way."""
+
     GPU_ALLOCATOR = auto()
+    """PyTorch could not allocate on a GPU, and gives its figures."""
     CPU_ALLOCATOR = auto()
+    """An allocation in RAM was refused."""
     GGML = auto()
+    """llama.cpp could not allocate a buffer."""
     SHORT_POOL = auto()
+    """A server's KV pool cannot hold one sequence of the whole context."""
     NO_POOL = auto()
+    """A server has nothing left for a KV pool."""
     BUSY_GPU = auto()
+    """A server found less free memory than it expected as it started."""
     PEER_ACCESS = auto()
+    """One GPU could not map another's memory."""
     SHARED_MEMORY = auto()
+    """/dev/shm was full."""
     OOM_KILLER = auto()
+    """The kernel or a scheduler says that it killed the process for lack of RAM."""
     GPU_DRIVER = auto()
+    """A GPU had no memory left, and the message gives no figures."""
     WARM_UP = auto()
+    """TGI failed in its warm-up."""
     BUS_ERROR = auto()
+    """The process died of SIGBUS."""
     KILLED = auto()
+    """The process died of SIGKILL, and the message does not say why."""
 
 
-_EXIT = r"(exit|return) (ed with )?(code|status)\W{0,3}"
-# From those that say most. A vaguer one counts only where no clearer one follows, since it is often an echo.
-_TIERS = (
-    {
-        MessageKind.GPU_ALLOCATOR: r"out of memory\W{0,3} tried to allocate \d|mps backend out of memory"
-        r"|allocation on device \d* would exceed allowed memory",
-        MessageKind.CPU_ALLOCATOR: r"defaultcpuallocator: (can't allocate|not enough) memory|unable to mmap \d+ bytes"
-        r"(?=.{0,300} cannot allocate memory)|unable to allocate [\d.]+ [kmgt]ib for an array",
-        MessageKind.GGML: r"failed to allocate buffer of size \d|allocating [\d.]+ mib on device \d+: \w{1,20} failed"
-        r"|failed to allocate (buffer for kv cache|compute (pp )?buffers)|unable to allocate \w{1,12} buffer"
-        r"|ggml_\w{1,60}: (failed to allocate|insufficient memory|device memory allocation of size \d+ failed)",
-        MessageKind.SHORT_POOL: r"larger than the (maximum number of tokens that can be stored in|available) kv cache",
-        MessageKind.NO_POOL: r"no available memory for the cache blocks|(reserved for kv cache is|kv cache memory:) -\d"
-        r"|not enough memory\. please try to increase --mem-fraction-static",
-        MessageKind.BUSY_GPU: r"on startup is less than desired gpu memory|error in memory profiling"
-        r"|the memory capacity is unbalanced",
-        MessageKind.PEER_ACCESS: r"peer access is not supported|peer mapping resources exhausted|errorpeeraccessunsupported",
-        MessageKind.SHARED_MEMORY: r"error while (creating|attaching to) shared memory segment|posix_fallocate failed"
-        r"|(insufficient|out of) shared memory|failed to extend /dev/shm|/dev/shm.{0,80} no space left"
-        r"|unable to (write to file|allocate shared memory\W*(shm\W*)?for file) </torch_",
-        MessageKind.OOM_KILLER: r"out of memory: kill(ed)? process|invoked oom-killer|oom-kill:constraint"
-        r"|detected \d+ oom[-_]kill|task \d+: out of memory|exceeded (job|step) memory limit|oomkilled(?!\W{0,3}false)"
-        r"|due to (the node running low on memory|memory pressure)|rayoutofmemoryerror",
-    },
-    {
-        MessageKind.GPU_DRIVER: r"(cuda|hip|xpu|npu) (runtime )?(error|failure)?\W{0,3}\d?\W{0,3} out of memory"
-        r"|cuda_?error_?(out_of_memory|memoryallocation)|cublas_status_alloc_failed|hiperroroutofmemory"
-        r"|(torch|cuda)\.outofmemoryerror",
-        MessageKind.CPU_ALLOCATOR: r"std::bad_alloc|(?<!outof)memoryerror(?!\))|(errno 12\]|error:) cannot allocate memory",
-    },
-    {
-        MessageKind.WARM_UP: r"not enough memory to handle \d+",
-        MessageKind.BUS_ERROR: rf"{_EXIT}(-7|135)(?!\d)|signal:? (7 \()?sigbus|(?<!d)bus error",
-        MessageKind.KILLED: rf"{_EXIT}(-9|137)(?!\d)|exited \(137\)|signal:? (9 \()?(sigkill|killed)|signal 9(?!\d)"
-        r"|<signals\.sigkill",
-    },
-)
-_PATTERNS = [{kind: phrase(pattern) for kind, pattern in tier.items()} for tier in _TIERS]
+_EXPLICIT_MESSAGES = {
+    MessageKind.GPU_ALLOCATOR: any_of(
+        r"out of memory\W{0,3} tried to allocate \d",
+        r"mps backend out of memory",
+        r"allocation on device \d* would exceed allowed memory",
+    ),
+    MessageKind.CPU_ALLOCATOR: any_of(
+        r"defaultcpuallocator: (can't allocate|not enough) memory",
+        r"unable to mmap \d+ bytes(?=.{0,300} cannot allocate memory)",
+        r"unable to allocate [\d.]+ [kmgt]ib for an array",
+    ),
+    MessageKind.GGML: any_of(
+        r"failed to allocate buffer of size \d",
+        r"allocating [\d.]+ mib on device \d+: \w{1,20} failed",
+        r"failed to allocate (buffer for kv cache|compute (pp )?buffers)",
+        r"unable to allocate \w{1,12} buffer",
+        r"ggml_\w{1,60}: (failed to allocate|insufficient memory"
+        r"|device memory allocation of size \d+ failed)",
+    ),
+    MessageKind.SHORT_POOL: (
+        r"larger than the (maximum number of tokens that can be stored in|available) kv cache"
+    ),
+    MessageKind.NO_POOL: any_of(
+        r"no available memory for the cache blocks",
+        r"(reserved for kv cache is|kv cache memory:) -\d",
+        r"not enough memory\. please try to increase --mem-fraction-static",
+    ),
+    MessageKind.BUSY_GPU: any_of(
+        r"on startup is less than desired gpu memory",
+        r"error in memory profiling",
+        r"the memory capacity is unbalanced",
+    ),
+    MessageKind.PEER_ACCESS: any_of(
+        r"peer access is not supported",
+        r"peer mapping resources exhausted",
+        r"errorpeeraccessunsupported",
+    ),
+    MessageKind.SHARED_MEMORY: any_of(
+        r"error while (creating|attaching to) shared memory segment",
+        r"posix_fallocate failed",
+        r"(insufficient|out of) shared memory",
+        r"failed to extend /dev/shm",
+        r"/dev/shm.{0,80} no space left",
+        r"unable to (write to file|allocate shared memory\W*(shm\W*)?for file) </torch_",
+    ),
+    MessageKind.OOM_KILLER: any_of(
+        r"out of memory: kill(ed)? process",
+        r"invoked oom-killer",
+        r"oom-kill:constraint",
+        r"detected \d+ oom[-_]kill",
+        r"task \d+: out of memory",
+        r"exceeded (job|step) memory limit",
+        r"oomkilled(?!\W{0,3}false)",
+        r"due to (the node running low on memory|memory pressure)",
+        r"rayoutofmemoryerror",
+    ),
+}
+_TERSE_MESSAGES = {
+    MessageKind.GPU_DRIVER: any_of(
+        r"(cuda|hip|xpu|npu) (runtime )?(error|failure)?\W{0,3}\d?\W{0,3} out of memory",
+        r"cuda_?error_?(out_of_memory|memoryallocation)",
+        r"cublas_status_alloc_failed",
+        r"hiperroroutofmemory",
+        r"(torch|cuda)\.outofmemoryerror",
+    ),
+    MessageKind.CPU_ALLOCATOR: any_of(
+        r"std::bad_alloc",
+        r"(?<!outof)memoryerror(?!\))",
+        r"(errno 12\]|error:) cannot allocate memory",
+    ),
+}
+_EXIT_CODE = r"(exit|return) (ed with )?(code|status)\W{0,3}"
+_INDIRECT_MESSAGES = {
+    MessageKind.WARM_UP: r"not enough memory to handle \d+",
+    MessageKind.BUS_ERROR: any_of(
+        rf"{_EXIT_CODE}(-7|135)(?!\d)",
+        r"signal:? (7 \()?sigbus",
+        r"(?<!d)bus error",
+    ),
+    MessageKind.KILLED: any_of(
+        rf"{_EXIT_CODE}(-9|137)(?!\d)",
+        r"exited \(137\)",
+        r"signal:? (9 \()?(sigkill|killed)",
+        r"signal 9(?!\d)",
+        r"<signals\.sigkill",
+    ),
+}
+# A vaguer message counts only where the log has no clearer one, since it is often an echo.
+_PATTERNS_BY_VAGUENESS = [
+    {kind: phrase(pattern) for kind, pattern in messages.items()}
+    for messages in (_EXPLICIT_MESSAGES, _TERSE_MESSAGES, _INDIRECT_MESSAGES)
+]
+
+# A shell's "Killed" is told from prose by its case and spacing, so it is not matched squeezed.
 _SHELL_KILLED = re.compile(r"Killed(?:: 9)?$|(?:^|\d )Killed(?: {2,}| python| \S{0,200}/)")
-_NO_FAILURE = re.compile(
-    r"(?i)retrying|trying again|(skipping|reducing) (this |the )?batch|falling back|of pinned memory|^(except|if|#) "
-    r"|(avoid|prevent|cause|lead to|encounter|run into) (an? )?(CUDA|HIP) out of"
-)
-_MESSAGE_CHARACTERS = 1500
 
-# Each message has one of these, so the rest of a long log needs no closer look.
+# Lines that speak of memory without the job having died: recoveries, source code and advice.
+_NOT_A_FAILURE = re.compile(
+    any_of(
+        r"retrying",
+        r"trying again",
+        r"(skipping|reducing) (this |the )?batch",
+        r"falling back",
+        r"of pinned memory",
+        r"^(except|if|#) ",
+        r"(avoid|prevent|cause|lead to|encounter|run into) (an? )?(CUDA|HIP) out of",
+    ),
+    re.IGNORECASE,
+)
+
+# A line may be as long as the log, so a message's text is limited, before its match and in all.
+_LEAD_CHARACTERS = 300
+_MESSAGE_CHARACTERS = 1500
+_MESSAGE_LINES = 60
+
+# Every message has one of these in lower case, so text with none of them needs no closer look.
 HINTS = (
     "of memory",
     "ofmemory",
@@ -111,44 +197,57 @@ HINTS = (
 
 @dataclass(frozen=True)
 class LogMessage:
+    """A message that reports a failure."""
+
     kind: MessageKind
-    tier: int
-    """0 is the clearest."""
-    line: int
+    vagueness: int
+    """0 for the messages that say most, and more for those that may only echo another."""
+    line_index: int
     text: str
-    """Squeezed, from the start of its line, with what follows it from the same rank."""
+    """The squeezed message from the start of its line, with what the same rank wrote next."""
 
 
-def find_message(lines: list[LogLine], spare_characters: int = 0) -> LogMessage | None:
-    """The first of the clearest tier, with at least `spare_characters` after it."""
-    parts = [squeezed(line.text) for line in lines]
-    # A number that ends a line must not run into one that starts the next.
-    parts = [
-        part + "|" * (part[-1:] + later[:1]).isdigit() for part, later in pairwise([*parts, "."])
-    ]
-    text, starts = "".join(parts), list(accumulate(map(len, parts), initial=0))
-    for tier, patterns in enumerate(_PATTERNS):
-        found = [
-            (match.start(), kind)
-            for kind, pattern in patterns.items()
-            for match in pattern.finditer(text, 0, len(text) - spare_characters)
-        ]
+def find_message(lines: Sequence[LogLine], ignored_tail_characters: int = 0) -> LogMessage | None:
+    """Return the first of the clearest messages in `lines`, or None if there is none.
+
+    The last `ignored_tail_characters` of the squeezed text are not searched.
+    """
+    squeezed_lines = _squeeze_lines(lines)
+    text = "".join(squeezed_lines)
+    line_starts = list(accumulate(map(len, squeezed_lines), initial=0))
+    stop = len(text) - ignored_tail_characters
+
+    for vagueness, patterns in enumerate(_PATTERNS_BY_VAGUENESS):
+        matches: list[tuple[int, MessageKind]] = []
+        for kind, pattern in patterns.items():
+            matches += [(match.start(), kind) for match in pattern.finditer(text, 0, stop)]
         if MessageKind.KILLED in patterns:
-            found += [
-                (starts[n], MessageKind.KILLED)
-                for n, line in enumerate(lines)
-                if _SHELL_KILLED.search(line.text)
-            ]
-        for at, kind in sorted(found, key=lambda each: each[0]):
-            index = bisect_right(starts, at) - 1
-            if not _NO_FAILURE.search(lines[index].text[-_MESSAGE_CHARACTERS:]):
-                # A line may be as long as the log.
-                return LogMessage(
-                    kind, tier, index, _text_from(lines[index:], max(0, at - starts[index] - 300))
-                )
+            for index, line in enumerate(lines):
+                if _SHELL_KILLED.search(line.text):
+                    matches.append((line_starts[index], MessageKind.KILLED))
+
+        for position, kind in sorted(matches, key=lambda match: match[0]):
+            index = bisect_right(line_starts, position) - 1
+            if not _NOT_A_FAILURE.search(lines[index].text[-_MESSAGE_CHARACTERS:]):
+                message_text = _message_text(lines, index, position - line_starts[index])
+                return LogMessage(kind, vagueness, index, message_text)
     return None
 
 
-def _text_from(lines: list[LogLine], start: int) -> str:
-    own = (squeezed(line.text) for line in lines[:60] if line.source == lines[0].source)
-    return "".join(own)[start : start + _MESSAGE_CHARACTERS]
+def _squeeze_lines(lines: Sequence[LogLine]) -> list[str]:
+    """Squeeze each line. A bar keeps a number at its end from running into the next line's."""
+    texts = [squeeze(line.text) for line in lines]
+    squeezed_lines = []
+    for text, next_text in pairwise([*texts, "."]):
+        joins_numbers = (text[-1:] + next_text[:1]).isdigit()
+        squeezed_lines.append(f"{text}|" if joins_numbers else text)
+    return squeezed_lines
+
+
+def _message_text(lines: Sequence[LogLine], index: int, offset: int) -> str:
+    """Return the squeezed text of the message that matched `offset` characters into a line."""
+    source = lines[index].source
+    following = lines[index : index + _MESSAGE_LINES]
+    text = "".join(squeeze(line.text) for line in following if line.source == source)
+    start = max(0, offset - _LEAD_CHARACTERS)
+    return text[start : start + _MESSAGE_CHARACTERS]

@@ -1,19 +1,27 @@
-"""Clues, and how they add up to a ranking."""
+"""The causes of a failure, the evidence for them, and how it adds up to a ranking."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum, auto
 from typing import Literal, NamedTuple
 
-# What a clue weighs. One proof makes a cause certain, as do two strong clues; a guess only orders the unknown.
-PROOF, STRONG, FAIR, WEAK, GUESS = 7.0, 4.0, 3.0, 1.5, 0.5
+# The weights of evidence. One proof makes a cause certain, as do two strong pieces of evidence. A
+# guess only puts causes in order when nothing better is known.
+PROOF = 7.0
+STRONG = 4.0
+FAIR = 3.0
+WEAK = 1.5
+GUESS = 0.5
+
 _MAX_CAUSES = 3
 
 Confidence = Literal["high", "medium", "low"]
 
 
 class Cause(StrEnum):
+    """What ran out of memory, or what else ended the job. docs/explain.md describes each."""
+
     WEIGHTS = auto()
     KV_CACHE = auto()
     ATTENTION_SCORES = auto()
@@ -30,40 +38,57 @@ class Cause(StrEnum):
 
 
 class Evidence(NamedTuple):
+    """One observation that points to a cause."""
+
     cause: Cause
     weight: float
-    evidence: str
+    text: str
+    """The observation, as sentences for the user."""
 
 
 @dataclass(frozen=True)
 class Finding:
+    """A likely cause, with the case for it and what to do about it."""
+
     cause: Cause
     confidence: Confidence
     evidence: tuple[str, ...]
     fixes: tuple[str, ...] = ()
 
 
-def rank(clues: Iterable[Evidence]) -> list[Finding]:
-    """Confidence is high only when nothing else has a fair case. Guesses are dropped once something better is known."""
-    ordered = sorted(clues, key=lambda clue: -clue.weight)
-    scores = defaultdict[Cause, float](float)
-    for clue in ordered:
-        scores[clue.cause] += clue.weight
-    causes = sorted(scores, key=lambda cause: -scores[cause])
-    best, second = scores[causes[0]], scores[causes[1]] if len(causes) > 1 else 0
+def rank_causes(evidence: Iterable[Evidence]) -> list[Finding]:
+    """Add up the evidence for each cause, and return the likeliest causes in order."""
+    by_cause: dict[Cause, list[Evidence]] = defaultdict(list)
+    scores: dict[Cause, float] = defaultdict(float)
+    for item in sorted(evidence, key=lambda item: -item.weight):
+        by_cause[item.cause].append(item)
+        scores[item.cause] += item.weight
+    ranked = sorted(scores, key=lambda cause: -scores[cause])
 
-    def confidence(cause: Cause) -> Confidence:
-        if cause is causes[0] and best >= PROOF and second < FAIR:
-            return "high"
-        return "medium" if scores[cause] >= max(FAIR, best / 2) else "low"
+    best_score = scores[ranked[0]]
+    has_rival = any(scores[cause] >= FAIR for cause in ranked[1:])
+    findings = []
+    for cause in ranked[:_MAX_CAUSES]:
+        if scores[cause] < _min_reported_score(best_score):
+            break
+        confidence: Confidence = "low"
+        if scores[cause] >= PROOF and cause is ranked[0] and not has_rival:
+            confidence = "high"
+        elif scores[cause] >= max(FAIR, best_score / 2):
+            confidence = "medium"
+        findings.append(Finding(cause, confidence, _texts_to_show(by_cause[cause])))
+    return findings
 
-    def evidence(cause: Cause) -> tuple[str, ...]:
-        own = [clue for clue in ordered if clue.cause is cause]
-        return tuple(clue.evidence for clue in own if clue.weight > GUESS or own[0].weight < FAIR)
 
-    least = 0 if best < FAIR else WEAK if best < PROOF else FAIR
-    return [
-        Finding(cause, confidence(cause), evidence(cause))
-        for cause in causes
-        if scores[cause] >= least
-    ][:_MAX_CAUSES]
+def _min_reported_score(best_score: float) -> float:
+    """Return the score that a cause needs to be shown. It rises as the best one gets surer."""
+    if best_score >= PROOF:
+        return FAIR
+    return WEAK if best_score >= FAIR else 0
+
+
+def _texts_to_show(items: Sequence[Evidence]) -> tuple[str, ...]:
+    """Return one cause's evidence, without its guesses if something better is known."""
+    if any(item.weight >= FAIR for item in items):
+        items = [item for item in items if item.weight > GUESS]
+    return tuple(item.text for item in items)
