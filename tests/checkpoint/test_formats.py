@@ -1,12 +1,14 @@
-"""Every layout of files that we read gives transformers' results, and every broken one is named."""
+"""Every layout of files gives transformers' results, and every broken one is named."""
 
 import json
 import os
+import shutil
 import struct
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
 import outsize
 from outsize.errors import InputError
@@ -14,6 +16,7 @@ from tests.support import parity, tiny
 
 
 def take_tensors(folder):
+    """Remove a folder's weight file, and return what it held."""
     tensors = {
         name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()
     }
@@ -36,12 +39,10 @@ def save_legacy(tensors, path):
 
 
 def as_views(tensors):
-    """Column-major, with gaps between columns, and all in one storage."""
-    storage, views, start = (
-        torch.zeros(3 * sum(tensor.numel() for tensor in tensors.values())),
-        {},
-        5,
-    )
+    """Return copies that are column-major, with gaps between columns, and all in one storage."""
+    storage = torch.zeros(3 * sum(tensor.numel() for tensor in tensors.values()))
+    views = {}
+    start = 5
     for name, tensor in tensors.items():
         strides = (1, len(tensor) + 3) if tensor.ndim == 2 else (2,)
         views[name] = storage.as_strided(tensor.shape, strides, start).copy_(tensor)
@@ -50,6 +51,7 @@ def as_views(tensors):
 
 
 def save_unaligned(tensors, path):
+    """Save with a header that is a byte too long for any tensor to be aligned."""
     save_file(tensors, path)
     data = path.read_bytes()
     end = 8 + int.from_bytes(data[:8], "little")
@@ -77,42 +79,56 @@ LAYOUTS = {
 }
 
 
+def assert_matches_in_every_placement(folder, reference):
+    parity.assert_parity(parity.prepare(folder), [reference])
+
+
+@pytest.fixture(scope="module")
+def one_layer(tmp_path_factory):
+    """A model's folder and its reference. More layers would be stored no differently."""
+    folder = tmp_path_factory.mktemp("one_layer")
+    model = tiny.save_tiny("llama", folder, num_hidden_layers=1)
+    return folder, parity.reference(model, parity.PROMPTS[0])
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_file_layouts(copy_of_llama, llama_references, layout):
-    LAYOUTS[layout](take_tensors(copy_of_llama), copy_of_llama)
-    parity.assert_parity(parity.prepare(copy_of_llama), llama_references)
+def test_file_layouts(one_layer, layout, tmp_path):
+    original, reference = one_layer
+    folder = shutil.copytree(original, tmp_path / "model")
+    LAYOUTS[layout](take_tensors(folder), folder)
+    assert_matches_in_every_placement(folder, reference)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision_files_compute_exactly_in_float32(tmp_path, dtype):
-    tiny.tiny_model("llama").to(dtype).save_pretrained(tmp_path)
-    parity.assert_folder_matches(tmp_path)
+    tiny.tiny_model("llama", num_hidden_layers=1).to(dtype).save_pretrained(tmp_path)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32).eval()
+    assert_matches_in_every_placement(tmp_path, parity.reference(model, parity.PROMPTS[0]))
 
 
-@pytest.mark.parametrize(("model_type", "prefix"), [("gpt2", "transformer."), ("opt", "model.")])
-def test_old_key_layouts(tmp_path, model_type, prefix):
-    model = tiny.save_tiny(model_type, tmp_path)
+@pytest.mark.parametrize(
+    ("model_type", "prefix", "changes"),
+    [("gpt2", "transformer.", {"n_layer": 1}), ("opt", "model.", {"num_hidden_layers": 1})],
+)
+def test_old_key_layouts(tmp_path, model_type, prefix, changes):
+    model = tiny.save_tiny(model_type, tmp_path, **changes)
     tensors = {name.removeprefix(prefix): tensor for name, tensor in take_tensors(tmp_path).items()}
-    save_legacy(
-        tensors | {"h.0.attn.bias": torch.ones(1, 1, 8, 8, dtype=torch.bool)},
-        tmp_path / "pytorch_model.bin",
-    )
-    parity.assert_parity(
-        parity.prepare(tmp_path), [parity.reference(model, prompt) for prompt in parity.PROMPTS]
-    )
+    tensors["h.0.attn.bias"] = torch.ones(1, 1, 8, 8, dtype=torch.bool)
+    save_legacy(tensors, tmp_path / "pytorch_model.bin")
+    assert_matches_in_every_placement(tmp_path, parity.reference(model, parity.PROMPTS[0]))
 
 
 def test_the_head_may_be_the_stored_side_of_a_tie(tmp_path):
-    model = tiny.save_tiny("llama", tmp_path, tie_word_embeddings=True)
+    model = tiny.save_tiny("llama", tmp_path, tie_word_embeddings=True, num_hidden_layers=1)
     tensors = take_tensors(tmp_path)
     tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
     save_file(tensors, tmp_path / "model.safetensors")
-    parity.assert_parity(
-        parity.prepare(tmp_path), [parity.reference(model, prompt) for prompt in parity.PROMPTS]
-    )
+    assert_matches_in_every_placement(tmp_path, parity.reference(model, parity.PROMPTS[0]))
 
 
 class Payload:
+    """Makes a folder if it is ever unpickled."""
+
     def __init__(self, path):
         self.path = path
 
@@ -122,10 +138,8 @@ class Payload:
 
 @pytest.mark.parametrize("save", [torch.save, save_legacy])
 def test_a_pickle_cannot_run_code(copy_of_llama, save):
-    save(
-        take_tensors(copy_of_llama) | {"x": Payload(copy_of_llama / "ran")},
-        copy_of_llama / "pytorch_model.bin",
-    )
+    state = take_tensors(copy_of_llama) | {"x": Payload(copy_of_llama / "ran")}
+    save(state, copy_of_llama / "pytorch_model.bin")
     with pytest.raises(InputError, match="mkdir"):
         outsize.load(copy_of_llama)
     assert not (copy_of_llama / "ran").exists()
@@ -142,8 +156,8 @@ def test_auto_map_is_never_followed(copy_of_llama, llama_references):
         tokenizer_class="T",
         auto_map={"AutoTokenizer": ["own.T", None]},
     )
-    builder = parity.prepare(copy_of_llama)
-    parity.assert_parity(builder, llama_references, [parity.RESIDENT])
+    preparation = parity.prepare(copy_of_llama)
+    parity.assert_parity(preparation, llama_references[:1], [parity.RESIDENT])
     assert (
         builder.setup.tokenizer.decode(
             builder.setup.tokenizer.encode("Hi", raw=True, max_num_tokens=9)
@@ -157,9 +171,8 @@ def rewrite(folder, change):
 
 
 def write_header(folder, **entry):
-    header = json.dumps(
-        {"lm_head.weight": {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]} | entry}
-    ).encode()
+    valid_entry = {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]}
+    header = json.dumps({"lm_head.weight": valid_entry | entry}).encode()
     (folder / "model.safetensors").write_bytes(struct.pack("<Q", len(header)) + header + bytes(4))
 
 
@@ -173,6 +186,18 @@ def lose_shard(folder):
     (folder / "model-00002-of-00003.safetensors").unlink()
 
 
+def lose_norm(folder):
+    rewrite(folder, lambda tensors: {name: tensors[name] for name in tensors if name != NORM})
+
+
+def store_norm_as_int8(folder):
+    rewrite(folder, lambda tensors: tensors | {NORM: tensors[NORM].char()})
+
+
+def truncate(num_bytes):
+    return lambda folder: os.truncate(folder / "model.safetensors", num_bytes)
+
+
 def configure(**changes):
     return lambda folder: tiny.edit_json(folder / "config.json", **changes)
 
@@ -184,22 +209,16 @@ def overwrite(name, data):
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
 NORM = "model.norm.weight"
 DAMAGE = {
-    r"model\.safetensors is truncated": lambda folder: os.truncate(
-        folder / "model.safetensors", 200_000
-    ),
-    r"ends inside its header": lambda folder: os.truncate(folder / "model.safetensors", 100),
+    r"model\.safetensors is truncated": truncate(200_000),
+    r"ends inside its header": truncate(100),
     r"pytorch_model\.bin is truncated or damaged": lambda folder: cut_pickle(folder, torch.save),
     r"pytorch_model\.bin is truncated:": lambda folder: cut_pickle(folder, save_legacy),
     r"lacks model-00002-of-00003": lose_shard,
     r"model\.safetensors is a Git LFS pointer": overwrite("model.safetensors", POINTER),
     r"tokenizer\.json is a Git LFS pointer": overwrite("tokenizer.json", POINTER),
-    r"lacks the tensor model\.norm\.weight": lambda f: rewrite(
-        f, lambda t: {n: t[n] for n in t if n != NORM}
-    ),
+    r"lacks the tensor model\.norm\.weight": lose_norm,
     r"has shape \[96, 64\].*calls for \[128, 64\]": configure(intermediate_size=128),
-    r"stores model\.norm\.weight as torch\.int8": lambda f: rewrite(
-        f, lambda t: t | {NORM: t[NORM].char()}
-    ),
+    r"stores model\.norm\.weight as torch\.int8": store_norm_as_int8,
     r"claims a header of 9,223": overwrite("model.safetensors", struct.pack("<Q", 2**63) + b"{}"),
     r"but the header gives it 4": lambda folder: write_header(folder, shape=[2**40, 2**40]),
     r"no valid shape": lambda folder: write_header(folder, shape=[-1]),

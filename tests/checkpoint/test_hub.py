@@ -16,15 +16,19 @@ from transformers import AutoModelForCausalLM
 
 import outsize
 from outsize.checkpoint import remote_file
+from outsize.checkpoint.resolve import open_source
 from outsize.cli.convert import convert
 from outsize.errors import BudgetError, InputError, OutsizeError
 from outsize.options import Options
+from outsize.utils.reporter import Reporter
 from tests.support import ggufs, parity
 
 COMMIT = "c0ffee" + "0" * 34
 
 
 class Handler(BaseHTTPRequestHandler):
+    """Serves the server's `folder` as a repository. Its `spoil` may change the weights' bytes."""
+
     def log_message(self, *_):
         pass
 
@@ -45,17 +49,15 @@ class Handler(BaseHTTPRequestHandler):
                 {"rfilename": path.relative_to(hub.folder).as_posix()}
                 for path in hub.folder.rglob("*.*")
             ]
-            return self.reply(
-                200, json.dumps({"id": "org/model", "sha": COMMIT, "siblings": siblings}).encode()
-            )
+            info = {"id": "org/model", "sha": COMMIT, "siblings": siblings}
+            return self.reply(200, json.dumps(info).encode())
         if "org/gated" in self.path:
             return self.reply(403, X_Error_Code="GatedRepo")
         name = self.path.partition(f"{COMMIT}/")[2]
         data = (hub.folder / name).read_bytes()
         if self.command == "HEAD":
-            return self.reply(
-                200, data, ETag=f'"{hashlib.sha256(data).hexdigest()}"', X_Repo_Commit=COMMIT
-            )
+            etag = hashlib.sha256(data).hexdigest()
+            return self.reply(200, data, ETag=f'"{etag}"', X_Repo_Commit=COMMIT)
         start, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
         body = data[start : last + 1]
         if name.endswith((".safetensors", ".gguf")):
@@ -69,7 +71,9 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(llama, tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.folder, server.weight_bytes, server.spoil = llama, 0, lambda start, body: body
+        server.folder = llama
+        server.weight_bytes = 0
+        server.spoil = lambda start, body: body
         server.options = {"download_dir": tmp_path / "cache"}
         endpoint = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", endpoint)
@@ -93,12 +97,24 @@ def answer(hub, name="org/model"):
         ).token_ids
 
 
-def test_a_plan_needs_only_the_header(hub, llama):
-    plan, file_bytes = (
-        outsize.plan("org/model", **hub.options),
-        (llama / "model.safetensors").stat().st_size,
-    )
-    assert (plan.download_bytes, plan.parameters) == (file_bytes, outsize.plan(llama).parameters)
+def download(hub):
+    """Download the model, and return whether its weight file arrived as the hub has it."""
+    source = open_source("org/model", hub.options["download_dir"], Reporter())
+    source.download()
+    name = "model.safetensors"
+    return filecmp.cmp(source.path / name, hub.folder / name, shallow=False)
+
+
+def go_offline(hub):
+    hub.shutdown()
+    hub.server_close()
+
+
+def test_a_plan_needs_only_the_header(hub, llama, plain_llama):
+    plan = outsize.plan("org/model", **hub.options)
+    file_bytes = (llama / "model.safetensors").stat().st_size
+    assert plan.download_bytes == file_bytes
+    assert plan.parameters == plain_llama.num_parameters()
     assert hub.weight_bytes <= 256 * 1024 < file_bytes
 
 
@@ -108,34 +124,38 @@ def test_a_download_lands_in_the_shared_cache_and_then_works_offline(hub, llama,
         "org/model", "model.safetensors", hub.options["download_dir"]
     )
     assert filecmp.cmp(cached, llama / "model.safetensors", shallow=False)
-    hub.shutdown()
-    hub.server_close()
+    go_offline(hub)
     assert answer(hub) == llama_references[0][0]
 
 
 def test_a_broken_download_resumes_where_it_stopped(hub, llama, llama_references):
     hub.spoil = lambda start, body: body[: max(0, 400_000 - start)]
     with pytest.raises(OutsizeError, match="again to resume"):
-        answer(hub)
+        download(hub)
     left_bytes = (llama / "model.safetensors").stat().st_size - 400_000
     assert outsize.plan("org/model", **hub.options).download_bytes == left_bytes
     starts = []
-    hub.spoil = lambda start, body: starts.append(start) or body
+
+    def record_start(start, body):
+        starts.append(start)
+        return body
+
+    hub.spoil = record_start
     assert answer(hub) == llama_references[0][0]
-    assert starts == [0, 400_000]  # the header, then the rest
+    assert starts == [0, 400_000]  # The header, and then the rest.
 
 
-def test_a_dropped_connection_is_taken_up_again(hub, llama_references):
+def test_a_dropped_connection_is_taken_up_again(hub):
     hub.spoil = lambda start, body: body[:90_000]
-    assert answer(hub) == llama_references[0][0]
+    assert download(hub)
 
 
-def test_damaged_bytes_are_not_kept(hub, llama_references):
+def test_damaged_bytes_are_not_kept(hub):
     hub.spoil = lambda start, body: body[:-1] + bytes([body[-1] ^ 1])
     with pytest.raises(OutsizeError, match="checksum"):
-        answer(hub)
+        download(hub)
     hub.spoil = lambda start, body: body
-    assert answer(hub) == llama_references[0][0]
+    assert download(hub)
 
 
 def test_what_cannot_fit_is_not_downloaded(hub, monkeypatch):
@@ -157,8 +177,7 @@ def test_a_model_that_cannot_be_had(hub, name, message):
 
 
 def test_no_network(hub):
-    hub.shutdown()
-    hub.server_close()
+    go_offline(hub)
     with pytest.raises(InputError, match="cannot be reached"):
         outsize.plan("org/model", **hub.options)
 
@@ -192,21 +211,18 @@ def test_only_the_chosen_gguf_is_downloaded_and_then_works_offline(
     parts = sorted(hub.folder.glob("F32/*"))
     for name in ("config.json", "mmproj-F32.gguf"):
         (hub.folder / name).write_text("{}")
-    assert outsize.plan("org/model", **hub.options).download_bytes == sum(
-        path.stat().st_size for path in parts
-    )
-    assert hub.weight_bytes <= len(parts) * 256 * 1024 < sum(path.stat().st_size for path in parts)
+    total_bytes = sum(path.stat().st_size for path in parts)
+    assert outsize.plan("org/model", **hub.options).download_bytes == total_bytes
+    assert hub.weight_bytes <= len(parts) * 256 * 1024 < total_bytes
     (hub.folder / "tiny-Q8_0.gguf").touch()
     with pytest.raises(
         InputError, match=r"2 GGUF models: F32, Q8_0. Choose one, as in org/model:F32"
     ):
         outsize.plan("org/model", **hub.options)
-    assert outsize.plan(
-        f"https://huggingface.co/org/model/blob/main/F32/{parts[1].name}", **hub.options
-    ).fits
+    url = f"https://huggingface.co/org/model/blob/main/F32/{parts[1].name}"
+    assert outsize.plan(url, **hub.options).fits
     assert answer(hub, "org/model:f32") == llama_references[0][0]
     cached = hub.options["download_dir"].glob("*/snapshots/*/**/*.*")
     assert sorted(path.name for path in cached) == [path.name for path in parts]
-    hub.shutdown()
-    hub.server_close()
+    go_offline(hub)
     assert answer(hub, "hf.co/org/model:F32") == llama_references[0][0]

@@ -1,4 +1,4 @@
-"""Has transformers and compressed-tensors read what `convert --quantize` writes, and compares it with gguf's rounding.
+"""Has transformers read what `convert --quantize` writes, and compares it with gguf's rounding.
 
 pip install --no-deps --target LIBS compressed-tensors loguru
 PYTHONPATH=LIBS python -m tests.peers.compressed_tensors_check
@@ -18,7 +18,7 @@ from tests.support import tiny
 
 @torch.no_grad()
 def check(model_type, bits, folder):
-    plain, ids = tiny.save_tiny(model_type, folder / "plain"), torch.arange(20)[None]
+    plain = tiny.save_tiny(model_type, folder / "plain")
     convert(
         str(folder / "plain"),
         Options(quantize=f"int{bits}"),
@@ -30,9 +30,9 @@ def check(model_type, bits, folder):
         if weight.ndim > 1 and ".layers." in name and not name.endswith("gate.weight"):
             weight.copy_(rounded(weight, f"Q{bits}_0"))
     packed = AutoModelForCausalLM.from_pretrained(folder / "packed", dtype=torch.float32)
-    print(
-        f"{model_type} int{bits}: logits differ by {(packed(ids).logits - plain(ids).logits).abs().max():.1e}"
-    )
+    ids = torch.arange(20)[None]
+    difference = (packed(ids).logits - plain(ids).logits).abs().max()
+    print(f"{model_type} int{bits}: logits differ by {difference:.1e}")
 
 
 if __name__ == "__main__":

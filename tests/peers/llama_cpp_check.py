@@ -27,7 +27,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import outsize
 from benchmarks import peers
-from outsize.checkpoint.gguf.header import GgufArray
+from outsize.checkpoint.gguf.metadata import GgufArray
 from outsize.checkpoint.gguf.tokenizer import build_tokenizer
 from outsize.checkpoint.resolve import open_source
 from outsize.checkpoint.stored_tensor import files_of
@@ -39,9 +39,8 @@ from tests.support import parity, tiny
 peers.install_packages()
 PROGRAMS = peers.build_llama_cpp()
 SOURCE = PROGRAMS.parents[1]
-sys.path[:0] = map(
-    str, (SOURCE / "gguf-py", SOURCE, peers.PACKAGES)
-)  # the converter needs its own gguf
+# The converter needs its own gguf.
+sys.path[:0] = [str(path) for path in (SOURCE / "gguf-py", SOURCE, peers.PACKAGES)]
 
 import gguf  # noqa: E402
 import sentencepiece  # noqa: E402
@@ -49,7 +48,8 @@ import sentencepiece  # noqa: E402
 from tests.support import ggufs  # noqa: E402
 
 PROSE = "\n".join(text for _, text in sorted(pydoc_data.topics.topics.items()))
-CHUNKS, CHUNK_TOKENS = 4, 512
+CHUNKS = 4
+CHUNK_TOKENS = 512
 _ODD_PIECES = (
     " ",
     "  ",
@@ -124,9 +124,10 @@ def convert(folder, out, *flags):
 
 
 def save_original(name, folder):
-    """With a tokenizer that the converter knows: SentencePiece as Gemma has it, or else SmolLM2's."""
+    """Save a model with a tokenizer that the converter knows: one like Gemma's, or SmolLM2's."""
     folder.mkdir()
-    if has_pieces := name.startswith(("gemma", "qwen2", "phi3", "mistral")):
+    has_pieces = name.startswith(("gemma", "qwen2", "phi3", "mistral"))
+    if has_pieces:
         sentencepiece.SentencePieceTrainer.train(
             sentence_iterator=iter(PROSE.splitlines()),
             model_prefix=str(folder / "tokenizer"),
@@ -149,7 +150,7 @@ def save_original(name, folder):
 
 
 def pack_experts(model, folder):
-    """Random blocks in the layout of the published gpt-oss. The model takes what transformers decodes from them."""
+    """Store random blocks as the published gpt-oss does, and give the model their values."""
     tensors = load_file(folder / "model.safetensors")
     for key, parameter in model.named_parameters():
         if parameter.ndim == 3:
@@ -168,11 +169,8 @@ def converter(scratch):
         path = convert(scratch / str(number), scratch / f"{number}.gguf", "--outtype", "f32")
         expected = parity.reference(model, parity.PROMPTS[1])[1]
         with parity.start(parity.prepare(path), parity.CHUNKED) as engine:
-            error = (
-                (parity.run(engine, parity.Recorder(parity.PROMPTS[1])).logits - expected)
-                .abs()
-                .max()
-            )
+            logits = parity.run(engine, parity.Recorder(parity.PROMPTS[1])).logits
+        error = (logits - expected).abs().max()
         yield report(
             error <= parity.TOLERANCE, f"{name}: logits within {error:.1e} of the original's"
         )
@@ -216,15 +214,15 @@ def weights(scratch):
 
 
 def has_weights_of(path, whole):
-    source, theirs = (
-        open_source(path, None, Reporter()),
-        {each.name: each for each in gguf.GGUFReader(whole).tensors},
-    )
-    index, fields = source.index(), source.config_fields()
+    source = open_source(path, None, Reporter())
+    theirs = {tensor.name: tensor for tensor in gguf.GGUFReader(whole).tensors}
+    index = source.index()
+    fields = source.config_fields()
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, fields["num_hidden_layers"])
     with WeightFiles(files_of(index.values())) as files:
         for key, stored in index.items():
-            files.load(stored, ours := torch.empty(stored.shape))
+            ours = torch.empty(stored.shape)
+            files.load(stored, ours)
             if "q_proj" in key or "k_proj" in key:
                 ours = (
                     ours.unflatten(0, (-1, 2, fields["head_dim"] // 2))
@@ -253,10 +251,9 @@ def llama_3_cut_as(pre, scratch):
 
 
 def tokens(scratch):
-    chance = random.Random(0)
-    (scratch / "text").write_bytes(
-        (text := PROSE[:100_000] + "".join(chance.choices(_ODD_PIECES, k=20_000))).encode()
-    )
+    rng = random.Random(0)
+    text = PROSE[:100_000] + "".join(rng.choices(_ODD_PIECES, k=20_000))
+    (scratch / "text").write_bytes(text.encode())
     save_original("gemma 3", scratch / "gemma")
     gemma = convert(scratch / "gemma", scratch / "gemma-like.gguf", "--vocab-only")
     others = [llama_3_cut_as(pre, scratch) for pre in ("gpt-4o", "tekken", "dbrx")]
@@ -283,11 +280,10 @@ def tokens(scratch):
             tokenizer.convert_ids_to_tokens(ids[max(0, same - 2) : same + 4])
             for ids in (ours, theirs)
         ]
-        yield report(
-            ours == theirs,
-            f"{name}: {same:,} of {len(theirs):,} tokens" + f" {near}" * (ours != theirs),
-        )
-        if (cases := Path(f"{path}.inp")).exists():
+        summary = f"{name}: {same:,} of {len(theirs):,} tokens"
+        yield report(ours == theirs, summary if ours == theirs else f"{summary} {near}")
+        cases = Path(f"{path}.inp")
+        if cases.exists():
             texts = cases.read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
             expected = [
                 [*map(int, line.split())]
@@ -298,8 +294,9 @@ def tokens(scratch):
 
 
 def perplexity(scratch):
-    """llama-perplexity cuts the tokens into chunks, and scores what follows the middle token of each."""
-    (scratch / "text").write_text(text := PROSE[:20_000])
+    """llama-perplexity cuts the tokens into chunks, and scores the second half of each."""
+    text = PROSE[:20_000]
+    (scratch / "text").write_text(text)
     for kind in ("Q8_0", "Q4_0", "Q4_K_M"):
         flags = "-c", CHUNK_TOKENS, "--chunks", CHUNKS, "-t", 1, "--no-escape"
         output = "".join(

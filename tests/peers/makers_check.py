@@ -1,12 +1,13 @@
-"""Has each format's own library quantize and decode matrices, and compares what outsize reads from its files.
+"""Has each format's own library quantize and decode matrices, and compares what outsize reads.
 
-    pip install --no-deps --target LIBS auto-gptq autoawq compressed-tensors loguru threadpoolctl device-smi pypcre \\
-        tokenicer logbar defuser
+    pip install --no-deps --target LIBS auto-gptq autoawq compressed-tensors loguru \\
+        threadpoolctl device-smi pypcre tokenicer logbar defuser
     pip download --no-deps gptqmodel  # and unpack its gptqmodel/ into LIBS
     PYTHONPATH=LIBS python -m tests.peers.makers_check [--write]
 
-`--write` renews the samples that CI reads. compressed-tensors has dropped g_idx, so run it with 0.10.2 too.
-Scales are widened to float32 before a library decodes, since it would otherwise round the values to their type.
+`--write` renews the samples that CI reads. compressed-tensors has dropped g_idx, so run it with
+0.10.2 too. Scales are widened to float32 before a library decodes, since it would otherwise round
+the values to their type.
 """
 
 import importlib.util
@@ -30,19 +31,22 @@ SAMPLE_STEP = 31
 
 
 def skip_heavy_imports():
-    """These packages' `__init__` would load every model and GPU kernel, so only their modules are imported."""
+    """Stub these packages' `__init__`, which would load every model and GPU kernel."""
     for name in ("auto_gptq", "awq", "awq.modules.linear", "gptqmodel", "gptqmodel.models"):
         package = importlib.util.module_from_spec(importlib.util.find_spec(name))
-        package.DEBUG_ON, package.DEVICE_THREAD_POOL = False, None
+        package.DEBUG_ON = False
+        package.DEVICE_THREAD_POOL = None
         sys.modules[name] = package
 
 
 def _gptq_grid(quantizer, weight, group, act_order):
-    """Scales and zeros as the library's quantizer finds them, and the weight rounded to them."""
+    """Return the rounded weight, with the scales, zeros and groups that `quantizer` finds."""
     size = group if group > 0 else weight.shape[1]
     groups = torch.arange(weight.shape[1]) // size
     groups = groups[torch.randperm(len(groups))] if act_order else groups
-    linear, scales, zeros = torch.nn.Linear(*weight.shape[::-1], bias=False), [], []
+    linear = torch.nn.Linear(*weight.shape[::-1], bias=False)
+    scales = []
+    zeros = []
     for number in range(int(groups.max()) + 1):
         quantizer.find_params(weight[:, groups == number], weight=True)
         quantizer.scale = quantizer.scale.half().float()
@@ -85,9 +89,8 @@ def gptqmodel(weight, bits, group, format, act_order=False):
         bias=False,
         pack_dtype=torch.int32,
     )
-    weight[::5] = weight[
-        ::5
-    ].abs()  # these rows have a zero of 0, which the first format cannot hold plainly
+    # These rows get a zero of 0, which the first format cannot hold plainly.
+    weight[::5] = weight[::5].abs()
     layer.pack_original(*_gptq_grid(_gptq_quantizer(bits, False), weight, group, act_order))
     if format == "gptq":
         formats.convert_gptq_v2_to_v1_format_module(
@@ -154,15 +157,18 @@ def compressed_tensors(weight, format, **fields):
     from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
     args = q.QuantizationArgs(**fields)
-    scheme, state = q.QuantizationScheme(targets=["Linear"], weights=args), {"weight": weight}
+    scheme = q.QuantizationScheme(targets=["Linear"], weights=args)
+    state = {"weight": weight}
     rows, columns = fields.get("block_structure") or (
         len(weight) if args.strategy == "tensor" else 1,
         fields.get("group_size") or weight.shape[1],
     )
-    tiles, more = weight, {}
+    tiles = weight
+    more = {}
     if fields.get("actorder"):
         order = torch.randperm(weight.shape[1])
-        tiles, state["weight_g_idx"] = weight[:, order], (order.argsort() // columns).int()
+        tiles = weight[:, order]
+        state["weight_g_idx"] = (order.argsort() // columns).int()
     if args.strategy == "tensor_group":
         state["weight_global_scale"] = more["global_scale"] = generate_gparam(
             weight.min(), weight.max()
@@ -241,9 +247,22 @@ CASES = {
     "mxfp8": _compressed("mxfp8", 8, "group", type="float", group_size=32, scale_dtype=torch.uint8),
 }
 KEPT = (
-    "gptq-3 gptq-act-order gptqmodel-2-v1 gptqmodel-4-v2 awq fp8-exponents gpt-oss pack pack-3-zeros pack-act-order "
-    "int-zeros float-ragged-blocks nvfp4 mxfp4"
+    "gptq-3",
+    "gptq-act-order",
+    "gptqmodel-2-v1",
+    "gptqmodel-4-v2",
+    "awq",
+    "fp8-exponents",
+    "gpt-oss",
+    "pack",
+    "pack-3-zeros",
+    "pack-act-order",
+    "int-zeros",
+    "float-ragged-blocks",
+    "nvfp4",
+    "mxfp4",
 )
+"""The cases whose samples are in the repository."""
 
 
 @torch.no_grad()
@@ -254,34 +273,26 @@ def check(name, make, shape):
         key: tensor.contiguous() for key, tensor in quantized.named("layer", tensors).items()
     }
     with tempfile.TemporaryDirectory() as path:
-        ours = quantized.load(
-            CheckpointSource(name, quantized.write(Path(path), settings, tensors)).index()[
-                "layer.weight"
-            ]
-        )
+        folder = quantized.write(Path(path), settings, tensors)
+        ours = quantized.load(CheckpointSource(name, folder).index()["layer.weight"])
+    is_exact = torch.equal(ours, values.float())
     if values.dtype is torch.float32:
-        assert torch.equal(ours, values), (
-            f"{name} differs from {maker} by {(ours - values).abs().max()}"
-        )
-    else:  # it decodes FP4 in bfloat16 only, where NVFP4's scales and then their products are rounded
+        assert is_exact, f"{name} differs from {maker} by {(ours - values).abs().max()}"
+    else:  # It decodes FP4 only in bfloat16, which rounds NVFP4's scales and then their products.
         torch.testing.assert_close(ours, values.float(), rtol=2**-7, atol=0)
-    print(
-        f"{name} {list(shape)}: {'equals' if torch.equal(ours, values.float()) else 'rounds to'} {maker}"
-    )
-    return tensors | {"decoded": values.flatten()[::SAMPLE_STEP].clone()}, {
-        "maker": maker,
-        "settings": settings,
-    }
+    print(f"{name} {list(shape)}: {'equals' if is_exact else 'rounds to'} {maker}")
+    tensors["decoded"] = values.flatten()[::SAMPLE_STEP].clone()
+    return tensors, {"maker": maker, "settings": settings}
 
 
 def main():
     skip_heavy_imports()
-    for name, make in (
-        WITH_G_IDX if version("compressed_tensors").startswith("0.10.") else CASES
-    ).items():
+    has_g_idx = version("compressed_tensors").startswith("0.10.")
+    cases = WITH_G_IDX if has_g_idx else CASES
+    for name, make in cases.items():
         check(name, make, (384, 1024))
         tensors, notes = check(name, make, (32, 64))
-        if "--write" in sys.argv and name in KEPT.split():
+        if "--write" in sys.argv and name in KEPT:
             save_file(tensors, SAMPLES / f"{name}.safetensors", {"notes": json.dumps(notes)})
 
 

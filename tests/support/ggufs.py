@@ -1,4 +1,4 @@
-"""Tiny models that a GGUF can describe, and their GGUFs as the gguf library names and writes them."""
+"""Tiny models that a GGUF can describe, and their GGUFs as the gguf library writes them."""
 
 import gguf
 import torch
@@ -57,7 +57,10 @@ _ARCHITECTURES = {
     "qwen3_moe": "QWEN3MOE",
     "gemma3_text": "GEMMA3",
 }
-TEMPLATE = "{% for m in messages %}{% if m.role == 'user' %}<user>{% endif %}{{ m.content }}<end>{% endfor %}"
+TEMPLATE = (
+    "{% for m in messages %}{% if m.role == 'user' %}<user>{% endif %}"
+    "{{ m.content }}<end>{% endfor %}"
+)
 BYTE_TOKENIZER = {
     "tokenizer.ggml.model": "gpt2",
     "tokenizer.ggml.pre": "gpt-2",
@@ -70,12 +73,13 @@ BYTE_TOKENIZER = {
 
 
 def model_of(name, **changes):
-    model_type, own = MODELS[name]
-    return tiny.tiny_model(model_type, **own | changes)
+    """Return one of `MODELS`, with any changes to its config."""
+    model_type, fields = MODELS[name]
+    return tiny.tiny_model(model_type, **fields | changes)
 
 
 def write(path, architecture, metadata, tensors=(), **options):
-    """Each tensor is a name, an array, and the type of its blocks if it has any."""
+    """Write a GGUF. Each tensor is a name, an array, and the type of its blocks if it has any."""
     writer = gguf.GGUFWriter(path, architecture, **options)
     for key, value in metadata.items():
         kind = (
@@ -92,49 +96,46 @@ def write(path, architecture, metadata, tensors=(), **options):
 
 
 def save(model, path, kind="F32", metadata=None, **options):
-    """Matrices are stored as `kind`, and the model is left with the values that those stand for."""
+    """Save a model with its matrices as `kind`, and leave it with their rounded values."""
     config = model.config
     architecture = gguf.MODEL_ARCH[_ARCHITECTURES.get(config.model_type, config.model_type.upper())]
-    name, names = (
-        gguf.MODEL_ARCH_NAMES[architecture],
-        gguf.get_tensor_name_map(architecture, config.num_hidden_layers),
-    )
+    family = gguf.MODEL_ARCH_NAMES[architecture]
+    name_map = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
     tensors = [(key, factors.numpy(), None) for key, factors in _rope_tensors(model)]
-    for key, values in (
-        part for whole in model.named_parameters() for part in _parts(name, *whole)
-    ):
-        is_matrix = values.ndim > 1 and not key.endswith(("bias", "gate.weight", "router.weight"))
-        own = gguf.GGMLQuantizationType[kind if is_matrix else "F32"]
-        data = gguf.quantize(values.contiguous().numpy().copy(), own)
-        values.copy_(torch.from_numpy(gguf.dequantize(data, own)))
-        if name == "llama" and ("q_proj" in key or "k_proj" in key):
-            data = (
-                data.reshape(-1, 2, config.head_dim // 2, *data.shape[1:])
-                .swapaxes(1, 2)
-                .reshape(data.shape)
-            )
-        data = data + 1 if name.startswith("gemma") and "norm" in key else data
-        tensors.append((names.get_name(key, (".weight", ".bias")), data, own))
-    stated = {
-        f"{name}.{key}": value for key, value in _metadata(model).items() if value is not None
-    }
-    return write(
-        path,
-        name,
-        {k: v for k, v in (stated | (metadata or {})).items() if v is not None},
-        tensors,
-        **options,
-    )
+    for parameter_name, parameter in model.named_parameters():
+        for key, values in _parts(family, parameter_name, parameter):
+            data, ggml_type = _convert(family, key, values, kind, config)
+            tensors.append((name_map.get_name(key, (".weight", ".bias")), data, ggml_type))
+    stated = {f"{family}.{key}": value for key, value in _metadata(model).items()}
+    stated |= metadata or {}
+    stated = {key: value for key, value in stated.items() if value is not None}
+    return write(path, family, stated, tensors, **options)
+
+
+def _convert(family, key, values, kind, config):
+    """Round `values` in place, and return them as llama.cpp's converter would, with their type."""
+    is_matrix = values.ndim > 1 and not key.endswith(("bias", "gate.weight", "router.weight"))
+    ggml_type = gguf.GGMLQuantizationType[kind if is_matrix else "F32"]
+    data = gguf.quantize(values.contiguous().numpy().copy(), ggml_type)
+    values.copy_(torch.from_numpy(gguf.dequantize(data, ggml_type)))
+    if family == "llama" and ("q_proj" in key or "k_proj" in key):
+        halves = data.reshape(-1, 2, config.head_dim // 2, *data.shape[1:])
+        data = halves.swapaxes(1, 2).reshape(data.shape)
+    if family.startswith("gemma") and "norm" in key:
+        data = data + 1
+    return data, ggml_type
 
 
 def _parts(architecture, key, values):
-    """Views of a parameter, under the names that llama.cpp's converter looks up."""
+    """Return views of a parameter, under the names that llama.cpp's converter looks up."""
     values = values.data
+    if key.endswith("sinks"):
+        return [(f"{key}.weight", values)]
     if ".experts." not in key:
-        return [(key + ".weight" * key.endswith("sinks"), values)]
+        return [(key, values)]
     key = key.replace("_bias", ".bias") if key.endswith("bias") else f"{key}.weight"
-    if architecture == "gpt-oss":
-        values = values.mT if values.ndim == 3 else values
+    if architecture == "gpt-oss" and values.ndim == 3:
+        values = values.mT
     if "gate_up" not in key:
         return [(key, values)]
     halves = (values[:, ::2], values[:, 1::2]) if architecture == "gpt-oss" else values.chunk(2, 1)

@@ -1,4 +1,4 @@
-"""Writes a transformers OPT as metaseq would have saved it. It shares no code with outsize's reader."""
+"""Writes a transformers OPT as metaseq would have, sharing no code with outsize's reader."""
 
 import argparse
 import collections
@@ -16,16 +16,20 @@ import torch
 from tests.support import tiny
 
 KINDS = {
-    "resharded": "reshard-model_part-{}.pt",  # reshard_fsdp: fused attention, all tensors views of one storage
-    "consolidated": "consolidated.pt",  # BlenderBot 3's download: fused attention
-    "model_parallel": "reshard-model_part-{}.pt",  # reshard_model_parallel: fused, with a stale count of parts
-    "restored": "restored.pt",  # convert_to_singleton: separate attention, and an OmegaConf config
+    # From reshard_fsdp: fused attention, and all tensors are views of one storage.
+    "resharded": "reshard-model_part-{}.pt",
+    # BlenderBot 3's download: fused attention.
+    "consolidated": "consolidated.pt",
+    # From reshard_model_parallel: fused attention, and a stale count of parts.
+    "model_parallel": "reshard-model_part-{}.pt",
+    # From convert_to_singleton: separate attention, and an OmegaConf config.
+    "restored": "restored.pt",
 }
 MERGES = [("t", "h"), ("th", "e"), ("Ġ", "the")]
 
 
 def tiny_opt(**changes):
-    """It splits into as many as 8 parts, and has a row for each token that `write_tokenizer` has."""
+    """Return an OPT that splits into up to 8 parts, with a row for each of the tokenizer's ids."""
     usual = {
         "vocab_size": 272,
         "hidden_size": 64,
@@ -41,14 +45,12 @@ def tiny_opt(**changes):
 
 
 def write(model, folder, kind="model_parallel", parts=1, *, legacy=False, edit=None):
-    """Returns what to give as MODEL. `edit` may change each part's dictionary before it is saved."""
+    """Write a checkpoint, and return its folder. `edit` may change each part's dictionary first."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    name = (
-        KINDS[kind]
-        if parts == 1 or "{}" in KINDS[kind]
-        else KINDS[kind].replace(".pt", "-model_part-{}.pt")
-    )
+    name = KINDS[kind]
+    if parts > 1 and "{}" not in name:
+        name = name.replace(".pt", "-model_part-{}.pt")
     modules, classes = _absent_packages()
     for part in range(parts):
         tensors = _tensors(model, part, parts, fused=kind != "restored")
@@ -125,12 +127,12 @@ def _tensors(model, part, parts, fused):
     }
     tensors["embed_positions.weight"] = decoder.embed_positions.weight
     for number, layer in enumerate(decoder.layers):
-        attention, own = layer.self_attn, {}
+        attention = layer.self_attn
+        own = {}
         for kind in ("weight", "bias"):
-            q, k, v = (
-                share(getattr(p, kind))
-                for p in (attention.q_proj, attention.k_proj, attention.v_proj)
-            )
+            q = share(getattr(attention.q_proj, kind))
+            k = share(getattr(attention.k_proj, kind))
+            v = share(getattr(attention.v_proj, kind))
             projections = {"qkv": torch.cat([k, v, q])} if fused else {"q": q, "k": k, "v": v}
             own |= {f"self_attn.{name}_proj.{kind}": tensor for name, tensor in projections.items()}
             own[f"fc1.{kind}"] = share(getattr(layer.fc1, kind))
@@ -153,9 +155,8 @@ def _tensors(model, part, parts, fused):
 
 
 def _in_one_storage(tensors):
-    runs = torch.cat([tensor.flatten() for tensor in tensors.values()]).split(
-        [t.numel() for t in tensors.values()]
-    )
+    storage = torch.cat([tensor.flatten() for tensor in tensors.values()])
+    runs = storage.split([tensor.numel() for tensor in tensors.values()])
     return {
         name: run.view(tensor.shape)
         for (name, tensor), run in zip(tensors.items(), runs, strict=True)
@@ -163,26 +164,30 @@ def _in_one_storage(tensors):
 
 
 def _absent_packages():
-    """Classes under the names that real files have, importable only while a file is saved."""
-    homes = {
+    """Return modules and classes with the names that real files have, to import while saving."""
+    module_names = {
         "Iterator": "metaseq.data.iterators",
         "DictConfig": "omegaconf.dictconfig",
         "AnyNode": "omegaconf.nodes",
         "Metadata": "omegaconf.base",
     }
-    classes = {name: type(name, (), {"__module__": home}) for name, home in homes.items()}
+    classes = {
+        name: type(name, (), {"__module__": module_name})
+        for name, module_name in module_names.items()
+    }
     modules = {
         name: types.ModuleType(name)
-        for name in ("metaseq", "metaseq.data", "omegaconf", *homes.values())
+        for name in ("metaseq", "metaseq.data", "omegaconf", *module_names.values())
     }
-    for name, home in homes.items():
-        setattr(modules[home], name, classes[name])
+    for name, module_name in module_names.items():
+        setattr(modules[module_name], name, classes[name])
     return modules, types.SimpleNamespace(**classes)
 
 
 def _as_omegaconf(value, parent, classes):
     node = classes.DictConfig() if isinstance(value, dict) else classes.AnyNode()
-    node._metadata, node._parent = classes.Metadata(), parent
+    node._metadata = classes.Metadata()
+    node._parent = parent
     vars(node._metadata).update(
         ref_type=typing.Any, object_type=dict, resolver_cache=collections.defaultdict(dict)
     )

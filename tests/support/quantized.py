@@ -1,7 +1,8 @@
-"""Random matrices in each quantized safetensors format, packed bit by bit from values that are known beforehand."""
+"""Random matrices in each quantized safetensors format, packed bit by bit from known values."""
 
 import shutil
 import tempfile
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -12,34 +13,47 @@ from transformers import AutoModelForCausalLM
 
 from outsize.checkpoint.stored_tensor import files_of
 from outsize.checkpoint.weight_files import WeightFiles
+from outsize.utils.integers import ceil_div
 from tests.support import tiny
 
 FP8 = torch.float8_e4m3fn
 _FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 
 
-class Made(NamedTuple):
+class QuantizedMatrix(NamedTuple):
+    """A matrix's values, and the tensors that a checkpoint would store for it."""
+
     values: torch.Tensor  # [outputs, inputs]
     tensors: dict[str, torch.Tensor]
 
 
+class Format(NamedTuple):
+    """A `quantization_config`, and how to make a matrix of (outputs, inputs) that follows it."""
+
+    settings: dict
+    make: Callable[[int, int], QuantizedMatrix]
+
+
 def pack(fields, bits, dtype=np.int32):
-    """Each row as one little-endian run of bits."""
-    stream = (
-        (fields.numpy()[..., None] >> np.arange(bits) & 1).reshape(len(fields), -1).astype(np.uint8)
-    )
-    stream = np.pad(stream, [(0, 0), (0, -stream.shape[1] % (8 * np.dtype(dtype).itemsize))])
-    return torch.from_numpy(
-        np.ascontiguousarray(np.packbits(stream, axis=1, bitorder="little")).view(dtype)
-    )
+    """Pack each row into one little-endian run of bits."""
+    field_bits = (fields.numpy()[..., None] >> np.arange(bits)) & 1
+    stream = field_bits.reshape(len(fields), -1).astype(np.uint8)
+    padding_bits = -stream.shape[1] % (8 * np.dtype(dtype).itemsize)
+    stream = np.pad(stream, [(0, 0), (0, padding_bits)])
+    packed = np.packbits(stream, axis=1, bitorder="little")
+    return torch.from_numpy(np.ascontiguousarray(packed).view(dtype))
 
 
 def _integers(outputs, inputs, bits, group, is_scattered=False):
+    """Return random levels, zeros and scales, and the group of each input."""
     groups = torch.arange(inputs) // (group if group > 0 else inputs)
-    groups = groups[torch.randperm(inputs)] if is_scattered else groups
-    shape = outputs, int(groups.max()) + 1
-    levels, zeros = torch.randint(2**bits, (outputs, inputs)), torch.randint(1, 2**bits, shape)
-    return levels, zeros, ((1 + torch.rand(shape)) * 0.2 / 2**bits).half(), groups
+    if is_scattered:
+        groups = groups[torch.randperm(inputs)]
+    shape = (outputs, int(groups.max()) + 1)
+    levels = torch.randint(2**bits, (outputs, inputs))
+    zeros = torch.randint(1, 2**bits, shape)
+    scales = ((1 + torch.rand(shape)) * 0.2 / 2**bits).half()
+    return levels, zeros, scales, groups
 
 
 def gptq(outputs, inputs, bits=4, group=32, act_order=False, less=1):
@@ -49,7 +63,7 @@ def gptq(outputs, inputs, bits=4, group=32, act_order=False, less=1):
         "qzeros": pack(zeros.T - less, bits),
         "scales": scales.T,
     }
-    return Made(
+    return QuantizedMatrix(
         (levels - zeros[:, groups]) * scales.float()[:, groups], tensors | {"g_idx": groups.int()}
     )
 
@@ -62,7 +76,7 @@ def awq(outputs, inputs):
         "qzeros": pack(zeros[order].T, 4),
         "scales": scales.T,
     }
-    return Made((levels - zeros[:, groups]) * scales.float()[:, groups], tensors)
+    return QuantizedMatrix((levels - zeros[:, groups]) * scales.float()[:, groups], tensors)
 
 
 def packed_integers(outputs, inputs, bits=4, group=32, symmetric=True, act_order=False):
@@ -72,38 +86,43 @@ def packed_integers(outputs, inputs, bits=4, group=32, symmetric=True, act_order
         "weight_scale": scales,
         "weight_shape": torch.tensor(levels.shape),
     }
-    tensors |= {} if symmetric else {"weight_zero_point": pack(zeros.T, bits).T}
-    tensors |= {"weight_g_idx": groups.int()} if act_order else {}
-    return Made(
-        (levels - (2 ** (bits - 1) if symmetric else zeros[:, groups])) * scales.float()[:, groups],
-        tensors,
-    )
+    if not symmetric:
+        tensors["weight_zero_point"] = pack(zeros.T, bits).T
+    if act_order:
+        tensors["weight_g_idx"] = groups.int()
+    zero_points = 2 ** (bits - 1) if symmetric else zeros[:, groups]
+    return QuantizedMatrix((levels - zero_points) * scales.float()[:, groups], tensors)
 
 
 def bytewise(outputs, inputs, dtype=FP8, span=(1, 999), name="weight_scale", shape=None):
     levels = (30 * torch.randn(outputs, inputs)).clamp(-127, 127).to(dtype)
-    scales = (1 + torch.rand(-(-outputs // span[0]), -(-inputs // span[1]))) / 400
+    scales = (1 + torch.rand(ceil_div(outputs, span[0]), ceil_div(inputs, span[1]))) / 400
     values = (
         levels.float()
         * scales[torch.arange(outputs) // span[0]][:, torch.arange(inputs) // span[1]]
     )
     stored = scales if shape is None else scales.reshape(shape)
-    return Made(values, {"weight": levels, name: stored, "input_scale": torch.tensor(0.5)})
+    return QuantizedMatrix(
+        values, {"weight": levels, name: stored, "input_scale": torch.tensor(0.5)}
+    )
 
 
 def fp4(outputs, inputs, is_nvidias=False):
-    codes, group = torch.randint(16, (outputs, inputs)), 16 if is_nvidias else 32
-    levels, tensors = (
-        _FP4[codes % 8] * (1 - codes // 8 * 2),
-        {"weight_packed": pack(codes, 4, np.uint8)},
-    )
+    codes = torch.randint(16, (outputs, inputs))
+    group = 16 if is_nvidias else 32
+    signs = 1 - codes // 8 * 2
+    levels = _FP4[codes % 8] * signs
+    tensors = {"weight_packed": pack(codes, 4, np.uint8)}
     if is_nvidias:
         stored = (1 + 3 * torch.rand(outputs, inputs // group)).to(FP8)
-        scales, tensors["weight_global_scale"] = stored.float() / 64, torch.tensor([64.0])
+        scales = stored.float() / 64
+        tensors["weight_global_scale"] = torch.tensor([64.0])
     else:
         stored = torch.randint(121, 124, (outputs, inputs // group), dtype=torch.uint8)
         scales = 2.0 ** (stored.int() - 127)
-    return Made(levels * scales.repeat_interleave(group, 1), tensors | {"weight_scale": stored})
+    return QuantizedMatrix(
+        levels * scales.repeat_interleave(group, 1), tensors | {"weight_scale": stored}
+    )
 
 
 def gptq_settings(bits=4, group_size=32, desc_act=False, **more):
@@ -127,51 +146,53 @@ def compressed_settings(format, **weights):
 
 _GROUPS = {"num_bits": 4, "strategy": "group", "group_size": 32}
 FORMATS = {
-    "gptq": (gptq_settings(), gptq),
-    "gptq-act-order": (gptq_settings(desc_act=True), partial(gptq, act_order=True)),
-    "gptq-2-v2": (gptq_settings(2, checkpoint_format="gptq_v2"), partial(gptq, bits=2, less=0)),
-    "gptq-3": (gptq_settings(3, 64), partial(gptq, bits=3, group=64)),
-    "gptq-8-one-group": (gptq_settings(8, -1, True), partial(gptq, bits=8, group=-1)),
-    "awq": ({"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM"}, awq),
-    "fp8-blocks": (
+    "gptq": Format(gptq_settings(), gptq),
+    "gptq-act-order": Format(gptq_settings(desc_act=True), partial(gptq, act_order=True)),
+    "gptq-2-v2": Format(
+        gptq_settings(2, checkpoint_format="gptq_v2"), partial(gptq, bits=2, less=0)
+    ),
+    "gptq-3": Format(gptq_settings(3, 64), partial(gptq, bits=3, group=64)),
+    "gptq-8-one-group": Format(gptq_settings(8, -1, True), partial(gptq, bits=8, group=-1)),
+    "awq": Format({"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM"}, awq),
+    "fp8-blocks": Format(
         {"quant_method": "fp8", "weight_block_size": [24, 40]},
         partial(bytewise, span=(24, 40), name="weight_scale_inv"),
     ),
-    "fp8-tensor": ({"quant_method": "fp8"}, partial(bytewise, span=(999, 999), shape=())),
-    "fp8-channels": (
+    "fp8-tensor": Format({"quant_method": "fp8"}, partial(bytewise, span=(999, 999), shape=())),
+    "fp8-channels": Format(
         {"quant_method": "fp8"},
         partial(bytewise, dtype=torch.float8_e5m2, shape=(-1,)),
     ),
-    "fbgemm": ({"quant_method": "fbgemm_fp8"}, bytewise),
-    "pack": (compressed_settings("pack-quantized", **_GROUPS), packed_integers),
-    "pack-zeros-act-order": (
+    "fbgemm": Format({"quant_method": "fbgemm_fp8"}, bytewise),
+    "pack": Format(compressed_settings("pack-quantized", **_GROUPS), packed_integers),
+    "pack-zeros-act-order": Format(
         compressed_settings("pack-quantized", **_GROUPS, symmetric=False, actorder="group"),
         partial(packed_integers, symmetric=False, act_order=True),
     ),
-    "pack-6-channels": (
+    "pack-6-channels": Format(
         compressed_settings("pack-quantized", num_bits=6, strategy="channel", symmetric=False),
         partial(packed_integers, bits=6, group=-1, symmetric=False),
     ),
-    "int": (
+    "int": Format(
         compressed_settings("int-quantized", num_bits=8, strategy="channel"),
         partial(bytewise, dtype=torch.int8),
     ),
-    "float": (
+    "float": Format(
         compressed_settings("float-quantized", type="float", num_bits=8, strategy="channel"),
         bytewise,
     ),
-    "nvfp4": (
+    "nvfp4": Format(
         compressed_settings(
             "nvfp4-pack-quantized", type="float", num_bits=4, strategy="tensor_group", group_size=16
         ),
         partial(fp4, is_nvidias=True),
     ),
-    "mxfp4": (compressed_settings("mxfp4-pack-quantized", type="float", **_GROUPS), fp4),
+    "mxfp4": Format(compressed_settings("mxfp4-pack-quantized", type="float", **_GROUPS), fp4),
 }
 
 
 def write(folder, settings, tensors, config=None):
-    """In two shards, with the tensors of each module dealt out between them."""
+    """Write a checkpoint in two shards, with each module's tensors dealt out between them."""
     folder.mkdir(exist_ok=True)
     keys = sorted(tensors)
     for shard in range(2):
@@ -196,11 +217,12 @@ def load(stored):
 
 
 def quantize(plain, folder, settings, replace):
-    """Writes a copy of a model, in which `replace(key, tensor)` may give any tensor new values and a stored form.
+    """Write a quantized copy of a model, and return what transformers makes of its values.
 
-    Returns what transformers makes of those values.
+    `replace(key, tensor)` returns a tensor's new values and stored form, or None to leave it.
     """
-    values, tensors = load_file(plain / "model.safetensors"), {}
+    values = load_file(plain / "model.safetensors")
+    tensors = {}
     torch.manual_seed(0)
     for key, tensor in values.items():
         values[key], own = replace(key, tensor) or (tensor, {key: tensor})

@@ -1,10 +1,10 @@
-"""Stands in for the classes that a training checkpoint names, so that none of them has to be imported."""
+"""Stands in for the classes that a training checkpoint names, so that none has to be imported."""
 
 from typing import Any
 
 
 class PickleStub:
-    """Takes whatever a pickle does to an object, and only keeps its state."""
+    """Accepts whatever a pickle does to an object, and keeps only the state that it is given."""
 
     state: Any = None
 
@@ -20,20 +20,31 @@ class PickleStub:
     def _ignore(self, *args: Any) -> None:
         pass
 
-    __setitem__ = append = extend = add = _ignore
+    # A pickle fills dictionaries, lists and sets through these.
+    __setitem__ = _ignore
+    append = _ignore
+    extend = _ignore
+    add = _ignore
 
 
 def fields_of(saved: Any) -> dict[Any, Any]:
-    """The entries of a dictionary, a Namespace or an OmegaConf DictConfig. Anything else has none."""
-    if isinstance(saved, PickleStub):
-        saved = saved.state.get("_content", saved.state) if isinstance(saved.state, dict) else None
-    return {key: _unwrap(value) for key, value in saved.items()} if isinstance(saved, dict) else {}
+    """Return the entries of an unpickled dictionary, Namespace or OmegaConf DictConfig.
+
+    Anything else has none.
+    """
+    if _has_attributes(saved):
+        saved = saved.state.get("_content", saved.state)  # OmegaConf keeps them in `_content`.
+    if not isinstance(saved, dict):
+        return {}
+    return {key: _unwrap_node(value) for key, value in saved.items()}
 
 
-def _unwrap(value: Any) -> Any:
-    """OmegaConf keeps each value in a node."""
-    return (
-        value.state.get("_val", value)
-        if isinstance(value, PickleStub) and isinstance(value.state, dict)
-        else value
-    )
+def _has_attributes(value: Any) -> bool:
+    return isinstance(value, PickleStub) and isinstance(value.state, dict)
+
+
+def _unwrap_node(value: Any) -> Any:
+    """Return the value inside an OmegaConf node, and anything else as it is."""
+    if _has_attributes(value):
+        return value.state.get("_val", value)
+    return value

@@ -1,4 +1,7 @@
-"""Indexes files written by `torch.save`, zipped or in the older format, without running or loading anything."""
+"""Finds the tensors in files that `torch.save` wrote, without running their code or loading them.
+
+Both of its formats are read: the zip archive, and the legacy one from before PyTorch 1.6.
+"""
 
 import io
 import pickle
@@ -18,13 +21,23 @@ from outsize.checkpoint.stored_tensor import Extent
 from outsize.errors import InputError, first_line
 from outsize.utils.units import MiB
 
-_MAX_PICKLE_BYTES = 8 * MiB  # about 50,000 tensors
+_MAX_PICKLE_BYTES = 8 * MiB
+"""Enough for about 50,000 tensors."""
+
+_ZIP_MAGIC = b"PK\x03\x04"
+_ZIP_RECORD_HEADER = struct.Struct("<26xHH")
+"""What precedes each record. It ends with the lengths of a name and an extra field that follow."""
+
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
-_MEANT_TO_ACT = re.compile(
+_LEGACY_COUNT_BYTES = 8
+"""In the legacy format, each storage's values follow a count of them."""
+
+_MALICIOUS_CALLS = re.compile(
     r"(os|posix|nt|subprocess|socket|shutil|runpy)\..*|\w*builtin\w*\.(eval|exec|open|__import__)"
 )
-"""No trainer saves these. They would be inert here, but the user should know before trying another tool."""
-_STORAGES = {
+"""No trainer saves these. They would be harmless here, but not in the next tool that is tried."""
+
+_STORAGE_DTYPES = {
     "Double": torch.float64,
     "Float": torch.float32,
     "Half": torch.float16,
@@ -39,169 +52,217 @@ _STORAGES = {
 
 
 class _Storage(NamedTuple):
+    """What is unpickled instead of a storage."""
+
     key: str
     dtype: torch.dtype
     num_bytes: int
 
 
-class _View(NamedTuple):
+class _TensorView(NamedTuple):
+    """What is unpickled instead of a tensor. `start` and `strides` count elements."""
+
     storage: _Storage
     start: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
 
 
-class _Unpickler(pickle._Unpickler):
-    """Knows only dictionaries and tensors. The C unpickler would allocate whatever sizes a damaged file names."""
+class _Contents(NamedTuple):
+    """The object that a file holds, and where in the file each storage starts."""
 
+    saved: Any
+    storage_offsets: dict[str, int]
+
+
+class _Unpickler(pickle._Unpickler):
+    """Knows only dictionaries and tensors.
+
+    It is the pure Python unpickler, since the C one allocates whatever sizes a damaged file names.
+    """
+
+    # This opcode allocates the size that it names in Python too.
     dispatch: ClassVar[Any] = {
-        code: load
-        for code, load in pickle._Unpickler.dispatch.items()
-        if code != pickle.BYTEARRAY8[0]
+        opcode: load
+        for opcode, load in pickle._Unpickler.dispatch.items()
+        if opcode != pickle.BYTEARRAY8[0]
     }
 
-    def __init__(self, name: str, file: IO[bytes]) -> None:
+    def __init__(self, path: str, file: IO[bytes]) -> None:
         super().__init__(file)
-        self.name = name
+        self.path = path
         self.storages: dict[str, _Storage] = {}
 
     def find_class(self, module: str, name: str) -> Any:
+        # These are made afresh for each use, since a pickle can set attributes on what it is given.
+        def rebuild_tensor(
+            storage: Any, start: Any, shape: Any, strides: Any, *_: Any
+        ) -> _TensorView:
+            return _TensorView(storage, start, tuple(shape), tuple(strides))
+
+        def first_argument(value: Any, *_: Any) -> Any:
+            return value
+
         if (module, name) == ("collections", "OrderedDict"):
             return OrderedDict
         if module == "torch._utils" and name in ("_rebuild_tensor", "_rebuild_tensor_v2"):
-            return lambda storage, start, shape, strides, *_: _View(
-                storage, start, tuple(shape), tuple(strides)
-            )
+            return rebuild_tensor
         if (module, name) in (("torch._utils", "_rebuild_parameter"), ("torch", "Size")):
-            return lambda value, *_: value
-        if module in ("torch", "torch.cuda") and name.removesuffix("Storage") in _STORAGES:
-            return _STORAGES[name.removesuffix("Storage")]
-        return self._unknown(module, name)
+            return first_argument
+        storage_type = name.removesuffix("Storage")
+        if module in ("torch", "torch.cuda") and storage_type in _STORAGE_DTYPES:
+            return _STORAGE_DTYPES[storage_type]
+        return self._find_unknown_class(module, name)
 
-    def _unknown(self, module: str, name: str) -> Any:
+    def _find_unknown_class(self, module: str, name: str) -> Any:
         raise InputError(
-            f"{self.name} asks to call {module}.{name}. outsize runs no code from a checkpoint, "
+            f"{self.path} asks to call {module}.{name}. outsize runs no code from a checkpoint, "
             "and reads only plain dictionaries of tensors."
         )
 
     def persistent_load(self, saved: Any) -> _Storage:
-        _, dtype, key, _, num_elements, *view = saved
-        if any(view):
+        _typename, dtype, key, _device, num_elements, *view_metadata = saved
+        if any(view_metadata):
             raise ValueError("it holds views of storages, from before PyTorch 0.4")
-        return self.storages.setdefault(
-            key, _Storage(key, dtype, int(num_elements) * dtype.itemsize)
-        )
+        storage = _Storage(key, dtype, int(num_elements) * dtype.itemsize)
+        return self.storages.setdefault(key, storage)
 
 
 class _TrainingUnpickler(_Unpickler):
-    """A trainer saves its own objects beside the weights. None of their classes is imported."""
+    """Also accepts the objects that a trainer saves beside the weights, as `PickleStub`s."""
 
-    def _unknown(self, module: str, name: str) -> Any:
-        return (
-            super()._unknown(module, name)
-            if _MEANT_TO_ACT.fullmatch(f"{module}.{name}")
-            else PickleStub
-        )
+    def _find_unknown_class(self, module: str, name: str) -> Any:
+        if _MALICIOUS_CALLS.fullmatch(f"{module}.{name}"):
+            return super()._find_unknown_class(module, name)
+        return PickleStub
 
 
 def index_pickle(
-    name: str, file: IO[bytes], file_bytes: int, *, sizes_only: bool = False
+    path: str, file: IO[bytes], file_bytes: int, *, sizes_only: bool = False
 ) -> dict[str, Extent]:
-    """With `sizes_only`, offsets may be a little short, which saves a remote file one request per tensor."""
-    with _explaining(name, file_bytes):
-        return _extents(name, *_read(_Unpickler, name, file, sizes_only))
+    """Return the tensors in a file that holds a plain state dict.
+
+    With `sizes_only`, offsets may be a little short, which saves a remote file a request a tensor.
+    """
+    with _explain_errors(path, file_bytes):
+        contents = _read_contents(_Unpickler, path, file, sizes_only)
+        return _to_extents(path, contents.saved, contents.storage_offsets)
 
 
 def index_training_state(
-    name: str, file: IO[bytes], file_bytes: int
+    path: str, file: IO[bytes], file_bytes: int
 ) -> tuple[dict[str, Any], dict[str, Extent]]:
-    """A trainer's dictionary, with `PickleStub` objects for its own, and the tensors of its "model"."""
-    with _explaining(name, file_bytes):
-        saved, offsets = _read(_TrainingUnpickler, name, file, sizes_only=False)
-        state = fields_of(saved)
-        return state, _extents(name, fields_of(state.get("model", state)), offsets)
+    """Return the dictionary that a trainer saved, and the tensors under its key "model".
+
+    The trainer's own objects come as `PickleStub`s.
+    """
+    with _explain_errors(path, file_bytes):
+        contents = _read_contents(_TrainingUnpickler, path, file, sizes_only=False)
+        state = fields_of(contents.saved)
+        state_dict = fields_of(state.get("model", state))
+        return state, _to_extents(path, state_dict, contents.storage_offsets)
 
 
 @contextmanager
-def _explaining(name: str, file_bytes: int) -> Iterator[None]:
+def _explain_errors(path: str, file_bytes: int) -> Iterator[None]:
+    """Turn any failure to parse the file into an `InputError`."""
     try:
         yield
     except (InputError, OSError):
         raise
     except zipfile.BadZipFile:
         raise InputError(
-            f"{name} is truncated or damaged ({file_bytes:,} bytes). Download it again."
+            f"{path} is truncated or damaged ({file_bytes:,} bytes). Download it again."
         ) from None
-    except Exception as error:  # a pickle can fail in any way that Python can
+    except Exception as error:  # A pickle can fail in any way that Python can.
         raise InputError(
-            f"{name} is truncated, damaged or not a PyTorch checkpoint: {first_line(error)}."
+            f"{path} is truncated, damaged or not a PyTorch checkpoint: {first_line(error)}."
         ) from None
 
 
-def _read(
-    kind: type[_Unpickler], name: str, file: IO[bytes], sizes_only: bool
-) -> tuple[Any, dict[str, int]]:
-    zipped = file.read(4) == b"PK\x03\x04"
+def _read_contents(
+    unpickler_class: type[_Unpickler], path: str, file: IO[bytes], sizes_only: bool
+) -> _Contents:
+    is_zip = file.read(len(_ZIP_MAGIC)) == _ZIP_MAGIC
     file.seek(0)
-    return _read_zip(kind, name, file, sizes_only) if zipped else _read_legacy(kind, name, file)
+    if is_zip:
+        return _read_zip(unpickler_class, path, file, sizes_only)
+    return _read_legacy(unpickler_class, path, file)
 
 
 def _read_zip(
-    kind: type[_Unpickler], name: str, file: IO[bytes], sizes_only: bool
-) -> tuple[Any, dict[str, int]]:
+    unpickler_class: type[_Unpickler], path: str, file: IO[bytes], sizes_only: bool
+) -> _Contents:
+    """Read an archive of one folder, which holds `data.pkl` and a `data/KEY` for each storage."""
     archive = zipfile.ZipFile(file)
-    records = {record.filename.partition("/")[2]: record for record in archive.infolist()}
+    records = {}
+    for record in archive.infolist():
+        _folder, _, name = record.filename.partition("/")
+        records[name] = record
     if "byteorder" in records and archive.open(records["byteorder"]).read(8) != b"little":
         raise ValueError("it was saved on a big-endian machine")
-    unpickler = kind(name, io.BytesIO(archive.open(records["data.pkl"]).read(_MAX_PICKLE_BYTES)))
-    state, offsets = unpickler.load(), {}
+
+    pickled = archive.open(records["data.pkl"]).read(_MAX_PICKLE_BYTES)
+    unpickler = unpickler_class(path, io.BytesIO(pickled))
+    saved = unpickler.load()
+
+    offsets = {}
     for key, storage in unpickler.storages.items():
         record = records[f"data/{key}"]
         if record.compress_type != zipfile.ZIP_STORED:
             raise InputError(
-                f"{name} was compressed after saving, so it cannot be read in place. Save it again."
+                f"{path} was compressed after saving, so it cannot be read in place. Save it again."
             )
         if record.file_size < storage.num_bytes:
             raise ValueError(f"storage {key} is shorter than its tensors")
-        offsets[key] = record.header_offset
-        if not sizes_only:
-            file.seek(record.header_offset + 26)
-            offsets[key] += 30 + sum(struct.unpack("<HH", file.read(4)))
-    return state, offsets
+        offsets[key] = record.header_offset if sizes_only else _data_offset(file, record)
+    return _Contents(saved, offsets)
 
 
-def _read_legacy(kind: type[_Unpickler], name: str, file: IO[bytes]) -> tuple[Any, dict[str, int]]:
-    """Five pickles, then each storage after an 8-byte count."""
+def _data_offset(file: IO[bytes], record: zipfile.ZipInfo) -> int:
+    """Return where a record's data starts, which only the header just before it says."""
+    file.seek(record.header_offset)
+    name_bytes, extra_bytes = _ZIP_RECORD_HEADER.unpack(file.read(_ZIP_RECORD_HEADER.size))
+    return int(record.header_offset + _ZIP_RECORD_HEADER.size + name_bytes + extra_bytes)
+
+
+def _read_legacy(unpickler_class: type[_Unpickler], path: str, file: IO[bytes]) -> _Contents:
+    """Read five pickles, after which the storages follow one another."""
     head = io.BytesIO(file.read(_MAX_PICKLE_BYTES))
-    if _Unpickler(name, head).load() != _LEGACY_MAGIC:
+    if _Unpickler(path, head).load() != _LEGACY_MAGIC:
         raise ValueError("it does not start as torch.save's files do")
-    readers = [kind(name, head) for _ in range(4)]
-    _version, _system, state, keys = (reader.load() for reader in readers)
-    offsets, position = {}, head.tell()
-    for key in keys:
-        offsets[key] = position + 8
-        position += 8 + readers[2].storages[key].num_bytes
-    return state, offsets
+    _protocol_version = unpickler_class(path, head).load()
+    _system_info = unpickler_class(path, head).load()
+    unpickler = unpickler_class(path, head)
+    saved = unpickler.load()
+    storage_keys = unpickler_class(path, head).load()
+
+    offsets = {}
+    position = head.tell()
+    for key in storage_keys:
+        offsets[key] = position + _LEGACY_COUNT_BYTES
+        position = offsets[key] + unpickler.storages[key].num_bytes
+    return _Contents(saved, offsets)
 
 
-def _extents(name: str, tensors: Any, offsets: dict[str, int]) -> dict[str, Extent]:
+def _to_extents(path: str, state_dict: Any, storage_offsets: dict[str, int]) -> dict[str, Extent]:
+    """Return where each tensor of a state dict is, leaving out whatever else it holds."""
     return {
-        key: _extent(name, key, view, offsets)
-        for key, view in tensors.items()
-        if isinstance(view, _View)
+        key: _to_extent(path, key, view, storage_offsets)
+        for key, view in state_dict.items()
+        if isinstance(view, _TensorView)
     }
 
 
-def _extent(name: str, key: str, view: _View, offsets: dict[str, int]) -> Extent:
-    storage, start, shape, strides = view
-    if not isinstance(key, str) or not all(
-        type(number) is int and number >= 0 for number in (start, *shape, *strides)
-    ):
+def _to_extent(path: str, key: str, view: _TensorView, storage_offsets: dict[str, int]) -> Extent:
+    numbers = (view.start, *view.shape, *view.strides)
+    are_counts = all(type(number) is int and number >= 0 for number in numbers)
+    if not isinstance(key, str) or not are_counts:
         raise ValueError(f"{key} has no valid shape")
-    start_byte = start * storage.dtype.itemsize
-    extent = replace(
-        Extent.dense(name, offsets[storage.key] + start_byte, storage.dtype, shape), strides=strides
-    )
-    if start_byte + extent.num_bytes > storage.num_bytes:
-        raise ValueError(f"{key} of shape {list(shape)} runs past its storage")
+    storage = view.storage
+    start_bytes = view.start * storage.dtype.itemsize
+    offset = storage_offsets[storage.key] + start_bytes
+    extent = replace(Extent.dense(path, offset, storage.dtype, view.shape), strides=view.strides)
+    if start_bytes + extent.num_bytes > storage.num_bytes:
+        raise ValueError(f"{key} of shape {list(view.shape)} runs past its storage")
     return extent

@@ -1,87 +1,108 @@
-"""Random weights, for trying a model's size and speed without downloading it."""
+"""Makes up weights, for trying a model's size and speed without downloading it."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
-from outsize.checkpoint.ggml_blocks import FORMATS, BlockFormat
+from outsize.checkpoint.ggml_blocks import EXPONENT_BIAS, FORMATS, BlockFormat
 from outsize.checkpoint.scratch_file import ScratchFile
 from outsize.checkpoint.stored_tensor import Extent
 from outsize.checkpoint.weight_files import WeightFiles
 from outsize.utils.reporter import Reporter
 from outsize.utils.units import MiB
 
-_PERIOD, _BLOCK_PERIOD = 524_287, 16_381  # before the pattern repeats: primes, so that rows differ
-_SPREAD = 0.02
-_SCALES_AT = {"Q2_K": (80, 82), "Q3_K": (108,), "Q6_K": (208,)}
+# The weights are a repeating pattern. Its lengths are primes, so that rows differ.
+_PATTERN_VALUES = 524_287
+_PATTERN_BLOCKS = 16_381
+
+_WEIGHT_STD = 0.02
+_MXFP4_EXPONENT = -7
+"""Gives MXFP4's values about that spread."""
+_SAMPLE_BLOCKS = 64
+"""Enough to measure the spread of a format's levels."""
+_SCALE_OFFSETS = {"Q2_K": (80, 82), "Q3_K": (108,), "Q6_K": (208,)}
+"""Where a block has its float16 scales, for the formats that do not start with them."""
+_WRITE_BYTES = MiB
 
 
 def random_file(format: str = "") -> str:
-    """An imaginary file of plain values, or of blocks. Their tensors must not overlap, as they share a real one."""
+    """Return the name of the imaginary file that holds plain values, or blocks of `format`.
+
+    Tensors must not overlap even if their files differ, since all are written to one real file.
+    """
     return f"the random weights {format}".rstrip()
 
 
-def _random_blocks(format: BlockFormat, chance: torch.Generator) -> torch.Tensor:
-    """Any levels, with scales of either sign that give the values their usual spread."""
-    blocks = torch.randint(
-        256, (_BLOCK_PERIOD, format.num_bytes), generator=chance, dtype=torch.uint8
-    )
-    if format.name == "MXFP4":
-        blocks[:, 0] = 120  # 2^-7
+def _random_blocks(block_format: BlockFormat) -> torch.Tensor:
+    """Return bytes with any levels, and scales of either sign that give the usual spread."""
+    generator = torch.Generator().manual_seed(0)
+    shape = (_PATTERN_BLOCKS, block_format.num_bytes)
+    blocks = torch.randint(256, shape, generator=generator, dtype=torch.uint8)
+    if block_format.name == "MXFP4":
+        blocks[:, 0] = EXPONENT_BIAS + _MXFP4_EXPONENT
         return blocks.flatten()
-    blocks.masked_fill_(blocks == 128, 0)  # no quantizer writes a level of -128
-    signs = torch.randint(2, (_BLOCK_PERIOD, 1), generator=chance) * 2.0 - 1
+    blocks.masked_fill_(blocks == 128, 0)  # No quantizer writes a level of -128.
+    signs = torch.randint(2, (_PATTERN_BLOCKS, 1), generator=generator) * 2.0 - 1
 
-    def scale_by(size: float) -> None:
-        for at in _SCALES_AT.get(format.name, (0,)):
-            blocks[:, at : at + 2] = (signs * size).half().view(torch.uint8)
+    def set_scales(magnitude: float) -> None:
+        for offset in _SCALE_OFFSETS.get(block_format.name, (0,)):
+            blocks[:, offset : offset + 2] = (signs * magnitude).half().view(torch.uint8)
 
-    scale_by(1)
-    scale_by(_SPREAD / float(format.decode(blocks[:64]).std()))
+    set_scales(1)
+    unscaled_std = float(block_format.decode(blocks[:_SAMPLE_BLOCKS]).std())
+    set_scales(_WEIGHT_STD / unscaled_std)
     return blocks.flatten()
 
 
 class RandomFiles(WeightFiles):
-    """Each byte depends only on its file and offset, so every budget gives the same model."""
+    """Serves the imaginary files that `random_file` names.
+
+    Each byte depends only on its file and offset, so every budget gives the same model.
+    """
 
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
-        values = torch.randn(_PERIOD, generator=torch.Generator().manual_seed(0)) * _SPREAD
+        generator = torch.Generator().manual_seed(0)
+        values = torch.randn(_PATTERN_VALUES, generator=generator) * _WEIGHT_STD
         self._patterns = {random_file(): values.to(dtype).view(torch.uint8)}
 
-    def _read(self, raw: Extent, target: torch.Tensor) -> None:
-        run_bytes = max(raw.strides) * raw.dtype.itemsize if raw.pitch else raw.num_bytes
-        for row, run in enumerate(target[: raw.num_bytes].split(run_bytes)):
-            self._fill(raw.file, raw.offset + row * raw.pitch, run)
+    def _read_raw(self, raw: Extent, target: torch.Tensor) -> None:
+        runs = target[: raw.num_bytes].split(raw.run_bytes)
+        for index, run in enumerate(runs):
+            self._fill(raw.file, raw.offset + index * raw.pitch, run)
+
+    def _pattern(self, file: str) -> torch.Tensor:
+        """Return the bytes that an imaginary file repeats."""
+        if file not in self._patterns:
+            format_name = file.split()[-1]
+            self._patterns[file] = _random_blocks(FORMATS[format_name])
+        return self._patterns[file]
 
     def _fill(self, file: str, offset: int, target: torch.Tensor) -> None:
-        if file not in self._patterns:
-            self._patterns[file] = _random_blocks(
-                FORMATS[file.split()[-1]], torch.Generator().manual_seed(0)
-            )
-        pattern = self._patterns[file]
-        while len(target):
-            piece = pattern[offset % len(pattern) :][: len(target)]
-            target[: len(piece)] = piece
-            target, offset = target[len(piece) :], offset + len(piece)
+        """Fill `target` with the bytes of an imaginary file from `offset` on."""
+        pattern = self._pattern(file)
+        done_bytes = 0
+        while done_bytes < len(target):
+            start = (offset + done_bytes) % len(pattern)
+            num_bytes = min(len(pattern) - start, len(target) - done_bytes)
+            target[done_bytes : done_bytes + num_bytes] = pattern[start : start + num_bytes]
+            done_bytes += num_bytes
 
     def write(self, slabs: Sequence[Extent], scratch: Path, reporter: Reporter) -> ScratchFile:
-        """Puts the streamed slabs on disk, so that reading them costs what real ones would."""
-        buffer, runs = (
-            torch.empty(MiB, dtype=torch.uint8),
-            [raw for slab in slabs for raw, _ in slab.reads],
-        )
-        file = ScratchFile(scratch, max(run.offset + run.num_bytes for run in runs))
-        self._files |= dict.fromkeys((run.file for run in runs), file)
-        with reporter.progress(
-            "Writing random weights", sum(run.num_bytes for run in runs)
-        ) as advance:
-            for run in sorted(runs, key=lambda run: run.offset):
-                for start in range(0, run.num_bytes, MiB):
-                    piece = buffer[: run.num_bytes - start]
-                    self._fill(run.file, run.offset + start, piece)
-                    file.write(run.offset + start, piece)
-                advance(run.num_bytes)
+        """Put the slabs that will be streamed on disk, so that they cost what real ones would."""
+        reads = [raw for slab in slabs for raw, _ in slab.reads]
+        file = ScratchFile(scratch, max(raw.offset + raw.num_bytes for raw in reads))
+        for raw in reads:
+            self._files[raw.file] = file
+        buffer = torch.empty(_WRITE_BYTES, dtype=torch.uint8)
+        total_bytes = sum(raw.num_bytes for raw in reads)
+        with reporter.progress("Writing random weights", total_bytes) as advance:
+            for raw in sorted(reads, key=lambda raw: raw.offset):
+                for start in range(0, raw.num_bytes, _WRITE_BYTES):
+                    piece = buffer[: raw.num_bytes - start]
+                    self._fill(raw.file, raw.offset + start, piece)
+                    file.write(raw.offset + start, piece)
+                advance(raw.num_bytes)
         file.flush()
         return file

@@ -1,4 +1,7 @@
-"""Reads the header of a safetensors file."""
+"""Reads the header of a safetensors file.
+
+Such a file holds the header's length, then the header as JSON, and then the tensors' bytes.
+"""
 
 import json
 from typing import IO, Any
@@ -9,7 +12,13 @@ from outsize.checkpoint.stored_tensor import Extent
 from outsize.errors import InputError
 from outsize.utils.units import MiB, format_size
 
-MAX_HEADER_BYTES = 16 * MiB  # about 100,000 tensors; parsing takes many times this in RAM
+LENGTH_BYTES = 8
+"""The size of the little-endian number that starts the file."""
+
+_MAX_HEADER_BYTES = 16 * MiB
+"""Enough for about 100,000 tensors. Parsing takes many times this in RAM."""
+
+_MAX_DIMENSIONS = 16
 
 DTYPES = {
     "F64": torch.float64,
@@ -28,51 +37,56 @@ DTYPES = {
 }
 
 
-def index_safetensors(name: str, file: IO[bytes], file_bytes: int) -> dict[str, Extent]:
-    header_bytes = int.from_bytes(file.read(8), "little")
-    if header_bytes > MAX_HEADER_BYTES:
+def index_safetensors(path: str, file: IO[bytes], file_bytes: int) -> dict[str, Extent]:
+    """Return the tensors in a safetensors file, which is open at its start."""
+    header_bytes = int.from_bytes(file.read(LENGTH_BYTES), "little")
+    if header_bytes > _MAX_HEADER_BYTES:
         raise InputError(
-            f"{name} is damaged or not a safetensors file: it claims a header of {header_bytes:,} bytes, "
-            f"and the limit is {format_size(MAX_HEADER_BYTES)}."
+            f"{path} is damaged or not a safetensors file: it claims a header of "
+            f"{header_bytes:,} bytes, and the limit is {format_size(_MAX_HEADER_BYTES)}."
         )
-    if 8 + header_bytes > file_bytes:
+    data_offset = LENGTH_BYTES + header_bytes
+    if data_offset > file_bytes:
         raise InputError(
-            f"{name} is truncated: it ends inside its header, at {file_bytes:,} bytes. Download it again."
+            f"{path} is truncated: it ends inside its header, at {file_bytes:,} bytes. "
+            "Download it again."
         )
     try:
         entries = json.loads(file.read(header_bytes)).items()
     except (ValueError, AttributeError, RecursionError):
         raise InputError(
-            f"{name} is damaged or not a safetensors file: its header is not a JSON object."
+            f"{path} is damaged or not a safetensors file: its header is not a JSON object."
         ) from None
     return {
-        key: _extent(name, key, entry, 8 + header_bytes)
+        key: _to_extent(path, key, entry, data_offset)
         for key, entry in entries
         if key != "__metadata__"
     }
 
 
-def _extent(name: str, key: str, entry: Any, data_offset: int) -> Extent:
+def _to_extent(path: str, key: str, entry: Any, data_offset: int) -> Extent:
+    """Check one tensor's entry in the header, and return where the tensor is."""
     try:
-        dtype, shape, (start, stop) = (
-            str(entry["dtype"]),
-            list(entry["shape"]),
-            entry["data_offsets"],
-        )
-        if len(shape) > 16 or not all(
-            type(number) is int and number >= 0 for number in (*shape, start, stop)
-        ):
-            raise ValueError
+        dtype_name = str(entry["dtype"])
+        shape = list(entry["shape"])
+        start, stop = entry["data_offsets"]
     except (KeyError, TypeError, ValueError):
+        raise _invalid_entry(path, key) from None
+    are_counts = all(type(number) is int and number >= 0 for number in (*shape, start, stop))
+    if len(shape) > _MAX_DIMENSIONS or not are_counts:
+        raise _invalid_entry(path, key)
+    if dtype_name not in DTYPES:
         raise InputError(
-            f"{name} is damaged: its header has no valid shape and offsets for {key}."
-        ) from None
-    if dtype not in DTYPES:
-        raise InputError(f"{name} stores {key} as {dtype:.40}, a type that outsize does not read.")
-    extent = Extent.dense(name, data_offset + start, DTYPES[dtype], shape)
+            f"{path} stores {key} as {dtype_name:.40}, a type that outsize does not read."
+        )
+    extent = Extent.dense(path, data_offset + start, DTYPES[dtype_name], shape)
     if extent.num_bytes != stop - start:
         raise InputError(
-            f"{name} is damaged: {key} has shape {shape}, which takes {extent.num_bytes:,} bytes, "
+            f"{path} is damaged: {key} has shape {shape}, which takes {extent.num_bytes:,} bytes, "
             f"but the header gives it {stop - start:,}."
         )
     return extent
+
+
+def _invalid_entry(path: str, key: str) -> InputError:
+    return InputError(f"{path} is damaged: its header has no valid shape and offsets for {key}.")

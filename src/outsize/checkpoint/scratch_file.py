@@ -1,4 +1,4 @@
-"""A file for what does not fit in memory."""
+"""A file to write and read back what does not fit in memory."""
 
 import errno
 import io
@@ -8,76 +8,97 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 import torch
 
-from outsize.checkpoint.weight_files import WeightFile, write_through
+from outsize.checkpoint.weight_files import WeightFile
+from outsize.checkpoint.write_back import MAX_DIRTY_BYTES as _DIRTY_BYTES
+from outsize.checkpoint.write_back import write_through
 from outsize.errors import OutsizeError
-from outsize.utils.units import MiB
 
-_DIRTY_BYTES = 32 * MiB
+_STAT_BLOCK_BYTES = 512
+"""The unit of `st_blocks`, whatever the file system's own blocks are."""
 
 
 class ScratchFile(WeightFile):
-    """It is sparse and, unless given a `name`, vanishes however the process ends. Any thread may read and write."""
+    """A sparse file of `num_bytes` in `folder`, which any thread may read and write.
+
+    Unless it is given a `name`, it vanishes however the process ends. With `keep_cached`, what is
+    written stays in the page cache once it has been synced.
+    """
 
     def __init__(
         self, folder: Path, num_bytes: int, *, keep_cached: bool = False, name: str | None = None
     ) -> None:
-        self._folder, self._keep_cached, self._dirty_bytes = folder, keep_cached, 0
         self.location = folder / name if name else None
+        self._folder = folder
+        self._keep_cached = keep_cached
+        self._dirty_bytes = 0
+        description = str(self.location or f"a scratch file in {folder}")
         with self._writing():
             folder.mkdir(parents=True, exist_ok=True)
-            with (
-                self.location.open("w+b")
-                if self.location
-                else tempfile.TemporaryFile(dir=folder) as file
-            ):
+            with self._create() as file:
                 file.truncate(num_bytes)
-                path = str(self.location or f"a scratch file in {folder}")
-                super().__init__(path, io.FileIO(os.dup(file.fileno()), "r+"))
+                unbuffered = io.FileIO(os.dup(file.fileno()), "r+")
+                super().__init__(description, unbuffered)
+
+    def _create(self) -> IO[bytes]:
+        if self.location:
+            return self.location.open("w+b")
+        return tempfile.TemporaryFile(dir=self._folder)
 
     def reserve(self, offset: int, num_bytes: int) -> None:
-        """Takes the space now, so that a full disk shows early, and direct writes need not wait for each other."""
-        if sys.platform == "linux" and num_bytes and self._direct:
+        """Allocate a range on disk.
+
+        A full disk then shows early, and direct writes need not wait for each other.
+        """
+        if sys.platform == "linux" and num_bytes and self._direct_file:
             with self._writing():
                 os.posix_fallocate(self.descriptor, offset, num_bytes)
 
     def write(self, offset: int, data: torch.Tensor) -> None:
-        """`data` is a run of bytes."""
-        view = data.numpy().data
-        self._dirty_bytes += len(view)
-        with self._writing(), self._seeking:
+        """Write `data`, a flat tensor of bytes, through the page cache."""
+        remaining = data.numpy().data
+        self._dirty_bytes += len(remaining)
+        with self._writing(), self._seek_lock:
             self._file.seek(offset)
-            while view:
-                view = view[self._file.write(view) :]
+            while remaining:
+                written_bytes = self._file.write(remaining)
+                remaining = remaining[written_bytes:]
         if self._dirty_bytes >= _DIRTY_BYTES:
             self.flush()
 
     def write_direct(self, offset: int, data: torch.Tensor) -> None:
-        """Whole pages, from page-aligned memory, past the page cache where the file system allows."""
-        done = 0
-        if direct := self._direct:
+        """Write whole pages from page-aligned memory, past the page cache if possible."""
+        written_bytes = 0
+        direct_file = self._direct_file
+        if direct_file:
             with self._writing():
                 try:
-                    done = os.pwrite(direct.fileno(), data.numpy().data, offset)
+                    written_bytes = os.pwrite(direct_file.fileno(), data.numpy().data, offset)
                 except OSError as error:
-                    if error.errno != errno.EINVAL:
+                    if error.errno != errno.EINVAL:  # That is how direct I/O is refused.
                         raise
-        if done < len(data):
-            self.write(offset + done, data[done:])
+        if written_bytes < len(data):
+            self.write(offset + written_bytes, data[written_bytes:])
 
     def flush(self) -> None:
+        """Sync what has been written to disk."""
         self._dirty_bytes = 0
         with self._writing():
             write_through(self._file, keep_cached=self._keep_cached)
 
     def disk_bytes(self) -> int:
+        """Return the space that the file takes on disk, which leaves out its holes."""
         status = os.fstat(self.descriptor)
-        return status.st_size if sys.platform == "win32" else status.st_blocks * 512
+        if sys.platform == "win32":
+            return status.st_size
+        return status.st_blocks * _STAT_BLOCK_BYTES
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
+        """Turn any `OSError` in the block into an `OutsizeError` that names the folder."""
         try:
             yield
         except OSError as error:

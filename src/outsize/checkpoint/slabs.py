@@ -1,4 +1,4 @@
-"""Cuts weights into slabs: the unit that is placed, read and multiplied."""
+"""Cuts weights into slabs: the pieces that are assigned a tier, read and multiplied."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -6,8 +6,10 @@ from math import lcm
 
 from outsize.checkpoint.quant_layout import PackedExtent
 from outsize.checkpoint.stored_tensor import Extent, StoredTensor
+from outsize.utils.integers import ceil_div, round_down, round_up
 
-_ROW_MULTIPLE = 16  # keeps slab edges on whole vectors and tensor-core tiles
+_ROW_MULTIPLE = 16
+"""Keeps the edges of slabs on whole vectors and tensor-core tiles."""
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -19,68 +21,102 @@ class SlabMatrix:
 
 
 def cut(extent: Extent, slab_bytes: int) -> Iterator[Extent]:
-    """Even parts of at most `slab_bytes` (or one stored row), in file order."""
-    if extent.num_bytes <= slab_bytes or max(extent.shape, default=1) == 1:
+    """Cut an extent into even parts of at most `slab_bytes` (or one stored row), in file order."""
+    is_one_value = max(extent.shape, default=1) == 1
+    if extent.num_bytes <= slab_bytes or is_one_value:
         yield extent
         return
-    dim = max(
-        (d for d, size in enumerate(extent.shape) if size > 1), key=extent.strides.__getitem__
-    )
+    dim = _outermost_dim(extent)
     size = extent.shape[dim]
-    most, least = max(1, slab_bytes // (extent.strides[dim] * extent.dtype.itemsize)), 1
+    slab_length = _slab_length(extent, dim, slab_bytes)
+    for start in range(0, size, slab_length):
+        part = extent.narrow(dim, start, min(slab_length, size - start))
+        if slab_length == 1 and len(part.shape) > 2:  # One matrix of a stack may be too large.
+            yield from cut(part, slab_bytes)
+        else:
+            yield part
+
+
+def _outermost_dim(extent: Extent) -> int:
+    """Return the dimension with the largest stride, among those that can be cut."""
+    dims = [dim for dim, size in enumerate(extent.shape) if size > 1]
+    return max(dims, key=lambda dim: extent.strides[dim])
+
+
+def _slab_length(extent: Extent, dim: int, slab_bytes: int) -> int:
+    """Return how many indices of `dim` go in each slab."""
+    size = extent.shape[dim]
     if isinstance(extent, PackedExtent):
-        rows, columns = extent.packing.step
-        width, stride = extent.packing.shape[1], extent.strides[dim]
-        least = rows if stride == width else columns if stride < width else 1
-        most = max(least, slab_bytes * size // extent.num_bytes)
-    multiple = lcm(least, _ROW_MULTIPLE) if most >= lcm(least, _ROW_MULTIPLE) else least
-    count = -(-size // (most // multiple * multiple))
-    step = -(-size // (count * multiple)) * multiple
-    for start in range(0, size, step):
-        part = extent.narrow(dim, start, min(step, size - start))
-        yield from cut(part, slab_bytes) if step == 1 and len(part.shape) > 2 else [part]
+        min_length = extent.min_length(dim)
+        max_length = max(min_length, slab_bytes * size // extent.num_bytes)
+    else:
+        min_length = 1
+        max_length = max(1, slab_bytes // (extent.strides[dim] * extent.dtype.itemsize))
+    multiple = lcm(min_length, _ROW_MULTIPLE)
+    if multiple > max_length:
+        multiple = min_length
+    num_slabs = ceil_div(size, round_down(max_length, multiple))
+    return round_up(ceil_div(size, num_slabs), multiple)
 
 
 def _cut_without_gaps(extent: Extent, slab_bytes: int) -> Iterator[Extent]:
-    """Some columns of a matrix are a short run from each row, and what lies between is neither read nor held."""
-    outer = int(extent.strides[1] > extent.strides[0])
-    stride, width = extent.strides[outer], extent.shape[1 - outer]
-    if extent.strides[1 - outer] != 1 or stride <= width or isinstance(extent, PackedExtent):
-        return cut(extent, slab_bytes)
-    strides, pitch = (1, width) if outer else (width, 1), stride * extent.dtype.itemsize
-    return (
-        replace(slab, strides=strides, pitch=pitch)
-        for slab in cut(extent, slab_bytes // width * stride)
-    )
+    """Cut some columns of a matrix into slabs that neither read nor hold the other columns."""
+    is_transposed = extent.strides[1] > extent.strides[0]
+    outer_dim = 1 if is_transposed else 0
+    inner_dim = 1 - outer_dim
+    stride = extent.strides[outer_dim]
+    width = extent.shape[inner_dim]
+    has_gaps = extent.strides[inner_dim] == 1 and stride > width
+    if not has_gaps or isinstance(extent, PackedExtent):  # A packed one skips its gaps itself.
+        yield from cut(extent, slab_bytes)
+        return
+    strides_in_memory = (1, width) if is_transposed else (width, 1)
+    slab_bytes_with_gaps = slab_bytes // width * stride
+    for slab in cut(extent, slab_bytes_with_gaps):
+        yield replace(slab, strides=strides_in_memory, pitch=stride * extent.dtype.itemsize)
 
 
 def matrices(
     tensor: StoredTensor, slab_bytes: int, *, is_slice: bool = False
 ) -> tuple[SlabMatrix, ...]:
-    """The one matrix of a 2-D tensor, or one for each index of a 3-D tensor's first dimension."""
-    groups = [list(tensor.extents)]
-    if len(tensor.shape) == 3:
-        groups = [[] for _ in range(tensor.shape[0])]
-        for extent in tensor.extents:
-            for index in range(extent.shape[0]):
-                groups[extent.origin[0] + index].append(extent.select(index))
-    shape, slabs = (tensor.shape[-2], tensor.shape[-1]), _cut_without_gaps if is_slice else cut
-    return tuple(
-        SlabMatrix(shape, tuple(slab for part in group for slab in slabs(part, slab_bytes)))
-        for group in groups
-    )
+    """Cut a 2-D tensor into one matrix of slabs, or a 3-D tensor into one for each expert.
+
+    `is_slice` says that the tensor is one rank's share, so the rest of each row is to be skipped.
+    """
+    cut_extent = _cut_without_gaps if is_slice else cut
+    shape = (tensor.shape[-2], tensor.shape[-1])
+    slab_matrices = []
+    for extents in _extents_by_matrix(tensor):
+        slabs: list[Extent] = []
+        for extent in extents:
+            slabs.extend(cut_extent(extent, slab_bytes))
+        slab_matrices.append(SlabMatrix(shape, tuple(slabs)))
+    return tuple(slab_matrices)
+
+
+def _extents_by_matrix(tensor: StoredTensor) -> list[list[Extent]]:
+    """Return the 2-D extents of each matrix in a 2-D or 3-D tensor."""
+    if len(tensor.shape) != 3:
+        return [list(tensor.extents)]
+    by_matrix: list[list[Extent]] = [[] for _ in range(tensor.shape[0])]
+    for extent in tensor.extents:
+        for index in range(extent.shape[0]):
+            by_matrix[extent.origin[0] + index].append(extent.select(index))
+    return by_matrix
 
 
 def join(first: Extent, second: Extent) -> Extent | None:
-    """One extent for two slabs of a matrix, if `second` takes up exactly where `first` ends."""
-    (raw, _), *others = first.reads
-    if second.reads[0][0].offset == raw.offset + raw.num_bytes and not raw.pitch and not others:
-        for dim in range(2):
-            shape = (
-                first.shape[0] + second.shape[0] * (1 - dim),
-                first.shape[1] + second.shape[1] * dim,
-            )
-            joined = replace(first, shape=shape)
-            if joined.narrow(dim, first.shape[dim], second.shape[dim]) == second:
-                return joined
+    """Return one extent for two slabs of a matrix, if `second` starts just where `first` ends."""
+    first_read, _ = first.reads[0]
+    second_read, _ = second.reads[0]
+    is_one_range = len(first.reads) == 1 and not first_read.pitch
+    if not is_one_range or second_read.offset != first_read.offset + first_read.num_bytes:
+        return None
+    rows, columns = first.shape
+    one_below_the_other = (rows + second.shape[0], columns)
+    side_by_side = (rows, columns + second.shape[1])
+    for dim, shape in enumerate((one_below_the_other, side_by_side)):
+        joined = replace(first, shape=shape)
+        if joined.narrow(dim, first.shape[dim], second.shape[dim]) == second:
+            return joined
     return None

@@ -1,4 +1,4 @@
-"""Reads byte ranges of weight files, through the page cache or past it."""
+"""Reads byte ranges of weight files, through the page cache or past it (direct I/O)."""
 
 import contextlib
 import ctypes
@@ -8,132 +8,146 @@ import os
 import sys
 import threading
 from collections.abc import Iterable
-from typing import IO, Any, Self
+from typing import Self
 
 import torch
 
 from outsize.checkpoint.quant_layout import PackedExtent
 from outsize.checkpoint.slabs import cut
 from outsize.checkpoint.stored_tensor import Extent, StoredTensor
+from outsize.checkpoint.write_back import write_through as write_through
 from outsize.errors import OutsizeError
+from outsize.utils.integers import round_up
 from outsize.utils.units import MiB
 
 ALIGNMENT = 4096
+"""A page, in bytes. Direct I/O needs its offsets, lengths and memory to be multiples of it."""
+
+_MAX_CELL_BYTES = 4
+"""The widest element that any part of a packed extent has."""
+
+_PLAIN_LOAD_BYTES = MiB
+_PACKED_LOAD_BYTES = MiB // 8
+"""A packed piece is smaller than a plain one, since it grows when it is decoded."""
 
 
 def read_error(path: str, error: OSError) -> OutsizeError:
+    """Return the error to raise when a weight file that was there cannot be read."""
     return OutsizeError(
         f"Cannot read {path}: {error.strerror}. Was it changed, or its disk removed?"
     )
 
 
-def write_through(file: IO[Any], *, keep_cached: bool = False) -> None:
-    """Writes a file's pages out and drops them, since a container's limit counts the dirty ones."""
-    file.flush()
-    os.fsync(file.fileno())
-    if sys.platform == "linux" and not keep_cached:
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
 class WeightFile:
-    """An open file. Any thread may read."""
+    """An open weight file, from which any thread may read."""
 
     def __init__(self, path: str, file: io.FileIO | None = None) -> None:
+        """Open `path`, or take over a `file` that is open already and use `path` in messages."""
         self.path = path
         try:
             self._file = file or io.FileIO(path)
         except OSError as error:
             raise read_error(path, error) from None
         self.descriptor = self._file.fileno()
-        self._direct = self._open_direct()
-        self._seeking = threading.Lock()
+        self._direct_file = self._open_direct()
+        self._seek_lock = threading.Lock()
 
     def _open_direct(self) -> io.FileIO | None:
-        """None where the file system refuses direct reads, as some network and overlay ones do."""
+        """Open the file again for direct I/O, which network and overlay file systems may refuse."""
+        is_writable = self._file.writable()
+        mode = "r+" if is_writable else "r"
         with contextlib.suppress(OSError):
             if sys.platform == "linux":
-                mode, access = ("r+", os.O_RDWR) if self._file.writable() else ("r", os.O_RDONLY)
-                return io.FileIO(
-                    os.open(f"/proc/self/fd/{self.descriptor}", access | os.O_DIRECT), mode
-                )
+                access = os.O_RDWR if is_writable else os.O_RDONLY
+                descriptor = os.open(f"/proc/self/fd/{self.descriptor}", access | os.O_DIRECT)
+                return io.FileIO(descriptor, mode)
             if sys.platform == "darwin":
                 import fcntl
 
-                file = io.FileIO(self.path, "r+" if self._file.writable() else "r")
+                file = io.FileIO(self.path, mode)
                 fcntl.fcntl(file, fcntl.F_NOCACHE, 1)
                 return file
         return None
 
     def read(self, offset: int, target: torch.Tensor) -> None:
-        """Fills `target`, a run of bytes, through the page cache."""
+        """Fill `target`, a flat tensor of bytes, through the page cache."""
         try:
-            self._read(self._file, offset, target.numpy().data, len(target))
+            self._read_into(self._file, offset, target.numpy().data, len(target))
         except OSError as error:
             raise read_error(self.path, error) from None
 
     def read_extent(self, extent: Extent, buffer: torch.Tensor) -> torch.Tensor:
-        """Returns the extent's bytes, at the start of `buffer`."""
+        """Read a plain extent to the start of `buffer` through the page cache. Return its bytes."""
         data = buffer[: extent.num_bytes]
         if not extent.pitch:
             self.read(extent.offset, data)
             return data
-        view, run_bytes = data.numpy().data, max(extent.strides) * extent.dtype.itemsize
+        memory = data.numpy().data
+        run_bytes = extent.run_bytes
+        offset = extent.offset
         try:
-            for row, start in enumerate(range(0, len(view), run_bytes)):
-                self._read(
-                    self._file,
-                    extent.offset + row * extent.pitch,
-                    view[start : start + run_bytes],
-                    run_bytes,
-                )
+            for start in range(0, len(memory), run_bytes):
+                self._read_into(self._file, offset, memory[start : start + run_bytes], run_bytes)
+                offset += extent.pitch
         except OSError as error:
             raise read_error(self.path, error) from None
         return data
 
     def read_direct(self, extent: Extent, buffer: torch.Tensor) -> torch.Tensor:
-        """Returns the extent's bytes, somewhere in `buffer`: page-aligned memory with 2 * ALIGNMENT to spare."""
-        lead, num_bytes = extent.offset % ALIGNMENT, extent.num_bytes
-        if (direct := self._direct) and not extent.pitch:
-            try:
-                whole_pages = buffer[: -(-(lead + num_bytes) // ALIGNMENT) * ALIGNMENT]
-                self._read(direct, extent.offset - lead, whole_pages.numpy().data, lead + num_bytes)
-            except OSError as error:
-                if error.errno != errno.EINVAL:
-                    raise read_error(self.path, error) from None
-                self._direct = None
-            else:
-                if lead % extent.dtype.itemsize == 0:
-                    return buffer[lead : lead + num_bytes]
-                ctypes.memmove(buffer.data_ptr(), buffer.data_ptr() + lead, num_bytes)
-                return buffer[:num_bytes]
-        return self.read_extent(extent, buffer)
+        """Read a plain extent past the page cache where that is possible, and return its bytes.
 
-    def _read(self, file: io.FileIO, offset: int, view: memoryview, needed_bytes: int) -> None:
-        done = 0
-        while done < needed_bytes:
+        They may lie anywhere in `buffer`, which must be page-aligned and have two pages to spare.
+        """
+        direct_file = self._direct_file
+        if not direct_file or extent.pitch:
+            return self.read_extent(extent, buffer)
+        num_bytes = extent.num_bytes
+        lead_bytes = extent.offset % ALIGNMENT
+        needed_bytes = lead_bytes + num_bytes
+        pages = buffer[: round_up(needed_bytes, ALIGNMENT)].numpy().data
+        try:
+            self._read_into(direct_file, extent.offset - lead_bytes, pages, needed_bytes)
+        except OSError as error:
+            if error.errno != errno.EINVAL:
+                raise read_error(self.path, error) from None
+            self._direct_file = None  # This file system opens files for direct I/O, but has none.
+            return self.read_extent(extent, buffer)
+        if lead_bytes % extent.dtype.itemsize == 0:
+            return buffer[lead_bytes:needed_bytes]
+        # The tensor is not aligned in its file, and torch cannot view it until it is.
+        ctypes.memmove(buffer.data_ptr(), buffer.data_ptr() + lead_bytes, num_bytes)
+        return buffer[:num_bytes]
+
+    def _read_into(
+        self, file: io.FileIO, offset: int, memory: memoryview, needed_bytes: int
+    ) -> None:
+        """Read at least `needed_bytes` into `memory`, or raise `OSError`."""
+        done_bytes = 0
+        while done_bytes < needed_bytes:
             if hasattr(os, "preadv"):
-                count = os.preadv(file.fileno(), [view[done:]], offset + done)
+                new_bytes = os.preadv(file.fileno(), [memory[done_bytes:]], offset + done_bytes)
             else:
-                with self._seeking:
-                    file.seek(offset + done)
-                    count = file.readinto(view[done:]) or 0
-            done += count
-            if count == 0 or (
-                done < needed_bytes and os.fstat(file.fileno()).st_size < offset + needed_bytes
-            ):
+                with self._seek_lock:
+                    file.seek(offset + done_bytes)
+                    new_bytes = file.readinto(memory[done_bytes:]) or 0
+            done_bytes += new_bytes
+            if done_bytes >= needed_bytes:
+                return
+            if new_bytes == 0 or os.fstat(file.fileno()).st_size < offset + needed_bytes:
                 raise OSError(errno.EIO, "the file ends early")
 
     def will_read(self, offset: int, num_bytes: int) -> None:
+        """Ask the system to start bringing a range into the page cache."""
         if sys.platform == "linux":
             os.posix_fadvise(self.descriptor, offset, num_bytes, os.POSIX_FADV_WILLNEED)
 
     def stop_reading_ahead(self) -> None:
-        """What follows an expert in its file is another, which no token may want."""
+        """Turn off readahead. What follows an expert is another, which no token may need."""
         if sys.platform == "linux":
             os.posix_fadvise(self.descriptor, 0, 0, os.POSIX_FADV_RANDOM)
 
     def is_cached(self, offset: int) -> bool:
-        """Whether this byte is in the page cache. Where the system cannot say, it is taken to be."""
+        """Return whether a byte is in the page cache, or True where the system cannot say."""
         if sys.platform == "linux":
             try:
                 os.preadv(self.descriptor, [bytearray(1)], offset, os.RWF_NOWAIT)
@@ -142,13 +156,17 @@ class WeightFile:
         return True
 
     def close(self) -> None:
+        """Close the file."""
         self._file.close()
-        if self._direct:
-            self._direct.close()
+        if self._direct_file:
+            self._direct_file.close()
 
 
 class WeightFiles:
-    """The open files of one checkpoint. Holding them keeps a run safe from a download that replaces them."""
+    """The open files of one checkpoint.
+
+    Holding them open keeps a running job safe from a download that replaces them.
+    """
 
     def __init__(self, paths: Iterable[str] = ()) -> None:
         self._files = {path: WeightFile(path) for path in paths}
@@ -157,37 +175,47 @@ class WeightFiles:
         return self._files[path]
 
     def read(self, extent: Extent, target: torch.Tensor) -> None:
-        for raw, at in extent.reads:
-            self._read(raw, target[at:])
+        """Read the bytes of a plain or packed extent to the start of `target`."""
+        for raw, offset in extent.reads:
+            self._read_raw(raw, target[offset:])
 
-    def _read(self, raw: Extent, target: torch.Tensor) -> None:
+    def _read_raw(self, raw: Extent, target: torch.Tensor) -> None:
+        """Read one plain extent. Subclasses override this to serve files that do not exist."""
         self._files[raw.file].read_extent(raw, target)
 
     def fetch(self, extent: Extent, buffer: torch.Tensor, *, direct: bool) -> torch.Tensor:
-        """As `WeightFile.read_direct`. The scales of a packed extent are small, and come through the page cache."""
-        (first, _), *others = extent.reads
-        file = self._files[first.file]
-        data = (file.read_direct if direct else file.read_extent)(first, buffer)
-        if not others:
+        """Read a plain or packed extent into `buffer`, and return its bytes.
+
+        With `direct`, `buffer` must be as `WeightFile.read_direct` needs it. The scales of a packed
+        extent are small, and always come through the page cache.
+        """
+        (main_read, _), *other_reads = extent.reads
+        file = self._files[main_read.file]
+        read = file.read_direct if direct else file.read_extent
+        data = read(main_read, buffer)
+        if not other_reads:
             return data
-        if (lead := data.data_ptr() - buffer.data_ptr()) % 4:
+        lead_bytes = data.data_ptr() - buffer.data_ptr()
+        if lead_bytes % _MAX_CELL_BYTES:  # The parts that follow would not be aligned.
             ctypes.memmove(buffer.data_ptr(), data.data_ptr(), len(data))
-            lead = 0
-        for raw, at in others:
-            self._files[raw.file].read_extent(raw, buffer[lead + at :])
-        return buffer[lead : lead + extent.num_bytes]
+            lead_bytes = 0
+        for raw, offset in other_reads:
+            self._files[raw.file].read_extent(raw, buffer[lead_bytes + offset :])
+        return buffer[lead_bytes : lead_bytes + extent.num_bytes]
 
     def load(self, stored: StoredTensor, target: torch.Tensor) -> None:
-        """Copies a stored tensor into one of any type and device, a little at a time."""
-        for whole in stored.extents:
-            for extent in cut(whole, MiB // 8 if isinstance(whole, PackedExtent) else MiB):
-                if extent.num_bytes:
-                    data = torch.empty(extent.num_bytes, dtype=torch.uint8)
-                    self.read(extent, data)
-                    target[extent.place] = extent.view(data)
+        """Copy a stored tensor into `target`, of any dtype and device, a little at a time."""
+        for extent in stored.extents:
+            is_packed = isinstance(extent, PackedExtent)
+            piece_bytes = _PACKED_LOAD_BYTES if is_packed else _PLAIN_LOAD_BYTES
+            for piece in cut(extent, piece_bytes):
+                if piece.num_bytes:
+                    data = torch.empty(piece.num_bytes, dtype=torch.uint8)
+                    self.read(piece, data)
+                    target[piece.place] = piece.view(data)
 
     def load_run(self, stored: StoredTensor, first: int, target: torch.Tensor) -> None:
-        """Fills a flat `target` with the values from number `first` on, counted row by row."""
+        """Fill a flat `target` with the values of the flattened tensor, from index `first` on."""
         for box, run in stored.boxes(first, len(target)):
             self.load(box, target[run].view(box.shape))
 

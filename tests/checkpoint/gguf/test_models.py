@@ -21,12 +21,12 @@ from outsize.utils.reporter import Reporter
 from tests.support import ggufs, parity
 
 
-def opened(model):
+def open_model(model):
     return open_source(model, None, Reporter())
 
 
 @pytest.fixture(scope="module")
-def whole(plain_llama, tmp_path_factory):
+def llama_gguf(plain_llama, tmp_path_factory):
     return ggufs.save(
         plain_llama, tmp_path_factory.mktemp("gguf") / "tiny.gguf", metadata=ggufs.BYTE_TOKENIZER
     )
@@ -36,60 +36,64 @@ def whole(plain_llama, tmp_path_factory):
 @torch.no_grad()
 def test_the_config_and_tensors_make_the_original_model(name, tmp_path):
     original = ggufs.model_of(name)
-    source = opened(ggufs.save(original, tmp_path / "tiny.gguf", "Q8_0"))
-    model, index = (
-        AutoModelForCausalLM.from_config(read_config(source), dtype=torch.float32).eval(),
-        source.index(),
-    )
+    source = open_model(ggufs.save(original, tmp_path / "tiny.gguf", "Q8_0"))
+    model = AutoModelForCausalLM.from_config(read_config(source), dtype=torch.float32).eval()
+    index = source.index()
     assert index.keys() == dict(model.named_parameters()).keys()
     with WeightFiles(files_of(index.values())) as files:
         for key, parameter in model.named_parameters():
             files.load(index[key], parameter)
     prompt = torch.tensor(parity.PROMPTS[1:2])
     parity.assert_close(model(prompt).logits, original(prompt).logits)
-    assert name != "llama 3" or model.config.rope_parameters["rope_type"] == "llama3"
+    if name == "llama 3":
+        assert model.config.rope_parameters["rope_type"] == "llama3"
 
 
 @pytest.mark.parametrize(
-    ("name", "kind"), [("llama", "F16"), ("qwen3 moe", "Q5_1"), ("gpt-oss", "MXFP4")]
+    ("name", "kind", "changes"),
+    [
+        ("llama", "F16", {}),
+        ("qwen3 moe", "Q5_1", {}),
+        ("gpt-oss", "MXFP4", {"layer_types": ["sliding_attention"]}),
+    ],
 )
-def test_a_split_model_streams(name, kind, tmp_path):
-    model = ggufs.model_of(name)
-    ggufs.save(model, tmp_path / "tiny.gguf", kind, split_max_tensors=11, small_first_shard=True)
-    builder = parity.prepare(sorted(tmp_path.iterdir())[2])
-    parity.assert_parity(builder, [parity.reference(model, parity.PROMPTS[0])], [parity.CHUNKED])
+def test_a_split_model_streams(name, kind, changes, tmp_path):
+    model = ggufs.model_of(name, num_hidden_layers=1, **changes)
+    ggufs.save(model, tmp_path / "tiny.gguf", kind, split_max_tensors=4, small_first_shard=True)
+    preparation = parity.prepare(sorted(tmp_path.iterdir())[2])
+    parity.assert_parity(
+        preparation, [parity.reference(model, parity.PROMPTS[0])], [parity.CHUNKED]
+    )
 
 
 @pytest.mark.parametrize(
     ("kind", "dtype"), [("F32", "float32"), ("F16", "float16"), ("Q4_0", "bfloat16")]
 )
 def test_the_stated_dtype(kind, dtype, tmp_path):
-    assert (
-        opened(ggufs.save(ggufs.model_of("llama"), tmp_path / "tiny.gguf", kind)).config_fields()[
-            "dtype"
-        ]
-        == dtype
-    )
+    path = ggufs.save(ggufs.model_of("llama", num_hidden_layers=1), tmp_path / "tiny.gguf", kind)
+    assert open_model(path).config_fields()["dtype"] == dtype
 
 
-def test_a_chat_has_the_originals_tokens(whole, llama, plain_llama):
+def test_a_chat_has_the_originals_tokens(llama_gguf, llama, plain_llama):
     messages = [{"role": "user", "content": "Why é?"}]
     prompt = AutoTokenizer.from_pretrained(llama).apply_chat_template(messages)["input_ids"]
-    with outsize.load(whole.parent) as model:
+    with outsize.load(llama_gguf.parent) as model:
         answer = model.generate(messages, max_new_tokens=parity.NEW_TOKENS, ignore_eos=True)
     assert answer.token_ids == parity.reference(plain_llama, prompt)[0]
 
 
-def test_it_converts_to_what_transformers_loads(whole, llama, plain_llama, tmp_path):
-    convert(str(whole), Options(), tmp_path / "out", yes=True, as_json=True)
+def test_it_converts_to_what_transformers_loads(llama_gguf, llama, plain_llama, tmp_path):
+    convert(str(llama_gguf), Options(), tmp_path / "out", yes=True, as_json=True)
     converted = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     torch.testing.assert_close(converted.state_dict(), plain_llama.state_dict(), rtol=0, atol=0)
-    ours, theirs = (AutoTokenizer.from_pretrained(folder) for folder in (tmp_path / "out", llama))
+    ours = AutoTokenizer.from_pretrained(tmp_path / "out")
+    theirs = AutoTokenizer.from_pretrained(llama)
     assert ours.encode("<user>Why é?") == theirs.encode("<user>Why é?")
-    assert (ours.eos_token_id, ours.chat_template) == (theirs.eos_token_id, theirs.chat_template)
+    assert ours.eos_token_id == theirs.eos_token_id
+    assert ours.chat_template == theirs.chat_template
 
 
-_SHELF = (
+FILE_NAMES = (
     "m-Q4_K_M.gguf",
     "m-Q4_K.gguf",
     "m.f16.GGUF",
@@ -108,9 +112,9 @@ _SHELF = (
 
 
 @pytest.fixture
-def cache_dir(tmp_path):
+def many_ggufs(tmp_path):
     (tmp_path / "Q8_0").mkdir()
-    for name in _SHELF:
+    for name in FILE_NAMES:
         (tmp_path / name).touch()
     return tmp_path
 
@@ -118,17 +122,17 @@ def cache_dir(tmp_path):
 @pytest.mark.parametrize(
     ("tag", "chosen"),
     [
-        ("q4_k_m", [0]),
-        ("Q4_K", [1]),
-        ("F16", [2]),
-        ("Q2_K", [7]),
-        ("UD-Q2_K", [8]),
-        ("Q8_0", [9, 10]),
-        ("b-Q6_K", [12]),
+        ("q4_k_m", ["m-Q4_K_M.gguf"]),
+        ("Q4_K", ["m-Q4_K.gguf"]),
+        ("F16", ["m.f16.GGUF"]),
+        ("Q2_K", ["m-Q2_K.gguf"]),
+        ("UD-Q2_K", ["m-UD-Q2_K.gguf"]),
+        ("Q8_0", ["Q8_0/m-00001-of-00002.gguf", "Q8_0/m-00002-of-00002.gguf"]),
+        ("b-Q6_K", ["b-Q6_K.gguf"]),
     ],
 )
-def test_a_tag_chooses_the_files(cache_dir, tag, chosen):
-    assert opened(f"{cache_dir}:{tag}").weight_files() == [_SHELF[at] for at in chosen]
+def test_a_tag_chooses_the_files(many_ggufs, tag, chosen):
+    assert open_model(f"{many_ggufs}:{tag}").weight_files() == chosen
 
 
 @pytest.mark.parametrize(
@@ -141,21 +145,24 @@ def test_a_tag_chooses_the_files(cache_dir, tag, chosen):
         ("/absent.gguf", "does not exist"),
     ],
 )
-def test_an_unclear_choice_lists_what_there_is(cache_dir, ending, message):
+def test_an_unclear_choice_lists_what_there_is(many_ggufs, ending, message):
     with pytest.raises(InputError, match=message):
-        opened(f"{cache_dir}{ending}")
+        open_model(f"{many_ggufs}{ending}")
 
 
-def test_safetensors_come_first_unless_a_tag_is_given(copy_of_llama, whole):
-    shutil.copy(whole, copy_of_llama / "tiny-F32.gguf")
-    assert opened(copy_of_llama).weight_files() == ["model.safetensors"]
-    assert opened(f"{copy_of_llama}:F32").weight_files() == ["tiny-F32.gguf"]
+def test_safetensors_come_first_unless_a_tag_is_given(copy_of_llama, llama_gguf):
+    shutil.copy(llama_gguf, copy_of_llama / "tiny-F32.gguf")
+    assert open_model(copy_of_llama).weight_files() == ["model.safetensors"]
+    assert open_model(f"{copy_of_llama}:F32").weight_files() == ["tiny-F32.gguf"]
 
 
-def patch(after, skip, code, value):
+def patch(after, skip_bytes, struct_format, value):
+    """Return damage that overwrites a field, some bytes after the first occurrence of `after`."""
+
     def damage(data):
-        at = data.index(after) + len(after) + skip
-        return data[:at] + struct.pack(code, value) + data[at + struct.calcsize(code) :]
+        start = data.index(after) + len(after) + skip_bytes
+        field = struct.pack(struct_format, value)
+        return data[:start] + field + data[start + len(field) :]
 
     return damage
 
@@ -203,24 +210,25 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("message", DAMAGE)
-def test_a_broken_file_is_refused_with_its_cause(whole, tmp_path, message):
-    (tmp_path / "broken.gguf").write_bytes(DAMAGE[message](whole.read_bytes()))
+def test_a_broken_file_is_refused_with_its_cause(llama_gguf, tmp_path, message):
+    (tmp_path / "broken.gguf").write_bytes(DAMAGE[message](llama_gguf.read_bytes()))
     with pytest.raises(InputError, match=message):
         outsize.plan(tmp_path / "broken.gguf")
 
 
-def test_no_change_to_a_header_raises_anything_else(whole, tmp_path):
-    data, chance = whole.read_bytes(), np.random.default_rng(0)
-    path = shutil.copy(whole, tmp_path / "changed.gguf")
-    places = [
+def test_no_change_to_a_header_raises_anything_else(llama_gguf, tmp_path):
+    data = llama_gguf.read_bytes()
+    rng = np.random.default_rng(0)
+    path = shutil.copy(llama_gguf, tmp_path / "changed.gguf")
+    offsets = [
         *range(data.index(b"ggml.tokens")),
         *range(data.index(EMBEDDING), data.index(b"blk.1.")),
     ]
-    for at in chance.choice(places, 300):
+    for offset in rng.choice(offsets, 300):
         with path.open("r+b") as file:
-            file.write(data[:at] + chance.bytes(1) + data[at + 1 : places[-1] + 1])
+            file.write(data[:offset] + rng.bytes(1) + data[offset + 1 : offsets[-1] + 1])
         try:
-            opened(path).index()
+            open_model(path).index()
         except InputError as error:
             assert "\n" not in str(error)
 
@@ -228,4 +236,4 @@ def test_no_change_to_a_header_raises_anything_else(whole, tmp_path):
 def test_a_renamed_part_is_noticed(plain_llama, tmp_path):
     ggufs.save(plain_llama, tmp_path / "tiny.gguf", split_max_tensors=20)
     with pytest.raises(InputError, match="is part 1 of 2, which its name does not say"):
-        opened(min(tmp_path.iterdir()).rename(tmp_path / "alone.gguf")).index()
+        open_model(min(tmp_path.iterdir()).rename(tmp_path / "alone.gguf")).index()

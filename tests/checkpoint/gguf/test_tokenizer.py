@@ -43,7 +43,9 @@ def metadata_of(folder, **keys):
 
 def sentencepiece(folder, **keys):
     tokens = [*PIECES, *(f"<0x{byte:02X}>" for byte in range(256))]
-    kinds, scores = [2, 3, 3, 4, 4] + [1] * 9 + [6] * 256, [-float(at) for at in range(len(tokens))]
+    # Unknown, control, user-defined, normal and byte tokens.
+    kinds = [2, 3, 3, 4, 4] + [1] * 9 + [6] * 256
+    scores = [-float(token_id) for token_id in range(len(tokens))]
     return metadata_of(
         folder, model="llama", tokens=tokens, token_type=kinds, scores=scores, **keys
     )
@@ -55,10 +57,8 @@ def test_byte_level_words(pre, name, tmp_path):
         [TEXTS] * 3, 300, show_progress=False
     )
     model = json.loads(theirs.backend_tokenizer.to_str())["model"]
-    tokens, merges = (
-        sorted(model["vocab"], key=model["vocab"].get),
-        [" ".join(pair) for pair in model["merges"]],
-    )
+    tokens = sorted(model["vocab"], key=model["vocab"].get)
+    merges = [" ".join(pair) for pair in model["merges"]]
     kinds = [3 if token == "<|endoftext|>" else 1 for token in tokens]
     ours = build_tokenizer(
         metadata_of(tmp_path, model="gpt2", pre=pre, tokens=tokens, merges=merges, token_type=kinds)
@@ -75,9 +75,8 @@ def test_llama_3_takes_whole_words_and_marks_the_start(tmp_path):
         "token_type": [3, 1, 1, 1],
         "bos_token_id": 0,
     }
-    assert build_tokenizer(metadata_of(tmp_path, model="gpt2", pre="llama-bpe", **keys)).encode(
-        "11111"
-    ) == [0, 3, 2]
+    tokenizer = build_tokenizer(metadata_of(tmp_path, model="gpt2", pre="llama-bpe", **keys))
+    assert tokenizer.encode("11111") == [0, 3, 2]
 
 
 @pytest.mark.parametrize(
@@ -92,19 +91,14 @@ def test_llama_3_takes_whole_words_and_marks_the_start(tmp_path):
 )
 def test_sentencepiece_joins_by_score(keys, expected, tmp_path):
     tokenizer = build_tokenizer(sentencepiece(tmp_path, **keys))
-    assert (
-        tokenizer.convert_ids_to_tokens(tokenizer.encode("abc ab<b>é<end_of_turn>"))
-        == expected.split()
-    )
-    assert (
-        tokenizer.decode(tokenizer.encode("abc é<b><end_of_turn>"), skip_special_tokens=True)
-        == "abc é<b>"
-    )
+    token_ids = tokenizer.encode("abc ab<b>é<end_of_turn>")
+    assert tokenizer.convert_ids_to_tokens(token_ids) == expected.split()
+    token_ids = tokenizer.encode("abc é<b><end_of_turn>")
+    assert tokenizer.decode(token_ids, skip_special_tokens=True) == "abc é<b>"
 
 
 def test_the_tokens_that_end_an_answer(tmp_path):
     assert stop_ids(sentencepiece(tmp_path)) == [2, 3]
     harmony = ["<|end|>", "<|call|>", "<|return|>", "</s>"]
-    assert stop_ids(
-        metadata_of(tmp_path, tokens=harmony, token_type=[3, 3, 3, 1], eos_token_id=2)
-    ) == [2, 1]
+    metadata = metadata_of(tmp_path, tokens=harmony, token_type=[3, 3, 3, 1], eos_token_id=2)
+    assert stop_ids(metadata) == [2, 1]

@@ -16,7 +16,7 @@ from outsize.inference.tokenizer.tokenizer import Tokenizer
 from outsize.model.config import read_config
 from outsize.utils.reporter import Reporter
 from tests.checkpoint.test_formats import POINTER, Payload
-from tests.support import metaseq, parity, tiny
+from tests.support import metaseq, parity, quantized, tiny
 
 PART = "reshard-model_part-{}.pt".format
 TEXT = "the naïve  theory\n\n"
@@ -42,9 +42,32 @@ def assert_same(path, references):
         parity.assert_matches(parity.run(engine, parity.Recorder(parity.PROMPTS[0])), references[0])
 
 
+@torch.no_grad()
+def assert_makes_the_original(path, original):
+    """Check every value, and the logits that transformers gets from the config and those values."""
+    source = open_source(path, None, Reporter())
+    model = AutoModelForCausalLM.from_config(read_config(source), dtype=torch.float32).eval()
+    index = source.index()
+    assert index.keys() == dict(original.named_parameters()).keys()
+    for key, parameter in model.named_parameters():
+        parameter.copy_(quantized.load(index[key]))
+        assert torch.equal(parameter, original.get_parameter(key)), key
+    prompt = torch.tensor(parity.PROMPTS[:1])
+    parity.assert_close(model(prompt).logits, original(prompt).logits)
+
+
 @pytest.mark.parametrize("parts", [1, 2, 8])
 @pytest.mark.parametrize("kind", metaseq.KINDS)
-def test_every_layout_gives_the_originals_logits(opt, references, tmp_path, kind, parts):
+def test_every_layout_makes_the_original_model(opt, tmp_path, kind, parts):
+    assert_makes_the_original(metaseq.write(opt, tmp_path, kind, parts, legacy=parts == 2), opt)
+    assert not {"metaseq", "omegaconf"} & set(sys.modules)
+
+
+@pytest.mark.parametrize(
+    ("kind", "parts"),
+    [("resharded", 8), ("consolidated", 1), ("model_parallel", 2), ("restored", 2)],
+)
+def test_every_kind_streams(opt, references, tmp_path, kind, parts):
     assert_same(metaseq.write(opt, tmp_path, kind, parts, legacy=parts == 2), references)
     assert not {"metaseq", "omegaconf"} & set(sys.modules)
 
@@ -52,18 +75,16 @@ def test_every_layout_gives_the_originals_logits(opt, references, tmp_path, kind
 @pytest.mark.parametrize(
     ("parts", "changes"),
     [
-        (1, {"do_layer_norm_before": False, "word_embed_proj_dim": 32}),  # as OPT-350M
-        (
-            16,
-            {"num_attention_heads": 16, "tie_word_embeddings": False},
-        ),  # part 10 comes after part 9
+        # As in OPT-350M.
+        (1, {"do_layer_norm_before": False, "word_embed_proj_dim": 32}),
+        # Part 10 comes after part 9.
+        (16, {"num_attention_heads": 16, "tie_word_embeddings": False}),
     ],
 )
 def test_other_shapes(tmp_path, parts, changes):
-    model = metaseq.tiny_opt(**changes)
-    assert_same(
-        metaseq.write(model, tmp_path, parts=parts), [parity.reference(model, parity.PROMPTS[0])]
-    )
+    model = metaseq.tiny_opt(num_hidden_layers=1, **changes)
+    path = metaseq.write(model, tmp_path, parts=parts)
+    assert_same(path, [parity.reference(model, parity.PROMPTS[0])])
 
 
 def files_of(path):
@@ -71,12 +92,8 @@ def files_of(path):
 
 
 def test_what_may_name_a_checkpoint(opt, halves, caplog):
-    assert (
-        files_of(halves)
-        == files_of(halves / PART(1))
-        == files_of(halves / "reshard.pt")
-        == [PART(0), PART(1)]
-    )
+    for path in (halves, halves / PART(1), halves / "reshard.pt"):
+        assert files_of(path) == [PART(0), PART(1)]
     metaseq.write(opt, halves, "consolidated")
     assert files_of(halves / PART(0)) == [PART(0), PART(1)]
     assert files_of(halves) == ["consolidated.pt"]
@@ -91,15 +108,17 @@ def tokenizer_of(model, folder=None):
 
 @pytest.mark.parametrize("form", ["beside", "renamed", "unified", "elsewhere"])
 def test_the_tokenizer_is_metaseqs_and_a_prompt_starts_with_token_2(halves, tmp_path, form):
-    vocabulary, merges = halves / "gpt2-vocab.json", halves / "gpt2-merges.txt"
+    vocabulary = halves / "gpt2-vocab.json"
+    merges = halves / "gpt2-merges.txt"
     plain = tokenizers.ByteLevelBPETokenizer(str(vocabulary), str(merges))
     if form == "unified":
         plain.save(str(halves / "gpt2-unified.json"))
     merges.write_bytes(b"\xef\xbb\xbf" + merges.read_bytes().replace(b"\n", b" \r\n") + b"\r\n")
-    for path in () if form == "beside" else (vocabulary, merges):
-        path.rename(
-            halves / path.name.removeprefix("gpt2-") if form == "renamed" else tmp_path / path.name
-        )
+    for path in (vocabulary, merges):
+        if form == "renamed":
+            path.rename(halves / path.name.removeprefix("gpt2-"))
+        elif form != "beside":
+            path.rename(tmp_path / path.name)
     tokenizer = tokenizer_of(halves, tmp_path / vocabulary.name if form == "elsewhere" else None)
     token_ids = tokenizer.encode(TEXT, raw=False, max_num_tokens=99)
     assert token_ids == [2, *plain.encode(TEXT).ids]
@@ -123,19 +142,17 @@ def test_mpt_names_a_tokenizer_class_that_has_no_slow_form(tmp_path):
         '{"tokenizer_class": "GPTNeoXTokenizer", "add_prefix_space": false, "bos_token": "<end>", '
         '"eos_token": "<end>", "unk_token": "<end>", "model_max_length": 8192}'
     )
-    plain, tokenizer = (
-        tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json")),
-        tokenizer_of(tmp_path),
-    )
+    plain = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    tokenizer = tokenizer_of(tmp_path)
     assert tokenizer.encode(TEXT, raw=True, max_num_tokens=99) == plain.encode(TEXT).ids
     assert tokenizer.eos_id == plain.token_to_id("<end>")
 
 
 def test_training_starts_from_parts_and_saves_what_transformers_loads(tmp_path):
-    model, ids = metaseq.tiny_opt(dropout=0.0), torch.tensor(parity.PROMPTS[:1])
-    with outsize.Trainer(
-        metaseq.write(model, tmp_path / "model", parts=2), lr=1e-3, device="cpu"
-    ) as trainer:
+    model = metaseq.tiny_opt(dropout=0.0)
+    ids = torch.tensor(parity.PROMPTS[:1])
+    path = metaseq.write(model, tmp_path / "model", parts=2)
+    with outsize.Trainer(path, lr=1e-3, device="cpu") as trainer:
         assert trainer.step(ids).loss == pytest.approx(model(ids, labels=ids).loss.item(), abs=1e-4)
         trainer.save(tmp_path / "out")
         loss = trainer.step(ids).loss
@@ -145,6 +162,8 @@ def test_training_starts_from_parts_and_saves_what_transformers_loads(tmp_path):
 
 
 class Harmless:
+    """Writes a file if it is ever unpickled, by a call that is not refused outright."""
+
     def __init__(self, path):
         self.path = path
 
@@ -176,6 +195,8 @@ def setting(**changes):
 
 
 def stranger(parts=2, edit=None, **changes):
+    """Return damage that replaces part 1 with that of another checkpoint."""
+
     def swap(folder, opt):
         other = metaseq.write(
             metaseq.tiny_opt(**changes), folder.parent / "other", parts=parts, edit=edit
@@ -187,6 +208,10 @@ def stranger(parts=2, edit=None, **changes):
 
 def copied(source, name):
     return lambda folder, opt: shutil.copy(folder / source, folder / name)
+
+
+def removed(name):
+    return lambda folder, opt: (folder / name).unlink()
 
 
 def raw_shards(folder, opt):
@@ -201,10 +226,8 @@ def raw_shards(folder, opt):
 
 
 DAMAGE = {
-    r"lacks reshard-model_part-1\.pt, of the model's 2 parts": lambda folder, opt: (
-        folder / PART(1)
-    ).unlink(),
-    r"lacks reshard-model_part-0\.pt": lambda folder, opt: (folder / PART(0)).unlink(),
+    r"lacks reshard-model_part-1\.pt, of the model's 2 parts": removed(PART(1)),
+    r"lacks reshard-model_part-0\.pt": removed(PART(0)),
     r"part-1\.pt is a copy of reshard-model_part-0": copied(PART(0), PART(1)),
     r"part-01\.pt and .*part-1\.pt .* both part 1": copied(PART(1), PART("01")),
     r"has reshard-model_part-2\.pt, and the model's last part is 1": copied(PART(1), PART(2)),
@@ -212,10 +235,10 @@ DAMAGE = {
     r"same checkpoint: decoder_layers is 2 in one and 1": stranger(num_hidden_layers=1),
     r"same checkpoint: decoder\.embed_tokens\.weight is \[136, 64\].*\[68, 64\]": stranger(parts=4),
     r"same checkpoint: the training step": stranger(
-        edit=lambda s: s["optimizer_history"][0].update(num_updates=1)
+        edit=lambda state: state["optimizer_history"][0].update(num_updates=1)
     ),
     r"same checkpoint: their copies": stranger(
-        edit=lambda s: s["model"]["decoder.embed_positions.weight"].normal_()
+        edit=lambda state: state["model"]["decoder.embed_positions.weight"].normal_()
     ),
     r"sets no_scale_embedding to False": setting(no_scale_embedding=False),
     r"sets decoder_learned_pos to False": setting(decoder_learned_pos=False),
@@ -230,7 +253,8 @@ DAMAGE = {
     r"lacks the tensor model\.decoder\.layers\.1\.fc2\.bias": edited(
         lambda state: state["model"].pop("decoder.layers.1.fc2.bias")
     ),
-    r"flat FSDP.*reshard_fsdp --input '.*part-0-shard\*\.pt' --output \S*reshard-model_part-0\.pt": raw_shards,
+    r"flat FSDP.*reshard_fsdp --input '.*part-0-shard\*\.pt' "
+    r"--output \S*reshard-model_part-0\.pt": raw_shards,
     r"flat FSDP.*convert_to_singleton": edited(
         lambda state: state.update(model={"flat_param_0": torch.ones(9)})
     ),

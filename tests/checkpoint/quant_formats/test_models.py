@@ -1,4 +1,4 @@
-"""Whole models, against transformers on the decoded weights."""
+"""Whole quantized models, against transformers on the decoded weights."""
 
 import json
 from unittest import mock
@@ -39,9 +39,8 @@ def test_llama(plain, format, tmp_path):
 
 def test_experts_stored_one_by_one(tmp_path):
     tiny.tiny_model("qwen3_moe", num_hidden_layers=1).save_pretrained(tmp_path / "plain")
-    assert_matches(
-        tmp_path, quantized.quantize_projections(tmp_path / "plain", tmp_path, "gptq"), [MIXED]
-    )
+    model = quantized.quantize_projections(tmp_path / "plain", tmp_path, "gptq")
+    assert_matches(tmp_path, model, [MIXED])
 
 
 def test_gpt_oss(tmp_path):
@@ -49,20 +48,15 @@ def test_gpt_oss(tmp_path):
         if key.endswith("_proj"):
             experts, inputs, outputs = tensor.shape
             values, tensors = quantized.fp4(experts * outputs, inputs)
-            blocks, scales = (
-                tensors["weight_packed"].view(experts, outputs, -1, 16),
-                tensors["weight_scale"],
-            )
-            stored = {f"{key}_blocks": blocks, f"{key}_scales": scales.view(blocks.shape[:3])}
+            blocks = tensors["weight_packed"].view(experts, outputs, -1, 16)
+            scales = tensors["weight_scale"].view(blocks.shape[:3])
+            stored = {f"{key}_blocks": blocks, f"{key}_scales": scales}
             return values.view(experts, outputs, inputs).mT, stored
 
-    tiny.tiny_model("gpt_oss", num_hidden_layers=1, layer_types=["full_attention"]).save_pretrained(
-        tmp_path / "plain"
-    )
-    assert_matches(
-        tmp_path,
-        quantized.quantize(tmp_path / "plain", tmp_path, {"quant_method": "mxfp4"}, replace),
-    )
+    original = tiny.tiny_model("gpt_oss", num_hidden_layers=1, layer_types=["full_attention"])
+    original.save_pretrained(tmp_path / "plain")
+    model = quantized.quantize(tmp_path / "plain", tmp_path, {"quant_method": "mxfp4"}, replace)
+    assert_matches(tmp_path, model)
 
 
 def test_gpt2_whose_matrices_are_transposed(tmp_path):
@@ -72,11 +66,8 @@ def test_gpt2_whose_matrices_are_transposed(tmp_path):
             return values.T, named(key.removesuffix(".weight"), tensors)
 
     tiny.tiny_model("gpt2", n_layer=1).save_pretrained(tmp_path / "plain")
-    assert_matches(
-        tmp_path,
-        quantized.quantize(tmp_path / "plain", tmp_path, FORMATS["gptq"][0], replace),
-        [MIXED],
-    )
+    model = quantized.quantize(tmp_path / "plain", tmp_path, FORMATS["gptq"].settings, replace)
+    assert_matches(tmp_path, model, [MIXED])
 
 
 def test_each_rank_reads_its_slice(plain, tmp_path):
@@ -86,7 +77,8 @@ def test_each_rank_reads_its_slice(plain, tmp_path):
     for rank in range(2):
         part = whole.for_shard(ShardSpec(rank=rank, ranks=2))
         for name, dim in (("self_attn.q_proj", 0), ("mlp.up_proj", 0), ("mlp.down_proj", 1)):
-            (matrix,) = part.matrices[key := f"model.layers.0.{name}.weight"]
+            key = f"model.layers.0.{name}.weight"
+            (matrix,) = part.matrices[key]
             values = quantized.load(StoredTensor(matrix.shape, matrix.slabs))
             assert torch.equal(values, model.get_parameter(key).chunk(2, dim)[rank])
         assert part.weights_bytes < 0.6 * whole.weights_bytes
@@ -95,7 +87,8 @@ def test_each_rank_reads_its_slice(plain, tmp_path):
 def test_an_old_repo_on_the_hub_is_planned_from_its_headers(hub, plain, tmp_path):  # noqa: F811
     hub.folder = tmp_path / "repo"
     quantized.quantize_projections(plain, hub.folder, "gptq-act-order")
-    (hub.folder / "quantize_config.json").write_text(json.dumps(FORMATS["gptq-act-order"][0]))
+    settings = FORMATS["gptq-act-order"].settings
+    (hub.folder / "quantize_config.json").write_text(json.dumps(settings))
     tiny.edit_json(hub.folder / "config.json", quantization_config=None)
     plan = outsize.plan("org/model", **hub.options)
     assert plan.download_bytes == sum(
@@ -106,7 +99,8 @@ def test_an_old_repo_on_the_hub_is_planned_from_its_headers(hub, plain, tmp_path
 
 def test_on_a_gpu(plain, tmp_path):
     model = quantized.quantize_projections(plain, tmp_path, "gptq-act-order")
-    references, gpu = [parity.reference(model, parity.PROMPTS[0])], GpuDouble()
+    references = [parity.reference(model, parity.PROMPTS[0])]
+    gpu = GpuDouble()
     with mock.patch("outsize.backend.rates.gpu_rates", return_value=[1e14, 1e12, 2e10]):
         builder = parity.prepare(tmp_path, gpu, SLAB_BYTES)
         with gpu:

@@ -1,3 +1,5 @@
+"""Quantizations that outsize does not read, and broken matrices, are refused by name."""
+
 import pytest
 import torch
 
@@ -7,7 +9,9 @@ from outsize.model.config import read_config
 from tests.support import parity, quantized, tiny
 from tests.support.quantized import FORMATS, named, write
 
-GPTQ, AWQ, PACK = (FORMATS[name][0] for name in ("gptq", "awq", "pack"))
+GPTQ = FORMATS["gptq"].settings
+AWQ = FORMATS["awq"].settings
+PACK = FORMATS["pack"].settings
 SETTINGS = {
     "with bitsandbytes, and outsize reads GPTQ": {"quant_method": "bitsandbytes"},
     "with bitsandbytes": {"load_in_4bit": True},
@@ -34,23 +38,16 @@ SETTINGS = {
 
 @pytest.mark.parametrize("message", SETTINGS)
 def test_what_is_not_read_is_refused_from_the_config_alone(message, tmp_path):
+    write(tmp_path, SETTINGS[message], {}, {"model_type": "llama"})
     with pytest.raises(InputError, match=message):
-        read_config(
-            CheckpointSource(
-                "model", write(tmp_path, SETTINGS[message], {}, {"model_type": "llama"})
-            )
-        )
+        read_config(CheckpointSource("model", tmp_path))
 
 
 def test_mlx_is_named(tmp_path):
     fields = {"bits": 4, "group_size": 64}
+    write(tmp_path, fields, {}, {"model_type": "llama", "quantization": fields})
     with pytest.raises(InputError, match="quantized with MLX"):
-        read_config(
-            CheckpointSource(
-                "model",
-                write(tmp_path, fields, {}, {"model_type": "llama", "quantization": fields}),
-            )
-        )
+        read_config(CheckpointSource("model", tmp_path))
 
 
 DAMAGE = [
@@ -89,7 +86,9 @@ def test_a_broken_matrix_is_refused_with_its_cause(format, name, change, message
     settings, make = FORMATS[format]
     tensors = make(32, 64).tensors
     tensor = tensors.pop(name)
-    write(tmp_path, settings, named("m", tensors | ({name: change(tensor)} if change else {})))
+    if change:
+        tensors[name] = change(tensor)
+    write(tmp_path, settings, named("m", tensors))
     with pytest.raises(InputError, match=message):
         CheckpointSource("model", tmp_path).index()
 

@@ -22,29 +22,25 @@ def index(folder):
     return CheckpointSource("model", Path(folder)).index()
 
 
-def assert_reads(folder, settings, made):
-    stored = index(
-        write(
-            folder,
-            settings,
-            {k: v for stem in made for k, v in named(stem, made[stem].tensors).items()},
-        )
-    )
-    for stem in made:
-        assert torch.equal(load(stored[f"{stem}.weight"]), made[stem].values)
+def assert_reads(folder, settings, matrices):
+    tensors = {}
+    for stem, matrix in matrices.items():
+        tensors |= named(stem, matrix.tensors)
+    stored = index(write(folder, settings, tensors))
+    for stem, matrix in matrices.items():
+        assert torch.equal(load(stored[f"{stem}.weight"]), matrix.values)
 
 
-@pytest.mark.parametrize("name", KEPT.split())
+@pytest.mark.parametrize("name", KEPT)
 def test_a_makers_own_file_has_the_values_that_it_decodes(name, tmp_path):
     path = SAMPLES / f"{name}.safetensors"
     with safe_open(path, "pt") as file:
         notes = json.loads(file.metadata()["notes"])
     tensors = load_file(path)
     expected = tensors.pop("decoded").float()
-    values = load(index(write(tmp_path, notes["settings"], tensors))["layer.weight"]).flatten()[
-        ::SAMPLE_STEP
-    ]
-    rounding = 2**-7 if name == "nvfp4" else 0  # its library decodes in bfloat16
+    stored = index(write(tmp_path, notes["settings"], tensors))["layer.weight"]
+    values = load(stored).flatten()[::SAMPLE_STEP]
+    rounding = 2**-7 if name == "nvfp4" else 0  # Its library decodes in bfloat16.
     torch.testing.assert_close(
         values, expected, rtol=rounding, atol=0, msg=f"differs from {notes['maker']}"
     )
@@ -57,18 +53,19 @@ def test_any_part_has_the_values_of_the_whole(format, tmp_path):
     values, tensors = make(96, 160)
     stored = index(write(tmp_path, settings, named("m", tensors)))["m.weight"]
     assert torch.equal(load(stored), values)
-    chance = random.Random(0)
+    rng = random.Random(0)
+    num_rows, num_columns = values.shape
     for _ in range(12):
-        (top, bottom), (left, right) = (
-            sorted(chance.sample(range(size + 1), 2)) for size in values.shape
-        )
+        top, bottom = sorted(rng.sample(range(num_rows + 1), 2))
+        left, right = sorted(rng.sample(range(num_columns + 1), 2))
         part = stored.narrow(0, top, bottom - top).narrow(1, left, right - left)
         assert torch.equal(load(part), values[top:bottom, left:right])
 
     slabs = list(cut(stored.extents[0], 3000))
-    assert len(slabs) > 1 and not any(slab.reads[0][0].pitch for slab in slabs), (
-        "each slab is one run of the file"
-    )
+    assert len(slabs) > 1
+    for slab in slabs:
+        levels, _ = slab.reads[0]
+        assert not levels.pitch, "each slab is one run of the file"
     assert torch.equal(load(StoredTensor(stored.shape, tuple(slabs))), values)
 
 
@@ -88,35 +85,30 @@ def test_each_module_has_the_scheme_that_names_it_most_closely(tmp_path):
         "targets": ["re:.*down"],
         "weights": {"num_bits": 8, "group_size": 32},
     }
-    made = {
+    matrices = {
         "a.up": quantized.packed_integers(8, 128, 4, 64),
         "a.down": quantized.packed_integers(8, 64, 8, 32),
     }
-    assert_reads(tmp_path, settings, made)
+    assert_reads(tmp_path, settings, matrices)
 
 
 def test_awq_scales_of_an_activation_divide_the_next_matrix(tmp_path):
-    (values, tensors), divisors = quantized.awq(32, 64), (1 + torch.rand(64)).half()
-    stored = index(
-        write(
-            tmp_path,
-            FORMATS["awq"][0],
-            named("ffn.down_proj", tensors) | {"ffn.act.scales": divisors},
-        )
-    )
+    values, tensors = quantized.awq(32, 64)
+    divisors = (1 + torch.rand(64)).half()
+    tensors = named("ffn.down_proj", tensors) | {"ffn.act.scales": divisors}
+    stored = index(write(tmp_path, FORMATS["awq"].settings, tensors))
     assert torch.equal(load(stored["ffn.down_proj.weight"]), values / divisors)
 
 
 def test_stacked_fp8_experts_each_have_their_own_blocks(tmp_path):
     settings, make = FORMATS["fp8-blocks"]
-    made = [make(40, 64) for _ in range(3)]
+    experts = [make(40, 64) for _ in range(3)]
     tensors = {
-        f"up{end}": torch.stack([m.tensors[f"weight{end}"] for m in made])
-        for end in ("", "_scale_inv")
+        "up": torch.stack([expert.tensors["weight"] for expert in experts]),
+        "up_scale_inv": torch.stack([expert.tensors["weight_scale_inv"] for expert in experts]),
     }
-    assert torch.equal(
-        load(index(write(tmp_path, settings, tensors))["up"]), torch.stack([m.values for m in made])
-    )
+    stored = index(write(tmp_path, settings, tensors))["up"]
+    assert torch.equal(load(stored), torch.stack([expert.values for expert in experts]))
 
 
 @pytest.mark.parametrize(
@@ -136,11 +128,11 @@ def test_stacked_fp8_experts_each_have_their_own_blocks(tmp_path):
 )
 def test_an_old_repo_has_its_settings_in_a_file_of_their_own(format, file, fields, tmp_path):
     (tmp_path / file).write_text(json.dumps(fields))
-    assert_reads(tmp_path, None, {"m": FORMATS[format][1](32, 64)})
+    assert_reads(tmp_path, None, {"m": FORMATS[format].make(32, 64)})
 
 
 def test_transformers_is_told_of_no_quantization(tmp_path):
-    settings = FORMATS["fbgemm"][0]
+    settings = FORMATS["fbgemm"].settings
     write(tmp_path, None, {}, {"model_type": "gemma3"})
     tiny.edit_json(tmp_path / "config.json", text_config={"quantization_config": settings})
     source = CheckpointSource("model", tmp_path)

@@ -1,4 +1,4 @@
-"""The cache is whole or absent, made once, and made again with a reason when it is stale or damaged."""
+"""The cache is whole or absent, built once, and rebuilt with a reason if stale or damaged."""
 
 import errno
 import json
@@ -33,11 +33,12 @@ VERSION_1 = Path(__file__).with_name("version_1")
 """A tiny GPT-2, and the cache made of it when its file's time was 0. Never make it again."""
 
 
-class Kept:
-    """The int4 cache of a model's matrices."""
+class CachedModel:
+    """A model's folder, and the int4 cache of its matrices."""
 
     def __init__(self, model, scratch):
-        self.model, self.reporter = model, mock.Mock(wraps=Reporter())
+        self.model = model
+        self.reporter = mock.Mock(wraps=Reporter())
         self.cache = cache.QuantCache(scratch, str(model), "int4", self.reporter)
         self.path = self.cache.path
 
@@ -49,7 +50,7 @@ class Kept:
         return self.cache.provide(cache_layout(index, kinds, QuantScheme.asked("int4")), index)
 
     @property
-    def times_made(self):
+    def num_builds(self):
         return sum(call.args[0] == "Quantizing" for call in self.reporter.progress.call_args_list)
 
     def files(self):
@@ -57,74 +58,80 @@ class Kept:
 
 
 @pytest.fixture
-def kept(copy_of_llama, tmp_path):
-    return Kept(copy_of_llama, tmp_path)
+def cached(copy_of_llama, tmp_path):
+    return CachedModel(copy_of_llama, tmp_path)
 
 
 def flip(path, offset, keep_time=False):
-    data, status = bytearray(path.read_bytes()), path.stat()
+    """Change one bit of a file. Its time moves on by a second, or else stays as it was."""
+    data = bytearray(path.read_bytes())
+    mtime_ns = path.stat().st_mtime_ns
     data[offset] ^= 2
     path.write_bytes(data)
-    os.utime(path, ns=(0, status.st_mtime_ns + (0 if keep_time else 10**9)))
+    os.utime(path, ns=(0, mtime_ns if keep_time else mtime_ns + 10**9))
 
 
-def replace_weights(kept):
-    size, weights = (
-        (path := kept.model / "model.safetensors").stat(),
-        CheckpointSource("", kept.model).index()["lm_head.weight"],
-    )
-    flip(path, weights.extents[0].offset + weights.extents[0].num_bytes // 2, keep_time=True)
-    assert path.stat().st_mtime_ns == size.st_mtime_ns
+def replace_weights(cached):
+    path = cached.model / "model.safetensors"
+    mtime_ns = path.stat().st_mtime_ns
+    (head,) = CheckpointSource("", cached.model).index()["lm_head.weight"].extents
+    flip(path, head.offset + head.num_bytes // 2, keep_time=True)
+    assert path.stat().st_mtime_ns == mtime_ns
 
 
-HARMS = {
-    "is truncated: it has 0 bytes": lambda kept: os.truncate(kept.path, 0),
-    "is truncated: it has 9,000 of": lambda kept: os.truncate(kept.path, 9000),
-    "has a damaged header": lambda kept: flip(kept.path, 0),
-    "a damaged header": lambda kept: flip(kept.path, -20),
-    "damaged header": lambda kept: flip(kept.path, 23),
-    "has format version 3": lambda kept: flip(kept.path, 8),
-    "is damaged in lm_head.weight": lambda kept: flip(kept.path, 4096 + 4500),
-    "damaged in lm_head.weight": lambda kept: flip(kept.path, 4096 + 9000, keep_time=True),
-    "is stale": lambda kept: flip(kept.model / "model.safetensors", -1),
+DAMAGE = {
+    "is truncated: it has 0 bytes": lambda cached: os.truncate(cached.path, 0),
+    "is truncated: it has 9,000 of": lambda cached: os.truncate(cached.path, 9000),
+    "has a damaged header": lambda cached: flip(cached.path, 0),
+    "a damaged header": lambda cached: flip(cached.path, -20),
+    "damaged header": lambda cached: flip(cached.path, 23),
+    "has format version 3": lambda cached: flip(cached.path, 8),
+    "is damaged in lm_head.weight": lambda cached: flip(cached.path, 4096 + 4500),
+    "damaged in lm_head.weight": lambda cached: flip(cached.path, 4096 + 9000, keep_time=True),
+    "is stale": lambda cached: flip(cached.model / "model.safetensors", -1),
     "files have changed": replace_weights,
 }
 
 
-@pytest.mark.parametrize("cause", HARMS)
-def test_a_large_cache_is_made_again_with_the_cause(cause, kept, monkeypatch):
+@pytest.mark.parametrize("cause", DAMAGE)
+def test_a_large_cache_is_made_again_with_the_cause(cause, cached, monkeypatch):
     monkeypatch.setattr(cache, "_ALWAYS_CHECKED_BYTES", 0)
-    layout = kept.provide()
-    HARMS[cause](kept)
-    assert kept.provide() == layout == kept.provide()
-    ((message,),) = (call.args for call in kept.reporter.warn.call_args_list)
-    assert cause in message and (kept.times_made, kept.files()) == (2, [kept.path.name])
+    layout = cached.provide()
+    DAMAGE[cause](cached)
+    assert cached.provide() == layout == cached.provide()
+    (warning,) = cached.reporter.warn.call_args_list
+    assert cause in warning.args[0]
+    assert cached.num_builds == 2
+    assert cached.files() == [cached.path.name]
 
 
-def test_several_that_want_it_at_once_make_it_once(kept):
+def test_several_that_want_it_at_once_make_it_once(cached):
     with ThreadPoolExecutor(3) as pool:
-        first, *others = pool.map(Kept.provide, [kept] * 3)
-    assert others == [first] * 2 and kept.times_made == 1
+        first, *others = pool.map(CachedModel.provide, [cached] * 3)
+    assert others == [first] * 2
+    assert cached.num_builds == 1
 
 
 @pytest.mark.parametrize("is_nameless", [True, False])
-def test_a_full_disk_leaves_nothing_and_neither_would_a_kill(is_nameless, kept, monkeypatch):
+def test_a_full_disk_leaves_nothing_and_neither_would_a_kill(is_nameless, cached, monkeypatch):
     if not is_nameless:
         monkeypatch.setattr(QuantCacheDir, "_open_nameless", lambda _: None)
-    kept.path.parent.mkdir()
-    (kept.path.parent / "killed-int8-0123456789.draft").touch()
+    cached.path.parent.mkdir()
+    (cached.path.parent / "killed-int8-0123456789.draft").touch()
 
     def fill_up(_):
-        assert kept.files() == [kept.path.with_suffix(".draft").name] * (not is_nameless)
+        unfinished = [] if is_nameless else [cached.path.with_suffix(".draft").name]
+        assert cached.files() == unfinished
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with (
         mock.patch.object(cache, "write_through", fill_up),
         pytest.raises(OutsizeError, match="No space left"),
     ):
-        kept.provide()
-    assert not kept.files()
-    assert kept.provide() and kept.files() == [kept.path.name]
+        cached.provide()
+    assert not cached.files()
+    assert cached.provide()
+    assert cached.files() == [cached.path.name]
 
 
 def test_too_little_disk_is_said_before_anything_is_made(llama, tmp_path):
@@ -173,25 +180,37 @@ def test_a_cache_of_version_1_opens(tmp_path):
                 )
 
 
-def test_the_command_lists_and_clears_only_caches(kept, llama, tmp_path):
-    def command(*words):
-        done = CliRunner().invoke(app, ["cache", "--scratch", str(tmp_path), *words])
-        return done.exception or (json.loads(done.stdout) if "--json" in words else done.stdout)
+def test_the_command_lists_and_clears_only_caches(cached, llama, tmp_path):
+    def invoke(*words):
+        return CliRunner().invoke(app, ["cache", "--scratch", str(tmp_path), *words])
 
-    assert command("--clear", "all", "--json")["entries"] == [] and not kept.path.parent.exists()
-    kept.provide()
-    (other := Kept(llama, tmp_path)).provide()
-    (kept.path.parent / "broken-int8-0123456789.blocks").write_bytes(b"?" * 99)
-    (kept.path.parent / "mine.blocks").touch()
-    listed = {entry["name"]: entry for entry in command("--json")["entries"]}
-    assert (listed[kept.path.stem]["model"], listed[kept.path.stem]["bytes"]) == (
-        str(kept.model),
-        kept.cache.disk_bytes(),
-    )
-    assert len(listed) == 3 and "has a damaged header" in command()
-    assert isinstance(command("--clear", "mine"), InputError)
-    assert "Cleared 1 cache " in command("--clear", str(kept.model)) and not kept.path.exists()
-    assert [
-        entry["name"] for entry in command("--clear", other.path.stem, "--json")["cleared"]
-    ] == [other.path.stem]
-    assert not command("--clear", "all", "--json")["entries"] and kept.files() == ["mine.blocks"]
+    def output(*words):
+        result = invoke(*words)
+        assert result.exception is None
+        return result.stdout
+
+    def report(*words):
+        return json.loads(output(*words, "--json"))
+
+    folder = cached.path.parent
+    assert report("--clear", "all")["entries"] == []
+    assert not folder.exists()
+
+    cached.provide()
+    other = CachedModel(llama, tmp_path)
+    other.provide()
+    (folder / "broken-int8-0123456789.blocks").write_bytes(b"?" * 99)
+    (folder / "mine.blocks").touch()
+    listed = {entry["name"]: entry for entry in report()["entries"]}
+    assert len(listed) == 3
+    assert listed[cached.path.stem]["model"] == str(cached.model)
+    assert listed[cached.path.stem]["bytes"] == cached.cache.disk_bytes()
+    assert "has a damaged header" in output()
+
+    assert isinstance(invoke("--clear", "mine").exception, InputError)
+    assert "Cleared 1 cache " in output("--clear", str(cached.model))
+    assert not cached.path.exists()
+    cleared = report("--clear", other.path.stem)["cleared"]
+    assert [entry["name"] for entry in cleared] == [other.path.stem]
+    assert not report("--clear", "all")["entries"]
+    assert cached.files() == ["mine.blocks"]

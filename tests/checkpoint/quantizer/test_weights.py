@@ -1,4 +1,4 @@
-"""What --quantize makes of each matrix, against the gguf library, and what is imagined where there are no weights."""
+"""--quantize rounds each matrix as the gguf library does, and random weights can be quantized."""
 
 import math
 from contextlib import closing
@@ -24,7 +24,9 @@ from tests.support import tiny
 
 
 def rounded(matrix, format, transposed=False):
-    kind, rows = gguf.GGMLQuantizationType[format], matrix.detach().float()
+    """Return the values that the gguf library's quantizing leaves of a matrix."""
+    kind = gguf.GGMLQuantizationType[format]
+    rows = matrix.detach().float()
     rows = (rows.mT if transposed else rows).contiguous().numpy()
     values = torch.from_numpy(gguf.dequantize(gguf.quantize(rows, kind), kind))
     return values.mT if transposed else values
@@ -41,10 +43,12 @@ def test_bytes_are_those_of_the_gguf_library(format, transposed, tmp_path, monke
     values[1, :6] = torch.tensor([0.0, -0.0, 1e-42, 1e-38, 1e-7, 1e4])[:, None] * values[1, :6]
     values[1, 6, :32] = torch.tensor([127, 0.5, -0.5, 1.5, 2.5, -2.5, 0.49999997, 126.5] * 4)
     stored = values.mT.contiguous() if transposed else values
-    (path := tmp_path / "values").write_bytes(stored.numpy().tobytes())
+    path = tmp_path / "values"
+    path.write_bytes(stored.numpy().tobytes())
     source = StoredTensor.of(Extent.dense(str(path), 0, torch.float32, stored.shape))
     with WeightFiles([str(path)]) as files:
-        bands = encode.bands(files, "w", source.transpose(1, 2) if transposed else source, format)
+        rows = source.transpose(1, 2) if transposed else source
+        bands = encode.encode_bands(files, "w", rows, format)
         ours = b"".join(band.numpy().tobytes() for band in bands)
     with np.errstate(all="ignore"):
         assert ours == gguf.quantize(values.numpy(), gguf.GGMLQuantizationType[format]).tobytes()
@@ -69,7 +73,8 @@ def test_each_matrix_takes_its_format_along_its_inputs(model_type, quantize, cha
     assert [t.extents[0].reads for t in planned[0].values()] == [
         t.extents[0].reads for t in stored.values()
     ]
-    assert not any(offset % 4096 for offset in offsets) and offsets[:-1] == sorted(offsets[:-1])
+    assert not any(offset % 4096 for offset in offsets)
+    assert offsets[:-1] == sorted(offsets[:-1])
     with WeightFiles(files_of(stored.values())) as files:
         for name, wanted in plain.named_parameters():
             is_inner = ".h." in name or ".layers." in name
@@ -79,16 +84,18 @@ def test_each_matrix_takes_its_format_along_its_inputs(model_type, quantize, cha
             is_matrix = wanted.ndim > 1 and not name.endswith(
                 ("bias", "gate.weight", "router.weight")
             )
-            if is_matrix and wanted.shape[-1 - transposed] % 32 == 0:
-                wanted = rounded(
-                    wanted, "Q4_0" if is_inner and quantize == "int4" else "Q8_0", transposed
-                )
-            files.load(stored[name], found := torch.empty(wanted.shape))
+            inputs_dim = -2 if transposed else -1
+            if is_matrix and wanted.shape[inputs_dim] % 32 == 0:
+                format = "Q4_0" if is_inner and quantize == "int4" else "Q8_0"
+                wanted = rounded(wanted, format, transposed)
+            found = torch.empty(wanted.shape)
+            files.load(stored[name], found)
             assert found.equal(wanted), name
 
 
 def test_a_quantized_model_scores_as_transformers_does_with_the_same_weights(tmp_path):
-    plain, ids = tiny.save_tiny("llama", tmp_path / "model"), list(range(5, 25))
+    plain = tiny.save_tiny("llama", tmp_path / "model")
+    ids = list(range(5, 25))
     with torch.no_grad():
         for name, weight in plain.named_parameters():
             if weight.ndim == 2:
@@ -101,10 +108,8 @@ def test_a_quantized_model_scores_as_transformers_does_with_the_same_weights(tmp
 
 @pytest.mark.parametrize("value", [math.nan, -math.inf, 1e9])
 def test_a_weight_that_no_scale_can_hold_is_refused_by_name(value, copy_of_llama, tmp_path):
-    tensors, name = (
-        load_file(copy_of_llama / "model.safetensors"),
-        "model.layers.2.mlp.up_proj.weight",
-    )
+    tensors = load_file(copy_of_llama / "model.safetensors")
+    name = "model.layers.2.mlp.up_proj.weight"
     tensors[name][7, 9] = value
     save_file(tensors, copy_of_llama / "new.safetensors")
     with pytest.raises(InputError, match=f"{name} holds {value:g}".replace("+", r"\+")):
@@ -116,7 +121,8 @@ def test_a_weight_that_no_scale_can_hold_is_refused_by_name(value, copy_of_llama
 
 def test_gpt_oss_120b_fits_a_24_gib_card_and_64_gib_with_nothing_on_disk():
     plan = outsize.plan("gpt-oss-120b", hardware="rtx-4090", ram="64GiB", max_new_tokens=512)
-    assert plan.fits and not [part for part in plan.parts if part.tier == "disk"]
+    assert plan.fits
+    assert not [part for part in plan.parts if part.tier == "disk"]
     assert plan.weights_bytes == pytest.approx(65.25e9, rel=0.01)  # its published files
 
 
@@ -139,8 +145,10 @@ def test_random_blocks_have_the_usual_spread_and_are_the_same_on_disk(format, tm
     placed = PlacedTensor(format, (64, 512), False, 16_380 * FORMATS[format].num_bytes)
     (extent,) = placed.tensor(random_file(format)).extents
     with RandomFiles(torch.float32) as files:
-        files.read(extent, data := torch.empty(extent.num_bytes, dtype=torch.uint8))
+        data = torch.empty(extent.num_bytes, dtype=torch.uint8)
+        files.read(extent, data)
         files.write([extent], tmp_path, Reporter())
         assert files.fetch(extent, torch.empty_like(data), direct=False).equal(data)
     values = gguf.dequantize(data.view(64, -1).numpy(), gguf.GGMLQuantizationType[format])
-    assert 0.015 < values.std() < 0.025 and abs(values.mean()) < 0.005
+    assert 0.015 < values.std() < 0.025
+    assert abs(values.mean()) < 0.005

@@ -1,4 +1,7 @@
-"""Picks one model's files out of the GGUFs in a folder or a repository."""
+"""Picks one model's files out of the GGUFs in a folder or a repository.
+
+Those often hold a model in many quantizations, of which the large ones are split into parts.
+"""
 
 import os
 import re
@@ -7,87 +10,123 @@ from pathlib import Path, PurePosixPath
 
 from outsize.errors import InputError
 
-_SPLIT = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
+_PART_NAME = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
 _NOT_A_MODEL = re.compile(r"^\.|mmproj|(^|\.)imatrix[^-]*$", re.IGNORECASE)
+"""Hidden files, vision projectors and importance matrices."""
 _QUANTIZATION = re.compile(
     r"(?<![a-z0-9])(UD-)?([IT]?Q\d\w*|BF16|FP?16|FP?32|MXFP4\w*)", re.IGNORECASE
 )
-_OTHER_WEIGHTS = ".safetensors", ".bin", ".pt"
-_MAX_LISTED = 40
+_OTHER_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt")
+_MAX_LISTED_MODELS = 40
 
 
 def is_gguf(name: str) -> bool:
+    """Return whether a file's name is that of a GGUF."""
     return name.lower().endswith(".gguf")
 
 
-def local_names(folder: Path) -> list[str]:
-    """What is in a folder and in those just below it, as a repository would list it."""
+def list_folder(folder: Path) -> list[str]:
+    """Return the files in a folder and in those just below it, as a repository would list them."""
     names: list[str] = []
-    for parent, folders, files in os.walk(folder, followlinks=True):
-        below = Path(parent).relative_to(folder)
-        folders[:] = [] if below.parts else [name for name in folders if not name.startswith(".")]
-        names += [(below / name).as_posix() for name in files]
+    for parent, subfolders, files in os.walk(folder, followlinks=True):
+        relative_parent = Path(parent).relative_to(folder)
+        # os.walk descends only into those that are left in this list.
+        if relative_parent.parts:
+            subfolders.clear()
+        else:
+            subfolders[:] = [name for name in subfolders if not name.startswith(".")]
+        names.extend((relative_parent / name).as_posix() for name in files)
     return names
 
 
-def _first_files(names: Collection[str]) -> list[str]:
-    """One for each model."""
-    paths = [PurePosixPath(name) for name in names if is_gguf(name)]
-    inside = [path for path in paths if not path.is_absolute() and ".." not in path.parts]
-    return sorted({_part(str(path), 1) for path in inside if not _NOT_A_MODEL.search(path.name)})
-
-
 def has_models(names: Collection[str]) -> bool:
-    return bool(_first_files(names))
+    """Return whether any of these files is a GGUF model."""
+    return bool(_first_parts(names))
 
 
 def has_other_weights(names: Collection[str]) -> bool:
-    """Those come first. A config.json does not count, since many repositories of GGUFs have one."""
-    return any(name.endswith(_OTHER_WEIGHTS) and "/" not in name for name in names)
+    """Return whether there are weights in another format, which are preferred to GGUFs.
+
+    A config.json does not count, since many repositories of GGUFs have one.
+    """
+    return any(name.endswith(_OTHER_WEIGHT_SUFFIXES) and "/" not in name for name in names)
 
 
-def _part(name: str, number: int) -> str:
-    return _SPLIT.sub(rf"\g<stem>-{number:05}-of-\g<count>\g<suffix>", name)
+def choose_files(location: str, names: Collection[str], tag: str | None) -> list[str]:
+    """Return the parts of the one model that `tag` picks, or raise `InputError` with the choices.
+
+    `tag` is the name of a quantization or of a file. It is not needed if there is only one model.
+    `location` is the folder or repository that holds `names`.
+    """
+    models = _first_parts(names)
+    if not models:
+        raise InputError(f"{location} has no GGUF files, so there is no {tag} to choose.")
+    matches = _matching_models(models, tag) if tag else models
+    if len(matches) == 1:
+        return all_parts(location, matches[0], names)
+
+    choices = matches or models
+    tags = [_shortest_tag(name, models) for name in choices[:_MAX_LISTED_MODELS]]
+    listing = ", ".join(tags)
+    if len(choices) > _MAX_LISTED_MODELS:
+        listing += " and more"
+    problem = f"has {len(matches)} GGUF models" if matches else f"has no {tag}. It has"
+    raise InputError(f"{location} {problem}: {listing}. Choose one, as in {location}:{tags[0]}.")
 
 
-def parts_of(model: str, name: str, names: Collection[str]) -> list[str]:
-    """Every file of the set that this one is in."""
-    split, present = _SPLIT.fullmatch(name), set(names)
-    parts = [_part(name, number + 1) for number in range(int(split["count"]))] if split else []
-    if missing := [part for part in parts if part not in present]:
-        others = f" and {len(missing) - 1} more" * (len(missing) > 1)
+def all_parts(location: str, name: str, names: Collection[str]) -> list[str]:
+    """Return every file of the model that `name` is a part of. All must be among `names`."""
+    match = _PART_NAME.fullmatch(name)
+    num_parts = int(match["count"]) if match else 0
+    if num_parts == 0:
+        return [name]
+    parts = [_part_name(name, number) for number in range(1, num_parts + 1)]
+    present = set(names)
+    missing = [part for part in parts if part not in present]
+    if missing:
+        others = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
         raise InputError(
-            f"{model} lacks {missing[0]}{others}, of its {len(parts)} parts. Put them all in one folder."
+            f"{location} lacks {missing[0]}{others}, of its {num_parts} parts. "
+            "Put them all in one folder."
         )
-    return parts or [name]
+    return parts
 
 
-def _matching(firsts: list[str], tag: str) -> list[str]:
-    """Q4_K is not Q4_K_M, and F16 is not BF16."""
-    word = re.compile(rf"(?<![a-z0-9]){re.escape(_part(tag, 1))}(?![a-z0-9_])", re.IGNORECASE)
-    found = [name for name in firsts if word.search(name)]
-    exact = [
-        name for name in found if _part(tag, 1).lower() in (name.lower(), _label(name).lower())
-    ]
-    return exact or found
+def _part_name(name: str, number: int) -> str:
+    """Return the name of another part of the same model, or `name` if the model is not split."""
+    return _PART_NAME.sub(rf"\g<stem>-{number:05}-of-\g<count>\g<suffix>", name)
 
 
-def _label(name: str) -> str:
+def _first_parts(names: Collection[str]) -> list[str]:
+    """Return the name of each model's first or only file, in order."""
+    first_parts = set()
+    for name in filter(is_gguf, names):
+        path = PurePosixPath(name)
+        leaves_folder = path.is_absolute() or ".." in path.parts
+        if not leaves_folder and not _NOT_A_MODEL.search(path.name):
+            first_parts.add(_part_name(str(path), 1))
+    return sorted(first_parts)
+
+
+def _matching_models(models: list[str], tag: str) -> list[str]:
+    """Return the models that have `tag` as a whole word: Q4_K is not Q4_K_M, nor F16 BF16.
+
+    If it is the whole name or quantization of some, only those are returned.
+    """
+    tag = _part_name(tag, 1)
+    word = re.compile(rf"(?<![a-z0-9]){re.escape(tag)}(?![a-z0-9_])", re.IGNORECASE)
+    matches = [name for name in models if word.search(name)]
+    exact = [name for name in matches if tag.lower() in (name.lower(), _quantization(name).lower())]
+    return exact or matches
+
+
+def _quantization(name: str) -> str:
+    """Return the last quantization in a file's name, or the whole name if it has none."""
     found = [match[0] for match in _QUANTIZATION.finditer(name)]
     return found[-1] if found else name
 
 
-def choose_files(place: str, names: Collection[str], tag: str | None) -> list[str]:
-    """`tag` is a quantization's name, or a file's."""
-    if not (firsts := _first_files(names)):
-        raise InputError(f"{place} has no GGUF files, so there is no {tag} to choose.")
-    found = _matching(firsts, tag) if tag else firsts
-    if len(found) == 1:
-        return parts_of(place, found[0], names)
-    labels = [
-        _label(name) if _matching(firsts, _label(name)) == [name] else name
-        for name in (found or firsts)[:200]
-    ]
-    listed = ", ".join(labels[:_MAX_LISTED]) + " and more" * (len(labels) > _MAX_LISTED)
-    problem = f"has {len(found)} GGUF models" if found else f"has no {tag}. It has"
-    raise InputError(f"{place} {problem}: {listed}. Choose one, as in {place}:{labels[0]}.")
+def _shortest_tag(name: str, models: list[str]) -> str:
+    """Return a model's quantization if that is enough to choose it, or else its file's name."""
+    quantization = _quantization(name)
+    return quantization if _matching_models(models, quantization) == [name] else name

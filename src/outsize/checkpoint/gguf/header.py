@@ -1,17 +1,28 @@
-"""Parses the start of one GGUF file: its metadata, and where its tensors are."""
+"""Parses the start of one GGUF file: its metadata, and where its tensors are.
+
+Every count and length is checked before it is used, so a damaged file cannot exhaust memory.
+"""
 
 import struct
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from math import prod
 from typing import IO, Any
 
 from outsize.checkpoint.ggml_blocks import FORMATS, BlockFormat
+from outsize.checkpoint.gguf.metadata import (
+    ARRAY_TYPE,
+    NUMBER_FORMATS,
+    STRING_LENGTH,
+    STRING_TYPE,
+    GgufArray,
+    GgufMetadata,
+)
 from outsize.checkpoint.stored_tensor import Shape
 from outsize.errors import InputError
-from outsize.utils.units import MiB, format_size
+from outsize.utils.integers import round_up
+from outsize.utils.units import KiB, MiB, format_size
 
-_TYPE_NAMES = {
+_GGML_TYPE_NAMES = {
     0: "F32",
     1: "F16",
     2: "Q4_0",
@@ -50,128 +61,190 @@ _TYPE_NAMES = {
     40: "NVFP4",
     41: "Q1_0",
 }
-_NUMBERS = {
-    0: "B",
-    1: "b",
-    2: "H",
-    3: "h",
-    4: "I",
-    5: "i",
-    6: "f",
-    7: "?",
-    10: "Q",
-    11: "q",
-    12: "d",
-}
-_STRING, _ARRAY = 8, 9
-_LENGTH = struct.Struct("<Q")
-_VERSIONS = 2, 3
-_MAX_HEADER_BYTES = 48 * MiB  # the largest vocabularies take 16
-_MAX_ENTRIES = 1 << 16
-_MAX_ITEMS = 1 << 21
-_READ_BYTES = MiB // 4
-_REQUIRED: Any = object()
+"""All of ggml's tensor types, so that one which outsize does not read can be named."""
 
+_UINT32 = "<I"
+_UINT64 = "<Q"
+_MAGIC = b"GGUF"
+_VERSIONS = (2, 3)
+_DEFAULT_ALIGNMENT_BYTES = 32
 
-@dataclass(frozen=True)
-class GgufArray:
-    """Stays as its bytes, since a vocabulary takes ten times as much as Python's strings."""
-
-    kind: int
-    count: int
-    data: bytes = field(repr=False)
-
-    def __len__(self) -> int:
-        return self.count
-
-    def __iter__(self) -> Iterator[Any]:
-        if self.kind != _STRING:
-            yield from (
-                value for (value,) in struct.iter_unpack("<" + _NUMBERS[self.kind], self.data)
-            )
-            return
-        stop = 0
-        for _ in range(self.count):
-            start = stop + _LENGTH.size
-            stop = start + _LENGTH.unpack_from(self.data, stop)[0]
-            yield self.data[start:stop].decode(errors="replace")
-
-
-@dataclass(frozen=True)
-class GgufMetadata:
-    path: str
-    values: dict[str, Any]
-
-    def get(self, key: str, kind: type, default: Any = _REQUIRED) -> Any:
-        if key not in self.values:
-            if default is _REQUIRED:
-                raise InputError(f"{self.path} lacks {key}, which its model needs.")
-            return default
-        value = self.values[key]
-        if type(value) is not kind and (type(value), kind) != (int, float):
-            raise self.invalid(key)
-        return value
-
-    def count(self, key: str, default: Any = _REQUIRED, most: int = 1 << 20) -> int:
-        value: int = self.get(key, int, default)
-        if not 0 < value <= most:
-            raise self.invalid(key)
-        return value
-
-    def array(self, key: str, *, of_text: bool = False, length: int | None = None) -> GgufArray:
-        found: GgufArray = self.get(key, GgufArray)
-        if (found.kind == _STRING) != of_text or length not in (None, found.count):
-            raise self.invalid(key)
-        return found
-
-    def invalid(self, key: str) -> InputError:
-        value = self.values.get(key, 0)
-        found = f"a list of {value.count:,}" if isinstance(value, GgufArray) else repr(value)[:40]
-        return InputError(f"{self.path} has {found} as its {key}, which outsize cannot use.")
+_MAX_HEADER_BYTES = 48 * MiB
+"""The largest vocabularies take 16 MiB."""
+_MAX_TENSORS = 1 << 16
+_MAX_KEYS = 1 << 16
+_MAX_ARRAY_ITEMS = 1 << 21
+_MAX_NAME_BYTES = 256
+_MAX_DIMENSIONS = 4
+_READ_BYTES = 256 * KiB
 
 
 @dataclass(frozen=True, slots=True)
 class GgufTensor:
-    """A tensor as the file has it. Its shape is in torch's order, which is the reverse of the header's."""
+    """A tensor as the file has it."""
 
     name: str
     file: str
     offset: int
-    kind: int
+    ggml_type: int
     shape: Shape
+    """In torch's order, which is the reverse of the header's."""
 
     @property
     def format(self) -> BlockFormat:
-        name = _TYPE_NAMES.get(self.kind, f"type {self.kind}")
-        if name not in FORMATS:
+        """Its block format. Raises `InputError` if outsize does not read it."""
+        format_name = _GGML_TYPE_NAMES.get(self.ggml_type, f"type {self.ggml_type}")
+        if format_name not in FORMATS:
             raise InputError(
-                f"{self.file} stores {self.name} as {name}, which outsize does not read. "
+                f"{self.file} stores {self.name} as {format_name}, which outsize does not read. "
                 f"Choose a file made of {', '.join(FORMATS)}."
             )
-        return FORMATS[name]
+        return FORMATS[format_name]
 
     @property
     def num_bytes(self) -> int:
-        return prod(self.shape) // self.format.values * self.format.num_bytes
+        """Its size in the file."""
+        return self.format.stored_bytes(prod(self.shape))
 
 
 @dataclass(frozen=True)
 class GgufHeader:
+    """What the start of one file says."""
+
     metadata: GgufMetadata
-    entries: tuple[GgufTensor, ...]
+    tensors: tuple[GgufTensor, ...]
     file_bytes: int
 
-    def check_entries(self) -> None:
-        """Raises unless every tensor is of a type that we read, and all there."""
+    def check_tensors(self) -> None:
+        """Raise `InputError` unless every tensor is whole, and in a format that outsize reads."""
         path = self.metadata.path
-        for entry in self.entries:
-            if 0 in entry.shape or entry.shape[-1] % entry.format.values:
-                raise _damaged(
-                    path, f"{entry.name} is {entry.format.name} of shape {list(entry.shape)}"
-                )
-        needed_bytes = max((entry.offset + entry.num_bytes for entry in self.entries), default=0)
+        for tensor in self.tensors:
+            if 0 in tensor.shape or tensor.shape[-1] % tensor.format.num_values:
+                problem = f"{tensor.name} is {tensor.format.name} of shape {list(tensor.shape)}"
+                raise _damaged(path, problem)
+        needed_bytes = max((tensor.offset + tensor.num_bytes for tensor in self.tensors), default=0)
         if needed_bytes > self.file_bytes:
             raise _truncated(path, self.file_bytes, f"needs {needed_bytes:,}")
+
+
+def read_header(path: str, file: IO[bytes], file_bytes: int) -> GgufHeader:
+    """Parse the header of a GGUF file, which is open at its start."""
+    reader = _HeaderReader(path, file, file_bytes)
+    reader.check_magic_and_version()
+    num_tensors = reader.read_count("tensors", _MAX_TENSORS)
+    num_keys = reader.read_count("keys", _MAX_KEYS)
+    values = {}
+    for _ in range(num_keys):
+        key = reader.read_string(_MAX_NAME_BYTES)
+        values[key] = reader.read_value(key)
+    metadata = GgufMetadata(path, values)
+    listed_tensors = [reader.read_tensor() for _ in range(num_tensors)]
+
+    alignment = metadata.count("general.alignment", _DEFAULT_ALIGNMENT_BYTES)
+    data_offset = round_up(reader.position, alignment)
+    tensors = []
+    for tensor in listed_tensors:
+        if tensor.offset % alignment or not tensor.name.isprintable():
+            raise _damaged(path, f"it has a tensor {tensor.name!r} at {tensor.offset:,}")
+        tensors.append(replace(tensor, offset=data_offset + tensor.offset))
+    return GgufHeader(metadata, tuple(tensors), file_bytes)
+
+
+class _HeaderReader:
+    """Reads a header's fields in order, and no more of the file than they need."""
+
+    def __init__(self, path: str, file: IO[bytes], file_bytes: int) -> None:
+        self._path = path
+        self._file = file
+        self._file_bytes = file_bytes
+        self._data = bytearray()
+        self.position = 0
+
+    def _advance(self, num_bytes: int) -> int:
+        """Move past `num_bytes`, making sure that `_data` has them. Return where they start."""
+        start = self.position
+        self.position += num_bytes
+        if self.position > len(self._data):
+            self._read_more()
+        return start
+
+    def _read_more(self) -> None:
+        if self.position > _MAX_HEADER_BYTES:
+            problem = f"it is longer than {format_size(_MAX_HEADER_BYTES)}, which no real one is"
+            raise _damaged(self._path, problem)
+        self._data += self._file.read(max(_READ_BYTES, self.position - len(self._data)))
+        if self.position > len(self._data):
+            raise _truncated(self._path, self._file_bytes, "goes on past them")
+
+    def _read_field(self, struct_format: str) -> Any:
+        start = self._advance(struct.calcsize(struct_format))
+        return struct.unpack_from(struct_format, self._data, start)[0]
+
+    def check_magic_and_version(self) -> None:
+        """Read the file's first eight bytes, and raise unless outsize can read the rest."""
+        if self._read_field("4s") != _MAGIC:
+            raise InputError(
+                f"{self._path} is not a GGUF file: it does not start with those four letters. "
+                "Download it again."
+            )
+        version = self._read_field(_UINT32)
+        is_byte_swapped = version != 0 and version & 0xFFFF == 0
+        if is_byte_swapped:
+            raise InputError(
+                f"{self._path} is big-endian. Convert it with llama.cpp's gguf_convert_endian.py."
+            )
+        if version not in _VERSIONS:
+            raise InputError(
+                f"{self._path} is in version {version} of GGUF. outsize reads versions 2 and 3."
+            )
+
+    def read_count(self, things: str, limit: int, struct_format: str = _UINT64) -> int:
+        """Read how many `things` follow, which must be no more than `limit`."""
+        count: int = self._read_field(struct_format)
+        if count > limit:
+            raise _damaged(self._path, f"it counts {count:,} {things}")
+        return count
+
+    def read_string(self, max_bytes: int) -> str:
+        """Read a string of at most `max_bytes`."""
+        start = self._advance(self.read_count("bytes in one string", max_bytes))
+        return self._data[start : self.position].decode(errors="replace")
+
+    def read_value(self, key: str) -> Any:
+        """Read the type and the value that follow `key`."""
+        value_type = self._read_field(_UINT32)
+        if value_type in NUMBER_FORMATS:
+            return self._read_field(NUMBER_FORMATS[value_type])
+        if value_type == STRING_TYPE:
+            return self.read_string(_MAX_HEADER_BYTES)
+        if value_type == ARRAY_TYPE:
+            return self._read_array(key)
+        raise _damaged(self._path, f"{key!r} has values of type {value_type}")
+
+    def _read_array(self, key: str) -> GgufArray:
+        item_type = self._read_field(_UINT32)
+        if item_type != STRING_TYPE and item_type not in NUMBER_FORMATS:
+            raise _damaged(self._path, f"{key!r} has values of type {item_type}")
+        count = self.read_count(f"items in {key!r}", _MAX_ARRAY_ITEMS)
+        start = self.position
+        if item_type == STRING_TYPE:
+            for _ in range(count):
+                length_offset = self._advance(STRING_LENGTH.size)
+                (num_bytes,) = STRING_LENGTH.unpack_from(self._data, length_offset)
+                self._advance(num_bytes)
+        else:
+            self._advance(count * struct.calcsize(NUMBER_FORMATS[item_type]))
+        return GgufArray(item_type, count, bytes(self._data[start : self.position]))
+
+    def read_tensor(self) -> GgufTensor:
+        """Read one tensor's entry. Its offset still counts from the end of the header."""
+        name = self.read_string(_MAX_NAME_BYTES)
+        num_dims = self.read_count(f"dimensions in {name!r}", _MAX_DIMENSIONS, _UINT32)
+        sizes = [self._read_field(_UINT64) for _ in range(num_dims)]
+        ggml_type = self._read_field(_UINT32)
+        offset = self._read_field(_UINT64)
+        shape = tuple(reversed(sizes)) if sizes else (1,)
+        return GgufTensor(name, file=self._path, offset=offset, ggml_type=ggml_type, shape=shape)
 
 
 def _damaged(path: str, problem: str) -> InputError:
@@ -180,99 +253,6 @@ def _damaged(path: str, problem: str) -> InputError:
 
 def _truncated(path: str, file_bytes: int, need: str) -> InputError:
     return InputError(
-        f"{path} is truncated: it has {file_bytes:,} bytes, and its header {need}. Download it again."
+        f"{path} is truncated: it has {file_bytes:,} bytes, and its header {need}. "
+        "Download it again."
     )
-
-
-class _Cursor:
-    def __init__(self, path: str, file: IO[bytes], file_bytes: int) -> None:
-        self._path, self._file, self._file_bytes = path, file, file_bytes
-        self._data, self.at = bytearray(), 0
-
-    def _skip(self, num_bytes: int) -> int:
-        """Returns where those bytes start."""
-        start, self.at = self.at, self.at + num_bytes
-        if self.at > len(self._data):
-            if self.at > _MAX_HEADER_BYTES:
-                raise _damaged(
-                    self._path,
-                    f"it is longer than {format_size(_MAX_HEADER_BYTES)}, which no real one is",
-                )
-            self._data += self._file.read(max(_READ_BYTES, self.at - len(self._data)))
-            if self.at > len(self._data):
-                raise _truncated(self._path, self._file_bytes, "goes on past them")
-        return start
-
-    def number(self, code: str) -> Any:
-        return struct.unpack_from("<" + code, self._data, self._skip(struct.calcsize("<" + code)))[
-            0
-        ]
-
-    def count(self, things: str, most: int, code: str = "Q") -> int:
-        count: int = self.number(code)
-        if count > most:
-            raise _damaged(self._path, f"it counts {count:,} {things}")
-        return count
-
-    def text(self, max_bytes: int = 256) -> str:
-        return self._data[
-            self._skip(self.count("bytes in one string", max_bytes)) : self.at
-        ].decode(errors="replace")
-
-    def value(self, key: str) -> Any:
-        kind = self.number("I")
-        if kind in _NUMBERS:
-            return self.number(_NUMBERS[kind])
-        if kind == _STRING:
-            return self.text(_MAX_HEADER_BYTES)
-        if kind != _ARRAY or ((kind := self.number("I")) != _STRING and kind not in _NUMBERS):
-            raise _damaged(self._path, f"{key!r} has values of type {kind}")
-        count, start = self.count(f"items in {key!r}", _MAX_ITEMS), self.at
-        if kind == _STRING:
-            for _ in range(count):
-                self._skip(_LENGTH.unpack_from(self._data, self._skip(_LENGTH.size))[0])
-        else:
-            self._skip(count * struct.calcsize("<" + _NUMBERS[kind]))
-        return GgufArray(kind, count, bytes(self._data[start : self.at]))
-
-
-def _check_version(path: str, cursor: _Cursor) -> None:
-    if cursor.number("4s") != b"GGUF":
-        raise InputError(
-            f"{path} is not a GGUF file: it does not start with those four letters. Download it again."
-        )
-    version = cursor.number("I")
-    if version and not version & 0xFFFF:
-        raise InputError(
-            f"{path} is big-endian. Convert it with llama.cpp's gguf_convert_endian.py."
-        )
-    if version not in _VERSIONS:
-        raise InputError(f"{path} is in version {version} of GGUF. outsize reads versions 2 and 3.")
-
-
-def read_header(path: str, file: IO[bytes], file_bytes: int) -> GgufHeader:
-    cursor = _Cursor(path, file, file_bytes)
-    _check_version(path, cursor)
-    num_tensors, num_keys = (
-        cursor.count("tensors", _MAX_ENTRIES),
-        cursor.count("keys", _MAX_ENTRIES),
-    )
-    metadata = GgufMetadata(
-        path, {(key := cursor.text()): cursor.value(key) for _ in range(num_keys)}
-    )
-    listed = []
-    for _ in range(num_tensors):
-        name = cursor.text()
-        sizes = [cursor.number("Q") for _ in range(cursor.count(f"dimensions in {name!r}", 4, "I"))]
-        listed.append(
-            (name, tuple(reversed(sizes)) or (1,), cursor.number("I"), cursor.number("Q"))
-        )
-    alignment = metadata.count("general.alignment", 32)
-    start = -(-cursor.at // alignment) * alignment
-    for name, _, _, offset in listed:
-        if offset % alignment or not name.isprintable():
-            raise _damaged(path, f"it has a tensor {name!r} at {offset:,}")
-    entries = tuple(
-        GgufTensor(name, path, start + offset, kind, shape) for name, shape, kind, offset in listed
-    )
-    return GgufHeader(metadata, entries, file_bytes)

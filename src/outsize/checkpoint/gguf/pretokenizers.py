@@ -1,49 +1,86 @@
-"""How each family of byte-level tokenizers cuts a text into words. A GGUF has only the family's name."""
+"""How each family of byte-level tokenizers cuts a text into words.
+
+A GGUF holds only the family's name, in `tokenizer.ggml.pre`.
+"""
 
 from typing import NamedTuple
 
 
 class PreTokenizerRule(NamedTuple):
+    """What a byte-level tokenizer does that its vocabulary and merges do not say."""
+
     patterns: tuple[str, ...]
     """Each cuts the pieces that the one before it left."""
     prefers_whole_words: bool = False
-    """A word that is a token is taken as that, whatever the merges would make of it."""
+    """Whether a word that is a token is taken as that, whatever the merges would make of it."""
     adds_bos: bool = False
+    """Whether a text starts with the BOS token, where the file does not say."""
 
 
-_ENDING = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
-_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_DIGIT, _DIGITS = r"\p{N}", r"\p{N}{1,3}"
-_GPT_2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_WORD_PREFIX = r"[^\r\n\p{L}\p{N}]?"
+_WHITESPACE = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPERCASE = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWERCASE = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_ONE_DIGIT = r"\p{N}"
+_UP_TO_THREE_DIGITS = r"\p{N}{1,3}"
+_GPT_2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
 
 
-def _by_letters(number: str) -> str:
-    return rf"{_ENDING}|{_LEAD}\p{{L}}+|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+def _words_of_letters(number: str) -> str:
+    """Return a pattern in which a word is any run of letters, and a number matches `number`."""
+    word = _WORD_PREFIX + r"\p{L}+"
+    punctuation = r" ?[^\s\p{L}\p{N}]+[\r\n]*"
+    return "|".join([_CONTRACTION, word, number, punctuation, _WHITESPACE])
 
 
-def _by_case(number: str, ending: str = "") -> str:
-    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
-    return rf"{words}|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+def _words_by_case(number: str, word_ending: str = "") -> str:
+    """Return a pattern in which a word also ends where lowercase turns to uppercase."""
+    lowercase_word = f"{_WORD_PREFIX}{_UPPERCASE}*{_LOWERCASE}+{word_ending}"
+    uppercase_word = f"{_WORD_PREFIX}{_UPPERCASE}+{_LOWERCASE}*{word_ending}"
+    punctuation = r" ?[^\s\p{L}\p{N}]+[\r\n/]*"
+    return "|".join([lowercase_word, uppercase_word, number, punctuation, _WHITESPACE])
 
 
-_FAMILIES = {
-    "default": PreTokenizerRule((r"[\p{P}$+<=>^~|]+", _GPT_2, r"\p{N}+", "[0-9]{3}")),
-    "gpt-2 phi-2 mpt olmo": PreTokenizerRule((_GPT_2,)),
-    "smollm starcoder refact command-r": PreTokenizerRule((_DIGIT, _GPT_2)),
-    "falcon": PreTokenizerRule((r"[\p{P}$+<=>^~|`]+", _GPT_2, "[0-9]{3}")),
-    "deepseek-coder": PreTokenizerRule(
-        (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", _DIGIT)
-    ),
-    "llama-bpe llama3 llama-v3 falcon3": PreTokenizerRule(
-        (_by_letters(_DIGITS),), prefers_whole_words=True, adds_bos=True
-    ),
-    "dbrx smaug-bpe": PreTokenizerRule((_by_letters(_DIGITS),)),
-    "qwen2 deepseek-r1-qwen stablelm2": PreTokenizerRule((_by_letters(_DIGIT),)),
-    "tekken pixtral": PreTokenizerRule(
-        (_by_case(_DIGIT),), prefers_whole_words=True, adds_bos=True
-    ),
-    "gpt-4o llama4": PreTokenizerRule((_by_case(_DIGITS, f"{_ENDING}?"),)),
+_DEFAULT = PreTokenizerRule((r"[\p{P}$+<=>^~|]+", _GPT_2_WORDS, r"\p{N}+", "[0-9]{3}"))
+_GPT_2 = PreTokenizerRule((_GPT_2_WORDS,))
+_STARCODER = PreTokenizerRule((_ONE_DIGIT, _GPT_2_WORDS))
+_FALCON = PreTokenizerRule((r"[\p{P}$+<=>^~|`]+", _GPT_2_WORDS, "[0-9]{3}"))
+_DEEPSEEK_CODER = PreTokenizerRule(
+    (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", _ONE_DIGIT)
+)
+_LLAMA_3 = PreTokenizerRule(
+    (_words_of_letters(_UP_TO_THREE_DIGITS),), prefers_whole_words=True, adds_bos=True
+)
+_DBRX = PreTokenizerRule((_words_of_letters(_UP_TO_THREE_DIGITS),))
+_QWEN2 = PreTokenizerRule((_words_of_letters(_ONE_DIGIT),))
+_TEKKEN = PreTokenizerRule((_words_by_case(_ONE_DIGIT),), prefers_whole_words=True, adds_bos=True)
+_GPT_4O = PreTokenizerRule((_words_by_case(_UP_TO_THREE_DIGITS, f"{_CONTRACTION}?"),))
+
+PRE_TOKENIZERS = {
+    "default": _DEFAULT,
+    "gpt-2": _GPT_2,
+    "phi-2": _GPT_2,
+    "mpt": _GPT_2,
+    "olmo": _GPT_2,
+    "smollm": _STARCODER,
+    "starcoder": _STARCODER,
+    "refact": _STARCODER,
+    "command-r": _STARCODER,
+    "falcon": _FALCON,
+    "deepseek-coder": _DEEPSEEK_CODER,
+    "llama-bpe": _LLAMA_3,
+    "llama3": _LLAMA_3,
+    "llama-v3": _LLAMA_3,
+    "falcon3": _LLAMA_3,
+    "dbrx": _DBRX,
+    "smaug-bpe": _DBRX,
+    "qwen2": _QWEN2,
+    "deepseek-r1-qwen": _QWEN2,
+    "stablelm2": _QWEN2,
+    "tekken": _TEKKEN,
+    "pixtral": _TEKKEN,
+    "gpt-4o": _GPT_4O,
+    "llama4": _GPT_4O,
 }
-WORD_RULES = {name: rule for names, rule in _FAMILIES.items() for name in names.split()}
+"""Each rule, under its `tokenizer.ggml.pre`."""

@@ -8,97 +8,115 @@ from pathlib import Path
 from typing import IO, Any
 
 from outsize.checkpoint.gguf import config
-from outsize.checkpoint.gguf.header import GgufHeader, GgufMetadata, GgufTensor, read_header
+from outsize.checkpoint.gguf.description import GgufDescription
+from outsize.checkpoint.gguf.header import GgufHeader, GgufTensor, read_header
+from outsize.checkpoint.gguf.metadata import GgufMetadata
 from outsize.checkpoint.gguf.tensors import index_tensors
 from outsize.checkpoint.hub import HubSource
-from outsize.checkpoint.source import CheckpointSource, reading
+from outsize.checkpoint.source import CheckpointSource, open_weight_file
 from outsize.checkpoint.stored_tensor import StoredTensor
 from outsize.errors import InputError
 
 
 class GgufSource(CheckpointSource):
-    """`files` are the parts in order, from `path`. The first has the config and the tokenizer."""
+    """A GGUF model in a local folder.
+
+    `files` are its parts in order, relative to `path`. The first has the config and the tokenizer.
+    """
 
     def __init__(self, name: str, path: Path, files: Sequence[str]) -> None:
         super().__init__(name, path)
-        self._files = {str(path / file): file for file in files}
-
-    def weight_files(self) -> list[str]:
-        return list(self._files.values())
+        self._names_by_path = {str(path / file): file for file in files}
 
     @property
     def metadata(self) -> GgufMetadata:
-        return self._first.metadata
+        """The first part's metadata."""
+        return self._first_header.metadata
+
+    def weight_files(self) -> list[str]:
+        """Return the names of the model's parts."""
+        return list(self._names_by_path.values())
 
     def config_fields(self) -> dict[str, Any]:
-        return copy.deepcopy(self._fields)
+        """Return the config.json that the metadata stands for."""
+        return copy.deepcopy(self._config_fields)
 
     def index(self) -> dict[str, StoredTensor]:
-        head_size = self._fields["head_dim"]
-        return index_tensors(self._description.architecture, self._description.entries, head_size)
+        """Return every tensor, as transformers names and arranges it."""
+        head_dim = self._config_fields["head_dim"]
+        return index_tensors(self._description, head_dim)
 
     @cached_property
-    def _fields(self) -> dict[str, Any]:
+    def _config_fields(self) -> dict[str, Any]:
         config.check_architecture(self.metadata)
         return config.config_fields(self._description)
 
     @cached_property
-    def _first(self) -> GgufHeader:
+    def _first_header(self) -> GgufHeader:
         return self._read_part(0)
 
-    def _read_part(self, number: int) -> GgufHeader:
-        path, name = list(self._files.items())[number]
-        with reading(path, lambda: self._open(name)) as (file, file_bytes):
-            header = read_header(path, file, file_bytes)
-        stated = (
-            header.metadata.get("split.no", int, 0),
-            header.metadata.get("split.count", int, 0) or 1,
-        )
-        if stated != (number, len(self._files)):
+    @cached_property
+    def _description(self) -> GgufDescription:
+        """The metadata, with the tensors of all the parts."""
+        tensors: dict[str, GgufTensor] = {}
+        for number in range(len(self._names_by_path)):
+            header = self._first_header if number == 0 else self._read_part(number)
+            header.check_tensors()
+            for tensor in header.tensors:
+                if tensor.name in tensors:
+                    raise InputError(f"{self.name} has {tensor.name} twice. Download it again.")
+                tensors[tensor.name] = tensor
+        stated_count = self.metadata.get("split.tensors.count", int, len(tensors))
+        if stated_count != len(tensors):
             raise InputError(
-                f"{path} is part {stated[0] + 1} of {stated[1]}, which its name does not say. Put all the parts in one "
-                f"folder, with names that end as in -00001-of-{stated[1]:05}.gguf."
+                f"The parts of {self.name} have {len(tensors):,} tensors, and the first counts "
+                f"{stated_count:,}. Are they from the same model?"
+            )
+        return GgufDescription(self.metadata, tensors, self._read_floats)
+
+    def _read_part(self, number: int) -> GgufHeader:
+        """Read the header of one part, counted from 0, and check that it is that part."""
+        path, name = list(self._names_by_path.items())[number]
+        with open_weight_file(path, lambda: self.open_file(name)) as (file, file_bytes):
+            header = read_header(path, file, file_bytes)
+        stated_number = header.metadata.get("split.no", int, 0)
+        stated_count = header.metadata.get("split.count", int, 0) or 1
+        if stated_number != number or stated_count != len(self._names_by_path):
+            raise InputError(
+                f"{path} is part {stated_number + 1} of {stated_count}, which its name does not "
+                "say. Put all the parts in one folder, with names that end as in "
+                f"-00001-of-{stated_count:05}.gguf."
             )
         return header
 
-    @cached_property
-    def _description(self) -> config.GgufDescription:
-        entries: dict[str, GgufTensor] = {}
-        for number in range(len(self._files)):
-            header = self._read_part(number) if number else self._first
-            header.check_entries()
-            for entry in header.entries:
-                if entries.setdefault(entry.name, entry) is not entry:
-                    raise InputError(f"{self.name} has {entry.name} twice. Download it again.")
-        if (stated := self.metadata.get("split.tensors.count", int, len(entries))) != len(entries):
-            raise InputError(
-                f"The parts of {self.name} have {len(entries):,} tensors, and the first counts {stated:,}. "
-                "Are they from the same model?"
-            )
-        return config.GgufDescription(self.metadata, entries, self._read_floats)
-
-    def _read_floats(self, entry: GgufTensor) -> list[float]:
-        with reading(entry.file, lambda: self._open(self._files[entry.file])) as (file, _):
-            file.seek(entry.offset)
-            return [value for (value,) in struct.iter_unpack("<f", file.read(entry.num_bytes))]
+    def _read_floats(self, tensor: GgufTensor) -> list[float]:
+        name = self._names_by_path[tensor.file]
+        with open_weight_file(tensor.file, lambda: self.open_file(name)) as (file, _):
+            file.seek(tensor.offset)
+            data = file.read(tensor.num_bytes)
+        return [value for (value,) in struct.iter_unpack("<f", data)]
 
 
 class HubGgufSource(GgufSource):
-    """Until `download`, the headers are read by range."""
+    """A GGUF model on the hub. Until `download` is called, its headers are read by range."""
 
     def __init__(self, name: str, hub: HubSource, files: Sequence[str]) -> None:
         super().__init__(name, hub.path, files)
         self._hub = hub
-        hub.keep_to(files)
+        hub.choose_weight_files(files)
 
-    def _open(self, name: str) -> IO[bytes]:
-        return self._hub._open(name)
+    def open_file(self, name: str) -> IO[bytes]:
+        """Open a file in the cache or, if it is not there, on the hub."""
+        return self._hub.open_file(name)
 
     def download_bytes(self) -> int:
+        """Return how much of the model's parts is still to be downloaded."""
         return self._hub.download_bytes()
 
     def check_space(self) -> None:
+        """Raise `BudgetError` if the cache's disk has no room for the download."""
         self._hub.check_space()
 
     def download(self) -> bool:
+        """Download the parts that the cache lacks. Return whether there were any."""
         return self._hub.download()

@@ -1,1 +1,7 @@
-"""Quantized safetensors: the tensors that stand for each matrix become one packed weight."""
+"""Reads quantized safetensors: GPTQ, AWQ, FP8, MXFP4 and compressed-tensors.
+
+Each method has a reader in a module of its own, and `methods.py` lists them. A reader takes the
+tensors that stand for each matrix out of `RawTensors`, and describes them as one `ScaledLayout`.
+
+A matrix's *levels* are its quantized numbers, before any zero point or scale is applied.
+"""

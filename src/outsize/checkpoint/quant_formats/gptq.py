@@ -1,139 +1,125 @@
-"""GPTQ and AWQ: integers packed into words, laid out [inputs, outputs], with a zero and a scale for each group."""
+"""Reads GPTQ checkpoints, as AutoGPTQ and GPTQModel write them.
+
+Each matrix is stored as [inputs, outputs], in up to four tensors:
+
+    qweight  [inputs * bits / 32, outputs]   levels, packed into words
+    qzeros   [groups, outputs * bits / 32]   zero points, packed into words
+    scales   [groups, outputs]
+    g_idx    [inputs]                        each input's group, which act-order shuffles
+"""
 
 from collections.abc import Iterator
 
-import torch
-
-from outsize.checkpoint.quant_formats.quant_grid import SCATTERED, NumberEncoding, QuantGrid
+from outsize.checkpoint.quant_formats.quant_config import ONE_GROUP, QuantConfig
+from outsize.checkpoint.quant_formats.quant_grid import (
+    SCATTERED,
+    WORD_BITS,
+    NumberEncoding,
+    QuantGrid,
+)
 from outsize.checkpoint.quant_formats.raw_tensors import (
-    FLOATS,
-    WORDS,
-    QuantConfig,
+    ANY_MATRIX,
+    FLOAT_DTYPES,
+    WORD_DTYPES,
     RawTensors,
+    num_words,
     reshaped,
-    words,
+    shape_error,
 )
 from outsize.checkpoint.quant_formats.scaled_layout import ScaledLayout
-from outsize.checkpoint.stored_tensor import StoredTensor
-from outsize.errors import InputError
+from outsize.checkpoint.stored_tensor import Extent, StoredTensor
+from outsize.utils.integers import ceil_div
 
-_GPTQ_BITS = 2, 3, 4, 8
-_AFTER_ACTIVATION = "down_proj", "dense_4h_to_h", "c_proj", "fc_out"
-_MATRIX = None, None
+_SUPPORTED_BITS = (2, 3, 4, 8)
+_ZEROS_ENCODINGS = {"gptq": NumberEncoding.MINUS_ONE, "gptq_v2": NumberEncoding.PLAIN}
 
 
-class Gptq:
+class GptqReader:
+    """Combines the tensors of each GPTQ matrix."""
+
     def __init__(self, settings: QuantConfig) -> None:
         fields = settings.fields
         if fields.get("is_marlin_format"):
-            raise settings.unread("GPTQ in Marlin's layout", "gptq or gptq_v2")
-        if fields.get("rotation") or settings.inner("meta").fields.get("rotation"):
-            raise settings.unread("GPTQ and a rotation", "GPTQ without one")
-        settings.choice("GPTQ", "pack_dtype", ("int32",), "int32")
-        name = "checkpoint_format" if fields.get("checkpoint_format") else "format"
-        is_first = settings.choice("GPTQ", name, ("gptq", "gptq_v2"), "gptq") == "gptq"
-        self._zeros_code = NumberEncoding.LESS_ONE if is_first else NumberEncoding.PLAIN
-        # `dynamic` gives some matrices settings of their own. Their shapes tell which, so its patterns are not run.
-        dynamic = settings.inner("dynamic")
-        variants = [settings] + [
-            QuantConfig(settings.model, fields | dynamic.inner(key).fields)
-            for key in dynamic.fields
-        ]
-        self._bits = list(
-            dict.fromkeys(each.choice("GPTQ", "bits", _GPTQ_BITS) for each in variants)
-        )
-        self._group_sizes = list(dict.fromkeys(each.group_size() for each in variants))
-        self._is_in_order = all(each.fields.get("desc_act") is False for each in variants)
-        self._needs_order = all(each.fields.get("desc_act") for each in variants)
+            raise settings.unsupported("GPTQ in Marlin's layout", "gptq or gptq_v2")
+        if fields.get("rotation") or settings.section("meta").fields.get("rotation"):
+            raise settings.unsupported("GPTQ and a rotation", "GPTQ without one")
+        settings.choice("GPTQ", "pack_dtype", ("int32",), default="int32")
+        format_key = "checkpoint_format" if fields.get("checkpoint_format") else "format"
+        format_name = settings.choice("GPTQ", format_key, _ZEROS_ENCODINGS, default="gptq")
+        self._zeros_encoding = _ZEROS_ENCODINGS[format_name]
 
-    def weights(self, raw: RawTensors) -> Iterator[tuple[str, StoredTensor]]:
+        variants = _with_dynamic_overrides(settings)
+        self._possible_bits = [each.choice("GPTQ", "bits", _SUPPORTED_BITS) for each in variants]
+        group_sizes = [each.group_size() for each in variants]
+        self._possible_group_sizes = list(dict.fromkeys(group_sizes))
+        self._never_act_order = all(each.fields.get("desc_act") is False for each in variants)
+        self._always_act_order = all(each.fields.get("desc_act") for each in variants)
+
+    def take_weights(self, raw: RawTensors) -> Iterator[tuple[str, StoredTensor]]:
+        """Take each quantized matrix's tensors, and yield it as [outputs, inputs]."""
         for stem in raw.stems(".qweight", ".qzeros"):
-            yield f"{stem}.weight", self._packing(raw, stem).tensor().transpose(0, 1)
+            yield f"{stem}.weight", self._take_matrix(raw, stem).tensor().transpose(0, 1)
 
-    def _packing(self, raw: RawTensors, stem: str) -> ScaledLayout:
-        levels = raw.take(f"{stem}.qweight", WORDS, _MATRIX)
-        outputs, order = levels.shape[1], f"{stem}.g_idx"
-        zeros = raw.take(
-            f"{stem}.qzeros", WORDS, *([None, words(outputs, bits)] for bits in self._bits)
-        )
-        bits = next(bits for bits in self._bits if words(outputs, bits) == zeros.shape[1])
-        inputs, count = levels.shape[0] * 32 // bits, zeros.shape[0]
-        counts = {
-            -(-inputs // (size or inputs)): size or inputs for size in reversed(self._group_sizes)
-        }
-        if count not in counts:
-            raise raw.misshapen(
-                f"{stem}.qzeros", zeros, *([each, zeros.shape[1]] for each in counts)
-            )
-        scales, span, groups = (
-            raw.take(f"{stem}.scales", FLOATS, [count, outputs]),
-            (counts[count], 1),
-            None,
-        )
-        if count == 1:
-            raw.left.pop(order, None)
-        elif self._needs_order or (order in raw.left and not self._is_in_order):
-            span, groups = (
-                (SCATTERED, 1),
-                QuantGrid(reshaped(raw.groups(order, inputs, count), inputs, 1), (1, outputs)),
-            )
-        elif order in raw.left:
-            raw.unused_orders.append(
-                (order, raw.take(order, (*WORDS, torch.int64), [inputs]), counts[count])
-            )
+    def _take_matrix(self, raw: RawTensors, stem: str) -> ScaledLayout:
+        levels = raw.take(f"{stem}.qweight", WORD_DTYPES, ANY_MATRIX)
+        num_outputs = levels.shape[1]
+        zeros, bits = self._take_zeros(raw, f"{stem}.qzeros", num_outputs)
+        num_inputs = levels.shape[0] * WORD_BITS // bits
+        num_groups = zeros.shape[0]
+        group_size = self._find_group_size(f"{stem}.qzeros", zeros, num_inputs)
+        scales = raw.take(f"{stem}.scales", FLOAT_DTYPES, [num_groups, num_outputs])
+
+        span = (group_size, 1)
+        group_index = None
+        index_key = f"{stem}.g_idx"
+        has_index = index_key in raw.remaining
+        if num_groups == 1:
+            raw.discard(index_key)
+        elif self._always_act_order or (has_index and not self._never_act_order):
+            span = (SCATTERED, 1)
+            extent = raw.take_group_index(index_key, num_inputs, num_groups)
+            group_index = QuantGrid(reshaped(extent, num_inputs, 1), span=(1, num_outputs))
+        elif has_index:
+            raw.ignore_group_index(index_key, num_inputs, group_size)
+
         return ScaledLayout(
             "GPTQ",
-            (inputs, outputs),
-            QuantGrid(levels, bits=bits, axis=0),
-            QuantGrid(scales, span),
-            zeros=QuantGrid(zeros, span, bits, code=self._zeros_code),
-            groups=groups,
+            (num_inputs, num_outputs),
+            levels=QuantGrid(levels, bits=bits, packed_dim=0),
+            scales=QuantGrid(scales, span),
+            zeros=QuantGrid(zeros, span, bits=bits, encoding=self._zeros_encoding),
+            group_index=group_index,
         )
 
+    def _take_zeros(self, raw: RawTensors, key: str, num_outputs: int) -> tuple[Extent, int]:
+        """Take a matrix's zero points, and return them with the bits that their width shows."""
+        bits_by_width: dict[int, int] = {}
+        for bits in self._possible_bits:
+            bits_by_width.setdefault(num_words(num_outputs, bits), bits)
+        shapes = [(None, width) for width in bits_by_width]
+        zeros = raw.take(key, WORD_DTYPES, *shapes)
+        return zeros, bits_by_width[zeros.shape[1]]
 
-class Awq:
-    def __init__(self, settings: QuantConfig) -> None:
-        for name in ("version", "format", "checkpoint_format"):
-            settings.choice("AWQ", name, ("gemm",), "gemm")
-        if str(settings.fields.get("backend")).lower() == "llm-awq":
-            raise settings.unread("AWQ in the layout of llm-awq", "gemm")
-        settings.choice("AWQ", "bits", (4,), 4)
-        self._group_size = settings.group_size(128)
+    def _find_group_size(self, key: str, zeros: Extent, num_inputs: int) -> int:
+        """Return the first possible group size that makes as many groups as `zeros` has."""
+        sizes_by_num_groups = {}
+        for size in reversed(self._possible_group_sizes):
+            group_size = num_inputs if size == ONE_GROUP else size
+            sizes_by_num_groups[ceil_div(num_inputs, group_size)] = group_size
+        num_groups, width = zeros.shape
+        if num_groups not in sizes_by_num_groups:
+            raise shape_error(key, zeros, [(count, width) for count in sizes_by_num_groups])
+        return sizes_by_num_groups[num_groups]
 
-    def weights(self, raw: RawTensors) -> Iterator[tuple[str, StoredTensor]]:
-        stems = dict.fromkeys(raw.stems(".qweight", ".qzeros"))
-        # AWQ divides some models' activations by a scale for each. Dividing the next matrix instead does the same.
-        activations = {}
-        for stem in raw.stems(".scales"):
-            if stem not in stems:
-                siblings = (f"{stem.rpartition('.')[0]}.{name}" for name in _AFTER_ACTIVATION)
-                if not (follower := next((name for name in siblings if name in stems), None)):
-                    raise InputError(
-                        f"{raw.model} has {stem}.scales, and outsize knows no matrix that they are for."
-                    )
-                activations[follower] = f"{stem}.scales"
-        for stem in stems:
-            yield (
-                f"{stem}.weight",
-                self._packing(raw, stem, activations.get(stem)).tensor().transpose(0, 1),
-            )
 
-    def _packing(self, raw: RawTensors, stem: str, activation: str | None) -> ScaledLayout:
-        levels = raw.take(f"{stem}.qweight", WORDS, _MATRIX)
-        inputs, outputs, divisors = levels.shape[0], 8 * levels.shape[1], None
-        span = self._group_size or inputs, 1
-        count = -(-inputs // span[0])
-        zeros = raw.take(f"{stem}.qzeros", WORDS, [count, levels.shape[1]])
-        scales = raw.take(f"{stem}.scales", FLOATS, [count, outputs])
-        if activation:
-            divisors = QuantGrid(
-                reshaped(raw.take(activation, FLOATS, [inputs]), inputs, 1), (1, outputs)
-            )
-        return ScaledLayout(
-            "AWQ",
-            (inputs, outputs),
-            QuantGrid(levels, bits=4, code=NumberEncoding.AWQ),
-            QuantGrid(scales, span),
-            zeros=QuantGrid(zeros, span, 4, code=NumberEncoding.AWQ),
-            divisors=divisors,
-        )
+def _with_dynamic_overrides(settings: QuantConfig) -> list[QuantConfig]:
+    """Return the settings, and each variant of them that `dynamic` gives to some matrices.
+
+    A matrix's shapes tell which variant it has, so the patterns in `dynamic` are never run.
+    """
+    dynamic = settings.section("dynamic")
+    variants = [settings]
+    for pattern in dynamic.fields:
+        overrides = dynamic.section(pattern).fields
+        variants.append(QuantConfig(settings.model, settings.fields | overrides))
+    return variants

@@ -1,85 +1,110 @@
-"""Which method quantized a checkpoint, and its tensors as that method's reader sees them."""
+"""Finds which method quantized a checkpoint, and has that method's reader combine its tensors."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
 
-from outsize.checkpoint.quant_formats.compressed_tensors import CompressedTensors
-from outsize.checkpoint.quant_formats.floats import Fp8, Mxfp4
-from outsize.checkpoint.quant_formats.g_idx import check_orders
-from outsize.checkpoint.quant_formats.gptq import Awq, Gptq
-from outsize.checkpoint.quant_formats.raw_tensors import QuantConfig, RawTensors
+from outsize.checkpoint.quant_formats.awq import AwqReader
+from outsize.checkpoint.quant_formats.compressed_tensors import CompressedTensorsReader
+from outsize.checkpoint.quant_formats.fp8 import Fp8Reader
+from outsize.checkpoint.quant_formats.g_idx import check_group_indices
+from outsize.checkpoint.quant_formats.gptq import GptqReader
+from outsize.checkpoint.quant_formats.mxfp4 import Mxfp4Reader
+from outsize.checkpoint.quant_formats.quant_config import QuantConfig
+from outsize.checkpoint.quant_formats.raw_tensors import RawTensors
 from outsize.checkpoint.stored_tensor import Extent, StoredTensor
 from outsize.errors import InputError
 
-SETTINGS_FILES = "quantize_config.json", "quant_config.json"
+SETTINGS_FILES = ("quantize_config.json", "quant_config.json")
 """Where AutoGPTQ and AutoAWQ kept their settings before config.json had them."""
-SETTINGS_KEYS = "quantization_config", "compression_config"
-_OLD_NAMES = {"w_bit": "bits", "wbits": "bits", "q_group_size": "group_size"}
+
+SETTINGS_KEYS = ("quantization_config", "compression_config")
+"""The keys of a config.json under which the settings may be."""
+
+_OLD_SETTING_NAMES = {"w_bit": "bits", "wbits": "bits", "q_group_size": "group_size"}
 
 
-class QuantMethod(Protocol):
-    def weights(self, raw: RawTensors) -> Iterator[tuple[str, StoredTensor]]:
-        """Takes each matrix's tensors, and gives it under the name that it would have unquantized."""
+class QuantReader(Protocol):
+    """Reads one method's checkpoints. Its constructor refuses settings that it cannot read."""
+
+    def take_weights(self, raw: RawTensors) -> Iterator[tuple[str, StoredTensor]]:
+        """Take each quantized matrix's tensors, and yield it under its unquantized name."""
 
 
-_METHODS: dict[str, Callable[[QuantConfig], QuantMethod]] = {
-    "gptq": Gptq,
-    "awq": Awq,
-    "fp8": Fp8,
-    "fbgemm_fp8": Fp8,
-    "mxfp4": Mxfp4,
-    "compressed-tensors": CompressedTensors,
-    "compressed_tensors": CompressedTensors,
-    "sparseml": CompressedTensors,
+_READERS: dict[str, Callable[[QuantConfig], QuantReader]] = {
+    "gptq": GptqReader,
+    "awq": AwqReader,
+    "fp8": Fp8Reader,
+    "fbgemm_fp8": Fp8Reader,
+    "mxfp4": Mxfp4Reader,
+    "compressed-tensors": CompressedTensorsReader,
+    "compressed_tensors": CompressedTensorsReader,
+    "sparseml": CompressedTensorsReader,
 }
+"""The reader for each `quant_method`."""
 
 
-def stated_settings(config: Mapping[str, Any]) -> Any:
-    """From any of the places where a config.json may have them."""
-    parts = [part for part in (config, config.get("text_config")) if isinstance(part, dict)]
-    return next((part[key] for part in parts for key in SETTINGS_KEYS if part.get(key)), None)
+def settings_from_config(config: Mapping[str, Any]) -> Any:
+    """Return the quantization settings from wherever a config.json has them, or None."""
+    for section in (config, config.get("text_config")):
+        if not isinstance(section, dict):
+            continue
+        for key in SETTINGS_KEYS:
+            if section.get(key):
+                return section[key]
+    return None
 
 
-def from_settings_file(fields: Mapping[str, Any]) -> dict[str, Any] | None:
-    """As a `quantization_config`, unless the file is some other program's."""
-    settings = {_OLD_NAMES.get(key, key): value for key, value in fields.items()}
-    return (
-        {"quant_method": "awq" if "w_bit" in fields else "gptq"} | settings
-        if "bits" in settings
-        else None
-    )
+def settings_from_file(fields: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Return one of `SETTINGS_FILES` as a `quantization_config`, unless it is another program's."""
+    settings = {_OLD_SETTING_NAMES.get(key, key): value for key, value in fields.items()}
+    if "bits" not in settings:
+        return None
+    method = "awq" if "w_bit" in fields else "gptq"
+    return {"quant_method": method} | settings
 
 
-def find_method(model: str, config: Mapping[str, Any]) -> QuantMethod | None:
-    """None for plain weights. Raises if outsize cannot read them."""
-    fields, mlx = stated_settings(config), config.get("quantization")
-    if not (fields or mlx):
+def find_method(model: str, config: Mapping[str, Any]) -> QuantReader | None:
+    """Return the reader for a model's quantization, or None if its weights are not quantized.
+
+    Raises `InputError` if outsize cannot read them.
+    """
+    fields = settings_from_config(config)
+    mlx_fields = config.get("quantization")
+    if not fields and not mlx_fields:
         return None
     settings = QuantConfig(model, fields or {})
-    name = settings.fields.get("quant_method")
-    if name is None:
-        is_bitsandbytes = "load_in_4bit" in settings.fields or "load_in_8bit" in settings.fields
-        name = (
-            "MLX"
-            if isinstance(mlx, dict)
-            else "bitsandbytes"
-            if is_bitsandbytes
-            else mlx or "an unnamed method"
-        )
-    if not (method := _METHODS.get(str(name).lower())) or not fields:
-        raise settings.unread(f"{name!s:.80}", "GPTQ, AWQ, FP8, MXFP4, compressed-tensors and GGUF")
-    return method(settings)
+    name = _method_name(settings, mlx_fields)
+    reader_class = _READERS.get(name.lower())
+    if reader_class is None or not fields:
+        raise settings.unsupported(name[:80], "GPTQ, AWQ, FP8, MXFP4, compressed-tensors and GGUF")
+    return reader_class(settings)
 
 
-def read_weights(
+def _method_name(settings: QuantConfig, mlx_fields: Any) -> str:
+    """Return the method that the settings name or, for a message, the one that they suggest."""
+    stated = settings.fields.get("quant_method")
+    if stated is not None:
+        return str(stated)
+    if isinstance(mlx_fields, dict):
+        return "MLX"
+    if "load_in_4bit" in settings.fields or "load_in_8bit" in settings.fields:
+        return "bitsandbytes"
+    return str(mlx_fields or "an unnamed method")
+
+
+def combine_quantized(
     model: str, config: Mapping[str, Any], extents: Mapping[str, Extent]
 ) -> dict[str, StoredTensor]:
-    """Every tensor, with one packed weight in place of those that stand for each quantized matrix."""
-    method, raw = find_method(model, config), RawTensors(model, extents)
-    weights = dict(method.weights(raw)) if method else {}
-    if stems := raw.stems(".qweight", ".weight_packed"):
+    """Return every tensor, with one packed weight for those that make up each quantized matrix."""
+    reader = find_method(model, config)
+    raw = RawTensors(model, extents)
+    quantized = dict(reader.take_weights(raw)) if reader else {}
+    unclaimed = raw.stems(".qweight", ".weight_packed")
+    if unclaimed:
         raise InputError(
-            f"{model} has {stems[0]} quantized, and its config.json has no quantization_config to match."
+            f"{model} has {unclaimed[0]} quantized, "
+            "and its config.json has no quantization_config to match."
         )
-    check_orders(raw)
-    return {key: StoredTensor.of(extent) for key, extent in raw.left.items()} | weights
+    check_group_indices(raw)
+    plain = {key: StoredTensor.of(extent) for key, extent in raw.remaining.items()}
+    return plain | quantized

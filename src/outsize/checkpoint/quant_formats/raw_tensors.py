@@ -1,161 +1,146 @@
-"""A checkpoint's tensors and settings as its maker left them, checked as they are taken."""
+"""A checkpoint's tensors as the quantizing library left them, checked as a reader takes each."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from math import prod
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
-from outsize.checkpoint.quant_formats.quant_grid import NumberEncoding, QuantGrid, Span
+from outsize.checkpoint.quant_formats.quant_config import join_with_or
+from outsize.checkpoint.quant_formats.quant_grid import WORD_BITS, NumberEncoding, QuantGrid, Span
 from outsize.checkpoint.stored_tensor import Extent
 from outsize.errors import InputError
+from outsize.utils.integers import ceil_div
 
-WORDS = (torch.int32,)
-FLOATS = torch.float16, torch.bfloat16, torch.float32
-FP8 = torch.float8_e4m3fn, torch.float8_e5m2
-EXPONENTS = torch.uint8, torch.float8_e8m0fnu
+WORD_DTYPES = (torch.int32,)
+FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
+EXPONENT_DTYPES = (torch.uint8, torch.float8_e8m0fnu)
 
+ShapePattern = Sequence[int | None]
+"""A shape in which None stands for any size."""
 
-def either(names: Iterable[object]) -> str:
-    *others, last = (str(name).removeprefix("torch.") for name in names)
-    return f"{', '.join(others)} or {last}" if others else last
-
-
-def grid(shape: Sequence[int], span: Span) -> tuple[int, int]:
-    """How many spans cover a matrix."""
-    return -(-shape[0] // span[0]), -(-shape[1] // span[1])
+ANY_MATRIX = (None, None)
 
 
-def words(count: int, bits: int) -> int:
-    return -(-count * bits // 32)
+def num_words(num_fields: int, bits: int) -> int:
+    """Return how many 32-bit words hold `num_fields` numbers of `bits` bits."""
+    return ceil_div(num_fields * bits, WORD_BITS)
 
 
 def reshaped(extent: Extent, *shape: int) -> Extent:
+    """Return a dense extent's values in another shape."""
     return Extent.dense(extent.file, extent.offset, extent.dtype, shape)
 
 
-class QuantConfig:
-    """A `quantization_config`, or an object inside one."""
+class UsedGroupIndex(NamedTuple):
+    """A `g_idx` that decoding follows, to find each input's group."""
 
-    def __init__(self, model: str, fields: Any, name: str = "quantization_config") -> None:
-        self.model = model
-        if not isinstance(fields, dict):
-            raise self.invalid(name, fields)
-        self.fields: dict[str, Any] = fields
+    key: str
+    extent: Extent
+    num_groups: int
 
-    def invalid(self, name: str, value: object) -> InputError:
-        return InputError(
-            f"The quantization config of {self.model} is not valid: {name} is {value!r:.80}."
-        )
 
-    def unread(self, what: str, instead: str) -> InputError:
-        return InputError(f"{self.model} is quantized with {what}, and outsize reads {instead}.")
+class IgnoredGroupIndex(NamedTuple):
+    """A `g_idx` that is not followed, since the config says that the groups are in plain order."""
 
-    def inner(self, name: str) -> "QuantConfig":
-        return QuantConfig(self.model, self.fields.get(name) or {}, name)
-
-    def choice(
-        self, method: str, name: str, allowed: Collection[Any], default: object = None
-    ) -> Any:
-        value = default if self.fields.get(name) is None else self.fields[name]
-        value = value.lower() if isinstance(value, str) else value
-        if type(value) not in (int, str):
-            raise self.invalid(name, value)
-        if value not in allowed:
-            raise self.unread(f"{method} whose {name} is {value!s:.80}", either(allowed))
-        return value
-
-    def group_size(self, default: int = -1) -> int:
-        """0 for one group of all the inputs."""
-        size = default if self.fields.get("group_size") is None else self.fields["group_size"]
-        if type(size) is not int or size < -1:
-            raise self.invalid("group_size", size)
-        return max(0, size)
-
-    def block(self, name: str) -> Span | None:
-        match self.fields.get(name):
-            case None:
-                return None
-            case [int(rows), int(columns)] if min(rows, columns) > 0:
-                return rows, columns
-        raise self.invalid(name, self.fields[name])
+    key: str
+    extent: Extent
+    group_size: int
 
 
 class RawTensors:
+    """The tensors of the checkpoint `model`, from which a reader takes those that it combines."""
+
     def __init__(self, model: str, extents: Mapping[str, Extent]) -> None:
-        self.model, self.left = model, dict(extents)
+        self.model = model
+        self.remaining = dict(extents)
         """Those that no matrix has taken."""
-        self.orders: list[tuple[str, Extent, int]] = []
-        """Each `g_idx` that is used, with its number of groups."""
-        self.unused_orders: list[tuple[str, Extent, int]] = []
-        """Each that the config says is in plain order, with its group size."""
+        self.used_group_indices: list[UsedGroupIndex] = []
+        self.ignored_group_indices: list[IgnoredGroupIndex] = []
 
-    def stems(self, *endings: str) -> list[str]:
-        return list(
-            dict.fromkeys(
-                key[: -len(end)] for key in self.left for end in endings if key.endswith(end)
-            )
-        )
+    def stems(self, *suffixes: str) -> list[str]:
+        """Return the remaining keys that end in any of `suffixes`, without it, each once."""
+        stems = []
+        for key in self.remaining:
+            stems += [key.removesuffix(suffix) for suffix in suffixes if key.endswith(suffix)]
+        return list(dict.fromkeys(stems))
 
-    def take(
-        self, key: str, dtypes: Sequence[torch.dtype], *shapes: Sequence[int | None]
-    ) -> Extent:
-        """It has one of `shapes`, if any are given. None stands for any size."""
-        extent = self.left.pop(key, None)
+    def discard(self, key: str) -> None:
+        """Remove a tensor that is not needed, if it is there."""
+        self.remaining.pop(key, None)
+
+    def take(self, key: str, dtypes: Sequence[torch.dtype], *shapes: ShapePattern) -> Extent:
+        """Remove and return a dense tensor with one of `dtypes`, and one of any `shapes` given."""
+        extent = self.remaining.pop(key, None)
         if extent is None:
             raise InputError(
                 f"{self.model} lacks the tensor {key}, which its quantization calls for."
             )
         if extent.dtype not in dtypes:
             raise InputError(
-                f"{extent.file} stores {key} as {either([extent.dtype])}; its quantization calls for {either(dtypes)}."
+                f"{extent.file} stores {key} as {join_with_or([extent.dtype])}; "
+                f"its quantization calls for {join_with_or(dtypes)}."
             )
-        if (
-            not extent.num_bytes
-            or extent.num_bytes != prod(extent.shape) * extent.dtype.itemsize
-            or _is_turned(extent)
-        ):
+        if not extent.num_bytes or not _is_dense(extent):
             raise InputError(
                 f"{extent.file} stores {key} empty or out of order, so it cannot be read in place."
             )
-        if shapes and not any(_fits(extent.shape, shape) for shape in shapes):
-            raise self.misshapen(key, extent, *shapes)
+        if shapes and not any(_matches(extent.shape, pattern) for pattern in shapes):
+            raise shape_error(key, extent, shapes)
         return extent
 
-    def misshapen(self, key: str, extent: Extent, *shapes: Sequence[int | None]) -> InputError:
-        wanted = either(dict.fromkeys(str(list(shape)).replace("None", "any") for shape in shapes))
-        return InputError(
-            f"{key} has shape {list(extent.shape)} in {extent.file}, but its quantization calls for {wanted}."
-        )
-
-    def scales(
-        self, key: str, extent: Extent, shape: Sequence[int], spans: Sequence[Span]
-    ) -> QuantGrid:
-        """For the first of `spans` that they fit. One for each row, or one in all, may lack dimensions."""
-        stored = (*extent.shape, 1, 1)[: max(2, len(extent.shape))]
-        for span in spans:
-            if stored == grid(shape, span):
-                code = (
-                    NumberEncoding.EXPONENT if extent.dtype in EXPONENTS else NumberEncoding.PLAIN
-                )
-                return QuantGrid(reshaped(extent, *stored), span, code=code)
-        raise self.misshapen(key, extent, *(grid(shape, span) for span in spans))
-
-    def groups(self, key: str, inputs: int, count: int) -> Extent:
-        extent = self.take(key, WORDS, [inputs])
-        self.orders.append((key, extent, count))
+    def take_group_index(self, key: str, num_inputs: int, num_groups: int) -> Extent:
+        """Take a `g_idx` that decoding will follow, and note it so that its values are checked."""
+        extent = self.take(key, WORD_DTYPES, [num_inputs])
+        self.used_group_indices.append(UsedGroupIndex(key, extent, num_groups))
         return extent
 
+    def ignore_group_index(self, key: str, num_inputs: int, group_size: int) -> None:
+        """Take a `g_idx` that should be in plain order, and note it so that this is checked."""
+        extent = self.take(key, (*WORD_DTYPES, torch.int64), [num_inputs])
+        self.ignored_group_indices.append(IgnoredGroupIndex(key, extent, group_size))
 
-def _fits(shape: Sequence[int], wanted: Sequence[int | None]) -> bool:
-    return len(shape) == len(wanted) and all(
-        want in (None, size) for size, want in zip(shape, wanted, strict=True)
+
+def shape_error(key: str, extent: Extent, shapes: Sequence[ShapePattern]) -> InputError:
+    """Return the error to raise for a tensor that has none of `shapes`."""
+    descriptions = [str(list(shape)).replace("None", "any") for shape in shapes]
+    return InputError(
+        f"{key} has shape {list(extent.shape)} in {extent.file}, "
+        f"but its quantization calls for {join_with_or(dict.fromkeys(descriptions))}."
     )
 
 
-def _is_turned(extent: Extent) -> bool:
-    """A pickle can hold a transposed view."""
+def fit_grid(
+    key: str, extent: Extent, matrix_shape: Sequence[int], spans: Sequence[Span]
+) -> QuantGrid:
+    """Return a matrix's scales or zeros as a grid, with the first of `spans` that their shape fits.
+
+    One number for each row may be stored as a vector, and one for the matrix as a scalar.
+    """
+    stored_shape = extent.shape + (1,) * (2 - len(extent.shape))
+    is_exponent = extent.dtype in EXPONENT_DTYPES
+    encoding = NumberEncoding.EXPONENT if is_exponent else NumberEncoding.PLAIN
+    grid_shapes = []
+    for span in spans:
+        grid_shape = (ceil_div(matrix_shape[0], span[0]), ceil_div(matrix_shape[1], span[1]))
+        if grid_shape == stored_shape:
+            return QuantGrid(reshaped(extent, *stored_shape), span, encoding=encoding)
+        grid_shapes.append(grid_shape)
+    raise shape_error(key, extent, grid_shapes)
+
+
+def _matches(shape: Sequence[int], pattern: ShapePattern) -> bool:
+    if len(shape) != len(pattern):
+        return False
+    return all(wanted in (None, size) for size, wanted in zip(shape, pattern, strict=True))
+
+
+def _is_dense(extent: Extent) -> bool:
+    """Return whether it is stored row by row with no gaps, which a pickled view need not be."""
+    if extent.num_bytes != prod(extent.shape) * extent.dtype.itemsize:
+        return False
     strides = [
         stride for size, stride in zip(extent.shape, extent.strides, strict=True) if size > 1
     ]
-    return strides != sorted(strides, reverse=True)
+    return strides == sorted(strides, reverse=True)

@@ -1,4 +1,4 @@
-"""One model's quantized matrices on disk: made once, checked at each start, and made again if need be."""
+"""One model's quantized matrices on disk: built once, checked at each start, rebuilt if need be."""
 
 import os
 import time
@@ -6,45 +6,51 @@ import zlib
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any
-
-import torch
+from typing import IO
 
 from outsize.checkpoint.atomic_io import sync_folder
+from outsize.checkpoint.quantizer import checksums
 from outsize.checkpoint.quantizer.cache_dir import QuantCacheDir, model_key
 from outsize.checkpoint.quantizer.cache_format import QuantCacheTable, UnusableCache
-from outsize.checkpoint.quantizer.encode import bands
+from outsize.checkpoint.quantizer.encode import encode_bands
 from outsize.checkpoint.quantizer.layout import PlacedTensor
 from outsize.checkpoint.stored_tensor import StoredTensor, files_of
-from outsize.checkpoint.weight_files import ALIGNMENT, WeightFiles, read_error, write_through
+from outsize.checkpoint.weight_files import ALIGNMENT, WeightFiles
+from outsize.checkpoint.write_back import SyncingWriter, write_through
 from outsize.errors import InputError, OutsizeError
-from outsize.utils.reporter import Advance, Reporter
+from outsize.utils.integers import round_down
+from outsize.utils.reporter import Reporter
 from outsize.utils.units import MiB
 
-_DIRTY_BYTES = 32 * MiB
 _ALWAYS_CHECKED_BYTES = 64 * MiB
-_SAMPLE_BYTES = 256
+"""A cache of up to this size is checked in full at every start."""
+_MAX_FIXED_BYTES = 16 * ALIGNMENT
+"""A cache's header, and all of its table but the tensors' entries."""
+_MAX_TABLE_ENTRY_BYTES = 256
+_MAX_OFFSET = 1 << 60
+_COARSEST_MTIME_SECONDS = 2
+"""Some file systems keep modification times no more finely than this."""
 
 
 def max_file_bytes(tensors: Iterable[int]) -> int:
-    """Of a cache with tensors of these sizes: each has its padding, and its line in the table."""
-    return 16 * ALIGNMENT + sum(num_bytes + ALIGNMENT + 256 for num_bytes in tensors)
+    """Return an upper bound on the size of a cache whose tensors have these sizes in bytes."""
+    overhead_bytes = ALIGNMENT + _MAX_TABLE_ENTRY_BYTES  # Each has padding, and is in the table.
+    return _MAX_FIXED_BYTES + sum(num_bytes + overhead_bytes for num_bytes in tensors)
 
 
 class QuantCache:
+    """The cache file of one model for one value of --quantize. It need not exist yet."""
+
     def __init__(self, scratch: Path, model: str, quantize: str, reporter: Reporter) -> None:
-        self._cache_dir, self._key, self._quantize, self._reporter = (
-            QuantCacheDir(scratch),
-            model_key(model),
-            quantize,
-            reporter,
-        )
-        self._title, self.path = (
-            f"{quantize} cache of {model}",
-            self._cache_dir.path(self._key, quantize),
-        )
+        self._cache_dir = QuantCacheDir(scratch)
+        self._model_key = model_key(model)
+        self._quantize = quantize
+        self._reporter = reporter
+        self._title = f"{quantize} cache of {model}"
+        self.path = self._cache_dir.path(self._model_key, quantize)
 
     def disk_bytes(self) -> int:
+        """Return the file's size, or 0 if there is none."""
         try:
             return self.path.stat().st_size
         except OSError:
@@ -53,158 +59,156 @@ class QuantCache:
     def provide(
         self, layout: Mapping[str, PlacedTensor], sources: Mapping[str, StoredTensor]
     ) -> dict[str, PlacedTensor]:
-        """Where the file has these tensors. One that an earlier release made may have them in other places."""
+        """Make sure that the file holds the tensors of `layout`, quantized from `sources`.
+
+        Returns where it has them. A cache from an earlier release may have them at other offsets.
+        """
         sources = {name: sources[name] for name in layout}
         with suppress(UnusableCache, FileNotFoundError):
-            return self._open(layout, sources)
+            return self._verify(layout, sources)
         try:
             with self._cache_dir.locked(self._reporter):
-                try:
-                    return self._open(layout, sources)  # whoever held the lock may have made it
-                except UnusableCache as cause:
-                    self._reporter.warn(f"The {self._title} {cause}, so it is made again.")
-                except FileNotFoundError:
-                    pass
-                with self._cache_dir.adding(self.path) as file:
-                    self._make(file, layout, sources)
-                with suppress(OSError), self.path.open("rb") as file:
-                    self._seal(QuantCacheTable.read(file))
-                sync_folder(self._cache_dir.folder)
+                return self._verify_or_build(layout, sources)
         except OSError as error:
             raise OutsizeError(
-                f"Cannot write the {self._title} to {self._cache_dir.folder}: {error.strerror}. Choose another --scratch."
+                f"Cannot write the {self._title} to {self._cache_dir.folder}: {error.strerror}. "
+                "Choose another --scratch."
             ) from None
-        return dict(layout)
 
-    def _seal(self, table: QuantCacheTable) -> None:
-        os.utime(self.path, (time.time(), table.made))
-
-    def _open(
+    def _verify_or_build(
         self, layout: Mapping[str, PlacedTensor], sources: Mapping[str, StoredTensor]
     ) -> dict[str, PlacedTensor]:
+        """Build the file, unless the process that held the lock before this one has done so."""
+        try:
+            return self._verify(layout, sources)
+        except UnusableCache as cause:
+            self._reporter.warn(f"The {self._title} {cause}, so it is made again.")
+        except FileNotFoundError:
+            pass
+        with self._cache_dir.create(self.path) as file:
+            table = self._build(file, layout, sources)
+        self._mark_untouched(table)
+        sync_folder(self._cache_dir.folder)
+        return dict(layout)
+
+    def _mark_untouched(self, table: QuantCacheTable) -> None:
+        """Set the file's modification time to the table's, so that any later write will show."""
+        with suppress(OSError):  # Without the mark, the next start only checks more.
+            os.utime(self.path, (time.time(), table.made))
+
+    def _verify(
+        self, layout: Mapping[str, PlacedTensor], sources: Mapping[str, StoredTensor]
+    ) -> dict[str, PlacedTensor]:
+        """Check the file, and return where it has these tensors.
+
+        Raises `UnusableCache`, or `FileNotFoundError` if there is no file.
+        """
         try:
             with self.path.open("rb") as file:
                 table = QuantCacheTable.read(file)
-                if (table.files, table.samples) != (_stamps(sources), _samples(sources)):
+                stamps = checksums.file_stamps(sources)
+                samples = checksums.samples_crc(sources)
+                if table.files != stamps or table.samples != samples:
                     raise UnusableCache("is stale, since the model's files have changed")
-                found = {name: _find(table, name, placed) for name, placed in layout.items()}
-                self._check(file, table, {placed: name for name, placed in found.items()})
+                found = {name: _look_up(table, name, placed) for name, placed in layout.items()}
+                self._check_contents(file, table, found)
         except FileNotFoundError:
             raise
         except OSError as error:
             raise UnusableCache(f"cannot be read ({error.strerror})") from None
         return found
 
-    def _check(
-        self, file: IO[bytes], table: QuantCacheTable, names: Mapping[PlacedTensor, str]
+    def _check_contents(
+        self, file: IO[bytes], table: QuantCacheTable, layout: Mapping[str, PlacedTensor]
     ) -> None:
-        """All of a cache that is small, or was written to or copied. Of another, the two ends of each tensor."""
+        """Compare the tensors with their checksums.
+
+        All is read of a cache that is small, or that has been written to or copied since it was
+        last checked. Of any other, only the two ends of each tensor are.
+        """
         status = os.fstat(file.fileno())
-        is_touched, is_small = (
-            status.st_mtime != table.made,
-            status.st_size <= _ALWAYS_CHECKED_BYTES,
-        )
-        reporter = self._reporter if is_touched and not is_small else Reporter()
-        with reporter.progress(
-            "Checking the cache", sum(placed.num_bytes for placed in names)
-        ) as advance:
+        is_touched = status.st_mtime != table.made
+        is_small = status.st_size <= _ALWAYS_CHECKED_BYTES
+        takes_long = is_touched and not is_small
+        reporter = self._reporter if takes_long else Reporter()
+        names = {placed: name for name, placed in layout.items()}  # Tied tensors come once.
+        total_bytes = sum(placed.num_bytes for placed in names)
+        with reporter.progress("Checking the cache", total_bytes) as advance:
             for placed, name in names.items():
-                whole, ends = table.tensors[name][4:]
-                if (
-                    _crc(file, placed, advance) != whole
-                    if is_touched or is_small
-                    else _ends_crc(file, placed) != ends
-                ):
+                whole_crc, ends_crc = table.tensors[name][-2:]
+                if is_touched or is_small:
+                    is_intact = checksums.whole_crc(file, placed, advance) == whole_crc
+                else:
+                    is_intact = checksums.ends_crc(file, placed) == ends_crc
+                if not is_intact:
                     raise UnusableCache(f"is damaged in {name}")
         if is_touched:
-            with suppress(OSError):
-                self._seal(table)
+            self._mark_untouched(table)
 
-    def _make(
+    def _build(
         self,
         file: IO[bytes],
         layout: Mapping[str, PlacedTensor],
         sources: Mapping[str, StoredTensor],
-    ) -> None:
-        stamps, samples = _stamps(sources), _samples(sources)
-        names = {placed: name for name, placed in reversed([*layout.items()])}
-        crcs, flushed = {}, 0
-        with (
-            WeightFiles(files_of(sources.values())) as files,
-            self._reporter.progress(
-                "Quantizing", sum(placed.num_bytes for placed in names)
-            ) as advance,
-        ):
-            for placed in sorted(names, key=lambda placed: placed.offset):
-                source, crc = sources[names[placed]], 0
-                file.seek(placed.offset)
-                rows = source.transpose(-2, -1) if placed.transposed else source
-                for band in bands(files, names[placed], rows, placed.format):
-                    file.write(data := band.flatten().numpy().data)
-                    crc = zlib.crc32(data, crc)
-                    advance(len(data))
-                    if file.tell() - flushed >= _DIRTY_BYTES:
-                        write_through(file)
-                        flushed = file.tell()
-                crcs[placed] = crc, _ends_crc(file, placed)
-        if stamps != _stamps(sources):
+    ) -> QuantCacheTable:
+        """Write a whole cache to an empty file, and return its table."""
+        stamps = checksums.file_stamps(sources)
+        samples = checksums.samples_crc(sources)
+        crcs = self._write_tensors(file, layout, sources)
+        if stamps != checksums.file_stamps(sources):
             raise InputError(
                 f"The model's files changed while the {self._title} was being made. Run it again."
             )
-        tensors = {name: [*placed, *crcs[placed]] for name, placed in layout.items()}
-        made = (
-            int(time.time()) // 2 * 2 - 2
-        )  # a time that any file system can hold, and that no later write gives
-        QuantCacheTable(self._key, self._quantize, made, stamps, samples, tensors).write(
-            file, file.seek(0, os.SEEK_END)
+        # A time that any file system can hold, and that no later write can give the file.
+        made = round_down(int(time.time()), _COARSEST_MTIME_SECONDS) - _COARSEST_MTIME_SECONDS
+        table = QuantCacheTable(
+            model=self._model_key,
+            quantize=self._quantize,
+            made=made,
+            files=stamps,
+            samples=samples,
+            tensors={name: [*placed, *crcs[placed]] for name, placed in layout.items()},
         )
+        table.write(file, offset=file.seek(0, os.SEEK_END))
         write_through(file)
+        return table
+
+    def _write_tensors(
+        self,
+        file: IO[bytes],
+        layout: Mapping[str, PlacedTensor],
+        sources: Mapping[str, StoredTensor],
+    ) -> dict[PlacedTensor, tuple[int, int]]:
+        """Quantize each tensor into the file. Return the CRC-32s of all of it and of its ends."""
+        names: dict[PlacedTensor, str] = {}
+        for name, placed in layout.items():
+            names.setdefault(placed, name)  # Tied tensors are written once.
+        total_bytes = sum(placed.num_bytes for placed in names)
+        writer = SyncingWriter(file)
+        crcs = {}
+        with (
+            WeightFiles(files_of(sources.values())) as files,
+            self._reporter.progress("Quantizing", total_bytes) as advance,
+        ):
+            for placed in sorted(names, key=lambda placed: placed.offset):
+                name = names[placed]
+                rows = placed.swap_if_transposed(sources[name])
+                file.seek(placed.offset)
+                whole_crc = 0
+                for band in encode_bands(files, name, rows, placed.format):
+                    data = band.flatten().numpy().data
+                    writer.write(data)
+                    whole_crc = zlib.crc32(data, whole_crc)
+                    advance(len(data))
+                crcs[placed] = (whole_crc, checksums.ends_crc(file, placed))
+        return crcs
 
 
-def _find(table: QuantCacheTable, name: str, wanted: PlacedTensor) -> PlacedTensor:
+def _look_up(table: QuantCacheTable, name: str, wanted: PlacedTensor) -> PlacedTensor:
+    """Return the table's entry for a tensor, which must be as `wanted` in all but its offset."""
     match table.tensors.get(name):
-        case [format, list(shape), transposed, int(offset), int(), int()] if 0 < offset < 1 << 60:
-            if (found := PlacedTensor(format, tuple(shape), transposed, offset))[:3] == wanted[:3]:
+        case [format_name, list(shape), transposed, int(offset), int(), int()]:
+            found = PlacedTensor(format_name, tuple(shape), transposed, offset)
+            if 0 < offset < _MAX_OFFSET and found == wanted._replace(offset=offset):
                 return found
     raise UnusableCache(f"is stale, since it lacks {name} as the model now has it")
-
-
-def _stamps(sources: Mapping[str, StoredTensor]) -> list[list[Any]]:
-    stamps = []
-    for path in sorted(files_of(sources.values())):
-        try:
-            status = Path(path).stat()
-        except OSError as error:
-            raise read_error(path, error) from None
-        stamps.append([Path(path).name, status.st_size, status.st_mtime_ns])
-    return stamps
-
-
-def _samples(sources: Mapping[str, StoredTensor]) -> int:
-    """For files that are replaced and keep their times, as an image's do."""
-    crc, data = 0, torch.empty(_SAMPLE_BYTES, dtype=torch.uint8)
-    with WeightFiles(files_of(sources.values())) as files:
-        for name in sorted(sources):
-            raw, _ = sources[name].extents[0].reads[0]
-            files[raw.file].read(
-                raw.offset + raw.num_bytes // 2, sample := data[: raw.num_bytes // 2]
-            )
-            crc = zlib.crc32(sample.numpy().data, crc)
-    return crc
-
-
-def _crc(file: IO[bytes], placed: PlacedTensor, advance: Advance) -> int:
-    crc = 0
-    file.seek(placed.offset)
-    for start in range(0, placed.num_bytes, MiB):
-        crc = zlib.crc32(data := file.read(min(MiB, placed.num_bytes - start)), crc)
-        advance(len(data))
-    return crc
-
-
-def _ends_crc(file: IO[bytes], placed: PlacedTensor) -> int:
-    crc, length = 0, min(ALIGNMENT, placed.num_bytes)
-    for offset in (placed.offset, placed.offset + placed.num_bytes - length):
-        file.seek(offset)
-        crc = zlib.crc32(file.read(length), crc)
-    return crc

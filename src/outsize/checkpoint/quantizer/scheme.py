@@ -1,5 +1,6 @@
-"""Which block format each kind of matrix takes."""
+"""Chooses the block format of each kind of matrix, and tells which formats a model already has."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Self
@@ -12,69 +13,86 @@ from outsize.checkpoint.stored_tensor import Extent, StoredTensor
 from outsize.errors import InputError
 from outsize.planner.catalog.dimensions import Quantization
 
-_ASKED = {"int8": "Q8_0", "int4": "Q4_0"}
-_STAND_INS = "Q2_K", "Q3_K", "MXFP4", "Q4_0", "Q5_0", "Q6_K", "Q8_0"  # smallest first
+_OPTION_FORMATS = {"int8": "Q8_0", "int4": "Q4_0"}
+"""The format for each value of --quantize."""
+
+_STAND_IN_FORMATS = ("Q2_K", "Q3_K", "MXFP4", "Q4_0", "Q5_0", "Q6_K", "Q8_0")
+"""The formats that may stand in for a quantization that only a config describes, smallest first."""
 
 
 class MatrixKind(NamedTuple):
-    """What a pass does with a matrix. Embeddings, the head and whatever else lies outside the blocks are `outer`."""
+    """How a forward step uses a matrix."""
 
     part: Literal["block", "experts", "outer"]
+    """Embeddings, the head and whatever else lies outside the transformer blocks are `outer`."""
     transposed: bool = False
     """Whether it is [inputs, outputs]."""
 
 
 @dataclass(frozen=True)
 class QuantScheme:
-    """A matrix takes the first of its part's formats whose blocks divide its inputs."""
+    """The formats that the matrices in each part of a model may take."""
 
     name: str
     formats: Mapping[str, tuple[str, ...]]
+    """For each `MatrixKind.part`, the names of block formats in order of preference."""
 
     @classmethod
     def asked(cls, quantize: str) -> Self:
-        inner = (_ASKED[quantize],)
-        return cls(quantize, {"block": inner, "experts": inner, "outer": ("Q8_0",)})
+        """Return the scheme for a value of --quantize. Embeddings and the head keep 8 bits."""
+        formats = (_OPTION_FORMATS[quantize],)
+        return cls(quantize, {"block": formats, "experts": formats, "outer": ("Q8_0",)})
 
     @classmethod
     def stated(cls, config_fields: Mapping[str, Any]) -> Self | None:
-        """For weights that are not at hand: the smallest formats that are as large as the config's."""
-        if not (stated := Quantization.of(config_fields.get("quantization_config") or None)):
+        """Return a scheme that stands in for a config's quantization, or None if it has none.
+
+        It is for weights that are not at hand, and has the smallest formats that are as large.
+        """
+        stated = Quantization.of(config_fields.get("quantization_config") or None)
+        if not stated:
             return None
-        large = (
-            name
-            for name in _STAND_INS
-            if 8 * FORMATS[name].num_bytes >= stated.bits * FORMATS[name].values
-        )
-        inner = tuple(large) or _STAND_INS[-1:]
-        return cls(
-            stated.method, {"experts": inner, "block": () if stated.method == "mxfp4" else inner}
-        )
+        formats = tuple(name for name in _STAND_IN_FORMATS if _has_bits(FORMATS[name], stated.bits))
+        if not formats:
+            formats = _STAND_IN_FORMATS[-1:]
+        block_formats = () if stated.method == "mxfp4" else formats  # It quantizes only experts.
+        return cls(stated.method, {"experts": formats, "block": block_formats})
 
     def format_of(self, kind: MatrixKind, shape: tuple[int, ...]) -> BlockFormat | None:
-        formats = (FORMATS[name] for name in self.formats.get(kind.part, ()))
-        return next(
-            (each for each in formats if shape[-1 - kind.transposed] % each.values == 0), None
-        )
+        """Return the first format whose blocks divide a matrix's inputs, or None to leave it."""
+        inputs_dim = -2 if kind.transposed else -1
+        for name in self.formats.get(kind.part, ()):
+            if shape[inputs_dim] % FORMATS[name].num_values == 0:
+                return FORMATS[name]
+        return None
+
+
+def _has_bits(block_format: BlockFormat, bits: float) -> bool:
+    """Return whether a format takes at least `bits` for each value."""
+    return 8 * block_format.num_bytes >= bits * block_format.num_values
 
 
 def plain_dtype(extent: Extent) -> torch.dtype | None:
-    """Of its values in their file, or None if they are quantized."""
+    """Return the dtype that an extent's values are stored in, or None if they are quantized."""
     if not isinstance(extent, PackedExtent):
         return extent.dtype
-    return extent.packing.format.dtype if isinstance(extent.packing, BlockLayout) else None
+    if isinstance(extent.packing, BlockLayout):  # It may only rearrange plain values.
+        return extent.packing.format.dtype
+    return None
 
 
 def quantized_formats(tensors: Mapping[str, StoredTensor]) -> list[str]:
-    """The one with most bytes first."""
-    sizes: dict[str, int] = {}
-    for extent in (extent for tensor in tensors.values() for extent in tensor.extents):
-        if isinstance(extent, PackedExtent) and not plain_dtype(extent):
-            sizes[extent.packing.name] = sizes.get(extent.packing.name, 0) + extent.num_bytes
-    return sorted(sizes, key=sizes.__getitem__, reverse=True)
+    """Return the names of the quantized formats in use, the one with most bytes first."""
+    bytes_by_format: dict[str, int] = defaultdict(int)
+    for tensor in tensors.values():
+        for extent in tensor.extents:
+            if isinstance(extent, PackedExtent) and plain_dtype(extent) is None:
+                bytes_by_format[extent.packing.name] += extent.num_bytes
+    return sorted(bytes_by_format, key=lambda name: bytes_by_format[name], reverse=True)
 
 
 def require_unquantized(model: str, formats: list[str]) -> None:
+    """Raise `InputError` if a model that is to be quantized has any quantized `formats`."""
     if formats:
         raise InputError(
             f"{model} is quantized already ({formats[0]}), and is read as it is stored. "
