@@ -1,13 +1,17 @@
-"""Describes this machine. Speeds are measured once and remembered, so that a plan repeats."""
+"""Describes this machine to the planner.
+
+Speeds are measured once and kept in a cache file, so that a plan repeats from run to run.
+"""
 
 import contextlib
 import json
-import os
 import platform
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
+from filelock import FileLock
 
 from outsize.backend import rates
 from outsize.backend.device import host
@@ -16,80 +20,113 @@ from outsize.backend.kernels.base import Kernels
 from outsize.backend.kernels.compiled import CompiledKernels
 from outsize.backend.kernels.library import usable_builds
 from outsize.backend.kernels.portable import PortableKernels
+from outsize.checkpoint.atomic_io import write_json
 from outsize.planner.hardware import Hardware, Processor
 from outsize.utils import host_limits
 
-_UNMEASURED_DISK_RATE = 1e9
+_CACHE_NAME = "rates-v1.json"
+_CACHE_LOCK_SECONDS = 2.0
+_DEFAULT_DISK_BYTES_PER_SECOND = 1e9  # For a disk with no file that is large enough to measure.
+_RATES_PER_PROCESSOR = 3
 
 
 def ram_total_and_free() -> tuple[int, int]:
+    """Return the total bytes of RAM, and how many this process could hold, counting its own."""
     total_bytes, available_bytes = host_limits.ram_total_and_available()
     return total_bytes, min(total_bytes, available_bytes + host.private_bytes())
 
 
 def cpu_kernels(threads: int) -> Kernels:
+    """Return the best native kernels for this CPU, or the PyTorch ones if none were built."""
     builds = list(usable_builds().values())
     return CompiledKernels(builds[-1], threads) if builds else PortableKernels()
 
 
 def probe(gpu: Accelerator | None, weights: Path, *, remeasure: bool = False) -> Hardware:
-    """`weights` is a weight file, or the folder that will hold them."""
-    if (quota := host_limits.core_quota()) and quota < torch.get_num_threads():
+    """Describe the CPU, the GPU and the disk, measuring any speed that is not in the cache.
+
+    `weights` is a weight file, or the folder that will hold them. As a side effect, torch's threads
+    are lowered to the container's quota of cores.
+    """
+    quota = host_limits.core_quota()
+    if quota and quota < torch.get_num_threads():
         torch.set_num_threads(quota)
-    name, threads, build = (
-        _cpu_name(),
-        torch.get_num_threads(),
-        next(reversed(usable_builds()), None),
+    num_threads = torch.get_num_threads()
+    cpu_name = _cpu_name()
+    best_build = next(reversed(usable_builds()), None)
+
+    cpu_rates = _cached_rates(
+        f"{cpu_name} x{num_threads} {best_build}",
+        lambda: rates.cpu_rates(cpu_kernels(num_threads)),
+        num_rates=_RATES_PER_PROCESSOR,
+        remeasure=remeasure,
     )
-    cpu_rates = _remembered(
-        f"{name} x{threads} {build}", lambda: rates.cpu_rates(cpu_kernels(threads)), 3, remeasure
+    disk_rates = _cached_rates(
+        f"disk {weights.stat().st_dev}",
+        lambda: _measure_disk(weights),
+        num_rates=1,
+        remeasure=remeasure,
     )
-    disk_rates = _remembered(
-        f"disk {weights.stat().st_dev}", lambda: _disk_rates(weights), 1, remeasure
-    )
-    card = None
-    if gpu:
-        gpu_rates = _remembered(
-            gpu.name, lambda: rates.gpu_rates(gpu, PortableKernels()), 3, remeasure
-        )
-        gpu.release()
-        card = Processor(gpu.name, gpu.total_bytes, gpu.free_bytes, *gpu_rates)
-    cpu = Processor(name, *ram_total_and_free(), *cpu_rates)
+    gpu_processor = _probe_gpu(gpu, remeasure) if gpu else None
+    total_bytes, free_bytes = ram_total_and_free()
     return Hardware(
-        cpu, threads, build, disk_rates[0] if disk_rates else _UNMEASURED_DISK_RATE, card
+        cpu=Processor(cpu_name, total_bytes, free_bytes, *cpu_rates),
+        threads=num_threads,
+        kernels=best_build,
+        disk_rate=disk_rates[0] if disk_rates else _DEFAULT_DISK_BYTES_PER_SECOND,
+        gpu=gpu_processor,
     )
 
 
-def _disk_rates(weights: Path) -> list[float]:
-    """Before a download there is no weight file, but torch's own library may lie on the same disk."""
-    for path in (weights, *Path(torch.__file__).parent.glob("lib/*torch_cpu*")):
-        if (
-            path.is_file()
-            and path.stat().st_dev == weights.stat().st_dev
-            and (rate := rates.disk_rate(path))
-        ):
-            return [
-                max(rate, rates.disk_rate(path) or 0)
-            ]  # it is remembered, so one bad moment must not decide
+def _probe_gpu(gpu: Accelerator, remeasure: bool) -> Processor:
+    gpu_rates = _cached_rates(
+        gpu.name,
+        lambda: rates.gpu_rates(gpu, PortableKernels()),
+        num_rates=_RATES_PER_PROCESSOR,
+        remeasure=remeasure,
+    )
+    gpu.release()
+    return Processor(gpu.name, gpu.total_bytes, gpu.free_bytes, *gpu_rates)
+
+
+def _measure_disk(weights: Path) -> list[float]:
+    """Return the read rate of the disk that holds `weights` as a list of one, or of none."""
+    # Before a download there is no weight file, but torch's own library may lie on the same disk.
+    torch_libraries = Path(torch.__file__).parent.glob("lib/*torch_cpu*")
+    for path in (weights, *torch_libraries):
+        if not path.is_file() or path.stat().st_dev != weights.stat().st_dev:
+            continue
+        if first_rate := rates.disk_rate(path):
+            # The result is cached, so one bad moment must not decide it.
+            second_rate = rates.disk_rate(path) or 0
+            return [max(first_rate, second_rate)]
     return []
 
 
-def _remembered(
-    key: str, measure: Callable[[], list[float]], count: int, remeasure: bool
+def _cached_rates(
+    key: str, measure: Callable[[], list[float]], *, num_rates: int, remeasure: bool
 ) -> list[float]:
-    path = host_limits.cache_folder() / "rates-v1.json"
-    known = {}
-    with contextlib.suppress(OSError, ValueError, TypeError):
-        known = dict(json.loads(path.read_text()))
-        if not remeasure and len(known.get(key, [])) == count and min(known[key]) > 0:
-            return list(known[key])
+    """Return the rates that the cache has for `key`, or else measure and cache them."""
+    path = host_limits.cache_folder() / _CACHE_NAME
+    cache = {}
+    with contextlib.suppress(OSError, ValueError, TypeError):  # The file is absent or damaged.
+        cache = dict(json.loads(path.read_text()))
+        cached = cache.get(key, [])
+        if not remeasure and len(cached) == num_rates and min(cached) > 0:
+            return list(cached)
     measured = measure()
-    with contextlib.suppress(OSError):  # a read-only home only costs the measuring again
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_suffix(f".{os.getpid()}")
-        draft.write_text(json.dumps(known | {key: measured}, indent=1))
-        draft.replace(path)
+    _save_cache(path, cache | {key: measured})
     return measured
+
+
+def _save_cache(path: Path, cache: dict[str, Any]) -> None:
+    """Write the cache file if that is possible. Failing only costs measuring again next time."""
+    # The folder may be read-only, or on a file system without locks.
+    with contextlib.suppress(OSError, NotImplementedError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # The ranks of a job get here together, and would write to the same temporary file.
+        with FileLock(path.with_suffix(".lock"), timeout=_CACHE_LOCK_SECONDS):
+            write_json(path, cache)
 
 
 def _cpu_name() -> str:

@@ -1,4 +1,8 @@
-"""Short measurements of speed, small enough to run inside the least budget."""
+"""Short measurements of speed, small enough to run inside the smallest budget.
+
+A processor has three rates, all per second, which `Processor` in the planner describes:
+`flop_rate`, `memory_rate` and `feed_rate`.
+"""
 
 import time
 from collections.abc import Callable
@@ -14,90 +18,120 @@ from outsize.backend.kernels.base import Kernels
 from outsize.backend.kernels.compiled import CompiledKernels
 from outsize.checkpoint.stored_tensor import Extent
 from outsize.checkpoint.weight_files import ALIGNMENT, WeightFiles
+from outsize.utils.integers import round_down
 from outsize.utils.units import MiB
 
-_WIDTH = 2048
-_READ_BYTES = 4 * MiB
-_QUEUED = 16
+_CPU_WEIGHT_BYTES = 8 * MiB
+_CPU_WEIGHT_INPUTS = 2048
+_CPU_PREFILL_TOKENS = 256
 
+_GPU_WEIGHT_BYTES = 96 * MiB
+_GPU_WEIGHT_INPUTS = 8192
+_GPU_PREFILL_TOKENS = 512
+_GPU_COPY_BYTES = 16 * MiB
+_GPU_CALLS_PER_WAIT = 16  # One call takes less time than waking up after it does.
 
-def _seconds(
-    work: Callable[[], object], repeats: int, before: Callable[[], object] = lambda: None
-) -> float:
-    times = []
-    for _ in range(repeats):
-        before()
-        start = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - start)
-    return sorted(times)[repeats // 5]  # other work on the machine only ever adds time
-
-
-def _matmul_seconds(kernels: Kernels, weight: torch.Tensor, num_tokens: int, repeats: int) -> float:
-    x, out = (
-        weight.new_ones((num_tokens, weight.shape[1])),
-        weight.new_empty((num_tokens, len(weight))),
-    )
-    multiply = partial(kernels.matmul, x, kernels.prepare(weight), out, None, False)
-    if isinstance(kernels, CompiledKernels):
-        return _seconds(multiply, repeats, before=lambda: kernels.evict(weight))
-    return _seconds(multiply, repeats)
+_DISK_READERS = 2
+_DISK_READ_BYTES = 4 * MiB
+_MIN_DISK_READS = 8
+_MAX_DISK_READS = 32
+_MAX_DISK_SECONDS = 1.0
 
 
 def cpu_rates(kernels: Kernels) -> list[float]:
-    """`flop_rate`, `memory_rate` and `feed_rate`."""
-    weight = allocate_host(8 * MiB).view(torch.bfloat16).view(-1, _WIDTH).fill_(1)
-    flop_rate = 2 * 256 * weight.numel() / _matmul_seconds(kernels, weight, 256, 10)
-    memory_rate = weight.nbytes / _matmul_seconds(kernels, weight, 1, 40)
-    return [
-        flop_rate,
-        memory_rate,
-        memory_rate / 2,
-    ]  # from the page cache, each byte is copied first
+    """Measure the CPU's `flop_rate`, `memory_rate` and `feed_rate`."""
+    weight = allocate_host(_CPU_WEIGHT_BYTES).view(torch.bfloat16).view(-1, _CPU_WEIGHT_INPUTS)
+    weight.fill_(1)
+
+    def evict_weight() -> None:
+        if isinstance(kernels, CompiledKernels):
+            kernels.evict(weight)
+
+    def matmul_seconds(num_tokens: int, repeats: int) -> float:
+        matmul = _bind_matmul(kernels, weight, num_tokens)
+        return _typical_seconds(matmul, repeats, before_each=evict_weight)
+
+    flops = 2 * _CPU_PREFILL_TOKENS * weight.numel()
+    flop_rate = flops / matmul_seconds(_CPU_PREFILL_TOKENS, repeats=10)
+    memory_rate = weight.nbytes / matmul_seconds(1, repeats=40)
+    feed_rate = memory_rate / 2  # From the page cache, each byte is copied before it is used.
+    return [flop_rate, memory_rate, feed_rate]
 
 
 def gpu_rates(gpu: Accelerator, kernels: Kernels) -> list[float]:
-    """`flop_rate`, `memory_rate` and `feed_rate`."""
-    data, host = gpu.allocate(96 * MiB), allocate_host(16 * MiB)
-    weight = data.view(torch.float16).view(-1, 4 * _WIDTH).fill_(0.01)
+    """Measure a GPU's `flop_rate`, `memory_rate` and `feed_rate`. Call `gpu.release` afterwards."""
+    vram = gpu.allocate(_GPU_WEIGHT_BYTES)
+    ram = allocate_host(_GPU_COPY_BYTES)
+    weight = vram.view(torch.float16).view(-1, _GPU_WEIGHT_INPUTS).fill_(0.01)
 
-    def queued_seconds(work: Callable[[], Fence | None]) -> float:
-        """One call takes less time than waking up after it does, so many are queued for each wait."""
-        return (
-            _seconds(lambda: ([work() for _ in range(_QUEUED)][-1] or gpu.fence()).synchronize(), 5)
-            / _QUEUED
-        )
+    prefill_seconds = _gpu_seconds(gpu, _bind_matmul(kernels, weight, _GPU_PREFILL_TOKENS))
+    decode_seconds = _gpu_seconds(gpu, _bind_matmul(kernels, weight, 1))
+    gpu.pin(ram)
+    copy_seconds = _gpu_seconds(gpu, lambda: gpu.copy(vram[:_GPU_COPY_BYTES], ram))
 
-    def matmul_seconds(num_tokens: int) -> float:
-        x, out = (
-            weight.new_ones((num_tokens, weight.shape[1])),
-            weight.new_empty((num_tokens, len(weight))),
-        )
-        return queued_seconds(partial(kernels.matmul, x, kernels.prepare(weight), out, None, False))
-
-    compute, memory = matmul_seconds(512), matmul_seconds(1)
-    gpu.pin(host)
-    copy = queued_seconds(lambda: gpu.copy(data[: len(host)], host))
-    return [2 * 512 * weight.numel() / compute, weight.nbytes / memory, len(host) / copy]
+    flop_rate = 2 * _GPU_PREFILL_TOKENS * weight.numel() / prefill_seconds
+    memory_rate = weight.nbytes / decode_seconds
+    feed_rate = _GPU_COPY_BYTES / copy_seconds
+    return [flop_rate, memory_rate, feed_rate]
 
 
 def disk_rate(path: Path) -> float | None:
-    """Direct reads from the start of a file, two at a time. None if it is too small to tell."""
-    count = min(path.stat().st_size // _READ_BYTES, 32) // 2 * 2
-    if count < 8:
+    """Measure the bytes per second of direct reads from the start of a file, two at a time.
+
+    Return None if the file is too small to tell.
+    """
+    num_reads = min(path.stat().st_size // _DISK_READ_BYTES, _MAX_DISK_READS)
+    num_reads = round_down(num_reads, _DISK_READERS)
+    if num_reads < _MIN_DISK_READS:
         return None
-    deadline = time.perf_counter() + 1
+    deadline = time.perf_counter() + _MAX_DISK_SECONDS
 
-    def read_half(half: int) -> int:
-        buffer, done = allocate_host(_READ_BYTES + 2 * ALIGNMENT), 0
-        while done < count // 2 and (done == 0 or time.perf_counter() < deadline):
-            extent = Extent.dense(
-                str(path), (2 * done + half) * _READ_BYTES, torch.uint8, [_READ_BYTES]
-            )
+    def read_share(reader: int) -> int:
+        """Do every other read until the deadline, but at least one. Return the bytes read."""
+        buffer = allocate_host(_DISK_READ_BYTES + 2 * ALIGNMENT)
+        bytes_read = 0
+        for index in range(reader, num_reads, _DISK_READERS):
+            offset = index * _DISK_READ_BYTES
+            extent = Extent.dense(str(path), offset, torch.uint8, [_DISK_READ_BYTES])
             files[extent.file].read_direct(extent, buffer)
-            done += 1
-        return done
+            bytes_read += _DISK_READ_BYTES
+            if time.perf_counter() >= deadline:
+                break
+        return bytes_read
 
-    with WeightFiles([str(path)]) as files, ThreadPoolExecutor(2) as pool:
+    with WeightFiles([str(path)]) as files, ThreadPoolExecutor(_DISK_READERS) as pool:
         start = time.perf_counter()
-        return sum(pool.map(read_half, (0, 1))) * _READ_BYTES / (time.perf_counter() - start)
+        total_bytes = sum(pool.map(read_share, range(_DISK_READERS)))
+        return total_bytes / (time.perf_counter() - start)
+
+
+def _bind_matmul(kernels: Kernels, weight: torch.Tensor, num_tokens: int) -> Callable[[], None]:
+    """Return a function that multiplies `num_tokens` tokens by `weight`."""
+    num_outputs, num_inputs = weight.shape
+    x = weight.new_ones((num_tokens, num_inputs))
+    out = weight.new_empty((num_tokens, num_outputs))
+    return partial(kernels.matmul, x, kernels.prepare(weight), out, bias=None, add=False)
+
+
+def _gpu_seconds(gpu: Accelerator, queue_work: Callable[[], Fence | None]) -> float:
+    """Time one call of `queue_work`, which returns a fence unless it uses the compute stream."""
+
+    def queue_and_wait() -> None:
+        fences = [queue_work() for _ in range(_GPU_CALLS_PER_WAIT)]
+        last_fence = fences[-1] or gpu.fence()
+        last_fence.synchronize()
+
+    return _typical_seconds(queue_and_wait, repeats=5) / _GPU_CALLS_PER_WAIT
+
+
+def _typical_seconds(
+    work: Callable[[], object], repeats: int, before_each: Callable[[], object] = lambda: None
+) -> float:
+    """Time `work`, and return the 20th percentile: other load on the machine only adds time."""
+    durations = []
+    for _ in range(repeats):
+        before_each()
+        start = time.perf_counter()
+        work()
+        durations.append(time.perf_counter() - start)
+    return sorted(durations)[repeats // 5]

@@ -1,1 +1,1 @@
-"""Starts the ranks of a job, joins them, and ends them all when one fails."""
+"""Starts the ranks of a job, connects them, and ends them all when one fails."""

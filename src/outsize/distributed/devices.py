@@ -1,4 +1,4 @@
-"""Which device is a rank's own."""
+"""Assigns each rank its device."""
 
 import os
 from collections.abc import Sequence
@@ -8,13 +8,19 @@ import torch
 from outsize.distributed.rank_info import RankInfo, too_many_ranks
 
 
-def own_device(place: RankInfo, device: str, gpus: Sequence[int] = ()) -> torch.device:
-    """`gpus` has the card for each local rank, or nothing to take them in order."""
+def own_device(rank_info: RankInfo, device: str, gpus: Sequence[int] = ()) -> torch.device:
+    """Return the device that this rank computes on.
+
+    `device` is "cpu", "cuda" or "auto". `gpus` has the GPU of each local rank, or is empty to take
+    them in order.
+    """
     if gpus:
-        return torch.device("cuda", gpus[place.local_rank])
-    count = 0 if device == "cpu" else torch.cuda.device_count()
-    if count == 1 and "SLURM_GPUS_PER_TASK" in os.environ:  # each task then sees only its own
+        return torch.device("cuda", gpus[rank_info.local_rank])
+    num_gpus = 0 if device == "cpu" else torch.cuda.device_count()
+    if num_gpus == 0 and device != "cuda":
+        return torch.device("cpu")
+    if num_gpus == 1 and "SLURM_GPUS_PER_TASK" in os.environ:  # Each task sees only its own GPU.
         return torch.device("cuda", 0)
-    if count < place.local_size and (count or device == "cuda"):
-        raise too_many_ranks(place.local_size, count)
-    return torch.device("cuda", place.local_rank) if count else torch.device("cpu")
+    if num_gpus < rank_info.local_size:
+        raise too_many_ranks(rank_info.local_size, num_gpus)
+    return torch.device("cuda", rank_info.local_rank)

@@ -1,4 +1,7 @@
-"""Tries a transport in a child of each rank. A driver can hang there, or crash, and the job loses nothing."""
+"""Tries a transport in a child process of each rank, which runs this module as a program.
+
+A driver can hang or crash in there, and the job loses nothing.
+"""
 
 import contextlib
 import json
@@ -7,8 +10,8 @@ import subprocess
 import sys
 import threading
 import time
-from dataclasses import asdict
-from typing import NamedTuple, NoReturn
+from dataclasses import asdict, dataclass
+from typing import NoReturn
 
 import torch
 import torch.distributed as dist
@@ -19,81 +22,106 @@ from outsize.distributed.processes import describe_exit, python_command
 from outsize.distributed.rank import Rank
 from outsize.distributed.rank_info import RankInfo
 from outsize.distributed.store import connect_store
-from outsize.distributed.transports import TRIAL_SECONDS, Transport
+from outsize.distributed.transports import PROBE_SECONDS, Transport
 
-START_SECONDS = 120.0  # to import torch and start CUDA
+_START_SECONDS = 120.0  # This is to import torch and start CUDA.
 _POLL_SECONDS = 0.05
-_CRASH_SECONDS = 1.0
+_CRASH_SECONDS = 1.0  # Another rank may see a child's crash so long before its own parent does.
+_FAULT_KEY = "fault"  # The store holds the first fault that any rank or child found.
 
 
-class TransportFault(NamedTuple):
+@dataclass(frozen=True, order=True)
+class TransportFault:
+    """What one rank found wrong with a transport.
+
+    The greatest of the ranks' faults is the likeliest cause, as a crash makes the others fail too.
+    """
+
     is_crash: bool
     text: str
-    """Empty if the trial passed."""
+    """It is empty if the transport works."""
 
 
-def find_fault(rank: Rank, transport: Transport, device: torch.device, key: str) -> TransportFault:
-    """Every rank calls it with the same new `key`. The greatest of their faults is the likeliest cause."""
-    order = json.dumps([asdict(rank.place), asdict(transport), str(device), key])
+def find_fault(
+    rank_info: RankInfo, transport: Transport, device: torch.device, key: str
+) -> TransportFault:
+    """Try `transport` in a child process. Every rank must call this, with the same unused `key`."""
+    arguments = json.dumps([asdict(rank_info), asdict(transport), str(device), key])
     command, variables = python_command("outsize.distributed.transport_probe")
-    oom, deadline = OomCounter(), time.monotonic() + START_SECONDS
+    oom_counter = OomCounter()
+    deadline = time.monotonic() + _START_SECONDS
     with subprocess.Popen(
-        [*command, order],
+        [*command, arguments],
         env=os.environ | variables,
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
     ) as child:
-        store = dist.PrefixStore(key, connect_store(rank.place))
-        while child.poll() is None and time.monotonic() < deadline and not store.check(["fault"]):
+        store = _open_probe_store(rank_info, key)
+        while child.poll() is None and time.monotonic() < deadline:
+            if store.check([_FAULT_KEY]):
+                break
             time.sleep(_POLL_SECONDS)
-        with contextlib.suppress(
-            subprocess.TimeoutExpired
-        ):  # a peer sees a crash before the parent can
+        with contextlib.suppress(subprocess.TimeoutExpired):
             child.wait(_CRASH_SECONDS)
-        code = child.returncode
+        exit_code = child.returncode
         child.kill()
-    if code == 0:
-        return TransportFault(False, "")
-    ending = (
-        f"did not start in {START_SECONDS:g} s"
-        if code is None
-        else describe_exit(code, oom).rstrip(".")
-    )
-    own = f"the trial on rank {rank.place.rank} {ending}"
-    first = store.compare_set("fault", "", own).decode()
-    return TransportFault(True, own) if code and code < 0 else TransportFault(False, first)
+
+    if exit_code == 0:
+        return TransportFault(is_crash=False, text="")
+    if exit_code is None:
+        ending = f"did not start in {_START_SECONDS:g} s"
+    else:
+        ending = describe_exit(exit_code, oom_counter).rstrip(".")
+    own_fault = f"the trial on rank {rank_info.rank} {ending}"
+    first_fault = _record_fault(store, own_fault)
+    if exit_code is not None and exit_code < 0:
+        return TransportFault(is_crash=True, text=own_fault)
+    return TransportFault(is_crash=False, text=first_fault)
 
 
-def _try(place: RankInfo, transport: Transport, device: torch.device, key: str) -> NoReturn:
-    store = dist.PrefixStore(key, connect_store(place))
+def _open_probe_store(rank_info: RankInfo, key: str) -> dist.Store:
+    return dist.PrefixStore(key, connect_store(rank_info))
+
+
+def _record_fault(store: dist.Store, fault: str) -> str:
+    """Record a fault unless an earlier one is there, and return whichever came first."""
+    return store.compare_set(_FAULT_KEY, "", fault).decode()
+
+
+def _probe(rank_info: RankInfo, transport: Transport, device: torch.device, key: str) -> NoReturn:
+    """Connect to the other ranks' children, and exit with 0 once all have passed their check."""
+    store = _open_probe_store(rank_info, key)
 
     def fail(fault: str) -> NoReturn:
-        dist.PrefixStore(key, connect_store(place)).compare_set(
-            "fault", "", fault
-        )  # `store` may be in use
+        # This takes a new connection, since the main thread may be stuck in `store`.
+        _record_fault(_open_probe_store(rank_info, key), fault)
         os._exit(1)
 
     try:
-        torch.zeros(1, device=device)
-        rank = Rank(
-            place, store, Activity()
-        )  # all are ready once this returns, so the deadline is the links' alone
-        threading.Timer(TRIAL_SECONDS, fail, [f"an exchange hung for {TRIAL_SECONDS:g} s"]).start()
+        torch.zeros(1, device=device)  # This starts CUDA.
+        rank = Rank(rank_info, store, Activity())
+        # Every child is ready by now, so the deadline covers only the transport.
+        threading.Timer(PROBE_SECONDS, fail, [f"an exchange hung for {PROBE_SECONDS:g} s"]).start()
         rank.connect(transport, device)
-        store.set(f"passed {place.rank}", "")
-        store.wait([f"passed {other}" for other in range(place.world_size)])
+        store.set(f"passed {rank_info.rank}", "")
+        store.wait([f"passed {other}" for other in range(rank_info.world_size)])
     except Exception as error:
-        fail(" ".join(str(error).split()) or type(error).__name__)
+        one_line = " ".join(str(error).split())
+        fail(one_line or type(error).__name__)
     os._exit(0)
 
 
-def _end_with_parent() -> NoReturn:
-    os.read(0, 1)
+def _exit_with_parent() -> NoReturn:
+    os.read(0, 1)  # Nothing is ever sent, so this returns when the parent's end closes.
     os._exit(1)
 
 
+def _main() -> NoReturn:
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    rank_fields, transport_fields, device, key = json.loads(sys.argv[1])
+    _probe(RankInfo(**rank_fields), Transport(**transport_fields), torch.device(device), key)
+
+
 if __name__ == "__main__":
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-    place, transport, device, key = json.loads(sys.argv[1])
-    _try(RankInfo(**place), Transport(**transport), torch.device(device), key)
+    _main()

@@ -1,4 +1,7 @@
-"""Rank 0's side of a job whose other ranks follow its orders. It may be a user's own process, such as a notebook."""
+"""Rank 0's side of an inference job: it calls functions on the other ranks, its workers.
+
+Rank 0 may be a user's own process, such as a notebook. The workers' side is in worker_main.py.
+"""
 
 import contextlib
 import threading
@@ -11,188 +14,237 @@ import torch.distributed as dist
 
 from outsize.distributed.health.failure import Failure
 from outsize.distributed.health.watchdog import Watchdog
-from outsize.distributed.processes import Processes, describe_exit, local_variables, python_command
+from outsize.distributed.processes import (
+    ChildRanks,
+    describe_exit,
+    local_job_environment,
+    python_command,
+)
 from outsize.distributed.rank import Rank
-from outsize.distributed.rank_info import LEADER, RankInfo
+from outsize.distributed.rank_info import STARTED_BY_RANK_0_VARIABLE, RankInfo
 from outsize.distributed.store import new_local_store, open_store
 from outsize.errors import BudgetError, InputError, OutsizeError, ReportedElsewhere
 from outsize.utils.reporter import Advance, Reporter
 
-NOTICE_SECONDS = 5.0  # for this rank's own thread to come upon a failure
-_EXIT_SECONDS = 1.0  # between a rank's sockets closing and its exit code
+_NOTICE_SECONDS = 5.0  # Rank 0's own thread gets so long to notice that the job has failed.
+_EXIT_SECONDS = 1.0  # A rank's sockets may close so long before its exit code is known.
 _POLL_SECONDS = 0.2
-_ERRORS = {kind.exit_code: kind for kind in (InputError, BudgetError)}
+_ERRORS_BY_EXIT_CODE = {InputError.exit_code: InputError, BudgetError.exit_code: BudgetError}
 
 
 class Connection(NamedTuple):
+    """The transport that the ranks exchange tensors over, and its speed in a sum over them all."""
+
     transport: str
     latency_seconds: float
     byte_rate: float
-    """Of a sum over all ranks."""
     fault: str
     """What was wrong with the fastest transport, if this is another."""
 
 
 class WorkerGroup:
-    """One thread at a time may use it, inside a `phase`. After any exception in one, the other ranks are gone."""
+    """The workers of a job, as rank 0 sees them. Create it with `spawn` or `join`.
 
-    def __init__(self, place: RankInfo, processes: Processes | None, reporter: Reporter) -> None:
-        self.place, self._processes, self._reporter = place, processes, reporter
-        self._ending = ""
+    One thread at a time may use it, and only inside a `phase`. After any exception in a phase, the
+    workers are gone.
+    """
+
+    rank: Rank
+    """Rank 0 itself. It exists from when all ranks have come until `close`."""
+
+    def __init__(
+        self, rank_info: RankInfo, processes: ChildRanks | None, reporter: Reporter
+    ) -> None:
+        self.place = rank_info
         self.connection: Connection | None = None
-        self._outside_phases = threading.Event()
-        self._watchdog = Watchdog(place, owner=self if processes else None)
+        self._processes = processes
+        self._reporter = reporter
+        self._worker_ranks = range(1, rank_info.world_size)
+        self._end_message = ""
+        self._is_between_phases = threading.Event()
+        self._watchdog = Watchdog(rank_info, owner=self if processes else None)
         self.activity = self._watchdog.activity
 
     @classmethod
     def spawn(cls, count: int, cores: int | None, reporter: Reporter) -> Self:
-        """Starts the other ranks on this host. They run a module of ours, and never the user's script."""
-        processes, (place, store) = Processes(), new_local_store(count)
-        command, variables = python_command("outsize.distributed.worker_main")
+        """Start workers on this host, to make `count` ranks that share `cores`.
+
+        The workers run a module of ours, and never the user's script.
+        """
+        processes = ChildRanks()
+        rank_info, store = new_local_store(count)
+        command, python_variables = python_command("outsize.distributed.worker_main")
         try:
-            for index in range(1, count):
-                processes.start(
-                    index,
-                    command,
-                    local_variables(count, place.port, cores) | variables | {LEADER: "1"},
-                )
+            environment = local_job_environment(count, rank_info.port, cores) | python_variables
+            environment[STARTED_BY_RANK_0_VARIABLE] = "1"
+            for rank in range(1, count):
+                processes.start(rank, command, environment)
         except BaseException:
             processes.close()
             raise
-        return cls(place, processes, reporter)._meet(lambda: store)
+        group = cls(rank_info, processes, reporter)
+        group._wait_for_workers(lambda: store)
+        return group
 
     @classmethod
-    def join(cls, place: RankInfo, reporter: Reporter) -> Self:
-        """With ranks that torchrun or Slurm started. A failure then ends this process too."""
-        return cls(place, None, reporter)._meet(lambda: open_store(place))
+    def join(cls, rank_info: RankInfo, reporter: Reporter) -> Self:
+        """Lead workers that torchrun or Slurm started. A failure then ends this process too."""
+        group = cls(rank_info, None, reporter)
+        group._wait_for_workers(lambda: open_store(rank_info))
+        return group
 
-    def _meet(self, find_store: Callable[[], dist.Store]) -> Self:
-        with (
-            self._reporter.phase(f"Starting {self.place.world_size} ranks"),
-            self.phase("starting"),
-        ):
-            self._watchdog.meet(store := find_store())
-            self._watchdog.wait_for_all()
-            self.rank = self._unless_ended(lambda: Rank(self.place, store, self.activity))
+    def _wait_for_workers(self, get_store: Callable[[], dist.Store]) -> None:
+        label = f"Starting {self.place.world_size} ranks"
+        with self._reporter.phase(label), self.phase("starting"):
+            store = get_store()
+            self._watchdog.connect_through(store)
+            self._watchdog.wait_for_all_ranks()
+            self.rank = self._create_rank_unless_ended(store)
         self._watchdog.is_joining = False
-        return self
 
-    def _unless_ended(self, make: Callable[[], Rank]) -> Rank:
-        """Gloo notices a dead rank only once it is connected to it, so it connects in a thread that can be left."""
-        made = Future[Rank]()
+    def _create_rank_unless_ended(self, store: dist.Store) -> Rank:
+        """Connect in a thread that can be abandoned.
 
-        def run() -> None:
+        Gloo notices a dead rank only once it is connected to it.
+        """
+        future = Future[Rank]()
+
+        def create() -> None:
             try:
-                made.set_result(make())
+                future.set_result(Rank(self.place, store, self.activity))
             except Exception as error:
-                made.set_exception(error)
+                future.set_exception(error)
 
-        threading.Thread(target=run, daemon=True).start()
-        while not wait([made], _POLL_SECONDS).done:
+        threading.Thread(target=create, daemon=True).start()
+        while not wait([future], _POLL_SECONDS).done:
             self.raise_if_ended()
-        return made.result()
+        return future.result()
 
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        """The job must keep moving in the block. Another rank's failure is raised from it."""
+        """Mark a block in which the job must keep moving. A worker's failure is raised from it.
+
+        `name` says in error messages what the job was doing, such as "loading".
+        """
         self.raise_if_ended()
-        self._watchdog.enter(name)
-        self._outside_phases.clear()
+        self._watchdog.begin_phase(name)
+        self._is_between_phases.clear()
         self.activity.has_deadline = True
         try:
             yield
         except BaseException as error:
-            self._fail(error)
+            self._end_after(error)
             raise
         finally:
             self.activity.has_deadline = False
-            self._outside_phases.set()
+            self._is_between_phases.set()
 
     @contextlib.contextmanager
     def showing(self, advance: Advance) -> Iterator[None]:
-        """Of all ranks together. `advance` is called from another thread."""
-        shown = 0.0
+        """Feed the progress of all ranks together to `advance`, which another thread calls."""
+        amount_shown = 0.0
 
         def show(amount_done: float) -> None:
-            nonlocal shown
-            advance(max(0.0, amount_done - shown))
-            shown = max(shown, amount_done)
+            nonlocal amount_shown
+            advance(max(0.0, amount_done - amount_shown))
+            amount_shown = max(amount_shown, amount_done)
 
         with self._watchdog.watching_progress(show):
             yield
 
     def tell(self, function: Callable[..., object], *arguments: object) -> None:
-        """Has each other rank call it, as `follow` describes. Their `answers` must be taken, in the same order."""
-        self.rank.mail.send(
-            (self.activity.phase, function, arguments), range(1, self.place.world_size)
-        )
+        """Have every worker call `function`, as worker_main.py describes, and do not wait.
+
+        Each call must be matched by one of `answers`, in the same order.
+        """
+        self.rank.rpc.send((self.activity.phase, function, arguments), self._worker_ranks)
 
     def answers(self) -> list[Any]:
-        return [self.rank.mail.receive(other) for other in range(1, self.place.world_size)]
+        """Wait for the workers' results of the oldest unanswered call, and return them."""
+        return [self.rank.rpc.receive(rank) for rank in self._worker_ranks]
 
     def ask(self, function: Callable[..., object], *arguments: object) -> list[Any]:
+        """Have every worker call `function`, and return their results."""
         self.tell(function, *arguments)
         return self.answers()
 
-    def everyone(self, function: Callable[..., object], *arguments: object) -> list[Any]:
-        """Of a function that takes the `Rank`. This one calls it too."""
+    def call_on_all_ranks(self, function: Callable[..., object], *arguments: object) -> list[Any]:
+        """Call a function that takes a `Rank`, here and on every worker. Return all the results."""
         self.tell(function, *arguments)
-        return [function(self.rank, *arguments), *self.answers()]
+        own_result = function(self.rank, *arguments)
+        return [own_result, *self.answers()]
 
     @property
     def has_ended(self) -> bool:
-        return bool(self._ending)
+        """Whether the workers are gone, after a failure or `close`."""
+        return bool(self._end_message)
 
     def raise_if_ended(self) -> None:
-        if self._ending:
-            raise OutsizeError(self._ending)
+        """Raise an error that says why the workers are gone, if they are."""
+        if self._end_message:
+            raise OutsizeError(self._end_message)
 
     def close(self) -> None:
-        """Once every answer has been taken."""
-        if not self._ending:
+        """End the workers. The results of all calls must have been taken."""
+        if not self.has_ended:
             with contextlib.suppress(OutsizeError), self.phase("ending"):
-                self.rank.mail.send(None, range(1, self.place.world_size))
+                self.rank.rpc.send(None, self._worker_ranks)
                 self._watchdog.leave(None)
-            self._ending = self._ending or "The other ranks have ended."
+            self._end_message = self._end_message or "The other ranks have ended."
         if self._processes:
             self._processes.close()
         with contextlib.suppress(AttributeError):
-            del self.rank  # with its threads and ports
+            del self.rank  # This frees its threads and ports.
 
-    def _fail(self, error: BaseException) -> None:
-        """Raises the job's first failure in place of `error`, unless that is `error`."""
-        verdict = self._watchdog.leave(Failure.of(error, 0))
-        self._ending = "The other ranks ended with an earlier failure. Load the model again."
-        if verdict and not self._processes:
+    def _end_after(self, error: BaseException) -> None:
+        """End the job, and raise its first failure in place of `error`, unless that is `error`."""
+        verdict = self._watchdog.leave(Failure.from_exception(error, rank=0))
+        self._end_message = "The other ranks ended with an earlier failure. Load the model again."
+        if verdict is None:
+            return
+        if not self._processes:
             raise ReportedElsewhere(verdict.exit_code) from error
-        if verdict and (verdict.rank or verdict.kind != "raised"):
-            failure = _ERRORS.get(verdict.exit_code, OutsizeError)(verdict.message)
-            failure.__notes__ = [verdict.trace] if verdict.trace else []
-            raise failure from None
+        is_own_error = verdict.rank == 0 and verdict.kind == "raised"
+        if not is_own_error:
+            error_class = _ERRORS_BY_EXIT_CODE.get(verdict.exit_code, OutsizeError)
+            first_error = error_class(verdict.message)
+            first_error.__notes__ = [verdict.traceback] if verdict.traceback else []
+            raise first_error from None
 
     def find_failure(self) -> Failure | None:
-        """For the watchdog: a rank can end before it has a line to the hub."""
+        """Look for a worker that ended before it could connect to the health monitor.
+
+        This and `end_workers` implement `ChildRankOwner`, and run in the watchdog's thread.
+        """
         assert self._processes
         self._processes.poll()
         for child in self._processes.children:
-            if child.verdict or child.code:
-                return child.verdict or Failure("lost", child.index, "", phase="starting")
+            if child.verdict:
+                return child.verdict
+            if child.exit_code:
+                return Failure("lost", child.rank, cause="", phase="starting")
         return None
 
-    def end_with(self, verdict: Failure) -> Failure:
-        """For the watchdog: kills the other ranks, which frees this one from waiting for them."""
+    def end_workers(self, verdict: Failure) -> Failure:
+        """Kill the workers, which frees rank 0 from waiting for them.
+
+        Return the verdict, with the way that its rank exited if that says more.
+        """
         assert self._processes
-        if verdict.kind == "lost" and verdict.rank:
-            with contextlib.suppress(TimeoutError):
-                code = self._processes.children[verdict.rank - 1].wait(_EXIT_SECONDS)
-                verdict = replace(verdict, cause=describe_exit(code, self._processes.oom))
-        self._ending = verdict.message
+        if verdict.kind == "lost" and verdict.rank != 0:
+            child = self._processes.children[verdict.rank - 1]
+            exit_code = child.wait(_EXIT_SECONDS)
+            if exit_code is not None:
+                cause = describe_exit(exit_code, self._processes.oom_counter)
+                verdict = replace(verdict, cause=cause)
+        self._end_message = verdict.message
         self._processes.close()
-        threading.Thread(target=self._free_own_thread, args=[verdict], daemon=True).start()
+        threading.Thread(target=self._unblock_rank_0, args=[verdict], daemon=True).start()
         return verdict
 
-    def _free_own_thread(self, verdict: Failure) -> None:
-        with contextlib.suppress(AttributeError):  # there may be no links yet
+    def _unblock_rank_0(self, verdict: Failure) -> None:
+        """Abort rank 0's exchange, and report the failure from here if it stays stuck anyway."""
+        with contextlib.suppress(AttributeError):  # There may be no communicator yet.
             threading.Thread(target=self.rank.links.abort, daemon=True).start()
-        if not self._outside_phases.wait(NOTICE_SECONDS):
+        if not self._is_between_phases.wait(_NOTICE_SECONDS):
             self._reporter.give_up(verdict.message, verdict.exit_code)

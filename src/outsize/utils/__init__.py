@@ -1,1 +1,1 @@
-"""Small helpers that know nothing about models: sizes, text files, progress and the host's limits."""
+"""Small helpers that know nothing about models: sizes, text files, progress and host limits."""

@@ -1,4 +1,10 @@
-"""Finds the records in JSON Lines or a JSON array, one at a time and in bounded memory."""
+"""Reads the records of JSON Lines or of a JSON array, one at a time and in bounded memory.
+
+Arrays are read here and not by a streaming parser such as ijson, for two reasons. ijson builds an
+item whole however long it is, so a single large string can break the budget. It also gives up on
+the whole file at a bad byte, a raw line break in a string, NaN or a trailing comma. This reader
+lets those through, so that they spoil one record at most.
+"""
 
 import json
 import re
@@ -9,35 +15,49 @@ from typing import Any, Literal, NamedTuple
 
 from outsize.errors import InputError
 
-_BETWEEN_VALUES = re.compile(r"[\s,\]]*")
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_ARRAY_START = re.compile(r'\s*\[\s*(\{\s*"|"|\]|\[)')
+_ARRAY_OF_OBJECTS_START = re.compile(r'\s*\[\s*\{\s*"')
+_MULTILINE_OBJECT_START = re.compile(r'\s*\{\s*\n\s*"')
+_SEPARATORS = re.compile(r"\A[\s,\]]+")
+# An unfinished value is parsed again from its start after each read. So reads grow with it, by one
+# piece for every so many characters.
+_CHARACTERS_PER_EXTRA_PIECE = 4096
 
 
 class JsonRecord(NamedTuple):
+    """One record of a file, or the reason why it could not be read."""
+
     number: int
-    """Its line or, in a CSV or a JSON array, its place among the rows."""
+    """Its line or, in a CSV file or a JSON array, its position among the rows. The first is 1."""
     value: Any
     problem: str | None = None
 
 
 def key_of(name: object) -> str:
-    """`Max New Tokens` is `max_new_tokens`."""
+    """Normalize the name of a field or column: `Max New Tokens` becomes `max_new_tokens`."""
     return re.sub(r"[\s-]+", "_", str(name).strip().lower())
 
 
 def json_layout(head: str, suffix: str) -> Literal["lines", "values"] | None:
-    """Whether a file that starts so suits `line_records` or `json_values`. None if it is not JSON."""
-    is_json = suffix in (".json", ".jsonl", ".ndjson") or (
-        suffix != ".txt" and head.lstrip().startswith('{"')
-    )
-    is_array = re.match(r'\s*\[\s*(\{\s*"|"|\]|\[)' if is_json else r'\s*\[\s*\{\s*"', head)
-    if is_array or (is_json and re.match(r'\s*\{\s*\n\s*"', head)):
+    """Tell how to read a file, from the start of its text and the suffix of its name.
+
+    Return "lines" if it suits `line_records`, "values" if it suits `json_values`, and None if it
+    is not JSON.
+    """
+    starts_with_object = head.lstrip().startswith('{"')
+    is_json = suffix in _JSON_SUFFIXES or (starts_with_object and suffix != ".txt")
+    if not is_json:
+        return "values" if _ARRAY_OF_OBJECTS_START.match(head) else None
+    if _ARRAY_START.match(head) or _MULTILINE_OBJECT_START.match(head):
         return "values"
-    return "lines" if is_json else None
+    return "lines"
 
 
 def line_records(
     pieces: Iterable[str], max_characters: int, *, is_json: bool
 ) -> Iterator[JsonRecord]:
+    """Yield a record for each line that is not blank: its JSON value, or else its text."""
     for number, line in enumerate(split_lines(pieces, max_characters), 1):
         if len(line) > max_characters:
             yield JsonRecord(number, None, f"It has more than {max_characters:,} characters.")
@@ -46,52 +66,60 @@ def line_records(
 
 
 def split_lines(pieces: Iterable[str], max_characters: int) -> Iterator[str]:
-    """Of a line that is too long, only enough is kept to show that it is."""
-    held = ""
+    """Yield the lines of a text that arrives in pieces, without their line breaks.
+
+    Of a line with more than `max_characters`, only enough is kept to show that it is too long.
+    """
+    unfinished_line = ""
     for piece in pieces:
-        *ends, rest = piece.split("\n")
-        for end in ends:
-            yield held + end
-            held = ""
-        held += rest if len(held) <= max_characters else ""
-    yield from [held] if held else []
+        *line_ends, rest = piece.split("\n")
+        for line_end in line_ends:
+            yield unfinished_line + line_end
+            unfinished_line = ""
+        if len(unfinished_line) <= max_characters:
+            unfinished_line += rest
+    if unfinished_line:
+        yield unfinished_line
 
 
 def parsed_record(number: int, line: str) -> JsonRecord:
+    """Parse one line of JSON, which may end in a comma. A mistake becomes the record's problem."""
     try:
-        return JsonRecord(number, json.loads(line.strip().removesuffix(","), strict=False))
-    except (ValueError, RecursionError) as error:
-        where = (
-            f" ({error.msg}, at column {error.colno})"
-            if isinstance(error, json.JSONDecodeError)
-            else ""
-        )
-        return JsonRecord(number, None, f"It is not valid JSON{where}.")
+        value = json.loads(line.strip().removesuffix(","), strict=False)
+    except json.JSONDecodeError as error:
+        problem = f"It is not valid JSON ({error.msg}, at column {error.colno})."
+        return JsonRecord(number, None, problem)
+    except (ValueError, RecursionError):
+        return JsonRecord(number, None, "It is not valid JSON.")
+    return JsonRecord(number, value)
 
 
 def json_values(path: Path, pieces: Iterator[str], max_characters: int) -> Iterator[JsonRecord]:
-    """An array's items, or objects that each take several lines. After a mistake, no later one can be found."""
-    decoder, held, number, has_ended = (
-        json.JSONDecoder(strict=False),
-        next(pieces).lstrip().removeprefix("["),
-        0,
-        False,
-    )
+    """Yield the items of an array, or a series of objects that each take several lines.
+
+    A mistake raises `InputError`, because no later item can be found after it.
+    """
+    decoder = json.JSONDecoder(strict=False)
+    unparsed = next(pieces).lstrip().removeprefix("[")
+    number = 1
+    is_at_end = False
     while True:
-        held = held[len(_BETWEEN_VALUES.findall(held[:4096])[0]) :]
+        unparsed = _SEPARATORS.sub("", unparsed, count=1)
         try:
-            value, end = decoder.raw_decode(held)
+            value, end = decoder.raw_decode(unparsed)
         except (ValueError, RecursionError) as error:
-            if has_ended and not held:
+            if is_at_end and not unparsed:
                 return
-            if has_ended or len(held) > max_characters:
+            if is_at_end or len(unparsed) > max_characters:
                 cause = f"not valid JSON ({getattr(error, 'msg', 'it is nested too deeply')})"
-                cause = (
-                    cause if has_ended else f"longer than {max_characters:,} characters, or {cause}"
-                )
-                raise InputError(f"Item {number + 1} of {path} is {cause}.") from None
-            more = "".join(islice(pieces, 1 + len(held) // 4096))
-            held, has_ended = held + more, not more
+                if not is_at_end:
+                    cause = f"longer than {max_characters:,} characters, or {cause}"
+                raise InputError(f"Item {number} of {path} is {cause}.") from None
+            num_pieces = 1 + len(unparsed) // _CHARACTERS_PER_EXTRA_PIECE
+            more_text = "".join(islice(pieces, num_pieces))
+            unparsed += more_text
+            is_at_end = not more_text
         else:
-            held, number = held[end:], number + 1
+            unparsed = unparsed[end:]
             yield JsonRecord(number, value)
+            number += 1

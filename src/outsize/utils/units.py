@@ -3,19 +3,28 @@
 import re
 
 from outsize.errors import InputError
+from outsize.utils.integers import ceil_div
 
-KiB, MiB, GiB, TiB = 1 << 10, 1 << 20, 1 << 30, 1 << 40
+KiB = 1 << 10
+MiB = 1 << 20
+GiB = 1 << 30
+TiB = 1 << 40
 
-_SIZE = re.compile(r"(\d{1,18}\.?\d*|\.\d+)\s*(%|b|[kmgt](?:i?b|i)?)?")
+_NUMBER_AND_UNIT = re.compile(r"(\d{1,18}\.?\d*|\.\d+)\s*(%|b|[kmgt](?:i?b|i)?)?")
+_EXPONENTS = {"b": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+_DECIMAL_UNITS = ("kb", "mb", "gb", "tb")
 
 
 def parse_size(size: str | int, *, option: str, total_bytes: int) -> int:
-    """Bytes in `1GiB`, `8G` (binary), `8GB` (decimal), `80%` (of `total_bytes`), or an int."""
+    """Return the bytes in a size such as `1GiB`, `8G` (binary), `8GB` (decimal) or `80%`.
+
+    A percentage is of `total_bytes`, and an int is a number of bytes. Errors name `option`.
+    """
     if isinstance(size, int):
         if size < 0:
             raise InputError(f"{option} is {size}, and a size cannot be negative.")
         return size
-    match = _SIZE.fullmatch(str(size).strip().lower())
+    match = _NUMBER_AND_UNIT.fullmatch(str(size).strip().lower())
     if not match:
         raise InputError(
             f"{option} {size!r} is not a size. Write it as 900MiB, 1.5GiB, 8GB or 80%."
@@ -27,29 +36,37 @@ def parse_size(size: str | int, *, option: str, total_bytes: int) -> int:
         if float(number) > 100:
             raise InputError(f"{option} {size} is more than 100%.")
         return int(total_bytes * float(number) / 100)
-    base = 1000 if len(unit) == 2 and unit[1] == "b" else 1024
-    return int(float(number) * base ** "bkmgt".index(unit[0]))
+    base = 1000 if unit in _DECIMAL_UNITS else 1024
+    return int(float(number) * base ** _EXPONENTS[unit[0]])
 
 
 def format_size(num_bytes: float) -> str:
+    """Format a size for people to read, such as `1.50 GiB`."""
     if num_bytes >= TiB:
         return f"{num_bytes / TiB:.2f} TiB"
     if num_bytes >= GiB:
         return f"{num_bytes / GiB:.2f} GiB"
     if num_bytes >= MiB:
         return f"{num_bytes / MiB:.0f} MiB"
-    return f"{num_bytes / KiB:.0f} KiB" if num_bytes >= KiB else f"{num_bytes:.0f} B"
+    if num_bytes >= KiB:
+        return f"{num_bytes / KiB:.0f} KiB"
+    return f"{num_bytes:.0f} B"
 
 
 def size_flag(num_bytes: int) -> str:
-    """A flag's value that is never less than `num_bytes`."""
-    mebibytes = -(-num_bytes // MiB)
-    return f"{mebibytes}MiB" if mebibytes % 1024 else f"{mebibytes // 1024}GiB"
+    """Format a size as the value of a flag, such as `900MiB`, rounding up so that it is enough."""
+    mebibytes = ceil_div(num_bytes, MiB)
+    if mebibytes % 1024 == 0:
+        return f"{mebibytes // 1024}GiB"
+    return f"{mebibytes}MiB"
 
 
 def format_seconds(seconds: float) -> str:
-    if seconds >= 5400:
+    """Format a duration for people to read, such as `40 ms` or `1.5 h`."""
+    if seconds >= 90 * 60:
         return f"{seconds / 3600:.1f} h"
-    if seconds >= 120:
+    if seconds >= 2 * 60:
         return f"{seconds / 60:.0f} min"
-    return f"{seconds:.1f} s" if seconds >= 0.1 else f"{seconds * 1000:.0f} ms"
+    if seconds >= 0.1:
+        return f"{seconds:.1f} s"
+    return f"{seconds * 1000:.0f} ms"

@@ -1,1 +1,1 @@
-"""CPU and CUDA behind one thin interface: allocate, copy, wait."""
+"""RAM and GPUs behind one thin interface: allocate, copy and wait."""

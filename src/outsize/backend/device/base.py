@@ -1,4 +1,4 @@
-"""What the rest of outsize may ask of an accelerator. On the CPU alone there is none."""
+"""What the rest of outsize may ask of an accelerator. A job on the CPU alone has none."""
 
 from contextlib import AbstractContextManager
 from typing import Protocol
@@ -7,44 +7,50 @@ import torch
 
 
 class Fence(Protocol):
-    """A point in a device's queue of work."""
+    """A point in a device's queue of work, such as a CUDA event."""
 
     def synchronize(self) -> None:
-        """Blocks the calling thread until everything before the point has finished."""
+        """Block the calling thread until everything queued before this point has finished."""
 
 
 class Accelerator(Protocol):
-    """A second pool of memory, whose copies and arithmetic finish later than the calls that start them."""
+    """A device with its own memory, whose copies and compute finish after their calls return."""
 
     name: str
     torch_device: torch.device
     supports_bfloat16: bool
     total_bytes: int
     free_bytes: int
-    """What the process could be charged at the start, `context_bytes` included."""
+    """How much the process could use when it started, `context_bytes` included."""
     context_bytes: int
-    """What the driver and libraries charge before any tensor exists."""
+    """What the driver and its libraries take before any tensor exists."""
 
     def limit(self, budget_bytes: int) -> None:
-        """Makes an allocation past the budget fail instead of succeed."""
+        """Make any allocation fail that would take the process past `budget_bytes`."""
 
     def allocate(self, num_bytes: int) -> torch.Tensor:
-        """Bytes on the device, with undefined contents."""
+        """Return a uint8 tensor on the device, with undefined contents."""
 
     def pin(self, host: torch.Tensor) -> None:
-        """Lets copies from `host` run at the link's speed, until `release`."""
+        """Pin a tensor in RAM until `release`, so that copies from it run at the link's speed."""
 
     def fence(self) -> Fence:
-        """The end of the arithmetic queued so far."""
+        """Return a fence at the end of the compute that has been queued so far."""
 
     def copy(self, target: torch.Tensor, source: torch.Tensor, after: Fence | None = None) -> Fence:
-        """Copies beside the arithmetic, once `after` has passed. Neither tensor is safe to use until the result has."""
+        """Start a copy that overlaps with compute, once `after` has passed.
+
+        Neither tensor is safe to use until the returned fence has passed.
+        """
 
     def lane(self) -> AbstractContextManager[None]:
-        """What this thread queues in the block runs beside the arithmetic, and has finished when the block ends."""
+        """Put the work that this thread queues in the block on a stream of its own.
+
+        That work overlaps with compute, and has finished when the block ends.
+        """
 
     def peak_bytes(self) -> int:
-        """The most that the process has been charged."""
+        """Return the most device memory that the process has held."""
 
     def release(self) -> None:
-        """Undoes `pin` and `limit`, and hands freed memory back to the driver."""
+        """Undo `pin` and `limit`, and hand freed memory back to the driver."""

@@ -1,4 +1,4 @@
-"""RAM: buffers that the OS sees exactly as planned, and the process's own footprint."""
+"""The host's RAM and threads: buffers that take exactly their planned size, and our footprint."""
 
 import contextlib
 import ctypes
@@ -12,52 +12,65 @@ from pathlib import Path
 import psutil
 import torch
 
-from outsize.utils.units import KiB, MiB
+from outsize.utils.integers import round_down, round_up
+from outsize.utils.units import GiB, KiB, MiB
 
-_M_MMAP_THRESHOLD, _M_TRIM_THRESHOLD, _M_ARENA_MAX = -3, -1, -8
 _HUGE_PAGE_BYTES = 2 * MiB
+
+# The parameters of glibc's mallopt, as malloc.h numbers them.
+_M_TRIM_THRESHOLD = -1  # Free space of this size at the top of the heap returns to the OS.
+_M_MMAP_THRESHOLD = -3  # A block of this size is mapped on its own, and unmapped when freed.
+_M_ARENA_MAX = -8  # The threads share at most so many heaps.
 
 
 class HostBuffer:
-    """Page-aligned bytes, as direct reads need. They return to the OS when the last view of `tensor` is gone."""
+    """Page-aligned bytes, as direct reads need them.
+
+    They return to the OS when the last view of `tensor` is gone.
+    """
 
     def __init__(self, num_bytes: int) -> None:
-        mapped_bytes = (
-            num_bytes + _HUGE_PAGE_BYTES
-        )  # to start on a huge page; the rest is never touched
+        # The extra bytes let the tensor start on a huge page. They are never touched.
+        mapped_bytes = num_bytes + _HUGE_PAGE_BYTES
         if sys.platform == "win32":
-            self._pages = mmap.mmap(-1, mapped_bytes)
+            self._mapping = mmap.mmap(-1, mapped_bytes)
         else:
-            self._pages = mmap.mmap(-1, mapped_bytes, flags=mmap.MAP_PRIVATE)
-        mapped = torch.frombuffer(self._pages, dtype=torch.uint8)
-        start = -mapped.data_ptr() % _HUGE_PAGE_BYTES
+            self._mapping = mmap.mmap(-1, mapped_bytes, flags=mmap.MAP_PRIVATE)
+        mapped = torch.frombuffer(self._mapping, dtype=torch.uint8)
+        start = round_up(mapped.data_ptr(), _HUGE_PAGE_BYTES) - mapped.data_ptr()
         self._advise("MADV_HUGEPAGE", start, num_bytes)
-        self._advise(
-            "MADV_DONTFORK"
-        )  # a fork during a direct read could otherwise divert it to the child's copy
+        # A fork during a direct read could otherwise divert the data to the child's copy.
+        self._advise("MADV_DONTFORK")
         self.tensor = mapped[start : start + num_bytes]
 
     def give_back(self, part: torch.Tensor) -> None:
-        """Returns the whole pages of a slice of `tensor` to the OS. Their contents are lost."""
-        start, num_bytes = int(part.storage_offset()), len(part)
-        first = -(-start // mmap.PAGESIZE) * mmap.PAGESIZE
-        length = (start + num_bytes - first) // mmap.PAGESIZE * mmap.PAGESIZE
-        if length > 0:
-            self._advise("MADV_NOHUGEPAGE")  # or the kernel fills the hole again
-            self._advise("MADV_DONTNEED", first, length)
+        """Return the whole pages of a slice of `tensor` to the OS. Their contents are lost."""
+        offset = int(part.storage_offset())
+        start = round_up(offset, mmap.PAGESIZE)
+        stop = round_down(offset + len(part), mmap.PAGESIZE)
+        if stop > start:
+            self._advise("MADV_NOHUGEPAGE")  # The kernel would otherwise fill the hole again.
+            self._advise("MADV_DONTNEED", start, stop - start)
 
-    def _advise(self, advice: str, *span: int) -> None:
+    def _advise(self, advice: str, *start_and_length: int) -> None:
+        """Call madvise on a range, or on the whole mapping, if this OS knows the advice."""
         with contextlib.suppress(AttributeError, OSError):
-            self._pages.madvise(getattr(mmap, advice), *span)
+            self._mapping.madvise(getattr(mmap, advice), *start_and_length)
 
 
 def allocate_host(num_bytes: int) -> torch.Tensor:
-    """Zeroed bytes, claimed now: Linux grants RAM it does not have, and would otherwise find out mid-answer."""
+    """Return a page-aligned uint8 tensor of zeros, all of whose pages are resident.
+
+    Linux grants RAM that it does not have, and would otherwise find that out in mid-answer.
+    """
     return HostBuffer(num_bytes).tensor.zero_()
 
 
 def new_empty(like: torch.Tensor, *shape: int) -> torch.Tensor:
-    """`like.new_empty(shape)`, on huge pages if it is large: faults on small ones take a tenth of prefill's time."""
+    """Return `like.new_empty(shape)`, on huge pages if it is large.
+
+    Faults on small pages would take a tenth of prefill's time.
+    """
     num_bytes = prod(shape) * like.itemsize
     if num_bytes < _HUGE_PAGE_BYTES or not like.is_cpu:
         return like.new_empty(shape)
@@ -65,71 +78,81 @@ def new_empty(like: torch.Tensor, *shape: int) -> torch.Tensor:
 
 
 def yield_to_arithmetic() -> None:
-    """Stops this thread from taking the core of the one that wakes it, while the other cores wait for that one."""
+    """Keep the calling thread from preempting the compute thread that wakes it.
+
+    The other compute threads would all have to wait for that one.
+    """
     if sys.platform == "linux":
         with contextlib.suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def compute_alone() -> None:
-    """For a thread that works beside the arithmetic: its torch operations start no team of threads of their own."""
+    """Make the calling thread a background one, whose torch operations start no more threads."""
     yield_to_arithmetic()
-    torch.get_num_threads()  # or the thread's first operation would undo what follows
+    # This makes torch set the thread up now. Its first operation would otherwise undo the limit.
+    torch.get_num_threads()
     with contextlib.suppress(AttributeError, OSError, TypeError):
         ctypes.CDLL(None).omp_set_num_threads(1)
 
 
 @contextlib.contextmanager
 def using_threads(count: int) -> Iterator[None]:
-    """For torch's own operations. The process may be a user's, so the setting does not outlast the block."""
-    if (earlier := torch.get_num_threads()) == count:
+    """Run torch's operations on `count` threads, only in the block: the process may be a user's."""
+    previous_count = torch.get_num_threads()
+    if previous_count == count:
         yield
         return
     torch.set_num_threads(count)
     try:
         yield
     finally:
-        torch.set_num_threads(earlier)
+        torch.set_num_threads(previous_count)
 
 
 def steady_allocator() -> None:
-    """Makes glibc hand large blocks straight back, so that a peak repeats from run to run."""
+    """Make glibc hand large blocks straight back to the OS, so that peaks repeat between runs."""
     if libc := _glibc():
         libc.mallopt(_M_MMAP_THRESHOLD, 256 * KiB)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2048 * KiB)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2 * MiB)
         libc.mallopt(_M_ARENA_MAX, 2)
 
 
 @contextlib.contextmanager
 def reusing_memory(max_bytes: int) -> Iterator[Callable[[], None]]:
-    """Keeps freed blocks for a while: faulting them in again takes a third of a training step.
+    """Make glibc keep freed blocks, since faulting them in again takes a third of a training step.
 
-    Holes then pile up, so call what it yields often. That returns them whenever more than `max_bytes` is resident.
+    Holes then pile up in the heap, so call the yielded function often. It returns them to the OS
+    whenever more than `max_bytes` are resident.
     """
-    if not (libc := _glibc()):
+    libc = _glibc()
+    if libc is None:
         yield lambda: None
         return
 
-    def check() -> None:
-        if int(os.pread(sizes.fileno(), 64, 0).split()[1]) * mmap.PAGESIZE > max_bytes:
+    def trim_if_needed() -> None:
+        num_resident_pages = int(os.pread(statm.fileno(), 64, 0).split()[1])
+        if num_resident_pages * mmap.PAGESIZE > max_bytes:
             libc.malloc_trim(0)
 
-    with Path("/proc/self/statm").open("rb", buffering=0) as sizes:
+    with Path("/proc/self/statm").open("rb", buffering=0) as statm:
         libc.mallopt(_M_MMAP_THRESHOLD, 32 * MiB)
-        libc.mallopt(_M_TRIM_THRESHOLD, 1024 * MiB)
+        libc.mallopt(_M_TRIM_THRESHOLD, 1 * GiB)
         try:
-            yield check
+            yield trim_if_needed
         finally:
             steady_allocator()
             libc.malloc_trim(0)
 
 
 def trim_heap() -> None:
+    """Return the heap's free pages to the OS."""
     if libc := _glibc():
         libc.malloc_trim(0)
 
 
 def _glibc() -> ctypes.CDLL | None:
+    """Return the C library if it is glibc, the only one whose allocator we tune."""
     if sys.platform != "linux":
         return None
     libc = ctypes.CDLL(None)
@@ -137,17 +160,19 @@ def _glibc() -> ctypes.CDLL | None:
 
 
 def resident_bytes() -> int:
+    """Return the RAM that this process holds now."""
     return psutil.Process().memory_info().rss
 
 
 def private_bytes() -> int:
-    """Resident memory without mapped files, which the OS counts as available already."""
+    """Return `resident_bytes` without mapped files, which the OS counts as available already."""
     memory = psutil.Process().memory_info()
     return memory.rss - int(getattr(memory, "shared", 0))
 
 
 def peak_resident_bytes() -> int:
-    if sys.platform == "linux":  # ru_maxrss would start at the parent's peak
+    """Return the most RAM that this process has held."""
+    if sys.platform == "linux":  # Here ru_maxrss would start at the parent's peak.
         for line in Path("/proc/self/status").read_text().splitlines():
             if line.startswith("VmHWM:"):
                 return int(line.split()[1]) * KiB

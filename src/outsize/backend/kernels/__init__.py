@@ -1,1 +1,1 @@
-"""Matmul and attention: native on the CPU, and through PyTorch on a GPU or where nothing was compiled."""
+"""Matmul and attention: native on the CPU, cuBLAS and Triton on a GPU, or else plain PyTorch."""

@@ -1,4 +1,4 @@
-"""The contract that both sets of kernels meet."""
+"""The interface that every set of kernels implements, and the arguments of its attention."""
 
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -10,10 +10,11 @@ from outsize.checkpoint.quant_layout import PackedTensor
 
 @dataclass(frozen=True)
 class AttentionMetadata:
-    """Which keys each query sees. A span is the run of tokens that belong to one sequence.
+    """Says which keys each query sees, and where in the paged KV cache they lie.
 
-    All are int32 tensors on the CPU. Keys are counted along their own sequence, and key `k` of span `s` lies in slot
-    `pages[s][k >> page_shift] << page_shift | k % (1 << page_shift)`.
+    A span is the run of query tokens that belong to one sequence. Keys are numbered along their own
+    sequence. With `page_size = 1 << page_shift`, key `k` of span `s` lies in the slot
+    `pages[s][k // page_size] * page_size + k % page_size`. All tensors are int32 and on the CPU.
     """
 
     first_keys: torch.Tensor  # [tokens]
@@ -25,7 +26,11 @@ class AttentionMetadata:
 
 @dataclass(frozen=True)
 class ScoreParams:
-    """score = softcap * tanh(q . k * scale / softcap) - slope * distance"""
+    """Says how a query and a key give an attention score.
+
+    The score is `softcap * tanh(dot(query, key) * scale / softcap) - slope * distance`. The cap and
+    the ALiBi slope are each optional.
+    """
 
     scale: float
     softcap: float | None = None
@@ -33,8 +38,13 @@ class ScoreParams:
 
 
 class Kernels(Protocol):
+    """The two operations that take nearly all of a forward step's time."""
+
     def prepare(self, weight: torch.Tensor | PackedTensor) -> Any:
-        """What `matmul` takes for a weight of [outputs, inputs], in any layout and type. It shares the memory."""
+        """Return the form in which `matmul` takes a weight. It shares the weight's memory.
+
+        The weight is [outputs, inputs], with any strides and of any dtype.
+        """
 
     def matmul(
         self,
@@ -45,10 +55,11 @@ class Kernels(Protocol):
         add: bool,
         same_x: bool = False,
     ) -> None:
-        """Writes `x @ weight.T + bias` into `out`, or adds it. The rows of `out` are contiguous, and so are the rows
-        or the columns of `x`.
+        """Write `x @ weight.T + bias` into `out`, or with `add`, add it to `out`.
 
-        `same_x` promises that the last call had this very `x`, which then need not be laid out again.
+        `weight` comes from `prepare`. The rows of `out` must be contiguous, and so must either the
+        rows or the columns of `x`. `same_x` promises that the previous call had this very `x`,
+        which then need not be laid out again.
         """
 
     def attend(
@@ -58,7 +69,9 @@ class Kernels(Protocol):
         values: torch.Tensor,  # [kv_heads, slots, value_dim]
         metadata: AttentionMetadata,
         score_params: ScoreParams,
-        log_sums: torch.Tensor
-        | None = None,  # [tokens, heads], float32: receives each softmax's log-sum-exp
+        log_sums: torch.Tensor | None = None,  # [tokens, heads], float32
     ) -> torch.Tensor:
-        """Returns [tokens, heads, value_dim]."""
+        """Compute paged attention, and return its output as [tokens, heads, value_dim].
+
+        If `log_sums` is given, it receives the log-sum-exp of each softmax.
+        """

@@ -1,4 +1,4 @@
-"""Which kernels serve a GPU."""
+"""Chooses the kernels for a GPU."""
 
 from importlib.util import find_spec
 
@@ -11,9 +11,12 @@ from outsize.planner.gpu_info import Gpu, GpuInfo
 
 
 def uses_triton(gpu: Gpu) -> bool:
-    """A card on another machine is taken to have it."""
-    return isinstance(gpu, GpuInfo) or (isinstance(gpu, Cuda) and find_spec("triton") is not None)
+    """Return whether attention on this GPU runs in Triton."""
+    if isinstance(gpu, GpuInfo):  # It may be on another machine, which is assumed to have Triton.
+        return True
+    return isinstance(gpu, Cuda) and find_spec("triton") is not None
 
 
 def gpu_kernels(gpu: Accelerator) -> Kernels:
+    """Return the Triton kernels if this GPU can use them, or else the PyTorch ones."""
     return TritonKernels() if uses_triton(gpu) else PortableKernels()

@@ -1,132 +1,56 @@
-"""The kernels on an NVIDIA GPU: cuBLAS for products, and Triton for attention, with one launch for all sequences."""
+"""The kernels on an NVIDIA GPU: cuBLAS for matmuls, and Triton for attention.
+
+Attention takes one launch for all sequences. The Triton programs are in triton_attention.py.
+"""
 
 import warnings
 from collections.abc import Callable
 from functools import cache
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from outsize.backend.kernels import portable
 from outsize.backend.kernels.base import AttentionMetadata, ScoreParams
 from outsize.backend.kernels.portable import PortableKernels
+from outsize.backend.kernels.triton_table import MIN_TILE_ROWS, AttentionTable, upload_table
 from outsize.errors import first_line
+from outsize.utils.integers import ceil_div
 
-_DTYPES = torch.float32, torch.bfloat16, torch.float16
-_MAX_HEAD_DIM = 256  # wider tiles do not fit in shared memory
-_FEW_ROWS = 16  # the least that a matrix unit takes
-_ENOUGH_PROGRAMS = 256  # to keep the largest card busy
-_MIN_PART_KEYS = 2048  # fewer take less time than merging the parts does
-
-
-class _Table(NamedTuple):
-    """A `AttentionMetadata` on the device, as kernels/triton_attention.py reads it."""
-
-    data: torch.Tensor
-    counts: tuple[int, ...]
-    tile_rows: int
-    num_tiles: int
-    max_keys: int
-    """Of any one span."""
-
-
-def _make_table(
-    metadata: AttentionMetadata, group: int, max_rows: int, device: torch.device
-) -> _Table:
-    first, last, starts = (
-        t.numpy() for t in (metadata.first_keys, metadata.last_keys, metadata.span_starts)
-    )
-    spans = np.zeros((len(starts), 3), np.int32)
-    spans[:, 0] = starts
-    spans[:-1, 1], spans[:-1, 2] = (
-        np.minimum.reduceat(first, starts[:-1]),
-        np.maximum.reduceat(last, starts[:-1]),
-    )
-    tile_rows = _FEW_ROWS if np.diff(starts).max() * group <= _FEW_ROWS else max_rows
-    rows = (starts * group).tolist()
-    tiles = [
-        (span, row)
-        for span in range(len(rows) - 1)
-        for row in range(rows[span], rows[span + 1], tile_rows)
-    ]
-    tiles.reverse()  # later tokens see more keys, so they start first
-    pages = metadata.pages.numpy()
-    data = np.concatenate([first, last, spans, np.array(tiles), pages], axis=None, dtype=np.int32)
-    counts = len(first), len(pages), len(data) - pages.size, pages.shape[1], metadata.page_shift
-    max_keys = int((spans[:, 2] - spans[:, 1]).max()) + 1
-    return _Table(
-        torch.from_numpy(data).to(device, non_blocking=True),
-        counts,
-        tile_rows,
-        len(tiles),
-        max_keys,
-    )
-
-
-def _width(dim: int) -> int:
-    return max(16, 1 << (dim - 1).bit_length())
-
-
-def _tile_shape(queries: torch.Tensor, widest: int) -> tuple[int, int]:
-    """The most rows, and the keys."""
-    if queries.dtype is torch.float32:
-        return _FEW_ROWS, 32 if widest <= 128 else 16
-    return 64, 64 if widest <= 128 else 32
-
-
-def _fits(queries: torch.Tensor, *others: torch.Tensor) -> bool:
-    return queries.dtype in _DTYPES and all(
-        part.dtype is queries.dtype and part.stride(2) == 1 and part.shape[2] <= _MAX_HEAD_DIM
-        for part in (queries, *others)
-    )
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_MIN_PADDED_DIM = 16  # A tensor core takes no less.
+_MAX_HEAD_DIM = 256  # Wider tiles do not fit in shared memory.
+_PROGRAMS_TO_FILL_GPU = 256  # So many keep even the largest GPU busy.
+_MIN_KEYS_PER_SPLIT = 2048  # Fewer take less time than merging the splits does.
 
 
 @cache
-def _programs() -> Any:
+def _triton_programs() -> Any:
+    """Import the Triton programs on first use, since Triton is large and may be missing."""
     return import_module("outsize.backend.kernels.triton_attention")
 
 
 class TritonKernels(PortableKernels):
-    """Implements `Kernels`. If Triton fails to compile, it warns once, and goes on as `PortableKernels`."""
+    """Implements `Kernels`, with attention in Triton.
+
+    If Triton fails to compile, it warns once and goes on as `PortableKernels`.
+    """
 
     def __init__(self) -> None:
         self.failure: str | None = None
-        self._uploaded: Any = (
-            WeakIdKeyDictionary()
-        )  # every layer of a pass is given the same objects
+        """Why Triton cannot be used, once that is known."""
+        # Every layer of a forward step is given the same objects, so each is uploaded only once.
+        self._uploads: Any = WeakIdKeyDictionary()
 
     def start(self, device: torch.device) -> None:
-        """Starts Triton's runtime, which takes a second or two, so that the first token does not wait for it."""
-        self._launched(
-            lambda: _programs().touch[(1,)](torch.empty(1, dtype=torch.int32, device=device))
-        )
+        """Start Triton's runtime, which takes a second or two, ahead of the first token."""
 
-    def _launched(self, launch: Callable[[], object]) -> bool:
-        if self.failure is None:
-            try:
-                launch()
-            except torch.OutOfMemoryError:
-                raise
-            except (
-                Exception
-            ) as error:  # no C compiler, no Python headers, an old card: each has its own type
-                self.failure = first_line(error)
-                warnings.warn(
-                    f"Triton cannot be used, so attention takes the slower path: {self.failure}",
-                    stacklevel=1,
-                )
-        return self.failure is None
+        def launch() -> None:
+            _triton_programs().touch[(1,)](torch.empty(1, dtype=torch.int32, device=device))
 
-    def _table(
-        self, metadata: AttentionMetadata, group: int, max_rows: int, device: torch.device
-    ) -> _Table:
-        tables: dict[tuple[int, int], _Table] = self._uploaded.setdefault(metadata, {})
-        if (group, max_rows) not in tables:
-            tables[group, max_rows] = _make_table(metadata, group, max_rows, device)
-        return tables[group, max_rows]
+        self._try_launch(launch)
 
     def attend(
         self,
@@ -137,56 +61,59 @@ class TritonKernels(PortableKernels):
         score_params: ScoreParams,
         log_sums: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        if self.failure is not None or not _fits(queries, keys, values):
+        """Compute paged attention as `Kernels.attend` says."""
+        if self.failure is not None or not _is_supported(queries, keys, values):
             return super().attend(queries, keys, values, metadata, score_params, log_sums)
-        (heads, num_tokens, key_dim), (kv_heads, _, value_dim) = queries.shape, values.shape
-        max_rows, tile_keys = _tile_shape(queries, max(key_dim, value_dim))
-        table = self._table(metadata, heads // kv_heads, max_rows, queries.device)
-        parts = max(
-            1,
-            min(_ENOUGH_PROGRAMS // (table.num_tiles * kv_heads), table.max_keys // _MIN_PART_KEYS),
-        )
-        out = queries.new_empty((parts * num_tokens, heads, value_dim))
-        sums = log_sums
-        if sums is None or parts > 1 or not sums.is_contiguous():
-            sums = queries.new_empty((parts * num_tokens, heads), dtype=torch.float32)
+        num_heads, num_tokens, key_dim = queries.shape
+        num_kv_heads, _, value_dim = values.shape
+        group_size = num_heads // num_kv_heads
+        max_tile_rows, tile_keys = _tile_shape(queries.dtype, max(key_dim, value_dim))
+        table = self._table(metadata, group_size, max_tile_rows, queries.device)
+
+        num_splits = _count_splits(table, num_kv_heads)
+        out = queries.new_empty((num_splits * num_tokens, num_heads, value_dim))
+        if log_sums is not None and num_splits == 1 and log_sums.is_contiguous():
+            split_log_sums = log_sums
+        else:
+            split_log_sums = queries.new_empty(out.shape[:2], dtype=torch.float32)
 
         def launch() -> None:
-            _programs().attend[table.num_tiles, kv_heads, parts](
+            _triton_programs().attend[table.num_tiles, num_kv_heads, num_splits](
                 queries,
                 keys,
                 values,
                 out,
-                sums,
-                _slopes(score_params),
+                split_log_sums,
+                _contiguous_slopes(score_params),
                 table.data,
-                *_factors(score_params),
+                float(score_params.scale),
+                float(score_params.softcap or 0),
                 *queries.stride()[:2],
                 *keys.stride()[:2],
                 *values.stride()[:2],
-                *table.counts,
-                heads // kv_heads,
-                key_dim,
-                _width(key_dim),
-                value_dim,
-                _width(value_dim),
-                table.tile_rows,
-                tile_keys,
-                bool(score_params.softcap),
-                score_params.slopes is not None,
+                table.num_tokens,
+                table.num_spans,
+                table.pages_offset,
+                table.pages_per_span,
+                table.page_shift,
+                GROUP_SIZE=group_size,
+                KEY_DIM=key_dim,
+                PADDED_KEY_DIM=_padded_dim(key_dim),
+                VALUE_DIM=value_dim,
+                PADDED_VALUE_DIM=_padded_dim(value_dim),
+                TILE_ROWS=table.tile_rows,
+                TILE_KEYS=tile_keys,
+                HAS_SOFTCAP=bool(score_params.softcap),
+                HAS_ALIBI=score_params.slopes is not None,
                 num_stages=2,
             )
 
-        if not self._launched(launch):
+        if not self._try_launch(launch):
             return super().attend(queries, keys, values, metadata, score_params, log_sums)
-        if parts > 1:
-            sums = sums.view(parts, num_tokens, heads)
-            out = (
-                (out.view(*sums.shape, value_dim) * sums.softmax(0)[..., None]).sum(0).to(out.dtype)
-            )
-            sums = sums if log_sums is None else sums.logsumexp(0)
-        if log_sums is not None and sums is not log_sums:
-            log_sums.copy_(sums)
+        if num_splits > 1:
+            return _merge_splits(out, split_log_sums, num_splits, log_sums)
+        if log_sums is not None and split_log_sums is not log_sums:
+            log_sums.copy_(split_log_sums)
         return out
 
     def add_key_weights(
@@ -199,48 +126,135 @@ class TritonKernels(PortableKernels):
         totals: torch.Tensor,
         total_pages: torch.Tensor,
     ) -> None:
-        """`portable.add_key_weights`. No two spans may share a total."""
+        """Do what `portable.add_key_weights` does. No two spans may share a slot of `totals`."""
 
         def launch() -> None:
-            (heads, _, key_dim), kv_heads = queries.shape, len(keys)
-            max_rows, tile_keys = _tile_shape(queries, key_dim)
-            table = self._table(metadata, heads // kv_heads, max_rows, queries.device)
-            if (pages := self._uploaded.get(total_pages)) is None:
-                pages = total_pages.contiguous().to(queries.device, non_blocking=True, copy=True)
-                self._uploaded[total_pages] = pages
-            _programs().add_key_weights[-(-table.max_keys // tile_keys), kv_heads, len(pages)](
+            num_heads, _, key_dim = queries.shape
+            num_kv_heads = len(keys)
+            group_size = num_heads // num_kv_heads
+            max_tile_rows, tile_keys = _tile_shape(queries.dtype, key_dim)
+            table = self._table(metadata, group_size, max_tile_rows, queries.device)
+            uploaded_pages = self._uploaded_pages(total_pages, queries.device)
+            num_spans, total_pages_per_span = uploaded_pages.shape
+            num_key_tiles = ceil_div(table.max_span_keys, tile_keys)
+            _triton_programs().add_key_weights[num_key_tiles, num_kv_heads, num_spans](
                 queries,
                 keys,
                 log_sums.contiguous(),
                 totals,
-                pages,
-                _slopes(score_params),
+                uploaded_pages,
+                _contiguous_slopes(score_params),
                 table.data,
-                *_factors(score_params),
+                float(score_params.scale),
+                float(score_params.softcap or 0),
                 *queries.stride()[:2],
                 *keys.stride()[:2],
                 totals.stride(0),
-                pages.shape[1],
-                *table.counts,
-                heads // kv_heads,
-                key_dim,
-                _width(key_dim),
-                table.tile_rows,
-                tile_keys,
-                bool(score_params.softcap),
-                score_params.slopes is not None,
+                total_pages_per_span,
+                table.num_tokens,
+                table.num_spans,
+                table.pages_offset,
+                table.pages_per_span,
+                table.page_shift,
+                GROUP_SIZE=group_size,
+                KEY_DIM=key_dim,
+                PADDED_KEY_DIM=_padded_dim(key_dim),
+                TILE_ROWS=table.tile_rows,
+                TILE_KEYS=tile_keys,
+                HAS_SOFTCAP=bool(score_params.softcap),
+                HAS_ALIBI=score_params.slopes is not None,
                 num_stages=1,
             )
 
-        if not (_fits(queries, keys) and totals.stride(1) == 1 and self._launched(launch)):
-            portable.add_key_weights(
-                queries, keys, metadata, score_params, log_sums, totals, total_pages
+        is_supported = _is_supported(queries, keys) and totals.stride(1) == 1
+        if is_supported and self._try_launch(launch):
+            return
+        portable.add_key_weights(
+            queries, keys, metadata, score_params, log_sums, totals, total_pages
+        )
+
+    def _try_launch(self, launch: Callable[[], None]) -> bool:
+        """Call `launch` unless Triton has failed before, and return whether it ran."""
+        if self.failure is not None:
+            return False
+        try:
+            launch()
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            # No C compiler, no Python headers and an old GPU each raise an error of their own type.
+            self.failure = first_line(error)
+            warnings.warn(
+                f"Triton cannot be used, so attention takes the slower path: {self.failure}",
+                stacklevel=1,
             )
+            return False
+        return True
+
+    def _table(
+        self, metadata: AttentionMetadata, group_size: int, max_tile_rows: int, device: torch.device
+    ) -> AttentionTable:
+        """Return `metadata` as a table on the device, uploading it on first use."""
+        tables: dict[tuple[int, int], AttentionTable] = self._uploads.setdefault(metadata, {})
+        tiling = (group_size, max_tile_rows)
+        if tiling not in tables:
+            tables[tiling] = upload_table(metadata, group_size, max_tile_rows, device)
+        return tables[tiling]
+
+    def _uploaded_pages(self, pages: torch.Tensor, device: torch.device) -> torch.Tensor:
+        """Return a copy of a page table on the device, uploading it on first use."""
+        uploaded: torch.Tensor | None = self._uploads.get(pages)
+        if uploaded is None:
+            uploaded = pages.contiguous().to(device, non_blocking=True, copy=True)
+            self._uploads[pages] = uploaded
+        return uploaded
 
 
-def _slopes(score_params: ScoreParams) -> torch.Tensor | None:
+def _is_supported(queries: torch.Tensor, *others: torch.Tensor) -> bool:
+    """Return whether the Triton programs can take these queries, keys and values."""
+    if queries.dtype not in _DTYPES:
+        return False
+    return all(
+        tensor.dtype is queries.dtype and tensor.stride(2) == 1 and tensor.shape[2] <= _MAX_HEAD_DIM
+        for tensor in (queries, *others)
+    )
+
+
+def _tile_shape(dtype: torch.dtype, head_dim: int) -> tuple[int, int]:
+    """Return the most rows in a tile, and the number of keys that it takes at a time."""
+    is_narrow = head_dim <= 128
+    if dtype is torch.float32:
+        return MIN_TILE_ROWS, (32 if is_narrow else 16)
+    return 64, (64 if is_narrow else 32)
+
+
+def _padded_dim(dim: int) -> int:
+    """Round a head dimension up to a power of two, as Triton's blocks must be."""
+    return max(_MIN_PADDED_DIM, 1 << (dim - 1).bit_length())
+
+
+def _count_splits(table: AttentionTable, num_kv_heads: int) -> int:
+    """Return how many programs should share each tile's keys, as in Flash-Decoding."""
+    splits_to_fill_gpu = _PROGRAMS_TO_FILL_GPU // (table.num_tiles * num_kv_heads)
+    splits_worth_merging = table.max_span_keys // _MIN_KEYS_PER_SPLIT
+    return max(1, min(splits_to_fill_gpu, splits_worth_merging))
+
+
+def _merge_splits(
+    split_out: torch.Tensor,  # [splits * tokens, heads, value_dim]
+    split_log_sums: torch.Tensor,  # [splits * tokens, heads]
+    num_splits: int,
+    log_sums: torch.Tensor | None,
+) -> torch.Tensor:
+    """Weigh each split's output by its share of the softmax, and fill `log_sums` if it is given."""
+    _, num_heads, value_dim = split_out.shape
+    split_log_sums = split_log_sums.view(num_splits, -1, num_heads)
+    split_out = split_out.view(*split_log_sums.shape, value_dim)
+    out = (split_out * split_log_sums.softmax(0)[..., None]).sum(0).to(split_out.dtype)
+    if log_sums is not None:
+        log_sums.copy_(split_log_sums.logsumexp(0))
+    return out
+
+
+def _contiguous_slopes(score_params: ScoreParams) -> torch.Tensor | None:
     return None if score_params.slopes is None else score_params.slopes.contiguous()
-
-
-def _factors(score_params: ScoreParams) -> tuple[float, float]:
-    return float(score_params.scale), float(score_params.softcap or 0)

@@ -1,92 +1,197 @@
-"""Finds the best build of the native kernels for this processor, and declares its C interface."""
+"""Finds the builds of the native kernels that this processor can run, and declares their C API.
+
+The constants and structures here mirror those in native/, where their fields are described.
+"""
 
 import ctypes
 import platform
 from ctypes import c_double, c_int64, c_void_p
 from pathlib import Path
 
-import torch  # loads the OpenMP runtime that the kernels then share
+import torch  # This also loads the OpenMP runtime, which the kernels then share.
 
 import outsize.backend.kernels
-from outsize.utils.units import MiB
+from outsize.utils.units import KiB, MiB
 
-SHARED_BYTES = 8 * MiB
-THREAD_BYTES = 1 * MiB
-FEW_TOKENS = 8
-MAX_INPUTS = 32768  # four rows of a weight must fit a thread's scratch
+SHARED_BYTES = 8 * MiB  # The part of the workspace that all threads read.
+THREAD_BYTES = 1 * MiB  # Each thread's own scratch.
+FEW_TOKENS = 8  # Up to here, a matmul can read its weight from a file.
+PANEL_BYTES = 512 * KiB  # A thread then takes at most so many bytes of the weight at a time,
+MAX_PANEL_ROWS = 512  # and at most so many rows.
+PANEL_ROW_MULTIPLE = 4
+MAX_INPUTS_IN_FILE = 32768  # Four rows of a weight must fit a thread's scratch.
+MAX_INPUTS = 65536  # A tile of tokens must fit the shared part of the workspace.
 MAX_HEAD_DIM = 576
-DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-FORMATS = "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "MXFP4", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"
-PANEL_BYTES, PANEL_ROWS = MiB // 2, 512  # the most that a thread takes at a time
+
+DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+FORMAT_CODES = {
+    "Q8_0": 0,
+    "Q4_0": 1,
+    "Q4_1": 2,
+    "Q5_0": 3,
+    "Q5_1": 4,
+    "MXFP4": 5,
+    "Q2_K": 6,
+    "Q3_K": 7,
+    "Q4_K": 8,
+    "Q5_K": 9,
+    "Q6_K": 10,
+}
+NO_TOKEN_LAYOUT = 0  # The workspace holds no tokens that the next matmul could reuse.
 
 _X86_BUILDS = ("baseline", "avx2", "avx512", "avx512vnni", "avx512bf16")
 
 
-def _fields(kind: type, names: str) -> list[tuple[str, type]]:
-    return [(name, kind) for name in names.split()]
-
-
 class WorkspaceArgs(ctypes.Structure):
-    _fields_ = _fields(c_void_p, "memory") + _fields(c_int64, "threads packed")
+    """The kernels' working memory: `Workspace` in threads.h."""
 
-
-class WeightArgs(ctypes.Structure):
-    _fields_ = _fields(c_void_p, "data") + _fields(
-        c_int64, "dtype outputs inputs output_stride input_stride file file_offset"
+    _fields_ = (
+        ("memory", c_void_p),
+        ("threads", c_int64),
+        ("token_layout", c_int64),
     )
 
 
-class BlocksArgs(ctypes.Structure):
-    _fields_ = _fields(c_void_p, "data odd_rows") + _fields(
-        c_int64, "format outputs inputs stride_bytes head_rows file file_offset"
+class WeightArgs(ctypes.Structure):
+    """An unquantized weight: `Weight` in matmul.cpp."""
+
+    _fields_ = (
+        ("data", c_void_p),
+        ("dtype", c_int64),
+        ("outputs", c_int64),
+        ("inputs", c_int64),
+        ("output_stride", c_int64),
+        ("input_stride", c_int64),
+        ("file", c_int64),
+        ("file_offset", c_int64),
+    )
+
+
+class QuantizedWeightArgs(ctypes.Structure):
+    """A weight in one of GGUF's block formats: `QuantizedWeight` in quantized.h."""
+
+    _fields_ = (
+        ("data", c_void_p),
+        ("odd_rows", c_void_p),
+        ("format", c_int64),
+        ("outputs", c_int64),
+        ("inputs", c_int64),
+        ("stride_bytes", c_int64),
+        ("head_rows", c_int64),
+        ("file", c_int64),
+        ("file_offset", c_int64),
     )
 
 
 class AttentionArgs(ctypes.Structure):
+    """One call of paged attention: `Attention` in attention.h."""
+
     _fields_ = (
-        _fields(
-            c_void_p,
-            "queries keys values out log_sums slopes first_keys last_keys span_starts pages",
-        )
-        + _fields(c_int64, "dtype spans pages_stride page_shift heads kv_heads key_dim value_dim")
-        + _fields(
-            c_int64,
-            "query_head_stride query_stride key_head_stride key_stride value_head_stride value_stride",
-        )
-        + _fields(c_double, "scale softcap")
+        ("queries", c_void_p),
+        ("keys", c_void_p),
+        ("values", c_void_p),
+        ("out", c_void_p),
+        ("log_sums", c_void_p),
+        ("slopes", c_void_p),
+        ("first_keys", c_void_p),
+        ("last_keys", c_void_p),
+        ("span_starts", c_void_p),
+        ("pages", c_void_p),
+        ("dtype", c_int64),
+        ("spans", c_int64),
+        ("pages_stride", c_int64),
+        ("page_shift", c_int64),
+        ("heads", c_int64),
+        ("kv_heads", c_int64),
+        ("key_dim", c_int64),
+        ("value_dim", c_int64),
+        ("query_head_stride", c_int64),
+        ("query_stride", c_int64),
+        ("key_head_stride", c_int64),
+        ("key_stride", c_int64),
+        ("value_head_stride", c_int64),
+        ("value_stride", c_int64),
+        ("scale", c_double),
+        ("softcap", c_double),
     )
 
 
+_MATMUL_PARAMETERS: dict[str, type] = {
+    "workspace": c_void_p,
+    "weight": c_void_p,
+    "x": c_void_p,
+    "x_dtype": c_int64,
+    "x_token_stride": c_int64,
+    "x_input_stride": c_int64,
+    "tokens": c_int64,
+    "out": c_void_p,
+    "out_dtype": c_int64,
+    "out_stride": c_int64,
+    "bias": c_void_p,
+    "add": c_int64,
+    "same_x": c_int64,
+}
+# The parameters of each exported function, in order. Their names are only for the reader.
+_PARAMETERS: dict[str, dict[str, type]] = {
+    "outsize_matmul": _MATMUL_PARAMETERS,
+    "outsize_matmul_blocks": _MATMUL_PARAMETERS,
+    "outsize_attention": {"workspace": c_void_p, "attention": c_void_p},
+    "outsize_rms_norm": {
+        "workspace": c_void_p,
+        "dtype": c_int64,
+        "x": c_void_p,
+        "weight": c_void_p,
+        "out": c_void_p,
+        "rows": c_int64,
+        "width": c_int64,
+        "epsilon": c_double,
+    },
+    "outsize_rotate": {
+        "workspace": c_void_p,
+        "dtype": c_int64,
+        "x": c_void_p,
+        "cos": c_void_p,
+        "sin": c_void_p,
+        "out": c_void_p,
+        "tokens": c_int64,
+        "heads": c_int64,
+        "dim": c_int64,
+    },
+    "outsize_silu_gate": {
+        "workspace": c_void_p,
+        "dtype": c_int64,
+        "gate": c_void_p,
+        "up": c_void_p,
+        "rows": c_int64,
+        "width": c_int64,
+    },
+    "outsize_evict": {"data": c_void_p, "bytes": c_int64},
+    "outsize_x86_level": {},
+}
+
+
 def open_library(path: Path) -> ctypes.CDLL:
+    """Load one build of the kernels, and declare the types of its functions."""
     library = ctypes.CDLL(str(path))
-    kinds = {"p": c_void_p, "i": c_int64, "d": c_double}
-    signatures = {
-        "matmul": "pppiiiipiipii",
-        "matmul_blocks": "pppiiiipiipii",
-        "attention": "pp",
-        "rms_norm": "pipppiid",
-        "rotate": "pippppiii",
-        "silu_gate": "pippii",
-        "evict": "pi",
-        "x86_level": "",
-    }
-    for name, signature in signatures.items():
-        function = getattr(library, f"outsize_{name}")
-        function.argtypes, function.restype = [kinds[letter] for letter in signature], c_int64
+    for name, parameters in _PARAMETERS.items():
+        function = getattr(library, name)
+        function.argtypes = list(parameters.values())
+        function.restype = c_int64
     return library
 
 
 def usable_builds() -> dict[str, Path]:
-    """The installed builds that this processor can run, by instruction set, with the best last."""
-    found = {
+    """Return the installed builds that this processor can run, by instruction set, best last."""
+    installed = {
         path.stem.removeprefix("kernels_"): path
         for folder in outsize.backend.kernels.__path__
         for path in Path(folder).glob("kernels_*.so")
     }
     try:
-        level = open_library(found["baseline"]).outsize_x86_level()
+        x86_level = open_library(installed["baseline"]).outsize_x86_level()
     except (KeyError, OSError):
         return {}
     if platform.machine().lower() in ("aarch64", "arm64"):
-        return {"neon": found["baseline"]}
-    return {name: found[name] for name in _X86_BUILDS[: level + 1] if name in found}
+        return {"neon": installed["baseline"]}
+    supported = _X86_BUILDS[: x86_level + 1]
+    return {name: installed[name] for name in supported if name in installed}

@@ -1,8 +1,7 @@
-"""Paged attention in Triton. Only kernels/gpu.py imports it, since Triton may be missing.
+"""Paged attention in Triton. Only gpu.py imports this module, since Triton may be missing.
 
-A row is one head of one token. The heads that share keys are neighbouring rows, so they share each read of them.
-`table` is int32, and holds one after another: each token's first key and its last key, each span's first token,
-first key and last key, each tile's span and first row, and the page table.
+A row is one head of one token. The heads that share keys are neighbouring rows, so they share each
+read of those keys. triton_table.py describes the layout of `table`.
 """
 
 # Triton reads a kernel's annotations, and its values are no Python types.
@@ -11,55 +10,66 @@ first key and last key, each tile's span and first row, and the page table.
 import triton
 import triton.language as tl
 
-# These change from call to call, and Triton would compile again for each that is 1 or a multiple of 16.
-_COUNTS = ["num_tokens", "num_spans", "pages_at", "num_pages", "page_shift"]
+# These change from call to call, and Triton would compile again whenever one of them is 1 or a
+# multiple of 16.
+_TABLE_SIZES = ["num_tokens", "num_spans", "pages_offset", "pages_per_span", "page_shift"]
 
 
 @triton.jit
 def touch(flag):
+    """Write one number. Launching this starts Triton's runtime."""
     tl.store(flag, 1)
 
 
 @triton.jit
-def _slots(pages, numbers, wanted, page_shift):
-    page = tl.load(pages + (numbers >> page_shift), wanted, 0).to(tl.int64)
-    return (page << page_shift) + (numbers & ((1 << page_shift) - 1))
+def _load_slots(pages, positions, mask, page_shift):
+    """Return the slots of the keys at `positions` of a sequence, from its page table."""
+    page = tl.load(pages + (positions >> page_shift), mask, 0).to(tl.int64)
+    return (page << page_shift) + (positions & ((1 << page_shift) - 1))
 
 
 @triton.jit
-def _vectors(starts, wanted, DIM: tl.constexpr, WIDTH: tl.constexpr):
-    """[len(starts), WIDTH], with zeros past `DIM` and where not `wanted`."""
-    dims = tl.arange(0, WIDTH)[None, :]
-    mask = wanted[:, None]
-    if DIM != WIDTH:
+def _load_vectors(starts, is_wanted, DIM: tl.constexpr, PADDED_DIM: tl.constexpr):
+    """Load [len(starts), PADDED_DIM], with zeros past `DIM` and in the rows that are not wanted."""
+    dims = tl.arange(0, PADDED_DIM)[None, :]
+    mask = is_wanted[:, None]
+    if DIM != PADDED_DIM:
         mask = mask & (dims < DIM)
     return tl.load(starts[:, None] + dims, mask, 0.0)
 
 
 @triton.jit
-def _scores(
-    q, k, numbers, first, last, slope, scale, softcap, CAPPED: tl.constexpr, ALIBI: tl.constexpr
+def _masked_scores(
+    q,
+    k,
+    positions,
+    first_keys,
+    last_keys,
+    slope,
+    scale,
+    softcap,
+    HAS_SOFTCAP: tl.constexpr,
+    HAS_ALIBI: tl.constexpr,
 ):
-    scores = (
-        tl.dot(q, tl.trans(k), input_precision="ieee") * scale
-    )  # float32 would otherwise be rounded to tf32
-    if CAPPED:
+    """Return the scores as [rows, keys], with -inf where a row does not see a key."""
+    # Without "ieee", float32 would be rounded to tf32.
+    scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
+    if HAS_SOFTCAP:
+        # Both of these are tanh(x). Near zero the formula loses digits, and the series does not.
         x = scores / softcap
-        square = x * x  # near zero the formula loses digits, and the series does not
+        square = x * x
         series = x * (1 + square * (-1 / 3 + square * (2 / 15 - square * (17 / 315))))
-        scores = softcap * tl.where(
-            square < 0.04, series, 1 - 2 / (tl.exp(tl.minimum(2 * x, 60.0)) + 1)
-        )
-    if ALIBI:
-        scores -= slope[:, None] * (last[:, None] - numbers[None, :]).to(tl.float32)
-    return tl.where(
-        (numbers[None, :] >= first[:, None]) & (numbers[None, :] <= last[:, None]),
-        scores,
-        -float("inf"),
-    )
+        formula = 1 - 2 / (tl.exp(tl.minimum(2 * x, 60.0)) + 1)
+        scores = softcap * tl.where(square < 0.04, series, formula)
+    if HAS_ALIBI:
+        distances = last_keys[:, None] - positions[None, :]
+        scores -= slope[:, None] * distances.to(tl.float32)
+    is_in_window = positions[None, :] >= first_keys[:, None]
+    is_in_past = positions[None, :] <= last_keys[:, None]
+    return tl.where(is_in_window & is_in_past, scores, -float("inf"))
 
 
-@triton.jit(do_not_specialize=_COUNTS, do_not_specialize_on_alignment=["log_sums", "slopes"])
+@triton.jit(do_not_specialize=_TABLE_SIZES, do_not_specialize_on_alignment=["log_sums", "slopes"])
 def attend(
     queries,
     keys,
@@ -78,70 +88,85 @@ def attend(
     value_slot_stride,
     num_tokens,
     num_spans,
-    pages_at,
-    num_pages,
+    pages_offset,
+    pages_per_span,
     page_shift,
-    GROUP: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
     KEY_DIM: tl.constexpr,
-    KEY_WIDTH: tl.constexpr,
+    PADDED_KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
-    VALUE_WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    KEYS: tl.constexpr,
-    CAPPED: tl.constexpr,
-    ALIBI: tl.constexpr,
+    PADDED_VALUE_DIM: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_KEYS: tl.constexpr,
+    HAS_SOFTCAP: tl.constexpr,
+    HAS_ALIBI: tl.constexpr,
 ):
-    """The grid is (tiles, kv_heads, parts). Each part takes a share of the keys, and has its own `out` and sums."""
-    kv_head, part = tl.program_id(1).to(tl.int64), tl.program_id(2)
+    """Attend for one tile of rows, on a grid of (tiles, kv_heads, splits).
+
+    Each split takes a share of the keys, and has its own part of `out` and of `log_sums`.
+    """
+    kv_head = tl.program_id(1).to(tl.int64)
+    split = tl.program_id(2)
     spans = table + 2 * num_tokens
     tile = spans + 3 * (num_spans + 1) + 2 * tl.program_id(0)
     span = tl.load(tile)
-    rows = tl.load(tile + 1) + tl.arange(0, ROWS)
-    tokens, heads = (rows // GROUP).to(tl.int64), kv_head * GROUP + rows % GROUP
-    real = tokens < tl.load(spans + 3 * (span + 1))
-    first, last = (
-        tl.load(table + tokens, real, 1 << 30),
-        tl.load(table + num_tokens + tokens, real, -1),
-    )
-    start, stop = tl.min(first), tl.max(last) + 1
-    share = tl.cdiv(tl.cdiv(stop - start, KEYS), tl.num_programs(2)) * KEYS
-    start += part * share
-    stop = tl.minimum(stop, start + share)
+    rows = tl.load(tile + 1) + tl.arange(0, TILE_ROWS)
+    tokens = (rows // GROUP_SIZE).to(tl.int64)
+    heads = kv_head * GROUP_SIZE + rows % GROUP_SIZE
+    is_real_row = tokens < tl.load(spans + 3 * (span + 1))
+    # The rows that only pad the tile see no keys.
+    first_keys = tl.load(table + tokens, is_real_row, 1 << 30)
+    last_keys = tl.load(table + num_tokens + tokens, is_real_row, -1)
 
-    q = _vectors(
-        queries + heads * query_head_stride + tokens * query_token_stride, real, KEY_DIM, KEY_WIDTH
-    )
-    slope = tl.load(slopes + heads) if ALIBI else 0.0
-    pages = table + pages_at + span * num_pages
+    start = tl.min(first_keys)
+    stop = tl.max(last_keys) + 1
+    keys_per_split = tl.cdiv(tl.cdiv(stop - start, TILE_KEYS), tl.num_programs(2)) * TILE_KEYS
+    start += split * keys_per_split
+    stop = tl.minimum(stop, start + keys_per_split)
+
+    query_starts = queries + heads * query_head_stride + tokens * query_token_stride
+    q = _load_vectors(query_starts, is_real_row, KEY_DIM, PADDED_KEY_DIM)
+    slope = tl.load(slopes + heads) if HAS_ALIBI else 0.0
+    pages = table + pages_offset + span * pages_per_span
     keys += kv_head * key_head_stride
     values += kv_head * value_head_stride
-    best, weight_sum = tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS,), tl.float32)
-    total = tl.zeros((ROWS, VALUE_WIDTH), tl.float32)
-    for at in range(start, stop, KEYS):
-        numbers = at + tl.arange(0, KEYS)
-        wanted = numbers < stop  # other slots may hold anything, NaN included
-        slots = _slots(pages, numbers, wanted, page_shift)
-        k = _vectors(keys + slots * key_slot_stride, wanted, KEY_DIM, KEY_WIDTH)
-        scores = _scores(q, k, numbers, first, last, slope, scale, softcap, CAPPED, ALIBI)
-        new_best = tl.maximum(best, tl.max(scores, 1))
-        weights, keep = tl.exp(scores - new_best[:, None]), tl.exp(best - new_best)
-        v = _vectors(values + slots * value_slot_stride, wanted, VALUE_DIM, VALUE_WIDTH)
-        total = tl.dot(weights.to(v.dtype), v, total * keep[:, None], input_precision="ieee")
-        best, weight_sum = new_best, weight_sum * keep + tl.sum(weights, 1)
+    max_score = tl.full((TILE_ROWS,), -1e30, tl.float32)
+    weight_sum = tl.zeros((TILE_ROWS,), tl.float32)
+    value_sum = tl.zeros((TILE_ROWS, PADDED_VALUE_DIM), tl.float32)
+    for first_position in range(start, stop, TILE_KEYS):
+        positions = first_position + tl.arange(0, TILE_KEYS)
+        is_real_key = positions < stop  # Other slots may hold anything, NaN included.
+        slots = _load_slots(pages, positions, is_real_key, page_shift)
+        k = _load_vectors(keys + slots * key_slot_stride, is_real_key, KEY_DIM, PADDED_KEY_DIM)
+        scores = _masked_scores(
+            q, k, positions, first_keys, last_keys, slope, scale, softcap, HAS_SOFTCAP, HAS_ALIBI
+        )
+        new_max_score = tl.maximum(max_score, tl.max(scores, 1))
+        weights = tl.exp(scores - new_max_score[:, None])
+        rescale = tl.exp(max_score - new_max_score)
+        value_starts = values + slots * value_slot_stride
+        v = _load_vectors(value_starts, is_real_key, VALUE_DIM, PADDED_VALUE_DIM)
+        value_sum = tl.dot(
+            weights.to(v.dtype), v, value_sum * rescale[:, None], input_precision="ieee"
+        )
+        max_score = new_max_score
+        weight_sum = weight_sum * rescale + tl.sum(weights, 1)
 
-    weight_sum = tl.where(weight_sum == 0, 1.0, weight_sum)  # a part may hold none of a row's keys
-    places = (part * num_tokens + tokens) * (GROUP * tl.num_programs(1)) + heads
-    dims = tl.arange(0, VALUE_WIDTH)[None, :]
+    # A split may hold none of a row's keys.
+    weight_sum = tl.where(weight_sum == 0, 1.0, weight_sum)
+    num_heads = GROUP_SIZE * tl.num_programs(1)
+    out_rows = (split * num_tokens + tokens) * num_heads + heads
+    dims = tl.arange(0, PADDED_VALUE_DIM)[None, :]
     tl.store(
-        out + places[:, None] * VALUE_DIM + dims,
-        total / weight_sum[:, None],
-        real[:, None] & (dims < VALUE_DIM),
+        out + out_rows[:, None] * VALUE_DIM + dims,
+        value_sum / weight_sum[:, None],
+        is_real_row[:, None] & (dims < VALUE_DIM),
     )
-    tl.store(log_sums + places, best + tl.log(weight_sum), real)
+    tl.store(log_sums + out_rows, max_score + tl.log(weight_sum), is_real_row)
 
 
 @triton.jit(
-    do_not_specialize=[*_COUNTS, "total_head_stride", "num_total_pages"],
+    do_not_specialize=[*_TABLE_SIZES, "total_head_stride", "total_pages_per_span"],
     do_not_specialize_on_alignment=["log_sums", "slopes", "totals"],
 )
 def add_key_weights(
@@ -159,53 +184,67 @@ def add_key_weights(
     key_head_stride,
     key_slot_stride,
     total_head_stride,
-    num_total_pages,
+    total_pages_per_span,
     num_tokens,
     num_spans,
-    pages_at,
-    num_pages,
+    pages_offset,
+    pages_per_span,
     page_shift,
-    GROUP: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
     KEY_DIM: tl.constexpr,
-    KEY_WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    KEYS: tl.constexpr,
-    CAPPED: tl.constexpr,
-    ALIBI: tl.constexpr,
+    PADDED_KEY_DIM: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_KEYS: tl.constexpr,
+    HAS_SOFTCAP: tl.constexpr,
+    HAS_ALIBI: tl.constexpr,
 ):
-    """The grid is (blocks of keys, kv_heads, spans). One program owns each total, so a run repeats to the bit."""
-    kv_head, span = tl.program_id(1).to(tl.int64), tl.program_id(2)
-    own = table + 2 * num_tokens + 3 * span
-    start, last_key = tl.load(own + 1) + tl.program_id(0) * KEYS, tl.load(own + 2)
-    if start <= last_key:
-        numbers = start + tl.arange(0, KEYS)
-        wanted = numbers <= last_key
-        slots = _slots(table + pages_at + span * num_pages, numbers, wanted, page_shift)
-        k = _vectors(
-            keys + kv_head * key_head_stride + slots * key_slot_stride, wanted, KEY_DIM, KEY_WIDTH
-        )
-        received, stop = tl.zeros((KEYS,), tl.float32), tl.load(own + 3) * GROUP
-        for at in range(tl.load(own) * GROUP, stop, ROWS):
-            rows = at + tl.arange(0, ROWS)
-            tokens, heads, real = (
-                (rows // GROUP).to(tl.int64),
-                kv_head * GROUP + rows % GROUP,
-                rows < stop,
+    """Add the attention weights that some keys receive, on a grid of (key tiles, kv_heads, spans).
+
+    One program owns each of the `totals`, so a run repeats to the bit.
+    """
+    kv_head = tl.program_id(1).to(tl.int64)
+    span = tl.program_id(2)
+    span_entry = table + 2 * num_tokens + 3 * span
+    first_position = tl.load(span_entry + 1) + tl.program_id(0) * TILE_KEYS
+    span_last_key = tl.load(span_entry + 2)
+    if first_position <= span_last_key:
+        positions = first_position + tl.arange(0, TILE_KEYS)
+        is_real_key = positions <= span_last_key
+        pages = table + pages_offset + span * pages_per_span
+        slots = _load_slots(pages, positions, is_real_key, page_shift)
+        key_starts = keys + kv_head * key_head_stride + slots * key_slot_stride
+        k = _load_vectors(key_starts, is_real_key, KEY_DIM, PADDED_KEY_DIM)
+
+        received = tl.zeros((TILE_KEYS,), tl.float32)
+        stop_row = tl.load(span_entry + 3) * GROUP_SIZE
+        start_row = tl.load(span_entry) * GROUP_SIZE
+        for first_row in range(start_row, stop_row, TILE_ROWS):
+            rows = first_row + tl.arange(0, TILE_ROWS)
+            tokens = (rows // GROUP_SIZE).to(tl.int64)
+            heads = kv_head * GROUP_SIZE + rows % GROUP_SIZE
+            is_real_row = rows < stop_row
+            first_keys = tl.load(table + tokens, is_real_row, 1 << 30)
+            last_keys = tl.load(table + num_tokens + tokens, is_real_row, -1)
+            query_starts = queries + heads * query_head_stride + tokens * query_token_stride
+            q = _load_vectors(query_starts, is_real_row, KEY_DIM, PADDED_KEY_DIM)
+            slope = tl.load(slopes + heads) if HAS_ALIBI else 0.0
+            scores = _masked_scores(
+                q,
+                k,
+                positions,
+                first_keys,
+                last_keys,
+                slope,
+                scale,
+                softcap,
+                HAS_SOFTCAP,
+                HAS_ALIBI,
             )
-            first, last = (
-                tl.load(table + tokens, real, 1 << 30),
-                tl.load(table + num_tokens + tokens, real, -1),
-            )
-            q = _vectors(
-                queries + heads * query_head_stride + tokens * query_token_stride,
-                real,
-                KEY_DIM,
-                KEY_WIDTH,
-            )
-            slope = tl.load(slopes + heads) if ALIBI else 0.0
-            scores = _scores(q, k, numbers, first, last, slope, scale, softcap, CAPPED, ALIBI)
-            sums = tl.load(log_sums + tokens * (GROUP * tl.num_programs(1)) + heads, real, 0.0)
-            received += tl.sum(tl.exp(scores - sums[:, None]), 0)
-        places = totals + kv_head * total_head_stride
-        places += _slots(total_pages + span * num_total_pages, numbers, wanted, page_shift)
-        tl.store(places, tl.load(places, wanted) + received, wanted)
+            num_heads = GROUP_SIZE * tl.num_programs(1)
+            row_log_sums = tl.load(log_sums + tokens * num_heads + heads, is_real_row, 0.0)
+            received += tl.sum(tl.exp(scores - row_log_sums[:, None]), 0)
+
+        targets = totals + kv_head * total_head_stride
+        span_total_pages = total_pages + span * total_pages_per_span
+        targets += _load_slots(span_total_pages, positions, is_real_key, page_shift)
+        tl.store(targets, tl.load(targets, is_real_key) + received, is_real_key)

@@ -1,4 +1,4 @@
-"""What a rank is doing, and whether it is getting anywhere. Its watchdog reports this with every beat."""
+"""What a rank is doing, and whether it is making progress. Every heartbeat carries this."""
 
 import contextlib
 import threading
@@ -11,69 +11,89 @@ from outsize.utils.reporter import Advance, Reporter
 
 
 class Activity:
-    """The thread that does the rank's work writes it, and the watchdog reads it."""
+    """One rank's state. The thread that does the rank's work writes it, and the watchdog reads."""
 
     def __init__(self) -> None:
         self.phase = ""
         self.has_deadline = False
-        """On rank 0: whether the job must keep moving. Between requests it need not."""
+        """On rank 0, whether the job must keep moving. Between requests it need not."""
         self.is_waiting = False
-        self.exchanges = 0
+        """Whether it is waiting for other ranks."""
+        self.num_exchanges = 0
         self.amount_done = 0.0
-        """Of this phase, in its progress bar's unit."""
+        """How much of this phase is done, in the unit of its progress bar."""
         self.work_done: Callable[[], float] | None = None
-        """A count that stands in for the thread's CPU time, where a stuck thread would spin: waiting for a GPU."""
-        self._clock: Callable[[], float] = time.process_time
-        self._last: tuple[object, ...] = ()
+        """A count that replaces the thread's CPU time as the sign of progress.
+
+        That is needed while waiting for a GPU, where even a stuck thread spins.
+        """
+        self._cpu_seconds: Callable[[], float] = time.process_time
+        self._previous_signs: tuple[object, ...] = ()
 
     def begin(self, phase: str) -> None:
-        self.phase, self.amount_done = phase, 0.0
+        """Start a phase, whose work the calling thread does."""
+        self.phase = phase
+        self.amount_done = 0.0
         if hasattr(time, "pthread_getcpuclockid"):
-            clock = time.pthread_getcpuclockid(threading.get_ident())
-            self._clock = lambda: time.clock_gettime(clock)
+            thread_clock = time.pthread_getcpuclockid(threading.get_ident())
+            self._cpu_seconds = lambda: time.clock_gettime(thread_clock)
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
-        """For other ranks."""
+        """Mark a block that waits for other ranks. Finishing it counts as one exchange."""
         self.is_waiting = True
         try:
             yield
         finally:
             self.is_waiting = False
-        self.exchanges += 1
+        self.num_exchanges += 1
 
-    def report(self) -> dict[str, object]:
-        names = "phase", "has_deadline", "is_waiting", "exchanges", "amount_done"
+    def heartbeat_fields(self) -> dict[str, object]:
+        """Return this rank's part of a heartbeat. The keys of "activity" are `RankStatus`'s."""
         return {
-            "activity": {name: getattr(self, name) for name in names},
-            "has_moved": self._has_moved(),
+            "activity": {
+                "phase": self.phase,
+                "has_deadline": self.has_deadline,
+                "is_waiting": self.is_waiting,
+                "num_exchanges": self.num_exchanges,
+                "amount_done": self.amount_done,
+            },
+            "has_progressed": self._has_progressed(),
         }
 
-    def _has_moved(self) -> bool:
-        """Since the last call. A slow read counts, by the bytes that the disk has given."""
-        work = read_bytes = 0.0
-        with contextlib.suppress(OSError):  # the thread may have ended
-            work = (self.work_done or self._clock)()
+    def _has_progressed(self) -> bool:
+        """Return whether any sign of progress has changed since the previous call."""
+        measure_work = self.work_done or self._cpu_seconds
+        work = 0.0
+        with contextlib.suppress(OSError):  # The thread may have ended.
+            work = measure_work()
+        # Even a slow read is progress, as long as the disk delivers some bytes.
+        bytes_read = 0
         with contextlib.suppress(AttributeError, psutil.Error):
-            read_bytes = psutil.Process().io_counters().read_bytes
-        last, self._last = (
-            self._last,
-            (self.phase, self.exchanges, self.amount_done, work, read_bytes),
-        )
-        return last != self._last
+            bytes_read = psutil.Process().io_counters().read_bytes
+        signs = (self.phase, self.num_exchanges, self.amount_done, work, bytes_read)
+        has_changed = signs != self._previous_signs
+        self._previous_signs = signs
+        return has_changed
 
 
 class ActivityReporter(Reporter):
-    """Adds a rank's progress to the job's. Warnings are rank 0's to give. `check` raises if the job has ended."""
+    """Adds one rank's progress to the whole job's.
+
+    `check` is called at every advance, and should raise if the job has ended.
+    """
 
     def __init__(self, activity: Activity, check: Callable[[], None] = lambda: None) -> None:
-        self._activity, self._check = activity, check
+        self._activity = activity
+        self._check = check
 
     def warn(self, message: str) -> None:
-        pass
+        """Drop the warning, since rank 0 gives the job's warnings."""
 
     @contextlib.contextmanager
     def progress(self, label: str, total: int, unit: str = "bytes") -> Iterator[Advance]:
+        """Yield a function that adds to the amount that the heartbeats report."""
+
         def advance(amount: float) -> None:
             self._activity.amount_done += amount
             self._check()

@@ -1,4 +1,7 @@
-"""Small JSON messages over TCP, apart from torch's connections, which block and cannot say who has gone."""
+"""Carries small JSON messages between a watchdog and the health monitor, over TCP.
+
+torch's own connections will not do, because they block and cannot say which rank has gone.
+"""
 
 import contextlib
 import json
@@ -7,82 +10,82 @@ import threading
 import time
 from typing import Any
 
-from outsize.distributed.rank_info import LOOPBACK, RankInfo
+from outsize.utils.units import KiB, MiB
 
-BEAT_SECONDS = 1.0
-SILENCE_SECONDS = 30.0
-_LONGEST_BYTES = 1 << 20
+HEARTBEAT_SECONDS = 1.0
+SILENCE_SECONDS = 30.0  # A peer that says nothing for longer than this has failed.
+_MAX_MESSAGE_BYTES = 1 * MiB
+_RECEIVE_BYTES = 64 * KiB
 
 Message = dict[str, Any]
 
 
-def host_of_rank_0(place: RankInfo) -> str | None:
-    return (
-        LOOPBACK
-        if place.local_size == place.world_size and not place.agent_store
-        else place.address
-    )
-
-
-def listen(place: RankInfo, port: int = 0) -> socket.socket:
-    """On loopback alone if that will do. A name will not: it may mean loopback here, and this host elsewhere."""
-    if host_of_rank_0(place) in (LOOPBACK, "localhost"):
-        return socket.create_server((LOOPBACK, port), backlog=socket.SOMAXCONN)
-    both = socket.has_dualstack_ipv6()
-    family = socket.AF_INET6 if both else socket.AF_INET
-    return socket.create_server(
-        ("", port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both
-    )
-
-
 class ControlSocket:
-    """Any thread may send, and one receives."""
+    """One end of a connection, with a message on each line. Any thread may send; one receives."""
 
     def __init__(self, connection: socket.socket) -> None:
         connection.settimeout(SILENCE_SECONDS)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.socket = connection
-        self._sending = threading.Lock()
-        self._unread = b""
+        self._send_lock = threading.Lock()
+        self._unfinished_line = b""
         self._silent_seconds = 0.0
 
     def send(self, **message: object) -> None:
-        """A broken line is found by `receive`, after whatever the other end said last."""
-        with self._sending, contextlib.suppress(OSError):
+        """Send a message. One without fields only shows that this end is alive.
+
+        A broken connection is left for `receive` to find, after whatever the peer said last.
+        """
+        with self._send_lock, contextlib.suppress(OSError):
             self.socket.sendall(json.dumps(message).encode() + b"\n")
 
     def receive(self) -> list[Message] | None:
-        """Call it when the socket is readable. None when the other end has gone, or speaks something else."""
+        """Return the messages that have arrived. Call it when the socket is readable.
+
+        Return None if the peer has gone, or speaks some other protocol.
+        """
         try:
-            data = self.socket.recv(65536)
-            *lines, self._unread = (self._unread + data).split(b"\n")
+            data = self.socket.recv(_RECEIVE_BYTES)
+            *lines, self._unfinished_line = (self._unfinished_line + data).split(b"\n")
             messages = [dict(json.loads(line)) for line in lines]
         except (OSError, ValueError, TypeError, RecursionError):
             return None
-        if not data or len(self._unread) > _LONGEST_BYTES:
+        if not data or len(self._unfinished_line) > _MAX_MESSAGE_BYTES:
             return None
         self._silent_seconds = 0.0
         return messages
 
-    def stayed_silent(self) -> bool:
-        """Call it once a beat. Counting beats leaves out the time that this process was itself starved or suspended."""
-        self._silent_seconds += BEAT_SECONDS
+    def count_heartbeat(self) -> None:
+        """Add one heartbeat's time to the peer's silence.
+
+        Unlike a clock, this leaves out any time for which this process was starved or suspended.
+        """
+        self._silent_seconds += HEARTBEAT_SECONDS
+
+    @property
+    def has_timed_out(self) -> bool:
+        """Whether the peer has been silent for too long."""
         return self._silent_seconds > SILENCE_SECONDS
 
     @property
     def is_overdue(self) -> bool:
+        """Whether the peer is over half of the way to timing out."""
         return self._silent_seconds > SILENCE_SECONDS / 2
 
 
 class HeartbeatTimer:
+    """Says when the next heartbeat is due. The first is due at once."""
+
     def __init__(self) -> None:
-        self._next = 0.0
+        self._due_time = 0.0
 
     def seconds_left(self) -> float:
-        return max(0.0, self._next - time.monotonic())
+        """Return the time until the next heartbeat, or 0 if it is due."""
+        return max(0.0, self._due_time - time.monotonic())
 
-    def is_due(self) -> bool:
-        if self.seconds_left():
+    def restart_if_due(self) -> bool:
+        """Return whether a heartbeat is due, and if it is, start timing the next."""
+        if self.seconds_left() > 0:
             return False
-        self._next = time.monotonic() + BEAT_SECONDS
+        self._due_time = time.monotonic() + HEARTBEAT_SECONDS
         return True

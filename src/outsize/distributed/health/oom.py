@@ -1,43 +1,51 @@
-"""Whether the kernel's OOM killer has struck lately. Its victim sees only SIGKILL, so its counters must tell."""
+"""Tells whether the kernel's OOM killer has struck lately.
+
+Its victim only seems to have got SIGKILL, so the kernel's count of such kills has to tell.
+"""
 
 import contextlib
 import re
 import time
 from collections import deque
-from collections.abc import Iterator
 from pathlib import Path
 
-OOM_CAUSE = "was killed by the kernel's OOM killer: the host or its container ran out of RAM. Lower --ram, or free some."
+from outsize.utils.cgroups import FILESYSTEM_ROOT, own_cgroups
+
+OOM_CAUSE = (
+    "was killed by the kernel's OOM killer: the host or its container ran out of RAM. "
+    "Lower --ram, or free some."
+)
+# Kills are forgotten after a minute. Otherwise another process's could be blamed days later.
 _SAMPLE_SECONDS = 10
-_ROOT = Path("/")
+_NUM_SAMPLES = 6
+_COUNTER_FILE_BY_CGROUP_VERSION = {1: "memory.oom_control", 2: "memory.events"}
 
 
 class OomCounter:
-    def __init__(self, root: Path = _ROOT) -> None:
+    """Watches the number of OOM kills in this process's cgroup, or else on the whole host."""
+
+    def __init__(self, root: Path = FILESYSTEM_ROOT) -> None:
         self._root = root
-        self._samples = deque([self._kills()], maxlen=6)
-        self._sampled_at = time.monotonic()
+        self._samples = deque([self._read_num_kills()], maxlen=_NUM_SAMPLES)
+        self._sample_time = time.monotonic()
 
     def poll(self) -> None:
-        """Forgets kills after a minute, or one of another process would take the blame days later."""
-        if time.monotonic() - self._sampled_at > _SAMPLE_SECONDS:
-            self._samples.append(self._kills())
-            self._sampled_at = time.monotonic()
+        """Take a sample if one is due. Call it regularly, so that old kills are forgotten."""
+        if time.monotonic() - self._sample_time > _SAMPLE_SECONDS:
+            self._samples.append(self._read_num_kills())
+            self._sample_time = time.monotonic()
 
-    def rose(self) -> bool:
-        return self._kills() > self._samples[0]
+    def has_risen(self) -> bool:
+        """Return whether there has been a kill since the oldest sample."""
+        return self._read_num_kills() > self._samples[0]
 
-    def _kills(self) -> int:
-        for path in (*self._cgroup_files(), self._root / "proc/vmstat"):
+    def _read_num_kills(self) -> int:
+        cgroup_files = [
+            group.folder / _COUNTER_FILE_BY_CGROUP_VERSION[group.version]
+            for group in own_cgroups("memory", self._root)
+        ]
+        for path in (*cgroup_files, self._root / "proc/vmstat"):
             with contextlib.suppress(OSError):
-                if found := re.search(r"(?m)^oom_kill (\d+)", path.read_text()):
-                    return int(found[1])
+                if match := re.search(r"(?m)^oom_kill (\d+)", path.read_text()):
+                    return int(match[1])
         return 0
-
-    def _cgroup_files(self) -> Iterator[Path]:
-        with contextlib.suppress(OSError):
-            for line in (self._root / "proc/self/cgroup").read_text().splitlines():
-                _, controllers, path = line.split(":", 2)
-                if not controllers or "memory" in controllers.split(","):
-                    group = self._root / "sys/fs/cgroup" / controllers / path.lstrip("/")
-                    yield group / ("memory.oom_control" if controllers else "memory.events")

@@ -1,55 +1,81 @@
-// Products of unsigned levels with signed bytes, four to a lane.
+// Integer dot products of a weight's unsigned levels with a token's signed bytes, four to a lane.
 #pragma once
 #include "blocks.h"
 
 #if defined(__AVX2__)
-constexpr bool HAS_BYTES = true;
+constexpr bool HAS_BYTE_DOT = true;
 #else
-constexpr bool HAS_BYTES = false;  // such a build expands the weights to floats
+constexpr bool HAS_BYTE_DOT = false;  // Such a build expands the weights to floats.
 #endif
 
 #if defined(__AVX512F__)
-#define SIMD(name, ...) _mm512_##name(__VA_ARGS__)
-using ints = __m512i;
+#define INTRINSIC(name, ...) _mm512_##name(__VA_ARGS__)
+using int_register = __m512i;
 #elif defined(__AVX2__)
-#define SIMD(name, ...) _mm256_##name(__VA_ARGS__)
-using ints = __m256i;
+#define INTRINSIC(name, ...) _mm256_##name(__VA_ARGS__)
+using int_register = __m256i;
 #endif
 
-// Sums at most eight vectors of products. No level is over Top, and no byte is -128.
-template <int Top> struct ByteSum {
+// Accumulates the dot products of at most eight pairs of vectors, which `step` counts from 0.
+// No level may be above MaxLevel, and no byte may be -128.
+template <int MaxLevel> struct ByteDot {
 #if defined(__AVX512VNNI__)
-    ints total = {};
-    INLINE void add(int, uvec levels, uvec bytes) { total = SIMD(dpbusd_epi32, total, (ints)levels, (ints)bytes); }
-    INLINE vec result() const { return (vec)SIMD(cvtepi32_ps, total); }
+    int_register total = {};
+
+    INLINE void add(int, uvec levels, uvec bytes) {
+        total = INTRINSIC(dpbusd_epi32, total, (int_register)levels, (int_register)bytes);
+    }
+
+    INLINE vec result() const { return (vec)INTRINSIC(cvtepi32_ps, total); }
 #elif defined(__AVX2__)
-    // Sums stay in 16 bits for as long as they cannot overflow. So levels of 8 bits go as two of 4.
-    static constexpr int STEPS = Top == 255 ? 8 : 32767 / (2 * 127 * Top);
-    ints total = {}, low = {}, high = {};
-    static INLINE ints more(ints sum, uvec a, uvec b) { return SIMD(add_epi16, sum, SIMD(maddubs_epi16, (ints)a, (ints)b)); }
-    INLINE ints plus(ints sum, ints pairs, int times) const {
-        return SIMD(add_epi32, sum, SIMD(madd_epi16, pairs, SIMD(set1_epi16, times)));
+    // Sums stay in 16 bits for as long as they cannot overflow. With levels of 8 bits even a single
+    // step could, so those are split into two nibbles.
+    static constexpr bool SPLITS_NIBBLES = MaxLevel == 255;
+    static constexpr int STEPS_IN_16_BITS = SPLITS_NIBBLES ? 8 : 32767 / (2 * 127 * MaxLevel);
+    int_register total = {};      // It has lanes of 32 bits.
+    int_register low_sums = {};   // These have lanes of 16 bits.
+    int_register high_sums = {};
+
+    static INLINE int_register add_products(int_register sums, uvec levels, uvec bytes) {
+        int_register products = INTRINSIC(maddubs_epi16, (int_register)levels, (int_register)bytes);
+        return INTRINSIC(add_epi16, sums, products);
     }
+
+    // Adds each pair of 16-bit sums, times `factor`, to a 32-bit one.
+    static INLINE int_register add_widened(int_register wide, int_register narrow, int factor) {
+        int_register widened = INTRINSIC(madd_epi16, narrow, INTRINSIC(set1_epi16, factor));
+        return INTRINSIC(add_epi32, wide, widened);
+    }
+
     INLINE void add(int step, uvec levels, uvec bytes) {
-        if (step && step % STEPS == 0) total = plus(total, low, 1), low = ints{};
-        low = more(low, Top == 255 ? levels & 0x0f0f0f0f : levels, bytes);
-        if (Top == 255) high = more(high, levels >> 4 & 0x0f0f0f0f, bytes);
+        if (step && step % STEPS_IN_16_BITS == 0) {
+            total = add_widened(total, low_sums, 1);
+            low_sums = int_register{};
+        }
+        low_sums = add_products(low_sums, SPLITS_NIBBLES ? levels & 0x0f0f0f0f : levels, bytes);
+        if (SPLITS_NIBBLES) high_sums = add_products(high_sums, levels >> 4 & 0x0f0f0f0f, bytes);
     }
-    INLINE vec result() const { return (vec)SIMD(cvtepi32_ps, plus(Top == 255 ? plus(total, high, 16) : total, low, 1)); }
+
+    INLINE vec result() const {
+        int_register with_high = SPLITS_NIBBLES ? add_widened(total, high_sums, 16) : total;
+        return (vec)INTRINSIC(cvtepi32_ps, add_widened(with_high, low_sums, 1));
+    }
 #else
+    // Without HAS_BYTE_DOT these are never called.
     void add(int, uvec, uvec);
     vec result() const;
 #endif
 };
 
-// The lanes of blocks `first` and on, each four times.
-INLINE vec spread(octet values, int first) {
-    uvec places = lanes([&](int n) { return first + n / 4; });
+// Repeats the value of each block from `first_block` on four times, to match that block's lanes.
+INLINE vec spread_over_blocks(vec8 values, int first_block) {
+    uvec blocks = make_lanes([&](int lane) { return first_block + lane / 4; });
 #if defined(__AVX512F__)
-    return (vec)_mm512_permutexvar_ps((ints)places, _mm512_castps256_ps512((__m256)values));
+    return (vec)_mm512_permutexvar_ps((int_register)blocks, _mm512_castps256_ps512((__m256)values));
 #elif defined(__AVX2__)
-    return (vec)_mm256_permutevar8x32_ps((__m256)values, (ints)places);
+    return (vec)_mm256_permutevar8x32_ps((__m256)values, (int_register)blocks);
 #else
-    return (vec)lanes([&](int n) { return read_unaligned<uint32_t>((float*)&values + places[n]); });
+    return (vec)make_lanes(
+        [&](int lane) { return read_unaligned<uint32_t>((float*)&values + blocks[lane]); });
 #endif
 }

@@ -1,18 +1,20 @@
-// Questions about the processor itself.
+// Functions about the processor itself.
 #include "simd.h"
 
 #if defined(__x86_64__)
 #include <emmintrin.h>
 #endif
 
-// How many of the builds avx2, avx512, avx512vnni, avx512bf16 this processor can run. Asked of the baseline build.
+// Returns how many of the builds avx2, avx512, avx512vnni and avx512bf16 this processor can run.
+// It is called in the baseline build, which every processor can.
 EXPORT i64 outsize_x86_level() {
 #if defined(__x86_64__)
     __builtin_cpu_init();
-    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
-    if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512vl") ||
-        !__builtin_cpu_supports("avx512dq"))
-        return 1;
+    bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    if (!has_avx2) return 0;
+    bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq");
+    if (!has_avx512) return 1;
     if (!__builtin_cpu_supports("avx512vnni")) return 2;
 #if defined(HAVE_AVX512BF16)
     if (__builtin_cpu_supports("avx512bf16")) return 4;
@@ -23,9 +25,9 @@ EXPORT i64 outsize_x86_level() {
 #endif
 }
 
-// Empties the caches of a buffer, so that a small one can measure the speed of RAM.
+// Drops a buffer from the caches, so that even a small one can measure the speed of RAM.
 EXPORT void outsize_evict(const char* data, i64 bytes) {
-    for (i64 i = 0; i < bytes; i += 64) {
+    for (i64 i = 0; i < bytes; i += CACHE_LINE_BYTES) {
 #if defined(__x86_64__)
         _mm_clflush(data + i);
 #elif defined(__aarch64__) && defined(__linux__)

@@ -1,160 +1,249 @@
-// out[t][n] = sum over k of x[t][k] * weight[n][k], on weights as stored, summed in fp32.
-#include "product.h"
+// The matmul with unquantized weights: out[token][row] is the sum over k of x[token][k] times
+// weight[row][k]. The weights are used as they are stored, and the sums are in float32.
+#include "matmul.h"
 
-// Mirrored in library.py. Strides count elements, and one of the two is 1.
+// This is mirrored in library.py. Strides count elements, and one of the two is 1.
 struct Weight {
-    const char* data;  // null: read it from `file`, which only a row-major weight and few tokens may
-    i64 dtype, outputs, inputs, output_stride, input_stride, file, file_offset;
+    // If this is null, the weight is read from `file`. That takes few tokens and contiguous rows.
+    const char* data;
+    i64 dtype;
+    i64 outputs;
+    i64 inputs;
+    i64 output_stride;
+    i64 input_stride;
+    i64 file;
+    i64 file_offset;
 };
 
 namespace {
 
-// Few tokens, row-major weights.
+// Multiplies few tokens by a weight that is stored as [outputs][inputs]. Returns a read status.
 template <class W, bool Pairs>
-int multiply_rows(const Workspace& space, const Weight& w, i64 tokens, const Output& out) {
-    Rows rows{w.data, w.file, w.file_offset, w.outputs, w.output_stride * (i64)sizeof(W), w.inputs * (i64)sizeof(W)};
-    return by_panels(space, rows, 4, tokens, out, [&](const char* panel, i64, i64 count, float* sums) {
-        // The panel's quarters are four long streams. Four neighbouring rows would be too short for the prefetcher.
+int multiply_row_major(const Workspace& workspace, const Weight& weight, i64 tokens,
+                       const Output& out) {
+    i64 stride_bytes = weight.output_stride * (i64)sizeof(W);
+    i64 row_bytes = weight.inputs * (i64)sizeof(W);
+    StoredRows stored{weight.data,    weight.file,  weight.file_offset,
+                      weight.outputs, stride_bytes, row_bytes};
+    auto sum_panel = [&](const char* panel, i64, i64 rows, float* sums) {
+        // The panel's quarters are read side by side, as four long streams. Four neighbouring rows
+        // would be too short for the hardware prefetcher.
         const W* weights = (const W*)panel;
-        i64 r, stride = w.output_stride, gap = count / 4;
-        for (r = 0; r < gap; r++)
-            dot_all_tokens<4, Pairs>(weights + r * stride, stride, gap, space.shared(), tokens, w.inputs, sums + r);
-        for (r = 4 * gap; r < count; r++)
-            dot_all_tokens<1, Pairs>(weights + r * stride, stride, 0, space.shared(), tokens, w.inputs, sums + r);
-    });
+        i64 stride = weight.output_stride;
+        i64 quarter = rows / 4;
+        for (i64 row = 0; row < quarter; row++) {
+            dot_all_tokens<4, Pairs>(weights + row * stride, stride, quarter, workspace.shared(),
+                                     tokens, weight.inputs, sums + row);
+        }
+        for (i64 row = 4 * quarter; row < rows; row++) {
+            dot_all_tokens<1, Pairs>(weights + row * stride, stride, 0, workspace.shared(), tokens,
+                                     weight.inputs, sums + row);
+        }
+    };
+    return for_each_panel(workspace, stored, PANEL_ROW_MULTIPLE, tokens, out, sum_panel);
 }
 
-// Few tokens, weights stored as [inputs][outputs].
-template <class W> void multiply_columns(const Workspace& space, const Weight& w, i64 tokens, const Output& out) {
-    constexpr i64 ROWS = 4;
-    i64 width = std::min<i64>(round_up(ceil_div(w.outputs, space.threads), 64), 2048);
-    i64 x_stride = round_up(w.inputs, LANES);
-    space.run(ceil_div(w.outputs, width), [&](i64 panel, float* sums) {
-        i64 first = panel * width, count = std::min(width, w.outputs - first);
+// Multiplies few tokens by a weight that is stored as [inputs][outputs].
+template <class W>
+void multiply_column_major(const Workspace& workspace, const Weight& weight, i64 tokens,
+                           const Output& out) {
+    constexpr i64 LINES = 4;  // So many inputs are added to the sums at a time.
+    constexpr i64 MAX_TASK_OUTPUTS = 2048;
+    i64 outputs_per_thread = round_up(ceil_div(weight.outputs, workspace.threads), 64);
+    i64 width = std::min<i64>(outputs_per_thread, MAX_TASK_OUTPUTS);
+    i64 x_stride = round_up(weight.inputs, LANES);
+    workspace.run(ceil_div(weight.outputs, width), [&](i64 task, float* sums) {
+        i64 first_output = task * width;
+        i64 outputs = std::min(width, weight.outputs - first_output);
         std::fill_n(sums, tokens * width, 0.f);
-        for (i64 k = 0; k < w.inputs; k += ROWS) {
-            const W* rows[ROWS];  // past the end, the last row again: its inputs are zero
-            for (int r = 0; r < ROWS; r++)
-                rows[r] = (const W*)w.data + std::min(k + r, w.inputs - 1) * w.input_stride + first;
-            for (i64 t = 0; t < tokens; t++) {
-                vec x[ROWS];
-                UNROLL for (int r = 0; r < ROWS; r++) x[r] = splat(space.shared()[t * x_stride + k + r]);
-                for (i64 n = 0; n < count; n += LANES) {
-                    vec total = load(sums + t * width + n);
-                    UNROLL for (int r = 0; r < ROWS; r++) {
-                        prefetch(rows[r] + ROWS * w.input_stride + n);
-                        total += x[r] * load(rows[r] + n, count - n);
+        for (i64 k = 0; k < weight.inputs; k += LINES) {
+            const W* lines[LINES];
+            for (int i = 0; i < LINES; i++) {
+                // Past the end, the last line is used again. The tokens are padded with zeros.
+                i64 input = std::min(k + i, weight.inputs - 1);
+                lines[i] = (const W*)weight.data + input * weight.input_stride + first_output;
+            }
+            for (i64 token = 0; token < tokens; token++) {
+                vec x[LINES];
+                UNROLL for (int i = 0; i < LINES; i++) {
+                    x[i] = splat(workspace.shared()[token * x_stride + k + i]);
+                }
+                for (i64 output = 0; output < outputs; output += LANES) {
+                    vec total = load(sums + token * width + output);
+                    UNROLL for (int i = 0; i < LINES; i++) {
+                        prefetch(lines[i] + LINES * weight.input_stride + output);
+                        total += x[i] * load(lines[i] + output, outputs - output);
                     }
-                    store(sums + t * width + n, total);
+                    store(sums + token * width + output, total);
                 }
             }
         }
-        for (i64 t = 0; t < tokens; t++)
-            for (i64 n = 0; n < count; n += LANES) out.write(t, first + n, load(sums + t * width + n), count - n);
+        for (i64 token = 0; token < tokens; token++) {
+            for (i64 output = 0; output < outputs; output += LANES) {
+                vec values = load(sums + token * width + output);
+                out.write(token, first_output + output, values, outputs - output);
+            }
+        }
     });
 }
 
-// With few tiles of tokens, memory must keep up with the arithmetic. So the rows of one tile are read from end to end,
-// as long streams, and widened a little at a time in L1.
+// Sums a panel for a few tiles of tokens, where memory must still keep up with the arithmetic.
+// So a strip of TILE_ROWS rows is read from end to end, as long streams, and is widened a little at
+// a time in L1.
 template <class W, bool Pairs>
-void sum_strips(const Weight& w, i64 first, i64 rows, const float* packed, i64 tokens, float* strip, float* sums) {
-    constexpr i64 STEP = 256 / sizeof(W), LINE = 64 / sizeof(W), AHEAD = 512 / sizeof(W);
-    const W* weights = (const W*)w.data + first * w.output_stride;
-    i64 tile_floats = round_up(w.inputs, LANES) * TILE_TOKENS;
-    for (i64 r = 0; r < rows; r += TILE_ROWS)
-        for (i64 k = 0; k < w.inputs; k += STEP) {
-            i64 depth = std::min(STEP, w.inputs - k);
-            i64 ahead = k + AHEAD < w.inputs ? AHEAD : AHEAD - w.inputs + TILE_ROWS * w.output_stride;
-            for (i64 i = 0; i < std::min<i64>(TILE_ROWS, rows - r); i++) {
-                const W* row = weights + (r + i) * w.output_stride + k;
-                UNROLL for (i64 line = 0; line < STEP; line += LINE) prefetch(row + ahead + line);
-                if (depth == STEP) widen(strip + i * STEP, row, STEP);
-                else widen(strip + i * STEP, row, depth);
+void sum_panel_by_strips(const Weight& weight, i64 first_row, i64 rows, const float* tiles,
+                         i64 tokens, float* widened, float* sums) {
+    constexpr i64 STEP = 256 / sizeof(W);
+    constexpr i64 LINE_ELEMENTS = CACHE_LINE_BYTES / sizeof(W);
+    constexpr i64 AHEAD = 512 / sizeof(W);
+    const W* weights = (const W*)weight.data + first_row * weight.output_stride;
+    i64 tile_floats = round_up(weight.inputs, LANES) * TILE_TOKENS;
+    for (i64 row = 0; row < rows; row += TILE_ROWS) {
+        for (i64 k = 0; k < weight.inputs; k += STEP) {
+            i64 depth = std::min(STEP, weight.inputs - k);
+            // Near the end of a strip, prefetching goes on at the start of the next.
+            i64 ahead = k + AHEAD < weight.inputs
+                            ? AHEAD
+                            : AHEAD - weight.inputs + TILE_ROWS * weight.output_stride;
+            for (i64 i = 0; i < std::min<i64>(TILE_ROWS, rows - row); i++) {
+                const W* from = weights + (row + i) * weight.output_stride + k;
+                UNROLL for (i64 line = 0; line < STEP; line += LINE_ELEMENTS) {
+                    prefetch(from + ahead + line);
+                }
+                if (depth == STEP) {  // A constant count lets the compiler unroll this.
+                    widen(widened + i * STEP, from, STEP);
+                } else {
+                    widen(widened + i * STEP, from, depth);
+                }
             }
-            for (i64 t = 0; t * TILE_TOKENS < tokens; t++) {
-                const float* b = packed + t * tile_floats + k * TILE_TOKENS;
-                float* c = sums + t * SUMS + r * TILE_TOKENS;
-                if (tokens - t * TILE_TOKENS > TILE_TOKENS / 2) tile<Pairs>(strip, STEP, 1, b, depth, c, k > 0);
-                else tile<Pairs, TILE_VECS / 2>(strip, STEP, 1, b, depth, c, k > 0);
+            for (i64 tile = 0; tile * TILE_TOKENS < tokens; tile++) {
+                const float* x = tiles + tile * tile_floats + k * TILE_TOKENS;
+                float* to = sums + tile * SUMS_PER_TILE + row * TILE_TOKENS;
+                if (tokens - tile * TILE_TOKENS > TILE_TOKENS / 2) {
+                    multiply_tile<Pairs>(widened, STEP, 1, x, depth, to, k > 0);
+                } else {
+                    multiply_tile<Pairs, TILE_VECS / 2>(widened, STEP, 1, x, depth, to, k > 0);
+                }
             }
         }
+    }
 }
 
-// With many, all the rows are widened a step at a time, and each step serves every tile.
+// Sums a panel for many tiles of tokens. All its rows are widened one step of STEP_DEPTH inputs at
+// a time, and each step serves every tile. Each tile also prefetches its share of the next step.
 template <class W, bool Pairs>
-void sum_steps(const Weight& w, i64 first, i64 rows, const float* packed, i64 tokens, float* panel, float* sums) {
+void sum_panel_by_steps(const Weight& weight, i64 first_row, i64 rows, const float* tiles,
+                        i64 tokens, float* widened, float* sums) {
     using Stored = std::conditional_t<Pairs, bf16, W>;
-    const W* weights = (const W*)w.data + first * w.output_stride;
-    const Stored* columns = (const Stored*)w.data + first;
-    i64 tiles = ceil_div(tokens, TILE_TOKENS), tile_floats = round_up(w.inputs, LANES) * TILE_TOKENS;
-    for (i64 k = 0; k < w.inputs; k += DEPTH) {
-        i64 depth = std::min(DEPTH, w.inputs - k);
-        if (w.input_stride == 1) {
-            for (i64 r = 0; r < rows; r++) widen(panel + r * PITCH, weights + r * w.output_stride + k, depth);
+    constexpr i64 LINE_ELEMENTS = CACHE_LINE_BYTES / sizeof(Stored);
+    constexpr i64 INPUTS_PER_STEP = STEP_DEPTH << Pairs;
+    constexpr i64 INPUTS_PER_STRIP = INPUTS_PER_STEP * TILE_ROWS / TILED_PANEL_ROWS;
+    // The panel starts at one of these, depending on whether the inputs of a row are contiguous.
+    const W* row_major = (const W*)weight.data + first_row * weight.output_stride;
+    const Stored* column_major = (const Stored*)weight.data + first_row;
+    i64 num_tiles = ceil_div(tokens, TILE_TOKENS);
+    i64 tile_floats = round_up(weight.inputs, LANES) * TILE_TOKENS;
+
+    for (i64 k = 0; k < weight.inputs; k += STEP_DEPTH) {
+        i64 depth = std::min(STEP_DEPTH, weight.inputs - k);
+        if (weight.input_stride == 1) {
+            for (i64 row = 0; row < rows; row++) {
+                const W* from = row_major + row * weight.output_stride + k;
+                widen(widened + row * STEP_PITCH, from, depth);
+            }
         } else {
-            for (i64 i = 0; i < depth; i++)
-                for (i64 r = 0; r < rows; r += LANES)
-                    store(panel + i * PANEL_ROWS + r, load_step<Pairs>(columns + r, w.input_stride, k + i, rows - r));
+            for (i64 i = 0; i < depth; i++) {
+                for (i64 row = 0; row < rows; row += LANES) {
+                    const Stored* from = column_major + row;
+                    vec line = load_line<Pairs>(from, weight.input_stride, k + i, rows - row);
+                    store(widened + i * TILED_PANEL_ROWS + row, line);
+                }
+            }
         }
-        for (i64 t = 0; t < tiles; t++) {
-            const float* b = packed + t * tile_floats + k * TILE_TOKENS;
-            for (i64 r = 0; r < rows; r += TILE_ROWS) {
-                float* c = sums + t * SUMS + r * TILE_TOKENS;
-                // Each tile of tokens fetches its share of the next step's weights, behind the arithmetic.
-                if (w.input_stride != 1) {
-                    constexpr i64 LINES = DEPTH << Pairs, SHARE = LINES * TILE_ROWS / PANEL_ROWS;
-                    for (i64 line = r / TILE_ROWS * SHARE + t, n = t; n < SHARE; line += tiles, n += tiles)
-                        for (i64 i = 0; i < rows + 64 / (i64)sizeof(Stored); i += 64 / sizeof(Stored))
-                            prefetch(columns + (((k + DEPTH) << Pairs) + line) * w.input_stride + i);
-                    tile<Pairs>(panel + r, 1, PANEL_ROWS, b, depth, c, k > 0);
+
+        for (i64 tile = 0; tile < num_tiles; tile++) {
+            const float* x = tiles + tile * tile_floats + k * TILE_TOKENS;
+            for (i64 row = 0; row < rows; row += TILE_ROWS) {
+                float* to = sums + tile * SUMS_PER_TILE + row * TILE_TOKENS;
+                if (weight.input_stride != 1) {
+                    i64 next_step = (k + STEP_DEPTH) << Pairs;
+                    i64 input = row / TILE_ROWS * INPUTS_PER_STRIP + tile;
+                    for (i64 n = tile; n < INPUTS_PER_STRIP; input += num_tiles, n += num_tiles) {
+                        for (i64 i = 0; i < rows + LINE_ELEMENTS; i += LINE_ELEMENTS) {
+                            prefetch(column_major + (next_step + input) * weight.input_stride + i);
+                        }
+                    }
+                    multiply_tile<Pairs>(widened + row, 1, TILED_PANEL_ROWS, x, depth, to, k > 0);
                     continue;
                 }
-                for (i64 row = r + t; row < r + TILE_ROWS; row += tiles)
-                    for (i64 i = 0; i < DEPTH; i += 64 / sizeof(W))
-                        prefetch(weights + row * w.output_stride + k + DEPTH + i);
-                tile<Pairs>(panel + r * PITCH, PITCH, 1, b, depth, c, k > 0);
+                for (i64 next = row + tile; next < row + TILE_ROWS; next += num_tiles) {
+                    for (i64 i = 0; i < STEP_DEPTH; i += CACHE_LINE_BYTES / sizeof(W)) {
+                        prefetch(row_major + next * weight.output_stride + k + STEP_DEPTH + i);
+                    }
+                }
+                const float* strip = widened + row * STEP_PITCH;
+                multiply_tile<Pairs>(strip, STEP_PITCH, 1, x, depth, to, k > 0);
             }
         }
     }
 }
 
+// Chooses the strategy for a weight whose elements are of type W. Returns a read status.
 template <class W, bool Pairs>
-int multiply(const Workspace& space, const Weight& w, const Input& x, i64 tokens, const Output& out) {
-    if (tokens > FEW_TOKENS || x.step != 1) {
-        auto lay_out = [&](i64 start, i64 count) { pack<Pairs>(space, x, start, count, w.inputs); };
-        auto sum = [&](i64 first, i64 rows, const float* packed, i64 count, float* panel, float* sums) {
-            auto way = w.input_stride == 1 && count <= STRIP_TOKENS ? sum_strips<W, Pairs> : sum_steps<W, Pairs>;
-            way(w, first, rows, packed, count, panel, sums);
+int multiply(const Workspace& workspace, const Weight& weight, const Input& x, i64 tokens,
+             const Output& out) {
+    if (tokens > FEW_TOKENS || x.input_stride != 1) {
+        auto pack = [&](i64 first_token, i64 block_tokens) {
+            pack_tokens<Pairs>(workspace, x, first_token, block_tokens, weight.inputs);
         };
-        i64 tile_floats = round_up(w.inputs, LANES) * TILE_TOKENS;
-        return by_tiles(space, w.outputs, Pairs ? PAIRS : FLOATS, tile_floats, tokens, out, lay_out, sum), 0;
+        auto sum_panel = [&](i64 first_row, i64 rows, const float* tiles, i64 task_tokens,
+                             float* scratch, float* sums) {
+            bool use_strips = weight.input_stride == 1 && task_tokens <= MAX_STRIP_TOKENS;
+            auto sum = use_strips ? sum_panel_by_strips<W, Pairs> : sum_panel_by_steps<W, Pairs>;
+            sum(weight, first_row, rows, tiles, task_tokens, scratch, sums);
+        };
+        TokenLayout layout = Pairs ? PAIR_TILES : FLOAT_TILES;
+        i64 tile_floats = round_up(weight.inputs, LANES) * TILE_TOKENS;
+        for_each_tiled_panel(workspace, weight.outputs, layout, tile_floats, tokens, out, pack,
+                             sum_panel);
+        return 0;
     }
-    widen_tokens(space, x, tokens, w.inputs);
-    if (w.input_stride == 1) return multiply_rows<W, Pairs>(space, w, tokens, out);
-    return multiply_columns<W>(space, w, tokens, out), 0;
+    widen_tokens(workspace, x, tokens, weight.inputs);
+    if (weight.input_stride == 1) {
+        return multiply_row_major<W, Pairs>(workspace, weight, tokens, out);
+    }
+    multiply_column_major<W>(workspace, weight, tokens, out);
+    return 0;
 }
 
 }  // namespace
 
-// Fills out[:, :outputs], or adds to it. Returns what read_fully does.
-EXPORT i64 outsize_matmul(const Workspace* space, const Weight* weight, const char* x, i64 x_dtype, i64 x_stride,
-                          i64 x_step, i64 tokens, char* out, i64 out_dtype, i64 out_stride, const char* bias, i64 add,
+// Writes x @ weight.T + bias to `out`, or adds it. `same_x` promises that the previous call had
+// this very `x`. Returns a status, as read_fully does.
+EXPORT i64 outsize_matmul(const Workspace* workspace, const Weight* stored_weight, const char* x,
+                          i64 x_dtype, i64 x_token_stride, i64 x_input_stride, i64 tokens,
+                          char* out, i64 out_dtype, i64 out_stride, const char* bias, i64 add,
                           i64 same_x) {
-    Weight w = *weight;
-    Input input{x, x_dtype, x_stride, x_step};
-    if (!same_x) space->packed = 0;
+    Weight weight = *stored_weight;
+    Input input{x, x_dtype, x_token_stride, x_input_stride};
+    if (!same_x) workspace->token_layout = NO_TOKENS;
     Output output{out, out_dtype, out_stride, bias, add != 0};
     if constexpr (HAS_PAIRS) {
-        bool weight_pairs = w.input_stride == 1 ? w.output_stride % 2 == 0 : tokens > FEW_TOKENS;
-        bool x_pairs = x_step != 1 || x_stride % 2 == 0;
-        if (w.dtype == BFLOAT16 && x_dtype == BFLOAT16 && w.inputs % 2 == 0 && weight_pairs && x_pairs) {
-            w.inputs /= 2, w.output_stride /= 2;  // two bf16 values travel as the bits of one float
-            return multiply<float, true>(*space, w, {x, FLOAT32, x_stride / 2, x_step}, tokens, output);
+        bool are_bf16 = weight.dtype == BFLOAT16 && x_dtype == BFLOAT16;
+        bool weight_can_pair =
+            weight.input_stride == 1 ? weight.output_stride % 2 == 0 : tokens > FEW_TOKENS;
+        bool x_can_pair = x_input_stride != 1 || x_token_stride % 2 == 0;
+        if (are_bf16 && weight.inputs % 2 == 0 && weight_can_pair && x_can_pair) {
+            // From here on, two bf16 values travel as the bits of one float.
+            weight.inputs /= 2;
+            weight.output_stride /= 2;
+            Input pairs{x, FLOAT32, x_token_stride / 2, x_input_stride};
+            return multiply<float, true>(*workspace, weight, pairs, tokens, output);
         }
     }
-    int error = 0;
-    with_type(w.dtype, [&](auto type) {
-        error = multiply<decltype(type), false>(*space, w, input, tokens, output);
+    int status = 0;
+    with_type(weight.dtype, [&](auto type) {
+        status = multiply<decltype(type), false>(*workspace, weight, input, tokens, output);
     });
-    return error;
+    return status;
 }

@@ -1,4 +1,4 @@
-// Runs tasks on torch's own OpenMP threads, in a workspace that the caller planned.
+// Runs tasks on torch's own OpenMP threads, in a workspace that the caller has allocated.
 #pragma once
 #include <atomic>
 #include <vector>
@@ -11,39 +11,51 @@
 #include <dispatch/dispatch.h>
 #endif
 
-// Mirrored in library.py.
+// These and Workspace are mirrored in library.py.
 constexpr i64 SHARED_BYTES = 8 << 20;
 constexpr i64 THREAD_BYTES = 1 << 20;
 
+// How the previous matmul left its tokens in the shared memory. The next may reuse them.
+enum TokenLayout : i64 { NO_TOKENS, FLOAT_TILES, PAIR_TILES, BYTE_TILES };
+
 struct Workspace {
-    char* memory;  // SHARED_BYTES, then THREAD_BYTES for each thread
+    char* memory;  // It has SHARED_BYTES, and then THREAD_BYTES of scratch for each thread.
     i64 threads;
-    mutable i64 packed;  // how the last matmul left its tokens in the shared part, or 0
+    mutable i64 token_layout;
 
     float* shared() const { return (float*)memory; }
 
-    // Where to cut `count` rows into tasks. They shrink toward the end, since every thread waits for the last one.
-    std::vector<i64> cuts(i64 count, i64 least, i64 most, i64 multiple) const {
-        std::vector<i64> at{0};
-        while (i64 left = count - at.back())
-            at.push_back(at.back() + std::min(left, std::clamp(round_up(left / (2 * threads), multiple), least, most)));
-        return at;
+    // Cuts `rows` rows into tasks, and returns their boundaries. The tasks shrink toward the end,
+    // since every thread waits for the last one.
+    std::vector<i64> task_bounds(i64 rows, i64 min_rows, i64 max_rows, i64 multiple) const {
+        std::vector<i64> bounds{0};
+        while (i64 rows_left = rows - bounds.back()) {
+            i64 fair_share = round_up(rows_left / (2 * threads), multiple);
+            i64 task_rows = std::min(rows_left, std::clamp(fair_share, min_rows, max_rows));
+            bounds.push_back(bounds.back() + task_rows);
+        }
+        return bounds;
     }
 
-    // Calls task(index, the thread's scratch) for each index. Threads claim tasks one by one,
-    // so a core that a disk reader has taken holds nobody up.
-    template <class Task> void run(i64 count, Task task) const {
-        std::atomic<i64> next{0};
+    // Calls task(index, scratch) for each index, where `scratch` is the calling thread's own.
+    // Threads claim tasks one by one, so a core that a disk reader has taken holds nobody up.
+    template <class Task> void run(i64 num_tasks, Task task) const {
+        std::atomic<i64> next_task{0};
         auto work = [&](i64 thread) {
             float* scratch = (float*)(memory + SHARED_BYTES + thread * THREAD_BYTES);
-            for (i64 i; (i = next.fetch_add(1, std::memory_order_relaxed)) < count;) task(i, scratch);
+            auto claim = [&] { return next_task.fetch_add(1, std::memory_order_relaxed); };
+            for (i64 index; (index = claim()) < num_tasks;) {
+                task(index, scratch);
+            }
         };
-        if (count <= 1 || threads == 1) return work(0);
+        if (num_tasks <= 1 || threads == 1) return work(0);
 #if defined(_OPENMP)
 #pragma omp parallel num_threads(threads)
         work(omp_get_thread_num());
 #elif defined(__APPLE__)
-        dispatch_apply_f(threads, DISPATCH_APPLY_AUTO, &work, [](void* w, size_t i) { (*(decltype(work)*)w)(i); });
+        dispatch_apply_f(threads, DISPATCH_APPLY_AUTO, &work, [](void* context, size_t thread) {
+            (*(decltype(work)*)context)(thread);
+        });
 #else
         work(0);
 #endif

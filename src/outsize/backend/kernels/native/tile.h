@@ -1,7 +1,10 @@
-// The register tile behind both the matmul and attention of many tokens.
+// The register tile behind both the matmul and the attention of many tokens.
 //
-// Tokens lie across the lanes, and weights (or keys, or values) are broadcast one at a time.
+// Tokens lie across the vector lanes, and weights (or keys, or values) are broadcast one at a time.
 // So weights are never transposed, and a tile is efficient from TILE_TOKENS tokens up.
+//
+// Many templates have a parameter `Pairs`. With it, each 32-bit "float" holds two bf16 values that
+// are neighbours along the dimension being summed, as AVX-512's bf16 instruction takes them.
 #pragma once
 #include "simd.h"
 
@@ -19,7 +22,7 @@ constexpr bool HAS_PAIRS = true;
 constexpr bool HAS_PAIRS = false;
 #endif
 
-// With Pairs, each 32-bit lane of a and b holds two bf16 values, and both products are added.
+// Returns total + a * b. With Pairs, both of each lane's products are added.
 template <bool Pairs> INLINE vec multiply_add(vec total, vec a, vec b) {
     if constexpr (!Pairs) {
         return total + a * b;
@@ -33,61 +36,89 @@ template <bool Pairs> INLINE vec multiply_add(vec total, vec a, vec b) {
     }
 }
 
-// Two finite numbers in each lane, as bf16.
-INLINE vec round_to_pair(vec low, vec high) { return (vec)(((uvec)low + 0x8000) >> 16 | (((uvec)high + 0x8000) & 0xffff0000)); }
+// Rounds two finite numbers in each lane to a pair of bf16 values.
+INLINE vec round_to_pair(vec low, vec high) {
+    uvec low_bits = ((uvec)low + 0x8000) >> 16;
+    uvec high_bits = ((uvec)high + 0x8000) & 0xffff0000;
+    return (vec)(low_bits | high_bits);
+}
 
-// c[r][t] (+)= sum over k of a[r * a_row + k * a_step] * b[k][t], for TILE_ROWS r and the first Vecs * LANES t.
+// Computes sums[row][token] for TILE_ROWS rows and the first Vecs * LANES tokens, or adds to it.
+// That is the sum over k of weights[row * row_stride + k * k_stride] * tokens[k][token].
 template <bool Pairs = false, int Vecs = TILE_VECS>
-INLINE void tile(const float* a, i64 a_row, i64 a_step, const float* b, i64 depth, float* c, bool add) {
-    vec total[TILE_ROWS][Vecs] = {};
+INLINE void multiply_tile(const float* weights, i64 row_stride, i64 k_stride, const float* tokens,
+                          i64 depth, float* sums, bool add) {
+    vec totals[TILE_ROWS][Vecs] = {};
 #pragma GCC unroll 4
-    for (i64 k = 0; k < depth; k++, a += a_step, b += TILE_TOKENS) {
-        vec tokens[Vecs];
-        UNROLL for (int v = 0; v < Vecs; v++) tokens[v] = load(b + v * LANES);
-        UNROLL for (int r = 0; r < TILE_ROWS; r++) {
-            vec weight = Pairs ? (vec)(uvec{} + read_unaligned<uint32_t>(a + r * a_row)) : splat(a[r * a_row]);
-            UNROLL for (int v = 0; v < Vecs; v++) total[r][v] = multiply_add<Pairs>(total[r][v], weight, tokens[v]);
-        }
-    }
-    UNROLL for (int r = 0; r < TILE_ROWS; r++)
+    for (i64 k = 0; k < depth; k++, weights += k_stride, tokens += TILE_TOKENS) {
+        vec inputs[Vecs];
         UNROLL for (int v = 0; v < Vecs; v++) {
-            float* at = c + r * TILE_TOKENS + v * LANES;
-            store(at, add ? total[r][v] + load(at) : total[r][v]);
+            inputs[v] = load(tokens + v * LANES);
         }
-}
-
-// Lays `count` rows across the lanes: packed[k][t] = row(t)[k], zero for missing tokens.
-// Writes round_up(depth, LANES) lines.
-template <class Row> INLINE void pack_tokens(float* packed, i64 count, i64 depth, Row row) {
-    for (i64 t = 0; t < TILE_TOKENS; t += LANES) {
-        decltype(row(0)) rows[LANES];
-        for (int i = 0; i < LANES; i++) rows[i] = t + i < count ? row(t + i) : nullptr;
-        for (i64 k = 0; k < depth; k += LANES) {
-            vec square[LANES];
-            UNROLL for (int i = 0; i < LANES; i++) square[i] = rows[i] ? load(rows[i] + k, depth - k) : vec{};
-            transpose(square);
-            UNROLL for (int i = 0; i < LANES; i++) store(packed + (k + i) * TILE_TOKENS + t, square[i]);
+        UNROLL for (int row = 0; row < TILE_ROWS; row++) {
+            const float* from = weights + row * row_stride;
+            // A pair is broadcast as an integer, since its bits are no valid float.
+            vec weight = Pairs ? (vec)(uvec{} + read_unaligned<uint32_t>(from)) : splat(*from);
+            UNROLL for (int v = 0; v < Vecs; v++) {
+                totals[row][v] = multiply_add<Pairs>(totals[row][v], weight, inputs[v]);
+            }
+        }
+    }
+    UNROLL for (int row = 0; row < TILE_ROWS; row++) {
+        UNROLL for (int v = 0; v < Vecs; v++) {
+            float* to = sums + row * TILE_TOKENS + v * LANES;
+            store(to, add ? totals[row][v] + load(to) : totals[row][v]);
         }
     }
 }
 
-// Step k of a matrix that is stored step by step, `stride` apart. With Pairs, a step is two such lines of bf16.
-template <bool Pairs, class T> INLINE vec load_step(const T* first, i64 stride, i64 k, i64 count) {
+// Lays up to TILE_TOKENS tokens across the lanes, so that tile[k][token] = token_at(token)[k].
+// Missing tokens are zero. It writes round_up(depth, LANES) lines of the tile.
+template <class TokenAt>
+INLINE void pack_tile(float* tile, i64 num_tokens, i64 depth, TokenAt token_at) {
+    for (i64 token = 0; token < TILE_TOKENS; token += LANES) {
+        decltype(token_at(0)) sources[LANES];
+        for (int i = 0; i < LANES; i++) {
+            sources[i] = token + i < num_tokens ? token_at(token + i) : nullptr;
+        }
+        for (i64 k = 0; k < depth; k += LANES) {
+            vec square[LANES];
+            UNROLL for (int i = 0; i < LANES; i++) {
+                square[i] = sources[i] ? load(sources[i] + k, depth - k) : vec{};
+            }
+            transpose(square);
+            UNROLL for (int i = 0; i < LANES; i++) {
+                store(tile + (k + i) * TILE_TOKENS + token, square[i]);
+            }
+        }
+    }
+}
+
+// Undoes pack_tile, by calling emit(token, k, values) with tile[k .. k + LANES][token].
+// It reads round_up(depth, LANES) lines of the tile.
+template <class Emit>
+INLINE void unpack_tile(const float* tile, i64 num_tokens, i64 depth, Emit emit) {
+    for (i64 token = 0; token < num_tokens; token += LANES) {
+        for (i64 k = 0; k < depth; k += LANES) {
+            vec square[LANES];
+            UNROLL for (int i = 0; i < LANES; i++) {
+                square[i] = load(tile + (k + i) * TILE_TOKENS + token);
+            }
+            transpose(square);
+            for (int i = 0; i < std::min<i64>(LANES, num_tokens - token); i++) {
+                emit(token + i, k, square[i]);
+            }
+        }
+    }
+}
+
+// Loads up to `count` values of line k of a matrix that is stored with k as its outer dimension.
+// With Pairs, it joins the lines 2k and 2k + 1 of a bf16 matrix.
+template <bool Pairs, class T> INLINE vec load_line(const T* matrix, i64 stride, i64 k, i64 count) {
     if constexpr (Pairs) {
-        const bf16* low = (const bf16*)first + 2 * k * stride;
-        return (vec)((uvec)load(low, count) >> 16 | (uvec)load(low + stride, count));
+        const bf16* even_line = (const bf16*)matrix + 2 * k * stride;
+        return (vec)((uvec)load(even_line, count) >> 16 | (uvec)load(even_line + stride, count));
     } else {
-        return load(first + k * stride, count);
+        return load(matrix + k * stride, count);
     }
-}
-
-// The inverse of pack_tokens: calls emit(t, k, packed[k .. k + LANES][t]). Reads round_up(depth, LANES) lines.
-template <class Emit> INLINE void unpack_tokens(const float* packed, i64 count, i64 depth, Emit emit) {
-    for (i64 t = 0; t < count; t += LANES)
-        for (i64 k = 0; k < depth; k += LANES) {
-            vec square[LANES];
-            UNROLL for (int i = 0; i < LANES; i++) square[i] = load(packed + (k + i) * TILE_TOKENS + t);
-            transpose(square);
-            for (int i = 0; i < std::min<i64>(LANES, count - t); i++) emit(t + i, k, square[i]);
-        }
 }

@@ -1,0 +1,103 @@
+// What the matmuls with quantized weights share. blocks.h explains runs, blocks and levels.
+#pragma once
+#include <numeric>
+
+#include "blocks.h"
+#include "matmul.h"
+
+// This is mirrored in library.py. BlockLayout in ggml_blocks.py describes the orders of rows.
+struct QuantizedWeight {
+    const char* data;      // If this is null, few tokens may read the weight from `file`.
+    const char* odd_rows;  // If this is set, `data` has only the even rows.
+    i64 format;
+    i64 outputs;
+    i64 inputs;
+    i64 stride_bytes;
+    i64 head_rows;  // If this is not 0, each head is stored with its two halves interleaved.
+    i64 file;
+    i64 file_offset;
+
+    // Returns where a row is stored. `base` is `data`, or a panel that starts with a whole head.
+    INLINE const u8* row_at(const char* base, i64 row) const {
+        if (odd_rows) {
+            const char* part = row % 2 ? odd_rows + (base - data) : base;
+            return (const u8*)part + row / 2 * stride_bytes;
+        }
+        if (!head_rows) return (const u8*)base + row * stride_bytes;
+        // Row i of a head's first half is stored at 2i, and row i of its second half at 2i + 1.
+        int row_in_head = (int)row % (int)head_rows;
+        int half = 2 * row_in_head >= head_rows;
+        return (const u8*)base + (row + row_in_head - half * (head_rows - 1)) * stride_bytes;
+    }
+
+    // Returns where a row of the panel that starts at `first_row` is stored.
+    INLINE const u8* panel_row(const char* panel, i64 first_row, i64 row) const {
+        return odd_rows ? row_at(data, first_row + row) : row_at(panel, row);
+    }
+
+    // A panel's rows must be a multiple of this, so that it has whole heads.
+    INLINE i64 panel_row_multiple() const {
+        return std::lcm(PANEL_ROW_MULTIPLE, std::max<i64>(1, head_rows));
+    }
+};
+
+namespace {
+
+constexpr i64 UNPACK_PREFETCH_BYTES = 512;
+
+// A run of weights or of a token's inputs, with a byte for each.
+struct alignas(64) Run {
+    u8 levels[RUN];  // The halves are in the order in which a format's `levels` gives them.
+    Scales scales;   // For a token, the offsets are the sums of its halves.
+
+    // Returns where one half of a block starts in `levels`.
+    static constexpr int index(int block, int half) {
+        int vector = block / BLOCKS_PER_VEC * 2 + half;
+        return vector * 4 * LANES + block % BLOCKS_PER_VEC * HALF_BLOCK;
+    }
+};
+
+// Returns the stored run that starts at input k. If the row ends inside it, it is copied to
+// `padded` and filled up with zeros.
+template <class Format>
+INLINE const u8* stored_run(const u8* row, i64 k, i64 inputs, u8 (&padded)[Format::RUN_BYTES]) {
+    const u8* run = row + k / RUN * Format::RUN_BYTES;
+    if (Format::STORED_BLOCK == RUN || __builtin_expect(k + RUN <= inputs, 1)) return run;
+    std::memset(padded, 0, Format::RUN_BYTES);
+    return (const u8*)std::memcpy(padded, run, (inputs - k) * Format::RUN_BYTES / RUN);
+}
+
+// Unpacks the run that starts at input k, and prefetches the one `ahead_bytes` after it.
+template <class Format>
+FLATTEN void unpack_run(const u8* row, i64 k, i64 inputs, i64 ahead_bytes, Run& run) {
+    u8 padded[Format::RUN_BYTES];
+    const u8* stored = stored_run<Format>(row, k, inputs, padded);
+    UNROLL for (int line = 0; line < Format::RUN_BYTES; line += CACHE_LINE_BYTES) {
+        prefetch(row + k / RUN * Format::RUN_BYTES + ahead_bytes + line);
+    }
+    run.scales = Format::scales(stored);
+    UNROLL for (int block = 0; block < BLOCKS_PER_RUN; block += BLOCKS_PER_VEC) {
+        UNROLL for (int half = 0; half < 2; half++) {
+            uvec levels = Format::levels(stored, block, half);
+            store((float*)(run.levels + Run::index(block, half)), (vec)levels);
+        }
+    }
+}
+
+// Code that takes unpack_run through this pointer is compiled once, and not for every format.
+using UnpackRun = void (*)(const u8* row, i64 k, i64 inputs, i64 ahead_bytes, Run& run);
+
+// The rest is for rounding tokens to bytes. A block's largest magnitude becomes 127.
+constexpr float MIN_MAGNITUDE = 1e-30f;  // This keeps a block of zeros from dividing by zero.
+
+INLINE vec magnitude(vec values) { return (vec)((uvec)values & 0x7fffffff); }
+
+// Compares magnitudes as integers, so that a NaN is the largest and reaches the output.
+INLINE vec max_magnitude(vec a, vec b) { return (vec)((ivec)a > (ivec)b ? (ivec)a : (ivec)b); }
+
+INLINE ivec round_to_int(vec values) {
+    constexpr int32_t ROUNDING_BIAS_BITS = 0x4b400000;
+    return (ivec)(values + ROUNDING_BIAS) - ROUNDING_BIAS_BITS;
+}
+
+}  // namespace
