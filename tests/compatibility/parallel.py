@@ -1,118 +1,123 @@
-"""Finds the ways in which each architecture that runs matches transformers on two ranks, and records them.
+"""Finds the kinds of parallelism with which each architecture matches transformers on two ranks.
 
-python -m tests.compatibility.parallel             every type: rewrites splits.json and the lists in docs/ranks.md
+It rewrites parallel.json and the lists in docs/ranks.md.
+
+python -m tests.compatibility.parallel             every type that runs
 python -m tests.compatibility.parallel TYPE...     only these
 """
 
 import contextlib
-import json
 import sys
 import tempfile
-import textwrap
 from unittest import mock
 
 from transformers import CONFIG_MAPPING
 
-from outsize.model.compatibility import ParallelSupport, census
-from tests.compatibility.generation import LISTS_MARK, ROOT, describe, quieten
+from outsize.model.compatibility import ParallelSupport, parallel_results
+from tests.compatibility.results import describe, markdown_section, quieten, record, runnable_types
 from tests.support import parity, tiny, worker_groups
 
-# Blocks that share keys stay in one stage, so these need some blocks before those.
-_FIVE = {
+# Blocks that share keys stay in one stage, so these types need some blocks before those.
+_FIVE_LAYERS = {
     "num_hidden_layers": 5,
     "layer_types": ["sliding_attention", *["sliding_attention", "full_attention"] * 2],
 }
-_DEEPER = {
-    "gemma3n_text": _FIVE | {"activation_sparsity_pattern": [0.95] + [0.0] * 4},
-    "gemma4_text": _FIVE,
-    "gemma4": {"text_config": tiny.tiny_fields(CONFIG_MAPPING["gemma4_text"]) | _FIVE},
+_CONFIG_CHANGES = {
+    "gemma3n_text": _FIVE_LAYERS | {"activation_sparsity_pattern": [0.95] + [0.0] * 4},
+    "gemma4_text": _FIVE_LAYERS,
+    "gemma4": {"text_config": tiny.tiny_fields(CONFIG_MAPPING["gemma4_text"]) | _FIVE_LAYERS},
+}
+# By whether a type supports tensor parallelism, and pipeline parallelism.
+_SECTION_TITLES = {
+    (True, True): "Either way",
+    (False, True): "Pipeline only",
+    (True, False): "Tensor only",
+    (False, False): "One rank only",
 }
 
 
-def allow(_, splits):
-    """On every rank, in place of what the last census found."""
-    ParallelSupport.of = lambda _: splits
+def allow(_, support):
+    """Have this rank assume `support` of every type, whatever the matrix says."""
+    ParallelSupport.of = lambda _: support
 
 
-def check(workers, folder, references, parallel, embeddings=False):
-    splits = ParallelSupport(True, True, embeddings)
+def _cutting_stages(*, earliest):
+    """Return a patch that begins the second stage as early as it can, or as late."""
+
+    def cut(block_sizes, _, last_cut):
+        first_block = 1 if earliest else last_cut
+        return [range(first_block), range(first_block, len(block_sizes))]
+
+    return mock.patch("outsize.planner.parallel.cut_stages", cut)
+
+
+def check(workers, folder, references, parallel, embeddings):
+    """Compare one prompt and a batch with `references`, under one kind of parallelism."""
+    support = ParallelSupport(tensor=True, pipeline=True, embeddings=embeddings)
     with workers.phase("starting"):
-        workers.ask(allow, splits)
-    with mock.patch.object(ParallelSupport, "of", return_value=splits):
-        builder = parity.prepare(folder, workers=workers, parallel=parallel)
-        for latest in (False, True) if parallel == "pipeline" else (False,):
-
-            def cut(sizes, _, last_cut, latest=latest):
-                return [range(at := last_cut if latest else 1), range(at, len(sizes))]
-
-            with mock.patch("outsize.planner.parallel.cut_stages", cut):
-                if not latest:
-                    parity.assert_parity(builder, references[:1], [parity.LAYER_MAJOR])
-                if latest or parallel == "tensor":
-                    parity.assert_batches(builder, references)
+        workers.ask(allow, support)
+    with mock.patch.object(ParallelSupport, "of", return_value=support):
+        preparation = parity.prepare(folder, workers=workers, parallel=parallel)
+        with _cutting_stages(earliest=True):
+            parity.assert_parity(preparation, references[:1], [parity.LAYER_MAJOR])
+        with _cutting_stages(earliest=parallel != "pipeline"):
+            parity.assert_batches(preparation, references)
 
 
 class Examiner(contextlib.ExitStack):
-    """A failure inside a pass ends the other rank, so the next check starts a new one."""
+    """Keeps a second rank between checks. A failure inside a forward step ends it."""
 
     workers = None
 
-    def passes(self, *arguments):
+    def passes(self, folder, references, parallel, embeddings=False):
+        """Return whether `check` succeeds, and print why if it does not."""
         if not self.workers or self.workers.has_ended:
             self.close()
             self.workers = self.enter_context(worker_groups.started(2))
         try:
-            check(self.workers, *arguments)
+            check(self.workers, folder, references, parallel, embeddings)
         except Exception as error:
-            print(f"    {' '.join(map(str, arguments[2:]))}: {describe(error)}", flush=True)
+            attempt = f"{parallel} with embeddings" if embeddings else parallel
+            print(f"    {attempt}: {describe(error)}", flush=True)
             return False
         return True
 
     def examine(self, model_type):
+        """Return the type's result: the names of its true `ParallelSupport` fields."""
         with tempfile.TemporaryDirectory() as folder:
-            model = tiny.save_tiny(model_type, folder, **_DEEPER.get(model_type, {}))
-            given = folder, [parity.reference(model, prompt) for prompt in parity.PROMPTS]
-            words = ["tensor"] if self.passes(*given, "tensor") else []
-            if self.passes(*given, "pipeline"):
-                words += ["pipeline"]
-            elif self.passes(*given, "pipeline", True):
+            model = tiny.save_tiny(model_type, folder, **_CONFIG_CHANGES.get(model_type, {}))
+            references = [parity.reference(model, prompt) for prompt in parity.PROMPTS]
+            words = []
+            if self.passes(folder, references, "tensor"):
+                words.append("tensor")
+            if self.passes(folder, references, "pipeline"):
+                words.append("pipeline")
+            elif self.passes(folder, references, "pipeline", embeddings=True):
                 words += ["pipeline", "embeddings"]
         return " ".join(words)
 
 
 def as_markdown(results):
-    kinds = {
-        "Either way": (1, 1),
-        "Pipeline only": (0, 1),
-        "Tensor only": (1, 0),
-        "One rank only": (0, 0),
-    }
-    text = ""
-    for title, kind in kinds.items():
-        if names := [
-            name
-            for name, words in results.items()
-            if ("tensor" in words, "pipeline" in words) == kind
-        ]:
-            text += f"\n### {title} ({len(names)})\n\n{textwrap.fill(', '.join(names), 120, break_on_hyphens=False)}\n"
-    return text
+    """Return the types under each combination of tensor and pipeline parallelism."""
+    types_by_title = {title: [] for title in _SECTION_TITLES.values()}
+    for model_type, words in results.items():
+        title = _SECTION_TITLES["tensor" in words, "pipeline" in words]
+        types_by_title[title].append(model_type)
+    return "".join(
+        markdown_section(title, model_types)
+        for title, model_types in types_by_title.items()
+        if model_types
+    )
 
 
-def main(chosen):
+def main(chosen_types):
     quieten()
-    results = census("splits.json") if chosen else {}
+    results = parallel_results() if chosen_types else {}
     with Examiner() as examiner:
-        for model_type in chosen or [
-            name for name, mode in census().items() if not mode.startswith("refused")
-        ]:
+        for model_type in chosen_types or runnable_types():
             results[model_type] = examiner.examine(model_type)
             print(f"{model_type}: {results[model_type]}", flush=True)
-    results = dict(sorted(results.items()))
-    (ROOT / "src/outsize/model/splits.json").write_text(json.dumps(results, indent=0) + "\n")
-    page = ROOT / "docs/ranks.md"
-    page.write_text(
-        page.read_text().partition(LISTS_MARK)[0] + LISTS_MARK + "\n" + as_markdown(results)
-    )
+    record(results, "parallel.json", "docs/ranks.md", as_markdown)
 
 
 if __name__ == "__main__":

@@ -1,24 +1,51 @@
-"""Trains a tiny model of each type that outsize runs, compares it with plain PyTorch, and records the results.
+"""Trains a tiny model of each type that outsize runs, and compares it with plain PyTorch.
 
-python -m tests.compatibility.training             every type: rewrites training.json and the lists in docs/training.md
+It rewrites training.json and the lists in docs/training.md.
+
+python -m tests.compatibility.training             every type that runs
 python -m tests.compatibility.training TYPE...     only these
 """
 
-import json
-import os
 import sys
 import tempfile
 import textwrap
-from multiprocessing import get_context
 from pathlib import Path
 from unittest import mock
 
-from outsize.model.compatibility import census, training_census
-from tests.compatibility.generation import LISTS_MARK, ROOT, describe, quieten
+from outsize.model.compatibility import training_census
+from tests.compatibility.results import (
+    DOCS_COLUMNS,
+    NEEDS_OTHER_OPS,
+    describe,
+    examine_in_processes,
+    quieten,
+    record,
+    runnable_types,
+)
 from tests.support import training
+
+_NUM_STEPS = 2
+
+
+def check_training(model_type, folder, expected):
+    """Train the model in `folder`, compare it with `expected`, and check what is exported."""
+    preparation = training.prepare(folder / "model")
+    with training.start(preparation, training.MIXED) as run:
+        outcome = training.train(run, preparation, _NUM_STEPS, folder)
+        # AdamW's first step magnifies rounding, so what follows it is checked only loosely.
+        training.assert_matches(_first_step(outcome), _first_step(expected), drift=1e-2)
+        run.export(folder)
+    saved = dict(training.load(model_type, folder).named_parameters())
+    for name, values in outcome.weights.items():
+        assert saved[name].equal(values), "it is saved wrongly"
+
+
+def _first_step(outcome):
+    return outcome._replace(losses=outcome.losses[:1], norms=outcome.norms[:1])
 
 
 def examine(model_type):
+    """Return the type's result, and the reason if it failed."""
     quieten()
     with (
         tempfile.TemporaryDirectory() as name,
@@ -26,63 +53,36 @@ def examine(model_type):
     ):
         folder = Path(name)
         try:
-            expected = training.reference(training.save_tiny(model_type, folder / "model"), 2)
+            model = training.save_tiny(model_type, folder / "model")
+            expected = training.reference(model, _NUM_STEPS)
         except Exception as error:
-            return (
-                "refused: the census has no tiny model of it that plain PyTorch trains",
-                describe(error),
-            )
+            result = "refused: the census has no tiny model of it that plain PyTorch trains"
+            return result, [describe(error)]
         try:
-            builder = training.prepare(folder / "model")
-            with training.start(builder, training.MIXED) as run:
-                outcome = training.train(run, builder, 2, folder)
-                # AdamW's first step magnifies rounding, so what follows it is checked only loosely.
-                first = (
-                    each._replace(losses=each.losses[:1], norms=each.norms[:1])
-                    for each in (outcome, expected)
-                )
-                training.assert_matches(*first, drift=1e-2)
-                run.export(folder)
-            saved = dict(training.load(model_type, folder).named_parameters())
-            assert all(saved[name].equal(values) for name, values in outcome.weights.items()), (
-                "it is saved wrongly"
-            )
+            check_training(model_type, folder, expected)
         except AssertionError as error:
-            return "refused: its gradients do not match transformers'", describe(error)
+            return "refused: its gradients do not match transformers'", [describe(error)]
         except Exception as error:
-            return "refused: its code needs something that outsize's seams do not give", describe(
-                error
-            )
-    return "trains", ""
+            return NEEDS_OTHER_OPS, [describe(error)]
+    return "trains", []
 
 
 def as_markdown(results):
-    lines = [
-        f"{list(results.values()).count('trains')} of the {len(results)} types that outsize runs pass. These do not:\n"
-    ]
-    for reason in sorted(set(results.values()) - {"trains"}):
-        names = ", ".join(name for name in results if results[name] == reason)
-        lines.append(
-            textwrap.fill(f"- {names}: {reason.partition(': ')[2]}.", 120, subsequent_indent="  ")
-        )
+    """Return how many types train, and the others under each reason for refusal."""
+    num_passed = list(results.values()).count("trains")
+    lines = [f"{num_passed} of the {len(results)} types that outsize runs pass. These do not:", ""]
+    for refusal in sorted(set(results.values()) - {"trains"}):
+        model_types = ", ".join(name for name in results if results[name] == refusal)
+        item = f"- {model_types}: {refusal.removeprefix('refused: ')}."
+        lines.append(textwrap.fill(item, DOCS_COLUMNS, subsequent_indent="  "))
     return "\n" + "\n".join(lines) + "\n"
 
 
-def main(chosen):
-    runnable = [name for name, mode in census().items() if not mode.startswith("refused")]
+def main(chosen_types):
+    runnable = runnable_types()
     results = {name: result for name, result in training_census().items() if name in runnable}
-    with get_context("spawn").Pool(min(os.cpu_count(), 8), maxtasksperchild=40) as pool:
-        for name, (result, reason) in zip(
-            chosen or runnable, pool.imap(examine, chosen or runnable), strict=True
-        ):
-            results[name] = result
-            print(f"{name}: {result}" + f"\n    {reason}" * bool(reason), flush=True)
-    results = dict(sorted(results.items()))
-    (ROOT / "src/outsize/model/training.json").write_text(json.dumps(results, indent=0) + "\n")
-    page = ROOT / "docs/training.md"
-    page.write_text(
-        page.read_text().partition(LISTS_MARK)[0] + LISTS_MARK + "\n" + as_markdown(results)
-    )
+    results.update(examine_in_processes(examine, chosen_types or runnable))
+    record(results, "training.json", "docs/training.md", as_markdown)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
-"""The census's check, on the most used types and on configs that differ from its own."""
+"""The compatibility matrix's check, on the most used types and on other configs of them."""
 
 import contextlib
+import copy
 from unittest import mock
 
 import pytest
@@ -10,35 +11,25 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 import outsize
 from outsize.backend.kernels.compiled import CompiledKernels
 from outsize.errors import InputError
-from outsize.model.compatibility import ExecutionMode, census
+from outsize.model.compatibility import ExecutionMode, census, is_refusal
 from outsize.model.tracing.memory_tracker import MemoryTracker
+from outsize.model.tracing.tracer import Tracer
 from outsize.planner.plan import Tier
-from tests.compatibility.generation import ROOT, as_markdown, check_route
+from tests.compatibility.generation import as_markdown, check_generation
+from tests.compatibility.results import ROOT
 from tests.support import parity, tiny
 
-NAMED = [
-    "opt",
-    "mpt",
-    "llama",
-    "mistral",
-    "mixtral",
-    "qwen2",
-    "qwen3",
-    "qwen3_moe",
-    "qwen3_next",
-    "qwen3_5",
-    "qwen3_5_moe",
-    "gemma2",
-    "gemma3",
-    "gemma4",
-    "phi3",
-    "gpt2",
-    "gpt_neox",
-    "gpt_oss",
-    "falcon",
-    "bloom",
-    "deepseek_v3",
+# Between them, these have plain, transposed and experts' matrices, windows, RoPE that depends on
+# the length, and caches of their own. They are tried in every placement.
+REPRESENTATIVE_TYPES = ["llama", "gpt2", "gpt_oss", "phi3", "bloom", "mamba2"]
+OTHER_TYPES = [
+    *("opt", "mpt", "falcon", "gpt_neox", "deepseek_v3", "llama4_text", "phimoe"),
+    *("mistral", "mistral3", "mixtral", "gemma2", "gemma3", "gemma4"),
+    *("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "qwen3_next", "qwen3_5", "qwen3_5_moe"),
 ]
+# One has everything resident and in one chunk. The other streams, chunks and spills.
+EXTREME_PLACEMENTS = [parity.RESIDENT, parity.LAYER_MAJOR]
+FALLBACK_MODES = [ExecutionMode.GENERAL, ExecutionMode.OWN_ATTENTION, ExecutionMode.UNCHUNKED]
 DYNAMIC_ROPE = {
     "max_position_embeddings": 24,
     "rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0},
@@ -65,47 +56,74 @@ VARIANTS = {
 }
 
 
-def references_for(model):
-    return [parity.reference(model, prompt) for prompt in parity.PROMPTS]
+@pytest.fixture
+def one_memory_trace(monkeypatch):
+    """Trace a model's memory at its first size only, for tests that override the plan anyway."""
+    measure = Tracer.measure
+    measurements = {}
+
+    def measure_once(tracer, *args, **kwargs):
+        if tracer not in measurements:
+            measurements[tracer] = measure(tracer, *args, **kwargs)
+        return measurements[tracer]
+
+    monkeypatch.setattr(Tracer, "measure", measure_once)
 
 
-@pytest.mark.parametrize(
-    "model_type", [*NAMED, "llama4_text", "phimoe", "qwen2_moe", "mamba2", "mistral3"]
-)
-def test_matches_transformers_on_the_route_of_the_census(model_type, tmp_path):
-    assert (
-        check_route(tmp_path, references_for(tiny.save_tiny(model_type, tmp_path)))
-        == census()[model_type]
-    )
+def check_extremes(folder, references):
+    """Do as `check_generation` does, but with single prompts only in the extreme placements."""
+    preparation = parity.prepare(folder)
+    parity.assert_parity(preparation, references[:1], EXTREME_PLACEMENTS)
+    parity.assert_batches(preparation, references)
+    return preparation.traced_model.mode
 
 
+@pytest.mark.parametrize("model_type", REPRESENTATIVE_TYPES)
+def test_matches_transformers_in_every_placement(model_type, tiny_checkpoint):
+    assert check_generation(*tiny_checkpoint(model_type)) == census()[model_type]
+
+
+@pytest.mark.usefixtures("one_memory_trace")
+@pytest.mark.parametrize("model_type", OTHER_TYPES)
+def test_matches_transformers_in_its_listed_mode(model_type, tiny_checkpoint):
+    assert check_extremes(*tiny_checkpoint(model_type)) == census()[model_type]
+
+
+@pytest.mark.usefixtures("one_memory_trace")
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_other_configs_match_too(variant, tmp_path):
     model_type, changes = VARIANTS[variant]
-    tiny.save_tiny(model_type, tmp_path, **changes)
-    load = tiny.model_factory(
-        model_type
-    ).from_pretrained  # afresh for each prompt, since dynamic RoPE keeps state
-    references = [parity.reference(load(tmp_path).eval(), prompt) for prompt in parity.PROMPTS]
-    parity.assert_parity(parity.prepare(tmp_path), references)
+    model = tiny.save_tiny(model_type, tmp_path, **changes)
+    # Dynamic RoPE keeps state, so each prompt gets a model that has seen no other.
+    references = [parity.reference(copy.deepcopy(model), prompt) for prompt in parity.PROMPTS]
+    parity.assert_parity(parity.prepare(tmp_path), references, EXTREME_PLACEMENTS)
 
 
-@pytest.mark.parametrize("model_type", ["llama", "gemma3_text", "mixtral", "gpt2"])
-@pytest.mark.parametrize(
-    "mode", [ExecutionMode.GENERAL, ExecutionMode.OWN_ATTENTION, ExecutionMode.UNCHUNKED]
-)
-def test_the_routes_to_fall_back_on(model_type, mode, tmp_path, monkeypatch):
-    monkeypatch.setattr("outsize.inference.startup.bundle.modes_for", lambda _: [mode])
-    assert check_route(tmp_path, references_for(tiny.save_tiny(model_type, tmp_path))) is mode
+@pytest.fixture(params=FALLBACK_MODES)
+def fallback_mode(request, monkeypatch):
+    """Each execution mode but the best, as the only one that a model may use."""
+    mode = request.param
+    monkeypatch.setattr("outsize.inference.startup.basis.modes_for", lambda _: [mode])
+    return mode
+
+
+def test_the_modes_to_fall_back_on_in_every_placement(fallback_mode, tiny_checkpoint):
+    assert check_generation(*tiny_checkpoint("llama")) is fallback_mode
+
+
+@pytest.mark.usefixtures("one_memory_trace")
+@pytest.mark.parametrize("model_type", ["gemma3_text", "mixtral", "gpt2"])
+def test_the_modes_to_fall_back_on(model_type, fallback_mode, tiny_checkpoint):
+    assert check_extremes(*tiny_checkpoint(model_type)) is fallback_mode
 
 
 @pytest.mark.parametrize(
     "model_type", ["llama", "gpt2", "gpt_oss", "gemma4", "qwen3_next", "deepseek_v3", "bloom"]
 )
-def test_the_trace_bounds_the_tensors_of_a_real_pass(model_type, tmp_path):
-    tiny.save_tiny(model_type, tmp_path)
-    builder, prompt = parity.prepare(tmp_path), [7] * (parity.CONTEXT - 1)
-    shapes = builder.setup.traced_model.shapes(parity.CONTEXT, range(32, 33), builder.setup.options)
+def test_the_trace_bounds_the_tensors_of_a_real_forward_step(model_type, tiny_checkpoint):
+    preparation = parity.prepare(tiny_checkpoint(model_type).folder)
+    prompt = [7] * (parity.CONTEXT - 1)
+    shapes = preparation.traced_model.shapes(parity.CONTEXT, range(32, 33), preparation.options)
     cache_bytes = shapes.unspilled_bytes + sum(layer.sequence_bytes for layer in shapes.kv_layers)
     placement = parity.Placement(chunk_tokens=32, kv_tiers=(Tier.RAM,))
     with parity.start(builder, placement) as engine, MemoryTracker() as tracker:
@@ -113,53 +131,48 @@ def test_the_trace_bounds_the_tensors_of_a_real_pass(model_type, tmp_path):
     assert 0.5 <= tracker.peak_bytes / (shapes.chunks[0].working_bytes + cache_bytes) <= 1.05
 
 
+@pytest.mark.usefixtures("one_memory_trace")
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision_is_as_near_float32_as_transformers_own(tmp_path, dtype):
-    model, prompt = tiny.tiny_model("llama").to(dtype), parity.PROMPTS[1]
+    model = tiny.tiny_model("llama").to(dtype)
     model.save_pretrained(tmp_path)
-    theirs, exact = (
-        parity.reference(model.to(kind), prompt)[1][: len(prompt)]
-        for kind in (dtype, torch.float32)
-    )
-    builder = parity.prepare(tmp_path, dtype="auto")
-    with parity.start(builder, parity.LAYER_MAJOR) as engine:
+    prompt = parity.PROMPTS[1]
+    with torch.no_grad():
+        theirs = model(torch.tensor([prompt])).logits[0]
+        exact = model.float()(torch.tensor([prompt])).logits[0]
+    preparation = parity.prepare(tmp_path, dtype="auto")
+    with parity.start(preparation, parity.LAYER_MAJOR) as engine:
         ours = parity.run(engine, parity.Recorder(prompt, 1)).logits
     assert 0 < (ours - exact).norm() <= 1.2 * (theirs - exact).norm()
 
 
-def test_llama_takes_every_fused_step(llama):
+def test_llama_takes_every_fused_op(llama):
+    expected_calls = {
+        "rms_norm": 2 * tiny.LAYERS + 1,
+        "rotate": 2 * tiny.LAYERS,
+        "silu_gate": tiny.LAYERS,
+    }
     with contextlib.ExitStack() as stack:
-        steps = [
-            stack.enter_context(
-                mock.patch.object(
-                    CompiledKernels, n, autospec=True, side_effect=getattr(CompiledKernels, n)
-                )
-            )
-            for n in ("rms_norm", "rotate", "silu_gate")
-        ]
-        parity.run(
-            stack.enter_context(parity.start(parity.prepare(llama), parity.RESIDENT)),
-            parity.Recorder([5], 1),
-        )
-    assert [step.call_count for step in steps] == [
-        2 * tiny.LAYERS + 1,
-        2 * tiny.LAYERS,
-        tiny.LAYERS,
-    ]
+        spies = {}
+        for name in expected_calls:
+            kernel = getattr(CompiledKernels, name)
+            spy = mock.patch.object(CompiledKernels, name, autospec=True, side_effect=kernel)
+            spies[name] = stack.enter_context(spy)
+        engine = stack.enter_context(parity.start(parity.prepare(llama), parity.RESIDENT))
+        parity.run(engine, parity.Recorder([5], 1))
+    assert {name: spy.call_count for name, spy in spies.items()} == expected_calls
 
 
-def test_the_census_covers_transformers_and_the_docs_list_it():
+def test_the_matrix_covers_transformers_and_the_docs_list_it():
     results = census()
     assert MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() <= results.keys()
-    assert (
-        sum(results[name] in list(ExecutionMode) for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
-        >= 150
-    )
+    modes = list(ExecutionMode)
+    assert sum(results[name] in modes for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES) >= 150
     assert (ROOT / "docs/models.md").read_text().endswith(as_markdown(results))
 
 
-def test_a_type_that_failed_the_census_is_refused_by_name(tmp_path):
-    assert census()["cpmant"].startswith("refused")
+def test_a_type_that_the_matrix_refuses_is_refused_by_name(tmp_path):
+    assert is_refusal(census()["cpmant"])
     tiny.save_tiny("cpmant", tmp_path)
     with pytest.raises(InputError, match="does not run models of type cpmant"):
         outsize.plan(tmp_path)

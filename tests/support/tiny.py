@@ -1,7 +1,7 @@
 """Tiny random models of any type, made by shrinking the type's default config.
 
-Every window and RoPE threshold ends up below the length of the test prompts, and the weights are large enough for a
-mistake to show in the logits.
+Every window and RoPE threshold ends up below the length of the test prompts, and the weights are
+large enough for a mistake to show in the logits.
 """
 
 import dataclasses
@@ -20,35 +20,72 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 VOCABULARY = 160
 LAYERS = 4
 
-_LAYER_COUNTS = "num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers num_decoder_layers num_blocks"
-_SIZES = {
-    64: "hidden_size n_embd d_model emb_dim embedding_size embedding_dim word_embed_proj_dim input_embedding_size "
-    "output_embedding_size attention_hidden_size lru_width out_hidden_size",
-    96: "intermediate_size ffn_dim n_inner d_ff dff decoder_ffn_dim ffn_hidden_size intermediate_size_mlp "
-    "dense_intermediate_size dim_ff d_inner prefix_dense_intermediate_size",
-    32: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size "
-    "moe_shared_expert_intermediate_size q_lora_rank kv_lora_rank o_lora_rank router_hidden_size",
-    4: "num_attention_heads n_head n_heads num_heads decoder_attention_heads attention_heads linear_num_value_heads "
-    "num_decoder_attention_heads linear_num_heads swa_num_attention_heads index_n_heads",
-    2: "num_key_value_heads num_kv_heads kv_n_heads linear_num_key_heads num_experts_per_tok moe_topk moe_k "
-    "top_k_experts moe_top_k num_experts_per_token n_group n_groups mamba_n_groups swa_num_key_value_heads "
-    "o_groups num_global_key_value_heads depth",
-    16: "head_dim d_head dim_head kv_channels v_head_dim linear_key_head_dim linear_value_head_dim linear_head_dim "
-    "swa_head_dim index_head_dim global_head_dim hidden_size_per_layer_input mamba_d_head mamba_head_dim",
-    8: "num_experts num_local_experts n_routed_experts moe_num_experts qk_rope_head_dim qk_nope_head_dim rotary_dim "
-    "state_size mamba_d_state ssm_state_size mamba_n_heads mamba_num_heads chunk_size mamba_chunk_size time_step_rank "
-    "mamba_dt_rank laurel_rank floor_scale",
-    1: "topk_group first_k_dense_replace num_dense_layers",
-    7: "sliding_window window_size attention_window_size attention_chunk_size sliding_window_size",
-    14: "local_attention index_topk",
-    128: "max_position_embeddings n_positions max_seq_len max_target_positions",
-    VOCABULARY: "vocab_size vocab_size_per_layer_input decoder_vocab_size unpadded_vocab_size",
+# For each size, the config fields that are set to it.
+_FIELDS_BY_SIZE = {
+    64: """
+        hidden_size n_embd d_model emb_dim embedding_size embedding_dim word_embed_proj_dim
+        input_embedding_size output_embedding_size attention_hidden_size lru_width
+        out_hidden_size
+    """,
+    96: """
+        intermediate_size ffn_dim n_inner d_ff dff decoder_ffn_dim ffn_hidden_size
+        intermediate_size_mlp dense_intermediate_size dim_ff d_inner
+        prefix_dense_intermediate_size
+    """,
+    32: """
+        moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size
+        expert_ffn_hidden_size moe_shared_expert_intermediate_size q_lora_rank kv_lora_rank
+        o_lora_rank router_hidden_size
+    """,
+    4: """
+        num_attention_heads n_head n_heads num_heads decoder_attention_heads attention_heads
+        linear_num_value_heads num_decoder_attention_heads linear_num_heads
+        swa_num_attention_heads index_n_heads
+    """,
+    2: """
+        num_key_value_heads num_kv_heads kv_n_heads linear_num_key_heads num_experts_per_tok
+        moe_topk moe_k top_k_experts moe_top_k num_experts_per_token n_group n_groups
+        mamba_n_groups swa_num_key_value_heads o_groups num_global_key_value_heads depth
+    """,
+    16: """
+        head_dim d_head dim_head kv_channels v_head_dim linear_key_head_dim
+        linear_value_head_dim linear_head_dim swa_head_dim index_head_dim global_head_dim
+        hidden_size_per_layer_input mamba_d_head mamba_head_dim
+    """,
+    8: """
+        num_experts num_local_experts n_routed_experts moe_num_experts qk_rope_head_dim
+        qk_nope_head_dim rotary_dim state_size mamba_d_state ssm_state_size mamba_n_heads
+        mamba_num_heads chunk_size mamba_chunk_size time_step_rank mamba_dt_rank laurel_rank
+        floor_scale
+    """,
+    1: """
+        topk_group first_k_dense_replace num_dense_layers
+    """,
+    7: """
+        sliding_window window_size attention_window_size attention_chunk_size
+        sliding_window_size
+    """,
+    14: """
+        local_attention index_topk
+    """,
+    128: """
+        max_position_embeddings n_positions max_seq_len max_target_positions
+    """,
+    VOCABULARY: """
+        vocab_size vocab_size_per_layer_input decoder_vocab_size unpadded_vocab_size
+    """,
 }
-_SHRUNK = {
+_LAYER_COUNT_FIELDS = """
+    num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers
+    num_decoder_layers num_blocks
+"""
+_SIZES = {
     name: size
-    for size, names in [*_SIZES.items(), (LAYERS, _LAYER_COUNTS)]
+    for size, names in [*_FIELDS_BY_SIZE.items(), (LAYERS, _LAYER_COUNT_FIELDS)]
     for name in names.split()
 }
+_DECODER_FLAGS = {"is_decoder": True, "is_encoder_decoder": False, "causal": True}
+_MAX_PARAMETERS = 100e6
 
 _LONG_ROPE = {
     "original_max_position_embeddings": 40,
@@ -68,7 +105,8 @@ _WINDOWS = {"use_sliding_window": True, "max_window_layers": 2}
 _MAMBA2 = {"mamba_expand": 2, "mamba_d_ssm": 128}
 _SHARED_KV = {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2}
 
-# What the general rules do not get right, and features that are off by default. None drops a field.
+# What the general rules do not get right, and features that are off by default.
+# None drops a field.
 _OVERRIDES = {
     "phi3": _LONG_ROPE,
     "qwen2": _WINDOWS,
@@ -103,73 +141,84 @@ _OVERRIDES = {
 }
 
 
-def _fields(config_class):
-    defaults = {}
-    for field in dataclasses.fields(config_class):
-        defaults[field.name] = (
-            field.default_factory() if callable(field.default_factory) else field.default
-        )
-    try:
-        built = config_class()
-    except Exception:
-        return defaults, {}
-    return defaults, vars(built) | {"num_hidden_layers": getattr(built, "num_hidden_layers", None)}
-
-
-def tiny_fields(config_class):
-    defaults, built = _fields(config_class)
-    fields = {name: _SHRUNK[name] for name in defaults if name in _SHRUNK}
-    if "kv_lora_rank" in fields:  # latent attention derives these
-        fields.pop("head_dim", None)
-        fields["num_key_value_heads"] = fields["num_attention_heads"]
-    num_layers = built.get("num_hidden_layers")
-    for name, default in defaults.items():
-        value = built.get(name, default)
-        if name.endswith(("_token_id", "_token_index")) and value is not None:
-            fields[name] = 0 if name.startswith("pad") else VOCABULARY - 1 - len(name) % 7
-        elif isinstance(value, list | tuple) and len(value) == num_layers and name not in fields:
-            kinds = (
-                [_SHRUNK["num_attention_heads"]] if "heads" in name else list(dict.fromkeys(value))
-            )
-            fields[name] = (kinds * LAYERS)[:LAYERS]
-        elif name in config_class.sub_configs and dataclasses.is_dataclass(value):
-            fields[name] = tiny_fields(type(value)) | {"model_type": value.model_type}
-        elif (
-            name == "rope_parameters"
-            and isinstance(value, dict)
-            and "original_max_position_embeddings" in value
-        ):
-            fields[name] = value | {"original_max_position_embeddings": 16}
-    flags = {"is_decoder": True, "is_encoder_decoder": False, "causal": True}
-    fields |= {name: value for name, value in flags.items() if name in defaults}
+def _declared_defaults(config_class):
+    """Return the default of each field, as the config class declares it."""
     return {
-        k: v
-        for k, v in (fields | _OVERRIDES.get(config_class.model_type, {})).items()
-        if v is not None
+        field.name: field.default_factory() if callable(field.default_factory) else field.default
+        for field in dataclasses.fields(config_class)
     }
 
 
+def _built_defaults(config_class):
+    """Return the fields of a default config, with those that it derives, if one can be built."""
+    try:
+        config = config_class()
+    except Exception:
+        return {}
+    return vars(config) | {"num_hidden_layers": getattr(config, "num_hidden_layers", None)}
+
+
+def _shrink_per_layer(name, values):
+    """Shorten a list that has a value for each layer, keeping each of its kinds in turn."""
+    kinds = [_SIZES["num_attention_heads"]] if "heads" in name else list(dict.fromkeys(values))
+    return (kinds * LAYERS)[:LAYERS]
+
+
+def _special_token(name):
+    """Return an id within the tiny vocabulary, which differs between most special tokens."""
+    return 0 if name.startswith("pad") else VOCABULARY - 1 - len(name) % 7
+
+
+def tiny_fields(config_class):
+    """Return the arguments that make a tiny config of this class."""
+    declared = _declared_defaults(config_class)
+    built = _built_defaults(config_class)
+    fields = {name: _SIZES[name] for name in declared if name in _SIZES}
+    if "kv_lora_rank" in fields:  # Latent attention derives these.
+        fields.pop("head_dim", None)
+        fields["num_key_value_heads"] = fields["num_attention_heads"]
+
+    num_layers = built.get("num_hidden_layers")
+    for name, default in declared.items():
+        value = built.get(name, default)
+        is_per_layer = isinstance(value, list | tuple) and len(value) == num_layers
+        is_rope = name == "rope_parameters" and isinstance(value, dict)
+        if name.endswith(("_token_id", "_token_index")) and value is not None:
+            fields[name] = _special_token(name)
+        elif is_per_layer and name not in fields:
+            fields[name] = _shrink_per_layer(name, value)
+        elif name in config_class.sub_configs and dataclasses.is_dataclass(value):
+            fields[name] = tiny_fields(type(value)) | {"model_type": value.model_type}
+        elif is_rope and "original_max_position_embeddings" in value:
+            fields[name] = value | {"original_max_position_embeddings": 16}
+
+    fields |= {name: value for name, value in _DECODER_FLAGS.items() if name in declared}
+    fields |= _OVERRIDES.get(config_class.model_type, {})
+    return {name: value for name, value in fields.items() if value is not None}
+
+
 def model_factory(model_type):
-    return (
-        AutoModelForCausalLM
-        if model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-        else AutoModelForImageTextToText
-    )
+    """Return the auto class that builds this type."""
+    if model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        return AutoModelForCausalLM
+    return AutoModelForImageTextToText
 
 
 def tiny_model(model_type, **changes):
+    """Return a tiny float32 model with seeded random weights. `changes` are to its config."""
     config_class = CONFIG_MAPPING[model_type]
     config = config_class(**tiny_fields(config_class) | changes)
+    factory = model_factory(model_type)
     with torch.device("meta"):
-        size = sum(p.numel() for p in model_factory(model_type).from_config(config).parameters())
-    assert size < 100e6, f"shrinking left {size:,} parameters"
+        size = sum(parameter.numel() for parameter in factory.from_config(config).parameters())
+    assert size < _MAX_PARAMETERS, f"shrinking left {size:,} parameters"
+
     torch.manual_seed(0)
-    model = model_factory(model_type).from_config(config, dtype=torch.float32).eval()
+    model = factory.from_config(config, dtype=torch.float32).eval()
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            if name.endswith(
-                "A_log"
-            ):  # by default a recurrent state is gone within a token, and rounding runs wild
+            if name.endswith("A_log"):
+                # By default a recurrent state is gone within a token, and rounding runs wild.
                 parameter.uniform_(-4, -2)
             elif parameter.ndim > 1:
                 parameter.normal_(std=0.12)
@@ -179,25 +228,29 @@ def tiny_model(model_type, **changes):
 
 
 def save_tiny(model_type, folder, **changes):
-    """Saves in the layout of the type's published checkpoints, and returns what transformers loads from it."""
+    """Save a tiny model in its type's published layout, and return what transformers loads."""
     model = tiny_model(model_type, **changes)
     model.save_pretrained(folder)
     return model_factory(model_type).from_pretrained(folder, dtype=torch.float32).eval()
 
 
 def save_tokenizer(folder):
-    """A token for each byte, then <user> and <end>."""
+    """Save a tokenizer with a token for each byte, then <user> and <end>, and a chat template."""
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    backend = tokenizers.Tokenizer(
-        tokenizers.models.BPE({letter: i for i, letter in enumerate(alphabet)}, [])
-    )
+    vocabulary = {letter: token_id for token_id, letter in enumerate(alphabet)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
     backend.add_special_tokens(["<user>", "<end>"])
-    template = "{% for m in messages %}{% if m.role == 'user' %}<user>{% endif %}{{ m.content }}<end>{% endfor %}"
-    PreTrainedTokenizerFast(
+    template = (
+        "{% for m in messages %}"
+        "{% if m.role == 'user' %}<user>{% endif %}{{ m.content }}<end>"
+        "{% endfor %}"
+    )
+    tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=backend, eos_token="<end>", chat_template=template
-    ).save_pretrained(folder)
+    )
+    tokenizer.save_pretrained(folder)
 
 
 def read_json(path):
@@ -205,4 +258,5 @@ def read_json(path):
 
 
 def edit_json(path, **changes):
+    """Set some top-level keys of a JSON file."""
     path.write_text(json.dumps(read_json(path) | changes))

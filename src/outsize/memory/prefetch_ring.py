@@ -1,11 +1,11 @@
-"""A few fixed buffers that run ahead of a pass, and on into the next."""
+"""A few fixed buffers into which slabs are fetched, ahead of the matmuls that need them."""
 
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import islice
 from typing import NamedTuple
 
 import torch
@@ -17,20 +17,33 @@ from outsize.checkpoint.stored_tensor import Extent
 
 @dataclass
 class Slot:
+    """A buffer that is filled again and again."""
+
     buffer: torch.Tensor
     last_use: Fence | None = None
+    """The GPU work that has to finish before the buffer is overwritten."""
 
 
-class _Entry(NamedTuple):
+class _Fetch(NamedTuple):
+    """A slab that is in a slot, or on its way there."""
+
     slab: Extent
     slot: Slot
     data: Future[torch.Tensor]
 
 
 class PrefetchRing:
-    """Fetches slabs in the order of `cycle`. Any other order is as correct, only slower.
+    """Fetches slabs in the order of `cycle`, running on from one forward step into the next.
 
-    One thread at a time may use it. `fill` runs on a worker thread, and returns the slab's bytes within the slot.
+    Asking for them in any other order is as correct, only slower. One thread at a time may use it.
+
+    Args:
+        cycle: The slabs, in the order in which a forward step needs them.
+        buffers: One for each slab that may be fetched or in use at once.
+        fill: Fetches a slab into a slot, on a worker thread, and returns its bytes there.
+        num_workers: How many fetches may run at once.
+        fence: Marks the GPU work that has been queued so far.
+        routed: The slabs of experts, which a step needs only if a token chooses them.
     """
 
     def __init__(
@@ -38,78 +51,53 @@ class PrefetchRing:
         cycle: Sequence[Extent],
         buffers: Sequence[torch.Tensor],
         fill: Callable[[Extent, Slot], torch.Tensor],
-        workers: int,
+        num_workers: int,
         fence: Callable[[], Fence | None] = lambda: None,
         routed: Collection[Extent] = (),
     ) -> None:
-        self._cycle, self._fill, self._fence = cycle, fill, fence
+        self._cycle = cycle
+        self._fill = fill
+        self._fence = fence
         self._positions = {slab: position for position, slab in enumerate(cycle)}
         self._is_routed = [slab in routed for slab in cycle]
-        self._stretches: dict[Extent, range] = {}
+        self._expert_positions: dict[Extent, range] = {}
+        """Where each block's experts lie in the cycle, by the first of their slabs."""
         self._chosen: deque[Extent] = deque()
-        self._free = [Slot(buffer) for buffer in buffers]
-        self._window: deque[_Entry] = deque()
-        self._next = 0
-        self._held: dict[Extent, _Entry] = {}
-        self._workers = ThreadPoolExecutor(workers, "outsize-ring", yield_to_arithmetic)
-        self.unwanted: Collection[Extent] = ()
-        """Slabs not to fetch ahead. Any thread may set it, or the next."""
-        self.is_patient = False
-        """Whether to stop short of `routed` slabs, until it is told which to `expect`."""
-
-    @property
-    def is_holding(self) -> bool:
-        return bool(self._held)
-
-    def expect(self, chosen: Sequence[Extent], among: Sequence[Extent]) -> None:
-        """Of a stretch of routed slabs, the pass will need only these."""
-        if among[0] not in self._stretches:
-            own = [self._positions[slab] for slab in among if slab in self._positions]
-            self._stretches[among[0]] = range(min(own, default=0), max(own, default=-1) + 1)
-        stretch, start = (
-            self._stretches[among[0]],
-            0 if self.is_patient else self._next % max(1, len(self._cycle)),
-        )
-        if stretch and not self._held and (self.is_patient or start in stretch):
-            begun = {entry.slab for entry in self._window}
-            self._chosen = deque(
-                s for s in chosen if self._positions.get(s, -1) >= start and s not in begun
-            )
-            self._next = stretch.stop
-            self._top_up()
-
-    def between_fills(self, task: Callable[[], None]) -> None:
-        """Has a lone worker do this, before any fill that is asked for later."""
-        self._workers.submit(task)
+        """Slabs of the chosen experts, which are fetched before the cycle goes on."""
+        self._next_position = 0
+        self._free_slots = [Slot(buffer) for buffer in buffers]
+        self._fetches: deque[_Fetch] = deque()
+        """In the order of their use."""
+        self._held: dict[Extent, _Fetch] = {}
+        self._workers = ThreadPoolExecutor(num_workers, "outsize-ring", yield_to_arithmetic)
+        self.skipped: Collection[Extent] = ()
+        """Slabs not to fetch ahead. Any thread may set this, and `waits_for_router`."""
+        self.waits_for_router = False
+        """Whether fetching stops short of a block's experts until `expect_experts` is called."""
 
     def acquire(self, slab: Extent) -> torch.Tensor:
-        """The slab's bytes, valid until `release`."""
+        """Wait for the slab, and return its bytes. They are valid until `release`."""
         if self._held:
             return self._held[slab].data.result()
         self._seek(slab)
-        return self._window[0].data.result()
+        return self._fetches[0].data.result()
 
     def release(self) -> None:
+        """Give up the slab that was acquired last, so that its slot can take another."""
         if not self._held:
-            self._drop(self._window.popleft())
-            self._top_up()
+            self._discard(self._fetches.popleft())
+            self._fetch_ahead()
 
     @contextmanager
     def holding(self, slabs: Sequence[Extent]) -> Iterator[None]:
-        """Keeps these slabs, and serves no others, so that each can be used many times for one read."""
+        """Keep these slabs, and serve no others, so that each is used many times for one read."""
         self._seek(slabs[0])
-        ready = len(
-            list(
-                takewhile(
-                    lambda pair: pair[0].slab == pair[1], zip(self._window, slabs, strict=False)
-                )
-            )
-        )
-        if ready < len(slabs):
-            while len(self._window) > ready:
-                self._drop(self._window.pop())
-            self._jump(slabs[ready:])
-        self._held = {entry.slab: entry for entry in list(self._window)[: len(slabs)]}
+        num_started = self._count_started(slabs)
+        if num_started < len(slabs):
+            while len(self._fetches) > num_started:
+                self._discard(self._fetches.pop())
+            self._restart_at(slabs[num_started:])
+        self._held = {fetch.slab: fetch for fetch in islice(self._fetches, len(slabs))}
         try:
             yield
         finally:
@@ -117,50 +105,102 @@ class PrefetchRing:
         for _ in slabs:
             self.release()
 
+    @property
+    def is_holding(self) -> bool:
+        """Whether the caller is inside `holding`."""
+        return bool(self._held)
+
+    def expect_experts(self, chosen: Sequence[Extent], among: Sequence[Extent]) -> None:
+        """Fetch only the `chosen` slabs from `among` those of one block's experts."""
+        positions = self._locate_experts(among)
+        if not positions or self._held:
+            return
+        first_position = 0
+        if not self.waits_for_router:
+            first_position = self._next_position % len(self._cycle)
+            if first_position not in positions:
+                return
+        started = {fetch.slab for fetch in self._fetches}
+        self._chosen = deque(
+            slab
+            for slab in chosen
+            if self._positions.get(slab, -1) >= first_position and slab not in started
+        )
+        self._next_position = positions.stop
+        self._fetch_ahead()
+
+    def run_between_fills(self, task: Callable[[], None]) -> None:
+        """Have the ring's only worker run `task`, before any fill that is asked for later."""
+        self._workers.submit(task)
+
+    def close(self) -> None:
+        """Cancel the fetches that have not begun, and wait for the others."""
+        self._workers.shutdown(cancel_futures=True)
+
+    def _locate_experts(self, slabs: Sequence[Extent]) -> range:
+        """Return the part of the cycle that holds one block's experts, which may be empty."""
+        if slabs[0] not in self._expert_positions:
+            positions = [self._positions[slab] for slab in slabs if slab in self._positions]
+            first = min(positions, default=0)
+            last = max(positions, default=-1)
+            self._expert_positions[slabs[0]] = range(first, last + 1)
+        return self._expert_positions[slabs[0]]
+
+    def _count_started(self, slabs: Sequence[Extent]) -> int:
+        """Return how many of `slabs`, from the first on, are already being fetched in order."""
+        count = 0
+        for fetch, slab in zip(self._fetches, slabs, strict=False):
+            if fetch.slab != slab:
+                break
+            count += 1
+        return count
+
     def _seek(self, slab: Extent) -> None:
-        """Makes `slab` the first of the window."""
-        while self._window and self._window[0].slab != slab:
-            self._drop(self._window.popleft())
-        if self._window:
-            self._top_up()
+        """Make `slab` the first of the fetches, discarding any that come before it."""
+        while self._fetches and self._fetches[0].slab != slab:
+            self._discard(self._fetches.popleft())
+        if self._fetches:
+            self._fetch_ahead()
         elif slab in self._chosen:
             while self._chosen.popleft() != slab:
                 pass
-            self._fetch(slab)
-            self._top_up()
+            self._start_fetch(slab)
+            self._fetch_ahead()
         else:
-            self._jump([slab])
+            self._restart_at([slab])
 
-    def _jump(self, slabs: Sequence[Extent]) -> None:
+    def _restart_at(self, slabs: Sequence[Extent]) -> None:
+        """Fetch `slabs`, and go on through the cycle from the last of them."""
         self._chosen.clear()
         for slab in slabs:
-            self._fetch(slab)
-        self._next = self._positions.get(slabs[-1], -1) + 1
-        self._top_up()
+            self._start_fetch(slab)
+        self._next_position = self._positions.get(slabs[-1], -1) + 1
+        self._fetch_ahead()
 
-    def _top_up(self) -> None:
-        for _ in self._cycle:
-            if not self._free:
+    def _fetch_ahead(self) -> None:
+        """Start to fill every free slot with the slabs that come next."""
+        for _ in self._cycle:  # One lap at most, since every slab may be skipped.
+            if not self._free_slots:
                 return
             if self._chosen:
                 slab = self._chosen.popleft()
-            elif self.is_patient and self._is_routed[self._next % len(self._cycle)]:
-                return
             else:
-                slab = self._cycle[self._next % len(self._cycle)]
-                self._next += 1
-            if slab not in self.unwanted:
-                self._fetch(slab)
+                position = self._next_position % len(self._cycle)
+                if self.waits_for_router and self._is_routed[position]:
+                    return
+                slab = self._cycle[position]
+                self._next_position += 1
+            if slab not in self.skipped:
+                self._start_fetch(slab)
 
-    def _fetch(self, slab: Extent) -> None:
-        slot = self._free.pop()
-        self._window.append(_Entry(slab, slot, self._workers.submit(self._fill, slab, slot)))
+    def _start_fetch(self, slab: Extent) -> None:
+        slot = self._free_slots.pop()
+        data = self._workers.submit(self._fill, slab, slot)
+        self._fetches.append(_Fetch(slab, slot, data))
 
-    def _drop(self, entry: _Entry) -> None:
-        if not entry.data.done() and not entry.data.cancel():
-            wait([entry.data])
-        entry.slot.last_use = self._fence()
-        self._free.append(entry.slot)
-
-    def close(self) -> None:
-        self._workers.shutdown(cancel_futures=True)
+    def _discard(self, fetch: _Fetch) -> None:
+        """Free a fetch's slot, once no worker is writing to it."""
+        if not fetch.data.done() and not fetch.data.cancel():
+            wait([fetch.data])
+        fetch.slot.last_use = self._fence()
+        self._free_slots.append(fetch.slot)

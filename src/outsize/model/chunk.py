@@ -1,4 +1,4 @@
-"""The tokens of one forward call."""
+"""The tokens of one call of the model's forward: a chunk, made of spans of different sequences."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,90 +13,94 @@ from outsize.planner.kv import PAGE_SHIFT, PAGE_TOKENS
 
 @dataclass(frozen=True)
 class Span:
-    """Neighbouring tokens of one sequence."""
+    """Consecutive tokens of one sequence, which may be followed by draft tokens that branch off."""
 
     seq_cache: SequenceCache
     token_ids: list[int]
     start: int
+    """The position of the first token in its sequence."""
     known_tokens: int
-    """The sequence's length so far, with the rest of its prompt. Some kinds of RoPE depend on it."""
+    """The sequence's length so far, with the rest of its prompt. Some kinds of RoPE need it."""
     num_logits: int
-    """For how many of the last tokens."""
+    """How many of the last tokens need logits."""
     branches: tuple[int, ...] = ()
-    """The last tokens may be guesses that branch off, and are not cached. This has the number of each one's parent."""
+    """For each of the last tokens that branch off, its parent's index. These are not cached."""
 
     @property
     def positions(self) -> range:
-        """Of the tokens that are cached."""
+        """The positions of the tokens that are cached."""
         return range(self.start, self.start + len(self.token_ids) - len(self.branches))
 
     @cached_property
-    def paths(self) -> list[list[int]]:
-        """For each branch, the numbers of the span's tokens that lead to it, and its own."""
+    def branch_paths(self) -> list[list[int]]:
+        """For each branch token, the indices of the tokens that lead to it, and then its own."""
+        num_cached = len(self.positions)
         paths: list[list[int]] = []
-        for number, parent in enumerate(self.branches, count := len(self.positions)):
-            paths.append(
-                [*(range(parent + 1) if parent < count else paths[parent - count]), number]
-            )
+        for index, parent in enumerate(self.branches, start=num_cached):
+            ancestors = range(parent + 1) if parent < num_cached else paths[parent - num_cached]
+            paths.append([*ancestors, index])
         return paths
 
 
 @dataclass(frozen=True, eq=False)
 class Chunk:
-    """At most one span of each sequence."""
+    """Spans laid end to end, with at most one of each sequence. A token's index is its row."""
 
     spans: tuple[Span, ...]
 
     @cached_property
     def starts(self) -> list[int]:
-        """Where each span begins, and the last one ends."""
+        """The row at which each span begins, and then the number of rows."""
         return list(accumulate((len(span.token_ids) for span in self.spans), initial=0))
 
     @property
     def num_tokens(self) -> int:
+        """The number of tokens in all spans."""
         return self.starts[-1]
 
     @cached_property
     def has_branches(self) -> bool:
+        """Whether any span has draft tokens that branch off."""
         return any(span.branches for span in self.spans)
 
     @cached_property
     def cached_rows(self) -> list[int]:
-        return [
-            start + n
-            for span, start in zip(self.spans, self.starts, strict=False)
-            for n in range(len(span.positions))
-        ]
+        """The rows of the tokens that are cached."""
+        rows: list[int] = []
+        for span, start in zip(self.spans, self.starts, strict=False):
+            rows += range(start, start + len(span.positions))
+        return rows
 
     def token_ids(self) -> list[int]:
+        """Return the token of each row."""
         return [token for span in self.spans for token in span.token_ids]
 
     def positions(self) -> list[int]:
-        ends = ([span.start + len(path) - 1 for path in span.paths] for span in self.spans)
-        return [
-            position
-            for span, own in zip(self.spans, ends, strict=True)
-            for position in (*span.positions, *own)
-        ]
+        """Return each row's position in its sequence. A branch token follows its parent."""
+        positions: list[int] = []
+        for span in self.spans:
+            positions += span.positions
+            positions += [span.start + len(path) - 1 for path in span.branch_paths]
+        return positions
 
     def logit_rows(self) -> list[int]:
-        stops = self.starts[1:]
-        return [
-            row
-            for span, stop in zip(self.spans, stops, strict=True)
-            for row in range(stop - span.num_logits, stop)
-        ]
+        """Return the rows that need logits."""
+        rows: list[int] = []
+        for span, stop in zip(self.spans, self.starts[1:], strict=True):
+            rows += range(stop - span.num_logits, stop)
+        return rows
 
     def slots(self, window: Window) -> list[int]:
-        """Where each cached token's keys and values go."""
-        return [
-            span.seq_cache.pages[window][position >> PAGE_SHIFT] * PAGE_TOKENS
-            + position % PAGE_TOKENS
-            for span in self.spans
-            for position in span.positions
-        ]
+        """Return the slot of each cached token, in the KV pool of this window."""
+        slots = []
+        for span in self.spans:
+            for position in span.positions:
+                page = span.seq_cache.pages[window][position >> PAGE_SHIFT]
+                slots.append(page * PAGE_TOKENS + position % PAGE_TOKENS)
+        return slots
 
 
 def page_table(rows: Sequence[list[int]]) -> torch.Tensor:
+    """Return lists of pages as one int32 tensor of [lists, pages], padded with zeros."""
     width = max(map(len, rows))
     return torch.tensor([row + [0] * (width - len(row)) for row in rows], dtype=torch.int32)

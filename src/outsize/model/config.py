@@ -1,6 +1,7 @@
 """Reads config.json, and refuses what is not a causal language model that we can run."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,106 +12,120 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from outsize.checkpoint.quant_formats.methods import SETTINGS_KEYS, find_method
 from outsize.checkpoint.source import CheckpointSource
 from outsize.errors import InputError, first_line
-from outsize.model.compatibility import census
+from outsize.model.compatibility import is_listed
 
 _OTHER_TASKS = re.compile(
     r"For(MaskedLM|PreTraining|QuestionAnswering|MultipleChoice|\w+Classification)$"
 )
-_MAX_LAYERS = 2000
+_LAYER_COUNT_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+_MAX_LAYERS = 2000  # Even on the meta device, building each layer takes time and memory.
 
 
 def read_config(source: CheckpointSource) -> PreTrainedConfig:
-    """Always one of transformers' own classes: `auto_map` is never followed."""
+    """Return the config as one of transformers' own classes. `auto_map` is never followed."""
     fields = source.config_fields()
-    _check_fields(source.name, fields)
-    fields = PreTrainedConfig._decode_special_floats(fields)
-    fields = _without_quantization(fields)
+    _check_model_type(source.name, fields)
+    find_method(source.name, fields)  # Refuses a quantization that we cannot read.
+    _check_layer_count(source.name, fields)
+
+    # To transformers, the weights are plain ones.
+    fields = without_quantization(PreTrainedConfig._decode_special_floats(fields))
     fields.pop("auto_map", None)
     if fields["model_type"] == "mistral" and "layer_types" in fields:  # as AutoConfig has it
         fields["model_type"] = "ministral"
     try:
         config: PreTrainedConfig = CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
-    except Exception as error:  # each config class validates in its own way
+    except Exception as error:  # Each config class validates in its own way.
         raise InputError(
             f"The config.json of {source.name} is not valid: {first_line(error)}"
         ) from None
-    text = config.get_text_config(decoder=True)
-    only_encodes = getattr(text, "is_decoder", None) is False and "bert" in str(type(text)).lower()
-    looks_ahead = getattr(text, "use_bidirectional_attention", None) in (
-        True,
-        "all",
-    ) or not getattr(text, "is_causal", True)
-    if only_encodes or looks_ahead or config.is_encoder_decoder:
-        raise _not_causal(source.name, config.model_type)
+    if not _is_causal(config):
+        raise _not_causal_error(source.name, config.model_type)
     return config
 
 
-def _without_quantization(fields: dict[str, Any]) -> dict[str, Any]:
-    """To transformers, the weights are plain ones."""
-    return {
-        key: _without_quantization(value)
-        if key == "text_config" and isinstance(value, dict)
-        else value
-        for key, value in fields.items()
-        if key not in SETTINGS_KEYS
-    }
+def without_quantization(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a copy of a config's fields, and of its text config's, that names no quantization."""
+    plain = {key: value for key, value in fields.items() if key not in SETTINGS_KEYS}
+    if isinstance(plain.get("text_config"), dict):
+        plain["text_config"] = without_quantization(plain["text_config"])
+    return plain
 
 
-def _check_fields(name: str, fields: dict[str, Any]) -> None:
+def _check_model_type(name: str, fields: Mapping[str, Any]) -> None:
     model_type = fields.get("model_type")
     if not isinstance(model_type, str):
         raise InputError(f"The config.json of {name} names no model_type.")
     if model_type not in CONFIG_MAPPING:
         raise InputError(
-            f"{name} is of type {model_type!r}, which transformers {transformers.__version__} does not have. "
-            "outsize never runs code from a checkpoint."
+            f"{name} is of type {model_type!r}, which transformers {transformers.__version__} "
+            "does not have. outsize never runs code from a checkpoint."
         )
-    if model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and model_type not in census():
-        raise _not_causal(name, model_type)
+    if model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not is_listed(model_type):
+        raise _not_causal_error(name, model_type)
     for architecture in fields.get("architectures") or []:
         if _OTHER_TASKS.search(str(architecture)):
-            raise _not_causal(name, architecture)
-    find_method(name, fields)
+            raise _not_causal_error(name, architecture)
+
+
+def _check_layer_count(name: str, fields: Mapping[str, Any]) -> None:
     for part in (fields, fields.get("text_config")):
-        for key in ("num_hidden_layers", "n_layer", "n_layers", "num_layers"):
-            if (
-                isinstance(part, dict)
-                and isinstance(part.get(key), int)
-                and not 0 < part[key] <= _MAX_LAYERS
-            ):
-                raise InputError(f"The config.json of {name} is not valid: {key} is {part[key]:,}.")
+        if not isinstance(part, dict):
+            continue
+        for key in _LAYER_COUNT_KEYS:
+            count = part.get(key)
+            if isinstance(count, int) and not 0 < count <= _MAX_LAYERS:
+                raise InputError(f"The config.json of {name} is not valid: {key} is {count:,}.")
 
 
-def _not_causal(name: str, kind: str) -> InputError:
+def _is_causal(config: PreTrainedConfig) -> bool:
+    text_config = config.get_text_config(decoder=True)
+    is_bert = "bert" in str(type(text_config)).lower()
+    if is_bert and getattr(text_config, "is_decoder", None) is False:
+        return False
+    if getattr(text_config, "use_bidirectional_attention", None) in (True, "all"):
+        return False
+    if not getattr(text_config, "is_causal", True):
+        return False
+    return not config.is_encoder_decoder
+
+
+def _not_causal_error(name: str, kind: str) -> InputError:
     return InputError(
         f"{name} is not a causal language model (it is {kind}), so outsize cannot generate with it."
     )
 
 
 def context_limit(config: PreTrainedConfig) -> int | None:
-    """The longest sequence that the model was made for. Recurrent and ALiBi models may state none."""
-    text = config.get_text_config(decoder=True)
+    """Return the most tokens that the model was made for. Recurrent and ALiBi ones may not say."""
+    text_config = config.get_text_config(decoder=True)
     for name in ("max_position_embeddings", "max_seq_len", "max_target_positions"):
-        if isinstance(limit := getattr(text, name, None), int) and limit > 0:
-            rope = getattr(text, "rope_parameters", None) or {}
-            if rope.get("rope_type") in (
-                "dynamic",
-                "yarn",
-            ):  # these may stretch it without restating it
-                trained = rope.get("original_max_position_embeddings") or limit
-                return max(limit, int(trained * (rope.get("factor") or 1)))
-            return limit
+        limit = getattr(text_config, name, None)
+        if isinstance(limit, int) and limit > 0:
+            return _limit_with_rope_scaling(text_config, limit)
     return None
 
 
+def _limit_with_rope_scaling(text_config: PreTrainedConfig, stated_limit: int) -> int:
+    """Allow for the kinds of RoPE that may stretch the context without restating it."""
+    rope = getattr(text_config, "rope_parameters", None) or {}
+    if rope.get("rope_type") not in ("dynamic", "yarn"):
+        return stated_limit
+    trained_tokens = rope.get("original_max_position_embeddings") or stated_limit
+    factor = rope.get("factor") or 1
+    return max(stated_limit, int(trained_tokens * factor))
+
+
 def stretch_context(config: PreTrainedConfig, num_tokens: int) -> None:
-    """For random weights, whose position tables can be any size."""
-    text = config.get_text_config(decoder=True)
+    """Raise the config's context to `num_tokens`. Only random weights have tables of any size."""
+    text_config = config.get_text_config(decoder=True)
     for name in ("max_position_embeddings", "max_seq_len"):
-        if isinstance(getattr(text, name, None), int) and 0 < getattr(text, name) < num_tokens:
-            setattr(text, name, num_tokens)
+        limit = getattr(text_config, name, None)
+        if isinstance(limit, int) and 0 < limit < num_tokens:
+            setattr(text_config, name, num_tokens)
 
 
 def stated_dtype(config: PreTrainedConfig) -> torch.dtype | None:
+    """Return the dtype that the config states, if it is one that we compute in."""
     dtype = config.dtype or config.get_text_config(decoder=True).dtype
     return dtype if dtype in (torch.float32, torch.float16, torch.bfloat16) else None

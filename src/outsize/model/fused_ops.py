@@ -1,6 +1,6 @@
 """Cuts the Python between matmuls, which otherwise takes a fifth of a resident token's time.
 
-A module is fused only if its code is instruction for instruction Llama's, as that of most models is.
+A module is fused only if its code is instruction for instruction Llama's, as most models' is.
 """
 
 import inspect
@@ -15,74 +15,78 @@ from transformers.models.llama import modeling_llama as llama
 
 from outsize.backend.kernels.compiled import CompiledKernels
 from outsize.checkpoint.slabs import SlabMatrix
+from outsize.model import patches
 from outsize.model.ops import WeightProxy
+
+_APPLY_ROPE = "apply_rotary_pos_emb"
+_SILU_CLASS_NAMES = ("SiLU", "SiLUActivation")
 
 
 def call_linears_directly(
     model: nn.Module, linear: Callable[..., Any], matrices: Mapping[str, Sequence[SlabMatrix]]
 ) -> None:
+    """Have each plain `nn.Linear` call `linear`, skipping torch's dispatch and the proxy."""
     for module in model.modules():
-        is_plain = type(module) is nn.Linear and not module._forward_hooks
-        if (
-            is_plain
-            and isinstance(handle := module._parameters["weight"], WeightProxy)
-            and handle.name in matrices
-        ):
-            direct = partial(
-                linear, matrix=matrices[handle.name][0], transposed=False, bias=module.bias
+        if type(module) is not nn.Linear or module._forward_hooks:
+            continue
+        weight = module._parameters["weight"]
+        if isinstance(weight, WeightProxy) and weight.name in matrices:
+            call = partial(
+                linear, matrix=matrices[weight.name][0], transposed=False, bias=module.bias
             )
-            module.forward = module._compiled_call_impl = direct
+            module.forward = call
+            module._compiled_call_impl = call  # `Module.__call__` goes straight to this.
 
 
 def fuse(model: nn.Module, kernels: CompiledKernels) -> None:
-    module: Any
+    """Give the model's RMS norms, gated MLPs and rotary embeddings to the native kernels."""
     for module in model.modules():
-        forward = inspect.unwrap(type(module).forward)
-        if "forward" in module.__dict__ or not isinstance(forward, FunctionType):
+        if "forward" in module.__dict__:  # It has been replaced already.
             continue
-        if _same(forward, llama.LlamaRMSNorm.forward):
-            module.forward = partial(
-                _rms_norm, kernels, module.weight, module.variance_epsilon, module.forward
-            )
-        elif _same(forward, llama.LlamaMLP.forward) and type(module.act_fn).__name__ in (
-            "SiLU",
-            "SiLUActivation",
-        ):
-            module.forward = partial(
-                _mlp, kernels, module.gate_proj, module.up_proj, module.down_proj
-            )
-        elif _rotates_as_llama(forward):
-            # A copy of the function with one global replaced, so that other users of transformers see no change.
-            rotate = partial(_rotate, kernels, forward.__globals__["apply_rotary_pos_emb"])
-            names = forward.__globals__ | {"apply_rotary_pos_emb": rotate}
-            fused = FunctionType(
-                forward.__code__, names, None, forward.__defaults__, forward.__closure__
-            )
-            fused.__kwdefaults__ = forward.__kwdefaults__
-            module.forward = partial(fused, module)
+        if fused := _fused_forward(module, kernels):
+            module.forward = fused
+
+
+def _fused_forward(module: Any, kernels: CompiledKernels) -> Callable[..., Any] | None:
+    """Return a faster forward for this module, if it is of a kind that has one."""
+    forward = inspect.unwrap(type(module).forward)
+    if not isinstance(forward, FunctionType):
+        return None
+    if _has_same_code(forward, llama.LlamaRMSNorm.forward):
+        return partial(_rms_norm, kernels, module.weight, module.variance_epsilon, module.forward)
+    is_gated_mlp = _has_same_code(forward, llama.LlamaMLP.forward)
+    if is_gated_mlp and type(module.act_fn).__name__ in _SILU_CLASS_NAMES:
+        return partial(_gated_mlp, kernels, module.gate_proj, module.up_proj, module.down_proj)
+    if _applies_rope_as_llama(forward):
+        apply_rope = partial(_apply_rope, kernels, forward.__globals__[_APPLY_ROPE])
+        return partial(patches.with_global_replaced(forward, _APPLY_ROPE, apply_rope), module)
+    return None
 
 
 def _code_of(function: Any) -> CodeType | None:
-    """With the `kernels` package installed, transformers wraps some functions in a module whose forward calls them."""
     if isinstance(function, nn.Module):
+        # With the `kernels` package installed, transformers wraps some functions in a module
+        # whose forward calls them.
         function = inspect.getclosurevars(type(function).forward).nonlocals.get("func", object())
     return getattr(inspect.unwrap(function), "__code__", None)
 
 
-def _same(ours: Any, theirs: Any) -> bool:
-    first, second = _code_of(ours), _code_of(theirs)
-    if first is None or second is None:
+def _has_same_code(function: Any, reference: Any) -> bool:
+    code = _code_of(function)
+    reference_code = _code_of(reference)
+    if code is None or reference_code is None:
         return False
-    same_constants = first.co_consts[1:] == second.co_consts[1:]  # the first is the docstring
-    return bool(
-        first.co_code == second.co_code and first.co_names == second.co_names and same_constants
+    return (
+        code.co_code == reference_code.co_code
+        and code.co_names == reference_code.co_names
+        and code.co_consts[1:] == reference_code.co_consts[1:]  # The first is the docstring.
     )
 
 
-def _rotates_as_llama(forward: FunctionType) -> bool:
-    names = "apply_rotary_pos_emb", "rotate_half"
-    return names[0] in forward.__code__.co_names and all(
-        _same(forward.__globals__.get(name), getattr(llama, name)) for name in names
+def _applies_rope_as_llama(forward: FunctionType) -> bool:
+    return _APPLY_ROPE in forward.__code__.co_names and all(
+        _has_same_code(forward.__globals__.get(name), getattr(llama, name))
+        for name in (_APPLY_ROPE, "rotate_half")
     )
 
 
@@ -90,43 +94,44 @@ def _rms_norm(
     kernels: CompiledKernels,
     weight: torch.Tensor,
     epsilon: float,
-    own: Callable[..., torch.Tensor],
+    fallback: Callable[..., torch.Tensor],
     x: torch.Tensor,
 ) -> torch.Tensor:
     if x.dtype is weight.dtype and x.shape[-1:] == weight.shape and x.is_contiguous():
         return kernels.rms_norm(x, weight, epsilon)
-    return own(x)
+    return fallback(x)
 
 
-def _mlp(
+def _gated_mlp(
     kernels: CompiledKernels, gate: nn.Module, up: nn.Module, down: nn.Module, x: torch.Tensor
 ) -> Any:
     return down(kernels.silu_gate(gate(x).contiguous(), up(x).contiguous()))
 
 
-def _rotate(
-    kernels: CompiledKernels, own: Callable[..., Any], *args: torch.Tensor, **options: Any
+def _apply_rope(
+    kernels: CompiledKernels, fallback: Callable[..., Any], *args: torch.Tensor, **kwargs: Any
 ) -> Any:
-    if len(args) == 4 and not options:
-        q, k, cos, sin = args
-        if _is_token_major(q, cos) and _is_token_major(k, sin) and cos.shape == sin.shape:
-            return kernels.rotate(q, cos, sin), kernels.rotate(k, cos, sin)
-    return own(*args, **options)
+    if len(args) == 4 and not kwargs:
+        queries, keys, cos, sin = args
+        if _can_rotate(queries, cos) and _can_rotate(keys, sin) and cos.shape == sin.shape:
+            return kernels.rotate(queries, cos, sin), kernels.rotate(keys, cos, sin)
+    return fallback(*args, **kwargs)
 
 
-def _is_token_major(x: torch.Tensor, angles: torch.Tensor) -> bool:
+def _can_rotate(x: torch.Tensor, angles: torch.Tensor) -> bool:
+    """Return whether `x` is as the kernel needs it: one sequence, stored token after token."""
     if x.ndim != 4 or x.dtype is not angles.dtype:
         return False
-    batch, heads, num_tokens, dim = x.shape
+    batch_size, num_heads, num_tokens, dim = x.shape
     _, head_stride, token_stride, dim_stride = x.stride()
-    dense = (
+    is_token_major = (
         dim_stride == 1
-        and (heads == 1 or head_stride == dim)
-        and (num_tokens == 1 or token_stride == heads * dim)
+        and (num_heads == 1 or head_stride == dim)
+        and (num_tokens == 1 or token_stride == num_heads * dim)
     )
     return (
-        dense
-        and batch == 1
+        is_token_major
+        and batch_size == 1
         and dim % 2 == 0
         and angles.shape == (1, num_tokens, dim)
         and angles.is_contiguous()

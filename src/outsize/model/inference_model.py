@@ -1,4 +1,4 @@
-"""Runs a chunk through a model's own forward, with our seams in place."""
+"""Runs a chunk through a model's own forward, with our ops in place."""
 
 import inspect
 import sys
@@ -7,13 +7,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
+from transformers import DynamicCache
 
 from outsize.distributed.communicator import Communicator
 from outsize.memory.kv_cache.page_pool import SequenceCache
-from outsize.model import rope
-from outsize.model.attention.interface import attention, make_mask, mpt_attention
-from outsize.model.attention.paged_cache import PagedCache, view_from
+from outsize.model import patches, rope
+from outsize.model.attention.interface import attention_forward, make_mask, mpt_attention_forward
+from outsize.model.attention.paged_cache import PagedCache, view_at_span
 from outsize.model.chunk import Chunk
 from outsize.model.compatibility import ExecutionMode
 from outsize.model.experts import use_our_experts
@@ -21,108 +21,124 @@ from outsize.model.meta_model import MetaModel
 from outsize.model.ops import ModelOps, UnsupportedModel, WeightProxy
 from outsize.model.parallel.pipeline_stage import PipelineStage
 
-_OURS = "outsize"
-
 
 class InferenceModel:
-    """Takes over a skeleton. The caller fills in every tensor that is used and not `streamed`."""
+    """Takes over a `MetaModel`, and makes its forward call `ops`.
+
+    The weights named in `proxied` become proxies. The caller fills in all others that are used.
+    """
 
     def __init__(
         self,
         meta_model: MetaModel,
         mode: ExecutionMode,
         ops: ModelOps,
-        streamed: Collection[str],
+        proxied: Collection[str],
         device: torch.device,
     ) -> None:
-        self.mode, self.ops, self.blocks, self.device = mode, ops, meta_model.blocks, device
+        self.mode = mode
+        self.ops = ops
+        self.device = device
+        self.blocks = meta_model.blocks
+        """The blocks that this rank runs, by name."""
         self._model = model = meta_model.model
         self._stage: PipelineStage | None = None
-        self._accepts = inspect.signature(model.forward).parameters.keys()
-        self._cache_argument = next(
-            (name for name in ("cache", "past_key_values") if name in self._accepts), ""
-        )
-        if not self._cache_argument:
-            raise UnsupportedModel(
-                "The model keeps no cache that transformers' generation could use."
-            )
+        self._accepted_arguments = inspect.signature(model.forward).parameters.keys()
+        self._cache_argument = _find_cache_argument(self._accepted_arguments)
+
         ops.attach(model)
-        for name in streamed:
-            place = meta_model.places[name]
-            place.put(WeightProxy(ops, name, place.meta.shape, meta_model.dtype_of(name), device))
-        self._register()
+        for name in proxied:
+            ref = meta_model.places[name]
+            ref.put(WeightProxy(ops, name, ref.meta.shape, meta_model.dtype_of(name), device))
+        use_our_experts(model)
+        if mode in (ExecutionMode.PACKED, ExecutionMode.GENERAL):
+            patches.set_attention(model, attention_forward, make_mask, mpt_attention_forward)
+
         ropes = rope.length_dependent_ropes(model)
         for module in ropes:
             rope.compute_per_sequence(module)
         self.depends_on_length = bool(ropes)
         """Whether a prefix's keys differ with the length of the prompt that they were part of."""
-        self.plain_length = min(map(rope.plain_length, ropes), default=sys.maxsize)
-        """Up to which they do not."""
-        prepare: Any = model.prepare_inputs_for_generation
-        recomputes = ropes and "original_max_position" in inspect.getsource(prepare)
-        self.recompute_past: int | None = (
-            model.config.original_max_position_embeddings if recomputes else None
-        )
-        """Phi-3 and its kin compute their whole cache again when a sequence grows past this length."""
+        self.plain_length = min(map(rope.max_unscaled_tokens, ropes), default=sys.maxsize)
+        """The length up to which they do not."""
+        self.recompute_past = rope.recompute_threshold(model) if ropes else None
+        """Phi-3 and its kin compute their whole cache again when a sequence grows past this."""
 
-    def _register(self) -> None:
-        AttentionInterface.register(_OURS, attention)
-        AttentionMaskInterface.register(_OURS, make_mask)
-        use_our_experts(self._model)
-        ours = self.mode in (ExecutionMode.PACKED, ExecutionMode.GENERAL)
-        for module in self._model.modules():
-            if ours and (config := module.__dict__.get("config")):
-                config._attn_implementation_internal = _OURS
-            if ours and type(module).__name__ == "MptAttention":
-                module.forward = partial(mpt_attention, module)
-
-    def become_stage(self, names: Sequence[str], own: range, links: Communicator) -> None:
-        """Of a pipeline. `names` has the blocks of all stages."""
-        self._stage = PipelineStage([self.blocks[name] for name in names], own, self.ops, links)
-        self.blocks = {name: self.blocks[name] for name in names[own.start : own.stop]}
+    def become_stage(
+        self, block_names: Sequence[str], own_blocks: range, communicator: Communicator
+    ) -> None:
+        """Run only `own_blocks`, as one stage of a pipeline. `block_names` has all stages'."""
+        all_blocks = [self.blocks[name] for name in block_names]
+        self._stage = PipelineStage(all_blocks, own_blocks, self.ops, communicator)
+        self.blocks = {block_names[index]: all_blocks[index] for index in own_blocks}
 
     def new_seq_cache(self) -> SequenceCache:
-        own_cache = self.mode in (ExecutionMode.GENERAL, ExecutionMode.OWN_ATTENTION)
-        return SequenceCache(cache=DynamicCache(config=self._model.config) if own_cache else None)
+        """Return the empty cache of a new sequence."""
+        if self.mode in (ExecutionMode.GENERAL, ExecutionMode.OWN_ATTENTION):
+            return SequenceCache(cache=DynamicCache(config=self._model.config))
+        return (
+            SequenceCache()
+        )  # It gets pages, or in unchunked mode the cache that the model makes.
 
     def forward(self, chunk: Chunk, *, alone: bool = True) -> torch.Tensor:
-        """The logits that the spans ask for, [rows, vocabulary]. `alone`: no other chunk is under way."""
-        is_whole = len(chunk.spans) == 1 or self.mode is ExecutionMode.PACKED
-        parts = [chunk] if is_whole else [Chunk((span,)) for span in chunk.spans]
-        # In a later stage the first layers' caches are empty, and so cannot tell a sequence's length.
-        each: Callable[[Chunk], torch.Tensor] = partial(
-            self._forward, alone=(alone or not is_whole) and not self._stage
-        )
+        """Return the logits that the chunk's spans ask for, as [rows, vocabulary].
+
+        `alone` says that no other chunk is partway through the model.
+        """
+        # Only packed mode can put several sequences through one call of the model.
+        is_one_call = len(chunk.spans) == 1 or self.mode is ExecutionMode.PACKED
+        parts = [chunk] if is_one_call else [Chunk((span,)) for span in chunk.spans]
+
+        # A cache cannot tell its sequence's length while other chunks are partway through it, or
+        # in a later pipeline stage, where its first layers are empty.
+        needs_view = (is_one_call and not alone) or self._stage is not None
+        call_model: Callable[[Chunk], torch.Tensor]
+        call_model = partial(self._call_model, needs_view=needs_view)
         if self._stage:
-            each = partial(self._stage.through_own_blocks, each)
+            call_model = partial(self._stage.through_own_blocks, call_model)
 
-        def together() -> torch.Tensor:
-            return each(chunk) if is_whole else torch.cat(self.ops.join(parts, each))
+        def run_parts() -> torch.Tensor:
+            if is_one_call:
+                return call_model(chunk)
+            return torch.cat(self.ops.forward_together(parts, call_model))
 
-        return self._stage.run(parts, together) if self._stage else together()
+        return self._stage.run(parts, run_parts) if self._stage else run_parts()
 
-    def _forward(self, chunk: Chunk, alone: bool) -> torch.Tensor:
-        self.ops.chunk, span = chunk, chunk.spans[0]
-        rows = torch.tensor(chunk.logit_rows(), dtype=torch.long, device=self.device)
+    def _call_model(self, chunk: Chunk, needs_view: bool) -> torch.Tensor:
+        self.ops.chunk = chunk
+        logit_rows = torch.tensor(chunk.logit_rows(), dtype=torch.long, device=self.device)
         arguments: dict[str, Any] = {
             "input_ids": torch.tensor([chunk.token_ids()], device=self.device)
         }
-        if self.mode is ExecutionMode.PACKED or "position_ids" in self._accepts:
+        if self.mode is ExecutionMode.PACKED or "position_ids" in self._accepted_arguments:
             arguments["position_ids"] = torch.tensor([chunk.positions()], device=self.device)
-        if self._stage and span.seq_cache.cache is None and self.mode is ExecutionMode.UNCHUNKED:
-            span.seq_cache.cache = DynamicCache(
-                config=self._model.config
-            )  # an early stage never sees one returned
-        if self.mode is ExecutionMode.PACKED:
-            arguments[self._cache_argument] = PagedCache(self.ops)
-        else:
-            arguments[self._cache_argument] = (
-                span.seq_cache.cache if alone else view_from(span.seq_cache.cache, span)
-            )
-        if "logits_to_keep" in self._accepts:
-            arguments["logits_to_keep"] = rows
+        arguments[self._cache_argument] = self._cache_for(chunk, needs_view)
+        selects_logits = "logits_to_keep" in self._accepted_arguments
+        if selects_logits:
+            arguments["logits_to_keep"] = logit_rows
+
         output = self._model(**arguments, use_cache=True, return_dict=True)
+
         if self.mode is ExecutionMode.UNCHUNKED and not self._stage:
-            span.seq_cache.cache = output[self._cache_argument]
+            chunk.spans[0].seq_cache.cache = output[self._cache_argument]
         logits: torch.Tensor = output.logits[0]
-        return logits if "logits_to_keep" in self._accepts else logits[rows]
+        return logits if selects_logits else logits[logit_rows]
+
+    def _cache_for(self, chunk: Chunk, needs_view: bool) -> Any:
+        """Return what the model is to be given as its cache."""
+        if self.mode is ExecutionMode.PACKED:
+            return PagedCache(self.ops)
+        span = chunk.spans[0]
+        seq_cache = span.seq_cache
+        if self._stage and self.mode is ExecutionMode.UNCHUNKED and seq_cache.cache is None:
+            # An early stage ends the forward before the model could return a cache of its own.
+            seq_cache.cache = DynamicCache(config=self._model.config)
+        return view_at_span(seq_cache.cache, span) if needs_view else seq_cache.cache
+
+
+def _find_cache_argument(accepted_arguments: Collection[str]) -> str:
+    """Return the name under which a model's forward takes its cache."""
+    for name in ("cache", "past_key_values"):
+        if name in accepted_arguments:
+            return name
+    raise UnsupportedModel("The model keeps no cache that transformers' generation could use.")

@@ -1,4 +1,4 @@
-"""Puts real weights, pages and kernels behind a blueprint's seams."""
+"""Carries out a model's ops with real weights, KV pages and kernels, and builds such a model."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -13,8 +13,8 @@ from outsize.checkpoint.weight_files import WeightFiles
 from outsize.distributed.communicator import Communicator
 from outsize.memory.kv_cache.cache_offloader import CacheOffloader
 from outsize.memory.weights.weight_ops import WeightOps
-from outsize.model import fused_ops
-from outsize.model.attention.interface import MaskRule
+from outsize.model import fused_ops, patches
+from outsize.model.attention.interface import MaskRule, PagedKVRef
 from outsize.model.attention.paged import PagedAttention
 from outsize.model.chunk import Chunk
 from outsize.model.inference_model import InferenceModel
@@ -25,56 +25,76 @@ from outsize.model.traced_model import TracedModel
 
 
 class LoadedOps(ModelOps):
+    """The ops of a model that is loaded for inference. `ModelOps` says what each one does.
+
+    There is a `paged_attention` only in packed mode, and a `communicator` only with several ranks.
+    """
+
     def __init__(
         self,
         traced_model: TracedModel,
         weights: WeightOps,
-        paged: PagedAttention | None,
+        paged_attention: PagedAttention | None,
         kernels: Kernels,
-        links: Communicator | None,
+        communicator: Communicator | None,
     ) -> None:
-        self._links, self._experts = links, dict[str, list[Extent]]()
-        self._matrices, self._weights, self._paged, self._kernels = (
-            traced_model.matrices,
-            weights,
-            paged,
-            kernels,
-        )
-        self._joiner = MatmulBatcher(weights, traced_model.cycle)
-        self.multiply = weights.linear if paged else self._joiner.linear
+        self._matrices = traced_model.matrices
+        self._weights = weights
+        self._paged_attention = paged_attention
+        self._kernels = kernels
+        self._communicator = communicator
+        self._expert_slabs: dict[str, list[Extent]] = {}
+        """The slabs of all the experts of a block, by the name of its first stack of matrices."""
+        self._batcher = MatmulBatcher(weights, traced_model.cycle, self._set_chunk)
+        self.multiply = weights.linear if paged_attention else self._batcher.linear
+        """`WeightOps.linear`. Packed mode has one forward for a chunk, so nothing to batch."""
+
+    def _set_chunk(self, chunk: Chunk) -> None:
+        self.chunk = chunk
 
     def linear(
         self, x: torch.Tensor, weight: WeightProxy, bias: torch.Tensor | None
     ) -> torch.Tensor:
+        """Multiply by the weight's slabs, wherever they are stored."""
         if weight.name not in self._matrices:
-            return _unneeded(x.shape[:-1], weight.shape[0], x.dtype, x.device)
-        return self.multiply(x, self._matrices[weight.name][weight.expert], weight.transposed, bias)
+            return _unused_output((*x.shape[:-1], weight.shape[0]), x.dtype, x.device)
+        matrix = self._matrices[weight.name][weight.expert]
+        return self.multiply(x, matrix, weight.transposed, bias)
 
     def lookup(self, ids: torch.Tensor, weight: WeightProxy) -> torch.Tensor:
+        """Gather rows from the weight's slabs, wherever they are stored."""
         if weight.name not in self._matrices:
-            return _unneeded(ids.shape, weight.shape[1], weight.dtype, ids.device)
-        return self._weights.lookup(ids, self._matrices[weight.name][weight.expert], weight.dtype)
+            return _unused_output((*ids.shape, weight.shape[1]), weight.dtype, ids.device)
+        matrix = self._matrices[weight.name][weight.expert]
+        return self._weights.lookup(ids, matrix, weight.dtype)
 
     def mode(self, choices: torch.Tensor, weights: Sequence[WeightProxy]) -> list[int]:
-        num_experts = weights[0].shape[0] if weights else None
-        counts: list[int] = torch.bincount(choices.flatten(), minlength=num_experts or 0)[
-            :num_experts
-        ].tolist()
-        if weights and weights[0].name in self._matrices:
-            stacks = [self._matrices[weight.name] for weight in weights]
-            if (name := weights[0].name) not in self._experts:
-                self._experts[name] = [
-                    slab for stack in stacks for matrix in stack for slab in matrix.slabs
-                ]
-            chosen = [
-                stack[expert] for expert, count in enumerate(counts) if count for stack in stacks
-            ]
-            self._joiner.expect(chosen, self._experts[name])
+        """Count each expert's tokens, and start to read the experts that have any."""
+        if not weights:
+            return torch.bincount(choices.flatten()).tolist()
+        num_experts = weights[0].shape[0]
+        # The slice leaves out the one extra expert that stands for those of other ranks.
+        counts = torch.bincount(choices.flatten(), minlength=num_experts)[:num_experts].tolist()
+        if weights[0].name in self._matrices:
+            self._prefetch_experts(weights, counts)
         return counts
 
-    def append(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> Any:
-        assert self._paged
-        return self._paged.append(self.chunk, layer, keys, values)
+    def _prefetch_experts(self, weights: Sequence[WeightProxy], counts: Sequence[int]) -> None:
+        stacks = [self._matrices[weight.name] for weight in weights]
+        name = weights[0].name
+        if name not in self._expert_slabs:
+            matrices = [matrix for stack in stacks for matrix in stack]
+            self._expert_slabs[name] = [slab for matrix in matrices for slab in matrix.slabs]
+        chosen_experts = [expert for expert, count in enumerate(counts) if count]
+        chosen = [stack[expert] for expert in chosen_experts for stack in stacks]
+        self._batcher.expect_experts(chosen, among=self._expert_slabs[name])
+
+    def store_kv(
+        self, layer: int, keys: torch.Tensor, values: torch.Tensor
+    ) -> tuple[PagedKVRef, PagedKVRef]:
+        """Write the running chunk's keys and values to its pages."""
+        assert self._paged_attention
+        return self._paged_attention.store_kv(self.chunk, layer, keys, values)
 
     def attend(
         self,
@@ -85,36 +105,38 @@ class LoadedOps(ModelOps):
         score_params: ScoreParams,
         log_sums: torch.Tensor | None,
     ) -> torch.Tensor:
-        if self._paged:
-            return self._paged.attend(
+        """Attend over the KV pages in packed mode, and otherwise over the model's own cache."""
+        if self._paged_attention:
+            return self._paged_attention.attend(
                 self.chunk, queries, keys, values, mask, score_params, log_sums
             )
-        metadata = mask.cached(self.chunk, keys.shape[2])
+        metadata = mask.own_cache_metadata(self.chunk, num_keys=keys.shape[2])
         return self._kernels.attend(queries, keys[0], values[0], metadata, score_params, log_sums)
 
-    def sum(self, x: torch.Tensor) -> torch.Tensor:
-        assert self._links
-        return self._joiner.exchange(x, self._links.sum)
+    def all_reduce(self, x: torch.Tensor) -> torch.Tensor:
+        """Sum `x` over the ranks."""
+        assert self._communicator
+        return self._batcher.collective(x, self._communicator.sum)
 
     def gather(self, x: torch.Tensor, widths: Sequence[int], everywhere: bool) -> torch.Tensor:
-        assert self._links
-        return self._joiner.exchange(
-            x, partial(self._links.gather, widths=widths, everywhere=everywhere)
-        )
+        """Join the ranks' parts of the last dimension."""
+        assert self._communicator
+        gather = partial(self._communicator.gather, widths=widths, everywhere=everywhere)
+        return self._batcher.collective(x, gather)
 
-    def join(
+    def forward_together(
         self, chunks: Sequence[Chunk], forward: Callable[[Chunk], torch.Tensor]
     ) -> list[torch.Tensor]:
-        return self._joiner.run(
-            [(partial(setattr, self, "chunk", c), partial(forward, c)) for c in chunks]
-        )
+        """Run the forwards side by side, so that each weight is read once for all of them."""
+        return self._batcher.run(chunks, forward)
 
 
-def _unneeded(
-    lead: Sequence[int], width: int, dtype: torch.dtype, device: torch.device
-) -> torch.Tensor:
-    """For what a later stage computes before its blocks. If the model used it after all, the logits would say so."""
-    return torch.full((*lead, width), torch.nan, dtype=dtype, device=device)
+def _unused_output(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Stand in for what a later pipeline stage computes before its blocks, and then discards.
+
+    It is NaN, so that if the model used it after all, the logits would say so.
+    """
+    return torch.full(shape, torch.nan, dtype=dtype, device=device)
 
 
 def load_inference_model(
@@ -126,28 +148,37 @@ def load_inference_model(
     offloader: CacheOffloader | None,
     links: Communicator | None,
 ) -> InferenceModel:
-    meta_model = MetaModel(
-        traced_model.config, traced_model.dtype, traced_model.lora, traced_model.shard_spec
-    )
+    """Build this rank's model, read its small tensors, and connect the rest to `weights`.
+
+    Packed mode needs `paged`, and the other modes an `offloader`.
+    """
+    shard_spec = traced_model.shard_spec
+    meta_model = MetaModel(traced_model.config, traced_model.dtype, traced_model.lora, shard_spec)
     ops = LoadedOps(traced_model, weights, paged, kernels, links)
     load_whole_tensors(
-        meta_model, traced_model.whole, traced_model.stored, weights.weight_store.files, device
+        meta_model,
+        names=traced_model.whole,
+        stored=traced_model.stored,
+        files=weights.weight_store.files,
+        device=device,
     )
     inference_model = InferenceModel(
-        meta_model, traced_model.mode, ops, traced_model.handled, device
+        meta_model, traced_model.mode, ops, proxied=traced_model.proxied_names, device=device
     )
     fused_ops.call_linears_directly(meta_model.model, ops.multiply, traced_model.matrices)
     if isinstance(kernels, CompiledKernels):
         fused_ops.fuse(meta_model.model, kernels)
     if offloader:
-        _park_between_blocks(inference_model, offloader)
-    if links and traced_model.shard_spec.blocks:
-        inference_model.become_stage(traced_model.stack, traced_model.shard_spec.blocks, links)
+        _offload_between_blocks(inference_model, offloader)
+    if links and shard_spec.blocks:
+        inference_model.become_stage(traced_model.decoder_blocks, shard_spec.blocks, links)
     return inference_model
 
 
-def _park_between_blocks(inference_model: InferenceModel, offloader: CacheOffloader) -> None:
-    def run(layer: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _offload_between_blocks(inference_model: InferenceModel, offloader: CacheOffloader) -> None:
+    """Have each offloaded layer of the cache fetched for its block, and sent back afterwards."""
+
+    def run_block(layer: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         seq_cache = inference_model.ops.chunk.spans[0].seq_cache
         offloader.fetch(seq_cache, layer)
         output = forward(*args, **kwargs)
@@ -156,7 +187,7 @@ def _park_between_blocks(inference_model: InferenceModel, offloader: CacheOffloa
 
     for layer, block in enumerate(inference_model.blocks.values()):
         if layer in offloader.layers:
-            block.forward = partial(run, layer, block.forward)
+            block.forward = partial(run_block, layer, block.forward)
 
 
 def load_whole_tensors(
@@ -166,25 +197,30 @@ def load_whole_tensors(
     files: WeightFiles,
     device: torch.device,
 ) -> None:
-    """The model's own initialiser fills in what no checkpoint holds, such as RoPE's frequencies."""
+    """Give the model real tensors for `names`, read from `files` if they are among `stored`.
+
+    The model's own initializer fills in what no checkpoint holds, such as RoPE's frequencies.
+    """
+    refs = meta_model.places
     tensors = {
-        name: torch.zeros(
-            meta_model.places[name].meta.shape, dtype=meta_model.dtype_of(name), device=device
-        )
+        name: torch.zeros(refs[name].meta.shape, dtype=meta_model.dtype_of(name), device=device)
         for name in names
     }
-    unsaved = [name for name in tensors if name not in stored]
-    for name in unsaved:
-        meta_model.places[name].put(tensors[name])
-    owners = {meta_model.places[name].module for name in unsaved}
-    for (
-        module
-    ) in meta_model.model.modules():  # running the initialiser on meta tensors would only take time
-        module.__dict__["_is_hf_initialized"] = bool(module._parameters) and module not in owners
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        meta_model.model.initialize_weights()
+    _initialize(meta_model, {name: tensors[name] for name in tensors if name not in stored})
     for name, tensor in tensors.items():
         if name in stored:
             files.load(stored[name], tensor)
-            meta_model.places[name].put(tensor)
+            refs[name].put(tensor)
+
+
+def _initialize(meta_model: MetaModel, tensors: Mapping[str, torch.Tensor]) -> None:
+    """Put these tensors in the model, and have its own initializer fill them."""
+    for name, tensor in tensors.items():
+        meta_model.places[name].put(tensor)
+    owners = {meta_model.places[name].module for name in tensors}
+    for module in meta_model.model.modules():
+        # Running the initializer on meta tensors would only take time.
+        patches.mark_initialized(module, bool(module._parameters) and module not in owners)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        meta_model.model.initialize_weights()

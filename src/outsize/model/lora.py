@@ -1,4 +1,7 @@
-"""LoRA (arXiv 2106.09685): two thin matrices beside a frozen one. They become ordinary weights of the model."""
+"""LoRA (arXiv 2106.09685): two thin matrices beside a frozen one, whose product is added to it.
+
+Once attached, they are ordinary weights of the model.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,28 +16,38 @@ from outsize.errors import InputError
 
 
 class LoraWeights(NamedTuple):
+    """The size of one layer's two matrices, and what their product is multiplied by."""
+
     rank: int
     scale: float
 
 
 @dataclass(frozen=True)
 class Lora:
+    """The linear layers that an adapter changes, by name. It holds no values."""
+
     modules: Mapping[str, LoraWeights]
 
     def attach(self, model: nn.Module, dtype: torch.dtype) -> None:
+        """Give each layer its `lora_A` and `lora_B` on the meta device, and a hook to add them."""
         linears = linear_modules(model)
         for name, (rank, scale) in self.modules.items():
             if name not in linears:
                 raise InputError(
-                    f"The adapter changes {name}, which is no linear layer here. Is it for this model?"
+                    f"The adapter changes {name}, which is no linear layer here. "
+                    "Is it for this model?"
                 )
             module = linears[name]
-            outputs, inputs = module.weight.shape[:: -1 if isinstance(module, Conv1D) else 1]
-            module.lora_A = nn.Linear(inputs, rank, bias=False, device="meta", dtype=dtype)
-            module.lora_B = nn.Linear(rank, outputs, bias=False, device="meta", dtype=dtype)
+            if isinstance(module, Conv1D):
+                num_inputs, num_outputs = module.weight.shape
+            else:
+                num_outputs, num_inputs = module.weight.shape
+            module.lora_A = nn.Linear(num_inputs, rank, bias=False, device="meta", dtype=dtype)
+            module.lora_B = nn.Linear(rank, num_outputs, bias=False, device="meta", dtype=dtype)
             module.register_forward_hook(partial(_add_update, scale))
 
     def names(self) -> list[str]:
+        """Return the names of the parameters that `attach` adds."""
         return [f"{module}.lora_{factor}.weight" for module in self.modules for factor in "AB"]
 
 
@@ -45,10 +58,13 @@ def _add_update(
 
 
 def linear_modules(model: nn.Module) -> dict[str, Any]:
-    """Not a subclass with its own forward, such as a router that returns its choices."""
-    plain = nn.Linear.forward, Conv1D.forward
+    """Return the layers that LoRA can change, by name.
+
+    That leaves out a subclass with its own forward, such as a router that returns its choices.
+    """
+    plain_forwards = (nn.Linear.forward, Conv1D.forward)
     return {
         name: module
         for name, module in model.named_modules()
-        if type(module).forward in plain or type(module).__name__ == "FalconLinear"
+        if type(module).forward in plain_forwards or type(module).__name__ == "FalconLinear"
     }

@@ -1,129 +1,177 @@
-"""Lets sequences that each need their own forward share every product with a weight."""
+"""Lets sequences that each need a forward of their own share every matmul with a weight.
 
-from collections.abc import Callable, Mapping, Sequence
+Each forward runs in a greenlet that pauses when it comes to a matmul. The weight that comes
+earliest in the model then serves all the forwards that wait for it, with one read.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
-from greenlet import getcurrent, greenlet
+from greenlet import greenlet
 
 from outsize.checkpoint.slabs import SlabMatrix
 from outsize.checkpoint.stored_tensor import Extent
 from outsize.memory.weights.weight_ops import WeightOps
+from outsize.model.chunk import Chunk
+from outsize.utils.greenlets import pausable, pause
+
+_RowFunction = Callable[[torch.Tensor], torch.Tensor]
 
 
-class _Product(NamedTuple):
+class _Matmul(NamedTuple):
+    """What a forward asks for when it pauses at a weight."""
+
     x: torch.Tensor
     matrix: SlabMatrix
     transposed: bool
     bias: torch.Tensor | None
 
+    def can_batch_with(self, other: "_Matmul") -> bool:
+        """Return whether the two differ only in their rows."""
+        return (
+            self.matrix is other.matrix
+            and self.transposed == other.transposed
+            and self.x.dtype is other.x.dtype
+            and _address(self.bias) == _address(other.bias)
+        )
 
-class _Exchange(NamedTuple):
+
+class _Collective(NamedTuple):
+    """What a forward asks for when it pauses to communicate with other ranks."""
+
     x: torch.Tensor
-    function: Callable[[torch.Tensor], torch.Tensor]
+    function: _RowFunction
 
 
 @dataclass
 class _Forward:
-    run: greenlet
-    enter: Callable[[], None]
-    waits_for: object = None
-    place: int = -1
+    """One sequence's forward, and where it has got to."""
+
+    greenlet: greenlet
+    chunk: Chunk
+    latest: _Matmul | _Collective | torch.Tensor | None = None
+    """What it is paused for, or its result once it has finished."""
+    position: int = -1
+    """Of its latest weight, in the order of a forward step."""
 
 
 class MatmulBatcher:
-    """Each forward runs in a greenlet that pauses at a product. The earliest weight then serves all its waiters."""
+    """Batches the matmuls and collectives of the forwards in `run`, and passes others through.
 
-    def __init__(self, weights: WeightOps, cycle: Sequence[Extent]) -> None:
-        self._weights, self._leader = weights, greenlet()
-        self._places: Mapping[Extent, int] = {
-            slab: place for place, slab in reversed(list(enumerate(cycle)))
-        }
-        self._chosen: set[SlabMatrix] = set()
-        self._among: Sequence[Extent] = ()
-        self.is_joining = False
+    Args:
+        weights: What multiplies.
+        cycle: The slabs, in the order in which a forward step multiplies by them.
+        set_chunk: Called with a forward's chunk whenever that forward is about to go on.
+    """
+
+    def __init__(
+        self, weights: WeightOps, cycle: Sequence[Extent], set_chunk: Callable[[Chunk], None]
+    ) -> None:
+        self._weights = weights
+        self._set_chunk = set_chunk
+        self._positions: dict[Extent, int] = {}
+        for position, slab in enumerate(cycle):
+            self._positions.setdefault(slab, position)
+        self._is_batching = False
+        self._chosen_experts: set[SlabMatrix] = set()
+        self._expert_slabs: Sequence[Extent] = ()
+        """All of the block whose experts have been chosen but not yet asked for, if any."""
 
     def linear(
         self, x: torch.Tensor, matrix: SlabMatrix, transposed: bool, bias: torch.Tensor | None
     ) -> torch.Tensor:
-        if not self.is_joining:
+        """Multiply as `WeightOps.linear` does."""
+        if not self._is_batching:
             return self._weights.linear(x, matrix, transposed, bias)
-        out: torch.Tensor = self._leader.switch(_Product(x, matrix, transposed, bias))
+        out: torch.Tensor = pause(_Matmul(x, matrix, transposed, bias))
         return out
 
-    def exchange(
-        self, x: torch.Tensor, function: Callable[[torch.Tensor], torch.Tensor]
-    ) -> torch.Tensor:
-        """With other ranks. It waits for every forward, since each rank's would come to it in another order."""
-        out: torch.Tensor = (
-            self._leader.switch(_Exchange(x, function)) if self.is_joining else function(x)
-        )
+    def collective(self, x: torch.Tensor, function: _RowFunction) -> torch.Tensor:
+        """Return `function(x)`, where the function communicates with other ranks.
+
+        It waits for every forward, since on each rank they would come to it in another order.
+        """
+        if not self._is_batching:
+            return function(x)
+        out: torch.Tensor = pause(_Collective(x, function))
         return out
 
-    def expect(self, chosen: Sequence[SlabMatrix], among: Sequence[Extent]) -> None:
-        """`WeightOps.expect`, once all the sequences have chosen."""
-        if self.is_joining:
-            self._chosen, self._among = (
-                {*chosen, *(self._chosen if among is self._among else ())},
-                among,
-            )
+    def expect_experts(self, chosen: Sequence[SlabMatrix], among: Sequence[Extent]) -> None:
+        """Call `WeightOps.expect_experts`, once all the sequences have chosen."""
+        if not self._is_batching:
+            self._weights.expect_experts(chosen, among)
+        elif among is self._expert_slabs:
+            self._chosen_experts.update(chosen)
         else:
-            self._weights.expect(chosen, among)
+            self._chosen_experts = set(chosen)
+            self._expert_slabs = among
 
     def run(
-        self, calls: Sequence[tuple[Callable[[], None], Callable[[], torch.Tensor]]]
+        self, chunks: Sequence[Chunk], forward: Callable[[Chunk], torch.Tensor]
     ) -> list[torch.Tensor]:
-        """Each call is a function that makes its sequence the current one, and its forward."""
-        self._leader, self.is_joining = getcurrent(), True
-        forwards = [_Forward(greenlet(forward), enter) for enter, forward in calls]
-        try:
-            for forward in forwards:
-                self._resume(forward)
-            while waiting := [forward for forward in forwards if not forward.run.dead]:
-                self._serve(waiting)
-        finally:
-            self.is_joining, self._among = False, ()
-            for forward in forwards:
-                forward.run.throw()  # unwinds those that an error left paused
-        return [
-            forward.waits_for for forward in forwards if isinstance(forward.waits_for, torch.Tensor)
-        ]
+        """Run `forward` on all the chunks side by side, and return its results."""
+        with pausable(partial(forward, chunk) for chunk in chunks) as greenlets:
+            forwards = [_Forward(*pair) for pair in zip(greenlets, chunks, strict=True)]
+            self._is_batching = True
+            try:
+                for each in forwards:
+                    self._resume(each)
+                while paused := [each for each in forwards if not each.greenlet.dead]:
+                    self._serve(paused)
+            finally:
+                self._is_batching = False
+                self._expert_slabs = ()
+        return [each.latest for each in forwards if isinstance(each.latest, torch.Tensor)]
 
-    def _resume(self, forward: _Forward, *result: torch.Tensor) -> None:
-        forward.enter()
-        forward.waits_for = product = forward.run.switch(*result)
-        if isinstance(product, _Product):
-            forward.place = self._places.get(product.matrix.slabs[0], forward.place)
+    def _resume(self, forward: _Forward, *answer: torch.Tensor) -> None:
+        """Run a forward to its next pause, giving it the answer to its last, if it has paused."""
+        self._set_chunk(forward.chunk)
+        forward.latest = forward.greenlet.switch(*answer)
+        if isinstance(forward.latest, _Matmul):
+            first_slab = forward.latest.matrix.slabs[0]
+            forward.position = self._positions.get(first_slab, forward.position)
 
-    def _serve(self, waiting: Sequence[_Forward]) -> None:
-        if self._among:
-            self._weights.expect(
-                sorted(self._chosen, key=lambda matrix: self._places[matrix.slabs[0]]), self._among
-            )
-            self._among = ()
-        products = [(f, f.waits_for) for f in waiting if isinstance(f.waits_for, _Product)]
-        if products:
-            first = min(products, key=lambda pair: pair[0].place)[1]
-            alike = [(f, p.x) for f, p in products if p[1:3] == first[1:3] and _same(p, first)]
-            self._share(alike, lambda rows: self._weights.linear(rows, *first[1:]))
-        else:
-            exchanges = [(f, f.waits_for) for f in waiting if isinstance(f.waits_for, _Exchange)]
-            self._share(
-                [(forward, exchange.x) for forward, exchange in exchanges], exchanges[0][1].function
-            )
+    def _serve(self, paused: Sequence[_Forward]) -> None:
+        """Do the earliest matmul that any forward waits for, or else the collective that all do."""
+        if self._expert_slabs:
+            chosen = sorted(self._chosen_experts, key=lambda each: self._positions[each.slabs[0]])
+            self._weights.expect_experts(chosen, self._expert_slabs)
+            self._expert_slabs = ()
+        matmuls = [(each, each.latest) for each in paused if isinstance(each.latest, _Matmul)]
+        if matmuls:
+            self._serve_matmul(matmuls)
+            return
+        collectives = [each.latest for each in paused if isinstance(each.latest, _Collective)]
+        inputs = [collective.x for collective in collectives]
+        self._apply_and_resume(collectives[0].function, paused, inputs)
 
-    def _share(
-        self,
-        alike: Sequence[tuple[_Forward, torch.Tensor]],
-        function: Callable[[torch.Tensor], torch.Tensor],
+    def _serve_matmul(self, matmuls: Sequence[tuple[_Forward, _Matmul]]) -> None:
+        _, first = min(matmuls, key=lambda pair: pair[0].position)
+        forwards = []
+        inputs = []
+        for forward, matmul in matmuls:
+            if matmul.can_batch_with(first):
+                forwards.append(forward)
+                inputs.append(matmul.x)
+
+        def multiply(rows: torch.Tensor) -> torch.Tensor:
+            return self._weights.linear(rows, first.matrix, first.transposed, first.bias)
+
+        self._apply_and_resume(multiply, forwards, inputs)
+
+    def _apply_and_resume(
+        self, function: _RowFunction, forwards: Sequence[_Forward], inputs: Sequence[torch.Tensor]
     ) -> None:
-        rows = [x.reshape(-1, x.shape[-1]) for _, x in alike]
+        """Call `function` once on the rows of all `inputs`, and give each forward its own back."""
+        rows = [x.reshape(-1, x.shape[-1]) for x in inputs]
         out = function(torch.cat(rows))
-        for (forward, x), part in zip(alike, out.split([len(part) for part in rows]), strict=True):
+        parts = out.split([len(own_rows) for own_rows in rows])
+        for forward, x, part in zip(forwards, inputs, parts, strict=True):
             self._resume(forward, part.view(*x.shape[:-1], out.shape[1]))
 
 
-def _same(product: _Product, other: _Product) -> bool:
-    addresses = [None if each.bias is None else each.bias.data_ptr() for each in (product, other)]
-    return product.x.dtype is other.x.dtype and addresses[0] == addresses[1]
+def _address(tensor: torch.Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()

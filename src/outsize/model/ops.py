@@ -1,7 +1,11 @@
-"""The places where a transformers model hands over to us."""
+"""The operations at which a transformers model hands over to us.
+
+Each large weight is replaced by a `WeightProxy`, which turns the model's matmuls and lookups into
+calls of `WeightHooks`. Inference, tracing and training each implement those in their own way.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -11,13 +15,15 @@ from outsize.backend.kernels.base import ScoreParams
 from outsize.errors import OutsizeError
 from outsize.model.chunk import Chunk
 
+_OPS_ATTRIBUTE = "outsize_ops"
+
 
 class UnsupportedModel(OutsizeError):
-    """The model does something that this route cannot reproduce."""
+    """The model does something that cannot be reproduced in this execution mode."""
 
 
 class NeedsValues(UnsupportedModel):
-    """The model uses a weight in some way other than a product or a lookup, so it has to be loaded whole."""
+    """The model uses a weight for more than matmuls and lookups, so it has to be loaded whole."""
 
     def __init__(self, name: str, operation: str) -> None:
         super().__init__(f"The model uses {name} in a way that cannot be streamed ({operation}).")
@@ -25,37 +31,43 @@ class NeedsValues(UnsupportedModel):
 
 
 class WeightHooks(ABC):
-    """A run carries these out; a trace only takes note of them."""
+    """What a model does with the weights that it does not hold."""
 
     @abstractmethod
     def linear(
         self, x: torch.Tensor, weight: "WeightProxy", bias: torch.Tensor | None
     ) -> torch.Tensor:
-        """`F.linear`."""
+        """Return `x @ weight.T + bias`, as `torch.nn.functional.linear` does."""
 
     @abstractmethod
     def lookup(self, ids: torch.Tensor, weight: "WeightProxy") -> torch.Tensor:
-        """`F.embedding`."""
+        """Return `weight[ids]`, as `torch.nn.functional.embedding` does."""
 
     @abstractmethod
     def mode(self, choices: torch.Tensor, weights: Sequence["WeightProxy"]) -> list[int]:
-        """How many of `choices` ([tokens, top_k]) fall on each expert of these weights."""
+        """Return how many of a router's [tokens, top_k] `choices` fall on each expert.
+
+        `weights` are the stacked matrices of those experts, which are about to be used.
+        """
 
     def attach(self, model: nn.Module) -> None:
-        """transformers gives its attention and experts functions only the module, so each module points here."""
+        """Point every module at these hooks, for `ops_of`.
+
+        transformers gives its attention and experts functions nothing else to find them by.
+        """
         for module in model.modules():
-            module.__dict__["outsize_seams"] = self
+            module.__dict__[_OPS_ATTRIBUTE] = self
 
 
 class ModelOps(WeightHooks):
-    """Generation takes over the cache and attention too."""
+    """The ops of inference, which also takes over the KV cache, attention and communication."""
 
     chunk: Chunk
-    """The one whose forward is running."""
+    """The chunk whose forward is running."""
 
     @abstractmethod
-    def append(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> Any:
-        """Stores a chunk's [heads, tokens, dim] keys and values, and returns a `Paged` for each."""
+    def store_kv(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> Any:
+        """Cache [heads, tokens, dim] keys and values, and return a `PagedKVRef` for each."""
 
     @abstractmethod
     def attend(
@@ -67,32 +79,38 @@ class ModelOps(WeightHooks):
         score_params: ScoreParams,
         log_sums: torch.Tensor | None,
     ) -> torch.Tensor:
-        """`Kernels.attend`, with a `Mask`, and keys and values that are `Paged` or from the model's own cache."""
+        """Attend as `Kernels.attend` does, but under a `MaskRule`.
+
+        The keys and values are what `store_kv` returned, or tensors from the model's own cache.
+        """
 
     @abstractmethod
-    def sum(self, x: torch.Tensor) -> torch.Tensor:
-        """`Links.sum`."""
+    def all_reduce(self, x: torch.Tensor) -> torch.Tensor:
+        """Return the sum of `x` over the ranks."""
 
     @abstractmethod
     def gather(self, x: torch.Tensor, widths: Sequence[int], everywhere: bool) -> torch.Tensor:
-        """`Links.gather`."""
+        """Join the ranks' parts of the last dimension: on rank 0, or else `everywhere`."""
 
-    def join(
+    def forward_together(
         self, chunks: Sequence[Chunk], forward: Callable[[Chunk], torch.Tensor]
     ) -> list[torch.Tensor]:
-        """The forwards of different sequences' chunks, sharing what they can."""
+        """Run `forward` on the chunks of different sequences, sharing what work can be shared."""
         return [forward(chunk) for chunk in chunks]
 
 
-def seams_of(module: nn.Module) -> ModelOps:
-    ops: ModelOps = module.__dict__["outsize_seams"]
+def ops_of(module: nn.Module) -> ModelOps:
+    """Return the ops that were attached to this module's model."""
+    ops: ModelOps = module.__dict__[_OPS_ATTRIBUTE]
     return ops
 
 
 class WeightProxy:
-    """Stands in a module for a weight that is somewhere else.
+    """Stands in a module for a weight that is stored somewhere else.
 
-    It answers the ways in which models multiply by a weight or look up its rows, whatever the module's class.
+    It answers the ways in which models multiply by a weight or look up its rows, whatever the
+    module's class. Any other use raises `NeedsValues`. Transposing it, casting it or picking one
+    expert of a stack gives another proxy, which only remembers that.
     """
 
     __slots__ = ("device", "dtype", "expert", "name", "ops", "shape", "transposed")
@@ -108,14 +126,13 @@ class WeightProxy:
         expert: int = 0,
         transposed: bool = False,
     ) -> None:
-        self.ops, self.name, self.shape, self.dtype, self.device = (
-            ops,
-            name,
-            torch.Size(shape),
-            dtype,
-            device,
-        )
-        self.expert, self.transposed = expert, transposed
+        self.ops = ops
+        self.name = name
+        self.shape = torch.Size(shape)
+        self.dtype = dtype
+        self.device = device
+        self.expert = expert
+        self.transposed = transposed
 
     @classmethod
     def __torch_function__(
@@ -125,60 +142,50 @@ class WeightProxy:
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> torch.Tensor:
-        match function.__name__, (*args, *(kwargs or {}).values()):
-            case "linear", (torch.Tensor() as x, WeightProxy(ndim=2) as weight, *bias):
-                return weight.ops.linear(x, weight, bias[0] if bias else None)
-            case "addmm", (
-                torch.Tensor(ndim=1) as bias,
-                torch.Tensor() as x,
-                WeightProxy() as weight,
-            ):
-                return weight.ops.linear(x, weight.T, bias)
-            case "matmul" | "__matmul__" | "mm", (
-                torch.Tensor() as x,
-                WeightProxy(ndim=2) as weight,
-            ):
-                return weight.ops.linear(x, weight.T, None)
+        """Turn a torch function that was called with a proxy into a call of the hooks."""
+        operands = (*args, *kwargs.values()) if kwargs else args
+        match function.__name__, operands:
+            case "linear", (torch.Tensor() as x, WeightProxy(ndim=2) as weight, *rest):
+                return weight.ops.linear(x, weight, rest[0] if rest else None)
+            case "addmm", (torch.Tensor() as bias, torch.Tensor() as x, WeightProxy() as weight):
+                if bias.ndim == 1:
+                    return weight.ops.linear(x, weight.T, bias)
+            case "matmul" | "__matmul__" | "mm", (torch.Tensor() as x, WeightProxy() as weight):
+                if weight.ndim == 2:
+                    return weight.ops.linear(x, weight.T, None)
             case "bmm", (torch.Tensor() as x, WeightProxy() as weight):
                 return torch.stack(
                     [weight.ops.linear(rows, weight[i].T, None) for i, rows in enumerate(x)]
                 )
-            case "embedding", (
-                torch.Tensor() as ids,
-                WeightProxy(transposed=False) as weight,
-                _,
-                None,
-                *_,
-            ):
-                return weight.ops.lookup(ids, weight)
-            case operation, values:
-                flat = [
-                    item
-                    for value in values
-                    for item in (value if isinstance(value, list | tuple) else [value])
-                ]
-                raise NeedsValues(
-                    next(item.name for item in flat if isinstance(item, WeightProxy)), operation
-                )
+            case "embedding", (torch.Tensor() as ids, WeightProxy() as weight, _, max_norm, *_):
+                if max_norm is None and not weight.transposed:
+                    return weight.ops.lookup(ids, weight)
+        raise NeedsValues(_find_proxy(operands).name, function.__name__)
 
     @property
     def ndim(self) -> int:
+        """2 for a matrix, and 3 for a stack of experts' matrices."""
         return len(self.shape)
 
     @property
     def T(self) -> "WeightProxy":
+        """The transposed matrix."""
         return self.transpose(0, 1)
 
     def t(self) -> "WeightProxy":
+        """Return the transposed matrix."""
         return self.T
 
     def size(self, dim: int | None = None) -> torch.Size | int:
+        """Return the shape, or the size of one dimension."""
         return self.shape if dim is None else self.shape[dim]
 
     def is_floating_point(self) -> bool:
+        """Return True, since even a quantized weight stands for real numbers."""
         return True
 
     def transpose(self, dim0: int, dim1: int) -> "WeightProxy":
+        """Swap two dimensions, which have to be the last two."""
         if {dim0 % self.ndim, dim1 % self.ndim} != {self.ndim - 2, self.ndim - 1}:
             self._needs_values()
         shape = (*self.shape[:-2], self.shape[-1], self.shape[-2])
@@ -187,6 +194,7 @@ class WeightProxy:
         )
 
     def __getitem__(self, expert: Any) -> "WeightProxy":
+        """Return one expert's matrix from a stack."""
         if self.ndim != 3 or not isinstance(expert, int):
             self._needs_values()
         return WeightProxy(
@@ -194,11 +202,9 @@ class WeightProxy:
         )
 
     def to(self, *args: Any, **kwargs: Any) -> "WeightProxy":
-        """A product takes the dtype of its other side, so a cast changes nothing but the label."""
-        dtype = next(
-            (value for value in (*args, *kwargs.values()) if isinstance(value, torch.dtype)),
-            self.dtype,
-        )
+        """Change only the stated dtype, since a matmul takes the dtype of its other operand."""
+        dtypes = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.dtype)]
+        dtype = dtypes[0] if dtypes else self.dtype
         return WeightProxy(
             self.ops, self.name, self.shape, dtype, self.device, self.expert, self.transposed
         )
@@ -206,16 +212,24 @@ class WeightProxy:
     type = to
 
     def float(self) -> "WeightProxy":
+        """Return the proxy with float32 as its stated dtype."""
         return self.to(torch.float32)
 
     def _needs_values(self, *_: Any) -> NoReturn:
         raise NeedsValues(self.name, "arithmetic or indexing")
 
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __neg__ = (
-        __matmul__
-    ) = _needs_values
+    __add__ = __radd__ = __sub__ = __rsub__ = __neg__ = _needs_values
+    __mul__ = __rmul__ = __truediv__ = __matmul__ = _needs_values
 
     def __getattr__(self, attribute: str) -> NoReturn:
         if attribute.startswith("_"):
             raise AttributeError(attribute)
         raise NeedsValues(self.name, attribute)
+
+
+def _find_proxy(operands: Iterable[Any]) -> WeightProxy:
+    """Return the first proxy among a torch function's operands, which may be lists of tensors."""
+    flat: list[Any] = []
+    for operand in operands:
+        flat += operand if isinstance(operand, list | tuple) else [operand]
+    return next(item for item in flat if isinstance(item, WeightProxy))

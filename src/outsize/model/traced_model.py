@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from math import inf, prod
+from math import prod
 from typing import Self
 
 import torch
@@ -16,24 +16,60 @@ from outsize.checkpoint.quantizer.scheme import QuantScheme
 from outsize.checkpoint.slabs import SlabMatrix, matrices
 from outsize.checkpoint.stored_tensor import Extent, StoredTensor
 from outsize.errors import InputError, first_line
-from outsize.memory.kv_cache.kv_cache import TALLY_BYTES
+from outsize.memory.kv_cache.kv_cache import KEY_STATS_BYTES
 from outsize.memory.kv_cache.kv_layout import KVShape
 from outsize.model.compatibility import ExecutionMode
 from outsize.model.lora import Lora
 from outsize.model.meta_model import MetaModel
-from outsize.model.tracing.matrix_kinds import MatrixKindTracer
-from outsize.model.tracing.tracer import ChunkMeasurement, Tracer
-from outsize.model.tracing.weight_usage import WeightUsage, WeightUse
+from outsize.model.parallel.tensor_parallel import ShardRanges
+from outsize.model.tracing.chunk_sizes import estimate_chunks
+from outsize.model.tracing.matrix_kinds import classify_matrices
+from outsize.model.tracing.tracer import Tracer
+from outsize.model.tracing.weight_usage import UseKind, WeightUsage, WeightUse
 from outsize.model.weight_mapping import match_tensors
 from outsize.options import Options
 from outsize.planner.inputs import ChunkShape, KVLayer, ModelShapes, ShardSpec, SlabShape
 from outsize.utils.units import KiB
 
-_FORWARD_BYTES = 256 * KiB  # the frames and cache objects of a paused forward
+_PAUSED_FORWARD_BYTES = 256 * KiB  # its frames and cache objects
+_BYTES_PER_LOGIT = 12  # Some heads rework their logits in float32.
+_ATTENTION_FLOPS_PER_VALUE = 4  # a multiply and an add, for the key and for the value
 
 
 class TracedModel:
-    """With no `index`, the weights are random, or else imagined as stored in `stored_dtype` and by `scheme`."""
+    """Which weights a model uses, where their bytes are, and how they are cut into slabs.
+
+    Args:
+        name: What messages call the model.
+        config: The model's config.
+        index: The checkpoint's tensors. With none, the weights are random, or only planned for.
+        dtype: What the model computes in.
+        modes: The execution modes to try. The first in which the model can be traced is taken.
+        slab_bytes: The most that a slab should take.
+        lora: An adapter to attach.
+        stored_dtype: With no `index`, the dtype that the weights are taken to be stored in.
+        scheme: With no `index`, how they are taken to be quantized.
+    """
+
+    usage: WeightUsage
+    streamed: list[str]
+    """The weights that this rank multiplies by or looks up, and so keeps as slabs."""
+    whole: list[str]
+    """The tensors that this rank loads whole."""
+    sources: Mapping[str, StoredTensor] | None
+    """The whole model's tensors in the checkpoint itself, if there is one."""
+    cached: Mapping[str, PlacedTensor]
+    """Where the cache of --quantize has those of them that it replaces."""
+    stored: dict[str, StoredTensor]
+    """This rank's part of each tensor, wherever it is to be read from."""
+    matrices: dict[str, tuple[SlabMatrix, ...]]
+    """Each streamed weight as slabs: one matrix, or one for each expert."""
+    cycle: list[Extent]
+    """The slabs, in the order in which a forward step multiplies by them."""
+    block_slabs: dict[str, list[Extent]]
+    """The same for each block."""
+    shares: dict[Extent, float]
+    """Every slab, with the share of tokens that are multiplied by it."""
 
     def __init__(
         self,
@@ -47,158 +83,184 @@ class TracedModel:
         stored_dtype: torch.dtype | None = None,
         scheme: QuantScheme | None = None,
     ) -> None:
-        self.name, self.config, self.dtype, self._slab_bytes = name, config, dtype, slab_bytes
-        self.lora, self.shard_spec, self._stored_dtype = lora, ShardSpec(), stored_dtype or dtype
-        self._meta_model = self._unsliced = MetaModel(config, dtype, lora)
-        self.mode, tracer, usage = self._trace(modes)
-        self._tracer: Tracer = tracer
-        self.kinds, self.scheme, self._cache_file = (
-            tracer.kinds(self._meta_model, usage),
-            scheme,
-            "",
-        )
-        self.stack = [name for name, _ in usage.stack]
-        self._use(usage)
-        self.handled = self.streamed
-        """The weights that a `Handle` stands in for. A stage streams only some of them."""
+        self.name = name
+        self.config = config
+        self.dtype = dtype
+        self.lora = lora
+        self.scheme = scheme
+        self.shard_spec = ShardSpec()
+        self._slab_bytes = slab_bytes
+        self._stored_dtype = stored_dtype or dtype
+        self._cache_file = ""
+        self._unsharded_model = MetaModel(config, dtype, lora)
+        self._meta_model = self._unsharded_model
+
+        self.mode, self._tracer, usage = self._trace_first_mode(modes)
+        self._set_usage(usage)
+        self._matrix_kinds = classify_matrices(self._meta_model, usage, self._tracer.orientations)
+        self.decoder_blocks = [block.name for block in usage.decoder_blocks]
+        """The names of the whole model's decoder blocks, which pipeline stages divide."""
+        self.proxied_names = self.streamed
+        """The weights that get a `WeightProxy`. A pipeline stage streams only some of them."""
         self.locate(index)
 
-    def for_shard(
-        self, shard_spec: ShardSpec, with_embeddings: bool = False, traced: Self | None = None
-    ) -> Self:
-        """One rank's part of a whole model. `with_embeddings`: whether a later stage's blocks need them.
-
-        `traced` is the same slice, stored in another way.
-        """
-        part = copy.copy(self)
-        part.shard_spec = shard_spec
-        if shard_spec.blocks:
-            part._use(self.usage.of_stage(shard_spec.blocks, with_embeddings))
-        elif traced:
-            part._meta_model, part._tracer = traced._meta_model, traced._tracer
-            part._use(traced.usage)
-        else:
-            part._meta_model = MetaModel(self.config, self.dtype, self.lora, shard_spec)
-            part._tracer = Tracer(self.config, self.dtype, self.mode, self.lora, shard_spec)
-            part._use(part._tracer.usage())
-        part._take(self._found)
-        return part
-
-    def quantized(self, scheme: QuantScheme, cache_file: str) -> Self:
-        """The same whole model, with its matrices where a cache has them, or will."""
-        other = copy.copy(self)
-        other.scheme, other._cache_file = scheme, cache_file
-        other.use_cache()
-        return other
-
-    def _use(self, usage: WeightUsage) -> None:
-        self.usage = usage
-        self.streamed = list(dict.fromkeys(use.name for use in usage.uses if use.kind != "whole"))
-        used = {use.name for use in usage.uses if use.kind == "whole"}
-        # A buffer can be read without any operation on it, as by `tolist`, so all that are not saved count as used.
-        self.whole = [
-            name
-            for name, place in self._meta_model.places.items()
-            if name in used or not place.is_saved
-        ]
-
-    def _trace(
+    def _trace_first_mode(
         self, modes: Sequence[ExecutionMode]
-    ) -> tuple[ExecutionMode, MatrixKindTracer, WeightUsage]:
+    ) -> tuple[ExecutionMode, Tracer, WeightUsage]:
         for mode in modes:
             try:
-                tracer = MatrixKindTracer(self.config, self.dtype, mode, self.lora, self.shard_spec)
-                return mode, tracer, tracer.usage()
-            except Exception as error:  # the model's own code met a seam that it cannot use
+                tracer = Tracer(self.config, self.dtype, mode, self.lora, self.shard_spec)
+                return mode, tracer, tracer.trace_usage()
+            except Exception as error:  # The model's own code met an op that it cannot use.
                 failure = error
         raise InputError(
             f"outsize cannot run this {self.config.model_type} model: {first_line(failure)}"
         ) from failure
 
+    def _set_usage(self, usage: WeightUsage) -> None:
+        self.usage = usage
+        self.streamed = usage.streamed_names
+        used_whole = {use.name for use in usage.uses if use.kind is UseKind.WHOLE}
+        # A buffer can be read without any operation on it, as by `tolist`, so all that are not
+        # saved count as used.
+        self.whole = [
+            name
+            for name, ref in self._meta_model.places.items()
+            if name in used_whole or not ref.is_saved
+        ]
+
+    def for_shard(
+        self, shard_spec: ShardSpec, with_embeddings: bool = False, traced: Self | None = None
+    ) -> Self:
+        """Return one rank's part of this whole model.
+
+        Args:
+            shard_spec: Which part.
+            with_embeddings: Whether the blocks of a later pipeline stage need the embeddings.
+            traced: The same tensor-parallel slice, stored in another way, to save tracing again.
+        """
+        part = copy.copy(self)
+        part.shard_spec = shard_spec
+        if shard_spec.blocks:
+            part._set_usage(self.usage.of_stage(shard_spec.blocks, with_embeddings))
+        elif traced:
+            part._meta_model = traced._meta_model
+            part._tracer = traced._tracer
+            part._set_usage(traced.usage)
+        else:
+            part._meta_model = MetaModel(self.config, self.dtype, self.lora, shard_spec)
+            part._tracer = Tracer(self.config, self.dtype, self.mode, self.lora, shard_spec)
+            part._set_usage(part._tracer.trace_usage())
+        part._cut_into_slabs()
+        return part
+
+    def quantized(self, scheme: QuantScheme, cache_file: str) -> Self:
+        """Return this whole model, with its matrices where a cache has them, or will."""
+        other = copy.copy(self)
+        other.scheme = scheme
+        other._cache_file = cache_file
+        other.use_cache()
+        return other
+
     def locate(self, index: Mapping[str, StoredTensor] | None) -> None:
-        """Finds each tensor's bytes. Locating again, once the files are local, leaves `shapes` as it was."""
-        self.sources = index and match_tensors(
-            self._unsliced, index, self.streamed + self.whole, self.name
-        )
-        """The tensors in the checkpoint itself."""
+        """Find each tensor's bytes. Doing so again, once the files are local, changes no shape."""
+        self.sources = index
+        if index:
+            needed = self.streamed + self.whole
+            self.sources = match_tensors(self._unsharded_model, index, needed, self.name)
         self.use_cache()
 
     def use_cache(self, layout: Mapping[str, PlacedTensor] | None = None) -> None:
-        """With no `layout`, that of a cache that is yet to be made, if there is to be one."""
-        if layout is None and self._cache_file and self.sources and self.scheme:
-            layout = cache_layout(self.sources, self.kinds, self.scheme)
-        self.cached = layout or {}
-        tensors = {placed: placed.tensor(self._cache_file) for placed in self.cached.values()}
-        self._found = self.sources and {
-            **self.sources,
-            **{name: tensors[at] for name, at in self.cached.items()},
-        }
-        self._take(self._found)
+        """Read quantized matrices from where `layout` has them in the cache file.
 
-    def _take(self, found: Mapping[str, StoredTensor] | None) -> None:
-        """This rank's part of the whole model's tensors, as slabs."""
-        places, slicing = self._meta_model.places, self._meta_model.slicing
-        cuts = {
-            name: cut
-            for name in places
-            if slicing and (cut := slicing.cuts.get(id(places[name].meta)))
-        }
-        if found is None:
-            ties = self._meta_model.ties()
-            shapes = {ties[name][0]: tuple(places[name].meta.shape) for name in self.handled}
-            kinds = {ties[name][0]: kind for name, kind in self.kinds.items()}
-            layout = random_layout(shapes, self._stored_dtype, kinds, self.scheme)
-            self.stored = {name: layout[ties[name][0]] for name in self.streamed}
+        With no `layout`, take that of a cache that is yet to be made, if there is to be one.
+        """
+        if layout is None and self._cache_file and self.sources and self.scheme:
+            layout = cache_layout(self.sources, self._matrix_kinds, self.scheme)
+        self.cached = layout or {}
+        self._unsharded_tensors = self.sources
+        if self.sources:
+            # Tied names have to get the very same tensor, so that they share their slabs.
+            tensors = {placed: placed.tensor(self._cache_file) for placed in self.cached.values()}
+            in_cache = {name: tensors[placed] for name, placed in self.cached.items()}
+            self._unsharded_tensors = {**self.sources, **in_cache}
+        self._cut_into_slabs()
+
+    def _cut_into_slabs(self) -> None:
+        """Work out this rank's part of each tensor, its slabs, and the order of their use."""
+        if self._unsharded_tensors is None:
+            self.stored = self._lay_out_random_weights()
         else:
-            own = [name for name in self.streamed + self.whole if name in found]
-            self.stored = {
-                name: cuts[name].of(found[name]) if name in cuts else found[name] for name in own
-            }
-        made: dict[StoredTensor, tuple[SlabMatrix, ...]] = {}
-        self.matrices = {
-            name: made.setdefault(
-                self.stored[name],
-                matrices(self.stored[name], self._slab_bytes, is_slice=name in cuts),
-            )
-            for name in self.streamed
-        }
-        self.cycle = self._multiplied(self.usage.uses)
+            self.stored = self._take_own_parts(self._unsharded_tensors)
+
+        self.matrices = {}
+        matrices_by_tensor: dict[StoredTensor, tuple[SlabMatrix, ...]] = {}
+        for name in self.streamed:
+            stored = self.stored[name]
+            if stored not in matrices_by_tensor:  # Tied weights share their matrices.
+                is_slice = self._shard_of(name) is not None
+                matrices_by_tensor[stored] = matrices(stored, self._slab_bytes, is_slice=is_slice)
+            self.matrices[name] = matrices_by_tensor[stored]
+
+        uses = self.usage.uses
+        self.cycle = self._multiplied_slabs(uses)
         self.block_slabs = {
-            name: self._multiplied(self.usage.uses[stretch]) for name, stretch in self.usage.blocks
+            block.name: self._multiplied_slabs(uses[block.uses]) for block in self.usage.blocks
         }
         self.shares = dict.fromkeys(self.cycle, 0.0)
-        """Every slab, with the share of tokens that are multiplied by it."""
-        for use in self.usage.uses:
-            for slab in self.matrices[use.name][use.expert].slabs if use.kind != "whole" else ():
-                self.shares[slab] = max(self.shares.get(slab, 0.0), use.share)
+        for use in uses:
+            if use.kind is not UseKind.WHOLE:
+                for slab in self._slabs_of(use):
+                    self.shares[slab] = max(self.shares.get(slab, 0.0), use.share)
 
-    def _multiplied(self, uses: Iterable[WeightUse]) -> list[Extent]:
-        return [
-            slab
-            for use in uses
-            if use.kind == "product"
-            for slab in self.matrices[use.name][use.expert].slabs
-        ]
+    def _lay_out_random_weights(self) -> dict[str, StoredTensor]:
+        refs = self._meta_model.places
+        first_name = {name: names[0] for name, names in self._meta_model.ties().items()}
+        shapes = {first_name[name]: tuple(refs[name].meta.shape) for name in self.proxied_names}
+        kinds = {first_name[name]: kind for name, kind in self._matrix_kinds.items()}
+        layout = random_layout(shapes, self._stored_dtype, kinds, self.scheme)
+        return {name: layout[first_name[name]] for name in self.streamed}
+
+    def _take_own_parts(self, tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+        parts = {}
+        for name in self.streamed + self.whole:
+            if name in tensors:
+                shard = self._shard_of(name)
+                parts[name] = shard.take_from(tensors[name]) if shard else tensors[name]
+        return parts
+
+    def _shard_of(self, name: str) -> ShardRanges | None:
+        if tensor_parallel := self._meta_model.tensor_parallel:
+            return tensor_parallel.shard_of(self._meta_model.places[name].meta)
+        return None
+
+    def _slabs_of(self, use: WeightUse) -> tuple[Extent, ...]:
+        return self.matrices[use.name][use.expert].slabs
+
+    def _multiplied_slabs(self, uses: Iterable[WeightUse]) -> list[Extent]:
+        return [slab for use in uses if use.kind is UseKind.MATMUL for slab in self._slabs_of(use)]
 
     @property
     def vocabulary_size(self) -> int:
+        """The number of tokens that the model has logits for."""
         return int(self.config.get_text_config(decoder=True).vocab_size)
 
     @property
     def weights_bytes(self) -> int:
-        whole = (name for name in self.whole if self._meta_model.places[name].is_parameter)
-        return sum(slab.num_bytes for slab in self.shares) + sum(
-            map(self._meta_model.bytes_of, whole)
-        )
+        """The bytes of this rank's parameters: slabs as they are stored, and the rest as loaded."""
+        refs = self._meta_model.places
+        whole_parameters = [name for name in self.whole if refs[name].is_parameter]
+        whole_bytes = sum(self._meta_model.bytes_of(name) for name in whole_parameters)
+        return whole_bytes + sum(slab.num_bytes for slab in self.shares)
 
     def kv_shapes(self, context_tokens: int, int8: bool) -> dict[int, KVShape]:
-        """Of each layer on the packed path. A window that no sequence fills is as good as none."""
-        return {
-            layer: shape._replace(
-                int8=int8, window=shape.window if (shape.window or inf) < context_tokens else None
-            )
-            for layer, shape in self.usage.kv.items()
-        }
+        """Return the shape of each layer of the paged KV cache."""
+        shapes = {}
+        for layer, shape in self.usage.kv.items():
+            # A window that no sequence fills is as good as none.
+            slides = shape.window and shape.window < context_tokens
+            shapes[layer] = shape._replace(int8=int8, window=shape.window if slides else None)
+        return shapes
 
     def shapes(
         self,
@@ -209,114 +271,121 @@ class TracedModel:
         batched: bool = False,
         scores: bool = False,
     ) -> ModelShapes:
-        """`chunk_tokens` has the sizes that a chunk may be."""
-        meta_model, packed = self._meta_model, self.mode is ExecutionMode.PACKED
-        chunks, largest = self._chunks(context_tokens, chunk_tokens, scores)
-        sequence_bytes = 12 * self.vocabulary_size  # its logits, which some heads rework in float32
-        if packed:
-            layers = self._paged_layers(context_tokens, options)
-            per_token = sum(layer.token_bytes for layer in layers)
+        """Return what the planner needs to know of this rank's part of the model.
+
+        Args:
+            context_tokens: The longest that a sequence gets.
+            chunk_tokens: The sizes that a chunk may be.
+            options: For how the KV cache is stored.
+            batched: Whether several sequences run at once.
+            scores: Whether every token of a prompt may need its logits.
+        """
+        is_packed = self.mode is ExecutionMode.PACKED
+        chunks = estimate_chunks(self._tracer, context_tokens, chunk_tokens, all_logits=scores)
+        largest = self._tracer.measure(chunk_tokens[-1], context_tokens, all_logits=scores)
+        if is_packed:
+            kv_layers = self._paged_layers(context_tokens, options)
+            kv_bytes_per_token = sum(layer.token_bytes for layer in kv_layers)
+            unspilled_bytes = largest.cache_bytes
         else:
-            sizes = zip(meta_model.blocks, largest.layer_bytes, strict=False)
-            layers = [
-                KVLayer(sequence_bytes=num_bytes * (name in self.block_slabs))
-                for name, num_bytes in sizes
-            ]
-            short, long = (
-                self._tracer.measure(num_tokens, num_tokens).cache_bytes for num_tokens in (4, 8)
-            )
-            per_token = (long - short) // 4
-        if (
-            batched and not packed
-        ):  # each sequence has its own forward, and their rows are copied together
-            alone = self._tracer.measure(
-                1, 1 if self.mode is ExecutionMode.UNCHUNKED else context_tokens
-            ).chunk
-            sequence_bytes += 2 * alone.working_bytes + _FORWARD_BYTES
-            chunks = tuple(
-                replace(chunk, working_bytes=2 * chunk.working_bytes) for chunk in chunks
-            )
-        if self.shard_spec.blocks:  # one state may be on its way out while the next comes in
-            chunks = tuple(
-                replace(c, working_bytes=c.working_bytes + 2 * c.paused_bytes) for c in chunks
-            )
-        text, widths = self.config.get_text_config(decoder=True), self._exchanges()
-        heads_width = getattr(text, "hidden_size", 0) // (
-            self.shard_spec.ranks if self.shard_spec.is_slice else 1
-        )
+            kv_layers = self._own_cache_layers(largest.layer_bytes)
+            kv_bytes_per_token = self._own_cache_bytes_per_token()
+            unspilled_bytes = largest.cache_bytes - sum(largest.layer_bytes)
+
+        sequence_bytes = _BYTES_PER_LOGIT * self.vocabulary_size
+        has_forward_per_sequence = batched and not is_packed
+        if has_forward_per_sequence:
+            sequence_bytes += self._paused_forward_bytes(context_tokens)
+        chunks = [self._with_copies(chunk, has_forward_per_sequence) for chunk in chunks]
+
+        parameters = self._unsharded_model.model.parameters()
+        collective_widths = self._collective_widths()
         return ModelShapes(
-            parameters=sum(parameter.numel() for parameter in self._unsliced.model.parameters()),
+            parameters=sum(parameter.numel() for parameter in parameters),
             weights_bytes=self.weights_bytes,
             slabs=tuple(
                 SlabShape(slab.num_bytes, prod(slab.shape), share)
                 for slab, share in self.shares.items()
             ),
             block_slabs=tuple(len(set(self.block_slabs[name])) for name, _ in self.usage.blocks),
-            fixed_bytes=sum(meta_model.bytes_of(name) for name in self.whole),
-            kv_bytes_per_token=per_token,
-            kv_layers=tuple(layers),
-            chunks=chunks,
-            attention_flops=4 * heads_width * len(self.usage.blocks) if per_token else 0,
-            unspilled_bytes=max(
-                0, largest.cache_bytes - (0 if packed else sum(largest.layer_bytes))
-            ),
+            fixed_bytes=sum(self._meta_model.bytes_of(name) for name in self.whole),
+            kv_bytes_per_token=kv_bytes_per_token,
+            kv_layers=tuple(kv_layers),
+            chunks=tuple(chunks),
+            attention_flops=self._attention_flops_per_key() if kv_bytes_per_token else 0,
+            unspilled_bytes=max(0, unspilled_bytes),
             sequence_bytes=sequence_bytes,
-            layer_major=packed or not batched,
-            block_bytes=tuple(
-                sum(slab.num_bytes for slab in set(self.block_slabs[name]))
-                for name, _ in self.usage.stack
-            ),
-            exchanges=len(widths),
-            suits_cpu=all(
-                isinstance(s.packing, BlockLayout)
-                for s in self.cycle
-                if isinstance(s, PackedExtent)
-            ),
-            exchanged_bytes=sum(widths) * self.dtype.itemsize,
-        )
-
-    def _exchanges(self) -> list[int]:
-        """The values that each has for a token."""
-        if slicing := self._meta_model.slicing:
-            used = {self._meta_model.places[name].module for name in self.streamed}
-            return [width for module, width in slicing.exchanges.items() if module in used]
-        return [getattr(self.config.get_text_config(decoder=True), "hidden_size", 0)] * (
-            self.shard_spec.ranks > 1
+            layer_major=not has_forward_per_sequence,
+            block_bytes=tuple(self._block_bytes(name) for name, _ in self.usage.decoder_blocks),
+            exchanges=len(collective_widths),
+            suits_cpu=all(_suits_cpu(slab) for slab in self.cycle),
+            exchanged_bytes=sum(collective_widths) * self.dtype.itemsize,
         )
 
     def _paged_layers(self, context_tokens: int, options: Options) -> list[KVLayer]:
         layers = []
         for shape in self.kv_shapes(context_tokens, options.kv_dtype == "int8").values():
             evicts = options.evicts and shape.window is None
-            token_bytes = shape.row_bytes if evicts or shape.int8 else shape.num_bytes
-            layers.append(
-                KVLayer(
-                    token_bytes, shape.row_bytes, shape.window, evicts * shape.heads * TALLY_BYTES
-                )
+            layer = KVLayer(
+                token_bytes=shape.row_bytes if evicts or shape.int8 else shape.num_bytes,
+                row_bytes=shape.row_bytes,
+                window=shape.window,
+                tally_bytes=shape.heads * KEY_STATS_BYTES if evicts else 0,
             )
+            layers.append(layer)
         return layers
 
-    def _chunks(
-        self, context_tokens: int, allowed: range, scores: bool
-    ) -> tuple[tuple[ChunkShape, ...], ChunkMeasurement]:
-        """Traces the smallest and largest size. Memory is convex in the size, so the line between them bounds it."""
-        sizes = [size for power in range(16) if (size := allowed[0] << power) < allowed[-1]] + [
-            allowed[-1]
+    def _own_cache_layers(self, layer_bytes: Sequence[int]) -> list[KVLayer]:
+        """Describe the model's own cache, where the layers of other pipeline stages stay empty."""
+        return [
+            KVLayer(sequence_bytes=num_bytes if name in self.block_slabs else 0)
+            for name, num_bytes in zip(self._meta_model.blocks, layer_bytes, strict=False)
         ]
-        largest = self._tracer.measure(sizes[-1], context_tokens, scores)
-        if len(sizes) == 1:
-            return (largest.chunk,), largest
-        low, high = self._tracer.measure(sizes[0], context_tokens, scores).chunk, largest.chunk
 
-        def between(size: int, at_low: int, at_high: int) -> int:
-            return at_low + -(
-                -max(0, at_high - at_low) * (size - sizes[0]) // (sizes[-1] - sizes[0])
-            )
+    def _own_cache_bytes_per_token(self) -> int:
+        """Return how fast the model's own cache grows. A recurrent state cancels out."""
+        bytes_at_4 = self._tracer.measure(chunk_tokens=4, context_tokens=4).cache_bytes
+        bytes_at_8 = self._tracer.measure(chunk_tokens=8, context_tokens=8).cache_bytes
+        return (bytes_at_8 - bytes_at_4) // 4
 
-        working, paused = (
-            (low.working_bytes, high.working_bytes),
-            (low.paused_bytes, high.paused_bytes),
-        )
-        return tuple(
-            ChunkShape(size, between(size, *working), between(size, *paused)) for size in sizes
-        ), largest
+    def _paused_forward_bytes(self, context_tokens: int) -> int:
+        """Return what one sequence's own forward holds as it decodes, with its rows' copies."""
+        if self.mode is ExecutionMode.UNCHUNKED:
+            context_tokens = 1
+        one_token = self._tracer.measure(chunk_tokens=1, context_tokens=context_tokens).chunk
+        return 2 * one_token.working_bytes + _PAUSED_FORWARD_BYTES
+
+    def _with_copies(self, chunk: ChunkShape, has_forward_per_sequence: bool) -> ChunkShape:
+        """Add the working memory that a trace of one sequence on one rank does not see."""
+        working_bytes = chunk.working_bytes
+        if has_forward_per_sequence:  # Their rows are copied together for each matmul.
+            working_bytes *= 2
+        if self.shard_spec.blocks:  # One state may be on its way out while the next comes in.
+            working_bytes += 2 * chunk.paused_bytes
+        return replace(chunk, working_bytes=working_bytes)
+
+    @property
+    def _hidden_size(self) -> int:
+        return getattr(self.config.get_text_config(decoder=True), "hidden_size", 0)
+
+    def _attention_flops_per_key(self) -> int:
+        width = self._hidden_size
+        if self.shard_spec.is_slice:
+            width //= self.shard_spec.ranks
+        return _ATTENTION_FLOPS_PER_VALUE * width * len(self.usage.blocks)
+
+    def _block_bytes(self, name: str) -> int:
+        return sum(slab.num_bytes for slab in set(self.block_slabs[name]))
+
+    def _collective_widths(self) -> list[int]:
+        """Return, for each exchange between ranks in a forward step, its values for one token."""
+        if tensor_parallel := self._meta_model.tensor_parallel:
+            used_modules = {self._meta_model.places[name].module for name in self.streamed}
+            widths = tensor_parallel.collective_widths
+            return [width for module, width in widths.items() if module in used_modules]
+        return [self._hidden_size] if self.shard_spec.ranks > 1 else []
+
+
+def _suits_cpu(slab: Extent) -> bool:
+    """Return whether a slab is plain or in GGUF's blocks, which the CPU's kernels take as is."""
+    return not isinstance(slab, PackedExtent) or isinstance(slab.packing, BlockLayout)

@@ -1,8 +1,9 @@
-"""The KV cache of the packed path: allocates each layer's pages in its home, once."""
+"""The paged KV cache of packed mode, with each layer in the tier that the plan gave it."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -11,14 +12,28 @@ from outsize.backend.device.host import allocate_host
 from outsize.checkpoint.scratch_file import ScratchFile
 from outsize.memory.kv_cache.kv_layout import KVShape
 from outsize.memory.kv_cache.kv_prefetcher import KVBlock, KVPrefetcher
+from outsize.memory.kv_cache.page_pool import Window
 from outsize.memory.kv_cache.page_stores import DiskStore, PlainStore, RowStore
 from outsize.planner.kv import PAGE_TOKENS
 from outsize.planner.plan import ExecutionLayout, Tier
 
-TALLY_BYTES = 8  # for each head and slot: a float32 score and an int32 position
+KEY_STATS_BYTES = 8  # for each head and slot: a float32 score and an int32 position
+
+
+class KeyStats(NamedTuple):
+    """What eviction needs to know of each cached key of one layer."""
+
+    scores: torch.Tensor  # [heads, slots]: the attention that it has received
+    positions: torch.Tensor  # [heads, slots]: where in its sequence it came from
 
 
 class KVCache:
+    """Allocates every layer's pages once, and serves blocks of them to attention.
+
+    A layer is spilled if it is not beside the processor: in VRAM with a GPU, and otherwise in RAM.
+    One that is not spilled, quantized or evicted from has a `PlainStore`. All others hold rows.
+    """
+
     def __init__(
         self,
         shapes: Mapping[int, KVShape],
@@ -27,103 +42,135 @@ class KVCache:
         gpu: Accelerator | None,
         scratch: Path,
     ) -> None:
-        self.shapes, self.layout, self._gpu = shapes, layout.kv, gpu
-        near, allocate = (Tier.VRAM, gpu.allocate) if gpu else (Tier.RAM, allocate_host)
-        tiers = dict(zip(shapes, layout.kv.tiers, strict=True))
-        slots = {
-            layer: layout.kv.pools[shape.window].num_pages * PAGE_TOKENS
-            for layer, shape in shapes.items()
-        }
-        evicted = [layer for layer, shape in shapes.items() if evicts and shape.window is None]
-        plain = {
-            layer
-            for layer in shapes
-            if tiers[layer] is near and not shapes[layer].int8 and layer not in evicted
-        }
-        sizes = {
-            layer: slots[layer] * (s.num_bytes if layer in plain else s.row_bytes)
-            for layer, s in shapes.items()
-        }
+        self.shapes = shapes
+        self.layout = layout.kv
+        self._gpu = gpu
+        self._nearest_tier = Tier.VRAM if gpu else Tier.RAM
+        self._evicted_layers = [
+            layer for layer, shape in shapes.items() if evicts and shape.window is None
+        ]
         self.stores: dict[int, PlainStore | RowStore | DiskStore] = {}
         self.file: ScratchFile | None = None
-        for tier in set(tiers.values()):
-            own = {layer: sizes[layer] for layer in shapes if tiers[layer] is tier}
-            if tier is Tier.DISK:
-                self._place_on_disk(own, scratch, direct=layout.io == "direct")
-                continue
-            arena = (allocate if tier is near else allocate_host)(sum(own.values()))
-            if gpu and tier is Tier.RAM:
-                gpu.pin(arena)
-            for layer, data in zip(own, arena.split(list(own.values())), strict=True):
-                rows = (
-                    None if layer in plain else RowStore(shapes[layer], data.view(slots[layer], -1))
-                )
-                self.stores[layer] = rows or PlainStore.over(data, shapes[layer])
-        self.tallies: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-        """For eviction: the attention that each key has received, and its position, as [heads, slots]."""
-        for layer in evicted:
-            scores, positions = allocate(TALLY_BYTES * shapes[layer].heads * slots[layer]).view(
-                2, -1, 4 * slots[layer]
-            )
-            self.tallies[layer] = scores.view(torch.float32), positions.view(torch.int32)
-        self._far = {
-            n: s
-            for n, s in sorted(self.stores.items())
-            if tiers[n] is not near and not isinstance(s, PlainStore)
-        }
-        self._stager = KVPrefetcher(self._far, layout.kv.block_pages, gpu) if self._far else None
 
-    def _place_on_disk(self, sizes: Mapping[int, int], scratch: Path, direct: bool) -> None:
-        self.file, offset = ScratchFile(scratch, sum(sizes.values()), keep_cached=not direct), 0
-        for layer, num_bytes in sizes.items():
+        tiers = dict(zip(shapes, layout.kv.tiers, strict=True))
+        for tier in set(tiers.values()):
+            layers = [layer for layer in shapes if tiers[layer] is tier]
+            if tier is Tier.DISK:
+                self._store_on_disk(layers, scratch, direct=layout.io == "direct")
+            else:
+                self._store_in_memory(layers, tier)
+        self.key_stats = {layer: self._allocate_key_stats(layer) for layer in self._evicted_layers}
+        """Of the layers that are evicted from, and no others."""
+
+        self._spilled = {
+            layer: store
+            for layer, store in sorted(self.stores.items())
+            if tiers[layer] is not self._nearest_tier and not isinstance(store, PlainStore)
+        }
+        self._prefetcher: KVPrefetcher | None = None
+        if self._spilled:
+            self._prefetcher = KVPrefetcher(self._spilled, layout.kv.block_pages, gpu)
+
+    def _num_slots(self, layer: int) -> int:
+        return self.layout.pools[self.shapes[layer].window].num_pages * PAGE_TOKENS
+
+    def _is_plain(self, layer: int, tier: Tier) -> bool:
+        is_lossy = self.shapes[layer].int8 or layer in self._evicted_layers
+        return tier is self._nearest_tier and not is_lossy
+
+    def _layer_bytes(self, layer: int, tier: Tier) -> int:
+        shape = self.shapes[layer]
+        slot_bytes = shape.num_bytes if self._is_plain(layer, tier) else shape.row_bytes
+        return self._num_slots(layer) * slot_bytes
+
+    def _allocate(self, num_bytes: int, tier: Tier) -> torch.Tensor:
+        if self._gpu and tier is Tier.VRAM:
+            return self._gpu.allocate(num_bytes)
+        arena = allocate_host(num_bytes)
+        if self._gpu:
+            self._gpu.pin(arena)
+        return arena
+
+    def _store_in_memory(self, layers: Sequence[int], tier: Tier) -> None:
+        sizes = [self._layer_bytes(layer, tier) for layer in layers]
+        arena = self._allocate(sum(sizes), tier)
+        for layer, data in zip(layers, arena.split(sizes), strict=True):
+            shape = self.shapes[layer]
+            if self._is_plain(layer, tier):
+                self.stores[layer] = PlainStore.from_bytes(data, shape)
+            else:
+                self.stores[layer] = RowStore(shape, data.view(self._num_slots(layer), -1))
+
+    def _store_on_disk(self, layers: Sequence[int], scratch: Path, direct: bool) -> None:
+        sizes = [self._layer_bytes(layer, Tier.DISK) for layer in layers]
+        self.file = ScratchFile(scratch, sum(sizes), keep_cached=not direct)
+        offset = 0
+        for layer, num_bytes in zip(layers, sizes, strict=True):
             self.stores[layer] = DiskStore(self.shapes[layer], self.file, offset, direct)
             offset += num_bytes
 
+    def _allocate_key_stats(self, layer: int) -> KeyStats:
+        num_heads = self.shapes[layer].heads
+        num_bytes = KEY_STATS_BYTES * num_heads * self._num_slots(layer)
+        scores, positions = self._allocate(num_bytes, self._nearest_tier).view(2, num_heads, -1)
+        return KeyStats(scores.view(torch.float32), positions.view(torch.int32))
+
     @property
     def bytes_read(self) -> int:
-        return self._stager.bytes_read if self._stager else 0
+        """The bytes of keys and values that have been read from disk."""
+        return self._prefetcher.bytes_read if self._prefetcher else 0
 
-    def is_far(self, layer: int) -> bool:
-        return layer in self._far
+    def is_spilled(self, layer: int) -> bool:
+        """Return whether the layer's pages are kept away from the processor."""
+        return layer in self._spilled
 
     def is_read_in_place(self, layer: int) -> bool:
-        """Whether a block of it takes no memory, and so may be of any size."""
-        return layer not in self._far and not self.shapes[layer].int8
+        """Return whether a block of this layer takes no memory, and so may be of any size."""
+        return layer not in self._spilled and not self.shapes[layer].int8
 
-    def _is_staged(self, layer: int, block: KVBlock) -> bool:
-        return layer in self._far and not (block.on_cpu and isinstance(self._far[layer], RowStore))
+    def _needs_fetch(self, layer: int, block: KVBlock) -> bool:
+        if layer not in self._spilled:
+            return False
+        cpu_reads_ram = block.on_cpu and isinstance(self._spilled[layer], RowStore)
+        return not cpu_reads_ram
 
-    def expect(self, blocks: Mapping[int | None, Sequence[KVBlock]]) -> None:
-        """Starts to fetch a pass's blocks, which are given for each window."""
-        if self._stager:
-            reads = (
-                (layer, block) for layer in self._far for block in blocks[self.shapes[layer].window]
+    def prefetch(self, blocks: Mapping[Window, Sequence[KVBlock]]) -> None:
+        """Start to fetch a forward step's blocks, which are given for each window."""
+        if self._prefetcher:
+            self._prefetcher.expect(
+                (layer, block)
+                for layer in self._spilled
+                for block in blocks[self.shapes[layer].window]
+                if self._needs_fetch(layer, block)
             )
-            self._stager.expect(read for read in reads if self._is_staged(*read))
 
     @contextmanager
     def reading(
         self, layer: int, block: KVBlock
     ) -> Iterator[tuple[torch.Tensor, torch.Tensor, list[int]]]:
-        """Keys and values as [heads, slots, dim], and where in them each of the block's pages is."""
-        store, shape, pages = self.stores[layer], self.shapes[layer], block.pages
-        if self._stager and self._is_staged(layer, block):
-            yield *shape.decode(self._stager.take(layer, block)), list(range(len(pages)))
-            self._stager.done(layer, block)
+        """Yield keys and values as [heads, slots, dim], and where in them the block's pages are."""
+        store = self.stores[layer]
+        shape = self.shapes[layer]
+        if self._prefetcher and self._needs_fetch(layer, block):
+            keys, values = shape.decode(self._prefetcher.acquire(layer, block))
+            yield keys, values, list(range(len(block.pages)))
+            self._prefetcher.release(layer, block)
             return
+
         assert not isinstance(store, DiskStore)
         if isinstance(store, PlainStore):
-            yield store.keys, store.values, pages
-        elif shape.int8:
-            yield (
-                *shape.decode(store.rows.view(-1, PAGE_TOKENS * shape.row_bytes)[pages]),
-                list(range(len(pages))),
-            )
+            yield store.keys, store.values, block.pages
+        elif shape.int8:  # Decoding copies, so only the block's own pages are decoded.
+            all_pages = store.rows.view(-1, PAGE_TOKENS * shape.row_bytes)
+            keys, values = shape.decode(all_pages[block.pages])
+            yield keys, values, list(range(len(block.pages)))
         else:
-            yield *shape.decode(store.rows), pages
+            keys, values = shape.decode(store.rows)
+            yield keys, values, block.pages
 
     def close(self) -> None:
-        if self._stager:
-            self._stager.close()
+        """Stop the threads that fetch, and close the scratch file."""
+        if self._prefetcher:
+            self._prefetcher.close()
         if self.file:
             self.file.close()

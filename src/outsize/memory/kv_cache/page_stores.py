@@ -1,8 +1,11 @@
-"""Where one layer's pages live."""
+"""The three ways to store one layer's KV pages.
+
+A slot is the room for one token. Slots are counted through all the layer's pages.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from typing import NamedTuple, Self
 
 import torch
 
@@ -12,52 +15,50 @@ from outsize.memory.kv_cache.kv_layout import KVShape
 from outsize.planner.kv import PAGE_TOKENS
 
 
-def runs(numbers: Sequence[int]) -> Iterator[tuple[int, int, int]]:
-    """Each stretch of consecutive numbers: its place in the list, its first number and its length."""
-    for _, group in groupby(enumerate(numbers), key=lambda pair: pair[1] - pair[0]):
-        stretch = list(group)
-        yield *stretch[0], len(stretch)
-
-
 @dataclass(frozen=True)
 class PlainStore:
-    """Beside the processor, as attention reads it best: keys and values of [heads, slots, dim]."""
+    """Keys and values beside the processor, in the layout that attention reads best."""
 
-    keys: torch.Tensor
-    values: torch.Tensor
+    keys: torch.Tensor  # [heads, slots, key_dim]
+    values: torch.Tensor  # [heads, slots, value_dim]
 
     @classmethod
-    def over(cls, data: torch.Tensor, shape: KVShape) -> "PlainStore":
-        heads, slots = shape.heads, len(data) // shape.num_bytes
-        keys, values = data.view(shape.dtype).split(
-            [heads * slots * dim for dim in (shape.key_dim, shape.value_dim)]
-        )
-        return cls(keys.view(heads, slots, -1), values.view(heads, slots, -1))
+    def from_bytes(cls, data: torch.Tensor, shape: KVShape) -> Self:
+        """View `data` as all the keys, followed by all the values."""
+        num_slots = len(data) // shape.num_bytes
+        num_cells = shape.heads * num_slots
+        sizes = [num_cells * shape.key_dim, num_cells * shape.value_dim]
+        keys, values = data.view(shape.dtype).split(sizes)
+        return cls(keys.view(shape.heads, num_slots, -1), values.view(shape.heads, num_slots, -1))
 
 
 @dataclass(frozen=True)
 class RowStore:
-    """Rows in VRAM or RAM."""
+    """Rows in VRAM or RAM, laid out as kv_layout.py describes."""
 
     shape: KVShape
     rows: torch.Tensor  # [slots, row_bytes]
 
     def write(self, slots: Sequence[int], rows: torch.Tensor) -> None:
+        """Put one row in each of `slots`."""
         device = self.rows.device
-        self.rows.index_copy_(0, torch.tensor(slots).to(device, non_blocking=True), rows.to(device))
+        index = torch.tensor(slots).to(device, non_blocking=True)
+        self.rows.index_copy_(0, index, rows.to(device))
 
     def write_cells(self, slots: torch.Tensor, heads: torch.Tensor, cells: torch.Tensor) -> None:
-        """`slots` and `heads` broadcast. A cell may be named twice, with the same bytes."""
+        """Write single cells. `slots` and `heads` broadcast, and may name one cell twice."""
         device = self.rows.device
         self.shape.cells(self.rows)[slots.to(device), heads.to(device)] = cells.to(device)
 
-    def pages(self, first: int, count: int) -> torch.Tensor:
-        return self.rows[first * PAGE_TOKENS : (first + count) * PAGE_TOKENS].view(-1)
+    def view_pages(self, first_page: int, num_pages: int) -> torch.Tensor:
+        """Return the bytes of some consecutive pages."""
+        first_slot = first_page * PAGE_TOKENS
+        return self.rows[first_slot : first_slot + num_pages * PAGE_TOKENS].view(-1)
 
 
 @dataclass(frozen=True)
 class DiskStore:
-    """Rows in a scratch file."""
+    """Rows in a scratch file, from `offset` on. With `direct`, reads bypass the page cache."""
 
     shape: KVShape
     file: ScratchFile
@@ -65,31 +66,46 @@ class DiskStore:
     direct: bool
 
     def write(self, slots: Sequence[int], rows: torch.Tensor) -> None:
+        """Put one row in each of `slots`."""
         rows = rows.cpu()
-        for place, slot, count in runs(slots):
-            self.file.write(
-                self.offset + slot * self.shape.row_bytes, rows[place : place + count].view(-1)
-            )
+        for run in consecutive_runs(slots):
+            offset = self.offset + run.first * self.shape.row_bytes
+            self.file.write(offset, rows[run.start : run.start + run.length].view(-1))
 
     def write_cells(self, slots: torch.Tensor, heads: torch.Tensor, cells: torch.Tensor) -> None:
+        """Write single cells. `slots` and `heads` broadcast, and may name one cell twice."""
         offsets = self.offset + slots * self.shape.row_bytes + heads * self.shape.cell_bytes
         cells = cells.cpu().flatten(0, -2)
-        for offset, place in {
-            offset: place for place, offset in enumerate(offsets.flatten().tolist())
-        }.items():
-            self.file.write(offset, cells[place])
+        # A cell that is named twice has the same bytes both times, so one write does.
+        index_at = {offset: index for index, offset in enumerate(offsets.flatten().tolist())}
+        for offset, index in index_at.items():
+            self.file.write(offset, cells[index])
 
     def read(self, pages: Sequence[int], target: torch.Tensor) -> None:
-        """Fills the start of `target`, which is page-aligned RAM."""
+        """Read `pages`, one after another, into the start of `target`: page-aligned RAM."""
         page_bytes = PAGE_TOKENS * self.shape.row_bytes
-        for place, page, count in runs(pages):
-            offset, part = (
-                self.offset + page * page_bytes,
-                target[place * page_bytes : (place + count) * page_bytes],
-            )
+        for run in consecutive_runs(pages):
+            offset = self.offset + run.first * page_bytes
+            part = target[run.start * page_bytes : (run.start + run.length) * page_bytes]
             if self.direct:
-                self.file.read_direct(
-                    Extent.dense(self.file.path, offset, torch.uint8, part.shape), part
-                )
+                extent = Extent.dense(self.file.path, offset, torch.uint8, part.shape)
+                self.file.read_direct(extent, part)
             else:
                 self.file.read(offset, part)
+
+
+class ConsecutiveRun(NamedTuple):
+    """`length` numbers that count up from `first`, found in a list from index `start` on."""
+
+    start: int
+    first: int
+    length: int
+
+
+def consecutive_runs(numbers: Sequence[int]) -> Iterator[ConsecutiveRun]:
+    """Cut a list of slots or pages into runs that one read or write can cover."""
+    start = 0
+    for stop in range(1, len(numbers) + 1):
+        if stop == len(numbers) or numbers[stop] != numbers[stop - 1] + 1:
+            yield ConsecutiveRun(start, numbers[start], stop - start)
+            start = stop

@@ -1,10 +1,9 @@
-"""Gives each slab its home, and brings it to the processor when asked."""
+"""Keeps each slab in the tier that the plan gave it, and brings it to the processor when asked."""
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from itertools import accumulate
 
 import torch
 
@@ -21,19 +20,25 @@ from outsize.planner.plan import ExecutionLayout, Tier
 from outsize.planner.planner import RING_SLOTS
 from outsize.utils.reporter import Advance
 
-_MAX_WASTE = 0.1
-
-
-def _share_out(arena: torch.Tensor, slabs: Sequence[Extent]) -> dict[Extent, torch.Tensor]:
-    starts = accumulate((padded(slab.num_bytes) for slab in slabs), initial=0)
-    return {
-        slab: arena[start : start + slab.num_bytes]
-        for slab, start in zip(slabs, starts, strict=False)
-    }
+# Experts are read before the router has chosen only if no more than this share would go unused.
+_MAX_UNUSED_EXPERT_SHARE = 0.1
+_NUM_LOADING_THREADS = 3
 
 
 class WeightStore:
-    """Allocates everything that the layout names for weights, once. `cycle` is the order in which a pass multiplies."""
+    """Allocates, once, all the memory that the layout gives to weights.
+
+    A slab is either in `resident`, or has to be acquired from `ring`. Without a GPU, that ring
+    reads from disk. With one, it copies to VRAM from RAM, or from a second ring that reads.
+
+    Args:
+        files: Where the slabs are read from.
+        tiers: The tier of every slab.
+        cycle: The slabs, in the order in which a forward step multiplies by them.
+        shares: For every slab, the share of tokens that are multiplied by it.
+        layout: The number and size of the rings' slots, and how to read.
+        gpu: The GPU that multiplies, if there is one.
+    """
 
     def __init__(
         self,
@@ -44,98 +49,80 @@ class WeightStore:
         layout: ExecutionLayout,
         gpu: Accelerator | None,
     ) -> None:
-        self.files, self._cycle, self._layout, self._gpu = files, cycle, layout, gpu
-        self._routed = {slab: share for slab, share in shares.items() if 0 < share < 1}
-        self._min_share = min(self._routed.values(), default=1)
-        far_experts = [slab for slab in self._routed if tiers[slab] is Tier.DISK]
-        for path in {raw.file for slab in far_experts for raw, _ in slab.reads}:
-            files[path].stop_reading_ahead()
-        adapts = (
-            far_experts and not gpu and not isinstance(files, RandomFiles)
-        )  # which hold only the streamed slabs
-        self._popularity = ExpertCachePolicy(self._routed) if adapts else None
-        self.multiplies_in_ram = False
-        """Whether this pass has the CPU multiply what is in RAM, beside a GPU."""
-        in_ram, in_vram = (
-            [slab for slab in tiers if tiers[slab] is tier] for tier in (Tier.RAM, Tier.VRAM)
-        )
-        self._arena = HostBuffer(sum(padded(slab.num_bytes) for slab in in_ram))
-        self.in_ram = _share_out(self._arena.tensor, in_ram)
+        self.files = files
+        self._cycle = cycle
+        self._layout = layout
+        self._gpu = gpu
+        self._expert_shares = {slab: share for slab, share in shares.items() if 0 < share < 1}
+        self._min_expert_share = min(self._expert_shares.values(), default=1)
+        self._expert_policy = self._prepare_experts_on_disk(tiers)
+        self.cpu_multiplies = False
+        """Whether, beside a GPU, the CPU multiplies by the slabs in RAM in this forward step."""
+
+        ram_slabs = [slab for slab, tier in tiers.items() if tier is Tier.RAM]
+        self._ram_arena = HostBuffer(_arena_bytes(ram_slabs))
+        self.in_ram = _divide_arena(self._ram_arena.tensor, ram_slabs)
+        """The bytes of each slab that is kept in RAM."""
         self.resident = self.in_ram
-        """The slabs that are beside the processor already."""
+        """The bytes of each slab that is kept beside the processor: in VRAM, if there is a GPU."""
         staging = allocate_host(layout.ram_slots * layout.slot_bytes)
         self._ram_slots = staging.view(-1, layout.slot_bytes).unbind()
-        self._stream_from_disk(
-            [slab for slab in cycle if tiers[slab] is Tier.DISK or self._may_move(slab)]
+        self._open_disk_stream(
+            [slab for slab in cycle if tiers[slab] is Tier.DISK or self._may_swap(slab)]
         )
         if gpu:
-            gpu.pin(self._arena.tensor)
+            gpu.pin(self._ram_arena.tensor)
             gpu.pin(staging)
-            self.resident = _share_out(
-                gpu.allocate(sum(padded(slab.num_bytes) for slab in in_vram)), in_vram
-            )
-            slots = (
-                gpu.allocate(layout.vram_slots * layout.slot_bytes)
-                .view(-1, layout.slot_bytes)
-                .unbind()
-            )
-            far = [slab for slab in cycle if slab not in self.resident]
-            self.ring = PrefetchRing(far, slots, self._copy, 1, gpu.fence, self._routed)
+            self._allocate_vram(gpu, [slab for slab, tier in tiers.items() if tier is Tier.VRAM])
 
-    @property
-    def adapts(self) -> bool:
-        """Whether experts change places."""
-        return self._popularity is not None
-
-    def _may_move(self, slab: Extent) -> bool:
-        return self.adapts and slab in self._routed
-
-    def _stream_from_disk(self, cycle: Sequence[Extent]) -> None:
-        self.disk = DiskStream(self.files, cycle, self._ram_slots, self._layout.io, self._routed)
-        self.ring = self.disk.ring
-        self.ring.unwanted = self.in_ram
-
-    def begin_pass(self, num_tokens: int) -> None:
-        """Experts are read before they are chosen only if nearly all will be."""
-        self.disk.begin_pass()
-        self.ring.is_patient = self.disk.ring.is_patient = (
-            1 - self._min_share
-        ) ** num_tokens > _MAX_WASTE
-        if self._popularity:
-            self._popularity.begin_pass(self.in_ram)
-        if self._gpu:
-            self.multiplies_in_ram = num_tokens <= self._layout.cpu_tokens
-            self.ring.unwanted = self.in_ram if self.multiplies_in_ram else ()
-
-    def expect(self, chosen: Sequence[Extent], among: Sequence[Extent]) -> None:
-        """`PrefetchRing.expect`."""
-        if not self.streams or among[0] not in self._routed:
-            return
-        if self._popularity and self.ring.is_patient:
-            self._popularity.count(chosen)
-        if self._gpu:
-            self.ring.between_fills(partial(self.disk.ring.expect, chosen, among))
-        self.ring.expect(chosen, among)
-
-    def promote(self, slab: Extent, data: torch.Tensor) -> Extent | None:
-        """Keeps a slab that has just been read, if it has earned another's place. Returns that other."""
-        idle = (
-            self._popularity.displaced_by(slab)
-            if self._popularity and self.ring.is_patient
-            else None
-        )
-        if idle is None or idle not in self.in_ram or self.ring.is_holding:
+    def _prepare_experts_on_disk(self, tiers: Mapping[Extent, Tier]) -> ExpertCachePolicy | None:
+        """Turn off their files' read-ahead, and return the policy that swaps them in, if any."""
+        on_disk = [slab for slab in self._expert_shares if tiers[slab] is Tier.DISK]
+        for path in {extent.file for slab in on_disk for extent, _ in slab.reads}:
+            self.files[path].stop_reading_ahead()
+        # Random files hold only the streamed slabs, so a resident one could not be read again.
+        if not on_disk or self._gpu or isinstance(self.files, RandomFiles):
             return None
-        self.in_ram[slab] = self.in_ram.pop(idle).copy_(data)
-        return idle
+        return ExpertCachePolicy(self._expert_shares)
 
-    @property
-    def streams(self) -> bool:
-        return bool(self._layout.vram_slots if self._gpu else self._ram_slots)
+    def _open_disk_stream(self, cycle: Sequence[Extent]) -> None:
+        self.disk = DiskStream(
+            files=self.files,
+            cycle=cycle,
+            buffers=self._ram_slots,
+            io=self._layout.io,
+            routed=self._expert_shares,
+        )
+        self.ring = self.disk.ring
+        self.ring.skipped = self.in_ram
+
+    def _allocate_vram(self, gpu: Accelerator, vram_slabs: Sequence[Extent]) -> None:
+        """Make room for the resident slabs, and for the ring that brings the others to the GPU."""
+        slot_bytes = self._layout.slot_bytes
+        self.resident = _divide_arena(gpu.allocate(_arena_bytes(vram_slabs)), vram_slabs)
+        slots = gpu.allocate(self._layout.vram_slots * slot_bytes).view(-1, slot_bytes).unbind()
+        self.ring = PrefetchRing(
+            cycle=[slab for slab in self._cycle if slab not in self.resident],
+            buffers=slots,
+            fill=self._copy_to_gpu,
+            num_workers=1,
+            fence=gpu.fence,
+            routed=self._expert_shares,
+        )
+
+    def _copy_to_gpu(self, slab: Extent, slot: Slot) -> torch.Tensor:
+        assert self._gpu
+        target = slot.buffer[: slab.num_bytes]
+        is_on_disk = slab not in self.in_ram
+        source = self.disk.ring.acquire(slab) if is_on_disk else self.in_ram[slab]
+        self._gpu.copy(target, source, after=slot.last_use).synchronize()
+        if is_on_disk:
+            self.disk.ring.release()
+        return target
 
     def load(self, advance: Advance) -> None:
-        """Reads the resident slabs. It takes no memory beyond the layout's."""
-        pool = ThreadPoolExecutor(3)
+        """Read the slabs that are kept in RAM and VRAM, taking no memory beyond the layout's."""
+        pool = ThreadPoolExecutor(_NUM_LOADING_THREADS)
         try:
             reads = pool.map(self.files.read, self.in_ram, self.in_ram.values())
             for slab, _ in zip(self.in_ram, reads, strict=True):
@@ -143,58 +130,127 @@ class WeightStore:
         finally:
             pool.shutdown(cancel_futures=True)
         if self._gpu:
-            staging = self._ram_slots[0]
             for slab, data in self.resident.items():
-                for raw, at in slab.reads:
-                    for start in range(
-                        0, raw.num_bytes, len(staging)
-                    ):  # a table that is read by row can exceed a slot
-                        piece = data[at:][start : min(raw.num_bytes, start + len(staging))]
-                        run = Extent.dense(raw.file, raw.offset + start, torch.uint8, piece.shape)
-                        self.files.read(raw if len(piece) == raw.num_bytes else run, staging)
-                        self._gpu.copy(piece, staging[: len(piece)]).synchronize()
+                for extent, offset in slab.reads:
+                    self._load_to_gpu(self._gpu, extent, data[offset:][: extent.num_bytes])
                 advance(slab.num_bytes)
 
-    def _copy(self, slab: Extent, slot: Slot) -> torch.Tensor:
-        assert self._gpu
-        data, from_disk = slot.buffer[: slab.num_bytes], slab not in self.in_ram
-        source = self.disk.ring.acquire(slab) if from_disk else self.in_ram[slab]
-        self._gpu.copy(data, source, after=slot.last_use).synchronize()
-        if from_disk:
-            self.disk.ring.release()
-        return data
+    def _load_to_gpu(self, gpu: Accelerator, extent: Extent, target: torch.Tensor) -> None:
+        """Read an extent into VRAM through one slot, which an embedding's slab can exceed."""
+        staging = self._ram_slots[0]
+        for start in range(0, extent.num_bytes, len(staging)):
+            piece = target[start : start + len(staging)]
+            source = extent
+            if len(piece) < extent.num_bytes:
+                source = Extent.dense(extent.file, extent.offset + start, torch.uint8, piece.shape)
+            self.files.read(source, staging)
+            gpu.copy(piece, staging[: len(piece)]).synchronize()
+
+    def begin_step(self, num_tokens: int) -> None:
+        """Choose what to fetch ahead, and where to multiply, in a step of so many tokens."""
+        self.disk.begin_step()
+        unused_share = (1 - self._min_expert_share) ** num_tokens
+        waits_for_router = unused_share > _MAX_UNUSED_EXPERT_SHARE
+        self.ring.waits_for_router = waits_for_router
+        self.disk.ring.waits_for_router = waits_for_router
+        if self._expert_policy:
+            self._expert_policy.begin_step(self.in_ram)
+        if self._gpu:
+            self.cpu_multiplies = num_tokens <= self._layout.cpu_tokens
+            self.ring.skipped = self.in_ram if self.cpu_multiplies else ()
+
+    def expect_experts(self, chosen: Sequence[Extent], among: Sequence[Extent]) -> None:
+        """Start to fetch the `chosen` slabs from `among` those of one block's experts."""
+        if not self._has_ring_slots or among[0] not in self._expert_shares:
+            return
+        if self._expert_policy and self.ring.waits_for_router:
+            self._expert_policy.record_choices(chosen)
+        if self._gpu:
+            # Only the worker that copies to the GPU may use the disk's ring.
+            self.ring.run_between_fills(partial(self.disk.ring.expect_experts, chosen, among))
+        self.ring.expect_experts(chosen, among)
+
+    @property
+    def _has_ring_slots(self) -> bool:
+        return bool(self._layout.vram_slots if self._gpu else self._ram_slots)
+
+    @property
+    def swaps_experts(self) -> bool:
+        """Whether busy experts from disk take the place of idle ones in RAM."""
+        return self._expert_policy is not None
+
+    def _may_swap(self, slab: Extent) -> bool:
+        return self.swaps_experts and slab in self._expert_shares
+
+    def promote(self, slab: Extent, data: torch.Tensor) -> Extent | None:
+        """Keep a slab that has just been read, if it has earned a resident slab's place.
+
+        Return the slab that it replaced, which is streamed from then on.
+        """
+        if not self._expert_policy or not self.ring.waits_for_router:
+            return None
+        victim = self._expert_policy.take_victim(slab)
+        if victim is None or victim not in self.in_ram or self.ring.is_holding:
+            return None
+        self.in_ram[slab] = self.in_ram.pop(victim).copy_(data)
+        return victim
 
     def holding(self, slabs: Sequence[Extent]) -> AbstractContextManager[None]:
+        """Return a context in which those of `slabs` that are streamed stay in the ring."""
         streamed = [
             slab
             for slab in dict.fromkeys(slabs)
-            if not (slab in self.resident or slab in self.ring.unwanted)
+            if slab not in self.resident and slab not in self.ring.skipped
         ]
         return self.ring.holding(streamed) if streamed else nullcontext()
 
     def shed(self, num_bytes: int) -> int:
-        """Streams about this much more from disk, and returns the RAM. Call it between passes, with no GPU."""
-        slabs = [slab for slab in self.in_ram if slab.num_bytes < self._layout.slot_bytes]
-        ring_bytes = 0 if self._ram_slots else RING_SLOTS * self._layout.slot_bytes
-        total_bytes = sum(slab.num_bytes for slab in slabs)
-        if total_bytes <= 2 * ring_bytes:
+        """Give back about `num_bytes` of RAM by streaming more slabs. Return the bytes freed.
+
+        Call it between forward steps, and only without a GPU.
+        """
+        candidates = [slab for slab in self.in_ram if slab.num_bytes < self._layout.slot_bytes]
+        new_ring_bytes = 0 if self._ram_slots else RING_SLOTS * self._layout.slot_bytes
+        if sum(slab.num_bytes for slab in candidates) <= 2 * new_ring_bytes:
             return 0
-        freed_bytes = seen_bytes = 0
-        for slab in slabs:  # evenly over the pass
-            seen_bytes += slab.num_bytes
-            if freed_bytes * total_bytes < seen_bytes * (num_bytes + ring_bytes):
-                self._arena.give_back(self.in_ram.pop(slab))
-                freed_bytes += slab.num_bytes
+        freed_bytes = self._free_evenly(candidates, num_bytes + new_ring_bytes)
         self.disk.ring.close()
-        if ring_bytes:
-            self._ram_slots = allocate_host(ring_bytes).view(RING_SLOTS, -1).unbind()
+        if new_ring_bytes:
+            self._ram_slots = allocate_host(new_ring_bytes).view(RING_SLOTS, -1).unbind()
         bytes_read = self.disk.bytes_read
-        self._stream_from_disk(
-            [slab for slab in self._cycle if slab not in self.in_ram or self._may_move(slab)]
+        self._open_disk_stream(
+            [slab for slab in self._cycle if slab not in self.in_ram or self._may_swap(slab)]
         )
-        self.disk.count(bytes_read)
-        return freed_bytes - ring_bytes
+        self.disk.add_bytes_read(bytes_read)
+        return freed_bytes - new_ring_bytes
+
+    def _free_evenly(self, slabs: Sequence[Extent], wanted_bytes: int) -> int:
+        """Free some of `slabs`, spread evenly over the forward step. Return the bytes freed."""
+        total_bytes = sum(slab.num_bytes for slab in slabs)
+        freed_bytes = 0
+        seen_bytes = 0
+        for slab in slabs:
+            seen_bytes += slab.num_bytes
+            if freed_bytes * total_bytes < seen_bytes * wanted_bytes:
+                self._ram_arena.give_back(self.in_ram.pop(slab))
+                freed_bytes += slab.num_bytes
+        return freed_bytes
 
     def close(self) -> None:
+        """Stop the threads that fetch slabs."""
         self.ring.close()
         self.disk.ring.close()
+
+
+def _arena_bytes(slabs: Sequence[Extent]) -> int:
+    return sum(padded(slab.num_bytes) for slab in slabs)
+
+
+def _divide_arena(arena: torch.Tensor, slabs: Sequence[Extent]) -> dict[Extent, torch.Tensor]:
+    """Return each slab's part of `arena`, laying them out one after another."""
+    parts = {}
+    start = 0
+    for slab in slabs:
+        parts[slab] = arena[start : start + slab.num_bytes]
+        start += padded(slab.num_bytes)
+    return parts

@@ -1,1 +1,1 @@
-"""Attention over our KV cache, in the place of the model's own."""
+"""Attention over our KV cache, which replaces the model's own."""

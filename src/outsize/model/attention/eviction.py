@@ -1,189 +1,226 @@
-"""H2O (arXiv 2306.14048): each head keeps its latest keys, and the earlier ones that have received most attention.
+"""Evicts keys by H2O (arXiv 2306.14048).
 
-The sequences of a chunk are dealt with together, and no shape depends on a score, so the host never waits for a GPU.
+Each head keeps its latest keys, and the earlier ones that have received most attention. The
+sequences of a chunk are dealt with together, and no tensor's shape depends on a score, so the host
+never waits for a GPU.
 """
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import groupby
-from typing import NamedTuple
 
 import torch
 
 from outsize.backend.kernels.portable import workspace_bytes
-from outsize.memory.kv_cache.kv_cache import KVCache
+from outsize.memory.kv_cache.kv_cache import KeyStats, KVCache
 from outsize.memory.kv_cache.kv_layout import KVShape
 from outsize.memory.kv_cache.page_stores import DiskStore, PlainStore, RowStore
 from outsize.model.chunk import Chunk, Span, page_table
 from outsize.planner.kv import PAGE_SHIFT, PAGE_TOKENS
 
-BYTES_PER_KEY = 48  # of temporaries, for each head
+BYTES_PER_KEY = 48
+"""The temporaries that eviction takes for each key of each head."""
 
 
-class _Member(NamedTuple):
+@dataclass(frozen=True)
+class _SpanSlots:
+    """A span, and how many slots its sequence uses before and after it."""
+
     span: Span
-    first_token: int  # in the chunk
-    before: int  # slots in use
-    after: int
+    first_row: int
+    """Of the span, in its chunk."""
+    slots_before: int
+    slots_after: int
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.span.token_ids)
+
+    @property
+    def has_room(self) -> bool:
+        """Whether every key of the sequence still has a slot after this span."""
+        return self.slots_after == self.span.positions.stop
+
+    @property
+    def first_recent(self) -> int:
+        """The position from which keys are kept for being recent, which half the slots are."""
+        kept_tokens = self.span.seq_cache.kept_tokens
+        assert kept_tokens
+        num_heavy_hitters = kept_tokens // 2
+        return self.span.positions.stop - (kept_tokens - num_heavy_hitters)
 
 
 class Eviction:
-    """Where a chunk's keys may go, in any layer of this shape."""
+    """Works out once where a chunk's keys may go, for every layer of one shape."""
 
     def __init__(self, chunk: Chunk, shape: KVShape, device: torch.device) -> None:
-        members = [
-            _Member(
-                span,
-                start,
-                *(span.seq_cache.num_slots(None, at) for at in (span.start, span.positions.stop)),
+        spans = [
+            _SpanSlots(
+                span=span,
+                first_row=first_row,
+                slots_before=span.seq_cache.num_slots(None, span.start),
+                slots_after=span.seq_cache.num_slots(None, span.positions.stop),
             )
-            for span, start in zip(chunk.spans, chunk.starts, strict=False)
+            for span, first_row in zip(chunk.spans, chunk.starts, strict=False)
         ]
-        roomy = [member for member in members if member.after == member.span.positions.stop]
-        full = [member for member in members if member.after < member.span.positions.stop]
-        self._steps: list[_Admission | _Contest] = [_Admission(roomy, device)] if roomy else []
-        self._steps += [
-            _Contest(group, shape.heads, device) for group in _groups(full, shape, device)
-        ]
+        with_room = [each for each in spans if each.has_room]
+        full = [each for each in spans if not each.has_room]
+        self._writers: list[_Appender | _Replacer] = []
+        if with_room:
+            self._writers.append(_Appender(with_room, device))
+        for group in _group_by_length(full, shape, device):
+            self._writers.append(_Replacer(group, shape.heads, device))
 
     def keep_heavy_hitters(
         self, cache: KVCache, layer: int, rows: torch.Tensor, new_scores: torch.Tensor
     ) -> None:
-        """Puts those of the chunk's keys that stay into free slots, or the slots of those that go.
+        """Put those of the chunk's keys that stay into free slots, or the slots of those that go.
 
-        Keys hold their positions already, through RoPE or the embeddings, so their order in the slots does not matter.
+        Keys hold their positions already, through RoPE or the embeddings, so their order in the
+        slots does not matter. `rows` are the chunk's encoded keys and values, and `new_scores`, of
+        [heads, tokens], is the attention that they have received.
         """
         store = cache.stores[layer]
         assert not isinstance(store, PlainStore)
-        for step in self._steps:
-            step.run(store, *cache.tallies[layer], rows, new_scores)
+        for writer in self._writers:
+            writer.write(store, cache.key_stats[layer], rows, new_scores)
 
 
-def _groups(
-    members: list[_Member], shape: KVShape, device: torch.device
-) -> Iterator[list[_Member]]:
-    """Spans of about one length, few enough for the kernels' workspace, which is idle meanwhile."""
+def _group_by_length(
+    spans: list[_SpanSlots], shape: KVShape, device: torch.device
+) -> Iterator[list[_SpanSlots]]:
+    """Yield spans of about one length, few enough to fit the kernels' workspace, which is idle."""
 
-    def size_class(member: _Member) -> int:
-        return (len(member.span.token_ids) - 1).bit_length()
+    def rounded_length(span: _SpanSlots) -> int:
+        return 1 << (span.num_tokens - 1).bit_length()  # up to a power of two
 
-    for power, same in groupby(sorted(members, key=size_class), size_class):
-        alike = list(same)
-        keys_bytes = max(member.after for member in alike) * BYTES_PER_KEY
-        span_bytes = shape.heads * (keys_bytes + (shape.cell_bytes + 2 * BYTES_PER_KEY << power))
-        count = max(1, workspace_bytes(on_gpu=device.type != "cpu") // 2 // span_bytes)
-        yield from (alike[start : start + count] for start in range(0, len(alike), count))
+    room_bytes = workspace_bytes(on_gpu=device.type != "cpu") // 2
+    for num_tokens, group in groupby(sorted(spans, key=rounded_length), rounded_length):
+        alike = list(group)
+        old_keys_bytes = max(each.slots_after for each in alike) * BYTES_PER_KEY
+        new_keys_bytes = num_tokens * (shape.cell_bytes + 2 * BYTES_PER_KEY)
+        span_bytes = shape.heads * (old_keys_bytes + new_keys_bytes)
+        group_size = max(1, room_bytes // span_bytes)
+        for start in range(0, len(alike), group_size):
+            yield alike[start : start + group_size]
 
 
-class _Admission:
-    """Spans whose sequences have room for all their keys."""
+class _Appender:
+    """Writes the keys of spans whose sequences have room for them all."""
 
-    def __init__(self, members: list[_Member], device: torch.device) -> None:
-        self._slot_list = Chunk(tuple(member.span for member in members)).slots(None)
-        tokens = [
-            member.first_token + at
-            for member in members
-            for at in range(len(member.span.token_ids))
-        ]
-        positions = [position for member in members for position in member.span.positions]
-        numbers = torch.tensor([self._slot_list, tokens, positions]).to(device, non_blocking=True)
-        self._slots, self._tokens, self._positions = numbers[0], numbers[1], numbers[2].int()
+    def __init__(self, spans: list[_SpanSlots], device: torch.device) -> None:
+        self._slot_list = Chunk(tuple(each.span for each in spans)).slots(None)
+        rows: list[int] = []
+        positions: list[int] = []
+        for each in spans:
+            rows += range(each.first_row, each.first_row + each.num_tokens)
+            positions += each.span.positions
+        # One copy to the device serves for all three.
+        table = torch.tensor([self._slot_list, rows, positions]).to(device, non_blocking=True)
+        self._slots = table[0]
+        self._rows = table[1]
+        self._positions = table[2].int()
 
-    def run(
+    def write(
         self,
         store: RowStore | DiskStore,
-        scores: torch.Tensor,
-        positions: torch.Tensor,
+        stats: KeyStats,
         rows: torch.Tensor,
         new_scores: torch.Tensor,
     ) -> None:
-        store.write(self._slot_list, rows[self._tokens])
-        scores[:, self._slots], positions[:, self._slots] = (
-            new_scores[:, self._tokens],
-            self._positions,
-        )
+        """Store the spans' rows, scores and positions in their next free slots."""
+        store.write(self._slot_list, rows[self._rows])
+        stats.scores[:, self._slots] = new_scores[:, self._rows]
+        stats.positions[:, self._slots] = self._positions
 
 
-class _Contest:
-    """Spans that have more keys than slots, padded to one number of slots and one of tokens.
+class _Replacer:
+    """Writes the keys of spans that have more keys than slots, over those with the lowest scores.
 
-    Of a span's slots and tokens together, as many lose as there are tokens. Free slots and padded tokens always lose,
-    and recent keys and padded slots never do.
+    The spans are padded to one number of slots and one of tokens. Of a span's slots and tokens
+    together, as many lose as there are tokens. Free slots and padded tokens always lose, and
+    recent keys and padded slots never do.
     """
 
-    def __init__(self, members: list[_Member], num_heads: int, device: torch.device) -> None:
-        facts = []
-        for span, first_token, before, after in members:
-            kept = span.seq_cache.kept_tokens
-            assert kept
-            oldest_recent = span.positions.stop - (kept - kept // 2)
-            facts.append(
-                (first_token, len(span.token_ids), span.start, before, after, oldest_recent)
+    def __init__(self, spans: list[_SpanSlots], num_heads: int, device: torch.device) -> None:
+        self._num_tokens = max(each.num_tokens for each in spans)
+        self._num_slots = max(each.slots_after for each in spans)
+        table = [
+            (
+                each.first_row,
+                each.num_tokens,
+                each.span.start,
+                each.slots_before,
+                each.slots_after,
+                each.first_recent,
             )
-        self._num_tokens, self._num_slots = (
-            max(fact[column] for fact in facts) for column in (1, 4)
-        )
-        first_tokens, sizes, starts, befores, afters, self._oldest_recent = (
-            torch.tensor(facts).to(device, non_blocking=True).T[..., None]
-        )  # each [spans, 1]
-        self._pages = page_table([member.span.seq_cache.pages[None] for member in members]).to(
-            device, non_blocking=True
-        )
-        self._befores, self._afters = befores, afters
+            for each in spans
+        ]
+        # One copy to the device serves for all six columns, each of [spans, 1].
+        columns = torch.tensor(table).to(device, non_blocking=True).T[..., None]
+        first_rows, lengths, first_positions = columns[:3]
+        self._slots_before, self._slots_after, self._first_recent = columns[3:]
+        pages = page_table([each.span.seq_cache.pages[None] for each in spans])
+        self._pages = pages.to(device, non_blocking=True)
         self._heads = torch.arange(num_heads, device=device)[:, None, None]
-        self._offsets = torch.arange(self._num_tokens, device=device)
-        self._is_padding = self._offsets >= sizes
-        offsets = self._offsets.minimum(sizes - 1)
-        self._tokens, self._positions = first_tokens + offsets, (starts + offsets).int()
+        self._token_indices = torch.arange(self._num_tokens, device=device)
 
-    def run(
+        # The rest are [spans, tokens]. A padded token repeats its span's last.
+        self._is_padding = self._token_indices >= lengths
+        offsets = self._token_indices.minimum(lengths - 1)
+        self._rows = first_rows + offsets
+        self._positions = (first_positions + offsets).int()
+
+    def write(
         self,
         store: RowStore | DiskStore,
-        scores: torch.Tensor,
-        positions: torch.Tensor,
+        stats: KeyStats,
         rows: torch.Tensor,
         new_scores: torch.Tensor,
     ) -> None:
-        heads, numbers = self._heads, torch.arange(self._num_slots, device=scores.device)
-        own = numbers.minimum(
-            self._afters - 1
-        )  # a padded slot repeats the last, so that it is never another's
+        """Store the cells, scores and positions of the new keys that win a slot, for each head."""
+        slot_indices = torch.arange(self._num_slots, device=stats.scores.device)
+        # A padded slot repeats the last, so that it is never another sequence's.
+        own = slot_indices.minimum(self._slots_after - 1)
         slots = self._pages.gather(1, own >> PAGE_SHIFT) * PAGE_TOKENS + own % PAGE_TOKENS
-        merits = scores[:, slots].masked_fill_(
-            positions[:, slots] >= self._oldest_recent, torch.inf
-        )
-        if self._num_tokens == 1:  # no slot is free, and the new key is recent, so it stays
-            holes, tokens, new_positions = (
-                merits.argmin(-1, keepdim=True),
-                self._tokens,
-                self._positions,
-            )
-        else:
-            merits.masked_fill_(numbers >= self._befores, -torch.inf).masked_fill_(
-                numbers >= self._afters, torch.inf
-            )
-            holes, winners = self._pair(merits, new_scores[:, self._tokens])
-            tokens, new_positions = (
-                part.expand_as(winners).gather(2, winners)
-                for part in (self._tokens, self._positions)
-            )
-        targets = slots.expand_as(merits).gather(2, holes)
-        store.write_cells(targets, heads, store.shape.cells(rows)[tokens, heads])
-        scores[heads, targets], positions[heads, targets] = new_scores[heads, tokens], new_positions
+        priorities = stats.scores[:, slots]  # [heads, spans, slots]
+        priorities.masked_fill_(stats.positions[:, slots] >= self._first_recent, torch.inf)
 
-    def _pair(
-        self, merits: torch.Tensor, new_merits: torch.Tensor
+        if self._num_tokens == 1:  # No slot is free, and the new key is recent, so it stays.
+            losers = priorities.argmin(-1, keepdim=True)
+            winner_rows = self._rows
+            winner_positions = self._positions
+        else:
+            priorities.masked_fill_(slot_indices >= self._slots_before, -torch.inf)
+            priorities.masked_fill_(slot_indices >= self._slots_after, torch.inf)
+            losers, winners = self._pair_up(priorities, new_scores[:, self._rows])
+            winner_rows = self._rows.expand_as(winners).gather(2, winners)
+            winner_positions = self._positions.expand_as(winners).gather(2, winners)
+
+        heads = self._heads
+        targets = slots.expand_as(priorities).gather(2, losers)
+        store.write_cells(targets, heads, store.shape.cells(rows)[winner_rows, heads])
+        stats.scores[heads, targets] = new_scores[heads, winner_rows]
+        stats.positions[heads, targets] = winner_positions
+
+    def _pair_up(
+        self, slot_priorities: torch.Tensor, token_priorities: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The slots that lose, and the tokens that take them. Where there are fewer, the last pair is repeated."""
-        new_merits.masked_fill_(self._positions >= self._oldest_recent, torch.inf)
-        merits = torch.cat([merits, new_merits.masked_fill_(self._is_padding, -torch.inf)], 2)
-        losers = merits.topk(self._num_tokens, largest=False, sorted=False).indices.sort().values
-        has_lost = torch.zeros_like(merits, dtype=torch.uint8).scatter_(2, losers, 1)[
-            ..., self._num_slots :
-        ]
-        pairs = self._offsets.minimum((losers < self._num_slots).sum(2, keepdim=True) - 1).clamp_(
-            min=0
-        )
-        holes = losers.gather(2, pairs).clamp_(
-            max=self._num_slots - 1
-        )  # scores that are NaN could leave no pair
-        return holes, has_lost.argsort(stable=True).gather(2, pairs)
+        """Return the indices of the slots that lose, and of the tokens that take them.
+
+        Both are [heads, spans, tokens]. Where there are fewer pairs, the last one is repeated.
+        """
+        token_priorities.masked_fill_(self._positions >= self._first_recent, torch.inf)
+        token_priorities.masked_fill_(self._is_padding, -torch.inf)
+        priorities = torch.cat([slot_priorities, token_priorities], 2)
+        # Sorting puts the slots that lose before the tokens that do.
+        losers = priorities.topk(self._num_tokens, largest=False, sorted=False).indices
+        losers = losers.sort().values
+        has_lost = torch.zeros_like(priorities, dtype=torch.uint8).scatter_(2, losers, 1)
+        tokens_winners_first = has_lost[..., self._num_slots :].argsort(stable=True)
+
+        num_pairs = (losers < self._num_slots).sum(2, keepdim=True)
+        pairs = self._token_indices.minimum(num_pairs - 1).clamp_(min=0)
+        # Scores that are NaN could leave no pair, and so no slot among the losers.
+        lost_slots = losers.gather(2, pairs).clamp_(max=self._num_slots - 1)
+        return lost_slots, tokens_winners_first.gather(2, pairs)

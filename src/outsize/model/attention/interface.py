@@ -1,6 +1,9 @@
-"""Our attention function, and the mask that tells it which keys a query sees."""
+"""The attention and mask functions that transformers calls in the place of its own.
 
-from collections.abc import Callable
+They check that the model asks for nothing that we cannot reproduce, and call `ModelOps.attend`.
+"""
+
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -11,11 +14,14 @@ from transformers.masking_utils import causal_mask_function
 from outsize.backend.kernels.base import AttentionMetadata, ScoreParams
 from outsize.memory.kv_cache.page_pool import Window
 from outsize.model.chunk import Chunk, page_table
-from outsize.model.ops import UnsupportedModel, seams_of
+from outsize.model.ops import UnsupportedModel, ops_of
 from outsize.planner.kv import PAGE_SHIFT
 
+ONE_PAGE_SHIFT = 30
+"""A page size so large that contiguous keys all lie in page 0."""
+
 # These say nothing that the mask does not. Any other argument with a value could change the answer.
-_HARMLESS = {
+_IGNORED_ARGUMENTS = {
     "dropout",
     "position_ids",
     "sliding_window",
@@ -23,76 +29,93 @@ _HARMLESS = {
     "return_dict",
     "logits_to_keep",
 }
-ONE_PAGE_SHIFT = 30
 
 
 class PagedKVRef(NamedTuple):
-    """A layer's pool of keys or of values. It is no tensor, so a model that reworks its cache fails loudly."""
+    """What the paged cache hands the model for a layer's keys, or for its values.
 
-    pool: torch.Tensor
+    It is no tensor, so a model that reworks its cache fails loudly.
+    """
+
+    tensor: torch.Tensor
+    """[heads, slots, dim]: the layer's whole pool, or only the chunk's own tokens.
+
+    It is the latter if there are `rows`, or if the chunk has branches.
+    """
     layer: int
     rows: torch.Tensor | None = None
-    """Given when the layer is kept in rows. Then, or if the chunk has branches, `pool` holds only its own tokens."""
+    """The chunk's encoded rows. The keys of a layer that is stored in rows have them."""
 
     def to(self, *_: Any, **__: Any) -> Self:
+        """Ignore a move to another device or dtype."""
         return self
 
 
 @dataclass
 class MaskRule:
-    """transformers' mask as the rule it is built from. Some models state their window nowhere else."""
+    """Stands in for transformers' attention mask, as the rule that the mask would be built from.
 
-    rule: Callable[..., Any]
+    Some models state their window nowhere else. One serves all the layers of its kind in one
+    forward, so what is worked out from it is kept.
+    """
+
+    is_visible: Callable[..., Any]
+    """Takes a batch index, a head index, queries' positions and keys' positions."""
     query_offset: int
     key_offset: int
     window: Window
-    _visibilities: dict[Window, AttentionMetadata] = field(default_factory=dict)
+    _metadata: dict[Window, AttentionMetadata] = field(default_factory=dict)
 
     def to(self, *_: Any, **__: Any) -> Self:
+        """Ignore a move to another device or dtype."""
         return self
 
-    def paged(self, chunk: Chunk, window: Window) -> AttentionMetadata:
-        """Over each span's pages in the pool of this window."""
-        if window not in self._visibilities:
-            starts, last = (
-                torch.tensor(values, dtype=torch.int32)
-                for values in (chunk.starts, chunk.positions())
+    def paged_metadata(self, chunk: Chunk, window: Window) -> AttentionMetadata:
+        """Return which keys each token sees, among its sequence's pages in this window's pool."""
+        if window not in self._metadata:
+            positions = torch.tensor(chunk.positions(), dtype=torch.int32)
+            self._metadata[window] = AttentionMetadata(
+                first_keys=self._first_visible_keys(positions),
+                last_keys=positions,
+                span_starts=torch.tensor(chunk.starts, dtype=torch.int32),
+                pages=page_table([span.seq_cache.pages[window] for span in chunk.spans]),
+                page_shift=PAGE_SHIFT,
             )
-            pages = page_table([span.seq_cache.pages[window] for span in chunk.spans])
-            self._visibilities[window] = AttentionMetadata(
-                self._first_keys(last), last, starts, pages, PAGE_SHIFT
-            )
-        return self._visibilities[window]
+        return self._metadata[window]
 
-    def cached(self, chunk: Chunk, num_keys: int) -> AttentionMetadata:
-        """Over the keys that the model's own cache gave."""
+    def own_cache_metadata(self, chunk: Chunk, num_keys: int) -> AttentionMetadata:
+        """Return which keys each token sees, among the `num_keys` from the model's own cache."""
         if num_keys != self.query_offset + chunk.num_tokens - self.key_offset:
             raise UnsupportedModel("The model's cache and its mask disagree.")
-        if not self._visibilities:
-            starts, page = (
-                torch.tensor(chunk.starts, dtype=torch.int32),
-                torch.zeros((1, 1), dtype=torch.int32),
+        if not self._metadata:
+            positions = torch.arange(chunk.num_tokens, dtype=torch.int32) + int(self.query_offset)
+            self._metadata[None] = AttentionMetadata(
+                first_keys=(self._first_visible_keys(positions) - self.key_offset).clamp(min=0),
+                last_keys=positions - self.key_offset,
+                span_starts=torch.tensor(chunk.starts, dtype=torch.int32),
+                pages=torch.zeros((1, 1), dtype=torch.int32),
+                page_shift=ONE_PAGE_SHIFT,
             )
-            last = torch.arange(chunk.num_tokens, dtype=torch.int32) + int(self.query_offset)
-            first = (self._first_keys(last) - self.key_offset).clamp(min=0)
-            self._visibilities[None] = AttentionMetadata(
-                first, last - self.key_offset, starts, page, ONE_PAGE_SHIFT
-            )
-        return self._visibilities[None]
+        return self._metadata[None]
 
-    def _first_keys(self, positions: torch.Tensor) -> torch.Tensor:
-        """Bisects the rule. Causal, sliding and chunked masks all show a query one run of keys that ends at itself."""
-        low, high = torch.zeros_like(positions), positions
-        if self.rule is causal_mask_function:
+    def _first_visible_keys(self, positions: torch.Tensor) -> torch.Tensor:
+        """Return the position of the first key that each query sees, by bisecting the rule.
+
+        Causal, sliding and chunked masks all show a query one run of keys that ends at itself.
+        """
+        low = torch.zeros_like(positions)
+        if self.is_visible is causal_mask_function:
             return low
-        if self.rule(0, 0, positions, positions + 1).any():
+        if self.is_visible(0, 0, positions, positions + 1).any():
             raise UnsupportedModel("The model's tokens look ahead, so it is not causal.")
-        if self.rule(0, 0, positions, low).all():
+        if self.is_visible(0, 0, positions, low).all():
             return low
+        high = positions
         for _ in range(int(positions.max()).bit_length()):
             middle = (low + high) // 2
-            seen = self.rule(0, 0, positions, middle)
-            low, high = torch.where(seen, low, middle + 1), torch.where(seen, middle, high)
+            sees_middle = self.is_visible(0, 0, positions, middle)
+            low = torch.where(sees_middle, low, middle + 1)
+            high = torch.where(sees_middle, middle, high)
         return high
 
 
@@ -104,10 +127,11 @@ def make_mask(
     local_size: Window = None,
     **_: Any,
 ) -> MaskRule:
-    return MaskRule(mask_function, q_offset, kv_offset, local_size)
+    """Keep the rule of a mask in the place of building it. The argument names are transformers'."""
+    return MaskRule(mask_function, query_offset=q_offset, key_offset=kv_offset, window=local_size)
 
 
-def attention(
+def attention_forward(
     module: nn.Module,
     query: torch.Tensor,  # [1, heads, tokens, dim]
     key: torch.Tensor | PagedKVRef,
@@ -115,45 +139,66 @@ def attention(
     attention_mask: MaskRule,
     scaling: float | None = None,
     softcap: float | None = None,
-    s_aux: torch.Tensor | None = None,
-    slopes: torch.Tensor | None = None,
-    **others: Any,
+    s_aux: torch.Tensor | None = None,  # [heads]: the scores of attention sinks
+    slopes: torch.Tensor | None = None,  # [heads]: ALiBi's
+    **other_arguments: Any,
 ) -> tuple[torch.Tensor, None]:
-    for name, given in others.items():
-        if name not in _HARMLESS and given is not None and given is not (name == "is_causal"):
-            raise UnsupportedModel(f"The model's attention takes {name}.")
-    ops = seams_of(module)
-    batch, heads, num_tokens, dim = query.shape
-    if not isinstance(attention_mask, MaskRule) or batch != 1 or num_tokens != ops.chunk.num_tokens:
+    """Return attention's output as [1, tokens, heads, value_dim], and no attention weights."""
+    _check_other_arguments(other_arguments)
+    ops = ops_of(module)
+    batch_size, num_heads, num_tokens, dim = query.shape
+    is_whole_chunk = batch_size == 1 and num_tokens == ops.chunk.num_tokens
+    if not isinstance(attention_mask, MaskRule) or not is_whole_chunk:
         raise UnsupportedModel("The model's attention does not follow its mask.")
-    keys, values = (part.pool if isinstance(part, PagedKVRef) else part[0] for part in (key, value))
-    if heads % len(keys) or len(keys) != len(values) or keys.shape[2] != dim:
+    num_key_heads, _, key_dim = _shape_without_batch(key)
+    num_value_heads = _shape_without_batch(value)[0]
+    if num_heads % num_key_heads or num_key_heads != num_value_heads or key_dim != dim:
         raise UnsupportedModel("The model's heads do not share keys evenly.")
-    score_params = ScoreParams(dim**-0.5 if scaling is None else scaling, softcap, slopes)
-    log_sums = None if s_aux is None else query.new_empty((num_tokens, heads), dtype=torch.float32)
+
+    scale = dim**-0.5 if scaling is None else scaling
+    score_params = ScoreParams(scale, softcap, slopes)
+    if s_aux is None:
+        return ops.attend(query[0], key, value, attention_mask, score_params, None)[None], None
+    log_sums = query.new_empty((num_tokens, num_heads), dtype=torch.float32)
     out = ops.attend(query[0], key, value, attention_mask, score_params, log_sums)
-    if s_aux is not None and log_sums is not None:  # a sink is one more score, whose value is zero
-        out.mul_(torch.sigmoid(log_sums - s_aux.float().view(-1))[..., None])
+    # A sink is one more score, whose value is zero, so it only scales the output down.
+    out.mul_(torch.sigmoid(log_sums - s_aux.float().view(-1))[..., None])
     return out[None], None
 
 
-def mpt_attention(
+def _check_other_arguments(arguments: Mapping[str, Any]) -> None:
+    """Refuse any argument that asks for something. Only `is_causal` may be, and has to be, True."""
+    for name, value in arguments.items():
+        if name in _IGNORED_ARGUMENTS or value is None:
+            continue
+        harmless_value = name == "is_causal"
+        if value is not harmless_value:
+            raise UnsupportedModel(f"The model's attention takes {name}.")
+
+
+def _shape_without_batch(states: torch.Tensor | PagedKVRef) -> torch.Size:
+    """Return the [heads, slots, dim] of keys or values, from either kind of cache."""
+    return states.tensor.shape if isinstance(states, PagedKVRef) else states.shape[1:]
+
+
+def mpt_attention_forward(
     module: Any,
     hidden_states: torch.Tensor,
-    position_bias: torch.Tensor,
+    position_bias: torch.Tensor,  # [heads, 1, keys]
     cache: Any,
     attention_mask: MaskRule,
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
-    """MPT predates the attention interface, so this stands in for its attention module's forward."""
-    mixed = module.Wqkv(hidden_states)
+    """Stand in for the forward of MPT's attention module, which has no attention function."""
+    qkv = module.Wqkv(hidden_states)
     if module.clip_qkv:
-        mixed = mixed.clamp(-module.clip_qkv, module.clip_qkv)
-    query, key, value = mixed.unflatten(-1, (3, module.n_heads, -1)).permute(2, 0, 3, 1, 4)
+        qkv = qkv.clamp(-module.clip_qkv, module.clip_qkv)
+    query, key, value = qkv.unflatten(-1, (3, module.n_heads, -1)).permute(2, 0, 3, 1, 4)
     key, value = cache.update(key, value, module.layer_idx)
+    # Under tensor parallelism, this rank has only some of the heads.
     own_bias = position_bias.narrow(0, getattr(module, "first_head", 0), module.n_heads)
     slopes = (own_bias[:, 0, -1] - own_bias[:, 0, -2]).float()
-    out, _weights = attention(
-        module, query, key, value, attention_mask, module.softmax_scale, slopes=slopes
+    out, _weights = attention_forward(
+        module, query, key, value, attention_mask, scaling=module.softmax_scale, slopes=slopes
     )
     return module.out_proj(out.flatten(2)), None

@@ -1,14 +1,14 @@
-"""Attention over the KV cache's pages.
+"""Attention over the pages of the KV cache.
 
-A plain layer beside the processor takes one kernel call. For any other, a chunk attends to its own keys, and then to
-its sequences' earlier ones a block at a time, and the parts are merged by their log-sum-exp. So earlier keys can be
-fetched ahead, without waiting for the new ones to be written. A chunk with branches always takes that way.
+A plain layer beside the processor takes one kernel call. In any other, a chunk attends to its own
+keys, and then to its sequences' earlier ones a block at a time, and the parts are merged by their
+log-sum-exp. So earlier keys can be fetched ahead, without waiting for the new ones to be written.
+A chunk with branches is always done in parts, since its branch tokens are not cached.
 """
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -18,296 +18,256 @@ from outsize.backend.kernels.gpu import TritonKernels
 from outsize.backend.kernels.portable import add_key_weights
 from outsize.memory.kv_cache.kv_cache import KVCache
 from outsize.memory.kv_cache.kv_layout import KVShape
-from outsize.memory.kv_cache.kv_prefetcher import KeyRange, KVBlock
+from outsize.memory.kv_cache.kv_prefetcher import KVBlock
 from outsize.memory.kv_cache.page_pool import SequenceCache, Window
 from outsize.memory.kv_cache.page_stores import PlainStore
 from outsize.model.attention.eviction import Eviction
-from outsize.model.attention.interface import ONE_PAGE_SHIFT, MaskRule, PagedKVRef
+from outsize.model.attention.interface import MaskRule, PagedKVRef
+from outsize.model.attention.kv_blocks import (
+    BlockView,
+    cut_into_blocks,
+    own_keys_metadata,
+    view_block,
+)
 from outsize.model.chunk import Chunk, page_table
-from outsize.planner.kv import PAGE_SHIFT, PAGE_TOKENS, pages_for
 
 
-class _Cutting(NamedTuple):
-    """Layers that agree in this have the same blocks."""
+class _LayerKind(NamedTuple):
+    """Layers that agree in this have their keys cut into the same blocks."""
 
     window: Window
-    in_place: bool
+    is_read_in_place: bool
 
 
-class _Sight(NamedTuple):
-    """A block's tokens and what they see of it."""
+@dataclass(frozen=True)
+class _ChunkState:
+    """What has been worked out for one chunk under one mask, which the next layer can use again."""
 
-    tokens: slice
-    metadata: AttentionMetadata
-    gaps: torch.Tensor
-    """How far each is past its piece's last key."""
-    unseen: torch.Tensor | None
-    """Which see none of it, if any."""
-
-
-@dataclass
-class _Shared:
-    """What the next layer can use again, if it has the same chunk and mask."""
-
-    whole: AttentionMetadata
-    own: AttentionMetadata
-    sights: dict[KVBlock, _Sight] = field(default_factory=dict)
+    chunk: Chunk
+    all_keys: AttentionMetadata
+    own_keys: AttentionMetadata
+    block_views: dict[KVBlock, BlockView] = field(default_factory=dict)
     evictions: dict[KVShape, Eviction] = field(default_factory=dict)
 
 
 class PagedAttention:
-    """`cpu_kernels` serve the blocks that the plan leaves in RAM when there is a GPU."""
+    """Stores keys and values in a `KVCache`, and attends over them.
+
+    `cpu_kernels` serve the blocks that the plan leaves in RAM when there is a GPU.
+    """
 
     def __init__(self, cache: KVCache, kernels: Kernels, cpu_kernels: Kernels | None) -> None:
-        self._cache, self._kernels, self._cpu_kernels = cache, kernels, cpu_kernels
-        self._tally = (
+        self._cache = cache
+        self._kernels = kernels
+        self._cpu_kernels = cpu_kernels
+        self._add_key_weights = (
             kernels.add_key_weights if isinstance(kernels, TritonKernels) else add_key_weights
         )
-        self._cuttings = {
-            self._cutting(n)
-            for n, store in cache.stores.items()
+        self._kinds = {
+            layer: _LayerKind(shape.window, cache.is_read_in_place(layer))
+            for layer, shape in cache.shapes.items()
+        }
+        self._all_kinds = set(self._kinds.values())
+        self._row_kinds = {
+            self._kinds[layer]
+            for layer, store in cache.stores.items()
             if not isinstance(store, PlainStore)
         }
-        self._all_cuttings = set(map(self._cutting, cache.stores))
-        self._blocks: dict[tuple[Chunk, _Cutting], list[KVBlock]] = {}
-        self._latest: _Shared | None = None
+        # The rest lasts for one forward step.
+        self._blocks: dict[tuple[Chunk, _LayerKind], list[KVBlock]] = {}
         self._slots: dict[tuple[Chunk, Window, torch.device], torch.Tensor] = {}
-
-    def _cutting(self, layer: int) -> _Cutting:
-        return _Cutting(self._cache.shapes[layer].window, self._cache.is_read_in_place(layer))
+        self._latest_state: _ChunkState | None = None
 
     def begin_pass(self, chunks: Sequence[Chunk]) -> None:
-        self._latest = None
+        """Cut a forward step's earlier keys into blocks, and start to fetch the spilled ones."""
+        self._latest_state = None
         self._blocks.clear()
         self._slots.clear()
-        firsts: dict[SequenceCache, int] = {}
+        step_starts: dict[SequenceCache, int] = {}
         for chunk in chunks:
-            firsts = {span.seq_cache: span.start for span in chunk.spans} | firsts
-            for cutting in self._all_cuttings if chunk.has_branches else self._cuttings:
-                self._blocks[chunk, cutting] = list(self._cut(chunk, cutting, firsts))
-        fetched = [cutting for cutting in self._cuttings if not cutting.in_place]
-        self._cache.expect(
-            {
-                c.window: [block for chunk in chunks for block in self._blocks[chunk, c]]
-                for c in fetched
-            }
-        )
+            for span in chunk.spans:
+                step_starts.setdefault(span.seq_cache, span.start)
+            for kind in self._all_kinds if chunk.has_branches else self._row_kinds:
+                in_place = kind.is_read_in_place
+                self._blocks[chunk, kind] = cut_into_blocks(
+                    chunk,
+                    kind.window,
+                    step_starts,
+                    max_pages=sys.maxsize if in_place else self._cache.layout.block_pages,
+                    cpu_decodes=self._cpu_kernels is not None and not in_place,
+                )
+        blocks_by_window = {
+            kind.window: [block for chunk in chunks for block in self._blocks[chunk, kind]]
+            for kind in self._row_kinds
+            if not kind.is_read_in_place
+        }
+        self._cache.prefetch(blocks_by_window)
 
-    def _cut(
-        self, chunk: Chunk, cutting: _Cutting, firsts: dict[SequenceCache, int]
-    ) -> Iterator[KVBlock]:
-        """`firsts` has where each sequence stood when the pass began."""
-        block, room, window = None, 0, cutting.window
-        max_pages = sys.maxsize if cutting.in_place else self._cache.layout.block_pages
-        for index, span in enumerate(chunk.spans):
-            count, on_cpu = span.seq_cache.num_slots(window, span.start), len(span.token_ids) == 1
-            on_cpu &= self._cpu_kernels is not None and not cutting.in_place
-            page = max(0, span.start - window + 1) >> PAGE_SHIFT if window else 0
-            while page * PAGE_TOKENS < count:
-                if (
-                    not block
-                    or not room
-                    or block.on_cpu != on_cpu
-                    or block.pieces[-1].span != index - 1
-                ):
-                    yield from [block] if block else []
-                    block, room = KVBlock(chunk, on_cpu, []), max_pages
-                stop = min(page + room, pages_for(count))
-                keys = range(page * PAGE_TOKENS, min(count, stop * PAGE_TOKENS))
-                block.pieces.append(KeyRange(index, keys, span.seq_cache.pages[window][page:stop]))
-                changed_from = (
-                    0 if count < span.start else firsts[span.seq_cache]
-                )  # eviction writes anywhere
-                block.is_fresh |= span.start > firsts[span.seq_cache] and keys.stop > changed_from
-                page, room = stop, room - (stop - page)
-        yield from [block] if block else []
-
-    def append(
+    def store_kv(
         self, chunk: Chunk, layer: int, keys: torch.Tensor, values: torch.Tensor
     ) -> tuple[PagedKVRef, PagedKVRef]:
-        """Stores [heads, tokens, dim] keys and values. With eviction, that waits until they have their scores."""
-        store, shape = self._cache.stores[layer], self._cache.shapes[layer]
+        """Cache [heads, tokens, dim] keys and values, and return what `attend` takes for them.
+
+        With eviction, writing them is left to `attend`, which finds out which are worth keeping.
+        """
+        store = self._cache.stores[layer]
+        shape = self._cache.shapes[layer]
         if isinstance(store, PlainStore):
-            if (slots := self._slots.get(key := (chunk, shape.window, keys.device))) is None:
-                slots = self._slots[key] = torch.tensor(chunk.slots(shape.window)).to(
-                    keys.device, non_blocking=True
-                )
+            slots = self._slot_tensor(chunk, shape.window, keys.device)
             values = values.to(keys.dtype)
-            for pool, own in ((store.keys, keys), (store.values, values)):
-                pool.index_copy_(1, slots, own[:, chunk.cached_rows] if chunk.has_branches else own)
-            keys, values = (keys, values) if chunk.has_branches else (store.keys, store.values)
-            return PagedKVRef(keys, layer), PagedKVRef(values, layer)
+            if chunk.has_branches:
+                store.keys.index_copy_(1, slots, keys[:, chunk.cached_rows])
+                store.values.index_copy_(1, slots, values[:, chunk.cached_rows])
+                return PagedKVRef(keys, layer), PagedKVRef(values, layer)
+            store.keys.index_copy_(1, slots, keys)
+            store.values.index_copy_(1, slots, values)
+            return PagedKVRef(store.keys, layer), PagedKVRef(store.values, layer)
+
         rows = shape.encode(keys, values)
-        if layer not in self._cache.tallies:
+        if layer not in self._cache.key_stats:
             store.write(
                 chunk.slots(shape.window), rows[chunk.cached_rows] if chunk.has_branches else rows
             )
-        keys, values = shape.decode(
-            rows
-        )  # so that a key counts the same in its own chunk as in later ones
+        # Decoding makes an int8 key count the same in its own chunk as in later ones.
+        keys, values = shape.decode(rows)
         return PagedKVRef(keys, layer, rows), PagedKVRef(values, layer)
+
+    def _slot_tensor(self, chunk: Chunk, window: Window, device: torch.device) -> torch.Tensor:
+        """Return the chunk's slots on a device, to which they are copied once for all layers."""
+        key = (chunk, window, device)
+        slots = self._slots.get(key)
+        if slots is None:
+            slots = torch.tensor(chunk.slots(window)).to(device, non_blocking=True)
+            self._slots[key] = slots
+        return slots
 
     def attend(
         self,
         chunk: Chunk,
-        queries: torch.Tensor,
+        queries: torch.Tensor,  # [heads, tokens, key_dim]
         keys: PagedKVRef,
         values: PagedKVRef,
         mask: MaskRule,
         score_params: ScoreParams,
-        log_sums: torch.Tensor | None,
+        log_sums: torch.Tensor | None,  # [tokens, heads]: receives each softmax's log-sum-exp
     ) -> torch.Tensor:
-        layer, window = keys.layer, self._cache.shapes[keys.layer].window
-        whole = mask.paged(chunk, window)
+        """Return attention's output as [tokens, heads, value_dim]."""
+        layer = keys.layer
+        all_keys = mask.paged_metadata(chunk, self._cache.shapes[layer].window)
         if keys.rows is None and not chunk.has_branches:
             return self._kernels.attend(
-                queries, keys.pool, values.pool, whole, score_params, log_sums
+                queries, keys.tensor, values.tensor, all_keys, score_params, log_sums
             )
-        if not self._latest or self._latest.whole is not whole:
-            self._latest = _Shared(
-                whole, _tree_keys(chunk, whole) if chunk.has_branches else _own_keys(whole)
-            )
-        sums = queries.new_empty((chunk.num_tokens, len(queries)), dtype=torch.float32)
+
+        state = self._state_for(chunk, all_keys)
+        total_log_sums = queries.new_empty((chunk.num_tokens, len(queries)), dtype=torch.float32)
         out = self._kernels.attend(
-            queries, keys.pool, values.pool, self._latest.own, score_params, sums
+            queries, keys.tensor, values.tensor, state.own_keys, score_params, total_log_sums
         )
-        blocks = self._blocks[chunk, self._cutting(layer)]
+        blocks = self._blocks[chunk, self._kinds[layer]]
         total = out.float() if blocks else out
         for block in blocks:
-            self._add_block(chunk, layer, block, queries, self._latest, score_params, total, sums)
-        if layer in self._cache.tallies:
-            self._evict(chunk, queries, keys, self._latest, score_params, sums)
+            self._merge_block(
+                state, layer, block, queries, score_params, total=total, log_sums=total_log_sums
+            )
+        if layer in self._cache.key_stats:
+            self._evict(state, queries, keys, score_params, log_sums=total_log_sums)
         if log_sums is not None:
-            log_sums.copy_(sums)
+            log_sums.copy_(total_log_sums)
         return out.copy_(total)
 
-    def _sight(
-        self, chunk: Chunk, layer: int, block: KVBlock, pages: list[int], shared: _Shared
-    ) -> _Sight:
-        if not self._cache.is_read_in_place(layer):  # such blocks are too many to remember
-            return _block_keys(chunk, block, pages, shared.whole)
-        if block not in shared.sights:
-            shared.sights[block] = _block_keys(chunk, block, pages, shared.whole)
-        return shared.sights[block]
+    def _state_for(self, chunk: Chunk, all_keys: AttentionMetadata) -> _ChunkState:
+        if not self._latest_state or self._latest_state.all_keys is not all_keys:
+            self._latest_state = _ChunkState(chunk, all_keys, own_keys_metadata(chunk, all_keys))
+        return self._latest_state
 
-    def _add_block(
+    def _view_block(
+        self, state: _ChunkState, layer: int, block: KVBlock, pages: list[int]
+    ) -> BlockView:
+        if not self._cache.is_read_in_place(layer):  # Such blocks are too many to remember.
+            return view_block(state.chunk, block, pages, state.all_keys)
+        if block not in state.block_views:
+            state.block_views[block] = view_block(state.chunk, block, pages, state.all_keys)
+        return state.block_views[block]
+
+    def _merge_block(
         self,
-        chunk: Chunk,
+        state: _ChunkState,
         layer: int,
         block: KVBlock,
         queries: torch.Tensor,
-        shared: _Shared,
         score_params: ScoreParams,
+        *,
         total: torch.Tensor,
-        total_sums: torch.Tensor,
+        log_sums: torch.Tensor,
     ) -> None:
-        kernels, device, slopes = self._kernels, queries.device, score_params.slopes
-        if block.on_cpu and self._cpu_kernels and self._cache.is_far(layer):
-            kernels, device = self._cpu_kernels, torch.device("cpu")
-            score_params = replace(score_params, slopes=None if slopes is None else slopes.cpu())
+        """Attend to one block, and fold the result into the running `total` and its `log_sums`."""
+        kernels = self._kernels
+        device = queries.device
+        slopes = score_params.slopes
+        if block.on_cpu and self._cpu_kernels and self._cache.is_spilled(layer):
+            kernels = self._cpu_kernels
+            device = torch.device("cpu")
+            if slopes is not None:
+                score_params = replace(score_params, slopes=slopes.cpu())
+
         with self._cache.reading(layer, block) as (keys, values, pages):
-            tokens, metadata, gaps, unseen = self._sight(chunk, layer, block, pages, shared)
-            part = queries[:, tokens].to(device)
-            sums = part.new_empty((part.shape[1], len(part)), dtype=torch.float32)
-            out = kernels.attend(part, keys, values, metadata, score_params, sums).to(total)
-        sums, earlier_sums = sums.to(total.device), total_sums[tokens]
-        if slopes is not None:
-            sums -= gaps.to(sums)[:, None] * slopes
-        if unseen is not None:
-            sums.masked_fill_(unseen.to(sums.device)[:, None], -torch.inf)
-        total[tokens].lerp_(out, torch.sigmoid(sums - earlier_sums)[..., None])
-        torch.logaddexp(earlier_sums, sums, out=earlier_sums)
+            view = self._view_block(state, layer, block, pages)
+            block_queries = queries[:, view.tokens].to(device)
+            num_heads, num_tokens, _ = block_queries.shape
+            block_log_sums = block_queries.new_empty((num_tokens, num_heads), dtype=torch.float32)
+            block_out = kernels.attend(
+                block_queries, keys, values, view.metadata, score_params, block_log_sums
+            ).to(total)
+        block_log_sums = block_log_sums.to(total.device)
+        if slopes is not None:  # The kernel measured distances from the block's last key.
+            block_log_sums -= view.distances.to(block_log_sums)[:, None] * slopes
+        if view.sees_nothing is not None:
+            block_log_sums.masked_fill_(view.sees_nothing.to(total.device)[:, None], -torch.inf)
+
+        earlier_log_sums = log_sums[view.tokens]
+        block_share = torch.sigmoid(block_log_sums - earlier_log_sums)
+        total[view.tokens].lerp_(block_out, block_share[..., None])
+        torch.logaddexp(earlier_log_sums, block_log_sums, out=earlier_log_sums)
 
     def _evict(
         self,
-        chunk: Chunk,
+        state: _ChunkState,
         queries: torch.Tensor,
         keys: PagedKVRef,
-        shared: _Shared,
         score_params: ScoreParams,
         log_sums: torch.Tensor,
     ) -> None:
-        """Goes over the keys again, now that each softmax's sum is known, to tally the attention that they received."""
-        cache, layer, scores = self._cache, keys.layer, self._cache.tallies[keys.layer][0]
-        new_scores = scores.new_zeros(keys.pool.shape[:2])
-        self._tally(
-            queries, keys.pool, shared.own, score_params, log_sums, new_scores, shared.own.pages
+        """Add up the attention that each key has received, and store the chunk's keys that stay.
+
+        It has to go over the keys again, since only now is each softmax's sum known.
+        """
+        layer = keys.layer
+        scores = self._cache.key_stats[layer].scores
+        own_keys = state.own_keys
+        new_scores = scores.new_zeros(keys.tensor.shape[:2])  # [heads, tokens]
+        self._add_key_weights(
+            queries, keys.tensor, own_keys, score_params, log_sums, new_scores, own_keys.pages
         )
-        for block in self._blocks[chunk, self._cutting(layer)]:
-            with cache.reading(layer, block) as (old_keys, _, pages):
-                tokens, metadata, _, _ = self._sight(chunk, layer, block, pages, shared)
-                in_place = cache.is_read_in_place(layer)
-                tiers = (
-                    metadata.pages
-                    if in_place
-                    else page_table([piece.pages for piece in block.pieces])
-                )
-                self._tally(
-                    queries[:, tokens],
-                    old_keys,
-                    metadata,
+        for block in self._blocks[state.chunk, self._kinds[layer]]:
+            with self._cache.reading(layer, block) as (block_keys, _, pages):
+                view = self._view_block(state, layer, block, pages)
+                # The scores stay in the pool's own pages, even when the keys have been fetched.
+                score_pages = view.metadata.pages
+                if not self._cache.is_read_in_place(layer):
+                    score_pages = page_table([key_range.pages for key_range in block.key_ranges])
+                self._add_key_weights(
+                    queries[:, view.tokens],
+                    block_keys,
+                    view.metadata,
                     score_params,
-                    log_sums[tokens],
+                    log_sums[view.tokens],
                     scores,
-                    tiers,
+                    score_pages,
                 )
-        if (shape := cache.shapes[layer]) not in shared.evictions:
-            shared.evictions[shape] = Eviction(chunk, shape, scores.device)
+
+        shape = self._cache.shapes[layer]
+        if shape not in state.evictions:
+            state.evictions[shape] = Eviction(state.chunk, shape, scores.device)
         assert keys.rows is not None
-        shared.evictions[shape].keep_heavy_hitters(cache, layer, keys.rows, new_scores)
-
-
-def _own_keys(whole: AttentionMetadata) -> AttentionMetadata:
-    """Over the chunk's own keys, counted along the chunk."""
-    starts = whole.span_starts
-    last = torch.arange(len(whole.last_keys), dtype=torch.int32)
-    first = torch.maximum(
-        last - whole.last_keys + whole.first_keys, starts[:-1].repeat_interleave(starts.diff())
-    )
-    return AttentionMetadata(
-        first, last, starts, starts.new_zeros((len(starts) - 1, 1)), ONE_PAGE_SHIFT
-    )
-
-
-def _tree_keys(chunk: Chunk, whole: AttentionMetadata) -> AttentionMetadata:
-    """Over the chunk's own keys. Each branch is a sequence of its own, whose pages are the single keys on its path."""
-    starts, pages, origins = [], [], []
-    for span, start in zip(chunk.spans, chunk.starts, strict=False):
-        starts += [start, *range(start + len(span.positions), start + len(span.token_ids))]
-        pages += [
-            [start + number for number in path]
-            for path in (range(len(span.positions)), *span.paths)
-        ]
-        origins += [span.start] * len(span.token_ids)
-    origin, bounds = (
-        torch.tensor(values, dtype=torch.int32) for values in (origins, [*starts, chunk.num_tokens])
-    )
-    return AttentionMetadata(
-        (whole.first_keys - origin).clamp(min=0),
-        whole.last_keys - origin,
-        bounds,
-        page_table(pages),
-        0,
-    )
-
-
-def _block_keys(chunk: Chunk, block: KVBlock, pages: list[int], whole: AttentionMetadata) -> _Sight:
-    pieces = block.pieces
-    starts = whole.span_starts[pieces[0].span : pieces[-1].span + 2]
-    tokens = slice(chunk.starts[pieces[0].span], chunk.starts[pieces[-1].span + 1])
-    bounds = torch.tensor(
-        [(piece.keys.start, len(piece.keys) - 1) for piece in pieces], dtype=torch.int32
-    )
-    offsets, last = bounds.repeat_interleave(starts.diff(), 0).T.contiguous()
-    first = whole.first_keys[tokens] - offsets
-    places = accumulate((len(piece.pages) for piece in pieces), initial=0)
-    table = page_table(
-        [pages[at : at + len(piece.pages)] for piece, at in zip(pieces, places, strict=False)]
-    )
-    metadata = AttentionMetadata(
-        first.clamp(min=0).minimum(last), last, starts - starts[0], table, PAGE_SHIFT
-    )
-    unseen = first > last
-    return _Sight(
-        tokens, metadata, whole.last_keys[tokens] - offsets - last, unseen if unseen.any() else None
-    )
+        state.evictions[shape].keep_heavy_hitters(self._cache, layer, keys.rows, new_scores)

@@ -1,4 +1,4 @@
-"""What a chunk's forward is given as its cache."""
+"""The objects that a chunk's forward is given as its transformers cache."""
 
 import copy
 from typing import Any
@@ -11,56 +11,61 @@ from outsize.model.ops import ModelOps, UnsupportedModel
 
 
 class PagedCache(Cache):
-    """The packed path: keys and values go to the chunk's pages."""
+    """The cache of one forward in packed mode, which sends keys and values to the chunk's pages."""
 
     def __init__(self, ops: ModelOps) -> None:
         super().__init__(layers=[])
-        self._ops, self._start = ops, ops.chunk.spans[0].start
+        self._ops = ops
+        self._start = ops.chunk.spans[0].start
         self._num_tokens = ops.chunk.num_tokens
-        self._written: set[int] = set()
+        self._written_layers: set[int] = set()
 
     def update(
         self,
-        key_states: torch.Tensor,
+        key_states: torch.Tensor,  # [1, heads, tokens, dim]
         value_states: torch.Tensor,
         layer_idx: int,
         *_: Any,
         **__: Any,
     ) -> Any:
-        if (
-            layer_idx in self._written
-            or key_states.ndim != 4
-            or key_states.shape[2] != self._num_tokens
-        ):
+        """Store a layer's keys and values, and return references to them for attention."""
+        has_key_per_token = key_states.ndim == 4 and key_states.shape[2] == self._num_tokens
+        if layer_idx in self._written_layers or not has_key_per_token:
             raise UnsupportedModel("The model does not cache one key for each token and layer.")
-        self._written.add(layer_idx)
-        return self._ops.append(layer_idx, key_states[0], value_states[0])
+        self._written_layers.add(layer_idx)
+        return self._ops.store_kv(layer_idx, key_states[0], value_states[0])
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
+        """Return how many tokens came before the chunk's first span."""
         return self._start
 
 
-def view_from(cache: Any, span: Span) -> Any:
-    """The general path: the sequence's own cache, with the lengths it would report had earlier chunks finished.
+def view_at_span(cache: Any, span: Span) -> Any:
+    """Return a sequence's own cache, with the lengths that it would report on reaching `span`.
 
-    In layer-major order they have passed only some layers, and later chunks have passed others.
+    In layer-major order, its real lengths say something else: earlier chunks have passed only
+    some layers, and later chunks have passed others.
     """
-    start, stop = span.positions.start, span.positions.stop
+    start = span.positions.start
+    stop = span.positions.stop
 
     def get_seq_length(layer_idx: int = 0) -> int:
         return min(max(start, int(cache.get_seq_length(layer_idx))), stop)
 
     def get_mask_sizes(query_length: int, layer_idx: int) -> tuple[int, int]:
-        layer = next(
-            (layer for layer in cache.layers[layer_idx:] if isinstance(layer, CacheLayerMixin)),
-            None,
-        )
-        dropped = (
-            max(0, start - layer.sliding_window + 1) if getattr(layer, "is_sliding", False) else 0
-        )  # type: ignore[union-attr]
-        return start - dropped + query_length, dropped
+        layer = _first_attention_layer(cache.layers[layer_idx:])
+        num_dropped = 0
+        if getattr(layer, "is_sliding", False):
+            num_dropped = max(0, start - layer.sliding_window + 1)
+        return start - num_dropped + query_length, num_dropped
 
     view = copy.copy(cache)
-    view.get_seq_length = view.get_query_offset = get_seq_length
+    view.get_seq_length = get_seq_length
+    view.get_query_offset = get_seq_length
     view.get_mask_sizes = get_mask_sizes
     return view
+
+
+def _first_attention_layer(layers: list[Any]) -> Any:
+    """Return the first cache layer that holds keys, skipping recurrent ones, or None."""
+    return next((layer for layer in layers if isinstance(layer, CacheLayerMixin)), None)

@@ -1,6 +1,7 @@
-"""Pipeline parallelism, as a change to a plain model: a rank runs the whole forward, but only some of its blocks.
+"""Pipeline parallelism, as a change to a plain model.
 
-The blocks before its own give what the rank before it sent, and the first after them ends the forward. The stages run
+A rank runs the model's whole forward, but only some of its blocks. The blocks before its own
+return what the rank before it sent, and the first one after them ends the forward. The stages run
 from rank 1 to the last rank and then rank 0, so that the logits arise where tokens are chosen.
 """
 
@@ -16,52 +17,67 @@ from outsize.model.chunk import Chunk
 from outsize.model.ops import ModelOps
 
 
-class _Finished(BaseException):
-    """Passes through the model's own handlers."""
+class _StageFinished(BaseException):
+    """Ends a forward early. It is no `Exception`, so the model's own handlers let it through."""
 
 
 class PipelineStage:
+    """Makes a model run only `own_blocks`, by replacing the forwards of the others."""
+
     def __init__(
-        self, blocks: Sequence[nn.Module], own: range, ops: ModelOps, links: Communicator
+        self,
+        blocks: Sequence[nn.Module],
+        own_blocks: range,
+        ops: ModelOps,
+        communicator: Communicator,
     ) -> None:
-        self._ops, self._links = ops, links
-        self._is_first, self.is_last = own.start == 0, own.stop == len(blocks)
-        self._states: dict[Chunk, Any] = {}
-        for block in blocks[: own.start]:
-            block.forward = self._recall
-        if not self.is_last:
-            last = blocks[own.stop - 1]
-            last.forward = partial(self._remember, last.forward)
-            blocks[own.stop].forward = self._finish
+        self._ops = ops
+        self._communicator = communicator
+        self._is_first = own_blocks.start == 0
+        self._is_last = own_blocks.stop == len(blocks)
+        self._block_outputs: dict[Chunk, Any] = {}
+        """For each running chunk: what the stage before sent, and later what this one will send."""
+        for block in blocks[: own_blocks.start]:
+            block.forward = self._return_received
+        if not self._is_last:
+            last_own = blocks[own_blocks.stop - 1]
+            last_own.forward = partial(self._run_and_keep_output, last_own.forward)
+            blocks[own_blocks.stop].forward = self._finish
 
     def run(self, chunks: Sequence[Chunk], forward: Callable[[], torch.Tensor]) -> torch.Tensor:
-        """`forward` takes these chunks through the model. Only the last stage has logits."""
+        """Receive the chunks' hidden states, run `forward` on them, and send them on.
+
+        Only the last stage returns logits.
+        """
         try:
             if not self._is_first:
-                self._states.update(zip(chunks, self._links.take_over(), strict=True))
+                self._block_outputs.update(zip(chunks, self._communicator.take_over(), strict=True))
             logits = forward()
-            if not self.is_last:
-                self._links.pass_on([self._states[chunk] for chunk in chunks])
+            if not self._is_last:
+                self._communicator.pass_on([self._block_outputs[chunk] for chunk in chunks])
             return logits
         finally:
             for chunk in chunks:
-                self._states.pop(chunk, None)
+                self._block_outputs.pop(chunk, None)
 
     def through_own_blocks(
         self, forward: Callable[[Chunk], torch.Tensor], chunk: Chunk
     ) -> torch.Tensor:
+        """Call `forward`, and return its logits, or an empty tensor if it ends with this stage."""
         try:
             return forward(chunk)
-        except _Finished:
+        except _StageFinished:
             return torch.empty(0)
 
-    def _recall(self, *_: object, **__: object) -> Any:
-        return self._states[self._ops.chunk]
+    def _return_received(self, *_: object, **__: object) -> Any:
+        return self._block_outputs[self._ops.chunk]
 
-    def _remember(self, forward: Callable[..., Any], *args: object, **kwargs: object) -> Any:
+    def _run_and_keep_output(
+        self, forward: Callable[..., Any], *args: object, **kwargs: object
+    ) -> Any:
         output = forward(*args, **kwargs)
-        self._states[self._ops.chunk] = output
+        self._block_outputs[self._ops.chunk] = output
         return output
 
     def _finish(self, *_: object, **__: object) -> NoReturn:
-        raise _Finished
+        raise _StageFinished

@@ -1,12 +1,16 @@
-"""Tensor parallelism, as a change to a plain model: a rank keeps a slice of each matrix, and hooks join the results.
+"""Tensor parallelism, as a change to a plain model.
 
-Attention is split by head and an MLP by its inner width, as transformers' plan says. Experts are dealt out whole, and
-the embedding and the head are split by token.
+A rank keeps a slice of each matrix, and hooks join the ranks' results. Attention is split by head
+and an MLP by its inner width, as transformers' plan says. Experts are dealt out whole, and the
+embedding and the head are split by token.
+
+In a plan, "colwise" splits a layer's outputs, and "rowwise" its inputs.
 """
 
 import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -14,11 +18,15 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from outsize.checkpoint.stored_tensor import StoredTensor
-from outsize.model.ops import UnsupportedModel, seams_of
+from outsize.model.ops import UnsupportedModel, ops_of
+from outsize.utils.integers import ceil_div
 
+# For types that transformers has no plan for.
 _OUR_PLANS = {
     "opt": {
-        **{f"model.decoder.layers.*.self_attn.{name}_proj": "colwise" for name in "qkv"},
+        "model.decoder.layers.*.self_attn.q_proj": "colwise",
+        "model.decoder.layers.*.self_attn.k_proj": "colwise",
+        "model.decoder.layers.*.self_attn.v_proj": "colwise",
         "model.decoder.layers.*.self_attn.out_proj": "rowwise",
         "model.decoder.layers.*.fc1": "colwise",
         "model.decoder.layers.*.fc2": "rowwise",
@@ -30,168 +38,207 @@ _OUR_PLANS = {
         "transformer.blocks.*.ffn.down_proj": "rowwise",
     },
 }
-_HEAD_COUNTS = {
-    "OPTAttention": "num_heads",
-    "MptAttention": "n_heads",
-}  # others work it out from their inputs
-_STYLES = "colwise", "colwise_in_thirds", "colwise_gather_output", "rowwise", "rowwise_split_input"
-_UNIT = 16  # an uneven share still starts on a whole vector
+# Other attention modules work out their number of heads from their inputs.
+_HEAD_COUNT_ATTRIBUTES = {"OPTAttention": "num_heads", "MptAttention": "n_heads"}
+_LINEAR_STYLES = (
+    "colwise",
+    "colwise_in_thirds",
+    "colwise_gather_output",
+    "rowwise",
+    "rowwise_split_input",
+)
+_VECTOR_VALUES = 16  # An uneven share still starts on a whole vector, where it can.
 
 
 class ShardRanges(NamedTuple):
-    """The runs of one dimension that a rank keeps."""
+    """The ranges of one dimension of a tensor that a rank keeps."""
 
     dim: int
-    runs: tuple[range, ...]
+    ranges: tuple[range, ...]
 
-    def of(self, whole: StoredTensor) -> StoredTensor:
-        return StoredTensor.cat(
-            [whole.narrow(self.dim, run.start, len(run)) for run in self.runs], self.dim
-        )
+    def take_from(self, whole: StoredTensor) -> StoredTensor:
+        """Return the rank's part of a stored tensor."""
+        parts = [whole.narrow(self.dim, kept.start, len(kept)) for kept in self.ranges]
+        return StoredTensor.cat(parts, self.dim)
 
 
 class TensorParallel:
-    """Cuts a model on the meta device down to one rank's share. No share is larger than rank 0's."""
+    """Cuts a model on the meta device down to one rank's share. None is larger than rank 0's."""
 
-    def __init__(self, model: PreTrainedModel, rank: int, ranks: int) -> None:
-        self._rank, self._ranks = rank, ranks
-        self.cuts: dict[int, ShardRanges] = {}
+    def __init__(self, model: PreTrainedModel, rank: int, num_ranks: int) -> None:
+        self._rank = rank
+        self._num_ranks = num_ranks
+        self._shards: dict[int, ShardRanges] = {}
         """By the `id` of the parameter."""
-        self.exchanges: dict[nn.Module, int] = {}
-        """The modules that end in one, with the values in it for each token."""
+        self.collective_widths: dict[nn.Module, int] = {}
+        """For each module that ends in a collective, the values that it moves for each token."""
+
         plan = _OUR_PLANS.get(model.config.model_type) or model.tp_plan or {}
-        text, head = model.config.get_text_config(decoder=True), model.get_output_embeddings()
+        text_config = model.config.get_text_config(decoder=True)
+        head = model.get_output_embeddings()
         if not any(style.startswith("rowwise") for style in plan.values()):
             raise UnsupportedModel("transformers has no plan to split its matrices")
-        if text.num_attention_heads % ranks:
-            raise UnsupportedModel(f"its {text.num_attention_heads} heads do not divide by {ranks}")
+        num_heads = text_config.num_attention_heads
+        if num_heads % num_ranks:
+            raise UnsupportedModel(f"its {num_heads} heads do not divide by {num_ranks}")
+
         for name, module in list(model.named_modules()):
-            self._slice_children(module, re.sub(r"\b\d+\b", "*", name), plan, head)
+            pattern = re.sub(r"\b\d+\b", "*", name)
+            self._shard_planned_members(module, pattern, plan, head)
+            self._shard_head_count(module)
             if hasattr(module, "has_gate") and hasattr(module, "down_proj"):
-                self._deal_experts(module, text.hidden_size)
-        if type(head) is nn.Linear and isinstance(
-            table := model.get_input_embeddings(), nn.Embedding
-        ):
-            self._slice_outputs(head, gathers=True, everywhere=False)
-            self._slice_table(table)
+                self._deal_experts(module, text_config.hidden_size)
+        if type(head) is nn.Linear:
+            embedding = model.get_input_embeddings()
+            if isinstance(embedding, nn.Embedding):
+                self._shard_outputs(head)
+                self._end_in_gather(head, everywhere=False)  # Only rank 0 chooses tokens.
+                self._shard_embedding(embedding)
 
-    def _runs(self, size: int) -> list[range]:
-        """Of every rank."""
-        unit = (
-            _UNIT if size % self._ranks and size % _UNIT == 0 and size >= _UNIT * self._ranks else 1
-        )
-        if size < self._ranks:
-            raise UnsupportedModel(
-                f"a matrix of {size} rows or experts does not divide by {self._ranks}"
-            )
-        edges = [-(-size // unit * rank // self._ranks) * unit for rank in range(self._ranks + 1)]
-        return list(map(range, edges, edges[1:]))
+    def shard_of(self, parameter: torch.Tensor) -> ShardRanges | None:
+        """Return what this rank keeps of a parameter, or None if it keeps all of it."""
+        return self._shards.get(id(parameter))
 
-    def _cut(self, parameter: torch.Tensor | None, dim: int, *runs: range) -> None:
-        if parameter is not None and id(parameter) not in self.cuts:  # a tied one comes twice
-            self.cuts[id(parameter)] = ShardRanges(dim, runs)
-            shape = (*parameter.shape[:dim], sum(map(len, runs)), *parameter.shape[dim + 1 :])
-            parameter.data = parameter.new_empty(shape)
-
-    def _slice_children(
-        self, parent: Any, pattern: str, plan: Mapping[str, str], head: nn.Module | None
+    def _shard_planned_members(
+        self, parent: nn.Module, pattern: str, plan: Mapping[str, str], head: nn.Module | None
     ) -> None:
+        """Split those of a module's own parameters and linear layers that the plan names."""
         for name, parameter in parent.named_parameters(recurse=False):
-            if (
-                plan.get(f"{pattern}.{name}") == "colwise" and parameter.ndim == 1
-            ):  # one for each head, as sinks are
-                self._cut(parameter, 0, self._runs(len(parameter))[self._rank])
+            # Such a vector has a value for each head, as attention sinks do.
+            if plan.get(f"{pattern}.{name}") == "colwise" and parameter.ndim == 1:
+                self._shrink(parameter, 0, [self._own_range(len(parameter))])
         for name, module in parent.named_children():
-            if (style := plan.get(f"{pattern}.{name}")) not in _STYLES or module is head:
+            style = plan.get(f"{pattern}.{name}")
+            if style not in _LINEAR_STYLES or module is head:
                 continue
             if type(module) is not nn.Linear:
                 raise UnsupportedModel(f"its {name} is no plain matrix")
-            if style.startswith("rowwise"):
-                self._slice_inputs(module, splits=style == "rowwise_split_input")
-            elif (
-                style == "colwise" and name in ("k_proj", "v_proj") and hasattr(parent, "head_dim")
-            ):
-                self._keep_rows(
-                    module, self._kv_rows(module.out_features // parent.head_dim, parent.head_dim)
-                )
-            elif style == "colwise_in_thirds":
-                own = self._runs(third := module.out_features // 3)[self._rank]
-                self._keep_rows(
-                    module, *(range(own.start + at, own.stop + at) for at in (0, third, 2 * third))
-                )
+            if style == "colwise" and name in ("k_proj", "v_proj") and hasattr(parent, "head_dim"):
+                self._shard_kv_heads(module, parent)
             else:
-                self._slice_outputs(module, gathers=style == "colwise_gather_output")
-        if count := _HEAD_COUNTS.get(type(parent).__name__):
-            own = self._runs(getattr(parent, count))[self._rank]
-            setattr(parent, count, len(own))
-            parent.first_head = own.start
+                self._shard_linear(module, style)
 
-    def _kv_rows(self, heads: int, head_dim: int) -> range:
-        """With fewer heads than ranks, several ranks keep the same one."""
-        if heads % self._ranks and self._ranks % heads:
-            raise UnsupportedModel(f"its {heads} key heads do not divide by {self._ranks}")
-        first = self._rank * heads // self._ranks
-        return range(first * head_dim, (first + max(1, heads // self._ranks)) * head_dim)
+    def _shard_linear(self, module: nn.Linear, style: str) -> None:
+        if style.startswith("rowwise"):
+            self._shard_inputs(module, splits_input=style == "rowwise_split_input")
+        elif style == "colwise_in_thirds":  # Queries, keys and values are in one matrix.
+            third = module.out_features // 3
+            own = self._own_range(third)
+            starts = (0, third, 2 * third)
+            self._keep_outputs(module, [range(at + own.start, at + own.stop) for at in starts])
+        else:
+            self._shard_outputs(module)
+            if style == "colwise_gather_output":
+                self._end_in_gather(module, everywhere=True)
 
-    def _keep_rows(self, module: Any, *runs: range) -> None:
-        for parameter in (
-            module.weight,
-            module.bias,
-            module.lora_B.weight if hasattr(module, "lora_B") else None,
-        ):
-            self._cut(parameter, 0, *runs)
+    def _shard_outputs(self, module: nn.Linear) -> None:
+        self._keep_outputs(module, [self._own_range(module.out_features)])
 
-    def _slice_outputs(self, module: nn.Linear, gathers: bool, everywhere: bool = True) -> None:
-        runs = self._runs(module.out_features)
-        self._keep_rows(module, runs[self._rank])
-        if gathers:
-            module.register_forward_hook(partial(_gather, [len(run) for run in runs], everywhere))
-            self.exchanges[module] = module.out_features * everywhere
+    def _shard_kv_heads(self, module: nn.Linear, attention: Any) -> None:
+        """Keep whole heads of keys or values. With fewer heads than ranks, several keep each."""
+        head_dim = attention.head_dim
+        num_heads = module.out_features // head_dim
+        if num_heads % self._num_ranks and self._num_ranks % num_heads:
+            raise UnsupportedModel(f"its {num_heads} key heads do not divide by {self._num_ranks}")
+        first_head = self._rank * num_heads // self._num_ranks
+        stop_head = first_head + max(1, num_heads // self._num_ranks)
+        self._keep_outputs(module, [range(first_head * head_dim, stop_head * head_dim)])
 
-    def _slice_inputs(self, module: Any, splits: bool) -> None:
-        own = self._runs(module.in_features)[self._rank]
-        for parameter in (
-            module.weight,
-            module.lora_A.weight if hasattr(module, "lora_A") else None,
-        ):
-            self._cut(parameter, 1, own)
-        if self._rank:
+    def _keep_outputs(self, module: Any, ranges: Sequence[range]) -> None:
+        self._shrink(module.weight, 0, ranges)
+        if module.bias is not None:
+            self._shrink(module.bias, 0, ranges)
+        if hasattr(module, "lora_B"):
+            self._shrink(module.lora_B.weight, 0, ranges)
+
+    def _shard_inputs(self, module: Any, splits_input: bool) -> None:
+        """Keep some of a layer's inputs. With `splits_input`, it is still given all of them."""
+        own = self._own_range(module.in_features)
+        self._shrink(module.weight, 1, [own])
+        if hasattr(module, "lora_A"):
+            self._shrink(module.lora_A.weight, 1, [own])
+        if self._rank != 0:  # The sum must have the bias only once.
             module.bias = None
-        if splits:
+        if splits_input:
             module.register_forward_pre_hook(lambda _, args: args[0][..., own.start : own.stop])
-        self._end_in_sum(module, module.out_features)
+        self._end_in_all_reduce(module, module.out_features)
 
-    def _slice_table(self, table: nn.Embedding) -> None:
-        own = self._runs(table.num_embeddings)[self._rank]
-        self._cut(table.weight, 0, own)
-        table.forward = partial(_look_up_own, own, table.forward)  # type: ignore[method-assign]
-        self._end_in_sum(table, table.embedding_dim)
+    def _shard_head_count(self, module: Any) -> None:
+        """Tell an attention module that states its number of heads which of them it has."""
+        if attribute := _HEAD_COUNT_ATTRIBUTES.get(type(module).__name__):
+            own = self._own_range(getattr(module, attribute))
+            setattr(module, attribute, len(own))
+            module.first_head = own.start
 
-    def _deal_experts(self, experts: Any, width: int) -> None:
-        if (count := len(experts.down_proj)) < self._ranks:
+    def _shard_embedding(self, embedding: Any) -> None:
+        own = self._own_range(embedding.num_embeddings)
+        self._shrink(embedding.weight, 0, [own])
+        embedding.forward = partial(_look_up_own_tokens, own, embedding.forward)
+        self._end_in_all_reduce(embedding, embedding.embedding_dim)
+
+    def _deal_experts(self, experts: Any, hidden_size: int) -> None:
+        """Keep some of the experts, whole. With fewer experts than ranks, keep them all."""
+        num_experts = len(experts.down_proj)
+        if num_experts < self._num_ranks:
             return
-        own = self._runs(count)[self._rank]
+        own = self._own_range(num_experts)
         for parameter in experts.parameters():
-            if len(parameter) == count:
-                self._cut(parameter, 0, own)
-        experts.own_experts, experts.all_experts = own, count
-        self._end_in_sum(experts, width)
+            if len(parameter) == num_experts:
+                self._shrink(parameter, 0, [own])
+        experts.own_experts = own
+        experts.all_experts = num_experts
+        self._end_in_all_reduce(experts, hidden_size)
 
-    def _end_in_sum(self, module: nn.Module, width: int) -> None:
-        module.register_forward_hook(lambda module, _, output: seams_of(module).sum(output))
-        self.exchanges[module] = width
+    def _end_in_all_reduce(self, module: nn.Module, width: int) -> None:
+        module.register_forward_hook(_all_reduce_output)
+        self.collective_widths[module] = width
+
+    def _end_in_gather(self, module: nn.Linear, everywhere: bool) -> None:
+        widths = [len(share) for share in self._split(module.out_features)]
+        module.register_forward_hook(partial(_gather_output, widths, everywhere))
+        self.collective_widths[module] = module.out_features if everywhere else 0
+
+    def _shrink(self, parameter: torch.Tensor, dim: int, ranges: Sequence[range]) -> None:
+        """Note which part of a parameter this rank keeps, and give it the shape of that part."""
+        if id(parameter) in self._shards:  # A tied one comes twice.
+            return
+        self._shards[id(parameter)] = ShardRanges(dim, tuple(ranges))
+        shape = list(parameter.shape)
+        shape[dim] = sum(map(len, ranges))
+        parameter.data = parameter.new_empty(shape)
+
+    def _own_range(self, size: int) -> range:
+        return self._split(size)[self._rank]
+
+    def _split(self, size: int) -> list[range]:
+        """Return every rank's share of a dimension."""
+        num_ranks = self._num_ranks
+        if size < num_ranks:
+            raise UnsupportedModel(
+                f"a matrix of {size} rows or experts does not divide by {num_ranks}"
+            )
+        is_uneven = size % num_ranks != 0
+        has_vector_each = size % _VECTOR_VALUES == 0 and size >= _VECTOR_VALUES * num_ranks
+        step = _VECTOR_VALUES if is_uneven and has_vector_each else 1
+        num_steps = size // step
+        edges = [ceil_div(num_steps * rank, num_ranks) * step for rank in range(num_ranks + 1)]
+        return [range(start, stop) for start, stop in pairwise(edges)]
 
 
-def _gather(
-    widths: Sequence[int], everywhere: bool, module: nn.Module, _: object, own: torch.Tensor
+def _all_reduce_output(module: nn.Module, _: object, output: torch.Tensor) -> torch.Tensor:
+    return ops_of(module).all_reduce(output)
+
+
+def _gather_output(
+    widths: Sequence[int], everywhere: bool, module: nn.Module, _: object, output: torch.Tensor
 ) -> torch.Tensor:
-    return seams_of(module).gather(own, widths, everywhere)
+    return ops_of(module).gather(output, widths, everywhere)
 
 
-def _look_up_own(
+def _look_up_own_tokens(
     own: range, forward: Callable[[torch.Tensor], torch.Tensor], ids: torch.Tensor
 ) -> torch.Tensor:
-    """Zeros for the tokens of other ranks."""
+    """Return the embeddings of this rank's tokens, and zeros for those of other ranks."""
     shifted = ids - own.start
-    kept = shifted.clamp(0, len(own) - 1)
-    return forward(kept).masked_fill_((kept != shifted)[..., None], 0)
+    clamped = shifted.clamp(0, len(own) - 1)
+    return forward(clamped).masked_fill_((clamped != shifted)[..., None], 0)

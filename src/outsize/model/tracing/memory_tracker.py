@@ -11,15 +11,21 @@ from torch.utils._pytree import tree_leaves
 
 
 class MemoryTracker(TorchDispatchMode):
-    """Sees only what is made while it is active. Asked for a fake tensor's value, it answers zero."""
+    """A context that counts the storage made within it, until that storage is freed.
+
+    When a model asks for a fake tensor's value, it answers zero. `on_input` is called with every
+    tensor that an operation takes.
+    """
 
     def __init__(self, on_input: Callable[[torch.Tensor], None] = lambda tensor: None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.live_bytes = self.peak_bytes = 0
-        self._known: set[int] = set()
+        self.live_bytes = 0
+        self.peak_bytes = 0
+        self._live_storages: set[int] = set()
         self._on_input = on_input
 
     def add(self, num_bytes: int) -> None:
+        """Count more live bytes, or fewer if the number is negative."""
         self.live_bytes += num_bytes
         self.peak_bytes = max(self.peak_bytes, self.live_bytes)
 
@@ -30,26 +36,33 @@ class MemoryTracker(TorchDispatchMode):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        kwargs = kwargs or {}
-        if function is torch.ops.prim.device.default:
+        if function is torch.ops.prim.device.default:  # Asking for a device is no use of a tensor.
             return function(*args)
-        inputs = [value for value in tree_leaves((args, kwargs)) if isinstance(value, torch.Tensor)]
+        kwargs = kwargs or {}
+        inputs = tensors_in((args, kwargs))
         for tensor in inputs:
             self._on_input(tensor)
         try:
             result = function(*args, **kwargs)
         except DataDependentOutputException:
             return False if args[0].dtype is torch.bool else 0
-        shared = {tensor.untyped_storage()._cdata for tensor in inputs}
-        for value in tree_leaves(result):
-            if isinstance(value, torch.Tensor):
-                storage = value.untyped_storage()
-                if storage._cdata not in self._known and storage._cdata not in shared:
-                    self._known.add(storage._cdata)
-                    self.add(storage.nbytes())
-                    weakref.finalize(storage, self._forget, storage._cdata, storage.nbytes())
+
+        # An output that shares an input's storage is a view, or was written in place.
+        input_storages = {tensor.untyped_storage()._cdata for tensor in inputs}
+        for tensor in tensors_in(result):
+            storage = tensor.untyped_storage()
+            address = storage._cdata
+            if address not in self._live_storages and address not in input_storages:
+                self._live_storages.add(address)
+                self.add(storage.nbytes())
+                weakref.finalize(storage, self._on_freed, address, storage.nbytes())
         return result
 
-    def _forget(self, key: int, num_bytes: int) -> None:
-        self._known.discard(key)
+    def _on_freed(self, address: int, num_bytes: int) -> None:
+        self._live_storages.discard(address)
         self.live_bytes -= num_bytes
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    """Return the tensors in any nesting of tuples, lists and dictionaries."""
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]

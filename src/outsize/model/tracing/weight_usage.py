@@ -1,63 +1,115 @@
-"""Which weights and caches a pass uses, and in which block."""
+"""What a trace finds: which weights and KV layers a forward step uses, and in which block."""
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from enum import StrEnum
+from typing import NamedTuple, Self
 
 from outsize.memory.kv_cache.kv_layout import KVShape
 
 
+class UseKind(StrEnum):
+    """The ways to use a weight. It can be streamed if it is never used whole."""
+
+    MATMUL = "product"
+    LOOKUP = "lookup"
+    WHOLE = "whole"
+
+
 class WeightUse(NamedTuple):
+    """One use of a weight, or of one expert's matrix in a stack."""
+
     name: str
-    kind: str  # "product", "lookup" or "whole"
+    kind: UseKind
     expert: int = 0
     share: float = 1.0
+    """The share of tokens that are multiplied by it."""
+
+
+class BlockCall(NamedTuple):
+    """One call of a block, and which of the forward step's uses were made in it."""
+
+    name: str
+    uses: slice
 
 
 @dataclass
 class WeightUsage:
+    """The record of one forward step."""
+
     uses: list[WeightUse] = field(default_factory=list)
-    blocks: list[tuple[str, slice]] = field(default_factory=list)
-    """Each call of a block, with its stretch of `uses`."""
+    blocks: list[BlockCall] = field(default_factory=list)
     kv: dict[int, KVShape] = field(default_factory=dict)
+    """In packed mode, the shape of each layer of the KV cache."""
     kv_blocks: dict[int, str] = field(default_factory=dict)
     """The block that writes each layer of `kv`."""
     lent_layers: set[int] = field(default_factory=set)
-    """Those whose keys another layer attends to."""
+    """The layers of `kv` whose keys another layer attends to."""
     has_alibi: bool = False
 
     @property
-    def stack(self) -> list[tuple[str, slice]]:
-        """The blocks of the list that does most. Some models have another, of small modules that are not layers."""
-        sizes = Counter[str]()
-        for name, stretch in self.blocks:
-            sizes[name.rpartition(".")[0]] += stretch.stop - stretch.start
-        main = max(sizes, key=sizes.__getitem__, default="")
-        return [block for block in self.blocks if block[0].rpartition(".")[0] == main]
+    def streamed_names(self) -> list[str]:
+        """The weights that are multiplied by or looked up, in the order of their first use."""
+        return list(dict.fromkeys(use.name for use in self.uses if use.kind is not UseKind.WHOLE))
+
+    @property
+    def decoder_blocks(self) -> list[BlockCall]:
+        """The blocks of the module list that does most.
+
+        Some models have another list, of small modules that are not layers.
+        """
+        uses_by_list = Counter[str]()
+        for block in self.blocks:
+            uses_by_list[list_of(block.name)] += block.uses.stop - block.uses.start
+        main_list = max(uses_by_list, key=uses_by_list.__getitem__, default="")
+        return [block for block in self.blocks if list_of(block.name) == main_list]
 
     @property
     def last_cut(self) -> int:
-        """The last block of the stack with which a stage may begin. Blocks that share keys stay together."""
-        names = [name for name, _ in self.stack]
-        if len(set(names)) < len(names):
+        """The index of the last decoder block with which a pipeline stage may begin."""
+        names = [block.name for block in self.decoder_blocks]
+        if len(set(names)) < len(names):  # A block that runs twice cannot be in two stages.
             return 0
-        return min(
-            [len(names) - 1, *(names.index(self.kv_blocks[layer]) for layer in self.lent_layers)]
-        )
+        # Blocks that share keys stay together.
+        lenders = [names.index(self.kv_blocks[layer]) for layer in self.lent_layers]
+        return min([len(names) - 1, *lenders])
 
-    def of_stage(self, own: range, with_embeddings: bool) -> "WeightUsage":
-        """The first stage also has what comes before the stack, and the last what comes after."""
-        stack, blocks = self.stack, []
-        before, after = self.uses[: stack[0][1].start], self.uses[stack[-1][1].stop :]
-        uses = [use for use in before if use.kind == "whole" or own.start == 0 or with_embeddings]
-        for name, stretch in stack[own.start : own.stop]:
-            blocks.append((name, slice(len(uses), len(uses) + stretch.stop - stretch.start)))
-            uses += self.uses[stretch]
-        every, ours = (tuple(f"{name}." for name, _ in some) for some in (stack, blocks))
-        for use in after:  # those that only decode has come last, wherever they belong
-            if use.name.startswith(ours) if use.name.startswith(every) else own.stop == len(stack):
+    def of_stage(self, own_blocks: range, with_embeddings: bool) -> Self:
+        """Return the part of the usage that falls to one pipeline stage.
+
+        The first stage also has what comes before the decoder blocks, and the last what comes
+        after them. A later stage has what comes before them too if it is `with_embeddings`.
+        """
+        decoder_blocks = self.decoder_blocks
+        is_first = own_blocks.start == 0
+        is_last = own_blocks.stop == len(decoder_blocks)
+
+        uses = self.uses[: decoder_blocks[0].uses.start]
+        if not is_first and not with_embeddings:
+            uses = [use for use in uses if use.kind is UseKind.WHOLE]
+
+        blocks = []
+        for block in decoder_blocks[own_blocks.start : own_blocks.stop]:
+            first_use = len(uses)
+            uses += self.uses[block.uses]
+            blocks.append(BlockCall(block.name, slice(first_use, len(uses))))
+
+        all_prefixes = tuple(f"{block.name}." for block in decoder_blocks)
+        own_prefixes = tuple(f"{block.name}." for block in blocks)
+        for use in self.uses[decoder_blocks[-1].uses.stop :]:
+            # The uses that only decode has come last, whichever block they belong to.
+            is_in_block = use.name.startswith(all_prefixes)
+            is_own = use.name.startswith(own_prefixes) if is_in_block else is_last
+            if is_own:
                 uses.append(use)
+
+        own_names = {block.name for block in blocks}
         kv = {
-            layer: shape for layer, shape in self.kv.items() if f"{self.kv_blocks[layer]}." in ours
+            layer: shape for layer, shape in self.kv.items() if self.kv_blocks[layer] in own_names
         }
         return replace(self, uses=uses, blocks=blocks, kv=kv)
+
+
+def list_of(block_name: str) -> str:
+    """Return the name of the module list that a block is in."""
+    return block_name.rpartition(".")[0]
