@@ -1,6 +1,7 @@
-"""Small chat models' tokenizers, one for each format. Each has a token a byte, and some markers."""
+"""Tokenizers of small chat models, one for each format: a token a byte, and some markers."""
 
 import json
+from collections import defaultdict
 from itertools import groupby
 
 import tokenizers
@@ -11,10 +12,14 @@ from outsize.inference.chat.chat_prompt import ChatRenderer
 from outsize.inference.chat.deltas import CallArguments, CallStart, Content, Reasoning
 from outsize.inference.tokenizer.tokenizer import Tokenizer
 
-END, VOCABULARY_SIZE = 257, 270
+END = 257
+VOCABULARY_SIZE = 270
 
-_TURNS = """{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}<user>{{ m.role }}:{{ m.content }}\
-{{ m.tool_call_id }}{% for c in m.tool_calls %}{% set f = c.function %}CALL{% endfor %}<end>{% endfor %}"""
+_TURNS = (
+    "{% if tools %}{{ tools | tojson }}{% endif %}"
+    "{% for m in messages %}<user>{{ m.role }}:{{ m.content }}{{ m.tool_call_id }}"
+    "{% for c in m.tool_calls %}{% set f = c.function %}CALL{% endfor %}<end>{% endfor %}"
+)
 _HERMES = _TURNS.replace(
     "CALL", '<tool_call>{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}}'
 )
@@ -41,11 +46,13 @@ TEMPLATES = {
 }
 
 
-class Model:
+class ChatModel:
+    """Our tokenizer and renderer for one template, and transformers' tokenizer as `reference`."""
+
     def __init__(self, name, source, folder):
         template, markers = TEMPLATES[name]
         self.reference = AutoTokenizer.from_pretrained(source)
-        special = name not in ("xml", "hermes added")  # as Qwen has them
+        special = name not in ("xml", "hermes added")  # Qwen's markers are not special.
         self.reference.add_tokens(
             [tokenizers.AddedToken(marker, special=special) for marker in markers]
         )
@@ -55,7 +62,7 @@ class Model:
         self.tokenizer = Tokenizer(
             CheckpointSource(name, folder), config, own=False, random_weights=False
         )
-        self.chat = ChatRenderer(self.tokenizer, VOCABULARY_SIZE, [END])
+        self.renderer = ChatRenderer(self.tokenizer, VOCABULARY_SIZE, [END])
 
 
 def tool(name, parameters=None, **more):
@@ -67,26 +74,24 @@ def tool(name, parameters=None, **more):
     return {"type": "function", "function": function | more}
 
 
-def read(turn, pieces):
-    """The joined deltas, each as its kind and its text or name."""
-    reader = turn.reader()
-    deltas = [delta for piece in pieces for delta in reader.feed(piece)] + reader.finish()
-    groups = groupby(deltas, lambda delta: (type(delta), getattr(delta, "index", None)))
-    return [
-        (kind, "".join(getattr(d, "name", None) or d.text for d in group))
-        for (kind, _), group in groups
-    ]
+def parse_deltas(prompt, pieces):
+    """Parse an answer, and return the type and the joined text or name of each run of deltas."""
+    parser = prompt.reader()
+    deltas = [delta for piece in pieces for delta in parser.feed(piece)]
+    deltas += parser.finish()
+    runs = groupby(deltas, lambda delta: (type(delta), getattr(delta, "index", None)))
+    return [(kind, "".join(map(_text_of, run))) for (kind, _), run in runs]
 
 
-def answer(turn, pieces):
-    """Reasoning, content, and each call's name and arguments."""
-    parts = read(turn, pieces)
-    reasoning, content, names, arguments = (
-        [text for found, text in parts if found is kind]
-        for kind in (Reasoning, Content, CallStart, CallArguments)
-    )
-    return (
-        "".join(reasoning),
-        "".join(content),
-        list(zip(names, map(json.loads, arguments), strict=True)),
-    )
+def parse_answer(prompt, pieces):
+    """Parse an answer, and return its reasoning, content, and each call's name and arguments."""
+    texts = defaultdict(list)
+    for kind, text in parse_deltas(prompt, pieces):
+        texts[kind].append(text)
+    arguments = map(json.loads, texts[CallArguments])
+    calls = list(zip(texts[CallStart], arguments, strict=True))
+    return "".join(texts[Reasoning]), "".join(texts[Content]), calls
+
+
+def _text_of(delta):
+    return delta.name if isinstance(delta, CallStart) else delta.text

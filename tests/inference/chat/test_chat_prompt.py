@@ -25,50 +25,46 @@ def history(arguments, system="system", content=""):
     ]
 
 
-def test_a_plain_turn_is_the_tokenizers_own(model_of, turn_of):
-    tokenizer, turn = model_of("plain").tokenizer, turn_of("plain")
-    assert turn.token_ids == tokenizer.encode(HI, raw=False, max_num_tokens=99)
-    assert (
-        turn.token_ids
-        == turn_of(
-            "plain", [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]
-        ).token_ids
-    )
-    assert turn.decode(turn.token_ids) == tokenizer.decode(turn.token_ids) == "Hi"
-    assert (turn.grammar(), turn.grammar_bytes) == (None, 0)
+def test_a_plain_prompt_is_the_tokenizers_own(model_of, prompt_of):
+    tokenizer = model_of("plain").tokenizer
+    prompt = prompt_of("plain")
+    in_parts = [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]
+    assert prompt.token_ids == tokenizer.encode(HI, raw=False, max_num_tokens=99)
+    assert prompt.token_ids == prompt_of("plain", in_parts).token_ids
+    assert prompt.decode(prompt.token_ids) == tokenizer.decode(prompt.token_ids) == "Hi"
+    assert prompt.grammar() is None
+    assert prompt.grammar_bytes == 0
 
 
 @pytest.mark.parametrize("name", ["hermes", "xml", "llama"])
-def test_calls_and_results_reach_the_template(model_of, turn_of, name):
-    expected = model_of(name).reference.apply_chat_template(history({"a": 1}), tools=TOOLS)[
-        "input_ids"
-    ]
-    assert turn_of(name, history('{"a": 1}', "developer", None), tools=TOOLS).token_ids == expected
+def test_calls_and_results_reach_the_template(model_of, prompt_of, name):
+    expected = model_of(name).reference.apply_chat_template(history({"a": 1}), tools=TOOLS)
+    as_clients_send_them = history('{"a": 1}', system="developer", content=None)
+    assert prompt_of(name, as_clients_send_them, tools=TOOLS).token_ids == expected["input_ids"]
 
 
-def test_a_template_without_tools_gets_them_as_text(turn_of):
-    turn = turn_of("plain", history('{"a": 1}'), tools=TOOLS)
+def test_a_template_without_tools_gets_them_as_text(prompt_of):
+    prompt = prompt_of("plain", history('{"a": 1}'), tools=TOOLS)
     parts = (
         "Be brief.",
         json.dumps(TOOLS),
         '{"name": "f", "arguments": {"a": 1}}',
         "<tool_response>\n42",
     )
-    assert all(part in turn.decode(turn.token_ids) for part in parts)
+    assert all(part in prompt.decode(prompt.token_ids) for part in parts)
 
 
-def test_mistral_gets_matching_ids_of_nine_characters(turn_of):
-    turn = turn_of("mistral list", history("{}"), tools=TOOLS)
-    assert re.search(r"\[TOOL_CALLS\]([a-z0-9]{9})tool:42\1$", turn.decode(turn.token_ids))
+def test_mistral_gets_matching_ids_of_nine_characters(prompt_of):
+    prompt = prompt_of("mistral list", history("{}"), tools=TOOLS)
+    assert re.search(r"\[TOOL_CALLS\]([a-z0-9]{9})tool:42\1$", prompt.decode(prompt.token_ids))
 
 
 @pytest.mark.parametrize("name", ["hermes", "opened"])
-def test_the_switch_leaves_thinking_closed(model_of, turn_of, name):
-    turn = turn_of(name, think=False)
-    assert turn.token_ids == model_of(name).tokenizer.encode(
-        "Hi", raw=False, max_num_tokens=99, think=False
-    )
-    assert re.search(r"Hi<think>\s*</think>\s*$", turn.decode(turn.token_ids))
+def test_reasoning_that_is_turned_off_is_left_closed(model_of, prompt_of, name):
+    prompt = prompt_of(name, think=False)
+    expected = model_of(name).tokenizer.encode("Hi", raw=False, max_num_tokens=99, think=False)
+    assert prompt.token_ids == expected
+    assert re.search(r"Hi<think>\s*</think>\s*$", prompt.decode(prompt.token_ids))
 
 
 @pytest.mark.parametrize(
@@ -91,15 +87,15 @@ def test_the_switch_leaves_thinking_closed(model_of, turn_of, name):
         ("unknown", {"tools": TOOLS}, "tools"),
     ],
 )
-def test_a_bad_request_names_its_field(turn_of, name, settings, field):
+def test_a_bad_request_names_its_field(prompt_of, name, settings, field):
     with pytest.raises(FieldError) as caught:
-        turn_of(name, **settings)
+        prompt_of(name, **settings)
     assert caught.value.field == field
 
 
-def test_a_long_prompt_is_refused_as_too_long(turn_of):
+def test_a_long_prompt_is_refused_as_too_long(prompt_of):
     with pytest.raises(PromptTooLong):
-        turn_of("plain", [{"role": "user", "content": "a" * 1_000_000}])
+        prompt_of("plain", [{"role": "user", "content": "a" * 1_000_000}])
 
 
 def test_what_a_model_lacks_is_refused_only_when_asked_for(model_of, tmp_path):
@@ -111,7 +107,7 @@ def test_what_a_model_lacks_is_refused_only_when_asked_for(model_of, tmp_path):
     )
     with pytest.raises(FieldError, match="no chat template"):
         ChatRenderer(bare, 260, [2]).turn(HI, ChatSettings(), 99)
-    endless = ChatRenderer(model_of("plain").tokenizer, 260, [])
-    assert endless.turn(HI, ChatSettings(), 99).token_ids
+    without_eos = ChatRenderer(model_of("plain").tokenizer, 260, [])
+    assert without_eos.turn(HI, ChatSettings(), 99).token_ids
     with pytest.raises(FieldError, match="response_format"):
-        endless.turn(HI, ChatSettings(schema={}), 99)
+        without_eos.turn(HI, ChatSettings(schema={}), 99)

@@ -3,21 +3,23 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from outsize.inference.chat.deltas import CallArguments, Content
-from tests.inference.chat.models import answer, read, tool
+from tests.inference.chat.models import parse_answer, parse_deltas, tool
 
 PROPERTIES = {"s": {"type": "string"}, "n": {"type": "integer"}, "o": {"type": ["string", "null"]}}
 TOOLS = [tool("f", {"properties": PROPERTIES}), tool("g")]
-F, G = '{"name": "f", "arguments": {"s": "}\\"</tool_call>"}}', '{"name":"g","arguments":{}}'
+F = '{"name": "f", "arguments": {"s": "}\\"</tool_call>"}}'
+G = '{"name":"g","arguments":{}}'
 CALLS = [("f", {"s": '}"</tool_call>'}), ("g", {})]
 XML = "<tool_call>\n<function=f>\n{}</function>\n</tool_call>"
 PARAMETER = "<parameter={}>\n{}\n</parameter>\n"
 VALUES = (("s", ' a "b"\n'), ("n", 12), ("o", 12), ("other", True))
-THOUGHT = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+# Each has the model's name, its text, and the reasoning, content and calls in that text.
 ANSWERS = [
-    ("harmony", THOUGHT + "<|channel|>final<|message|>Yes.", "Hm.", "Yes.", []),
+    ("harmony", ANALYSIS + "<|channel|>final<|message|>Yes.", "Hm.", "Yes.", []),
     (
         "harmony",
-        THOUGHT + " to=functions.g<|channel|>commentary json<|message|>{}",
+        ANALYSIS + " to=functions.g<|channel|>commentary json<|message|>{}",
         "Hm.",
         "",
         CALLS[1:],
@@ -59,22 +61,25 @@ ANSWERS = [
 
 @pytest.mark.parametrize(("name", "text", "reasoning", "content", "calls"), ANSWERS)
 def test_each_format_is_read_whole_or_by_the_character(
-    turn_of, name, text, reasoning, content, calls
+    prompt_of, name, text, reasoning, content, calls
 ):
-    turn = turn_of(name, tools=TOOLS)
-    assert answer(turn, [text]) == answer(turn, text) == (reasoning, content, calls)
+    prompt = prompt_of(name, tools=TOOLS)
+    assert parse_answer(prompt, [text]) == parse_answer(prompt, text) == (reasoning, content, calls)
 
 
 @pytest.mark.parametrize("name", ["hermes", "xml", "llama", "mistral list", "mistral named"])
-def test_what_only_looks_like_a_call_stays_content(turn_of, name):
-    text = ' {"name": "h", "arguments": {}} <tool_call>{"name": "f", oops} [TOOL_CALLS]f( <tool_call><function=h> <to'
-    assert read(turn_of(name, tools=TOOLS), text) == [(Content, text)]
+def test_what_only_looks_like_a_call_stays_content(prompt_of, name):
+    text = (
+        ' {"name": "h", "arguments": {}} <tool_call>{"name": "f", oops}'
+        " [TOOL_CALLS]f( <tool_call><function=h> <to"
+    )
+    assert parse_deltas(prompt_of(name, tools=TOOLS), text) == [(Content, text)]
 
 
 @pytest.mark.parametrize("settings", [{}, {"tools": TOOLS, "tool_choice": "none"}])
-def test_without_tools_nothing_is_read_into_the_text(turn_of, settings):
+def test_without_tools_nothing_is_read_into_the_text(prompt_of, settings):
     text = f" <think>a</think> <tool_call>{G}</tool_call>\n"
-    assert read(turn_of("plain", **settings), text) == [(Content, text)]
+    assert parse_deltas(prompt_of("plain", **settings), text) == [(Content, text)]
 
 
 @pytest.mark.parametrize(
@@ -84,8 +89,8 @@ def test_without_tools_nothing_is_read_into_the_text(turn_of, settings):
         ("xml", "<tool_call><function=f><parameter=s>ab"),
     ],
 )
-def test_arguments_stream_before_their_call_ends(turn_of, name, text):
-    assert turn_of(name, tools=TOOLS).reader().feed(text)[-1] == CallArguments(0, '{"s": "ab')
+def test_arguments_stream_before_their_call_ends(prompt_of, name, text):
+    assert prompt_of(name, tools=TOOLS).reader().feed(text)[-1] == CallArguments(0, '{"s": "ab')
 
 
 FRAGMENTS = [
@@ -102,12 +107,15 @@ FRAGMENTS = [
 
 
 @given(st.sampled_from(ANSWERS), st.data())
-def test_no_cutting_changes_the_result(turn_of, example, data):
+def test_no_cutting_changes_the_result(prompt_of, example, data):
     name, text = example[:2]
     at = data.draw(st.integers(0, len(text)))
     noise = "".join(data.draw(st.lists(st.sampled_from(FRAGMENTS), max_size=6)))
-    text = text[:at] + noise + text[at:] * data.draw(st.booleans())
+    rest = text[at:] if data.draw(st.booleans()) else ""
+    text = text[:at] + noise + rest
     cuts = sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=8)))
     pieces = [text[start:stop] for start, stop in zip([0, *cuts], [*cuts, len(text)], strict=True)]
-    turn = turn_of(name, tools=TOOLS)
-    assert read(turn, pieces) == read(turn, text) == read(turn, [text])
+    prompt = prompt_of(name, tools=TOOLS)
+    assert (
+        parse_deltas(prompt, pieces) == parse_deltas(prompt, text) == parse_deltas(prompt, [text])
+    )

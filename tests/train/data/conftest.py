@@ -3,8 +3,10 @@ from transformers import LlamaConfig
 
 from outsize.checkpoint.source import CheckpointSource
 from outsize.inference.tokenizer.tokenizer import Tokenizer
+from outsize.train.data import source as source_module
 from outsize.train.data.token_dataset import TokenDataset
 from outsize.utils.reporter import Reporter
+from outsize.utils.units import KiB
 from tests.support import tiny
 
 
@@ -31,12 +33,19 @@ def tokenizer(tokenizer_folder):
 
 
 @pytest.fixture
+def small_bundles(monkeypatch):
+    """Shrink bundles and sweeps to a quarter, so that a quarter of the data has as many."""
+    monkeypatch.setattr(source_module, "_MIN_BUNDLE_BYTES", 8 * KiB)
+    monkeypatch.setattr(source_module, "_BYTES_PER_SWEEP", 64 * KiB)
+
+
+@pytest.fixture
 def warnings():
     return Warnings()
 
 
 @pytest.fixture
-def corpus_of(tokenizer, warnings):
+def dataset_of(tokenizer, warnings):
     def make(
         source, *, seq_len=64, seed=0, validation=0.0, vocabulary_size=260, tokenizer=tokenizer
     ):

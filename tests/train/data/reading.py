@@ -1,25 +1,31 @@
 """What the tests of every kind of data share. The tokenizer has a token for each byte."""
 
 import json
-from itertools import islice
+from itertools import cycle, islice
 
 import tokenizers
 
-USER, END = 256, 257
-_LETTERS = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-_UNPRINTABLE = [byte for byte in range(256) if chr(byte) not in _LETTERS]
-_BYTES = [
-    bytes([ord(each) if ord(each) < 256 else _UNPRINTABLE[ord(each) - 256]]) for each in _LETTERS
-]
-_BYTES += [b"<user>", b"<end>"]
+USER = 256
+END = 257
+
+
+def _bytes_by_token():
+    """Undo the byte-level alphabet, in which letters from 256 on stand for unprintable bytes."""
+    codes = sorted(map(ord, tokenizers.pre_tokenizers.ByteLevel.alphabet()))
+    unprintable = [byte for byte in range(256) if byte not in codes]
+    values = [code if code < 256 else unprintable[code - 256] for code in codes]
+    return [*(bytes([value]) for value in values), b"<user>", b"<end>"]
+
+
+_BYTES = _bytes_by_token()
 
 
 def decoded(tokens):
     return b"".join(_BYTES[token] for token in tokens if token >= 0)
 
 
-def epoch(corpus):
-    return list(islice(corpus.rows(), corpus.count()))
+def epoch(dataset):
+    return list(islice(dataset.rows(), dataset.count()))
 
 
 def ids(rows):
@@ -27,19 +33,20 @@ def ids(rows):
 
 
 def learned(rows):
+    """Return, for each row, the text of the tokens that have a loss."""
     return [decoded(row.labels.tolist()) for row in rows]
 
 
-def documents(corpus):
-    """Of data that fits in one row."""
-    (text,) = learned(epoch(corpus))
+def documents(dataset):
+    """Return the texts of a dataset that fits in one row."""
+    (text,) = learned(epoch(dataset))
     return text.decode().split("<end>")[:-1]
 
 
 def chat(*turns):
-    return [
-        {"role": ("user", "assistant")[at % 2], "content": turn} for at, turn in enumerate(turns)
-    ]
+    """Return messages in which the user and the assistant take turns."""
+    roles = cycle(["user", "assistant"])
+    return [{"role": next(roles), "content": turn} for turn in turns]
 
 
 def write_lines(path, records):

@@ -2,12 +2,12 @@ import gzip
 import json
 import random
 from collections import Counter
-from itertools import islice
+from itertools import islice, pairwise
 
 import pytest
 
 from outsize.errors import InputError
-from outsize.train.data.source import InvalidRecord
+from outsize.train.data.documents import InvalidRecord
 from outsize.train.data.text import TextFile
 from tests.train.data.reading import documents, epoch, learned, write_lines
 
@@ -33,58 +33,64 @@ LINES = "\n\n".join(json.dumps(record, ensure_ascii=False) for record in RECORDS
     ids=["text", "lines", "unnamed", "array", "strings"],
 )
 def test_files_as_people_save_them(
-    corpus_of, warnings, tmp_path, name, text, expected, encoding, newline, compress
+    dataset_of, warnings, tmp_path, name, text, expected, encoding, newline, compress
 ):
     path = tmp_path / (name if compress is bytes else f"{name}.gz")
     path.write_bytes(compress(text.replace("\n", newline).encode(encoding)))
-    assert (documents(corpus_of(path)), warnings) == (expected, [])
+    assert documents(dataset_of(path)) == expected
+    assert not warnings
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("seed", range(12))
 def test_ranges_of_bytes_add_up_to_the_file(tmp_path, seed, newline):
-    chance = random.Random(seed)
-    text = "".join(chance.choices("aé🙂\r\n" + " " * (seed % 3), k=1 + 5 * seed))
-    cuts = chance.sample(range(4, 600), 600 // (2 + seed))
+    rng = random.Random(seed)
+    text = "".join(rng.choices("aé🙂\r\n" + " " * (seed % 3), k=1 + 5 * seed))
+    cuts = rng.sample(range(4, 600), 600 // (2 + seed))
 
     def read(name, content):
         path = tmp_path / name
         path.write_bytes(content.encode("utf-8-sig"))
         file = TextFile.inspect(path)
         edges = sorted({0, file.num_bytes, *(cut for cut in cuts if cut < file.num_bytes)})
-        return [
-            each
-            for at, stop in enumerate(edges[1:])
-            for each in file.documents_between(edges[at], stop)
-        ]
+        found = []
+        for start, stop in pairwise(edges):
+            found += file.documents_between(start, stop)
+        return found
 
     passages = read("ranges.txt", text)
     assert "".join(each.text for each in passages) == text.replace("\r\n", "\n").replace("\r", "\n")
-    assert [each.ends for each in passages] == [False] * (len(passages) - 1) + [True]
+    assert [each.ends_text for each in passages] == [False] * (len(passages) - 1) + [True]
     words = text.split(" ")
-    *good, bad = read(
-        "ranges.jsonl", newline.join([*(json.dumps({"text": word}) for word in words), "oops"])
-    )
+    lines = [json.dumps({"text": word}) for word in words]
+    *good, bad = read("ranges.jsonl", newline.join([*lines, "oops"]))
     assert [each.text for each in good] == words
-    assert isinstance(bad, InvalidRecord) and bad.place().startswith(f"line {len(words) + 1} of")
+    assert isinstance(bad, InvalidRecord)
+    assert bad.location().startswith(f"line {len(words) + 1} of")
 
 
+@pytest.mark.usefixtures("small_bundles")
 @pytest.mark.parametrize("name", ["a.txt", "a.txt.gz", "a.jsonl", "a.json"])
-def test_no_text_is_lost_or_repeated(corpus_of, tmp_path, name):
-    texts = [f"{n} é空 " * (n % 50) + "." for n in range(450)]
+def test_no_text_is_lost_or_repeated(dataset_of, tmp_path, name):
+    """Each file has several bundles, and the padding gives the JSON array two sweeps."""
+    texts = [f"{n} é空 " * (n % 50) + "." for n in range(130)]
     records = [{"text": text, "padding": "-" * 400} for text in texts]
-    content = {"a.json": json.dumps(records), "a.jsonl": "\n".join(map(json.dumps, records))}.get(
-        name
-    )
-    data = (content or "".join(texts)).encode()
+    if name == "a.json":
+        content = json.dumps(records)
+    elif name == "a.jsonl":
+        content = "\n".join(map(json.dumps, records))
+    else:
+        content = "".join(texts)
+        texts = [content]
+    data = content.encode()
     (tmp_path / name).write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
-    expected = ("<end>" if content else "").join(texts) + "<end>"
-    assert Counter(b"".join(learned(epoch(corpus_of(tmp_path / name))))) == Counter(
-        expected.encode()
-    )
+
+    found = b"".join(learned(epoch(dataset_of(tmp_path / name))))
+    expected = "".join(f"{text}<end>" for text in texts)
+    assert Counter(found) == Counter(expected.encode())
 
 
-def test_a_folder(corpus_of, warnings, tmp_path):
+def test_a_folder(dataset_of, warnings, tmp_path):
     files = {
         "b.md": b"two",
         "a/deep/one.txt": b"one",
@@ -98,12 +104,12 @@ def test_a_folder(corpus_of, warnings, tmp_path):
     for name, data in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_bytes(data)
-    assert documents(corpus_of(tmp_path)) == ["one", "two", "three"]
+    assert documents(dataset_of(tmp_path)) == ["one", "two", "three"]
     (warning,) = warnings
     assert all(name in warning for name in (".git", "photo.png", "paper.pdf"))
 
 
-def test_bad_rows_are_reported_once_by_line(corpus_of, warnings, tmp_path):
+def test_bad_rows_are_reported_once_by_line(dataset_of, warnings, tmp_path):
     bad = [
         {"prompt": "x"},
         {"text": 3},
@@ -113,8 +119,9 @@ def test_bad_rows_are_reported_once_by_line(corpus_of, warnings, tmp_path):
     path = write_lines(
         tmp_path / "a.jsonl", [{"text": "good"}, *bad, {"text": "\ud800"}, *[None] * 4]
     )
-    corpus = corpus_of(path)
-    assert learned(islice(corpus.rows(), 3)) == [b"good<end>"] * 3 and corpus.count() == 1
+    dataset = dataset_of(path)
+    assert learned(islice(dataset.rows(), 3)) == [b"good<end>"] * 3
+    assert dataset.count() == 1
     causes = [
         "fields are: prompt",
         "text is int",
@@ -123,19 +130,21 @@ def test_bad_rows_are_reported_once_by_line(corpus_of, warnings, tmp_path):
         "not valid Unicode",
     ]
     for line, (warning, cause) in enumerate(zip(warnings, causes, strict=False), 2):
-        assert warning.startswith(f"Skipped line {line} of {path}") and cause in warning
-    assert len(warnings) == 7 and "9 rows" in warnings[-1]
+        assert warning.startswith(f"Skipped line {line} of {path}")
+        assert cause in warning
+    assert len(warnings) == 7
+    assert "9 rows" in warnings[-1]
 
 
-def test_bad_bytes_cost_only_their_line(corpus_of, warnings, tmp_path):
+def test_bad_bytes_cost_only_their_line(dataset_of, warnings, tmp_path):
     (tmp_path / "a.txt").write_bytes(b"the first line\ncaf\xe9\nthe third")
-    assert documents(corpus_of(tmp_path)) == ["the first line\nthe third"]
+    assert documents(dataset_of(tmp_path)) == ["the first line\nthe third"]
     assert "line 2 of" in warnings[0]
 
 
-def test_a_file_that_is_cut_short_gives_what_it_has(corpus_of, warnings, tmp_path):
+def test_a_file_that_is_cut_short_gives_what_it_has(dataset_of, warnings, tmp_path):
     (tmp_path / "a.json").write_text('[{"text": "one"}, {"text": "tw')
-    assert documents(corpus_of(tmp_path)) == ["one"]
+    assert documents(dataset_of(tmp_path)) == ["one"]
     assert "from item 2 of" in warnings[0]
 
 
@@ -152,8 +161,8 @@ def test_a_file_that_is_cut_short_gives_what_it_has(corpus_of, warnings, tmp_pat
         ("a.jsonl", b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
     ],
 )
-def test_unusable_files(corpus_of, tmp_path, name, data, cause):
+def test_unusable_files(dataset_of, tmp_path, name, data, cause):
     if data is not None:
         (tmp_path / name).write_bytes(data)
     with pytest.raises(InputError, match=cause):
-        corpus_of(tmp_path / name).rows()
+        dataset_of(tmp_path / name).rows()

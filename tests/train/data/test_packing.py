@@ -51,13 +51,9 @@ def test_the_loss_is_where_transformers_marks_it(tokenizer_with, tokenizer_folde
         chat(*turns), chat_template=MARKED, return_dict=True, return_assistant_tokens_mask=True
     )
     for template in (PLAIN, MARKED):
-        tokens, has_loss = zip(
-            *tokenizer_with(template).encode_conversation(chat(*turns)), strict=True
-        )
-        assert (list(tokens), list(has_loss)) == (
-            expected["input_ids"],
-            expected["assistant_masks"],
-        )
+        pairs = list(tokenizer_with(template).encode_conversation(chat(*turns)))
+        assert [token for token, _ in pairs] == expected["input_ids"]
+        assert [has_loss for _, has_loss in pairs] == expected["assistant_masks"]
 
 
 @pytest.mark.parametrize(
@@ -83,10 +79,8 @@ def test_a_published_template():
     folder = Path(
         snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json"])
     )
-    plain, messages = (
-        AutoTokenizer.from_pretrained(folder),
-        chat("Why? " * 900, "So it is. " * 500, "Oh", "Yes."),
-    )
+    plain = AutoTokenizer.from_pretrained(folder)
+    messages = chat("Why? " * 900, "So it is. " * 500, "Oh", "Yes.")
     tokenizer = Tokenizer(
         CheckpointSource("smol", folder), LlamaConfig(), own=False, random_weights=False
     )
@@ -96,11 +90,11 @@ def test_a_published_template():
     assert said == "So it is. " * 500 + "<|im_end|>Yes.<|im_end|>"
 
 
-def test_conversations_stay_whole_and_rows_are_padded(corpus_of, tmp_path):
+def test_conversations_stay_whole_and_rows_are_padded(dataset_of, tmp_path):
     path = write_lines(
         tmp_path / "a.jsonl", [{"messages": chat("q", letter * 3)} for letter in "abc"]
     )
-    rows = sorted(epoch(corpus_of(path, seq_len=16)), key=lambda row: row.input_ids.tolist())
+    rows = sorted(epoch(dataset_of(path, seq_len=16)), key=lambda row: row.input_ids.tolist())
     assert [decoded(row) for row in ids(rows)] == [
         b"<user>q<end>aaa<end><user>q<end>bbb<end>" + b"<end>" * 2,
         b"<user>q<end>ccc<end>" + b"<end>" * 9,
@@ -109,26 +103,28 @@ def test_conversations_stay_whole_and_rows_are_padded(corpus_of, tmp_path):
     assert rows[1].labels.tolist()[6:] == [END] + [-100] * 9
 
 
-def test_a_long_conversation_gives_no_row_without_a_loss(corpus_of, warnings, tmp_path):
+def test_a_long_conversation_gives_no_row_without_a_loss(dataset_of, warnings, tmp_path):
     path = write_lines(tmp_path / "a.jsonl", [{"messages": chat("q" * 40, "abcdefghij")}])
-    assert sorted(learned(epoch(corpus_of(path, seq_len=8)))) == [b"abcdef", b"ghij<end>"]
-    assert len(warnings) == 1 and "longer than a row of 8" in warnings[0]
+    assert sorted(learned(epoch(dataset_of(path, seq_len=8)))) == [b"abcdef", b"ghij<end>"]
+    assert len(warnings) == 1
+    assert "longer than a row of 8" in warnings[0]
 
 
-def test_a_token_left_over_is_still_predicted(corpus_of, tmp_path):
+def test_a_token_left_over_is_still_predicted(dataset_of, tmp_path):
     (tmp_path / "a.txt").write_text("abcd")
-    rows = epoch(corpus_of(tmp_path, seq_len=4))
+    rows = epoch(dataset_of(tmp_path, seq_len=4))
     assert sorted(decoded(row.labels[1:].tolist()) for row in rows) == [b"<end>", b"bcd"]
 
 
-def test_a_template_that_refuses_or_is_missing(corpus_of, tokenizer_with, warnings, tmp_path):
+def test_a_template_that_refuses_or_is_missing(dataset_of, tokenizer_with, warnings, tmp_path):
     path = write_lines(
         tmp_path / "a.jsonl", [{"messages": chat("a", "b", "c")}, {"messages": chat("a", "d")}]
     )
     strict = tokenizer_with(
         "{% if messages | length > 2 %}{{ raise_exception('Too many') }}{% endif %}" + PLAIN
     )
-    assert learned(epoch(corpus_of(path, tokenizer=strict))) == [b"d<end>"]
-    assert "line 1 of" in warnings[0] and "Too many" in warnings[0]
+    assert learned(epoch(dataset_of(path, tokenizer=strict))) == [b"d<end>"]
+    assert "line 1 of" in warnings[0]
+    assert "Too many" in warnings[0]
     with pytest.raises(InputError, match="no chat template"):
-        corpus_of(path, tokenizer=tokenizer_with("")).rows()
+        dataset_of(path, tokenizer=tokenizer_with("")).rows()

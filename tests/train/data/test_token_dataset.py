@@ -8,87 +8,107 @@ import pytest
 import torch
 
 from outsize.errors import InputError
-from outsize.train.data import token_dataset as corpus_module
-from outsize.train.data.rng import shuffled
+from outsize.train.data import token_dataset
+from outsize.train.data.rng import shuffled_index
 from tests.train.data.reading import chat, epoch, ids, learned, write_lines
+
+WINDOW_ROWS = 50
 
 
 @pytest.fixture
-def small_window(monkeypatch):
-    monkeypatch.setattr(corpus_module, "_WINDOW_TOKENS", 64 * 200)
+def small_window(monkeypatch, small_bundles):
+    """Make a window hold less than a bundle."""
+    monkeypatch.setattr(token_dataset, "_WINDOW_TOKENS", 64 * WINDOW_ROWS)
+
+
+def write_numbers(path, count, encoding="utf-8"):
+    path.write_text(" ".join(f"{n:06}" for n in range(count)), encoding=encoding)
+    return path
 
 
 @pytest.fixture
 def numbers(tmp_path):
-    path = tmp_path / "numbers.txt"
-    path.write_text(" ".join(f"{n:06}" for n in range(12_000)))
-    return path
+    """Return a file of 329 rows, which are three of the `small_bundles`."""
+    return write_numbers(tmp_path / "numbers.txt", 3000)
 
 
 def test_a_shuffle_is_a_permutation():
     for length in (1, 2, 3, 16, 17, 100, 257):
-        assert sorted(shuffled(at, length, "key") for at in range(length)) == list(range(length))
+        shuffled = [shuffled_index(index, length, "key") for index in range(length)]
+        assert sorted(shuffled) == list(range(length))
 
 
 @pytest.mark.usefixtures("small_window")
-def test_every_epoch_has_the_same_rows_in_another_order(corpus_of, numbers):
-    corpus = corpus_of(numbers, validation=0.1)
-    rows = corpus.rows()
-    first, second = (ids(islice(rows, corpus.count())) for _ in range(2))
-    other_seed = ids(epoch(corpus_of(numbers, validation=0.1, seed=1)))
+def test_every_epoch_has_the_same_rows_in_another_order(dataset_of, numbers):
+    dataset = dataset_of(numbers, validation=0.1)
+    rows = dataset.rows()
+    first = ids(islice(rows, dataset.count()))
+    second = ids(islice(rows, dataset.count()))
+    other_seed = ids(epoch(dataset_of(numbers, validation=0.1, seed=1)))
     assert len(set(first)) == len(first)
     assert sorted(first) == sorted(second) == sorted(other_seed)
-    assert first != second and first != other_seed
+    assert first != second
+    assert first != other_seed
 
 
 @pytest.mark.usefixtures("small_window")
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
-def test_a_position_continues_with_the_next_row(corpus_of, numbers, encoding):
+def test_a_position_continues_with_the_next_row(dataset_of, numbers, encoding):
     numbers.write_text(numbers.read_text(), encoding=encoding)
-    corpus = corpus_of(numbers, validation=0.05)
-    count, rows = corpus.count(), corpus.rows()
-    positions, stream = zip(
-        *((json.dumps(rows.position), next(rows)) for _ in range(count + 450)), strict=True
-    )
-    for at in (0, 1, 199, 200, 201, 777, count - 1, count, count + 1, count + 200):
-        resumed = corpus_of(numbers, validation=0.05).rows(json.loads(positions[at]))
-        assert ids(islice(resumed, 210)) == ids(stream[at : at + 210])
+    dataset = dataset_of(numbers, validation=0.05)
+    count = dataset.count()
+    rows = dataset.rows()
+    positions = []
+    stream = []
+    for _ in range(count + 3 * WINDOW_ROWS):
+        positions.append(json.dumps(rows.position))
+        stream.append(next(rows))
+
+    around_a_window = (WINDOW_ROWS - 1, WINDOW_ROWS, WINDOW_ROWS + 1)
+    around_an_epoch = (count - 1, count, count + 1, count + WINDOW_ROWS)
+    length = WINDOW_ROWS + 10
+    for start in (0, 1, *around_a_window, 194, *around_an_epoch):
+        resumed = dataset_of(numbers, validation=0.05).rows(json.loads(positions[start]))
+        assert ids(islice(resumed, length)) == ids(stream[start : start + length])
 
 
 @pytest.mark.usefixtures("small_window")
-def test_resuming_does_not_tokenize_what_came_before(corpus_of, numbers, tokenizer, monkeypatch):
-    rows, lengths, encode = corpus_of(numbers).rows(), [], tokenizer.encode_stream
-    list(islice(rows, 1250))
-    monkeypatch.setattr(
-        tokenizer,
-        "encode_stream",
-        lambda text, **k: lengths.append(len(text[0])) or encode(text, **k),
-    )
-    next(corpus_of(numbers).rows(rows.position))
+def test_resuming_does_not_tokenize_what_came_before(dataset_of, numbers, tokenizer, monkeypatch):
+    rows = dataset_of(numbers).rows()
+    list(islice(rows, 312))
+    lengths = []
+    encode_stream = tokenizer.encode_stream
+
+    def encode_and_record(pieces, **options):
+        lengths.append(len(pieces[0]))
+        return encode_stream(pieces, **options)
+
+    monkeypatch.setattr(tokenizer, "encode_stream", encode_and_record)
+    next(dataset_of(numbers).rows(rows.position))
     assert sum(lengths) < numbers.stat().st_size / 2
 
 
-def test_the_order_that_checkpoints_rely_on(corpus_of, numbers, tmp_path):
+def test_the_order_that_checkpoints_rely_on(dataset_of, tmp_path):
     """If this fails, earlier checkpoints would continue at the wrong row."""
 
     def digest(rows):
-        return hashlib.sha256(
-            json.dumps([[each.tolist() for each in row] for row in rows]).encode()
-        ).hexdigest()[:12]
+        values = [[tensor.tolist() for tensor in row] for row in rows]
+        return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:12]
 
+    write_numbers(tmp_path / "numbers.txt", 12_000)
     write_lines(
         tmp_path / "a.jsonl", [{"messages": chat(f"{n}?", "yes " * (n % 9))} for n in range(150)]
     )
     (tmp_path / "b.json").write_text(json.dumps([{"text": f"{n} " * 200} for n in range(330)]))
     found = []
     for source in (tmp_path, 20_000):
-        corpus = corpus_of(source, seed=3, validation=0.02)
-        rows = corpus.rows([1, 1, 0, 2, 5])
+        dataset = dataset_of(source, seed=3, validation=0.02)
+        rows = dataset.rows([1, 1, 0, 2, 5])
         found += [
             digest(islice(rows, 20)),
             rows.position,
-            digest(corpus.validation_rows(5)),
-            corpus.identity(),
+            digest(dataset.validation_rows(5)),
+            dataset.identity(),
         ]
     assert found == [
         "40b572eda33c",
@@ -102,71 +122,74 @@ def test_the_order_that_checkpoints_rely_on(corpus_of, numbers, tmp_path):
     ]
 
 
+@pytest.mark.usefixtures("small_bundles")
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
-def test_a_sorted_file_is_mixed_beyond_one_window(corpus_of, tmp_path, monkeypatch, encoding):
-    monkeypatch.setattr(corpus_module, "_WINDOW_TOKENS", 2**18)
-    (tmp_path / "sorted.txt").write_text(
-        " ".join(f"{n:06}" for n in range(400_000)), encoding=encoding
-    )
-    seen = [int(text.split()[1]) for text in learned(islice(corpus_of(tmp_path).rows(), 100))]
-    assert max(seen) - min(seen) > 200_000
+def test_a_sorted_file_is_mixed_beyond_one_window(dataset_of, tmp_path, monkeypatch, encoding):
+    monkeypatch.setattr(token_dataset, "_WINDOW_TOKENS", 2**16)
+    write_numbers(tmp_path / "sorted.txt", 100_000, encoding)
+    seen = [int(text.split()[1]) for text in learned(islice(dataset_of(tmp_path).rows(), 100))]
+    assert max(seen) - min(seen) > 50_000
     assert 30 < sum(a < b for a, b in pairwise(seen)) < 70
 
 
+@pytest.mark.usefixtures("small_bundles")
 @pytest.mark.parametrize(("kind", "share"), [("text", 0.02), ("text", 0.5), ("synthetic", 0.02)])
 def test_validation_rows_are_a_fixed_share_that_is_never_trained_on(
-    corpus_of, numbers, kind, share
+    dataset_of, tmp_path, kind, share
 ):
-    source = numbers if kind == "text" else 6400
-    corpus, everything = corpus_of(source, validation=share), ids(epoch(corpus_of(source)))
-    held = ids(corpus.validation_rows(10**6))
-    assert sorted(held + ids(epoch(corpus))) == sorted(everything)
+    source = write_numbers(tmp_path / "numbers.txt", 6000) if kind == "text" else 1600
+    dataset = dataset_of(source, validation=share)
+    everything = ids(epoch(dataset_of(source)))
+    held = ids(dataset.validation_rows(10**6))
+    assert sorted(held + ids(epoch(dataset))) == sorted(everything)
     assert len(held) / len(everything) == pytest.approx(share, rel=0.3)
-    assert ids(corpus.validation_rows(7)) == held[:7]
-    assert not list(corpus_of(source).validation_rows(7))
+    assert ids(dataset.validation_rows(7)) == held[:7]
+    assert not list(dataset_of(source).validation_rows(7))
 
 
-def test_one_row_is_not_held_out(corpus_of):
-    corpus = corpus_of(1, validation=0.99)
-    assert (corpus.count(), list(corpus.validation_rows(5))) == (1, [])
+def test_one_row_is_not_held_out(dataset_of):
+    dataset = dataset_of(1, validation=0.99)
+    assert dataset.count() == 1
+    assert not list(dataset.validation_rows(5))
 
 
-def test_synthetic_rows(corpus_of):
-    rows = epoch(corpus_of(70, vocabulary_size=50))
+def test_synthetic_rows(dataset_of):
+    rows = epoch(dataset_of(70, vocabulary_size=50))
     assert len(set(ids(rows))) == 70
     assert {token for row in ids(rows) for token in row} == set(range(50))
-    assert all(
-        row.input_ids.dtype == torch.int64 and row.labels.equal(row.input_ids) for row in rows
-    )
+    for row in rows:
+        assert row.input_ids.dtype == torch.int64
+        assert row.labels.equal(row.input_ids)
 
 
-def test_identity_follows_content_and_not_place(corpus_of, numbers, tmp_path):
+def test_identity_follows_content_and_not_location(dataset_of, tmp_path):
+    numbers = write_numbers(tmp_path / "numbers.txt", 12_000)
     copy = shutil.copy(numbers, tmp_path / "copy.txt")
-    assert corpus_of(copy).identity() == corpus_of(numbers).identity()
+    assert dataset_of(copy).identity() == dataset_of(numbers).identity()
     copy.write_text(numbers.read_text().replace("010000", "010001"))
-    assert corpus_of(copy).identity() != corpus_of(numbers).identity()
+    assert dataset_of(copy).identity() != dataset_of(numbers).identity()
 
 
-def test_memory_does_not_grow_with_a_file_or_a_line(corpus_of, tmp_path):
+def test_memory_does_not_grow_with_a_file_or_a_line(dataset_of, tmp_path):
     path = tmp_path / "long.jsonl"
     path.write_text(json.dumps({"text": "x" * 25_000_000}) + '\n{"text": "short"}\n')
-    corpus = corpus_of(path, seq_len=2048)
+    dataset = dataset_of(path, seq_len=2048)
     tracemalloc.start()
     try:
-        assert learned(epoch(corpus)) == [b"short<end>"]
-        assert tracemalloc.get_traced_memory()[1] < corpus.held_bytes < 25_000_000
+        assert learned(epoch(dataset)) == [b"short<end>"]
+        assert tracemalloc.get_traced_memory()[1] < dataset.held_bytes < 25_000_000
     finally:
         tracemalloc.stop()
 
 
-def test_bad_input(corpus_of, numbers):
+def test_bad_input(dataset_of, numbers):
     with pytest.raises(InputError, match="token 257, and the model has 257"):
-        corpus_of(numbers, vocabulary_size=257).count()
+        dataset_of(numbers, vocabulary_size=257).count()
     with pytest.raises(InputError, match="position in the data is damaged"):
-        corpus_of(numbers).rows({"row": 3})
+        dataset_of(numbers).rows({"row": 3})
     with pytest.raises(InputError, match="at least 0 and below 1"):
-        corpus_of(numbers, validation=2)
-    corpus = corpus_of(numbers)
+        dataset_of(numbers, validation=2)
+    dataset = dataset_of(numbers)
     numbers.write_text("edited")
     with pytest.raises(InputError, match="changed during training"):
-        corpus.rows()
+        dataset.rows()

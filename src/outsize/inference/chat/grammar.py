@@ -1,4 +1,4 @@
-"""Holds sampling to a grammar, with llguidance."""
+"""Constrains sampling to a grammar with llguidance, within limits that bound its memory."""
 
 import re
 from collections.abc import Collection
@@ -11,98 +11,130 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from outsize.errors import InputError, OutsizeError, first_line
 from outsize.utils.units import MiB
 
-COMPILE_BYTES = 32 * MiB  # the worst schema found within the limits below takes 23
+COMPILE_BYTES = 32 * MiB
+"""The most RAM that compiling takes. The worst schema found within the limits below took 23 MiB."""
+
 _MAX_RULE_CHARACTERS = 64 * 1024
 _MAX_SYMBOLS = 20_000
-_LEXER_STATES, _MAX_LEXER_STATES, _STATES_PER_COUNTED_CHARACTER = 10_000, 50_000, 4
+_MIN_LEXER_STATES = 10_000
+_MAX_LEXER_STATES = 50_000
+_LEXER_STATES_PER_COUNTED_CHARACTER = 4
+
+_MIN_COMPILED_BYTES = 8 * MiB
+_COMPILED_BYTES_PER_RULE_CHARACTER = 512
+_BYTES_PER_LEXER_STATE = 1024
+_PARSER_BYTES_PER_TOKEN = 256
+
+_LENGTH_BOUND = re.compile(r'"m(?:in|ax)Length": (\d{1,9})')
+_MAX_PROBLEM_CHARACTERS = 300
 
 
 class Grammar:
-    """One answer's place in its rules."""
+    """A compiled grammar, and how far one answer has come in it."""
 
     def __init__(self, matcher: LLMatcher) -> None:
         self._matcher = matcher
 
     def mask(self, logits: torch.Tensor) -> None:
-        """Sets what may not come next to -inf, in place. The end of the text may come only when it is complete."""
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        self._check()
-        allowed = np.unpackbits(bits, count=len(logits), bitorder="little")
+        """Set the logits of the tokens that may not come next to -inf, in place.
+
+        An end-of-sequence token is allowed only once the text is complete.
+        """
+        bitmask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._raise_if_failed()
+        allowed = np.unpackbits(bitmask, count=len(logits), bitorder="little")
         logits.masked_fill_(torch.from_numpy(allowed == 0), -torch.inf)
 
     def accept(self, token: int) -> None:
+        """Advance past the token that was sampled."""
         self._matcher.consume_token(token)
-        self._check()
+        self._raise_if_failed()
 
-    def _check(self) -> None:
+    def _raise_if_failed(self) -> None:
         if self._matcher.is_error():
             problem = _first_problem(self._matcher.get_error())
             raise OutsizeError(f"The answer could not be held to its schema: {problem}")
 
 
 class GrammarCompiler:
-    """A model's vocabulary, as llguidance needs it. If it cannot be had, `refusal` says why."""
+    """Compiles grammars for one model's vocabulary. `backend` is its transformers tokenizer.
+
+    A tokenizer that llguidance cannot use is not an error here, since most requests need no
+    grammar. Check `unavailable_reason` before compiling.
+    """
 
     def __init__(self, backend: Any, vocabulary_size: int, eos_ids: Collection[int]) -> None:
-        self.refusal, self.special_ids = "", {}
+        self.unavailable_reason = ""
+        self.special_ids: dict[str, int] = {}
+        """By their text, the tokens that a grammar can match only by id."""
         try:
-            self._vocabulary = _vocabulary(backend, vocabulary_size, eos_ids)
-        except BaseException as error:  # Rust's panics are not Exceptions
-            if isinstance(error, KeyboardInterrupt | SystemExit):
-                raise
-            self.refusal = first_line(error)
+            self._vocabulary = _load_vocabulary(backend, vocabulary_size, eos_ids)
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # A panic in Rust is not an Exception.
+            self.unavailable_reason = first_line(error)
             return
-        added: dict[str, int] = backend.get_added_vocab()
-        self.special_ids = {
-            text: token for text, token in added.items() if self._vocabulary.is_special_token(token)
-        }
+        for text, token in backend.get_added_vocab().items():
+            if self._vocabulary.is_special_token(token):
+                self.special_ids[text] = token
 
     def compile(self, rules: str) -> Grammar:
+        """Compile `rules`, which are in llguidance's dialect of Lark.
+
+        Warnings raise `InputError` as errors do, so that a schema is never enforced only in part.
+        """
         if len(rules) > _MAX_RULE_CHARACTERS:
             raise InputError(
-                f"its grammar has {len(rules):,} characters, and the most is {_MAX_RULE_CHARACTERS:,}"
+                f"its grammar has {len(rules):,} characters, "
+                f"and the most is {_MAX_RULE_CHARACTERS:,}"
             )
         limits = LLParserLimits(
-            max_lexer_states=_lexer_states(rules),
+            max_lexer_states=_max_lexer_states(rules),
             max_grammar_size=_MAX_SYMBOLS,
             verbose_errors=False,
         )
-        matcher = LLMatcher(
-            self._vocabulary, LLMatcher.grammar_from_lark(rules), log_level=0, limits=limits
-        )
+        definition = LLMatcher.grammar_from_lark(rules)
+        matcher = LLMatcher(self._vocabulary, definition, log_level=0, limits=limits)
         if not matcher.is_error():
-            matcher.compute_bitmask()
-        if (
-            problems := [matcher.get_error()]
-            if matcher.is_error()
-            else matcher.get_grammar_warnings()
-        ):
-            raise InputError(_first_problem(problems[0]))
+            matcher.compute_bitmask()  # Some errors show only when the first mask is computed.
+        if matcher.is_error():
+            raise InputError(_first_problem(matcher.get_error()))
+        if warnings := matcher.get_grammar_warnings():
+            raise InputError(_first_problem(warnings[0]))
         return Grammar(matcher)
 
 
-def grammar_bytes(rules: str, max_num_tokens: int) -> int:
-    """The compiled rules, the lexer's states, which are made as they are met, and the parser's rows."""
-    compiled_bytes = min(COMPILE_BYTES, 8 * MiB + 512 * len(rules))
-    return compiled_bytes + 1024 * _lexer_states(rules) + 256 * max_num_tokens
+def max_grammar_bytes(rules: str, max_new_tokens: int) -> int:
+    """Return the most RAM that one `Grammar` takes during an answer of `max_new_tokens`."""
+    compiled_bytes = _MIN_COMPILED_BYTES + _COMPILED_BYTES_PER_RULE_CHARACTER * len(rules)
+    # The lexer makes its states as the answer reaches them, and the parser adds rows as it goes.
+    lexer_bytes = _BYTES_PER_LEXER_STATE * _max_lexer_states(rules)
+    parser_bytes = _PARSER_BYTES_PER_TOKEN * max_new_tokens
+    return min(COMPILE_BYTES, compiled_bytes) + lexer_bytes + parser_bytes
 
 
-def _lexer_states(rules: str) -> int:
-    """A string of bounded length needs new ones for each character that it counts."""
-    longest = max(map(int, re.findall(r'"m(?:in|ax)Length": (\d{1,9})', rules)), default=0)
-    return min(_MAX_LEXER_STATES, _LEXER_STATES + _STATES_PER_COUNTED_CHARACTER * longest)
+def _max_lexer_states(rules: str) -> int:
+    """Return the lexer's limit. A string of bounded length needs new states for each character."""
+    longest_bound = max(map(int, _LENGTH_BOUND.findall(rules)), default=0)
+    num_states = _MIN_LEXER_STATES + _LEXER_STATES_PER_COUNTED_CHARACTER * longest_bound
+    return min(_MAX_LEXER_STATES, num_states)
 
 
-def _vocabulary(backend: Any, vocabulary_size: int, eos_ids: Collection[int]) -> LLTokenizer:
+def _load_vocabulary(backend: Any, vocabulary_size: int, eos_ids: Collection[int]) -> LLTokenizer:
     if not hasattr(backend, "backend_tokenizer"):
         raise InputError("it has no tokenizer.json")
-    if not (ends := sorted(eos_ids)):
+    if not eos_ids:
         raise InputError("it has no token that ends a text")
-    size = max(vocabulary_size, len(backend))
-    return LLTokenizer(backend.backend_tokenizer.to_str(), n_vocab=size, eos_token=ends)
+    return LLTokenizer(
+        backend.backend_tokenizer.to_str(),
+        n_vocab=max(vocabulary_size, len(backend)),
+        eos_token=sorted(eos_ids),
+    )
 
 
 def _first_problem(report: str) -> str:
-    """Without its place in rules that the user never sees."""
-    line = report.strip().partition("\n")[0]
-    return (line.partition("): ")[2] if line.startswith("at ") else line)[:300] or line[:300]
+    """Return a report's first line, without its location in rules that the user never sees."""
+    problem = report.strip().partition("\n")[0]
+    if problem.startswith("at "):
+        problem = problem.partition("): ")[2] or problem
+    return problem[:_MAX_PROBLEM_CHARACTERS]

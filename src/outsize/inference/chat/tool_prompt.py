@@ -1,4 +1,4 @@
-"""Tools, calls and results as plain text, for a chat template that knows nothing of them."""
+"""Writes tools, calls and results as plain text, for a chat template that does not support them."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -17,32 +17,45 @@ To call a tool, answer in exactly this form, once for each call:
 Its result comes back inside <tool_response> tags. If no tool is needed, answer in plain words."""
 
 
-def describe_tools(
-    messages: Sequence[Message], tools: Sequence[Mapping[str, Any]]
-) -> list[Message]:
-    written: list[Message] = []
-    for at, message in enumerate(messages):
+def inline_tools(messages: Sequence[Message], tools: Sequence[Mapping[str, Any]]) -> list[Message]:
+    """Return the conversation with everything about tools moved into the messages' content.
+
+    The system message lists the tools, calls are written in the Hermes format, and results come
+    from the user.
+    """
+    inlined: list[Message] = []
+    previous_role = None
+    for message in messages:
         if message["role"] != "tool":
-            calls = [_call_text(call["function"]) for call in message.get("tool_calls", ())]
-            rest = {key: value for key, value in message.items() if key != "tool_calls"}
-            written.append(
-                rest | {"content": "\n".join(filter(None, [message["content"], *calls]))}
-            )
-            continue
-        result = f"<tool_response>\n{message['content']}\n</tool_response>"
-        if at and messages[at - 1]["role"] == "tool":  # many templates need the roles to alternate
-            written[-1]["content"] += "\n" + result
+            inlined.append(_inline_calls(message))
+        elif previous_role == "tool":
+            # Many templates need the roles to alternate, so neighbouring results share a message.
+            inlined[-1]["content"] += "\n" + _result_text(message)
         else:
-            written.append({"role": "user", "content": result})
-    return _instructed(written, tools) if tools else written
+            inlined.append({"role": "user", "content": _result_text(message)})
+        previous_role = message["role"]
+    return _add_instructions(inlined, tools) if tools else inlined
 
 
-def _instructed(messages: list[Message], tools: Sequence[Mapping[str, Any]]) -> list[Message]:
-    text = _INSTRUCTIONS.format(tools=json.dumps(list(tools), ensure_ascii=False))
-    if messages[0]["role"] == "system":
-        return [messages[0] | {"content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]
-    return [{"role": "system", "content": text}, *messages]
+def _inline_calls(message: Message) -> Message:
+    """Return a copy of `message` whose tool calls follow its content as text."""
+    inlined = dict(message)
+    parts = [message["content"]] if message["content"] else []
+    for call in inlined.pop("tool_calls", ()):
+        function = json.dumps(call["function"], ensure_ascii=False)
+        parts.append(f"{HERMES.opener}\n{function}\n{HERMES.closer}")
+    inlined["content"] = "\n".join(parts)
+    return inlined
 
 
-def _call_text(function: Mapping[str, Any]) -> str:
-    return f"{HERMES.opener}\n{json.dumps(function, ensure_ascii=False)}\n{HERMES.closer}"
+def _result_text(message: Message) -> str:
+    return f"<tool_response>\n{message['content']}\n</tool_response>"
+
+
+def _add_instructions(messages: list[Message], tools: Sequence[Mapping[str, Any]]) -> list[Message]:
+    """Describe the tools at the end of the system message, or in a new one."""
+    instructions = _INSTRUCTIONS.format(tools=json.dumps(list(tools), ensure_ascii=False))
+    first, *rest = messages
+    if first["role"] == "system":
+        return [first | {"content": f"{first['content']}\n\n{instructions}"}, *rest]
+    return [{"role": "system", "content": instructions}, *messages]

@@ -1,132 +1,197 @@
-"""Runs the draft model, to grow trees of guesses."""
+"""Runs the draft model, to add its likeliest next tokens to draft trees."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import torch
 
 from outsize.inference.kv_cache_manager import common_length
 from outsize.inference.model_runner import ModelRunner
-from outsize.inference.speculative.draft_tree import DraftNode, branches
+from outsize.inference.speculative.draft_tree import DraftNode, parent_indices
 from outsize.memory.kv_cache.page_pool import PagePool, SequenceCache
 from outsize.model.chunk import Chunk, Span
 from outsize.planner.plan import Plan
 
-SOURCE = "draft"
+DRAFT_MODEL_SOURCE = "draft"
 MAX_TIPS = 6
-_CHILDREN = 8
-_MIN_TEMPERATURE = (
-    0.6  # at which the draft's probabilities are about the chances of the model's likeliest token
-)
+"""The most nodes that one forward step of the draft model expands. Such nodes are called tips."""
+
+_CHILDREN_PER_NODE = 8
+# At this temperature, the draft model's probability for a token is about the probability that it is
+# the main model's likeliest one. So it suits greedy requests.
+_MIN_TEMPERATURE = 0.6
 
 
 @dataclass(eq=False)
-class _Lane:
-    """What the draft has cached of one answer."""
+class _CachedSequence:
+    """The draft model's KV cache for one request, and the tokens that it holds."""
 
     seq_cache: SequenceCache
     token_ids: list[int] = field(default_factory=list)
 
 
 class DraftProposer:
-    """It takes over `runner`, whose plan has room for a `batch` of sequences."""
+    """Grows draft trees with the draft model, one request at a time.
+
+    Call `begin` for a request, and then `extend` any number of times. The proposer takes over
+    `runner`, and keeps caches for as many requests as the batch in `plan` has room for.
+    """
 
     def __init__(
-        self, runner: ModelRunner, plan: Plan, vocabulary: int, own_vocabulary: int
+        self,
+        runner: ModelRunner,
+        plan: Plan,
+        target_vocabulary_size: int,
+        draft_vocabulary_size: int,
     ) -> None:
-        self.runner, self.lanes, self.context_tokens = runner, plan.batch, plan.context_tokens
-        self._vocabulary, self._own_vocabulary, self._chunk_tokens = (
-            vocabulary,
-            own_vocabulary,
-            plan.layout.chunk_tokens,
-        )
-        self._pool, self._caches = PagePool(plan.layout.kv.pools), runner.hf_caches
-        self._lanes: list[_Lane] = []  # the one in use is last
-        self._twin: SequenceCache | None = None
+        self.runner = runner
+        self.max_num_sequences = plan.batch
+        self.context_tokens = plan.context_tokens
+        self._chunk_tokens = plan.layout.chunk_tokens
+        # The two sizes may differ by padding, and by a few special tokens.
+        self._target_vocabulary_size = target_vocabulary_size
+        self._draft_vocabulary_size = draft_vocabulary_size
+        self._page_pool = PagePool(plan.layout.kv.pools)
+        self._hf_caches = runner.hf_caches
+        self._sequences: list[_CachedSequence] = []  # The most recently used is last.
+        self._scratch_cache: SequenceCache | None = None
+        self._temperature = _MIN_TEMPERATURE
 
     @property
-    def takes_trees(self) -> bool:
-        return not self._caches
+    def supports_trees(self) -> bool:
+        """Whether several nodes can be expanded at once. Otherwise only a chain can be grown."""
+        return not self._hf_caches
 
     def begin(self, token_ids: Sequence[int], root: DraftNode, temperature: float) -> None:
-        """Catches up with an answer, and adds the children of its root."""
-        self._forget_twin()
+        """Bring the cache up to date with a request's tokens, and add the children of `root`."""
+        self._release_scratch_cache()
         self._temperature = _MIN_TEMPERATURE + (1 - _MIN_TEMPERATURE) * min(temperature, 1)
-        tokens = [token if token < self._own_vocabulary else 0 for token in token_ids]
-        lane = self._lane_for(tokens)
-        while new := tokens[len(lane.token_ids) :][: self._chunk_tokens]:
-            start, known, lane.token_ids = (
-                len(lane.token_ids),
-                lane.token_ids,
-                [],
-            )  # until the pass has ended well
-            self._pool.extend(lane.seq_cache, start + len(new))
-            self._run(
-                Span(lane.seq_cache, new, start, len(tokens), 1),
-                [root] * (start + len(new) == len(tokens)),
+        token_ids = self._in_draft_vocabulary(token_ids)
+        sequence = self._take_sequence(token_ids)
+        self._keep_common_prefix(sequence, token_ids)
+
+        for start in range(len(sequence.token_ids), len(token_ids), self._chunk_tokens):
+            stop = min(start + self._chunk_tokens, len(token_ids))
+            sequence.token_ids = []  # If the step fails, nothing in the cache can be trusted.
+            self._page_pool.extend(sequence.seq_cache, stop)
+            span = Span(
+                seq_cache=sequence.seq_cache,
+                token_ids=token_ids[start:stop],
+                start=start,
+                known_tokens=len(token_ids),
+                num_logits=1,
             )
-            lane.token_ids = known + new
-            self._pool.drop_unseen(lane.seq_cache, len(lane.token_ids) - 1)
+            is_last_chunk = stop == len(token_ids)
+            self._run_and_expand(span, [root] if is_last_chunk else [])
+            sequence.token_ids = token_ids[:stop]
+            self._page_pool.drop_unseen(sequence.seq_cache, stop - 1)
 
     def extend(self, root: DraftNode, tips: Sequence[DraftNode]) -> None:
-        """Adds the children of these. Unless it `takes_trees`, there is one, and it follows the last."""
-        seq_cache, known = self._lanes[-1].seq_cache, self._lanes[-1].token_ids
-        if self._caches:
-            self._twin = self._twin or self._caches.copy(seq_cache)
-            return self._run(
-                Span(self._twin, self._tokens(tips), len(known) + tips[0].depth - 1, len(known), 1),
-                tips,
-            )
-        # No guess is cached, so each step runs the way to its tips again. That costs a small model little.
-        guesses = [
-            *dict.fromkeys(guess for tip in tips for guess in tip.path() if guess not in tips),
-            *tips,
-        ]
-        tokens, parents = known[-1:] + self._tokens(guesses), branches(root, [], guesses, 1)
-        self._run(Span(seq_cache, tokens, len(known) - 1, len(known), len(tips), parents), tips)
+        """Add the children of `tips`, which are in the tree of the request that was last begun.
 
-    def _tokens(self, guesses: Sequence[DraftNode]) -> list[int]:
-        return [guess.token if guess.token < self._own_vocabulary else 0 for guess in guesses]
+        Without `supports_trees` there must be one tip, and it must be a child of the last one.
+        """
+        sequence = self._sequences[-1]
+        if self.supports_trees:
+            span = self._tree_span(sequence, root, tips)
+        else:
+            span = self._chain_span(sequence, tips)
+        self._run_and_expand(span, tips)
 
-    def _run(self, span: Span, parents: Sequence[DraftNode]) -> None:
+    def _tree_span(
+        self, sequence: _CachedSequence, root: DraftNode, tips: Sequence[DraftNode]
+    ) -> Span:
+        """Return a span of the last known token, the tips' ancestors, and then the tips.
+
+        No draft token is cached, so each step runs the paths to its tips again. That costs a small
+        model little.
+        """
+        on_paths = dict.fromkeys(node for tip in tips for node in tip.path())
+        ancestors = [node for node in on_paths if node not in tips]
+        nodes = [*ancestors, *tips]
+        draft_ids = self._in_draft_vocabulary(node.token for node in nodes)
+        num_known = len(sequence.token_ids)
+        return Span(
+            seq_cache=sequence.seq_cache,
+            token_ids=sequence.token_ids[-1:] + draft_ids,
+            start=num_known - 1,
+            known_tokens=num_known,
+            num_logits=len(tips),
+            branches=parent_indices(root, trunk=[], branches=nodes, root_index=0),
+        )
+
+    def _chain_span(self, sequence: _CachedSequence, tips: Sequence[DraftNode]) -> Span:
+        """Return a span of the one tip.
+
+        A transformers cache cannot be rolled back, so draft tokens go into a scratch copy of it.
+        """
+        assert self._hf_caches is not None
+        if self._scratch_cache is None:
+            self._scratch_cache = self._hf_caches.copy(sequence.seq_cache)
+        num_known = len(sequence.token_ids)
+        return Span(
+            seq_cache=self._scratch_cache,
+            token_ids=self._in_draft_vocabulary(tip.token for tip in tips),
+            start=num_known + tips[0].depth - 1,
+            known_tokens=num_known,
+            num_logits=1,
+        )
+
+    def _run_and_expand(self, span: Span, parents: Sequence[DraftNode]) -> None:
+        """Run one forward step, and give each parent the top tokens of its row of the logits."""
+
         def add_children(_: Chunk, logits: torch.Tensor) -> None:
-            scores = logits[:, : self._vocabulary].float() / self._temperature
-            claims, tokens = scores.softmax(-1).nan_to_num().topk(min(_CHILDREN, scores.shape[1]))
-            for parent, own_tokens, own_claims in zip(
-                parents, tokens.tolist(), claims.tolist(), strict=False
-            ):
-                parent.is_drafted = True
-                for token, claim in zip(own_tokens, own_claims, strict=True):
-                    parent.add(token, SOURCE, claim)
+            scores = logits[:, : self._target_vocabulary_size].float() / self._temperature
+            num_children = min(_CHILDREN_PER_NODE, scores.shape[1])
+            top = scores.softmax(-1).nan_to_num().topk(num_children)  # [rows, num_children]
+            rows = zip(parents, top.indices.tolist(), top.values.tolist(), strict=False)
+            for parent, tokens, confidences in rows:
+                parent.is_expanded = True
+                for token, confidence in zip(tokens, confidences, strict=True):
+                    parent.add_child(token, DRAFT_MODEL_SOURCE, confidence)
 
         self.runner.executor.run([Chunk((span,))], add_children)
 
-    def _lane_for(self, tokens: list[int]) -> _Lane:
-        """The one that this answer had, or a new one, or the one that has waited longest."""
-        own = [
-            lane
-            for lane in self._lanes
-            if lane.token_ids and tokens[: len(lane.token_ids)] == lane.token_ids
-        ]
-        if own or len(self._lanes) == self.lanes:
-            self._lanes.remove(
-                lane := max(own, key=lambda lane: len(lane.token_ids), default=self._lanes[0])
-            )
-        else:
-            lane = _Lane(self.runner.inference_model.new_seq_cache())
-        self._lanes.append(lane)
-        kept = common_length(lane.token_ids, tokens, len(tokens) - 1)
-        if self._caches and not 0 < kept == len(lane.token_ids):
-            self._caches.release(lane.seq_cache)
-            lane.seq_cache, kept = self._caches.new(), 0
-        elif not (kept and self._pool.holds_prefix(lane.seq_cache, kept)):
-            self._pool.release(lane.seq_cache)
-            kept = 0
-        self._pool.reserve(lane.seq_cache, self.context_tokens)
-        del lane.token_ids[kept:]
-        return lane
+    def _in_draft_vocabulary(self, token_ids: Iterable[int]) -> list[int]:
+        """Return the tokens, with 0 in place of any that the draft model lacks."""
+        vocabulary_size = self._draft_vocabulary_size
+        return [token if token < vocabulary_size else 0 for token in token_ids]
 
-    def _forget_twin(self) -> None:
-        if self._caches and self._twin:
-            self._caches.release(self._twin)
-        self._twin = None
+    def _take_sequence(self, token_ids: list[int]) -> _CachedSequence:
+        """Return the request's own cached sequence, or a new one, or the least recently used."""
+        prefixes = [
+            sequence
+            for sequence in self._sequences
+            if sequence.token_ids and token_ids[: len(sequence.token_ids)] == sequence.token_ids
+        ]
+        if prefixes:
+            sequence = max(prefixes, key=lambda prefix: len(prefix.token_ids))
+            self._sequences.remove(sequence)
+        elif len(self._sequences) == self.max_num_sequences:
+            sequence = self._sequences.pop(0)
+        else:
+            sequence = _CachedSequence(self.runner.inference_model.new_seq_cache())
+        self._sequences.append(sequence)
+        return sequence
+
+    def _keep_common_prefix(self, sequence: _CachedSequence, token_ids: list[int]) -> None:
+        """Cut a cached sequence back to what `token_ids` can reuse.
+
+        The last token is never reused, since its logits are needed.
+        """
+        num_kept = common_length(sequence.token_ids, token_ids, len(token_ids) - 1)
+        keeps_everything = 0 < num_kept == len(sequence.token_ids)
+        if self._hf_caches and not keeps_everything:  # It cannot be cut short.
+            self._hf_caches.release(sequence.seq_cache)
+            sequence.seq_cache = self._hf_caches.new()
+            num_kept = 0
+        elif num_kept == 0 or not self._page_pool.holds_prefix(sequence.seq_cache, num_kept):
+            self._page_pool.release(sequence.seq_cache)
+            num_kept = 0
+        self._page_pool.reserve(sequence.seq_cache, self.context_tokens)
+        del sequence.token_ids[num_kept:]
+
+    def _release_scratch_cache(self) -> None:
+        if self._hf_caches and self._scratch_cache:
+            self._hf_caches.release(self._scratch_cache)
+        self._scratch_cache = None

@@ -1,150 +1,242 @@
-"""Decides how much to guess before a pass, and which guesses it verifies.
+"""Decides how much to draft before a forward step, and which draft tokens the step verifies.
 
-It goes by the plan's prices and by how each answer's guesses have fared, and never by the clock, so a run repeats.
+Every decision maximizes the expected tokens per second. It goes by the costs in the plan and by how
+each request's drafts have fared, and never by the clock, so that a seeded run repeats.
 """
 
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
-from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from outsize.inference.generation_request import GenerationRequest
 from outsize.inference.kv_cache_manager import KVCacheManager
 from outsize.inference.model_runner import ModelRunner
 from outsize.inference.request import Request
-from outsize.inference.speculative.draft_proposer import MAX_TIPS, SOURCE, DraftProposer
-from outsize.inference.speculative.draft_tree import AcceptanceStats, DraftNode, DraftTree
+from outsize.inference.speculative.draft_proposer import DRAFT_MODEL_SOURCE, MAX_TIPS, DraftProposer
+from outsize.inference.speculative.draft_tree import (
+    AcceptanceStats,
+    DraftNode,
+    DraftTree,
+    likeliest_first,
+)
 from outsize.inference.speculative.ngrams import add_ngrams
 from outsize.planner.plan import VerifyCosts
 
 _MAX_DEPTH = 15
-_MIN_CHANCE, _MIN_TIP_CHANCE = 0.01, 0.05
-_STEP_YIELD = 0.8  # of a tip's chance, that its children add to a pass
-_MIN_TRUST = 0.2  # under which the draft rests
-_MIN_GAIN = 1.03
-_MAX_STEP_SHARE = 0.2  # of a pass, so that a draft that the user named is always tried
+_MIN_PROBABILITY_TO_VERIFY = 0.01
+_MIN_PROBABILITY_TO_EXPAND = 0.05
+# The tokens that expanding a node adds to a step's expected yield, per unit of its probability.
+_YIELD_PER_EXPANSION = 0.8
+# At this reliability or below, the draft model rests until its record has faded.
+_MIN_RELIABILITY = 0.2
+# Verifying draft tokens must beat a plain step by this factor.
+_MIN_SPEEDUP = 1.03
+# A step of the draft model is priced at no more than this share of a step of the main model, so
+# that a draft model that the user named is always tried.
+_MAX_DRAFT_COST_SHARE = 0.2
 
 
-class _Tree(NamedTuple):
+@dataclass(frozen=True)
+class _Candidates:
+    """The draft tokens that have been proposed for one request, of which some will be verified."""
+
+    request: GenerationRequest
     root: DraftNode
-    trust: AcceptanceStats
+    stats: AcceptanceStats
     max_depth: int
+    chain_only: bool
+
+    def rated_nodes(self) -> Iterator[DraftNode]:
+        """Yield the nodes with fresh probabilities, each after its parent."""
+        return self.root.rate(self.stats, self.chain_only)
 
 
-class _Choice(NamedTuple):
+@dataclass(frozen=True)
+class _Selection:
+    """The draft tokens that are worth verifying, and the speed that is expected with them."""
+
+    nodes: set[DraftNode]
     tokens_per_second: float
-    guesses: set[DraftNode]
+
+
+class _StepDraft:
+    """All the candidates for one forward step, and what the step would cost with them.
+
+    `seconds_by_size` has the time of a step for some rising numbers of tokens. `num_known_tokens`
+    are in the step whatever is drafted.
+    """
+
+    def __init__(
+        self,
+        candidates: list[_Candidates],
+        seconds_by_size: dict[int, float],
+        num_known_tokens: int,
+    ) -> None:
+        self.candidates = candidates
+        self.seconds_by_size = seconds_by_size
+        self.drafting_seconds = 0.0
+        """The planned time of the draft model's steps so far."""
+        self._sizes = list(seconds_by_size)
+        self._num_known_tokens = num_known_tokens
+
+    def select(self) -> _Selection:
+        """Select the likeliest nodes of all requests, as many as give the most tokens a second."""
+        nodes = likeliest_first(
+            node
+            for candidates in self.candidates
+            for node in candidates.rated_nodes()
+            if node.probability > _MIN_PROBABILITY_TO_VERIFY
+        )
+        # Item n is the yield of a step with the first n nodes. Each request gains one token anyway.
+        probabilities = (node.probability for node in nodes)
+        expected_tokens = list(accumulate(probabilities, initial=float(len(self.candidates))))
+
+        def tokens_per_second(num_nodes: int) -> float:
+            speed = expected_tokens[num_nodes] / self._total_seconds(num_nodes)
+            return speed * _MIN_SPEEDUP if num_nodes == 0 else speed
+
+        # A step costs as much as the next priced size, so only counts that fill a size can be best.
+        counts = [0]
+        for size in self._sizes:
+            if size > self._num_known_tokens:
+                counts.append(min(size - self._num_known_tokens, len(nodes)))
+        best_count = max(counts, key=tokens_per_second)
+        return _Selection(set(nodes[:best_count]), tokens_per_second(best_count))
+
+    def _total_seconds(self, num_nodes: int) -> float:
+        """Return the time of the drafting so far, and of a step that verifies `num_nodes`."""
+        size = self._sizes[bisect_left(self._sizes, self._num_known_tokens + num_nodes)]
+        return self.seconds_by_size[size] + self.drafting_seconds
 
 
 class Speculator:
+    """Proposes the draft trees for each forward step, and learns from how they are verified."""
+
     def __init__(
-        self, prices: VerifyCosts, runner: ModelRunner, cache_manager: KVCacheManager
+        self, costs: VerifyCosts, runner: ModelRunner, cache_manager: KVCacheManager
     ) -> None:
-        self._prices, self._runner, self._cache_manager = prices, runner, cache_manager
-        self._as_chain = bool(runner.hf_caches)
-        self._trusts: WeakKeyDictionary[Request, AcceptanceStats] = WeakKeyDictionary()
+        self._costs = costs
+        self._runner = runner
+        self._cache_manager = cache_manager
+        # A model that keeps a transformers cache can verify a chain, but not a tree.
+        self._chain_only = bool(runner.hf_caches)
+        self._stats: WeakKeyDictionary[Request, AcceptanceStats] = WeakKeyDictionary()
         self.draft_proposer: DraftProposer | None = None
+        """The draft model, if there is one. Without it, only n-grams are proposed."""
 
     def propose(self, requests: Sequence[Request]) -> dict[Request, DraftTree]:
-        """A trial for each, perhaps of no guesses. A pass that has a prompt in it, or is full, gets none."""
-        answers = [
+        """Return a draft tree for each request of the next step. A tree may have no draft tokens.
+
+        Return no trees at all if the step has a prompt in it, or is too full to gain from them.
+        """
+        step = self._start_step(requests)
+        if step is None:
+            return {}
+        proposer = self.draft_proposer
+        if proposer is not None and len(requests) <= proposer.max_num_sequences:
+            for candidates in step.candidates:
+                self._run_draft_model(proposer, candidates, step)
+        selected = step.select().nodes
+        return {
+            candidates.request: self._build_tree(candidates, selected)
+            for candidates in step.candidates
+        }
+
+    def learn(self, request: Request, draft_tree: DraftTree) -> None:
+        """Update a request's acceptance statistics, after the step that verified `draft_tree`."""
+        new_tokens = request.token_ids[draft_tree.known_tokens :]
+        self._stats[request].update(draft_tree.root, new_tokens)
+
+    def _start_step(self, requests: Sequence[Request]) -> _StepDraft | None:
+        """Return the requests' n-gram candidates, or None if the step cannot verify any drafts."""
+        decoding = [
             request
             for request in requests
             if isinstance(request, GenerationRequest) and request.is_decoding
         ]
-        self._known = sum(len(answer.token_ids) - answer.num_computed for answer in answers)
-        self._seconds = (
-            self._prices.warm
-            if self._runner.weights.weight_store.disk.is_warm
-            else self._prices.cold
-        )
-        is_shared = (
-            self._as_chain and len(answers) > 1
-        )  # the plan has room for one cache to go back to
-        if len(answers) < len(requests) or is_shared or 2 * self._known > max(self._seconds):
-            return {}
-        self._spent_seconds, trees = 0.0, {answer: self._plant(answer) for answer in answers}
-        if self.draft_proposer and len(answers) <= self.draft_proposer.lanes:
-            for answer in answers:
-                self._draft(self.draft_proposer, answer, trees)
-        chosen, draft_trees = self._choose(trees).guesses, dict[Request, DraftTree]()
-        for answer, (root, trust, _) in trees.items():
-            guesses = sorted(
-                (g for g in root.rate(trust, self._as_chain) if g in chosen),
-                key=lambda g: -g.chance,
-            )
-            draft_tree = draft_trees[answer] = DraftTree(answer, root, guesses)
-            if draft_tree.trunk and not self._cache_manager.before_drafts(
-                answer, draft_tree.span.positions.stop
-            ):
-                draft_trees[answer] = DraftTree(answer, root, [])
-        return draft_trees
+        num_known_tokens = sum(len(request.token_ids) - request.computed for request in decoding)
+        is_warm = self._runner.weights.weight_store.disk.is_warm
+        seconds_by_size = self._costs.warm if is_warm else self._costs.cold
 
-    def learn(self, request: Request, draft_tree: DraftTree) -> None:
-        self._trusts[request].learn(draft_tree.root, request.token_ids[draft_tree.known_tokens :])
+        if len(decoding) < len(requests):
+            return None
+        if self._chain_only and len(decoding) > 1:
+            return None  # The plan has room for only one copy of a cache to roll back to.
+        if 2 * num_known_tokens > max(seconds_by_size):
+            return None
+        candidates = [self._ngram_candidates(request) for request in decoding]
+        return _StepDraft(candidates, seconds_by_size, num_known_tokens)
 
-    def _plant(self, answer: GenerationRequest) -> _Tree:
-        room = min(answer.max_num_tokens, self._runner.inference_model.plain_length) - len(
-            answer.token_ids
+    def _ngram_candidates(self, request: GenerationRequest) -> _Candidates:
+        max_length = min(request.max_num_tokens, self._runner.inference_model.plain_length)
+        candidates = _Candidates(
+            request=request,
+            root=DraftNode(),
+            stats=self._stats.setdefault(request, AcceptanceStats()),
+            max_depth=min(max_length - len(request.token_ids), _MAX_DEPTH),
+            chain_only=self._chain_only,
         )
-        tree = _Tree(
-            DraftNode(), self._trusts.setdefault(answer, AcceptanceStats()), min(room, _MAX_DEPTH)
-        )
-        add_ngrams(tree.root, answer.token_ids, tree.max_depth)
-        return tree
+        add_ngrams(candidates.root, request.token_ids, candidates.max_depth)
+        return candidates
 
-    def _draft(
-        self,
-        draft_proposer: DraftProposer,
-        answer: GenerationRequest,
-        trees: Mapping[GenerationRequest, _Tree],
+    def _run_draft_model(
+        self, proposer: DraftProposer, candidates: _Candidates, step: _StepDraft
     ) -> None:
-        """Takes steps for as long as they should yield tokens faster than the pass does."""
-        root, trust, max_depth = trees[answer]
-        max_depth = min(max_depth, draft_proposer.context_tokens - len(answer.token_ids))
-        step_seconds = min(self._prices.draft_seconds or 0, _MAX_STEP_SHARE * self._seconds[1])
-        last = root
-        while max_depth > 0 and trust[SOURCE] > _MIN_TRUST:
-            rate, chosen = self._choose(trees)
-            guesses = (
-                root.rate(trust, self._as_chain)
-                if draft_proposer.takes_trees
-                else last.children.values()
-            )
-            tips = [g for g in guesses if g in chosen and not g.is_drafted and g.depth < max_depth]
-            tips = sorted(
-                (tip for tip in tips if tip.chance > _MIN_TIP_CHANCE), key=lambda tip: -tip.chance
-            )
-            tips = (
-                tips[: MAX_TIPS if draft_proposer.takes_trees else 1] if root.is_drafted else [root]
-            )
-            if _STEP_YIELD * trust[SOURCE] * sum(tip.chance for tip in tips) <= rate * step_seconds:
-                return
-            if root.is_drafted:
-                draft_proposer.extend(root, sorted(tips, key=lambda tip: tip.depth))
+        """Expand one request's tree for as long as that yields tokens faster than the step does."""
+        request = candidates.request
+        root = candidates.root
+        max_depth = min(candidates.max_depth, proposer.context_tokens - len(request.token_ids))
+        reliability = candidates.stats[DRAFT_MODEL_SOURCE]
+        if max_depth <= 0 or reliability <= _MIN_RELIABILITY:
+            return
+        max_draft_seconds = _MAX_DRAFT_COST_SHARE * step.seconds_by_size[1]
+        draft_seconds = min(self._costs.draft_seconds or 0, max_draft_seconds)
+
+        last_tip = root
+        while True:
+            selection = step.select()
+            if not root.is_expanded:
+                tips = [root]
+            elif proposer.supports_trees:
+                tips = _best_tips(candidates.rated_nodes(), selection, max_depth)[:MAX_TIPS]
             else:
-                draft_proposer.begin(answer.token_ids, root, answer.temperature)
-            self._spent_seconds, last = self._spent_seconds + step_seconds, tips[0]
+                tips = _best_tips(last_tip.children.values(), selection, max_depth)[:1]
 
-    def _choose(self, trees: Mapping[GenerationRequest, _Tree]) -> _Choice:
-        """The likeliest guesses of all the answers, as many as give the most tokens in a second."""
-        rated = (
-            guess for root, trust, _ in trees.values() for guess in root.rate(trust, self._as_chain)
-        )
-        guesses = sorted(
-            (guess for guess in rated if guess.chance > _MIN_CHANCE),
-            key=lambda guess: -guess.chance,
-        )
-        yields = list(accumulate((guess.chance for guess in guesses), initial=float(len(trees))))
-        sizes = list(self._seconds)
+            tips_probability = sum(tip.probability for tip in tips)
+            tokens_gained = _YIELD_PER_EXPANSION * reliability * tips_probability
+            tokens_forgone = selection.tokens_per_second * draft_seconds
+            if tokens_gained <= tokens_forgone:
+                return
 
-        def rate(count: int) -> float:
-            seconds = self._seconds[sizes[bisect_left(sizes, self._known + count)]]
-            return yields[count] / (seconds + self._spent_seconds) * (1 if count else _MIN_GAIN)
+            if root.is_expanded:
+                proposer.extend(root, sorted(tips, key=lambda tip: tip.depth))
+            else:
+                proposer.begin(request.token_ids, root, request.temperature)
+            step.drafting_seconds += draft_seconds
+            last_tip = tips[0]
 
-        count = max(
-            [0, *(min(size - self._known, len(guesses)) for size in sizes if size > self._known)],
-            key=rate,
-        )
-        return _Choice(rate(count), set(guesses[:count]))
+    def _build_tree(self, candidates: _Candidates, selected: set[DraftNode]) -> DraftTree:
+        """Return a tree of the request's selected nodes, or of none if its cache has no room."""
+        request = candidates.request
+        nodes = likeliest_first(node for node in candidates.rated_nodes() if node in selected)
+        draft_tree = DraftTree(request, candidates.root, nodes)
+        num_cached_tokens = draft_tree.span.positions.stop
+        if draft_tree.trunk and not self._cache_manager.before_guesses(request, num_cached_tokens):
+            return DraftTree(request, candidates.root, [])
+        return draft_tree
+
+
+def _best_tips(
+    nodes: Iterable[DraftNode], selection: _Selection, max_depth: int
+) -> list[DraftNode]:
+    """Return those of `nodes` that are worth expanding, likeliest first."""
+    return likeliest_first(
+        node
+        for node in nodes
+        if node in selection.nodes
+        and not node.is_expanded
+        and node.depth < max_depth
+        and node.probability > _MIN_PROBABILITY_TO_EXPAND
+    )

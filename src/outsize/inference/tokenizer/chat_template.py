@@ -1,4 +1,4 @@
-"""A model's chat template: messages to the text of a prompt."""
+"""Renders messages to the text of a prompt, with a model's Jinja chat template."""
 
 import inspect
 from collections.abc import Mapping, Sequence
@@ -6,96 +6,129 @@ from typing import Any, NamedTuple
 
 from outsize.errors import InputError, first_line
 
-_SWITCHES_OFF = (("enable_thinking", False), ("thinking", False))
-_HARMONY_HEADER = "<|start|>assistant"  # gpt-oss has no switch, and is given an empty thought
+# The variables by which templates turn reasoning off.
+_REASONING_OFF = {"enable_thinking": False, "thinking": False}
+# gpt-oss's template has no such variable, so the model is given an empty message of reasoning.
+_HARMONY_HEADER = "<|start|>assistant"
+_HARMONY_EMPTY_REASONING = "<|channel|>analysis<|message|><|end|>"
 
 
-class ThoughtTags(NamedTuple):
+class ReasoningTags(NamedTuple):
+    """The markers that a model writes around its reasoning."""
+
     opener: str
     closer: str
 
     def left_open_by(self, prompt: str) -> bool:
+        """Return whether `prompt` ends with the opener, so that the answer starts as reasoning."""
         return prompt.rstrip().endswith(self.opener)
 
+    def just_closed_by(self, prompt: str) -> bool:
+        """Return whether `prompt` ends with the closer, so that the answer has no reasoning."""
+        return prompt.rstrip().endswith(self.closer)
 
-_THOUGHT_TAGS = (
-    ThoughtTags("<think>", "</think>"),
-    ThoughtTags("[THINK]", "[/THINK]"),
-    ThoughtTags("<seed:think>", "</seed:think>"),
+
+_KNOWN_REASONING_TAGS = (
+    ReasoningTags("<think>", "</think>"),
+    ReasoningTags("[THINK]", "[/THINK]"),
+    ReasoningTags("<seed:think>", "</seed:think>"),
 )
 
 
 class ChatTemplate:
-    """`backend` is transformers' tokenizer, or None."""
+    """A model's chat template, which may be absent.
+
+    `backend` is the model's transformers tokenizer, or None if it has no tokenizer files.
+    """
 
     def __init__(self, model_name: str, backend: Any) -> None:
-        self.model_name, self._backend = model_name, backend
+        self.model_name = model_name
+        self._backend = backend
 
     @property
     def exists(self) -> bool:
+        """Whether the model has a chat template."""
         return self._backend is not None and bool(self._backend.chat_template)
 
     def require(self) -> None:
+        """Raise `InputError` if the model has no chat template."""
         if not self.exists:
             raise InputError(
-                f"{self.model_name} has no chat template, so it cannot take messages. Give it plain text."
+                f"{self.model_name} has no chat template, so it cannot take messages. "
+                "Give it plain text."
             )
 
     def source(self, *, with_tools: bool = False) -> str:
-        """Some models keep a second template for tools."""
-        found = self._backend.chat_template if self.exists else ""
-        if isinstance(found, Mapping):
-            found = found.get("tool_use" if with_tools and "tool_use" in found else "default", "")
-        return str(found)
+        """Return the template's Jinja source, or "" if there is none.
 
-    def thought_tags(self) -> ThoughtTags | None:
-        """What the model writes around its reasoning, if it has any."""
-        source, added = self.source(), self._backend.get_added_vocab() if self.exists else {}
-        known = (
-            tags for tags in _THOUGHT_TAGS if any(tag in source or tag in added for tag in tags)
-        )
-        return next(known, None)
+        Some models keep a second template for requests with tools, which `with_tools` prefers.
+        """
+        if not self.exists:
+            return ""
+        templates = self._backend.chat_template
+        if not isinstance(templates, Mapping):
+            return str(templates)
+        if with_tools and "tool_use" in templates:
+            return str(templates["tool_use"])
+        return str(templates.get("default", ""))
+
+    def reasoning_tags(self) -> ReasoningTags | None:
+        """Return the reasoning tags that the template or the added tokens mention, if any."""
+        if not self.exists:
+            return None
+        source = self.source()
+        added_tokens = self._backend.get_added_vocab()
+        for tags in _KNOWN_REASONING_TAGS:
+            if any(tag in source or tag in added_tokens for tag in tags):
+                return tags
+        return None
 
     def reserved_options(self) -> set[str]:
-        """Names that would steer transformers, and not the template."""
-        return {
-            "self",
-            "messages",
-            "conversations",
-            *inspect.signature(self._backend.apply_chat_template).parameters,
-        }
+        """Return the names that `options` must not use, since they would steer transformers."""
+        parameters = inspect.signature(self._backend.apply_chat_template).parameters
+        return {"self", "messages", "conversations", *parameters}
 
     def render(
         self,
         messages: Sequence[Any],
         *,
-        to_answer: bool = True,
+        add_generation_prompt: bool = True,
         tools: Any = None,
         think: bool = True,
         options: Mapping[str, Any] | None = None,
     ) -> str:
+        """Return the text of a conversation, with its special tokens written out.
+
+        `options` are extra variables for the template. Without `think`, the text is written so that
+        the model answers with no reasoning.
+        """
         if not all(isinstance(message, Mapping) and "role" in message for message in messages):
             raise InputError(
                 'Each message must be a dictionary such as {"role": "user", "content": "Hello"}.'
             )
         self.require()
-        variables = {**(options or {}), **dict(() if think else _SWITCHES_OFF)}
-        render = self._backend.apply_chat_template
+        variables = dict(options or {})
+        if not think:
+            variables |= _REASONING_OFF
         try:
-            text = render(
+            text = self._backend.apply_chat_template(
                 list(messages),
                 tools=tools,
                 tokenize=False,
-                add_generation_prompt=to_answer,
+                add_generation_prompt=add_generation_prompt,
                 **variables,
             )
-        except Exception as error:  # a template is a program, run in Jinja's sandbox
-            problem = first_line(error)
+        except Exception as error:  # A template is a program, run in Jinja's sandbox.
             raise InputError(
-                f"The chat template of {self.model_name} refused the messages: {problem}"
+                f"The chat template of {self.model_name} refused the messages: {first_line(error)}"
             ) from None
-        if not think and (tags := self.thought_tags()) and tags.left_open_by(text):
+        return str(text) if think else self._close_reasoning(text)
+
+    def _close_reasoning(self, text: str) -> str:
+        """Add empty reasoning to the text of a template that cannot turn reasoning off."""
+        tags = self.reasoning_tags()
+        if tags and tags.left_open_by(text):
             return f"{text}\n{tags.closer}\n\n"
-        if not think and text.endswith(_HARMONY_HEADER):
-            return f"{text}<|channel|>analysis<|message|><|end|>{_HARMONY_HEADER}"
-        return str(text)
+        if text.endswith(_HARMONY_HEADER):
+            return f"{text}{_HARMONY_EMPTY_REASONING}{_HARMONY_HEADER}"
+        return text

@@ -1,127 +1,115 @@
-"""Loads a tokenizer from the files in a folder or from a GGUF, and puts it in another."""
+"""Finds a checkpoint's tokenizer, loads it, and saves it to another folder."""
 
 from pathlib import Path
 from typing import Any
 
-import transformers
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerFast
 
 from outsize.checkpoint.atomic_io import copy_files, matching_files
 from outsize.checkpoint.gguf import tokenizer as gguf
 from outsize.checkpoint.gguf.source import GgufSource
-from outsize.checkpoint.source import (
-    TOKENIZER_FILES,
-    CheckpointSource,
-    read_json,
-    refuse_lfs_pointer,
-)
+from outsize.checkpoint.source import TOKENIZER_FILES, CheckpointSource, refuse_lfs_pointer
 from outsize.errors import InputError, first_line
-from outsize.utils.units import MiB
+from outsize.inference.tokenizer import metaseq
 
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model", "spiece.model")
-_METASEQ_MERGES = {
-    "gpt2-vocab.json": "gpt2-merges.txt",
-    "gpt2-unified.json": None,
-    "vocab.json": "merges.txt",
-}
-_MAX_UNMERGED_TOKENS = 1024  # bytes and special tokens
-_METASEQ_IDS = {"bos_token": 2, "pad_token": 1, "eos_token": 2, "unk_token": 3}
+_LFS_HEADER_BYTES = 64
+# When metaseq's vocabulary is saved, its merges join it and everything is indented.
+_SAVED_BYTES_PER_METASEQ_BYTE = 16
 
 
 class TokenizerFiles:
-    def __init__(self, source: CheckpointSource, config: PreTrainedConfig, *, own: bool) -> None:
-        self.folder, self._name, self._config, self._own = source.path, source.name, config, own
-        self._gguf = source.metadata if isinstance(source, GgufSource) else None
-        if self._gguf and not gguf.has_tokenizer(self._gguf):  # files beside it may have one
-            self._gguf = None
-        self._metaseq = self._first_of(*_METASEQ_MERGES) if config.model_type == "opt" else None
-        if self._first_of("tokenizer_config.json", "tokenizer.json") or (
-            self._first_of("config.json") and self._first_of("vocab.json")
-        ):  # transformers' files, which it reads itself
-            self._metaseq = None
+    """Where a tokenizer is stored: in a GGUF's metadata, in metaseq's files or in transformers'.
 
-    def _first_of(self, *names: str) -> Path | None:
-        return next((path for name in names if (path := self.folder / name).is_file()), None)
+    `own` says that `source` is the model that `config` describes, and not one that only lends its
+    tokenizer. The config then helps transformers to choose the tokenizer's class.
+    """
+
+    def __init__(self, source: CheckpointSource, config: PreTrainedConfig, *, own: bool) -> None:
+        self.folder = source.path
+        self._model_name = source.name
+        self._config = config
+        self._is_models_own = own
+
+        # A GGUF without a tokenizer may still have tokenizer files beside it.
+        self._gguf_metadata = None
+        if isinstance(source, GgufSource) and gguf.has_tokenizer(source.metadata):
+            self._gguf_metadata = source.metadata
+        self._metaseq_vocabulary = None
+        if config.model_type == "opt" and not self._has_transformers_files():
+            self._metaseq_vocabulary = self._first_existing(*metaseq.VOCABULARY_FILES)
 
     def load(self) -> Any:
-        """None if there are no files."""
+        """Return the transformers tokenizer, or None if there are no tokenizer files."""
         try:
-            if self._gguf:
-                return gguf.build_tokenizer(self._gguf)
-            if not (path := self._metaseq or self._first_of(*_VOCABULARY_FILES)):
-                return None
-            with path.open("rb") as file:
-                refuse_lfs_pointer(path, file.read(64))
-            return (
-                _load_metaseq(path)
-                if self._metaseq
-                else _load(path.parent, self._config if self._own else None)
-            )
+            return self._load()
         except InputError:
             raise
-        except Exception as error:  # each library and format fails in its own way
-            message = f"Cannot load the tokenizer of {self._name}: {first_line(error).rstrip('.')}."
-            raise InputError(f"{message} Name another with --tokenizer.") from None
+        except Exception as error:  # Each library and format fails in its own way.
+            problem = first_line(error).rstrip(".")
+            raise InputError(
+                f"Cannot load the tokenizer of {self._model_name}: {problem}. "
+                "Name another with --tokenizer."
+            ) from None
 
-    def save(self, loaded: Any, folder: Path) -> None:
-        """As `AutoTokenizer` reads it."""
-        if self._metaseq or self._gguf:
-            loaded.save_pretrained(folder)
+    def save(self, backend: Any, folder: Path) -> None:
+        """Write files for `AutoTokenizer` into `folder`. `backend` is what `load` returned."""
+        if self._metaseq_vocabulary or self._gguf_metadata:
+            backend.save_pretrained(folder)
         else:
             copy_files(self.folder, TOKENIZER_FILES, folder)
 
     def max_saved_bytes(self) -> int:
-        if self._gguf:
-            return gguf.max_saved_bytes(self._gguf)
-        if self._metaseq:
-            return 16 * self._metaseq.stat().st_size  # its merges join it, and all is indented
+        """Return the most disk space that `save` takes."""
+        if self._gguf_metadata:
+            return gguf.max_saved_bytes(self._gguf_metadata)
+        if self._metaseq_vocabulary:
+            return _SAVED_BYTES_PER_METASEQ_BYTE * self._metaseq_vocabulary.stat().st_size
         return sum(path.stat().st_size for path in matching_files(self.folder, TOKENIZER_FILES))
 
     def absence(self) -> str:
+        """Return a message that says that the files are missing, and how to supply them."""
         if self._config.model_type == "opt":
-            return (
-                f"{self._name} has no tokenizer files. Put metaseq's gpt2-vocab.json and gpt2-merges.txt in "
-                f"{self.folder}, or add --tokenizer facebook/opt-125m, which every OPT and BlenderBot 3 shares."
+            remedy = (
+                f"Put metaseq's gpt2-vocab.json and gpt2-merges.txt in {self.folder}, "
+                "or add --tokenizer facebook/opt-125m, which every OPT and BlenderBot 3 shares."
             )
-        return f"{self._name} has no tokenizer files. Name a model or folder that does with --tokenizer."
+        else:
+            remedy = "Name a model or folder that does with --tokenizer."
+        return f"{self._model_name} has no tokenizer files. {remedy}"
+
+    def _load(self) -> Any:
+        if self._gguf_metadata:
+            return gguf.build_tokenizer(self._gguf_metadata)
+        vocabulary_path = self._metaseq_vocabulary or self._first_existing(*_VOCABULARY_FILES)
+        if vocabulary_path is None:
+            return None
+        with vocabulary_path.open("rb") as file:
+            refuse_lfs_pointer(vocabulary_path, file.read(_LFS_HEADER_BYTES))
+        if self._metaseq_vocabulary:
+            return metaseq.load_tokenizer(vocabulary_path)
+        return _load_pretrained(self.folder, self._config if self._is_models_own else None)
+
+    def _has_transformers_files(self) -> bool:
+        """Return whether transformers can read the folder. metaseq has a vocab.json too."""
+        if self._first_existing("tokenizer_config.json", "tokenizer.json"):
+            return True
+        return all((self.folder / name).is_file() for name in ("config.json", "vocab.json"))
+
+    def _first_existing(self, *names: str) -> Path | None:
+        paths = (self.folder / name for name in names)
+        return next((path for path in paths if path.is_file()), None)
 
 
-def _load(folder: Path, config: PreTrainedConfig | None) -> Any:
+def _load_pretrained(folder: Path, config: PreTrainedConfig | None) -> Any:
+    """Load a tokenizer from transformers' files, without running any code of the checkpoint's."""
     try:
         return AutoTokenizer.from_pretrained(
             folder, config=config, trust_remote_code=False, local_files_only=True
         )
-    except Exception as error:  # the class that the files name may be the checkpoint's own, or gone from transformers
+    except Exception as error:
+        # The class that the files name may be the checkpoint's own, or gone from transformers.
         try:
             return PreTrainedTokenizerFast.from_pretrained(folder, local_files_only=True)
         except Exception:
             raise error from None
-
-
-def _read_metaseq(path: Path) -> tuple[dict[str, int], list[Any]]:
-    fields = read_json(path, 32 * MiB)
-    if not (name := _METASEQ_MERGES[path.name]):
-        return fields["model"]["vocab"], fields["model"]["merges"]
-    if not path.with_name(name).is_file():
-        raise InputError(f"{path.parent} has {path.name} and lacks {name}. Put that there too.")
-    lines = path.with_name(name).read_text(encoding="utf-8-sig").splitlines()
-    merges = [line for line in lines if line.strip() and not line.startswith("#version")]
-    if not merges and len(fields) > _MAX_UNMERGED_TOKENS:
-        raise InputError(f"{path.with_name(name)} is empty. Download it again.")
-    return fields, merges
-
-
-def _load_metaseq(path: Path) -> Any:
-    """Its files hold only the vocabulary and merges. The special tokens are in its code, by number."""
-    vocabulary, pairs = _read_metaseq(path)
-    merges: Any = [tuple(pair.split() if isinstance(pair, str) else pair) for pair in pairs]
-    first = {number: token for token, number in vocabulary.items() if number in range(4)}
-    if first.get(2) not in ("</s>", "<EOS>"):
-        raise InputError(
-            f"{path} is not metaseq's vocabulary: its token 2 is {first.get(2)!r}, not '</s>'. "
-            "Use the one in metaseq's projects/OPT/assets, or add --tokenizer facebook/opt-125m."
-        )
-    special = {name: first[number] for name, number in _METASEQ_IDS.items()}
-    return transformers.GPT2Tokenizer(
-        vocab=vocabulary, merges=merges, add_bos_token=True, **special
-    )

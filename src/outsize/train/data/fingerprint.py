@@ -1,4 +1,4 @@
-"""Tells one set of files from another, quickly."""
+"""Hashes a set of files quickly, so that a resumed run notices if its data has changed."""
 
 import hashlib
 from collections.abc import Sequence
@@ -8,18 +8,19 @@ from outsize.errors import InputError
 from outsize.utils.units import KiB, MiB
 
 _SAMPLE_BYTES = 64 * KiB
-_HASHED_BYTES = 64 * MiB
+_MAX_HASHED_BYTES = 64 * MiB
 
 
 def fingerprint(paths: Sequence[Path]) -> str:
-    """Of every size, and of every byte in small data. Large data is sampled evenly."""
+    """Return a digest of the files' sizes and content. Large data is only sampled, evenly."""
+    digest = hashlib.sha256()
     try:
-        sizes, digest = [path.stat().st_size for path in paths], hashlib.sha256()
-        step = _SAMPLE_BYTES * (1 + sum(sizes) // _HASHED_BYTES)
-        for path, size in zip(paths, sizes, strict=True):
-            digest.update(size.to_bytes(8))
+        sizes = [path.stat().st_size for path in paths]
+        stride_bytes = _SAMPLE_BYTES * (1 + sum(sizes) // _MAX_HASHED_BYTES)
+        for path, num_bytes in zip(paths, sizes, strict=True):
+            digest.update(num_bytes.to_bytes(8))
             with path.open("rb") as file:
-                for start in range(0, size, step):
+                for start in range(0, num_bytes, stride_bytes):
                     file.seek(start)
                     digest.update(file.read(_SAMPLE_BYTES))
     except OSError as error:

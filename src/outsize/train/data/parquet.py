@@ -1,4 +1,8 @@
-"""Reads the `text` or `messages` of a Parquet file, a page at a time."""
+"""Reads the `text` or `messages` column of a Parquet file, a page at a time.
+
+A Parquet file is a series of row groups. Each holds a column chunk for every column, and a column
+chunk is a series of pages, which are compressed one by one.
+"""
 
 from collections.abc import Iterator
 from functools import partial
@@ -6,115 +10,168 @@ from pathlib import Path
 from typing import Any
 
 from outsize.errors import InputError, first_line
-from outsize.train.data.extras import import_extra
-from outsize.train.data.source import (
-    COLUMNS,
-    Bundle,
+from outsize.train.data.documents import (
     Document,
     InvalidRecord,
-    bundle_bytes,
-    bundled,
-    document_of,
-    num_sweeps,
+    is_used_column,
+    require_data_column,
+    to_document,
 )
-from outsize.utils.json_records import JsonRecord, key_of
+from outsize.train.data.extras import import_extra
+from outsize.train.data.source import Bundle, bundle_bytes, count_sweeps, group_into_bundles
+from outsize.utils.json_records import JsonRecord
 from outsize.utils.units import KiB, MiB
 
+_MAGIC = b"PAR1\x15"  # The format's signature, and the first byte of a page's header.
 _BUFFER_BYTES = 64 * KiB
 _MAX_BATCH_ROWS = 64
-_PAGE_BYTES, _PAGE_VALUES = (
-    MiB,
-    1024,
-)  # pyarrow ends a page at this size, but looks only after this many values
+_MIN_BUNDLES_PER_RUN = 4
+# pyarrow ends a page once it has this size, but looks at the size only after this many values.
+_PAGE_BYTES = MiB
+_VALUES_PER_SIZE_CHECK = 1024
+_PAGES_HELD = 3  # A reader holds a page as stored, the same page unpacked, and the dictionary.
+_MEASUREMENT_MARGIN = 1.25
 
 
 class RowGroups:
-    """Some neighbouring row groups. They can be read only from their start."""
+    """A run of neighbouring row groups, which can be read only from its start, and so in sweeps.
+
+    `indices` are the groups' numbers in the file's `metadata`, and `rows_before` counts the rows of
+    all earlier groups.
+    """
 
     def __init__(
-        self, path: Path, metadata: Any, groups: range, first_row: int, seq_len: int
+        self, path: Path, metadata: Any, *, indices: range, rows_before: int, seq_len: int
     ) -> None:
-        self._path, self._groups, self._first_row, self._seq_len = path, groups, first_row, seq_len
-        chunks = [chunk for group in groups for chunk in _chunks(metadata, group)]
-        self.num_rows = sum(metadata.row_group(group).num_rows for group in groups)
+        self._path = path
+        self._indices = indices
+        self._rows_before = rows_before
+        self._seq_len = seq_len
+
+        chunks = [chunk for index in indices for chunk in _used_column_chunks(metadata, index)]
+        self.num_rows = sum(metadata.row_group(index).num_rows for index in indices)
         self.num_bytes = sum(chunk.total_uncompressed_size for chunk in chunks)
-        self.num_parts, self.num_bundles = (
-            num_sweeps(self.num_bytes),
-            1 + self.num_bytes // bundle_bytes(seq_len),
-        )
-        self._columns = sorted({chunk.path_in_schema.partition(".")[0] for chunk in chunks})
-        self._batch_rows = min(
-            _MAX_BATCH_ROWS, 1 + _BUFFER_BYTES * self.num_rows // (1 + self.num_bytes)
-        )
-        self._page_bytes = max(
-            min(size, _PAGE_BYTES + _PAGE_VALUES * size // max(1, chunk.num_values))
-            for chunk in chunks
-            for size in [chunk.total_uncompressed_size]
-        )
+        self.num_parts = count_sweeps(self.num_bytes)
+        self.num_bundles = 1 + self.num_bytes // bundle_bytes(seq_len)
+
+        self._columns = sorted({_column_name(chunk) for chunk in chunks})
+        rows_per_buffer = _BUFFER_BYTES * self.num_rows // (1 + self.num_bytes)
+        self._batch_rows = min(_MAX_BATCH_ROWS, 1 + rows_per_buffer)
+        self._page_bytes = max(map(_estimate_page_bytes, chunks))
 
     def bundles(self, part: int) -> Iterator[Bundle]:
-        return bundled(self._documents(), self._seq_len, part, self.num_parts)
+        """Yield the bundles of one sweep."""
+        documents = self._documents()
+        return group_into_bundles(documents, self._seq_len, sweep=part, num_sweeps=self.num_parts)
 
-    def reader_bytes(self) -> int:
-        """Pages have no size in the footer, and some writers make them huge, so this opens the first to see."""
-        arrow = _arrow(self._path)
-        before, documents = arrow.total_allocated_bytes(), self._documents()
+    def measure_reader_bytes(self) -> int:
+        """Return the RAM that one reader takes.
+
+        The file's footer does not give the sizes of pages, and some writers make them huge. So this
+        opens the first page to see.
+        """
+        arrow = _import_arrow(self._path)
+        before_bytes = arrow.total_allocated_bytes()
+        documents = self._documents()  # The name keeps the reader open while it is measured.
         next(documents, None)
-        # A page as stored and unpacked, beside the dictionary.
-        return int(max(3 * self._page_bytes, 1.25 * (arrow.total_allocated_bytes() - before)))
+        measured_bytes = arrow.total_allocated_bytes() - before_bytes
+        return int(max(_PAGES_HELD * self._page_bytes, _MEASUREMENT_MARGIN * measured_bytes))
 
     def _documents(self) -> Iterator[Document]:
-        arrow, number = _arrow(self._path), self._first_row
+        arrow = _import_arrow(self._path)
+        row_number = self._rows_before
         try:
             with arrow.parquet.ParquetFile(
                 self._path, buffer_size=_BUFFER_BYTES, pre_buffer=False
             ) as file:
-                for batch in file.iter_batches(
-                    self._batch_rows, self._groups, self._columns, use_threads=False
-                ):
-                    for at in range(len(batch)):
-                        number += 1
-                        place = partial("row {:,} of {}".format, number, self._path)
-                        try:
-                            fields = {name: batch[name][at].as_py() for name in self._columns}
-                        except UnicodeError:
-                            yield InvalidRecord("It is not valid UTF-8.", place)
-                        else:
-                            yield document_of(JsonRecord(number, fields), place)
+                batches = file.iter_batches(
+                    batch_size=self._batch_rows,
+                    row_groups=self._indices,
+                    columns=self._columns,
+                    use_threads=False,
+                )
+                for batch in batches:
+                    for index in range(len(batch)):
+                        row_number += 1
+                        yield self._read_row(batch, index, row_number)
         except (OSError, arrow.ArrowException) as error:
             raise InputError(
-                f"Cannot read {self._path} after row {number:,}: {first_line(error)}"
+                f"Cannot read {self._path} after row {row_number:,}: {first_line(error)}"
             ) from None
 
+    def _read_row(self, batch: Any, index: int, row_number: int) -> Document:
+        location = partial(self._describe_row, row_number)
+        try:
+            fields = {name: batch[name][index].as_py() for name in self._columns}
+        except UnicodeError:
+            return InvalidRecord("It is not valid UTF-8.", location)
+        return to_document(JsonRecord(row_number, fields), location)
 
-def row_groups_of(path: Path, seq_len: int) -> Iterator[RowGroups]:
-    """Small groups are joined, since each would end in a padded row."""
-    arrow = _arrow(path)
+    def _describe_row(self, row_number: int) -> str:
+        return f"row {row_number:,} of {self._path}"
+
+
+def is_parquet(path: Path) -> bool:
+    """Return whether a file is Parquet, by its name or by its first bytes."""
+    with path.open("rb") as file:
+        return path.suffix.lower() == ".parquet" or file.read(len(_MAGIC)) == _MAGIC
+
+
+def read_row_groups(path: Path, seq_len: int) -> Iterator[RowGroups]:
+    """Read a file's footer, and yield its row groups in runs.
+
+    Small groups are joined into one run, since each would otherwise end in a padded row.
+    """
+    metadata = _read_metadata(path)
+    require_data_column(metadata.schema.to_arrow_schema().names, str(path))
+    min_run_bytes = _MIN_BUNDLES_PER_RUN * bundle_bytes(seq_len)
+    run_start = 0
+    run_bytes = 0
+    rows_before = 0
+    for index in range(metadata.num_row_groups):
+        chunks = _used_column_chunks(metadata, index)
+        run_bytes += sum(chunk.total_uncompressed_size for chunk in chunks)
+        if run_bytes >= min_run_bytes or index == metadata.num_row_groups - 1:
+            indices = range(run_start, index + 1)
+            run = RowGroups(
+                path, metadata, indices=indices, rows_before=rows_before, seq_len=seq_len
+            )
+            yield run
+            run_start = indices.stop
+            run_bytes = 0
+            rows_before += run.num_rows
+
+
+def _read_metadata(path: Path) -> Any:
+    arrow = _import_arrow(path)
     # Arrow's own allocator keeps tens of MiB that nothing uses.
     arrow.set_memory_pool(arrow.system_memory_pool())
     try:
-        metadata = arrow.parquet.read_metadata(path)
+        return arrow.parquet.read_metadata(path)
     except (OSError, arrow.ArrowException) as error:
         raise InputError(f"{path} is not a whole Parquet file: {first_line(error)}") from None
-    names = metadata.schema.to_arrow_schema().names
-    if not {"text", "messages"} & set(map(key_of, names)):
-        raise InputError(
-            f"{path} has no column named text or messages. It has: {', '.join(names)[:200]}."
-        )
-    first = first_row = num_bytes = 0
-    for group in range(metadata.num_row_groups):
-        num_bytes += sum(chunk.total_uncompressed_size for chunk in _chunks(metadata, group))
-        if num_bytes >= 4 * bundle_bytes(seq_len) or group == metadata.num_row_groups - 1:
-            groups = RowGroups(path, metadata, range(first, group + 1), first_row, seq_len)
-            yield groups
-            first, first_row, num_bytes = group + 1, first_row + groups.num_rows, 0
 
 
-def _chunks(metadata: Any, group: int) -> list[Any]:
-    chunks = map(metadata.row_group(group).column, range(metadata.num_columns))
-    return [chunk for chunk in chunks if key_of(chunk.path_in_schema.partition(".")[0]) in COLUMNS]
+def _used_column_chunks(metadata: Any, group_index: int) -> list[Any]:
+    row_group = metadata.row_group(group_index)
+    chunks = (row_group.column(index) for index in range(metadata.num_columns))
+    return [chunk for chunk in chunks if is_used_column(_column_name(chunk))]
 
 
-def _arrow(path: Path) -> Any:
-    import_extra("pyarrow.parquet", "parquet", f"Reading {path}")
-    return import_extra("pyarrow", "parquet", f"Reading {path}")
+def _column_name(chunk: Any) -> str:
+    """Return the top-level column of a chunk. A nested column has a chunk for each field."""
+    return str(chunk.path_in_schema).partition(".")[0]
+
+
+def _estimate_page_bytes(chunk: Any) -> int:
+    """Return the size of a column chunk's largest page, if pyarrow wrote it."""
+    chunk_bytes: int = chunk.total_uncompressed_size
+    overshoot_bytes: int = _VALUES_PER_SIZE_CHECK * chunk_bytes // max(1, chunk.num_values)
+    return min(chunk_bytes, _PAGE_BYTES + overshoot_bytes)
+
+
+def _import_arrow(path: Path) -> Any:
+    """Return pyarrow, with its `parquet` module loaded."""
+    purpose = f"Reading {path}"
+    import_extra("pyarrow.parquet", extra="parquet", purpose=purpose)
+    return import_extra("pyarrow", extra="parquet", purpose=purpose)

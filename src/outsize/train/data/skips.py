@@ -1,49 +1,54 @@
-"""Says which rows were skipped: the first few by place, then how many, and nothing twice."""
+"""Warns of the records that are skipped: the first few one by one, and then only their number."""
 
-from outsize.train.data.source import InvalidRecord
+from outsize.train.data.documents import InvalidRecord
 from outsize.utils.reporter import Reporter
 
 _MAX_SHOWN = 5
 
 
-class Skips:
+class SkipLog:
+    """The warnings about one dataset. Each is given once, though every epoch meets its cause."""
+
     def __init__(self, reporter: Reporter) -> None:
-        self._reporter, self._said, self._shown = reporter, set[str](), set[str]()
-        self._is_full = False
-        self.first = ""
+        self._reporter = reporter
+        self._warnings: set[str] = set()
+        self._skip_messages: set[str] = set()
+        self.first_message = ""
+        """The warning about the first record that was skipped, if any was."""
 
     def warn_once(self, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
+        """Give a warning, unless it has been given before."""
+        if message not in self._warnings:
+            self._warnings.add(message)
             self._reporter.warn(message)
 
-    def report(self, bad: InvalidRecord) -> None:
-        if self._is_full:
+    def report(self, record: InvalidRecord) -> None:
+        """Say where a skipped record is and what is wrong with it, unless enough were shown."""
+        if len(self._skip_messages) > _MAX_SHOWN:
             return
-        message = f"Skipped {bad.place()}: {bad.problem}"
-        self.first = self.first or message
-        self._shown.add(message)
-        self._is_full = len(self._shown) > _MAX_SHOWN
-        self.warn_once(
-            "More rows are skipped. They are counted when all the data is read."
-            if self._is_full
-            else message
-        )
-
-    def tally(self) -> "Tally":
-        return Tally(self)
+        message = f"Skipped {record.location()}: {record.problem}"
+        if not self.first_message:
+            self.first_message = message
+        self._skip_messages.add(message)
+        if len(self._skip_messages) > _MAX_SHOWN:
+            self.warn_once("More rows are skipped. They are counted when all the data is read.")
+        else:
+            self.warn_once(message)
 
 
-class Tally:
-    """Counts the skips of one reading of all the data."""
+class SkipCounter:
+    """Counts the records that one reading of all the data skips."""
 
-    def __init__(self, skips: Skips) -> None:
-        self._skips, self._count = skips, 0
+    def __init__(self, log: SkipLog) -> None:
+        self._log = log
+        self._num_skipped = 0
 
-    def __call__(self, bad: InvalidRecord) -> None:
-        self._count += 1
-        self._skips.report(bad)
+    def report(self, record: InvalidRecord) -> None:
+        """Count a skipped record, and pass it on to the log."""
+        self._num_skipped += 1
+        self._log.report(record)
 
-    def finish(self) -> None:
-        if self._count > _MAX_SHOWN:
-            self._skips.warn_once(f"Skipped {self._count:,} rows of the data in all.")
+    def report_total(self) -> None:
+        """Say how many records were skipped, if they were too many to show one by one."""
+        if self._num_skipped > _MAX_SHOWN:
+            self._log.warn_once(f"Skipped {self._num_skipped:,} rows of the data in all.")

@@ -1,143 +1,84 @@
-"""What every kind of data is to the rest of the package.
+"""The interface that every kind of training data has, and the units in which data is shuffled.
 
-A source has *parts*, which can be read in any order. A part has *bundles*, which come one after another. A bundle has
-documents, which are packed into rows without regard to any other bundle. So an epoch has the same rows in any order.
+A source has *parts*, which can be read in any order. A part has *bundles*, which come one after
+another. A bundle has documents, which are packed into rows without regard to any other bundle. So
+an epoch has the same rows whatever the order of its parts.
+
+Data that can be read only from its start, such as a gzip file, is mixed by *sweeps*. Each sweep is
+a part that reads all of the data, and keeps only every nth bundle.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from itertools import groupby
-from typing import Any, NamedTuple, Protocol
+from typing import Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
-from outsize.inference.tokenizer.tokenizer import Messages
-from outsize.utils.json_records import JsonRecord, key_of
+from outsize.train.data.documents import Conversation, Document, TextDocument
 from outsize.utils.units import KiB
 
-COLUMNS = ("text", "messages", "tools")
-ROWS_PER_BUNDLE = 32  # roughly. Only the last is padded.
-MAX_RECORD_CHARACTERS = 500_000
-BYTES_PER_RECORD_CHARACTER = (
-    24  # as a line, parsed, and rendered by a chat template, with an emoji to widen it
-)
-RECORD_BYTES = BYTES_PER_RECORD_CHARACTER * MAX_RECORD_CHARACTERS
+ROWS_PER_BUNDLE = 32
+"""Roughly how many rows a bundle fills. Of a text's rows, only the bundle's last is padded."""
+
+_MIN_BUNDLE_BYTES = 32 * KiB
+_TYPICAL_BYTES_PER_TOKEN = 4
+_TEMPLATE_BYTES_PER_MESSAGE = 32
+_BYTES_PER_SWEEP = 256 * KiB
 _MAX_SWEEPS = 16
 
-Tokens = NDArray[np.int32]
-"""A token that has no loss is stored as `~id`."""
-Place = Callable[[], str]
-"""Says where a document is. Finding a line's number can take long, and is seldom needed."""
-
-
-class TextDocument(NamedTuple):
-    text: str
-    place: Place
-    starts: bool = True
-    ends: bool = True
-
-
-class Conversation(NamedTuple):
-    messages: Messages
-    tools: Any
-    place: Place
-
-
-class InvalidRecord(NamedTuple):
-    problem: str
-    place: Place
-
-
-Document = TextDocument | Conversation | InvalidRecord | Tokens
 Bundle = Iterable[Document]
 
 
 class DataSource(Protocol):
+    """Training data that is divided into parts."""
+
     num_parts: int
     num_bundles: int
-    """An estimate."""
+    """An estimate of the bundles in all the parts."""
     held_bytes: int
+    """The most RAM that reading takes, with one reader for training and one for validation."""
 
     def bundles(self, part: int) -> Iterator[Bundle]:
-        """A bundle cannot be read after the next one is taken."""
+        """Yield the bundles of one part. A bundle cannot be read after the next one is taken."""
 
-    def identity(self) -> str: ...
+    def identity(self) -> str:
+        """Return a string that changes when the data does."""
 
 
 def bundle_bytes(seq_len: int) -> int:
-    return max(32 * KiB, 4 * seq_len * ROWS_PER_BUNDLE)
+    """Return how much text goes into one bundle, for rows of `seq_len` tokens."""
+    return max(_MIN_BUNDLE_BYTES, _TYPICAL_BYTES_PER_TOKEN * seq_len * ROWS_PER_BUNDLE)
 
 
-def num_sweeps(num_bytes: int) -> int:
-    """What can be read only from its start is mixed by reading it several times, for different bundles each time."""
-    return min(_MAX_SWEEPS, 1 + num_bytes // (256 * KiB))
+def count_sweeps(num_bytes: int) -> int:
+    """Return the number of sweeps for data of this size that can be read only from its start."""
+    return min(_MAX_SWEEPS, 1 + num_bytes // _BYTES_PER_SWEEP)
 
 
-def bundled(
-    documents: Iterable[Document], seq_len: int, sweep: int = 0, num_sweeps: int = 1
+def group_into_bundles(
+    documents: Iterable[Document], seq_len: int, *, sweep: int = 0, num_sweeps: int = 1
 ) -> Iterator[Bundle]:
-    number, size, full = 0, 0, bundle_bytes(seq_len)
+    """Group a stream of documents into bundles, and yield the bundles of one sweep."""
+    full_bytes = bundle_bytes(seq_len)
+    current_bundle = 0
+    filled_bytes = 0
 
-    def number_of(document: Document) -> int:
-        nonlocal number, size
-        if size >= full:
-            number, size = number + 1, 0
-        if isinstance(document, Conversation):
-            size += sum(32 + len(message["content"]) for message in document.messages)
-        elif isinstance(document, TextDocument):
-            size += len(document.text)
-        return number
+    def assign_bundle(document: Document) -> int:
+        nonlocal current_bundle, filled_bytes
+        if filled_bytes >= full_bytes:
+            current_bundle += 1
+            filled_bytes = 0
+        filled_bytes += _estimate_bytes(document)
+        return current_bundle
 
-    return (bundle for at, bundle in groupby(documents, number_of) if at % num_sweeps == sweep)
+    for index, bundle in groupby(documents, assign_bundle):
+        if index % num_sweeps == sweep:
+            yield bundle
 
 
-def document_of(record: JsonRecord, place: Place) -> Document:
-    if record.problem:
-        return InvalidRecord(record.problem, place)
-    value = record.value
-    if not isinstance(value, Mapping):
-        value = {"messages" if isinstance(value, list) else "text": value}
-    fields = {key_of(name): field for name, field in value.items() if field is not None}
-    if fields.get("messages"):
-        return _conversation(fields["messages"], fields.get("tools") or None, place)
-    if "text" not in fields:
-        names = ", ".join(map(str, value))[:200] or "none"
-        return InvalidRecord(f"It has no text and no messages. Its fields are: {names}.", place)
-    if not isinstance(fields["text"], str):
-        return InvalidRecord(
-            f"Its text is {type(fields['text']).__name__}, and must be a string.", place
+def _estimate_bytes(document: Document) -> int:
+    if isinstance(document, Conversation):
+        return sum(
+            _TEMPLATE_BYTES_PER_MESSAGE + len(message["content"]) for message in document.messages
         )
-    if len(fields["text"]) > MAX_RECORD_CHARACTERS:
-        return InvalidRecord(f"It has more than {MAX_RECORD_CHARACTERS:,} characters.", place)
-    return TextDocument(fields["text"], place)
-
-
-def _conversation(given: Any, tools: Any, place: Place) -> Document:
-    if not isinstance(given, list) or not all(isinstance(message, Mapping) for message in given):
-        return InvalidRecord(
-            'Its messages must be a list such as [{"role": "user", "content": "Hello"}].', place
-        )
-    messages = []
-    for number, each in enumerate(given, 1):
-        # Parquet gives every message all the fields that any has, and templates test whether a field is there.
-        message = {key_of(name): field for name, field in each.items() if field is not None}
-        role, content = (
-            message.get("role"),
-            message.get("content", "" if "tool_calls" in message else None),
-        )
-        if isinstance(content, list) and all(
-            isinstance(p, dict) and isinstance(p.get("text"), str) for p in content
-        ):
-            content = "".join(part["text"] for part in content)
-        if not isinstance(role, str) or not isinstance(content, str):
-            return InvalidRecord(
-                f"Its message {number} needs a role and a content that is text.", place
-            )
-        messages.append(message | {"role": role.strip().lower(), "content": content})
-    if not any(message["role"] == "assistant" for message in messages):
-        return InvalidRecord(
-            "It has no message with the role assistant, so nothing to learn.", place
-        )
-    if sum(len(message["content"]) for message in messages) > MAX_RECORD_CHARACTERS:
-        return InvalidRecord(f"It has more than {MAX_RECORD_CHARACTERS:,} characters.", place)
-    return Conversation(messages, tools, place)
+    if isinstance(document, TextDocument):
+        return len(document.text)
+    return 0

@@ -1,6 +1,10 @@
-"""Training data as an endless stream of shuffled rows that can be continued from any of them.
+"""Training data as an endless stream of shuffled rows, which can be resumed at any row.
 
-Checkpoints store a position in this stream, so whatever decides its order, in any module here, is a file format.
+Rows are shuffled twice. Each epoch reads the source's parts in another order. The rows then fill a
+window, and are given out from it in a random order.
+
+Checkpoints store a position in this stream. So whatever decides its order, in any module of this
+package, is a file format. That includes the strings in the keys of random choices.
 """
 
 import hashlib
@@ -14,85 +18,97 @@ import torch
 
 from outsize.errors import InputError
 from outsize.inference.tokenizer.tokenizer import Tokenizer
+from outsize.train.data.documents import Tokens
 from outsize.train.data.factory import open_source
 from outsize.train.data.packing import RowPacker
-from outsize.train.data.rng import fraction, shuffled
-from outsize.train.data.skips import Skips
-from outsize.train.data.source import Tokens
+from outsize.train.data.rng import shuffled_index
+from outsize.train.data.skips import SkipCounter, SkipLog
+from outsize.train.data.validation import ValidationSplit
 from outsize.utils.reporter import Advance, Reporter
 from outsize.utils.units import MiB
 
 NO_LOSS = -100
+"""The label of a token that has no loss, as in transformers."""
+
 _WINDOW_TOKENS = 2**20
-_FEWEST_WINDOW_ROWS = 16
-_FEWEST_VALIDATION_BUNDLES = 16
-_PACKING_BYTES_PER_TOKEN = 160  # a few rows as Python's lists, and as tensors
-_TOKENIZER_BYTES = 7 * MiB  # one passage, and the cache of words
+_MIN_WINDOW_ROWS = 16
+_WINDOW_BYTES_PER_TOKEN = 4
+_PACKING_BYTES_PER_TOKEN = 160  # A few rows are held as Python's lists, and as tensors.
+_TOKENIZER_BYTES = 7 * MiB  # The tokenizer holds one passage, and its cache of words.
+_POSITION_LENGTH = 5
 
 
 class TokenRow(NamedTuple):
+    """One row of a training batch. Both tensors are int64, of shape [seq_len]."""
+
     input_ids: torch.Tensor
     labels: torch.Tensor
-    """Not shifted, and -100 where there is no loss."""
+    """The same ids, not shifted, with `NO_LOSS` where there is no loss."""
 
 
 class _Cursor(NamedTuple):
-    part: int = 0
-    """In the epoch's order."""
+    """Where a row is in an epoch. Cursors compare in the order of reading."""
+
+    parts_read: int = 0
+    """The number of parts before the row's, in the epoch's shuffled order."""
     bundle: int = 0
     row: int = 0
 
 
-class ShuffledRows(Iterator[TokenRow]):
-    """Fills a window with the epoch's next rows, and gives them out shuffled."""
+_EpochReader = Callable[[int, _Cursor], Iterator[tuple[_Cursor, Tokens]]]
+"""Yields the rows of an epoch from a cursor on, each with its own cursor."""
 
-    def __init__(
-        self,
-        read: Callable[[int, _Cursor], Iterator[tuple[_Cursor, Tokens]]],
-        window: Tokens,
-        seed: int,
-        position: Any,
-    ) -> None:
-        position = [0] * 5 if position is None else position
-        if (
-            not isinstance(position, list | tuple)
-            or [type(n) is int and n >= 0 for n in position] != [True] * 5
-        ):
-            raise InputError(f"The saved position in the data is damaged: {position!r}.")
-        self._read, self._window, self._seed = read, window, seed
-        self._epoch, self._start = position[0], _Cursor(*position[1:4])
-        self._stream = read(self._epoch, self._start)
-        self._fill()
-        self._num_taken = position[4]
+
+class ShuffledRows(Iterator[TokenRow]):
+    """An endless iterator that fills `window` with an epoch's next rows, and shuffles them.
+
+    It starts at a `position` that another gave, or with None at the beginning.
+    """
+
+    def __init__(self, read_epoch: _EpochReader, window: Tokens, seed: int, position: Any) -> None:
+        self._read_epoch = read_epoch
+        self._window = window  # [max rows, seq_len]
+        self._seed = seed
+        self._epoch, self._window_start, num_taken = _parse_position(position)
+        self._upcoming = read_epoch(self._epoch, self._window_start)
+        self._num_rows = 0
+        self._fill_window()
+        self._num_taken = num_taken
 
     @property
-    def position(self) -> Any:
-        """The epoch, the part, bundle and row that the window starts with, and how many rows it has given out."""
-        return [self._epoch, *self._start, self._num_taken]
+    def position(self) -> list[int]:
+        """The epoch, the three numbers of the window's first row, and the rows taken from it."""
+        return [self._epoch, *self._window_start, self._num_taken]
 
     def __next__(self) -> TokenRow:
         if self._num_taken >= self._num_rows:
-            self._fill()
-        at = shuffled(
-            self._num_taken, self._num_rows, "window", self._seed, self._epoch, *self._start
-        )
+            self._num_taken = 0
+            self._fill_window()
+        key = ("window", self._seed, self._epoch, *self._window_start)
+        index = shuffled_index(self._num_taken, self._num_rows, *key)
         self._num_taken += 1
-        return _row_of(self._window[at])
+        return _to_token_row(self._window[index])
 
-    def _fill(self) -> None:
-        self._num_rows = self._num_taken = 0
-        for cursor, tokens in islice(self._stream, len(self._window)):
-            self._start = self._start if self._num_rows else cursor
+    def _fill_window(self) -> None:
+        """Read the next rows into the window. It never holds rows of two epochs."""
+        self._num_rows = 0
+        for cursor, tokens in islice(self._upcoming, len(self._window)):
+            if self._num_rows == 0:
+                self._window_start = cursor
             self._window[self._num_rows] = tokens
             self._num_rows += 1
-        if not self._num_rows:
+        if self._num_rows == 0:
             self._epoch += 1
-            self._stream = self._read(self._epoch, _Cursor())
-            self._fill()
+            self._upcoming = self._read_epoch(self._epoch, _Cursor())
+            self._fill_window()
 
 
 class TokenDataset:
-    """`source` is a path, a hub dataset's id, or a number of synthetic rows. `validation` is the share held out."""
+    """Training and validation rows of `seq_len` tokens, which are tokenized as they are read.
+
+    `source` is a path, a hub dataset's id, or a number of synthetic rows. `validation` is the share
+    of the rows that is held out.
+    """
 
     def __init__(
         self,
@@ -109,93 +125,119 @@ class TokenDataset:
             raise InputError(f"A row needs at least 2 tokens, not {seq_len}.")
         if not 0 <= validation < 1:
             raise InputError(
-                f"The share held out for validation must be at least 0 and below 1, not {validation}."
+                "The share held out for validation must be at least 0 and below 1, "
+                f"not {validation}."
             )
-        self._name, self._seed, self._validation, self._reporter = (
-            str(source),
-            seed,
-            validation,
-            reporter,
+        self._name = str(source)
+        self._seed = seed
+        self._reporter = reporter
+        self._source = open_source(
+            source, vocabulary_size=vocabulary_size, seq_len=seq_len, seed=seed, reporter=reporter
         )
-        self._source = open_source(source, vocabulary_size, seq_len, seed, reporter)
-        self._skips = Skips(reporter)
-        self._packer = RowPacker(tokenizer, vocabulary_size, seq_len, self._skips.warn_once)
-        self._window_shape = max(_FEWEST_WINDOW_ROWS, _WINDOW_TOKENS // seq_len), seq_len
+        self._validation = ValidationSplit(validation, self._source.num_bundles)
+        self._skip_log = SkipLog(reporter)
+        self._packer = RowPacker(
+            tokenizer,
+            vocabulary_size=vocabulary_size,
+            seq_len=seq_len,
+            warn=self._skip_log.warn_once,
+        )
+        window_rows = max(_MIN_WINDOW_ROWS, _WINDOW_TOKENS // seq_len)
+        self._window_shape = (window_rows, seq_len)
         self._num_rows: int | None = None
-        # Held-out rows come from few bundles, so that finding them does not mean tokenizing everything.
-        self._share_of_bundles = min(
-            1, max(4 * validation, _FEWEST_VALIDATION_BUNDLES / self._source.num_bundles)
-        )
-        self.held_bytes: int = (4 * self._window_shape[0] + _PACKING_BYTES_PER_TOKEN) * seq_len
-        """The most RAM that one `rows()` and one `validation_rows()` take together."""
-        self.held_bytes += self._source.held_bytes + (
-            0 if isinstance(source, int) else _TOKENIZER_BYTES
-        )
+
+        window_bytes = _WINDOW_BYTES_PER_TOKEN * window_rows * seq_len
+        packing_bytes = _PACKING_BYTES_PER_TOKEN * seq_len
+        tokenizer_bytes = 0 if isinstance(source, int) else _TOKENIZER_BYTES
+        self.held_bytes = window_bytes + packing_bytes + tokenizer_bytes + self._source.held_bytes
+        """The most RAM that one iterator each of `rows` and `validation_rows` take together."""
         tokenizer.warm_up()
 
     def identity(self) -> str:
+        """Return a digest that follows the data's content, and not where it is stored."""
         return hashlib.sha256(self._source.identity().encode()).hexdigest()[:32]
 
     def count(self) -> int:
-        """The training rows in every epoch. The first call reads all the data."""
+        """Return the number of training rows in an epoch. The first call reads all the data."""
         if self._num_rows is None:
-            with self._reporter.progress(
-                "Counting rows", self._source.num_parts, "parts"
-            ) as advance:
-                self._num_rows = sum(1 for _ in self._epoch(0, _Cursor(), advance))
+            num_parts = self._source.num_parts
+            with self._reporter.progress("Counting rows", num_parts, "parts") as advance:
+                self._num_rows = sum(1 for _ in self._read_epoch(0, _Cursor(), advance))
         return self._num_rows
 
     def rows(self, position: Any = None) -> ShuffledRows:
-        return ShuffledRows(
-            self._epoch, np.empty(self._window_shape, np.int32), self._seed, position
-        )
+        """Return the training rows without end, from the start or from a saved `position`."""
+        window = np.empty(self._window_shape, np.int32)
+        return ShuffledRows(self._read_epoch, window, self._seed, position)
 
-    def validation_rows(self, most: int) -> Iterator[TokenRow]:
-        """They do not depend on the seed, so runs can be compared."""
-        return map(_row_of, islice(self._held_out(), most if self._validation else 0))
+    def validation_rows(self, max_num_rows: int) -> Iterator[TokenRow]:
+        """Return the first held-out rows. No seed affects them, so that runs can be compared."""
+        if self._validation.share == 0:
+            return iter(())
+        return map(_to_token_row, islice(self._read_held_out(), max_num_rows))
 
-    def _epoch(
+    def _read_epoch(
         self, epoch: int, start: _Cursor, advance: Advance = lambda amount: None
     ) -> Iterator[tuple[_Cursor, Tokens]]:
-        num_parts, tally, has_rows = self._source.num_parts, self._skips.tally(), False
-        for rank in range(start.part, num_parts):
-            part = shuffled(rank, num_parts, "parts", self._seed, epoch)
-            for number, bundle in enumerate(self._source.bundles(part)):
-                if (rank, number) < start[:2]:
-                    continue
-                held_out = self._held_out_rows(part, number)
-                for row, tokens in enumerate(self._packer.rows(bundle, tally)):
-                    if (rank, number, row) >= start and not (held_out and held_out(row)):
+        """Yield an epoch's training rows from `start` on. `advance` is called after each part."""
+        num_parts = self._source.num_parts
+        skips = SkipCounter(self._skip_log)
+        has_rows = False
+        for parts_read in range(start.parts_read, num_parts):
+            part = shuffled_index(parts_read, num_parts, "parts", self._seed, epoch)
+            for bundle_index, bundle in enumerate(self._source.bundles(part)):
+                if parts_read == start.parts_read and bundle_index < start.bundle:
+                    continue  # A bundle that is passed over is not tokenized.
+                held_out = self._validation.rows_of(part, bundle_index)
+                for row_index, tokens in enumerate(self._packer.rows(bundle, skips.report)):
+                    cursor = _Cursor(parts_read, bundle_index, row_index)
+                    is_held_out = held_out is not None and row_index in held_out
+                    if cursor >= start and not is_held_out:
                         has_rows = True
-                        yield _Cursor(rank, number, row), tokens
+                        yield cursor, tokens
             advance(1)
-        if start == _Cursor():
+
+        has_read_everything = start == _Cursor()
+        if has_read_everything:
             if not has_rows:
-                raise InputError(
-                    f"{self._name} has nothing to train on. {self._skips.first}".strip()
-                )
-            tally.finish()
+                cause = self._skip_log.first_message
+                raise InputError(f"{self._name} has nothing to train on. {cause}".strip())
+            skips.report_total()
 
-    def _held_out(self) -> Iterator[Tokens]:
-        for rank in range(self._source.num_parts):
-            part = shuffled(rank, self._source.num_parts, "validation")
-            for number, bundle in enumerate(self._source.bundles(part)):
-                if held_out := self._held_out_rows(part, number):
-                    rows = self._packer.rows(bundle, self._skips.report)
-                    yield from (tokens for row, tokens in enumerate(rows) if held_out(row))
-
-    def _held_out_rows(self, part: int, bundle: int) -> Callable[[int], bool] | None:
-        """Evenly spaced rows of some bundles. In small data never a bundle's first, which may be the only one."""
-        if fraction("bundle", part, bundle) >= self._share_of_bundles:
-            return None
-        share, phase = self._validation / self._share_of_bundles, fraction("phase", part, bundle)
-        first = int(self._source.num_bundles <= _FEWEST_VALIDATION_BUNDLES)
-        return lambda row: row >= first and (phase + row * share) % 1 < share
+    def _read_held_out(self) -> Iterator[Tokens]:
+        num_parts = self._source.num_parts
+        for parts_read in range(num_parts):
+            part = shuffled_index(parts_read, num_parts, "validation")
+            for bundle_index, bundle in enumerate(self._source.bundles(part)):
+                held_out = self._validation.rows_of(part, bundle_index)
+                if held_out is None:
+                    continue
+                rows = self._packer.rows(bundle, self._skip_log.report)
+                for row_index, tokens in enumerate(rows):
+                    if row_index in held_out:
+                        yield tokens
 
 
-def _row_of(tokens: Tokens) -> TokenRow:
-    wide = tokens.astype(np.int64)
+def _parse_position(position: Any) -> tuple[int, _Cursor, int]:
+    """Return the epoch, the cursor of the window's first row, and the rows taken from it."""
+    if position is None:
+        return 0, _Cursor(), 0
+    is_valid = (
+        isinstance(position, list | tuple)
+        and len(position) == _POSITION_LENGTH
+        and all(type(number) is int and number >= 0 for number in position)
+    )
+    if not is_valid:
+        raise InputError(f"The saved position in the data is damaged: {position!r}.")
+    epoch, parts_read, bundle, row, num_taken = position
+    return epoch, _Cursor(parts_read, bundle, row), num_taken
+
+
+def _to_token_row(tokens: Tokens) -> TokenRow:
+    """Split packed tokens, in which `~id` marks a token with no loss, into ids and labels."""
+    packed = tokens.astype(np.int64)
+    has_loss = packed >= 0
     return TokenRow(
-        torch.from_numpy(np.maximum(wide, ~wide)),
-        torch.from_numpy(np.where(wide < 0, NO_LOSS, wide)),
+        input_ids=torch.from_numpy(np.where(has_loss, packed, ~packed)),
+        labels=torch.from_numpy(np.where(has_loss, packed, NO_LOSS)),
     )

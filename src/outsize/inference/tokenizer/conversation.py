@@ -1,0 +1,140 @@
+"""Tokenizes a conversation for training, and marks the tokens that the assistant says.
+
+Few chat templates mark the assistant's turns, and many rewrite the earlier ones. So each turn is
+found by rendering the conversation again with that turn replaced, and seeing what changes.
+"""
+
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+from outsize.errors import InputError
+from outsize.inference.tokenizer.chat_template import ChatTemplate
+from outsize.inference.tokenizer.passages import DUMMY_PREFIX, cut_outside_markers
+from outsize.utils.text_files import SURROGATE
+
+_PLACEHOLDER = "\ue000"  # A private-use character, which no real turn starts or ends with.
+
+
+class ConversationEncoder:
+    """Encodes conversations with one model's template. `backend` is its transformers tokenizer."""
+
+    def __init__(self, backend: Any, template: ChatTemplate) -> None:
+        self._backend = backend
+        self._template = template
+
+    def encode(
+        self, messages: Sequence[Mapping[str, Any]], tools: Any
+    ) -> Iterator[tuple[int, bool]]:
+        """Yield each token, and whether the assistant says it.
+
+        The assistant says the marker that ends its turn, but not the header that starts it. If the
+        template leaves the last turn without an end, the end-of-sequence token is added.
+        """
+        text = self._template.render(messages, add_generation_prompt=False, tools=tools)
+        if SURROGATE.search(text):
+            raise InputError("It is not valid Unicode. Save the file as UTF-8.")
+        turns = self._assistant_turns(messages, tools, text)
+
+        # This is true while the assistant's words have been followed by nothing but whitespace.
+        awaits_end_marker = False
+        for token, start, stop in self._tokens_with_offsets(text):
+            while turns and start >= turns[0].stop:
+                passed_turn = turns.popleft()
+                if len(passed_turn) == 0:  # An empty turn has only its end marker.
+                    awaits_end_marker = True
+            is_marker = token in self._markers
+            if turns and stop > turns[0].start:
+                ends_turn = is_marker and stop > turns[0].stop
+                awaits_end_marker = not ends_turn
+                yield token, True
+            elif awaits_end_marker and (is_marker or text[start:stop].strip()):
+                awaits_end_marker = False
+                yield token, is_marker
+            else:
+                yield token, awaits_end_marker
+        if awaits_end_marker and self._backend.eos_token_id is not None:
+            yield self._backend.eos_token_id, True
+
+    @cached_property
+    def _markers(self) -> dict[int, str]:
+        """The text of each added token that is not just whitespace, by its id."""
+        added_tokens = self._backend.added_tokens_decoder
+        return {
+            token: added.content for token, added in added_tokens.items() if added.content.strip()
+        }
+
+    def _assistant_turns(
+        self, messages: Sequence[Mapping[str, Any]], tools: Any, text: str
+    ) -> deque[range]:
+        """Return the range of characters in `text` that each of the assistant's turns covers."""
+        turns: deque[range] = deque()
+        for index, message in enumerate(messages):
+            if message["role"] == "assistant":
+                turn = self._locate_turn(messages, index, tools, text)
+                if turn is not None:
+                    turns.append(turn)
+        return turns
+
+    def _locate_turn(
+        self, messages: Sequence[Mapping[str, Any]], index: int, tools: Any, text: str
+    ) -> range | None:
+        """Return the characters of `text` that depend on message `index`, or None if none do."""
+        replaced = list(messages)
+        replaced[index] = {"role": "assistant", "content": _PLACEHOLDER}
+        other_text = self._template.render(replaced, add_generation_prompt=False, tools=tools)
+        if other_text == text:
+            return None
+        start = _common_prefix_length(text, other_text)
+        stop = max(start, len(text) - _common_suffix_length(text, other_text))
+        del other_text  # Only two renderings are held at a time.
+
+        if index > 0:
+            # The model must also write whatever the template puts between its prompt and the words.
+            prompt = self._template.render(messages[:index], tools=tools)
+            if text.startswith(prompt):
+                start = min(start, len(prompt))
+        return range(start, stop)
+
+    def _tokens_with_offsets(self, text: str) -> Iterator[tuple[int, int, int]]:
+        """Yield each token of `text`, with the start and stop of the characters that it covers."""
+        passage_start = 0
+        for passage in cut_outside_markers(text, self._markers.values()):
+            follows_word = passage_start > 0 and passage.startswith(" ")
+            prefix = DUMMY_PREFIX if follows_word else ""
+            encoding = self._backend(
+                prefix + passage,
+                add_special_tokens=False,
+                return_offsets_mapping=True,
+                verbose=False,
+            )
+            if "offset_mapping" not in encoding:
+                raise InputError(
+                    f"The tokenizer of {self._template.model_name} "
+                    "cannot tell which tokens are the assistant's."
+                )
+            tokens = zip(encoding["input_ids"], encoding["offset_mapping"], strict=True)
+            shift = passage_start - len(prefix)
+            for token, (start, stop) in islice(tokens, self._count_tokens(prefix), None):
+                yield token, start + shift, stop + shift
+            passage_start += len(passage)
+
+    def _count_tokens(self, text: str) -> int:
+        if not text:
+            return 0
+        return len(self._backend.encode(text, add_special_tokens=False, verbose=False))
+
+
+def _common_prefix_length(text: str, other: str) -> int:
+    """Count the characters that two texts start with. Bisection beats a loop in Python."""
+    lengths = range(1, len(other) + 1)
+    return bisect_left(lengths, True, key=lambda length: not text.startswith(other[:length]))
+
+
+def _common_suffix_length(text: str, other: str) -> int:
+    """Count the characters that two texts end with."""
+    lengths = range(1, len(other) + 1)
+    return bisect_left(lengths, True, key=lambda length: not text.endswith(other[-length:]))
