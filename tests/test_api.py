@@ -137,8 +137,9 @@ def test_a_closed_model_says_so(llama):
 def test_a_config_is_enough_to_plan(tmp_path):
     """Llama 3.1 70B has 70,553,706,496 parameters, and 80 layers of 8 KV heads of 128."""
     (tmp_path / "config.json").write_text("""{
-        "model_type": "llama", "hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80,
-        "num_attention_heads": 64, "num_key_value_heads": 8, "vocab_size": 128256, "torch_dtype": "bfloat16"
+        "model_type": "llama", "hidden_size": 8192, "intermediate_size": 28672,
+        "num_hidden_layers": 80, "num_attention_heads": 64, "num_key_value_heads": 8,
+        "vocab_size": 128256, "torch_dtype": "bfloat16"
     }""")
     plan = outsize.plan(tmp_path, ram="100MiB", device="cpu", prompt_tokens=32, max_new_tokens=32)
     assert (plan.parameters, plan.weights_bytes) == (70_553_706_496, 2 * 70_553_706_496)

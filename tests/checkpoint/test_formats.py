@@ -156,8 +156,8 @@ def test_auto_map_is_never_followed(copy_of_llama, llama_references):
         tokenizer_class="T",
         auto_map={"AutoTokenizer": ["own.T", None]},
     )
-    preparation = parity.prepare(copy_of_llama)
-    parity.assert_parity(preparation, llama_references[:1], [parity.RESIDENT])
+    builder = parity.prepare(copy_of_llama)
+    parity.assert_parity(builder, llama_references[:1], [parity.RESIDENT])
     assert (
         builder.setup.tokenizer.decode(
             builder.setup.tokenizer.encode("Hi", raw=True, max_num_tokens=9)

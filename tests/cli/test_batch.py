@@ -110,7 +110,10 @@ def test_it_continues_from_any_cut(batch, tmp_path, answers, extra_bytes):
 
 
 def test_results_of_format_1_can_be_continued(batch, tmp_path, answers):
-    """A line as the first release wrote it. The model's digest is left open, since the test makes its weights."""
+    """A line as the first release wrote it.
+
+    The model's digest is left open, since the test makes its weights.
+    """
     line = '{"id": 2, "text": "kept", "token_ids": [1], "finish_reason": "stop", "row": 2, '
     line += '"job": "1-3c568764-1e82b0d1-%s"}\n'
     batch()
@@ -129,7 +132,10 @@ def test_it_continues_after_a_kill_and_leaves_no_scratch(llama, tmp_path):
         placement._move, planner.slab_bytes, planner._BATCHES = lambda *_: 0, lambda _: 99999, (8,)
         from outsize.cli.main import main
         main()"""
-    flags = "--synthetic 300 --prompt-tokens 200 --max-new-tokens 3 --ignore-eos -o out.jsonl --scratch scratch --json"
+    flags = (
+        "--synthetic 300 --prompt-tokens 200 --max-new-tokens 3 --ignore-eos -o out.jsonl "
+        "--scratch scratch --json"
+    )
     out, words = tmp_path / "out.jsonl", ["batch", llama, *flags.split()]
     with subprocess.Popen(
         [sys.executable, "-c", spilling, *words], cwd=tmp_path, stderr=subprocess.DEVNULL

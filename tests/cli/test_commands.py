@@ -144,7 +144,9 @@ def test_help_does_not_import_torch():
 
 
 def test_a_model_larger_than_its_budget_stays_inside_it(tmp_path):
-    """The peak is the kernel's figure, taken by a small parent, since a child's starts from its parent's."""
+    """The peak is the kernel's figure, taken by a small parent, since a child's starts from its
+    parent's.
+    """
     sizes = {
         "hidden_size": 2048,
         "intermediate_size": 8192,
@@ -159,7 +161,10 @@ def test_a_model_larger_than_its_budget_stays_inside_it(tmp_path):
     min_bytes = json.loads(call("plan", tmp_path, "--prompt-tokens", 100, *lengths)[1])["minimum"][
         "ram"
     ]
-    watch = "import sys, os; print(os.wait4(os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0)[2].ru_maxrss)"
+    watch = (
+        "import sys, os; print(os.wait4(os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), "
+        "0)[2].ru_maxrss)"
+    )
     answers = []
     for budget_bytes in (min_bytes, min_bytes + 200 * MiB):
         run = (

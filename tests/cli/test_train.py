@@ -207,7 +207,10 @@ def test_two_nodes_save_when_terminated_and_end_when_a_rank_dies(train, llama, t
     def nodes():
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
-        launcher = f"-m torch.distributed.run --nnodes 2 --master-addr 127.0.0.1 --master-port {port} --node-rank"
+        launcher = (
+            f"-m torch.distributed.run --nnodes 2 --master-addr 127.0.0.1 --master-port {port}"
+            " --node-rank"
+        )
         return [
             start(llama, "--steps", 60, launcher=f"{launcher} {node}".split()) for node in range(2)
         ]

@@ -29,10 +29,10 @@ MULTIMODAL = ["llava", "mistral3", "qwen2_5_vl", "qwen2_vl", "qwen3_vl", "qwen3_
 
 def check_generation(folder, references):
     """Compare single prompts and a batch with `references`. Return the mode that they ran in."""
-    preparation = parity.prepare(folder)
-    parity.assert_parity(preparation, references)
-    parity.assert_batches(preparation, references)
-    return preparation.traced_model.mode
+    builder = parity.prepare(folder)
+    parity.assert_parity(builder, references)
+    parity.assert_batches(builder, references)
+    return builder.setup.traced_model.mode
 
 
 def examine(model_type):
@@ -48,7 +48,7 @@ def examine(model_type):
         reasons = []
         for mode in ExecutionMode:
             with (
-                mock.patch("outsize.inference.startup.basis.modes_for", return_value=[mode]),
+                mock.patch("outsize.inference.startup.bundle.modes_for", return_value=[mode]),
                 mock.patch("outsize.model.config.is_listed", lambda name: name in MULTIMODAL),
             ):
                 try:

@@ -57,11 +57,11 @@ def check(workers, folder, references, parallel, embeddings):
     with workers.phase("starting"):
         workers.ask(allow, support)
     with mock.patch.object(ParallelSupport, "of", return_value=support):
-        preparation = parity.prepare(folder, workers=workers, parallel=parallel)
+        builder = parity.prepare(folder, workers=workers, parallel=parallel)
         with _cutting_stages(earliest=True):
-            parity.assert_parity(preparation, references[:1], [parity.LAYER_MAJOR])
+            parity.assert_parity(builder, references[:1], [parity.LAYER_MAJOR])
         with _cutting_stages(earliest=parallel != "pipeline"):
-            parity.assert_batches(preparation, references)
+            parity.assert_batches(builder, references)
 
 
 class Examiner(contextlib.ExitStack):

@@ -29,9 +29,9 @@ _NUM_STEPS = 2
 
 def check_training(model_type, folder, expected):
     """Train the model in `folder`, compare it with `expected`, and check what is exported."""
-    preparation = training.prepare(folder / "model")
-    with training.start(preparation, training.MIXED) as run:
-        outcome = training.train(run, preparation, _NUM_STEPS, folder)
+    builder = training.prepare(folder / "model")
+    with training.start(builder, training.MIXED) as run:
+        outcome = training.train(run, builder, _NUM_STEPS, folder)
         # AdamW's first step magnifies rounding, so what follows it is checked only loosely.
         training.assert_matches(_first_step(outcome), _first_step(expected), drift=1e-2)
         run.export(folder)

@@ -10,7 +10,10 @@ import psutil
 import pytest
 
 RANK = str(Path(__file__).with_name("rank.py"))
-LAUNCH = "import sys; from outsize.distributed.supervisor import launch; sys.exit(launch(sys.argv[2:], int(sys.argv[1])))"
+LAUNCH = (
+    "import sys; from outsize.distributed.supervisor import launch; "
+    "sys.exit(launch(sys.argv[2:], int(sys.argv[1])))"
+)
 
 
 class Jobs:
@@ -84,7 +87,10 @@ class Jobs:
 
     @staticmethod
     def end(process):
-        """Its exit code and standard error. The pipes close only when every descendant has ended too."""
+        """Its exit code and standard error.
+
+        The pipes close only when every descendant has ended too.
+        """
         _, errors = process.communicate(timeout=60)
         return process.returncode, errors
 

@@ -87,7 +87,10 @@ def test_bad_input(tmp_path):
 
 def test_a_rank_that_ends_before_joining_strands_nobody(monkeypatch, capfd):
     monkeypatch.setattr(supervisor, "GRACE_SECONDS", 0.05)
-    joining = "from outsize.distributed.health.failure import *; os.environ['RANK'] == '0' and tell_supervisor(None) and time.sleep"
+    joining = (
+        "from outsize.distributed.health.failure import *; os.environ['RANK'] == '0' and "
+        "tell_supervisor(None) and time.sleep"
+    )
     assert supervisor.launch([sys.executable, "-c", f"{joining}(1000)"], 2) == 1
     assert (
         capfd.readouterr().err == f"error: rank 1 on {HOST} exited with code 0 before the others.\n"

@@ -1,4 +1,6 @@
-"""Faults in the links and the ranks: each ends in a transport that works, or in a message, and leaves no process."""
+"""Faults in the links and the ranks: each ends in a transport that works, or in a message, and
+leaves no process.
+"""
 
 import contextlib
 import os

@@ -1,4 +1,6 @@
-"""Whatever shares its passes, and wherever its cache lives, a sequence gets what transformers gives it alone."""
+"""Whatever shares its passes, and wherever its cache lives, a sequence gets what transformers gives
+it alone.
+"""
 
 import random
 from unittest import mock
@@ -57,7 +59,10 @@ def test_any_mix_of_prompts_in_any_layout(model_type, seed, tmp_path):
 def test_an_equal_prefix_is_computed_once_where_that_is_exact(
     model_type, tokens_saved, kv_tiers, tmp_path
 ):
-    """Pages are shared whole. A recurrent model's snapshot comes from the second prompt. Long RoPE allows neither."""
+    """Pages are shared whole.
+
+    A recurrent model's snapshot comes from the second prompt. Long RoPE allows neither.
+    """
     model, stem = tiny.save_tiny(model_type, tmp_path), (PROMPTS[0] + PROMPTS[1])[:70]
     with parity.start(parity.prepare(tmp_path), Placement(kv_tiers=kv_tiers), rows=6) as engine:
         check(model, parity.run(engine, *(last_only([*stem, token, 8]) for token in range(20, 26))))
@@ -98,7 +103,9 @@ def test_phi3_computes_its_cache_again_once_as_it_passes_its_threshold(tmp_path)
 
 
 def test_new_sequences_join_as_others_end(llama):
-    """Two at a time: one answer of 12 tokens beside four of 3 takes 12 passes, with no token of padding."""
+    """Two at a time: one answer of 12 tokens beside four of 3 takes 12 passes, with no token of
+    padding.
+    """
     with parity.start(parity.prepare(llama), parity.RESIDENT, rows=5, batch=2) as engine:
         parity.run(
             engine, Recorder([5, 6], 12), *(Recorder([token, 6, 7], 3) for token in range(10, 14))

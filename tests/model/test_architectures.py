@@ -72,10 +72,10 @@ def one_memory_trace(monkeypatch):
 
 def check_extremes(folder, references):
     """Do as `check_generation` does, but with single prompts only in the extreme placements."""
-    preparation = parity.prepare(folder)
-    parity.assert_parity(preparation, references[:1], EXTREME_PLACEMENTS)
-    parity.assert_batches(preparation, references)
-    return preparation.traced_model.mode
+    builder = parity.prepare(folder)
+    parity.assert_parity(builder, references[:1], EXTREME_PLACEMENTS)
+    parity.assert_batches(builder, references)
+    return builder.setup.traced_model.mode
 
 
 @pytest.mark.parametrize("model_type", REPRESENTATIVE_TYPES)
@@ -103,7 +103,7 @@ def test_other_configs_match_too(variant, tmp_path):
 def fallback_mode(request, monkeypatch):
     """Each execution mode but the best, as the only one that a model may use."""
     mode = request.param
-    monkeypatch.setattr("outsize.inference.startup.basis.modes_for", lambda _: [mode])
+    monkeypatch.setattr("outsize.inference.startup.bundle.modes_for", lambda _: [mode])
     return mode
 
 
@@ -121,9 +121,9 @@ def test_the_modes_to_fall_back_on(model_type, fallback_mode, tiny_checkpoint):
     "model_type", ["llama", "gpt2", "gpt_oss", "gemma4", "qwen3_next", "deepseek_v3", "bloom"]
 )
 def test_the_trace_bounds_the_tensors_of_a_real_forward_step(model_type, tiny_checkpoint):
-    preparation = parity.prepare(tiny_checkpoint(model_type).folder)
+    builder = parity.prepare(tiny_checkpoint(model_type).folder)
     prompt = [7] * (parity.CONTEXT - 1)
-    shapes = preparation.traced_model.shapes(parity.CONTEXT, range(32, 33), preparation.options)
+    shapes = builder.setup.traced_model.shapes(parity.CONTEXT, range(32, 33), builder.setup.options)
     cache_bytes = shapes.unspilled_bytes + sum(layer.sequence_bytes for layer in shapes.kv_layers)
     placement = parity.Placement(chunk_tokens=32, kv_tiers=(Tier.RAM,))
     with parity.start(builder, placement) as engine, MemoryTracker() as tracker:
@@ -140,8 +140,8 @@ def test_half_precision_is_as_near_float32_as_transformers_own(tmp_path, dtype):
     with torch.no_grad():
         theirs = model(torch.tensor([prompt])).logits[0]
         exact = model.float()(torch.tensor([prompt])).logits[0]
-    preparation = parity.prepare(tmp_path, dtype="auto")
-    with parity.start(preparation, parity.LAYER_MAJOR) as engine:
+    builder = parity.prepare(tmp_path, dtype="auto")
+    with parity.start(builder, parity.LAYER_MAJOR) as engine:
         ours = parity.run(engine, parity.Recorder(prompt, 1)).logits
     assert 0 < (ours - exact).norm() <= 1.2 * (theirs - exact).norm()
 

@@ -64,8 +64,8 @@ def prepare(folder, config, vram_gib, ram_gib, link_rate, **train_config):
         )
     cpu = Processor("host", ram_gib * GiB, ram_gib * GiB, 2e12, 2e11, 1e11)
     card = Processor("card", gpu.total_bytes, gpu.free_bytes, 7e14, 3e12, link_rate)
-    setup.environment.hardware = replace(setup.environment.hardware, cpu=cpu, gpu=card)
-    return setup
+    hardware = replace(setup.environment.hardware, cpu=cpu, gpu=card)
+    return replace(setup, environment=replace(setup.environment, hardware=hardware))
 
 
 def assert_fits_without_disk(plan, vram_gib, ram_gib):
@@ -77,8 +77,8 @@ def assert_fits_without_disk(plan, vram_gib, ram_gib):
 
 
 def test_opt_66b_fits_two_hosts_of_eight_h100(tmp_path):
-    preparation = prepare(tmp_path, OPT_66B, 79.17, 1000, 5e10, batch=64)
-    plan = preparation.plan(hosts=(2, 8))
+    setup = prepare(tmp_path, OPT_66B, 79.17, 1000, 5e10, batch=64)
+    plan = plan_training(setup, hosts=(2, 8))
     assert_fits_without_disk(plan, 79.17, 1000)
     assert plan.parameters == 65_719_701_504
     assert plan.ranks == 16
@@ -88,8 +88,8 @@ def test_opt_66b_fits_two_hosts_of_eight_h100(tmp_path):
 
 
 def test_offload_is_on_only_when_needed_and_sums_the_hosts_ranks(tmp_path):
-    preparation = prepare(tmp_path, OPT_6_7B, 22, 96, 1.2e10, batch=16)
-    roomy, tight, over = (preparation.plan(hosts=hosts) for hosts in ((4, 4), (2, 2), (1, 4)))
+    setup = prepare(tmp_path, OPT_6_7B, 22, 96, 1.2e10, batch=16)
+    roomy, tight, over = (plan_training(setup, hosts=hosts) for hosts in ((4, 4), (2, 2), (1, 4)))
     assert roomy.fits
     assert not roomy.layout.offloads
     assert tight.fits
@@ -99,7 +99,9 @@ def test_offload_is_on_only_when_needed_and_sums_the_hosts_ranks(tmp_path):
 
 
 def test_pretraining_32b_fills_a_gh200s_two_memories(tmp_path):
-    plan = prepare(tmp_path, LLAMA_30B, 94.88, 447, 3.4e11, batch=512, from_scratch=True).plan()
+    plan = plan_training(
+        prepare(tmp_path, LLAMA_30B, 94.88, 447, 3.4e11, batch=512, from_scratch=True)
+    )
     assert_fits_without_disk(plan, 94.88, 447)
     assert 16 * plan.parameters > 447 * GiB
     assert plan.bottleneck == "arithmetic"

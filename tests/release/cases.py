@@ -8,7 +8,9 @@ each_release = pytest.mark.parametrize("release", releases(), ids=lambda release
 
 
 def each_case(file_name, section):
-    """Run a test with `release`, `name` and `case` for each entry in a section of each release's file."""
+    """Run a test with `release`, `name` and `case` for each entry in a section of each release's
+    file.
+    """
     parameters = []
     for release in releases():
         for name, case in read_json(release / file_name)[section].items():

@@ -16,14 +16,20 @@ _TYPES = {
 
 
 def type_name(value):
-    """Return the JSON type of a value. A named tuple counts as an object, since it is read by name."""
+    """Return the JSON type of a value.
+
+    A named tuple counts as an object, since it is read by name.
+    """
     if hasattr(value, "_fields"):
         return "object"
     return next((name for name, kind in _TYPES.items() if isinstance(value, kind)), "object")
 
 
 def values_at(document, path):
-    """Return every value at `path`, whose names are keys or attributes. The list is empty if there is none."""
+    """Return every value at `path`, whose names are keys or attributes.
+
+    The list is empty if there is none.
+    """
     values = [document]
     for name in re.findall(r"\[\]|[^.\[]+", path):
         values = [child for value in values for child in _children(value, name)]

@@ -1,4 +1,7 @@
-"""Drive outsize as a user does. The tests and the recorder share this module, and it uses only public names."""
+"""Drive outsize as a user does.
+
+The tests and the recorder share this module, and it uses only public names.
+"""
 
 import contextlib
 import hashlib
@@ -54,9 +57,11 @@ def copy_inputs(folder):
 
 
 def _write_corpus(path):
-    """Write 1 MB of documents and conversations. Stored checkpoints hold its digest, so it must never change.
+    """Write 1 MB of documents and conversations. Stored checkpoints hold its digest, so it must
+    never change.
 
-    Some of the data order applies only to files above 512 KiB. The unused field reaches that size with few tokens.
+    Some of the data order applies only to files above 512 KiB. The unused field reaches that size
+    with few tokens.
     """
     lines = []
     for number in range(200):
@@ -101,7 +106,9 @@ def run_json(command):
 
 
 def run_for_outputs(command, files):
-    """Run a command, and return its exit code and the JSON in its standard output and in the `files` it writes."""
+    """Run a command, and return its exit code and the JSON in its standard output and in the
+    `files` it writes.
+    """
     exit_code, stdout = run_command(command)
     outputs = {"stdout": json.loads(stdout)}
     for name in files:
@@ -133,7 +140,9 @@ class Response:
     text: str
 
     def document(self):
-        """Return the JSON body, the list of a stream's events, or an empty object for any other body."""
+        """Return the JSON body, the list of a stream's events, or an empty object for any other
+        body.
+        """
         if self.content_type == "application/json" and self.text:
             return json.loads(self.text)
         if self.content_type != "text/event-stream":
@@ -169,7 +178,10 @@ class Server:
             )
 
     def reads_field(self, route, body, field):
-        """Return whether a wrong value of `field` is refused by name. A field that is unknown would be ignored."""
+        """Return whether a wrong value of `field` is refused by name.
+
+        A field that is unknown would be ignored.
+        """
         response = self.request(route, body | {field: WRONG_VALUE})
         return response.status == 400 and response.document()["error"]["param"].startswith(field)
 

@@ -1,7 +1,10 @@
-"""Record a NEW release: `python -m tests.release.record VERSION`, from the root of that release's checkout.
+"""Record a NEW release: `python -m tests.release.record VERSION`, from the root of that release's
+checkout.
 
-Never use it to record an existing release again. A recorded folder is the evidence of what users have, so when a test
-fails against it, fix the code. Before a new release, add its new commands, routes and formats to scenarios.py.
+Never use it to record an existing release again. A recorded folder is the evidence of what users
+have, so when a test
+fails against it, fix the code. Before a new release, add its new commands, routes and formats to
+scenarios.py.
 """
 
 import contextlib
@@ -42,7 +45,9 @@ def walk(value, path=""):
 
 
 def describe(document, values=(), skip=()):
-    """Record the type of each field but those that start with `skip`, and the values of the fields in `values`."""
+    """Record the type of each field but those that start with `skip`, and the values of the fields
+    in `values`.
+    """
     types = {}
     for path, value in walk(document):
         if not path.startswith(tuple(skip)):
@@ -195,7 +200,9 @@ def store_batch(name, scenario):
 
 
 def store_training_run(name, flags):
-    """Run training to its end for the expected metrics, and then again with Ctrl-C after the third step."""
+    """Run training to its end for the expected metrics, and then again with Ctrl-C after the third
+    step.
+    """
     command = f"train model --out {name} {flags}"
     summary = run_json(command)
     metrics = read_json_lines(Path(name, "metrics.jsonl"))
@@ -233,7 +240,9 @@ def store_quantized_cache(quantize):
 
 
 def store_doctor_reports():
-    """Store this machine's report, and a copy with two GPUs written into it, since recording hides real ones."""
+    """Store this machine's report, and a copy with two GPUs written into it, since recording hides
+    real ones.
+    """
     _, text = run_command("doctor --json --ranks 2")
     Path("doctor.json").write_text(text)
     Path("doctor-edited-for-gpus.json").write_text(

@@ -1,6 +1,10 @@
-"""What record.py runs. It is copied into a release's folder, so a change here affects only later releases."""
+"""What record.py runs.
 
-# Only the presence of these is held. A layout is the planner's own, and the others have tokens as their keys.
+It is copied into a release's folder, so a change here affects only later releases.
+"""
+
+# Only the presence of these is held. A layout is the planner's own, and the others have tokens as
+# their keys.
 OPAQUE_FIELDS = ("layout", "logprobs.top_logprobs[]")
 # These types vary with the machine or the job, or are not public.
 FIELD_TYPES = {"kernels": "null or string", "layout": "any", "tokens_per_pass": "number"}
@@ -31,7 +35,8 @@ EXITING_COMMANDS = [
     "batch model prompts.jsonl -o greedy.jsonl --max-new-tokens 5",
 ]
 
-# `values` names the fields whose values are held too. `skip` names those that not every machine or planner prints.
+# `values` names the fields whose values are held too. `skip` names those that not every machine or
+# planner prints.
 _PLAN_VALUES = ["fits", "parameters", "hardware", "estimated", "engine"]
 _PLAN = {"values": _PLAN_VALUES, "skip": ["alternatives[]"]}
 OUTPUTS = {
@@ -114,8 +119,10 @@ def _cuda_log(file, function, code, allocated_gib=78.0, idle_gib=0.1, processes=
         "Traceback (most recent call last):",
         f'  File "{file}", line 7, in {function}',
         f"    {code}",
-        "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.37 GiB. GPU 0 has a total capacity of "
-        f"80.00 GiB of which 1.00 GiB is free. {processes}Of the allocated memory {allocated_gib:.2f} GiB is "
+        "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.37 GiB. GPU 0 "
+        "has a total capacity of "
+        f"80.00 GiB of which 1.00 GiB is free. {processes}Of the allocated memory "
+        f"{allocated_gib:.2f} GiB is "
         f"allocated by PyTorch, and {idle_gib:.2f} GiB is reserved by PyTorch but unallocated.",
     ]
 
@@ -145,11 +152,13 @@ CAUSES = {
     "host_ram_duplicate_load": [
         "torchrun --nproc_per_node 8 train.py --model facebook/opt-66b",
         "Loading checkpoint shards:  62%|###   | 5/8 [00:32<00:19]",
-        "torch.distributed.elastic.multiprocessing.api: failed (exitcode: -9) local_rank: 0 (pid: 71)",
+        "torch.distributed.elastic.multiprocessing.api: failed (exitcode: -9) local_rank:"
+        " 0 (pid: 71)",
     ],
     "peer_access": ["Cuda failure 217 'peer access is not supported between these two devices'"],
     "shared_memory": [
-        "DataLoader worker (pid 9) is killed by signal: Bus error. It is possible that dataloader's workers are out "
+        "DataLoader worker (pid 9) is killed by signal: Bus error. It is possible that "
+        "dataloader's workers are out "
         "of shared memory."
     ],
     "not_memory": ["KeyError: 'labels'"],
@@ -216,7 +225,8 @@ _METASEQ_FIELDS = [
     *["lambda_decay", "omega_bound", "alpha_presence", "alpha_frequency", "alpha_presence_src"],
     *["alpha_frequency_src", "alpha_src_penalty_end_idx"],
 ]
-# The bias makes every token an "A", so that the fields do not depend on which tokens are whole characters.
+# The bias makes every token an "A", so that the fields do not depend on which tokens are whole
+# characters.
 _GREEDY = {"model": "any", "max_tokens": 3, "temperature": 0, "logit_bias": {"32": 100}}
 _MESSAGES = [{"role": "user", "content": "Hello"}]
 _CHAT = _GREEDY | {"messages": _MESSAGES, "logprobs": True, "top_logprobs": 1}
@@ -345,20 +355,26 @@ _ANSWER = ["id", "row", "text", "token_ids", "finish_reason"]
 BATCHES = {
     "greedy.jsonl": {"flags": "--max-new-tokens 8", "compared": _ANSWER},
     "sampled.jsonl": {
-        "flags": "--max-new-tokens 8 --temperature 0.8 --top-p 0.9 --top-k 20 --min-p 0.01 --repetition-penalty 1.2 "
-        "--seed 7 --stop never --ignore-eos --no-think --dtype float32 --context 64 --adapter adapter",
+        "flags": "--max-new-tokens 8 --temperature 0.8 --top-p 0.9 --top-k 20 --min-p 0.01 "
+        "--repetition-penalty 1.2 "
+        "--seed 7 --stop never --ignore-eos --no-think --dtype float32 --context 64 "
+        "--adapter adapter",
         "compared": _ANSWER,
     },
-    # Rounding makes these tokens differ between CPUs. The file holds the digest of the lossy options.
+    # Rounding makes these tokens differ between CPUs. The file holds the digest of the lossy
+    # options.
     "lossy.jsonl": {
         "flags": "--max-new-tokens 2 --raw --quantize int8 --kv-dtype int8 --kv-keep 0.5",
         "compared": ["id", "row"],
     },
 }
 TRAINING_RUNS = {
-    "full-run": "--data corpus.jsonl --steps 6 --batch 4 --seq-len 32 --lr 0.01 --validation 0.1 --seed 3",
-    "lora-run": "--data story.txt --epochs 2 --batch 4 --seq-len 16 --lr 0.01 --lora 2 --lora-targets q_proj,v_proj",
-    "synthetic-run": "--synthetic 70 --steps 5 --seq-len 8 --lr 0.01 --lora 1 --lora-targets v_proj --warmup-steps 2",
+    "full-run": "--data corpus.jsonl --steps 6 --batch 4 --seq-len 32 --lr 0.01 "
+    "--validation 0.1 --seed 3",
+    "lora-run": "--data story.txt --epochs 2 --batch 4 --seq-len 16 --lr 0.01 "
+    "--lora 2 --lora-targets q_proj,v_proj",
+    "synthetic-run": "--synthetic 70 --steps 5 --seq-len 8 --lr 0.01 "
+    "--lora 1 --lora-targets v_proj --warmup-steps 2",
 }
 _CARD = {"name": "Tesla T4", "total_bytes": 15 * 2**30, "free_bytes": 14 * 2**30}
 DOCTOR_GPUS = {

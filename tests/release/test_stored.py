@@ -1,4 +1,4 @@
-"""The files that every release wrote still open, and continue to the results that the release gave."""
+"""The files that every release wrote still open, and continue to that release's results."""
 
 import json
 from pathlib import Path
@@ -54,7 +54,8 @@ def test_a_trainer_resumes_and_saves_to_the_same_folder(workspace, release, name
 
 @each_case("stored.json", "quantized_caches")
 def test_a_quantized_cache_is_reused(workspace, release, name, case):
-    # A cache is named after the model's path, so it takes the name that the release would have given it here.
+    # A cache is named after the model's path, so it takes the name that the release would have
+    # given it here.
     path = Path(name).rename(cache_path("scratch", "model", case["quantize"]))
     stored_bytes = path.read_bytes()
     stored_files = set(Path("scratch").rglob("*.blocks"))

@@ -61,7 +61,10 @@ def press(page, name):
 
 
 def reply(page, path, **response):
-    """Answers `path` in the server's place. Returns the list that its requests' bodies are added to."""
+    """Answers `path` in the server's place.
+
+    Returns the list that its requests' bodies are added to.
+    """
     bodies = []
 
     def handle(route):

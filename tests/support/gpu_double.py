@@ -1,4 +1,6 @@
-"""A GPU made of CPU tensors, on which a missing wait, a tensor on the wrong device or a miscounted byte fails."""
+"""A GPU made of CPU tensors, on which a missing wait, a tensor on the wrong device or a miscounted
+byte fails.
+"""
 
 import contextlib
 import weakref
@@ -79,7 +81,8 @@ class _Fence:
 class GpuDouble:
     """Implements `Accelerator` inside a `with` block.
 
-    A copy lands only when it is waited for, and a product is taken to be reading its weight until a later fence is.
+    A copy lands only when it is waited for, and a product is taken to be reading its weight until a
+    later fence is.
     """
 
     name, torch_device, supports_bfloat16 = "test GPU", DEVICE, True

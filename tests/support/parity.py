@@ -134,7 +134,7 @@ def run(engine, *requests):
 
 @torch.no_grad()
 def reference(model, prompt):
-    """transformers' greedy tokens, and its logits after every token of the prompt and the answer."""
+    """Return transformers' greedy tokens, and its logits after every token."""
     ids = torch.tensor([prompt])
     logits = model(ids).logits[0]
     model.generation_config = GenerationConfig()
@@ -160,7 +160,9 @@ def assert_matches(recorder, reference):
 
 
 def assert_parity(builder, references, placements=PLACEMENTS):
-    """All the prompts go through the last engine, so that anything left over from an earlier one shows."""
+    """All the prompts go through the last engine, so that anything left over from an earlier one
+    shows.
+    """
     for placement in placements:
         with start(builder, placement) as engine:
             prompts = PROMPTS if placement is placements[-1] else PROMPTS[:1]
@@ -169,7 +171,10 @@ def assert_parity(builder, references, placements=PLACEMENTS):
 
 
 def assert_batches(builder, references, placement=SPILLED):
-    """Sequences at different positions share each chunk. The last two can start from the first's prefix."""
+    """Sequences at different positions share each chunk.
+
+    The last two can start from the first's prefix.
+    """
     with start(builder, placement, rows=5, batch=3) as engine:
         recorders = [Recorder(PROMPTS[index]) for index in (2, 1, 0)] + [
             Recorder(PROMPTS[0], first_logit=-1) for _ in "ab"

@@ -20,7 +20,8 @@ from outsize.train.strategy import TrainBatch
 from outsize.utils.reporter import Reporter
 from tests.support import tiny
 
-# A key bias has no true gradient, and AdamW magnifies its rounding noise in any loop. Hard clipping damps that.
+# A key bias has no true gradient, and AdamW magnifies its rounding noise in any loop. Hard clipping
+# damps that.
 LR, MAX_NORM, DECAY = 1e-3, 0.1, 0.1
 ROWS, TOKENS = 5, 20
 NAMED = ["llama", "qwen3_5", "opt", "mpt", "gpt2", "gemma2", "mixtral"]
@@ -180,7 +181,9 @@ def weights_of(run, setup):
 
 
 def train(run, setup, steps, folder, share=slice(None)):
-    """The first gradients are read from a checkpoint, where the first moment is a tenth of the clipped gradient."""
+    """The first gradients are read from a checkpoint, where the first moment is a tenth of the
+    clipped gradient.
+    """
     results, gradients, trained = [], {}, setup.units.trained
     for input_ids, labels in batches(steps):
         results.append(run.step(TrainBatch(input_ids[share], labels[share]), LR))

@@ -1,4 +1,6 @@
-"""Real ranks over Gloo that serve one tiny model after another, since starting them takes longer than a test."""
+"""Real ranks over Gloo that serve one tiny model after another, since starting them takes longer
+than a test.
+"""
 
 import contextlib
 import gc
@@ -24,7 +26,10 @@ def _ready(_):
 
 
 def use_a_gpu_double(rank):
-    """For good, on any rank. Gloo then carries the double's tensors through RAM, as it would a card's."""
+    """For good, on any rank.
+
+    Gloo then carries the double's tensors through RAM, as it would a card's.
+    """
     gpu = GpuDouble().__enter__()
     rank.links._device = gpu.torch_device
     mock.patch("outsize.inference.startup.environment.choose_accelerator", return_value=gpu).start()
@@ -40,7 +45,7 @@ def started(count):
 
 
 def assert_split_matches(workers, folder, references, parallel, **options):
-    """Streamed, with several chunks in a pass and the KV cache spilled; then resident, in batches."""
+    """Run streamed, with several chunks a step and the cache spilled; then resident, in batches."""
     builder = parity.prepare(folder, workers=workers, parallel=parallel, **options)
     parity.assert_parity(builder, references[:1], [parity.LAYER_MAJOR])
     parity.assert_batches(builder, references, parity.Placement(chunk_tokens=24))

@@ -1,4 +1,6 @@
-"""Training beside a GPU: on a second pool of CPU memory everywhere, and on a real card where there is one."""
+"""Training beside a GPU: on a second pool of CPU memory everywhere, and on a real card where there
+is one.
+"""
 
 from dataclasses import replace
 from unittest import mock
@@ -24,7 +26,10 @@ PLACEMENTS = (
 
 
 class SecondPool(GpuDouble):
-    """Autograd makes plain tensors, so these are plain too. They start poisoned, and count against the limit."""
+    """Autograd makes plain tensors, so these are plain too.
+
+    They start poisoned, and count against the limit.
+    """
 
     torch_device = torch.device("cpu")
 
@@ -82,7 +87,9 @@ def test_a_card_without_bfloat16_scales_its_loss(gpu, has_bfloat16, dtype, toler
 
 @pytest.mark.gpu
 def test_recomputation_drops_the_same_values(tmp_path):
-    """A finite difference along the gradient gives its norm only if both trips through a block are the same."""
+    """A finite difference along the gradient gives its norm only if both trips through a block are
+    the same.
+    """
     training.save_tiny("gpt2", tmp_path / "model", resid_pdrop=0.3, attn_pdrop=0.3)
     setup, batch = (
         training.prepare(tmp_path / "model", cuda.Cuda(), weight_decay=0, eps=1e3, max_grad_norm=0),

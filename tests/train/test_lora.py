@@ -67,7 +67,7 @@ def test_generation_with_an_adapter_matches_peft(model_type, settings, tmp_path)
     setup = parity.prepare(tmp_path / "model", adapter=tmp_path / "adapter")
     parity.assert_parity(setup, references, (parity.RESIDENT, parity.LAYER_MAJOR))
     parity.assert_batches(setup, references)
-    assert setup.bundle.identity() != parity.prepare(tmp_path / "model").identity()
+    assert setup.bundle.identity() != parity.prepare(tmp_path / "model").setup.bundle.identity()
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,6 @@
-"""LoRA on packed weights, against PEFT on a model that holds their values as the gguf library decodes them."""
+"""LoRA on packed weights, against PEFT on a model that holds their values as the gguf library
+decodes them.
+"""
 
 import shutil
 from math import prod
@@ -20,13 +22,17 @@ from tests.support import ggufs, training
 from tests.train.test_gpu import PLACEMENTS, gpu  # noqa: F401
 
 STEPS = 3
-DRIFT = 1e-2  # AdamW magnifies the rounding of a gradient that is nearly zero, and few steps do not average that out
+# AdamW magnifies the rounding of a gradient that is nearly zero, and few steps do not average that
+# out
+DRIFT = 1e-2
 
 
 def pack(model_type, root, **changes):
-    """Saves a model twice, and returns an index with packed matrices for one copy, and the other with their values.
+    """Saves a model twice, and returns an index with packed matrices for one copy, and the other
+    with their values.
 
-    Keys stay plain, and so does half of an expert's fused matrix. Queries are interleaved, and the head has two parts.
+    Keys stay plain, and so does half of an expert's fused matrix. Queries are interleaved, and the
+    head has two parts.
     """
     training.save_tiny(model_type, root / "model", num_hidden_layers=1, **changes)
     tensors, index = load_file(root / "model/model.safetensors"), {}
@@ -52,7 +58,10 @@ def pack(model_type, root, **changes):
 
 @pytest.fixture(scope="module", params=["llama", "mixtral"])
 def packed(request, tmp_path_factory):
-    """A folder whose index has packed matrices, and what PEFT makes of them. Llama's MLP takes several slabs."""
+    """A folder whose index has packed matrices, and what PEFT makes of them.
+
+    Llama's MLP takes several slabs.
+    """
     root, real = tmp_path_factory.mktemp("packed"), CheckpointSource.index
     index, decoded = pack(
         request.param, root, **({"intermediate_size": 1056} if request.param == "llama" else {})

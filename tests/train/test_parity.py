@@ -51,7 +51,9 @@ def test_other_heads_and_experts(model_type, changes, tmp_path, monkeypatch):
 
 
 def test_blocks_that_share_keys_pass_their_gradients_back(tmp_path):
-    """One step, since in this tiny model AdamW's first update magnifies rounding past the tolerance."""
+    """One step, since in this tiny model AdamW's first update magnifies rounding past the
+    tolerance.
+    """
     expected = training.reference(training.save_tiny("gemma4_text", tmp_path / "model"), 1)
     setup = training.prepare(tmp_path / "model")
     with training.start(setup, MIXED) as run:

@@ -17,7 +17,7 @@ from outsize.planner.plan import Tier
 from outsize.planner.training.plan import StateKind
 from outsize.train.config import TrainConfig
 from outsize.train.engine import TrainEngine
-from outsize.train.planning import plan_training
+from outsize.train.planning import plan_training, require_trainable_plan
 from outsize.train.setup import prepare_training
 from outsize.utils.reporter import Reporter
 from outsize.utils.units import GiB
@@ -47,9 +47,7 @@ def test_a_4_bit_70b_needs_no_disk_beside_24_gib_of_vram_and_64_of_ram():
     assert sum(frozen_bytes(plan).values()) == pytest.approx(stored_bytes, rel=1e-3)
     assert plan.weights_bytes == pytest.approx(stored_bytes, rel=0.02)
 
-    setup.reconsider(
-        replace(options, ram="96GiB"), find_machine("2xrtx-4090", "96GiB"), setup.train_config
-    )
+    setup = setup.with_options(replace(options, ram="96GiB"), find_machine("2xrtx-4090", "96GiB"))
     held = frozen_bytes(pair := plan_training(setup, hosts=(1, 2)))
     assert pair.fits and held[Tier.VRAM] + held[Tier.RAM] / 2 == pytest.approx(
         stored_bytes, rel=1e-3
@@ -67,14 +65,15 @@ def test_a_small_copy_of_that_matches_peft(gpu, tmp_path):  # noqa: F811
             )
     setup = training.prepare(tmp_path / "model", gpu, quantize="int4", lora=4)
     with training.small_pieces():
-        setup.options = replace(setup.options, vram=1)
+        setup = setup.with_options(replace(setup.options, vram=1))
         least = plan_training(setup)
         in_ram = sum(
             p.num_bytes for p in least.parts if p.tier is Tier.RAM and p.name in list(StateKind)
         )
         vram_bytes = least.planned_peak.vram[0] + in_ram - frozen_bytes(least)[Tier.RAM] // 2
-        setup.options = replace(setup.options, vram=vram_bytes)
-        setup.require(plan := plan_training(setup, split=(1, 1)))
+        setup = setup.with_options(replace(setup.options, vram=vram_bytes))
+        plan = plan_training(setup, split=(1, 1))
+        require_trainable_plan(setup, plan)
         assert frozen_bytes(plan).keys() == {Tier.VRAM, Tier.RAM} and not plan.read_bytes_per_step
         setup.download()
         with closing(TrainEngine(setup, plan, None)) as run:

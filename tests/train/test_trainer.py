@@ -113,7 +113,9 @@ def test_the_working_file_becomes_the_checkpoint_and_is_never_written_again(
 
 
 def test_version_1_checkpoints_still_resume(tmp_path):
-    """The files were written by the release that defined the format, after two steps, and must never be changed."""
+    """The files were written by the release that defined the format, after two steps, and must
+    never be changed.
+    """
     fixture = Path(__file__).with_name("version_1")
     model = training.load("llama", fixture / "model")
     expected = training.reference(model, 4)

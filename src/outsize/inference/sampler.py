@@ -68,7 +68,7 @@ class Sampler:
         return is_plain and params.temperature == 0
 
     def sample(self, logits: torch.Tensor, token_ids: Sequence[int]) -> Sample:
-        """Choose the token after `token_ids`. `logits` is float32 on the CPU, and is overwritten."""
+        """Choose the token after `token_ids`. The float32 CPU `logits` are overwritten."""
         nucleus = self._extras.nucleus
         if nucleus is None:
             wants_logprobs = self._extras.top_logprobs is not None

@@ -75,7 +75,10 @@ class TrainSetup(Setup):
         return replace(self, train_config=train_config, seq_len=seq_len or self.seq_len)
 
     def resume_settings(self) -> dict[str, Any]:
-        """Return what must be the same for a checkpoint to be resumed. The weights must be local."""
+        """Return what must be the same for a checkpoint to be resumed.
+
+        The weights must be local.
+        """
         config, _tokenizer, *weights = self.bundle.identity()
         identity = json.dumps([config, weights], sort_keys=True)
         return {"model": hashlib.sha256(identity.encode()).hexdigest()[:32], **self.mode_settings()}

@@ -82,7 +82,9 @@ def test_the_least_vram_holds_and_gives_the_same_answer(gpu, llama, llama_refere
 
 
 def test_a_small_copy_of_gpt_oss_stays_packed_in_vram_and_ram(gpu, tmp_path):
-    """As gpt-oss-120b on a card of 24 GiB: the shared weights and some experts fit it, and RAM has the rest."""
+    """As gpt-oss-120b on a card of 24 GiB: the shared weights and some experts fit it, and RAM has
+    the rest.
+    """
     sizes = {
         "hidden_size": 256,
         "intermediate_size": 256,
@@ -98,7 +100,8 @@ def test_a_small_copy_of_gpt_oss_stays_packed_in_vram_and_ram(gpu, tmp_path):
     accelerator, workload = getattr(gpu, "enter_result", gpu), Workload(parity.CONTEXT, 11, 11, 3)
     builder = prepare(gpu=accelerator)
     least = builder.plan(workload)
-    builder.reconsider(replace(builder.setup.options, vram=least.minimum.vram[0] + 10 * MiB), None)
+    vram_bytes = least.minimum.vram[0] + 10 * MiB
+    builder = builder.with_options(replace(builder.setup.options, vram=vram_bytes))
     plan = builder.plan(workload)
     assert (
         set(plan.layout.tiers) == {Tier.VRAM, Tier.RAM}

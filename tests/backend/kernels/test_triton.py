@@ -1,4 +1,6 @@
-"""The Triton kernels against float64: on a GPU, or on the CPU when Triton is installed and TRITON_INTERPRET=1."""
+"""The Triton kernels against float64: on a GPU, or on the CPU when Triton is installed and
+TRITON_INTERPRET=1.
+"""
 
 import itertools
 import os
@@ -36,7 +38,10 @@ def check(
     softcap=None,
     alibi=False,
 ):
-    """Attention and the tally over shuffled pages, whose unused slots hold NaN. Returns the kernels."""
+    """Attention and the tally over shuffled pages, whose unused slots hold NaN.
+
+    Returns the kernels.
+    """
     torch.manual_seed(0)
     num_pages = max(span.stop for span in spans) // 32 + 1
     pages, tiers = (torch.randperm(num_pages * len(spans)).view(-1, num_pages).int() for _ in "ab")

@@ -60,10 +60,8 @@ def test_the_config_and_tensors_make_the_original_model(name, tmp_path):
 def test_a_split_model_streams(name, kind, changes, tmp_path):
     model = ggufs.model_of(name, num_hidden_layers=1, **changes)
     ggufs.save(model, tmp_path / "tiny.gguf", kind, split_max_tensors=4, small_first_shard=True)
-    preparation = parity.prepare(sorted(tmp_path.iterdir())[2])
-    parity.assert_parity(
-        preparation, [parity.reference(model, parity.PROMPTS[0])], [parity.CHUNKED]
-    )
+    builder = parity.prepare(sorted(tmp_path.iterdir())[2])
+    parity.assert_parity(builder, [parity.reference(model, parity.PROMPTS[0])], [parity.CHUNKED])
 
 
 @pytest.mark.parametrize(

@@ -5,13 +5,11 @@ import json
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
-from outsize.inference.startup.job import Preparation
 from safetensors.torch import load_file
 from typer.testing import CliRunner
 
@@ -24,6 +22,7 @@ from outsize.checkpoint.source import CheckpointSource
 from outsize.checkpoint.weight_files import WeightFiles
 from outsize.cli.main import app
 from outsize.errors import BudgetError, InputError, OutsizeError
+from outsize.inference.startup.engine_builder import open_builder
 from outsize.options import Options
 from outsize.utils.reporter import Reporter
 from tests.checkpoint.quantizer.test_weights import rounded
@@ -137,7 +136,7 @@ def test_a_full_disk_leaves_nothing_and_neither_would_a_kill(is_nameless, cached
 def test_too_little_disk_is_said_before_anything_is_made(llama, tmp_path):
     options = Options(quantize="int8", scratch=tmp_path, disk="100KiB", context=64)
     with (
-        closing(Preparation(llama, options, Reporter())) as job,
+        open_builder(llama, options, Reporter()) as job,
         pytest.raises(BudgetError, match="its quantized"),
     ):
         job.start(job.plan(job.open_workload()))
@@ -150,7 +149,7 @@ def test_the_plan_from_before_the_download_is_the_one_that_runs(hub, tmp_path): 
     assert plan.download_bytes and not QuantCacheDir(tmp_path).entries()
     with outsize.load("org/model", **options) as model:
         assert (
-            model._builder.setup.traced_model.weights_bytes
+            model._loaded.builder.setup.traced_model.weights_bytes
             == plan.weights_bytes
             < 1.2 * plan.parameters
         )
@@ -162,9 +161,7 @@ def test_the_plan_from_before_the_download_is_the_one_that_runs(hub, tmp_path): 
 def test_a_cache_of_version_1_opens(tmp_path):
     model, reporter = shutil.copytree(VERSION_1, tmp_path / "model"), mock.Mock(wraps=Reporter())
     os.utime(model / "model.safetensors", (0, 0))
-    with closing(
-        Preparation(model, Options(quantize="int4", scratch=tmp_path), reporter)
-    ) as builder:
+    with open_builder(model, Options(quantize="int4", scratch=tmp_path), reporter) as builder:
         (path := builder.setup.traces.variants.cache("int4").path).parent.mkdir()
         shutil.copyfile(model / "int4.blocks", path)
         builder.setup.download()

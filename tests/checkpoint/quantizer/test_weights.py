@@ -1,13 +1,11 @@
 """--quantize rounds each matrix as the gguf library does, and random weights can be quantized."""
 
 import math
-from contextlib import closing
 
 import gguf
 import numpy as np
 import pytest
 import torch
-from outsize.inference.startup.job import Preparation
 from safetensors.torch import load_file, save_file
 
 import outsize
@@ -18,6 +16,7 @@ from outsize.checkpoint.random_weights import RandomFiles, random_file
 from outsize.checkpoint.stored_tensor import Extent, StoredTensor, files_of
 from outsize.checkpoint.weight_files import WeightFiles
 from outsize.errors import InputError
+from outsize.inference.startup.engine_builder import open_builder
 from outsize.options import Options
 from outsize.utils.reporter import Reporter
 from tests.support import tiny
@@ -65,7 +64,7 @@ def test_bytes_are_those_of_the_gguf_library(format, transposed, tmp_path, monke
 def test_each_matrix_takes_its_format_along_its_inputs(model_type, quantize, changes, tmp_path):
     plain = tiny.save_tiny(model_type, tmp_path / "model", **changes)
     options = Options(quantize=quantize, scratch=tmp_path, device="cpu")
-    with closing(Preparation(tmp_path / "model", options, Reporter())) as builder:
+    with open_builder(tmp_path / "model", options, Reporter()) as builder:
         planned = builder.setup.traced_model.stored, [*map(str, builder.setup.traced_model.cached)]
         offsets = [placed.offset for placed in builder.setup.traced_model.cached.values()]
         builder.setup.download()
@@ -103,7 +102,7 @@ def test_a_quantized_model_scores_as_transformers_does_with_the_same_weights(tmp
         wanted = plain(torch.tensor([ids])).logits[0, :-1].log_softmax(-1)[range(19), ids[1:]]
     with outsize.load(tmp_path / "model", quantize="int4", scratch=tmp_path, context=64) as model:
         assert model.score(ids[:1], ids[1:]) == pytest.approx(wanted.tolist(), abs=0.1)
-        assert 0 < model._measured_peak().disk <= model.plan.planned_peak.disk
+        assert 0 < model._loaded.measured_peak().disk <= model.plan.planned_peak.disk
 
 
 @pytest.mark.parametrize("value", [math.nan, -math.inf, 1e9])

@@ -1,4 +1,5 @@
-"""On the path of a test's ranks and their trials: Gloo stands in for NCCL, and fails as LINK_FAULT says.
+"""On the path of a test's ranks and their trials: Gloo stands in for NCCL, and fails as LINK_FAULT
+says.
 
 LINK_FAULT is the fault, and then the variable of NCCL's that cures it.
 """
@@ -9,7 +10,8 @@ import time
 
 from outsize.distributed import communicator, transports
 
-_PEER_ERROR = """NCCL error in: NCCLUtils.cpp:77, unhandled cuda error (run with NCCL_DEBUG=INFO for details)
+_PEER_ERROR = """NCCL error in: NCCLUtils.cpp:77, unhandled cuda error \
+(run with NCCL_DEBUG=INFO for details)
 ncclUnhandledCudaError: Call to CUDA function failed.
 Last error:
 Cuda failure 'peer access is not supported between these two devices'"""

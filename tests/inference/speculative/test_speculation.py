@@ -187,7 +187,9 @@ def test_the_longest_match_is_continued():
 
 
 def _chi_squared(tmp_path, count=250):
-    """Of the second and third tokens, which guesses can decide, against their exact joint distribution."""
+    """Of the second and third tokens, which guesses can decide, against their exact joint
+    distribution.
+    """
     model, prompt = (
         save_pair(
             "llama",

@@ -36,9 +36,9 @@ def mixture(tmp_path_factory):
     return Mixture(folder, ids[0].tolist(), router_logits.topk(2).indices)
 
 
-def _expert_reads(preparation, placement, recorder):
+def _expert_reads(builder, placement, recorder):
     """Return the slabs of experts that each forward step after the prompt's reads."""
-    shares = preparation.traced_model.shares
+    shares = builder.setup.traced_model.shares
     real_fetch = WeightFiles.fetch
     steps = [[]]
 
@@ -49,7 +49,7 @@ def _expert_reads(preparation, placement, recorder):
 
     with (
         mock.patch.object(WeightFiles, "fetch", fetch),
-        parity.start(preparation, placement) as engine,
+        parity.start(builder, placement) as engine,
     ):
         engine.submit(recorder)
         engine.step()
@@ -63,11 +63,11 @@ def _expert_reads(preparation, placement, recorder):
 def test_a_token_reads_only_its_own_experts(mixture, on_gpu):
     gpu = GpuDouble()
     with mock.patch("outsize.backend.rates.gpu_rates", return_value=[1e14, 1e12, 2e10]):
-        preparation = parity.prepare(mixture.folder, gpu=gpu if on_gpu else None)
-    matrices = preparation.traced_model.matrices
+        builder = parity.prepare(mixture.folder, gpu=gpu if on_gpu else None)
+    matrices = builder.setup.traced_model.matrices
     recorder = Recorder(_PROMPT)
     with gpu:
-        steps = _expert_reads(preparation, parity.STREAMED, recorder)
+        steps = _expert_reads(builder, parity.STREAMED, recorder)
     assert recorder.token_ids == mixture.token_ids[: len(recorder.token_ids)]
     assert len(steps) == parity.NEW_TOKENS - 1
     for position, slabs in enumerate(steps, start=len(_PROMPT)):
@@ -81,11 +81,11 @@ def test_a_token_reads_only_its_own_experts(mixture, on_gpu):
 
 
 def test_the_busiest_experts_become_resident(mixture):
-    preparation = parity.prepare(mixture.folder)
+    builder = parity.prepare(mixture.folder)
     half_on_disk = Placement(tiers=(Tier.DISK, Tier.RAM))
     recorder = Recorder(_PROMPT, _NEW_TOKENS)
-    swapping = _expert_reads(preparation, half_on_disk, recorder)
+    swapping = _expert_reads(builder, half_on_disk, recorder)
     with mock.patch("outsize.memory.weights.expert_cache_policy._STEPS_PER_REVIEW", 1000):
-        fixed = _expert_reads(preparation, half_on_disk, Recorder(_PROMPT, _NEW_TOKENS))
+        fixed = _expert_reads(builder, half_on_disk, Recorder(_PROMPT, _NEW_TOKENS))
     assert recorder.token_ids == mixture.token_ids
     assert sum(map(len, swapping[40:])) < 0.6 * sum(map(len, fixed[40:]))

@@ -30,15 +30,15 @@ def assert_evicts_as_plain_h2o(folder, recorder, kept_tokens):
 @pytest.mark.parametrize(("kv_keep", "chunks_per_step"), [(0.3, 1), (0.9, 2), (7, 3)])
 def test_prompts_side_by_side_evict_as_each_does_alone(llama, device, kv_keep, chunks_per_step):
     gpu = cuda.Cuda() if device == "cuda" else None
-    preparation = parity.prepare(llama, gpu=gpu, context=CONTEXT, kv_keep=kv_keep)
+    builder = parity.prepare(llama, gpu=gpu, context=CONTEXT, kv_keep=kv_keep)
     kv_tiers = (Tier.VRAM if gpu else Tier.RAM, Tier.DISK)
     placement = Placement((Tier.RAM,), 600, chunks_per_step, kv_tiers=kv_tiers)
-    with parity.start(preparation, placement, 7) as engine:
+    with parity.start(builder, placement, 7) as engine:
         recorders = parity.run(engine, *(Recorder(prompt, 8) for prompt in PROMPTS))
         # The longest prompt takes three steps, and then its answer.
         assert engine.runner.scheduler.passes <= 11
     for recorder in recorders:
-        kept_tokens = preparation.options.kept_tokens(recorder.prompt_tokens)
+        kept_tokens = builder.setup.options.kept_tokens(recorder.prompt_tokens)
         assert_evicts_as_plain_h2o(llama, recorder, kept_tokens)
 
 
@@ -48,11 +48,11 @@ def test_prompts_side_by_side_evict_as_each_does_alone(llama, device, kv_keep, c
 )
 @pytest.mark.filterwarnings("error:Triton cannot be used")
 def test_the_triton_kernels_evict_alike(llama):
-    preparation = parity.prepare(llama, context=CONTEXT, kv_keep=33)
+    builder = parity.prepare(llama, context=CONTEXT, kv_keep=33)
     placement = Placement((Tier.RAM,), 600, kv_tiers=(Tier.RAM, Tier.DISK))
     with (
         mock.patch("outsize.inference.startup.worker.cpu_kernels", return_value=TritonKernels()),
-        parity.start(preparation, placement, 3) as engine,
+        parity.start(builder, placement, 3) as engine,
     ):
         recorders = parity.run(engine, *(Recorder(prompt, 3) for prompt in PROMPTS[-3:]))
     for recorder in recorders:

@@ -29,8 +29,8 @@ PROMPTS = [random.Random(length).choices(range(3, 250), k=length) for length in 
     ],
 )
 def test_h2o_matches_a_plain_one(llama, kv_keep, placement, batch):
-    preparation = parity.prepare(llama, context=CONTEXT, kv_keep=kv_keep)
-    with parity.start(preparation, placement, 3, batch) as engine:
+    builder = parity.prepare(llama, context=CONTEXT, kv_keep=kv_keep)
+    with parity.start(builder, placement, 3, batch) as engine:
         assert engine.batcher.layout.kv.pools[None].num_pages <= 3 * batch  # of 10 without eviction
         recorders = parity.run(engine, *(Recorder(prompt, 15) for prompt in PROMPTS))
     for recorder in recorders:
@@ -56,8 +56,8 @@ def test_int8_matches_a_plain_one(llama, plain_llama, placement):
 
 
 def test_both_together_stay_near_eviction_alone(llama):
-    preparation = parity.prepare(llama, kv_keep=20, kv_dtype="int8")
-    with parity.start(preparation, Placement(kv_tiers=(Tier.DISK, Tier.RAM))) as engine:
+    builder = parity.prepare(llama, kv_keep=20, kv_dtype="int8")
+    with parity.start(builder, Placement(kv_tiers=(Tier.DISK, Tier.RAM))) as engine:
         recorder = parity.run(engine, Recorder(PROMPTS[2]))
     expected = logits_with_attention(llama, plain_h2o(40, 20), recorder)
     assert (recorder.logits - expected).norm() < 0.1 * expected.norm()

@@ -1,4 +1,6 @@
-"""What each rank of test_sharded.py runs: trains every model in a folder, and saves the outcome beside it."""
+"""What each rank of test_sharded.py runs: trains every model in a folder, and saves the outcome
+beside it.
+"""
 
 import sys
 from pathlib import Path

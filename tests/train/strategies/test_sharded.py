@@ -1,4 +1,7 @@
-"""Ranks over Gloo, with real processes, against a plain PyTorch loop. On 4 ranks, one of them is given no rows."""
+"""Ranks over Gloo, with real processes, against a plain PyTorch loop.
+
+On 4 ranks, one of them is given no rows.
+"""
 
 import sys
 from pathlib import Path

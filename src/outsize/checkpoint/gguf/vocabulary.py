@@ -22,7 +22,7 @@ END_OF_TURN_TOKENS = (
     "<|endoftext|>",
     "<|end_of_text|>",
     "<EOT>",
-    "<｜end▁of▁sentence｜>",
+    "<｜end▁of▁sentence｜>",  # noqa: RUF001
 )
 
 

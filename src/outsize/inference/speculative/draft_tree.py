@@ -116,12 +116,12 @@ class DraftTree:
         self.kept = 0
         """The number of the trunk's tokens that have been accepted."""
 
-        uncomputed_ids = request.token_ids[request.computed :]
+        uncomputed_ids = request.token_ids[request.num_computed :]
         draft_nodes = [*self.trunk, *branches]
         self.span = Span(
             seq_cache=request.seq_cache,
             token_ids=uncomputed_ids + [node.token for node in draft_nodes],
-            start=request.computed,
+            start=request.num_computed,
             known_tokens=self.known_tokens,
             num_logits=1 + len(draft_nodes),
             branches=parent_indices(root, self.trunk, branches, root_index=len(uncomputed_ids) - 1),

@@ -156,7 +156,9 @@ class Speculator:
             for request in requests
             if isinstance(request, GenerationRequest) and request.is_decoding
         ]
-        num_known_tokens = sum(len(request.token_ids) - request.computed for request in decoding)
+        num_known_tokens = sum(
+            len(request.token_ids) - request.num_computed for request in decoding
+        )
         is_warm = self._runner.weights.weight_store.disk.is_warm
         seconds_by_size = self._costs.warm if is_warm else self._costs.cold
 
@@ -223,7 +225,7 @@ class Speculator:
         nodes = likeliest_first(node for node in candidates.rated_nodes() if node in selected)
         draft_tree = DraftTree(request, candidates.root, nodes)
         num_cached_tokens = draft_tree.span.positions.stop
-        if draft_tree.trunk and not self._cache_manager.before_guesses(request, num_cached_tokens):
+        if draft_tree.trunk and not self._cache_manager.before_drafts(request, num_cached_tokens):
             return DraftTree(request, candidates.root, [])
         return draft_tree
 

@@ -58,7 +58,7 @@ def plan_within_free_memory(
     budget: MemoryUsage,
     free: MemoryUsage,
 ) -> AnyPlan:
-    """Return `plan_for(budget)`, or a smaller plan if a job would otherwise take more than is free."""
+    """Return `plan_for(budget)`, or a smaller plan if that one takes more than is free."""
     plan = beside_cache(plan_for, budget, setup.quant_cache_bytes)
     if not plan.fits or plan.planned_peak.within(replace(free, disk=budget.disk)):
         return plan

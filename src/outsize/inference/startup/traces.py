@@ -84,7 +84,7 @@ class ModelTraces:
         return self._rounded_on_load
 
     def download(self, quantize: str) -> None:
-        """Make the weights local and then any quantized cache of them, and point the traces there."""
+        """Fetch the weights, write any quantized cache of them, and point the traces there."""
         bundle = self._bundle
         has_moved = False
         if bundle.has_weights:
