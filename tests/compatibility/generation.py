@@ -76,7 +76,7 @@ def main(chosen_types):
     model_types = chosen_types or sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *MULTIMODAL})
     results = census() if chosen_types else {}
     results.update(examine_in_processes(examine, model_types))
-    record(results, "generation.json", "docs/models.md", as_markdown)
+    record(results, "generation.json", as_markdown)
     num_passed = sum(not is_refusal(result) for result in results.values())
     print(f"{num_passed} of {len(results)} pass")
 

@@ -1,6 +1,6 @@
 """Finds the kinds of parallelism with which each architecture matches transformers on two ranks.
 
-It rewrites parallel.json and the lists in docs/ranks.md.
+It rewrites parallel.json and the lists in docs/models.md.
 
 python -m tests.compatibility.parallel             every type that runs
 python -m tests.compatibility.parallel TYPE...     only these
@@ -117,7 +117,7 @@ def main(chosen_types):
         for model_type in chosen_types or runnable_types():
             results[model_type] = examiner.examine(model_type)
             print(f"{model_type}: {results[model_type]}", flush=True)
-    record(results, "parallel.json", "docs/ranks.md", as_markdown)
+    record(results, "parallel.json", as_markdown)
 
 
 if __name__ == "__main__":

@@ -16,8 +16,10 @@ from outsize.errors import first_line
 from outsize.model.compatibility import census, is_refusal
 
 ROOT = Path(__file__).parents[2]
-# The text of this mark and of the results is stored in the docs and the JSON files.
-LISTS_MARK = "<!-- The census writes what follows. -->"
+MODELS_PAGE = ROOT / "docs/models.md"
+# The text of these marks and of the results is stored in the docs and the JSON files.
+START_MARK = "<!-- Generated from {file_name} by `make census`. -->"
+END_MARK = "<!-- End of {file_name}. -->"
 NEEDS_OTHER_OPS = "refused: its code needs something that outsize's seams do not give"
 DOCS_COLUMNS = 120
 _MAX_PROCESSES = 8
@@ -62,11 +64,13 @@ def markdown_section(title, model_types):
     return f"\n### {title} ({len(model_types)})\n\n{listed}\n"
 
 
-def record(results, file_name, page, as_markdown):
-    """Write the results to their JSON file, and their lists to the end of a page of the docs."""
+def record(results, file_name, as_markdown):
+    """Write the results to their JSON file, and their lists between their marks in the docs."""
     results = dict(sorted(results.items()))
     json_path = ROOT / "src/outsize/model/compatibility_matrix" / file_name
     json_path.write_text(json.dumps(results, indent=0) + "\n")
-    page_path = ROOT / page
-    prose = page_path.read_text().partition(LISTS_MARK)[0]
-    page_path.write_text(f"{prose}{LISTS_MARK}\n{as_markdown(results)}")
+    start_mark = START_MARK.format(file_name=file_name)
+    end_mark = END_MARK.format(file_name=file_name)
+    before, rest = MODELS_PAGE.read_text().split(start_mark)
+    _, after = rest.split(end_mark)
+    MODELS_PAGE.write_text(f"{before}{start_mark}\n{as_markdown(results)}\n{end_mark}{after}")

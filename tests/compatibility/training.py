@@ -1,6 +1,6 @@
 """Trains a tiny model of each type that outsize runs, and compares it with plain PyTorch.
 
-It rewrites training.json and the lists in docs/training.md.
+It rewrites training.json and the lists in docs/models.md.
 
 python -m tests.compatibility.training             every type that runs
 python -m tests.compatibility.training TYPE...     only these
@@ -82,7 +82,7 @@ def main(chosen_types):
     runnable = runnable_types()
     results = {name: result for name, result in training_census().items() if name in runnable}
     results.update(examine_in_processes(examine, chosen_types or runnable))
-    record(results, "training.json", "docs/training.md", as_markdown)
+    record(results, "training.json", as_markdown)
 
 
 if __name__ == "__main__":

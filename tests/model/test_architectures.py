@@ -168,7 +168,7 @@ def test_the_matrix_covers_transformers_and_the_docs_list_it():
     assert MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() <= results.keys()
     modes = list(ExecutionMode)
     assert sum(results[name] in modes for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES) >= 150
-    assert (ROOT / "docs/models.md").read_text().endswith(as_markdown(results))
+    assert as_markdown(results) in (ROOT / "docs/models.md").read_text()
 
 
 def test_a_type_that_the_matrix_refuses_is_refused_by_name(tmp_path):
