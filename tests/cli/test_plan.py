@@ -1,4 +1,4 @@
-"""`plan` as an adviser, and the commands on the how-to pages."""
+"""`plan` as an adviser, and the commands on the troubleshooting page."""
 
 import json
 import re
@@ -14,7 +14,7 @@ from outsize.cli.main import app
 from outsize.errors import BudgetError
 from tests.cli.test_commands import call
 
-_PAGES = Path(__file__).parents[2] / "docs" / "how-to"
+_DOCS = Path(__file__).parents[2] / "docs"
 
 
 def ask(*arguments):
@@ -91,7 +91,7 @@ def test_an_engine_that_cannot_fit_gets_the_command_that_can():
 
 def _commands():
     """Each has a comment under it that names a cause, or says whether the job fits."""
-    for page in sorted(_PAGES.glob("*.md")):
+    for page in [_DOCS / "troubleshooting.md"]:
         text = page.read_text().replace("\\\n", "")
         for command, comment in re.findall(
             r"^outsize ((?:plan|explain) .*)\n(.*)", text, re.MULTILINE
@@ -100,8 +100,8 @@ def _commands():
 
 
 @pytest.mark.parametrize(("command", "comment"), list(_commands()))
-def test_the_how_to_pages_tell_the_truth(command, comment, monkeypatch):
-    monkeypatch.chdir(_PAGES)
+def test_the_troubleshooting_page_tells_the_truth(command, comment, monkeypatch):
+    monkeypatch.chdir(_DOCS)
     answer = ask(*shlex.split(command))
     verdict, _, detail = comment.removeprefix("# ").partition(": ")
     if "causes" in answer:

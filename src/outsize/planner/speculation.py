@@ -26,7 +26,7 @@ _VERIFY_TOKENS = (1, 2, 3, 4, 6, 8, 16, 32, 48, 64)
 _MIN_DRAFT_MODEL_TOKENS = 8
 
 # What each doubling of a step's size gains and costs, when the draft model is a small model of the
-# same family. docs/speculation.md has the method.
+# same family. docs/speculative-decoding.md has the method.
 _TREE_TOKENS_PER_DOUBLING = 0.7
 _CHAIN_TOKENS_PER_DOUBLING = 0.4
 _DRAFT_STEPS_PER_DOUBLING = 1.3

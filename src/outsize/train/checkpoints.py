@@ -1,7 +1,7 @@
 """Training checkpoints, which are complete or absent, and can be read on any number of ranks.
 
 A checkpoint is a folder with a manifest, and for each rank a flat file of state and an index of
-that file. docs/training.md describes the format.
+that file. docs/architecture.md describes the format.
 
 The JSON is checked by hand. Nothing else in training imports pydantic, which would take 7 MiB of
 the budget.

@@ -7,7 +7,7 @@ from outsize.planner.catalog.machines import find_machine
 from outsize.planner.catalog.models import find_model
 from outsize.tools.explain.diagnosis import diagnose
 
-SAMPLES = Path(__file__).parents[3] / "docs" / "how-to" / "logs"
+SAMPLES = Path(__file__).parents[3] / "docs" / "logs"
 
 
 def explained(log, model=None, hardware=None):

@@ -2,7 +2,7 @@
 
 vLLM loads the weights, profiles its largest step, and gives the rest of its share of each GPU to a
 pool for the KV cache. The constants here are fitted to the figures that it prints as it starts, and
-docs/plan.md has their errors.
+docs/benchmarks.md has their errors.
 """
 
 import re

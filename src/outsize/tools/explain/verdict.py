@@ -20,7 +20,7 @@ Confidence = Literal["high", "medium", "low"]
 
 
 class Cause(StrEnum):
-    """What ran out of memory, or what else ended the job. docs/explain.md describes each."""
+    """What ran out of memory, or what else ended the job. See docs/troubleshooting.md."""
 
     WEIGHTS = auto()
     KV_CACHE = auto()
