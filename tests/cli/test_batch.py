@@ -81,7 +81,7 @@ def test_bad_rows_get_an_error_and_the_rest_go_on(batch, tmp_path, answers):
     lines = [
         b"{",
         json.dumps({"prompt": "x" * 3000}).encode(),
-        b'{"prompt": "caf\xe9"}',
+        b'{"prompt": "caf\xc3\xa9, caf\xe9"}',
         b'{"prompt": "a", "top_p": 7}',
     ]
     lines += [b'{"prompt": 5}', b'{"prompt": "a", "stop": 5}', b'{"prompt": [true]}']

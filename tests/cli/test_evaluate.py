@@ -45,7 +45,8 @@ def test_perplexity_matches_transformers(llama, plain_llama, tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    ("data", "message"), [(b"a", "fewer than two tokens"), (b"\xff\xd8\xff", "not UTF-8")]
+    ("data", "message"),
+    [(b"a", "fewer than two tokens"), (b"\xff\xd8\xff\xe0\0\x10JFIF\0", "not UTF-8")],
 )
 def test_a_text_that_cannot_be_scored(llama, tmp_path, capsys, data, message):
     (tmp_path / "text").write_bytes(data)

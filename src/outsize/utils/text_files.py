@@ -1,67 +1,230 @@
-"""Reads text from a file or a pipe, in the encodings that editors and shells save it in."""
+"""Reads text from a file or a pipe, as editors, shells and spreadsheets save it.
+
+Every command reads users' text through here: `open_text` unpacks gzip, and `read_pieces` decodes.
+"""
 
 import codecs
+import gzip
 import io
 import re
 import sys
-from collections.abc import Iterable, Iterator
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import chain, dropwhile, islice
 from pathlib import Path
-from typing import IO
+from typing import IO, TYPE_CHECKING
 
 from outsize.errors import InputError
+from outsize.utils.units import KiB, MiB
 
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+
+UTF_8 = "utf-8-sig"
+"""The name of UTF-8 here. This codec drops a byte order mark, if there is one."""
 SURROGATE = re.compile(r"[\ud800-\udfff]")
 """Matches what `read_pieces` turns a bad byte into."""
+KEPT_NUL = "\udc00"
+"""What `read_pieces` turns a NUL into. No other bad byte becomes this surrogate."""
+GZIP_MAGIC = b"\x1f\x8b"
 
-_PIECE_BYTES = 8192
+_PIECE_BYTES = 8 * KiB
+_SAMPLE_PIECES = 8  # An encoding is judged by so many pieces, from the first that is not ASCII.
+_MAX_SEARCHED_PIECES = 64 * MiB // _PIECE_BYTES
 _UP_TO_LAST_LONE_SPACE = re.compile(r".*\S(?= \S)", re.DOTALL)
 # UTF-32 comes first, because its little-endian mark starts with UTF-16's.
 _BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF8, UTF_8),
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+# Excel and Notepad save in one of these, by the language of Windows. The commonest come first.
+_CODE_PAGES = (
+    *("cp1252", "cp1250", "cp1251", "cp1254", "cp1253", "cp1255", "cp1256"),
+    *("cp932", "gb18030", "cp949", "cp950"),
+)
+_CLOSE_SCORE = 0.05  # charset-normalizer scores from 0 to 1, and less than this is chance.
+
+
+def open_bytes(path: Path) -> io.BufferedReader:
+    """Open a file as it is stored. The path `-` means standard input."""
+    try:
+        if str(path) != "-":
+            return path.open("rb")
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    if sys.stdin is None:
+        raise InputError("Cannot read standard input: it is closed.")
+    return io.BufferedReader(sys.stdin.buffer)  # type: ignore[arg-type]
 
 
 def open_text(path: Path) -> IO[bytes]:
-    """Open a file for `read_pieces`. The path `-` means standard input."""
-    if str(path) == "-":
-        return sys.stdin.buffer
+    """Open a file for `read_pieces`, and unpack it as it is read if it is gzip."""
+    file = open_bytes(path)
     try:
-        return path.open("rb")
+        is_compressed = file.peek().startswith(GZIP_MAGIC)
     except OSError as error:
+        file.close()
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    return io.BufferedReader(_Unpacked(file, path)) if is_compressed else file
+
+
+def text_suffix(path: Path) -> str:
+    """Return the suffix that names a file's format, in lower case: `.csv` for `A.CSV.gz`."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+class _Unpacked(io.RawIOBase):
+    """The content of a gzip file. Damage raises `InputError`, and closing it closes the file."""
+
+    def __init__(self, file: IO[bytes], path: Path) -> None:
+        self._file = file
+        self._path = path
+        self._content = gzip.GzipFile(fileobj=file, mode="rb")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: "WriteableBuffer") -> int:
+        try:
+            return self._content.readinto(buffer)
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise InputError(f"{self._path} is a damaged gzip file ({error}).") from None
+
+    def close(self) -> None:
+        self._file.close()
+        super().close()
 
 
 def read_pieces(
-    file: IO[bytes], name: str, *, keep_bad_bytes: bool = False, encoding: str | None = None
+    file: IO[bytes],
+    name: str,
+    *,
+    keep_bad_bytes: bool = False,
+    encoding: str | None = None,
+    notify: Callable[[str], None] | None = None,
 ) -> Iterator[str]:
     """Yield a file's text a little at a time, with no byte order mark and with `\\n` line endings.
 
-    A bad byte raises `InputError`, which calls the file `name`. With `keep_bad_bytes` it becomes a
-    lone surrogate instead. A tokenizer refuses those, so it spoils only its own line.
+    With no `encoding`, it is detected where the text first leaves ASCII, however late that is. If
+    it is not Unicode, `notify` gets a sentence that says what was chosen.
+
+    A bad byte or a NUL raises `InputError`, which calls the file `name`. With `keep_bad_bytes` it
+    becomes a lone surrogate instead. A tokenizer refuses those, so it spoils only its own line.
     """
-    data = file.read(_PIECE_BYTES)
     errors = "surrogateescape" if keep_bad_bytes else "strict"
-    decoder_class = codecs.getincrementaldecoder(encoding or encoding_of(data))
-    decoder = io.IncrementalNewlineDecoder(decoder_class(errors), translate=True)
-    while True:
-        try:
-            text = decoder.decode(data, final=not data)
-        except UnicodeError:
-            raise _not_text_error(name) from None
-        if "\0" in text:
-            raise _not_text_error(name)
-        yield text
-        if not data:
-            return
-        data = file.read(_PIECE_BYTES)
+    newlines = io.IncrementalNewlineDecoder(None, translate=True)
+    try:
+        texts = _decode(_byte_pieces(file), name, errors, encoding, notify)
+        for index, text in enumerate(texts):
+            # A stray NUL is damage, but a file that starts with many is not text at all.
+            is_binary = index == 0 and not encoding and text.count("\0") > 1 + len(text) // 1000
+            if is_binary or ("\0" in text and not keep_bad_bytes):
+                raise _not_text_error(name)
+            yield newlines.decode(text.replace("\0", KEPT_NUL))
+    except UnicodeError:
+        raise _not_text_error(name) from None
+    yield newlines.decode("", final=True)
+
+
+def _byte_pieces(file: IO[bytes]) -> Iterator[bytes]:
+    return iter(partial(file.read, _PIECE_BYTES), b"")
+
+
+def _decode(
+    pieces: Iterator[bytes],
+    name: str,
+    errors: str,
+    encoding: str | None,
+    notify: Callable[[str], None] | None,
+) -> Iterator[str]:
+    if encoding is None:
+        sample: list[bytes] = []
+        for index, piece in enumerate(pieces):
+            may_be_utf_16 = index == 0 and b"\0" in piece
+            if may_be_utf_16 or not piece.isascii():
+                sample = [piece, *islice(pieces, _SAMPLE_PIECES - 1)]
+                break
+            yield piece.decode("ascii")
+        encoding = encoding_of(b"".join(sample))
+        if notify and not is_unicode(encoding):
+            notify(describe_encoding(name, encoding))
+        pieces = chain(sample, pieces)
+    yield from codecs.iterdecode(pieces, encoding, errors)
 
 
 def _not_text_error(name: str) -> InputError:
     return InputError(
-        f"{name} is not UTF-8 or UTF-16 text, or has NUL characters. Save it as UTF-8."
+        f"{name} is not UTF-8 or other text, or has NUL characters. Save it as UTF-8."
+    )
+
+
+def detect_encoding(path: Path) -> str:
+    """Return a file's encoding ahead of reading it, for a reader that will start in the middle.
+
+    A file whose first 64 MiB are ASCII counts as UTF-8.
+    """
+    with open_text(path) as file:
+        first_piece = file.read(_PIECE_BYTES)
+        pieces: Iterator[bytes] = chain([first_piece], _byte_pieces(file))
+        if b"\0" not in first_piece:
+            pieces = dropwhile(bytes.isascii, islice(pieces, _MAX_SEARCHED_PIECES))
+        return encoding_of(b"".join(islice(pieces, _SAMPLE_PIECES)))
+
+
+def encoding_of(sample: bytes) -> str:
+    """Return the encoding of a sample of text. UTF-8 with a few bad bytes is still UTF-8."""
+    for mark, encoding in _BYTE_ORDER_MARKS:
+        if sample.startswith(mark):
+            return encoding
+    # In UTF-16 without a mark, one half of every space and Latin letter is a zero byte.
+    if sample.count(0) > 1 + len(sample) // 20:
+        return _likeliest_encoding(sample, ("utf_16_le", "utf_16_be"))
+    text = sample.decode("utf-8", "surrogateescape")
+    num_bad = len(SURROGATE.findall(text))
+    num_good = len(text) - len(text.encode("ascii", "ignore")) - num_bad
+    if num_bad <= num_good:
+        return UTF_8
+    lines = sample.splitlines()
+    if len(sample) >= _PIECE_BYTES:
+        lines = lines[:-1] or lines  # The last may end in half a character.
+    telling_lines = [line for line in lines if not line.isascii()] or [sample]
+    return _likeliest_encoding(b"\n".join(telling_lines), _CODE_PAGES)
+
+
+def _likeliest_encoding(sample: bytes, encodings: tuple[str, ...]) -> str:
+    """Return the first of `encodings` that reads about as well as any, or UTF-8 if none reads."""
+    import charset_normalizer  # It takes 9 MiB, and most files never need it.
+
+    matches = charset_normalizer.from_bytes(
+        sample, cp_isolation=list(encodings), preemptive_behaviour=False
+    )
+    best = matches.best()
+    close_encodings = {
+        encoding
+        for match in matches
+        if best
+        and match.chaos <= best.chaos + _CLOSE_SCORE
+        and match.coherence >= best.coherence - _CLOSE_SCORE
+        for encoding in match.could_be_from_charset
+    }
+    return next((encoding for encoding in encodings if encoding in close_encodings), UTF_8)
+
+
+def is_unicode(encoding: str) -> bool:
+    """Return whether an encoding is UTF-8, UTF-16 or UTF-32, which leave nothing to guess."""
+    return encoding.startswith("utf")
+
+
+def describe_encoding(name: str, encoding: str) -> str:
+    """Return the sentence that tells a user which encoding was guessed for a file."""
+    label = encoding.replace("cp", "Windows-").replace("gb", "GB ")
+    return (
+        f"{name} is not UTF-8, so it is read as {label}. "
+        "If its letters come out wrong, save it as UTF-8."
     )
 
 
@@ -83,16 +246,3 @@ def cut_between_words(pieces: Iterable[str], max_characters: int) -> Iterator[st
         pending = pending[start:]
     if pending:
         yield pending
-
-
-def encoding_of(head: bytes) -> str:
-    """Return the name of a file's encoding, judging by its first bytes."""
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if head.startswith(mark):
-            return encoding
-    # In UTF-16 without a mark, one half of every space and Latin letter is a zero byte.
-    num_even_zeros = head[::2].count(0)
-    num_odd_zeros = head[1::2].count(0)
-    if abs(num_even_zeros - num_odd_zeros) > len(head) // 20:
-        return "utf-16-be" if num_even_zeros > num_odd_zeros else "utf-16-le"
-    return "utf-8-sig"

@@ -32,7 +32,8 @@ from outsize.utils.text_files import (
     SURROGATE,
     cut_between_words,
     encoding_of,
-    open_text,
+    is_unicode,
+    open_bytes,
     read_pieces,
 )
 from outsize.utils.units import KiB
@@ -72,6 +73,8 @@ class TextFile:
         if head_bytes.startswith(b"version https://git-lfs"):
             raise UnusableFile("a Git LFS pointer, which `git lfs pull` replaces")
         encoding = encoding_of(head_bytes)
+        if not is_unicode(encoding):
+            encoding = "utf-8-sig"
         head = head_bytes.decode(encoding, "replace")
         if _looks_binary(head):
             raise UnusableFile("not UTF-8 or UTF-16 text")
@@ -135,7 +138,7 @@ class TextFile:
 
     def _open(self) -> IO[bytes]:
         """Open the file, and check that it still has the size that it had when it was inspected."""
-        file = open_text(self.path.absolute())
+        file = open_bytes(self.path.absolute())
         if file.seek(0, io.SEEK_END) != self.num_bytes:
             file.close()
             raise InputError(
