@@ -27,6 +27,7 @@ ROWS, TOKENS = 5, 20
 NAMED = ["llama", "qwen3_5", "opt", "mpt", "gpt2", "gemma2", "mixtral"]
 MODES = {
     "lora": {"lora": 4},
+    "experts": {"lora": 4, "lora_targets": "everything"},
     "int4": {"lora": 4, "quantize": "int4"},
     "new": {"from_scratch": True},
 }

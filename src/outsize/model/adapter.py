@@ -2,11 +2,13 @@
 
 import math
 import re
+from collections.abc import Collection
 from typing import Any
 
 from outsize.checkpoint.source import CheckpointSource, read_json
 from outsize.checkpoint.stored_tensor import StoredTensor
 from outsize.errors import InputError
+from outsize.model import expert_lora
 from outsize.model.lora import Lora, LoraWeights
 
 CONFIG_FILE = "adapter_config.json"
@@ -15,7 +17,8 @@ PREFIX = "base_model.model."
 """What PEFT puts before the name that a tensor has in the model."""
 
 _PICKLED_WEIGHTS_FILE = "adapter_model.bin"
-_DEFAULT_ALPHA = 8  # PEFT's
+_DEFAULTS = {"lora_alpha": 8, "r": 8}  # PEFT's
+_PATTERN_SETTINGS = {"lora_alpha": "alpha_pattern", "r": "rank_pattern"}
 _FACTOR_KEY = re.compile(r"(?P<module>.+)\.lora_(?P<factor>[AB])\.weight")
 # These change the model in ways that the tensors' names do not show.
 _UNSUPPORTED_SETTINGS = (
@@ -23,7 +26,6 @@ _UNSUPPORTED_SETTINGS = (
     "use_qalora",
     "alora_invocation_tokens",
     "layer_replication",
-    "target_parameters",
 )
 _INITS_THAT_CHANGE_THE_BASE = re.compile(r"pissa|olora|corda|loftq|lora_ga")
 
@@ -43,7 +45,11 @@ class Adapter:
         if not self.index:
             raise InputError(f"{source.path / weights_file} holds no tensors.")
         modules = dict(self._describe_factor(key, stored) for key, stored in self.index.items())
-        self.lora = Lora(modules)
+        stacks = {}
+        for stack, module in self._find_stacks(modules).items():
+            del modules[module]
+            stacks[stack] = self._take_stack(stack, module)
+        self.lora = Lora(modules, stacks)
 
     def _check_settings(self) -> None:
         config = self._config
@@ -68,28 +74,67 @@ class Adapter:
                 f"{self._name} holds {key}. outsize reads adapters of plain LoRA on linear layers."
             )
         rank = stored.shape[0] if match["factor"] == "A" else stored.shape[1]
-        divisor = math.sqrt(rank) if self._config.get("use_rslora") else rank
         module = match["module"]
-        return module, LoraWeights(rank, self._alpha_of(module) / divisor)
+        return module, self._weights_of(module, rank)
 
-    def _alpha_of(self, module: str) -> float:
-        """Return a layer's alpha: that of the first pattern that matches it, or the adapter's."""
-        alpha: Any = self._config.get("lora_alpha", _DEFAULT_ALPHA)
+    def _weights_of(self, name: str, rank: int) -> LoraWeights:
+        divisor = math.sqrt(rank) if self._config.get("use_rslora") else rank
+        return LoraWeights(rank, self._setting_of(name, "lora_alpha") / divisor)
+
+    def _find_stacks(self, modules: Collection[str]) -> dict[str, str]:
+        """Return the stacks of experts that the config targets, each with its module in PEFT."""
+        targets = self._config.get("target_parameters") or []
+        if not isinstance(targets, list) or not all(
+            str(target).rpartition(".")[2] in expert_lora.STACK_NAMES for target in targets
+        ):
+            raise InputError(
+                f"{self._name} sets target_parameters to {targets}, and outsize reads only "
+                f"those of experts: {', '.join(expert_lora.STACK_NAMES)}."
+            )
+        suffixes = tuple(f".{target}" for target in targets)
+        stacks = [
+            f"{module}.{attribute}"
+            for module in modules
+            for attribute in expert_lora.STACK_NAMES
+            if module.endswith("experts") and f".{module}.{attribute}".endswith(suffixes)
+        ]
+        peft_modules = expert_lora.peft_modules(stacks)
+        for stack, module in peft_modules.items():
+            if module not in modules:
+                raise InputError(f"{self._name} targets {stack}, and holds no tensors for it.")
+        return peft_modules
+
+    def _take_stack(self, stack: str, module: str) -> LoraWeights:
+        """Give a stack's factors, which PEFT stores under `module`, their names and shapes here."""
+        rank = int(self._setting_of(stack, "r"))
+        for factor, rank_dim in (("A", 0), ("B", 1)):
+            key = f"{module}.lora_{factor}.weight"
+            matrix = self.index.pop(key, None)
+            if matrix is None or rank < 1 or matrix.shape[rank_dim] % rank:
+                raise InputError(f"{self._name} has no {key} of rank {rank} for each expert.")
+            name = expert_lora.factor_name(stack, factor)
+            self.index[name] = expert_lora.as_stack(factor, matrix, rank)
+        return self._weights_of(stack, rank)
+
+    def _setting_of(self, name: str, setting: str) -> float:
+        """Return a layer's `lora_alpha` or `r`: its first matching pattern's, or the adapter's."""
+        value: Any = self._config.get(setting, _DEFAULTS[setting])
+        patterns = _PATTERN_SETTINGS[setting]
         try:
-            for pattern, own_alpha in (self._config.get("alpha_pattern") or {}).items():
-                if re.fullmatch(rf"(.*\.)?({pattern})", module):
-                    alpha = own_alpha
+            for pattern, own_value in (self._config.get(patterns) or {}).items():
+                if re.fullmatch(rf"(.*\.)?({pattern})", name):
+                    value = own_value
                     break
         except (AttributeError, re.error):
             raise InputError(
-                f"The alpha_pattern in the {CONFIG_FILE} of {self._name} is not valid."
+                f"The {patterns} in the {CONFIG_FILE} of {self._name} is not valid."
             ) from None
-        if type(alpha) not in (int, float) or not math.isfinite(alpha):
+        if type(value) not in (int, float) or not math.isfinite(value):
             raise InputError(
-                f"The {CONFIG_FILE} of {self._name} has a lora_alpha of {alpha!r}, "
+                f"The {CONFIG_FILE} of {self._name} has a {setting} of {value!r}, "
                 "which is no number."
             )
-        return float(alpha)
+        return float(value)
 
 
 def _find_weights_file(source: CheckpointSource) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from outsize.model import patches
+from outsize.model import expert_lora, patches
 from outsize.model.ops import WeightProxy, ops_of
 
 
@@ -58,10 +58,11 @@ def _to_local_experts(choices: torch.Tensor, own_experts: range) -> torch.Tensor
 
 
 def _project(module: Any, name: str, expert: int, x: torch.Tensor) -> torch.Tensor:
-    """Multiply `x` by one expert's matrix in the stack called `name`, and add its bias."""
+    """Multiply `x` by one expert's matrix in the stack `name`, with its bias and any adapter."""
     weight = getattr(module, name)[expert]
     bias = getattr(module, f"{name}_bias")[expert] if module.has_bias else None
-    return torch.nn.functional.linear(x, weight.T if module.is_transposed else weight, bias)
+    output = torch.nn.functional.linear(x, weight.T if module.is_transposed else weight, bias)
+    return expert_lora.add_update(module, name, expert, x, output)
 
 
 def _activate(module: Any, x: torch.Tensor) -> Any:

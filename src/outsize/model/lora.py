@@ -4,7 +4,7 @@ Once attached, they are ordinary weights of the model.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from outsize.errors import InputError
+from outsize.model.expert_lora import attach_factors, expert_stacks, factor_name
 
 
 class LoraWeights(NamedTuple):
@@ -24,12 +25,27 @@ class LoraWeights(NamedTuple):
 
 @dataclass(frozen=True)
 class Lora:
-    """The linear layers that an adapter changes, by name. It holds no values."""
+    """What an adapter changes, by name. It holds no values."""
 
     modules: Mapping[str, LoraWeights]
+    """The linear layers."""
+    stacks: Mapping[str, LoraWeights] = field(default_factory=dict)
+    """The parameters that hold a matrix for each expert."""
 
     def attach(self, model: nn.Module, dtype: torch.dtype) -> None:
-        """Give each layer its `lora_A` and `lora_B` on the meta device, and a hook to add them."""
+        """Give each layer and stack its `lora_A` and `lora_B`, on the meta device."""
+        self._attach_to_linears(model, dtype)
+        stacks = expert_stacks(model)
+        for name, (rank, scale) in self.stacks.items():
+            if name not in stacks:
+                raise InputError(
+                    f"The adapter changes {name}, which is no stack of experts here. "
+                    "Is it for this model?"
+                )
+            attribute = name.rpartition(".")[2]
+            attach_factors(stacks[name], attribute, rank=rank, scale=scale, dtype=dtype)
+
+    def _attach_to_linears(self, model: nn.Module, dtype: torch.dtype) -> None:
         linears = linear_modules(model)
         for name, (rank, scale) in self.modules.items():
             if name not in linears:
@@ -48,7 +64,12 @@ class Lora:
 
     def names(self) -> list[str]:
         """Return the names of the parameters that `attach` adds."""
-        return [f"{module}.lora_{factor}.weight" for module in self.modules for factor in "AB"]
+        names = [f"{module}.lora_{factor}.weight" for module in self.modules for factor in "AB"]
+        return names + self.stack_factor_names()
+
+    def stack_factor_names(self) -> list[str]:
+        """Return those of `names` that belong to stacks of experts."""
+        return [factor_name(stack, factor) for stack in self.stacks for factor in "AB"]
 
 
 def _add_update(

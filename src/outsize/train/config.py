@@ -59,7 +59,11 @@ class TrainConfig:
     ] = None
     lora_targets: Annotated[
         str | Sequence[str] | None,
-        CliFlag("Training", "As q_proj,v_proj. Default: all linear.", metavar="NAMES"),
+        CliFlag(
+            "Training",
+            "As q_proj,v_proj, experts or everything. Default: all linear.",
+            metavar="NAMES",
+        ),
     ] = None
     from_scratch: Annotated[
         bool,
@@ -116,12 +120,12 @@ class TrainConfig:
 
     @property
     def targets(self) -> list[str]:
-        """Return the names in `lora_targets`. An empty list is every linear layer of the blocks."""
+        """Return the names in `lora_targets`, which by default has every linear layer."""
         if isinstance(self.lora_targets, str):
             names = self.lora_targets.replace(",", " ").split()
         else:
             names = list(self.lora_targets or ())
-        return [] if names == ["all-linear"] else names
+        return names or ["all-linear"]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,10 @@ from outsize.checkpoint.safetensors_writer import SafetensorsWriter
 from outsize.checkpoint.source import CheckpointSource
 from outsize.checkpoint.stored_tensor import StoredTensor
 from outsize.model import adapter
-from outsize.model.lora import linear_modules
 from outsize.model.meta_model import MetaModel
-from outsize.model.saving import SIDE_FILES, as_stored, labelled, meta, saved_config
+from outsize.model.saving import SIDE_FILES, as_stored, labelled, saved_config
 from outsize.model.weight_mapping import match_tensors
-from outsize.train.config import TrainConfig
+from outsize.train.adapter_export import adapter_config, write_adapter_weights
 from outsize.train.initial_state import InitialState
 from outsize.train.setup import TrainSetup
 from outsize.train.strategy import TensorValues
@@ -53,9 +52,10 @@ def export(
         staging.mkdir()
         try:
             if units.lora:
-                _write_adapter_weights(units, masters, staging)
+                write_adapter_weights(units, masters, staging)
                 config_file = adapter.CONFIG_FILE
-                config = _adapter_config(units, meta_model, setup.train_config, source)
+                base_name = _base_model_name(source)
+                config = adapter_config(units.lora, meta_model, setup.train_config, base_name)
             else:
                 _write_model_weights(
                     units, meta_model, initial_state, masters, staging, source_name=source.name
@@ -81,56 +81,6 @@ def _publish(staging: Path, folder: Path, config_file: str, config: Mapping[str,
         path.replace(folder / path.name)
     write_json(folder / config_file, config, indent=2)
     sync_folder(folder)
-
-
-def _write_adapter_weights(units: Units, masters: Iterator[TensorValues], folder: Path) -> None:
-    tensors = {
-        adapter.PREFIX + name: meta(shape, torch.float32) for name, shape in units.trained.items()
-    }
-    with SafetensorsWriter(folder, tensors, adapter.WEIGHTS_FILE) as writer:
-        for name, first, values in masters:
-            writer.write_run(writer.index[adapter.PREFIX + name], first, values)
-
-
-def _adapter_config(
-    units: Units, meta_model: MetaModel, train_config: TrainConfig, source: CheckpointSource
-) -> dict[str, Any]:
-    """Return the contents of PEFT's config file."""
-    assert units.lora
-    adapted = units.lora.modules
-    linears = linear_modules(meta_model.model)
-    is_transposed = not any(isinstance(linears[name], torch.nn.Linear) for name in adapted)
-    return {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": _base_model_name(source),
-        "r": train_config.lora,
-        "lora_alpha": train_config.alpha,
-        "lora_dropout": 0.0,
-        "bias": "none",
-        "target_modules": _target_modules(meta_model, adapted),
-        "fan_in_fan_out": is_transposed,
-        "inference_mode": True,
-    }
-
-
-def _target_modules(meta_model: MetaModel, adapted: Collection[str]) -> list[str]:
-    """Return the names by which PEFT finds the adapted modules, and no others.
-
-    PEFT matches the end of a name, so the last part will do unless another module shares it.
-    """
-    other_short_names = {
-        _short_name(name) for name, _ in meta_model.model.named_modules() if name not in adapted
-    }
-    targets = set()
-    for name in adapted:
-        short_name = _short_name(name)
-        targets.add(name if short_name in other_short_names else short_name)
-    return sorted(targets)
-
-
-def _short_name(module_name: str) -> str:
-    return module_name.rpartition(".")[2]
 
 
 def _base_model_name(source: CheckpointSource) -> str:

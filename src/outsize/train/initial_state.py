@@ -85,9 +85,9 @@ class InitialState:
     def _initialize_lora(self, name: str, first: int, target: torch.Tensor) -> None:
         """Make A uniform and B zero, as PEFT does, so that a new adapter changes nothing."""
         steps = []
-        if name.endswith("lora_A.weight"):
-            shape = self._units.trained[name]  # [rank, inputs]
-            steps = uniform(shape.numel(), shape[1] ** -0.5)
+        if ".lora_A." in name:
+            shape = self._units.trained[name]  # [rank, inputs], or a stack of those
+            steps = uniform(shape.numel(), shape[-1] ** -0.5)
         fill_by_piece(name, self._seed, first, target, steps)
 
     def read_untrained(self, key: str, first: int, target: torch.Tensor) -> None:

@@ -13,13 +13,13 @@ from outsize.errors import InputError, first_line
 from outsize.inference.startup.setup import Setup, prepare
 from outsize.model.compatibility import require_trainable
 from outsize.model.initializer import Initializer
-from outsize.model.lora import Lora, LoraWeights, linear_modules
-from outsize.model.meta_model import MetaModel
+from outsize.model.lora import Lora
 from outsize.model.traced_model import TracedModel
 from outsize.options import Options
 from outsize.planner.catalog.machines import Machine
 from outsize.planner.training.plan import piece_bytes
 from outsize.train.config import DEFAULT_SEQ_LEN, TrainConfig
+from outsize.train.lora_targets import choose_lora
 from outsize.train.ranks import SingleProcess, TrainRanks
 from outsize.train.trace import TrainTrace, trace
 from outsize.train.units import Units
@@ -88,6 +88,7 @@ class TrainSetup(Setup):
         lora_targets = None
         if self.lora:
             lora_targets = sorted({name.rpartition(".")[2] for name in self.lora.modules})
+            lora_targets += sorted({".".join(name.split(".")[-2:]) for name in self.lora.stacks})
         return {
             "from_scratch": self.train_config.from_scratch,
             "lora": self.train_config.lora,
@@ -138,7 +139,7 @@ def prepare_training(
         train_config=train_config,
         ranks=ranks,
         seq_len=seq_len,
-        lora=_choose_lora(base.traced_model, train_config),
+        lora=choose_lora(base.traced_model, train_config),
         initializer=None,
     )
     try:
@@ -170,32 +171,3 @@ def _require_training_options(options: Options, train_config: TrainConfig) -> No
 
 def _has_experts(traced_model: TracedModel) -> bool:
     return any(use.share < 1 for use in traced_model.usage.uses if use.kind == "product")
-
-
-def _choose_lora(traced_model: TracedModel, train_config: TrainConfig) -> Lora | None:
-    """Return the adapter that --lora and --lora-targets describe, if any."""
-    if not train_config.lora:
-        return None
-    model = MetaModel(traced_model.config, traced_model.dtype).model
-    head = model.get_output_embeddings()
-    streamed = set(traced_model.streamed)
-    names = [
-        name
-        for name, module in linear_modules(model).items()
-        if module is not head and f"{name}.weight" in streamed
-    ]
-    targets = train_config.targets
-    for target in targets:
-        if not any(_matches(name, target) for name in names):
-            known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in names))
-            raise InputError(
-                f"--lora-targets has {target}, and the layers that can be adapted are {known}."
-            )
-    if targets:
-        names = [name for name in names if any(_matches(name, target) for target in targets)]
-    weights = LoraWeights(train_config.lora, train_config.alpha / train_config.lora)
-    return Lora(dict.fromkeys(names, weights))
-
-
-def _matches(module_name: str, target: str) -> bool:
-    return module_name == target or module_name.endswith(f".{target}")

@@ -37,7 +37,7 @@ def test_ten_steps_match(count, tmp_path, monkeypatch):
         for batch in batches[:4]:
             run.step(batch, LR)
         run.save_checkpoint(Checkpoints(tmp_path / "alone"), {})
-    others = ["llama+lora", "gpt2+new"] if count == 2 else ["llama+int4"]
+    others = ["mixtral+experts", "gpt2+new"] if count == 2 else ["llama+lora", "llama+int4"]
     outcomes = run_ranks(count, tmp_path, [*NAMED, "llama+resumed", *others], monkeypatch)
     for name in NAMED:
         training.assert_matches(training.Outcome(*outcomes[name]), expected[name])

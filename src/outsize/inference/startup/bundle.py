@@ -95,7 +95,8 @@ class ModelBundle:
         weights_digest = sample_digest(self.index(afresh=True) or {})
         identity = [config, self.text.tokenizer.identity(), weights_digest]
         if self.adapter:
-            identity.append(sorted(self.adapter.lora.modules.items()))
+            lora = self.adapter.lora
+            identity.append(sorted([*lora.modules.items(), *lora.stacks.items()]))
         return identity
 
 

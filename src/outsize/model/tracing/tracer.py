@@ -93,6 +93,8 @@ class Tracer:
         self._paused_bytes = 0
 
         self._proxied = {name for name, ref in meta_model.places.items() if _may_stream(ref)}
+        if lora:  # PEFT interleaves these, so one expert's part cannot be read from a file alone.
+            self._proxied -= set(lora.stack_factor_names())
         self._model = InferenceModel(
             meta_model, mode, self._ops, proxied=self._proxied, device=torch.device("cpu")
         )

@@ -142,8 +142,9 @@ class CompressedTensorsWriter:
         matrix = self.matrices[key]
         source = self._output.sources[key]
         if delta:
-            own_rows = delta.left.narrow(0, matrix.extent.origin[0], matrix.extent.shape[0])
-            delta = replace(delta, left=own_rows)
+            origin = matrix.extent.origin
+            first_expert = origin[0] if len(origin) == 3 else 0
+            delta = replace(delta, first_expert=first_expert, first_row=origin[-2])
         block_rows, _ = _block_shape(matrix.is_transposed)
         for first_row, values in copier.read_rows(source, delta, row_multiple=block_rows):
             scales, levels = self._quantize(key, values, matrix.is_transposed)

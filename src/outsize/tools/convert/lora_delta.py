@@ -8,6 +8,7 @@ from transformers.pytorch_utils import Conv1D
 
 from outsize.checkpoint.stored_tensor import StoredTensor
 from outsize.model.adapter import Adapter
+from outsize.model.expert_lora import factor_name
 from outsize.model.meta_model import MetaModel
 from outsize.model.weight_mapping import match_tensors
 
@@ -16,9 +17,12 @@ from outsize.model.weight_mapping import match_tensors
 class LoraDelta:
     """Stands for `scale * left @ right`, with both factors still in the adapter's file."""
 
-    left: StoredTensor  # [rows, rank]
-    right: StoredTensor  # [rank, columns]
+    left: StoredTensor  # [rows, rank], or for a stack [experts, rows, rank]
+    right: StoredTensor  # [rank, columns], or for a stack [experts, rank, columns]
     scale: float
+    first_expert: int = 0
+    first_row: int = 0
+    """With `first_expert`, where the part of the weight that it is added to starts."""
 
     @property
     def working_bytes(self) -> int:
@@ -40,6 +44,14 @@ def find_deltas(meta_model: MetaModel, adapter: Adapter, adapter_name: str) -> d
         scale = lora_weights.scale
         if isinstance(meta_model.places[name].module, Conv1D):  # Its weight is [inputs, outputs].
             deltas[name] = LoraDelta(lora_a.transpose(0, 1), lora_b.transpose(0, 1), scale)
+        else:
+            deltas[name] = LoraDelta(lora_b, lora_a, scale)
+    for name, lora_weights in adapter.lora.stacks.items():
+        lora_a = factors[factor_name(name, "A")]
+        lora_b = factors[factor_name(name, "B")]
+        scale = lora_weights.scale
+        if meta_model.places[name].module.is_transposed:
+            deltas[name] = LoraDelta(lora_a.transpose(1, 2), lora_b.transpose(1, 2), scale)
         else:
             deltas[name] = LoraDelta(lora_b, lora_a, scale)
     return deltas

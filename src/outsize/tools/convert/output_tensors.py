@@ -4,6 +4,7 @@ A tensor in a checkpoint has a key, and a parameter of the model has a name. The
 and one parameter may be made of several keys, as when each expert is stored apart.
 """
 
+import re
 from collections import Counter
 from collections.abc import Mapping
 from math import prod
@@ -56,8 +57,8 @@ class OutputTensors:
             self._cast(dtype)
 
     def _is_lora_factor(self, name: str) -> bool:
-        module_name = name.rpartition(".lora_")[0]
-        return f"{module_name}.weight" in self._merged_names
+        changed_name, num_replaced = re.subn(r"\.lora_[AB]\.", ".", name)
+        return num_replaced > 0 and changed_name in self._merged_names
 
     def locate_parameters(self, index: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
         """Return where a checkpoint with this index has each of the model's parameters."""

@@ -1,7 +1,7 @@
 """Copies tensors from one checkpoint to another, a few MiB at a time, merging in any adapter."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 
 import torch
@@ -26,6 +26,7 @@ class TensorCopier:
     files: WeightFiles
     writer: SafetensorsWriter
     advance: Advance
+    _last_factors: dict[StoredTensor, torch.Tensor] = field(default_factory=dict)
 
     def copy(self, name: str, source: StoredTensor, target: StoredTensor) -> None:
         """Copy a tensor, casting it to the target's dtype. `name` is for errors."""
@@ -39,8 +40,8 @@ class TensorCopier:
     def merge(
         self, name: str, source: StoredTensor, target: StoredTensor, delta: LoraDelta
     ) -> None:
-        """Copy a matrix with `delta` added. The sum is in float32, and is rounded once."""
-        num_columns = source.shape[1]
+        """Copy a weight with `delta` added. The sum is in float32, and is rounded once."""
+        num_columns = source.shape[-1]
         for first_row, rows in self.read_rows(source, delta):
             self._cast_and_write(name, target, first_row * num_columns, rows.view(-1))
 
@@ -50,19 +51,32 @@ class TensorCopier:
         """Yield a matrix plus any `delta` in float32, some rows at a time, with the first's index.
 
         The rows come in multiples of `row_multiple`, and are valid until the next are asked for.
+        The rows of a stack of experts are numbered through all its matrices.
         """
-        if delta:
-            left = self._load_float32(delta.left)
-            right = self._load_float32(delta.right)
-        num_rows, num_columns = source.shape
+        if len(source.shape) == 2:
+            source = StoredTensor.stack([source])
+        num_experts, num_rows, num_columns = source.shape
         max_rows = max(row_multiple, round_down(_RUN_VALUES // num_columns, row_multiple))
         buffer = torch.empty(min(num_rows, max_rows), num_columns)
-        for first_row in range(0, num_rows, len(buffer)):
-            rows = buffer[: num_rows - first_row]
-            self.files.load(source.narrow(0, first_row, len(rows)), rows)
-            if delta:
-                rows.addmm_(left[first_row : first_row + len(rows)], right, alpha=delta.scale)
-            yield first_row, rows
+        for expert in range(num_experts):
+            matrix = source.narrow(0, expert, 1)
+            for first_row in range(0, num_rows, len(buffer)):
+                rows = buffer[: num_rows - first_row]
+                self.files.load(matrix.narrow(1, first_row, len(rows)), rows[None])
+                if delta:
+                    self._add_delta(rows, delta, expert, first_row)
+                yield expert * num_rows + first_row, rows
+
+    def _add_delta(self, rows: torch.Tensor, delta: LoraDelta, expert: int, first_row: int) -> None:
+        """Add to some rows of one matrix. The factors stay loaded until another's are needed."""
+        if delta.left not in self._last_factors:
+            self._last_factors.clear()
+            for factor in (delta.left, delta.right):
+                self._last_factors[factor] = self._load_float32(factor).view(-1, *factor.shape[-2:])
+        left = self._last_factors[delta.left][delta.first_expert + expert]
+        right = self._last_factors[delta.right][delta.first_expert + expert]
+        own_left = left.narrow(0, delta.first_row + first_row, len(rows))
+        rows.addmm_(own_left, right, alpha=delta.scale)
 
     def write_rows(self, key: str, first_row: int, rows: torch.Tensor) -> None:
         """Write rows of the output tensor `key` that already have its dtype."""

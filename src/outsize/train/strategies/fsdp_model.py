@@ -1,8 +1,8 @@
 """Wraps a model and its loss in FSDP2, with each block recomputed in the backward pass."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -18,7 +18,9 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from outsize.errors import InputError
+from outsize.model.experts import use_our_experts
 from outsize.model.meta_model import MetaModel
+from outsize.model.ops import WeightHooks, WeightProxy
 from outsize.model.training_model import TrainingModel
 from outsize.train.linear_ops import LinearOps
 from outsize.train.loss import LMHead, TableRows, summed_loss
@@ -59,6 +61,19 @@ class _GatheredHead:
         return gradient
 
 
+class _PlainWeights(WeightHooks):
+    """The hooks of a model that holds real tensors, and so needs only its routes counted."""
+
+    def linear(self, x: torch.Tensor, weight: WeightProxy, bias: torch.Tensor | None) -> NoReturn:
+        raise AssertionError("a sharded model has no proxies")
+
+    def lookup(self, ids: torch.Tensor, weight: WeightProxy) -> NoReturn:
+        raise AssertionError("a sharded model has no proxies")
+
+    def mode(self, choices: torch.Tensor, weights: Sequence[WeightProxy]) -> list[int]:
+        return torch.bincount(choices.flatten()).tolist()
+
+
 class _ModelWithLoss(nn.Module):
     """FSDP2's root module. The loss is inside it, so that the head is whole while it is needed."""
 
@@ -97,6 +112,9 @@ def shard_model(
     """
     meta_model = training_model.meta_model
     sharded = _install_parameters(units, meta_model)
+    if units.lora and units.lora.stacks:  # transformers' own experts would ignore the adapter.
+        _PlainWeights().attach(meta_model.model)
+        use_our_experts(meta_model.model)
     root = _ModelWithLoss(training_model)
     shard = partial(
         fully_shard,
