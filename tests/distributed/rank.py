@@ -73,7 +73,7 @@ def ready(place):
 
 
 def main():
-    control_socket.BEAT_SECONDS, monitor.SETTLE_SECONDS = (
+    control_socket.HEARTBEAT_SECONDS, monitor.SETTLE_SECONDS = (
         0.1,
         float(os.environ.get("SETTLE_SECONDS", 10)),
     )

@@ -89,7 +89,9 @@ def test_bad_values_are_named(found, base, name, value):
     ],
 )
 def test_visible_gpus(found, monkeypatch, chosen, count):
-    monkeypatch.setattr(rank_info, "_gpu_uuids", lambda: ["GPU-a1", "GPU-a2", "GPU-b1"])
+    monkeypatch.setattr(
+        "outsize.backend.device.nvml.gpu_uuids", lambda: ["GPU-a1", "GPU-a2", "GPU-b1"]
+    )
     monkeypatch.setattr(rank_info, "_torch_has_cuda", lambda: True)
     assert found({} if chosen is None else {"CUDA_VISIBLE_DEVICES": chosen}, visible_gpus) == count
 

@@ -69,7 +69,7 @@ def test_a_rank_that_never_comes(jobs):
 
 
 def test_a_port_in_use(capfd, monkeypatch):
-    monkeypatch.setattr(watchdog, "_exit", pytest.fail)
+    monkeypatch.setattr(watchdog, "_exit_process", pytest.fail)
     with (
         socket.create_server(("127.0.0.1", 0)) as other,
         pytest.raises(ReportedElsewhere) as raised,

@@ -14,7 +14,7 @@ import psutil
 import pytest
 import torch
 
-from outsize.distributed import communicator, connect
+from outsize.distributed import connect, process_group
 from outsize.distributed.health import control_socket, monitor
 from outsize.distributed.worker_group import WorkerGroup
 from outsize.errors import InputError, OutsizeError
@@ -38,8 +38,10 @@ def with_fault(monkeypatch):
     def inject(fault):
         monkeypatch.setenv("LINK_FAULT", fault)
         monkeypatch.syspath_prepend(Path(__file__).with_name("faults"))
-        real = communicator.open_backend
-        monkeypatch.setattr(communicator, "open_backend", lambda _, *rest: real("gloo", *rest))
+        real = process_group.open_process_group
+        monkeypatch.setattr(
+            process_group, "open_process_group", lambda _, *rest: real("gloo", *rest)
+        )
 
     with mock.patch.dict(os.environ):
         yield inject
@@ -73,7 +75,7 @@ def test_a_faulty_transport_is_passed_over(
         and "\n" not in warning
     )
     with workers.phase("testing"):
-        assert workers.everyone(total) == [3, 3]
+        assert workers.call_on_all_ranks(total) == [3, 3]
 
 
 @pytest.mark.parametrize(
@@ -91,7 +93,7 @@ def misbehave(rank, how):
         if how == "raises":
             raise InputError("There is no such file here.")
         if how == "waits":
-            rank.mail.receive(1)
+            rank.rpc.receive(1)
         if how == "sleeps":
             time.sleep(1000)
         signal.raise_signal(signal.SIGKILL if how == "dies" else signal.SIGSTOP)
@@ -121,7 +123,7 @@ def test_a_failing_rank_is_named_with_its_phase_and_this_process_lives_on(
         pytest.raises(OutsizeError, match=f"rank {who} on {HOST}, while loading, {said}") as caught,
         workers.phase("loading"),
     ):
-        workers.everyone(misbehave, how)
+        workers.call_on_all_ranks(misbehave, how)
     assert caught.value.exit_code == (2 if how == "raises" else 1)
     with pytest.raises(OutsizeError, match="Load the model again"), workers.phase("generating"):
         pass

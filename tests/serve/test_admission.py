@@ -24,13 +24,14 @@ ENDLESS = {"prompt": "Hello", "max_tokens": 2000, "ignore_eos": True, "stream": 
 @pytest.fixture
 def cramped(serve, llama, monkeypatch):
     """Two answers at once, and pages for one whole context and a little more."""
-    monkeypatch.setattr(limits, "_BATCHES", range(2, 2))
+    monkeypatch.setattr(limits, "_MIN_BATCH", 2)
+    monkeypatch.setattr(limits, "_MAX_BATCH", 2)
     monkeypatch.setattr(limits, "affordable_kv_tokens", lambda _: 0)
     return lambda **options: serve(llama, **options)
 
 
 def test_a_full_queue_says_when_to_retry_and_a_disconnect_frees_all(cramped, monkeypatch):
-    monkeypatch.setattr(response_writer, "KEEP_ALIVE_SECONDS", 0.05)
+    monkeypatch.setattr(response_writer, "_KEEP_ALIVE_SECONDS", 0.05)
     with cramped(queue=1) as server:
         with contextlib.ExitStack() as streams:
             *_, waiting = (
@@ -82,7 +83,7 @@ def test_answers_that_outgrow_the_pages_take_turns_and_do_not_change(cramped, ll
         assert [
             c["text"] for c in server.http.post("/v1/completions", json=body).json()["choices"]
         ] == expected
-        engine = server.server.app.handler.service.model.engine
+        engine = server.server.app.handler.engine_loop.model.engine
         assert engine.num_tokens_run > sum(
             len(prompt) + 229 for prompt in prompts
         )  # so one did start again
@@ -90,7 +91,7 @@ def test_answers_that_outgrow_the_pages_take_turns_and_do_not_change(cramped, ll
 
 def test_a_long_prompt_does_not_hold_up_a_short_one(cramped):
     with cramped() as server:
-        scheduler, order = server.server.app.handler.service.model.engine.scheduler, []
+        scheduler, order = server.server.app.handler.engine_loop.model.engine.scheduler, []
         scheduler.layout = replace(scheduler.layout, pass_tokens=64)
         with mock.patch.object(
             Choice,

@@ -64,10 +64,11 @@ def test_generation_with_an_adapter_matches_peft(model_type, settings, tmp_path)
         tiny.save_tiny(model_type, tmp_path / "model"), tmp_path / "adapter", **settings
     )
     references = [parity.reference(adapted.base_model.model, prompt) for prompt in parity.PROMPTS]
-    setup = parity.prepare(tmp_path / "model", adapter=tmp_path / "adapter")
-    parity.assert_parity(setup, references, (parity.RESIDENT, parity.LAYER_MAJOR))
-    parity.assert_batches(setup, references)
-    assert setup.bundle.identity() != parity.prepare(tmp_path / "model").setup.bundle.identity()
+    builder = parity.prepare(tmp_path / "model", adapter=tmp_path / "adapter")
+    parity.assert_parity(builder, references, (parity.RESIDENT, parity.LAYER_MAJOR))
+    parity.assert_batches(builder, references)
+    plain = parity.prepare(tmp_path / "model")
+    assert builder.setup.bundle.identity() != plain.setup.bundle.identity()
 
 
 @pytest.mark.parametrize(

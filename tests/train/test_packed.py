@@ -82,7 +82,7 @@ def test_every_placement_matches_peft(packed, tmp_path):
 
 
 def test_every_placement_beside_a_gpu_matches_peft(packed, gpu, tmp_path):  # noqa: F811
-    setup = training.prepare(packed[0].source.path, gpu, lora=4)
+    setup = training.prepare(packed[0].bundle.source.path, gpu, lora=4)
     for placement in PLACEMENTS:
         with training.start(setup, placement) as run:
             training.assert_matches(

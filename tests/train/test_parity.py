@@ -8,6 +8,7 @@ import torch
 
 from outsize.errors import InputError
 from outsize.model.compatibility import census, training_census
+from outsize.train.loss import TileShape
 from outsize.train.strategy import TrainBatch, seed_dropout
 from tests.support import tiny, training
 from tests.support.marks import slow
@@ -41,9 +42,8 @@ def test_ten_steps_match_in_every_placement(model_type, tmp_path):
     ],
 )
 def test_other_heads_and_experts(model_type, changes, tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        "outsize.train.loss._TILES", [(16, 48)] * 2 if not changes else [(32, 512)] * 2
-    )
+    tile_shape = TileShape(32, 512) if changes else TileShape(16, 48)
+    monkeypatch.setattr("outsize.train.loss._CPU_TILE_SHAPE", tile_shape)
     expected = training.reference(training.save_tiny(model_type, tmp_path / "model", **changes), 2)
     setup = training.prepare(tmp_path / "model")
     with training.start(setup, MIXED) as run:

@@ -61,7 +61,7 @@ def test_a_loop_of_ones_own_with_longer_rows_and_a_resume(llama, expected, tmp_p
 
 
 def test_a_new_plan_that_fails_loses_nothing(llama, expected, tmp_path, monkeypatch):
-    batches, longer, real = list(training.batches(4)), [[5] * 100], StreamedStrategy._run_all
+    batches, longer, real = list(training.batches(4)), [[5] * 100], StreamedStrategy._load_state
     with (
         outsize.Trainer(llama, seq_len=20, disk="1MiB", **SETTINGS) as trainer,
         pytest.raises(BudgetError, match="disk"),
@@ -77,7 +77,7 @@ def test_a_new_plan_that_fails_loses_nothing(llama, expected, tmp_path, monkeypa
                 raise failures.pop()
             real(*args)
 
-        monkeypatch.setattr(StreamedStrategy, "_run_all", load)
+        monkeypatch.setattr(StreamedStrategy, "_load_state", load)
         with pytest.raises(KeyboardInterrupt):
             trainer.step(longer)
         with torch.inference_mode():

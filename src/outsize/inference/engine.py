@@ -149,7 +149,7 @@ class Engine:
         if advance:
             num_blocks = max(1, len(self.runner.inference_model.blocks))
             on_block = partial(advance, batch.num_tokens / num_blocks)
-        self.runner.executor.run(batch.chunks, partial(_sample, batch), on_block)
+        self.runner.executor.run(batch.chunks, partial(_hand_out_logits, batch), on_block)
         if self._workers:
             self._workers.end_step()
         self.num_tokens_run += batch.num_tokens
@@ -202,7 +202,7 @@ def _output_of(request: Request, *, is_last: bool) -> RequestOutput:
     return RequestOutput(request, request.take_new_tokens(), request.take_new_text(), is_last)
 
 
-def _sample(batch: InFlightBatch, chunk: Chunk, logits: torch.Tensor) -> None:
+def _hand_out_logits(batch: InFlightBatch, chunk: Chunk, logits: torch.Tensor) -> None:
     """Give each request in `chunk` its rows of the [rows, vocabulary] `logits`."""
     owners = {request.seq_cache: request for request in batch.end_positions}
     spans = [span for span in chunk.spans if span.num_logits]

@@ -1,4 +1,4 @@
-"""Chooses each next token from its logits. Every command and every API samples here."""
+"""Chooses each next token from its logits. Only a greedy request on a GPU bypasses this."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence

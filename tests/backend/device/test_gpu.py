@@ -198,7 +198,7 @@ class TestChoice:
     @pytest.fixture(autouse=True)
     def _a_card(self, monkeypatch):
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-        monkeypatch.setattr(cuda, "installed_gpus", lambda: ["Tesla T4"])
+        monkeypatch.setattr(factory.nvml, "gpu_names", lambda: ["Tesla T4"])
         monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
         self.reporter = mock.Mock()
 

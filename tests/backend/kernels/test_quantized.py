@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from outsize.backend.kernels.compiled import CompiledKernels
-from outsize.backend.kernels.library import BlocksArgs, usable_builds
+from outsize.backend.kernels.library import QuantizedWeightArgs, usable_builds
 from outsize.backend.kernels.portable import PortableKernels
 from outsize.checkpoint.ggml_blocks import FORMATS, BlockLayout
 from tests.support.blocks import QUANTIZED, random_blocks
@@ -52,7 +52,7 @@ def test_each_format(kernels, name):
     width = 768 if name.endswith("K") else 608
     data, values = random_blocks(name, 107, width)
     prepared = kernels.prepare(_extent(name, values.shape).operand(data.flatten()))
-    assert isinstance(prepared, BlocksArgs) == isinstance(kernels, CompiledKernels)
+    assert isinstance(prepared, QuantizedWeightArgs) == isinstance(kernels, CompiledKernels)
     for count, dtype in itertools.product((1, 7, 9, 50), (torch.float32, torch.bfloat16)):
         _check(kernels, prepared, _tokens(count, width).to(dtype), values, add=count % 3 == 1)
 

@@ -138,7 +138,7 @@ def test_a_failure_to_compile_is_said_once_and_changes_no_result(monkeypatch):
     def no_compiler():
         raise RuntimeError("Failed to find C compiler.")
 
-    monkeypatch.setattr(gpu, "_programs", no_compiler)
+    monkeypatch.setattr(gpu, "_triton_programs", no_compiler)
     with pytest.warns(UserWarning, match="slower path: Failed to find C compiler") as caught:
         check("cpu", torch.float32, MIXED)
     assert len(caught) == 1

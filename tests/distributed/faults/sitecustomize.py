@@ -8,7 +8,7 @@ import os
 import signal
 import time
 
-from outsize.distributed import communicator, transports
+from outsize.distributed import process_group, transports
 
 _PEER_ERROR = """NCCL error in: NCCLUtils.cpp:77, unhandled cuda error \
 (run with NCCL_DEBUG=INFO for details)
@@ -35,7 +35,7 @@ class Faulty:
         return self._gloo.allreduce(tensors)
 
 
-def open_backend(name, store, place, real=communicator.open_backend):
+def open_process_group(name, store, place, real=process_group.open_process_group):
     fault, cure = os.environ["LINK_FAULT"].split()
     gloo = real("gloo", store, place)
     return (
@@ -45,6 +45,6 @@ def open_backend(name, store, place, real=communicator.open_backend):
     )
 
 
-communicator.open_backend = open_backend
+process_group.open_process_group = open_process_group
 if os.environ["LINK_FAULT"].startswith("hang"):
-    transports.TRIAL_SECONDS = 3
+    transports.PROBE_SECONDS = 3

@@ -150,7 +150,7 @@ def test_a_pipeline_has_a_pass_in_each_stage_and_survives_a_cancelled_one(
             assert (
                 len(engine.in_flight) == 1
             )  # the other rank works on it while this one ends the last
-        assert cancelled.under_way
+        assert cancelled.num_in_flight
         cancelled.is_finished = True
         parity.run(engine)
     for recorder, reference in zip(kept, llama_references, strict=True):

@@ -128,7 +128,7 @@ def test_a_draft_in_16_bits_is_rounded_as_it_loads(model_type, tmp_path):
         outsize.load(folder, draft=folder, device="cpu") as model,
         outsize.load(folder, quantize="int8", scratch=tmp_path, device="cpu") as cached,
     ):
-        if not model._preparation.hardware.kernels.startswith("avx"):
+        if not model._loaded.builder.setup.environment.hardware.kernels.startswith("avx"):
             pytest.skip("only x86 kernels multiply bytes")
         runners = (
             model._loaded.engine.scheduler.speculator.draft_proposer.runner,

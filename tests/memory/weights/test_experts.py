@@ -51,9 +51,9 @@ def _expert_reads(builder, placement, recorder):
         mock.patch.object(WeightFiles, "fetch", fetch),
         parity.start(builder, placement) as engine,
     ):
-        engine.submit(recorder)
+        engine.add(recorder)
         engine.step()
-        while not engine.batcher.is_idle:
+        while not engine.is_idle:
             steps.append([])
             engine.step()
     return steps[1:]

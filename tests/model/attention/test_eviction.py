@@ -36,7 +36,7 @@ def test_prompts_side_by_side_evict_as_each_does_alone(llama, device, kv_keep, c
     with parity.start(builder, placement, 7) as engine:
         recorders = parity.run(engine, *(Recorder(prompt, 8) for prompt in PROMPTS))
         # The longest prompt takes three steps, and then its answer.
-        assert engine.runner.scheduler.passes <= 11
+        assert engine.runner.executor.num_steps <= 11
     for recorder in recorders:
         kept_tokens = builder.setup.options.kept_tokens(recorder.prompt_tokens)
         assert_evicts_as_plain_h2o(llama, recorder, kept_tokens)

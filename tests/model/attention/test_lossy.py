@@ -31,7 +31,7 @@ PROMPTS = [random.Random(length).choices(range(3, 250), k=length) for length in 
 def test_h2o_matches_a_plain_one(llama, kv_keep, placement, batch):
     builder = parity.prepare(llama, context=CONTEXT, kv_keep=kv_keep)
     with parity.start(builder, placement, 3, batch) as engine:
-        assert engine.batcher.layout.kv.pools[None].num_pages <= 3 * batch  # of 10 without eviction
+        assert engine.scheduler.layout.kv.pools[None].num_pages <= 3 * batch  # not 10
         recorders = parity.run(engine, *(Recorder(prompt, 15) for prompt in PROMPTS))
     for recorder in recorders:
         kept_tokens = kv_keep if kv_keep > 1 else int(kv_keep * recorder.prompt_tokens)
