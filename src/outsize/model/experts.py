@@ -35,7 +35,7 @@ def experts_forward(
     out = torch.zeros_like(hidden_states, dtype=torch.float32)
     choices_by_expert = choices.flatten().argsort(stable=True)
     # Counting also starts the reads of the chosen experts, which the projections then wait for.
-    counts = ops_of(module).mode(choices, proxies)
+    counts = ops_of(module).route(choices, proxies)
     start = 0
     for expert, count in enumerate(counts):
         if not count:

@@ -1,12 +1,13 @@
 """Cuts the Python between matmuls, which otherwise takes a fifth of a resident token's time.
 
-A module is fused only if its code is instruction for instruction Llama's, as most models' is.
+Norms, RoPE and routers are fused if `op_matching` finds that a kernel gives their values. A gated
+MLP is fused if its code is instruction for instruction Llama's, as most models' is.
 """
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
-from types import CodeType, FunctionType
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -14,11 +15,14 @@ from torch import nn
 from transformers.models.llama import modeling_llama as llama
 
 from outsize.backend.kernels.compiled import CompiledKernels
+from outsize.backend.kernels.library import RotationArgs
+from outsize.backend.kernels.native_experts import NativeRouter
 from outsize.checkpoint.slabs import SlabMatrix
-from outsize.model import patches
+from outsize.model import op_matching, patches
+from outsize.model.op_matching import CHOICE_BIAS, NormForm, RouterForm
 from outsize.model.ops import WeightProxy
 
-_APPLY_ROPE = "apply_rotary_pos_emb"
+_ROPE_FUNCTIONS = ("apply_rotary_pos_emb", "apply_rotary_pos_emb_interleave")
 _SILU_CLASS_NAMES = ("SiLU", "SiLUActivation")
 
 
@@ -34,72 +38,81 @@ def call_linears_directly(
             call = partial(
                 linear, matrix=matrices[weight.name][0], transposed=False, bias=module.bias
             )
-            module.forward = call
-            module._compiled_call_impl = call  # `Module.__call__` goes straight to this.
+            _replace_call(module, call)
 
 
-def fuse(model: nn.Module, kernels: CompiledKernels) -> None:
-    """Give the model's RMS norms, gated MLPs and rotary embeddings to the native kernels."""
+def fuse(model: nn.Module, kernels: CompiledKernels, dtype: torch.dtype) -> None:
+    """Give the model's norms, gated MLPs, rotary embeddings and routers to the native kernels."""
+    forms: dict[Hashable, NormForm | RouterForm | None] = {}
+    ropes: dict[Any, _FusedRope] = {}
     for module in model.modules():
+        _fuse_rope(module, kernels, ropes)
         if "forward" in module.__dict__:  # It has been replaced already.
             continue
-        if fused := _fused_forward(module, kernels):
-            module.forward = fused
+        if _is_gated_mlp(module):
+            projections = (module.gate_proj, module.up_proj, module.down_proj)
+            _replace_call(module, partial(_gated_mlp, kernels, *projections))
+            continue
+        if not _has_loaded_weight(module):
+            continue
+        kind = _kind_of(module)
+        if kind not in forms:
+            router_form = op_matching.match_router(module, kernels, dtype)
+            forms[kind] = router_form or op_matching.match_norm(module, kernels)
+        form = forms[kind]
+        if isinstance(form, NormForm):
+            _replace_call(module, partial(_rms_norm, kernels, module.weight, form, module.forward))
+        elif form:
+            module.forward = FusedRouter(module, kernels, form)
 
 
-def _fused_forward(module: Any, kernels: CompiledKernels) -> Callable[..., Any] | None:
-    """Return a faster forward for this module, if it is of a kind that has one."""
-    forward = inspect.unwrap(type(module).forward)
-    if not isinstance(forward, FunctionType):
-        return None
-    if _has_same_code(forward, llama.LlamaRMSNorm.forward):
-        return partial(_rms_norm, kernels, module.weight, module.variance_epsilon, module.forward)
-    is_gated_mlp = _has_same_code(forward, llama.LlamaMLP.forward)
-    if is_gated_mlp and type(module.act_fn).__name__ in _SILU_CLASS_NAMES:
-        return partial(_gated_mlp, kernels, module.gate_proj, module.up_proj, module.down_proj)
-    if _applies_rope_as_llama(forward):
-        apply_rope = partial(_apply_rope, kernels, forward.__globals__[_APPLY_ROPE])
-        return partial(patches.with_global_replaced(forward, _APPLY_ROPE, apply_rope), module)
-    return None
+def _replace_call(module: nn.Module, forward: Callable[..., Any]) -> None:
+    module.forward = forward
+    if not (module._forward_hooks or module._forward_pre_hooks):
+        module._compiled_call_impl = forward  # `Module.__call__` goes straight to this.
 
 
-def _code_of(function: Any) -> CodeType | None:
-    if isinstance(function, nn.Module):
-        # With the `kernels` package installed, transformers wraps some functions in a module
-        # whose forward calls them.
-        function = inspect.getclosurevars(type(function).forward).nonlocals.get("func", object())
-    return getattr(inspect.unwrap(function), "__code__", None)
+def _has_loaded_weight(module: nn.Module) -> bool:
+    """Return whether a module has a `weight` that this rank uses."""
+    weight = module._parameters.get("weight")
+    if isinstance(weight, WeightProxy):
+        return True
+    return weight is not None and not weight.is_meta
 
 
-def _has_same_code(function: Any, reference: Any) -> bool:
-    code = _code_of(function)
-    reference_code = _code_of(reference)
-    if code is None or reference_code is None:
-        return False
-    return (
-        code.co_code == reference_code.co_code
-        and code.co_names == reference_code.co_names
-        and code.co_consts[1:] == reference_code.co_consts[1:]  # The first is the docstring.
-    )
-
-
-def _applies_rope_as_llama(forward: FunctionType) -> bool:
-    return _APPLY_ROPE in forward.__code__.co_names and all(
-        _has_same_code(forward.__globals__.get(name), getattr(llama, name))
-        for name in (_APPLY_ROPE, "rotate_half")
-    )
+def _kind_of(module: Any) -> Hashable:
+    """Return a key that is the same for modules that differ only in their tensors' values."""
+    settings = [
+        item for item in module.__dict__.items() if isinstance(item[1], int | float | str | None)
+    ]
+    return (type(module), module.weight.shape, module.weight.dtype, *settings)
 
 
 def _rms_norm(
     kernels: CompiledKernels,
     weight: torch.Tensor,
-    epsilon: float,
+    form: NormForm,
     fallback: Callable[..., torch.Tensor],
-    x: torch.Tensor,
+    *args: torch.Tensor,
+    **kwargs: Any,
 ) -> torch.Tensor:
-    if x.dtype is weight.dtype and x.shape[-1:] == weight.shape and x.is_contiguous():
-        return kernels.rms_norm(x, weight, epsilon)
-    return fallback(x)
+    if not kwargs and len(args) == 1 + form.is_gated:
+        x = args[0]
+        if x.dtype is weight.dtype and x.shape[-1:] == weight.shape:
+            if not form.is_gated:
+                return kernels.rms_norm(x, weight, form.epsilon, form.shift)
+            gate = args[1]
+            if gate is not None and gate.dtype is x.dtype and gate.shape == x.shape:
+                return kernels.rms_norm(x, weight, form.epsilon, form.shift, gate.contiguous())
+    return fallback(*args, **kwargs)
+
+
+def _is_gated_mlp(module: Any) -> bool:
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    reference = inspect.unwrap(llama.LlamaMLP.forward).__code__
+    if code is None or (code.co_code, code.co_names) != (reference.co_code, reference.co_names):
+        return False
+    return type(module.act_fn).__name__ in _SILU_CLASS_NAMES
 
 
 def _gated_mlp(
@@ -108,31 +121,80 @@ def _gated_mlp(
     return down(kernels.silu_gate(gate(x).contiguous(), up(x).contiguous()))
 
 
-def _apply_rope(
-    kernels: CompiledKernels, fallback: Callable[..., Any], *args: torch.Tensor, **kwargs: Any
-) -> Any:
-    if len(args) == 4 and not kwargs:
-        queries, keys, cos, sin = args
-        if _can_rotate(queries, cos) and _can_rotate(keys, sin) and cos.shape == sin.shape:
-            return kernels.rotate(queries, cos, sin), kernels.rotate(keys, cos, sin)
-    return fallback(*args, **kwargs)
+def _fuse_rope(module: nn.Module, kernels: CompiledKernels, ropes: dict[Any, "_FusedRope"]) -> None:
+    """Have a module's forward find a `_FusedRope` in the place of each RoPE that it calls."""
+    forward = inspect.unwrap(type(module).forward)
+    if replaced := module.__dict__.get("forward"):
+        is_bound = isinstance(replaced, partial) and replaced.args == (module,)
+        forward = replaced.func if is_bound and not replaced.keywords else None
+    if not isinstance(forward, FunctionType):
+        return
+    for name in _ROPE_FUNCTIONS:
+        if name in forward.__code__.co_names and name in forward.__globals__:
+            original = forward.__globals__[name]
+            rope = ropes.setdefault(original, _FusedRope(kernels, original))
+            forward = patches.with_global_replaced(forward, name, rope)
+            module.forward = partial(forward, module)
 
 
-def _can_rotate(x: torch.Tensor, angles: torch.Tensor) -> bool:
-    """Return whether `x` is as the kernel needs it: one sequence, stored token after token."""
-    if x.ndim != 4 or x.dtype is not angles.dtype:
+class _FusedRope:
+    """Stands in for a model's function that rotates queries and keys."""
+
+    def __init__(self, kernels: CompiledKernels, original: Callable[..., Any]) -> None:
+        self._kernels = kernels
+        self._original = original
+        self._rotations: dict[tuple[int, int], RotationArgs | None] = {}
+        """By the size of a head and the number of angles."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == 4 and not kwargs and _can_rotate(*args):
+            queries, keys, cos, sin = args
+            sizes = (queries.shape[3], cos.shape[2])
+            if sizes not in self._rotations:
+                self._rotations[sizes] = op_matching.match_rope(
+                    self._original, self._kernels, *sizes
+                )
+            if rotation := self._rotations[sizes]:
+                rotate = self._kernels.rotate
+                cos = cos.contiguous()
+                sin = sin.contiguous()
+                return rotate(queries, cos, sin, rotation), rotate(keys, cos, sin, rotation)
+        return self._original(*args, **kwargs)
+
+
+def _can_rotate(
+    queries: torch.Tensor, keys: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor
+) -> bool:
+    """Return whether these are one sequence's [1, heads, tokens, dim], and its tokens' angles."""
+    if not queries.ndim == keys.ndim == 4 or cos.ndim != 3:
         return False
-    batch_size, num_heads, num_tokens, dim = x.shape
-    _, head_stride, token_stride, dim_stride = x.stride()
-    is_token_major = (
-        dim_stride == 1
-        and (num_heads == 1 or head_stride == dim)
-        and (num_tokens == 1 or token_stride == num_heads * dim)
-    )
+    batch_size, _, num_tokens, dim = queries.shape
     return (
-        is_token_major
-        and batch_size == 1
-        and dim % 2 == 0
-        and angles.shape == (1, num_tokens, dim)
-        and angles.is_contiguous()
+        batch_size == 1
+        and keys.shape[2:] == (num_tokens, dim)
+        and cos.shape[:2] == (1, num_tokens)
+        and cos.shape == sin.shape
+        and queries.dtype is keys.dtype is cos.dtype is sin.dtype
+        and queries.stride(3) == keys.stride(3) == 1
     )
+
+
+class FusedRouter:
+    """Stands in for a router's forward, which returns logits, weights and choices."""
+
+    def __init__(self, module: Any, kernels: CompiledKernels, form: RouterForm) -> None:
+        self._weight: WeightProxy = module.weight
+        self._bias = module._parameters.get("bias")
+        self._form = form
+        choice_bias = getattr(module, CHOICE_BIAS, None)
+        if choice_bias is not None:
+            choice_bias = choice_bias.float()
+        self._router = NativeRouter(kernels, form.args, choice_bias)
+
+    def __call__(self, hidden_states: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """Route the tokens of [..., hidden] states."""
+        form = self._form
+        x = hidden_states.reshape(-1, self._weight.shape[1]).to(form.matmul_dtype)
+        logits = self._weight.ops.linear(x, self._weight, self._bias).contiguous()
+        weights, choices = self._router.route(logits, form.weights_dtype)
+        return logits.to(form.logits_dtype), weights, choices

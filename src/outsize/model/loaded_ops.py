@@ -68,7 +68,7 @@ class LoadedOps(ModelOps):
         matrix = self._matrices[weight.name][weight.expert]
         return self._weights.lookup(ids, matrix, weight.dtype)
 
-    def mode(self, choices: torch.Tensor, weights: Sequence[WeightProxy]) -> list[int]:
+    def route(self, choices: torch.Tensor, weights: Sequence[WeightProxy]) -> list[int]:
         """Count each expert's tokens, and start to read the experts that have any."""
         if not weights:
             return torch.bincount(choices.flatten()).tolist()
@@ -167,7 +167,7 @@ def load_inference_model(
     )
     fused_ops.call_linears_directly(meta_model.model, ops.multiply, traced_model.matrices)
     if isinstance(kernels, CompiledKernels):
-        fused_ops.fuse(meta_model.model, kernels)
+        fused_ops.fuse(meta_model.model, kernels, traced_model.dtype)
     if offloader:
         _offload_between_blocks(inference_model, offloader)
     if links and shard_spec.blocks:

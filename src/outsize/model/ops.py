@@ -44,7 +44,7 @@ class WeightHooks(ABC):
         """Return `weight[ids]`, as `torch.nn.functional.embedding` does."""
 
     @abstractmethod
-    def mode(self, choices: torch.Tensor, weights: Sequence["WeightProxy"]) -> list[int]:
+    def route(self, choices: torch.Tensor, weights: Sequence["WeightProxy"]) -> list[int]:
         """Return how many of a router's [tokens, top_k] `choices` fall on each expert.
 
         `weights` are the stacked matrices of those experts, which are about to be used.

@@ -251,7 +251,7 @@ class _Tracer(LayerwisePass):
         self._trailing_matmul = weight.name
         return output
 
-    def mode(self, choices: torch.Tensor, weights: Sequence[WeightProxy]) -> list[int]:
+    def route(self, choices: torch.Tensor, weights: Sequence[WeightProxy]) -> list[int]:
         """Return the worst case for memory, in which every token chooses the same experts."""
         num_tokens, top_k = choices.shape
         return [num_tokens] * top_k

@@ -3,7 +3,9 @@
 import errno
 import os
 import sys
+from collections.abc import Callable
 from ctypes import addressof
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,7 @@ import torch
 from outsize.backend.device.host import allocate_host, new_empty
 from outsize.backend.kernels import library, native_weights
 from outsize.backend.kernels.base import AttentionMetadata, ScoreParams
-from outsize.backend.kernels.library import DTYPE_CODES, QuantizedWeightArgs, WeightArgs
+from outsize.backend.kernels.library import DTYPE_CODES, QuantizedWeightArgs, RotationArgs, WeightArgs
 from outsize.backend.kernels.native_weights import InterleavedWeight, NativeWeight
 from outsize.backend.kernels.portable import PortableKernels
 from outsize.checkpoint.quant_layout import PackedTensor
@@ -40,7 +42,9 @@ class CompiledKernels:
     def __init__(self, build: Path, threads: int) -> None:
         self._library = library.open_library(build)
         self._memory = allocate_host(workspace_bytes(threads))
-        self._workspace = library.WorkspaceArgs(self._memory.data_ptr(), threads)
+        self._workspace = library.WorkspaceArgs(
+            memory=self._memory.data_ptr(), threads=threads, shared_bytes=library.SHARED_BYTES
+        )
         self._workspace_address = addressof(self._workspace)
         self._fallback = PortableKernels()
 
@@ -184,39 +188,69 @@ class CompiledKernels:
         self._library.outsize_attention(self._workspace_address, addressof(args))
         return out
 
-    def rms_norm(self, x: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
-        """Apply RMSNorm to the last dimension. Both tensors must be contiguous and of one dtype."""
-        out = new_empty(x, *x.shape)
-        width = x.shape[-1]
-        num_rows = x.numel() // width
+    def bind(self, name: str) -> Callable[..., int]:
+        """Return one of the library's functions, with the workspace as its first argument.
+
+        It may be called for as long as this object lives.
+        """
+        return partial(getattr(self._library, name), self._workspace_address)
+
+    def rms_norm(
+        self,
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        epsilon: float,
+        shift: float = 0.0,
+        gate: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Normalize the last dimension, and multiply by `weight + shift` and by `silu(gate)`.
+
+        All must be of one dtype. `weight` and `gate` must be contiguous.
+        """
+        shape = x.shape
+        width = row_stride = shape[-1]
+        if not x.is_contiguous():
+            x = x.reshape(-1, width)
+            x = x if x.stride(1) == 1 else x.contiguous()
+            row_stride = x.stride(0)
+        out = new_empty(x, *shape)
         self._library.outsize_rms_norm(
             self._workspace_address,
             DTYPE_CODES[x.dtype],
             x.data_ptr(),
+            row_stride,
             weight.data_ptr(),
+            _address_of(gate),
             out.data_ptr(),
-            num_rows,
+            x.numel() // width,
             width,
             epsilon,
+            shift,
         )
         return out
 
-    def rotate(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
-        """Apply RoPE to an `x` of [1, heads, tokens, dim] whose memory is in the order of tokens.
+    def rotate(
+        self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, rotation: RotationArgs
+    ) -> torch.Tensor:
+        """Apply RoPE to an `x` of [1, heads, tokens, dim], whose last dimension is contiguous.
 
-        `cos` and `sin` must be contiguous, and of [1, tokens, dim].
+        `cos` and `sin` must be contiguous, and of [1, tokens, rotation.angle_stride].
         """
         _, num_heads, num_tokens, dim = x.shape
+        _, head_stride, token_stride, _ = x.stride()
         out = new_empty(x, 1, num_tokens, num_heads, dim).transpose(1, 2)
         self._library.outsize_rotate(
             self._workspace_address,
             DTYPE_CODES[x.dtype],
+            addressof(rotation),
             x.data_ptr(),
+            head_stride,
+            token_stride,
             cos.data_ptr(),
             sin.data_ptr(),
             out.data_ptr(),
-            num_tokens,
             num_heads,
+            num_tokens,
             dim,
         )
         return out

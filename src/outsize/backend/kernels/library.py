@@ -49,11 +49,13 @@ class WorkspaceArgs(ctypes.Structure):
         ("memory", c_void_p),
         ("threads", c_int64),
         ("token_layout", c_int64),
+        ("shared_bytes", c_int64),
+        ("first_thread", c_int64),
     )
 
 
 class WeightArgs(ctypes.Structure):
-    """An unquantized weight: `Weight` in matmul.cpp."""
+    """An unquantized weight: `Weight` in matmul.h."""
 
     _fields_ = (
         ("data", c_void_p),
@@ -116,6 +118,18 @@ class AttentionArgs(ctypes.Structure):
     )
 
 
+class RotationArgs(ctypes.Structure):
+    """How RoPE pairs a head's values: `Rotation` in pointwise.cpp."""
+
+    _fields_ = (
+        ("pairs", c_int64),
+        ("reads_neighbours", c_int64),
+        ("writes_neighbours", c_int64),
+        ("second_angle", c_int64),
+        ("angle_stride", c_int64),
+    )
+
+
 _MATMUL_PARAMETERS: dict[str, type] = {
     "workspace": c_void_p,
     "weight": c_void_p,
@@ -140,22 +154,53 @@ _PARAMETERS: dict[str, dict[str, type]] = {
         "workspace": c_void_p,
         "dtype": c_int64,
         "x": c_void_p,
+        "x_stride": c_int64,
         "weight": c_void_p,
+        "gate": c_void_p,
         "out": c_void_p,
         "rows": c_int64,
         "width": c_int64,
         "epsilon": c_double,
+        "shift": c_double,
     },
     "outsize_rotate": {
         "workspace": c_void_p,
         "dtype": c_int64,
+        "rotation": c_void_p,
         "x": c_void_p,
+        "head_stride": c_int64,
+        "token_stride": c_int64,
         "cos": c_void_p,
         "sin": c_void_p,
         "out": c_void_p,
-        "tokens": c_int64,
         "heads": c_int64,
+        "tokens": c_int64,
         "dim": c_int64,
+    },
+    "outsize_route": {
+        "workspace": c_void_p,
+        "router": c_void_p,
+        "logits": c_void_p,
+        "dtype": c_int64,
+        "tokens": c_int64,
+        "choices": c_void_p,
+        "weights": c_void_p,
+        "weights_dtype": c_int64,
+    },
+    "outsize_experts": {
+        "workspace": c_void_p,
+        "layer": c_void_p,
+        "x": c_void_p,
+        "choices": c_void_p,
+        "weights": c_void_p,
+        "weights_dtype": c_int64,
+        "tokens": c_int64,
+        "top_k": c_int64,
+        "is_ready": c_void_p,
+        "scratch": c_void_p,
+        "scratch_rows": c_int64,
+        "outputs": c_void_p,
+        "out": c_void_p,
     },
     "outsize_silu_gate": {
         "workspace": c_void_p,

@@ -57,7 +57,7 @@ class TracingOps(ModelOps):
         rows = torch.empty((*ids.shape, weight.shape[1]), dtype=torch.float32)
         return rows.to(weight.dtype, copy=True)
 
-    def mode(self, choices: torch.Tensor, weights: Sequence[WeightProxy]) -> list[int]:
+    def route(self, choices: torch.Tensor, weights: Sequence[WeightProxy]) -> list[int]:
         """Record a use of every expert, and return the worst case: every token on the first."""
         if weights:
             num_own_experts = weights[0].shape[0]

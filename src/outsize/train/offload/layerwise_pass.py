@@ -253,7 +253,7 @@ class LayerwisePass(WeightHooks):
         )
         return stage.apply(self._anchor)
 
-    def mode(self, choices: torch.Tensor, weights: Sequence[WeightProxy]) -> list[int]:
+    def route(self, choices: torch.Tensor, weights: Sequence[WeightProxy]) -> list[int]:
         """Return how many of the router's `choices` ([tokens, top_k]) fall on each expert."""
         num_experts = weights[0].shape[0] if weights else None
         counts: list[int] = torch.bincount(choices.flatten())[:num_experts].tolist()

@@ -2,19 +2,6 @@
 // weight[row][k]. The weights are used as they are stored, and the sums are in float32.
 #include "matmul.h"
 
-// This is mirrored in library.py. Strides count elements, and one of the two is 1.
-struct Weight {
-    // If this is null, the weight is read from `file`. That takes few tokens and contiguous rows.
-    const char* data;
-    i64 dtype;
-    i64 outputs;
-    i64 inputs;
-    i64 output_stride;
-    i64 input_stride;
-    i64 file;
-    i64 file_offset;
-};
-
 namespace {
 
 // Multiplies few tokens by a weight that is stored as [outputs][inputs]. Returns a read status.

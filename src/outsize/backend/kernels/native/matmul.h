@@ -36,6 +36,19 @@ constexpr i64 TILED_PANEL_ROWS = 96;
 constexpr i64 MAX_PACKED_TOKENS = 512;
 constexpr i64 SUMS_PER_TILE = TILED_PANEL_ROWS * TILE_TOKENS;
 
+// An unquantized weight, mirrored in library.py. Strides count elements, and one of the two is 1.
+struct Weight {
+    // If this is null, the weight is read from `file`. That takes few tokens and contiguous rows.
+    const char* data;
+    i64 dtype;
+    i64 outputs;
+    i64 inputs;
+    i64 output_stride;
+    i64 input_stride;
+    i64 file;
+    i64 file_offset;
+};
+
 // The tokens. Strides count elements, and one of the two is 1.
 struct Input {
     const char* data;
@@ -233,7 +246,8 @@ template <class Pack, class SumPanel>
 void for_each_tiled_panel(const Workspace& workspace, i64 outputs, TokenLayout layout,
                           i64 tile_floats, i64 tokens, const Output& out, Pack pack,
                           SumPanel sum_panel) {
-    i64 max_tiles = std::min(MAX_PACKED_TOKENS / TILE_TOKENS, SHARED_BYTES / (tile_floats * 4));
+    i64 tiles_that_fit = workspace.shared_bytes / (tile_floats * 4);
+    i64 max_tiles = std::min(MAX_PACKED_TOKENS / TILE_TOKENS, tiles_that_fit);
     i64 total_tiles = ceil_div(tokens, TILE_TOKENS);
     i64 num_blocks = ceil_div(total_tiles, max_tiles);
     i64 max_block_tokens = ceil_div(total_tiles, num_blocks) * TILE_TOKENS;

@@ -1,30 +1,15 @@
 // The small operations between the matmuls. Each is one call in place of several of torch's.
-#include "threads.h"
+#include "pointwise.h"
 
-namespace {
-
-constexpr i64 MIN_TASK_ELEMENTS = 1 << 16;  // Fewer would not pay for waking a thread.
-
-// Calls process_row(row) for each row, on several threads if there is enough work.
-template <class ProcessRow>
-void for_each_row(const Workspace& workspace, i64 rows, i64 width, ProcessRow process_row) {
-    i64 task_rows = ceil_div(MIN_TASK_ELEMENTS, width);
-    workspace.run(ceil_div(rows, task_rows), [&](i64 task, float*) {
-        for (i64 row = task * task_rows; row < std::min(rows, (task + 1) * task_rows); row++) {
-            process_row(row);
-        }
-    });
-}
-
-}  // namespace
-
-// Computes out = x / sqrt(mean(x^2) + epsilon) * weight, on contiguous rows.
-EXPORT void outsize_rms_norm(const Workspace* workspace, i64 dtype, const char* x,
-                             const char* weight, char* out, i64 rows, i64 width, double epsilon) {
+// Computes out = x / sqrt(mean(x^2) + epsilon) * (weight + shift), and multiplies that by
+// silu(gate) if there is a gate. The rows of `gate` and `out` are contiguous.
+EXPORT void outsize_rms_norm(const Workspace* workspace, i64 dtype, const char* x, i64 x_stride,
+                             const char* weight, const char* gate, char* out, i64 rows, i64 width,
+                             double epsilon, double shift) {
     with_type(dtype, [&](auto type) {
         using T = decltype(type);
         for_each_row(*workspace, rows, width, [&](i64 row) {
-            const T* from = (const T*)x + row * width;
+            const T* from = (const T*)x + row * x_stride;
             vec squares = {};
             for (i64 i = 0; i < width; i += LANES) {
                 vec values = load(from + i, width - i);
@@ -32,37 +17,60 @@ EXPORT void outsize_rms_norm(const Workspace* workspace, i64 dtype, const char* 
             }
             float scale = 1 / std::sqrt(sum_lanes(squares) / width + float(epsilon));
             for (i64 i = 0; i < width; i += LANES) {
-                vec normalized = load(from + i, width - i) * scale;
-                vec weighted = normalized * load((const T*)weight + i, width - i);
-                store((T*)out + row * width + i, weighted, width - i);
+                vec values = load(from + i, width - i) * scale;
+                values *= load((const T*)weight + i, width - i) + float(shift);
+                if (gate) values *= silu(load((const T*)gate + row * width + i, width - i));
+                store((T*)out + row * width + i, values, width - i);
             }
         });
     });
 }
 
-// Applies RoPE: out = x * cos + rotate_half(x) * sin.
-// `x` and `out` are [tokens][heads][dim], and `cos` and `sin` are [tokens][dim].
-EXPORT void outsize_rotate(const Workspace* workspace, i64 dtype, const char* x, const char* cos,
-                           const char* sin, char* out, i64 tokens, i64 heads, i64 dim) {
+// How RoPE pairs a head's values. This is mirrored in library.py.
+struct Rotation {
+    i64 pairs;             // Values after the first 2 * pairs are copied as they are.
+    i64 reads_neighbours;  // Pair i is the values 2i and 2i + 1, and otherwise i and pairs + i.
+    i64 writes_neighbours;
+    i64 second_angle;      // A pair's second value takes the angle that is so much further on.
+    i64 angle_stride;      // It leads from one token's cosines and sines to the next one's.
+};
+
+// Applies RoPE to `x`, which is [heads][tokens][dim] with any strides. `out` is
+// [tokens][heads][dim].
+EXPORT void outsize_rotate(const Workspace* workspace, i64 dtype, const Rotation* rotation,
+                           const char* x, i64 head_stride, i64 token_stride, const char* cos,
+                           const char* sin, char* out, i64 heads, i64 tokens, i64 dim) {
+    i64 pairs = rotation->pairs;
     with_type(dtype, [&](auto type) {
         using T = decltype(type);
-        i64 half = dim / 2;
         for_each_row(*workspace, tokens * heads, dim, [&](i64 row) {
             i64 token = row / heads;
-            const T* from = (const T*)x + row * dim;
-            const T* cosines = (const T*)cos + token * dim;
-            const T* sines = (const T*)sin + token * dim;
+            const T* from = (const T*)x + token * token_stride + row % heads * head_stride;
+            const T* cosines = (const T*)cos + token * rotation->angle_stride;
+            const T* sines = (const T*)sin + token * rotation->angle_stride;
             T* to = (T*)out + row * dim;
-            // `i` runs through the first half of the head, and `j` through the second.
-            for (i64 i = 0, j = half; i < half; i += LANES, j += LANES) {
-                i64 left = half - i;
-                vec first = load(from + i, left);
-                vec second = load(from + j, left);
+            for (i64 i = 0; i < pairs; i += LANES) {
+                i64 left = pairs - i;
+                i64 j = i + rotation->second_angle;
+                vec first, second;
+                if (rotation->reads_neighbours) {
+                    load_pairs(from + 2 * i, left, first, second);
+                } else {
+                    first = load(from + i, left);
+                    second = load(from + pairs + i, left);
+                }
                 vec new_first = first * load(cosines + i, left) - second * load(sines + i, left);
-                store(to + i, new_first, left);
                 vec new_second = second * load(cosines + j, left) + first * load(sines + j, left);
-                store(to + j, new_second, left);
+                if (rotation->writes_neighbours) {
+                    store(to + 2 * i, interleave<0>(new_first, new_second), 2 * left);
+                    store(to + 2 * i + LANES, interleave<LANES / 2>(new_first, new_second),
+                          2 * left - LANES);
+                } else {
+                    store(to + i, new_first, left);
+                    store(to + pairs + i, new_second, left);
+                }
             }
+            std::copy(from + 2 * pairs, from + dim, to + 2 * pairs);
         });
     });
 }
@@ -75,10 +83,8 @@ EXPORT void outsize_silu_gate(const Workspace* workspace, i64 dtype, char* gate,
         for_each_row(*workspace, rows, width, [&](i64 row) {
             for (i64 i = 0; i < width; i += LANES) {
                 T* target = (T*)gate + row * width + i;
-                vec values = load(target, width - i);
-                vec clamped = max(values, splat(-88.f));  // Our exp takes no more than 88.
-                vec silu = values / (1.f + exp(-clamped));
-                store(target, silu * load((const T*)up + row * width + i, width - i), width - i);
+                vec gates = silu(load(target, width - i));
+                store(target, gates * load((const T*)up + row * width + i, width - i), width - i);
             }
         });
     });

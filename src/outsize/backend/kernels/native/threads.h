@@ -22,8 +22,19 @@ struct Workspace {
     char* memory;  // It has SHARED_BYTES, and then THREAD_BYTES of scratch for each thread.
     i64 threads;
     mutable i64 token_layout;
+    i64 shared_bytes;
+    i64 first_thread;  // It is 0, except in what `of_thread` returns.
 
-    float* shared() const { return (float*)memory; }
+    float* shared() const { return (float*)(memory + first_thread * shared_bytes); }
+
+    // Returns the part of the shared memory that each thread gets in `of_thread`.
+    i64 bytes_per_thread() const { return shared_bytes / threads / 4096 * 4096; }
+
+    // Returns a workspace in which the thread that owns `scratch` can run a whole kernel alone.
+    Workspace of_thread(const float* scratch) const {
+        i64 thread = ((const char*)scratch - memory - SHARED_BYTES) / THREAD_BYTES;
+        return {memory, 1, NO_TOKENS, bytes_per_thread(), thread};
+    }
 
     // Cuts `rows` rows into tasks, and returns their boundaries. The tasks shrink toward the end,
     // since every thread waits for the last one.
@@ -42,7 +53,8 @@ struct Workspace {
     template <class Task> void run(i64 num_tasks, Task task) const {
         std::atomic<i64> next_task{0};
         auto work = [&](i64 thread) {
-            float* scratch = (float*)(memory + SHARED_BYTES + thread * THREAD_BYTES);
+            i64 scratch_offset = SHARED_BYTES + (first_thread + thread) * THREAD_BYTES;
+            float* scratch = (float*)(memory + scratch_offset);
             auto claim = [&] { return next_task.fetch_add(1, std::memory_order_relaxed); };
             for (i64 index; (index = claim()) < num_tasks;) {
                 task(index, scratch);
