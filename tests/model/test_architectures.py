@@ -159,6 +159,9 @@ def test_llama_takes_every_fused_op(llama):
             spy = mock.patch.object(CompiledKernels, name, autospec=True, side_effect=kernel)
             spies[name] = stack.enter_context(spy)
         engine = stack.enter_context(parity.start(parity.prepare(llama), parity.RESIDENT))
+        parity.run(engine, parity.Recorder([4], 1))
+        for spy in spies.values():  # Matching the ops has called the kernels too.
+            spy.reset_mock()
         parity.run(engine, parity.Recorder([5], 1))
     assert {name: spy.call_count for name, spy in spies.items()} == expected_calls
 

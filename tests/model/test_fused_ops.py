@@ -30,7 +30,11 @@ def _randomized(module):
 
 @pytest.mark.parametrize(
     ("norm_class", "num_inputs"),
-    [(deepseek.DeepseekV3RMSNorm, 1), (qwen.Qwen3_5MoeRMSNorm, 1), (qwen.Qwen3_5MoeRMSNormGated, 2)],
+    [
+        (deepseek.DeepseekV3RMSNorm, 1),
+        (qwen.Qwen3_5MoeRMSNorm, 1),
+        (qwen.Qwen3_5MoeRMSNormGated, 2),
+    ],
 )
 def test_norms_are_fused_for_any_strides(kernels, norm_class, num_inputs):
     norm = _randomized(norm_class(44))
@@ -93,4 +97,6 @@ def test_routers_choose_the_same_experts(kernels, router_class, config):
     assert our_logits.equal(logits)
     ours, theirs = our_choices.sort(), choices.sort()
     assert ours.values.equal(theirs.values)
-    torch.testing.assert_close(our_weights.gather(1, ours.indices), weights.gather(1, theirs.indices))
+    torch.testing.assert_close(
+        our_weights.gather(1, ours.indices), weights.gather(1, theirs.indices)
+    )

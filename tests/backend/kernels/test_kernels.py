@@ -8,7 +8,7 @@ import torch
 
 from outsize.backend.kernels.base import AttentionMetadata, ScoreParams
 from outsize.backend.kernels.compiled import CompiledKernels
-from outsize.backend.kernels.library import usable_builds
+from outsize.backend.kernels.library import RotationArgs, usable_builds
 from outsize.backend.kernels.portable import PortableKernels
 from outsize.checkpoint.stored_tensor import Extent
 
@@ -197,4 +197,6 @@ def test_fused_steps(native, dtype):
     cos, sin = torch.randn(2, 1, 900, 50).to(dtype)
     heads, exact = (part.view(1, 900, 3, 50).transpose(1, 2) for part in (x, exact))
     turned = torch.cat([-exact[..., 25:], exact[..., :25]], -1)
-    assert_rounds_to(native.rotate(heads, cos, sin), exact * cos + turned * sin)
+    assert_rounds_to(
+        native.rotate(heads, cos, sin, RotationArgs(25, 0, 0, 25, 50)), exact * cos + turned * sin
+    )

@@ -14,7 +14,12 @@ import torch
 from outsize.backend.device.host import allocate_host, new_empty
 from outsize.backend.kernels import library, native_weights
 from outsize.backend.kernels.base import AttentionMetadata, ScoreParams
-from outsize.backend.kernels.library import DTYPE_CODES, QuantizedWeightArgs, RotationArgs, WeightArgs
+from outsize.backend.kernels.library import (
+    DTYPE_CODES,
+    QuantizedWeightArgs,
+    RotationArgs,
+    WeightArgs,
+)
 from outsize.backend.kernels.native_weights import InterleavedWeight, NativeWeight
 from outsize.backend.kernels.portable import PortableKernels
 from outsize.checkpoint.quant_layout import PackedTensor
