@@ -5,7 +5,7 @@ MLP is fused if its code is instruction for instruction Llama's, as most models'
 """
 
 import inspect
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -43,8 +43,9 @@ def call_linears_directly(
 
 def fuse(model: nn.Module, kernels: CompiledKernels, dtype: torch.dtype) -> None:
     """Give the model's norms, gated MLPs, rotary embeddings and routers to the native kernels."""
-    forms: dict[Hashable, NormForm | RouterForm | None] = {}
+    forms: dict[tuple[Any, ...], NormForm | RouterForm | None] = {}
     ropes: dict[Any, _FusedRope] = {}
+    module: Any
     for module in model.modules():
         _fuse_rope(module, kernels, ropes)
         if "forward" in module.__dict__:  # It has been replaced already.
@@ -80,7 +81,7 @@ def _has_loaded_weight(module: nn.Module) -> bool:
     return weight is not None and not weight.is_meta
 
 
-def _kind_of(module: Any) -> Hashable:
+def _kind_of(module: Any) -> tuple[Any, ...]:
     """Return a key that is the same for modules that differ only in their tensors' values."""
     settings = [
         item for item in module.__dict__.items() if isinstance(item[1], int | float | str | None)

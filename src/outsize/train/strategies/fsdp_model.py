@@ -70,7 +70,7 @@ class _PlainWeights(WeightHooks):
     def lookup(self, ids: torch.Tensor, weight: WeightProxy) -> NoReturn:
         raise AssertionError("a sharded model has no proxies")
 
-    def mode(self, choices: torch.Tensor, weights: Sequence[WeightProxy]) -> list[int]:
+    def route(self, choices: torch.Tensor, weights: Sequence[WeightProxy]) -> list[int]:
         return torch.bincount(choices.flatten()).tolist()
 
 
