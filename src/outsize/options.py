@@ -92,6 +92,10 @@ class Options:
         str | Path | None,
         CliFlag("Model", "Take the tokenizer from another model or folder.", metavar="NAME"),
     ] = None
+    chat_template: Annotated[
+        Path | str | None,
+        CliFlag("Model", "A Jinja chat template in place of the model's.", metavar="FILE"),
+    ] = None
     download_dir: Annotated[
         Path | str | None,
         CliFlag("Model", "Default: the Hugging Face cache.", metavar="DIR"),

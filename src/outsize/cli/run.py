@@ -13,8 +13,9 @@ from outsize.cli.figures import describe_peaks, format_rate
 from outsize.cli.start import open_for_generation, start_model
 from outsize.cli.terminal import Terminal
 from outsize.errors import BudgetError, InputError
+from outsize.inference.chat.deltas import Content, Delta, Reasoning
 from outsize.inference.generation_request import Result
-from outsize.inference.request_factory import workload_for
+from outsize.inference.request_factory import make_request, workload_for
 from outsize.inference.sampling_params import SamplingParams
 from outsize.inference.startup.engine_builder import EngineBuilder
 from outsize.inference.startup.setup import Setup
@@ -91,7 +92,7 @@ def _answer(
     workload = workload_for(setup, prompt_tokens, max_new_tokens)
     with Model(start_model(builder, workload, terminal, yes=yes)) as model:
         plan = model.plan
-        stream = model.stream(prompt, raw=run_input.raw, **settings)
+        stream = model.stream_deltas(prompt, raw=run_input.raw, **settings)
         result = _consume(stream, prints_text=not as_json)
         if as_json:
             print(json.dumps(asdict(result)), flush=True)
@@ -105,24 +106,22 @@ def _answer(
 
 
 def _count_tokens(setup: Setup, prompt: str, run_input: RunInput) -> int:
-    token_ids = setup.tokenizer.encode(
-        prompt,
-        raw=run_input.raw,
-        max_num_tokens=setup.context_limit - 1,
-        think=not run_input.settings.get("no_think"),
-    )
-    return len(token_ids)
+    params = setup.text.sampling.overridden(run_input.settings)
+    return make_request(setup, prompt, params, raw=run_input.raw).prompt_tokens
 
 
-def _consume(stream: Generator[str, None, Result], *, prints_text: bool) -> Result:
+def _consume(stream: Generator[Delta, None, Result], *, prints_text: bool) -> Result:
     """Read an answer to its end, perhaps printing it as it comes, and return its result."""
     # Control characters would let a model's output drive the terminal.
     translation = _DROP_CONTROL_CODES if sys.stdout.isatty() else {}
     try:
         while True:
-            piece = next(stream)
-            if prints_text:
-                print(piece.translate(translation), end="", flush=True)
+            delta = next(stream)
+            if prints_text and isinstance(delta, Content):
+                print(delta.text.translate(translation), end="", flush=True)
+            elif prints_text and isinstance(delta, Reasoning):
+                text = delta.text.translate(_DROP_CONTROL_CODES)
+                print(text, end="", file=sys.stderr, flush=True)
     except StopIteration as end:
         result: Result = end.value
         return result
@@ -192,7 +191,9 @@ class _Chat:
         prompt: str | list[dict[str, str]] = messages
         if not self._uses_template:
             prompt = "".join(message["content"] for message in messages)
-        stream = self._model.stream(prompt, raw=self._run_input.raw, **self._run_input.settings)
+        stream = self._model.stream_deltas(
+            prompt, raw=self._run_input.raw, **self._run_input.settings
+        )
         return _consume(stream, prints_text=True)
 
 

@@ -1,12 +1,14 @@
 """A request that generates an answer, and the result that users get from it."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 
 from outsize.errors import OutsizeError, first_line
+from outsize.inference.chat.deltas import Answer, CallStart, Content, Delta
+from outsize.inference.chat.output_parser import OutputParser
 from outsize.inference.request import Request
 from outsize.inference.sampler import NotFiniteError, Sampler
 from outsize.inference.sampling_params import NO_EXTRAS, ExtraSamplingParams, SamplingParams
@@ -22,11 +24,12 @@ class Result:
     """A whole answer, with what it cost."""
 
     text: str
+    """What is meant for the user, without any reasoning or tool calls."""
     token_ids: list[int]
     """The new tokens, with the one that ended the answer."""
     prompt_tokens: int
     finish_reason: str
-    """`stop` (an end-of-text token or a stop string) or `length`."""
+    """`stop` (an end-of-text token or a stop string), `tool_calls` or `length`."""
     prefill_seconds: float
     """The time until the first token."""
     decode_seconds: float
@@ -38,6 +41,19 @@ class Result:
     decode_bytes_read: int
     planned_peak: MemoryUsage
     measured_peak: MemoryUsage
+    reasoning: str = ""
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)
+    """In OpenAI's form: each has an `id`, and a `function` with a `name` and JSON `arguments`."""
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """Return the answer as the assistant's message, to append to a conversation."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message["tool_calls"] = self.tool_calls
+        return message
 
     @property
     def tokens_per_second(self) -> float | None:
@@ -65,7 +81,9 @@ class _PhaseCost:
 class GenerationRequest(Request):
     """Samples up to `max_new_tokens` after a prompt. With none, it only scores the prompt.
 
-    The engine's thread only appends to `pieces` and `scores`, so another thread may read them.
+    A `parser` splits the answer into reasoning, content and tool calls. With none, it is all
+    content. The engine's thread only appends to `deltas`, `pieces` and `scores`, so another thread
+    may read them.
     """
 
     def __init__(
@@ -76,6 +94,7 @@ class GenerationRequest(Request):
         eos_ids: Collection[int],
         detokenizer: Detokenizer,
         extras: ExtraSamplingParams = NO_EXTRAS,
+        parser: OutputParser | None = None,
     ) -> None:
         scores_prompt = extras.scores_prompt and extras.top_logprobs is not None
         super().__init__(
@@ -85,15 +104,21 @@ class GenerationRequest(Request):
         )
         self.max_new_tokens = max_new_tokens
         self.temperature = params.temperature
+        self.grammar_bytes = 0
+        """The most RAM that the answer's grammar takes while it runs."""
+        self.deltas: list[Delta] = []
+        """All the answer, as it became certain."""
         self.pieces: list[str] = []
-        """The answer's text, as it became certain."""
+        """The text of those deltas that are content."""
         self.scores: list[TokenLogprobs] = []
         """If asked for: those of a scored prompt after its first token, then the answer's."""
         self._extras = extras
         self._eos_ids = () if params.ignore_eos else eos_ids
         self._sampler = Sampler(params, extras, prompt_ids, self._eos_ids)
         self._detokenizer = detokenizer
+        self._parser = parser
         self._has_stopped = False
+        self._has_called_tool = False
         self._num_reported_pieces = 0
         self._num_steps = 0
         self._prefill = _PhaseCost()
@@ -106,13 +131,25 @@ class GenerationRequest(Request):
 
     @property
     def text(self) -> str:
-        """Return the answer's text so far."""
+        """Return the answer's content so far."""
         return "".join(self.pieces)
+
+    @property
+    def answer(self) -> Answer:
+        """Return the answer's reasoning, content and tool calls so far."""
+        return Answer.join(self.deltas)
+
+    @property
+    def stop_string(self) -> str | None:
+        """Return the stop string that ended the answer, if one did."""
+        return self._detokenizer.stop_string
 
     @property
     def finish_reason(self) -> str:
         """Return why a finished answer ended, in OpenAI's words."""
-        return "stop" if self._has_stopped else "length"
+        if not self._has_stopped:
+            return "length"
+        return "tool_calls" if self._has_called_tool else "stop"
 
     @property
     def is_greedy(self) -> bool:
@@ -175,10 +212,21 @@ class GenerationRequest(Request):
         is_last = self._has_stopped or len(self.token_ids) > self.max_num_tokens
         if is_last:
             piece += self._detokenizer.finish()
-        if piece:
-            self.pieces.append(piece)
-        if is_last or token in self._extras.stop_ids:
+        is_last = is_last or token in self._extras.stop_ids
+        self._add_text(piece, is_last=is_last)
+        if is_last:
             self.is_finished = True
+            self._sampler.release_constraint()
+
+    def _add_text(self, piece: str, *, is_last: bool) -> None:
+        deltas: list[Delta] = [Content(piece)] if piece else []
+        if self._parser:
+            deltas = self._parser.feed(piece)
+            if is_last:
+                deltas += self._parser.finish()
+        self._has_called_tool |= any(isinstance(delta, CallStart) for delta in deltas)
+        self.pieces += [delta.text for delta in deltas if isinstance(delta, Content)]
+        self.deltas += deltas
 
     def record_step(self, seconds: float, bytes_read: int) -> None:
         """Count a forward step toward prefill if it gave at most the first token, else decode."""
@@ -198,8 +246,11 @@ class GenerationRequest(Request):
         """Return the finished answer, or raise the error that ended it."""
         if self.error:
             raise self.error
+        answer = self.answer
         return Result(
-            text=self.text,
+            text=answer.content,
+            reasoning=answer.reasoning,
+            tool_calls=answer.tool_calls,
             token_ids=self.new_token_ids,
             prompt_tokens=self.prompt_tokens,
             finish_reason=self.finish_reason,

@@ -95,6 +95,10 @@ class Sampler:
             return (logits.float() / nucleus.temperature).log_softmax(-1)
         return logits.float().log_softmax(-1)
 
+    def release_constraint(self) -> None:
+        """Free the constraint of an answer that has ended, since a compiled grammar is large."""
+        vars(self).pop("_constraint", None)
+
     @cached_property
     def _constraint(self) -> TokenConstraint | None:
         make_constraint = self._extras.make_constraint

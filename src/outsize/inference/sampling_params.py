@@ -25,6 +25,7 @@ _UPPER_BOUNDS = {
 }
 _FILTERS = frozenset({"top_p", "top_k", "min_p"})
 _TRANSFORMERS_DEFAULT_TOP_K = 50
+THINKING_LEVELS = ("on", "off", "low", "medium", "high")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,9 +80,15 @@ class SamplingParams:
     ] = False
     no_think: Annotated[
         bool,
-        CliFlag("Answer", "Turn a model's reasoning off."),
+        CliFlag("Answer", "The same as --think off."),
     ] = False
-    """Has the chat template tell a reasoning model to answer at once."""
+    think: Annotated[
+        str | bool | None,
+        CliFlag(
+            "Answer", "Reasoning: on, off, low, medium or high.", metavar="LEVEL", parse_as=str
+        ),
+    ] = None
+    """None leaves it as the chat template has it. Python may write True and False."""
 
     def __post_init__(self) -> None:
         require_positive("max_new_tokens", self.max_new_tokens)
@@ -97,6 +104,18 @@ class SamplingParams:
                 raise InputError(f"{flag(name)} is {value!r}, and must be true or false.")
         if not isinstance(self.stop, Sequence) or not all(map(_is_text, self.stop_strings)):
             raise InputError("--stop must be text, and not empty.")
+        if self.thinking_level not in (None, *THINKING_LEVELS):
+            levels = ", ".join(THINKING_LEVELS)
+            raise InputError(f"--think is {self.think!r}, and must be one of {levels}.")
+
+    @property
+    def thinking_level(self) -> str | None:
+        """Return one of `THINKING_LEVELS`, or None if it is left to the chat template."""
+        if isinstance(self.think, bool):
+            return "on" if self.think else "off"
+        if self.think is None and self.no_think:
+            return "off"
+        return self.think
 
     @property
     def stop_strings(self) -> Sequence[str]:

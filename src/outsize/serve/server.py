@@ -7,7 +7,6 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, closing
 from dataclasses import replace
 
-from outsize.inference.chat.chat_prompt import ChatRenderer
 from outsize.inference.loaded_model import LoadedModel
 from outsize.inference.startup.engine_builder import EngineBuilder
 from outsize.inference.startup.workload import Workload
@@ -49,14 +48,13 @@ class Server:
         """Load the model, run it on this thread until `drain` is done, and return the peak."""
         setup = builder.setup
         vocabulary_size = setup.traced_model.vocabulary_size
-        # It is large, so it is built before planning measures the process.
-        chat_renderer = ChatRenderer(setup.tokenizer, vocabulary_size, setup.text.eos_ids)
+        setup.chat.warm_up()  # What it builds is large, so planning has to measure it.
         workload, limits = served_workload(builder, self._queue)
         plan = make_plan(workload)
         served = ServedModel(
             name=setup.bundle.source.name,
             tokenizer=setup.tokenizer,
-            chat_renderer=chat_renderer,
+            chat_renderer=setup.chat,
             default_sampling=setup.text.sampling,
             eos_ids=setup.text.eos_ids,
             vocabulary_size=vocabulary_size,

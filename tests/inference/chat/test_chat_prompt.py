@@ -61,7 +61,7 @@ def test_mistral_gets_matching_ids_of_nine_characters(prompt_of):
 
 @pytest.mark.parametrize("name", ["hermes", "opened"])
 def test_reasoning_that_is_turned_off_is_left_closed(model_of, prompt_of, name):
-    prompt = prompt_of(name, think=False)
+    prompt = prompt_of(name, think="off")
     expected = model_of(name).tokenizer.encode("Hi", raw=False, max_num_tokens=99, think=False)
     assert prompt.token_ids == expected
     assert re.search(r"Hi<think>\s*</think>\s*$", prompt.decode(prompt.token_ids))
@@ -70,7 +70,7 @@ def test_reasoning_that_is_turned_off_is_left_closed(model_of, prompt_of, name):
 @pytest.mark.parametrize(
     ("name", "settings", "field"),
     [
-        ("plain", {"messages": [{"role": "robot"}]}, "messages[0].role"),
+        ("plain", {"messages": [{"content": "Hi"}]}, "messages[0]"),
         ("plain", {"messages": [*HI, {"role": "user", "content": 3}]}, "messages[1].content"),
         (
             "plain",
@@ -78,12 +78,11 @@ def test_reasoning_that_is_turned_off_is_left_closed(model_of, prompt_of, name):
             "messages[0].content[0].type",
         ),
         ("plain", {"messages": [{"role": "user", "content": "\ud800"}]}, "messages"),
-        ("plain", {"messages": history("{")}, "messages[2].tool_calls[0].function.arguments"),
         ("plain", {"tools": TOOLS * 2}, "tools[1].function.name"),
         ("plain", {"tools": [tool("f", {"type": "array"})]}, "tools[0].function.parameters"),
         ("plain", {"tools": TOOLS, "forced_tool": "g"}, "tool_choice"),
         ("plain", {"tool_choice": "required"}, "tool_choice"),
-        ("plain", {"template_options": {"chat_template": "Hi"}}, "chat_template_kwargs"),
+        ("plain", {"template_options": {"chat_template": "Hi"}}, "template_options"),
         ("unknown", {"tools": TOOLS}, "tools"),
     ],
 )
@@ -109,5 +108,5 @@ def test_what_a_model_lacks_is_refused_only_when_asked_for(model_of, tmp_path):
         ChatRenderer(bare, 260, [2]).turn(HI, ChatSettings(), 99)
     without_eos = ChatRenderer(model_of("plain").tokenizer, 260, [])
     assert without_eos.turn(HI, ChatSettings(), 99).token_ids
-    with pytest.raises(FieldError, match="response_format"):
+    with pytest.raises(FieldError, match="schema"):
         without_eos.turn(HI, ChatSettings(schema={}), 99)

@@ -75,7 +75,7 @@ def test_random_logits_fit_the_schema(prompt_of, name):
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("choice", [{"tool_choice": "required"}, {"forced_tool": "order"}])
 def test_random_logits_make_valid_calls(prompt_of, name, choice):
-    prompt = prompt_of(name, tools=TOOLS, think=name == "xml", **choice)
+    prompt = prompt_of(name, tools=TOOLS, think=None if name == "xml" else "off", **choice)
     for seed in range(3):
         _, content, calls = parse_answer(prompt, babble(prompt, seed))
         assert calls
@@ -92,7 +92,7 @@ def test_a_model_may_think_before_its_json(allows, name):
     reasoning = opener + "Hm, {.</think>\n\n"
     assert allows(name, reasoning + "{}", schema={"type": "object"})
     assert not allows(name, reasoning + "{", schema={"type": "object"})
-    assert not allows(name, reasoning + "{}", schema={"type": "object"}, think=False)
+    assert not allows(name, reasoning + "{}", schema={"type": "object"}, think="off")
 
 
 PLACE = '{"name": "place", "arguments": {"floor": 3}}'
@@ -144,11 +144,11 @@ def test_xml_text_is_free_until_its_closing_tag(allows):
 @pytest.mark.parametrize(
     ("settings", "field", "word"),
     [
-        ({"schema": UNIQUE}, "response_format", "uniqueItems"),
-        ({"schema": UNIQUE | {"x-guidance": {"lenient": True}}}, "response_format", "uniqueItems"),
-        ({"schema": UNIQUE, "tools": TOOLS}, "response_format", "uniqueItems"),
-        ({"schema": {"$ref": "#/$defs/lost"}}, "response_format", "lost"),
-        ({"schema": {"enum": list(range(50_000))}}, "response_format", "characters"),
+        ({"schema": UNIQUE}, "schema", "uniqueItems"),
+        ({"schema": UNIQUE | {"x-guidance": {"lenient": True}}}, "schema", "uniqueItems"),
+        ({"schema": UNIQUE, "tools": TOOLS}, "schema", "uniqueItems"),
+        ({"schema": {"$ref": "#/$defs/lost"}}, "schema", "lost"),
+        ({"schema": {"enum": list(range(50_000))}}, "schema", "characters"),
         (
             {"tools": [TOOLS[0], tool("f", UNIQUE, strict=True)]},
             "tools[1].function.parameters",

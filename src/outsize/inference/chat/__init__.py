@@ -1,6 +1,7 @@
-"""Tool calls, reasoning and structured output for chat requests.
+"""The conversation layer, which `run`, `batch`, `serve`, `train` and the Python API all use.
 
-`chat_prompt` is the entry point. It checks a request (`messages`, `tools`), renders its prompt, and
-hands back what each answer needs: a `grammar` that constrains sampling, and an `output_parser` that
+`chat_prompt` is the entry point. It reads a request in any client's form (`messages`, `tools`),
+fits it to what the model's template can show (`template_adapter`), and renders its prompt. It hands
+back what each answer needs: a `grammar` that constrains sampling, and an `output_parser` that
 splits the generated text into `deltas`.
 """

@@ -1,24 +1,26 @@
 """The pieces that a parsed answer is streamed in: reasoning, content and tool calls."""
 
 import secrets
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any, Self
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Reasoning:
     """A piece of the reasoning that a model writes before its answer."""
 
     text: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Content:
     """A piece of the text that is meant for the user."""
 
     text: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class CallStart:
     """The start of a tool call. `index` numbers the calls of one answer from 0."""
 
@@ -27,7 +29,7 @@ class CallStart:
     name: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class CallArguments:
     """A piece of a tool call's arguments. All the pieces of one call join to a JSON object."""
 
@@ -36,6 +38,41 @@ class CallArguments:
 
 
 Delta = Reasoning | Content | CallStart | CallArguments
+
+
+@dataclass(frozen=True)
+class Answer:
+    """All the deltas of an answer, joined."""
+
+    reasoning: str
+    content: str
+    tool_calls: list[dict[str, Any]]
+    """In OpenAI's form, so each call's arguments are JSON text, which may have been cut short."""
+
+    @classmethod
+    def join(cls, deltas: Iterable[Delta]) -> Self:
+        """Return the answer that was streamed as `deltas`."""
+        reasoning: list[str] = []
+        content: list[str] = []
+        calls: list[tuple[CallStart, list[str]]] = []
+        for delta in deltas:
+            match delta:
+                case Reasoning():
+                    reasoning.append(delta.text)
+                case Content():
+                    content.append(delta.text)
+                case CallStart():
+                    calls.append((delta, []))
+                case CallArguments():
+                    calls[delta.index][1].append(delta.text)
+        tool_calls = [format_call(call, "".join(pieces)) for call, pieces in calls]
+        return cls("".join(reasoning), "".join(content), tool_calls)
+
+
+def format_call(call: CallStart, arguments: str) -> dict[str, Any]:
+    """Return a tool call as an assistant's message has it in OpenAI's form."""
+    function = {"name": call.name, "arguments": arguments}
+    return {"id": call.id, "type": "function", "function": function}
 
 
 def start_call(index: int, name: str) -> CallStart:

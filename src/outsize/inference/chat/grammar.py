@@ -14,6 +14,9 @@ from outsize.utils.units import MiB
 COMPILE_BYTES = 32 * MiB
 """The most RAM that compiling takes. The worst schema found within the limits below took 23 MiB."""
 
+VOCABULARY_BYTES_PER_TOKEN = 1280
+"""The most RAM that building a `GrammarCompiler` takes, for each token of the vocabulary."""
+
 _MAX_RULE_CHARACTERS = 64 * 1024
 _MAX_SYMBOLS = 20_000
 _MIN_LEXER_STATES = 10_000

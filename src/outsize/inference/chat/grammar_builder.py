@@ -108,7 +108,7 @@ class GrammarBuilder:
             return ""
         if self._format.starts_in_reasoning:
             return f"{self._text_through(tags.closer)} {_GAP_AFTER_REASONING}"
-        if not self._settings.think:
+        if not self._settings.may_think:
             return ""
         if tags.opener in self._special_ids:
             reasoning = f"{self._marker(tags.opener)} {self._text_through(tags.closer)}"
@@ -187,7 +187,7 @@ class GrammarBuilder:
             alternatives.append(f'"final" {message} {content}')
 
         analysis = f'{channel} "analysis" {message} {self._text_through(harmony.END)}'
-        reasoning = f'({analysis} {start} "assistant")?' if self._settings.think else ""
+        reasoning = f'({analysis} {start} "assistant")?' if self._settings.may_think else ""
         return f"{reasoning} {channel} ({' | '.join(alternatives)})"
 
     def _xml_call(self, tool: Tool) -> str:

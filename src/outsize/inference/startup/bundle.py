@@ -162,6 +162,8 @@ def _load_text_assets(
         own=tokenizer_source is source,
         random_weights=options.random_weights,
     )
+    if options.chat_template:
+        tokenizer.replace_template(Path(options.chat_template).expanduser())
     path = source.path / "generation_config.json"
     generation_config = read_json(path) if path.exists() else {}
     try:

@@ -1,10 +1,12 @@
 """All that is known before a job is planned: the options, the model, the machine and the trace."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
 from outsize.backend.device import host
+from outsize.inference.chat.chat_prompt import ChatRenderer
 from outsize.inference.startup.bundle import ModelBundle, TextAssets, fit_context, open_model
 from outsize.inference.startup.environment import Environment, describe, detect
 from outsize.inference.startup.traces import ModelTraces, inference_dtype, training_dtype
@@ -55,6 +57,11 @@ class Setup:
     def tokenizer(self) -> Tokenizer:
         """Return the model's tokenizer, or the one that --tokenizer names."""
         return self.text.tokenizer
+
+    @cached_property
+    def chat(self) -> ChatRenderer:
+        """Return the conversation layer, through which all messages reach the model."""
+        return ChatRenderer(self.tokenizer, self.traced_model.vocabulary_size, self.text.eos_ids)
 
     @property
     def context_limit(self) -> int:

@@ -9,7 +9,7 @@ from outsize.utils.integers import ceil_div
 from outsize.utils.units import KiB
 
 _SEQUENCE_BYTES = 16 * KiB
-_HELD_TOKEN_BYTES = 128  # for its id and its piece of text, as Python objects
+_HELD_TOKEN_BYTES = 176  # for its id, its piece of text and its delta, as Python objects
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,15 @@
 """Renders messages to the text of a prompt, with a model's Jinja chat template."""
 
 import inspect
+import json
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from outsize.errors import InputError, first_line
+from outsize.utils.text_files import open_text, read_pieces
+
+_MAX_FILE_CHARACTERS = 2 << 20
 
 # The variables by which templates turn reasoning off.
 _REASONING_OFF = {"enable_thinking": False, "thinking": False}
@@ -124,6 +129,13 @@ class ChatTemplate:
             ) from None
         return str(text) if think else self._close_reasoning(text)
 
+    def try_render(self, messages: Sequence[Any], **keywords: Any) -> str | None:
+        """Do as `render`, but return None if the template refuses the messages."""
+        try:
+            return self.render(messages, **keywords)
+        except InputError:
+            return None
+
     def _close_reasoning(self, text: str) -> str:
         """Add empty reasoning to the text of a template that cannot turn reasoning off."""
         tags = self.reasoning_tags()
@@ -132,3 +144,24 @@ class ChatTemplate:
         if text.endswith(_HARMONY_HEADER):
             return f"{text}{_HARMONY_EMPTY_REASONING}{_HARMONY_HEADER}"
         return text
+
+
+def read_template_file(path: Path) -> str:
+    """Return the template in a Jinja file, or in a JSON file such as a tokenizer_config.json."""
+    text = ""
+    with open_text(path) as file:
+        for piece in read_pieces(file, str(path)):
+            text += piece
+            if len(text) > _MAX_FILE_CHARACTERS:
+                raise InputError(f"{path} is too large to be a chat template.")
+    try:
+        document = json.loads(text)
+    except (ValueError, RecursionError):
+        document = {"chat_template": text}
+    source = document.get("chat_template") if isinstance(document, dict) else None
+    if not isinstance(source, str) or "messages" not in source:
+        raise InputError(
+            f"{path} is not a chat template. --chat-template takes a Jinja file "
+            'that reads `messages`, or JSON that has one as its "chat_template".'
+        )
+    return source

@@ -13,8 +13,12 @@ from typing import Any
 
 from outsize.errors import InputError
 from outsize.inference.tokenizer.chat_template import ChatTemplate
+from outsize.inference.tokenizer.control_tokens import ControlTokens, split_at_marks
 from outsize.inference.tokenizer.passages import DUMMY_PREFIX, cut_outside_markers
 from outsize.utils.text_files import SURROGATE
+
+UNLEARNED_KEY = "is_unlearned"
+"""The key of an assistant's message that stays in the conversation, and has no loss."""
 
 _PLACEHOLDER = "\ue000"  # A private-use character, which no real turn starts or ends with.
 
@@ -22,7 +26,8 @@ _PLACEHOLDER = "\ue000"  # A private-use character, which no real turn starts or
 class ConversationEncoder:
     """Encodes conversations with one model's template. `backend` is its transformers tokenizer."""
 
-    def __init__(self, backend: Any, template: ChatTemplate) -> None:
+    def __init__(self, backend: Any, template: ChatTemplate, control_tokens: ControlTokens) -> None:
+        self._control_tokens = control_tokens
         self._backend = backend
         self._template = template
 
@@ -73,7 +78,7 @@ class ConversationEncoder:
         """Return the range of characters in `text` that each of the assistant's turns covers."""
         turns: deque[range] = deque()
         for index, message in enumerate(messages):
-            if message["role"] == "assistant":
+            if message["role"] == "assistant" and not message.get(UNLEARNED_KEY):
                 turn = self._locate_turn(messages, index, tools, text)
                 if turn is not None:
                     turns.append(turn)
@@ -101,7 +106,19 @@ class ConversationEncoder:
 
     def _tokens_with_offsets(self, text: str) -> Iterator[tuple[int, int, int]]:
         """Yield each token of `text`, with the start and stop of the characters that it covers."""
-        passage_start = 0
+        start = 0
+        for index, piece in enumerate(split_at_marks(text)):
+            if index % 2:
+                for token in self._control_tokens.encode(piece):
+                    yield token, start, start + len(piece)
+            else:
+                yield from self._plain_tokens_with_offsets(piece, start)
+            start += len(piece)
+
+    def _plain_tokens_with_offsets(
+        self, text: str, passage_start: int
+    ) -> Iterator[tuple[int, int, int]]:
+        """Do the same for a piece with no marked token, which starts at `passage_start`."""
         for passage in cut_outside_markers(text, self._markers.values()):
             follows_word = passage_start > 0 and passage.startswith(" ")
             prefix = DUMMY_PREFIX if follows_word else ""

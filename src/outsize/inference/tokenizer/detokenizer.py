@@ -25,8 +25,13 @@ class Detokenizer:
         self._window = list(context_ids)
         self._num_context_tokens = len(context_ids)
         self._held_text = ""
-        self.stopped = False
+        self.stop_string: str | None = None
+        """The stop string that the text has reached."""
+
+    @property
+    def stopped(self) -> bool:
         """Whether the text has reached a stop string."""
+        return self.stop_string is not None
 
     def add(self, token: int) -> str:
         """Take the next token, and return the text that becomes certain with it."""
@@ -58,10 +63,9 @@ class Detokenizer:
     def _release(self, new_text: str, *, is_final: bool) -> str:
         """Return the text before any stop string, holding back a tail that may become one."""
         text = self._held_text + new_text
-        stop_starts = [text.index(stop) for stop in self._stop_strings if stop in text]
-        if stop_starts:
-            self.stopped = True
-            return text[: min(stop_starts)]
+        if reached := [stop for stop in self._stop_strings if stop in text]:
+            self.stop_string = min(reached, key=text.index)
+            return text[: text.index(self.stop_string)]
         num_released = len(text) if is_final else self._partial_stop_start(text)
         self._held_text = text[num_released:]
         return text[:num_released]

@@ -6,11 +6,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from jinja2 import TemplateSyntaxError
 from transformers import PreTrainedConfig
 
 from outsize.checkpoint.source import CheckpointSource
 from outsize.errors import InputError
-from outsize.inference.tokenizer.chat_template import ChatTemplate
+from outsize.inference.tokenizer.chat_template import ChatTemplate, read_template_file
+from outsize.inference.tokenizer.control_tokens import ControlTokens, has_marks
 from outsize.inference.tokenizer.conversation import ConversationEncoder
 from outsize.inference.tokenizer.files import TokenizerFiles
 from outsize.inference.tokenizer.passages import DUMMY_PREFIX, PASSAGE_CHARACTERS
@@ -60,7 +62,29 @@ class Tokenizer:
         self.backend: Any = self.files.load()
         """The transformers tokenizer, or None if there are no tokenizer files."""
         self.template = ChatTemplate(source.name, self.backend)
-        self._conversation_encoder = ConversationEncoder(self.backend, self.template)
+        self._has_replaced_template = False
+
+    def replace_template(self, path: Path) -> None:
+        """Use the chat template in a file in place of the model's own. Call it before any use."""
+        if not self.exists:
+            raise InputError(self.files.absence())
+        self.backend.chat_template = read_template_file(path)
+        self.backend.response_template = None  # It describes the answers to the old template.
+        self._has_replaced_template = True
+        try:
+            self.backend.apply_chat_template([{"role": "user", "content": "Hello"}], tokenize=False)
+        except TemplateSyntaxError as error:
+            raise InputError(
+                f"{path} is not valid Jinja on line {error.lineno}: {error.message}"
+            ) from None
+        except Exception:  # It may take only messages of a form of its own.
+            pass
+
+    @cached_property
+    def control_tokens(self) -> ControlTokens:
+        """The tokens that only the chat template may write."""
+        source = self.template.source() + self.template.source(with_tools=True)
+        return ControlTokens(self.backend, source)
 
     @property
     def exists(self) -> bool:
@@ -94,6 +118,8 @@ class Tokenizer:
     def save(self, folder: Path) -> None:
         """Write the tokenizer into `folder`, as files that `AutoTokenizer` reads."""
         self.files.save(self.backend, folder)
+        if self._has_replaced_template:  # transformers prefers this file to any other template.
+            (folder / "chat_template.jinja").write_text(self.template.source(), encoding="utf-8")
 
     def warm_up(self) -> None:
         """Load the code that tokenizing needs, so that measuring the process's memory counts it."""
@@ -108,7 +134,8 @@ class Tokenizer:
         """Return the checked token ids of a prompt: a text, a list of messages or a list of ids.
 
         A text becomes a user's message, unless `raw` is set or the model has no chat template.
-        `think` lets the model reason before it answers.
+        Messages reach the template verbatim, as they do in a batch that version 0.1 began. All
+        others go through `ChatRenderer`. `think` lets the model reason before it answers.
         """
         if not isinstance(prompt, Sequence) or isinstance(prompt, bytes):
             raise InputError(
@@ -132,6 +159,15 @@ class Tokenizer:
     def encode_rendered(self, text: str, max_num_tokens: int) -> list[int]:
         """Return the checked token ids of a chat template's text, which has its special tokens."""
         token_ids = self._tokenize_bounded(text, max_num_tokens, add_special_tokens=False)
+        self._check_prompt(token_ids, max_num_tokens)
+        return token_ids
+
+    def encode_marked(self, text: str, max_num_tokens: int) -> list[int]:
+        """Do as `encode_rendered`, but keep what `control_tokens` has marked as plain text."""
+        if not has_marks(text):
+            return self.encode_rendered(text, max_num_tokens)
+        self.gather(_in_pieces(text), max_num_tokens)
+        token_ids = self.control_tokens.encode(text)
         self._check_prompt(token_ids, max_num_tokens)
         return token_ids
 
@@ -181,8 +217,16 @@ class Tokenizer:
     def encode_conversation(
         self, messages: Messages, tools: Any = None
     ) -> Iterator[tuple[int, bool]]:
-        """Yield each token of a conversation, and whether the assistant says it."""
+        """Yield each token of a conversation, and whether the assistant says it.
+
+        The messages reach the template verbatim. `ChatRenderer.encode_for_training` reads them
+        first, as a server would.
+        """
         return self._conversation_encoder.encode(messages, tools)
+
+    @cached_property
+    def _conversation_encoder(self) -> ConversationEncoder:
+        return ConversationEncoder(self.backend, self.template, self.control_tokens)
 
     def gather(self, pieces: Iterable[str], max_num_tokens: int) -> str:
         """Join the pieces of a prompt's text.
@@ -255,9 +299,7 @@ class Tokenizer:
     ) -> list[int]:
         """Tokenize `text`, but refuse one that is far too long before it takes much memory."""
         if len(text) > _PIECE_CHARACTERS:
-            starts = range(0, len(text), _PIECE_CHARACTERS)
-            pieces = (text[start : start + _PIECE_CHARACTERS] for start in starts)
-            self.gather(pieces, max_num_tokens)
+            self.gather(_in_pieces(text), max_num_tokens)
         return self._tokenize(text, add_special_tokens=add_special_tokens)
 
     def _tokenize(self, text: str, *, add_special_tokens: bool) -> list[int]:
@@ -274,6 +316,11 @@ class Tokenizer:
         if self._falls_back_to_bytes:
             return [byte % self._vocabulary_size for byte in utf8]
         raise InputError(self.files.absence())
+
+
+def _in_pieces(text: str) -> Iterator[str]:
+    for start in range(0, len(text), _PIECE_CHARACTERS):
+        yield text[start : start + _PIECE_CHARACTERS]
 
 
 def _common_prefix_length(first: Sequence[int], second: Sequence[int]) -> int:

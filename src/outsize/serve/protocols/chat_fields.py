@@ -5,12 +5,13 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from outsize.errors import FieldError
-from outsize.inference.chat.settings import ChatSettings
+from outsize.inference.chat.settings import ChatSettings, read_tool_choice
 from outsize.serve.limits import MAX_LOGPROBS
 from outsize.serve.parsed_request import Json
 from outsize.serve.protocols.fields import Count, RequestFields, validate
 from outsize.serve.protocols.openai_fields import CommonFields, refuse_unsupported
 
+_ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
 
 
@@ -50,6 +51,9 @@ def read_chat_fields(body: Json) -> ChatFields:
         raise FieldError(
             "messages", 'it must be a list of objects such as {"role": "user", "content": "Hello"}.'
         )
+    for index, message in enumerate(fields.messages):
+        if message["role"] not in _ROLES:
+            raise FieldError(f"messages[{index}].role", f"must be one of {', '.join(_ROLES)}.")
     return fields
 
 
@@ -59,15 +63,14 @@ def _has_role(message: Any) -> bool:
 
 def read_chat_settings(fields: ChatFields) -> ChatSettings:
     """Return what a request asks for by way of tools, JSON and reasoning."""
-    tool_choice, forced_tool = _read_tool_choice(fields.tool_choice)
+    tool_choice, forced_tool = read_tool_choice(fields.tool_choice)
     template_options = dict(fields.chat_template_kwargs)
-    think = fields.reasoning_effort != "none"
-    for name in _THINKING_SWITCHES:
-        is_on = template_options.pop(name, True)
-        if not is_on:
-            think = False
-    if fields.reasoning_effort not in (None, "none"):
-        template_options["reasoning_effort"] = fields.reasoning_effort
+    switches = [
+        template_options.pop(name) for name in _THINKING_SWITCHES if name in template_options
+    ]
+    think = "off" if fields.reasoning_effort == "none" else fields.reasoning_effort
+    if switches:
+        think = (think or "on") if all(switches) else "off"
     return ChatSettings(
         tools=fields.tools,
         tool_choice=tool_choice,
@@ -77,16 +80,6 @@ def read_chat_settings(fields: ChatFields) -> ChatSettings:
         think=think,
         template_options=template_options,
     )
-
-
-def _read_tool_choice(tool_choice: Any) -> tuple[str, str | None]:
-    """Return "auto", "none" or "required", and the name of any tool that has to be called."""
-    match tool_choice:
-        case "auto" | "none" | "required":
-            return tool_choice, None
-        case {"type": "function", "function": {"name": str(name)}}:
-            return "required", name
-    raise FieldError("tool_choice", 'it must be "auto", "none", "required", or name a function.')
 
 
 def _read_schema(response_format: ResponseFormat) -> dict[str, Any] | None:

@@ -19,6 +19,8 @@ Count = Annotated[int, Field(ge=0, lt=1 << 31)]
 Probability = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 
+_API_NAMES = {"schema": "response_format", "template_options": "chat_template_kwargs"}
+
 
 class RequestFields(BaseModel):
     """The base of each API's schema.
@@ -58,8 +60,8 @@ def blame_field(field: str) -> Iterator[None]:
     """Report an `InputError` from the block as the fault of `field`, unless it names its own."""
     try:
         yield
-    except FieldError:
-        raise
+    except FieldError as error:
+        raise FieldError(_API_NAMES.get(error.field, error.field), error.problem) from None
     except InputError as error:
         raise FieldError(field, str(error)) from None
 

@@ -133,6 +133,8 @@ class BatchJob:
         """
         hasher = hashlib.sha256()
         for position, row in enumerate(self._read_rows(), start=1):
+            if self.results.version == 1:  # It passed over a row's `think`.
+                row.settings.pop("think", None)
             text = json.dumps([row.id, row.prompt, row.raw, row.settings], sort_keys=True)
             hasher.update(text.encode())
             self.num_rows = max(self.num_rows, position)
@@ -151,7 +153,13 @@ class BatchJob:
             return _PendingRow(position, without_prompt, problem=row.problem)
         try:
             params = self._setup.text.sampling.overridden(self._settings | row.settings)
-            request = make_request(self._setup, row.prompt, params, raw=self._raw or row.raw)
+            request = make_request(
+                self._setup,
+                row.prompt,
+                params,
+                raw=self._raw or row.raw,
+                verbatim=self.results.version == 1,
+            )
         except InputError as error:
             return _PendingRow(position, without_prompt, problem=str(error))
         return _PendingRow(position, without_prompt, request)
@@ -164,6 +172,8 @@ class BatchJob:
         defaults = asdict(SamplingParams())
         params = asdict(self._setup.text.sampling.overridden(self._settings))
         changed = {name: value for name, value in params.items() if value != defaults[name]}
+        if changed.get("think") == "off":  # It is the same as --no-think.
+            changed["no_think"] = bool(changed.pop("think"))
         options = self._setup.options
         if self._raw:
             changed["raw"] = True
@@ -188,6 +198,8 @@ class BatchJob:
                 "token_ids": request.new_token_ids,
                 "finish_reason": request.finish_reason,
             }
+            if reasoning := request.answer.reasoning:
+                answer["reasoning"] = reasoning
             self.results.add(pending.position, pending.row.id, answer)
         self.num_new_tokens += len(request.new_token_ids)
 

@@ -17,7 +17,8 @@ from typing import Any, Self
 from outsize.errors import InputError, OutsizeError
 from outsize.utils.units import MiB
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""In version 1, messages reached the chat template verbatim, and `text` held any reasoning too."""
 DIGEST_CHARACTERS = 8
 
 # What the results come from if a digest differs, in the order of the digests in `job`.
@@ -69,6 +70,11 @@ class ResultsFile:
             on_failure.pop_all()
 
     @property
+    def version(self) -> int:
+        """Return the version of the results that were there, which later rows must keep to."""
+        return 1 if self._earlier_job[:1] == ["1"] else FORMAT_VERSION
+
+    @property
     def num_rows(self) -> int:
         """Return how many rows have a result, whether it is an answer or an error."""
         return self.num_completed + self.num_failed
@@ -89,7 +95,7 @@ class ResultsFile:
     def begin(self, *digests: str) -> None:
         """Check all three digests, and get the file ready for more lines."""
         self.check(*digests)
-        self._job = "-".join([str(FORMAT_VERSION), *digests])
+        self._job = "-".join([str(self.version), *digests])
         self._deletes_on_exit = False
         with self._writing():
             self._file.truncate(self._whole_lines_bytes)
