@@ -88,6 +88,7 @@ class GpuDouble:
     name, torch_device, supports_bfloat16 = "test GPU", DEVICE, True
     total_bytes = free_bytes = 8 * GiB
     context_bytes = 100 * MiB
+    capability, cache_bytes = (8, 9), 6 * MiB
 
     def __init__(self):
         self.allocated_bytes = self.copied_bytes = self._peak_bytes = 0
@@ -108,8 +109,10 @@ class GpuDouble:
         self._mode.__exit__(*error)
         self._patch.stop()
 
-    def limit(self, budget_bytes):
-        self._limit_bytes, self._peak_bytes = budget_bytes, self.allocated_bytes
+    def limit(self, budget_bytes, runtime_bytes):
+        if self._limit_bytes == self.total_bytes:
+            self._limit_bytes = budget_bytes - max(0, runtime_bytes - self.context_bytes)
+            self._peak_bytes = self.allocated_bytes
 
     def allocate(self, num_bytes):
         self._charge(num_bytes)
@@ -123,7 +126,7 @@ class GpuDouble:
         self.allocated_bytes += num_bytes
         self._peak_bytes = max(self._peak_bytes, self.allocated_bytes)
 
-    def pin(self, host):
+    def pin(self, host, in_pieces=False):
         self._pinned.append(range(host.data_ptr(), host.data_ptr() + host.nbytes))
 
     def fence(self):
@@ -144,6 +147,9 @@ class GpuDouble:
         self.copied_bytes += target.nbytes
         return _Fence(lambda: target.copy_(source))
 
+    def computing(self):
+        return contextlib.nullcontext()
+
     def lane(self):
         return contextlib.nullcontext()
 
@@ -156,3 +162,8 @@ class GpuDouble:
             [],
             len(self._reads),
         )
+
+
+def fixed_rates():
+    """Return a context in which a GPU's speeds are given, and not measured."""
+    return mock.patch("outsize.backend.rates.gpu_rates", return_value=[1e14, 1e12, 2e10])

@@ -80,7 +80,7 @@ def probe(gpu: Accelerator | None, weights: Path, *, remeasure: bool = False) ->
 
 def _probe_gpu(gpu: Accelerator, remeasure: bool) -> Processor:
     gpu_rates = _cached_rates(
-        gpu.name,
+        f"{gpu.name} past its cache",
         lambda: rates.gpu_rates(gpu, PortableKernels()),
         num_rates=_RATES_PER_PROCESSOR,
         remeasure=remeasure,

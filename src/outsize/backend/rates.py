@@ -25,7 +25,8 @@ _CPU_WEIGHT_BYTES = 8 * MiB
 _CPU_WEIGHT_INPUTS = 2048
 _CPU_PREFILL_TOKENS = 256
 
-_GPU_WEIGHT_BYTES = 96 * MiB
+_MIN_GPU_WEIGHT_BYTES = 96 * MiB
+_GPU_WEIGHT_CACHES = 4  # A weight that fits the cache would be read faster than VRAM can.
 _GPU_WEIGHT_INPUTS = 8192
 _GPU_PREFILL_TOKENS = 512
 _GPU_COPY_BYTES = 16 * MiB
@@ -60,7 +61,8 @@ def cpu_rates(kernels: Kernels) -> list[float]:
 
 def gpu_rates(gpu: Accelerator, kernels: Kernels) -> list[float]:
     """Measure a GPU's `flop_rate`, `memory_rate` and `feed_rate`. Call `gpu.release` afterwards."""
-    vram = gpu.allocate(_GPU_WEIGHT_BYTES)
+    weight_bytes = max(_MIN_GPU_WEIGHT_BYTES, _GPU_WEIGHT_CACHES * gpu.cache_bytes)
+    vram = gpu.allocate(round_down(weight_bytes, MiB))
     ram = allocate_host(_GPU_COPY_BYTES)
     weight = vram.view(torch.float16).view(-1, _GPU_WEIGHT_INPUTS).fill_(0.01)
 

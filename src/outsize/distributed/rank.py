@@ -43,6 +43,8 @@ class Rank:
         else:
             tensor_store = dist.PrefixStore("tensors", self._store)
             group = process_group.open_process_group(transport.backend, tensor_store, self.place)
+            # Otherwise each pair of ranks would set up a link of its own at its first send.
+            group.eager_connect_single_device(device)
         self.links = Communicator(
             group,
             rank_info=self.place,

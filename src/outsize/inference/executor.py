@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from greenlet import getcurrent, greenlet
 
+from outsize.backend.device.base import Accelerator
 from outsize.checkpoint.stored_tensor import Extent
 from outsize.memory.weights.weight_ops import WeightOps
 from outsize.model.attention.paged import PagedAttention
@@ -30,7 +31,9 @@ class LayerMajorExecutor:
         weights: WeightOps,
         block_slabs: Mapping[str, Sequence[Extent]],
         paged_attention: PagedAttention | None,
+        gpu: Accelerator | None = None,
     ) -> None:
+        self._gpu = gpu
         self._model = model
         self._weights = weights
         self._block_slabs = block_slabs
@@ -49,6 +52,15 @@ class LayerMajorExecutor:
         `on_block` is called after each block. If this raises, the chunks' caches are unusable.
         """
         self.num_steps += 1
+        with self._gpu.computing() if self._gpu else nullcontext():
+            self._run(chunks, on_logits, on_block)
+
+    def _run(
+        self,
+        chunks: Sequence[Chunk],
+        on_logits: Callable[[Chunk, torch.Tensor], None],
+        on_block: Callable[[], None] | None,
+    ) -> None:
         self._weights.begin_pass(sum(chunk.num_tokens for chunk in chunks))
         if self._paged_attention:
             self._paged_attention.begin_pass(chunks)

@@ -27,7 +27,7 @@ from outsize.model.compatibility import ExecutionMode
 from outsize.model.loaded_ops import load_inference_model
 from outsize.model.traced_model import TracedModel
 from outsize.options import Options
-from outsize.planner.plan import Plan, Tier
+from outsize.planner.plan import Plan, Tier, runtime_vram_bytes
 from outsize.utils.reporter import Reporter
 
 
@@ -70,11 +70,12 @@ class ModelRunner:
         self._scratch_files: list[ScratchFile] = []
         tiers = dict(zip(traced_model.shares, plan.layout.tiers, strict=True))
 
-        with ExitStack() as stack:
-            stack.callback(gc.collect)  # The modules and their ops refer to each other.
+        with ExitStack() as stack, ExitStack() as loading:
             if gpu:
                 stack.callback(gpu.release)
-                gpu.limit(plan.budget.vram[0])
+                gpu.limit(plan.budget.vram[0], runtime_vram_bytes(plan.parts))
+                loading.enter_context(gpu.computing())
+            stack.callback(gc.collect)  # The modules and their ops refer to each other.
             if options.random_weights:
                 files = stack.enter_context(RandomFiles(traced_model.dtype))
                 self._write_streamed_slabs(files, tiers, reporter)
@@ -123,7 +124,11 @@ class ModelRunner:
         )
         self.hf_caches = HFCacheStore(self.inference_model, offloader) if offloader else None
         self.executor = LayerMajorExecutor(
-            self.inference_model, self.weights, traced_model.block_slabs, paged_attention
+            self.inference_model,
+            self.weights,
+            traced_model.block_slabs,
+            paged_attention,
+            context.gpu,
         )
 
     def _load_resident_weights(

@@ -202,15 +202,20 @@ def load_whole_tensors(
     The model's own initializer fills in what no checkpoint holds, such as RoPE's frequencies.
     """
     refs = meta_model.places
-    tensors = {
-        name: torch.zeros(refs[name].meta.shape, dtype=meta_model.dtype_of(name), device=device)
-        for name in names
-    }
-    _initialize(meta_model, {name: tensors[name] for name in tensors if name not in stored})
-    for name, tensor in tensors.items():
+
+    def zeros(name: str, device: torch.device | None = None) -> torch.Tensor:
+        return torch.zeros(refs[name].meta.shape, dtype=meta_model.dtype_of(name), device=device)
+
+    # On a GPU, a random initializer would use and advance the caller's generator.
+    computed = {name: zeros(name) for name in names if name not in stored}
+    _initialize(meta_model, computed)
+    for name in names:
         if name in stored:
+            tensor = zeros(name, device)
             files.load(stored[name], tensor)
-            refs[name].put(tensor)
+        else:
+            tensor = computed[name].to(device)
+        refs[name].put(tensor)
 
 
 def _initialize(meta_model: MetaModel, tensors: Mapping[str, torch.Tensor]) -> None:

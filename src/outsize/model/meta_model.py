@@ -104,6 +104,7 @@ def _build_on_meta_device(config: PreTrainedConfig, dtype: torch.dtype) -> PreTr
         raise InputError(
             f"transformers cannot build this {config.model_type} model: {first_line(error)}"
         ) from None
+    patches.ignore_optional_packages(model)
     return model
 
 

@@ -4,18 +4,23 @@ Look here first when transformers is upgraded. Callers pass in the functions to 
 modules only wrap or replace the `forward` of a module in a model that we built ourselves.
 """
 
+import inspect
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from types import FunctionType
 from typing import Any
 
+import torch
 from torch import nn
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, masking_utils
 from transformers.initialization import TORCH_INIT_FUNCTIONS
 from transformers.integrations.moe import ExpertsInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward, use_gqa_in_sdpa
 
 _IMPLEMENTATION_NAME = "outsize"
+_REPEATING_SDPA_NAME = "outsize_repeating_sdpa"
 
 
 def forget_implementations(config: PreTrainedConfig) -> None:
@@ -41,6 +46,57 @@ def set_attention(
     for module in model.modules():
         if type(module).__name__ == "MptAttention":
             module.forward = partial(mpt_forward, module)
+
+
+def mask_rule_on_cpu(rule: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a mask's rule for positions on the CPU.
+
+    The rule of chunked attention holds each row's padding on the model's device. We never pad.
+    """
+    maker, _, _ = rule.__qualname__.partition(".")
+    if maker == "and_masks":
+        rules = inspect.getclosurevars(rule).nonlocals["mask_functions"]
+        return masking_utils.and_masks(*map(mask_rule_on_cpu, rules))
+    if maker == "chunked_overlay":
+        chunk_size = inspect.getclosurevars(rule).nonlocals["chunk_size"]
+        return masking_utils.chunked_overlay(chunk_size, torch.zeros(1, dtype=torch.long))
+    return rule
+
+
+def repeat_keys_for_sdpa(model: nn.Module) -> None:
+    """Have SDPA get a key for each head, on a GPU where flash attention cannot run.
+
+    No other fused kernel takes grouped heads, so torch would build whole matrices of scores.
+    """
+
+    def use_gqa(mask: torch.Tensor | None, key: torch.Tensor, value: torch.Tensor) -> bool:
+        has_flash = key.itemsize == 2 and torch.cuda.get_device_capability(key.device) >= (8, 0)
+        return has_flash and use_gqa_in_sdpa(mask, key, value)
+
+    attention: Any = sdpa_attention_forward
+    repeating = with_global_replaced(attention, "use_gqa_in_sdpa", use_gqa)
+    AttentionInterface.register(_REPEATING_SDPA_NAME, repeating)
+    AttentionMaskInterface.register(_REPEATING_SDPA_NAME, masking_utils.sdpa_mask)
+    for module in model.modules():
+        config = module.__dict__.get("config")
+        is_grouped = module.__dict__.get("num_key_value_groups", 1) != 1
+        if is_grouped and config and config._attn_implementation == "sdpa":
+            config._attn_implementation_internal = _REPEATING_SDPA_NAME
+
+
+def ignore_optional_packages(model: nn.Module) -> None:
+    """Keep transformers from handing a GPU's tensors to `fla`, `mamba_ssm` or `causal_conv1d`.
+
+    Tracing runs on the CPU, so it cannot count their memory. This holds for the whole process.
+    """
+    for module_name in {type(module).__module__ for module in model.modules()}:
+        for function in vars(sys.modules[module_name]).values():
+            if isinstance(function, nn.Module):  # The `kernels` package has wrapped it.
+                function = inspect.getclosurevars(type(function).forward).nonlocals.get("func")
+            if type(function) is FunctionType and function.__closure__:
+                cells = dict(zip(function.__code__.co_freevars, function.__closure__, strict=True))
+                if "supported_devices" in cells and cells["supported_devices"].cell_contents:
+                    cells["supported_devices"].cell_contents = ()
 
 
 def set_experts(model: nn.Module, experts_forward: Callable[..., Any]) -> None:

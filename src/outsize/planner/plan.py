@@ -32,6 +32,11 @@ def total(parts: Sequence[MemoryItem], tier: Tier) -> int:
     return sum(part.num_bytes for part in parts if part.tier is tier)
 
 
+def runtime_vram_bytes(parts: Sequence[MemoryItem]) -> int:
+    """Return the VRAM that a plan keeps for CUDA itself, which no tensor may take."""
+    return total([part for part in parts if part.name == "runtime"], Tier.VRAM)
+
+
 def merge_items(parts: Sequence[MemoryItem]) -> tuple[MemoryItem, ...]:
     """Add up the items that share a tier and a name, in order, and drop those that are empty."""
     sizes: dict[tuple[Tier, str], int] = {}

@@ -10,6 +10,7 @@ import torch
 from outsize.checkpoint.stored_tensor import StoredTensor, files_of
 from outsize.checkpoint.weight_files import WeightFiles
 from outsize.errors import InputError
+from outsize.model import patches
 from outsize.model.initializer import fill_by_piece, uniform
 from outsize.model.loaded_ops import load_whole_tensors
 from outsize.model.training_model import TrainingModel
@@ -66,6 +67,8 @@ class InitialState:
     def build_model(self, device: torch.device) -> TrainingModel:
         """Build the model, with its buffers and frozen vectors on `device` and no other weights."""
         training_model = self._units.build_model()
+        if device.type == "cuda":
+            patches.repeat_keys_for_sdpa(training_model.meta_model.model)
         load_whole_tensors(
             training_model.meta_model, self._units.fixed_names, self.stored, self.files, device
         )

@@ -19,20 +19,37 @@ class Accelerator(Protocol):
     name: str
     torch_device: torch.device
     supports_bfloat16: bool
+    capability: tuple[int, int]
+    """NVIDIA's compute capability, such as (8, 6)."""
+    cache_bytes: int
+    """The size of its last level of cache."""
     total_bytes: int
     free_bytes: int
     """How much the process could use when it started, `context_bytes` included."""
     context_bytes: int
     """What the driver and its libraries take before any tensor exists."""
 
-    def limit(self, budget_bytes: int) -> None:
-        """Make any allocation fail that would take the process past `budget_bytes`."""
+    def limit(self, budget_bytes: int, runtime_bytes: int) -> None:
+        """Make any allocation fail that would take the process past `budget_bytes`.
+
+        `runtime_bytes` of those are kept for the context, and for code that loads later. Until
+        `release`, later calls change nothing.
+        """
 
     def allocate(self, num_bytes: int) -> torch.Tensor:
         """Return a uint8 tensor on the device, with undefined contents."""
 
-    def pin(self, host: torch.Tensor) -> None:
-        """Pin a tensor in RAM until `release`, so that copies from it run at the link's speed."""
+    def pin(self, host: torch.Tensor, *, in_pieces: bool = False) -> None:
+        """Pin a tensor in RAM until `release`, so that copies from it run at the link's speed.
+
+        With `in_pieces`, as much is pinned as the driver allows, and only `copy` may send it.
+        """
+
+    def computing(self) -> AbstractContextManager[None]:
+        """Return the context in which to load a model, and to run each of its forward steps.
+
+        Whatever the thread and the caller's stream, the work in it goes to one queue.
+        """
 
     def fence(self) -> Fence:
         """Return a fence at the end of the compute that has been queued so far."""

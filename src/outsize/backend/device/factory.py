@@ -43,7 +43,7 @@ def choose_accelerator(device: str, ram_bytes: int, reporter: Reporter) -> Accel
         )
     else:
         try:
-            return cuda.Cuda()
+            return cuda.Cuda(reporter)
         except RuntimeError as error:
             reason = first_line(error).rstrip(".")
 

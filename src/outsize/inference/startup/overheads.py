@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from outsize.backend.device import host
 from outsize.backend.device.factory import CUDA_HOST_BYTES
+from outsize.backend.device.pinning import PAGE_TABLE_SHARE
 from outsize.backend.kernels import compiled, portable
 from outsize.backend.kernels.factory import uses_triton
 from outsize.checkpoint.quantizer.cache_budget import with_quantizing
@@ -56,6 +57,7 @@ def measure_overheads(setup: Setup, workload: Workload) -> Overheads:
         # It is doubled for torch's allocator, which rounds sizes up and splits blocks.
         workspace_bytes = 2 * (workspace_bytes + portable.workspace_bytes(on_gpu=True))
         runtime_bytes += _CUDA_CODE_BYTES + cpu_workspace_bytes + lossy_kv_bytes
+        runtime_bytes += _page_table_bytes(setup)
         if uses_triton(gpu):
             runtime_bytes += _TRITON_BYTES
         if isinstance(gpu, GpuInfo):  # CUDA has not started, so its RAM is not yet measured.
@@ -85,6 +87,12 @@ def model_object_bytes(traced_model: TracedModel) -> int:
     """Return the RAM for the Python objects of a loaded model."""
     num_blocks = len(traced_model.usage.blocks)
     return num_blocks * _BLOCK_OBJECT_BYTES + len(traced_model.shares) * _SLAB_OBJECT_BYTES
+
+
+def _page_table_bytes(setup: Setup) -> int:
+    """Return the most RAM that the GPU's driver could take to pin the weights."""
+    weights_bytes = sum(slab.num_bytes for slab in setup.traced_model.shares)
+    return int(PAGE_TABLE_SHARE * min(weights_bytes, setup.environment.hardware.cpu.total_bytes))
 
 
 def _runtime_growth_bytes(setup: Setup, workload: Workload) -> int:

@@ -71,8 +71,8 @@ class WeightStore:
             [slab for slab in cycle if tiers[slab] is Tier.DISK or self._may_swap(slab)]
         )
         if gpu:
-            gpu.pin(self._ram_arena.tensor)
             gpu.pin(staging)
+            gpu.pin(self._ram_arena.tensor, in_pieces=True)
             self._allocate_vram(gpu, [slab for slab, tier in tiers.items() if tier is Tier.VRAM])
 
     def _prepare_experts_on_disk(self, tiers: Mapping[Extent, Tier]) -> ExpertCachePolicy | None:

@@ -13,6 +13,7 @@ from transformers.masking_utils import causal_mask_function
 
 from outsize.backend.kernels.base import AttentionMetadata, ScoreParams
 from outsize.memory.kv_cache.page_pool import Window
+from outsize.model import patches
 from outsize.model.chunk import Chunk, page_table
 from outsize.model.ops import UnsupportedModel, ops_of
 from outsize.planner.kv import PAGE_SHIFT
@@ -128,7 +129,8 @@ def make_mask(
     **_: Any,
 ) -> MaskRule:
     """Keep the rule of a mask in the place of building it. The argument names are transformers'."""
-    return MaskRule(mask_function, query_offset=q_offset, key_offset=kv_offset, window=local_size)
+    rule = patches.mask_rule_on_cpu(mask_function)
+    return MaskRule(rule, query_offset=q_offset, key_offset=kv_offset, window=local_size)
 
 
 def attention_forward(

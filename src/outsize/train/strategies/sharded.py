@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from outsize.checkpoint.scratch_file import ScratchFile
+from outsize.planner.plan import runtime_vram_bytes
 from outsize.planner.training.plan import TrainPlan
 from outsize.train.initial_state import InitialState
 from outsize.train.setup import TrainSetup
@@ -44,7 +45,7 @@ class ShardedStrategy:
         self._rank = self._ranks.place.rank
         self._world_size = self._ranks.place.world_size
         if self._gpu:
-            self._gpu.limit(plan.budget.vram[0])
+            self._gpu.limit(plan.budget.vram[0], runtime_vram_bytes(plan.parts))
         training_model = initial_state.build_model(self._device)
         self._model: Any = shard_model(
             self._units,

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from outsize.backend.device import host
 from outsize.backend.probe import cpu_kernels
+from outsize.planner.plan import runtime_vram_bytes
 from outsize.planner.training.plan import TrainPlan, piece_bytes
 from outsize.train.initial_state import InitialState
 from outsize.train.linear_ops import LinearOps
@@ -47,10 +48,10 @@ class StreamedStrategy:
         self._piece_bytes = piece_bytes(hardware)
         self._poll: Callable[[], None] = lambda: None
         with ExitStack() as stack:
-            stack.callback(gc.collect)  # The modules and their hooks point at each other.
             if gpu:
                 stack.callback(gpu.release)
-                gpu.limit(plan.budget.vram[0])
+                gpu.limit(plan.budget.vram[0], runtime_vram_bytes(plan.parts))
+            stack.callback(gc.collect)  # The modules and their hooks point at each other.
             self._state = TrainStateStore(
                 units,
                 trace.shapes,
