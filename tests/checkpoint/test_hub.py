@@ -5,8 +5,11 @@ import hashlib
 import json
 import shutil
 import threading
+import time
+from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
+from urllib.parse import unquote
 
 import huggingface_hub
 import pytest
@@ -15,7 +18,8 @@ from huggingface_hub import constants
 from transformers import AutoModelForCausalLM
 
 import outsize
-from outsize.checkpoint import remote_file
+from outsize.checkpoint import hub_requests
+from outsize.checkpoint.hub_address import HubAddress
 from outsize.checkpoint.resolve import open_source
 from outsize.cli.convert import convert
 from outsize.errors import BudgetError, InputError, OutsizeError
@@ -24,6 +28,7 @@ from outsize.utils.reporter import Reporter
 from tests.support import ggufs, parity
 
 COMMIT = "c0ffee" + "0" * 34
+NEW_COMMIT = "decade" + "1" * 34
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -44,25 +49,39 @@ class Handler(BaseHTTPRequestHandler):
         hub = self.server
         if "org/absent" in self.path:
             return self.reply(404, X_Error_Code="RepoNotFound")
+        hub.requests.append((self.command, self.path))
+        if headers := hub.limit(self):
+            return self.reply(429, **headers)
         if self.path.startswith("/api/models/"):
+            revision = unquote(self.path.partition("?")[0].partition("/revision/")[2])
+            commit = hub.commits.get(revision or "main", revision)
+            if commit not in hub.commits.values():
+                return self.reply(404, X_Error_Code="RevisionNotFound")
+            folder = hub.folders.get(commit, hub.folder)
             siblings = [
-                {"rfilename": path.relative_to(hub.folder).as_posix()}
-                for path in hub.folder.rglob("*.*")
+                {"rfilename": path.relative_to(folder).as_posix()}
+                for path in folder.rglob("*.*")
             ]
-            info = {"id": "org/model", "sha": COMMIT, "siblings": siblings}
+            info = {"id": "org/model", "sha": commit, "siblings": siblings}
             return self.reply(200, json.dumps(info).encode())
         if "org/gated" in self.path:
             return self.reply(403, X_Error_Code="GatedRepo")
-        name = self.path.partition(f"{COMMIT}/")[2]
-        data = (hub.folder / name).read_bytes()
+        commit, name = self.path.partition("/resolve/")[2].split("/", 1)
+        data = (hub.folders.get(commit, hub.folder) / name).read_bytes()
+        is_weights = name.endswith((".safetensors", ".gguf"))
         if self.command == "HEAD":
-            etag = hashlib.sha256(data).hexdigest()
-            return self.reply(200, data, ETag=f'"{etag}"', X_Repo_Commit=COMMIT)
+            git_hash = hashlib.sha1(b"blob %d\0%s" % (len(data), data))
+            etag = (hashlib.sha256(data) if is_weights else git_hash).hexdigest()
+            return self.reply(200, data, ETag=f'"{etag}"', X_Repo_Commit=commit)
+        if not hub.serves_ranges:
+            return self.reply(200, data)
         start, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
         body = data[start : last + 1]
-        if name.endswith((".safetensors", ".gguf")):
+        if is_weights:
             body = hub.spoil(start, body)
             hub.weight_bytes += len(body)
+        else:
+            body = hub.spoil_text(body)
         self.reply(206, body, Content_Length=last + 1 - start)
 
     do_HEAD = do_GET
@@ -72,6 +91,12 @@ class Handler(BaseHTTPRequestHandler):
 def hub(llama, tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.folder = llama
+        server.commits = {"main": COMMIT}
+        server.folders = {}  # Of the commits that differ from `folder`.
+        server.requests = []
+        server.limit = lambda request: None  # It may return the headers of a 429.
+        server.serves_ranges = True
+        server.spoil_text = lambda body: body
         server.weight_bytes = 0
         server.spoil = lambda start, body: body
         server.options = {"download_dir": tmp_path / "cache"}
@@ -84,7 +109,7 @@ def hub(llama, tmp_path, monkeypatch):
         )
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr(remote_file, "time", SimpleNamespace(sleep=lambda seconds: None))
+        monkeypatch.setattr(hub_requests, "_BACKOFF_SECONDS", (0, 0, 0))
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
@@ -97,9 +122,13 @@ def answer(hub, name="org/model"):
         ).token_ids
 
 
+def open_model(hub, name="org/model"):
+    return open_source(name, hub.options["download_dir"], Reporter())
+
+
 def download(hub):
     """Download the model, and return whether its weight file arrived as the hub has it."""
-    source = open_source("org/model", hub.options["download_dir"], Reporter())
+    source = open_model(hub)
     source.download()
     name = "model.safetensors"
     return filecmp.cmp(source.path / name, hub.folder / name, shallow=False)
@@ -128,21 +157,158 @@ def test_a_download_lands_in_the_shared_cache_and_then_works_offline(hub, llama,
     assert answer(hub) == llama_references[0][0]
 
 
-def test_a_broken_download_resumes_where_it_stopped(hub, llama, llama_references):
-    hub.spoil = lambda start, body: body[: max(0, 400_000 - start)]
+def test_a_broken_download_resumes_where_it_stopped(hub, llama):
+    hub.spoil = lambda start, body: body[: max(0, 100_000 - start)]
     with pytest.raises(OutsizeError, match="again to resume"):
         download(hub)
-    left_bytes = (llama / "model.safetensors").stat().st_size - 400_000
-    assert outsize.plan("org/model", **hub.options).download_bytes == left_bytes
-    starts = []
+    left_bytes = open_model(hub).download_bytes()
+    file_bytes = (llama / "model.safetensors").stat().st_size
+    assert file_bytes - 100_000 <= left_bytes <= file_bytes
+    hub.spoil = lambda start, body: body[: max(0, file_bytes - 5 - start)]
+    hub.limit = lambda request: time.sleep(0.05)  # The other parts finish before the last fails.
+    with pytest.raises(OutsizeError, match="again to resume"):
+        download(hub)
+    assert open_model(hub).download_bytes() == 5
+    hub.spoil = lambda start, body: body
+    hub.weight_bytes = 0
+    assert download(hub)
+    assert hub.weight_bytes == 5
+    assert not list(hub.options["download_dir"].glob("*/blobs/*.*"))
 
-    def record_start(start, body):
-        starts.append(start)
+
+def test_parts_are_fetched_at_the_same_time(hub):
+    two_parts = threading.Barrier(2, timeout=20)
+
+    def wait_for_another_part(start, body):
+        if len(body) > 1 and start <= 256 * 1024:
+            two_parts.wait()
         return body
 
-    hub.spoil = record_start
-    assert answer(hub) == llama_references[0][0]
-    assert starts == [0, 400_000]  # The header, and then the rest.
+    hub.spoil = wait_for_another_part
+    assert download(hub)
+    assert not two_parts.broken
+
+
+def test_a_server_without_ranges_sends_the_file_once(hub):
+    hub.serves_ranges = False
+    assert download(hub)
+    gets = [path for command, path in hub.requests if command == "GET" and "safetensors" in path]
+    assert len(gets) == 2  # The first only finds that out.
+
+
+def test_another_clients_partial_file_is_left_alone(hub, llama):
+    etag = hashlib.sha256((llama / "model.safetensors").read_bytes()).hexdigest()
+    foreign = hub.options["download_dir"] / f"models--org--model/blobs/{etag}.incomplete"
+    foreign.parent.mkdir(parents=True)
+    foreign.write_bytes(b"not the model")
+    assert download(hub)
+    assert foreign.read_bytes() == b"not the model"
+
+
+def test_a_damaged_small_file_is_not_kept(hub):
+    hub.spoil_text = lambda body: body.replace(b"2", b"3")
+    with pytest.raises(OutsizeError, match="arrived damaged"):
+        open_model(hub)
+
+
+@pytest.mark.parametrize(
+    ("step", "headers"),
+    [
+        ("GET /api", lambda: {"RateLimit": '"api";r=0;t=8'}),
+        ("HEAD /org", lambda: {"Retry_After": 8}),
+        ("GET /org", lambda: {"Retry_After": formatdate(time.time() + 9, usegmt=True)}),
+    ],
+)
+def test_a_rate_limit_is_waited_out(hub, monkeypatch, caplog, step, headers):
+    waits = []
+    monkeypatch.setattr(hub_requests, "Event", lambda: SimpleNamespace(wait=waits.append))
+    monkeypatch.setattr("outsize.checkpoint.download.Event", lambda: RecordingEvent(waits))
+    hub.limit = lambda request: not waits and request.requestline.startswith(step) and headers()
+    assert download(hub)
+    assert 8 <= waits[0] <= 10
+    assert "limiting requests" in caplog.text
+
+
+class RecordingEvent(threading.Event):
+    def __init__(self, waits):
+        super().__init__()
+        self.wait = waits.append
+
+
+def test_a_very_long_rate_limit_is_named_and_the_cache_needs_no_wait(hub):
+    hub.limit = lambda request: {"Retry_After": 7200}
+    with pytest.raises(InputError, match="limiting requests for the next 2"):
+        open_model(hub)
+    hub.limit = lambda request: None
+    assert download(hub)
+    hub.limit = lambda request: {"Retry_After": 500}
+    assert download(hub)
+
+
+def test_a_new_commit_does_not_hide_the_cached_weights(hub, llama, caplog):
+    assert download(hub)
+    ref = hub.options["download_dir"] / "models--org--model/refs/main"
+    hub.commits["main"] = NEW_COMMIT
+    assert open_model(hub).download_bytes() == 0
+    assert ref.read_text() == COMMIT
+    go_offline(hub)
+    assert open_model(hub).path.name == COMMIT
+    ref.write_text(NEW_COMMIT)  # Other clients move it whatever they download.
+    assert open_model(hub).weight_files() == ["model.safetensors"]
+    assert "Using commit c0ffee0" in caplog.text
+
+
+def test_the_ref_moves_once_the_new_commit_is_whole(hub):
+    assert download(hub)
+    hub.commits["main"] = NEW_COMMIT
+    hub.weight_bytes = 0
+    assert download(hub)
+    assert hub.weight_bytes == 0
+    assert (hub.options["download_dir"] / "models--org--model/refs/main").read_text() == NEW_COMMIT
+
+
+def test_a_revision_pins_the_weights_online_and_offline(hub, llama, tmp_path):
+    hub.commits |= {"refs/pr/3": NEW_COMMIT}
+    hub.folders[NEW_COMMIT] = shutil.copytree(llama, tmp_path / "other")
+    (hub.folders[NEW_COMMIT] / "model.safetensors").write_bytes(b"other weights")
+    open_model(hub, "org/model@refs/pr/3").download()
+    with pytest.raises(InputError, match="no branch, tag or commit named v9"):
+        open_model(hub, "org/model@v9")
+    open_model(hub, f"org/model@{NEW_COMMIT}")
+    hub.requests.clear()
+    assert open_model(hub, f"org/model@{NEW_COMMIT}").download_bytes() == 0
+    assert hub.requests == []
+    go_offline(hub)
+    source = open_model(hub, "https://huggingface.co/org/model/tree/refs%2Fpr%2F3")
+    assert (source.path / "model.safetensors").read_bytes() == b"other weights"
+    with pytest.raises(InputError, match="cannot be reached"):
+        open_model(hub)
+
+
+@pytest.mark.parametrize(
+    ("text", "parts"),
+    [
+        ("gpt2", ("gpt2", "main", "")),
+        ("a/b:Q4_0@v1.0", ("a/b", "v1.0", "Q4_0")),
+        ("a/b@v1:Q4_0", ("a/b", "v1", "Q4_0")),
+        ("hf.co/a/b:Q4_0", ("a/b", "main", "Q4_0")),
+        ("https://huggingface.co/a/b/tree/main/", ("a/b", "main", "")),
+        ("https://huggingface.co/a/b/tree/v1/Q8_0", ("a/b", "v1", "Q8_0")),
+        ("hf.co/a/b/resolve/refs/pr/2/x/m.gguf?download=true", ("a/b", "refs/pr/2", "x/m.gguf")),
+        ("hf.co/a/b/m.gguf", ("a/b", "main", "m.gguf")),
+        ("hf.co/datasets/a/b", None),
+        ("a/b/c", None),
+        ("m.gguf", None),
+    ],
+)
+def test_addresses(text, parts):
+    assert HubAddress.parse(text) == (parts and HubAddress(*parts))
+
+
+@pytest.mark.parametrize("revision", ["", "../../x", "/etc", "a b"])
+def test_a_revision_stays_inside_the_cache(revision):
+    with pytest.raises(InputError, match="not the name of a branch"):
+        HubAddress.parse(f"a/b@{revision}")
 
 
 def test_a_dropped_connection_is_taken_up_again(hub):

@@ -1,35 +1,36 @@
-"""Reads one file on the Hugging Face hub by range, or downloads it.
+"""Reads one file on the Hugging Face hub by range.
 
 The hub's own client restarts an interrupted download, sizes its buffers from the host's RAM, and
 waits on its lock for ever. So only its HTTP session and its cache layout are used.
 """
 
-import hashlib
 import io
 import re
-import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from http import HTTPStatus
-from pathlib import Path
+from threading import Event
 from typing import IO, Any
 
 import httpx2
 from huggingface_hub import get_hf_file_metadata, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
 
-from outsize.checkpoint.write_back import SyncingWriter
-from outsize.errors import InputError, OutsizeError, first_line
-from outsize.utils.reporter import Advance
-from outsize.utils.units import GiB, KiB, MiB
+from outsize.checkpoint.hub_requests import (
+    TIMEOUT_SECONDS,
+    Backoff,
+    describe_failure,
+    with_retries,
+)
+from outsize.errors import InputError, OutsizeError
+from outsize.utils.reporter import Reporter
+from outsize.utils.units import GiB, KiB
 
-TIMEOUT_SECONDS = 30
-_MAX_ATTEMPTS = 4
 _MAX_REQUEST_BYTES = 16 * GiB
 """The hub's CDN refuses larger responses."""
 _HEADER_BUFFER_BYTES = 256 * KiB
 """The least that one request fetches while a header is being parsed."""
-_SHA_256_DIGITS = 64
 
 
 @dataclass(frozen=True)
@@ -39,24 +40,44 @@ class RemoteFile:
     name: str
     url: str
     etag: str
-    """Its name in the cache. For a large file, that is also its SHA-256."""
+    """Its name in the cache, which is also its checksum."""
     num_bytes: int
+    reporter: Reporter
 
     @classmethod
-    def find(cls, repo: str, commit: str, name: str) -> "RemoteFile":
+    def find(cls, repo: str, commit: str, name: str, reporter: Reporter) -> "RemoteFile":
         """Ask the hub for a file's size and checksum."""
         url = hf_hub_url(repo, name, revision=commit)
-        metadata = get_hf_file_metadata(url, timeout=TIMEOUT_SECONDS)
+        metadata = with_retries(
+            lambda: get_hf_file_metadata(url, timeout=TIMEOUT_SECONDS), reporter
+        )
         if metadata.size is None or not re.fullmatch(r"[\w-]+", metadata.etag or ""):
             raise InputError(
                 f"The hub gave no size or checksum for {name} of {repo}. Is HF_ENDPOINT right?"
             )
-        return cls(name, url, str(metadata.etag), metadata.size)
+        return cls(name, url, str(metadata.etag), metadata.size, reporter)
 
-    def iter_range(self, start: int, stop: int) -> Iterator[bytes]:
-        """Yield the bytes of a range as they arrive, resuming wherever a connection breaks."""
+    def serves_ranges(self) -> bool:
+        """Return whether the server sends only the range that is asked for. Some mirrors do not."""
+
+        def ask_for_one_byte() -> bool:
+            with self._get(0, 1) as response:
+                return response.status_code == HTTPStatus.PARTIAL_CONTENT
+
+        try:
+            return with_retries(ask_for_one_byte, self.reporter)
+        except httpx2.TransportError:  # The download itself will try again, or report it.
+            return True
+        except httpx2.HTTPError as error:
+            raise self._stopped(error) from None
+
+    def iter_range(self, start: int, stop: int, cancelled: Event | None = None) -> Iterator[bytes]:
+        """Yield the bytes of a range as they arrive, resuming wherever a connection breaks.
+
+        Setting `cancelled` ends any wait between attempts, and with it the range.
+        """
         position = start
-        num_failures = 0
+        backoff = Backoff(self.reporter, cancelled)
         while position < stop:
             request_start = position
             try:
@@ -67,26 +88,19 @@ class RemoteFile:
                     raise httpx2.ReadError("the response was empty")
             except httpx2.HTTPError as error:
                 if position > request_start:  # Only failures with no progress between them add up.
-                    num_failures = 0
-                num_failures += 1
-                if num_failures == _MAX_ATTEMPTS or not _is_worth_retrying(error):
-                    cause = first_line(error).rstrip(".")
-                    raise OutsizeError(
-                        f"The download of {self.name} stopped: {cause}. "
-                        "Run the command again to resume."
-                    ) from None
-                time.sleep(2 ** (num_failures - 1) - 1)  # 0, 1 and then 3 seconds.
+                    backoff.reset()
+                if not backoff.wait(error):
+                    raise self._stopped(error) from None
+
+    def _stopped(self, error: httpx2.HTTPError) -> OutsizeError:
+        return OutsizeError(
+            f"The download of {self.name} stopped: {describe_failure(error)}. "
+            "Run the command again to resume."
+        )
 
     def _request_range(self, start: int, stop: int) -> Iterator[bytes]:
         """Yield as much of a range as one request brings."""
-        last_byte = min(stop, start + _MAX_REQUEST_BYTES) - 1
-        headers = build_hf_headers()
-        headers["Range"] = f"bytes={start}-{last_byte}"
-        headers["Accept-Encoding"] = "identity"
-        with get_session().stream(
-            "GET", self.url, headers=headers, timeout=TIMEOUT_SECONDS, follow_redirects=True
-        ) as response:
-            hf_raise_for_status(response)
+        with self._get(start, min(stop, start + _MAX_REQUEST_BYTES)) as response:
             # A server may ignore the range, and send the whole file.
             is_whole_file = response.status_code != HTTPStatus.PARTIAL_CONTENT
             position = 0 if is_whole_file else start
@@ -96,40 +110,20 @@ class RemoteFile:
                 if is_whole_file and position >= stop:
                     return
 
+    @contextmanager
+    def _get(self, start: int, stop: int) -> Iterator[httpx2.Response]:
+        headers = build_hf_headers()
+        headers["Range"] = f"bytes={start}-{stop - 1}"
+        headers["Accept-Encoding"] = "identity"
+        with get_session().stream(
+            "GET", self.url, headers=headers, timeout=TIMEOUT_SECONDS, follow_redirects=True
+        ) as response:
+            hf_raise_for_status(response)
+            yield response
+
     def open(self) -> IO[bytes]:
         """Return a seekable file that fetches only what is read from it."""
         return io.BufferedReader(_RangeReader(self), buffer_size=_HEADER_BUFFER_BYTES)
-
-    def download(self, partial: Path, advance: Advance) -> None:
-        """Complete the file at `partial`, and check it. The caller must hold its lock."""
-        digest = hashlib.sha256()
-        with partial.open("a+b") as file:
-            if file.seek(0, io.SEEK_END) > self.num_bytes:
-                file.truncate(0)
-            file.seek(0)
-            while piece := file.read(MiB):
-                digest.update(piece)
-            writer = SyncingWriter(file)
-            for piece in self.iter_range(file.tell(), self.num_bytes):
-                writer.write(piece)
-                digest.update(piece)
-                advance(len(piece))
-            writer.sync()
-        has_checksum = len(self.etag) == _SHA_256_DIGITS
-        if has_checksum and digest.hexdigest() != self.etag:
-            partial.unlink()
-            raise OutsizeError(
-                f"{self.name} arrived damaged (its checksum is wrong). Run the command again."
-            )
-
-
-def _is_worth_retrying(error: httpx2.HTTPError) -> bool:
-    """Return whether the network or the server failed, rather than the request being refused."""
-    response = getattr(error, "response", None)
-    if response is None:
-        return True
-    status: int = response.status_code
-    return status >= HTTPStatus.INTERNAL_SERVER_ERROR or status == HTTPStatus.TOO_MANY_REQUESTS
 
 
 class _RangeReader(io.RawIOBase):

@@ -1,29 +1,19 @@
 """Works out which checkpoint the user means by a path or a hub id."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
-
-from huggingface_hub import constants
 
 from outsize.checkpoint.gguf import file_selection
 from outsize.checkpoint.gguf.source import GgufSource, HubGgufSource
-from outsize.checkpoint.hub import HubSource
+from outsize.checkpoint.hub import HubSource, list_revision
+from outsize.checkpoint.hub_address import HubAddress
+from outsize.checkpoint.hub_cache import CachedRepo, cache_root
 from outsize.checkpoint.metaseq.source import MetaseqSource, holds_metaseq
 from outsize.checkpoint.source import FORMATS, CheckpointSource, refuse_other_formats
 from outsize.errors import InputError
 from outsize.utils.reporter import Reporter
 
-_HUB_ID = re.compile(
-    r"(?!.*(--|\.\.))"  # The hub forbids these anywhere.
-    r"(\w[\w.-]{0,95}/)?"  # The owner.
-    r"\w([\w.-]{0,94}\w)?",  # The repository.
-    re.ASCII,
-)
-_HUB_URL_PREFIX = re.compile(r"^(https://)?(huggingface\.co|hf\.co)/")
-_GGUF_URL_PATH = re.compile(
-    r"(?P<repo>[^/:]+/[^/:]+)/(?:(?:blob|resolve)/main/)?(?P<file>.+\.gguf)(?:\?download=true)?",
-    re.IGNORECASE,
-)
 _STANDS_FOR_ITS_FOLDER = re.compile(
     r"^(config|tokenizer|(gpt2-)?vocab|gpt2-unified)\.json$"
     r"|\.index\.json$"
@@ -38,7 +28,7 @@ def open_source(
     """Open the checkpoint that `model` names, without reading or downloading any weights.
 
     It is a folder, a file in one, or a hub id. After a folder or a hub id, a tag such as `:Q4_K_M`
-    chooses among its GGUFs.
+    chooses among its GGUFs. After a hub id, `@REVISION` names a branch, a tag or a commit.
     """
     name = str(model)
     path = Path(model).expanduser()
@@ -55,14 +45,13 @@ def open_source(
     if tagged_folder:
         return tagged_folder
 
-    repo, tag = _parse_hub_address(name)
-    if isinstance(model, Path) or not _is_hub_id(repo):
+    address = None if isinstance(model, Path) else HubAddress.parse(name)
+    if address is None:
         raise InputError(
             f"{name} does not exist, and is not a hub id such as "
             "HuggingFaceTB/SmolLM2-135M-Instruct."
         )
-    cache = Path(download_dir or constants.HF_HUB_CACHE).expanduser().absolute()
-    return _open_repository(repo, tag, cache, reporter)
+    return _open_repository(address, CachedRepo(cache_root(download_dir), address.repo), reporter)
 
 
 def _open_folder(name: str, path: Path, reporter: Reporter) -> CheckpointSource:
@@ -103,32 +92,49 @@ def _open_tagged_folder(name: str) -> GgufSource | None:
     return GgufSource(name, folder.absolute(), files)
 
 
-def _open_repository(repo: str, tag: str, cache: Path, reporter: Reporter) -> CheckpointSource:
-    hub = HubSource(repo, cache, reporter)
+def _open_repository(
+    address: HubAddress, cache: CachedRepo, reporter: Reporter
+) -> CheckpointSource:
+    """Open what the hub has now or, if that fails, what the cache has."""
+    try:
+        commit, names = list_revision(cache, address.revision, reporter)
+    except InputError as error:
+        return _open_cached(address, cache, reporter, error)
+    hub = HubSource(address.name, cache, address.revision, commit, names, reporter)
+    return _open_commit(address, hub)
+
+
+def _open_commit(address: HubAddress, hub: HubSource) -> CheckpointSource:
     names = hub.names()
-    has_only_ggufs = not file_selection.has_other_weights(names) and file_selection.has_models(
-        names
-    )
-    if tag or has_only_ggufs:
-        name = f"{repo}:{tag}" if tag else repo
-        return HubGgufSource(name, hub, file_selection.choose_files(repo, names, tag))
+    has_other_weights = file_selection.has_other_weights(names)
+    if address.tag or (file_selection.has_models(names) and not has_other_weights):
+        files = file_selection.choose_files(hub.name, names, address.tag)
+        return HubGgufSource(address.tagged_name, hub, files)
     hub.fetch_text_files()
     return hub
 
 
-def _parse_hub_address(name: str) -> tuple[str, str]:
-    """Split a hub id or a URL into a repository and a tag, which is empty if there is none.
+def _open_cached(
+    address: HubAddress, cache: CachedRepo, reporter: Reporter, hub_error: InputError
+) -> CheckpointSource:
+    """Open the newest snapshot that has the weights or, failing that, one that has a config."""
+    commits = cache.commits_for(address.revision)
 
-    The tag of a URL that names a GGUF is that file's name.
-    """
-    address = _HUB_URL_PREFIX.sub("", name).rstrip("/")
-    gguf_url = _GGUF_URL_PATH.fullmatch(address)
-    if gguf_url and address != name:
-        return gguf_url["repo"], gguf_url["file"]
-    repo, _, tag = address.partition(":")
-    return repo, tag
+    def open_snapshot(commit: str) -> CheckpointSource:
+        names = cache.cached_names(commit)
+        return _open_commit(
+            address, HubSource(address.name, cache, commit, commit, names, reporter)
+        )
 
-
-def _is_hub_id(repo: str) -> bool:
-    is_local_gguf = file_selection.is_gguf(repo) and "/" not in repo
-    return not is_local_gguf and _HUB_ID.fullmatch(repo) is not None
+    for commit in commits:
+        with suppress(InputError):
+            source = open_snapshot(commit)
+            if source.weight_files():
+                if commit != cache.commit_of(address.revision):
+                    reporter.warn(f"Using commit {commit[:7]} of {address.repo}, which is cached.")
+                return source
+    for commit in commits:
+        names = cache.cached_names(commit)
+        if file_selection.has_models(names) or (names and not address.tag):
+            return open_snapshot(commit)
+    raise hub_error

@@ -43,6 +43,7 @@ ModelName = Annotated[
 Raw = Annotated[bool, panel_option("Answer", "Skip the chat template.", "--raw")]
 Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask before a very slow job.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
+DownloadDir = Annotated[Path | None, Option(metavar="DIR", help="Default: the Hugging Face cache.")]
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -330,6 +331,34 @@ def convert_command(
     from outsize.cli.convert import convert
 
     convert(model, options, out, yes=yes, as_json=as_json)
+
+
+@app.command("pull")
+def pull_command(
+    model: ModelName, download_dir: DownloadDir = None, yes: Yes = False, as_json: Json = False
+) -> None:
+    """Download a model without running it."""
+    from outsize.cli.pull import pull
+
+    pull(model, download_dir, yes=yes, as_json=as_json)
+
+
+@app.command("models")
+def models_command(
+    remove: Annotated[
+        str | None, Option(metavar="NAME", help="Delete one, or one GGUF as in org/repo:Q4_K_M.")
+    ] = None,
+    download_dir: DownloadDir = None,
+    scratch: Annotated[
+        Path | None, Option(metavar="DIR", help="Default: ~/.cache/outsize.")
+    ] = None,
+    yes: Annotated[bool, Option("--yes", "-y", help="Do not ask before deleting.")] = False,
+    as_json: Json = False,
+) -> None:
+    """List the models on this machine with their sizes, or remove one."""
+    from outsize.cli.models import models
+
+    models(download_dir, scratch, remove, yes=yes, as_json=as_json)
 
 
 @app.command("cache")

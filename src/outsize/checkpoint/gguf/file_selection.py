@@ -44,6 +44,12 @@ def has_models(names: Collection[str]) -> bool:
     return bool(_first_parts(names))
 
 
+def model_tags(names: Collection[str]) -> list[str]:
+    """Return the tag that chooses each of the GGUF models among these files."""
+    models = _first_parts(names)
+    return [_shortest_tag(name, models) for name in models]
+
+
 def has_other_weights(names: Collection[str]) -> bool:
     """Return whether there are weights in another format, which are preferred to GGUFs.
 
