@@ -59,8 +59,7 @@ class Handler(BaseHTTPRequestHandler):
                 return self.reply(404, X_Error_Code="RevisionNotFound")
             folder = hub.folders.get(commit, hub.folder)
             siblings = [
-                {"rfilename": path.relative_to(folder).as_posix()}
-                for path in folder.rglob("*.*")
+                {"rfilename": path.relative_to(folder).as_posix()} for path in folder.rglob("*.*")
             ]
             info = {"id": "org/model", "sha": commit, "siblings": siblings}
             return self.reply(200, json.dumps(info).encode())

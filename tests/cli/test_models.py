@@ -68,6 +68,17 @@ def test_one_gguf_of_several_is_removed(hub, listing, plain_llama, tmp_path):
     assert (left["note"], left["bytes"]) == ("F32", kept.stat().st_size)
 
 
+def test_ollamas_models_are_listed(listing, tmp_path):
+    manifest = tmp_path / "ollama/manifests/registry.ollama.ai/library/qwen3/8b"
+    blob = tmp_path / "ollama/blobs" / f"sha256-{'a' * 64}"
+    for path in (manifest, blob):
+        path.parent.mkdir(parents=True)
+    layer = {"mediaType": "application/vnd.ollama.image.model", "digest": f"sha256:{'a' * 64}"}
+    manifest.write_text(json.dumps({"layers": [layer]}))
+    blob.write_bytes(bytes(123))
+    assert listing() == [{"name": "ollama:qwen3:8b", "bytes": 123, "store": "ollama", "note": ""}]
+
+
 @pytest.mark.parametrize(
     ("name", "message"),
     [("org/other", "not stored"), ("..", "not stored"), ("ollama:qwen3:8b", "ollama rm qwen3:8b")],

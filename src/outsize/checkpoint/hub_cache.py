@@ -89,7 +89,7 @@ class CachedRepo:
         return {path.relative_to(snapshot).as_posix() for path in files}
 
     def read_listing(self, revision: str) -> set[str] | None:
-        """Return the names of all of a commit's files, if `revision` is one that has been listed."""
+        """Return the names of all of a commit's files, if `revision` is one that was listed."""
         if _COMMIT.fullmatch(revision):
             with suppress(OSError, ValueError, KeyError, TypeError):
                 listing = json.loads(self._listing_path(revision).read_text())

@@ -49,9 +49,8 @@ class Backoff:
         if asked_seconds > _MAX_WAIT_SECONDS:
             return False
         if asked_seconds > 0:
-            self._reporter.warn(
-                f"The hub is limiting requests. Waiting {format_seconds(asked_seconds)}, as it asks."
-            )
+            duration = format_seconds(asked_seconds)
+            self._reporter.warn(f"The hub is limiting requests. Waiting {duration}, as it asks.")
             seconds = max(seconds, asked_seconds + _ROUNDING_SECONDS)
         return not self._cancelled.wait(seconds)
 

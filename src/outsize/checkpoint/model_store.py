@@ -7,6 +7,7 @@ from pathlib import Path
 
 from huggingface_hub import scan_cache_dir
 
+from outsize.checkpoint import ollama
 from outsize.checkpoint.gguf import file_selection
 from outsize.checkpoint.hub_address import HubAddress
 from outsize.checkpoint.hub_cache import CachedRepo
@@ -38,6 +39,8 @@ class ModelStore:
     def models(self) -> list[StoredModel]:
         """Return everything that is stored, store by store."""
         models = [_describe_repo(repo) for repo in CachedRepo.all_in(self._hub_root)]
+        for model in ollama.list_models():
+            models.append(StoredModel(model.name, model.size_bytes, "ollama"))
         for entry in self._quantized.entries():
             note = entry.problem or f"{entry.quantize} copy of {entry.model}"
             models.append(StoredModel(entry.name, entry.bytes, "outsize", note))
@@ -45,8 +48,8 @@ class ModelStore:
 
     def find_removable(self, name: str) -> StoredModel:
         """Return what `name` stands for: a listed model, or one GGUF as in `org/repo:Q4_K_M`."""
-        if name.startswith("ollama:"):
-            ollama_name = name.removeprefix("ollama:")
+        if name.startswith(ollama.PREFIX):
+            ollama_name = name.removeprefix(ollama.PREFIX)
             raise InputError(f"{name} is Ollama's own. Remove it with `ollama rm {ollama_name}`.")
         models = {model.name: model for model in self.models()}
         if name in models:
