@@ -1,11 +1,13 @@
 """GGUF's block formats decode as the gguf library has them, whole or in any part."""
 
+import gguf
 import pytest
 import torch
 
 from outsize.backend.device.host import allocate_host
 from outsize.checkpoint.ggml_blocks import FORMATS, BlockLayout
 from outsize.checkpoint.slabs import matrices
+from outsize.checkpoint.stored_tensor import Extent
 from outsize.checkpoint.weight_files import WeightFiles
 from tests.support.blocks import QUANTIZED, random_blocks
 from tests.support.quantized import load
@@ -32,6 +34,24 @@ def test_values_are_those_of_the_gguf_library(name, tmp_path):
     assert torch.equal(load(stored), expected)
     part = stored.transpose(0, 1).narrow(0, 250, 300).narrow(1, 1, 3)
     assert torch.equal(load(part), expected.T[250:550, 1:4])
+
+
+def test_every_type_that_the_gguf_library_decodes_is_listed_with_its_number_and_size():
+    for kind, sizes in gguf.GGML_QUANT_SIZES.items():
+        if hasattr(gguf.quants, kind.name):
+            listed = FORMATS[kind.name]
+            assert (listed.type_id, listed.num_values, listed.num_bytes) == (kind, *sizes)
+
+
+def test_each_expert_is_multiplied_by_its_scale(tmp_path):
+    data, values = random_blocks("NVFP4", 12, 128)
+    scales = torch.tensor([0.5, 3.0, -7.0])
+    path = write_blocks(tmp_path, torch.cat([scales.view(torch.uint8), data.flatten()]))
+    stored_scales = Extent.dense(path, 0, torch.float32, (3,))
+    layout = BlockLayout(FORMATS["NVFP4"], (12, 128), (path, 12), scales=stored_scales)
+    expected = values.view(3, 4, 128) * scales[:, None, None]
+    assert torch.equal(load(layout.tensor((3, 4, 128))), expected)
+    assert torch.equal(load(layout.tensor().narrow(0, 6, 4)), expected.flatten(0, 1)[6:10])
 
 
 def test_rows_are_put_in_the_models_order(tmp_path):

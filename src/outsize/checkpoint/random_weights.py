@@ -5,7 +5,8 @@ from pathlib import Path
 
 import torch
 
-from outsize.checkpoint.ggml_blocks import EXPONENT_BIAS, FORMATS, BlockFormat
+from outsize.checkpoint.block_decoders.floats import EXPONENT_BIAS
+from outsize.checkpoint.ggml_blocks import FORMATS, BlockFormat
 from outsize.checkpoint.scratch_file import ScratchFile
 from outsize.checkpoint.stored_tensor import Extent
 from outsize.checkpoint.weight_files import WeightFiles

@@ -104,7 +104,7 @@ def describe_slab_in_file(descriptor: int, slab: Extent) -> NativeWeight | None:
 def _usable_layout(extent: PackedExtent) -> BlockLayout | None:
     """Return the extent's layout, if it is one of GGUF's and the kernels can take its rows."""
     layout = extent.packing
-    if not isinstance(layout, BlockLayout) or layout.shift:
+    if not isinstance(layout, BlockLayout) or layout.shift or layout.rows_per_scale:
         return None
     if layout.format.dtype is None and layout.name not in library.FORMAT_CODES:
         return None

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from outsize.checkpoint.ggml_blocks import EXPONENT_BIAS, FP4_VALUES
+from outsize.checkpoint.block_decoders.floats import EXPONENT_BIAS, FP4_VALUES
 from outsize.checkpoint.quant_layout import Box, cell_range
 from outsize.checkpoint.stored_tensor import Extent
 from outsize.utils.integers import ceil_div

@@ -140,7 +140,7 @@ def _has_independent_rows(slab: PackedExtent) -> bool:
     That holds for the tables of GGUF and --quantize. In other formats, rows may share scales.
     """
     layout = slab.packing
-    if not isinstance(layout, BlockLayout) or layout.step[0] != 1:
+    if not isinstance(layout, BlockLayout) or layout.step[0] != 1 or layout.rows_per_scale:
         return False
     width = layout.shape[1]
     return slab.shape[1] == width and slab.strides == (width, 1)
