@@ -1,15 +1,14 @@
-// Decodes GGUF's block formats into one common form.
+// The common form that every quantized format is decoded to, and the tools for decoding.
 //
 // A row is a series of runs of 256 weights, and a run is eight blocks of 32, each in two halves of
 // 16. Every weight is scale * level - offset, where the level is an unsigned byte.
 //
-// Each format is a struct with these members:
-// - STORED_BLOCK: the weights in one of GGUF's own blocks, which is 32 or a whole run
+// Each format is a struct that derives from StoredRun, and adds these members:
 // - RUN_BYTES: the stored size of a run
 // - MAX_LEVEL: the largest level
 // - HAS_HALF_SCALES: whether the two halves of a block have different scales
-// - scales(run): the scales and offsets of a run
-// - levels(run, first_block, half): a vector with that half's levels from BLOCKS_PER_VEC blocks
+// - scales(): the run's scales and offsets
+// - levels(first_block, half): a vector with that half's levels from BLOCKS_PER_VEC blocks
 #pragma once
 #include "simd.h"
 
@@ -21,11 +20,28 @@ constexpr int BLOCKS_PER_VEC = LANES / 4;
 
 using u8 = uint8_t;
 using vec8 = float __attribute__((vector_size(32)));  // It has a lane for each block of a run.
+using uvec8 = uint32_t __attribute__((vector_size(32)));
+using bvec = u8 __attribute__((vector_size(LANES * 4)));
 
 // Index 0 is for the first half of each block, and index 1 for the second.
 struct Scales {
     vec8 scale[2];
     vec8 offset[2];
+};
+
+// A run as it is stored. A format may redefine the constants.
+struct StoredRun {
+    // A row ends on a multiple of so many weights.
+    static constexpr int STORED_BLOCK = RUN;
+    // Up to so many tokens get a kernel of their own, which decodes in registers. It is 0, 1 or 4.
+    // For more, a row is unpacked into L1 first, by code that takes far less time to compile.
+    static constexpr int FUSED_TOKENS = 1;
+    // Whether the scales are in a tensor of their own, as quantized_groups.h describes.
+    static constexpr bool HAS_SCALES_APART = false;
+
+    const u8* run;
+    const u8* codebook;          // This is for the IQ formats.
+    const Scales* scales_apart;  // This is for the formats with HAS_SCALES_APART.
 };
 
 // Returns a vector with 16 bytes from address_of(i), for each i below BLOCKS_PER_VEC.
@@ -54,6 +70,43 @@ template <class ValueOf> INLINE uvec make_lanes(ValueOf value_of) {
         values[lane] = value_of(lane);
     }
     return values;
+}
+
+// Returns a vector with byte_of(weight) for each weight that levels(first_block, half) gives.
+template <class ByteOf> INLINE bvec make_bytes(int first_block, int half, ByteOf byte_of) {
+    return (bvec)make_lanes([&](int lane) {
+        int weight = (first_block + lane / 4) * BLOCK + half * HALF_BLOCK + lane % 4 * 4;
+        return byte_of(weight) | byte_of(weight + 1) << 8 | byte_of(weight + 2) << 16 |
+               (uint32_t)byte_of(weight + 3) << 24;
+    });
+}
+
+// Replaces each index, which is below 16, with that byte of the same 16 bytes of `table`.
+INLINE uvec shuffle_bytes(uvec table, uvec indices) {
+#if defined(__AVX512F__)
+    return (uvec)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices);
+#elif defined(__AVX2__)
+    return (uvec)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices);
+#elif defined(__aarch64__) && !defined(EMULATE_AVX512)
+    return (uvec)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)indices);
+#else
+    u8* bytes = (u8*)&indices;
+#pragma GCC unroll 1
+    for (int i = 0; i < 4 * LANES; i++) {
+        bytes[i] = ((u8*)&table)[i / 16 * 16 + bytes[i]];
+    }
+    return indices;
+#endif
+}
+
+// Gives each weight a byte of all ones if bit_of(weight) is set in the 16 bytes at
+// address_of(block), and of zeros otherwise.
+template <class AddressOf, class BitOf>
+INLINE bvec test_bits(int first_block, int half, AddressOf address_of, BitOf bit_of) {
+    uvec stored = gather_halves([&](int i) { return address_of(first_block + i); });
+    bvec indices = make_bytes(first_block, half, [&](int weight) { return bit_of(weight) / 8; });
+    bvec masks = make_bytes(first_block, half, [&](int weight) { return 1 << bit_of(weight) % 8; });
+    return (bvec)(((bvec)shuffle_bytes(stored, (uvec)indices) & masks) == masks);
 }
 
 // For each block, takes `Bits` bits of the 16 bytes at address_of(block), from shift_of(block) up.
@@ -93,6 +146,45 @@ INLINE vec8 widen_i8x8(uint64_t bytes) {
 #endif
 }
 
+// Converts eight unsigned bytes to words.
+INLINE uvec8 widen_u8x8(const u8* from) {
+#if defined(__AVX2__)
+    return (uvec8)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)from));
+#else
+    using u8x8 = u8 __attribute__((vector_size(8)));
+    return __builtin_convertvector(read_unaligned<u8x8>(from), uvec8);
+#endif
+}
+
+// Converts words below 2^31 to floats.
+INLINE vec8 to_floats(uvec8 words) {
+    using ivec8 = int32_t __attribute__((vector_size(32)));
+    return __builtin_convertvector((ivec8)words, vec8);
+}
+
+// Returns the eight lowest fields of a word.
+template <int Bits> INLINE uvec8 bit_fields(uint32_t word) {
+    return (uvec8{} + word) >> uvec8{0, 1, 2, 3, 4, 5, 6, 7} * Bits & ((1 << Bits) - 1);
+}
+
+// An E4M3 float that is moved up by seven bits is a float16 that is so many times too small.
+constexpr float E4M3_PER_F16 = 256;
+
+// Converts 16 E4M3 floats, and divides them by E4M3_PER_F16. NaN is read as 480.
+INLINE void widen_e4m3x16(const void* from, float* to) {
+    using i16x16 = int16_t __attribute__((vector_size(32)));
+#if defined(__AVX2__)
+    i16x16 bits = (i16x16)_mm256_cvtepi8_epi16(read_unaligned<__m128i>(from));
+#else
+    using i8x16 = int8_t __attribute__((vector_size(16)));
+    i16x16 bits = __builtin_convertvector(read_unaligned<i8x16>(from), i16x16);
+#endif
+    bits = bits * 128 & ~0x4000;  // The sign was in both of the top two bits.
+    UNROLL for (int i = 0; i < 16; i += LANES) {
+        store(to + i, load((const f16*)&bits + i));
+    }
+}
+
 // Takes a number for each of a run's 16 halves, in order, and sorts them into those of the blocks'
 // first halves and those of their second.
 INLINE void deinterleave(vec8 (&to)[2], vec8 first_eight, vec8 last_eight) {
@@ -120,239 +212,5 @@ INLINE Scales symmetric_half_scales(vec8 first_eight, vec8 last_eight, float zer
 
 constexpr uint64_t EACH_BYTE = 0x0101010101010101;
 
+INLINE uint32_t read_u32(const u8* from) { return read_unaligned<uint32_t>(from); }
 INLINE uint64_t read_u64(const u8* from) { return read_unaligned<uint64_t>(from); }
-
-// A block is a float16 scale and 32 signed bytes.
-struct Q8_0 {
-    static constexpr int BLOCK_BYTES = 34;
-    static constexpr int STORED_BLOCK = BLOCK;
-    static constexpr int RUN_BYTES = BLOCKS_PER_RUN * BLOCK_BYTES;
-    static constexpr int MAX_LEVEL = 255;
-    static constexpr bool HAS_HALF_SCALES = false;
-
-    static INLINE Scales scales(const u8* run) {
-        vec8 scale = load_f16x8(run, BLOCK_BYTES);
-        return block_scales(scale, scale * 128);
-    }
-
-    static INLINE uvec levels(const u8* run, int first_block, int half) {
-        uvec signed_levels = gather_halves(
-            [&](int i) { return run + BLOCK_BYTES * (first_block + i) + 2 + HALF_BLOCK * half; });
-        return signed_levels ^ 0x80808080;
-    }
-};
-
-// These are Q4_0, Q4_1, Q5_0 and Q5_1. A block is a float16 scale, perhaps a float16 minimum,
-// perhaps 4 bytes of fifth bits, and 16 bytes whose low nibbles are its first half.
-template <int Bits, bool HasMinimum> struct NibbleFormat {
-    static constexpr int HEADER_BYTES = HasMinimum ? 4 : 2;
-    static constexpr int BLOCK_BYTES = HEADER_BYTES + 4 * Bits;
-    static constexpr int STORED_BLOCK = BLOCK;
-    static constexpr int RUN_BYTES = BLOCKS_PER_RUN * BLOCK_BYTES;
-    static constexpr int MAX_LEVEL = (1 << Bits) - 1;
-    static constexpr bool HAS_HALF_SCALES = false;
-
-    static INLINE Scales scales(const u8* run) {
-        vec8 scale = load_f16x8(run, BLOCK_BYTES);
-        constexpr float ZERO_LEVEL = 1 << (Bits - 1);
-        vec8 offset = HasMinimum ? -load_f16x8(run + 2, BLOCK_BYTES) : scale * ZERO_LEVEL;
-        return block_scales(scale, offset);
-    }
-
-    static INLINE uvec levels(const u8* run, int first_block, int half) {
-        uvec nibble_pairs =
-            gather_halves([&](int i) { return run + BLOCK_BYTES * (first_block + i + 1) - 16; });
-        uvec low_bits = nibble_pairs >> 4 * half & 0x0f0f0f0f;
-        if constexpr (Bits == 4) return low_bits;
-
-        // Each block's word of fifth bits is copied to all four of that block's lanes.
-        uvec words = gather_halves(
-            [&](int i) { return run + BLOCK_BYTES * (first_block + i) + HEADER_BYTES; });
-#if defined(__clang__)
-        words = make_lanes([&](int lane) { return words[lane & ~3]; });
-#else
-        words = __builtin_shuffle(words, make_lanes([](int lane) { return lane & ~3; }));
-#endif
-        uvec shifts = make_lanes([&](int lane) { return HALF_BLOCK * half + lane % 4 * 4; });
-        uvec fifth_bits = words >> shifts & 15;
-        // The multiplication moves each of a lane's four bits to bit 4 of its own byte.
-        return low_bits | (fifth_bits * 0x02040810 & 0x10101010);
-    }
-};
-
-// A block is an 8-bit exponent and 32 four-bit floats. A level is twice such a float, plus 12.
-struct MXFP4 {
-    static constexpr int BLOCK_BYTES = 17;
-    static constexpr int STORED_BLOCK = BLOCK;
-    static constexpr int RUN_BYTES = BLOCKS_PER_RUN * BLOCK_BYTES;
-    static constexpr int MAX_LEVEL = 24;
-    static constexpr bool HAS_HALF_SCALES = false;
-
-    static INLINE Scales scales(const u8* run) {
-        // These are the bits of half the scale, which is subnormal for the two least exponents.
-        uint32_t bits[BLOCKS_PER_RUN];
-        UNROLL for (int block = 0; block < BLOCKS_PER_RUN; block++) {
-            u8 exponent = run[BLOCK_BYTES * block];
-            bits[block] = exponent < 2 ? 0x00200000 << exponent : (exponent - 1) << 23;
-        }
-        vec8 scale = read_unaligned<vec8>(bits);
-        return block_scales(scale, scale * 12);
-    }
-
-    static INLINE uvec levels(const u8* run, int first_block, int half) {
-        static constexpr u8 LEVELS[16] = {12, 13, 14, 15, 16, 18, 20, 24,
-                                          12, 11, 10, 9,  8,  6,  4,  0};
-        uvec code_pairs =
-            gather_halves([&](int i) { return run + BLOCK_BYTES * (first_block + i) + 1; });
-        uvec codes = code_pairs >> 4 * half & 0x0f0f0f0f;
-#if defined(__AVX512F__)
-        uvec table = gather_halves([](int) { return LEVELS; });
-        return (uvec)_mm512_shuffle_epi8((__m512i)table, (__m512i)codes);
-#elif defined(__AVX2__)
-        uvec table = gather_halves([](int) { return LEVELS; });
-        return (uvec)_mm256_shuffle_epi8((__m256i)table, (__m256i)codes);
-#else
-        u8* bytes = (u8*)&codes;
-        for (int i = 0; i < 4 * LANES; i++) {
-            bytes[i] = LEVELS[bytes[i]];
-        }
-        return codes;
-#endif
-    }
-};
-
-// Reads a K format's 64 bytes of two-bit fields, in which each 32 bytes hold four blocks.
-INLINE uvec two_bit_fields(const u8* from, int first_block, int half) {
-    auto address_of = [&](int block) { return from + block / 4 * 32 + HALF_BLOCK * half; };
-    return gather_bit_fields<2>(first_block, address_of, [](int block) { return block % 4 * 2; });
-}
-
-// Reads a K format's 32 bytes of one-bit fields, which hold all eight blocks.
-INLINE uvec one_bit_fields(const u8* from, int first_block, int half) {
-    auto address_of = [&](int) { return from + HALF_BLOCK * half; };
-    return gather_bit_fields<1>(first_block, address_of, [](int block) { return block; });
-}
-
-// A run is 16 bytes with a 4-bit scale and minimum for each half, 64 bytes of levels, and a float16
-// factor each for the scales and for the minimums.
-struct Q2_K {
-    static constexpr int STORED_BLOCK = RUN;
-    static constexpr int RUN_BYTES = 84;
-    static constexpr int MAX_LEVEL = 3;
-    static constexpr bool HAS_HALF_SCALES = true;
-
-    static INLINE Scales scales(const u8* run) {
-        auto nibbles = [&](int first_byte, int shift) {
-            return widen_i8x8(read_u64(run + first_byte) >> shift & 15 * EACH_BYTE);
-        };
-        vec8 scale_factor = load_f16x8(run + 80, 0);
-        vec8 minimum_factor = load_f16x8(run + 82, 0);
-        Scales result;
-        deinterleave(result.scale, scale_factor * nibbles(0, 0), scale_factor * nibbles(8, 0));
-        deinterleave(result.offset, minimum_factor * nibbles(0, 4), minimum_factor * nibbles(8, 4));
-        return result;
-    }
-
-    static INLINE uvec levels(const u8* run, int first_block, int half) {
-        return two_bit_fields(run + 16, first_block, half);
-    }
-};
-
-// A run is 32 bytes of third bits, 64 bytes of low bits, 12 bytes with a 6-bit scale for each half,
-// and a float16 factor for those scales.
-struct Q3_K {
-    static constexpr int STORED_BLOCK = RUN;
-    static constexpr int RUN_BYTES = 110;
-    static constexpr int MAX_LEVEL = 7;
-    static constexpr bool HAS_HALF_SCALES = true;
-
-    static INLINE Scales scales(const u8* run) {
-        uint64_t low_nibbles = read_u64(run + 96);
-        uint64_t high_pairs = read_unaligned<uint32_t>(run + 104);
-        high_pairs |= high_pairs >> 2 << 32;
-        auto six_bits = [&](int shift) {
-            uint64_t low = low_nibbles >> shift & 15 * EACH_BYTE;
-            uint64_t high = high_pairs >> shift & 3 * EACH_BYTE;
-            return widen_i8x8(low | high << 4);
-        };
-        vec8 factor = load_f16x8(run + 108, 0);
-        return symmetric_half_scales(factor * (six_bits(0) - 32), factor * (six_bits(4) - 32), 4);
-    }
-
-    static INLINE uvec levels(const u8* run, int first_block, int half) {
-        uvec low_bits = two_bit_fields(run + 32, first_block, half);
-        return low_bits | one_bit_fields(run, first_block, half) << 2;
-    }
-};
-
-// These are Q4_K and Q5_K. A run is a float16 factor each for the scales and for the minimums,
-// 12 bytes with a 6-bit scale and minimum for each block, perhaps 32 bytes of fifth bits, and
-// 128 bytes of nibbles.
-template <int Bits> struct NibbleKFormat {
-    static constexpr int STORED_BLOCK = RUN;
-    static constexpr int RUN_BYTES = 16 + 32 * Bits;
-    static constexpr int MAX_LEVEL = (1 << Bits) - 1;
-    static constexpr bool HAS_HALF_SCALES = false;
-
-    static INLINE Scales scales(const u8* run) {
-        uint64_t shared_nibbles = read_unaligned<uint32_t>(run + 12);
-        auto six_bits = [&](int first_byte, int shift) {
-            uint64_t bytes = read_unaligned<uint32_t>(run + first_byte);
-            uint64_t first_four = bytes & 0x3f3f3f3f;
-            uint64_t last_four = (shared_nibbles >> shift & 0x0f0f0f0f) | (bytes >> 2 & 0x30303030);
-            return widen_i8x8(first_four | last_four << 32);
-        };
-        return block_scales(load_f16x8(run, 0) * six_bits(4, 0),
-                            load_f16x8(run + 2, 0) * six_bits(8, 4));
-    }
-
-    static INLINE uvec levels(const u8* run, int first_block, int half) {
-        auto address_of = [&](int block) {
-            return run + RUN_BYTES - 128 + block / 2 * 32 + HALF_BLOCK * half;
-        };
-        auto shift_of = [](int block) { return block % 2 * 4; };
-        uvec low_bits = gather_bit_fields<4>(first_block, address_of, shift_of);
-        return Bits == 4 ? low_bits : low_bits | one_bit_fields(run + 16, first_block, half) << 4;
-    }
-};
-
-// A run is 128 bytes of nibbles, 64 bytes of high bits, a signed byte of scale for each half, and a
-// float16 factor for those scales.
-struct Q6_K {
-    static constexpr int STORED_BLOCK = RUN;
-    static constexpr int RUN_BYTES = 210;
-    static constexpr int MAX_LEVEL = 63;
-    static constexpr bool HAS_HALF_SCALES = true;
-
-    static INLINE Scales scales(const u8* run) {
-        vec8 factor = load_f16x8(run + 208, 0);
-        return symmetric_half_scales(factor * widen_i8x8(read_u64(run + 192)),
-                                     factor * widen_i8x8(read_u64(run + 200)), 32);
-    }
-
-    static INLINE uvec levels(const u8* run, int first_block, int half) {
-        auto address_of = [&](int block) {
-            return run + block / 4 * 64 + block % 2 * 32 + HALF_BLOCK * half;
-        };
-        auto shift_of = [](int block) { return block % 4 / 2 * 4; };
-        uvec low_bits = gather_bit_fields<4>(first_block, address_of, shift_of);
-        return low_bits | two_bit_fields(run + 128, first_block, half) << 4;
-    }
-};
-
-// Calls `body` with a value of the format's struct. The codes are FORMAT_CODES in library.py.
-template <class Body> INLINE void with_format(i64 code, Body body) {
-    switch (code) {
-        case 0: return body(Q8_0{});
-        case 1: return body(NibbleFormat<4, false>{});
-        case 2: return body(NibbleFormat<4, true>{});
-        case 3: return body(NibbleFormat<5, false>{});
-        case 4: return body(NibbleFormat<5, true>{});
-        case 5: return body(MXFP4{});
-        case 6: return body(Q2_K{});
-        case 7: return body(Q3_K{});
-        case 8: return body(NibbleKFormat<4>{});
-        case 9: return body(NibbleKFormat<5>{});
-        case 10: return body(Q6_K{});
-    }
-}

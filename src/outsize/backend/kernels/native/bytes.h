@@ -2,7 +2,7 @@
 #pragma once
 #include "blocks.h"
 
-#if defined(__AVX2__)
+#if defined(__AVX2__) || (defined(__aarch64__) && !defined(EMULATE_AVX512))
 constexpr bool HAS_BYTE_DOT = true;
 #else
 constexpr bool HAS_BYTE_DOT = false;  // Such a build expands the weights to floats.
@@ -60,10 +60,31 @@ template <int MaxLevel> struct ByteDot {
         int_register with_high = SPLITS_NIBBLES ? add_widened(total, high_sums, 16) : total;
         return (vec)INTRINSIC(cvtepi32_ps, add_widened(with_high, low_sums, 1));
     }
+#elif defined(__aarch64__) && !defined(EMULATE_AVX512)
+    int32x4_t total = {};
+
+    // Arm multiplies only signed bytes, so a level's top bit counts as -128. It is put right apart.
+    INLINE void add(int, uvec levels, uvec bytes) {
+        total = add_products(total, (int8x16_t)levels, (int8x16_t)bytes);
+        if (MaxLevel < 128) return;
+        int8x16_t top_bits = (int8x16_t)vshrq_n_u8((uint8x16_t)levels, 7);
+        total += add_products(int32x4_t{}, top_bits, (int8x16_t)bytes) * 256;
+    }
+
+    static INLINE int32x4_t add_products(int32x4_t sums, int8x16_t a, int8x16_t b) {
+#if defined(__ARM_FEATURE_DOTPROD)
+        return vdotq_s32(sums, a, b);
+#else
+        int16x8_t low = vmull_s8(vget_low_s8(a), vget_low_s8(b));
+        return vpadalq_s16(sums, vpaddq_s16(low, vmull_high_s8(a, b)));
+#endif
+    }
+
+    INLINE vec result() const { return (vec)vcvtq_f32_s32(total); }
 #else
     // Without HAS_BYTE_DOT these are never called.
-    void add(int, uvec, uvec);
-    vec result() const;
+    void add(int, uvec, uvec) {}
+    vec result() const { return {}; }
 #endif
 };
 
@@ -73,7 +94,10 @@ INLINE vec spread_over_blocks(vec8 values, int first_block) {
 #if defined(__AVX512F__)
     return (vec)_mm512_permutexvar_ps((int_register)blocks, _mm512_castps256_ps512((__m256)values));
 #elif defined(__AVX2__)
-    return (vec)_mm256_permutevar8x32_ps((__m256)values, (int_register)blocks);
+    // Crossing between the halves of a register is slow, so one crossing serves all of a run.
+    __m256i even_then_odd = _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7);
+    __m256 sorted = _mm256_permutevar8x32_ps((__m256)values, even_then_odd);
+    return (vec)_mm256_permutevar_ps(sorted, (int_register)(blocks / 2));
 #else
     return (vec)make_lanes(
         [&](int lane) { return read_unaligned<uint32_t>((float*)&values + blocks[lane]); });

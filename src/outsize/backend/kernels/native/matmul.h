@@ -63,9 +63,11 @@ struct Output {
     i64 token_stride;
     const char* bias;  // It has the same dtype, and may be null.
     bool add;
+    float factor = 1;  // It multiplies the sums, and not the bias.
 
     // Finishes min(count, LANES) outputs of one token, from `first_output` on.
     INLINE void write(i64 token, i64 first_output, vec values, i64 count) const {
+        values *= factor;
         with_type(dtype, [&](auto type) {
             using T = decltype(type);
             T* to = (T*)data + token * token_stride + first_output;

@@ -1,86 +1,98 @@
-// The matmul with weights in GGUF's block formats, which are unpacked only in registers or in L1.
+// The matmul with quantized weights, which are unpacked only in registers or in L1.
 //
 // Tokens of 16 bits are rounded to bytes, with a scale for each block, and are multiplied as
 // integers. Tokens in float32 are multiplied exactly, as are all in a build without HAS_BYTE_DOT.
+#include "blocks_codebook.h"
+#include "blocks_fp4.h"
+#include "blocks_integer.h"
+#include "quantized_columns.h"
 #include "quantized_few.h"
+#include "quantized_floats.h"
+#include "quantized_groups.h"
 #include "quantized_many.h"
 
 namespace {
 
-// Converts an unpacked run of weights to floats.
-INLINE void dequantize(const Run& run, float* __restrict values) {
-    UNROLL for (int n = 0; n < 2 * BLOCKS_PER_RUN; n++) {
-        int block = n / 2;
-        int half = n % 2;
-        float scale = run.scales.scale[half][block];
-        float offset = run.scales.offset[half][block];
-        const u8* levels = run.levels + Run::index(block, half);
-#pragma omp simd
-        for (int i = 0; i < HALF_BLOCK; i++) {
-            values[HALF_BLOCK * n + i] = scale * levels[i] - offset;
-        }
+// GGUF's formats go by their numbers in its header. These others are mirrored in library.py.
+enum GroupedCode : i64 {
+    FP8_ROWS = 43,  // This is GGUF's F8_E4M3 too.
+    INT4_ROWS = 1000,
+    INT8_ROWS,
+    UINT8_ROWS,
+    MXFP4_ROWS,
+    NVFP4_ROWS,
+    GPTQ4_COLUMNS,
+    GPTQ8_COLUMNS,
+    AWQ_COLUMNS,
+};
+
+// All that is compiled for one format of levels.
+struct FormatKernels {
+    i64 run_bytes;
+    UnpackRun unpack;
+    FewKernels few;
+    ManyKernels many;
+};
+
+template <class Format> FormatKernels kernels_of() {
+    FormatKernels kernels = {Format::RUN_BYTES, unpack_run<Format>, {}, {}};
+    if constexpr (HAS_BYTE_DOT) {
+        kernels.few = FewKernels::of<Format>();
+        kernels.many = ManyKernels::of<Format>();
     }
+    return kernels;
 }
 
-// Multiplies without rounding the tokens. Returns a status, as read_fully does.
-int multiply_in_floats(const Workspace& workspace, const QuantizedWeight& weight,
-                       const StoredRows& stored, UnpackRun unpack, const Input& x, i64 tokens,
-                       const Output& out) {
-    auto dequantize_run = [&](const u8* row, i64 k, float* values) {
-        Run run;
-        unpack(row, k, weight.inputs, UNPACK_PREFETCH_BYTES, run);
-        dequantize(run, values);
-    };
+FormatKernels find_kernels(i64 format) {
+    switch (format) {
+        case 2: return kernels_of<NibbleFormat<4, false>>();
+        case 3: return kernels_of<NibbleFormat<4, true>>();
+        case 6: return kernels_of<NibbleFormat<5, false>>();
+        case 7: return kernels_of<NibbleFormat<5, true>>();
+        case 8: return kernels_of<Q8_0>();
+        case 10: return kernels_of<Q2_K>();
+        case 11: return kernels_of<Q3_K>();
+        case 12: return kernels_of<NibbleKFormat<4>>();
+        case 13: return kernels_of<NibbleKFormat<5>>();
+        case 14: return kernels_of<Q6_K>();
+        case 16: return kernels_of<XxsFormat<2>>();
+        case 17: return kernels_of<IQ2_XS>();
+        case 18: return kernels_of<XxsFormat<3>>();
+        case 19: return kernels_of<IQ1_S>();
+        case 20: return kernels_of<IQ4_NL>();
+        case 21: return kernels_of<IQ3_S>();
+        case 22: return kernels_of<IQ2_S>();
+        case 23: return kernels_of<IQ4_XS>();
+        case 29: return kernels_of<IQ1_M>();
+        case 34: return kernels_of<TQ1_0>();
+        case 35: return kernels_of<TQ2_0>();
+        case 39: return kernels_of<MXFP4>();
+        case 40: return kernels_of<NVFP4>();
+        case 41: return kernels_of<Q1_0>();
+        case 42: return kernels_of<Q2_0>();
+        case INT4_ROWS: return kernels_of<NibblesInOrder<false, false>>();
+        case INT8_ROWS: return kernels_of<BytesInOrder<true>>();
+        case UINT8_ROWS: return kernels_of<BytesInOrder<false>>();
+        case MXFP4_ROWS: return kernels_of<NibblesInOrder<true, false>>();
+        case NVFP4_ROWS: return kernels_of<NibblesInOrder<true, true>>();
+    }
+    return {};
+}
 
+// Returns a status, as read_fully does.
+int multiply_levels(const Workspace& workspace, const QuantizedWeight& weight, const Input& x,
+                    i64 tokens, const Output& out) {
+    FormatKernels kernels = find_kernels(weight.format);
+    if (!kernels.unpack) return ENOSYS;
+    StoredRows stored = weight.stored_rows(weight.inputs * kernels.run_bytes / RUN);
+    if (!HAS_BYTE_DOT || x.dtype == FLOAT32) {
+        return multiply_levels_in_floats(workspace, weight, stored, kernels.unpack, x, tokens, out);
+    }
     if (tokens <= FEW_TOKENS) {
-        widen_tokens(workspace, x, tokens, weight.inputs);
-        auto sum_panel = [&](const char* panel, i64 first_row, i64 rows, float* sums) {
-            float* widened = sums + PANEL_SCRATCH_FLOATS;
-            for (i64 row = 0; row < rows; row++) {
-                const u8* stored_row = weight.panel_row(panel, first_row, row);
-                for (i64 k = 0; k < weight.inputs; k += RUN) {
-                    dequantize_run(stored_row, k, widened + k);
-                }
-                dot_all_tokens<1, false>(widened, 0, 0, workspace.shared(), tokens, weight.inputs,
-                                         sums + row);
-            }
-        };
-        i64 row_multiple = weight.panel_row_multiple();
-        return for_each_panel(workspace, stored, row_multiple, tokens, out, sum_panel);
+        return multiply_few_in_bytes(workspace, weight, stored, kernels.few, x, tokens, out);
     }
-
-    auto pack = [&](i64 first_token, i64 block_tokens) {
-        pack_tokens<false>(workspace, x, first_token, block_tokens, weight.inputs);
-    };
-    auto sum_panel = [&](i64 first_row, i64 rows, const float* tiles, i64 task_tokens,
-                         float* widened, float* sums) {
-        for (i64 k = 0; k < weight.inputs; k += RUN) {
-            for (i64 row = 0; row < rows; row++) {
-                const u8* stored_row = weight.row_at(weight.data, first_row + row);
-                dequantize_run(stored_row, k, widened + row * STEP_PITCH);
-            }
-            for (i64 tile = 0; tile * TILE_TOKENS < task_tokens; tile++) {
-                for (i64 row = 0; row < rows; row += TILE_ROWS) {
-                    const float* inputs = tiles + (tile * weight.inputs + k) * TILE_TOKENS;
-                    i64 depth = std::min<i64>(RUN, weight.inputs - k);
-                    const float* strip = widened + row * STEP_PITCH;
-                    float* to = sums + tile * SUMS_PER_TILE + row * TILE_TOKENS;
-                    multiply_tile(strip, STEP_PITCH, 1, inputs, depth, to, k > 0);
-                }
-            }
-        }
-    };
-    i64 tile_floats = weight.inputs * TILE_TOKENS;
-    for_each_tiled_panel(workspace, weight.outputs, FLOAT_TILES, tile_floats, tokens, out, pack,
-                         sum_panel);
+    multiply_many_in_bytes(workspace, weight, kernels.many, x, tokens, out);
     return 0;
-}
-
-// Rounds a format's largest level up, so that similar formats share one compiled kernel.
-constexpr int level_bound(int max_level) {
-    if (max_level <= 15) return 15;
-    if (max_level <= 31) return 31;
-    return max_level;
 }
 
 }  // namespace
@@ -92,28 +104,19 @@ EXPORT i64 outsize_matmul_blocks(const Workspace* workspace, const QuantizedWeig
                                  i64 out_stride, const char* bias, i64 add, i64 same_x) {
     const QuantizedWeight& weight = *stored_weight;
     Input input{x, x_dtype, x_token_stride, 1};
-    Output output{out, out_dtype, out_stride, bias, add != 0};
+    Output output{out, out_dtype, out_stride, bias, add != 0, (float)weight.factor};
     if (!same_x) workspace->token_layout = NO_TOKENS;
-    int status = 0;
-    with_format(weight.format, [&](auto format) {
-        using Format = decltype(format);
-        i64 row_bytes = weight.inputs * Format::RUN_BYTES / RUN;
-        StoredRows stored{weight.data,    weight.file,         weight.file_offset,
-                          weight.outputs, weight.stride_bytes, row_bytes};
-        if constexpr (HAS_BYTE_DOT) {
-            if (x_dtype != FLOAT32) {
-                if (tokens <= FEW_TOKENS) {
-                    status = multiply_few_in_bytes<Format>(*workspace, weight, stored, input,
-                                                           tokens, output);
-                } else {
-                    multiply_many_in_bytes<level_bound(Format::MAX_LEVEL), Format::HAS_HALF_SCALES>(
-                        *workspace, weight, unpack_run<Format>, input, tokens, output);
-                }
-                return;
-            }
+    switch (weight.format) {
+        case FP8_ROWS: return multiply_fp8(*workspace, weight, input, tokens, output);
+        case GPTQ4_COLUMNS:
+        case AWQ_COLUMNS: {
+            bool is_awq = weight.format == AWQ_COLUMNS;
+            multiply_columns<4>(*workspace, weight, is_awq, input, tokens, output);
+            return 0;
         }
-        status = multiply_in_floats(*workspace, weight, stored, unpack_run<Format>, input, tokens,
-                                    output);
-    });
-    return status;
+        case GPTQ8_COLUMNS:
+            multiply_columns<8>(*workspace, weight, false, input, tokens, output);
+            return 0;
+        default: return multiply_levels(*workspace, weight, input, tokens, output);
+    }
 }

@@ -5,6 +5,25 @@
 #include "blocks.h"
 #include "matmul.h"
 
+// The scales and zero points of a weight that keeps them in tensors of their own, as safetensors
+// do. A group is the weights that share a scale. This is mirrored in library.py.
+struct Groups {
+    const char* scales;  // If this is null, every scale is 1.
+    i64 scale_dtype;     // It is a Dtype or a ByteDtype.
+    i64 scale_stride_bytes;
+    const char* zeros;  // They are packed into words along the outputs, and may be null.
+    i64 zero_stride_bytes;
+    i64 zero_addend;  // This is added to each word, since GPTQ's first format stores them less one.
+    i64 outputs;      // A group spans so many outputs and so many inputs.
+    i64 inputs;
+    i64 first_output;  // The weight starts so far into its first group.
+    i64 first_input;
+    const int32_t* index;  // If this is set, it has each input's group, which is below `count`.
+    i64 count;
+};
+
+enum ByteDtype : i64 { E4M3 = 3, E8M0 };
+
 // This is mirrored in library.py. BlockLayout in ggml_blocks.py describes the orders of rows.
 struct QuantizedWeight {
     const char* data;      // If this is null, few tokens may read the weight from `file`.
@@ -16,6 +35,9 @@ struct QuantizedWeight {
     i64 head_rows;  // If this is not 0, each head is stored with its two halves interleaved.
     i64 file;
     i64 file_offset;
+    const u8* codebook;
+    double factor;  // It multiplies the whole weight.
+    Groups groups;
 
     // Returns where a row is stored. `base` is `data`, or a panel that starts with a whole head.
     INLINE const u8* row_at(const char* base, i64 row) const {
@@ -33,6 +55,10 @@ struct QuantizedWeight {
     // Returns where a row of the panel that starts at `first_row` is stored.
     INLINE const u8* panel_row(const char* panel, i64 first_row, i64 row) const {
         return odd_rows ? row_at(data, first_row + row) : row_at(panel, row);
+    }
+
+    INLINE StoredRows stored_rows(i64 row_bytes) const {
+        return {data, file, file_offset, outputs, stride_bytes, row_bytes};
     }
 
     // A panel's rows must be a multiple of this, so that it has whole heads.
@@ -57,35 +83,44 @@ struct alignas(64) Run {
     }
 };
 
-// Returns the stored run that starts at input k. If the row ends inside it, it is copied to
-// `padded` and filled up with zeros.
+// Returns the run that starts at input k. If the row ends inside it, it is copied to `padded` and
+// filled up with zeros.
 template <class Format>
-INLINE const u8* stored_run(const u8* row, i64 k, i64 inputs, u8 (&padded)[Format::RUN_BYTES]) {
+INLINE Format stored_run(const u8* row, i64 k, i64 inputs, const u8* codebook,
+                         const Scales* scales_apart, u8 (&padded)[Format::RUN_BYTES]) {
     const u8* run = row + k / RUN * Format::RUN_BYTES;
-    if (Format::STORED_BLOCK == RUN || __builtin_expect(k + RUN <= inputs, 1)) return run;
-    std::memset(padded, 0, Format::RUN_BYTES);
-    return (const u8*)std::memcpy(padded, run, (inputs - k) * Format::RUN_BYTES / RUN);
+    if (Format::STORED_BLOCK < RUN && __builtin_expect(k + RUN > inputs, 0)) {
+        std::memset(padded, 0, Format::RUN_BYTES);
+        run = (const u8*)std::memcpy(padded, run, (inputs - k) * Format::RUN_BYTES / RUN);
+    }
+    return Format{StoredRun{run, codebook, scales_apart}};
 }
 
-// Unpacks the run that starts at input k, and prefetches the one `ahead_bytes` after it.
+// Unpacks the run that starts at input k of a row, which is stored at `stored_row`. Prefetches the
+// run that lies `ahead_bytes` after it.
 template <class Format>
-FLATTEN void unpack_run(const u8* row, i64 k, i64 inputs, i64 ahead_bytes, Run& run) {
-    u8 padded[Format::RUN_BYTES];
-    const u8* stored = stored_run<Format>(row, k, inputs, padded);
+FLATTEN void unpack_run(const QuantizedWeight& weight, i64 row, const u8* stored_row, i64 k,
+                        i64 ahead_bytes, Run& run) {
     UNROLL for (int line = 0; line < Format::RUN_BYTES; line += CACHE_LINE_BYTES) {
-        prefetch(row + k / RUN * Format::RUN_BYTES + ahead_bytes + line);
+        prefetch(stored_row + k / RUN * Format::RUN_BYTES + ahead_bytes + line);
     }
-    run.scales = Format::scales(stored);
+    if constexpr (Format::HAS_SCALES_APART) {
+        Format::read_scales(weight, row, k, std::min<i64>(RUN, weight.inputs - k), &run.scales);
+    }
+    u8 padded[Format::RUN_BYTES];
+    auto stored =
+        stored_run<Format>(stored_row, k, weight.inputs, weight.codebook, &run.scales, padded);
+    run.scales = stored.scales();
     UNROLL for (int block = 0; block < BLOCKS_PER_RUN; block += BLOCKS_PER_VEC) {
         UNROLL for (int half = 0; half < 2; half++) {
-            uvec levels = Format::levels(stored, block, half);
-            store((float*)(run.levels + Run::index(block, half)), (vec)levels);
+            store((float*)(run.levels + Run::index(block, half)), (vec)stored.levels(block, half));
         }
     }
 }
 
 // Code that takes unpack_run through this pointer is compiled once, and not for every format.
-using UnpackRun = void (*)(const u8* row, i64 k, i64 inputs, i64 ahead_bytes, Run& run);
+using UnpackRun = void (*)(const QuantizedWeight& weight, i64 row, const u8* stored_row, i64 k,
+                           i64 ahead_bytes, Run& run);
 
 // The rest is for rounding tokens to bytes. A block's largest magnitude becomes 127.
 constexpr float MIN_MAGNITUDE = 1e-30f;  // This keeps a block of zeros from dividing by zero.

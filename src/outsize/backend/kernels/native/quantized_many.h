@@ -52,8 +52,8 @@ void quantize_tile(TileBlock* blocks, i64 tokens, i64 inputs, TokenAt token_at) 
 // Multiplies one run of each of `num_rows` rows by the first Vecs vectors of a tile's tokens, and
 // adds the result to sums[row][token].
 template <int MaxLevel, bool HasHalfScales, int Vecs>
-INLINE void multiply_byte_tile(const Run* runs, i64 num_rows, const TileBlock* x, int num_blocks,
-                               float* sums) {
+void multiply_byte_tile(const Run* runs, i64 num_rows, const TileBlock* x, int num_blocks,
+                        float* sums) {
     constexpr int ROWS = LANES == 16 ? 12 / Vecs : 3;  // The registers hold so many rows' sums.
     constexpr int SCALES_PER_BLOCK = HasHalfScales ? 2 : 1;
     constexpr int STEPS_PER_SCALE = STEPS_PER_BLOCK / SCALES_PER_BLOCK;
@@ -98,9 +98,30 @@ INLINE void multiply_byte_tile(const Run* runs, i64 num_rows, const TileBlock* x
     }
 }
 
-template <int MaxLevel, bool HasHalfScales>
+// Rounds a format's largest level up, so that similar formats share one compiled kernel.
+constexpr int level_bound(int max_level) {
+    int bound = 15;
+    while (bound < max_level) bound = 2 * bound + 1;
+    return bound;
+}
+
+// One format's kernels for many tokens.
+struct ManyKernels {
+    using Multiply = void (*)(const Run*, i64, const TileBlock*, int, float*);
+    Multiply whole_tile;
+    Multiply first_vector;
+    UnpackRun unpack;
+
+    template <class Format> static ManyKernels of() {
+        constexpr int BOUND = level_bound(Format::MAX_LEVEL);
+        return {multiply_byte_tile<BOUND, Format::HAS_HALF_SCALES, TILE_VECS>,
+                multiply_byte_tile<BOUND, Format::HAS_HALF_SCALES, 1>, unpack_run<Format>};
+    }
+};
+
 void multiply_many_in_bytes(const Workspace& workspace, const QuantizedWeight& weight,
-                            UnpackRun unpack, const Input& x, i64 tokens, const Output& out) {
+                            const ManyKernels& kernels, const Input& x, i64 tokens,
+                            const Output& out) {
     i64 num_blocks = weight.inputs / BLOCK;
     auto pack = [&](i64 first_token, i64 block_tokens) {
         with_type(x.dtype, [&](auto type) {
@@ -129,14 +150,14 @@ void multiply_many_in_bytes(const Workspace& workspace, const QuantizedWeight& w
             i64 strip_rows = std::min(max_strip_rows, rows - strip_start);
             for (i64 k = 0; k < weight.inputs; k += RUN) {
                 for (i64 row = 0; row < strip_rows; row++) {
-                    const u8* stored = weight.row_at(weight.data, first_row + strip_start + row);
-                    unpack(stored, k, weight.inputs, ahead_bytes, runs[row]);
+                    i64 output = first_row + strip_start + row;
+                    const u8* stored = weight.row_at(weight.data, output);
+                    kernels.unpack(weight, output, stored, k, ahead_bytes, runs[row]);
                 }
                 i64 run_blocks = std::min<i64>(BLOCKS_PER_RUN, num_blocks - k / BLOCK);
                 for (i64 tile = 0; tile * TILE_TOKENS < task_tokens; tile++) {
-                    auto multiply = task_tokens - tile * TILE_TOKENS > LANES
-                                        ? multiply_byte_tile<MaxLevel, HasHalfScales, TILE_VECS>
-                                        : multiply_byte_tile<MaxLevel, HasHalfScales, 1>;
+                    bool is_whole = task_tokens - tile * TILE_TOKENS > LANES;
+                    auto multiply = is_whole ? kernels.whole_tile : kernels.first_vector;
                     auto* blocks = (const TileBlock*)tiles + tile * num_blocks + k / BLOCK;
                     float* to = sums + tile * SUMS_PER_TILE + strip_start * TILE_TOKENS;
                     multiply(runs, strip_rows, blocks, run_blocks, to);
