@@ -9,7 +9,7 @@ from typing import Self
 import torch
 from transformers import PreTrainedConfig
 
-from outsize.checkpoint.ggml_blocks import BlockLayout
+from outsize.backend.kernels.native_weights import has_native_format
 from outsize.checkpoint.quant_layout import PackedExtent
 from outsize.checkpoint.quantizer.layout import PlacedTensor, cache_layout, random_layout
 from outsize.checkpoint.quantizer.scheme import QuantScheme
@@ -318,7 +318,7 @@ class TracedModel:
             layer_major=not has_forward_per_sequence,
             block_bytes=tuple(self._block_bytes(name) for name, _ in self.usage.decoder_blocks),
             exchanges=len(collective_widths),
-            suits_cpu=all(_suits_cpu(slab) for slab in self.cycle),
+            suits_cpu=all(has_native_format(slab) for slab in self.cycle),
             exchanged_bytes=sum(collective_widths) * self.dtype.itemsize,
         )
 
@@ -384,8 +384,3 @@ class TracedModel:
             widths = tensor_parallel.collective_widths
             return [width for module, width in widths.items() if module in used_modules]
         return [self._hidden_size] if self.shard_spec.ranks > 1 else []
-
-
-def _suits_cpu(slab: Extent) -> bool:
-    """Return whether a slab is plain or in GGUF's blocks, which the CPU's kernels take as is."""
-    return not isinstance(slab, PackedExtent) or isinstance(slab.packing, BlockLayout)

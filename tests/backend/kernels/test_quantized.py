@@ -49,11 +49,11 @@ def _check(kernels, prepared, x, values, add=False):
 
 @pytest.mark.parametrize("name", QUANTIZED)
 def test_each_format(kernels, name):
-    width = 768 if name.endswith("K") else 608
+    width = {256: 768, 128: 640, 64: 576}.get(FORMATS[name].num_values, 608)
     data, values = random_blocks(name, 107, width)
     prepared = kernels.prepare(_extent(name, values.shape).operand(data.flatten()))
     assert isinstance(prepared, QuantizedWeightArgs) == isinstance(kernels, CompiledKernels)
-    for count, dtype in itertools.product((1, 7, 9, 50), (torch.float32, torch.bfloat16)):
+    for count, dtype in itertools.product((1, 2, 7, 9, 50), (torch.float32, torch.bfloat16)):
         _check(kernels, prepared, _tokens(count, width).to(dtype), values, add=count % 3 == 1)
 
 

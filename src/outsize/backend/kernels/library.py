@@ -6,6 +6,7 @@ The constants and structures here mirror those in native/, where their fields ar
 import ctypes
 import platform
 from ctypes import c_double, c_int64, c_void_p
+from enum import IntEnum
 from pathlib import Path
 
 import torch  # This also loads the OpenMP runtime, which the kernels then share.
@@ -22,24 +23,29 @@ PANEL_ROW_MULTIPLE = 4
 MAX_INPUTS_IN_FILE = 32768  # Four rows of a weight must fit a thread's scratch.
 MAX_INPUTS = 65536  # A tile of tokens must fit the shared part of the workspace.
 MAX_HEAD_DIM = 576
+BLOCK_INPUTS = 32  # A quantized weight's inputs are a multiple of this.
+MAX_SCATTERED_GROUPS = 512  # With act-order, a thread holds the scales of all the groups.
+WHOLE_SIDE = 1 << 30  # A group that spans so many outputs or inputs has all of them.
 
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-FORMAT_CODES = {
-    "Q8_0": 0,
-    "Q4_0": 1,
-    "Q4_1": 2,
-    "Q5_0": 3,
-    "Q5_1": 4,
-    "MXFP4": 5,
-    "Q2_K": 6,
-    "Q3_K": 7,
-    "Q4_K": 8,
-    "Q5_K": 9,
-    "Q6_K": 10,
-}
+SCALE_DTYPE_CODES = DTYPE_CODES | {torch.float8_e4m3fn: 3, torch.float8_e8m0fnu: 4, torch.uint8: 4}
 NO_TOKEN_LAYOUT = 0  # The workspace holds no tokens that the next matmul could reuse.
 
 _X86_BUILDS = ("baseline", "avx2", "avx512", "avx512vnni", "avx512bf16")
+
+
+class FormatCode(IntEnum):
+    """How a weight from safetensors is stored. One from GGUF goes by its format's `type_id`."""
+
+    FP8_ROWS = 43
+    INT4_ROWS = 1000
+    INT8_ROWS = 1001
+    UINT8_ROWS = 1002
+    MXFP4_ROWS = 1003
+    NVFP4_ROWS = 1004
+    GPTQ4_COLUMNS = 1005
+    GPTQ8_COLUMNS = 1006
+    AWQ_COLUMNS = 1007
 
 
 class WorkspaceArgs(ctypes.Structure):
@@ -69,8 +75,27 @@ class WeightArgs(ctypes.Structure):
     )
 
 
+class GroupsArgs(ctypes.Structure):
+    """Scales and zero points that lie apart from their weights: `Groups` in quantized.h."""
+
+    _fields_ = (
+        ("scales", c_void_p),
+        ("scale_dtype", c_int64),
+        ("scale_stride_bytes", c_int64),
+        ("zeros", c_void_p),
+        ("zero_stride_bytes", c_int64),
+        ("zero_addend", c_int64),
+        ("outputs", c_int64),
+        ("inputs", c_int64),
+        ("first_output", c_int64),
+        ("first_input", c_int64),
+        ("index", c_void_p),
+        ("count", c_int64),
+    )
+
+
 class QuantizedWeightArgs(ctypes.Structure):
-    """A weight in one of GGUF's block formats: `QuantizedWeight` in quantized.h."""
+    """A quantized weight: `QuantizedWeight` in quantized.h."""
 
     _fields_ = (
         ("data", c_void_p),
@@ -82,6 +107,10 @@ class QuantizedWeightArgs(ctypes.Structure):
         ("head_rows", c_int64),
         ("file", c_int64),
         ("file_offset", c_int64),
+        ("codebook", c_void_p),
+        ("factor", c_void_p),
+        ("factor_divides", c_int64),
+        ("groups", GroupsArgs),
     )
 
 

@@ -9,8 +9,10 @@ from math import lcm
 import torch
 
 from outsize.backend.kernels import library
-from outsize.backend.kernels.library import DTYPE_CODES, QuantizedWeightArgs, WeightArgs
+from outsize.backend.kernels.library import DTYPE_CODES, GroupsArgs, QuantizedWeightArgs, WeightArgs
+from outsize.backend.kernels.native_scaled import describe_scaled_tensor, format_code
 from outsize.checkpoint.ggml_blocks import BlockLayout
+from outsize.checkpoint.quant_formats.scaled_layout import ScaledLayout
 from outsize.checkpoint.quant_layout import PackedExtent, PackedTensor
 from outsize.checkpoint.stored_tensor import Extent
 
@@ -34,10 +36,21 @@ class _StoredRows:
     address: int | None = None
     odd_rows_address: int | None = None
     """Set if the odd rows are stored apart from the even ones."""
+    factor_address: int | None = None
+    """Set if a float32 multiplies the whole weight."""
     owner: PackedTensor | None = None
     """What keeps the memory at those addresses alive."""
     file: int = 0
     file_offset: int = 0
+
+
+def has_native_format(slab: Extent) -> bool:
+    """Return whether the kernels multiply by a slab's format as it is stored."""
+    if not isinstance(slab, PackedExtent):
+        return True
+    if isinstance(slab.packing, ScaledLayout):
+        return format_code(slab.packing) is not None
+    return isinstance(slab.packing, BlockLayout)
 
 
 def describe_tensor(weight: torch.Tensor) -> WeightArgs | None:
@@ -59,20 +72,26 @@ def describe_tensor(weight: torch.Tensor) -> WeightArgs | None:
 
 
 def describe_packed_tensor(weight: PackedTensor) -> NativeWeight | None:
-    """Describe a weight that lies in RAM in one of GGUF's formats."""
+    """Describe a weight that lies in RAM, quantized or with its rows in another order."""
+    if isinstance(weight.extent.packing, ScaledLayout):
+        return describe_scaled_tensor(weight)
     layout = _usable_layout(weight.extent)
     if layout is None:
         return None
-    parts = weight.cells
+    parts = list(weight.cells)
+    scales = parts.pop() if layout.rows_per_scale else None
+    if scales is not None and (scales.numel() > 1 or scales.dtype != torch.float32):
+        return None
     address = parts[0].data_ptr()
     if dtype := layout.format.dtype:
         is_aligned = address % dtype.itemsize == 0
-        if not (layout.head_rows and is_aligned):
+        if not (layout.head_rows and is_aligned) or scales is not None:
             return None
     rows = _StoredRows(
         stride_bytes=parts[0].stride(0),
         address=address,
         odd_rows_address=parts[1].data_ptr() if len(parts) > 1 else None,
+        factor_address=None if scales is None else scales.data_ptr(),
         owner=weight,
     )
     return _describe_gguf_rows(layout, weight.extent, rows)
@@ -104,9 +123,9 @@ def describe_slab_in_file(descriptor: int, slab: Extent) -> NativeWeight | None:
 def _usable_layout(extent: PackedExtent) -> BlockLayout | None:
     """Return the extent's layout, if it is one of GGUF's and the kernels can take its rows."""
     layout = extent.packing
-    if not isinstance(layout, BlockLayout) or layout.shift or layout.rows_per_scale:
+    if not isinstance(layout, BlockLayout) or layout.shift:
         return None
-    if layout.format.dtype is None and layout.name not in library.FORMAT_CODES:
+    if layout.format.dtype is None and extent.shape[1] % library.BLOCK_INPUTS:
         return None
     if _min_panel_rows(layout) > library.MAX_PANEL_ROWS or extent.shape[1] > library.MAX_INPUTS:
         return None
@@ -126,16 +145,20 @@ def _describe_gguf_rows(layout: BlockLayout, extent: Extent, rows: _StoredRows) 
         plain = _describe_plain_rows(dtype, extent, rows)
         return InterleavedWeight(plain, layout.head_rows) if layout.head_rows else plain
     num_outputs, num_inputs = extent.shape
+    codebook = layout.format.codebook
     args = QuantizedWeightArgs(
         data=rows.address,
         odd_rows=rows.odd_rows_address,
-        format=library.FORMAT_CODES[layout.name],
+        format=layout.format.type_id,
         outputs=num_outputs,
         inputs=num_inputs,
         stride_bytes=rows.stride_bytes,
         head_rows=layout.head_rows,
         file=rows.file,
         file_offset=rows.file_offset,
+        codebook=None if codebook is None else codebook.ctypes.data,
+        factor=rows.factor_address,
+        groups=GroupsArgs(outputs=library.WHOLE_SIDE, inputs=library.WHOLE_SIDE),
     )
     args.owner = rows.owner
     return args

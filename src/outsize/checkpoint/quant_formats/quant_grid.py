@@ -62,6 +62,16 @@ class QuantGrid:
     packed_dim: int = 1
     encoding: NumberEncoding = NumberEncoding.PLAIN
 
+    @property
+    def word_addend(self) -> int:
+        """What to add to a word of whole fields before they are read.
+
+        GPTQModel subtracts from whole words, so a zero of 0 has borrowed from the next field.
+        """
+        if self.encoding is not NumberEncoding.MINUS_ONE:
+            return 0
+        return 0xFFFFFFFF // ((1 << self.bits) - 1)  # It has a one in each field.
+
     def packing_unit(self, dim: int) -> PackingUnit:
         """Return how numbers fill cells along `dim`."""
         if not self.bits or dim != self.packed_dim:
@@ -112,10 +122,8 @@ class QuantGrid:
         """Unpack fields of which each word holds a whole number."""
         dim = self.packed_dim
         mask = (1 << self.bits) - 1
-        if self.encoding is NumberEncoding.MINUS_ONE:
-            # GPTQModel subtracts from whole words, so a zero of 0 has borrowed from the next field.
-            one_in_each_field = 0xFFFFFFFF // mask
-            words = words + one_in_each_field
+        if self.word_addend:
+            words = words + self.word_addend
         positions = torch.arange(WORD_BITS // self.bits, dtype=torch.int32, device=words.device)
         if self.encoding is NumberEncoding.AWQ:
             positions = positions // 2 + positions % 2 * 4

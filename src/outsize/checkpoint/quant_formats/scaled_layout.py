@@ -5,12 +5,15 @@ from itertools import product
 
 from torch import Tensor
 
-from outsize.checkpoint.quant_formats.quant_grid import SCATTERED, QuantGrid
+from outsize.checkpoint.quant_formats.quant_grid import SCATTERED, NumberEncoding, QuantGrid
 from outsize.checkpoint.quant_layout import Box, QuantLayout
+
+_INPUT_ROW_STEP = 32
+"""So many levels of any width fill whole words, and the native kernels take as many at a time."""
 
 
 class ScaledLayout(QuantLayout):
-    """A matrix in which each value is `(level - middle - zero) * scale / divisor`.
+    """A matrix in which each value is `(level - middle - zero) * scale * factor / divisor`.
 
     Where groups are scattered, `group_index` says which group each input is in.
     """
@@ -24,6 +27,7 @@ class ScaledLayout(QuantLayout):
         scales: QuantGrid,
         middle: int = 0,
         zeros: QuantGrid | None = None,
+        factors: QuantGrid | None = None,
         divisors: QuantGrid | None = None,
         group_index: QuantGrid | None = None,
     ) -> None:
@@ -33,28 +37,36 @@ class ScaledLayout(QuantLayout):
         self.scales = scales
         self.middle = middle
         self.zeros = zeros
+        self.factors = factors
         self.divisors = divisors
         self.group_index = group_index
-        grids = (levels, zeros, scales, divisors, group_index)
-        self._grids = tuple(grid for grid in grids if grid is not None)
-        self.parts = tuple(grid.extent for grid in self._grids)
+        grids = (levels, zeros, scales, factors, divisors, group_index)
+        self.grids = tuple(grid for grid in grids if grid is not None)
+        self.parts = tuple(grid.extent for grid in self.grids)
         # Not a group's size: 128 rows of a wide matrix are more than a kernel may expand at once.
-        self.step = (levels.packing_unit(0).num_numbers, levels.packing_unit(1).num_numbers)
+        row_step = _INPUT_ROW_STEP if self.has_inputs_first else 1
+        self.step = (row_step, levels.packing_unit(1).num_numbers)
+
+    @property
+    def has_inputs_first(self) -> bool:
+        """Whether it is stored as [inputs, outputs], as GPTQ and AWQ are."""
+        return self.levels.packed_dim == 0 or self.levels.encoding is NumberEncoding.AWQ
 
     def windows(self, box: Box) -> tuple[Box, ...]:
         """Return the cells of each grid that `box` needs."""
-        return tuple(grid.window(box) for grid in self._grids)
+        return tuple(grid.window(box) for grid in self.grids)
 
     def decode(self, cells: Sequence[Tensor], box: Box) -> Tensor:
         """Return the values of `box` in float32."""
         group_index = cells[-1].flatten() if self.group_index else None
-        windows = iter(cells)  # In the order of `_grids`.
+        windows = iter(cells)  # In the order of `grids`.
         values = self.levels.decode(next(windows), box)
         if self.middle:
             values.sub_(self.middle)
         for grid, operation in (
             (self.zeros, Tensor.sub_),
             (self.scales, Tensor.mul_),
+            (self.factors, Tensor.mul_),
             (self.divisors, Tensor.div_),
         ):
             if grid is not None:

@@ -118,7 +118,7 @@ void project(const Workspace& workspace, const ExpertLayer& layer, bool is_down,
             AnyWeight weight{bool(part->is_quantized), {}, {}};
             if (weight.is_quantized) {
                 weight.quantized = *(const QuantizedWeight*)part->weight;
-                weight.quantized.data = addresses[part->first_address];
+                weight.quantized.move_to(addresses[part->first_address]);
                 if (weight.quantized.odd_rows) {
                     weight.quantized.odd_rows = addresses[part->first_address + 1];
                 }

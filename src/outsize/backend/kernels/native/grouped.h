@@ -39,10 +39,7 @@ struct AnyWeight {
             part.plain.outputs = count;
             return part;
         }
-        i64 offset = (quantized.odd_rows ? first / 2 : first) * quantized.stride_bytes;
-        part.quantized.data += offset;
-        if (quantized.odd_rows) part.quantized.odd_rows += offset;
-        part.quantized.outputs = count;
+        part.quantized = quantized.rows(first, count);
         return part;
     }
 };

@@ -13,19 +13,6 @@
 
 namespace {
 
-// GGUF's formats go by their numbers in its header. These others are mirrored in library.py.
-enum GroupedCode : i64 {
-    FP8_ROWS = 43,  // This is GGUF's F8_E4M3 too.
-    INT4_ROWS = 1000,
-    INT8_ROWS,
-    UINT8_ROWS,
-    MXFP4_ROWS,
-    NVFP4_ROWS,
-    GPTQ4_COLUMNS,
-    GPTQ8_COLUMNS,
-    AWQ_COLUMNS,
-};
-
 // All that is compiled for one format of levels.
 struct FormatKernels {
     i64 run_bytes;
@@ -104,7 +91,7 @@ EXPORT i64 outsize_matmul_blocks(const Workspace* workspace, const QuantizedWeig
                                  i64 out_stride, const char* bias, i64 add, i64 same_x) {
     const QuantizedWeight& weight = *stored_weight;
     Input input{x, x_dtype, x_token_stride, 1};
-    Output output{out, out_dtype, out_stride, bias, add != 0, (float)weight.factor};
+    Output output{out, out_dtype, out_stride, bias, add != 0, weight.read_factor()};
     if (!same_x) workspace->token_layout = NO_TOKENS;
     switch (weight.format) {
         case FP8_ROWS: return multiply_fp8(*workspace, weight, input, tokens, output);

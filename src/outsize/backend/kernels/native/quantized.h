@@ -5,6 +5,8 @@
 #include "blocks.h"
 #include "matmul.h"
 
+constexpr i64 STRIPE_MULTIPLE = 8 * LANES;  // A vector of AWQ's words has so many outputs.
+
 // The scales and zero points of a weight that keeps them in tensors of their own, as safetensors
 // do. A group is the weights that share a scale. This is mirrored in library.py.
 struct Groups {
@@ -16,13 +18,26 @@ struct Groups {
     i64 zero_addend;  // This is added to each word, since GPTQ's first format stores them less one.
     i64 outputs;      // A group spans so many outputs and so many inputs.
     i64 inputs;
-    i64 first_output;  // The weight starts so far into its first group.
+    i64 first_output;  // The weight starts so far from the start of the first group.
     i64 first_input;
-    const int32_t* index;  // If this is set, it has each input's group, which is below `count`.
+    const char* index;  // If this is set, it has each input's group as an int32 below `count`.
     i64 count;
 };
 
 enum ByteDtype : i64 { E4M3 = 3, E8M0 };
+
+// GGUF's formats go by their numbers in its header. These others are mirrored in library.py.
+enum FormatCode : i64 {
+    FP8_ROWS = 43,  // This is GGUF's F8_E4M3 too.
+    INT4_ROWS = 1000,
+    INT8_ROWS,
+    UINT8_ROWS,
+    MXFP4_ROWS,
+    NVFP4_ROWS,
+    GPTQ4_COLUMNS,
+    GPTQ8_COLUMNS,
+    AWQ_COLUMNS,
+};
 
 // This is mirrored in library.py. BlockLayout in ggml_blocks.py describes the orders of rows.
 struct QuantizedWeight {
@@ -36,8 +51,36 @@ struct QuantizedWeight {
     i64 file;
     i64 file_offset;
     const u8* codebook;
-    double factor;  // It multiplies the whole weight.
+    const char* factor;  // If this is set, it has a float32 that multiplies the whole weight.
+    i64 factor_divides;
     Groups groups;
+
+    INLINE bool is_column_major() const { return format >= GPTQ4_COLUMNS; }
+
+    INLINE float read_factor() const {
+        float value = factor ? read_unaligned<float>(factor) : 1;
+        return factor_divides ? 1 / value : value;
+    }
+
+    // Points at another weight of the same shape, whose scales lie as far from its `data`.
+    INLINE void move_to(const char* address) {
+        for (const char** part : {&factor, &groups.scales, &groups.zeros, &groups.index}) {
+            if (*part) *part = address + (*part - data);
+        }
+        data = address;
+    }
+
+    // Returns some of the rows. `first` must be a multiple of panel_row_multiple().
+    INLINE QuantizedWeight rows(i64 first, i64 count) const {
+        QuantizedWeight part = *this;
+        i64 offset = (odd_rows ? first / 2 : first) * stride_bytes;
+        if (is_column_major()) offset = format == AWQ_COLUMNS ? first / 2 : 4 * first;
+        part.data += offset;
+        if (odd_rows) part.odd_rows += offset;
+        part.groups.first_output += first;
+        part.outputs = count;
+        return part;
+    }
 
     // Returns where a row is stored. `base` is `data`, or a panel that starts with a whole head.
     INLINE const u8* row_at(const char* base, i64 row) const {
@@ -61,8 +104,9 @@ struct QuantizedWeight {
         return {data, file, file_offset, outputs, stride_bytes, row_bytes};
     }
 
-    // A panel's rows must be a multiple of this, so that it has whole heads.
+    // A panel's rows must be a multiple of this, so that it has whole heads or whole vectors.
     INLINE i64 panel_row_multiple() const {
+        if (is_column_major()) return STRIPE_MULTIPLE;
         return std::lcm(PANEL_ROW_MULTIPLE, std::max<i64>(1, head_rows));
     }
 };

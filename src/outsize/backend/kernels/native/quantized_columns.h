@@ -12,11 +12,11 @@
 
 namespace {
 
-constexpr i64 STRIPE_MULTIPLE = 8 * LANES;  // A vector of AWQ's words has so many outputs.
 constexpr i64 MAX_STRIPE_OUTPUTS = 1024;
 constexpr i64 MAX_STRIPE_SUMS = 16384;
 constexpr i64 MAX_STRIPE_TOKENS = 128;
-// With act-order, a stripe keeps all its groups' scales. This is mirrored in library.py.
+// With act-order, a stripe keeps all its groups' scales. MAX_SCATTERED_GROUPS in library.py
+// follows from this.
 constexpr i64 MAX_STRIPE_SCALES = 65536;
 constexpr i64 STRIPE_PREFETCH_WEIGHTS = 16384;
 
@@ -75,18 +75,18 @@ struct Stripe {
 template <int Bits>
 void read_group(const Groups& groups, bool is_awq, i64 group, const Stripe& stripe, i64 slot) {
     i64 scale_bytes = groups.scale_dtype == FLOAT32 ? 4 : 2;
-    const char* scales =
-        groups.scales + group * groups.scale_stride_bytes + stripe.first_output * scale_bytes;
+    i64 first = groups.first_output + stripe.first_output;
+    const char* scales = groups.scales + group * groups.scale_stride_bytes + first * scale_bytes;
     widen_scales(stripe.scales + slot * stripe.width, scales, groups.scale_dtype, stripe.width);
 
-    const u8* words =
-        (const u8*)groups.zeros + group * groups.zero_stride_bytes + stripe.first_output * Bits / 8;
+    const char* zero_words = groups.zeros + group * groups.zero_stride_bytes + first * Bits / 8;
     uvec8 shifts = {};
     UNROLL for (int i = 0; i < 8; i++) {
         shifts[i] = 4 * (is_awq ? awq_field(i) : i);
     }
     uint32_t addend = groups.zero_addend;
-    for (i64 output = 0; output < stripe.width; output += 8, words += Bits) {
+    for (i64 output = 0; output < stripe.width; output += 8) {
+        const u8* words = (const u8*)zero_words + output * Bits / 8;
         uint32_t stored[2] = {read_u32(words) + addend, read_u32(words + Bits - 4) + addend};
         uvec8 zeros = Bits == 4 ? (uvec8{} + stored[0]) >> shifts & 15 : widen_u8x8((u8*)stored);
         vec8 floats = to_floats(zeros);
@@ -96,7 +96,7 @@ void read_group(const Groups& groups, bool is_awq, i64 group, const Stripe& stri
     // The next group's are too far away for the hardware to prefetch.
     for (i64 i = 0; i < stripe.width * scale_bytes; i += CACHE_LINE_BYTES) {
         prefetch(scales + groups.scale_stride_bytes + i);
-        prefetch(words - stripe.width * Bits / 8 + groups.zero_stride_bytes + i / 4);
+        prefetch(zero_words + groups.zero_stride_bytes + i / 4);
     }
 }
 
@@ -238,7 +238,8 @@ void sum_stripe(const QuantizedWeight& weight, bool is_awq, const TokenBlock* x,
             const char* from = weight.data + k / BLOCK * Bits * stride + 4 * stripe.first_output;
             lines = {from, stride, blocks_ahead * Bits * stride};
         }
-        add_block<Bits>(lines, groups.index ? groups.index + k : nullptr, x, tokens, stripe);
+        const int32_t* slots = groups.index ? (const int32_t*)groups.index + k : nullptr;
+        add_block<Bits>(lines, slots, x, tokens, stripe);
     }
 }
 
@@ -248,7 +249,7 @@ void multiply_stripes(const Workspace& workspace, const QuantizedWeight& weight,
     workspace.token_layout = NO_TOKENS;
     TokenBlock* packed = (TokenBlock*)workspace.shared();
     i64 token_bytes = weight.inputs / BLOCK * sizeof(TokenBlock);
-    i64 max_tokens = std::min(MAX_STRIPE_TOKENS, SHARED_BYTES / token_bytes);
+    i64 max_tokens = std::min(MAX_STRIPE_TOKENS, workspace.shared_bytes / token_bytes);
     i64 groups_held = weight.groups.index ? weight.groups.count : 1;
 
     for (i64 first_token = 0; first_token < all_tokens; first_token += max_tokens) {

@@ -114,12 +114,13 @@ void dot_fp8(const u8* row, const float* scales, int shift, const float* x, i64 
 // Multiplies by rows of whole blocks in E4M3. Returns a status, as read_fully does.
 int multiply_fp8(const Workspace& workspace, const QuantizedWeight& weight, const Input& x,
                  i64 tokens, const Output& out) {
-    int shift = group_shift(weight.groups);
+    const Groups& groups = weight.groups;
+    int shift = group_shift(groups);
     if (tokens > FEW_TOKENS) {
         auto dequantize_run = [&](i64 row, const u8* stored_row, i64 k, float* to) {
             i64 count = std::min<i64>(RUN, weight.inputs - k);
             float scales[2 * BLOCKS_PER_RUN];
-            read_row_scales(weight.groups, row, k, count, scales);
+            read_row_scales(groups, row, k, count, scales);
             for (i64 i = 0; i < count; i += BLOCK) {
                 prefetch(stored_row + k + i + UNPACK_PREFETCH_BYTES);
                 vec values[BLOCK / LANES];
@@ -137,8 +138,8 @@ int multiply_fp8(const Workspace& workspace, const QuantizedWeight& weight, cons
     auto sum_panel = [&](const char* panel, i64 first_row, i64 rows, float* sums) {
         float* scales = sums + PANEL_SCRATCH_FLOATS;
         for (i64 row = 0; row < rows; row++) {
-            if (!row || (weight.groups.first_output + first_row + row) % weight.groups.outputs == 0) {
-                read_row_scales(weight.groups, first_row + row, 0, weight.inputs, scales);
+            if (row == 0 || (groups.first_output + first_row + row) % groups.outputs == 0) {
+                read_row_scales(groups, first_row + row, 0, weight.inputs, scales);
             }
             const u8* stored_row = weight.panel_row(panel, first_row, row);
             for_each_token_group(tokens, [&](i64 token, i64 kernel) {

@@ -43,7 +43,8 @@ inline i64 read_row_scales(const Groups& groups, i64 row, i64 k, i64 count, floa
     int shift = group_shift(groups);
     i64 first_group = k >> shift;
     i64 num_groups = ((k + count - 1) >> shift) - first_group + 1;
-    i64 grid_row = groups.outputs == 1 ? row : (groups.first_output + row) / groups.outputs;
+    i64 grid_row = groups.first_output + row;
+    if (groups.outputs > 1) grid_row /= groups.outputs;
     constexpr int DTYPE_BYTES[] = {4, 2, 2, 1, 1};
     const char* from = groups.scales + grid_row * groups.scale_stride_bytes;
     widen_scales(to, from + first_group * DTYPE_BYTES[groups.scale_dtype], groups.scale_dtype,
@@ -77,10 +78,11 @@ __attribute__((noinline)) void read_run_scales(const Groups& groups, i64 row, i6
     // A last run that is not whole reads past the row's groups.
     if (count % RUN) std::fill_n(scales + num_groups, 16, 0.f);
     if (groups.zeros) {
-        auto* words = (const uint32_t*)(groups.zeros + row * bits / 32 * groups.zero_stride_bytes);
+        i64 first_bit = (groups.first_output + row) * bits;
+        auto* words = (const uint32_t*)(groups.zeros + first_bit / 32 * groups.zero_stride_bytes);
         words += k >> shift;
         for (i64 i = 0; i < num_groups; i++) {
-            offsets[i] = scales[i] * (int)(words[i] >> row * bits % 32 & ((1 << bits) - 1));
+            offsets[i] = scales[i] * (int)(words[i] >> first_bit % 32 & ((1 << bits) - 1));
         }
         if (count % RUN) std::fill_n(offsets + num_groups, 16, 0.f);
     }
