@@ -46,7 +46,9 @@ def _unquantized(name: str, type_id: int, dtype: torch.dtype) -> BlockFormat:
     def decode(blocks: Tensor) -> Tensor:
         return blocks.clone().view(dtype).float()
 
-    return BlockFormat(name, type_id, num_values=1, num_bytes=dtype.itemsize, decode=decode, dtype=dtype)
+    return BlockFormat(
+        name, type_id, num_values=1, num_bytes=dtype.itemsize, decode=decode, dtype=dtype
+    )
 
 
 FORMATS = {

@@ -10,7 +10,6 @@ import torch
 from transformers import PreTrainedConfig
 
 from outsize.backend.kernels.native_weights import has_native_format
-from outsize.checkpoint.quant_layout import PackedExtent
 from outsize.checkpoint.quantizer.layout import PlacedTensor, cache_layout, random_layout
 from outsize.checkpoint.quantizer.scheme import QuantScheme
 from outsize.checkpoint.slabs import SlabMatrix, matrices

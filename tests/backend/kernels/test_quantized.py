@@ -31,14 +31,14 @@ def _extent(name, shape, *offsets, **layout):
     )
 
 
-def _tokens(count, width):
+def exact_tokens(count, width):
     """Whole numbers that reach 127 in every 32, so that rounding them to bytes loses nothing."""
     x = torch.randint(-127, 128, (count, width), generator=torch.Generator().manual_seed(count))
     x[:, 5::32] = 127
     return x * 2.0 ** -(6 + torch.arange(width) // 32 % 3)
 
 
-def _check(kernels, prepared, x, values, add=False):
+def check_product(kernels, prepared, x, values, add=False):
     around, bias = torch.randn(len(x), len(values) + 8), torch.randn(len(values))
     before, out = around.clone(), around[:, 4:-4]
     kernels.matmul(x, prepared, out, bias, add)
@@ -54,7 +54,9 @@ def test_each_format(kernels, name):
     prepared = kernels.prepare(_extent(name, values.shape).operand(data.flatten()))
     assert isinstance(prepared, QuantizedWeightArgs) == isinstance(kernels, CompiledKernels)
     for count, dtype in itertools.product((1, 2, 7, 9, 50), (torch.float32, torch.bfloat16)):
-        _check(kernels, prepared, _tokens(count, width).to(dtype), values, add=count % 3 == 1)
+        check_product(
+            kernels, prepared, exact_tokens(count, width).to(dtype), values, add=count % 3 == 1
+        )
 
 
 @pytest.mark.parametrize("name", ["Q8_0", "Q6_K"])
@@ -65,7 +67,7 @@ def test_the_largest_products_do_not_overflow(kernels, name):
     data[:, 1 :: 34 if name == "Q8_0" else 208] = 60
     weight = _extent(name, (12, 256)).operand(data.flatten())
     for count in (1, 20):
-        _check(
+        check_product(
             kernels,
             kernels.prepare(weight),
             torch.ones(count, 256, dtype=torch.bfloat16),
@@ -92,25 +94,25 @@ def test_rounding_tokens_costs_about_what_bfloat16_does(kernels, count):
     ("count", "dtype"), list(itertools.product((1, 20), (torch.float32, torch.bfloat16)))
 )
 def test_rows_in_another_order_and_other_views(kernels, count, dtype):
-    (data, values), x = random_blocks("Q4_0", 1248, 64), _tokens(count, 64).to(dtype)
+    (data, values), x = random_blocks("Q4_0", 1248, 64), exact_tokens(count, 64).to(dtype)
     by_half = values.view(-1, 3, 2, 64).transpose(1, 2).flatten(0, 2)
     heads, pairs = (
         _extent("Q4_0", values.shape, head_rows=6),
         _extent("Q4_0", values.shape, 0, data.numel() // 2),
     )
-    _check(kernels, kernels.prepare(heads.operand(data.flatten())), x, by_half)
-    _check(
+    check_product(kernels, kernels.prepare(heads.operand(data.flatten())), x, by_half)
+    check_product(
         kernels,
         kernels.prepare(pairs.operand(data.flatten())),
         x,
         torch.stack(values.chunk(2), 1).flatten(0, 1),
     )
     plain = _extent("F32", values.shape, head_rows=6).operand(values.view(torch.uint8).flatten())
-    _check(kernels, kernels.prepare(plain), x, by_half, add=True)
-    _check(
+    check_product(kernels, kernels.prepare(plain), x, by_half, add=True)
+    check_product(
         kernels,
         kernels.prepare(heads.operand(data.flatten()).T),
-        _tokens(count, 1248).to(dtype),
+        exact_tokens(count, 1248).to(dtype),
         by_half.T,
     )
 
@@ -126,9 +128,9 @@ def test_blocks_are_read_from_a_file(build, tmp_path):
         prepared = kernels.prepare_in_file(
             file.fileno(), _extent("Q8_0", values.shape, 3, head_rows=6).narrow(0, 6, 1194)
         )
-        _check(
+        check_product(
             kernels,
             prepared,
-            _tokens(3, 1024).bfloat16(),
+            exact_tokens(3, 1024).bfloat16(),
             values.view(-1, 3, 2, 1024).transpose(1, 2).flatten(0, 2)[6:],
         )

@@ -187,9 +187,7 @@ DAMAGE = {
     r"truncated: it has 0 bytes": lambda data: b"",
     r"truncated: it has 2,000 bytes, and its header goes on": lambda data: data[:2000],
     r"truncated: it has 99,000 bytes, and its header needs": lambda data: data[:99_000],
-    r"stores token_embd.weight as Q8_K": patch(
-        EMBEDDING, 20, "<I", gguf.GGMLQuantizationType.Q8_K
-    ),
+    r"stores token_embd.weight as Q8_K": patch(EMBEDDING, 20, "<I", gguf.GGMLQuantizationType.Q8_K),
     r"as type 999": patch(EMBEDDING, 20, "<I", 999),
     r"is Q4_K of shape \[260, 64\]": patch(EMBEDDING, 20, "<I", gguf.GGMLQuantizationType.Q4_K),
     r"architecture 'mamba'": rename(b"llama", b"mamba"),

@@ -70,7 +70,11 @@ def describe_scaled_tensor(weight: PackedTensor) -> QuantizedWeightArgs | None:
         return None
     cells = dict(zip(layout.grids, weight.cells, strict=True))
     whole = layout.divisors or layout.factors
-    groups = _column_groups(layout, weight.box) if layout.has_inputs_first else _row_groups(layout, weight.box)
+    groups = (
+        _column_groups(layout, weight.box)
+        if layout.has_inputs_first
+        else _row_groups(layout, weight.box)
+    )
     groups.scales = cells[layout.scales].data_ptr()
     groups.scale_dtype = library.SCALE_DTYPE_CODES[layout.scales.extent.dtype]
     groups.scale_stride_bytes = _stride_bytes(cells[layout.scales])

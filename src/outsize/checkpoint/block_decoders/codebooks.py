@@ -12,7 +12,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from outsize.checkpoint.block_decoders.fields import centered, dequantize, float16_at, join_bits, unpack
+from outsize.checkpoint.block_decoders.fields import (
+    centered,
+    dequantize,
+    float16_at,
+    join_bits,
+    unpack,
+)
 
 
 @cache

@@ -3,7 +3,13 @@
 import torch
 from torch import Tensor
 
-from outsize.checkpoint.block_decoders.fields import centered, dequantize, float16_at, join_bits, unpack
+from outsize.checkpoint.block_decoders.fields import (
+    centered,
+    dequantize,
+    float16_at,
+    join_bits,
+    unpack,
+)
 
 
 def decode_q8_0(blocks: Tensor) -> Tensor:
