@@ -128,7 +128,7 @@ class BlockLayout(QuantLayout):
             self.parts += (Extent.dense(scales.file, scales.offset, scales.dtype, (num_scales, 1)),)
 
     def windows(self, box: Box) -> tuple[Box, ...]:
-        """Return the bytes that `box` needs, which are the same at each location, and its scales."""
+        """Return the bytes that `box` needs, the same at each location, and its scales."""
         rows = cell_range(box.rows, self._num_locations)
         columns = cell_range(box.columns, self.format.num_values, self.format.num_bytes)
         windows = (Box(rows, columns),) * self._num_locations

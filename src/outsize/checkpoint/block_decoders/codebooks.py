@@ -23,7 +23,7 @@ from outsize.checkpoint.block_decoders.fields import (
 
 @cache
 def codebook(format_name: str) -> NDArray[np.int8]:
-    """Return an IQ format's [entries, levels of an entry]. The array lives as long as the process."""
+    """Return an IQ format's [entries, levels of an entry]. It lives as long as the process."""
     if format_name.startswith("IQ4"):
         return np.array(gguf.quants.IQ4_NL.kvalues, dtype=np.int8)[:, None]
     reference = getattr(gguf.quants, format_name)
@@ -91,21 +91,21 @@ def decode_iq3_xxs(blocks: Tensor) -> Tensor:
 
 
 def decode_iq2_xs(blocks: Tensor) -> Tensor:
-    """The scales' factor (2), a 9-bit index and 7 signs for each 8 values (64), 4-bit scales (8)."""
+    """The scales' factor (2), a 9-bit index and 7 signs for 8 values (64), 4-bit scales (8)."""
     words = _words(blocks[:, 2:66], torch.int16)
     levels = _with_signs(_look_up("IQ2_XS", words & 511), _with_eighth_sign(words >> 9 & 127))
     return dequantize(levels, _odd_scales(float16_at(blocks, 0) / 8, unpack(blocks[:, 66:], 4)))
 
 
 def decode_iq2_s(blocks: Tensor) -> Tensor:
-    """The scales' factor (2), indices (32), signs (32), indices' high bits (8), 4-bit scales (8)."""
+    """The scales' factor (2), indices (32), signs (32), high index bits (8), 4-bit scales (8)."""
     indices = _indices(blocks[:, 2:34], unpack(blocks[:, 66:74], 2))
     levels = _with_signs(_look_up("IQ2_S", indices), blocks[:, 34:66])
     return dequantize(levels, _odd_scales(float16_at(blocks, 0) / 8, unpack(blocks[:, 74:], 4)))
 
 
 def decode_iq3_s(blocks: Tensor) -> Tensor:
-    """The scales' factor (2), indices (64), indices' high bits (8), signs (32), 4-bit scales (4)."""
+    """The scales' factor (2), indices (64), high index bits (8), signs (32), 4-bit scales (4)."""
     indices = _indices(blocks[:, 2:66], unpack(blocks[:, 66:74], 1))
     levels = _with_signs(_look_up("IQ3_S", indices), blocks[:, 74:106])
     return dequantize(levels, _odd_scales(float16_at(blocks, 0), unpack(blocks[:, 106:], 4)))
