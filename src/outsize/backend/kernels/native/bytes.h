@@ -84,7 +84,7 @@ template <int MaxLevel> struct ByteDot {
 #else
     // Without HAS_BYTE_DOT these are never called.
     void add(int, uvec, uvec) {}
-    vec result() const { return {}; }
+    vec result() const { return vec{}; }
 #endif
 };
 
