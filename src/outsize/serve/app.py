@@ -3,8 +3,6 @@
 import time
 from collections import Counter
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
@@ -18,6 +16,7 @@ from outsize.planner.plan import Plan
 from outsize.serve.http_error import HttpError
 from outsize.serve.listener import Listener
 from outsize.serve.metrics import Metrics
+from outsize.serve.page.routes import MARKDOWN_PATH, PUBLIC_PATHS, page_routes
 from outsize.serve.parsed_request import Json, RequestParser
 from outsize.serve.protocols.chat_completions import ChatCompletion
 from outsize.serve.protocols.completions import TextCompletion
@@ -25,11 +24,6 @@ from outsize.serve.protocols.metaseq import MetaseqCompletion
 from outsize.serve.request_handler import RequestHandler
 from outsize.serve.response_writer import ResponseWriter
 
-_PAGE_FOLDER = Path(__file__).with_name("page")
-_PAGE_HEADERS = {
-    "content-security-policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
-    "x-content-type-options": "nosniff",
-}
 _MAX_QUOTED_PATH_CHARACTERS = 200
 
 
@@ -68,9 +62,7 @@ class App:
             Route("/v1/engines/{engine:path}/completions", metaseq, methods=["POST"]),
             Route("/v2/engines/{engine:path}/completions", metaseq, methods=["POST"]),
             # The chat page
-            Route("/", partial(_get_page_file, "index.html", "text/html")),
-            Route("/page.css", partial(_get_page_file, "page.css", "text/css")),
-            Route("/page.js", partial(_get_page_file, "page.js", "text/javascript")),
+            *page_routes(),
             # Monitoring
             Route("/health", self._get_health),
             Route("/status", self._get_status),
@@ -92,9 +84,10 @@ class App:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Answer one HTTP request."""
+        is_counted = scope["method"] == "POST" and scope["path"] != MARKDOWN_PATH
 
         async def count_and_send(message: Message) -> None:
-            if message["type"] == "http.response.start" and scope["method"] == "POST":
+            if message["type"] == "http.response.start" and is_counted:
                 self._status_counts[message["status"]] += 1
             await send(message)
 
@@ -107,9 +100,11 @@ class App:
     def _access_error(self, scope: Scope) -> HttpError | None:
         """Return the reason why a request may not come in, if there is one."""
         headers = dict(scope["headers"])
-        needs_key = scope["path"] != "/health"
+        needs_key = scope["path"] != "/health" and scope["path"] not in PUBLIC_PATHS
         if needs_key and not self._listener.is_authorized(headers.get(b"authorization", b"")):
-            return HttpError(401, "Give the server's key, as Authorization: Bearer KEY.")
+            error = HttpError(401, "Give the server's key, as Authorization: Bearer KEY.")
+            error.asks_for_password = b"x-requested-with" not in headers  # The page asks itself.
+            return error
         is_cross_site = headers.get(b"sec-fetch-site") == b"cross-site"  # Only browsers send it.
         if is_cross_site and scope["method"] == "POST":
             return HttpError(403, "Another site's page may not use this server.")
@@ -125,9 +120,9 @@ class App:
             return JSONResponse({"status": "draining"}, 503)
         return JSONResponse({"status": "ready"})
 
-    async def _get_status(self, _: Request) -> Response:
+    async def _get_status(self, request: Request) -> Response:
         self.require_ready()
-        return JSONResponse(self._metrics.status())
+        return JSONResponse(self._metrics.status(request.query_params.get("request")))
 
     async def _get_metrics(self, _: Request) -> Response:
         self.require_ready()
@@ -168,11 +163,6 @@ class _CompletionEndpoint:
             await writer.send_error(error)
         else:
             await handler.handle(self.parse, scope, receive, writer)
-
-
-async def _get_page_file(name: str, media_type: str, _: Request) -> Response:
-    content = (_PAGE_FOLDER / name).read_bytes()
-    return Response(content, headers=_PAGE_HEADERS, media_type=media_type)
 
 
 async def _on_http_error(_: Request, error: Exception) -> Response:

@@ -26,6 +26,8 @@ class PendingRequest:
 
     choices: Sequence[Choice]
     is_streamed: bool
+    request_id: str = ""
+    """The client's X-Request-Id, by which it can ask `/status` how far its request has got."""
     loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
     has_news: asyncio.Event = field(default_factory=asyncio.Event)
     is_cancelled: bool = False
@@ -54,23 +56,29 @@ class EngineLoop:
         self.prompt_tokens = 0
         self.new_tokens = 0
         self.num_steps = 0
-        self.num_running_choices = 0
-        self.num_running_requests = 0
-        """How many requests have a choice in the batch."""
-        self.kv_tokens = 0
-        """How many tokens the choices in the batch have cached."""
+        self.bytes_read_per_second = 0.0
+        """How fast weights and KV cache are streamed from files."""
         self.tokens_per_second = 0.0
         self._inbox = queue.SimpleQueue[PendingRequest]()
         self._open: list[PendingRequest] = []
         self._owners: dict[Request, PendingRequest] = {}
         self._measured_at = time.monotonic()
-        self._token_counts = deque([(time.monotonic(), 0)])  # recent values of `new_tokens`
+        # These are recent times, each with the new tokens and the bytes read until then.
+        self._counts = deque([(time.monotonic(), 0, model.engine.bytes_read())])
 
     def submit(self, pending: PendingRequest) -> None:
         """Queue a request's choices for the engine."""
         self._inbox.put(pending)
         if self.failure:  # It may have come after the last ones were failed.
             self._fail(pending)
+
+    def running(self) -> dict[Request, PendingRequest]:
+        """Return the choices in the batch at this moment, even within a step, with their owners."""
+        try:
+            choices = list(self.model.engine.scheduler.running)
+        except OutsizeError:  # The model has been closed.
+            return {}
+        return {choice: owner for choice in choices if (owner := self._owners.get(choice))}
 
     def run(self, should_stop: Callable[[], bool]) -> None:
         """Serve until no request is open and `should_stop`. An engine's failure fails them all."""
@@ -129,10 +137,6 @@ class EngineLoop:
         for pending in touched:
             pending.is_over = not any(choice in self._owners for choice in pending.choices)
 
-        running = [output.request for output in outputs if not output.is_last]
-        self.num_running_choices = len(running)
-        self.num_running_requests = len({self._owners[choice] for choice in running})
-        self.kv_tokens = sum(choice.num_computed for choice in running)
         self.num_steps = self.model.engine.runner.executor.num_steps
 
         for pending in touched:
@@ -142,11 +146,14 @@ class EngineLoop:
         self._update_rates(time.monotonic())
 
     def _update_rates(self, now: float) -> None:
-        self._token_counts.append((now, self.new_tokens))
-        while now - self._token_counts[1][0] > _RATE_SECONDS:
-            self._token_counts.popleft()
-        then, tokens_then = self._token_counts[0]
-        self.tokens_per_second = (self.new_tokens - tokens_then) / max(1e-3, now - then)
+        bytes_read = self.model.engine.bytes_read()
+        self._counts.append((now, self.new_tokens, bytes_read))
+        while now - self._counts[1][0] > _RATE_SECONDS:
+            self._counts.popleft()
+        then, tokens_then, bytes_then = self._counts[0]
+        seconds = max(1e-3, now - then)
+        self.tokens_per_second = (self.new_tokens - tokens_then) / seconds
+        self.bytes_read_per_second = (bytes_read - bytes_then) / seconds
         if now - self._measured_at > _MEASURE_SECONDS:
             self.measured_peak = self.model.measured_peak()
             self._measured_at = now

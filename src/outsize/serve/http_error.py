@@ -21,6 +21,8 @@ class HttpError(Exception):
         super().__init__(message)
         self.status = status
         self.field = field
+        self.asks_for_password = True
+        """Whether a 401 has a browser open its own dialog for the key."""
 
     @classmethod
     def queue_full(cls) -> Self:
@@ -35,8 +37,9 @@ class HttpError(Exception):
     @property
     def headers(self) -> dict[str, str]:
         """Return the headers that go with the status."""
-        if self.status == 401:  # This makes a browser ask for the key.
-            return {"www-authenticate": 'Basic realm="outsize"'}
+        if self.status == 401:
+            scheme = "Basic" if self.asks_for_password else "Bearer"
+            return {"www-authenticate": f'{scheme} realm="outsize"'}
         if self.is_retryable:
             return {"retry-after": str(RETRY_AFTER_SECONDS)}
         return {}

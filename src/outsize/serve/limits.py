@@ -9,6 +9,7 @@ from outsize.inference.startup.engine_builder import EngineBuilder
 from outsize.inference.startup.planning import affordable_kv_tokens
 from outsize.inference.startup.setup import Setup
 from outsize.inference.startup.workload import Workload
+from outsize.serve.page.routes import MARKDOWN_BYTES
 from outsize.utils.units import GiB, KiB, MiB
 
 # The limits on one request.
@@ -91,7 +92,7 @@ class ServerLimits:
         """Return all the RAM that the plan has to set aside for HTTP."""
         # One body at a time is parsed, and one grammar at a time is compiled.
         parsing_bytes = PARSED_BYTES_PER_BYTE * self.max_body_bytes + COMPILE_BYTES
-        http_bytes = _HTTP_CODE_BYTES + self.max_connections * _CONNECTION_BYTES
+        http_bytes = _HTTP_CODE_BYTES + MARKDOWN_BYTES + self.max_connections * _CONNECTION_BYTES
         return http_bytes + parsing_bytes + self.request_pool_bytes + self.response_pool_bytes
 
 

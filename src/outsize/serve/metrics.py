@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from outsize.backend.device import host
+from outsize.inference.request import Request
 from outsize.planner.kv import PAGE_TOKENS
 from outsize.planner.plan import Plan
 from outsize.serve.parsed_request import Json
@@ -21,23 +22,28 @@ class Metrics:
         self._plan = plan
         self._status_counts = status_counts
 
-    def status(self) -> Json:
-        """Return the body of `/status`."""
+    def status(self, request_id: str | None = None) -> Json:
+        """Return the body of `/status`, with the progress of one request if that is running."""
         served = self._handler.served
         engine_loop = self._engine_loop
         capacity_tokens = self._kv_capacity_tokens()
-        num_waiting = self._handler.num_open_requests - engine_loop.num_running_requests
+        running = engine_loop.running()
+        num_waiting = self._handler.num_open_requests - len(set(running.values()))
+        kv_tokens = sum(choice.num_computed for choice in running)
+        asked_for = (choice for choice, owner in running.items() if owner.request_id == request_id)
         return {
             "model": served.name,
             "has_chat_template": served.tokenizer.has_chat_template,
             "context_tokens": self._plan.context_tokens,
             "tiers": self._tiers(),
-            "kv": {"used": min(engine_loop.kv_tokens, capacity_tokens), "total": capacity_tokens},
-            "running": engine_loop.num_running_choices,
+            "kv": {"used": min(kv_tokens, capacity_tokens), "total": capacity_tokens},
+            "running": len(running),
             "batch": self._plan.batch,
             "waiting": max(0, num_waiting),
             "queue": served.limits.queue,
             "tokens_per_second": engine_loop.tokens_per_second,
+            "bytes_read_per_second": engine_loop.bytes_read_per_second,
+            "request": next(map(_prompt_progress, asked_for), None) if request_id else None,
         }
 
     def collect(self) -> Iterator[Metric]:
@@ -96,6 +102,11 @@ class Metrics:
         pools = plan.layout.kv.pools.values()
         capacities = [pool.num_pages * PAGE_TOKENS for pool in pools if not pool.drops]
         return min(capacities, default=plan.batch * plan.context_tokens)
+
+
+def _prompt_progress(choice: Request) -> Json:
+    read_tokens = min(choice.num_computed, choice.prompt_tokens)
+    return {"prompt_tokens": choice.prompt_tokens, "read_tokens": read_tokens}
 
 
 def _tier(name: str, used_bytes: int, budget_bytes: int) -> Json:

@@ -53,7 +53,8 @@ class RequestHandler:
         try:
             with Reservation(self._request_pool) as reservation:
                 request = await self._read_request(parse, scope, receive, reservation)
-                responding = asyncio.create_task(self._respond(request, writer))
+                request_id = dict(scope["headers"]).get(b"x-request-id", b"").decode("latin-1")
+                responding = asyncio.create_task(self._respond(request, writer, request_id))
                 await _cancel_on_disconnect(responding, receive)
         except HttpError as error:
             await writer.send_error(error)
@@ -99,12 +100,14 @@ class RequestHandler:
         except RecursionError:
             return FieldError("body", "it is nested too deeply.")
 
-    async def _respond(self, request: ParsedRequest, writer: ResponseWriter) -> None:
+    async def _respond(
+        self, request: ParsedRequest, writer: ResponseWriter, request_id: str
+    ) -> None:
         # A stream opens before the wait for memory, so that its client gets keep-alives meanwhile.
         async with (
             writer.streaming() if request.is_streamed else nullcontext(),
             self._response_pool.hold(request.response_bytes),
-            self._submitted(request) as pending,
+            self._submitted(request, request_id) as pending,
         ):
             if request.is_streamed:
                 await _send_stream(request, pending, writer)
@@ -113,9 +116,11 @@ class RequestHandler:
         await writer.end()
 
     @asynccontextmanager
-    async def _submitted(self, request: ParsedRequest) -> AsyncIterator[PendingRequest]:
+    async def _submitted(
+        self, request: ParsedRequest, request_id: str
+    ) -> AsyncIterator[PendingRequest]:
         """Have the engine run a request's choices, and cancel any that outlast the block."""
-        pending = PendingRequest(request.make_choices(), request.is_streamed)
+        pending = PendingRequest(request.make_choices(), request.is_streamed, request_id)
         self.engine_loop.submit(pending)
         try:
             yield pending

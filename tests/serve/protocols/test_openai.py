@@ -251,11 +251,10 @@ def test_a_large_body_is_refused_whether_or_not_it_states_its_length(server):
         assert server.http.post("/v1/completions", content=content).status_code == 413
 
 
-def test_the_key_guards_every_route_but_health(server):
+def test_the_key_guards_every_route_but_health_and_the_page(server):
     wrong = {"Authorization": "Bearer open"}
     for path in (
-        "/",
-        "/page.js",
+        "/markdown",
         "/status",
         "/metrics",
         "/v1/models",

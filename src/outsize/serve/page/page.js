@@ -1,269 +1,298 @@
-// Whatever comes from the server is shown as text, never as HTML.
+// Holds the page's state, and joins its controls to the chat and the server.
+
+import { answerLastTurn } from "./modules/answer.js";
+import { $, copyOf, newId, scrollToEnd, setText } from "./modules/dom.js";
+import { showLoad } from "./modules/load.js";
+import { hasKey, readState, setKey } from "./modules/server.js";
+import * as storage from "./modules/storage.js";
+import { TurnView } from "./modules/turn.js";
 
 const POLL_MS = 1000;
-const PATIENCE_MS = 10_000;
-const COMPLETION_TOKENS = 256;
-const NEAR_END_PIXELS = 40;
-const SIZE_UNITS = [
-  { name: "TiB", bytes: 1024 ** 4, digits: 2 },
-  { name: "GiB", bytes: 1024 ** 3, digits: 2 },
-  { name: "MiB", bytes: 1024 ** 2, digits: 0 },
-  { name: "KiB", bytes: 1024, digits: 0 },
-];
+const SAVE_MS = 1000;
+const STATES = {
+  ready: { label: "Ready", notice: "" },
+  loading: { label: "Loading", notice: "The model is not ready yet." },
+  locked: { label: "Key needed", notice: "This server needs its key, the one given to --api-key." },
+  draining: { label: "Shutting down", notice: "The server finishes its answers, and takes no new ones." },
+  failed: { label: "Server has failed", notice: "The server's terminal or log says why it failed." },
+  gone: { label: "Server is gone", notice: "The server does not answer. This page keeps trying." },
+};
 
-const $ = (id) => document.getElementById(id);
-const copyOf = (id) => $(id).content.firstElementChild.cloneNode(true);
+let state = "loading";
+let model = null; // the latest body of /status
+let chat = null;
+let views = []; // one for each of the chat's turns
+let answering = null; // the request in flight: {requestId, controller, chat}
+let errorKind = null;
+let savedAt = 0;
+const deletedChats = [];
 
-let isReady = false;
-let isChat = true; // false for a model without a chat template, which continues the text so far
-let messages = [];
-let answering = null; // the AbortController of the request in flight
-
-/** Writes only a change, or each poll would repeat to a screen reader and end a selection. */
-function setText(element, text) {
-  if (element.textContent !== text) element.textContent = text;
+/** Shows a problem. `kind` says which change makes it out of date. */
+function showError(message, kind = null) {
+  errorKind = kind;
+  $("error").classList.toggle("calm", kind === "back" || kind === "busy");
+  setText($("error"), message);
 }
 
-function request(path, options) {
-  // fetch refuses a URL with credentials, which a relative one inherits from http://user:key@host/.
-  const url = new URL(path, location.origin + location.pathname);
-  return fetch(url, { cache: "no-store", ...options });
+function clearError(...kinds) {
+  if (kinds.includes(errorKind)) showError("");
 }
 
-// The load
+// The server's state
 
-function formatSize(bytes) {
-  const unit = SIZE_UNITS.find((unit) => bytes >= unit.bytes);
-  if (!unit) return `${bytes} B`;
-  return `${(bytes / unit.bytes).toFixed(unit.digits)} ${unit.name}`;
-}
-
-function percent(used, limit) {
-  return (100 * used) / (limit || 1);
-}
-
-function showBars(parent, bars) {
-  if (parent.children.length !== bars.length) {
-    parent.replaceChildren(...bars.map(() => copyOf("bar")));
+function showState({ health, status }) {
+  const hasChanged = state !== health.status;
+  state = health.status in STATES ? health.status : "gone";
+  let { label, notice } = STATES[state];
+  if (state === "loading") {
+    const isKnown = typeof health.progress === "number";
+    label = (health.phase || label) + (isKnown ? ` ${Math.floor(100 * health.progress)}%` : "");
+    if (isKnown) $("progress").value = health.progress;
+    else $("progress").removeAttribute("value");
   }
-  bars.forEach(([name, used, limit, caption], i) => {
-    const bar = parent.children[i];
-    bar.setAttribute("aria-label", name);
-    bar.setAttribute("aria-valuenow", Math.min(used, limit));
-    bar.setAttribute("aria-valuemax", limit);
-    bar.setAttribute("aria-valuetext", caption);
-    bar.classList.toggle("over", used > limit);
-    bar.querySelector(".fill").style.width = `${Math.min(100, percent(used, limit))}%`;
-    setText(bar.querySelector(".name"), name);
-    setText(bar.querySelector(".caption"), caption);
-  });
-}
-
-function showStatus(status) {
-  const { tiers, kv, running, batch, waiting, queue, tokens_per_second: speed } = status;
-  isChat = status.has_chat_template;
-  document.title = `${status.model} · outsize`;
-  setText($("model"), status.model);
-  setText($("speed"), speed.toFixed(speed < 100 ? 1 : 0));
-  const tierBars = tiers.map(({ name, used_bytes: used, budget_bytes: budget }) => (
-    [name, used, budget, `${formatSize(used)} of ${formatSize(budget)}`]
-  ));
-  const kvBar = ["KV cache", kv.used, kv.total, `${Math.round(percent(kv.used, kv.total))}%`];
-  showBars($("memory"), [...tierBars, kvBar]);
-  showBars($("requests"), [
-    ["Running", running, batch, `${running} of ${batch}`],
-    ["Waiting", waiting, queue, `${waiting} of ${queue}`],
-  ]);
-  const advice = isChat
-    ? "Ask anything."
-    : "This model has no chat template, so it continues your text.";
-  const contextTokens = status.context_tokens.toLocaleString("en");
-  showState("ready", "Ready", `${advice} The context holds ${contextTokens} tokens.`);
-}
-
-function showHealth({ status, phase, progress }) {
-  if (status === "draining") {
-    showState("draining", "Shutting down", "The server takes no new requests.");
-    return;
+  if (state === "locked" && hasKey()) {
+    label = "Wrong key";
+    notice = "That key is wrong. Enter the one that the server was given with --api-key.";
   }
-  if (status === "failed") {
-    showState("gone", "Server has failed", "Its terminal or log says why.");
-    return;
-  }
-  const isKnown = typeof progress === "number";
-  const label = (phase || "Loading") + (isKnown ? ` ${Math.floor(100 * progress)}%` : "");
-  showState("loading", label, "The model is not ready yet.");
-  if (isKnown) $("progress").value = progress;
-  else $("progress").removeAttribute("value");
-}
-
-function showState(state, label, hint) {
-  isReady = state === "ready";
   document.body.dataset.state = state;
   setText($("state"), label);
-  setText($("hint"), hint);
-  $("load").hidden = !isReady;
+  setText($("connection"), notice);
   $("progress").hidden = state !== "loading";
-  $("send").disabled = !isReady;
+  $("key-form").hidden = state !== "locked";
+  showLoad(status);
+  if (status) showModel(status);
+  showButtons();
+
+  if (hasChanged && state === "locked") $("key").focus();
+  if (state === "ready") clearError("key", "not ready");
+  if (state === "ready" && errorKind === "lost") showError("The server answers again.", "back");
+  if (hasChanged && state === "ready") views.forEach((view) => view.retry());
+}
+
+function showModel(status) {
+  model = status;
+  document.title = `${model.model} · outsize`;
+  setText($("model"), model.model);
+  const advice = model.has_chat_template
+    ? "Ask anything."
+    : "This model has no chat template, so it continues your text.";
+  setText($("hint"), `${advice} The context holds ${model.context_tokens.toLocaleString("en")} tokens.`);
+}
+
+/** Says what the server is doing with a message that has no answer yet. */
+function showWait({ request, running }) {
+  const turn = chat.turns.at(-1);
+  if (answering?.chat !== chat || turn.answer || turn.reasoning) return;
+  if (request) {
+    const share = Math.floor((100 * request.read_tokens) / request.prompt_tokens);
+    const numTokens = request.prompt_tokens.toLocaleString("en");
+    turn.note = `The model is reading the prompt: ${share}% of ${numTokens} tokens.`;
+  } else if (running) {
+    const others = running === 1 ? "another answer" : `${running} other answers`;
+    turn.note = `Waiting for its turn. The server is busy with ${others}.`;
+  }
+  views.at(-1).update();
+}
+
+async function refresh() {
+  const requestId = answering?.requestId;
+  const result = await readState(requestId);
+  if (result) showState(result);
+  if (result?.status && requestId && requestId === answering?.requestId) showWait(result.status);
 }
 
 async function poll() {
-  try {
-    const signal = AbortSignal.timeout(PATIENCE_MS);
-    const health = await (await request("health", { signal })).json();
-    if (health.status === "ready") {
-      const response = await request("status", { signal });
-      if (response.status === 401) {
-        showState("gone", "Wrong key: reload", "Reload the page to enter the key.");
-        return; // Polling on would ask for the key every second.
-      }
-      if (!response.ok) throw new Error(response.statusText);
-      showStatus(await response.json());
-    } else {
-      showHealth(health);
-    }
-  } catch {
-    showState("gone", "Server is gone", "The server does not answer. This page keeps trying.");
-  }
-  setTimeout(poll, POLL_MS);
+  await refresh().finally(() => setTimeout(poll, POLL_MS));
 }
 
-// The chat
-
-async function errorFrom(response) {
-  const body = await response.json().catch(() => null);
-  if (body?.error?.message) return new Error(body.error.message);
-  if (response.status === 429) return new Error("The queue is full. Try again soon.");
-  return new Error(`HTTP error ${response.status}.`);
+function showButtons() {
+  $("send").setAttribute("aria-disabled", state !== "ready" || Boolean(answering));
+  $("log").setAttribute("aria-busy", answering?.chat === chat);
+  if (!answering && document.activeElement === $("stop")) $("draft").focus();
+  $("stop").hidden = !answering;
 }
 
-/** Returns the route and the body that ask for the answer to `prompt`. */
-function completionRequest(prompt) {
-  const conversation = [...messages, { role: "user", content: prompt }];
-  if (isChat) return { path: "v1/chat/completions", body: { messages: conversation } };
-  const text = conversation.map((message) => message.content).join("");
-  return { path: "v1/completions", body: { prompt: text, max_tokens: COMPLETION_TOKENS } };
-}
+// The chats
 
-/** Yields the choices of the streamed answer to `prompt`. Throws if the stream is cut short. */
-async function* choices(prompt, signal) {
-  const { path, body } = completionRequest(prompt);
-  const lost = () => { throw new Error("The connection to the server was lost."); };
-  const response = await request(path, {
-    method: "POST",
-    headers: { "Content-Type": "application/json" },
-    body: JSON.stringify({ ...body, stream: true }),
-    signal,
-  }).catch(lost);
-  if (!response.ok) throw await errorFrom(response);
-
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let unfinished = "";
-  while (true) {
-    const { value, done } = await reader.read().catch(lost);
-    if (done) lost();
-    const lines = (unfinished + value).split("\n");
-    unfinished = lines.pop();
-    for (const line of lines.filter((line) => line.startsWith("data:"))) {
-      const data = line.slice("data:".length).trim();
-      if (data === "[DONE]") return;
-      const event = JSON.parse(data);
-      if (event.error) throw new Error(event.error.message);
-      yield* event.choices ?? [];
-    }
+function save(target = chat) {
+  savedAt = performance.now();
+  if (!storage.saveChat(target)) {
+    showError("The browser's storage is full or blocked, so a reload would lose this chat.");
   }
 }
 
-/** Makes a change to the log, and follows its end unless the reader has scrolled away. */
-function following(change) {
-  const scroller = $("scroller");
-  const pixelsBelow = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight;
-  const wasAtEnd = pixelsBelow < NEAR_END_PIXELS;
-  change();
-  if (wasAtEnd) scroller.scrollTop = scroller.scrollHeight;
-}
-
-function setAnswering(controller) {
-  const hadFocus = [$("send"), $("stop")].includes(document.activeElement);
-  answering = controller;
-  $("log").setAttribute("aria-busy", Boolean(controller));
-  $("send").hidden = Boolean(controller);
-  $("stop").hidden = !controller;
-  if (hadFocus) $("draft").focus();
-}
-
-async function send(prompt) {
-  const controller = new AbortController();
-  const turn = copyOf("turn");
-  const answer = turn.querySelector(".answer");
-  const reasoning = turn.querySelector(".reasoning");
-  const note = turn.querySelector(".note");
-  turn.querySelector(".prompt").textContent = prompt;
-  turn.setAttribute("aria-busy", true);
-  $("draft").value = "";
-  $("error").textContent = "";
-  $("log").append(turn);
-  $("scroller").scrollTop = $("scroller").scrollHeight;
-  setAnswering(controller);
-
-  let failure = null;
-  let ending = "";
-  try {
-    for await (const choice of choices(prompt, controller.signal)) {
-      const { delta, text, finish_reason: reason } = choice;
-      following(() => {
-        answer.append(delta?.content ?? text ?? "");
-        reasoning.append(delta?.reasoning_content ?? "");
-        if (delta?.reasoning_content) reasoning.parentElement.hidden = false;
-      });
-      if (reason === "length") ending = "The answer reached the length limit.";
-    }
-    if (!ending && !answer.textContent) ending = "The answer is empty.";
-  } catch (error) {
-    failure = controller.signal.aborted ? "" : error.message;
-    ending = controller.signal.aborted ? "Stopped." : "Cut short by an error.";
-    controller.abort(); // or the server would go on writing for nobody
+/** Ends a chat's last turn. If nothing came of it, its message goes back to the draft. */
+function closeTurn(target, note, { hasFailed }) {
+  const turn = target.turns.at(-1);
+  Object.assign(turn, { note, isOpen: false });
+  if (hasFailed && !turn.answer && !turn.reasoning) {
+    target.turns.pop();
+    target.draft = [turn.prompt, target.draft].filter(Boolean).join("\n");
+    target.firstSeen = turn.firstSeenBefore;
   }
-  setAnswering(null);
-  if (!turn.isConnected) return; // New chat
+}
 
-  turn.removeAttribute("aria-busy");
-  following(() => {
-    $("error").textContent = failure;
-    note.textContent = ending;
+/** Shows a chat. One that is being answered goes on meanwhile, and is saved as it grows. */
+function openChat(next) {
+  chat = next.id === answering?.chat.id ? answering.chat : next;
+  if (chat !== answering?.chat && chat.turns.at(-1)?.isOpen) {
+    closeTurn(chat, "The answer was not finished on this page.", { hasFailed: true });
+  }
+  storage.writeTabValue("chat", chat.id);
+  views = [];
+  $("log").replaceChildren();
+  showChat();
+  scrollToEnd();
+}
+
+/** Brings the log and the draft up to date with a chat that has changed only at its end. */
+function showChat() {
+  views.splice(chat.turns.length).forEach((view) => view.element.remove());
+  const newViews = chat.turns.slice(views.length).map((turn) => new TurnView(turn));
+  views.push(...newViews);
+  $("log").append(...newViews.map((view) => view.element));
+  views.forEach((view, index) => view.showAsFirstSeen(index > 0 && index === chat.firstSeen));
+  (newViews.length ? newViews : views.slice(-1)).forEach((view) => view.update());
+  if ($("draft").value !== chat.draft) $("draft").value = chat.draft;
+  showButtons();
+}
+
+function listChats() {
+  const items = storage.savedChats().map((saved) => {
+    const item = copyOf("saved-chat");
+    const open = item.querySelector(".open");
+    open.textContent = (saved.turns[0]?.prompt ?? saved.draft).slice(0, 100);
+    open.setAttribute("aria-current", saved.id === chat.id);
+    open.addEventListener("click", () => {
+      $("chats").hidePopover();
+      openChat(storage.loadChat(saved.id) ?? saved);
+    });
+    item.querySelector(".delete").addEventListener("click", (event) => {
+      if (event.detail <= 1) deleteChat(saved); // A second click would land on the next chat.
+    });
+    return item;
   });
-  if (failure !== null && !answer.textContent && !reasoning.textContent) {
-    turn.remove();
-    $("draft").value = [prompt, $("draft").value].filter(Boolean).join("\n");
-  } else {
-    messages.push({ role: "user", content: prompt });
-    messages.push({ role: "assistant", content: answer.textContent });
-  }
+  $("chat-list").replaceChildren(...items);
 }
+
+function deleteChat(saved) {
+  if (saved.id === answering?.chat.id) {
+    showError("That chat is being answered. Stop the answer first.", "busy");
+    return;
+  }
+  deletedChats.push(saved);
+  storage.deleteChat(saved);
+  if (saved.id === chat.id) openChat(storage.newChat());
+  $("deleted").hidden = false;
+  listChats();
+}
+
+async function send() {
+  const target = chat;
+  const controller = new AbortController();
+  answering = { requestId: newId(), controller, chat: target };
+  target.turns.push({
+    prompt: target.draft,
+    reasoning: "",
+    answer: "",
+    note: "Waiting for the model…",
+    isOpen: true,
+    isPlain: !model.has_chat_template,
+    firstSeenBefore: target.firstSeen,
+  });
+  target.draft = "";
+  showError("");
+  save();
+  showChat();
+  scrollToEnd();
+
+  const onChange = () => {
+    if (target === chat) showChat();
+    if (performance.now() - savedAt > SAVE_MS) save(target);
+  };
+  try {
+    const options = { requestId: answering.requestId, signal: controller.signal, onChange };
+    closeTurn(target, await answerLastTurn(target, model, options), { hasFailed: false });
+  } catch (error) {
+    const isStopped = controller.signal.aborted;
+    controller.abort(); // Otherwise the server would go on writing for nobody.
+    closeTurn(target, isStopped ? "Stopped." : `Cut short. ${error.message}`, { hasFailed: true });
+    if (!isStopped) showError(error.message, error.kind);
+  }
+  answering = null;
+  clearError("busy");
+  save(target);
+  showChat();
+}
+
+// The controls
 
 $("form").addEventListener("submit", (event) => {
   event.preventDefault();
-  const hasText = $("draft").value.trim() !== "";
-  const canGoOn = !isChat && messages.length > 0; // With no new text, the model continues its own.
-  if (isReady && !answering && (hasText || canGoOn)) send($("draft").value);
+  const hasText = chat.draft.trim() !== "";
+  // With no new text, a model without a chat template continues its own.
+  const canGoOn = model && !model.has_chat_template && chat.turns.length > 0;
+  if (state === "ready" && !answering) {
+    if (hasText || canGoOn) send();
+  } else if (hasText && answering) {
+    showError("Not sent: the model is still answering. Wait for it, or press Stop.", "busy");
+  } else if (hasText) {
+    showError("Not sent: the server is not ready. Your message is kept.", "not ready");
+  }
 });
 
 $("draft").addEventListener("keydown", (event) => {
-  const isPhone = matchMedia("(pointer: coarse)").matches; // which has no Shift+Enter
+  const isPhone = matchMedia("(pointer: coarse)").matches; // It has no Shift+Enter.
   if (event.key === "Enter" && !isPhone && !event.shiftKey && !event.isComposing) {
     event.preventDefault();
     $("form").requestSubmit();
   }
 });
 
-$("stop").addEventListener("click", () => answering?.abort());
+$("draft").addEventListener("input", () => {
+  chat.draft = $("draft").value;
+  save();
+});
+
+$("stop").addEventListener("click", () => answering?.controller.abort());
+$("chats-button").addEventListener("click", listChats);
 
 $("new").addEventListener("click", () => {
-  answering?.abort();
-  messages = [];
-  $("log").replaceChildren();
-  $("error").textContent = "";
+  showError("");
+  openChat(storage.newChat());
   $("draft").focus();
 });
 
+$("undo").addEventListener("click", () => {
+  openChat(deletedChats.pop());
+  save();
+  $("deleted").hidden = !deletedChats.length;
+});
+
+$("key-form").addEventListener("submit", async (event) => {
+  event.preventDefault();
+  setKey($("key").value);
+  $("key").value = "";
+  await refresh();
+  if (state === "ready") $("draft").focus();
+});
+
+storage.onChangeElsewhere((id) => {
+  if (id === answering?.chat.id) {
+    // Two tabs are writing to one chat, so this one's becomes a copy, and neither loses anything.
+    answering.chat.id = newId();
+    storage.writeTabValue("chat", chat.id);
+    save(answering.chat);
+  } else if (id === chat.id) {
+    openChat(storage.loadChat(id) ?? storage.newChat());
+  }
+});
+
+addEventListener("beforeunload", (event) => {
+  if (!answering) return;
+  save(answering.chat);
+  event.preventDefault(); // The browser asks before it ends an answer.
+});
+
+openChat(storage.loadChat(storage.readTabValue("chat")) ?? storage.newChat());
 poll();
