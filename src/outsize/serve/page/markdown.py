@@ -7,10 +7,11 @@ from pygments.formatters.html import HtmlFormatter
 from pygments.lexers import get_lexer_by_name
 
 # Each lexer keeps its compiled patterns, so only these are loaded. Other code is not coloured.
-_LANGUAGES = frozenset(
-    "python py javascript js typescript ts bash sh shell c cpp c++ rust rs go java "
-    "json yaml toml sql css html diff".split(" ")
-)
+_LANGUAGES = {
+    *("python", "py", "javascript", "js", "typescript", "ts", "bash", "sh", "shell"),
+    *("c", "cpp", "c++", "rust", "rs", "go", "java"),
+    *("json", "yaml", "toml", "sql", "css", "html", "diff"),
+}
 _MAX_HIGHLIGHTED_CHARACTERS = 16_000
 _MARKUP_CHARACTERS = "\n*_`[<>&\\~-+."
 _MAX_MARKS = 8000  # A mark makes up to three of the parser's tokens, of about 250 bytes each.
