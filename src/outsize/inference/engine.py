@@ -170,7 +170,7 @@ class Engine:
         _, available_bytes = host_limits.ram_total_and_available()
         if available_bytes >= _LOW_HEADROOM_BYTES:
             return
-        freed_bytes = self.runner.weights.shed(_SHED_BYTES)
+        freed_bytes = self.runner.shed(_SHED_BYTES)
         if freed_bytes:
             # The prefetch ring may no longer be large enough to hold a whole block.
             self.scheduler.layout = replace(self.scheduler.layout, chunks_per_pass=1)

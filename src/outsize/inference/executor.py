@@ -66,12 +66,13 @@ class LayerMajorExecutor:
             self._paged_attention.begin_pass(chunks)
         is_alone = len(chunks) == 1
 
+        if is_alone and on_block is None:
+            on_logits(chunks[0], self._model.forward(chunks[0], may_replay=True))
+            return
+
         def forward(chunk: Chunk) -> None:
             on_logits(chunk, self._model.forward(chunk, alone=is_alone))
 
-        if is_alone and on_block is None:
-            forward(chunks[0])
-            return
         calls = [partial(forward, chunk) for chunk in chunks]
         with self._pausing_at_blocks(), pausable(calls) as forwards:
             next_blocks = self._resume(chunks, forwards)

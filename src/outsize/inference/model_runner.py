@@ -142,6 +142,11 @@ class ModelRunner:
             if isinstance(kernels, TritonKernels) and uses_our_attention:
                 kernels.start(self.device_context.device)
 
+    def shed(self, num_bytes: int) -> int:
+        """Give back about `num_bytes` of RAM by streaming more weights. Return the bytes freed."""
+        self.inference_model.recorded_steps = None
+        return self.weights.shed(num_bytes)
+
     def bytes_read(self) -> int:
         """Return what has been streamed from files since loading."""
         return self.weights.weight_store.disk.bytes_read + self._cache.bytes_read

@@ -20,6 +20,7 @@ from outsize.model.experts import use_our_experts
 from outsize.model.meta_model import MetaModel
 from outsize.model.ops import ModelOps, UnsupportedModel, WeightProxy
 from outsize.model.parallel.pipeline_stage import PipelineStage
+from outsize.model.recorded_steps import RecordedSteps
 
 
 class InferenceModel:
@@ -41,6 +42,8 @@ class InferenceModel:
         self.device = device
         self.blocks = meta_model.blocks
         """The blocks that this rank runs, by name."""
+        self.recorded_steps: RecordedSteps | None = None
+        """Set if decode steps can be replayed. They point at the weights, which must stay put."""
         self._model = model = meta_model.model
         self._stage: PipelineStage | None = None
         self._accepted_arguments = inspect.signature(model.forward).parameters.keys()
@@ -80,10 +83,13 @@ class InferenceModel:
             SequenceCache()
         )  # It gets pages, or in unchunked mode the cache that the model makes.
 
-    def forward(self, chunk: Chunk, *, alone: bool = True) -> torch.Tensor:
+    def forward(
+        self, chunk: Chunk, *, alone: bool = True, may_replay: bool = False
+    ) -> torch.Tensor:
         """Return the logits that the chunk's spans ask for, as [rows, vocabulary].
 
-        `alone` says that no other chunk is partway through the model.
+        `alone` says that no other chunk is partway through the model, and `may_replay` that
+        nothing depends on the hooks of the model's modules.
         """
         # Only packed mode can put several sequences through one call of the model.
         is_one_call = len(chunk.spans) == 1 or self.mode is ExecutionMode.PACKED
@@ -93,7 +99,7 @@ class InferenceModel:
         # in a later pipeline stage, where its first layers are empty.
         needs_view = (is_one_call and not alone) or self._stage is not None
         call_model: Callable[[Chunk], torch.Tensor]
-        call_model = partial(self._call_model, needs_view=needs_view)
+        call_model = partial(self._call_model, needs_view=needs_view, may_replay=may_replay)
         if self._stage:
             call_model = partial(self._stage.through_own_blocks, call_model)
 
@@ -104,7 +110,7 @@ class InferenceModel:
 
         return self._stage.run(parts, run_parts) if self._stage else run_parts()
 
-    def _call_model(self, chunk: Chunk, needs_view: bool) -> torch.Tensor:
+    def _call_model(self, chunk: Chunk, needs_view: bool, may_replay: bool) -> torch.Tensor:
         self.ops.chunk = chunk
         logit_rows = torch.tensor(chunk.logit_rows(), dtype=torch.long, device=self.device)
         arguments: dict[str, Any] = {
@@ -113,9 +119,17 @@ class InferenceModel:
         if self.mode is ExecutionMode.PACKED or "position_ids" in self._accepted_arguments:
             arguments["position_ids"] = torch.tensor([chunk.positions()], device=self.device)
         arguments[self._cache_argument] = self._cache_for(chunk, needs_view)
+        run_model = partial(self._run_model, chunk, arguments, logit_rows)
+        if self.recorded_steps and may_replay:
+            return self.recorded_steps.run(chunk, arguments, run_model)
+        return run_model()
+
+    def _run_model(
+        self, chunk: Chunk, arguments: dict[str, Any], logit_rows: torch.Tensor
+    ) -> torch.Tensor:
         selects_logits = "logits_to_keep" in self._accepted_arguments
         if selects_logits:
-            arguments["logits_to_keep"] = logit_rows
+            arguments = {**arguments, "logits_to_keep": logit_rows}
 
         output = self._model(**arguments, use_cache=True, return_dict=True)
 

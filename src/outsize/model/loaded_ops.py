@@ -21,6 +21,7 @@ from outsize.model.inference_model import InferenceModel
 from outsize.model.matmul_batcher import MatmulBatcher
 from outsize.model.meta_model import MetaModel
 from outsize.model.ops import ModelOps, WeightProxy
+from outsize.model.recorded_steps import RecordedSteps, live
 from outsize.model.traced_model import TracedModel
 
 
@@ -61,6 +62,7 @@ class LoadedOps(ModelOps):
         matrix = self._matrices[weight.name][weight.expert]
         return self.multiply(x, matrix, weight.transposed, bias)
 
+    @live
     def lookup(self, ids: torch.Tensor, weight: WeightProxy) -> torch.Tensor:
         """Gather rows from the weight's slabs, wherever they are stored."""
         if weight.name not in self._matrices:
@@ -89,6 +91,7 @@ class LoadedOps(ModelOps):
         chosen = [stack[expert] for expert in chosen_experts for stack in stacks]
         self._batcher.expect_experts(chosen, among=self._expert_slabs[name])
 
+    @live
     def store_kv(
         self, layer: int, keys: torch.Tensor, values: torch.Tensor
     ) -> tuple[PagedKVRef, PagedKVRef]:
@@ -96,6 +99,7 @@ class LoadedOps(ModelOps):
         assert self._paged_attention
         return self._paged_attention.store_kv(self.chunk, layer, keys, values)
 
+    @live
     def attend(
         self,
         queries: torch.Tensor,
@@ -168,6 +172,8 @@ def load_inference_model(
     fused_ops.call_linears_directly(meta_model.model, ops.multiply, traced_model.matrices)
     if isinstance(kernels, CompiledKernels):
         fused_ops.fuse(meta_model.model, kernels, traced_model.dtype)
+        if paged and not links and weights.weight_store.holds_all_matrices:
+            inference_model.recorded_steps = RecordedSteps(ops, kernels)
     if offloader:
         _offload_between_blocks(inference_model, offloader)
     if links and shard_spec.blocks:

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from outsize.backend.kernels.base import ScoreParams
+from outsize.backend.recording.recorder import Recorder
 from outsize.errors import OutsizeError
 from outsize.model.chunk import Chunk
 
@@ -64,6 +65,8 @@ class ModelOps(WeightHooks):
 
     chunk: Chunk
     """The chunk whose forward is running."""
+    recorder: Recorder | None = None
+    """What is recording that forward, if anything is."""
 
     @abstractmethod
     def store_kv(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> Any:

@@ -72,7 +72,8 @@ def new_empty(like: torch.Tensor, *shape: int) -> torch.Tensor:
     Faults on small pages would take a tenth of prefill's time.
     """
     num_bytes = prod(shape) * like.itemsize
-    if num_bytes < _HUGE_PAGE_BYTES or not like.is_cpu:
+    # Whatever is watching torch's operations, such as a recorder, has to see the allocation.
+    if num_bytes < _HUGE_PAGE_BYTES or not like.is_cpu or torch._C._len_torch_dispatch_stack():
         return like.new_empty(shape)
     return HostBuffer(num_bytes).tensor.view(like.dtype).view(shape)
 

@@ -3,9 +3,9 @@
 import errno
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from ctypes import addressof
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,8 @@ from outsize.backend.kernels.library import (
 )
 from outsize.backend.kernels.native_weights import InterleavedWeight, NativeWeight
 from outsize.backend.kernels.portable import PortableKernels
+from outsize.backend.recording.native_calls import ReportingLibrary
+from outsize.backend.recording.recorder import Recorder
 from outsize.checkpoint.quant_layout import PackedTensor
 from outsize.checkpoint.stored_tensor import Extent
 
@@ -45,7 +47,7 @@ class CompiledKernels:
     """Whether `prepare_in_file` may be used."""
 
     def __init__(self, build: Path, threads: int) -> None:
-        self._library = library.open_library(build)
+        self._library: Any = library.open_library(build)
         self._memory = allocate_host(workspace_bytes(threads))
         self._workspace = library.WorkspaceArgs(
             memory=self._memory.data_ptr(), threads=threads, shared_bytes=library.SHARED_BYTES
@@ -92,7 +94,7 @@ class CompiledKernels:
             return
         else:
             # The next call may promise `same_x`, and this `x` will not be in the workspace.
-            self._workspace.token_layout = library.NO_TOKEN_LAYOUT
+            self._forget_tokens()
             self._fallback.matmul(x, weight, out, bias, add)
             return
         status = multiply(
@@ -135,7 +137,12 @@ class CompiledKernels:
             else:
                 out_part.copy_(result)
         # The workspace holds only the last part of `x`.
+        self._forget_tokens()
+
+    def _forget_tokens(self) -> None:
         self._workspace.token_layout = library.NO_TOKEN_LAYOUT
+        if isinstance(self._library, ReportingLibrary):
+            self._library.recorder.add(self._forget_tokens)
 
     def attend(
         self,
@@ -198,7 +205,17 @@ class CompiledKernels:
 
         It may be called for as long as this object lives.
         """
-        return partial(getattr(self._library, name), self._workspace_address)
+        return lambda *args: getattr(self._library, name)(self._workspace_address, *args)
+
+    @contextmanager
+    def reporting_to(self, recorder: Recorder) -> Iterator[None]:
+        """Tell `recorder` of every call of the library that is made within the context."""
+        plain_library = self._library
+        self._library = ReportingLibrary(plain_library, recorder)
+        try:
+            yield
+        finally:
+            self._library = plain_library
 
     def rms_norm(
         self,

@@ -16,6 +16,7 @@ from outsize.inference.startup.workload import Workload, sequence_bytes
 from outsize.inference.tokenizer.tokenizer import BYTES_PER_PROMPT_TOKEN
 from outsize.model.attention.eviction import BYTES_PER_KEY
 from outsize.model.compatibility import ExecutionMode
+from outsize.model.recorded_steps import recording_bytes
 from outsize.model.traced_model import TracedModel
 from outsize.planner.gpu_info import GpuInfo
 from outsize.planner.inputs import Overheads
@@ -100,6 +101,8 @@ def _runtime_growth_bytes(setup: Setup, workload: Workload) -> int:
     num_bytes = _CODE_BYTES + setup.environment.hardware.threads * _THREAD_BYTES
     num_bytes += workload.held_bytes + model_object_bytes(traced_model)
     num_bytes += traced_model.vocabulary_size * BYTES_PER_VOCABULARY_ENTRY
+    if traced_model.mode is ExecutionMode.PACKED:
+        num_bytes += recording_bytes(len(traced_model.usage.blocks))
     if workload.is_open:
         num_bytes += workload.context_tokens * BYTES_PER_PROMPT_TOKEN
     return num_bytes

@@ -171,6 +171,11 @@ class WeightStore:
         self.ring.expect_experts(chosen, among)
 
     @property
+    def holds_all_matrices(self) -> bool:
+        """Whether every slab that is multiplied by is resident."""
+        return all(slab in self.resident for slab in self._cycle)
+
+    @property
     def _has_ring_slots(self) -> bool:
         return bool(self._layout.vram_slots if self._gpu else self._ram_slots)
 

@@ -66,6 +66,8 @@ class MaskRule:
     key_offset: int
     window: Window
     _metadata: dict[Window, AttentionMetadata] = field(default_factory=dict)
+    _chunk: Chunk | None = None
+    """The chunk that `_metadata` describes. A replayed forward uses one rule for many chunks."""
 
     def to(self, *_: Any, **__: Any) -> Self:
         """Ignore a move to another device or dtype."""
@@ -73,6 +75,9 @@ class MaskRule:
 
     def paged_metadata(self, chunk: Chunk, window: Window) -> AttentionMetadata:
         """Return which keys each token sees, among its sequence's pages in this window's pool."""
+        if chunk is not self._chunk:
+            self._chunk = chunk
+            self._metadata = {}
         if window not in self._metadata:
             positions = torch.tensor(chunk.positions(), dtype=torch.int32)
             self._metadata[window] = AttentionMetadata(
