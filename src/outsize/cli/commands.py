@@ -36,6 +36,7 @@ from outsize.planner.catalog.machines import find_machine
 from outsize.serve.listener import Listener
 from outsize.train.config import LoopConfig, TrainConfig, training_ranks
 from outsize.utils.host_limits import core_quota
+from outsize.utils.quick_imports import defer_unused_imports
 
 ModelName = Annotated[
     str, Argument(metavar="MODEL", help="A hub id, a folder or a weight file.", show_default=False)
@@ -77,7 +78,8 @@ def run_command(
 ) -> None:
     """Answer a prompt, or chat."""
     options = lead_or_follow(make_options(job_flags))
-    from outsize.cli.run import RunInput, run
+    with hidden_from_gc():
+        from outsize.cli.run import RunInput, run
 
     run_input = RunInput(prompt=prompt, prompt_file=prompt_file, raw=raw, settings=sampling_flags)
     run(model, options, run_input, yes=yes, as_json=as_json)
@@ -111,7 +113,8 @@ def batch_command(
 ) -> None:
     """Answer a file of prompts, as fast as the budget allows."""
     options = lead_or_follow(make_options(job_flags))
-    from outsize.cli.batch import BatchInput, batch
+    with hidden_from_gc():
+        from outsize.cli.batch import BatchInput, batch
 
     batch_input = BatchInput(
         path=prompts,
@@ -154,7 +157,8 @@ def serve_command(
     if api_key is None:
         api_key = os.environ.get("OUTSIZE_API_KEY") or None
     with Listener.open(host, port, api_key) as listener:
-        from outsize.cli.serve import serve
+        with hidden_from_gc():
+            from outsize.cli.serve import serve
 
         serve(model, options, listener, queue, yes=yes, as_json=as_json)
 
@@ -173,7 +177,8 @@ def eval_command(
     """Measure perplexity, and what a lossy option costs."""
     options = make_options(job_flags, takes_draft=False)
     options = lead_or_follow(replace(options, draft="none"))
-    from outsize.cli.evaluate import evaluate
+    with hidden_from_gc():
+        from outsize.cli.evaluate import evaluate
 
     evaluate(model, text_file, options, yes=yes, as_json=as_json)
 
@@ -270,6 +275,8 @@ def plan_command(
         train_flags["batch"] = batch
     train_config = TrainConfig(**train_flags)
     loop_config = LoopConfig(**loop_flags)
+    if job == "run":  # The plan counts this process's RAM, so it imports what the job would.
+        defer_unused_imports()
     with hidden_from_gc():
         from outsize.cli.plan import plan
         from outsize.tools.advice.plan_request import PlanRequest

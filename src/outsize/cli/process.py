@@ -10,6 +10,7 @@ from typing import NoReturn
 
 from outsize.distributed.rank_info import shared_rank_info
 from outsize.options import Options
+from outsize.utils.quick_imports import defer_unused_imports
 
 INTERRUPTED_EXIT_CODE = 130  # As in a shell, it is 128 plus the number of SIGINT.
 STDERR_FD = 2  # A signal handler writes straight to this, since buffered streams are not reentrant.
@@ -27,7 +28,6 @@ def hidden_from_gc() -> Iterator[None]:
     try:
         yield
     finally:
-        gc.collect()
         gc.freeze()
         gc.enable()
 
@@ -37,6 +37,7 @@ def lead_or_follow(options: Options) -> Options:
 
     Under torchrun only rank 0 returns. The other ranks serve it, and exit when it ends.
     """
+    defer_unused_imports()
     rank_info = shared_rank_info(options.ranks, by_default=True)
     if not rank_info:
         return options

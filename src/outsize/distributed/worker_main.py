@@ -14,6 +14,7 @@ from outsize.distributed.health.watchdog import Watchdog
 from outsize.distributed.rank import Rank
 from outsize.distributed.rank_info import STARTED_BY_RANK_0_VARIABLE, RankInfo, find_rank_info
 from outsize.distributed.store import open_store
+from outsize.utils.quick_imports import defer_unused_imports
 
 
 def follow(rank_info: RankInfo) -> NoReturn:
@@ -49,4 +50,5 @@ def _serve_calls(rank: Rank, watchdog: Watchdog) -> None:
 
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Rank 0 decides what Ctrl-C does.
+    defer_unused_imports()  # A worker must take no more RAM than rank 0, which plans for it.
     follow(find_rank_info() or RankInfo())

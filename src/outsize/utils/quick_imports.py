@@ -1,0 +1,168 @@
+"""Keeps a command that generates text from importing what it will never use.
+
+transformers imports torch's compiler, FSDP, Accelerate and every quantizer with any model, and
+reads the source of all its models to list their classes. That is a third of a small model's start.
+
+Nothing here is removed: whatever is put off is imported when it is first used. It changes the whole
+process, so it is for outsize's own commands, and never for a program that imports outsize.
+"""
+
+import builtins
+import importlib
+import importlib.util
+import json
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+from outsize.utils.host_limits import cache_folder
+
+# When transformers imports names from one of these, it gets a `_Deferred` for each.
+_DEFERRED_PACKAGES = (
+    "accelerate.",
+    "torch._dynamo.",
+    "torch.distributed._composable.",
+    "torch.distributed.fsdp.",
+    "transformers.integrations.deepgemm.",
+    "transformers.integrations.finegrained_fp8.",
+    "transformers.integrations.flex_attention.",
+    "transformers.integrations.sonicmoe.",
+    "transformers.quantizers.auto.",
+)
+
+# These only tell torch.compile how to treat a function or a tensor, and outsize never compiles.
+_COMPILER_HINTS = ("allow_in_graph", "assume_constant_result", "disable", "mark_static_address")
+
+_CLASS_LIST_FILE = "transformers-classes-v1.json"
+_ClassList = dict[frozenset[str], dict[str, set[str]]]
+
+
+@cache
+def defer_unused_imports() -> None:
+    """Put off those imports for the rest of the process. Call it before transformers is loaded."""
+    builtins.__import__ = partial(_import, builtins.__import__)
+
+
+class _Deferred:
+    """Stands for a class or a function, and imports its module when it is used."""
+
+    def __init__(self, module_name: str, name: str) -> None:
+        self._module_name = module_name
+        self._name = name
+
+    def _load(self) -> Any:
+        return getattr(importlib.import_module(self._module_name), self._name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._load()(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):  # `typing` and `copy` look for these on any object.
+            raise AttributeError(name)
+        return getattr(self._load(), name)
+
+    def __instancecheck__(self, instance: object) -> bool:
+        # A class that has not been imported has no instances.
+        return self._module_name in sys.modules and isinstance(instance, self._load())
+
+    def __mro_entries__(self, bases: tuple[Any, ...]) -> tuple[type]:
+        return (self._load(),)
+
+    def __or__(self, other: object) -> Any:
+        return Any  # It is in a type annotation.
+
+    __ror__ = __or__
+
+
+def _import(
+    plain_import: Callable[..., Any],
+    name: str,
+    globals: Mapping[str, Any] | None = None,
+    locals: Mapping[str, Any] | None = None,
+    fromlist: Sequence[str] = (),
+    level: int = 0,
+) -> Any:
+    """Carry out an `import` statement. Only those of transformers are treated differently."""
+    package = (globals and globals.get("__package__")) or ""
+    if not (fromlist and package.startswith("transformers")):
+        return plain_import(name, globals, locals, fromlist, level)
+
+    _defer_compiler()
+    module_name = importlib.util.resolve_name("." * level + name, package)
+    if module_name not in sys.modules and f"{module_name}.".startswith(_DEFERRED_PACKAGES):
+        return SimpleNamespace(**{each: _Deferred(module_name, each) for each in fromlist})
+
+    module = plain_import(name, globals, locals, fromlist, level)
+    if "define_import_structure" in fromlist and package in ("transformers", "transformers.models"):
+        list_classes = partial(_list_classes, module.define_import_structure)
+        return SimpleNamespace(**vars(module) | {"define_import_structure": list_classes})
+    return module
+
+
+def _list_classes(
+    scan: Callable[..., _ClassList], path: str | Path, prefix: str = ""
+) -> _ClassList:
+    """Return the names in each of transformers' model files, by the packages that they need.
+
+    `scan` reads thousands of files to find them, so its answer is kept until they are reinstalled.
+    """
+    folder = Path(path) if Path(path).is_dir() else Path(path).parent
+    installation = [str(folder), folder.stat().st_mtime_ns, folder.stat().st_ctime_ns]
+    cache_path = cache_folder() / _CLASS_LIST_FILE
+    groups = None
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        saved = json.loads(cache_path.read_bytes())
+        groups = saved["groups"] if saved["installation"] == installation else None
+    if groups is None:
+        groups = list(scan(folder).items())
+        text = json.dumps({"installation": installation, "groups": groups}, default=sorted)
+        temporary_path = cache_path.with_suffix(f".{os.getpid()}")
+        with suppress(OSError):
+            cache_path.parent.mkdir(parents=True, exist_ok=True)
+            temporary_path.write_text(text)
+            temporary_path.replace(cache_path)
+
+    lead = f"{prefix}." if prefix else ""
+    return {
+        frozenset(needs): {lead + module: set(names) for module, names in modules.items()}
+        for needs, modules in groups
+    }
+
+
+@cache
+def _defer_compiler() -> None:
+    """Register `torch._dynamo` as a package whose `__init__` runs only when it is needed.
+
+    Fake tensors use two of its modules, and torch and transformers call its hints.
+    """
+    import torch
+
+    if "torch._dynamo" in sys.modules:
+        return
+    spec = importlib.util.find_spec("torch._dynamo")
+    assert spec
+    package = importlib.util.module_from_spec(spec)
+    vars(package).update(dict.fromkeys(_COMPILER_HINTS, _ignore_hint))
+    vars(package)["__getattr__"] = partial(_load_compiler, package)
+    sys.modules[spec.name] = torch._dynamo = package
+
+
+def _ignore_hint(subject: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """Return the function or tensor as it is. With none, return a decorator that does."""
+    return _ignore_hint if subject is None else subject
+
+
+def _load_compiler(package: ModuleType, name: str) -> Any:
+    """Return what the package lacks so far: one of its modules, or a name in `__init__`."""
+    if name.startswith("__"):
+        raise AttributeError(name)
+    if importlib.util.find_spec(f"{package.__name__}.{name}"):
+        return importlib.import_module(f"{package.__name__}.{name}")
+    del package.__getattr__
+    importlib.reload(package)
+    return getattr(package, name)
