@@ -13,6 +13,7 @@ from outsize.errors import OutsizeError, ReportedElsewhere
 _ENVIRONMENT_DEFAULTS = {
     "TRANSFORMERS_VERBOSITY": "error",
     "HF_HUB_VERBOSITY": "error",
+    "HF_HUB_DISABLE_TELEMETRY": "1",  # It would cost a second request at every start.
     "TOKENIZERS_PARALLELISM": "false",
     "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "16",  # oneDNN keeps code for every shape that it sees.
 }
