@@ -28,6 +28,7 @@ _HEADINGS = {
     Cause.PEER_ACCESS: "The GPUs cannot reach each other",
     Cause.SHARED_MEMORY: "Shared memory is too small",
     Cause.NOT_MEMORY: "It was not a lack of memory",
+    Cause.UNKNOWN: "The log does not show the cause",
 }
 
 

@@ -17,7 +17,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 
 from outsize.utils.host_limits import cache_folder
@@ -34,6 +34,9 @@ _DEFERRED_PACKAGES = (
     "transformers.integrations.sonicmoe.",
     "transformers.quantizers.auto.",
 )
+
+_COMPILER = "torch._dynamo"
+_FAKE_TENSOR_MODULES = ("config", "source")
 
 # These only tell torch.compile how to treat a function or a tensor, and outsize never compiles.
 _COMPILER_HINTS = ("allow_in_graph", "assume_constant_result", "disable", "mark_static_address")
@@ -56,6 +59,8 @@ class _Deferred:
         self._name = name
 
     def _load(self) -> Any:
+        if self._module_name.startswith(_COMPILER):
+            _load_compiler()
         return getattr(importlib.import_module(self._module_name), self._name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -87,9 +92,11 @@ def _import(
     fromlist: Sequence[str] = (),
     level: int = 0,
 ) -> Any:
-    """Carry out an `import` statement. Only those of transformers are treated differently."""
+    """Carry out an `import` statement, or put it off."""
     package = (globals and globals.get("__package__")) or ""
     if not (fromlist and package.startswith("transformers")):
+        if name.startswith(_COMPILER) and name not in sys.modules:
+            _load_compiler()  # Its modules import each other, and load in one order only.
         return plain_import(name, globals, locals, fromlist, level)
 
     _defer_compiler()
@@ -138,18 +145,20 @@ def _list_classes(
 def _defer_compiler() -> None:
     """Register `torch._dynamo` as a package whose `__init__` runs only when it is needed.
 
-    Fake tensors use two of its modules, and torch and transformers call its hints.
+    Until then it has only the modules that fake tensors use, and hints that do nothing.
     """
     import torch
 
-    if "torch._dynamo" in sys.modules:
+    if _COMPILER in sys.modules:
         return
-    spec = importlib.util.find_spec("torch._dynamo")
+    spec = importlib.util.find_spec(_COMPILER)
     assert spec
     package = importlib.util.module_from_spec(spec)
     vars(package).update(dict.fromkeys(_COMPILER_HINTS, _ignore_hint))
-    vars(package)["__getattr__"] = partial(_load_compiler, package)
-    sys.modules[spec.name] = torch._dynamo = package
+    sys.modules[_COMPILER] = torch._dynamo = package
+    for name in _FAKE_TENSOR_MODULES:
+        importlib.import_module(f"{_COMPILER}.{name}")
+    vars(package)["__getattr__"] = _compiler_attribute
 
 
 def _ignore_hint(subject: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -157,12 +166,17 @@ def _ignore_hint(subject: Any = None, *args: Any, **kwargs: Any) -> Any:
     return _ignore_hint if subject is None else subject
 
 
-def _load_compiler(package: ModuleType, name: str) -> Any:
-    """Return what the package lacks so far: one of its modules, or a name in `__init__`."""
+def _compiler_attribute(name: str) -> Any:
+    """Return a name that the package lacks until its `__init__` has run."""
     if name.startswith("__"):
         raise AttributeError(name)
-    if importlib.util.find_spec(f"{package.__name__}.{name}"):
-        return importlib.import_module(f"{package.__name__}.{name}")
-    del package.__getattr__
-    importlib.reload(package)
-    return getattr(package, name)
+    _load_compiler()
+    return getattr(sys.modules[_COMPILER], name)
+
+
+def _load_compiler() -> None:
+    """Run the package's `__init__`, if it has been put off."""
+    package = sys.modules.get(_COMPILER)
+    if package and vars(package).get("__getattr__") is _compiler_attribute:
+        del package.__getattr__
+        importlib.reload(package)

@@ -1,11 +1,13 @@
 """Reads text from a file or a pipe, as editors, shells and spreadsheets save it.
 
-Every command reads users' text through here: `open_text` unpacks gzip, and `read_pieces` decodes.
+Every command reads users' text through here: `open_text` unpacks it, and `read_pieces` decodes.
 """
 
+import bz2
 import codecs
 import gzip
 import io
+import lzma
 import re
 import sys
 import zlib
@@ -28,6 +30,13 @@ SURROGATE = re.compile(r"[\ud800-\udfff]")
 KEPT_NUL = "\udc00"
 """What `read_pieces` turns a NUL into. No other bad byte becomes this surrogate."""
 GZIP_MAGIC = b"\x1f\x8b"
+
+# The name, first bytes and reader of each kind of compressed file.
+_COMPRESSIONS: tuple[tuple[str, bytes, Callable[[IO[bytes]], io.BufferedIOBase]], ...] = (
+    ("gzip", GZIP_MAGIC, gzip.open),
+    ("xz", rb"\xfd7zXZ\x00", lzma.open),
+    ("bzip2", rb"BZh\d1AY&SY", bz2.open),
+)
 
 _PIECE_BYTES = 8 * KiB
 _SAMPLE_PIECES = 8  # An encoding is judged by so many pieces, from the first that is not ASCII.
@@ -62,14 +71,19 @@ def open_bytes(path: Path) -> io.BufferedReader:
 
 
 def open_text(path: Path) -> IO[bytes]:
-    """Open a file for `read_pieces`, and unpack it as it is read if it is gzip."""
+    """Open a file for `read_pieces`, and unpack it as it is read if it is compressed."""
     file = open_bytes(path)
     try:
-        is_compressed = file.peek().startswith(GZIP_MAGIC)
+        start = file.peek()
     except OSError as error:
         file.close()
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    return io.BufferedReader(_Unpacked(file, path)) if is_compressed else file
+    for name, magic, open_content in _COMPRESSIONS:
+        if re.match(magic, start):
+            return io.BufferedReader(
+                _Unpacked(file, open_content(file), f"{path} is a damaged {name} file")
+            )
+    return file
 
 
 def text_suffix(path: Path) -> str:
@@ -78,12 +92,12 @@ def text_suffix(path: Path) -> str:
 
 
 class _Unpacked(io.RawIOBase):
-    """The content of a gzip file. Damage raises `InputError`, and closing it closes the file."""
+    """The content of a compressed file. Damage raises `InputError`. Closing closes the file."""
 
-    def __init__(self, file: IO[bytes], path: Path) -> None:
+    def __init__(self, file: IO[bytes], content: io.BufferedIOBase, complaint: str) -> None:
         self._file = file
-        self._path = path
-        self._content = gzip.GzipFile(fileobj=file, mode="rb")
+        self._content = content
+        self._complaint = complaint
 
     def readable(self) -> bool:
         return True
@@ -91,8 +105,8 @@ class _Unpacked(io.RawIOBase):
     def readinto(self, buffer: "WriteableBuffer") -> int:
         try:
             return self._content.readinto(buffer)
-        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-            raise InputError(f"{self._path} is a damaged gzip file ({error}).") from None
+        except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+            raise InputError(f"{self._complaint} ({error}).") from None
 
     def close(self) -> None:
         self._file.close()

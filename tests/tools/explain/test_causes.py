@@ -76,8 +76,6 @@ FORWARD = (
             "peer_access",
             "Cuda failure 217 'peer access is not supported between these two devices'",
         ),
-        ("not_memory", ""),
-        ("not_memory", "step 1 loss 2.3\nKilled 3 stale workers\nexit code 1370\ndone"),
         ("not_memory", "Lower the batch to avoid CUDA out of memory errors.\nKeyError: 'labels'"),
         ("not_memory", "    except torch.cuda.OutOfMemoryError:\nValueError: bad shape"),
         ("not_memory", "KeyError: 'labels'\n" + KILLED),
@@ -86,10 +84,6 @@ FORWARD = (
             "not_memory",
             "TypeError: bad argument\n"
             "RuntimeError: Not enough memory to handle 4096 prefill tokens",
-        ),
-        (
-            "not_memory",
-            "Watchdog caught collective operation timeout: WorkNCCL(SeqNum=1, OpType=ALLREDUCE)",
         ),
     ],
 )

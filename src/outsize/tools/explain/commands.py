@@ -5,13 +5,13 @@ Capitals stand for what the log does not say. Every word is quoted, since some c
 
 import shlex
 
-from outsize.tools.explain.failed_job import SERVERS, FailedJob
+from outsize.tools.explain.failed_job import LOCAL_ENGINES, SERVERS, FailedJob
 from outsize.tools.explain.fitting import FLEXGEN_DEFAULT_NEW_TOKENS, FLEXGEN_DEFAULT_PROMPT_TOKENS
 from outsize.tools.explain.startup import read_kv_pool
 from outsize.tools.explain.verdict import Cause
 
 # Changing the engine does nothing for these.
-_CAUSES_OUTSIDE_THE_ENGINE = (Cause.NOT_MEMORY, Cause.SHARED_MEMORY)
+_CAUSES_OUTSIDE_THE_ENGINE = (Cause.NOT_MEMORY, Cause.SHARED_MEMORY, Cause.UNKNOWN)
 
 _DEFAULT_LORA_RANK = 16
 _METASEQ_DEFAULT_PORT = 6010
@@ -29,6 +29,8 @@ def outsize_command(job: FailedJob, cause: Cause) -> str | None:
         words = _batch_command(job, model)
     elif job.engine in SERVERS:
         words = _serve_command(job, model)
+    elif job.engine in LOCAL_ENGINES:
+        words = _local_command(job, model)
     else:
         words = ["outsize", "run", model]
     return shlex.join(words)
@@ -47,11 +49,22 @@ def _serve_command(job: FailedJob, model: str) -> list[str]:
     return ["outsize", "serve", model, *_flag("--context", context_tokens), *_flag("--port", port)]
 
 
+def _local_command(job: FailedJob, model: str) -> list[str]:
+    if job.engine == "Ollama":
+        is_tag = job.model_name and not model.startswith(("/", ".")) and "\\" not in model
+        model = f"ollama:{model}" if is_tag else "ollama:NAME:TAG"
+    is_served = job.mentions(r"llama-server|mlx_lm\.server|/api/(chat|generate)|/v1/chat")
+    context_tokens = (job.local.context_tokens or 0) // job.local.num_sequences
+    return ["outsize", "serve" if is_served else "run", model, *_flag("--context", context_tokens)]
+
+
 def _train_command(job: FailedJob, model: str) -> list[str]:
     words = ["outsize", "train", model, "--data", "DATA", "--out", "DIR"]
     words += _flag("--seq-len", job.settings.count("seq_len"))
     if job.has_adapter:
         words += _flag("--lora", job.settings.count("lora_rank") or _DEFAULT_LORA_RANK)
+    if job.mentions(r"dpo_?(trainer|config)"):
+        words += ["--objective", "dpo"]
     if job.mentions(r"litgpt pretrain|litgpt/pretrain\.py"):
         words.append("--from-scratch")
     if job.num_hosts == 1:

@@ -6,29 +6,16 @@ from typing import IO
 
 from outsize.planner.catalog.dimensions import Dimensions
 from outsize.planner.catalog.machines import Machine
-from outsize.tools.explain import startup
+from outsize.tools.explain import local, startup
 from outsize.tools.explain.commands import outsize_command
 from outsize.tools.explain.excerpt import read_excerpt
-from outsize.tools.explain.failed_job import FailedJob
-from outsize.tools.explain.fixes import engine_fixes
-from outsize.tools.explain.frames import find_other_error
+from outsize.tools.explain.failed_job import GGML_ENGINES, FailedJob
+from outsize.tools.explain.fixes.engines import engine_fixes
 from outsize.tools.explain.gpu import gpu_evidence
 from outsize.tools.explain.host import host_evidence
-from outsize.tools.explain.lines import any_of
-from outsize.tools.explain.llama_cpp import llama_cpp_evidence
 from outsize.tools.explain.messages import MessageKind
-from outsize.tools.explain.verdict import PROOF, STRONG, WEAK, Cause, Evidence, Finding, rank_causes
-
-_LOST_PEER = any_of(
-    r"watchdog caught",
-    r"nccl (error|timeout)",
-    r"connection (reset|closed) by peer",
-    r"actor died",
-    r"worker\w* died",
-)
-_ENDS_AS_GPUS_CONNECT = (
-    r"(is using nccl==[\d.]+|started a local ray instance\.?|init (start|complete))$"
-)
+from outsize.tools.explain.unclear import no_message_evidence, unplaced_evidence, what_is_missing
+from outsize.tools.explain.verdict import STRONG, Cause, Evidence, Finding, rank_causes
 
 
 @dataclass(frozen=True)
@@ -73,22 +60,6 @@ def _with_fixes(job: FailedJob, finding: Finding) -> Finding:
     return replace(finding, fixes=tuple(fixes))
 
 
-def _no_message_evidence(job: FailedJob) -> Iterator[Evidence]:
-    if not job.excerpt.before:
-        yield Evidence(Cause.NOT_MEMORY, WEAK, "The log is empty.")
-    elif error := find_other_error(job.excerpt):
-        text = f"The log has no memory failure. Its first error is {error}"
-        yield Evidence(Cause.NOT_MEMORY, PROOF, text)
-    elif job.mentions(_LOST_PEER):
-        text = "The log has no memory failure, but it lost touch with another process."
-        yield Evidence(Cause.NOT_MEMORY, WEAK, text)
-    else:
-        yield Evidence(Cause.NOT_MEMORY, STRONG, "The log has no memory failure.")
-        if job.num_shards > 1 and job.mentions(_ENDS_AS_GPUS_CONNECT):
-            text = "It ends as the GPUs connect, where a broken link between them hangs."
-            yield Evidence(Cause.PEER_ACCESS, WEAK, text)
-
-
 def _bus_error_evidence(_: FailedJob) -> Iterator[Evidence]:
     text = (
         "It died of a bus error (exit code -7 or 135), as a process does when it writes to a full "
@@ -97,31 +68,32 @@ def _bus_error_evidence(_: FailedJob) -> Iterator[Evidence]:
     yield Evidence(Cause.SHARED_MEMORY, STRONG, text)
 
 
-def _peer_access_evidence(_: FailedJob) -> Iterator[Evidence]:
-    text = "One GPU could not map another's memory. Nothing was full."
-    yield Evidence(Cause.PEER_ACCESS, PROOF, text)
+def _stated_evidence(job: FailedJob) -> Iterable[Evidence]:
+    return job.excerpt.message.evidence if job.excerpt.message else ()
 
 
-def _shared_memory_evidence(_: FailedJob) -> Iterator[Evidence]:
-    text = "The processes could not get the room they share in /dev/shm."
-    yield Evidence(Cause.SHARED_MEMORY, PROOF, text)
+def _gpu_driver_evidence(job: FailedJob) -> Iterable[Evidence]:
+    return local.ggml_evidence(job) if job.engine in GGML_ENGINES else gpu_evidence(job)
 
 
 _EVIDENCE_BY_MESSAGE: dict[MessageKind | None, Callable[[FailedJob], Iterable[Evidence]]] = {
-    None: _no_message_evidence,
+    None: no_message_evidence,
+    MessageKind.UNPLACED: unplaced_evidence,
     MessageKind.GPU_ALLOCATOR: gpu_evidence,
-    MessageKind.GPU_DRIVER: gpu_evidence,
+    MessageKind.GPU_DRIVER: _gpu_driver_evidence,
     MessageKind.CPU_ALLOCATOR: host_evidence,
     MessageKind.OOM_KILLER: host_evidence,
     MessageKind.KILLED: host_evidence,
-    MessageKind.GGML: llama_cpp_evidence,
+    MessageKind.GGML: local.ggml_evidence,
+    MessageKind.REFUSED_LOAD: local.refused_load_evidence,
+    MessageKind.METAL_BUFFER: local.metal_buffer_evidence,
+    MessageKind.FULL_DEVICE: local.full_device_evidence,
     MessageKind.SHORT_POOL: startup.short_pool_evidence,
     MessageKind.NO_POOL: startup.no_pool_evidence,
     MessageKind.BUSY_GPU: startup.busy_gpu_evidence,
     MessageKind.WARM_UP: startup.warm_up_evidence,
     MessageKind.BUS_ERROR: _bus_error_evidence,
-    MessageKind.PEER_ACCESS: _peer_access_evidence,
-    MessageKind.SHARED_MEMORY: _shared_memory_evidence,
+    MessageKind.STATED: _stated_evidence,
 }
 
 
@@ -131,13 +103,12 @@ def _deciding_question(job: FailedJob, likeliest: Finding) -> str | None:
         return None
     is_guess = likeliest.confidence == "low"
     match job.message_kind:
-        case None if not job.excerpt.before:
-            return "What did the job write to standard error? Add 2>&1 to its command."
-        case None if is_guess:
-            return (
-                "What does the log of the first rank to stop say? "
-                "This one may only have waited for it."
-            )
+        case None | MessageKind.UNPLACED if is_guess:
+            return what_is_missing(job)
+        case MessageKind.REFUSED_LOAD if is_guess:
+            return "How large is the model's file, and how long a context was asked for?"
+        case MessageKind.FULL_DEVICE | MessageKind.METAL_BUFFER:
+            return "Does it still fail with a short prompt? If so, the weights are too large."
         case MessageKind.KILLED:
             return (
                 "Does `dmesg -T | grep -i 'out of memory'` show the process? "

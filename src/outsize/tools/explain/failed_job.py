@@ -18,18 +18,26 @@ from outsize.tools.explain.figures import (
 )
 from outsize.tools.explain.frames import CrashSite, SiteKind, find_crash_site
 from outsize.tools.explain.lines import any_of, phrase
+from outsize.tools.explain.local_log import LocalLog, find_local_model_name
 from outsize.tools.explain.messages import MessageKind
 from outsize.tools.explain.names import find_engine, find_named_machine, find_named_model
 from outsize.tools.explain.settings import LoggedSettings
 from outsize.utils.units import GiB
 
 SERVERS = ("vLLM", "SGLang", "TGI", "metaseq")
-_INFERENCE_ENGINES = (*SERVERS, "FlexGen", "llama.cpp")
+GGML_ENGINES = ("llama.cpp", "Ollama", "LM Studio")
+LOCAL_ENGINES = (*GGML_ENGINES, "MLX")
+_INFERENCE_ENGINES = (*SERVERS, *GGML_ENGINES, "FlexGen")
 
 # These use several GPUs only when a flag says so.
 _ENGINES_ON_ONE_GPU_BY_DEFAULT = ("vLLM", "SGLang", "FlexGen")
 
-_KINDS_WITH_A_SIZE = (MessageKind.GPU_ALLOCATOR, MessageKind.CPU_ALLOCATOR, MessageKind.GGML)
+_KINDS_WITH_A_SIZE = (
+    MessageKind.GPU_ALLOCATOR,
+    MessageKind.CPU_ALLOCATOR,
+    MessageKind.GGML,
+    MessageKind.METAL_BUFFER,
+)
 
 # What is assumed where the log does not say.
 _TYPICAL_VRAM_BYTES = 40 * GiB
@@ -38,7 +46,7 @@ _MAX_LOCAL_RANKS = 8
 _TRAINING_WORDS = any_of(
     r"trainer|train_?(ing)?_?(step|loop|batch)|train\w{0,20}\.py",
     r"backward(?!s?-? compat)|optimizer|'loss'|fsdp",
-    r"pretrain(?!ed)|fine_?tun(?!ed)",
+    r"pretrain(?!ed)|fine_?tun(?!ed)|mlx_lm[./]?lora",
 )
 # After the name of an option, this rejects a value that turns it off.
 _NOT_OFF = r"""(?!\w{0,24}["']?[=:]["']?(false|none|null|0\b|0[,)}]|\[\]|["']))"""
@@ -72,13 +80,16 @@ class FailedJob:
     ) -> Self:
         """Describe the job. A model or a machine that the user gives overrides the log's."""
         settings = LoggedSettings(excerpt)
+        engine = find_engine(excerpt.squeezed)
         if model_name is None:
-            model_name, known = find_named_model(settings.words("model"), excerpt.text)
+            local_name = find_local_model_name(excerpt) if engine in LOCAL_ENGINES else None
+            stated_names = [local_name] if local_name else settings.words("model")
+            model_name, known = find_named_model(stated_names, excerpt.text)
             model = known.dimensions() if known else None
         return cls(
             excerpt=excerpt,
             settings=settings,
-            engine=find_engine(excerpt.squeezed),
+            engine=engine,
             model_name=model_name,
             model=model,
             machine=machine or find_named_machine(excerpt.text),
@@ -103,6 +114,11 @@ class FailedJob:
     def site(self) -> SiteKind | None:
         """What the job was doing when it died."""
         return self.crash_site.kind if self.crash_site else None
+
+    @property
+    def local(self) -> LocalLog:
+        """The figures that an engine in `LOCAL_ENGINES` logs."""
+        return LocalLog(self.excerpt, self.model_name, self.model)
 
     @cached_property
     def allocation(self) -> FailedAllocation | None:

@@ -58,11 +58,15 @@ class FailedAllocation:
 
 def read_failed_allocation(message: str) -> FailedAllocation | None:
     """Return the allocation that an allocator's message reports, if it gives a size."""
-    exact_bytes = find_count(message, r"(?:of size|allocate|mmap) {} (?:bytes|(?![\d.]|[kmgt]i?b))")
+    exact_bytes = find_count(
+        message, r"(?:of size|allocate|allocating|mmap) {} (?:bytes|(?![\d.]|[kmgt]i?b))"
+    )
     if exact_bytes:
         return FailedAllocation(exact_bytes, exact_bytes - GGML_PADDING_BYTES, exact_bytes)
 
-    match = phrase(rf"(?:to allocate|allocating|requested :) {_SIZE}").search(message)
+    match = phrase(rf"(?:to allocate|allocating|requested :|size =|buffer size:) {_SIZE}").search(
+        message
+    )
     if not match:
         return None
     number, unit = match.groups()

@@ -118,6 +118,15 @@ def smaller_batch_size(job: FailedJob) -> int | None:
     return batch_size // 2
 
 
+def lower_batch_size(job: FailedJob, flag: str) -> str:
+    """Return the advice to make the batch smaller, in an engine that sets it with `flag`."""
+    if batch_size := smaller_batch_size(job):
+        return f"set {flag} {batch_size}"
+    if job.settings.count("batch_size"):
+        return "shorten the sequences, since the batch is 1 already"
+    return f"lower {flag}"
+
+
 def fitting_vllm_settings(job: FailedJob) -> VllmSettings | None:
     """Return the fewest GPUs on which vLLM starts with a useful context, and the longest there.
 

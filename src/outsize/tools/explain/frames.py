@@ -7,6 +7,7 @@ from enum import Enum
 
 from outsize.tools.explain.excerpt import Excerpt
 from outsize.tools.explain.lines import any_of, phrase, squeeze
+from outsize.tools.explain.messages import OTHER_ERROR
 
 
 class SiteKind(Enum):
@@ -80,6 +81,10 @@ _MEMORY_OR_ECHO = re.compile(
         r"childfailed|calledprocess|processexited|signal|sigkill|killed|died|dead|exited|bus error",
         r"nccl|gloo|connection|broken ?pipe|eof|timed? ?out",
         r"actor|initialization failed|failed to start|cancelled",
+        # Some only say that something failed, which a lack of memory makes many things do.
+        r"\boom\b|alloc|cublas|cudnn|unknown error|device not ready|internal|device ?lost",
+        r"(failed|unable) to (load|create|init)|error loading model|terminated|crashed|stopped",
+        r"exit (code|status)|\b500\b|\bbuffer\b|^\w+:?$",
     ),
     re.IGNORECASE,
 )
@@ -114,8 +119,10 @@ def find_crash_site(excerpt: Excerpt) -> CrashSite | None:
 
 
 def find_other_error(excerpt: Excerpt) -> str | None:
-    """Return the first exception near the end that is not about memory or another process."""
+    """Return the first error near the end that is not about memory or another process."""
     for line in excerpt.before[-_MAX_TRACEBACK_LINES:]:
+        if OTHER_ERROR.search(squeeze(line.text[:_MAX_LINE_CHARACTERS])):
+            return line.text[:_MAX_QUOTED_CHARACTERS]
         is_exception = _EXCEPTION.match(line.text)
         if is_exception and not _MEMORY_OR_ECHO.search(line.text[:_MAX_LINE_CHARACTERS]):
             return line.text[:_MAX_QUOTED_CHARACTERS]

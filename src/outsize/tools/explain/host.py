@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 
 from outsize.tools.explain.factors import shape_evidence
-from outsize.tools.explain.failed_job import FailedJob
+from outsize.tools.explain.failed_job import LOCAL_ENGINES, FailedJob
 from outsize.tools.explain.figures import find_size
 from outsize.tools.explain.frames import SiteKind, find_other_error
 from outsize.tools.explain.gpu import site_evidence
 from outsize.tools.explain.lines import any_of
+from outsize.tools.explain.local import oversized_load_evidence
 from outsize.tools.explain.messages import MessageKind
 from outsize.tools.explain.verdict import FAIR, PROOF, STRONG, WEAK, Cause, Evidence
 from outsize.utils.units import GiB, format_size
@@ -17,7 +18,7 @@ _STOPPED_ON_PURPOSE = any_of(
     r"due to (time limit|preemption)",
     r"forcefully exiting via",
     r"oomkilled\W{1,3}false",
-    r"liveness probe failed",
+    r"(liveness|startup) probe failed",
 )
 _TENSOR_CAUSES = (Cause.KV_CACHE, Cause.ATTENTION_SCORES, Cause.LOGITS)
 
@@ -66,6 +67,8 @@ def _shortage(job: FailedJob, *, has_consumers: bool) -> Evidence:
 
 def _large_tensors(job: FailedJob) -> list[Evidence]:
     """Return evidence that a tensor which grows with the tokens took the RAM."""
+    if job.engine in LOCAL_ENGINES and job.local.kv_bytes:
+        return list(oversized_load_evidence(job))
     evidence: list[Evidence] = []
     # What a log last spoke of says little about RAM, unless it is a cache, which is made at once.
     if job.crash_site and (job.crash_site.is_traced or job.site is SiteKind.KV):
@@ -109,7 +112,7 @@ def _duplicate_loads(job: FailedJob) -> Iterator[Evidence]:
 
 def _too_large_for_ram(job: FailedJob) -> Iterator[Evidence]:
     """Yield evidence that the weights, or the failed tensor, fill the RAM by themselves."""
-    if job.model and job.ram_bytes:
+    if job.model and job.ram_bytes and not job.has_uncounted_quantization:
         weights_bytes = job.model.weights_bytes(job.value_bytes)
         if weights_bytes > _MAX_RAM_SHARE * job.ram_bytes:
             text = (

@@ -1,20 +1,27 @@
-"""Finds the message that an engine, a launcher or the kernel wrote when memory ran out."""
+"""Finds the message that an engine, a launcher or the kernel wrote when memory ran out.
+
+The messages themselves are in messages.toml.
+"""
 
 import re
+import tomllib
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import StrEnum, auto
 from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import Any
 
 from outsize.tools.explain.lines import LogLine, any_of, phrase, squeeze
+from outsize.tools.explain.verdict import WEAK, Cause, Evidence
 
 
-class MessageKind(Enum):
+class MessageKind(StrEnum):
     """A family of messages that are read in the same way."""
 
     GPU_ALLOCATOR = auto()
-    """PyTorch could not allocate on a GPU, and gives its figures."""
+    """PyTorch or XLA could not allocate on a GPU, and gives its figures."""
     CPU_ALLOCATOR = auto()
     """An allocation in RAM was refused."""
     GGML = auto()
@@ -25,10 +32,14 @@ class MessageKind(Enum):
     """A server has nothing left for a KV pool."""
     BUSY_GPU = auto()
     """A server found less free memory than it expected as it started."""
-    PEER_ACCESS = auto()
-    """One GPU could not map another's memory."""
-    SHARED_MEMORY = auto()
-    """/dev/shm was full."""
+    REFUSED_LOAD = auto()
+    """An engine expected a model not to fit, and did not load it."""
+    METAL_BUFFER = auto()
+    """One tensor was larger than Metal allows."""
+    FULL_DEVICE = auto()
+    """Metal ran out of memory as it computed."""
+    STATED = auto()
+    """The message shows its cause by itself."""
     OOM_KILLER = auto()
     """The kernel or a scheduler says that it killed the process for lack of RAM."""
     GPU_DRIVER = auto()
@@ -39,99 +50,16 @@ class MessageKind(Enum):
     """The process died of SIGBUS."""
     KILLED = auto()
     """The process died of SIGKILL, and the message does not say why."""
+    UNPLACED = auto()
+    """Some program speaks of a lack of memory, in words that are not known."""
 
 
-_EXPLICIT_MESSAGES = {
-    MessageKind.GPU_ALLOCATOR: any_of(
-        r"out of memory\W{0,3} tried to allocate \d",
-        r"mps backend out of memory",
-        r"allocation on device \d* would exceed allowed memory",
-    ),
-    MessageKind.CPU_ALLOCATOR: any_of(
-        r"defaultcpuallocator: (can't allocate|not enough) memory",
-        r"unable to mmap \d+ bytes(?=.{0,300} cannot allocate memory)",
-        r"unable to allocate [\d.]+ [kmgt]ib for an array",
-    ),
-    MessageKind.GGML: any_of(
-        r"failed to allocate buffer of size \d",
-        r"allocating [\d.]+ mib on device \d+: \w{1,20} failed",
-        r"failed to allocate (buffer for kv cache|compute (pp )?buffers)",
-        r"unable to allocate \w{1,12} buffer",
-        r"ggml_\w{1,60}: (failed to allocate|insufficient memory"
-        r"|device memory allocation of size \d+ failed)",
-    ),
-    MessageKind.SHORT_POOL: (
-        r"larger than the (maximum number of tokens that can be stored in|available) kv cache"
-    ),
-    MessageKind.NO_POOL: any_of(
-        r"no available memory for the cache blocks",
-        r"(reserved for kv cache is|kv cache memory:) -\d",
-        r"not enough memory\. please try to increase --mem-fraction-static",
-    ),
-    MessageKind.BUSY_GPU: any_of(
-        r"on startup is less than desired gpu memory",
-        r"error in memory profiling",
-        r"the memory capacity is unbalanced",
-    ),
-    MessageKind.PEER_ACCESS: any_of(
-        r"peer access is not supported",
-        r"peer mapping resources exhausted",
-        r"errorpeeraccessunsupported",
-    ),
-    MessageKind.SHARED_MEMORY: any_of(
-        r"error while (creating|attaching to) shared memory segment",
-        r"posix_fallocate failed",
-        r"(insufficient|out of) shared memory",
-        r"failed to extend /dev/shm",
-        r"/dev/shm.{0,80} no space left",
-        r"unable to (write to file|allocate shared memory\W*(shm\W*)?for file) </torch_",
-    ),
-    MessageKind.OOM_KILLER: any_of(
-        r"out of memory: kill(ed)? process",
-        r"invoked oom-killer",
-        r"oom-kill:constraint",
-        r"detected \d+ oom[-_]kill",
-        r"task \d+: out of memory",
-        r"exceeded (job|step) memory limit",
-        r"oomkilled(?!\W{0,3}false)",
-        r"due to (the node running low on memory|memory pressure)",
-        r"rayoutofmemoryerror",
-    ),
-}
-_TERSE_MESSAGES = {
-    MessageKind.GPU_DRIVER: any_of(
-        r"(cuda|hip|xpu|npu) (runtime )?(error|failure)?\W{0,3}\d?\W{0,3} out of memory",
-        r"cuda_?error_?(out_of_memory|memoryallocation)",
-        r"cublas_status_alloc_failed",
-        r"hiperroroutofmemory",
-        r"(torch|cuda)\.outofmemoryerror",
-    ),
-    MessageKind.CPU_ALLOCATOR: any_of(
-        r"std::bad_alloc",
-        r"(?<!outof)memoryerror(?!\))",
-        r"(errno 12\]|error:) cannot allocate memory",
-    ),
-}
-_EXIT_CODE = r"(exit|return) (ed with )?(code|status)\W{0,3}"
-_INDIRECT_MESSAGES = {
-    MessageKind.WARM_UP: r"not enough memory to handle \d+",
-    MessageKind.BUS_ERROR: any_of(
-        rf"{_EXIT_CODE}(-7|135)(?!\d)",
-        r"signal:? (7 \()?sigbus",
-        r"(?<!d)bus error",
-    ),
-    MessageKind.KILLED: any_of(
-        rf"{_EXIT_CODE}(-9|137)(?!\d)",
-        r"exited \(137\)",
-        r"signal:? (9 \()?(sigkill|killed)",
-        r"signal 9(?!\d)",
-        r"<signals\.sigkill",
-    ),
-}
-# A vaguer message counts only where the log has no clearer one, since it is often an echo.
-_PATTERNS_BY_VAGUENESS = [
-    {kind: phrase(pattern) for kind, pattern in messages.items()}
-    for messages in (_EXPLICIT_MESSAGES, _TERSE_MESSAGES, _INDIRECT_MESSAGES)
+_DATA = tomllib.loads(Path(__file__).with_name("messages.toml").read_text(encoding="utf-8"))
+HINTS = tuple(_DATA["hints"])
+OTHER_ERROR = phrase(any_of(*(any_of(*entry["patterns"]) for entry in _DATA["other_errors"])))
+_ENTRIES_BY_VAGUENESS = [
+    [entry for entry in _DATA["messages"] if entry.get("vagueness", 0) == vagueness]
+    for vagueness in range(4)
 ]
 
 # A shell's "Killed" is told from prose by its case and spacing, so it is not matched squeezed.
@@ -144,55 +72,23 @@ _NOT_A_FAILURE = re.compile(
         r"trying again",
         r"(skipping|reducing) (this |the )?batch",
         r"falling back",
-        r"of pinned memory",
+        r"pinned memory",
+        r"if you (run|are running|get|see|encounter)",
         r"^(except|if|#) ",
         r"(avoid|prevent|cause|lead to|encounter|run into) (an? )?(CUDA|HIP) out of",
     ),
     re.IGNORECASE,
 )
 
+# llama.cpp goes on after these, which stand on the line before its message, or soon after it.
+PINNED_WARNING = re.compile(r"failed to allocate.{0,30} pinned memory", re.IGNORECASE)
+_RECOVERY = re.compile(r"retrying without pipeline parallelism")
+_RECOVERY_LINES = 5
+
 # A line may be as long as the log, so a message's text is limited, before its match and in all.
 _LEAD_CHARACTERS = 300
 _MESSAGE_CHARACTERS = 1500
 _MESSAGE_LINES = 60
-
-# Every message has one of these in lower case, so text with none of them needs no closer look.
-HINTS = (
-    "of memory",
-    "ofmemory",
-    "_of_memory",
-    "allocate memory",
-    "to allocate",
-    "stored in kv",
-    "kv cache is",
-    "kv cache memory",
-    "cache blocks",
-    "enough memory",
-    "desired gpu",
-    "memory profiling",
-    "memory capacity",
-    "peer ",
-    "shared memory",
-    "/shm",
-    "</torch_",
-    "fallocate",
-    "oom-kill",
-    "oom_kill",
-    "killed",
-    "sigkill",
-    "memory limit",
-    "alloc_failed",
-    "bad_alloc",
-    "memoryerror",
-    "memoryalloc",
-    "allowed memory",
-    "sigbus",
-    "bus error",
-    "signal 9",
-    "exit",
-    "return code",
-    "returncode",
-)
 
 
 @dataclass(frozen=True)
@@ -205,6 +101,8 @@ class LogMessage:
     line_index: int
     text: str
     """The squeezed message from the start of its line, with what the same rank wrote next."""
+    evidence: tuple[Evidence, ...]
+    """What a message of the kind `STATED` shows."""
 
 
 def find_message(lines: Sequence[LogLine], ignored_tail_characters: int = 0) -> LogMessage | None:
@@ -217,21 +115,43 @@ def find_message(lines: Sequence[LogLine], ignored_tail_characters: int = 0) -> 
     line_starts = list(accumulate(map(len, squeezed_lines), initial=0))
     stop = len(text) - ignored_tail_characters
 
-    for vagueness, patterns in enumerate(_PATTERNS_BY_VAGUENESS):
-        matches: list[tuple[int, MessageKind]] = []
-        for kind, pattern in patterns.items():
-            matches += [(match.start(), kind) for match in pattern.finditer(text, 0, stop)]
-        if MessageKind.KILLED in patterns:
-            for index, line in enumerate(lines):
-                if _SHELL_KILLED.search(line.text):
-                    matches.append((line_starts[index], MessageKind.KILLED))
+    for vagueness, entries in enumerate(_ENTRIES_BY_VAGUENESS):
+        matches = []
+        for entry in entries:
+            pattern = phrase(any_of(*entry["patterns"]))
+            matches += [(match.start(), entry) for match in pattern.finditer(text, 0, stop)]
+            if entry["kind"] == MessageKind.KILLED:
+                for index, line in enumerate(lines):
+                    if _SHELL_KILLED.search(line.text):
+                        matches.append((line_starts[index], entry))
 
-        for position, kind in sorted(matches, key=lambda match: match[0]):
+        for position, entry in sorted(matches, key=lambda match: match[0]):
             index = bisect_right(line_starts, position) - 1
-            if not _NOT_A_FAILURE.search(lines[index].text[-_MESSAGE_CHARACTERS:]):
+            if _is_failure(lines, index):
                 message_text = _message_text(lines, index, position - line_starts[index])
-                return LogMessage(kind, vagueness, index, message_text)
+                kind = MessageKind(entry["kind"])
+                return LogMessage(kind, vagueness, index, message_text, _stated_evidence(entry))
     return None
+
+
+def _is_failure(lines: Sequence[LogLine], index: int) -> bool:
+    """Return whether a line that speaks of memory reports the end of the job."""
+    text = lines[index].text[-_MESSAGE_CHARACTERS:]
+    if _NOT_A_FAILURE.search(text):
+        return False
+    previous = lines[index - 1].text[-_MESSAGE_CHARACTERS:] if index else ""
+    if PINNED_WARNING.search(previous) and "vk::" in text:
+        return False
+    return not any(_RECOVERY.search(line.text) for line in lines[index : index + _RECOVERY_LINES])
+
+
+def _stated_evidence(entry: dict[str, Any]) -> tuple[Evidence, ...]:
+    if "cause" not in entry:
+        return ()
+    evidence = Evidence(Cause(entry["cause"]), entry["weight"], entry["text"])
+    if "also" not in entry:
+        return (evidence,)
+    return evidence, Evidence(Cause(entry["also"]), WEAK, entry["text"])
 
 
 def _squeeze_lines(lines: Sequence[LogLine]) -> list[str]:

@@ -17,12 +17,21 @@ _ENGINE_PATTERNS = {
     "LitGPT": r"lit[-_]?gpt|lit[-_]llama",
     "SGLang": r"sglang|mem-fraction-static",
     "TGI": r"text[-_]generation[-_](server|launcher|inference)|lorax|max-batch-prefill-tokens",
-    "llama.cpp": r"ggml_|llama[._]cpp|llama-(server|cli)|llama_(model_load|kv_cache)",
+    "LM Studio": r"lm-?studio|lms load|insufficient system resources|vram_recommended_capacity",
+    "Ollama": r"ollama|requires more system memory|llama runner|memory layout|model runner has",
+    "Unsloth": any_of(
+        r"unsloth(_zoo|_compiled|:|[/\\](models|kernels)|20\d\d\.)",
+        r"(import|from) unsloth|fast(language|vision)model",
+    ),
+    "TRL": r"[/\\]trl[/\\]|from trl|(sft|dpo|grpo|ppo|kto|orpo)_?(trainer|config)",
+    "MLX": r"mlx[-_](lm|vlm)|mlx\.core|/mlx/|\[metal(::\w+)?\]",
+    "llama.cpp": r"ggml[-_]|llama[._]cpp|llama-(server|cli)|llama_(model_load|kv_cache)",
     "vLLM": any_of(
         r"vllm|gpu[-_]memory[-_]utilization|max[-_]model[-_]len|llm engine",
         r"desired gpu memory|reserved for kv cache|(stored in|available) kv cache",
     ),
     "DeepSpeed": r"deepspeed(?![=:'\"]+(none|null))|exits with return code",
+    "bitsandbytes": r"bitsandbytes([/\\]|config)|quantizer_bnb|dispatched on the cpu|csrc/ops",
     "transformers": r"transformers|from_pretrained|loading checkpoint shards|per_device_train",
 }
 
@@ -37,7 +46,8 @@ _MAX_CANDIDATE_NAMES = 30
 _AWS_INSTANCE = re.compile(r"\b[gp]\d[a-z]{0,3}\.\d{0,2}xlarge\b")
 _GPU = re.compile(
     r"(?i)(?:\b(?P<count>\d{1,2}) ?[x*] ?|\b)(?:nvidia |tesla |geforce )*"
-    r"(?P<name>gh200|[ahv]100|h200|a10g?|l40s|(?-i:[TL]4)|a6000|rtx[ -]?\d0[69]0)\b"
+    r"(?P<name>gh200|[ahv]100|h200|a10g?|l40s|(?-i:[TL]4)|a6000|b200|"
+    r"rtx[ -]?\d0[5-9]0(?: ?ti)?(?: super)?(?: laptop)?)\b"
     r"(?:[- ](?:sxm\d?|pcie))?(?:[- ](?P<gigabytes>\d\d) ?gi?b?\b)?"
 )
 # A GPU's number, in either of the ways that nvidia-smi lists them.

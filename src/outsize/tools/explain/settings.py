@@ -28,6 +28,7 @@ _NUMBER_KEYS = {
         "max_len",
         "n_ctx",
         "ctx_size",
+        "num_ctx",
         "context_length",
     ),
     "new_tokens": ("gen_len", "max_new_tokens"),

@@ -35,6 +35,13 @@ class Cause(StrEnum):
     PEER_ACCESS = auto()
     SHARED_MEMORY = auto()
     NOT_MEMORY = auto()
+    UNKNOWN = auto()
+
+
+# The causes that grow with the batch, those that do not, and those that are in the host's RAM.
+BATCH_CAUSES = (Cause.ACTIVATIONS, Cause.ATTENTION_SCORES, Cause.LOGITS, Cause.KV_CACHE)
+MODEL_CAUSES = (Cause.WEIGHTS, Cause.OPTIMIZER_STATE)
+HOST_CAUSES = (Cause.HOST_RAM, Cause.HOST_RAM_DUPLICATE_LOAD)
 
 
 class Evidence(NamedTuple):

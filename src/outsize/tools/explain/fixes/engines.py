@@ -13,20 +13,17 @@ from outsize.tools.explain.fitting import (
     FLEXGEN_VALUE_BYTES,
     fitting_vllm_settings,
     larger_gpu_count,
+    lower_batch_size,
     read_flexgen_job,
-    smaller_batch_size,
 )
+from outsize.tools.explain.fixes import desktop, hugging_face
+from outsize.tools.explain.fixes.general import general_fixes
 from outsize.tools.explain.frames import SiteKind
 from outsize.tools.explain.messages import MessageKind
 from outsize.tools.explain.startup import read_kv_pool, read_startup_memory
-from outsize.tools.explain.verdict import Cause
+from outsize.tools.explain.verdict import BATCH_CAUSES, HOST_CAUSES, MODEL_CAUSES, Cause
 from outsize.utils.integers import ceil_div
 from outsize.utils.units import format_size
-
-# The causes that grow with the batch, those that do not, and those that are in the host's RAM.
-_BATCH_CAUSES = (Cause.ACTIVATIONS, Cause.ATTENTION_SCORES, Cause.LOGITS, Cause.KV_CACHE)
-_MODEL_CAUSES = (Cause.WEIGHTS, Cause.OPTIMIZER_STATE)
-_HOST_CAUSES = (Cause.HOST_RAM, Cause.HOST_RAM_DUPLICATE_LOAD)
 
 # The engines' defaults, for settings that the log does not give.
 _VLLM_DEFAULT_SEQUENCES = 256
@@ -42,51 +39,8 @@ def engine_fixes(job: FailedJob, cause: Cause) -> list[str]:
     """
     engine = job.engine or "transformers"
     fixes = [f"In {engine}, {fix}" for fix in _FIXES_BY_ENGINE[engine](job, cause)]
-    fixes += _general_fixes(job, cause)
+    fixes += general_fixes(job, cause)
     return fixes
-
-
-def _general_fixes(job: FailedJob, cause: Cause) -> Iterator[str]:
-    match cause:
-        case Cause.OTHER_PROCESS:
-            yield (
-                "End the other processes that `nvidia-smi` lists, "
-                "or choose an idle GPU with CUDA_VISIBLE_DEVICES."
-            )
-        case Cause.FRAGMENTATION:
-            yield _fragmentation_fix(job.message)
-        case Cause.PEER_ACCESS if job.engine != "vLLM":
-            yield "Set NCCL_P2P_DISABLE=1, so that the GPUs talk through host memory."
-        case Cause.SHARED_MEMORY:
-            yield (
-                "Start the container with --shm-size=16g or --ipc=host. "
-                "In Kubernetes, mount memory at /dev/shm."
-            )
-        case Cause.HOST_RAM:
-            yield (
-                "Give it more RAM: raise the limit of its container, job or WSL, "
-                "or run fewer processes beside it."
-            )
-
-
-def _fragmentation_fix(squeezed_message: str) -> str:
-    """Return the allocator's setting for the version of PyTorch that wrote the message."""
-    if "max_split_size_mb" in squeezed_message or "reservedintotal" in squeezed_message:
-        return (
-            "Set PYTORCH_CUDA_ALLOC_CONF=max_split_size_mb:128, "
-            "or from PyTorch 2.1 expandable_segments:True."
-        )
-    platform = "HIP" if "hipout" in squeezed_message else "CUDA"
-    return f"Set PYTORCH_{platform}_ALLOC_CONF=expandable_segments:True."
-
-
-def _lower_batch_size(job: FailedJob, flag: str) -> str:
-    """Return the advice to make the batch smaller, in an engine that sets it with `flag`."""
-    if batch_size := smaller_batch_size(job):
-        return f"set {flag} {batch_size}"
-    if job.settings.count("batch_size"):
-        return "shorten the sequences, since the batch is 1 already"
-    return f"lower {flag}"
 
 
 def _vllm(job: FailedJob, cause: Cause) -> Iterator[str]:
@@ -95,7 +49,7 @@ def _vllm(job: FailedJob, cause: Cause) -> Iterator[str]:
         yield _vllm_kv_cache(job, utilization)
     elif cause is Cause.WEIGHTS:
         yield from _vllm_weights(job, utilization)
-    elif cause in _BATCH_CAUSES:
+    elif cause in BATCH_CAUSES:
         yield from _vllm_batch(job, utilization)
     elif cause is Cause.OTHER_PROCESS:
         memory = read_startup_memory(job)
@@ -107,7 +61,7 @@ def _vllm(job: FailedJob, cause: Cause) -> Iterator[str]:
             "set NCCL_P2P_DISABLE=1, so that the GPUs talk through host memory. "
             "Add --disable-custom-all-reduce too."
         )
-    elif cause in _HOST_CAUSES and job.num_shards > 1:
+    elif cause in HOST_CAUSES and job.num_shards > 1:
         yield "set --max-parallel-loading-workers 1 and --swap-space 0, if your version has them."
 
 
@@ -163,7 +117,7 @@ def _vllm_batch(job: FailedJob, utilization: float) -> Iterator[str]:
 
 
 def _flexgen(job: FailedJob, cause: Cause) -> Iterator[str]:
-    if cause in _BATCH_CAUSES:
+    if cause in BATCH_CAUSES:
         yield _flexgen_batch(job)
         yield (
             "move the KV cache to host RAM, "
@@ -178,7 +132,7 @@ def _flexgen(job: FailedJob, cause: Cause) -> Iterator[str]:
             "leave half the GPU free of weights, "
             f"with {gpu_percent} {100 - gpu_percent} as the first numbers of --percent."
         )
-    elif cause in _HOST_CAUSES:
+    elif cause in HOST_CAUSES:
         yield (
             "set --pin-weight 0, or lower the second number of --percent, "
             "which sends the rest to disk."
@@ -197,7 +151,7 @@ def _flexgen_batch(job: FailedJob) -> str:
                 f"{format_size(flexgen.fixed_bytes)} of weights, "
                 f"and {format_size(flexgen.row_bytes)} for each sequence."
             )
-    return f"{_lower_batch_size(job, '--gpu-batch-size')}."
+    return f"{lower_batch_size(job, '--gpu-batch-size')}."
 
 
 def _metaseq(job: FailedJob, cause: Cause) -> Iterator[str]:
@@ -208,13 +162,13 @@ def _metaseq(job: FailedJob, cause: Cause) -> Iterator[str]:
             f"`python -m metaseq.scripts.reshard_mp --num-output-parts {num_gpus}`, "
             f"and set MODEL_PARALLEL and TOTAL_WORLD_SIZE to {num_gpus}."
         )
-    elif cause in _BATCH_CAUSES:
+    elif cause in BATCH_CAUSES:
         step_tokens = job.settings.count("step_tokens") or _METASEQ_DEFAULT_STEP_TOKENS
         yield f"set MAX_BATCH_TOKENS to {step_tokens // 2} in its constants.py."
 
 
 def _colossalai(job: FailedJob, cause: Cause) -> Iterator[str]:
-    if cause in _HOST_CAUSES:
+    if cause in HOST_CAUSES:
         yield (
             "build the model inside `with LazyInitContext():`, "
             "so that no rank makes a whole copy in RAM."
@@ -223,23 +177,23 @@ def _colossalai(job: FailedJob, cause: Cause) -> Iterator[str]:
             "if it is lazy already, lower GeminiPlugin's offload_optim_frac, "
             "which puts optimizer state in RAM."
         )
-    elif cause in _MODEL_CAUSES:
+    elif cause in MODEL_CAUSES:
         yield (
             "use GeminiPlugin(offload_optim_frac=1.0), "
             "and if that is not enough, offload_param_frac=1.0 too."
         )
-    elif cause in _BATCH_CAUSES:
-        lower_batch = _lower_batch_size(job, "--batch_size")
+    elif cause in BATCH_CAUSES:
+        lower_batch = lower_batch_size(job, "--batch_size")
         yield f"call model.gradient_checkpointing_enable(), and {lower_batch}."
 
 
 def _litgpt(job: FailedJob, cause: Cause) -> Iterator[str]:
-    if cause in _BATCH_CAUSES and job.trains:
+    if cause in BATCH_CAUSES and job.trains:
         lower_batch = "set --train.micro_batch_size 1"
         if job.settings.count("batch_size"):
-            lower_batch = _lower_batch_size(job, "--train.micro_batch_size")
+            lower_batch = lower_batch_size(job, "--train.micro_batch_size")
         yield f"{lower_batch}, or lower --train.max_seq_length."
-    elif cause in _MODEL_CAUSES and job.trains:
+    elif cause in MODEL_CAUSES and job.trains:
         yield (
             "set --precision bf16-true, which halves the state, or shard it with more --devices. "
             "It cannot offload."
@@ -263,70 +217,13 @@ def _deepspeed(job: FailedJob, cause: Cause) -> Iterator[str]:
             'give offload_optimizer and offload_param "pin_memory": false, '
             'or "device": "nvme" with an "nvme_path".'
         )
-    elif cause in _BATCH_CAUSES:
-        lower_batch = _lower_batch_size(job, "train_micro_batch_size_per_gpu")
+    elif cause in BATCH_CAUSES:
+        lower_batch = lower_batch_size(job, "train_micro_batch_size_per_gpu")
         yield f"{lower_batch}, and checkpoint the activations."
 
 
-def _transformers(job: FailedJob, cause: Cause) -> Iterator[str]:
-    if cause is Cause.WEIGHTS and job.site is SiteKind.SAVE:
-        yield (
-            "gather the weights in host RAM, "
-            "with FullStateDictConfig(offload_to_cpu=True, rank0_only=True)."
-        )
-    elif cause is Cause.WEIGHTS and not job.trains:
-        yield 'load with dtype="auto", device_map="auto", which uses every GPU and then host RAM.'
-    elif cause in _MODEL_CAUSES:
-        yield (
-            "shard the state over several GPUs with --fsdp, use --optim adamw_bnb_8bit, "
-            "or train a LoRA adapter."
-        )
-    elif cause in _BATCH_CAUSES:
-        yield from _transformers_batch(job, cause)
-    elif cause is Cause.HOST_RAM_DUPLICATE_LOAD:
-        yield (
-            "with --fsdp, load on one rank only: "
-            """--fsdp_config '{"cpu_ram_efficient_loading": true}'."""
-        )
-    elif cause is Cause.HOST_RAM and job.site is SiteKind.LOAD:
-        yield 'load with dtype="auto", device_map="auto", which builds no float32 copy in RAM.'
-
-
-def _transformers_batch(job: FailedJob, cause: Cause) -> Iterator[str]:
-    if cause is Cause.ATTENTION_SCORES:
-        yield (
-            'load with attn_implementation="sdpa" or "flash_attention_2", '
-            "which build no matrix of scores."
-        )
-    if job.trains:
-        lower_batch = _lower_batch_size(job, "--per_device_train_batch_size")
-        yield f"{lower_batch}, and set --gradient_checkpointing."
-    elif cause is Cause.LOGITS:
-        yield (
-            "pass logits_to_keep=1 if only the next token is needed, "
-            "or give it fewer tokens at a time."
-        )
-    elif cause is Cause.KV_CACHE:
-        yield (
-            'pass cache_implementation="offloaded" to generate, or give it fewer prompts at a time.'
-        )
-    else:
-        yield f"{_lower_batch_size(job, 'batch_size')}, and run under torch.inference_mode()."
-
-
-def _llama_cpp(job: FailedJob, cause: Cause) -> Iterator[str]:
-    if cause is Cause.KV_CACHE:
-        context_tokens = job.settings.count("seq_len")
-        shorter_tokens = context_tokens // 4 if context_tokens else 8192
-        yield f"lower --ctx-size, say to {shorter_tokens}, or set --cache-type-k q8_0 (lossy)."
-    elif cause is Cause.WEIGHTS:
-        yield "lower --n-gpu-layers, or take a smaller quantization."
-    elif cause in _BATCH_CAUSES:
-        yield "set --ubatch-size 128, and turn on --flash-attn."
-
-
 def _tgi(job: FailedJob, cause: Cause) -> Iterator[str]:
-    if cause in _BATCH_CAUSES:
+    if cause in BATCH_CAUSES:
         step_tokens = (
             find_count(job.message, "{} prefill")
             or job.settings.count("step_tokens")
@@ -346,8 +243,14 @@ def _sglang(job: FailedJob, cause: Cause) -> Iterator[str]:
         if job.message_kind is MessageKind.NO_POOL:
             fix = f"set --mem-fraction-static 0.92, or {fix}"
         yield fix
-    elif cause in _BATCH_CAUSES:
+    elif cause is Cause.KV_CACHE and job.message_kind is MessageKind.STATED:
+        yield "raise --mem-fraction-static, or lower --max-running-requests or --context-length."
+    elif job.site is SiteKind.GRAPHS and cause in BATCH_CAUSES:
+        yield "lower --mem-fraction-static by 0.05, which leaves more for the CUDA graphs."
+    elif cause in BATCH_CAUSES:
         yield "set --chunked-prefill-size 2048, or lower --mem-fraction-static."
+    elif cause is Cause.HOST_RAM and job.mentions("enough host memory"):
+        yield "lower --hicache-ratio or --hicache-size."
 
 
 _FIXES_BY_ENGINE: dict[str, Callable[[FailedJob, Cause], Iterator[str]]] = {
@@ -357,8 +260,14 @@ _FIXES_BY_ENGINE: dict[str, Callable[[FailedJob, Cause], Iterator[str]]] = {
     "ColossalAI": _colossalai,
     "LitGPT": _litgpt,
     "DeepSpeed": _deepspeed,
-    "transformers": _transformers,
-    "llama.cpp": _llama_cpp,
+    "transformers": hugging_face.transformers,
+    "TRL": hugging_face.trl,
+    "Unsloth": hugging_face.unsloth,
+    "bitsandbytes": hugging_face.bitsandbytes,
+    "llama.cpp": desktop.llama_cpp,
+    "Ollama": desktop.ollama,
+    "LM Studio": desktop.lm_studio,
+    "MLX": desktop.mlx,
     "TGI": _tgi,
     "SGLang": _sglang,
 }
