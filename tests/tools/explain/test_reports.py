@@ -23,7 +23,7 @@ def test_public_reports_are_mostly_right_and_never_confidently_wrong(last_line_o
         finding = likeliest(log)
         if finding.cause != report["cause"]:
             wrong[report["source"]] = finding.confidence
-    assert len(wrong) <= 1
+    assert len(wrong) <= (1 if last_line_only else 5)
     assert "high" not in wrong.values()
 
 

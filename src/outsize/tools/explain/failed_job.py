@@ -115,7 +115,7 @@ class FailedJob:
         """What the job was doing when it died."""
         return self.crash_site.kind if self.crash_site else None
 
-    @property
+    @cached_property
     def local(self) -> LocalLog:
         """The figures that an engine in `LOCAL_ENGINES` logs."""
         return LocalLog(self.excerpt, self.model_name, self.model)

@@ -49,7 +49,11 @@ def gpu_evidence(job: FailedJob) -> list[Evidence]:
         asked_bytes = job.allocation.num_bytes
         evidence += _other_processes(job.gpu, asked_bytes)
         evidence += _refusal_by_driver(job.gpu, asked_bytes)
-        evidence += _fragmentation(job.gpu, asked_bytes, is_large=job.allocation_is_large)
+        gaps = list(_fragmentation(job.gpu, asked_bytes, is_large=job.allocation_is_large))
+        if gaps and job.allocation_is_large and all(item.weight <= GUESS for item in evidence):
+            # Gaps are only half of it, since a smaller tensor would have fitted one.
+            evidence[0] = evidence[0]._replace(weight=WEAK)
+        evidence += gaps
     return evidence
 
 

@@ -33,6 +33,7 @@ _PREFIX = re.compile(
             \d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?\]?
             (?:\ std(?:out|err)\ F)?                    # and what Kubernetes adds to them
         | \[?\d\d:\d\d:\d\d(?:[.,]\d+)?\]?              # a time alone
+        | \d+\.\d\d\.\d{3}\.\d{3}\ [DIWE](?=\ )          # llama.cpp: 1.06.520.077 E
         | \[\ *\d+\.\d+\]                               # dmesg: [8412.77]
         | \[?[\w.]{1,60}\.py:\d+\]                      # a logger's file: [core.py:1108]
         | [A-Z][a-z]{2}\ +\d+\ \d\d:\d\d:\d\d\ \S+\ [\w.-]+(?:\[\d+\])?:  # syslog

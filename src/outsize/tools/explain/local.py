@@ -110,6 +110,11 @@ def _compute_buffer(job: FailedJob, text: str) -> Iterator[Evidence]:
             yield Evidence(Cause.ACTIVATIONS, FAIR, text)
             return
     yield Evidence(Cause.ACTIVATIONS, STRONG, text)
+    if not job.allocation or job.allocation.num_bytes < _USUAL_OVERHEAD_BYTES:
+        yield Evidence(Cause.WEIGHTS, WEAK, "It comes last, in what the layers on the GPU leave.")
+    elif not log.has_flash_attention:
+        text = "Without flash attention, so large a buffer is mostly attention scores."
+        yield Evidence(Cause.ATTENTION_SCORES, WEAK, text)
 
 
 def full_device_evidence(job: FailedJob) -> Iterator[Evidence]:
@@ -136,7 +141,7 @@ def full_device_evidence(job: FailedJob) -> Iterator[Evidence]:
     yield from _largest_part(job)
     yield from _other_processes(job)
     text = "The memory ran out, and the log does not say which part was being allocated."
-    causes = [Cause.WEIGHTS, Cause.KV_CACHE]
+    causes = [Cause.WEIGHTS, Cause.KV_CACHE, Cause.OTHER_PROCESS]
     for position, cause in enumerate(causes):
         yield Evidence(cause, GUESS - position / 100, text)
 

@@ -6,6 +6,7 @@ A server's log has many loads, so each figure is the last one before the failure
 import re
 import tomllib
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from outsize.planner.catalog.dimensions import Dimensions
@@ -44,7 +45,7 @@ class LocalLog:
     model_name: str | None
     model: Dimensions | None
 
-    @property
+    @cached_property
     def context_tokens(self) -> int | None:
         """The tokens that the KV cache holds, over all the parallel sequences."""
         if total := self._count("n_ctx|--ctx-size|KvSize| -c"):
@@ -52,23 +53,23 @@ class LocalLog:
         each = self._count("num_ctx") or self._count("(?:OLLAMA_)?context[-_ ]?length")
         return each * self.num_sequences if each else None
 
-    @property
+    @cached_property
     def num_sequences(self) -> int:
         """How many requests the server runs at once."""
         return self._count("--parallel| -np|OLLAMA_NUM_PARALLEL|Parallel") or 1
 
-    @property
+    @cached_property
     def prompt_tokens(self) -> int | None:
         """The length of the last prompt."""
         progress = self._count(r"Prompt processing progress: \d+/", value=r"(?P<number>\d{1,9})")
         return progress or self._count("(?:prompt|input)[_ ]tokens|n_prompt_tokens")
 
-    @property
+    @cached_property
     def step_tokens(self) -> int | None:
         """The most tokens in a forward step."""
         return self._count("n_ubatch|--ubatch-size| -ub") or self._count("num_batch|BatchSize")
 
-    @property
+    @cached_property
     def has_flash_attention(self) -> bool | None:
         """Whether llama.cpp's attention builds no matrix of scores."""
         pattern = r"flash[_ ]?att(?:n|ention)(?: was auto, set to|\W{1,12})\s?(?P<value>\w+)"
@@ -78,13 +79,13 @@ class LocalLog:
             return False
         return True if value in ("1", "true", "enabled", "on") else None
 
-    @property
+    @cached_property
     def num_heads(self) -> int | None:
         """The model's attention heads."""
         stated = self._count(r"n_head|head_count u32")
         return stated or (self.model.heads if self.model else None)
 
-    @property
+    @cached_property
     def weights_bytes(self) -> int | None:
         """The size of the weights, as the log states it or as the model's name suggests."""
         stated = self._size(r"(?:file|model) size += ", r'memory\.weights\.total="')
@@ -93,14 +94,14 @@ class LocalLog:
         pulled = self._sizes(r"pulling \w{12}.{0,200}?")
         return stated or max(pulled, default=None) or self._weights_bytes_by_name()
 
-    @property
+    @cached_property
     def kv_bytes(self) -> int | None:
         """The size of the KV cache, if the log states it."""
         stated = self._sum_over_devices(r"KV buffer size += +")
         stated = stated or self._sum_over_devices(r'"kv cache" device=\w+ size="')
         return stated or self._size(r"kv self size += +", r'memory\.required\.kv="')
 
-    @property
+    @cached_property
     def likely_kv_bytes(self) -> int | None:
         """The size of the KV cache, as stated or else as the context suggests."""
         if self.kv_bytes or not self.context_tokens:
@@ -109,24 +110,24 @@ class LocalLog:
             return self.model.kv_bytes(self.context_tokens, value_bytes=2)
         return self.context_tokens * _TYPICAL_KV_TOKEN_BYTES
 
-    @property
+    @cached_property
     def needed_bytes(self) -> int | None:
         """What an engine that refused to load the model expected it to take."""
         return self._size(r"system memory \(", r"requires approximately ", r'requested="')
 
-    @property
+    @cached_property
     def available_bytes(self) -> int | None:
         """The RAM that such an engine found free."""
         return self._size(r"than is available \(", r'requested="[^"]+" available="')
 
-    @property
+    @cached_property
     def ram_bytes(self) -> int | None:
         """The size of the host's RAM."""
         return self._size(
             r'"system memory" total="', r'ram_capacity": ?"', r'available=\S+ total="'
         )
 
-    @property
+    @cached_property
     def vram_bytes(self) -> int | None:
         """The size of a GPU's memory."""
         return self._size(
@@ -135,7 +136,7 @@ class LocalLog:
             r"recommendedMaxWorkingSetSize += +",
         )
 
-    @property
+    @cached_property
     def free_vram_bytes(self) -> int | None:
         """What was free on that GPU before the model was loaded."""
         return self._size(r"using device .{0,200}? - ", r'memory\.available="\[?')
