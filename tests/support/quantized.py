@@ -1,5 +1,6 @@
 """Random matrices in each quantized safetensors format, packed bit by bit from known values."""
 
+import json
 import shutil
 import tempfile
 from collections.abc import Callable
@@ -125,6 +126,57 @@ def fp4(outputs, inputs, is_nvidias=False):
     )
 
 
+def modelopt_nvfp4(outputs, inputs):
+    values, tensors = fp4(outputs, inputs, is_nvidias=True)
+    stored = {
+        "weight": tensors["weight_packed"],
+        "weight_scale": tensors["weight_scale"],
+        "weight_scale_2": 1 / tensors["weight_global_scale"][0],
+        "input_scale": torch.tensor(0.5),
+    }
+    return QuantizedMatrix(values, stored)
+
+
+def deepseek_fp4(outputs, inputs):
+    values, tensors = fp4(outputs, inputs)
+    stored = {
+        "weight": tensors["weight_packed"].view(torch.int8),
+        "scale": tensors["weight_scale"].view(torch.float8_e8m0fnu),
+    }
+    return QuantizedMatrix(values, stored)
+
+
+def nf4(outputs, inputs, is_nested=False):
+    indices = torch.randint(16, (outputs * inputs,))
+    codebook = torch.randn(16).sort().values
+    num_blocks = ceil_div(len(indices), 64)
+    state = {"shape": [outputs, inputs], "blocksize": 64}
+    scales = (1 + torch.rand(num_blocks)) / 20
+    tensors = {"absmax": scales, "quant_map": codebook}
+    if is_nested:
+        state |= {"nested_blocksize": 32, "nested_offset": 0.01 + float(torch.rand(())) / 20}
+        tensors["absmax"] = torch.randint(256, (num_blocks,), dtype=torch.uint8)
+        tensors["nested_quant_map"] = torch.rand(256)
+        tensors["nested_absmax"] = torch.rand(ceil_div(num_blocks, 32)) / 20
+        scales = tensors["nested_quant_map"][tensors["absmax"].long()]
+        scales = scales * tensors["nested_absmax"][torch.arange(num_blocks) // 32]
+        scales += state["nested_offset"]
+    text = bytearray(json.dumps(state).encode())
+    tensors["quant_state.bitsandbytes__nf4"] = torch.frombuffer(text, dtype=torch.uint8)
+    pairs = (16 * indices[0::2] + indices[1::2]).to(torch.uint8)[:, None]
+    values = codebook[indices] * scales[torch.arange(len(indices)) // 64]
+    return QuantizedMatrix(
+        values.view(outputs, inputs), {"weight": pairs} | named("weight", tensors)
+    )
+
+
+def rowwise_int8(outputs, inputs):
+    levels = torch.randint(-127, 128, (outputs, inputs), dtype=torch.int8)
+    magnitudes = (1 + torch.rand(outputs)) / 10
+    tensors = {"weight": levels, "SCB": magnitudes}
+    return QuantizedMatrix(levels * magnitudes[:, None] / 127, tensors)
+
+
 def gptq_settings(bits=4, group_size=32, desc_act=False, **more):
     return {
         "quant_method": "gptq",
@@ -145,6 +197,7 @@ def compressed_settings(format, **weights):
 
 
 _GROUPS = {"num_bits": 4, "strategy": "group", "group_size": 32}
+_FP8_BLOCKS = {"quant_method": "fp8", "weight_block_size": [32, 32]}
 FORMATS = {
     "gptq": Format(gptq_settings(), gptq),
     "gptq-act-order": Format(gptq_settings(desc_act=True), partial(gptq, act_order=True)),
@@ -188,6 +241,20 @@ FORMATS = {
         partial(fp4, is_nvidias=True),
     ),
     "mxfp4": Format(compressed_settings("mxfp4-pack-quantized", type="float", **_GROUPS), fp4),
+    "modelopt-nvfp4": Format({"quant_method": "modelopt", "quant_algo": "NVFP4"}, modelopt_nvfp4),
+    "modelopt-fp8-blocks": Format(
+        {"quant_method": "modelopt", "quant_algo": "FP8_PB_WO"},
+        lambda outputs, inputs: bytewise(
+            outputs, inputs, span=(128, 128), shape=(ceil_div(outputs, 128), 1, -1, 1)
+        ),
+    ),
+    "deepseek-fp8": Format(_FP8_BLOCKS, partial(bytewise, span=(32, 32), name="scale")),
+    "deepseek-fp4": Format(_FP8_BLOCKS, deepseek_fp4),
+    "mistral-fp8": Format(_FP8_BLOCKS, partial(bytewise, span=(32, 32), name="qscale_weight")),
+    "auto-round": Format(gptq_settings(quant_method="auto-round"), gptq),
+    "nf4": Format({"quant_method": "bitsandbytes"}, nf4),
+    "nf4-nested": Format({"load_in_4bit": True}, partial(nf4, is_nested=True)),
+    "llm-int8": Format({"load_in_8bit": True}, rowwise_int8),
 }
 
 

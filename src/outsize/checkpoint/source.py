@@ -245,7 +245,10 @@ class CheckpointSource:
         is_adapter = self._only is not None and self._only.startswith("adapter_model.")
         is_model = "config.json" in self.names() and not is_adapter
         config = self.config_fields() if is_model else {}
-        return combine_quantized(self.name, config, tensors)
+        return combine_quantized(self.name, config, tensors, self._open_path)
+
+    def _open_path(self, path: str) -> IO[bytes]:
+        return self.open_file(Path(path).relative_to(self.path).as_posix())
 
     def _has_index_file(self) -> bool:
         index_names = [name for name in _ENTRY_FILES if name.endswith(".json")]

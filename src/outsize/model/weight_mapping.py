@@ -21,6 +21,7 @@ from transformers.pytorch_utils import Conv1D
 from outsize.checkpoint.quant_layout import PackedExtent
 from outsize.checkpoint.stored_tensor import StoredTensor
 from outsize.errors import InputError, first_line
+from outsize.model.expert_stacking import stack_experts
 from outsize.model.meta_model import MetaModel, ParamRef
 
 
@@ -106,6 +107,7 @@ def _rename_and_convert(
     saved = {name: ref.meta for name, ref in meta_model.places.items() if ref.is_saved}
 
     found: dict[str, StoredTensor] = {}
+    unclaimed: dict[str, StoredTensor] = {}
     pending: dict[str, Any] = {}  # For each name, a converter that is collecting its sources.
     for key in sorted(index, key=dot_natural_key):
         name, pattern = rename_source_key(
@@ -115,6 +117,8 @@ def _rename_and_convert(
         if name not in saved:
             if key in saved:  # It is in the model's own layout already.
                 found.setdefault(key, stored)
+            else:
+                unclaimed[key] = stored
         elif pattern is None:
             found.setdefault(name, stored)
         else:
@@ -123,7 +127,11 @@ def _rename_and_convert(
             pending[name].add_tensor(name, key, pattern, lambda stored=stored: stored)
     for name, converter in pending.items():
         found |= _run_converter(converter, name, model, model_name)
-    return found
+
+    def rename(key: str) -> str:
+        return str(rename_source_key(key, renamings, converters, model.base_model_prefix, saved)[0])
+
+    return stack_experts(unclaimed, rename, saved, model_name) | found
 
 
 def _run_converter(

@@ -17,7 +17,7 @@ from tests.support.quantized import FORMATS, Format, compressed_settings
 
 BUILDS = usable_builds()
 NATIVE_NAMES = ("gptq", "gptq-act-order", "gptq-8-one-group", "awq", "fp8-tensor", "fbgemm")
-NATIVE_NAMES += ("pack", "int", "nvfp4", "mxfp4")
+NATIVE_NAMES += ("pack", "int", "nvfp4", "mxfp4", "modelopt-nvfp4", "deepseek-fp4")
 NATIVE = {name: FORMATS[name] for name in NATIVE_NAMES} | {
     "gptq-128": Format(quantized.gptq_settings(4, 128), partial(quantized.gptq, group=128)),
     "fp8-blocks": Format(

@@ -1,12 +1,15 @@
 """Whole quantized models, against transformers on the decoded weights."""
 
+import itertools
 import json
+import re
 from unittest import mock
 
 import pytest
 import torch
 
 import outsize
+from outsize.checkpoint.source import CheckpointSource
 from outsize.checkpoint.stored_tensor import StoredTensor
 from outsize.planner.inputs import ShardSpec
 from outsize.planner.plan import Tier
@@ -18,6 +21,12 @@ from tests.support.quantized import FORMATS, named
 
 MIXED = Placement((Tier.DISK, Tier.RAM), io="cached")
 SLAB_BYTES = 2500
+GEMMA_4_EXPERTS = {
+    "enable_moe_block": True,
+    "num_experts": 4,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 32,
+}
 
 
 @pytest.fixture(scope="module")
@@ -40,6 +49,51 @@ def test_llama(plain, format, tmp_path):
 def test_experts_stored_one_by_one(tmp_path):
     tiny.tiny_model("qwen3_moe", num_hidden_layers=1).save_pretrained(tmp_path / "plain")
     model = quantized.quantize_projections(tmp_path / "plain", tmp_path, "gptq")
+    assert_matches(tmp_path, model, [MIXED])
+
+
+@pytest.mark.parametrize(
+    ("model_type", "fields"),
+    [("gemma4_text", GEMMA_4_EXPERTS), ("llama4_text", {})],
+)
+def test_experts_that_transformers_has_no_rule_to_stack(model_type, fields, tmp_path):
+    settings, make = FORMATS["modelopt-nvfp4"]
+    is_transposed = model_type == "llama4_text"
+
+    def replace(key, stack):
+        module, _, name = key.rpartition(".")
+        if not module.endswith("experts") or stack.ndim != 3:
+            return None
+        num_experts, outputs, inputs = (stack.mT if is_transposed else stack).shape
+        names = ["gate_proj", "up_proj"] if name == "gate_up_proj" else [name]
+        values, tensors = [], {}
+        for expert, part in itertools.product(range(num_experts), names):
+            matrix = make(outputs // len(names), inputs)
+            values.append(matrix.values)
+            tensors |= named(f"{module}.{expert}.{part}", matrix.tensors)
+        values = torch.cat(values).view(num_experts, outputs, inputs)
+        return values.mT if is_transposed else values, tensors
+
+    tiny.tiny_model(model_type, **fields).save_pretrained(tmp_path / "plain")
+    model = quantized.quantize(tmp_path / "plain", tmp_path, settings, replace)
+    assert any(".experts.1.up_proj" in key for key in CheckpointSource("", tmp_path).index())
+    assert_matches(tmp_path, model, [MIXED])
+
+
+def test_deepseek_v4_with_fp4_experts(tmp_path):
+    def replace(key, tensor):
+        if ".experts." in key:
+            values, tensors = quantized.deepseek_fp4(*tensor.shape)
+        elif re.search(r"(wq_.|wo_.|_proj)\.weight$", key) and tensor.ndim == 2:
+            values, tensors = FORMATS["deepseek-fp8"].make(*tensor.shape)
+        else:
+            return None
+        return values, named(key.removesuffix(".weight"), tensors)
+
+    tiny.tiny_model("deepseek_v4").save_pretrained(tmp_path / "plain")
+    settings = FORMATS["deepseek-fp8"].settings
+    model = quantized.quantize(tmp_path / "plain", tmp_path, settings, replace)
+    assert outsize.plan(tmp_path).weights_bytes < outsize.plan(tmp_path / "plain").weights_bytes / 2
     assert_matches(tmp_path, model, [MIXED])
 
 
@@ -94,6 +148,13 @@ def test_an_old_repo_on_the_hub_is_planned_from_its_headers(hub, plain, tmp_path
     assert plan.download_bytes == sum(
         path.stat().st_size for path in hub.folder.glob("*.safetensors")
     )
+    assert plan.weights_bytes == outsize.plan(hub.folder).weights_bytes < plan.download_bytes
+
+
+def test_bitsandbytes_on_the_hub_is_planned_without_its_weights(hub, llama, tmp_path):  # noqa: F811
+    hub.folder = tmp_path / "repo"
+    quantized.quantize_projections(llama, hub.folder, "nf4-nested")
+    plan = outsize.plan("org/model", **hub.options)
     assert plan.weights_bytes == outsize.plan(hub.folder).weights_bytes < plan.download_bytes
 
 

@@ -11,10 +11,18 @@ from tests.support.quantized import FORMATS, named, write
 
 GPTQ = FORMATS["gptq"].settings
 AWQ = FORMATS["awq"].settings
+AUTO_ROUND = FORMATS["auto-round"].settings
 PACK = FORMATS["pack"].settings
 SETTINGS = {
-    "with bitsandbytes, and outsize reads GPTQ": {"quant_method": "bitsandbytes"},
-    "with bitsandbytes": {"load_in_4bit": True},
+    "with hqq, and outsize reads GPTQ": {"quant_method": "hqq"},
+    "ModelOpt whose quant_algo is w4a16_awq": {"quant_algo": "W4A16_AWQ"},
+    "ModelOpt whose quant_algo is nvfp4_svd": {
+        "quant_algo": "MIXED_PRECISION",
+        "quantized_layers": {"a": {"quant_algo": "FP8"}, "b": {"quant_algo": "NVFP4_SVD"}},
+    },
+    "packing_format is auto_round:fake": AUTO_ROUND | {"packing_format": "auto_round:fake"},
+    "AutoRound and a rotation": AUTO_ROUND | {"rotation_config": {"algorithm": "hadamard"}},
+    "AutoRound whose data_type is mx_fp": AUTO_ROUND | {"data_type": "mx_fp"},
     "with exl2": {"quant_method": "exl2"},
     "with an unnamed method": {"bits": 4},
     "quantization_config is 'gptq'": "gptq",
@@ -78,6 +86,12 @@ DAMAGE = [
     ("fbgemm", "weight", torch.Tensor.bfloat16, r"m\.weight as bfloat16"),
     ("pack", "weight_scale", None, r"lacks the tensor m\.weight_scale"),
     ("nvfp4", "weight_global_scale", None, r"lacks the tensor m\.weight_global_scale"),
+    ("modelopt-nvfp4", "weight_scale_2", None, r"lacks the tensor m\.weight_scale_2"),
+    ("modelopt-nvfp4", "weight", lambda t: t[None], "one stack of experts in FP4"),
+    ("deepseek-fp4", "scale", lambda t: t[:, :1], r"m\.scale has shape \[32, 1\]"),
+    ("nf4", "weight", lambda t: t[1:], "not the rows of a 32 by 64 matrix"),
+    ("nf4", "weight.quant_state.bitsandbytes__nf4", lambda t: t[1:], "describes no matrix"),
+    ("nf4-nested", "weight.nested_absmax", None, r"lacks the tensor m\.weight\.nested_absmax"),
 ]
 
 

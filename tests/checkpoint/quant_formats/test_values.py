@@ -78,6 +78,25 @@ def test_gptq_modules_may_have_bits_and_groups_of_their_own(tmp_path):
     )
 
 
+@pytest.mark.parametrize(("packing", "less"), [("auto_round:auto_gptq", 1), ("auto_round", 0)])
+def test_auto_round_layers_may_have_bits_of_their_own(packing, less, tmp_path):
+    extra_config = {"b": {"bits": 8, "group_size": 64}, "c": {"bits": 16, "data_type": "fp"}}
+    settings = FORMATS["auto-round"].settings
+    settings = settings | {"packing_format": packing, "extra_config": extra_config}
+    matrices = {
+        "a": quantized.gptq(32, 128, less=less),
+        "b": quantized.gptq(32, 128, bits=8, group=64, less=less),
+    }
+    assert_reads(tmp_path, settings, matrices)
+
+
+def test_modelopt_layers_may_mix_fp8_and_nvfp4(tmp_path):
+    layers = {"a": {"quant_algo": "FP8"}, "b": {"quant_algo": "NVFP4", "group_size": 16}}
+    settings = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    matrices = {"a": FORMATS["fp8-tensor"].make(32, 64), "b": quantized.modelopt_nvfp4(32, 64)}
+    assert_reads(tmp_path, settings, matrices)
+
+
 def test_each_module_has_the_scheme_that_names_it_most_closely(tmp_path):
     """The shapes of these two do not tell them apart."""
     settings = quantized.compressed_settings("pack-quantized", num_bits=4, group_size=64)
@@ -124,6 +143,7 @@ def test_stacked_fp8_experts_each_have_their_own_blocks(tmp_path):
             "quant_config.json",
             {"w_bit": 4, "q_group_size": 32, "zero_point": True, "version": "GEMM"},
         ),
+        ("modelopt-nvfp4", "hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}),
     ],
 )
 def test_an_old_repo_has_its_settings_in_a_file_of_their_own(format, file, fields, tmp_path):

@@ -9,19 +9,19 @@ Each matrix is stored as [inputs, outputs], in three tensors:
 
 from collections.abc import Collection, Iterator
 
-from outsize.checkpoint.quant_formats.quant_config import ONE_GROUP, QuantConfig
+from outsize.checkpoint.quant_formats.quant_config import QuantConfig
 from outsize.checkpoint.quant_formats.quant_grid import WORD_BITS, NumberEncoding, QuantGrid
 from outsize.checkpoint.quant_formats.raw_tensors import (
     ANY_MATRIX,
     FLOAT_DTYPES,
     WORD_DTYPES,
     RawTensors,
+    fit_group_size,
     reshaped,
 )
 from outsize.checkpoint.quant_formats.scaled_layout import ScaledLayout
 from outsize.checkpoint.stored_tensor import StoredTensor
 from outsize.errors import InputError
-from outsize.utils.integers import ceil_div
 
 _BITS = 4
 _DEFAULT_GROUP_SIZE = 128
@@ -37,8 +37,11 @@ class AwqReader:
             settings.choice("AWQ", name, ("gemm",), default="gemm")
         if str(settings.fields.get("backend")).lower() == "llm-awq":
             raise settings.unsupported("AWQ in the layout of llm-awq", "gemm")
-        settings.choice("AWQ", "bits", (_BITS,), default=_BITS)
-        self._group_size = settings.group_size(_DEFAULT_GROUP_SIZE)
+        variants = settings.variants()
+        for variant in variants:
+            variant.choice("AWQ", "bits", (_BITS,), default=_BITS)
+        group_sizes = [variant.group_size(_DEFAULT_GROUP_SIZE) for variant in variants]
+        self._possible_group_sizes = list(dict.fromkeys(group_sizes))
 
     def take_weights(self, raw: RawTensors) -> Iterator[tuple[str, StoredTensor]]:
         """Take each quantized matrix's tensors, and yield it as [outputs, inputs]."""
@@ -52,10 +55,9 @@ class AwqReader:
         levels = raw.take(f"{stem}.qweight", WORD_DTYPES, ANY_MATRIX)
         num_inputs, words_per_row = levels.shape
         num_outputs = words_per_row * WORD_BITS // _BITS
-        group_size = num_inputs if self._group_size == ONE_GROUP else self._group_size
-        num_groups = ceil_div(num_inputs, group_size)
-        zeros = raw.take(f"{stem}.qzeros", WORD_DTYPES, [num_groups, words_per_row])
-        scales = raw.take(f"{stem}.scales", FLOAT_DTYPES, [num_groups, num_outputs])
+        zeros = raw.take(f"{stem}.qzeros", WORD_DTYPES, [None, words_per_row])
+        group_size = fit_group_size(f"{stem}.qzeros", zeros, num_inputs, self._possible_group_sizes)
+        scales = raw.take(f"{stem}.scales", FLOAT_DTYPES, [zeros.shape[0], num_outputs])
         divisors = None
         if activation_key:
             extent = raw.take(activation_key, FLOAT_DTYPES, [num_inputs])

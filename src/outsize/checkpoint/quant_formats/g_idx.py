@@ -4,8 +4,6 @@ It is the one kind of tensor whose values say where to look, so a damaged one mu
 a kernel follows it.
 """
 
-from pathlib import Path
-
 import torch
 
 from outsize.checkpoint.quant_formats.raw_tensors import (
@@ -28,10 +26,10 @@ def check_group_indices(raw: RawTensors) -> None:
     """
     used = raw.used_group_indices
     ignored = raw.ignored_group_indices[:_MAX_IGNORED_CHECKED]
-    paths = {index.extent.file for index in used} | {index.extent.file for index in ignored}
-    if not all(Path(path).exists() for path in paths):
+    extents = [index.extent for index in used] + [index.extent for index in ignored]
+    if not all(map(raw.is_local, extents)):
         return
-    with WeightFiles(paths) as files:
+    with WeightFiles({extent.file for extent in extents}) as files:
         for used_index in used:
             _check_in_range(files, used_index)
         for ignored_index in ignored:

@@ -10,7 +10,7 @@ Each matrix is stored as [inputs, outputs], in up to four tensors:
 
 from collections.abc import Iterator
 
-from outsize.checkpoint.quant_formats.quant_config import ONE_GROUP, QuantConfig
+from outsize.checkpoint.quant_formats.quant_config import QuantConfig
 from outsize.checkpoint.quant_formats.quant_grid import (
     SCATTERED,
     WORD_BITS,
@@ -22,13 +22,12 @@ from outsize.checkpoint.quant_formats.raw_tensors import (
     FLOAT_DTYPES,
     WORD_DTYPES,
     RawTensors,
+    fit_group_size,
     num_words,
     reshaped,
-    shape_error,
 )
 from outsize.checkpoint.quant_formats.scaled_layout import ScaledLayout
 from outsize.checkpoint.stored_tensor import Extent, StoredTensor
-from outsize.utils.integers import ceil_div
 
 _SUPPORTED_BITS = (2, 3, 4, 8)
 _ZEROS_ENCODINGS = {"gptq": NumberEncoding.MINUS_ONE, "gptq_v2": NumberEncoding.PLAIN}
@@ -48,7 +47,7 @@ class GptqReader:
         format_name = settings.choice("GPTQ", format_key, _ZEROS_ENCODINGS, default="gptq")
         self._zeros_encoding = _ZEROS_ENCODINGS[format_name]
 
-        variants = _with_dynamic_overrides(settings)
+        variants = settings.variants()
         self._possible_bits = [each.choice("GPTQ", "bits", _SUPPORTED_BITS) for each in variants]
         group_sizes = [each.group_size() for each in variants]
         self._possible_group_sizes = list(dict.fromkeys(group_sizes))
@@ -66,7 +65,7 @@ class GptqReader:
         zeros, bits = self._take_zeros(raw, f"{stem}.qzeros", num_outputs)
         num_inputs = levels.shape[0] * WORD_BITS // bits
         num_groups = zeros.shape[0]
-        group_size = self._find_group_size(f"{stem}.qzeros", zeros, num_inputs)
+        group_size = fit_group_size(f"{stem}.qzeros", zeros, num_inputs, self._possible_group_sizes)
         scales = raw.take(f"{stem}.scales", FLOAT_DTYPES, [num_groups, num_outputs])
 
         span = (group_size, 1)
@@ -99,27 +98,3 @@ class GptqReader:
         shapes = [(None, width) for width in bits_by_width]
         zeros = raw.take(key, WORD_DTYPES, *shapes)
         return zeros, bits_by_width[zeros.shape[1]]
-
-    def _find_group_size(self, key: str, zeros: Extent, num_inputs: int) -> int:
-        """Return the first possible group size that makes as many groups as `zeros` has."""
-        sizes_by_num_groups = {}
-        for size in reversed(self._possible_group_sizes):
-            group_size = num_inputs if size == ONE_GROUP else size
-            sizes_by_num_groups[ceil_div(num_inputs, group_size)] = group_size
-        num_groups, width = zeros.shape
-        if num_groups not in sizes_by_num_groups:
-            raise shape_error(key, zeros, [(count, width) for count in sizes_by_num_groups])
-        return sizes_by_num_groups[num_groups]
-
-
-def _with_dynamic_overrides(settings: QuantConfig) -> list[QuantConfig]:
-    """Return the settings, and each variant of them that `dynamic` gives to some matrices.
-
-    A matrix's shapes tell which variant it has, so the patterns in `dynamic` are never run.
-    """
-    dynamic = settings.section("dynamic")
-    variants = [settings]
-    for pattern in dynamic.fields:
-        overrides = dynamic.section(pattern).fields
-        variants.append(QuantConfig(settings.model, settings.fields | overrides))
-    return variants

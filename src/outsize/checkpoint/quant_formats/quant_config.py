@@ -41,6 +41,15 @@ class QuantConfig:
         """Return the object called `name`, which is empty if it is absent."""
         return QuantConfig(self.model, self.fields.get(name) or {}, name)
 
+    def variants(self) -> list["QuantConfig"]:
+        """Return these settings, and each variant of them that `dynamic` gives to some matrices.
+
+        A matrix's shapes tell which variant it has, so the patterns in `dynamic` are never run.
+        """
+        dynamic = self.section("dynamic")
+        overrides = [dynamic.section(pattern).fields for pattern in dynamic.fields]
+        return [self, *(QuantConfig(self.model, self.fields | each) for each in overrides)]
+
     def choice(
         self, method: str, name: str, allowed: Collection[Any], default: object = None
     ) -> Any:

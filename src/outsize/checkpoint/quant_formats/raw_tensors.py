@@ -1,12 +1,13 @@
 """A checkpoint's tensors as the quantizing library left them, checked as a reader takes each."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from math import prod
-from typing import NamedTuple
+from pathlib import Path
+from typing import IO, NamedTuple
 
 import torch
 
-from outsize.checkpoint.quant_formats.quant_config import join_with_or
+from outsize.checkpoint.quant_formats.quant_config import ONE_GROUP, join_with_or
 from outsize.checkpoint.quant_formats.quant_grid import WORD_BITS, NumberEncoding, QuantGrid, Span
 from outsize.checkpoint.stored_tensor import Extent
 from outsize.errors import InputError
@@ -50,10 +51,16 @@ class IgnoredGroupIndex(NamedTuple):
 
 
 class RawTensors:
-    """The tensors of the checkpoint `model`, from which a reader takes those that it combines."""
+    """The tensors of the checkpoint `model`, from which a reader takes those that it combines.
 
-    def __init__(self, model: str, extents: Mapping[str, Extent]) -> None:
+    `open_file` opens the file of an extent, which may still be on the hub.
+    """
+
+    def __init__(
+        self, model: str, extents: Mapping[str, Extent], open_file: Callable[[str], IO[bytes]]
+    ) -> None:
         self.model = model
+        self._open_file = open_file
         self.remaining = dict(extents)
         """Those that no matrix has taken."""
         self.used_group_indices: list[UsedGroupIndex] = []
@@ -89,6 +96,16 @@ class RawTensors:
         if shapes and not any(_matches(extent.shape, pattern) for pattern in shapes):
             raise shape_error(key, extent, shapes)
         return extent
+
+    def is_local(self, extent: Extent) -> bool:
+        """Return whether a tensor's file has been downloaded."""
+        return Path(extent.file).exists()
+
+    def read_start(self, extent: Extent, max_bytes: int) -> bytes:
+        """Return the first bytes of a dense tensor."""
+        with self._open_file(extent.file) as file:
+            file.seek(extent.offset)
+            return file.read(min(extent.num_bytes, max_bytes))
 
     def take_group_index(self, key: str, num_inputs: int, num_groups: int) -> Extent:
         """Take a `g_idx` that decoding will follow, and note it so that its values are checked."""
@@ -128,6 +145,18 @@ def fit_grid(
             return QuantGrid(reshaped(extent, *stored_shape), span, encoding=encoding)
         grid_shapes.append(grid_shape)
     raise shape_error(key, extent, grid_shapes)
+
+
+def fit_group_size(key: str, zeros: Extent, num_inputs: int, sizes: Sequence[int]) -> int:
+    """Return the first of the group `sizes` that makes as many groups as `zeros` has rows."""
+    sizes_by_num_groups = {}
+    for size in reversed(sizes):
+        group_size = num_inputs if size == ONE_GROUP else size
+        sizes_by_num_groups[ceil_div(num_inputs, group_size)] = group_size
+    num_groups, width = zeros.shape
+    if num_groups not in sizes_by_num_groups:
+        raise shape_error(key, zeros, [(count, width) for count in sizes_by_num_groups])
+    return sizes_by_num_groups[num_groups]
 
 
 def _matches(shape: Sequence[int], pattern: ShapePattern) -> bool:
