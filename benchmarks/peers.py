@@ -4,6 +4,7 @@ They live in .peers/, apart from outsize's own packages.
 """
 
 import os
+import pydoc_data.topics
 import shutil
 import subprocess
 import sys
@@ -44,6 +45,7 @@ _LLAMA_CPP_PROGRAMS = (
     "llama-bench",
     "llama-batched-bench",
     "llama-quantize",
+    "llama-imatrix",
     "llama-perplexity",
     "llama-tokenize",
     "llama-gguf-split",
@@ -143,8 +145,20 @@ def _write_gguf(model: Path, quant_type: str, gguf: Path) -> None:
         _call(sys.executable, script, model, *output, env=_PACKAGES_ENV)
     else:
         unquantized = install_llama_cpp(model).gguf
-        _call(build_llama_cpp() / "llama-quantize", unquantized, unfinished, quant_type)
+        flags = ["--imatrix", _importance_matrix(unquantized)] if quant_type[0] == "I" else []
+        _call(build_llama_cpp() / "llama-quantize", *flags, unquantized, unfinished, quant_type)
     unfinished.rename(gguf)
+
+
+def _importance_matrix(unquantized: Path) -> Path:
+    """Have llama.cpp measure which inputs matter, on two chunks of Python's manual."""
+    matrix = unquantized.with_suffix(".imatrix.gguf")
+    if not matrix.exists():
+        text = matrix.with_suffix(".txt")
+        text.write_text(pydoc_data.topics.topics["types"])
+        inputs = ["-m", unquantized, "-f", text, "-c", 512, "--chunks", 2, "--no-ppl"]
+        _call(build_llama_cpp() / "llama-imatrix", *inputs, "-o", matrix)
+    return matrix
 
 
 def llama_bench(llama_cpp: LlamaCpp, flags: Flags, *, num_threads: int) -> Run:

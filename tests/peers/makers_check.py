@@ -1,7 +1,8 @@
 """Has each format's own library quantize and decode matrices, and compares what outsize reads.
 
     pip install --no-deps --target LIBS auto-gptq autoawq compressed-tensors loguru \\
-        threadpoolctl device-smi pypcre tokenicer logbar defuser
+        threadpoolctl device-smi pypcre tokenicer logbar defuser \\
+        auto-round py-cpuinfo datasets bitsandbytes nvidia-modelopt omegaconf pulp scipy
     pip download --no-deps gptqmodel  # and unpack its gptqmodel/ into LIBS
     PYTHONPATH=LIBS python -m tests.peers.makers_check [--write]
 
@@ -32,7 +33,8 @@ SAMPLE_STEP = 31
 
 def skip_heavy_imports():
     """Stub these packages' `__init__`, which would load every model and GPU kernel."""
-    for name in ("auto_gptq", "awq", "awq.modules.linear", "gptqmodel", "gptqmodel.models"):
+    names = ("auto_gptq", "awq", "awq.modules.linear", "gptqmodel", "gptqmodel.models")
+    for name in names:
         package = importlib.util.module_from_spec(importlib.util.find_spec(name))
         package.DEBUG_ON = False
         package.DEVICE_THREAD_POOL = None
@@ -151,6 +153,43 @@ def transformers_mxfp4(weight):
     return f"transformers {version('transformers')}", {"quant_method": "mxfp4"}, tensors, values
 
 
+def auto_round(weight, bits, packing_format):
+    module = "qlinear_torch_zp" if packing_format.endswith("auto_gptq") else "qlinear_torch"
+    layer_class = import_module(f"auto_round_extension.torch.{module}").QuantLinear
+    layer = layer_class(bits, 32, *weight.shape[::-1], False)
+    groups = weight.unflatten(1, (-1, 32))
+    scales = ((groups.amax(2) - groups.amin(2)) / (2**bits - 3)).half().float()
+    zeros = (-groups.amin(2) / scales).round() + 1
+    linear = torch.nn.Linear(*weight.shape[::-1], bias=False)
+    linear.weight.data = weight
+    layer.pack(linear, scales, zeros, device="cpu")
+    tensors = {key: tensor.clone() for key, tensor in layer.state_dict().items()}
+    settings = {"quant_method": "auto-round", "packing_format": packing_format}
+    settings |= {"bits": bits, "group_size": 32, "data_type": "int"}
+    values = layer.float()(torch.eye(weight.shape[1])).T
+    return f"auto-round {version('auto_round')}", settings, tensors, values
+
+
+def bitsandbytes(weight, quant_type, is_nested):
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    packed, state = quantize_4bit(weight, quant_type=quant_type, compress_statistics=is_nested)
+    tensors = {"weight": packed} | quantized.named("weight", state.as_dict(packed=True))
+    settings = {"quant_method": "bitsandbytes", "load_in_4bit": True}
+    values = dequantize_4bit(packed, state)
+    return f"bitsandbytes {version('bitsandbytes')}", settings, tensors, values
+
+
+def modelopt_nvfp4(weight):
+    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+
+    packed, scales, factor = NVFP4QTensor.quantize(weight, 16)
+    tensors = {"weight": packed._quantized_data, "weight_scale": scales, "weight_scale_2": factor}
+    values = packed.dequantize(scale=scales, double_scale=factor, block_sizes={-1: 16})
+    settings = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+    return f"ModelOpt {version('nvidia_modelopt')}", settings, tensors, values
+
+
 def compressed_tensors(weight, format, **fields):
     from compressed_tensors import quantization as q
     from compressed_tensors.compressors import BaseCompressor
@@ -226,6 +265,17 @@ CASES = {
     "fp8-exponents": partial(transformers_fp8, block=(16, 32), scale_fmt="ue8m0"),
     "fp8-tensor": partial(transformers_fp8, block=None),
     "gpt-oss": transformers_mxfp4,
+    **{
+        f"auto-round-{bits}{suffix}": partial(auto_round, bits=bits, packing_format=packing)
+        for bits in (2, 3, 4, 8)
+        for suffix, packing in (("", "auto_round:auto_gptq"), ("-v2", "auto_round"))
+    },
+    **{
+        f"bnb-{kind}{suffix}": partial(bitsandbytes, quant_type=kind, is_nested=bool(suffix))
+        for kind in ("nf4", "fp4")
+        for suffix in ("", "-nested")
+    },
+    "modelopt-nvfp4": modelopt_nvfp4,
     "pack": _compressed("pack", 4, "group", group_size=32),
     **{
         f"pack-{n}-zeros": _compressed("pack", n, "group", group_size=32, symmetric=False)
@@ -261,6 +311,9 @@ KEPT = (
     "float-ragged-blocks",
     "nvfp4",
     "mxfp4",
+    "auto-round-4",
+    "bnb-nf4-nested",
+    "modelopt-nvfp4",
 )
 """The cases whose samples are in the repository."""
 
@@ -276,7 +329,9 @@ def check(name, make, shape):
         folder = quantized.write(Path(path), settings, tensors)
         ours = quantized.load(CheckpointSource(name, folder).index()["layer.weight"])
     is_exact = torch.equal(ours, values.float())
-    if values.dtype is torch.float32:
+    if name.startswith("modelopt"):  # It multiplies its two scales first.
+        torch.testing.assert_close(ours, values, rtol=2**-22, atol=0)
+    elif values.dtype is torch.float32:
         assert is_exact, f"{name} differs from {maker} by {(ours - values).abs().max()}"
     else:  # It decodes FP4 only in bfloat16, which rounds NVFP4's scales and then their products.
         torch.testing.assert_close(ours, values.float(), rtol=2**-7, atol=0)

@@ -39,6 +39,9 @@ def _random_blocks(block_format: BlockFormat) -> torch.Tensor:
     """Return bytes with any levels, and scales of either sign that give the usual spread."""
     generator = torch.Generator().manual_seed(0)
     shape = (_PATTERN_BLOCKS, block_format.num_bytes)
+    if block_format.name == "F8_E4M3":
+        values = torch.randn(_PATTERN_BLOCKS, generator=generator) * _WEIGHT_STD
+        return values.to(torch.float8_e4m3fn).view(torch.uint8)
     blocks = torch.randint(256, shape, generator=generator, dtype=torch.uint8)
     if block_format.name == "MXFP4":
         blocks[:, 0] = EXPONENT_BIAS + _MXFP4_EXPONENT

@@ -11,7 +11,8 @@ from outsize.checkpoint.source import CheckpointSource
 from outsize.errors import InputError
 from outsize.model.config import context_limit, read_config, stated_dtype
 from outsize.model.meta_model import MetaModel
-from outsize.planner.catalog.dimensions import Dimensions, Quantization, TensorDimensions
+from outsize.planner.catalog.dimensions import Dimensions, TensorDimensions
+from outsize.planner.catalog.quantization import Quantization
 
 _DEFAULT_FFN_RATIO = 4  # times the hidden size
 

@@ -21,12 +21,6 @@ from tests.support.quantized import FORMATS, named
 
 MIXED = Placement((Tier.DISK, Tier.RAM), io="cached")
 SLAB_BYTES = 2500
-GEMMA_4_EXPERTS = {
-    "enable_moe_block": True,
-    "num_experts": 4,
-    "top_k_experts": 2,
-    "moe_intermediate_size": 32,
-}
 
 
 @pytest.fixture(scope="module")
@@ -52,11 +46,8 @@ def test_experts_stored_one_by_one(tmp_path):
     assert_matches(tmp_path, model, [MIXED])
 
 
-@pytest.mark.parametrize(
-    ("model_type", "fields"),
-    [("gemma4_text", GEMMA_4_EXPERTS), ("llama4_text", {})],
-)
-def test_experts_that_transformers_has_no_rule_to_stack(model_type, fields, tmp_path):
+@pytest.mark.parametrize("model_type", ["gemma4_text", "llama4_text"])
+def test_experts_that_transformers_has_no_rule_to_stack(model_type, tmp_path):
     settings, make = FORMATS["modelopt-nvfp4"]
     is_transposed = model_type == "llama4_text"
 
@@ -74,7 +65,7 @@ def test_experts_that_transformers_has_no_rule_to_stack(model_type, fields, tmp_
         values = torch.cat(values).view(num_experts, outputs, inputs)
         return values.mT if is_transposed else values, tensors
 
-    tiny.tiny_model(model_type, **fields).save_pretrained(tmp_path / "plain")
+    tiny.tiny_model(model_type).save_pretrained(tmp_path / "plain")
     model = quantized.quantize(tmp_path / "plain", tmp_path, settings, replace)
     assert any(".experts.1.up_proj" in key for key in CheckpointSource("", tmp_path).index())
     assert_matches(tmp_path, model, [MIXED])

@@ -40,7 +40,8 @@ def test_a_makers_own_file_has_the_values_that_it_decodes(name, tmp_path):
     expected = tensors.pop("decoded").float()
     stored = index(write(tmp_path, notes["settings"], tensors))["layer.weight"]
     values = load(stored).flatten()[::SAMPLE_STEP]
-    rounding = 2**-7 if name == "nvfp4" else 0  # Its library decodes in bfloat16.
+    # One library decodes in bfloat16, and the other multiplies its two scales first.
+    rounding = {"nvfp4": 2**-7, "modelopt-nvfp4": 2**-22}.get(name, 0)
     torch.testing.assert_close(
         values, expected, rtol=rounding, atol=0, msg=f"differs from {notes['maker']}"
     )

@@ -61,8 +61,11 @@ def settings_from_config(config: Mapping[str, Any]) -> Any:
         if not isinstance(section, dict):
             continue
         for key in SETTINGS_KEYS:
-            if section.get(key):
-                return section[key]
+            settings = section.get(key)
+            if isinstance(settings, dict) and settings and "expert_dtype" in section:
+                return {"expert_dtype": section["expert_dtype"], **settings}  # as in DeepSeek V4
+            if settings:
+                return settings
     return None
 
 

@@ -56,7 +56,7 @@ def cache_layout(
     offset = ALIGNMENT  # The first page is the header's.
     for name, kind in kinds.items():
         source = tensors[name]
-        block_format = scheme.format_of(kind, source.shape)
+        block_format = scheme.format_of(name, kind, source.shape)
         if block_format is None:
             continue
         if (source, kind) not in placed_by_source:
@@ -80,7 +80,9 @@ def random_layout(
     tensors = {}
     offset = 0
     for name, shape in shapes.items():
-        block_format = scheme.format_of(kinds[name], shape) if scheme and name in kinds else None
+        block_format = None
+        if scheme and name in kinds:
+            block_format = scheme.format_of(name, kinds[name], shape)
         if block_format is None:
             offset = round_up(offset, dtype.itemsize)
             tensor = StoredTensor.of(Extent.dense(random_file(), offset, dtype, shape))

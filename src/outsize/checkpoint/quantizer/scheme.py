@@ -11,12 +11,12 @@ from outsize.checkpoint.ggml_blocks import FORMATS, BlockFormat, BlockLayout
 from outsize.checkpoint.quant_layout import PackedExtent
 from outsize.checkpoint.stored_tensor import Extent, StoredTensor
 from outsize.errors import InputError
-from outsize.planner.catalog.dimensions import Quantization
+from outsize.planner.catalog.quantization import Quantization
 
 _OPTION_FORMATS = {"int8": "Q8_0", "int4": "Q4_0"}
 """The format for each value of --quantize."""
 
-_STAND_IN_FORMATS = ("Q2_K", "Q3_K", "MXFP4", "Q4_0", "Q5_0", "Q6_K", "Q8_0")
+_STAND_IN_FORMATS = ("Q2_K", "Q3_K", "MXFP4", "Q4_0", "Q5_0", "Q6_K", "F8_E4M3", "Q8_0")
 """The formats that may stand in for a quantization that only a config describes, smallest first."""
 
 
@@ -36,6 +36,8 @@ class QuantScheme:
     name: str
     formats: Mapping[str, tuple[str, ...]]
     """For each `MatrixKind.part`, the names of block formats in order of preference."""
+    stands_in_for: Quantization | None = None
+    """If this is set, it decides the formats of the blocks' matrices instead."""
 
     @classmethod
     def asked(cls, quantize: str) -> Self:
@@ -50,21 +52,24 @@ class QuantScheme:
         It is for weights that are not at hand, and has the smallest formats that are as large.
         """
         stated = Quantization.of(config_fields.get("quantization_config") or None)
-        if not stated:
-            return None
-        formats = tuple(name for name in _STAND_IN_FORMATS if _has_bits(FORMATS[name], stated.bits))
-        if not formats:
-            formats = _STAND_IN_FORMATS[-1:]
-        block_formats = () if stated.method == "mxfp4" else formats  # It quantizes only experts.
-        return cls(stated.method, {"experts": formats, "block": block_formats})
+        return cls(stated.method, {}, stated) if stated else None
 
-    def format_of(self, kind: MatrixKind, shape: tuple[int, ...]) -> BlockFormat | None:
+    def format_of(self, name: str, kind: MatrixKind, shape: tuple[int, ...]) -> BlockFormat | None:
         """Return the first format whose blocks divide a matrix's inputs, or None to leave it."""
         inputs_dim = -2 if kind.transposed else -1
-        for name in self.formats.get(kind.part, ()):
-            if shape[inputs_dim] % FORMATS[name].num_values == 0:
-                return FORMATS[name]
+        for format_name in self._candidates(name, kind):
+            if shape[inputs_dim] % FORMATS[format_name].num_values == 0:
+                return FORMATS[format_name]
         return None
+
+    def _candidates(self, name: str, kind: MatrixKind) -> tuple[str, ...]:
+        if self.stands_in_for is None or kind.part == "outer":
+            return self.formats.get(kind.part, ())
+        bits = self.stands_in_for.bits_of(name, is_experts=kind.part == "experts")
+        if bits is None:
+            return ()
+        as_large = tuple(each for each in _STAND_IN_FORMATS if _has_bits(FORMATS[each], bits))
+        return as_large or _STAND_IN_FORMATS[-1:]
 
 
 def _has_bits(block_format: BlockFormat, bits: float) -> bool:

@@ -2,16 +2,11 @@
 
 from dataclasses import dataclass
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from outsize.planner.catalog.quantization import Quantization
 
 DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
-
-# Each group of quantized weights has a 16-bit scale, and a zero point as wide as one weight.
-_SCALE_BITS = 16
-
-# The bits for each weight, where a config does not state them.
-_FOUR_BIT_FORMAT_BITS = 4.25
-_DEFAULT_BITS = 8
 
 
 class TensorDimensions(NamedTuple):
@@ -37,52 +32,6 @@ class TensorDimensions(NamedTuple):
     def is_block_matrix(self) -> bool:
         """Whether it is a weight matrix of the blocks, or a stack of experts' matrices."""
         return self.is_in_block and len(self.shape) > 1 and not self.name.endswith("bias")
-
-
-class Quantization(NamedTuple):
-    """How a checkpoint's weights are quantized."""
-
-    method: str
-    bits: float
-    """The bits for each weight, with its share of the scales."""
-
-    @classmethod
-    def of(cls, fields: Any) -> "Quantization | None":
-        """Read a config's `quantization_config`. Return None if it is not a dictionary."""
-        if not isinstance(fields, dict):
-            return None
-        method = str(fields.get("quant_method", "unnamed"))
-        scheme = _weights_scheme(fields)
-        bits = scheme.get("bits") or scheme.get("num_bits")
-        if not isinstance(bits, int):
-            is_four_bit = method == "mxfp4" or fields.get("load_in_4bit")
-            return cls(method, _FOUR_BIT_FORMAT_BITS if is_four_bit else _DEFAULT_BITS)
-        group_size = scheme.get("group_size")
-        if isinstance(group_size, int) and group_size > 0:
-            return cls(method, bits + (_SCALE_BITS + bits) / group_size)
-        return cls(method, bits)
-
-    def covers(self, tensor: TensorDimensions) -> bool:
-        """Return whether this method quantizes `tensor`."""
-        if not tensor.is_block_matrix:
-            return False
-        if self.method == "mxfp4":  # It quantizes only stacks of experts.
-            return len(tensor.shape) == 3
-        is_router = tensor.name.endswith((".gate.weight", ".router.weight"))
-        return not is_router
-
-
-def _weights_scheme(fields: dict[str, Any]) -> Any:
-    """Return the part of a `quantization_config` that has the weights' bits and group size.
-
-    compressed-tensors nests them in its first group, and other methods have them at the top.
-    """
-    groups = fields.get("config_groups")
-    if isinstance(groups, dict):
-        first_group = next(iter(groups.values()), None)
-        if isinstance(first_group, dict):
-            return first_group.get("weights") or {}
-    return fields
 
 
 @dataclass(frozen=True)
@@ -140,8 +89,11 @@ class Dimensions:
 
     def tensor_bytes(self, tensor: TensorDimensions, value_bytes: int) -> int:
         """Return the size of one copy of `tensor`, at `value_bytes` a value unless quantized."""
-        if self.quantization and self.quantization.covers(tensor):
-            return int(tensor.numel * (self.quantization.bits / 8))
+        is_router = tensor.name.endswith((".gate.weight", ".router.weight"))
+        if self.quantization and tensor.is_block_matrix and not is_router:
+            in_first_block = tensor.name.replace("*", "0")
+            if bits := self.quantization.bits_of(in_first_block, len(tensor.shape) == 3):
+                return int(tensor.numel * (bits / 8))
         return tensor.numel * value_bytes
 
     def weights_bytes(self, value_bytes: int) -> int:

@@ -12,7 +12,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from outsize.planner.catalog.dimensions import Dimensions, Quantization, TensorDimensions
+from outsize.planner.catalog.dimensions import Dimensions, TensorDimensions
+from outsize.planner.catalog.quantization import Quantization
 
 # The words in a name that do not change a model's dimensions.
 _TUNING = re.compile(r"^meta-|[-_ ](instruct|chat|hf|it|pt|base|uncensored|bf16|fp16)(?![a-z0-9])")
