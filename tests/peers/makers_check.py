@@ -2,7 +2,8 @@
 
     pip install --no-deps --target LIBS auto-gptq autoawq compressed-tensors loguru \\
         threadpoolctl device-smi pypcre tokenicer logbar defuser \\
-        auto-round py-cpuinfo datasets bitsandbytes nvidia-modelopt omegaconf pulp scipy
+        auto-round py-cpuinfo bitsandbytes nvidia-modelopt pulp
+    pip install --target LIBS datasets omegaconf scipy
     pip download --no-deps gptqmodel  # and unpack its gptqmodel/ into LIBS
     PYTHONPATH=LIBS python -m tests.peers.makers_check [--write]
 
@@ -33,8 +34,7 @@ SAMPLE_STEP = 31
 
 def skip_heavy_imports():
     """Stub these packages' `__init__`, which would load every model and GPU kernel."""
-    names = ("auto_gptq", "awq", "awq.modules.linear", "gptqmodel", "gptqmodel.models")
-    for name in names:
+    for name in ("auto_gptq", "awq", "awq.modules.linear", "gptqmodel", "gptqmodel.models"):
         package = importlib.util.module_from_spec(importlib.util.find_spec(name))
         package.DEBUG_ON = False
         package.DEVICE_THREAD_POOL = None
@@ -162,6 +162,7 @@ def auto_round(weight, bits, packing_format):
     zeros = (-groups.amin(2) / scales).round() + 1
     linear = torch.nn.Linear(*weight.shape[::-1], bias=False)
     linear.weight.data = weight
+    layer.device = "cpu"
     layer.pack(linear, scales, zeros, device="cpu")
     tensors = {key: tensor.clone() for key, tensor in layer.state_dict().items()}
     settings = {"quant_method": "auto-round", "packing_format": packing_format}

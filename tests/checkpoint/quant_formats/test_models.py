@@ -11,6 +11,8 @@ import torch
 import outsize
 from outsize.checkpoint.source import CheckpointSource
 from outsize.checkpoint.stored_tensor import StoredTensor
+from outsize.model.meta_model import MetaModel
+from outsize.model.weight_mapping import match_tensors
 from outsize.planner.inputs import ShardSpec
 from outsize.planner.plan import Tier
 from tests.checkpoint.test_hub import hub  # noqa: F401
@@ -67,8 +69,12 @@ def test_experts_that_transformers_has_no_rule_to_stack(model_type, tmp_path):
 
     tiny.tiny_model(model_type).save_pretrained(tmp_path / "plain")
     model = quantized.quantize(tmp_path / "plain", tmp_path, settings, replace)
-    assert any(".experts.1.up_proj" in key for key in CheckpointSource("", tmp_path).index())
-    assert_matches(tmp_path, model, [MIXED])
+    index = CheckpointSource("model", tmp_path).index()
+    stacks = {name: value for name, value in model.named_parameters() if ".experts." in name}
+    assert stacks and not stacks.keys() & index.keys()
+    matched = match_tensors(MetaModel(model.config, torch.float32), index, stacks, "model")
+    for name, stack in stacks.items():
+        assert torch.equal(quantized.load(matched[name]), stack)
 
 
 def test_deepseek_v4_with_fp4_experts(tmp_path):
@@ -147,6 +153,50 @@ def test_bitsandbytes_on_the_hub_is_planned_without_its_weights(hub, llama, tmp_
     quantized.quantize_projections(llama, hub.folder, "nf4-nested")
     plan = outsize.plan("org/model", **hub.options)
     assert plan.weights_bytes == outsize.plan(hub.folder).weights_bytes < plan.download_bytes
+
+
+_IGNORING_ATTENTION = {"ignore": ["lm_head", "model.language_model.layers.0.self_attn*"]}
+_MIXED_LAYERS = {
+    "model.layers.0.mlp.experts": {"quant_algo": "NVFP4"},
+    "model.layers.0.self_attn.o_proj": {"quant_algo": "FP8"},
+}
+
+
+@pytest.mark.parametrize(
+    ("experts", "others", "more_settings"),
+    [
+        ("deepseek-fp8", {"_proj": "deepseek-fp8"}, {}),
+        ("deepseek-fp4", {"_proj": "deepseek-fp8"}, {"expert_dtype": "fp4"}),
+        ("modelopt-nvfp4", {}, _IGNORING_ATTENTION),
+        ("pack", {"q_proj": "pack"}, {"ignore": ["re:.*self_attn\\.[kvo]"]}),
+        (
+            "modelopt-nvfp4",
+            {"o_proj": "fp8-tensor"},
+            {"quant_algo": "MIXED_PRECISION", "quantized_layers": _MIXED_LAYERS},
+        ),
+    ],
+)
+def test_a_config_alone_is_planned_as_its_weights_are(experts, others, more_settings, tmp_path):
+    def replace(key, tensor):
+        stem = key.removesuffix(".weight")
+        formats = [format for ending, format in others.items() if stem.endswith(ending)]
+        if ".experts." in key or formats:
+            values, tensors = FORMATS[experts if ".experts." in key else formats[0]].make(
+                *tensor.shape
+            )
+            return values, named(stem, tensors)
+
+    original = tiny.tiny_model("qwen3_moe", num_hidden_layers=1, moe_intermediate_size=256)
+    original.save_pretrained(tmp_path / "plain")
+    folder = tmp_path / "quantized"
+    settings = FORMATS[experts].settings | more_settings
+    quantized.quantize(tmp_path / "plain", folder, settings, replace)
+    with_weights = outsize.plan(folder)
+    for file in folder.glob("*.safetensors"):
+        file.unlink()
+    without = outsize.plan(folder)
+    assert without.weights_bytes == pytest.approx(with_weights.weights_bytes, rel=0.01)
+    assert without.active_bytes == pytest.approx(with_weights.active_bytes, rel=0.01)
 
 
 def test_on_a_gpu(plain, tmp_path):

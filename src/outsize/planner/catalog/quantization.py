@@ -111,7 +111,7 @@ def _stated_bits(fields: dict[str, Any]) -> float:
         return float(bits)
     if scheme.get("type") == "float":
         group_bits = 8
-    elif scheme.get("symmetric"):
+    elif "num_bits" in scheme and scheme.get("symmetric") is not False:
         group_bits = _SCALE_BITS
     else:
         group_bits = _SCALE_BITS + bits  # A zero point is as wide as a weight.
