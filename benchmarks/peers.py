@@ -45,7 +45,6 @@ _LLAMA_CPP_PROGRAMS = (
     "llama-bench",
     "llama-batched-bench",
     "llama-quantize",
-    "llama-imatrix",
     "llama-perplexity",
     "llama-tokenize",
     "llama-gguf-split",
@@ -117,14 +116,14 @@ def _llama_cpp_sources() -> Path:
     return next(HOME.glob(_LLAMA_CPP_SOURCES))
 
 
-def build_llama_cpp() -> Path:
+def build_llama_cpp(names: Sequence[str] = _LLAMA_CPP_PROGRAMS) -> Path:
     """Build llama.cpp for this processor if need be, and return the folder of its programs."""
     sources = _llama_cpp_sources()
     build = sources / "build"
     programs = build / "bin"
-    if not all((programs / name).exists() for name in _LLAMA_CPP_PROGRAMS):
+    if not all((programs / name).exists() for name in names):
         _call("cmake", "-S", sources, "-B", build, *_LLAMA_CPP_OPTIONS)
-        _call("cmake", "--build", build, "--target", *_LLAMA_CPP_PROGRAMS, "-j", os.cpu_count())
+        _call("cmake", "--build", build, "--target", *names, "-j", os.cpu_count())
     return programs
 
 
@@ -157,7 +156,7 @@ def _importance_matrix(unquantized: Path) -> Path:
         text = matrix.with_suffix(".txt")
         text.write_text(pydoc_data.topics.topics["types"])
         inputs = ["-m", unquantized, "-f", text, "-c", 512, "--chunks", 2, "--no-ppl"]
-        _call(build_llama_cpp() / "llama-imatrix", *inputs, "-o", matrix)
+        _call(build_llama_cpp(["llama-imatrix"]) / "llama-imatrix", *inputs, "-o", matrix)
     return matrix
 
 

@@ -5,7 +5,7 @@ The config may say anything, so a value of the wrong type counts as absent.
 
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any, Self
 
@@ -29,7 +29,7 @@ _WRAPPER_PREFIX = re.compile(r"language_model\\?\.")
 """A multimodal checkpoint has this in its names, and its text model may not."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Quantization:
     """How a checkpoint's weights are quantized. Bits include a weight's share of the scales."""
 
@@ -39,7 +39,7 @@ class Quantization:
     expert_bits: float | None
     ignored: tuple[str, ...]
     """Names, globs and `re:` patterns of the modules that are not quantized."""
-    bits_by_module: dict[str, float]
+    bits_by_module: dict[str, float] = field(hash=False)
 
     @classmethod
     def of(cls, fields: Any) -> Self | None:
