@@ -199,6 +199,16 @@ def test_a_config_alone_is_planned_as_its_weights_are(experts, others, more_sett
     assert without.active_bytes == pytest.approx(with_weights.active_bytes, rel=0.01)
 
 
+def test_a_quantized_config_that_states_no_dtype_is_planned_in_bfloat16(tmp_path):
+    config = tiny.tiny_model("gpt_oss", num_hidden_layers=1, layer_types=["full_attention"]).config
+    quantized.write(tmp_path, {"quant_method": "mxfp4"}, {}, config.to_dict() | {"dtype": None})
+    for file in tmp_path.glob("*.safetensors"):
+        file.unlink()
+    plan = outsize.plan(tmp_path)
+    in_experts = 8 * 3 * 64 * 96
+    assert plan.weights_bytes == in_experts * 17 // 32 + 2 * (plan.parameters - in_experts)
+
+
 def test_on_a_gpu(plain, tmp_path):
     model = quantized.quantize_projections(plain, tmp_path, "gptq-act-order")
     references = [parity.reference(model, parity.PROMPTS[0])]

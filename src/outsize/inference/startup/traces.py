@@ -135,5 +135,7 @@ def _preferred_dtype(bundle: ModelBundle, options: Options) -> torch.dtype:
     stated = model_config.stated_dtype(bundle.config)
     if stated:
         return stated
+    if not bundle.has_weights and bundle.source.config_fields().get("quantization_config"):
+        return torch.bfloat16  # What is not quantized is stored so in gpt-oss, which states none.
     stored = typical_stored_dtype(bundle.tensors)
     return stored if stored in (torch.bfloat16, torch.float16) else torch.float32
