@@ -25,7 +25,7 @@ def stack_experts(
     `rename` turns a key of the checkpoint into the name of one of the model's `parameters`.
     """
     modules = {match["module"] for match in map(_EXPERT_KEY.fullmatch, index) if match}
-    stacks = {}
+    stacks: dict[str, StoredTensor] = {}
     for module in sorted(modules):
         # Some files keep Gemma 4's experts under `moe`, as its first release did.
         stacked_module = module.replace(".moe.experts", ".experts")
