@@ -136,6 +136,23 @@ def install_llama_cpp(model: Path, quant_type: str = "BF16") -> LlamaCpp:
     return LlamaCpp(programs / "llama-bench", gguf)
 
 
+def install_wide_model(name: str) -> tuple[Path, LlamaCpp]:
+    """Write one of wide_models.py's models if need be. Return its folder, and its GGUF file."""
+    script = (sys.executable, "-m", "benchmarks.wide_models")
+    folder = HOME / name
+    gguf = HOME / f"{name}-BF16.gguf"
+    if not (folder / "tokenizer.json").exists():
+        _call(*script, "save", name, folder)
+    if not gguf.exists():
+        unfinished = gguf.with_suffix(".draft")
+        flags = ["--outtype", "bf16", "--outfile", unfinished]
+        if name == "hybrid":
+            flags.append("--no-mtp")
+        _call(*script, "convert", _llama_cpp_sources(), folder, *flags, env=_PACKAGES_ENV)
+        unfinished.rename(gguf)
+    return folder, LlamaCpp(build_llama_cpp() / "llama-bench", gguf)
+
+
 def _write_gguf(model: Path, quant_type: str, gguf: Path) -> None:
     unfinished = gguf.with_suffix(".draft")
     if quant_type == "BF16":

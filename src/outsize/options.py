@@ -63,6 +63,11 @@ class Options:
         Path | str | None,
         CliFlag("Budget", "Where scratch files go. Default: ~/.cache/outsize.", metavar="DIR"),
     ] = None
+    prompt_cache: Annotated[
+        str | int | None,
+        CliFlag("Budget", "Keep computed prompts on disk, across restarts.", is_size=True),
+    ] = None
+    """It is kept under `scratch`, and counts toward `disk`."""
     device: Annotated[
         str,
         CliFlag("Model", "auto uses a GPU if it can.", choices=("auto", "cpu", "cuda")),

@@ -12,6 +12,7 @@ from unittest import mock
 
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from outsize.inference.startup.workload import Workload
 from outsize.model.compatibility import ExecutionMode, census, is_refusal
 from tests.compatibility.results import (
     NEEDS_OTHER_OPS,
@@ -24,15 +25,30 @@ from tests.compatibility.results import (
 from tests.support import parity, tiny
 
 # Multimodal types that transformers does not list as causal LMs, but whose text half is one.
-MULTIMODAL = ["llava", "mistral3", "qwen2_5_vl", "qwen2_vl", "qwen3_vl", "qwen3_vl_moe"]
+MULTIMODAL = [
+    *("glm5_next", "kimi_k25", "llava", "minimax_m3_vl", "mistral3", "mistral_large4"),
+    *("muse_glimmer", "muse_spark", "qwen2_5_vl", "qwen2_vl", "qwen3_vl", "qwen3_vl_moe"),
+]
 
 
 def check_generation(folder, references):
-    """Compare single prompts and a batch with `references`. Return the mode that they ran in."""
+    """Compare prompts, a batch and draft tokens with `references`. Return their mode."""
     builder = parity.prepare(folder)
     parity.assert_parity(builder, references)
     parity.assert_batches(builder, references)
-    return builder.setup.traced_model.mode
+    mode = builder.setup.traced_model.mode
+    if mode is not ExecutionMode.UNCHUNKED:
+        parity.assert_rejected_drafts(builder, references[0])
+    assert_plan_is_sound(builder)
+    return mode
+
+
+def assert_plan_is_sound(builder):
+    """No part of a plan is negative, and its cache has room for a whole context."""
+    plan = builder.plan(Workload.any_prompt(parity.CONTEXT))
+    assert all(part.num_bytes > 0 for part in plan.parts) and plan.tokens_per_second > 0
+    cache_bytes = sum(part.num_bytes for part in plan.parts if part.name == "KV cache")
+    assert 0 <= plan.kv_bytes_per_token <= cache_bytes > 0, "the plan's cache makes no sense"
 
 
 def examine(model_type):

@@ -10,10 +10,14 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 
 from outsize.inference.parallel.rank_pool import RankPool
 from outsize.inference.request import Request
+from outsize.inference.request_factory import make_request
+from outsize.inference.sampling_params import SamplingParams
 from outsize.inference.startup import setup
 from outsize.inference.startup.engine_builder import EngineBuilder
 from outsize.inference.startup.workload import Workload
+from outsize.model.compatibility import ExecutionMode
 from outsize.options import Options
+from outsize.planner.kv import PAGE_TOKENS
 from outsize.planner.plan import Tier
 from outsize.planner.planner import RING_SLOTS
 from outsize.planner.speculation import MAX_TOKENS
@@ -181,6 +185,36 @@ def assert_batches(builder, references, placement=SPILLED):
         ]
         for recorder, index in zip(run(engine, *recorders), (2, 1, 0, 0, 0), strict=True):
             assert_matches(recorder, references[index])
+        model = engine.runner.inference_model
+        if model.mode is ExecutionMode.PACKED and not model.depends_on_length:
+            assert recorders[-1].reused_tokens >= PAGE_TOKENS, "a shared prefix was computed again"
+
+
+def assert_rejected_drafts(builder, reference):
+    """Each step verifies one right draft token, and then two wrong ones."""
+    prompt = PROMPTS[0]
+    answer, expected_logits = reference
+    right_ids = [*prompt, *answer, 0]
+
+    def propose(root, token_ids, max_depth):
+        node = root
+        for token in [right_ids[len(token_ids)], 1, 2][:max_depth]:
+            node = node.add_child(token, "test", 0.99)
+
+    params = SamplingParams(max_new_tokens=NEW_TOKENS, ignore_eos=True)
+    request = make_request(builder.setup, prompt, params)
+    with (
+        mock.patch("outsize.inference.speculative.speculator.add_ngrams", propose),
+        mock.patch.object(request, "process_logits", wraps=request.process_logits) as spy,
+        start(builder, replace(SPILLED, chunk_tokens=MAX_TOKENS)) as engine,
+    ):
+        run(engine, request)
+        has_drafted = engine.runner.executor.num_steps < NEW_TOKENS
+        may_draft = len(prompt) + 2 < engine.runner.inference_model.plain_length
+    assert_close(
+        torch.cat([call.args[0] for call in spy.mock_calls]), expected_logits[-NEW_TOKENS:]
+    )
+    assert has_drafted or not may_draft, "no draft token was verified"
 
 
 def assert_folder_matches(folder):

@@ -35,12 +35,13 @@ _FIELDS_BY_SIZE = {
     32: """
         moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size
         expert_ffn_hidden_size moe_shared_expert_intermediate_size q_lora_rank kv_lora_rank
-        o_lora_rank router_hidden_size
+        o_lora_rank router_hidden_size moe_hidden_size projector_hidden_size
+        projection_hidden_size projection_intermediate_size hc_lowrank
     """,
     4: """
         num_attention_heads n_head n_heads num_heads decoder_attention_heads attention_heads
         linear_num_value_heads num_decoder_attention_heads linear_num_heads
-        swa_num_attention_heads index_n_heads
+        swa_num_attention_heads
     """,
     2: """
         num_key_value_heads num_kv_heads kv_n_heads linear_num_key_heads num_experts_per_tok
@@ -102,6 +103,24 @@ _SHORT_MROPE = {
     "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
 }
 _WINDOWS = {"use_sliding_window": True, "max_window_layers": 2}
+# With few heads, many keys score exactly zero after the indexer's ReLU, and so tie.
+_SIZES["index_n_heads"] = 32
+_QWEN4_INDEXER = {
+    "indexer_n_heads": 32,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 16,
+    "indexer_budget": 12,
+    "indexer_compress_ratio": 4,
+}
+_QWEN4_NGRAMS = {
+    "ple_layer_ids": [1, 3],
+    "ple_embed_dim": 32,
+    "heads_per_ngram": 2,
+    "ngram_vocab_size_base": 200,
+    "split_ngram_parts": 4,
+    "eos_token_id": 50,
+}
+_SHARED_INDEXES = {"indexer_types": ["full", "shared"] * 2}
 _MAMBA2 = {"mamba_expand": 2, "mamba_d_ssm": 128}
 _SHARED_KV = {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2}
 
@@ -137,6 +156,29 @@ _OVERRIDES = {
     "zaya": {"num_experts_per_tok": 1},
     "longcat_flash": {"head_dim": 8, "qk_head_dim": 16},
     "dots1": {"n_shared_experts": 1},
+    "qwen4_text": _QWEN4_INDEXER,
+    "qwen4_moe_text": _QWEN4_INDEXER | _QWEN4_NGRAMS,
+    "qwen4_exp_text": _QWEN4_INDEXER | _QWEN4_NGRAMS,
+    "glm_moe_dsa": _SHARED_INDEXES,
+    "glm5_next_text": {"qk_rope_head_dim": 0, "index_kpool": 2},
+    "mistral_large4_text": _SHARED_INDEXES | {"kv_source_layers": None},
+    "minimax_m3_vl_text": {
+        "index_n_heads": 2,
+        "index_block_size": 4,
+        "index_topk_blocks": 3,
+        "layer_types": ["full_attention", "indexed_attention"] * 2,
+    },
+    "deepseek_v4": {
+        "index_topk": 5,
+        "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 12},
+        "layer_types": [
+            "sliding_attention",
+            "compressed_sparse_attention",
+            "heavily_compressed_attention",
+            "compressed_sparse_attention",
+        ],
+    },
+    "muse_spark_audio": {"hidden_sizes": (8, 8, 8, 8)},
     "xmod": {"default_language": "en_XX"},
 }
 

@@ -11,6 +11,7 @@ from outsize.checkpoint import ollama
 from outsize.checkpoint.gguf import file_selection
 from outsize.checkpoint.hub_address import HubAddress
 from outsize.checkpoint.hub_cache import CachedRepo
+from outsize.checkpoint.prompt_cache_dir import PromptCacheDir
 from outsize.checkpoint.quantizer.cache_dir import QuantCacheDir
 from outsize.errors import InputError
 from outsize.utils.reporter import Reporter
@@ -30,11 +31,12 @@ class StoredModel:
 
 
 class ModelStore:
-    """The hub's download cache, Ollama's store, and the quantized copies under `scratch`."""
+    """The hub's download cache, Ollama's store, and our own caches under `scratch`."""
 
     def __init__(self, hub_root: Path, scratch: Path) -> None:
         self._hub_root = hub_root
         self._quantized = QuantCacheDir(scratch)
+        self._prompts = PromptCacheDir(scratch)
 
     def models(self) -> list[StoredModel]:
         """Return everything that is stored, store by store."""
@@ -44,6 +46,9 @@ class ModelStore:
         for entry in self._quantized.entries():
             note = entry.problem or f"{entry.quantize} copy of {entry.model}"
             models.append(StoredModel(entry.name, entry.bytes, "outsize", note))
+        if prompts_bytes := self._prompts.disk_bytes():
+            name = self._prompts.folder.name
+            models.append(StoredModel(name, prompts_bytes, "outsize", "computed prompts"))
         return models
 
     def find_removable(self, name: str) -> StoredModel:
@@ -68,6 +73,9 @@ class ModelStore:
 
     def remove(self, model: StoredModel, reporter: Reporter) -> None:
         """Delete a model that `find_removable` has returned."""
+        if model.store == "outsize" and model.name == self._prompts.folder.name:
+            self._prompts.clear()
+            return
         if model.store == "outsize":
             with self._quantized.locked(reporter):
                 (self._quantized.folder / model.name).unlink(missing_ok=True)

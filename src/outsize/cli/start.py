@@ -12,6 +12,8 @@ from outsize.inference.loaded_model import LoadedModel
 from outsize.inference.startup.engine_builder import EngineBuilder, open_builder
 from outsize.inference.startup.setup import Setup
 from outsize.inference.startup.workload import Workload
+from outsize.model.compatibility import ExecutionMode
+from outsize.model.config import other_modalities
 from outsize.options import Options
 from outsize.planner.plan import Plan
 from outsize.utils.units import format_seconds, format_size
@@ -20,6 +22,11 @@ from outsize.utils.units import format_seconds, format_size
 _SLOW_FIRST_TOKEN_SECONDS = 600
 _SLOW_TOKEN_SECONDS = 10
 _SLOW_BATCH_SECONDS = 12 * 3600
+_SLOW_PATH_COSTS = {
+    ExecutionMode.GENERAL: "each sequence runs its own forward, and copies its cache at each step",
+    ExecutionMode.OWN_ATTENTION: "PyTorch attends, and each sequence copies its cache at each step",
+    ExecutionMode.UNCHUNKED: "PyTorch attends, and a whole prompt has to fit in memory at once",
+}
 
 
 @contextmanager
@@ -88,6 +95,11 @@ def show_generation_plan(console: Console, setup: Setup, workload: Workload, pla
     else:
         rate = format_rate(plan.tokens_per_second)
         console.print(f"Speed  about {rate}, limited by {plan.bottleneck}")
+    if left_out := other_modalities(setup.bundle.config):
+        console.print(f"Input  text only: the model's {' and '.join(left_out)} is not loaded")
+    mode = setup.traced_model.mode
+    if mode is not ExecutionMode.PACKED:
+        console.print(f"Mode   {mode}, not the fast path: {_SLOW_PATH_COSTS[mode]}")
     if plan.layout.draft and workload.rows == 1:
         console.print(f"Draft  {setup.options.draft}: {_describe_draft_gain(plan)}")
 

@@ -9,7 +9,8 @@ from functools import partial
 import torch
 
 from outsize.errors import OutsizeError
-from outsize.inference.kv_cache_manager import make_cache_manager
+from outsize.inference.kv_cache.factory import make_cache_manager
+from outsize.inference.kv_cache.prompt_cache import PromptCache
 from outsize.inference.model_runner import ModelRunner
 from outsize.inference.request import Request, RequestOutput
 from outsize.inference.scheduler import InFlightBatch, Scheduler
@@ -42,6 +43,7 @@ class Engine:
         options: Options,
         reporter: Reporter,
         workers: WorkerClient | None = None,
+        prompt_cache: PromptCache | None = None,
     ) -> None:
         self.runner = runner
         self.in_flight = deque[InFlightBatch]()
@@ -52,7 +54,7 @@ class Engine:
         self._headroom_checked_at = time.monotonic()
         self._has_aborts = False
 
-        cache_manager = make_cache_manager(runner, plan, options)
+        cache_manager = make_cache_manager(runner, plan, options, prompt_cache)
         verify_costs = plan.layout.guesses
         speculator = Speculator(verify_costs, runner, cache_manager) if verify_costs else None
         self.scheduler = Scheduler(plan, runner.inference_model, cache_manager, speculator)

@@ -17,9 +17,11 @@ from outsize.checkpoint.stored_tensor import Extent, files_of
 from outsize.checkpoint.weight_files import WeightFiles
 from outsize.distributed.communicator import Communicator
 from outsize.inference.executor import LayerMajorExecutor
-from outsize.inference.hf_cache_store import HFCacheStore
+from outsize.inference.kv_cache.hf_cache_store import HFCacheStore
+from outsize.memory.kv_cache.cache_contents import CacheContents
 from outsize.memory.kv_cache.cache_offloader import CacheOffloader
 from outsize.memory.kv_cache.kv_cache import KVCache
+from outsize.memory.kv_cache.slot_cache import SlotCache
 from outsize.memory.weights.weight_ops import WeightOps
 from outsize.memory.weights.weight_store import WeightStore
 from outsize.model.attention.paged import PagedAttention
@@ -67,6 +69,8 @@ class ModelRunner:
         gpu = device_context.gpu
         self.can_shed = not (gpu or device_context.communicator or options.random_weights)
         """Whether resident weights can be given up, and streamed from their files instead."""
+        self.has_state_slots = traced_model.has_state_slots
+        self.verifies_trees = traced_model.verifies_trees
         self._scratch_files: list[ScratchFile] = []
         tiers = dict(zip(traced_model.shares, plan.layout.tiers, strict=True))
 
@@ -90,8 +94,11 @@ class ModelRunner:
 
             self._cache = _allocate_cache(traced_model, plan, options, device_context)
             stack.callback(self._cache.close)
-            if self._cache.file:
-                self._scratch_files.append(self._cache.file)
+            self._slot_cache = SlotCache(
+                traced_model.usage.slot_arrays, plan.layout.kv, gpu, device_context.scratch
+            )
+            stack.callback(self._slot_cache.close)
+            self._scratch_files += filter(None, [self._cache.file, self._slot_cache.file])
             self._build_model(traced_model, plan)
             self._load_resident_weights(tiers, traced_model.mode, reporter)
             self._resources = stack.pop_all()
@@ -121,6 +128,7 @@ class ModelRunner:
             context.device,
             offloader,
             context.communicator,
+            self._slot_cache,
         )
         self.hf_caches = HFCacheStore(self.inference_model, offloader) if offloader else None
         self.executor = LayerMajorExecutor(
@@ -147,9 +155,16 @@ class ModelRunner:
         self.inference_model.recorded_steps = None
         return self.weights.shed(num_bytes)
 
+    def cache_contents(self) -> CacheContents | None:
+        """Return what copies pages and states out of the cache and back, in packed mode."""
+        if isinstance(self._cache, KVCache):
+            return CacheContents(self._cache, self._slot_cache)
+        return None
+
     def bytes_read(self) -> int:
         """Return what has been streamed from files since loading."""
-        return self.weights.weight_store.disk.bytes_read + self._cache.bytes_read
+        cache_bytes = self._cache.bytes_read + self._slot_cache.bytes_read
+        return self.weights.weight_store.disk.bytes_read + cache_bytes
 
     def disk_bytes(self) -> int:
         """Return the scratch space in use."""
@@ -157,7 +172,8 @@ class ModelRunner:
 
     def close(self) -> None:
         """Free the memory, and remove the scratch files."""
-        del self.weights, self.inference_model, self.hf_caches, self.executor, self._cache
+        del self.weights, self.inference_model, self.hf_caches, self.executor
+        del self._cache, self._slot_cache
         self._resources.close()
 
 
@@ -173,11 +189,7 @@ def _allocate_cache(
     offloaded = {
         layer: tier for layer, tier in enumerate(layout.kv.tiers) if tier is not device_tier
     }
-    num_caches = plan.batch
-    if layout.kv.snapshots:
-        num_caches += 1
-    if layout.guesses:  # Rejected draft tokens need a copy to go back to.
-        num_caches += 1
+    num_caches = layout.kv.num_sequence_caches
     return CacheOffloader(
         offloaded, layout.kv.parked_bytes, num_caches, context.device, context.scratch
     )

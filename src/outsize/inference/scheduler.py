@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from outsize.errors import OutsizeError
 from outsize.inference.batch_builder import BatchBuilder
-from outsize.inference.kv_cache_manager import KVCacheManager
+from outsize.inference.kv_cache.manager import KVCacheManager
 from outsize.inference.request import Request
 from outsize.inference.speculative.draft_tree import DraftTree
 from outsize.inference.speculative.speculator import Speculator
@@ -93,6 +93,8 @@ class Scheduler:
             chunks = [Chunk(tuple(tree.span for tree in draft_trees.values()))]
         else:
             chunks = BatchBuilder(self.layout, self._model.mode).build(requests)
+        place_states = self._cache_manager.place_states
+        chunks = [Chunk(tuple(map(place_states, chunk.spans))) for chunk in chunks]
 
         end_positions = _end_positions(requests, chunks)
         for request, end_position in end_positions.items():

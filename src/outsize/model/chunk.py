@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 
+from outsize.backend.kernels.recurrent import NO_SLOT, Segment, StateSegments
 from outsize.memory.kv_cache.page_pool import SequenceCache, Window
 from outsize.planner.kv import PAGE_SHIFT, PAGE_TOKENS
 
@@ -25,6 +27,10 @@ class Span:
     """How many of the last tokens need logits."""
     branches: tuple[int, ...] = ()
     """For each of the last tokens that branch off, its parent's index. These are not cached."""
+    state_source: int = NO_SLOT
+    """The slot of the recurrent states that the sequence has before the span."""
+    state_targets: tuple[tuple[int, int], ...] = ()
+    """Rising lengths of the sequence, up to the span's end, and the slot for its states at each."""
 
     @property
     def positions(self) -> range:
@@ -40,6 +46,16 @@ class Span:
             ancestors = range(parent + 1) if parent < num_cached else paths[parent - num_cached]
             paths.append([*ancestors, index])
         return paths
+
+
+class Piece(NamedTuple):
+    """Some consecutive rows of one span, and the slots of the states before and after them."""
+
+    seq_cache: SequenceCache
+    rows: slice
+    positions: range
+    state_source: int
+    state_target: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +86,31 @@ class Chunk:
         for span, start in zip(self.spans, self.starts, strict=False):
             rows += range(start, start + len(span.positions))
         return rows
+
+    @cached_property
+    def state_segments(self) -> StateSegments:
+        """The runs of rows that take recurrent states from one slot to another."""
+        segments = [
+            Segment(piece.rows.start, piece.rows.stop, piece.state_source, piece.state_target)
+            for piece in self.pieces(max_tokens=self.num_tokens)
+        ]
+        return StateSegments(segments)
+
+    def pieces(self, max_tokens: int) -> list[Piece]:
+        """Cut the spans wherever their states are kept, and into at most `max_tokens` each."""
+        pieces = []
+        for span, first_row in zip(self.spans, self.starts, strict=False):
+            position = span.start
+            source = span.state_source
+            for length, target in span.state_targets or [(span.positions.stop, 0)]:
+                for start in range(position, length, max_tokens):
+                    positions = range(start, min(length, start + max_tokens))
+                    row = first_row + start - span.start
+                    rows = slice(row, row + len(positions))
+                    pieces.append(Piece(span.seq_cache, rows, positions, source, target))
+                    source = target
+                position = length
+        return pieces
 
     def token_ids(self) -> list[int]:
         """Return the token of each row."""

@@ -96,6 +96,11 @@ def _not_causal_error(name: str, kind: str) -> InputError:
     )
 
 
+def other_modalities(config: PreTrainedConfig) -> list[str]:
+    """Return what a multimodal model takes besides text, such as "vision". We run none of it."""
+    return [name for name in ("vision", "audio") if getattr(config, f"{name}_config", None)]
+
+
 def context_limit(config: PreTrainedConfig) -> int | None:
     """Return the most tokens that the model was made for. Recurrent and ALiBi ones may not say."""
     text_config = config.get_text_config(decoder=True)

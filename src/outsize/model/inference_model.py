@@ -11,7 +11,7 @@ from transformers import DynamicCache
 
 from outsize.distributed.communicator import Communicator
 from outsize.memory.kv_cache.page_pool import SequenceCache
-from outsize.model import patches, rope
+from outsize.model import packed_layers, patches, rope
 from outsize.model.attention.interface import attention_forward, make_mask, mpt_attention_forward
 from outsize.model.attention.paged_cache import PagedCache, view_at_span
 from outsize.model.chunk import Chunk
@@ -56,6 +56,9 @@ class InferenceModel:
         use_our_experts(model)
         if mode in (ExecutionMode.PACKED, ExecutionMode.GENERAL):
             patches.set_attention(model, attention_forward, make_mask, mpt_attention_forward)
+        if mode is ExecutionMode.PACKED:
+            packed_layers.adapt_layers(model)
+        self._latent_layers = packed_layers.latent_layers(model)
 
         ropes = rope.length_dependent_ropes(model)
         for module in ropes:
@@ -79,9 +82,8 @@ class InferenceModel:
         """Return the empty cache of a new sequence."""
         if self.mode in (ExecutionMode.GENERAL, ExecutionMode.OWN_ATTENTION):
             return SequenceCache(cache=DynamicCache(config=self._model.config))
-        return (
-            SequenceCache()
-        )  # It gets pages, or in unchunked mode the cache that the model makes.
+        # It gets pages, or in unchunked mode the cache that the model makes.
+        return SequenceCache()
 
     def forward(
         self, chunk: Chunk, *, alone: bool = True, may_replay: bool = False
@@ -118,7 +120,11 @@ class InferenceModel:
         }
         if self.mode is ExecutionMode.PACKED or "position_ids" in self._accepted_arguments:
             arguments["position_ids"] = torch.tensor([chunk.positions()], device=self.device)
-        arguments[self._cache_argument] = self._cache_for(chunk, needs_view)
+        if self.mode is ExecutionMode.PACKED:
+            cache = PagedCache(self.ops, self._latent_layers, arguments["position_ids"])
+        else:
+            cache = self._own_cache(chunk, needs_view)
+        arguments[self._cache_argument] = cache
         run_model = partial(self._run_model, chunk, arguments, logit_rows)
         if self.recorded_steps and may_replay:
             return self.recorded_steps.run(chunk, arguments, run_model)
@@ -138,10 +144,8 @@ class InferenceModel:
         logits: torch.Tensor = output.logits[0]
         return logits if selects_logits else logits[logit_rows]
 
-    def _cache_for(self, chunk: Chunk, needs_view: bool) -> Any:
-        """Return what the model is to be given as its cache."""
-        if self.mode is ExecutionMode.PACKED:
-            return PagedCache(self.ops)
+    def _own_cache(self, chunk: Chunk, needs_view: bool) -> Any:
+        """Return the transformers cache of a chunk's one sequence."""
         span = chunk.spans[0]
         seq_cache = span.seq_cache
         if self._stage and self.mode is ExecutionMode.UNCHUNKED and seq_cache.cache is None:

@@ -12,15 +12,17 @@ from outsize.checkpoint.stored_tensor import Extent, StoredTensor
 from outsize.checkpoint.weight_files import WeightFiles
 from outsize.distributed.communicator import Communicator
 from outsize.memory.kv_cache.cache_offloader import CacheOffloader
+from outsize.memory.kv_cache.page_pool import SequenceCache
+from outsize.memory.kv_cache.slot_cache import SlotArrayId, SlotCache, SlotShape
 from outsize.memory.weights.weight_ops import WeightOps
 from outsize.model import fused_ops, patches
-from outsize.model.attention.interface import MaskRule, PagedKVRef
+from outsize.model.attention.interface import MaskRule
 from outsize.model.attention.paged import PagedAttention
 from outsize.model.chunk import Chunk
 from outsize.model.inference_model import InferenceModel
 from outsize.model.matmul_batcher import MatmulBatcher
 from outsize.model.meta_model import MetaModel
-from outsize.model.ops import ModelOps, WeightProxy
+from outsize.model.ops import ModelOps, PagedKVRef, StateKernel, WeightProxy
 from outsize.model.recorded_steps import RecordedSteps, live
 from outsize.model.traced_model import TracedModel
 
@@ -38,11 +40,13 @@ class LoadedOps(ModelOps):
         paged_attention: PagedAttention | None,
         kernels: Kernels,
         communicator: Communicator | None,
+        slot_cache: SlotCache,
     ) -> None:
+        self._slot_cache = slot_cache
         self._matrices = traced_model.matrices
         self._weights = weights
         self._paged_attention = paged_attention
-        self._kernels = kernels
+        self.kernels = kernels
         self._communicator = communicator
         self._expert_slabs: dict[str, list[Extent]] = {}
         """The slabs of all the experts of a block, by the name of its first stack of matrices."""
@@ -115,7 +119,44 @@ class LoadedOps(ModelOps):
                 self.chunk, queries, keys, values, mask, score_params, log_sums
             )
         metadata = mask.own_cache_metadata(self.chunk, num_keys=keys.shape[2])
-        return self._kernels.attend(queries, keys[0], values[0], metadata, score_params, log_sums)
+        return self.kernels.attend(queries, keys[0], values[0], metadata, score_params, log_sums)
+
+    @live
+    def matmul_heads(self, x: torch.Tensor, weights: torch.Tensor, out: torch.Tensor) -> None:
+        """Multiply each head by its own matrix."""
+        self.kernels.matmul_heads(x, weights, out)
+
+    @live
+    def update_states(
+        self, array: SlotArrayId, shape: SlotShape, kernel: StateKernel, *inputs: Any
+    ) -> torch.Tensor:
+        """Run a kernel on the states themselves or, if they are spilled, on a copy."""
+        with self._slot_cache.editing_states(array, self.chunk.state_segments) as (
+            states,
+            segments,
+        ):
+            return kernel(*inputs, states, segments)
+
+    def read_state(self, array: SlotArrayId, slot: int) -> torch.Tensor:
+        """Copy a state from wherever it is stored."""
+        return self._slot_cache.read(array, torch.tensor([slot]))
+
+    def write_state(self, array: SlotArrayId, slot: int, state: torch.Tensor) -> None:
+        """Copy a state to wherever it is stored."""
+        self._slot_cache.write(array, torch.tensor([slot]), state)
+
+    def extend_index(
+        self,
+        array: SlotArrayId,
+        shape: SlotShape,
+        seq_cache: SequenceCache,
+        groups: range,
+        keys: torch.Tensor,
+    ) -> torch.Tensor:
+        """Write the new groups' keys to the sequence's pages, and gather all of its keys."""
+        slots = shape.slots_of_groups(seq_cache.pages[None], range(groups.stop))
+        self._slot_cache.write(array, slots[groups.start :], keys)
+        return self._slot_cache.read(array, slots)
 
     def all_reduce(self, x: torch.Tensor) -> torch.Tensor:
         """Sum `x` over the ranks."""
@@ -151,6 +192,7 @@ def load_inference_model(
     device: torch.device,
     offloader: CacheOffloader | None,
     links: Communicator | None,
+    slot_cache: SlotCache,
 ) -> InferenceModel:
     """Build this rank's model, read its small tensors, and connect the rest to `weights`.
 
@@ -158,7 +200,7 @@ def load_inference_model(
     """
     shard_spec = traced_model.shard_spec
     meta_model = MetaModel(traced_model.config, traced_model.dtype, traced_model.lora, shard_spec)
-    ops = LoadedOps(traced_model, weights, paged, kernels, links)
+    ops = LoadedOps(traced_model, weights, paged, kernels, links, slot_cache)
     load_whole_tensors(
         meta_model,
         names=traced_model.whole,

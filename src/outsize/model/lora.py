@@ -5,7 +5,6 @@ Once attached, they are ordinary weights of the model.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -60,7 +59,8 @@ class Lora:
                 num_outputs, num_inputs = module.weight.shape
             module.lora_A = nn.Linear(num_inputs, rank, bias=False, device="meta", dtype=dtype)
             module.lora_B = nn.Linear(rank, num_outputs, bias=False, device="meta", dtype=dtype)
-            module.register_forward_hook(partial(_add_update, scale))
+            module.lora_scale = scale
+            module.register_forward_hook(_add_update)
 
     def names(self) -> list[str]:
         """Return the names of the parameters that `attach` adds."""
@@ -72,10 +72,8 @@ class Lora:
         return [factor_name(stack, factor) for stack in self.stacks for factor in "AB"]
 
 
-def _add_update(
-    scale: float, module: Any, args: Sequence[torch.Tensor], output: torch.Tensor
-) -> torch.Tensor:
-    return torch.add(output, module.lora_B(module.lora_A(args[0])), alpha=scale)
+def _add_update(module: Any, args: Sequence[torch.Tensor], output: torch.Tensor) -> torch.Tensor:
+    return torch.add(output, module.lora_B(module.lora_A(args[0])), alpha=module.lora_scale)
 
 
 def linear_modules(model: nn.Module) -> dict[str, Any]:

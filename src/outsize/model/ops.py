@@ -6,17 +6,27 @@ calls of `WeightHooks`. Inference, tracing and training each implement those in 
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn, Self
 
 import torch
 from torch import nn
 
-from outsize.backend.kernels.base import ScoreParams
+from outsize.backend.kernels.base import Kernels, ScoreParams
 from outsize.backend.recording.recorder import Recorder
 from outsize.errors import OutsizeError
-from outsize.model.chunk import Chunk
+from outsize.memory.kv_cache.page_pool import SequenceCache
+from outsize.memory.kv_cache.slot_cache import SlotArrayId, SlotShape
+from outsize.model.chunk import Chunk, Piece
+from outsize.utils.units import MiB
 
 _OPS_ATTRIBUTE = "outsize_ops"
+
+MAX_PIECE_TOKENS = 64
+"""No more than the smallest chunk has, so that a piece's memory is the same in every chunk."""
+PIECE_SCORE_BYTES = 16 * MiB
+"""What an indexer's scores may take for one piece, unless a single token's take more."""
+
+StateKernel = Callable[..., torch.Tensor]
 
 
 class UnsupportedModel(OutsizeError):
@@ -29,6 +39,31 @@ class NeedsValues(UnsupportedModel):
     def __init__(self, name: str, operation: str) -> None:
         super().__init__(f"The model uses {name} in a way that cannot be streamed ({operation}).")
         self.name = name
+
+
+class PagedKVRef(NamedTuple):
+    """What the paged cache hands the model for a layer's keys, or for its values.
+
+    It is no tensor, so a model that reworks its cache fails loudly.
+    """
+
+    tensor: torch.Tensor
+    """[heads, slots, dim]: the layer's whole pool, or only the chunk's own tokens.
+
+    It is the latter if there are `rows`, or if the chunk has branches.
+    """
+    layer: int
+    rows: torch.Tensor | None = None
+    """The chunk's encoded rows. The keys of a layer that is stored in rows have them."""
+
+    @property
+    def shape(self) -> torch.Size:
+        """The shape of `tensor`, with a batch of one before it."""
+        return torch.Size((1, *self.tensor.shape))
+
+    def to(self, *_: Any, **__: Any) -> Self:
+        """Ignore a move to another device or dtype."""
+        return self
 
 
 class WeightHooks(ABC):
@@ -67,10 +102,16 @@ class ModelOps(WeightHooks):
     """The chunk whose forward is running."""
     recorder: Recorder | None = None
     """What is recording that forward, if anything is."""
+    kernels: Kernels
+    """For the layers that call kernels themselves."""
 
     @abstractmethod
     def store_kv(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> Any:
         """Cache [heads, tokens, dim] keys and values, and return a `PagedKVRef` for each."""
+
+    def store_latent(self, layer: int, keys: torch.Tensor, value_dim: int) -> Any:
+        """Do as `store_kv`, for a layer in which each value is the start of its key."""
+        return self.store_kv(layer, keys, keys[..., :value_dim])
 
     @abstractmethod
     def attend(
@@ -82,10 +123,48 @@ class ModelOps(WeightHooks):
         score_params: ScoreParams,
         log_sums: torch.Tensor | None,
     ) -> torch.Tensor:
-        """Attend as `Kernels.attend` does, but under a `MaskRule`.
+        """Attend as `Kernels.attend` does, but under a `MaskRule` or `SelectedKeys`.
 
         The keys and values are what `store_kv` returned, or tensors from the model's own cache.
         """
+
+    def matmul_heads(self, x: torch.Tensor, weights: torch.Tensor, out: torch.Tensor) -> None:
+        """Multiply by weights that are loaded whole, as `Kernels.matmul_heads` does."""
+        self.kernels.matmul_heads(x, weights, out)
+
+    @abstractmethod
+    def update_states(
+        self, array: SlotArrayId, shape: SlotShape, kernel: StateKernel, *inputs: Any
+    ) -> torch.Tensor:
+        """Return `kernel(*inputs, states, segments)`, for the states of the running chunk."""
+
+    @abstractmethod
+    def read_state(self, array: SlotArrayId, slot: int) -> torch.Tensor:
+        """Return a copy of one state, as [1, ...]."""
+
+    @abstractmethod
+    def write_state(self, array: SlotArrayId, slot: int, state: torch.Tensor) -> None:
+        """Keep one [1, ...] state."""
+
+    @abstractmethod
+    def extend_index(
+        self,
+        array: SlotArrayId,
+        shape: SlotShape,
+        seq_cache: SequenceCache,
+        groups: range,
+        keys: torch.Tensor,
+    ) -> torch.Tensor:
+        """Cache the [groups, dim] keys of some groups, and return those of all groups so far."""
+
+    def pieces(self, score_heads: int) -> Iterable[Piece]:
+        """Cut the running chunk for a module that scores every earlier token with so many heads."""
+        return self.chunk.pieces(self._max_piece_tokens(score_heads))
+
+    def _max_piece_tokens(self, score_heads: int) -> int:
+        longest = max(span.positions.stop for span in self.chunk.spans)
+        token_bytes = max(1, score_heads * longest * torch.float32.itemsize)
+        return max(1, min(MAX_PIECE_TOKENS, PIECE_SCORE_BYTES // token_bytes))
 
     @abstractmethod
     def all_reduce(self, x: torch.Tensor) -> torch.Tensor:

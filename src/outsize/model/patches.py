@@ -4,9 +4,10 @@ Look here first when transformers is upgraded. Callers pass in the functions to 
 modules only wrap or replace the `forward` of a module in a model that we built ourselves.
 """
 
+import copy
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from types import FunctionType
@@ -46,6 +47,13 @@ def set_attention(
     for module in model.modules():
         if type(module).__name__ == "MptAttention":
             module.forward = partial(mpt_forward, module)
+
+
+def with_eager_attention(config: PreTrainedConfig) -> PreTrainedConfig:
+    """Return a copy of a config that names transformers' plain attention."""
+    config = copy.copy(config)
+    config._attn_implementation_internal = "eager"
+    return config
 
 
 def mask_rule_on_cpu(rule: Callable[..., Any]) -> Callable[..., Any]:
@@ -131,6 +139,23 @@ def wrapping_init_function(name: str, wrapper: Callable[..., Any]) -> Iterator[N
         yield
     finally:
         functions[name] = original
+
+
+def replace_functions(
+    module: nn.Module, functions: Mapping[str, object], method: str = "forward"
+) -> None:
+    """Have a module's method find `functions` under those of their names that it calls."""
+    original = inspect.unwrap(getattr(type(module), method))
+    patched = original
+    for name in functions.keys() & original.__code__.co_names:
+        patched = with_global_replaced(patched, name, functions[name])
+    if patched is not original:
+        setattr(module, method, partial(patched, module))
+
+
+def function_beside(module: nn.Module, name: str) -> Any:
+    """Return a function of the file that defines a module's class."""
+    return getattr(sys.modules[type(module).__module__], name)
 
 
 def with_global_replaced(function: FunctionType, name: str, value: object) -> FunctionType:

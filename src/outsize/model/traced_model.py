@@ -17,22 +17,26 @@ from outsize.checkpoint.stored_tensor import Extent, StoredTensor
 from outsize.errors import InputError, first_line
 from outsize.memory.kv_cache.kv_cache import KEY_STATS_BYTES
 from outsize.memory.kv_cache.kv_layout import KVShape
+from outsize.memory.kv_cache.slot_cache import SlotArrayId
 from outsize.model.compatibility import ExecutionMode
 from outsize.model.lora import Lora
 from outsize.model.meta_model import MetaModel
 from outsize.model.parallel.tensor_parallel import ShardRanges
+from outsize.model.rope import length_dependent_ropes
 from outsize.model.tracing.chunk_sizes import estimate_chunks
 from outsize.model.tracing.matrix_kinds import classify_matrices
 from outsize.model.tracing.tracer import Tracer
-from outsize.model.tracing.weight_usage import UseKind, WeightUsage, WeightUse
+from outsize.model.tracing.weight_usage import CacheWork, UseKind, WeightUsage, WeightUse
 from outsize.model.weight_mapping import match_tensors
 from outsize.options import Options
 from outsize.planner.inputs import ChunkShape, KVLayer, ModelShapes, ShardSpec, SlabShape
+from outsize.planner.kv import PAGE_TOKENS
 from outsize.utils.units import KiB
 
 _PAUSED_FORWARD_BYTES = 256 * KiB  # its frames and cache objects
 _BYTES_PER_LOGIT = 12  # Some heads rework their logits in float32.
 _ATTENTION_FLOPS_PER_VALUE = 4  # a multiply and an add, for the key and for the value
+_STATE_FLOPS_PER_VALUE = 8  # the same to decay a state, recall from it, write to it and read it
 
 
 class TracedModel:
@@ -96,6 +100,7 @@ class TracedModel:
 
         self.mode, self._tracer, usage = self._trace_first_mode(modes)
         self._set_usage(usage)
+        self._all_slot_shapes = set(usage.slot_arrays.values())
         self._matrix_kinds = classify_matrices(self._meta_model, usage, self._tracer.orientations)
         self.decoder_blocks = [block.name for block in usage.decoder_blocks]
         """The names of the whole model's decoder blocks, which pipeline stages divide."""
@@ -252,6 +257,21 @@ class TracedModel:
         whole_bytes = sum(self._meta_model.bytes_of(name) for name in whole_parameters)
         return whole_bytes + sum(slab.num_bytes for slab in self.shares)
 
+    @property
+    def depends_on_length(self) -> bool:
+        """Whether a prefix's keys differ with the length of the prompt that they were part of."""
+        return bool(length_dependent_ropes(self._meta_model.model))
+
+    @property
+    def has_state_slots(self) -> bool:
+        """Whether any layer of the whole model carries a recurrent state in packed mode."""
+        return any(not shape.group_tokens for shape in self._all_slot_shapes)
+
+    @property
+    def verifies_trees(self) -> bool:
+        """Whether draft tokens may branch, which neither a state nor an index allows."""
+        return self.mode is ExecutionMode.PACKED and not self._all_slot_shapes
+
     def kv_shapes(self, context_tokens: int, int8: bool) -> dict[int, KVShape]:
         """Return the shape of each layer of the paged KV cache."""
         shapes = {}
@@ -283,13 +303,15 @@ class TracedModel:
         chunks = estimate_chunks(self._tracer, context_tokens, chunk_tokens, all_logits=scores)
         largest = self._tracer.measure(chunk_tokens[-1], context_tokens, all_logits=scores)
         if is_packed:
-            kv_layers = self._paged_layers(context_tokens, options)
+            kv_layers = self._paged_layers(context_tokens, options, largest.cache_work)
             kv_bytes_per_token = sum(layer.token_bytes for layer in kv_layers)
             unspilled_bytes = largest.cache_bytes
+            attention_flops = 0
         else:
             kv_layers = self._own_cache_layers(largest.layer_bytes)
             kv_bytes_per_token = self._own_cache_bytes_per_token()
             unspilled_bytes = largest.cache_bytes - sum(largest.layer_bytes)
+            attention_flops = self._attention_flops_per_key() if kv_bytes_per_token else 0
 
         sequence_bytes = _BYTES_PER_LOGIT * self.vocabulary_size
         has_forward_per_sequence = batched and not is_packed
@@ -311,26 +333,42 @@ class TracedModel:
             kv_bytes_per_token=kv_bytes_per_token,
             kv_layers=tuple(kv_layers),
             chunks=tuple(chunks),
-            attention_flops=self._attention_flops_per_key() if kv_bytes_per_token else 0,
+            attention_flops=attention_flops,
             unspilled_bytes=max(0, unspilled_bytes),
             sequence_bytes=sequence_bytes,
             layer_major=not has_forward_per_sequence,
             block_bytes=tuple(self._block_bytes(name) for name, _ in self.usage.decoder_blocks),
             exchanges=len(collective_widths),
             suits_cpu=all(has_native_format(slab) for slab in self.cycle),
+            has_state_slots=self.has_state_slots,
+            verifies_trees=self.verifies_trees,
             exchanged_bytes=sum(collective_widths) * self.dtype.itemsize,
         )
 
-    def _paged_layers(self, context_tokens: int, options: Options) -> list[KVLayer]:
+    def _paged_layers(
+        self, context_tokens: int, options: Options, work: Mapping[int | SlotArrayId, CacheWork]
+    ) -> list[KVLayer]:
+        """Describe the layers of keys and values, and then the indexes and the states."""
         layers = []
-        for shape in self.kv_shapes(context_tokens, options.kv_dtype == "int8").values():
+        for index, shape in self.kv_shapes(context_tokens, options.kv_dtype == "int8").items():
+            flops_per_key, max_keys = work.get(index, CacheWork())
             evicts = options.evicts and shape.window is None
             layer = KVLayer(
                 token_bytes=shape.row_bytes if evicts or shape.int8 else shape.num_bytes,
                 row_bytes=shape.row_bytes,
                 window=shape.window,
                 tally_bytes=shape.heads * KEY_STATS_BYTES if evicts else 0,
+                flops_per_key=flops_per_key,
+                max_keys=max_keys,
             )
+            layers.append(layer)
+        for array, slot_shape in self.usage.slot_arrays.items():
+            if slot_shape.group_tokens:
+                token_bytes = slot_shape.planned_bytes // PAGE_TOKENS
+                layer = KVLayer(token_bytes, token_bytes, flops_per_key=work[array].flops_per_key)
+            else:
+                flops = _STATE_FLOPS_PER_VALUE * prod(slot_shape.shape)
+                layer = KVLayer(sequence_bytes=slot_shape.planned_bytes, flops_per_token=flops)
             layers.append(layer)
         return layers
 
@@ -345,7 +383,7 @@ class TracedModel:
         """Return how fast the model's own cache grows. A recurrent state cancels out."""
         bytes_at_4 = self._tracer.measure(chunk_tokens=4, context_tokens=4).cache_bytes
         bytes_at_8 = self._tracer.measure(chunk_tokens=8, context_tokens=8).cache_bytes
-        return (bytes_at_8 - bytes_at_4) // 4
+        return max(0, bytes_at_8 - bytes_at_4) // 4
 
     def _paused_forward_bytes(self, context_tokens: int) -> int:
         """Return what one sequence's own forward holds as it decodes, with its rows' copies."""

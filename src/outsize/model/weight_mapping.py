@@ -32,8 +32,9 @@ def match_tensors(
     model_name: str,
 ) -> dict[str, StoredTensor]:
     """Return the stored form of each needed parameter and saved buffer, with its shape checked."""
-    found = _rename_and_convert(meta_model, index, model_name)
     tied_names = meta_model.ties()
+    wanted = {alias for name in needed for alias in tied_names[name]}
+    found = _rename_and_convert(meta_model, index, wanted, model_name)
     matched = {}
     missing = []
     for name in needed:
@@ -94,7 +95,7 @@ def _check_has_scales(name: str, ref: ParamRef, stored: StoredTensor) -> None:
 
 
 def _rename_and_convert(
-    meta_model: MetaModel, index: Mapping[str, StoredTensor], model_name: str
+    meta_model: MetaModel, index: Mapping[str, StoredTensor], wanted: set[str], model_name: str
 ) -> dict[str, StoredTensor]:
     """Return the checkpoint's tensors under the model's names, split or joined as it has them."""
     model = meta_model.model
@@ -125,13 +126,21 @@ def _rename_and_convert(
             if name not in pending:
                 pending[name] = copy.deepcopy(converter_by_pattern[pattern])
             pending[name].add_tensor(name, key, pattern, lambda stored=stored: stored)
+    # A part that is never run, such as a vision tower, may be stored in any layout.
+    wanted_modules = {_grandparent(name) for name in wanted}
     for name, converter in pending.items():
-        found |= _run_converter(converter, name, model, model_name)
+        if _grandparent(name) in wanted_modules:
+            found |= _run_converter(converter, name, model, model_name)
 
     def rename(key: str) -> str:
         return str(rename_source_key(key, renamings, converters, model.base_model_prefix, saved)[0])
 
     return stack_experts(unclaimed, rename, saved, model_name) | found
+
+
+def _grandparent(name: str) -> str:
+    """Return the module above a tensor's own, which holds all that one converter makes."""
+    return name.rsplit(".", 2)[0]
 
 
 def _run_converter(

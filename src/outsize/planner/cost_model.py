@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from outsize.planner.hardware import Hardware, Processor
 from outsize.planner.inputs import InferenceJob, ModelShapes
-from outsize.planner.placement import Placement
+from outsize.planner.placement import Placement, device_tier
 from outsize.planner.plan import Tier
 from outsize.utils.integers import ceil_div
 
@@ -236,7 +236,8 @@ class CostModel:
         # The first token's arithmetic is part of the rate at which the weights are read.
         flops = (step.num_tokens - 1) * self._flops_per_token
         num_prefilled = step.num_tokens - step.num_decoding
-        flops += num_prefilled * shapes.attention_flops * self._job.prompt_tokens / 2
+        flops += num_prefilled * self._cache_flops(self._job.prompt_tokens / 2)
+        flops += step.num_decoding * self._cache_flops(step.sequence_tokens)
 
         chunk_tokens = step.num_tokens / step.num_chunks
         read_bytes = step.num_chunks * self._weights_read_bytes(chunk_tokens, _ALL_TIERS)
@@ -250,6 +251,14 @@ class CostModel:
             sending_seconds = step.num_tokens * shapes.exchanged_bytes / link.byte_rate
             parts["links between ranks"] = waiting_seconds + sending_seconds
         return parts
+
+    def _cache_flops(self, num_earlier_tokens: float) -> float:
+        """Return one token's arithmetic in attention, in indexers and in recurrent layers."""
+        flops = self._shapes.attention_flops * num_earlier_tokens
+        for (_, layer), count in self._kv_layer_counts.items():
+            num_keys = min(num_earlier_tokens, layer.window or layer.max_keys or math.inf)
+            flops += count * (layer.flops_per_token + layer.flops_per_key * num_keys)
+        return flops
 
     def _gpu_link_seconds(self, step: _Step, gpu: Processor) -> float:
         """Return the time to send the GPU the weights and KV pages that the CPU leaves to it."""
@@ -297,6 +306,8 @@ class CostModel:
         for (tier, layer), count in self._kv_layer_counts.items():
             if tier in tiers:
                 visible_tokens = min(num_tokens, layer.window or kept_tokens)
+                if layer.max_keys and tier is device_tier(self._hardware):  # Else all are fetched.
+                    visible_tokens = min(visible_tokens, layer.max_keys)
                 sizes.append(count * (layer.sequence_bytes + layer.token_bytes * visible_tokens))
         return sum(sizes)
 

@@ -42,10 +42,11 @@ class ChunkShape:
 
 @dataclass(frozen=True)
 class KVLayer:
-    """The size of one layer's KV cache.
+    """The size of one layer's KV cache, or of one of its indexes or recurrent states.
 
-    In the packed execution mode the cache is kept in pages, and sized by the token. In the other
-    modes each sequence has a transformers cache, of which this layer takes `sequence_bytes`.
+    In the packed execution mode, keys and indexes are kept in pages and sized by the token, and a
+    recurrent state takes `sequence_bytes`. In the other modes each sequence has a transformers
+    cache, of which this layer takes `sequence_bytes`.
     """
 
     token_bytes: int = 0
@@ -57,6 +58,12 @@ class KVLayer:
     tally_bytes: int = 0
     """The statistics that eviction keeps on the device for each token."""
     sequence_bytes: int = 0
+    flops_per_key: int = 0
+    """The cost of one token attending to one earlier token, or scoring it in an index."""
+    max_keys: int | None = None
+    """The most earlier tokens that a token reads, if the layer is sparse."""
+    flops_per_token: int = 0
+    """The cost of taking a recurrent state through one token."""
 
 
 @dataclass(frozen=True)
@@ -90,7 +97,7 @@ class ModelShapes:
     chunks: tuple[ChunkShape, ...]
     """The chunk sizes to choose from, smallest first."""
     attention_flops: int
-    """The cost of one token attending to one earlier token, over all blocks."""
+    """The cost of attending to one earlier token over all blocks, unless `kv_layers` have it."""
     unspilled_bytes: int = 0
     """The part of each sequence's cache that belongs to no layer, and so stays on the device."""
     sequence_bytes: int = 0
@@ -105,6 +112,10 @@ class ModelShapes:
     """The weights of each block."""
     suits_cpu: bool = True
     """Whether the CPU's kernels can multiply the weights as they are stored."""
+    has_state_slots: bool = False
+    """Whether the layers with `sequence_bytes` are recurrent states in packed mode."""
+    verifies_trees: bool = True
+    """Whether draft tokens may branch. Otherwise they have to form a chain."""
 
     @property
     def is_paged(self) -> bool:
@@ -112,11 +123,10 @@ class ModelShapes:
         return any(layer.token_bytes for layer in self.kv_layers)
 
     @property
-    def hf_cache_bytes(self) -> int:
-        """The size of one sequence's transformers cache, or 0 if the KV cache is paged."""
-        if self.is_paged:
-            return 0
-        return self.unspilled_bytes + sum(layer.sequence_bytes for layer in self.kv_layers)
+    def sequence_cache_bytes(self) -> int:
+        """What one sequence caches outside pages: its states, or its whole transformers cache."""
+        layers_bytes = sum(layer.sequence_bytes for layer in self.kv_layers)
+        return layers_bytes if self.is_paged else layers_bytes + self.unspilled_bytes
 
 
 @dataclass(frozen=True)
@@ -140,7 +150,7 @@ class InferenceJob:
     kept_tokens: tuple[int, int] | None = None
     """With eviction, the most tokens that any sequence keeps, and what a typical one keeps."""
     snapshots: bool = False
-    """Whether to keep a copy of one transformers cache, for prompts that start alike."""
+    """Whether to keep copies of what is cached outside pages, for prompts that start alike."""
     is_served: bool = False
     """Whether requests arrive at any time. They then take turns, and get pages as they grow."""
     depth: int = 1
@@ -151,14 +161,9 @@ class InferenceJob:
     """The time of one step of the draft model, or None if there is no draft model."""
 
     @property
-    def num_hf_caches(self) -> int:
-        """How many transformers caches exist at once, for a model whose KV cache is not paged."""
-        count = self.batch
-        if self.snapshots:
-            count += 1
-        if self.speculates:  # Rejected draft tokens need a copy to roll back to.
-            count += 1
-        return count
+    def may_chat(self) -> bool:
+        """Whether a later prompt may be the next turn of an earlier one."""
+        return self.is_served or self.rows == 1
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,12 @@ _SERVED_BESIDE_LONGEST = 2
 # A layer of a transformers cache is copied as it moves between tiers.
 _LAYER_COPIES = 2
 
+# A chat keeps the states after a shared system prompt, and those at the end of the latest turn.
+_CHAT_SNAPSHOTS = 2
+
+# A draft model's first tokens are often right, so the states after each are worth keeping.
+_DRAFT_MODEL_CHECKPOINTS = 3
+
 
 def pages_for(num_tokens: int) -> int:
     """Return how many KV pages hold `num_tokens` tokens."""
@@ -50,6 +56,10 @@ class KVSizes:
     """The statistics that eviction keeps on the device, for all layers."""
     block_pages: int
     """How many offloaded pages attention takes at a time."""
+    num_sequence_caches: int
+    """How many transformers caches, or slots of recurrent states, exist at once."""
+    num_rollback_caches: int
+    """How many of those are for going back after rejected draft tokens."""
     max_hf_layer_bytes: int
     """The largest layer of one sequence's transformers cache."""
     staging_bytes: int
@@ -61,10 +71,16 @@ class KVSizes:
         layers = shapes.kv_layers
         windows = dict.fromkeys(layer.window for layer in layers if layer.token_bytes)
         pools = {window: _size_pool(window, job) for window in windows}
-        num_hf_caches = job.num_hf_caches
+        num_snapshots = int(job.snapshots)
+        num_rollback_caches = int(job.speculates)
+        if shapes.has_state_slots and job.snapshots and job.may_chat:
+            num_snapshots = _CHAT_SNAPSHOTS
+        if shapes.has_state_slots and job.draft_seconds is not None:
+            num_rollback_caches = _DRAFT_MODEL_CHECKPOINTS
+        num_sequence_caches = job.batch + num_snapshots + num_rollback_caches
 
         def layer_bytes(layer: KVLayer, bytes_per_token: int) -> int:
-            num_bytes = num_hf_caches * layer.sequence_bytes
+            num_bytes = num_sequence_caches * layer.sequence_bytes
             if bytes_per_token:
                 num_bytes += pools[layer.window].num_pages * PAGE_TOKENS * bytes_per_token
             return num_bytes
@@ -77,7 +93,7 @@ class KVSizes:
 
         max_hf_layer_bytes = max((layer.sequence_bytes for layer in layers), default=0)
         paged_staging_bytes = STAGING_SLOTS * block_pages * page_bytes
-        hf_staging_bytes = (job.batch + _LAYER_COPIES) * max_hf_layer_bytes
+        num_staged = num_sequence_caches if shapes.has_state_slots else job.batch + _LAYER_COPIES
         evicting_layers = [layer for layer in layers if layer.tally_bytes]
         return cls(
             pools=pools,
@@ -85,8 +101,10 @@ class KVSizes:
             offloaded_bytes=[layer_bytes(layer, layer.row_bytes) for layer in layers],
             eviction_bytes=sum(layer_bytes(layer, layer.tally_bytes) for layer in evicting_layers),
             block_pages=block_pages,
+            num_sequence_caches=num_sequence_caches,
+            num_rollback_caches=num_rollback_caches,
             max_hf_layer_bytes=max_hf_layer_bytes,
-            staging_bytes=paged_staging_bytes + hf_staging_bytes,
+            staging_bytes=paged_staging_bytes + num_staged * max_hf_layer_bytes,
         )
 
 

@@ -188,7 +188,15 @@ class ParallelSplit:
         for plan in plans:
             pools.update(plan.layout.kv.pools)
         first_layout = plans[0].layout
-        layout = replace(first_layout, kv=replace(first_layout.kv, pools=pools), members=rank_plans)
+        # Rank 0 hands out the slots of recurrent states, which every rank must have.
+        fewest = min((plan.layout.kv for plan in plans), key=lambda kv: kv.num_sequence_caches)
+        kv_layout = replace(
+            first_layout.kv,
+            pools=pools,
+            num_sequence_caches=fewest.num_sequence_caches,
+            num_rollback_caches=fewest.num_rollback_caches,
+        )
+        layout = replace(first_layout, kv=kv_layout, members=rank_plans)
 
         peak = self._combine_usage([plan.planned_peak for plan in plans])
         return replace(

@@ -70,7 +70,13 @@ class KVLayout:
     attends_on_cpu: bool
     """Whether decoding attends to offloaded pages on the CPU, rather than send them to the GPU."""
     snapshots: bool
-    """Whether a copy of one transformers cache is kept, for prompts that start alike."""
+    """Whether copies of what is cached outside pages are kept, for prompts that start alike."""
+    snapshots_turns: bool = False
+    """Whether recurrent states are also kept at the end of each prompt, for a chat's next turn."""
+    num_sequence_caches: int = 1
+    """How many transformers caches, or slots of recurrent states, exist at once."""
+    num_rollback_caches: int = 0
+    """How many of those are for going back after rejected draft tokens."""
 
 
 @dataclass(frozen=True)

@@ -122,11 +122,14 @@ def plan_batch(
         builder = _PlanBuilder(shapes, job, hardware, overheads, may_offload_kv=may_offload_kv)
         return builder.build(budget)
 
-    if job.speculates and job.draft_seconds is None and shapes.hf_cache_bytes:
-        # N-gram speculation is on by default, and here it needs a copy of a transformers cache.
+    if job.speculates and job.draft_seconds is None and shapes.sequence_cache_bytes:
+        # N-gram speculation is on by default, and here it needs a copy of a cache to go back to.
         # Since the user did not ask for it, it must cost little and never raise the minimum.
         plain = plan_batch(shapes, replace(job, speculates=False), hardware, overheads, budget)
-        if shapes.hf_cache_bytes > _spare_device_bytes(plain) * speculation.NGRAM_MEMORY_SHARE:
+        if (
+            shapes.sequence_cache_bytes
+            > _spare_device_bytes(plain) * speculation.NGRAM_MEMORY_SHARE
+        ):
             return plain
         speculative = build(may_offload_kv=True)
         return replace(speculative, minimum=plain.minimum) if speculative.fits else plain
@@ -248,7 +251,7 @@ class _PlanBuilder:
         job = self._job
         overheads = self._overheads
         runtime_bytes = overheads.runtime_bytes + job.batch * overheads.sequence_bytes
-        kv_bytes = self._kv.eviction_bytes + job.num_hf_caches * shapes.unspilled_bytes
+        kv_bytes = self._kv.eviction_bytes + self._kv.num_sequence_caches * shapes.unspilled_bytes
         working_bytes = overheads.workspace_bytes + (job.batch - 1) * shapes.sequence_bytes
         working_bytes += speculation.min_verify_bytes(shapes, job)
         return [
@@ -366,6 +369,9 @@ class _PlanBuilder:
             parked_bytes=self._kv.max_hf_layer_bytes,
             attends_on_cpu=costs.attends_on_cpu and self._placement.has_offloaded_kv(),
             snapshots=job.snapshots,
+            snapshots_turns=job.may_chat,
+            num_sequence_caches=self._kv.num_sequence_caches,
+            num_rollback_caches=self._kv.num_rollback_caches,
         )
         return ExecutionLayout(
             tiers=tuple(self._placement.slab_tiers),

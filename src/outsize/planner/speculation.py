@@ -111,7 +111,7 @@ def expected_gain(
 
 def _expected_tokens(shapes: ModelShapes, size: int) -> float:
     """Return how many tokens a step should yield if it verifies `size` of them."""
-    if shapes.hf_cache_bytes:  # A transformers cache can verify only a chain, not a tree.
+    if not shapes.verifies_trees:
         return 1 + _CHAIN_TOKENS_PER_DOUBLING * log2(size)
     return 1 + _TREE_TOKENS_PER_DOUBLING * log2(size)
 

@@ -160,6 +160,8 @@ def prepare_training(
 def _require_training_options(options: Options, train_config: TrainConfig) -> None:
     if options.adapter or options.is_lossy:
         raise InputError("Training takes no --adapter, --kv-dtype, --kv-evict or --kv-keep.")
+    if options.prompt_cache is not None:
+        raise InputError("--prompt-cache is for generation. Training computes every token anew.")
     if options.quantizes and not train_config.lora:
         raise InputError(
             f"--quantize {options.quantize} freezes the weights, so it needs --lora RANK. "

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 import torch
 
+from outsize.backend.kernels.recurrent import RecurrentKernels
 from outsize.checkpoint.quant_layout import PackedTensor
 
 
@@ -38,7 +39,10 @@ class ScoreParams:
 
 
 class Kernels(Protocol):
-    """The two operations that take nearly all of a forward step's time."""
+    """The operations that take nearly all of a forward step's time."""
+
+    recurrent: RecurrentKernels
+    """Those of the layers that carry a state."""
 
     def prepare(self, weight: torch.Tensor | PackedTensor) -> Any:
         """Return the form in which `matmul` takes a weight. It shares the weight's memory.
@@ -60,6 +64,13 @@ class Kernels(Protocol):
         `weight` comes from `prepare`. The rows of `out` must be contiguous, and so must either the
         rows or the columns of `x`. `same_x` promises that the previous call had this very `x`,
         which then need not be laid out again.
+        """
+
+    def matmul_heads(self, x: torch.Tensor, weights: torch.Tensor, out: torch.Tensor) -> None:
+        """Write `x[:, h] @ weights[h].T` into `out[:, h]`, for each head `h`.
+
+        `x` is [tokens, heads, inputs], `weights` is [heads, outputs, inputs], and `out` is [tokens,
+        heads, outputs]. All have one dtype. The last dimension of `x` and `out` is contiguous.
         """
 
     def attend(

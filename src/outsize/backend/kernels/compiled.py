@@ -14,6 +14,7 @@ import torch
 from outsize.backend.device.host import allocate_host, new_empty
 from outsize.backend.kernels import library, native_weights
 from outsize.backend.kernels.base import AttentionMetadata, ScoreParams
+from outsize.backend.kernels.compiled_recurrent import CompiledRecurrentKernels
 from outsize.backend.kernels.library import (
     DTYPE_CODES,
     QuantizedWeightArgs,
@@ -22,6 +23,7 @@ from outsize.backend.kernels.library import (
 )
 from outsize.backend.kernels.native_weights import InterleavedWeight, NativeWeight
 from outsize.backend.kernels.portable import PortableKernels
+from outsize.backend.kernels.recurrent import RecurrentKernels
 from outsize.backend.recording.native_calls import ReportingLibrary
 from outsize.backend.recording.recorder import Recorder
 from outsize.checkpoint.quant_layout import PackedTensor
@@ -54,6 +56,7 @@ class CompiledKernels:
         )
         self._workspace_address = addressof(self._workspace)
         self._fallback = PortableKernels()
+        self.recurrent: RecurrentKernels = CompiledRecurrentKernels(self._library, self._workspace)
 
     def prepare(
         self, weight: torch.Tensor | PackedTensor
@@ -143,6 +146,24 @@ class CompiledKernels:
         self._workspace.token_layout = library.NO_TOKEN_LAYOUT
         if isinstance(self._library, ReportingLibrary):
             self._library.recorder.add(self._forget_tokens)
+
+    def matmul_heads(self, x: torch.Tensor, weights: torch.Tensor, out: torch.Tensor) -> None:
+        """Multiply as `Kernels.matmul_heads` says."""
+        first_weight = native_weights.describe_tensor(weights[0])
+        if first_weight is None:
+            self._fallback.matmul_heads(x, weights, out)
+            return
+        self._library.outsize_matmul_heads(
+            self._workspace_address,
+            addressof(first_weight),
+            weights.stride(0),
+            len(weights),
+            x.data_ptr(),
+            *x.stride()[:2],
+            len(x),
+            out.data_ptr(),
+            *out.stride()[:2],
+        )
 
     def attend(
         self,

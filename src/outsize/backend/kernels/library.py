@@ -26,6 +26,9 @@ MAX_HEAD_DIM = 576
 BLOCK_INPUTS = 32  # A quantized weight's inputs are a multiple of this.
 MAX_SCATTERED_GROUPS = 512  # With act-order, a thread holds the scales of all the groups.
 WHOLE_SIDE = 1 << 30  # A group that spans so many outputs or inputs has all of them.
+MAX_CONV_WIDTH = 64  # These three keep a task of a recurrent layer within a thread's scratch.
+MAX_STATE_KEY_DIM = 256
+MAX_STATE_VALUE_DIM = 512
 
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 SCALE_DTYPE_CODES = DTYPE_CODES | {torch.float8_e4m3fn: 3, torch.float8_e8m0fnu: 4, torch.uint8: 4}
@@ -159,6 +162,71 @@ class RotationArgs(ctypes.Structure):
     )
 
 
+class ConvolutionArgs(ctypes.Structure):
+    """One call of the short convolution: `Convolution` in recurrent.cpp."""
+
+    _fields_ = (
+        ("segments", c_void_p),
+        ("x", c_void_p),
+        ("weight", c_void_p),
+        ("bias", c_void_p),
+        ("states", c_void_p),
+        ("out", c_void_p),
+        ("num_segments", c_int64),
+        ("dtype", c_int64),
+        ("channels", c_int64),
+        ("width", c_int64),
+        ("x_stride", c_int64),
+        ("silu", c_int64),
+    )
+
+
+class LinearAttentionArgs(ctypes.Structure):
+    """One call of linear attention: `LinearAttention` in recurrent.cpp."""
+
+    _fields_ = (
+        ("segments", c_void_p),
+        ("queries", c_void_p),
+        ("keys", c_void_p),
+        ("values", c_void_p),
+        ("log_decay", c_void_p),
+        ("beta", c_void_p),
+        ("states", c_void_p),
+        ("out", c_void_p),
+        ("num_segments", c_int64),
+        ("dtype", c_int64),
+        ("heads", c_int64),
+        ("key_heads", c_int64),
+        ("key_dim", c_int64),
+        ("value_dim", c_int64),
+        ("decay_dim", c_int64),
+        ("query_stride", c_int64),
+        ("key_stride", c_int64),
+        ("value_stride", c_int64),
+        ("is_delta_rule", c_int64),
+        ("normalizes", c_int64),
+        ("scale", c_double),
+    )
+
+
+class SelectiveScanArgs(ctypes.Structure):
+    """One call of Mamba's scan: `SelectiveScan` in recurrent.cpp."""
+
+    _fields_ = (
+        ("segments", c_void_p),
+        ("x", c_void_p),
+        ("step", c_void_p),
+        ("a", c_void_p),
+        ("b", c_void_p),
+        ("c", c_void_p),
+        ("states", c_void_p),
+        ("out", c_void_p),
+        ("num_segments", c_int64),
+        ("channels", c_int64),
+        ("state_size", c_int64),
+    )
+
+
 _MATMUL_PARAMETERS: dict[str, type] = {
     "workspace": c_void_p,
     "weight": c_void_p,
@@ -178,6 +246,22 @@ _MATMUL_PARAMETERS: dict[str, type] = {
 _PARAMETERS: dict[str, dict[str, type]] = {
     "outsize_matmul": _MATMUL_PARAMETERS,
     "outsize_matmul_blocks": _MATMUL_PARAMETERS,
+    "outsize_matmul_heads": {
+        "workspace": c_void_p,
+        "first_weight": c_void_p,
+        "weight_head_stride": c_int64,
+        "heads": c_int64,
+        "x": c_void_p,
+        "x_token_stride": c_int64,
+        "x_head_stride": c_int64,
+        "tokens": c_int64,
+        "out": c_void_p,
+        "out_token_stride": c_int64,
+        "out_head_stride": c_int64,
+    },
+    "outsize_causal_conv": {"workspace": c_void_p, "args": c_void_p},
+    "outsize_linear_attention": {"workspace": c_void_p, "args": c_void_p},
+    "outsize_selective_scan": {"workspace": c_void_p, "args": c_void_p},
     "outsize_attention": {"workspace": c_void_p, "attention": c_void_p},
     "outsize_rms_norm": {
         "workspace": c_void_p,

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from outsize.backend.kernels.base import AttentionMetadata, ScoreParams
+from outsize.backend.kernels.recurrent import RecurrentKernels
 from outsize.checkpoint.quant_layout import PackedTensor
 from outsize.utils.units import MiB
 
@@ -91,6 +92,8 @@ def _query_blocks(metadata: AttentionMetadata, max_tokens: int) -> Iterator[_Que
 class PortableKernels:
     """Implements `Kernels` with PyTorch's own operations, on any device."""
 
+    recurrent = RecurrentKernels()
+
     def prepare(self, weight: torch.Tensor | PackedTensor) -> torch.Tensor | PackedTensor:
         """Return the weight as it is."""
         return weight
@@ -118,6 +121,10 @@ class PortableKernels:
             torch.mm(x, weight.T, out=out)
         else:
             torch.addmm(bias, x, weight.T, out=out)
+
+    def matmul_heads(self, x: torch.Tensor, weights: torch.Tensor, out: torch.Tensor) -> None:
+        """Multiply as `Kernels.matmul_heads` says."""
+        out.copy_(torch.bmm(x.transpose(0, 1), weights.mT).transpose(0, 1))
 
     def attend(
         self,

@@ -13,7 +13,7 @@ from outsize.distributed.health.activity import ActivityReporter
 from outsize.distributed.peaks import RankPeak, sum_peaks
 from outsize.distributed.worker_group import WorkerGroup
 from outsize.inference.engine import Engine
-from outsize.inference.hf_cache_store import HFCacheStore
+from outsize.inference.kv_cache.hf_cache_store import HFCacheStore
 from outsize.inference.model_runner import ModelRunner
 from outsize.inference.parallel.remote_worker import RemoteWorker, report_progress_of
 from outsize.inference.startup.rank_loader import (

@@ -7,7 +7,7 @@ from pathlib import Path
 from outsize.distributed.health.activity import ActivityReporter
 from outsize.distributed.peaks import RankPeak
 from outsize.distributed.rank import Rank
-from outsize.inference.hf_cache_store import CacheEvent
+from outsize.inference.kv_cache.hf_cache_store import CacheEvent
 from outsize.inference.model_runner import ModelRunner
 from outsize.inference.startup.rank_loader import (
     RankResources,

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from outsize.inference.kv_cache_manager import common_length
+from outsize.backend.kernels.recurrent import NO_SLOT
+from outsize.inference.kv_cache.manager import common_length
 from outsize.inference.model_runner import ModelRunner
 from outsize.inference.speculative.draft_tree import DraftNode, parent_indices
 from outsize.memory.kv_cache.page_pool import PagePool, SequenceCache
@@ -60,7 +61,7 @@ class DraftProposer:
     @property
     def supports_trees(self) -> bool:
         """Whether several nodes can be expanded at once. Otherwise only a chain can be grown."""
-        return not self._hf_caches
+        return self.runner.verifies_trees
 
     def begin(self, token_ids: Sequence[int], root: DraftNode, temperature: float) -> None:
         """Bring the cache up to date with a request's tokens, and add the children of `root`."""
@@ -69,6 +70,7 @@ class DraftProposer:
         token_ids = self._in_draft_vocabulary(token_ids)
         sequence = self._take_sequence(token_ids)
         self._keep_common_prefix(sequence, token_ids)
+        own_slot = sequence.seq_cache.state_slot
 
         for start in range(len(sequence.token_ids), len(token_ids), self._chunk_tokens):
             stop = min(start + self._chunk_tokens, len(token_ids))
@@ -80,6 +82,8 @@ class DraftProposer:
                 start=start,
                 known_tokens=len(token_ids),
                 num_logits=1,
+                state_source=own_slot if start else NO_SLOT,
+                state_targets=((stop, own_slot),),
             )
             is_last_chunk = stop == len(token_ids)
             self._run_and_expand(span, [root] if is_last_chunk else [])
@@ -123,18 +127,23 @@ class DraftProposer:
     def _chain_span(self, sequence: _CachedSequence, tips: Sequence[DraftNode]) -> Span:
         """Return a span of the one tip.
 
-        A transformers cache cannot be rolled back, so draft tokens go into a scratch copy of it.
+        Neither a recurrent state nor a transformers cache can be rolled back. So draft tokens go
+        into a spare slot, or into a scratch copy of the cache.
         """
-        assert self._hf_caches is not None
-        if self._scratch_cache is None:
-            self._scratch_cache = self._hf_caches.copy(sequence.seq_cache)
         num_known = len(sequence.token_ids)
+        depth = tips[0].depth
+        if self._hf_caches and self._scratch_cache is None:
+            self._scratch_cache = self._hf_caches.copy(sequence.seq_cache)
+        self._page_pool.extend(sequence.seq_cache, num_known + depth)
+        spare_slot = self.max_num_sequences
         return Span(
-            seq_cache=self._scratch_cache,
+            seq_cache=self._scratch_cache or sequence.seq_cache,
             token_ids=self._in_draft_vocabulary(tip.token for tip in tips),
-            start=num_known + tips[0].depth - 1,
+            start=num_known + depth - 1,
             known_tokens=num_known,
             num_logits=1,
+            state_source=sequence.seq_cache.state_slot if depth == 1 else spare_slot,
+            state_targets=((num_known + depth, spare_slot),),
         )
 
     def _run_and_expand(self, span: Span, parents: Sequence[DraftNode]) -> None:
@@ -171,6 +180,7 @@ class DraftProposer:
             sequence = self._sequences.pop(0)
         else:
             sequence = _CachedSequence(self.runner.inference_model.new_seq_cache())
+            sequence.seq_cache.state_slot = len(self._sequences)
         self._sequences.append(sequence)
         return sequence
 
@@ -181,7 +191,9 @@ class DraftProposer:
         """
         num_kept = common_length(sequence.token_ids, token_ids, len(token_ids) - 1)
         keeps_everything = 0 < num_kept == len(sequence.token_ids)
-        if self._hf_caches and not keeps_everything:  # It cannot be cut short.
+        if self.runner.has_state_slots and not keeps_everything:  # It cannot be cut short.
+            num_kept = 0
+        if self._hf_caches and not keeps_everything:
             self._hf_caches.release(sequence.seq_cache)
             sequence.seq_cache = self._hf_caches.new()
             num_kept = 0

@@ -11,7 +11,7 @@ from itertools import accumulate
 from weakref import WeakKeyDictionary
 
 from outsize.inference.generation_request import GenerationRequest
-from outsize.inference.kv_cache_manager import KVCacheManager
+from outsize.inference.kv_cache.manager import KVCacheManager
 from outsize.inference.model_runner import ModelRunner
 from outsize.inference.request import Request
 from outsize.inference.speculative.draft_proposer import DRAFT_MODEL_SOURCE, MAX_TIPS, DraftProposer
@@ -120,8 +120,7 @@ class Speculator:
         self._costs = costs
         self._runner = runner
         self._cache_manager = cache_manager
-        # A model that keeps a transformers cache can verify a chain, but not a tree.
-        self._chain_only = bool(runner.hf_caches)
+        self._chain_only = not runner.verifies_trees
         self._stats: WeakKeyDictionary[Request, AcceptanceStats] = WeakKeyDictionary()
         self.draft_proposer: DraftProposer | None = None
         """The draft model, if there is one. Without it, only n-grams are proposed."""
@@ -164,7 +163,7 @@ class Speculator:
 
         if len(decoding) < len(requests):
             return None
-        if self._chain_only and len(decoding) > 1:
+        if self._runner.hf_caches and len(decoding) > 1:
             return None  # The plan has room for only one copy of a cache to roll back to.
         if 2 * num_known_tokens > max(seconds_by_size):
             return None

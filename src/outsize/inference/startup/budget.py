@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 
+from outsize.checkpoint.prompt_cache_dir import PromptCacheDir
 from outsize.checkpoint.quantizer.cache_budget import (
     AnyPlan,
     beside_cache,
@@ -35,6 +36,8 @@ def _disk_budget(setup: Setup) -> int:
         if _downloads_to_the_scratch_disk(setup):
             free_bytes = max(0, free_bytes - setup.bundle.download_bytes())
         free_bytes += _reused_cache_bytes(setup)
+        if setup.prompt_cache_bytes:
+            free_bytes += PromptCacheDir(setup.environment.scratch).disk_bytes()
     if setup.options.disk is None:
         return free_bytes
     return min(free_bytes, parse_size(setup.options.disk, option="--disk", total_bytes=total_bytes))
@@ -59,7 +62,8 @@ def plan_within_free_memory(
     free: MemoryUsage,
 ) -> AnyPlan:
     """Return `plan_for(budget)`, or a smaller plan if that one takes more than is free."""
-    plan = beside_cache(plan_for, budget, setup.quant_cache_bytes)
+    cache_bytes = setup.quant_cache_bytes + setup.prompt_cache_bytes
+    plan = beside_cache(plan_for, budget, cache_bytes)
     if not plan.fits or plan.planned_peak.within(replace(free, disk=budget.disk)):
         return plan
 
@@ -75,7 +79,7 @@ def plan_within_free_memory(
         return plan
     vram = tuple(map(_at_most_free, budget.vram, free.vram))
     smaller = MemoryUsage(_at_most_free(budget.ram, free.ram), vram, budget.disk)
-    return beside_cache(plan_for, smaller, setup.quant_cache_bytes)
+    return beside_cache(plan_for, smaller, cache_bytes)
 
 
 def _at_most_free(asked_bytes: int, free_bytes: int) -> int:
@@ -107,6 +111,12 @@ def _disk_shortfall(setup: Setup, plan: AnyPlan) -> str | None:
     scratch = setup.environment.scratch
     if not setup.environment.machine and host_limits.is_in_ram(nearest_folder(scratch)):
         return f"Files in {scratch} are kept in RAM. Give --scratch a folder on a disk."
+    if plan.budget.disk < setup.prompt_cache_bytes:
+        return (
+            f"--prompt-cache is {format_size(setup.prompt_cache_bytes)}, and only "
+            f"{format_size(plan.budget.disk)} of scratch disk may be used. "
+            "Make it smaller, or give a larger --disk and a --scratch folder with that much free."
+        )
     if plan.budget.disk < setup.quant_cache_bytes:
         return describe_cache_shortfall(setup.bundle.source.name, plan, setup.quant_cache_bytes)
     return None

@@ -18,7 +18,7 @@ from outsize.inference.tokenizer.tokenizer import Tokenizer
 from outsize.model.compatibility import ExecutionMode
 from outsize.model.traced_model import TracedModel
 from outsize.options import Options
-from outsize.planner.inputs import InferenceJob, MemoryUsage, Overheads
+from outsize.planner.inputs import UNLIMITED_BYTES, InferenceJob, MemoryUsage, Overheads
 from outsize.planner.plan import Plan
 from outsize.planner.planner import plan_batch
 
@@ -26,7 +26,6 @@ _CHUNK_TOKENS = 128  # enough for the paths to all the leaves of a draft tree
 _MAX_SEQUENCES = 8
 _CACHE_SHARE = 0.5  # of the draft's weights, that its caches may take
 _TREE_STEP_COST = 1.6  # of a step through a tree, relative to one token's
-UNLIMITED_BYTES = 1 << 60
 # The sizes of one model family may differ by padding, and by a few special tokens.
 _VOCABULARY_TOLERANCE = 0.01
 _COMPARED_TOKENS = 1000
@@ -84,13 +83,15 @@ class DraftModel:
         chunk_sizes = range(_CHUNK_TOKENS, _CHUNK_TOKENS + 1)
         shapes = traced_model.shapes(context_tokens, chunk_sizes, self.options)
 
-        cache_bytes = shapes.hf_cache_bytes or shapes.kv_bytes_per_token * context_tokens
+        cache_bytes = shapes.sequence_cache_bytes
+        if shapes.is_paged:
+            cache_bytes += shapes.kv_bytes_per_token * context_tokens
         num_affordable = int(_CACHE_SHARE * shapes.weights_bytes / max(1, cache_bytes))
         job = InferenceJob(
             context_tokens=context_tokens,
             prompt_tokens=context_tokens,
             batch=max(1, min(workload.rows, _MAX_SEQUENCES, num_affordable)),
-            snapshots=traced_model.mode is not ExecutionMode.PACKED,
+            snapshots=not traced_model.verifies_trees,  # Its draft tokens run on a copy.
         )
         overheads = Overheads(
             runtime_bytes=model_object_bytes(traced_model) + CODE_BYTES,

@@ -17,6 +17,7 @@ from outsize.inference.parallel.rank_pool import RankPool
 from outsize.inference.startup.budget import require_feasible
 from outsize.inference.startup.draft_model import DraftModel
 from outsize.inference.startup.planning import affordable_kv_tokens, make_plan
+from outsize.inference.startup.prompt_caching import require_prompt_cache_applies
 from outsize.inference.startup.setup import Setup, peak_bytes_above, prepare
 from outsize.inference.startup.start import start_engine
 from outsize.inference.startup.workload import Workload
@@ -46,6 +47,8 @@ class EngineBuilder:
         """Return a builder on the same ranks for other options, and refuse any that cannot work."""
         setup = self.setup.with_options(options, machine)
         _require_lossy_options_apply(setup)
+        if setup.prompt_cache_bytes:
+            require_prompt_cache_applies(setup)
         draft_model = self.draft_model if options.draft == self.setup.options.draft else None
         if options.has_draft and draft_model is None:
             earlier_peak_bytes = host.peak_resident_bytes()
@@ -116,6 +119,18 @@ def _require_lossy_options_apply(setup: Setup) -> None:
         raise InputError(
             f"{model_type} models keep a cache of their own, "
             "so --kv-dtype and --kv-keep cannot be used."
+        )
+    has_index = any(shape.group_tokens for shape in usage.slot_arrays.values())
+    is_latent = any(shape.is_latent for shape in usage.kv.values())
+    if setup.options.is_lossy and is_latent:
+        raise InputError(
+            f"{model_type} models cache their keys compressed already, "
+            "so --kv-dtype and --kv-keep cannot be used."
+        )
+    if setup.options.evicts and has_index:
+        raise InputError(
+            f"{model_type} models choose their own keys, "
+            "so --kv-evict and --kv-keep cannot be used."
         )
     if setup.options.evicts and (usage.has_alibi or usage.lent_layers):
         reason = "use ALiBi" if usage.has_alibi else "share keys between layers"

@@ -83,6 +83,8 @@ def _describe_job(setup: Setup, workload: Workload, draft_plan: Plan | None) -> 
     max_kept = options.kept_tokens(workload.longest_prompt)
     typical_kept = options.kept_tokens(workload.typical_prompt)
     can_snapshot = mode in (ExecutionMode.GENERAL, ExecutionMode.OWN_ATTENTION)
+    can_snapshot |= setup.traced_model.has_state_slots
+    has_later_prompts = workload.rows > 1 or workload.is_open or setup.prompt_cache_bytes > 0
     can_speculate = mode is not ExecutionMode.UNCHUNKED and not options.evicts
     return InferenceJob(
         context_tokens=workload.context_tokens,
@@ -92,7 +94,7 @@ def _describe_job(setup: Setup, workload: Workload, draft_plan: Plan | None) -> 
         new_tokens=workload.typical_answer,
         rows=workload.rows,
         kept_tokens=(max_kept, typical_kept) if max_kept and typical_kept else None,
-        snapshots=can_snapshot and (workload.rows > 1 or workload.is_open),
+        snapshots=can_snapshot and has_later_prompts,
         is_served=workload.is_served,
         speculates=can_speculate and options.draft != "none",
         draft_seconds=1 / draft_plan.tokens_per_second if draft_plan else None,
@@ -104,7 +106,7 @@ def _plan_from_this_rank(
 ) -> Plan:
     """Plan with any other ranks simulated, and choose their number if that is open."""
     other_gpus = ranks.other_gpus(setup)
-    num_ranks = ranks.count(setup)
+    num_ranks = 1 if setup.prompt_cache_bytes else ranks.count(setup)
     if num_ranks and num_ranks > 1:
         simulated = SimulatedRanks(setup, num_ranks, other_gpus)
         return ParallelPlanner(setup, workload, job).plan(simulated)

@@ -11,12 +11,13 @@ from outsize.inference.startup.bundle import ModelBundle, TextAssets, fit_contex
 from outsize.inference.startup.environment import Environment, describe, detect
 from outsize.inference.startup.traces import ModelTraces, inference_dtype, training_dtype
 from outsize.inference.tokenizer.tokenizer import Tokenizer
+from outsize.model.compatibility import ExecutionMode
 from outsize.model.traced_model import TracedModel
 from outsize.options import Options
 from outsize.planner.catalog.machines import Machine
 from outsize.planner.inputs import ShardSpec
 from outsize.utils.reporter import Reporter
-from outsize.utils.units import MiB
+from outsize.utils.units import MiB, parse_size
 
 _MAX_IMPORTS_BYTES = 768 * MiB
 _MAX_TEXT_IMPORTS_BYTES = 64 * MiB
@@ -87,6 +88,16 @@ class Setup:
             return 0
         return self.traces.variants.cache(self.options.quantize).disk_bytes()
 
+    @property
+    def prompt_cache_bytes(self) -> int:
+        """Return the disk that --prompt-cache may take, or 0 if it is off."""
+        if self.options.prompt_cache is None:
+            return 0
+        total_bytes, _ = self.environment.disk_total_and_free()
+        return parse_size(
+            self.options.prompt_cache, option="--prompt-cache", total_bytes=total_bytes
+        )
+
     def download(self) -> None:
         """Make the weights local, and then any quantized cache of them."""
         self.traces.download(self.options.quantize)
@@ -131,6 +142,9 @@ def prepare(
     _warn_about_the_device(environment, options, reporter)
 
     if for_training:
+        # Training runs the model's own layers, which use some weights unlike packed mode's.
+        own_modes = tuple(mode for mode in bundle.modes if mode is not ExecutionMode.PACKED)
+        bundle = replace(bundle, modes=own_modes)
         dtype = training_dtype(bundle, environment, options)
     else:
         dtype = inference_dtype(bundle, environment, options, reporter)

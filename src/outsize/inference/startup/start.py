@@ -7,6 +7,7 @@ from outsize.inference.engine import Engine
 from outsize.inference.parallel.rank_pool import RankPool
 from outsize.inference.startup.budget import require_feasible
 from outsize.inference.startup.draft_model import DraftModel
+from outsize.inference.startup.prompt_caching import open_prompt_cache
 from outsize.inference.startup.rank_loader import load_shard
 from outsize.inference.startup.setup import Setup
 from outsize.planner.inputs import ShardSpec
@@ -26,7 +27,8 @@ def start_engine(
     else:
         setup.download()
         runner = load_shard(setup, ShardSpec(), plan, setup.reporter)
-        engine = Engine(runner, plan, setup.options, setup.reporter)
+        prompt_cache = open_prompt_cache(setup, runner)
+        engine = Engine(runner, plan, setup.options, setup.reporter, prompt_cache=prompt_cache)
 
     if draft_model and plan.layout.draft and plan.layout.guesses:
         draft_plan = replace(plan.layout.draft, budget=plan.budget)

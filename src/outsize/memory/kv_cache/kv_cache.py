@@ -52,7 +52,7 @@ class KVCache:
         self.stores: dict[int, PlainStore | RowStore | DiskStore] = {}
         self.file: ScratchFile | None = None
 
-        tiers = dict(zip(shapes, layout.kv.tiers, strict=True))
+        tiers = dict(zip(shapes, layout.kv.tiers, strict=False))  # The rest are of slots.
         for tier in set(tiers.values()):
             layers = [layer for layer in shapes if tiers[layer] is tier]
             if tier is Tier.DISK:

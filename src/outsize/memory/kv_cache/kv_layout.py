@@ -28,11 +28,13 @@ class KVShape(NamedTuple):
     window: int | None = None
     """How many of the latest tokens the layer attends to, or None for all of them."""
     int8: bool = False
+    is_latent: bool = False
+    """Whether each value is the start of its key, and so takes no memory of its own."""
 
     @property
     def cell_bytes(self) -> int:
         """The bytes of one head's key and value."""
-        num_values = self.key_dim + self.value_dim
+        num_values = self.key_dim if self.is_latent else self.key_dim + self.value_dim
         if self.int8:
             return round_up(num_values, _SCALE_ALIGNMENT_BYTES) + _SCALE_BYTES
         return num_values * self.dtype.itemsize
@@ -81,7 +83,8 @@ class KVShape(NamedTuple):
         stored_dtype = torch.int8 if self.int8 else self.dtype
         cells = self.cells(rows).view(stored_dtype).transpose(0, 1)  # [heads, slots, numbers]
         keys = cells[..., : self.key_dim]
-        values = cells[..., self.key_dim : self.key_dim + self.value_dim]
+        value_start = 0 if self.is_latent else self.key_dim
+        values = cells[..., value_start : value_start + self.value_dim]
         return keys, values
 
     def _view_scales(self, rows: torch.Tensor) -> tuple[torch.Tensor, ...]:

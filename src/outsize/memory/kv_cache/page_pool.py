@@ -8,11 +8,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from outsize.backend.kernels.recurrent import NO_SLOT
 from outsize.planner.kv import PAGE_SHIFT, PAGE_TOKENS, pages_for
 from outsize.planner.plan import KVPoolSpec
 from outsize.utils.integers import round_down
 
-DROPPED = -1
+DROPPED = NO_SLOT
 """Stands in a sequence's list for a page that has slid out of the window."""
 
 Window = int | None
@@ -25,6 +26,8 @@ class SequenceCache:
 
     pages: dict[Window, list[int]] = field(default_factory=dict)
     """In packed mode, its pages in each pool."""
+    state_slot: int = NO_SLOT
+    """In packed mode, its own slot for any recurrent states."""
     cache: Any = None
     """In the other execution modes, transformers' cache object."""
     kept_tokens: int | None = None
@@ -37,8 +40,11 @@ class SequenceCache:
         return num_tokens
 
 
-class _PageAllocator:
-    """The pages of one pool. Low pages go first, so that a lone sequence lies in one piece."""
+class PageAllocator:
+    """The pages of one pool, or the slots of states.
+
+    Low pages go first, so that a lone sequence lies in one piece.
+    """
 
     def __init__(self, num_pages: int) -> None:
         self.free_pages = list(range(num_pages))  # a heap
@@ -47,9 +53,13 @@ class _PageAllocator:
     def grow(self, pages: list[int], num_pages: int) -> None:
         """Append free pages to `pages` until it has `num_pages`."""
         while len(pages) < num_pages:
-            page = heapq.heappop(self.free_pages)
-            self.ref_counts[page] = 1
-            pages.append(page)
+            pages.append(self.take())
+
+    def take(self) -> int:
+        """Return a page that was free."""
+        page = heapq.heappop(self.free_pages)
+        self.ref_counts[page] = 1
+        return page
 
     def retain(self, pages: list[int]) -> None:
         """Count one more sequence that has these pages."""
@@ -76,9 +86,7 @@ class PagePool:
 
     def __init__(self, pools: Mapping[Window, KVPoolSpec]) -> None:
         self._pools = pools
-        self._allocators = {
-            window: _PageAllocator(pool.num_pages) for window, pool in pools.items()
-        }
+        self._allocators = {window: PageAllocator(pool.num_pages) for window, pool in pools.items()}
 
     def reserve(self, seq_cache: SequenceCache, num_tokens: int) -> bool:
         """Take the pages for a sequence of this length. If too few are free, return False."""
@@ -100,6 +108,15 @@ class PagePool:
         for window, pool in self._pools.items():
             if pool.drops:
                 self._grow(seq_cache, window, pages_for(num_tokens))
+
+    def skip_to(self, seq_cache: SequenceCache, num_tokens: int) -> None:
+        """Do as `extend`, but take only the pages that the token after so many can see."""
+        self.drop_unseen(seq_cache, num_tokens)
+        for window, pool in self._pools.items():
+            if pool.drops:
+                pages = seq_cache.pages.setdefault(window, [])
+                pages += [DROPPED] * (first_visible_page(window, num_tokens) - len(pages))
+        self.extend(seq_cache, num_tokens)
 
     def _grow(self, seq_cache: SequenceCache, window: Window, num_pages: int) -> None:
         self._allocators[window].grow(seq_cache.pages.setdefault(window, []), num_pages)

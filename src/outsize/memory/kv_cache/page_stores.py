@@ -26,6 +26,9 @@ class PlainStore:
     def from_bytes(cls, data: torch.Tensor, shape: KVShape) -> Self:
         """View `data` as all the keys, followed by all the values."""
         num_slots = len(data) // shape.num_bytes
+        if shape.is_latent:
+            latents = data.view(shape.dtype).view(shape.heads, num_slots, -1)
+            return cls(latents, latents[..., : shape.value_dim])
         num_cells = shape.heads * num_slots
         sizes = [num_cells * shape.key_dim, num_cells * shape.value_dim]
         keys, values = data.view(shape.dtype).split(sizes)

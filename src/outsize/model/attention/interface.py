@@ -5,7 +5,7 @@ They check that the model asks for nothing that we cannot reproduce, and call `M
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -14,8 +14,10 @@ from transformers.masking_utils import causal_mask_function
 from outsize.backend.kernels.base import AttentionMetadata, ScoreParams
 from outsize.memory.kv_cache.page_pool import Window
 from outsize.model import patches
+from outsize.model.attention.latent import LatentKeys
+from outsize.model.attention.sparse import SelectedKeys
 from outsize.model.chunk import Chunk, page_table
-from outsize.model.ops import UnsupportedModel, ops_of
+from outsize.model.ops import PagedKVRef, UnsupportedModel, ops_of
 from outsize.planner.kv import PAGE_SHIFT
 
 ONE_PAGE_SHIFT = 30
@@ -30,26 +32,7 @@ _IGNORED_ARGUMENTS = {
     "return_dict",
     "logits_to_keep",
 }
-
-
-class PagedKVRef(NamedTuple):
-    """What the paged cache hands the model for a layer's keys, or for its values.
-
-    It is no tensor, so a model that reworks its cache fails loudly.
-    """
-
-    tensor: torch.Tensor
-    """[heads, slots, dim]: the layer's whole pool, or only the chunk's own tokens.
-
-    It is the latter if there are `rows`, or if the chunk has branches.
-    """
-    layer: int
-    rows: torch.Tensor | None = None
-    """The chunk's encoded rows. The keys of a layer that is stored in rows have them."""
-
-    def to(self, *_: Any, **__: Any) -> Self:
-        """Ignore a move to another device or dtype."""
-        return self
+_SELECTION_ARGUMENTS = ("indices", "block_indices")  # They repeat what `SelectedKeys` says.
 
 
 @dataclass
@@ -141,9 +124,9 @@ def make_mask(
 def attention_forward(
     module: nn.Module,
     query: torch.Tensor,  # [1, heads, tokens, dim]
-    key: torch.Tensor | PagedKVRef,
+    key: torch.Tensor | PagedKVRef | LatentKeys,
     value: torch.Tensor | PagedKVRef,
-    attention_mask: MaskRule,
+    attention_mask: MaskRule | SelectedKeys,
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: torch.Tensor | None = None,  # [heads]: the scores of attention sinks
@@ -151,26 +134,40 @@ def attention_forward(
     **other_arguments: Any,
 ) -> tuple[torch.Tensor, None]:
     """Return attention's output as [1, tokens, heads, value_dim], and no attention weights."""
+    if isinstance(attention_mask, SelectedKeys):
+        other_arguments |= dict.fromkeys(_SELECTION_ARGUMENTS)
     _check_other_arguments(other_arguments)
     ops = ops_of(module)
     batch_size, num_heads, num_tokens, dim = query.shape
     is_whole_chunk = batch_size == 1 and num_tokens == ops.chunk.num_tokens
-    if not isinstance(attention_mask, MaskRule) or not is_whole_chunk:
+    if not isinstance(attention_mask, MaskRule | SelectedKeys) or not is_whole_chunk:
         raise UnsupportedModel("The model's attention does not follow its mask.")
-    num_key_heads, _, key_dim = _shape_without_batch(key)
-    num_value_heads = _shape_without_batch(value)[0]
-    if num_heads % num_key_heads or num_key_heads != num_value_heads or key_dim != dim:
+
+    queries = query[0]
+    up_projection = None
+    if isinstance(key, LatentKeys):
+        key, up_projection = key
+        queries = up_projection.absorb_into(queries, ops)
+    _, num_key_heads, _, key_dim = key.shape
+    if num_heads % num_key_heads or num_key_heads != value.shape[1] or key_dim != queries.shape[2]:
         raise UnsupportedModel("The model's heads do not share keys evenly.")
 
     scale = dim**-0.5 if scaling is None else scaling
     score_params = ScoreParams(scale, softcap, slopes)
     if s_aux is None:
-        return ops.attend(query[0], key, value, attention_mask, score_params, None)[None], None
-    log_sums = query.new_empty((num_tokens, num_heads), dtype=torch.float32)
-    out = ops.attend(query[0], key, value, attention_mask, score_params, log_sums)
-    # A sink is one more score, whose value is zero, so it only scales the output down.
-    out.mul_(torch.sigmoid(log_sums - s_aux.float().view(-1))[..., None])
+        out = ops.attend(queries, key, value, attention_mask, score_params, None)
+    else:
+        log_sums = query.new_empty((num_tokens, num_heads), dtype=torch.float32)
+        out = ops.attend(queries, key, value, attention_mask, score_params, log_sums)
+        apply_sinks(out, log_sums, s_aux)
+    if up_projection:
+        out = up_projection.expand(out, ops)
     return out[None], None
+
+
+def apply_sinks(out: torch.Tensor, log_sums: torch.Tensor, sinks: torch.Tensor) -> None:
+    """Scale attention's output down for each head's sink: one more score, whose value is zero."""
+    out.mul_(torch.sigmoid(log_sums - sinks.float().view(-1))[..., None])
 
 
 def _check_other_arguments(arguments: Mapping[str, Any]) -> None:
@@ -181,11 +178,6 @@ def _check_other_arguments(arguments: Mapping[str, Any]) -> None:
         harmless_value = name == "is_causal"
         if value is not harmless_value:
             raise UnsupportedModel(f"The model's attention takes {name}.")
-
-
-def _shape_without_batch(states: torch.Tensor | PagedKVRef) -> torch.Size:
-    """Return the [heads, slots, dim] of keys or values, from either kind of cache."""
-    return states.tensor.shape if isinstance(states, PagedKVRef) else states.shape[1:]
 
 
 def mpt_attention_forward(

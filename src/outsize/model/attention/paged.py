@@ -7,7 +7,7 @@ A chunk with branches is always done in parts, since its branch tokens are not c
 """
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -22,14 +22,17 @@ from outsize.memory.kv_cache.kv_prefetcher import KVBlock
 from outsize.memory.kv_cache.page_pool import SequenceCache, Window
 from outsize.memory.kv_cache.page_stores import PlainStore
 from outsize.model.attention.eviction import Eviction
-from outsize.model.attention.interface import MaskRule, PagedKVRef
+from outsize.model.attention.interface import MaskRule
 from outsize.model.attention.kv_blocks import (
     BlockView,
     cut_into_blocks,
     own_keys_metadata,
     view_block,
 )
+from outsize.model.attention.sparse import KeyPart, SelectedKeys, SparseAttention, merge_softmax
 from outsize.model.chunk import Chunk, page_table
+from outsize.model.ops import PagedKVRef
+from outsize.planner.kv import pages_for
 
 
 class _LayerKind(NamedTuple):
@@ -120,7 +123,8 @@ class PagedAttention:
                 store.values.index_copy_(1, slots, values[:, chunk.cached_rows])
                 return PagedKVRef(keys, layer), PagedKVRef(values, layer)
             store.keys.index_copy_(1, slots, keys)
-            store.values.index_copy_(1, slots, values)
+            if not shape.is_latent:
+                store.values.index_copy_(1, slots, values)
             return PagedKVRef(store.keys, layer), PagedKVRef(store.values, layer)
 
         rows = shape.encode(keys, values)
@@ -147,11 +151,20 @@ class PagedAttention:
         queries: torch.Tensor,  # [heads, tokens, key_dim]
         keys: PagedKVRef,
         values: PagedKVRef,
-        mask: MaskRule,
+        mask: MaskRule | SelectedKeys,
         score_params: ScoreParams,
         log_sums: torch.Tensor | None,  # [tokens, heads]: receives each softmax's log-sum-exp
     ) -> torch.Tensor:
         """Return attention's output as [tokens, heads, value_dim]."""
+        if isinstance(mask, SelectedKeys):
+            attention = SparseAttention(queries, mask, score_params, values.tensor.shape[2])
+            for part in self._key_parts(chunk, keys, values):
+                is_beside_gpu = part.keys.is_cpu and not queries.is_cpu
+                attention.add(part, (self._cpu_kernels if is_beside_gpu else None) or self._kernels)
+            if log_sums is not None:
+                log_sums.copy_(attention.log_sums)
+            return attention.out.to(queries.dtype)
+
         layer = keys.layer
         all_keys = mask.paged_metadata(chunk, self._cache.shapes[layer].window)
         if keys.rows is None and not chunk.has_branches:
@@ -175,6 +188,27 @@ class PagedAttention:
         if log_sums is not None:
             log_sums.copy_(total_log_sums)
         return out.copy_(total)
+
+    def _key_parts(self, chunk: Chunk, keys: PagedKVRef, values: PagedKVRef) -> Iterator[KeyPart]:
+        """Yield all the keys of the chunk's sequences. A part lasts until the next is asked for."""
+        layer = keys.layer
+        span_rows = list(map(range, chunk.starts, chunk.starts[1:]))
+        if keys.rows is None:
+            for span, rows in zip(chunk.spans, span_rows, strict=True):
+                length = span.positions.stop
+                pages = span.seq_cache.pages[None][: pages_for(length)]
+                yield KeyPart(keys.tensor, values.tensor, rows, range(length), pages)
+            return
+
+        for span, rows in zip(chunk.spans, span_rows, strict=True):
+            own = slice(rows.start, rows.stop)
+            yield KeyPart(keys.tensor[:, own], values.tensor[:, own], rows, span.positions)
+        for block in self._blocks[chunk, self._kinds[layer]]:
+            with self._cache.reading(layer, block) as (block_keys, block_values, pages):
+                for key_range in block.key_ranges:
+                    rows = span_rows[key_range.span_index]
+                    yield KeyPart(block_keys, block_values, rows, key_range.keys, pages)
+                    pages = pages[len(key_range.pages) :]
 
     def _state_for(self, chunk: Chunk, all_keys: AttentionMetadata) -> _ChunkState:
         if not self._latest_state or self._latest_state.all_keys is not all_keys:
@@ -225,10 +259,7 @@ class PagedAttention:
         if view.sees_nothing is not None:
             block_log_sums.masked_fill_(view.sees_nothing.to(total.device)[:, None], -torch.inf)
 
-        earlier_log_sums = log_sums[view.tokens]
-        block_share = torch.sigmoid(block_log_sums - earlier_log_sums)
-        total[view.tokens].lerp_(block_out, block_share[..., None])
-        torch.logaddexp(earlier_log_sums, block_log_sums, out=earlier_log_sums)
+        merge_softmax(total[view.tokens], log_sums[view.tokens], block_out, block_log_sums)
 
     def _evict(
         self,

@@ -8,6 +8,9 @@ from outsize.checkpoint.quantizer.scheme import MatrixKind
 from outsize.model.meta_model import MetaModel
 from outsize.model.tracing.weight_usage import UseKind, WeightUsage
 
+# Latent attention loads this matrix whole, but a quantized cache of version 1 holds it too.
+_ABSORBED_SUFFIX = ".kv_b_proj.weight"
+
 
 def is_kept_exact(name: str) -> bool:
     """Return whether a matrix is never quantized.
@@ -31,7 +34,12 @@ def classify_matrices(
     tables = {use.name for use in usage.uses if use.kind is UseKind.LOOKUP}
 
     kinds = {}
-    for name in usage.streamed_names:
+    streamed = set(usage.streamed_names)
+    for name in dict.fromkeys(use.name for use in usage.uses):
+        if name.endswith(_ABSORBED_SUFFIX):
+            kinds[name] = MatrixKind("block", transposed=False)
+        if name not in streamed:
+            continue
         seen = by_pattern[_in_any_block(name)]
         if name in tables:  # A lookup takes whole rows, as a matmul that is not transposed does.
             seen = seen | {False}

@@ -19,6 +19,7 @@ from transformers import PreTrainedConfig
 
 from outsize.memory.kv_cache.kv_layout import KVShape
 from outsize.memory.kv_cache.page_pool import SequenceCache
+from outsize.memory.kv_cache.slot_cache import SlotArrayId, SlotShape
 from outsize.model.attention.interface import MaskRule
 from outsize.model.chunk import Chunk, Span
 from outsize.model.compatibility import ExecutionMode
@@ -28,7 +29,7 @@ from outsize.model.meta_model import MetaModel, ParamRef
 from outsize.model.ops import NeedsValues
 from outsize.model.tracing.memory_tracker import MemoryTracker, tensors_in
 from outsize.model.tracing.tracing_ops import TracingOps
-from outsize.model.tracing.weight_usage import BlockCall, WeightUsage, WeightUse, list_of
+from outsize.model.tracing.weight_usage import BlockCall, CacheWork, WeightUsage, WeightUse, list_of
 from outsize.planner.inputs import ChunkShape, ShardSpec
 
 _PROMPT_TOKENS = 3  # enough for a model to take its prefill path
@@ -43,6 +44,7 @@ class ChunkMeasurement:
     """What is in the model's own cache, once the chunk is through."""
     layer_bytes: list[int]
     """The same for each block, if the cache has one layer for each."""
+    cache_work: dict[int | SlotArrayId, CacheWork]
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ class _BlockTrace:
     name: str
     uses: list[WeightUse]
     kv: dict[int, KVShape]
+    slot_arrays: dict[SlotArrayId, SlotShape]
     output: Any
     """With a `TensorSpec` for each tensor."""
     kept_bytes: int
@@ -140,7 +143,7 @@ class Tracer:
             if self._mode is not ExecutionMode.PACKED:
                 self._fill_own_cache(seq_cache, start, chunk_tokens)
             self._tracker.peak_bytes = self._tracker.live_bytes
-            self._forward(seq_cache, start, chunk_tokens, all_logits)
+            usage = self._forward(seq_cache, start, chunk_tokens, all_logits)
             peak_bytes = self._tracker.peak_bytes
             cache_bytes = self._tracker.live_bytes
             paused_bytes = self._paused_bytes
@@ -153,7 +156,7 @@ class Tracer:
                 cache_bytes = grown_bytes
         working_bytes = max(0, peak_bytes - cache_bytes)
         chunk = ChunkShape(chunk_tokens, working_bytes, paused_bytes)
-        return ChunkMeasurement(chunk, cache_bytes, layer_bytes)
+        return ChunkMeasurement(chunk, cache_bytes, layer_bytes, usage.cache_work)
 
     def _fill_own_cache(self, seq_cache: SequenceCache, num_tokens: int, chunk_tokens: int) -> None:
         """Run a sequence's first `num_tokens`, in at most two calls.
@@ -221,7 +224,7 @@ class Tracer:
         if len(usage.blocks) < 2:  # By the second block, a waiting chunk holds all that it will.
             self._paused_bytes = max(self._paused_bytes, bytes_before - self._bytes_before_forward)
         first_use = len(usage.uses)
-        layers_before = set(usage.kv)
+        cached_before = usage.cache_names
 
         kind = (signature, tuple(map(_argument_kind, tree_leaves((args, kwargs)))))
         trace = self._block_traces.get(kind)
@@ -233,7 +236,7 @@ class Tracer:
 
         output_bytes = sum(tensor.nbytes for tensor in tensors_in(output))
         self._cache_bytes_by_block[name] += self._tracker.live_bytes - bytes_before - output_bytes
-        usage.kv_blocks |= dict.fromkeys(usage.kv.keys() - layers_before, name)
+        usage.kv_blocks |= dict.fromkeys(usage.cache_names - cached_before, name)
         usage.blocks.append(BlockCall(name, slice(first_use, len(usage.uses))))
         return output
 
@@ -242,7 +245,7 @@ class Tracer:
         tracker = self._tracker
         usage = self._ops.usage
         first_use = len(usage.uses)
-        layers_before = set(usage.kv)
+        cached_before = usage.cache_names
         bytes_before = tracker.live_bytes
         earlier_peak_bytes = tracker.peak_bytes
         tracker.peak_bytes = bytes_before
@@ -252,7 +255,12 @@ class Tracer:
         trace = _BlockTrace(
             name=name,
             uses=usage.uses[first_use:],
-            kv={layer: shape for layer, shape in usage.kv.items() if layer not in layers_before},
+            kv={layer: shape for layer, shape in usage.kv.items() if layer not in cached_before},
+            slot_arrays={
+                array: shape
+                for array, shape in usage.slot_arrays.items()
+                if array not in cached_before
+            },
             output=tree_map_only(torch.Tensor, _to_spec, output),
             kept_bytes=tracker.live_bytes - bytes_before,
             peak_bytes=tracker.peak_bytes - bytes_before,
@@ -267,8 +275,15 @@ class Tracer:
             if use.name.startswith(f"{trace.name}."):  # Any other is shared between blocks.
                 use = use._replace(name=name + use.name.removeprefix(trace.name))
             usage.uses.append(use)
-        layer_shift = (_block_number(name) - _block_number(trace.name)) * len(trace.kv)
-        usage.kv |= {layer + layer_shift: shape for layer, shape in trace.kv.items()}
+        block_shift = _block_number(name) - _block_number(trace.name)
+        for array, slot_shape in trace.slot_arrays.items():
+            own_array = array._replace(layer=array.layer + block_shift)
+            usage.slot_arrays[own_array] = slot_shape
+            usage.cache_work[own_array] = usage.cache_work.get(array, CacheWork())
+        layer_shift = block_shift * len(trace.kv)
+        for layer, shape in trace.kv.items():
+            usage.kv[layer + layer_shift] = shape
+            usage.cache_work[layer + layer_shift] = usage.cache_work.get(layer, CacheWork())
 
         tracker = self._tracker
         bytes_before = tracker.live_bytes

@@ -5,17 +5,32 @@ made only to be counted, and dropped at once.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
 from outsize.backend.kernels.base import ScoreParams
 from outsize.memory.kv_cache.kv_layout import KVShape
-from outsize.model.attention.interface import MaskRule, PagedKVRef
+from outsize.memory.kv_cache.page_pool import SequenceCache
+from outsize.memory.kv_cache.slot_cache import SlotArrayId, SlotShape
+from outsize.model.attention.interface import MaskRule
+from outsize.model.attention.sparse import SelectedKeys
+from outsize.model.chunk import Piece
 from outsize.model.meta_model import MetaModel
-from outsize.model.ops import ModelOps, WeightProxy
-from outsize.model.tracing.weight_usage import UseKind, WeightUsage, WeightUse
+from outsize.model.ops import (
+    MAX_PIECE_TOKENS,
+    PIECE_SCORE_BYTES,
+    ModelOps,
+    PagedKVRef,
+    StateKernel,
+    WeightProxy,
+)
+from outsize.model.tracing.tracing_kernels import TracingKernels
+from outsize.model.tracing.weight_usage import CacheWork, UseKind, WeightUsage, WeightUse
+
+_SCORE_COPIES = 3  # An indexer has its scores, their scaled copy and that one's ReLU.
+_INDEX_SLOT_BYTES = 48  # for the integers that find a group's slot
 
 
 class TracingOps(ModelOps):
@@ -23,6 +38,7 @@ class TracingOps(ModelOps):
 
     def __init__(self, meta_model: MetaModel) -> None:
         self._meta_model = meta_model
+        self.kernels = TracingKernels()
         self.usage = WeightUsage()
         self.whole_names: dict[int, str] = {}
         """The names of the tensors that are loaded whole, by their `id`."""
@@ -30,6 +46,7 @@ class TracingOps(ModelOps):
         """For each matrix, the values of `transposed` with which it has been multiplied."""
         self._expert_weights: set[str] = set()
         self._last_stored_layer: int | None = None
+        self._score_heads = 0
 
     def record_if_whole(self, tensor: torch.Tensor) -> None:
         """Record a use of `tensor`, if it is one of the model's whole tensors."""
@@ -83,12 +100,20 @@ class TracingOps(ModelOps):
         self._last_stored_layer = layer
         return PagedKVRef(keys, layer), PagedKVRef(values, layer)
 
+    def store_latent(
+        self, layer: int, keys: torch.Tensor, value_dim: int
+    ) -> tuple[PagedKVRef, PagedKVRef]:
+        """Record the shape of a layer whose values take no memory."""
+        refs: tuple[PagedKVRef, PagedKVRef] = super().store_latent(layer, keys, value_dim)
+        self.usage.kv[layer] = self.usage.kv[layer]._replace(is_latent=True)
+        return refs
+
     def attend(
         self,
         queries: torch.Tensor,
         keys: Any,
         values: Any,
-        mask: MaskRule,
+        mask: MaskRule | SelectedKeys,
         score_params: ScoreParams,
         log_sums: torch.Tensor | None,
     ) -> torch.Tensor:
@@ -98,14 +123,22 @@ class TracingOps(ModelOps):
             return queries.new_empty((num_tokens, num_heads, values.shape[3]))
         self._record_attention(keys.layer, mask, score_params)
         shape = self.usage.kv[keys.layer]
+        flops_per_key = 2 * num_heads * (shape.key_dim + shape.value_dim)
+        flops_per_key += self.usage.cache_work.get(keys.layer, CacheWork()).flops_per_key
+        max_keys = mask.positions.shape[2] if isinstance(mask, SelectedKeys) else None
+        self.usage.cache_work[keys.layer] = CacheWork(flops_per_key, max_keys)
         out = queries.new_empty((num_tokens, num_heads, shape.value_dim))
         # A layer that is stored in rows takes those, a block's output, and two parts to merge.
         rows_bytes = num_tokens * shape.row_bytes
         merge_bytes = (out.itemsize + 2 * torch.float32.itemsize) * out.numel()
+        if isinstance(mask, SelectedKeys):
+            merge_bytes += mask.workspace_bytes + mask.positions.nbytes
         torch.empty(rows_bytes + merge_bytes, dtype=torch.uint8)
         return out
 
-    def _record_attention(self, layer: int, mask: MaskRule, score_params: ScoreParams) -> None:
+    def _record_attention(
+        self, layer: int, mask: MaskRule | SelectedKeys, score_params: ScoreParams
+    ) -> None:
         shape = self.usage.kv[layer]
         window = mask.window
         if layer != self._last_stored_layer:
@@ -116,6 +149,51 @@ class TracingOps(ModelOps):
         self.usage.kv[layer] = shape._replace(window=window)
         if score_params.slopes is not None:
             self.usage.has_alibi = True
+
+    def update_states(
+        self, array: SlotArrayId, shape: SlotShape, kernel: StateKernel, *inputs: Any
+    ) -> torch.Tensor:
+        """Record the shape of a state, and run the kernel on one slot of it."""
+        self.usage.slot_arrays[array] = shape
+        states = torch.empty((1, *shape.shape), dtype=shape.dtype)
+        return kernel(*inputs, states, self.chunk.state_segments)
+
+    def read_state(self, array: SlotArrayId, slot: int) -> torch.Tensor:
+        """Allocate a state that an earlier piece has written."""
+        shape = self.usage.slot_arrays[array]
+        return torch.empty((1, *shape.shape), dtype=shape.dtype)
+
+    def write_state(self, array: SlotArrayId, slot: int, state: torch.Tensor) -> None:
+        """Record the shape of a state."""
+        self.usage.slot_arrays[array] = SlotShape(tuple(state.shape[1:]), state.dtype)
+
+    def extend_index(
+        self,
+        array: SlotArrayId,
+        shape: SlotShape,
+        seq_cache: SequenceCache,
+        groups: range,
+        keys: torch.Tensor,
+    ) -> torch.Tensor:
+        """Record the shape of an index, and allocate all of one sequence's keys."""
+        self.usage.slot_arrays[array] = shape
+        group_flops = 2 * max(1, self._score_heads) * shape.shape[0]
+        self.usage.cache_work[array] = CacheWork(group_flops // (shape.group_tokens or 1))
+        all_keys = keys.new_empty((groups.stop, *shape.shape))
+        torch.empty(groups.stop * _INDEX_SLOT_BYTES, dtype=torch.uint8)
+        return all_keys
+
+    def pieces(self, score_heads: int) -> Iterator[Piece]:
+        """Yield only the last two pieces, which take the most memory."""
+        self._score_heads = score_heads
+        max_tokens = self._max_piece_tokens(score_heads)
+        # Earlier in the sequence, more tokens fit in a piece, and may fill its share better.
+        spare_bytes = 0 if max_tokens == MAX_PIECE_TOKENS else PIECE_SCORE_BYTES // max_tokens
+        spare = torch.empty(_SCORE_COPIES * spare_bytes, dtype=torch.uint8)
+        first, *others = self.chunk.pieces(max_tokens)[-2:]
+        yield first._replace(state_source=self.chunk.spans[0].state_source)
+        yield from others
+        del spare
 
     def all_reduce(self, x: torch.Tensor) -> torch.Tensor:
         """Allocate the result, and the buffer that the backend has too."""

@@ -6,6 +6,7 @@ from enum import StrEnum
 from typing import NamedTuple, Self
 
 from outsize.memory.kv_cache.kv_layout import KVShape
+from outsize.memory.kv_cache.slot_cache import SlotArrayId, SlotShape
 
 
 class UseKind(StrEnum):
@@ -33,6 +34,14 @@ class BlockCall(NamedTuple):
     uses: slice
 
 
+class CacheWork(NamedTuple):
+    """The arithmetic that a token does with one layer of the KV cache, or with one index."""
+
+    flops_per_key: int = 0
+    max_keys: int | None = None
+    """How many keys sparse attention selects."""
+
+
 @dataclass
 class WeightUsage:
     """The record of one forward step."""
@@ -41,11 +50,20 @@ class WeightUsage:
     blocks: list[BlockCall] = field(default_factory=list)
     kv: dict[int, KVShape] = field(default_factory=dict)
     """In packed mode, the shape of each layer of the KV cache."""
-    kv_blocks: dict[int, str] = field(default_factory=dict)
-    """The block that writes each layer of `kv`."""
+    slot_arrays: dict[SlotArrayId, SlotShape] = field(default_factory=dict)
+    """In packed mode, the recurrent states and the indexes."""
+    kv_blocks: dict[int | SlotArrayId, str] = field(default_factory=dict)
+    """The block that writes each layer of `kv`, and each of `slot_arrays`."""
+    cache_work: dict[int | SlotArrayId, CacheWork] = field(default_factory=dict)
+    """For the layers of `kv`, and the indexes among `slot_arrays`."""
     lent_layers: set[int] = field(default_factory=set)
     """The layers of `kv` whose keys another layer attends to."""
     has_alibi: bool = False
+
+    @property
+    def cache_names(self) -> set[int | SlotArrayId]:
+        """The layers of `kv`, and the `slot_arrays`."""
+        return {*self.kv, *self.slot_arrays}
 
     @property
     def streamed_names(self) -> list[str]:
@@ -107,7 +125,12 @@ class WeightUsage:
         kv = {
             layer: shape for layer, shape in self.kv.items() if self.kv_blocks[layer] in own_names
         }
-        return replace(self, uses=uses, blocks=blocks, kv=kv)
+        slot_arrays = {
+            array: shape
+            for array, shape in self.slot_arrays.items()
+            if self.kv_blocks[array] in own_names
+        }
+        return replace(self, uses=uses, blocks=blocks, kv=kv, slot_arrays=slot_arrays)
 
 
 def list_of(block_name: str) -> str:

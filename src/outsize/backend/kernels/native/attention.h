@@ -38,6 +38,20 @@ namespace {
 constexpr i64 BLOCK_KEYS = 48;
 constexpr float NO_SCORE = -1e30f;  // It is finite, so subtracting it from itself gives no NaN.
 
+// Some of the queries that use one head's keys in one span. They are numbered token by token, and
+// within a token through the heads that share those keys.
+struct Task {
+    int32_t span;
+    int32_t kv_head;
+    int32_t first_query;
+    int32_t num_queries;
+    // A task may take only some of the keys. It then leaves each query's output, followed by its
+    // log-sum-exp, in `partial`: [num_queries][value_dim + 1].
+    int32_t first_key = 0;
+    int32_t last_key = INT32_MAX;
+    float* partial = nullptr;
+};
+
 // The keys and values of one head of one sequence.
 template <class T> struct KvHead {
     const Attention& args;

@@ -107,12 +107,12 @@ INLINE void widen_value(const KvHead<T>& kv, i64 slot, i64 j, float* line) {
     }
 }
 
-// Attends for `num_queries` of a span's queries, from `first_query` on. They are numbered token by
-// token, and within a token through the heads that share `kv`.
 template <bool Pairs, class T>
-void attend_tiles(const KvHead<T>& kv, i64 first_query, i64 num_queries, float* scratch) {
+void attend_tiles(const KvHead<T>& kv, const Task& task, float* scratch) {
     using Element = std::conditional_t<Pairs, float, T>;
     const Attention& args = kv.args;
+    i64 first_query = task.first_query;
+    i64 num_queries = task.num_queries;
     i64 group_size = args.heads / args.kv_heads;
     i64 num_tiles = ceil_div(num_queries, TILE_TOKENS);
     auto token_of = [&](i64 query) {
@@ -132,6 +132,11 @@ void attend_tiles(const KvHead<T>& kv, i64 first_query, i64 num_queries, float* 
     // The sums of values are [tiles][value_pitch][TILE_TOKENS].
     float* value_sums = queries + num_tiles * key_pitch * TILE_TOKENS;
     std::fill(keys, block, 0.f);
+    // In latent attention, each value is the start of its key, and is widened with it.
+    bool values_are_keys = !Pairs && args.values == args.keys && args.value_dim <= args.key_dim &&
+                           args.value_stride == args.key_stride && args.kv_heads == 1;
+    const float* value_rows = values_are_keys ? keys : values;
+    i64 value_row_pitch = values_are_keys ? key_pitch : value_pitch;
     std::fill_n(value_sums, num_tiles * value_pitch * TILE_TOKENS, 0.f);
 
     // First, pack the queries, and find the keys that any of them sees.
@@ -148,7 +153,8 @@ void attend_tiles(const KvHead<T>& kv, i64 first_query, i64 num_queries, float* 
             i64 query = std::min(start + i, num_queries - 1);  // Spare lanes repeat the last one.
             i64 token = token_of(query);
             float slope = args.slopes ? args.slopes[head_of(query)] : 0;
-            softmax.start_query(i, args.first_keys[token], args.last_keys[token], slope);
+            i64 first_key = std::max(args.first_keys[token], task.first_key);
+            softmax.start_query(i, first_key, std::min(args.last_keys[token], task.last_key), slope);
         }
         first_seen = std::min(first_seen, softmax.first_seen);
         last_seen = std::max(last_seen, softmax.last_seen);
@@ -164,7 +170,7 @@ void attend_tiles(const KvHead<T>& kv, i64 first_query, i64 num_queries, float* 
                 prefetch(kv.value(slot_ahead) + dim);
             }
             widen(keys + j * key_pitch, (const Element*)kv.key(slot), key_elements);
-            widen_value<Pairs>(kv, slot, j, values + (j >> Pairs) * value_pitch);
+            if (!values_are_keys) widen_value<Pairs>(kv, slot, j, values + (j >> Pairs) * value_pitch);
         }
         for (i64 tile = 0; tile < num_tiles; tile++) {
             TileSoftmax& softmax = softmaxes[tile];
@@ -179,7 +185,7 @@ void attend_tiles(const KvHead<T>& kv, i64 first_query, i64 num_queries, float* 
             softmax.template add_block<Pairs>(args, first_key, num_keys, block, value_sum);
             i64 weight_lines = (num_keys + Pairs) >> Pairs;
             for (i64 dim = 0; dim < args.value_dim; dim += TILE_ROWS) {
-                multiply_tile<Pairs>(values + dim, 1, value_pitch, block, weight_lines,
+                multiply_tile<Pairs>(value_rows + dim, 1, value_row_pitch, block, weight_lines,
                                      value_sum + dim * TILE_TOKENS, true);
             }
         }
@@ -194,6 +200,12 @@ void attend_tiles(const KvHead<T>& kv, i64 first_query, i64 num_queries, float* 
             i64 head = head_of(start + i);
             float max_score = softmaxes[tile].max_scores[i / LANES][i % LANES];
             float weight_sum = softmaxes[tile].weight_sums[i / LANES][i % LANES];
+            if (task.partial) {
+                float* partial = task.partial + (start + i) * (args.value_dim + 1);
+                store(partial + dim, value_sum / weight_sum, args.value_dim - dim);
+                if (dim == 0) partial[args.value_dim] = max_score + std::log(weight_sum);
+                return;
+            }
             store(kv.out(token, head) + dim, value_sum / weight_sum, args.value_dim - dim);
             if (args.log_sums && dim == 0) {
                 args.log_sums[token * args.heads + head] = max_score + std::log(weight_sum);

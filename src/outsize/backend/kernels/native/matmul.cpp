@@ -234,3 +234,21 @@ EXPORT i64 outsize_matmul(const Workspace* workspace, const Weight* stored_weigh
     });
     return status;
 }
+
+// Multiplies each head of `x` by its own weight. Everything has the dtype of the weights, which are
+// like the first one and lie `weight_head_stride` elements apart.
+EXPORT void outsize_matmul_heads(const Workspace* workspace, const Weight* first_weight,
+                                 i64 weight_head_stride, i64 heads, const char* x,
+                                 i64 x_token_stride, i64 x_head_stride, i64 tokens, char* out,
+                                 i64 out_token_stride, i64 out_head_stride) {
+    Weight weight = *first_weight;
+    i64 item_bytes = weight.dtype == FLOAT32 ? 4 : 2;
+    for (i64 head = 0; head < heads; head++) {
+        outsize_matmul(workspace, &weight, x, weight.dtype, x_token_stride, 1, tokens, out,
+                       weight.dtype, out_token_stride, nullptr, false, false);
+        weight.data += weight_head_stride * item_bytes;
+        x += x_head_stride * item_bytes;
+        out += out_head_stride * item_bytes;
+    }
+    workspace->token_layout = NO_TOKENS;
+}
