@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import psutil
 
 from benchmarks import checkpoints, commands, peers, report, speed
+from benchmarks.architectures import ArchitectureCases
 from benchmarks.commands import ON_CPU, Flags
 from benchmarks.measure import WORDS, Run
 from benchmarks.quantized import QuantizedCases
@@ -26,10 +27,10 @@ _PROMPTS = (
 _LLAMA_2_13B_BLOCK_BYTES = 634e6
 
 
-class HeadlineCases(QuantizedCases):
+class HeadlineCases(QuantizedCases, ArchitectureCases):
     """The best-known cases of the other scripts, with a draft model and a model larger than RAM."""
 
-    names = ("cold", "draft", "noise", "int4", "gguf", "experts", "large")
+    names = ("cold", "draft", "noise", "int4", "gguf", "experts", "hybrid", "latent", "large")
     quant_types = ("Q4_K_M",)
 
     def draft(self) -> Iterator[Comparison]:

@@ -136,13 +136,16 @@ class SpeedCases:
         raise SystemExit("The page cache does not hold the model on this machine.")
 
     def _measure_llama_cpp(self, test: Sequence[object], quant_type: str = "BF16") -> Measurement:
+        """Run a test of llama-bench's on our model."""
+        return self._measure_gguf(peers.install_llama_cpp(self.folder, quant_type), test)
+
+    def _measure_gguf(self, llama_cpp: peers.LlamaCpp, test: Sequence[object]) -> Measurement:
         """Run a test of llama-bench's.
 
         The first round tries each way of loading and of attending, and later ones keep the best.
         """
-        key = (quant_type, *test)
+        key = (llama_cpp.gguf, *test)
         settings = self._best_llama_cpp_settings.get(key, _ALL_LLAMA_CPP_SETTINGS)
-        llama_cpp = peers.install_llama_cpp(self.folder, quant_type)
         run = peers.llama_bench(llama_cpp, [*test, *settings], num_threads=self.num_threads)
         best = run.output
         flash_attention = "on" if best["flash_attn"] else "off"
