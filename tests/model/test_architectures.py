@@ -26,6 +26,7 @@ OTHER_TYPES = [
     *("opt", "mpt", "falcon", "gpt_neox", "deepseek_v3", "llama4_text", "phimoe"),
     *("mistral", "mistral3", "mixtral", "gemma2", "gemma3", "gemma4"),
     *("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "qwen3_next", "qwen3_5", "qwen3_5_moe"),
+    *("glm_moe_dsa", "deepseek_v4", "qwen4_exp", "minimax_m3_vl", "kimi_linear", "jamba"),
 ]
 # One has everything resident and in one chunk. The other streams, chunks and spills.
 EXTREME_PLACEMENTS = [parity.RESIDENT, parity.LAYER_MAJOR]
@@ -118,17 +119,21 @@ def test_the_modes_to_fall_back_on(model_type, fallback_mode, tiny_checkpoint):
 
 
 @pytest.mark.parametrize(
-    "model_type", ["llama", "gpt2", "gpt_oss", "gemma4", "qwen3_next", "deepseek_v3", "bloom"]
+    "model_type",
+    ["llama", "gpt2", "gpt_oss", "gemma4", "qwen3_next", "deepseek_v3", "glm_moe_dsa", "bloom"],
 )
 def test_the_trace_bounds_the_tensors_of_a_real_forward_step(model_type, tiny_checkpoint):
     builder = parity.prepare(tiny_checkpoint(model_type).folder)
     prompt = [7] * (parity.CONTEXT - 1)
     shapes = builder.setup.traced_model.shapes(parity.CONTEXT, range(32, 33), builder.setup.options)
-    cache_bytes = shapes.unspilled_bytes + sum(layer.sequence_bytes for layer in shapes.kv_layers)
+    cache_bytes = 0 if shapes.is_paged else shapes.sequence_cache_bytes
+    # The trace of a recurrent layer allows for PyTorch's version, which takes more than ours.
+    min_share = 0.35 if shapes.has_state_slots else 0.5
     placement = parity.Placement(chunk_tokens=32, kv_tiers=(Tier.RAM,))
     with parity.start(builder, placement) as engine, MemoryTracker() as tracker:
         parity.run(engine, parity.Recorder(prompt, 1, first_logit=-1))
-    assert 0.5 <= tracker.peak_bytes / (shapes.chunks[0].working_bytes + cache_bytes) <= 1.05
+    traced_bytes = shapes.chunks[0].working_bytes + cache_bytes
+    assert min_share <= tracker.peak_bytes / traced_bytes <= 1.05
 
 
 @pytest.mark.usefixtures("one_memory_trace")

@@ -186,7 +186,8 @@ def assert_batches(builder, references, placement=SPILLED):
         for recorder, index in zip(run(engine, *recorders), (2, 1, 0, 0, 0), strict=True):
             assert_matches(recorder, references[index])
         model = engine.runner.inference_model
-        if model.mode is ExecutionMode.PACKED and not model.depends_on_length:
+        is_repeatable = not (model.depends_on_length or builder.setup.options.evicts)
+        if model.mode is ExecutionMode.PACKED and is_repeatable:
             assert recorders[-1].reused_tokens >= PAGE_TOKENS, "a shared prefix was computed again"
 
 

@@ -236,6 +236,7 @@ class CostModel:
         # The first token's arithmetic is part of the rate at which the weights are read.
         flops = (step.num_tokens - 1) * self._flops_per_token
         num_prefilled = step.num_tokens - step.num_decoding
+        flops += num_prefilled * shapes.attention_flops * self._job.prompt_tokens / 2
         flops += num_prefilled * self._cache_flops(self._job.prompt_tokens / 2)
         flops += step.num_decoding * self._cache_flops(step.sequence_tokens)
 
@@ -254,7 +255,7 @@ class CostModel:
 
     def _cache_flops(self, num_earlier_tokens: float) -> float:
         """Return one token's arithmetic in attention, in indexers and in recurrent layers."""
-        flops = self._shapes.attention_flops * num_earlier_tokens
+        flops = 0.0
         for (_, layer), count in self._kv_layer_counts.items():
             num_keys = min(num_earlier_tokens, layer.window or layer.max_keys or math.inf)
             flops += count * (layer.flops_per_token + layer.flops_per_key * num_keys)

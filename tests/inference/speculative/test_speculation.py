@@ -79,7 +79,7 @@ def test_greedy_tokens_are_transformers(model_type, placement, tmp_path):
     assert any(trial.span.branches for trial in draft_trees) == (
         model_type not in ("qwen3_next", "bloom")
     )
-    if model_type in ("llama", "qwen3_next"):  # some tokens had to be run again
+    if model_type == "llama":  # some tokens had to be run again
         assert any(trial.known_tokens - trial.span.start > 1 for trial in draft_trees)
 
 

@@ -66,7 +66,8 @@ def test_both_together_stay_near_eviction_alone(llama):
 @pytest.mark.parametrize(
     ("model_type", "options", "message"),
     [
-        ("qwen3_next", {"kv_dtype": "int8"}, "cache of their own"),
+        ("bloom", {"kv_dtype": "int8"}, "cache of their own"),
+        ("minimax_m3_vl_text", {"kv_keep": 0.5}, "choose their own keys"),
         ("mpt", {"kv_evict": "h2o"}, "ALiBi"),
         ("gemma4_text", {"kv_keep": 0.5}, "share keys"),
     ],
