@@ -4,7 +4,11 @@ BIN := $(CURDIR)/.venv/bin
 INSTALLED := .venv/.installed
 export PATH := $(BIN):$(PATH)
 
+<<<<<<< HEAD
 .PHONY: demo test test-slow lint census bench bench-answer bench-architectures bench-batch bench-quantized bench-ranks bench-serve bench-train bounds estimates gpu-check
+=======
+.PHONY: demo test test-slow lint census bench bench-answer bench-batch bench-quantized bench-ranks bench-serve bench-train bounds estimates templates gpu-check
+>>>>>>> ff9bd4a (Learn the format of tool calls and reasoning from the chat template)
 
 $(INSTALLED): pyproject.toml constraints.txt CMakeLists.txt $(wildcard src/outsize/backend/kernels/native/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -58,6 +62,9 @@ bench-train: $(INSTALLED)
 
 bounds: $(INSTALLED)
 	$(BIN)/python -m benchmarks.bounds $(ARGS)
+
+templates: $(INSTALLED)
+	$(BIN)/python -m benchmarks.templates $(ARGS)
 
 estimates: $(INSTALLED)
 	$(BIN)/python -m benchmarks.estimates $(ARGS)

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from outsize.errors import OutsizeError, first_line
-from outsize.inference.chat.deltas import Answer, CallStart, Content, Delta
-from outsize.inference.chat.output_parser import OutputParser
+from outsize.inference.chat.deltas import Answer, AnswerParser, CallStart, Content, Delta
 from outsize.inference.request import Request
 from outsize.inference.sampler import NotFiniteError, Sampler
 from outsize.inference.sampling_params import NO_EXTRAS, ExtraSamplingParams, SamplingParams
@@ -94,7 +93,7 @@ class GenerationRequest(Request):
         eos_ids: Collection[int],
         detokenizer: Detokenizer,
         extras: ExtraSamplingParams = NO_EXTRAS,
-        parser: OutputParser | None = None,
+        parser: AnswerParser | None = None,
     ) -> None:
         scores_prompt = extras.scores_prompt and extras.top_logprobs is not None
         super().__init__(

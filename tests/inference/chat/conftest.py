@@ -1,3 +1,4 @@
+import json
 from functools import cache
 
 import pytest
@@ -12,7 +13,12 @@ def model_of(tmp_path_factory):
     """Return a function that gives the model for a name in `TEMPLATES`. Each is built once."""
     byte_tokenizer = tmp_path_factory.mktemp("bytes")
     tiny.save_tokenizer(byte_tokenizer)
-    return cache(lambda name: ChatModel(name, byte_tokenizer, tmp_path_factory.mktemp("chat")))
+
+    def build(name, template=None, response_json="null"):
+        folder = tmp_path_factory.mktemp("chat")
+        return ChatModel(name, byte_tokenizer, folder, template, json.loads(response_json))
+
+    return cache(build)
 
 
 @pytest.fixture(scope="session")

@@ -15,48 +15,103 @@ from outsize.inference.tokenizer.tokenizer import Tokenizer
 END = 257
 VOCABULARY_SIZE = 270
 
-_TURNS = (
-    "{% if tools %}{{ tools | tojson }}{% endif %}"
-    "{% for m in messages %}<user>{{ m.role }}:{{ m.content }}{{ m.tool_call_id }}"
-    "{% for c in m.tool_calls %}{% set f = c.function %}CALL{% endfor %}<end>{% endfor %}"
+
+def _template(calls, prompt_end="", start="", end="<end>"):
+    """Return a template that writes a turn's calls with `calls`, in which `f` is each function."""
+    return (
+        "{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}"
+        "<user>{{ m.role }}:{% if m.role == 'assistant' %}" + start + "{% endif %}"
+        "{{ m.content }}{{ m.tool_call_id }}"
+        "{% if m.tool_calls %}{% set fs = m.tool_calls | map(attribute='function') | list %}"
+        + calls
+        + "{% endif %}"
+        + end
+        + "{% endfor %}"
+        "{% if add_generation_prompt %}<user>assistant:" + prompt_end + "{% endif %}"
+    )
+
+
+def _each(call, separator=""):
+    return "{% for f in fs %}" + call + "{{ '' if loop.last else '" + separator + "' }}{% endfor %}"
+
+
+def _each_argument(argument, separator=""):
+    loop_end = "{{ '' if loop.last else '" + separator + "' }}{% endfor %}"
+    return "{% for k, v in f.arguments.items() %}" + argument + loop_end
+
+
+_NAME = "{{ f.name }}"
+_JSON = "{{ f.arguments | tojson }}"
+_VALUE = "{{ v if v is string else v | tojson }}"
+_OBJECT = '{"name": "' + _NAME + '", "arguments": ' + _JSON + "}"
+_HERMES = _each(f"<tool_call>\n{_OBJECT}\n</tool_call>", "\n")
+_XML = _each(
+    f"<tool_call>\n<function={_NAME}>\n"
+    + _each_argument("<parameter={{ k }}>\n" + _VALUE + "\n</parameter>\n")
+    + "</function>\n</tool_call>",
+    "\n",
 )
-_HERMES = _TURNS.replace(
-    "CALL", '<tool_call>{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}}'
-)
+_TYPED = _each_argument('<arg name="{{ k }}" text="{{ v is string | lower }}">' + _VALUE + "</arg>")
+_PYTHON = _each_argument("""{{ k }}={{ "'" + v + "'" if v is string else v | tojson }}""", ", ")
+_QUOTED = _each_argument("{{ k }}:{{ '<|q|>' + v + '<|q|>' if v is string else v | tojson }}", ",")
+_SHORT_IDS = "{% if m.tool_calls[0].id | length != 9 %}{{ raise_exception('No.') }}{% endif %}"
+_THOUGHT = "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
 _SWITCH = "{% if enable_thinking is false %}<think></think>{% endif %}"
-_XML = "<tool_call><function={{ f.name }}>{% for k in f.arguments %}<parameter={{ k }}>{% endfor %}"
+_OWN_THOUGHT = "{% if m.thinking %}<|hm|>{{ m.thinking }}<|so|>{% endif %}<|say|>"
 _TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 _HARMONY = ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"]
+_SECTION = ["<|calls|>", "<|call|>", "<|args|>", "<|hm|>", "<|so|>", "<|say|>", "<|said|>"]
 
 TEMPLATES = {
     "plain": (None, []),
-    "hermes": (_HERMES + _SWITCH, []),
-    "hermes tokens": (_HERMES + _SWITCH, _TAGS),
-    "hermes added": (_HERMES + _SWITCH, _TAGS),
-    "opened": (_HERMES + "<think>\n\n", []),
-    "xml": (_TURNS.replace("CALL", _XML), _TAGS),
-    "mistral list": (_TURNS.replace("CALL", "[TOOL_CALLS]{{ c.id }}"), ["[TOOL_CALLS]"]),
+    "hermes": (_template(_HERMES, _SWITCH, _THOUGHT), []),
+    "hermes tokens": (_template(_HERMES, _SWITCH, _THOUGHT), _TAGS),
+    "hermes added": (_template(_HERMES, _SWITCH, _THOUGHT), _TAGS),
+    "opened": (_template(_HERMES, "<think>\n\n"), []),
+    "xml": (_template(_XML), _TAGS),
+    "typed": (_template("<calls>" + _each(f'<fn name="{_NAME}">{_TYPED}</fn>') + "</calls>"), []),
+    "python": (_template("<|py|>[" + _each(f"{_NAME}({_PYTHON})", ", ") + "]"), ["<|py|>"]),
+    "quoted": (
+        _template(_each(f"<|fn|>call:{_NAME}{{{{ '{{' }}}}{_QUOTED}}}")),
+        ["<|fn|>", "<|q|>"],
+    ),
+    "section": (
+        _template(
+            "<|said|><|calls|>" + _each(f"<|call|>{_NAME}:{{{{ loop.index0 }}}}<|args|>{_JSON}"),
+            start=_OWN_THOUGHT,
+            end="{{ '<|said|>' if m.role == 'assistant' and not m.tool_calls }}<end>",
+        ),
+        _SECTION,
+    ),
+    "mistral list": (
+        _template(f"{_SHORT_IDS}[TOOL_CALLS][{_each(_OBJECT, ', ')}]"),
+        ["[TOOL_CALLS]"],
+    ),
     "mistral named": (
-        _TURNS.replace("CALL", "[TOOL_CALLS]{{ f.name }}[ARGS]"),
+        _template(_each(f"[TOOL_CALLS]{_NAME}[CALL_ID]{{{{ m.tool_calls[0].id }}}}[ARGS]{_JSON}")),
         ["[TOOL_CALLS]", "[ARGS]"],
     ),
-    "llama": (_TURNS.replace("CALL", '<|start_header_id|>"parameters"'), []),
-    "harmony": (_TURNS.replace("CALL", "<|channel|><|message|>") + "<|start|>assistant", _HARMONY),
-    "unknown": (_TURNS.replace("CALL", "<invoke>"), []),
+    "llama": (_template("{% set f = fs[0] %}" + _OBJECT.replace('"arguments', '"parameters')), []),
+    "harmony": (
+        _template(_each(_JSON), "<|start|>assistant", "<|channel|>final<|message|>"),
+        _HARMONY,
+    ),
+    "unknown": (_template("<invoke>"), []),
 }
 
 
 class ChatModel:
     """Our tokenizer and renderer for one template, and transformers' tokenizer as `reference`."""
 
-    def __init__(self, name, source, folder):
-        template, markers = TEMPLATES[name]
+    def __init__(self, name, source, folder, template=None, response_template=None):
+        template, markers = (template, []) if template else TEMPLATES[name]
         self.reference = AutoTokenizer.from_pretrained(source)
         special = name not in ("xml", "hermes added")  # Qwen's markers are not special.
         self.reference.add_tokens(
             [tokenizers.AddedToken(marker, special=special) for marker in markers]
         )
         self.reference.chat_template = template or self.reference.chat_template
+        self.reference.response_template = response_template
         self.reference.save_pretrained(folder)
         config = LlamaConfig(vocab_size=VOCABULARY_SIZE)
         self.tokenizer = Tokenizer(

@@ -26,7 +26,7 @@ class Order(Closed):
 
 ORDER = Order.model_json_schema()
 TOOLS = [tool("order", ORDER), tool("place", Place.model_json_schema())]
-NAMES = [name for name in TEMPLATES if name != "unknown"]
+NAMES = list(TEMPLATES)
 UNIQUE = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems": True}}}
 
 
@@ -107,7 +107,10 @@ CALLS = {
     "hermes tokens": f"<tool_call>\n{PLACE}\n</tool_call>",
     "xml": XML_CALL.format(tool="place", key="floor", value=3),
     "mistral list": f"[TOOL_CALLS][{PLACE}]",
-    "mistral named": '[TOOL_CALLS]place[ARGS]{"floor": 3}',
+    "mistral named": '[TOOL_CALLS]place[CALL_ID]abc[ARGS]{"floor": 3}',
+    "typed": '<calls><fn name="place"><arg name="floor" text="false">3</arg></fn></calls>',
+    "python": "<|py|>[place(floor=3)]",
+    "quoted": "<|fn|>call:place{floor:3}",
     "llama": PLACE.replace("arguments", "parameters"),
 }
 
@@ -122,9 +125,9 @@ def test_a_model_that_may_choose_is_held_to_one_call_or_a_strict_one(allows, nam
         if name != "llama":  # Its call is the whole parse_answer.
             assert allows(name, f"So:\n{call}", **settings)
 
-    two_calls = f"{call}\n{call}"
+    two_calls = f"{call}\n{call}" if call.endswith("</tool_call>") else call * 2
     assert not allows(name, two_calls, **one)
-    if name not in ("llama", "mistral list"):
+    if name not in ("llama", "mistral list", "typed", "python"):
         assert allows(name, two_calls, **strict)
 
     out_of_range = call.replace("3", "99")

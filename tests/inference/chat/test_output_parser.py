@@ -1,9 +1,12 @@
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from outsize.inference.chat.deltas import CallArguments, Content
-from tests.inference.chat.models import parse_answer, parse_deltas, tool
+from outsize.inference.chat.settings import ChatSettings
+from tests.inference.chat.models import TEMPLATES, parse_answer, parse_deltas, tool
 
 PROPERTIES = {"s": {"type": "string"}, "n": {"type": "integer"}, "o": {"type": ["string", "null"]}}
 TOOLS = [tool("f", {"properties": PROPERTIES}), tool("g")]
@@ -48,6 +51,33 @@ ANSWERS = [
         "So",
         [("g", {})] * 2,
     ),
+    ("opened", f"Hm.\n<tool_call>{G}</tool_call>\n", "Hm.", "", CALLS[1:]),
+    ("xml", "So:\n<function=g>\n</function>\n</tool_call>", "", "So:", CALLS[1:]),
+    ("xml", "<think>Hm.\n" + XML.format("") + "</think>", "Hm.", "", [("f", {})]),
+    ("section", "<|hm|>Hm.<|so|><|say|>Yes.<|said|>", "Hm.", "Yes.", []),
+    ("section", "<|say|>So<|said|><|calls|><|call|>g:0<|args|>{}", "", "So", CALLS[1:]),
+    (
+        "typed",
+        '<calls><fn name="f"><arg name="x" text="true">1</arg>'
+        '<arg name="y" text="false">[1]</arg></fn></calls>',
+        "",
+        "",
+        [("f", {"x": "1", "y": [1]})],
+    ),
+    (
+        "python",
+        "<|py|>[f(s=\"it's \"so\", (a)\", x={'k': [None, True, 'a\\n']}), g()]",
+        "",
+        "",
+        [("f", {"s": 'it\'s "so", (a)', "x": {"k": [None, True, "a\n"]}}), ("g", {})],
+    ),
+    (
+        "quoted",
+        '<|fn|>call:f{s:<|q|>",}<|q|>,x:{k:[<|q|>a<|q|>,-1.5]}}',
+        "",
+        "",
+        [("f", {"s": '",}', "x": {"k": ["a", -1.5]}})],
+    ),
     ("llama", F.replace("arguments", "parameters"), "", "", CALLS[:1]),
     (
         "xml",
@@ -65,6 +95,55 @@ def test_each_format_is_read_whole_or_by_the_character(
 ):
     prompt = prompt_of(name, tools=TOOLS)
     assert parse_answer(prompt, [text]) == parse_answer(prompt, text) == (reasoning, content, calls)
+
+
+RENDERED = [
+    ("f", {"s": 'if a < b:\n  print("é}", 1)\n', "n": -3, "o": "12", "x": {"k": [1.5, None]}}),
+    ("g", {}),
+]
+
+
+@pytest.mark.parametrize("name", sorted(TEMPLATES.keys() - {"plain", "unknown", "harmony"}))
+def test_calls_that_a_template_renders_parse_back(model_of, prompt_of, name):
+    calls = RENDERED[:1] if name == "llama" else RENDERED
+    tool_calls = [
+        {"id": "abcdefghi", "function": {"name": called, "arguments": arguments}}
+        for called, arguments in calls
+    ]
+    turn = {"role": "assistant", "content": "", "tool_calls": tool_calls}
+    rendered = model_of(name).reference.apply_chat_template([turn], tokenize=False)
+    text = rendered.partition("assistant:")[2].removesuffix("<end>")
+    prompt = prompt_of(name, tools=TOOLS, think="off")
+    assert parse_answer(prompt, [text]) == parse_answer(prompt, text) == ("", "", calls)
+
+
+DECLARED = {
+    "start_anchor": "assistant:",
+    "fields": {
+        "thinking": {"open": "((", "close": "))", "content": "text"},
+        "tool_calls": {
+            "open_pattern": r"@(?P<name>\w+)",
+            "close": ";",
+            "repeats": True,
+            "content": "json",
+            "transform": {"function": {"name": "{name}", "arguments": "{content}"}},
+        },
+        "content": {"content": "text"},
+    },
+}
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ('(( Hm. )) So: @f {"n": 2};@g {};', ("Hm.", "So:", [("f", {"n": 2}), ("g", {})])),
+        ("@f {oops; and on", ("", " {oops and on", [])),
+    ],
+)
+def test_a_format_that_the_model_declares_is_read_by_transformers(model_of, text, expected):
+    renderer = model_of("hermes", None, json.dumps(DECLARED)).renderer
+    prompt = renderer.turn([{"role": "user", "content": "Hi"}], ChatSettings(tools=TOOLS), 4000)
+    assert parse_answer(prompt, [text]) == parse_answer(prompt, text) == expected
 
 
 @pytest.mark.parametrize("name", ["hermes", "xml", "llama", "mistral list", "mistral named"])

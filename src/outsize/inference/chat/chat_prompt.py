@@ -7,6 +7,9 @@ from functools import cached_property, partial
 from typing import Any
 
 from outsize.errors import FieldError, InputError, OutsizeError
+from outsize.inference.chat.declared_parser import DeclaredFormat, DeclaredParser
+from outsize.inference.chat.deltas import AnswerParser
+from outsize.inference.chat.format_learner import FormatLearner
 from outsize.inference.chat.formats import HERMES, OutputFormat
 from outsize.inference.chat.grammar import (
     COMPILE_BYTES,
@@ -15,16 +18,20 @@ from outsize.inference.chat.grammar import (
     GrammarCompiler,
     max_grammar_bytes,
 )
-from outsize.inference.chat.grammar_builder import GrammarBuilder, needs_grammar
+from outsize.inference.chat.grammar_builder import GrammarBuilder, enforces_a_schema, needs_grammar
 from outsize.inference.chat.messages import BROKEN_ARGUMENTS_KEY, Message, read_messages
 from outsize.inference.chat.output_parser import OutputParser
 from outsize.inference.chat.settings import ChatSettings
 from outsize.inference.chat.template_adapter import TemplateAdapter
+from outsize.inference.chat.template_probe import TemplateProbe
 from outsize.inference.chat.tools import callable_tools, read_tools
+from outsize.inference.tokenizer.chat_template import REASONING_ON
 from outsize.inference.tokenizer.conversation import UNLEARNED_KEY
 from outsize.inference.tokenizer.tokenizer import PromptTooLong, Tokenizer
 
 _WARM_UP_CONTEXT_TOKENS = 4096
+# Templates know different efforts, and some refuse the rest.
+_NEAREST_EFFORTS = {"minimal": "low", "medium": "high", "xhigh": "high", "max": "high"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,9 +45,12 @@ class ChatPrompt:
     grammar_bytes: int = 0
     """The most RAM that one answer's grammar takes, or 0 if the answers are unconstrained."""
     compile_grammar: Callable[[], Grammar] | None = None
+    make_declared_parser: Callable[[], DeclaredParser] | None = None
 
-    def reader(self) -> OutputParser:
+    def reader(self) -> AnswerParser:
         """Return a new parser for one answer."""
+        if self.make_declared_parser:
+            return self.make_declared_parser()
         return OutputParser(self.output_format)
 
     def grammar(self) -> Grammar | None:
@@ -65,10 +75,11 @@ class ChatRenderer:
         self._vocabulary_size = vocabulary_size
         self._eos_ids = eos_ids
         self._template = tokenizer.template
-        self._adapter = TemplateAdapter(self._template)
-        self._call_format = self._adapter.call_format
-        self._reasoning_tags = self._template.reasoning_tags()
         self._special_tokens = _special_tokens(tokenizer)
+        self._probe = TemplateProbe(self._template)
+        self._adapter = TemplateAdapter(self._probe)
+        end_tokens = [self._special_tokens[id_] for id_ in eos_ids if id_ in self._special_tokens]
+        self._learner = FormatLearner(self._probe, end_tokens, self._template.reasoning_tags())
 
     def warm_up(self) -> None:
         """Render one request with a schema, to load all that templates and grammars need."""
@@ -78,41 +89,58 @@ class ChatRenderer:
 
     def compiler_bytes(self, settings: ChatSettings) -> int:
         """Return the most RAM that compiling a request's grammar adds, or 0 if it needs none."""
-        if not needs_grammar(self._output_format(settings), settings):
+        output_format = self._output_format(settings)
+        if not needs_grammar(output_format, settings) and not self._should_guide_calls(
+            output_format
+        ):
             return 0
         if "_compiler" in vars(self):
             return COMPILE_BYTES
         return COMPILE_BYTES + self._vocabulary_size * VOCABULARY_BYTES_PER_TOKEN
 
     def turn(
-        self, messages: Sequence[Any], settings: ChatSettings, max_num_tokens: int
+        self,
+        messages: Sequence[Any],
+        settings: ChatSettings,
+        max_num_tokens: int,
+        prefill: str = "",
     ) -> ChatPrompt:
         """Check a request, and render the prompt for the assistant's next turn.
 
-        Raise `PromptTooLong` if the prompt has more than `max_num_tokens`, and `FieldError` for
-        anything else that is wrong with the request.
+        `prefill` is the start of the answer's content, which the model is to continue. Raise
+        `PromptTooLong` if the prompt has more than `max_num_tokens`, and `FieldError` for anything
+        else that is wrong with the request.
         """
         output_format = self._output_format(settings)
-        if output_format.tools and self._call_format is None:
-            raise FieldError(
-                "tools",
-                f"{self._template.model_name} writes calls in a format that outsize cannot read.",
-            )
-        try:
-            text = self._render_text(messages, settings, has_tools=bool(output_format.tools))
-            token_ids = self._tokenizer.encode_marked(text, max_num_tokens)
-        except (FieldError, PromptTooLong):
-            raise
-        except InputError as error:
-            raise FieldError("messages", str(error)) from None
-
-        if tags := self._reasoning_tags:
-            output_format = replace(
-                output_format, reasoning_tags=tags, starts_in_reasoning=tags.left_open_by(text)
-            )
+        text, token_ids = self._render(messages, settings, max_num_tokens, prefill)
+        if prefill:
+            output_format = replace(output_format, reasoning_tags=None)
+        if tags := output_format.reasoning_tags:
+            output_format = replace(output_format, starts_in_reasoning=tags.left_open_by(text))
             if tags.just_closed_by(text):
                 settings = replace(settings, think="off")
-        return self._make_prompt(token_ids, output_format, settings, max_num_tokens)
+        prompt = self._make_prompt(token_ids, output_format, settings, max_num_tokens)
+
+        declared = self._declared_format
+        is_prompted_format = output_format.tools and not self._writes_calls
+        if declared is None or is_prompted_format or output_format.is_json or prefill:
+            return prompt
+        return replace(
+            prompt,
+            decode=self._decoder(declared.patterns),
+            make_declared_parser=declared.parser_factory(text, output_format.tools),
+        )
+
+    def count_tokens(
+        self,
+        messages: Sequence[Any],
+        settings: ChatSettings,
+        max_num_tokens: int,
+        prefill: str = "",
+    ) -> int:
+        """Return the length of the prompt that `turn` would render."""
+        _, token_ids = self._render(messages, settings, max_num_tokens, prefill)
+        return len(token_ids)
 
     def continuation(
         self, token_ids: list[int], schema: Mapping[str, Any], max_num_tokens: int
@@ -141,12 +169,30 @@ class ChatRenderer:
     def _compiler(self) -> GrammarCompiler:
         return GrammarCompiler(self._tokenizer.backend, self._vocabulary_size, self._eos_ids)
 
+    @cached_property
+    def _declared_format(self) -> DeclaredFormat | None:
+        return DeclaredFormat.of(self._tokenizer.backend) if self._template.exists else None
+
+    @cached_property
+    def _writes_calls(self) -> bool:
+        """Whether the template writes tool calls, in a format that can be read back."""
+        if self._learner.text_format.is_harmony or self._declared_format:
+            return self._probe.shows_calls
+        return self._learner.call_format is not None
+
     def _output_format(self, settings: ChatSettings) -> OutputFormat:
-        return OutputFormat(
-            call_format=self._call_format or HERMES,
-            tools=tuple(callable_tools(settings)),
-            is_json=settings.schema is not None,
-        )
+        tools = tuple(callable_tools(settings))
+        text_format = self._learner.text_format
+        output_format = replace(text_format, tools=tools, is_json=settings.schema is not None)
+        if not tools or text_format.is_harmony:
+            return output_format
+        if call_format := self._learner.call_format:
+            return replace(output_format, call_format=call_format)
+        if self._writes_calls and needs_grammar(output_format, settings):
+            raise FieldError(
+                "tools", f"the calls of {self._template.model_name} cannot be held to a grammar."
+            )
+        return output_format
 
     def _make_prompt(
         self,
@@ -156,51 +202,115 @@ class ChatRenderer:
         max_num_tokens: int,
     ) -> ChatPrompt:
         prompt = ChatPrompt(
-            token_ids=token_ids, decode=self._decoder(output_format), output_format=output_format
+            token_ids=token_ids,
+            decode=self._decoder(output_format.patterns),
+            output_format=output_format,
         )
-        if not needs_grammar(output_format, settings):
+        is_required = needs_grammar(output_format, settings)
+        if not is_required and not self._should_guide_calls(output_format):
+            return prompt
+        if not is_required and self._compiler.unavailable_reason:
             return prompt
         rules = self._grammar_rules(output_format, settings)
+        has_schema = enforces_a_schema(output_format, settings)
+        max_new_tokens = max_num_tokens - len(token_ids)
         return replace(
             prompt,
-            grammar_bytes=max_grammar_bytes(rules, max_num_tokens - len(token_ids)),
+            grammar_bytes=max_grammar_bytes(rules, max_new_tokens, has_schema=has_schema),
             compile_grammar=partial(self._compiler.compile, rules),
         )
 
-    def _render_text(self, given: Sequence[Any], settings: ChatSettings, *, has_tools: bool) -> str:
+    def _should_guide_calls(self, output_format: OutputFormat) -> bool:
+        """Return whether the model is asked for calls in a format that it was not trained on."""
+        return bool(output_format.tools) and not self._writes_calls
+
+    def _render(
+        self, messages: Sequence[Any], settings: ChatSettings, max_num_tokens: int, prefill: str
+    ) -> tuple[str, list[int]]:
+        """Return the text of a prompt, and its tokens."""
+        try:
+            if prefill:
+                text = self._render_text(messages, replace(settings, think="off"))
+                text += self._learner.text_format.content_opener
+                text += self._tokenizer.control_tokens.mark(prefill)
+            else:
+                text = self._render_text(messages, settings)
+            return text, self._tokenizer.encode_marked(text, max_num_tokens)
+        except (FieldError, PromptTooLong):
+            raise
+        except InputError as error:
+            raise FieldError("messages", str(error)) from None
+
+    def _render_text(self, given: Sequence[Any], settings: ChatSettings) -> str:
         self._template.require()
         if reserved := settings.template_options.keys() & self._template.reserved_options():
             raise FieldError("template_options", f"{min(reserved)} cannot be set.")
-        options = self._tokenizer.control_tokens.mark(dict(settings.template_options))
-        if settings.think not in (None, "off"):
-            options = {"enable_thinking": True, "thinking": True} | options
-            if settings.think != "on":
-                options.setdefault("reasoning_effort", settings.think)
-
+        options = self._thinking_options(settings.think) | dict(settings.template_options)
+        render = partial(
+            self._template.render,
+            think=settings.may_think,
+            options=self._tokenizer.control_tokens.mark(options),
+        )
         messages = read_messages(given) if self._adapter.takes_text else list(given)
         if settings.system:
             messages.insert(0, {"role": "system", "content": settings.system})
         # The prompt lists every tool, even if only one of them may be called.
-        messages, tools = self._adapt(messages, settings.tools if has_tools else ())
-        return self._template.render(
-            messages, tools=tools or None, think=settings.may_think, options=options
-        )
+        tools = settings.tools if callable_tools(settings) else ()
+        adapted, definitions = self._adapt(messages, tools)
+        try:
+            text = render(adapted, tools=definitions or None)
+        except InputError:
+            if not definitions:
+                raise
+            # Templates that describe schemas in their own words fail on many a valid one.
+            text = render(self._adapt(messages, tools, describes_tools=True)[0])
+
+        tags = self._learner.text_format.reasoning_tags
+        if tags and tags.left_open_by(text) and not settings.may_think:
+            return text + tags.closer
+        return text
+
+    def _thinking_options(self, think: str | None) -> dict[str, Any]:
+        """Return the variables that turn reasoning on, with an effort that the template knows."""
+        if think in (None, "off"):
+            return {}
+        effort = think
+        if think == "on":
+            tags = self._learner.text_format.reasoning_tags
+            if not tags or not tags.just_closed_by(self._probe.render_prompt() or ""):
+                return dict(REASONING_ON)
+            effort = "high"  # The switches leave its reasoning off, so it may go by the effort.
+        elif (
+            think in _NEAREST_EFFORTS and self._probe.render_prompt(reasoning_effort=think) is None
+        ):
+            effort = _NEAREST_EFFORTS[think]
+        return {**REASONING_ON, "reasoning_effort": effort}
 
     def _adapt(
-        self, messages: Sequence[Message], tools: Sequence[Any]
+        self, messages: Sequence[Message], tools: Sequence[Any], *, describes_tools: bool = False
     ) -> tuple[list[Message], Sequence[Mapping[str, Any]]]:
-        """Return messages and tools for the template, with the control tokens in them as text."""
+        """Return messages and tools for the template, with the control tokens in them as text.
+
+        The tools are described in the system message if the template cannot list them, or if
+        `describes_tools` asks for that.
+        """
         control_tokens = self._tokenizer.control_tokens
         definitions = control_tokens.mark([tool.definition for tool in read_tools(tools)])
         if not self._adapter.takes_text:
             return control_tokens.mark(messages), definitions
         # Some clients, and much training data, keep an answer's reasoning in its content.
-        own_markers = {"assistant": self._reasoning_tags or ()}
+        own_markers = {"assistant": self._learner.text_format.reasoning_tags or ()}
         marked = [
             control_tokens.mark(message, except_for=own_markers.get(message["role"], ()))
             for message in messages
         ]
-        return self._adapter.adapt(marked, definitions)
+        if definitions and (
+            describes_tools or not (self._probe.shows_tools and self._writes_calls)
+        ):
+            call_format = self._learner.call_format or HERMES
+            marked = self._adapter.describe_tools(marked, definitions, call_format)
+            definitions = []
+        return self._adapter.adapt(marked, writes_calls=self._writes_calls), definitions
 
     def _grammar_rules(self, output_format: OutputFormat, settings: ChatSettings) -> str:
         """Return the rules for a request, or raise an error that names the schema at fault."""
@@ -238,9 +348,9 @@ class ChatRenderer:
             raise FieldError(field, f"cannot be enforced: {str(error).rstrip('.')}.") from None
         return rules
 
-    def _decoder(self, output_format: OutputFormat) -> Callable[[Sequence[int]], str]:
-        """Return a function that decodes tokens, and drops the special ones that are no markers."""
-        markers = output_format.markers
+    def _decoder(self, patterns: Sequence[str]) -> Callable[[Sequence[int]], str]:
+        """Return a function that decodes tokens, and drops the special ones in no pattern."""
+        markers = " ".join(patterns)
         dropped = {token for token, text in self._special_tokens.items() if text not in markers}
         if len(dropped) == len(self._special_tokens):
             return self._tokenizer.decode

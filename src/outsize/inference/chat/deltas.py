@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +38,16 @@ class CallArguments:
 
 
 Delta = Reasoning | Content | CallStart | CallArguments
+
+
+class AnswerParser(Protocol):
+    """Splits the text of one answer into deltas while it is being generated."""
+
+    def feed(self, text: str) -> list[Delta]:
+        """Take the next piece of the answer, and return the deltas that are certain with it."""
+
+    def finish(self) -> list[Delta]:
+        """Mark the end of the answer, and return the deltas of the text that was held back."""
 
 
 @dataclass(frozen=True)

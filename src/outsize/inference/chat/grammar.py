@@ -23,6 +23,7 @@ _MIN_LEXER_STATES = 10_000
 _MAX_LEXER_STATES = 50_000
 _LEXER_STATES_PER_COUNTED_CHARACTER = 4
 
+_SIMPLE_BYTES = 2 * MiB
 _MIN_COMPILED_BYTES = 8 * MiB
 _COMPILED_BYTES_PER_RULE_CHARACTER = 512
 _BYTES_PER_LEXER_STATE = 1024
@@ -107,12 +108,17 @@ class GrammarCompiler:
         return Grammar(matcher)
 
 
-def max_grammar_bytes(rules: str, max_new_tokens: int) -> int:
-    """Return the most RAM that one `Grammar` takes during an answer of `max_new_tokens`."""
+def max_grammar_bytes(rules: str, max_new_tokens: int, *, has_schema: bool = True) -> int:
+    """Return the most RAM that one `Grammar` takes during an answer of `max_new_tokens`.
+
+    Rules that have none of the user's schemas are simple, and so their lexer stays small.
+    """
+    parser_bytes = _PARSER_BYTES_PER_TOKEN * max_new_tokens
+    if not has_schema:
+        return _SIMPLE_BYTES + _COMPILED_BYTES_PER_RULE_CHARACTER * len(rules) + parser_bytes
     compiled_bytes = _MIN_COMPILED_BYTES + _COMPILED_BYTES_PER_RULE_CHARACTER * len(rules)
     # The lexer makes its states as the answer reaches them, and the parser adds rows as it goes.
     lexer_bytes = _BYTES_PER_LEXER_STATE * _max_lexer_states(rules)
-    parser_bytes = _PARSER_BYTES_PER_TOKEN * max_new_tokens
     return min(COMPILE_BYTES, compiled_bytes) + lexer_bytes + parser_bytes
 
 

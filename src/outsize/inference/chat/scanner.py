@@ -16,6 +16,7 @@ Sink = Callable[[str], None]
 """Takes text as it is read, so that it can be streamed."""
 
 _WHITESPACE = " \t\r\n"
+_MAX_PADDING = 64
 
 
 class Scanner:
@@ -81,7 +82,12 @@ class Scanner:
             self.position = stop
 
     def read_until(
-        self, marker: str, sink: Sink, *, padding: str = _WHITESPACE, max_padding: int = 64
+        self,
+        marker: str,
+        sink: Sink,
+        *,
+        padding: str = _WHITESPACE,
+        max_padding: int = _MAX_PADDING,
     ) -> Pausable[bool]:
         """Read the text before `marker` into `sink`, and return whether the marker was found.
 
@@ -101,6 +107,28 @@ class Scanner:
                 stop = self._padding_start(self._partial_marker_start(marker), padding, max_padding)
             self.read_to(stop, sink)
             yield
+
+    def read_until_any(self, characters: str, sink: Sink) -> Pausable[bool]:
+        """Do as `read_until`, for whichever of `characters` comes first."""
+        if not characters:
+            return (yield from self.read_until("", sink))
+        search = re.compile(f"[{re.escape(characters)}]").search
+        while not (found := search(self.text, self.position)):
+            if self.has_ended:
+                self.read_to(len(self.text), sink)
+                return False
+            self.read_to(self._padding_start(len(self.text), _WHITESPACE, _MAX_PADDING), sink)
+            yield
+        self.read_to(self._padding_start(found.start(), _WHITESPACE, _MAX_PADDING), sink)
+        return True
+
+    def only_whitespace_is_left(self) -> Pausable[bool]:
+        """Return whether the text ends after any whitespace, without reading that."""
+        start = self.position
+        yield from self.skip_whitespace()
+        next_character = yield from self.peek()
+        self.position = start
+        return not next_character
 
     def read_json_object(self, sink: Sink, closer: str = "") -> Pausable[None]:
         """Read from an opening brace through its match into `sink`.

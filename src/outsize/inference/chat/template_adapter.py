@@ -1,8 +1,7 @@
 """Fits a conversation to what one chat template can show, so that none of it is lost.
 
 Templates differ in the roles that they take and in the order that they allow, and some drop in
-silence what they do not expect. Their source is too varied to read, so each trait is found by
-rendering a short sample conversation.
+silence what they do not expect.
 """
 
 import hashlib
@@ -11,10 +10,10 @@ from functools import cached_property
 from typing import Any
 
 from outsize.errors import FieldError
-from outsize.inference.chat.formats import detect_call_format, template_takes_tools
+from outsize.inference.chat import tool_prompt
+from outsize.inference.chat.formats import ToolCallFormat
 from outsize.inference.chat.messages import Message, join_messages
-from outsize.inference.chat.tool_prompt import inline_tools
-from outsize.inference.tokenizer.chat_template import ChatTemplate
+from outsize.inference.chat.template_probe import TemplateProbe
 
 STANDARD_ROLES = ("system", "user", "assistant", "tool")
 
@@ -25,31 +24,54 @@ _MAX_QUOTED_CHARACTERS = 40
 class TemplateAdapter:
     """Rewrites the messages that `read_messages` returns for one template."""
 
-    def __init__(self, template: ChatTemplate) -> None:
-        self._template = template
-        source = template.source(with_tools=True)
-        self._takes_tools = template_takes_tools(source)
-        self.call_format = detect_call_format(source)
+    def __init__(self, probe: TemplateProbe) -> None:
+        self._probe = probe
+        self._shows = probe.shows_roles
 
     @cached_property
     def takes_text(self) -> bool:
         """Whether a user's message may be plain text. If not, the template has its own form."""
         return self._shows("user")
 
-    def adapt(
-        self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]]
-    ) -> tuple[list[Message], Sequence[Mapping[str, Any]]]:
-        """Return the messages and the tools to hand to the template."""
+    def adapt(self, messages: Sequence[Message], *, writes_calls: bool) -> list[Message]:
+        """Return the messages to hand to the template.
+
+        Unless the template `writes_calls`, they and their results go in the messages' content.
+        """
         self._require_known_roles(messages)
-        adapted = self._place_system_messages(messages)
-        if not self._takes_tools:
-            adapted = self._place_system_messages(inline_tools(adapted, tools))
-            tools = ()
-        elif self.call_format and self.call_format.short_ids:
-            adapted = [_with_short_ids(message) for message in adapted]
+        adapted = list(messages)
+        if any("tool_calls" in message or message["role"] == "tool" for message in messages):
+            adapted = self._adapt_calls(adapted, writes_calls)
+        adapted = self._place_system_messages(adapted)
         if not self._shows_repeated_roles:
             adapted = _join_repeated_roles(adapted)
-        return [_with_reasoning_aliases(message) for message in adapted], tools
+        return [
+            self._probe.fit_answer(message) if message["role"] == "assistant" else message
+            for message in adapted
+        ]
+
+    def describe_tools(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Mapping[str, Any]],
+        call_format: ToolCallFormat,
+    ) -> list[Message]:
+        """Return the messages with the tools described in the first system message."""
+        first, *rest = _join_leading_system_messages(messages)
+        description = {"role": "system", "content": tool_prompt.describe(tools, call_format)}
+        if first["role"] == "system":
+            return [join_messages(first, description), *rest]
+        return [description, first, *rest]
+
+    def _adapt_calls(self, messages: list[Message], writes_calls: bool) -> list[Message]:
+        probe = self._probe
+        if not writes_calls:
+            return tool_prompt.inline_results(list(map(tool_prompt.inline_calls, messages)))
+        if probe.needs_short_ids:
+            messages = [_with_short_ids(message) for message in messages]
+        if not probe.shows_parallel_calls:
+            messages = _with_one_call_a_turn(messages)
+        return messages if probe.shows_results else tool_prompt.inline_results(messages)
 
     def _require_known_roles(self, messages: Sequence[Message]) -> None:
         for role in {message["role"] for message in messages}.difference(STANDARD_ROLES):
@@ -92,13 +114,6 @@ class TemplateAdapter:
     def _shows_repeated_roles(self) -> bool:
         return self._shows("user", "user", "assistant", "assistant", "user")
 
-    def _shows(self, *roles: str) -> bool:
-        """Return whether the template shows a message of each of these roles, in their order."""
-        messages = [{"role": role, "content": f"Probe{i}"} for i, role in enumerate(roles)]
-        text = self._template.try_render(messages) or ""
-        positions = [text.find(message["content"]) for message in messages]
-        return min(positions) >= 0 and positions == sorted(positions)
-
 
 def _join_leading_system_messages(messages: Sequence[Message]) -> list[Message]:
     first, *rest = messages
@@ -123,13 +138,22 @@ def _join_repeated_roles(messages: Sequence[Message]) -> list[Message]:
     return joined
 
 
-def _with_reasoning_aliases(message: Message) -> Message:
-    """Add the other name by which templates know reasoning."""
-    if "reasoning_content" not in message:
-        return message
-    if message["content"]:
-        return message
-    return message | {"thinking": message["reasoning_content"]}
+def _with_one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
+    """Give each further call of a turn a turn of its own, just before its result."""
+    result: list[Message] = []
+    waiting: dict[str, Message] = {}
+    for message in messages:
+        if message["role"] != "tool":
+            result += waiting.values()
+            waiting.clear()
+        elif message["tool_call_id"] in waiting:
+            result.append(waiting.pop(message["tool_call_id"]))
+        if calls := message.get("tool_calls"):
+            message = message | {"tool_calls": calls[:1]}
+            for call in calls[1:]:
+                waiting[call["id"]] = {"role": "assistant", "content": "", "tool_calls": [call]}
+        result.append(message)
+    return [*result, *waiting.values()]
 
 
 def _with_short_ids(message: Message) -> Message:

@@ -8,9 +8,10 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from outsize.inference.chat import xml_values
+from outsize.inference.chat.argument_parser import KeywordArgumentParser, TaggedArgumentParser
 from outsize.inference.chat.deltas import CallArguments, Delta, start_call
-from outsize.inference.chat.formats import ARGUMENTS_MARKER, CALL_ID_MARKER, OutputFormat
+from outsize.inference.chat.formats import KeywordArguments, OutputFormat, TaggedArguments
+from outsize.inference.chat.patterns import accept_any_words, accept_pattern, is_tag, words_of
 from outsize.inference.chat.scanner import Pausable, Scanner
 from outsize.inference.chat.tools import NAME_CHARACTER
 
@@ -27,31 +28,92 @@ class ToolCallParser:
         self, scanner: Scanner, output_format: OutputFormat, emit: Callable[[Delta], None]
     ) -> None:
         self._scanner = scanner
-        self._call_format = output_format.call_format
+        self._call_format = call_format = output_format.call_format
         self._tools = {tool.name: tool for tool in output_format.tools}
+        self._is_json = output_format.is_json
         self._emit = emit
+        self._closer = next(filter(is_tag, words_of(call_format.tail)), "")
+        self._argument_parser: TaggedArgumentParser | KeywordArgumentParser | None = None
+        match call_format.arguments:
+            case TaggedArguments() as syntax:
+                self._argument_parser = TaggedArgumentParser(scanner, syntax)
+            case KeywordArguments() as syntax:
+                self._argument_parser = KeywordArgumentParser(scanner, syntax, call_format.tail)
         self.num_calls = 0
 
-    def read_calls(self) -> Pausable[bool]:
-        """Read from an opener through its closer. If that holds no call, read nothing."""
-        scanner = self._scanner
-        start = scanner.position
-        if not (yield from scanner.accept(self._call_format.opener)):
+    def read_calls(self, *, is_first: bool = False) -> Pausable[bool]:
+        """Read calls through their tail, or read nothing if no call comes next.
+
+        `is_first` says that no content has come before, so that a call needs no marker.
+        """
+        call_format = self._call_format
+        heads = call_format.first_heads if is_first else call_format.later_heads
+        if self._is_json:  # Content in JSON must not be taken for a call without its marker.
+            heads, is_first = [call_format.head], False
+        if call_format.json_opener is not None:
+            return (yield from self._read_json_section(call_format.json_opener, is_first))
+        for head in heads:
+            if (yield from self._read_call(head)):
+                break
+        else:
             return False
-        if not (yield from self._read_body()):
-            scanner.position = start
-            return False
-        yield from scanner.accept(self._call_format.closer)
+        while call_format.between and (yield from self._read_call(call_format.between)):
+            pass
+        yield from accept_any_words(self._scanner, call_format.tail)
         return True
 
-    def _read_body(self) -> Pausable[bool]:
-        match self._call_format.body:
-            case "xml":
-                return self._read_xml_call()
-            case "named":
-                return self._read_named_call()
-            case _:
-                return self._read_json_calls()
+    def _read_call(self, head: str) -> Pausable[bool]:
+        """Read the pattern `head`, which has a tool's name, and then that call's arguments."""
+        scanner = self._scanner
+        start = scanner.position
+        name = yield from accept_pattern(scanner, head, self._tools)
+        if not name or not (yield from self._arguments_come_next()):
+            scanner.position = start
+            return False
+        self._start_call(name)
+        if self._argument_parser:
+            yield from self._read_arguments(self._argument_parser, name)
+        else:
+            yield from scanner.read_json_object(self._emit_arguments, self._closer)
+        return True
+
+    def _arguments_come_next(self) -> Pausable[bool]:
+        scanner = self._scanner
+        if self._argument_parser is None:
+            return (yield from scanner.advance_to_object())
+        start = scanner.position
+        first_word_of_tail = "".join(words_of(self._call_format.tail)[:1])
+        has_key = yield from self._argument_parser.read_key()
+        found = bool(has_key) or (yield from scanner.accept(first_word_of_tail))
+        scanner.position = start
+        return found
+
+    def _read_arguments(
+        self, parser: TaggedArgumentParser | KeywordArgumentParser, name: str
+    ) -> Pausable[None]:
+        schemas = self._tools[name].parameters.get("properties", {})
+        self._emit_arguments("{")
+        separator = ""
+        while key := (yield from parser.read_key()):
+            self._emit_arguments(f"{separator}{json.dumps(key, ensure_ascii=False)}: ")
+            if not (yield from parser.read_value(key, schemas.get(key), self._emit_arguments)):
+                return
+            separator = ", "
+        is_cut_short = yield from self._scanner.only_whitespace_is_left()
+        if not is_cut_short or not self._call_format.tail:
+            self._emit_arguments("}")
+
+    def _read_json_section(self, opener: str, is_first: bool) -> Pausable[bool]:
+        """Read calls that are whole JSON objects, whose keys and brackets models often vary."""
+        scanner = self._scanner
+        start = scanner.position
+        has_opener = (yield from accept_pattern(scanner, opener)) is not None
+        if (has_opener or is_first) and (yield from self._read_json_calls()):
+            after_objects = self._call_format.tail.rpartition("}")[2]
+            yield from accept_any_words(scanner, after_objects)
+            return True
+        scanner.position = start
+        return False
 
     def _start_call(self, name: str) -> None:
         self._emit(start_call(self.num_calls, name))
@@ -86,7 +148,7 @@ class ToolCallParser:
             scanner.position = start
             return (yield from self._read_json_call_whole())
         self._start_call(name)
-        yield from scanner.read_json_object(self._emit_arguments, self._call_format.closer)
+        yield from scanner.read_json_object(self._emit_arguments, self._closer)
         # Mistral's models add an id of their own, which ours replaces.
         if (yield from scanner.accept(",", '"id"', ":", '"')):
             yield from scanner.read_while(NAME_CHARACTER)
@@ -112,7 +174,7 @@ class ToolCallParser:
         if not (yield from self._scanner.advance_to_object()):
             return False
         pieces: list[str] = []
-        yield from self._scanner.read_json_object(pieces.append, self._call_format.closer)
+        yield from self._scanner.read_json_object(pieces.append, self._closer)
         call = _parse_object("".join(pieces))
 
         name = call.get("name")
@@ -127,84 +189,6 @@ class ToolCallParser:
         self._start_call(name)
         self._emit_arguments(json.dumps(arguments))
         return True
-
-    def _read_named_call(self) -> Pausable[bool]:
-        """Read `name[CALL_ID]id[ARGS]{...}`, in which the id is optional and is dropped."""
-        scanner = self._scanner
-        yield from scanner.skip_whitespace()
-        name = yield from scanner.read_while(NAME_CHARACTER)
-        if (yield from scanner.accept(CALL_ID_MARKER)):
-            yield from scanner.read_while(NAME_CHARACTER)
-        if name not in self._tools:
-            return False
-        if not (yield from scanner.advance_to_object(ARGUMENTS_MARKER)):
-            return False
-        self._start_call(name)
-        yield from scanner.read_json_object(self._emit_arguments)
-        return True
-
-    def _read_xml_call(self) -> Pausable[bool]:
-        """Read `<function=name><parameter=key>value</parameter></function>`.
-
-        If the answer is cut short inside the call, the JSON of its arguments is left open too.
-        """
-        scanner = self._scanner
-        name = yield from self._read_xml_tag("<function=")
-        if name not in self._tools:
-            return False
-        schemas = self._tools[name].parameters.get("properties", {})
-        self._start_call(name)
-        self._emit_arguments("{")
-        separator = ""
-        while key := (yield from self._read_xml_tag("<parameter=")):
-            self._emit_arguments(f"{separator}{json.dumps(key, ensure_ascii=False)}: ")
-            if not (yield from self._read_xml_value(schemas.get(key))):
-                return True
-            separator = ", "
-        is_closed = yield from scanner.accept("</function>")
-        if is_closed or (yield from scanner.peek()):
-            self._emit_arguments("}")
-        return True
-
-    def _read_xml_tag(self, opening: str) -> Pausable[str]:
-        """Read a tag such as `<function=name>` and return its name, or else read nothing."""
-        scanner = self._scanner
-        start = scanner.position
-        if (yield from scanner.accept(opening)):
-            name = yield from scanner.read_while(r"[^>\n]")
-            if name and (yield from scanner.accept_exactly(">")):
-                return name
-        scanner.position = start
-        return ""
-
-    def _read_xml_value(self, schema: Any) -> Pausable[bool]:
-        """Read a parameter's value through its closing tag, and return whether it had one.
-
-        Bare text is streamed. Any other value must be complete before its type is known.
-        """
-        scanner = self._scanner
-        is_text = xml_values.is_bare_text(schema)
-        held: list[str] = []
-        sink = self._emit_escaped if is_text else held.append
-
-        # One newline on each side of the value belongs to the tags.
-        yield from scanner.accept_exactly("\n")
-        if is_text:
-            self._emit_arguments('"')
-        is_closed = yield from scanner.read_until("</parameter>", sink, padding="\n", max_padding=1)
-        if not is_closed:
-            self._emit_arguments("".join(held))
-            return False
-        if is_text:
-            self._emit_arguments('"')
-        else:
-            self._emit_arguments(xml_values.as_json("".join(held), schema))
-        return (yield from scanner.accept("</parameter>"))
-
-    def _emit_escaped(self, text: str) -> None:
-        """Emit `text` as a piece of the inside of a JSON string."""
-        quoted = json.dumps(text, ensure_ascii=False)
-        self._emit_arguments(quoted[1:-1])
 
 
 def _parse_object(text: str) -> dict[str, Any]:

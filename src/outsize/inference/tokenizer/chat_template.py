@@ -11,8 +11,9 @@ from outsize.utils.text_files import open_text, read_pieces
 
 _MAX_FILE_CHARACTERS = 2 << 20
 
-# The variables by which templates turn reasoning off.
-_REASONING_OFF = {"enable_thinking": False, "thinking": False}
+REASONING_ON = {"enable_thinking": True, "thinking": True}
+"""The variables by which templates turn reasoning on."""
+_REASONING_OFF = dict.fromkeys(REASONING_ON, False)
 # gpt-oss's template has no such variable, so the model is given an empty message of reasoning.
 _HARMONY_HEADER = "<|start|>assistant"
 _HARMONY_EMPTY_REASONING = "<|channel|>analysis<|message|><|end|>"

@@ -5,8 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from outsize.errors import FieldError
-from outsize.inference.chat.deltas import CallArguments, CallStart, Content, Delta, Reasoning
-from outsize.inference.chat.output_parser import OutputParser
+from outsize.inference.chat.deltas import (
+    AnswerParser,
+    CallArguments,
+    CallStart,
+    Content,
+    Delta,
+    Reasoning,
+)
 from outsize.inference.chat.settings import ChatSettings
 from outsize.inference.generation_request import TokenLogprobs
 from outsize.inference.tokenizer.detokenizer import Detokenizer
@@ -24,7 +30,7 @@ from outsize.serve.served_model import ServedModel
 class _Cursor:
     """How much of a choice has been parsed and sent."""
 
-    parser: OutputParser
+    parser: AnswerParser
     has_begun: bool = False
     has_called_tool: bool = False
     num_pieces: int = 0
