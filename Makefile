@@ -4,11 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 INSTALLED := .venv/.installed
 export PATH := $(BIN):$(PATH)
 
-<<<<<<< HEAD
-.PHONY: demo test test-slow lint census bench bench-answer bench-architectures bench-batch bench-quantized bench-ranks bench-serve bench-train bounds estimates gpu-check
-=======
-.PHONY: demo test test-slow lint census bench bench-answer bench-batch bench-quantized bench-ranks bench-serve bench-train bounds estimates templates gpu-check
->>>>>>> ff9bd4a (Learn the format of tool calls and reasoning from the chat template)
+.PHONY: demo test test-slow lint census bench bench-answer bench-architectures bench-batch bench-quantized bench-ranks bench-serve bench-train bounds estimates templates gpu-bundle gpu-check
 
 $(INSTALLED): pyproject.toml constraints.txt CMakeLists.txt $(wildcard src/outsize/backend/kernels/native/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -22,7 +18,11 @@ demo: $(INSTALLED)
 test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 -m "not slow" $(ARGS)
 
-test-slow: $(INSTALLED)
+# Triton stays out of the environment, where torch would import it and take more memory.
+build/triton: | $(INSTALLED)
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ triton==3.7.0
+
+test-slow: $(INSTALLED) build/triton
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 -m slow $(ARGS)
 
 lint: $(INSTALLED)
@@ -69,5 +69,9 @@ templates: $(INSTALLED)
 estimates: $(INSTALLED)
 	$(BIN)/python -m benchmarks.estimates $(ARGS)
 
-gpu-check: $(INSTALLED)
-	$(BIN)/python -m benchmarks.gpu $(ARGS)
+# These two need no environment of ours. The check runs beside whichever torch $(PYTHON) has.
+gpu-bundle:
+	$(PYTHON) -m benchmarks.gpu_bundle $(ARGS)
+
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check $(ARGS)

@@ -71,6 +71,43 @@ MIXTURE: Config = {
     "intermediate_size": 512,
     "vocab_size": 32000,
 }
+QWEN3_30B_A3B: Config = {
+    "model_type": "qwen3_moe",
+    "hidden_size": 2048,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+    "vocab_size": 151936,
+}
+QWEN3_5_35B_A3B: Config = {
+    "model_type": "qwen3_5_moe_text",
+    "hidden_size": 2048,
+    "num_hidden_layers": 40,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+    "vocab_size": 248320,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e7,
+        "partial_rotary_factor": 0.25,
+        "mrope_interleaved": True,
+        "mrope_section": [11, 11, 10],
+    },
+}
 OPT_6_7B: Config = {
     "model_type": "opt",
     "dtype": "float16",
@@ -114,11 +151,9 @@ def write_random_llama(folder: Path, config: Config) -> None:
         _write_random_values(file, data_bytes)
 
 
-def write_random_gguf(path: Path, config: Config) -> None:
-    """Write a Llama as one GGUF file, with no vocabulary."""
-    # These are imported only here, since this process's size is the least peak that it can measure.
+def start_llama_gguf(path: Path, config: Config) -> Any:
+    """Return a `GGUFWriter` that has a Llama's settings, and no vocabulary."""
     import gguf
-    import numpy as np
 
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_block_count(config["num_hidden_layers"])
@@ -130,7 +165,16 @@ def write_random_gguf(path: Path, config: Config) -> None:
     writer.add_context_length(4096)
     writer.add_layer_norm_rms_eps(1e-5)
     writer.add_tokenizer_model("none")
+    return writer
 
+
+def write_random_gguf(path: Path, config: Config) -> None:
+    """Write a Llama as one GGUF file, with no vocabulary."""
+    # These are imported only here, since this process's size is the least peak that it can measure.
+    import gguf
+    import numpy as np
+
+    writer = start_llama_gguf(path, config)
     gguf_names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     data_bytes = 0
     for name, shape in _model_shapes(config).items():

@@ -1,7 +1,7 @@
-"""Runs the tests that need a GPU, and then compares outsize with its peers there.
+"""Measures outsize on a GPU, beside its peers there and beside the card's own bandwidth.
 
-It works offline, on random weights. Each part but h2o should take under ten minutes. Accelerate
-has to be importable, or in .peers/packages.
+It works offline, on random weights. gpu_check.py runs every part but h2o, which needs 80 GB.
+Accelerate has to be importable, or in .peers/packages.
 """
 
 import argparse
@@ -25,6 +25,13 @@ _PROMPT_TOKENS = 512
 _NEW_TOKENS = 12
 _RESIDENT_NEW_TOKENS = 128  # Twelve would be over in a fifth of a second.
 _ACCELERATE_MARGIN_MIB = 1024
+
+_QUANTIZED_NEW_TOKENS = 512
+_Q4_K_M_TOKEN_BYTES = 4.62e9  # All of the file but its embedding is read for each token.
+_CUBLAS_BANDWIDTH_SHARE = 0.9  # This is assumed of the product that `doctor` times.
+_MIN_BANDWIDTH_SHARE = 0.6
+_MIXTURE_VRAM_GIB = (8, 12)
+_FREE_MARGIN_MIB = 512
 
 # What H2O's repository logged for its largest job, on an A100 of 80 GB.
 _H2O_TOKENS_PER_SECOND = 1161
@@ -72,6 +79,51 @@ def _compare_one_answer(part: str, folder: Path) -> bool:
     return ours.kept_to_plan and ours.kept_to_vram_plan
 
 
+def _warm_answer(model: Path, flags: Flags) -> Run:
+    """Run an answer twice, since the first run compiles and checks the kernels."""
+    for new_tokens in (_NEW_TOKENS, _QUANTIZED_NEW_TOKENS):
+        run = commands.generate(
+            model, [*ON_GPU, *flags], prompt_tokens=_PROMPT_TOKENS, new_tokens=new_tokens
+        )
+    return run
+
+
+def _compare_with_bandwidth() -> bool:
+    """Decode with a resident Q4_K_M 8B, and return whether it was fast and kept to its plan."""
+    with peers.temporary_folder() as folder:
+        # This is a process of its own, since it imports torch.
+        command = [sys.executable, "-m", "benchmarks.hollow_models", "q4_k_m", str(folder)]
+        subprocess.run(command, check=True)
+        checkpoints.write_word_tokenizer(folder, WORDS)
+        ours = _warm_answer(folder / "model.gguf", ["--tokenizer", folder])
+    bandwidth = commands.doctor()["gpu"]["memory_rate"] / _CUBLAS_BANDWIDTH_SHARE
+    limit = bandwidth / _Q4_K_M_TOKEN_BYTES
+    rows = [_rate_row("decode", ours.decode_rate, limit), _vram_row(ours, their_mib="")]
+    report.print_table(("Llama-3-8B in Q4_K_M", "outsize", "the card's bandwidth", ""), rows)
+    is_fast = ours.decode_rate >= _MIN_BANDWIDTH_SHARE * limit
+    return is_fast and ours.kept_to_plan and ours.kept_to_vram_plan
+
+
+def _measure_mixture() -> bool:
+    """Run a 4-bit Qwen3-30B-A3B that does not fit, and return whether it kept to its plans."""
+    runs = {}
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "config.json").write_text(json.dumps(checkpoints.QWEN3_30B_A3B))
+        checkpoints.write_word_tokenizer(folder, WORDS)
+        card_bytes = commands.doctor()["gpu"]["free_bytes"]
+        for vram_gib in _MIXTURE_VRAM_GIB:
+            vram_mib = min(vram_gib * 1024, card_bytes // MiB - _FREE_MARGIN_MIB)
+            flags = ["--random-weights", "--quantize", "int4", "--vram", f"{vram_mib}MiB"]
+            runs[vram_mib] = _warm_answer(folder, flags)
+    rows = [
+        (vram_mib, f"{run.prefill_rate:.3g}", f"{run.decode_rate:.3g}", run.peak_vram_bytes // MiB)
+        for vram_mib, run in runs.items()
+    ]
+    report.print_table(("--vram, MiB", "prefill, tokens/s", "decode, tokens/s", "peak, MiB"), rows)
+    return all(run.kept_to_plan and run.kept_to_vram_plan for run in runs.values())
+
+
 def _compare_with_h2o() -> bool:
     """Run the job that H2O published, and return whether outsize kept to its plan."""
     with tempfile.TemporaryDirectory() as folder:
@@ -96,14 +148,14 @@ def _ram_row(ours: Run, their_mib: int | str) -> tuple[object, ...]:
     return "RAM, MiB", ours.peak_bytes // MiB, their_mib, f"planned {ours.planned_bytes // MiB}"
 
 
-def _vram_row(ours: Run, their_mib: int) -> tuple[object, ...]:
+def _vram_row(ours: Run, their_mib: int | str) -> tuple[object, ...]:
     planned_mib = ours.planned_vram_bytes // MiB
     return "VRAM, MiB", ours.peak_vram_bytes // MiB, their_mib, f"planned {planned_mib}"
 
 
 def main() -> None:
     """Run the parts that the command line asks for, and exit with 1 if any of them fails."""
-    all_parts = ["tests", *_BUDGETS, "h2o", "train"]
+    all_parts = ["q4_k_m", "mixture", *_BUDGETS, "h2o", "train"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=all_parts, default=all_parts)
     parts = parser.parse_args().only
@@ -111,9 +163,10 @@ def main() -> None:
         raise SystemExit("There is no GPU that this torch can use.")
 
     checks_passed = []
-    if "tests" in parts:
-        exit_code = subprocess.call([sys.executable, "-m", "pytest", "-q", "-m", "gpu"])
-        checks_passed.append(exit_code == 0)
+    if "q4_k_m" in parts:
+        checks_passed.append(_compare_with_bandwidth())
+    if "mixture" in parts:
+        checks_passed.append(_measure_mixture())
     budget_parts = [part for part in parts if part in _BUDGETS]
     if budget_parts:
         with peers.temporary_folder() as folder:

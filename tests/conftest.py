@@ -1,4 +1,6 @@
+import contextlib
 import gc
+import os
 import shutil
 
 import hypothesis
@@ -7,7 +9,7 @@ import torch
 import transformers
 from huggingface_hub import constants
 
-from tests.support import parity, tiny
+from tests.support import gpu_double, parity, tiny, triton
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=150
@@ -20,6 +22,8 @@ transformers.logging.disable_progress_bar()
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
+    if item.get_closest_marker("interpreted") and os.environ.get("TRITON_INTERPRET") != "1":
+        pytest.skip("needs Triton, and TRITON_INTERPRET=1")
     gc.freeze()  # or each engine's closing collection walks all of torch and transformers
 
 
@@ -35,6 +39,24 @@ def _own_cache(tmp_path_factory, worker_id):
             patch.setenv("OMP_NUM_THREADS", "1")
             torch.set_num_threads(1)
         yield
+
+
+@pytest.fixture(autouse=True)
+def _interpreter(request):
+    is_interpreted = request.node.get_closest_marker("interpreted")
+    with triton.quick_interpreter() if is_interpreted else contextlib.nullcontext():
+        yield
+
+
+@pytest.fixture(
+    params=[
+        pytest.param("double", marks=pytest.mark.interpreted),
+        pytest.param("cuda", marks=pytest.mark.gpu),
+    ]
+)
+def triton_gpu(request):
+    with gpu_double.fixed_rates():
+        yield gpu_double.TritonGpu(is_real=request.param == "cuda")
 
 
 @pytest.fixture(scope="session")

@@ -47,7 +47,7 @@ def test_norms_are_fused_for_any_strides(kernels, norm_class, num_inputs):
 
 
 def test_a_layer_norm_is_left_alone(kernels):
-    assert op_matching.match_norm(nn.LayerNorm(4096, bias=False), kernels) is None
+    assert op_matching.match_norm(nn.LayerNorm(4096, bias=False)) is None
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def test_a_layer_norm_is_left_alone(kernels):
 def test_each_kind_of_rope_is_matched(kernels, apply_rope, num_angles):
     queries = torch.randn(1, 7, 3, 60).transpose(1, 2)[..., 16:]
     cos, sin = torch.randn(2, 1, 7, num_angles)
-    rotation = op_matching.match_rope(apply_rope, kernels, 44, num_angles)
+    rotation = op_matching.match_rope(apply_rope, 44, num_angles)
     expected, _ = apply_rope(queries, queries, cos, sin)
     torch.testing.assert_close(kernels.rotate(queries, cos, sin, rotation), expected)
 

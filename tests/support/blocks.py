@@ -4,7 +4,7 @@ import gguf
 import numpy as np
 import torch
 
-from outsize.checkpoint.ggml_blocks import FORMATS
+from outsize.checkpoint.ggml_blocks import FORMATS, BlockLayout
 
 QUANTIZED = [name for name, each in FORMATS.items() if each.dtype is None]
 _SCALE_OFFSETS = {
@@ -55,3 +55,11 @@ def _reference_values(name, blocks):
         levels = 2 * bits if name == "Q1_0" else bits[:, ::2] + 2 * bits[:, 1::2]
         return scales * (levels - 1)
     return gguf.dequantize(blocks, gguf.GGMLQuantizationType[name])
+
+
+def block_operand(name, blocks, **layout):
+    """Return [rows, bytes of a row] as the weight that `Kernels.prepare` takes."""
+    block_format = FORMATS[name]
+    shape = (len(blocks), blocks.shape[1] // block_format.num_bytes * block_format.num_values)
+    (extent,) = BlockLayout(block_format, shape, ("", 0), **layout).tensor().extents
+    return extent.operand(blocks.flatten())

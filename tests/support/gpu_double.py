@@ -4,13 +4,18 @@ byte fails.
 
 import contextlib
 import weakref
+from functools import partial
 from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from outsize.backend.device.cuda import Cuda
+from outsize.backend.kernels.gpu.launcher import Launcher
 from outsize.backend.kernels.portable import PortableKernels
+from outsize.backend.recording import torch_calls
 from outsize.model.ops import WeightProxy
 from outsize.utils.units import GiB, MiB
 
@@ -49,8 +54,12 @@ class OnGpu(torch.Tensor):
 class _Placing(TorchFunctionMode):
     """Carries out every `device=` and `.to(device)`."""
 
+    is_calling_gpu = False
+    """Whether the running function has an argument or a result on the GPU."""
+
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs = dict(kwargs or {})
+        self.is_calling_gpu = OnGpu in types or kwargs.get("device") == DEVICE
         if WeightProxy in types:
             with self:
                 return WeightProxy.__torch_function__(function, types, args, kwargs)
@@ -78,6 +87,78 @@ class _Fence:
         self.synchronize = finish
 
 
+class _Graph(TorchDispatchMode):
+    """Like a CUDA graph, it changes nothing while capturing, and then repeats itself blindly."""
+
+    def __init__(self, gpu):
+        super().__init__()
+        self._gpu, self.calls = gpu, []
+
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        with torch._C.DisableTorchFunction():
+            with self:
+                result = operation.decompose(*args, **kwargs)
+            if result is not NotImplemented:
+                return result
+            is_mutable = operation._schema.is_mutable
+            target = kwargs.get("out", args[0]) if is_mutable else None
+            if not self._gpu._mode.is_calling_gpu or torch.Tag.inplace_view in operation.tags:
+                return operation(*args, **kwargs)
+            if is_mutable:
+                self.calls.append(partial(operation, *args, **kwargs))
+                return target
+            result = operation(*args, **kwargs)
+            if torch_calls.depends_on_values(operation, args, result):
+                raise RuntimeError("operation not permitted when stream is capturing")
+            if torch_calls.computes(operation, args, result):
+                outputs = tree_leaves(result)
+                self.calls.append(torch_calls.call_into(outputs, operation, args, kwargs))
+                for output in outputs:
+                    output.fill_(torch.nan if output.is_floating_point() else 0)
+            return result
+
+    def capture_end(self):
+        self.__exit__(None, None, None)
+        self._gpu.capturing = None
+
+    def replay(self):
+        with torch._C.DisableTorchFunction():
+            for call in self.calls:
+                call()
+
+
+class InterpretingLauncher(Launcher):
+    """Runs the programs in Triton's interpreter, on the double's tensors."""
+
+    def __init__(self, gpu):
+        super().__init__()
+        self._gpu = gpu
+
+    def queue(self, program, grid, args, constants):
+        tensors = [each for each in args if torch.is_tensor(each)]
+        assert all(isinstance(each, OnGpu) for each in tensors), f"{program} has a CPU tensor"
+        run = partial(super().queue, program, grid, args, constants)
+        if self._gpu.capturing:
+            self._gpu.capturing.calls.append(run)
+        else:
+            with torch._C.DisableTorchFunction(), _disable_current_modes():
+                run()
+
+
+def with_launcher(make_launcher):
+    """Return a context in which the double has `TritonKernels`, with `make_launcher(gpu)`."""
+    stack = contextlib.ExitStack()
+    for module in ("backend.kernels.factory", "inference.startup.overheads"):
+        stack.enter_context(mock.patch(f"outsize.{module}.uses_triton", return_value=True))
+    stack.enter_context(mock.patch("outsize.backend.kernels.factory.Launcher", make_launcher))
+    return stack
+
+
 class GpuDouble:
     """Implements `Accelerator` inside a `with` block.
 
@@ -94,6 +175,7 @@ class GpuDouble:
         self.allocated_bytes = self.copied_bytes = self._peak_bytes = 0
         self._limit_bytes, self._pinned = self.total_bytes, []
         self._reads, self._finished_reads = [], 0
+        self.capturing = None
 
     def __enter__(self):
         def matmul(kernels, x, weight, *rest, real=PortableKernels.matmul):
@@ -147,6 +229,10 @@ class GpuDouble:
         self.copied_bytes += target.nbytes
         return _Fence(lambda: target.copy_(source))
 
+    def begin_graph(self):
+        self.capturing = _Graph(self)
+        return self.capturing.__enter__()
+
     def computing(self):
         return contextlib.nullcontext()
 
@@ -162,6 +248,21 @@ class GpuDouble:
             [],
             len(self._reads),
         )
+
+
+class TritonGpu:
+    """A real GPU, or the double with Triton's interpreter."""
+
+    def __init__(self, is_real):
+        self.accelerator = Cuda() if is_real else GpuDouble()
+
+    @contextlib.contextmanager
+    def running(self):
+        if isinstance(self.accelerator, Cuda):
+            yield
+            return
+        with with_launcher(InterpretingLauncher), self.accelerator:
+            yield
 
 
 def fixed_rates():

@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
+from outsize.checkpoint.source import CheckpointSource
 from outsize.checkpoint.stored_tensor import files_of
 from outsize.checkpoint.weight_files import WeightFiles
 from outsize.utils.integers import ceil_div
@@ -314,3 +315,20 @@ def quantize_projections(plain, folder, format):
             return values, named(key.removesuffix(".weight"), tensors)
 
     return quantize(plain, folder, settings, replace)
+
+
+def stored_matrix(format, folder, outputs, inputs):
+    """Write a random matrix, and return its values and its extent."""
+    settings, make = FORMATS[format]
+    values, tensors = make(outputs, inputs)
+    write(folder, settings, named("m", tensors))
+    (extent,) = CheckpointSource("model", folder).index()["m.weight"].extents
+    return values, extent
+
+
+def operand(extent, device="cpu"):
+    """Read an extent, and return it as the weight that `Kernels.prepare` takes."""
+    data = torch.empty(extent.num_bytes, dtype=torch.uint8)
+    with WeightFiles({raw.file for raw, _ in extent.reads}) as files:
+        files.read(extent, data)
+    return extent.operand(data.to(device))

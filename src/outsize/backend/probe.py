@@ -4,14 +4,11 @@ Speeds are measured once and kept in a cache file, so that a plan repeats from r
 """
 
 import contextlib
-import json
 import platform
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
-from filelock import FileLock
 
 from outsize.backend import rates
 from outsize.backend.device import host
@@ -20,12 +17,11 @@ from outsize.backend.kernels.base import Kernels
 from outsize.backend.kernels.compiled import CompiledKernels
 from outsize.backend.kernels.library import usable_builds
 from outsize.backend.kernels.portable import PortableKernels
-from outsize.checkpoint.atomic_io import write_json
+from outsize.backend.machine_cache import read_cache, update_cache
 from outsize.planner.hardware import Hardware, Processor
 from outsize.utils import host_limits
 
 _CACHE_NAME = "rates-v1.json"
-_CACHE_LOCK_SECONDS = 2.0
 _DEFAULT_DISK_BYTES_PER_SECOND = 1e9  # For a disk with no file that is large enough to measure.
 _RATES_PER_PROCESSOR = 3
 
@@ -107,26 +103,13 @@ def _cached_rates(
     key: str, measure: Callable[[], list[float]], *, num_rates: int, remeasure: bool
 ) -> list[float]:
     """Return the rates that the cache has for `key`, or else measure and cache them."""
-    path = host_limits.cache_folder() / _CACHE_NAME
-    cache = {}
-    with contextlib.suppress(OSError, ValueError, TypeError):  # The file is absent or damaged.
-        cache = dict(json.loads(path.read_text()))
-        cached = cache.get(key, [])
+    cached = read_cache(_CACHE_NAME).get(key, [])
+    with contextlib.suppress(TypeError):  # The entry is damaged.
         if not remeasure and len(cached) == num_rates and min(cached) > 0:
             return list(cached)
     measured = measure()
-    _save_cache(path, cache | {key: measured})
+    update_cache(_CACHE_NAME, {key: measured})
     return measured
-
-
-def _save_cache(path: Path, cache: dict[str, Any]) -> None:
-    """Write the cache file if that is possible. Failing only costs measuring again next time."""
-    # The folder may be read-only, or on a file system without locks.
-    with contextlib.suppress(OSError, NotImplementedError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        # The ranks of a job get here together, and would write to the same temporary file.
-        with FileLock(path.with_suffix(".lock"), timeout=_CACHE_LOCK_SECONDS):
-            write_json(path, cache)
 
 
 def _cpu_name() -> str:

@@ -17,7 +17,8 @@ from outsize.backend.device.base import Accelerator
 from outsize.backend.device.cuda import other_cards
 from outsize.backend.device.factory import choose_accelerator
 from outsize.backend.kernels.check import check_kernels
-from outsize.backend.kernels.factory import gpu_kernels
+from outsize.backend.kernels.factory import check_triton
+from outsize.backend.kernels.portable import PortableKernels
 from outsize.backend.probe import cpu_kernels, probe, ram_total_and_free
 from outsize.cli.terminal import Terminal, make_console
 from outsize.distributed.connect import connect
@@ -47,6 +48,8 @@ class _Report:
     """The number of ranks and the connection between them, if there are several."""
     checks: dict[str, bool]
     """Whether each kernel gave the right results."""
+    triton: dict[str, str | None]
+    """Why each of the GPU's Triton kernels cannot be used, or None if it can."""
 
 
 def doctor(num_ranks: int | None, *, as_json: bool) -> None:
@@ -73,6 +76,7 @@ def _examine(num_ranks: int | None) -> _Report:
     existing_folder = next(path for path in (hub_cache, *hub_cache.parents) if path.exists())
     hardware = probe(gpu, existing_folder, remeasure=True)
     checks = _check_all_kernels(hardware, gpu)
+    triton = check_triton(gpu) if gpu else {}
 
     gpus: list[Accelerator | GpuInfo] = [gpu, *other_cards()] if gpu else []
     link = _check_links(num_ranks or len(gpus) or 1, len(gpus), terminal)
@@ -89,6 +93,7 @@ def _examine(num_ranks: int | None) -> _Report:
         gpus=gpus,
         link=link,
         checks=checks,
+        triton=triton,
     )
 
 
@@ -96,7 +101,7 @@ def _check_all_kernels(hardware: Hardware, gpu: Accelerator | None) -> dict[str,
     cpu_checks = check_kernels(cpu_kernels(hardware.threads), torch.device("cpu"))
     checks = {f"cpu {name}": passed for name, passed in cpu_checks.items()}
     if gpu:
-        gpu_checks = check_kernels(gpu_kernels(gpu), gpu.torch_device)
+        gpu_checks = check_kernels(PortableKernels(), gpu.torch_device)
         checks |= {f"gpu {name}": passed for name, passed in gpu_checks.items()}
     return checks
 
@@ -135,6 +140,7 @@ def _json_fields(report: _Report) -> dict[str, Any]:
         "cards": gpus,
         "disk_bytes": report.free_disk_bytes,
         "checks": report.checks,
+        "triton": report.triton,
     }
 
 
@@ -151,6 +157,8 @@ def _show(report: _Report) -> None:
         "Links": _describe_link(report.link),
         "Checks": ", ".join(checks),
     }
+    if report.triton:
+        lines["Triton"] = _describe_triton(report.triton)
     console = make_console(stderr=False)
     for label, line in lines.items():
         console.print(f"{label:10}{line}")
@@ -179,6 +187,18 @@ def _describe_gpu(gpu: Processor | None) -> str:
         f"{gpu.name}, {format_size(gpu.free_bytes)} free of {format_size(gpu.total_bytes)}, "
         f"{gpu.flop_rate / 1e12:.0f} TFLOP/s, link {gpu.feed_rate / 1e9:.0f} GB/s"
     )
+
+
+def _describe_triton(verdicts: dict[str, str | None]) -> str:
+    """List the kernels that are used, and then those that are not, by their reason."""
+    by_reason: dict[str | None, list[str]] = {None: []}
+    for kernel, reason in verdicts.items():
+        by_reason.setdefault(reason, []).append(kernel)
+    right_kernels = by_reason.pop(None)
+    parts = [f"ok: {', '.join(right_kernels)}"] if right_kernels else []
+    for reason, kernels in by_reason.items():
+        parts.append(f"FAILED, so on the slower path: {', '.join(kernels)} ({reason})")
+    return "; ".join(parts)
 
 
 def _describe_link(link: dict[str, Any] | None) -> str:

@@ -8,6 +8,9 @@ from functools import partial
 
 import torch
 
+from outsize.backend.kernels.base import Kernels
+from outsize.backend.kernels.gpu import TritonKernels
+from outsize.backend.kernels.portable_pointwise import best_tokens
 from outsize.errors import OutsizeError
 from outsize.inference.kv_cache.factory import make_cache_manager
 from outsize.inference.kv_cache.prompt_cache import PromptCache
@@ -151,7 +154,8 @@ class Engine:
         if advance:
             num_blocks = max(1, len(self.runner.inference_model.blocks))
             on_block = partial(advance, batch.num_tokens / num_blocks)
-        self.runner.executor.run(batch.chunks, partial(_hand_out_logits, batch), on_block)
+        on_logits = partial(_hand_out_logits, batch, self.runner.device_context.kernels)
+        self.runner.executor.run(batch.chunks, on_logits, on_block)
         if self._workers:
             self._workers.end_step()
         self.num_tokens_run += batch.num_tokens
@@ -204,13 +208,15 @@ def _output_of(request: Request, *, is_last: bool) -> RequestOutput:
     return RequestOutput(request, request.take_new_tokens(), request.take_new_text(), is_last)
 
 
-def _hand_out_logits(batch: InFlightBatch, chunk: Chunk, logits: torch.Tensor) -> None:
+def _hand_out_logits(
+    batch: InFlightBatch, kernels: Kernels, chunk: Chunk, logits: torch.Tensor
+) -> None:
     """Give each request in `chunk` its rows of the [rows, vocabulary] `logits`."""
     owners = {request.seq_cache: request for request in batch.end_positions}
     spans = [span for span in chunk.spans if span.num_logits]
     best_ids = None
     if not logits.is_cpu and any(owners[span.seq_cache].is_greedy for span in spans):
-        best_ids = _best_token_ids(logits)
+        best_ids = _best_token_ids(logits, kernels)
 
     first_row = 0
     for span in spans:
@@ -224,10 +230,11 @@ def _hand_out_logits(batch: InFlightBatch, chunk: Chunk, logits: torch.Tensor) -
         first_row = rows.stop
 
 
-def _best_token_ids(logits: torch.Tensor) -> list[int]:
+def _best_token_ids(logits: torch.Tensor, kernels: Kernels) -> list[int]:
     """Return each row's likeliest token, or -1 if it is not finite, in one copy from a GPU."""
-    best_logits, token_ids = logits.max(-1)
-    return token_ids.masked_fill_(~best_logits.isfinite(), -1).tolist()
+    find_best = kernels.pointwise.best_tokens if isinstance(kernels, TritonKernels) else best_tokens
+    token_ids: list[int] = find_best(logits).tolist()
+    return token_ids
 
 
 def _sample_request(

@@ -100,7 +100,7 @@ class ModelRunner:
             stack.callback(self._slot_cache.close)
             self._scratch_files += filter(None, [self._cache.file, self._slot_cache.file])
             self._build_model(traced_model, plan)
-            self._load_resident_weights(tiers, traced_model.mode, reporter)
+            self._load_resident_weights(tiers, reporter)
             self._resources = stack.pop_all()
 
     def _write_streamed_slabs(
@@ -139,16 +139,13 @@ class ModelRunner:
             context.gpu,
         )
 
-    def _load_resident_weights(
-        self, tiers: Mapping[Extent, Tier], mode: ExecutionMode, reporter: Reporter
-    ) -> None:
+    def _load_resident_weights(self, tiers: Mapping[Extent, Tier], reporter: Reporter) -> None:
         kernels = self.device_context.kernels
-        uses_our_attention = mode in (ExecutionMode.PACKED, ExecutionMode.GENERAL)
         total_bytes = sum(slab.num_bytes for slab, tier in tiers.items() if tier is not Tier.DISK)
         with reporter.progress("Loading", total_bytes) as advance:
             self.weights.weight_store.load(advance)
-            if isinstance(kernels, TritonKernels) and uses_our_attention:
-                kernels.start(self.device_context.device)
+            if isinstance(kernels, TritonKernels):
+                kernels.launcher.start(self.device_context.device)
 
     def shed(self, num_bytes: int) -> int:
         """Give back about `num_bytes` of RAM by streaming more weights. Return the bytes freed."""

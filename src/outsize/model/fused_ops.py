@@ -17,10 +17,13 @@ from transformers.models.llama import modeling_llama as llama
 from outsize.backend.kernels.compiled import CompiledKernels
 from outsize.backend.kernels.library import RotationArgs
 from outsize.backend.kernels.native_experts import NativeRouter
+from outsize.backend.kernels.portable_pointwise import PortablePointwise
 from outsize.checkpoint.slabs import SlabMatrix
 from outsize.model import op_matching, patches
 from outsize.model.op_matching import CHOICE_BIAS, NormForm, RouterForm
 from outsize.model.ops import WeightProxy
+
+Pointwise = CompiledKernels | PortablePointwise
 
 _ROPE_FUNCTIONS = ("apply_rotary_pos_emb", "apply_rotary_pos_emb_interleave")
 _SILU_CLASS_NAMES = ("SiLU", "SiLUActivation")
@@ -38,11 +41,11 @@ def call_linears_directly(
             call = partial(
                 linear, matrix=matrices[weight.name][0], transposed=False, bias=module.bias
             )
-            _replace_call(module, call)
+            replace_call(module, call)
 
 
-def fuse(model: nn.Module, kernels: CompiledKernels, dtype: torch.dtype) -> None:
-    """Give the model's norms, gated MLPs, rotary embeddings and routers to the native kernels."""
+def fuse(model: nn.Module, kernels: Pointwise, dtype: torch.dtype) -> None:
+    """Give the model's norms, gated MLPs, rotary embeddings and routers to our kernels."""
     forms: dict[tuple[Any, ...], NormForm | RouterForm | None] = {}
     ropes: dict[Any, _FusedRope] = {}
     module: Any
@@ -50,24 +53,25 @@ def fuse(model: nn.Module, kernels: CompiledKernels, dtype: torch.dtype) -> None
         _fuse_rope(module, kernels, ropes)
         if "forward" in module.__dict__:  # It has been replaced already.
             continue
-        if _is_gated_mlp(module):
+        if is_gated_mlp(module):
             projections = (module.gate_proj, module.up_proj, module.down_proj)
-            _replace_call(module, partial(_gated_mlp, kernels, *projections))
+            replace_call(module, partial(_gated_mlp, kernels, *projections))
             continue
         if not _has_loaded_weight(module):
             continue
         kind = _kind_of(module)
         if kind not in forms:
-            router_form = op_matching.match_router(module, kernels, dtype)
-            forms[kind] = router_form or op_matching.match_norm(module, kernels)
+            router_form = op_matching.match_router(module, dtype)
+            forms[kind] = router_form or op_matching.match_norm(module)
         form = forms[kind]
         if isinstance(form, NormForm):
-            _replace_call(module, partial(_rms_norm, kernels, module.weight, form, module.forward))
+            replace_call(module, partial(_rms_norm, kernels, module.weight, form, module.forward))
         elif form:
             module.forward = FusedRouter(module, kernels, form)
 
 
-def _replace_call(module: nn.Module, forward: Callable[..., Any]) -> None:
+def replace_call(module: nn.Module, forward: Callable[..., Any]) -> None:
+    """Have calls of `module` go to `forward`."""
     module.forward = forward
     if not (module._forward_hooks or module._forward_pre_hooks):
         module._compiled_call_impl = forward  # `Module.__call__` goes straight to this.
@@ -90,7 +94,7 @@ def _kind_of(module: Any) -> tuple[Any, ...]:
 
 
 def _rms_norm(
-    kernels: CompiledKernels,
+    kernels: Pointwise,
     weight: torch.Tensor,
     form: NormForm,
     fallback: Callable[..., torch.Tensor],
@@ -108,7 +112,8 @@ def _rms_norm(
     return fallback(*args, **kwargs)
 
 
-def _is_gated_mlp(module: Any) -> bool:
+def is_gated_mlp(module: Any) -> bool:
+    """Return whether a module computes `down_proj(silu(gate_proj(x)) * up_proj(x))`."""
     code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
     reference = inspect.unwrap(llama.LlamaMLP.forward).__code__
     if code is None or (code.co_code, code.co_names) != (reference.co_code, reference.co_names):
@@ -117,12 +122,12 @@ def _is_gated_mlp(module: Any) -> bool:
 
 
 def _gated_mlp(
-    kernels: CompiledKernels, gate: nn.Module, up: nn.Module, down: nn.Module, x: torch.Tensor
+    kernels: Pointwise, gate: nn.Module, up: nn.Module, down: nn.Module, x: torch.Tensor
 ) -> Any:
     return down(kernels.silu_gate(gate(x).contiguous(), up(x).contiguous()))
 
 
-def _fuse_rope(module: nn.Module, kernels: CompiledKernels, ropes: dict[Any, "_FusedRope"]) -> None:
+def _fuse_rope(module: nn.Module, kernels: Pointwise, ropes: dict[Any, "_FusedRope"]) -> None:
     """Have a module's forward find a `_FusedRope` in the place of each RoPE that it calls."""
     forward = inspect.unwrap(type(module).forward)
     if replaced := module.__dict__.get("forward"):
@@ -141,7 +146,7 @@ def _fuse_rope(module: nn.Module, kernels: CompiledKernels, ropes: dict[Any, "_F
 class _FusedRope:
     """Stands in for a model's function that rotates queries and keys."""
 
-    def __init__(self, kernels: CompiledKernels, original: Callable[..., Any]) -> None:
+    def __init__(self, kernels: Pointwise, original: Callable[..., Any]) -> None:
         self._kernels = kernels
         self._original = original
         self._rotations: dict[tuple[int, int], RotationArgs | None] = {}
@@ -152,14 +157,11 @@ class _FusedRope:
             queries, keys, cos, sin = args
             sizes = (queries.shape[3], cos.shape[2])
             if sizes not in self._rotations:
-                self._rotations[sizes] = op_matching.match_rope(
-                    self._original, self._kernels, *sizes
-                )
+                self._rotations[sizes] = op_matching.match_rope(self._original, *sizes)
             if rotation := self._rotations[sizes]:
-                rotate = self._kernels.rotate
                 cos = cos.contiguous()
                 sin = sin.contiguous()
-                return rotate(queries, cos, sin, rotation), rotate(keys, cos, sin, rotation)
+                return self._kernels.rotate_both(queries, keys, cos, sin, rotation)
         return self._original(*args, **kwargs)
 
 
@@ -183,19 +185,23 @@ def _can_rotate(
 class FusedRouter:
     """Stands in for a router's forward, which returns logits, weights and choices."""
 
-    def __init__(self, module: Any, kernels: CompiledKernels, form: RouterForm) -> None:
+    def __init__(self, module: Any, kernels: Pointwise, form: RouterForm) -> None:
         self._weight: WeightProxy = module.weight
         self._bias = module._parameters.get("bias")
         self._form = form
         choice_bias = getattr(module, CHOICE_BIAS, None)
         if choice_bias is not None:
             choice_bias = choice_bias.float()
-        self._router = NativeRouter(kernels, form.args, choice_bias)
+        self._route: Callable[..., tuple[torch.Tensor, torch.Tensor]]
+        if isinstance(kernels, CompiledKernels):
+            self._route = NativeRouter(kernels, form.args, choice_bias).route
+        else:
+            self._route = partial(kernels.route, args=form.args, bias=choice_bias)
 
     def __call__(self, hidden_states: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """Route the tokens of [..., hidden] states."""
         form = self._form
         x = hidden_states.reshape(-1, self._weight.shape[1]).to(form.matmul_dtype)
         logits = self._weight.ops.linear(x, self._weight, self._bias).contiguous()
-        weights, choices = self._router.route(logits, form.weights_dtype)
+        weights, choices = self._route(logits, dtype=form.weights_dtype)
         return logits.to(form.logits_dtype), weights, choices

@@ -4,6 +4,7 @@ import inspect
 import sys
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from outsize.memory.kv_cache.page_pool import SequenceCache
 from outsize.model import packed_layers, patches, rope
 from outsize.model.attention.interface import attention_forward, make_mask, mpt_attention_forward
 from outsize.model.attention.paged_cache import PagedCache, view_at_span
+from outsize.model.captured_steps import CapturedSteps
 from outsize.model.chunk import Chunk
 from outsize.model.compatibility import ExecutionMode
 from outsize.model.experts import use_our_experts
@@ -42,7 +44,7 @@ class InferenceModel:
         self.device = device
         self.blocks = meta_model.blocks
         """The blocks that this rank runs, by name."""
-        self.recorded_steps: RecordedSteps | None = None
+        self.recorded_steps: RecordedSteps | CapturedSteps | None = None
         """Set if decode steps can be replayed. They point at the weights, which must stay put."""
         self._model = model = meta_model.model
         self._stage: PipelineStage | None = None
@@ -114,12 +116,10 @@ class InferenceModel:
 
     def _call_model(self, chunk: Chunk, needs_view: bool, may_replay: bool) -> torch.Tensor:
         self.ops.chunk = chunk
-        logit_rows = torch.tensor(chunk.logit_rows(), dtype=torch.long, device=self.device)
-        arguments: dict[str, Any] = {
-            "input_ids": torch.tensor([chunk.token_ids()], device=self.device)
-        }
+        input_ids, positions, logit_rows = _input_tensors(chunk, self.device)
+        arguments: dict[str, Any] = {"input_ids": input_ids}
         if self.mode is ExecutionMode.PACKED or "position_ids" in self._accepted_arguments:
-            arguments["position_ids"] = torch.tensor([chunk.positions()], device=self.device)
+            arguments["position_ids"] = positions
         if self.mode is ExecutionMode.PACKED:
             cache = PagedCache(self.ops, self._latent_layers, arguments["position_ids"])
         else:
@@ -152,6 +152,16 @@ class InferenceModel:
             # An early stage ends the forward before the model could return a cache of its own.
             seq_cache.cache = DynamicCache(config=self._model.config)
         return view_at_span(seq_cache.cache, span) if needs_view else seq_cache.cache
+
+
+def _input_tensors(chunk: Chunk, device: torch.device) -> tuple[torch.Tensor, ...]:
+    """Return the token ids, positions and logit rows, which reach a GPU in one copy and no wait."""
+    lists = (chunk.token_ids(), chunk.positions(), chunk.logit_rows())
+    joined = torch.tensor(list(chain(*lists))).to(device, non_blocking=True)
+    token_ids, positions, logit_rows = joined.split([len(each) for each in lists])
+    input_ids: Any = token_ids[None]
+    input_ids.are_token_ids = True  # `LoadedOps.lookup` looks for this.
+    return input_ids, positions[None], logit_rows
 
 
 def _find_cache_argument(accepted_arguments: Collection[str]) -> str:

@@ -8,6 +8,7 @@ import torch
 
 from outsize.backend.kernels.base import Kernels, ScoreParams
 from outsize.backend.kernels.compiled import CompiledKernels
+from outsize.backend.kernels.gpu import TritonKernels
 from outsize.checkpoint.stored_tensor import Extent, StoredTensor
 from outsize.checkpoint.weight_files import WeightFiles
 from outsize.distributed.communicator import Communicator
@@ -15,9 +16,10 @@ from outsize.memory.kv_cache.cache_offloader import CacheOffloader
 from outsize.memory.kv_cache.page_pool import SequenceCache
 from outsize.memory.kv_cache.slot_cache import SlotArrayId, SlotCache, SlotShape
 from outsize.memory.weights.weight_ops import WeightOps
-from outsize.model import fused_ops, patches
+from outsize.model import fused_ops, gpu_ops, patches
 from outsize.model.attention.interface import MaskRule
 from outsize.model.attention.paged import PagedAttention
+from outsize.model.captured_steps import CapturedSteps
 from outsize.model.chunk import Chunk
 from outsize.model.inference_model import InferenceModel
 from outsize.model.matmul_batcher import MatmulBatcher
@@ -72,7 +74,10 @@ class LoadedOps(ModelOps):
         if weight.name not in self._matrices:
             return _unused_output((*ids.shape, weight.shape[1]), weight.dtype, ids.device)
         matrix = self._matrices[weight.name][weight.expert]
-        return self._weights.lookup(ids, matrix, weight.dtype)
+        # Reading the ids back from a GPU would be a wait.
+        are_known = not ids.is_cpu and hasattr(ids, "are_token_ids")
+        rows = self.chunk.token_ids() if are_known else None
+        return self._weights.lookup(ids, matrix, weight.dtype, rows)
 
     def route(self, choices: torch.Tensor, weights: Sequence[WeightProxy]) -> list[int]:
         """Count each expert's tokens, and start to read the experts that have any."""
@@ -216,6 +221,11 @@ def load_inference_model(
         fused_ops.fuse(meta_model.model, kernels, traced_model.dtype)
         if paged and not links and weights.weight_store.holds_all_matrices:
             inference_model.recorded_steps = RecordedSteps(ops, kernels)
+    elif isinstance(kernels, TritonKernels):
+        gpu_ops.fuse(meta_model.model, kernels, weights, traced_model.matrices, traced_model.dtype)
+        gpu = weights.weight_store.gpu
+        if gpu and paged and not links and weights.weight_store.holds_all_matrices:
+            inference_model.recorded_steps = CapturedSteps(ops, kernels, gpu)
     if offloader:
         _offload_between_blocks(inference_model, offloader)
     if links and shard_spec.blocks:

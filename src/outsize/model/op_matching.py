@@ -12,18 +12,16 @@ from itertools import product
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 
-from outsize.backend.kernels.compiled import CompiledKernels
 from outsize.backend.kernels.library import RotationArgs
 from outsize.backend.kernels.native_experts import (
     Activation,
     GateLayout,
-    NativeRouter,
     Nonlinearity,
     RouterArgs,
 )
+from outsize.backend.kernels.portable_pointwise import PortablePointwise
 from outsize.model.ops import WeightHooks, WeightProxy
 
 CHOICE_BIAS = "e_score_correction_bias"
@@ -33,10 +31,11 @@ _TOLERANCE = 1e-4
 # Small inputs show a norm's epsilon, and large ones any clamp.
 _MAGNITUDES = (1e-3, 1.0, 10.0, 1e3)
 _ROUTED_TOKENS = 16
+_KERNELS = PortablePointwise()  # Those of the CPU and of the GPU compute the same.
 
 
 class NormForm(NamedTuple):
-    """The arguments with which `CompiledKernels.rms_norm` stands in for a module."""
+    """The arguments with which a kernel's `rms_norm` stands in for a module."""
 
     epsilon: float
     shift: float
@@ -44,7 +43,7 @@ class NormForm(NamedTuple):
 
 
 class RouterForm(NamedTuple):
-    """How a `NativeRouter` stands in for a module, and the dtypes that the module works in."""
+    """How a kernel's router stands in for a module, and the dtypes that the module works in."""
 
     args: RouterArgs
     matmul_dtype: torch.dtype
@@ -52,7 +51,7 @@ class RouterForm(NamedTuple):
     weights_dtype: torch.dtype
 
 
-def match_norm(module: Any, kernels: CompiledKernels) -> NormForm | None:
+def match_norm(module: Any) -> NormForm | None:
     """Return the form of a module that is an RMSNorm with a weight, or None for any other."""
     epsilon = getattr(module, "variance_epsilon", getattr(module, "eps", None))
     num_arguments = len(inspect.signature(module.forward).parameters)
@@ -66,18 +65,17 @@ def match_norm(module: Any, kernels: CompiledKernels) -> NormForm | None:
     gates = [_random(*x.shape, seed=1)] * (num_arguments - 1)
     expected = _attempt(_with_tensors(module, weight=weight), x, *gates)
     dtype = module.weight.dtype
-    in_own_dtype = _attempt(module.forward, *(each.to(dtype) for each in (x, *gates)))
+    forward = _with_tensors(module, weight=weight.to(dtype))
+    in_own_dtype = _attempt(forward, *(each.to(dtype) for each in (x, *gates)))
     if getattr(in_own_dtype, "dtype", None) is not dtype:
         return None
     for shift in (0.0, 1.0):
-        if _agree(kernels.rms_norm(x, weight, epsilon, shift, *gates), expected):
+        if _agree(_KERNELS.rms_norm(x, weight, epsilon, shift, *gates), expected):
             return NormForm(epsilon, shift, is_gated=bool(gates))
     return None
 
 
-def match_rope(
-    apply_rope: Callable[..., Any], kernels: CompiledKernels, dim: int, num_angles: int
-) -> RotationArgs | None:
+def match_rope(apply_rope: Callable[..., Any], dim: int, num_angles: int) -> RotationArgs | None:
     """Return how `apply_rope(queries, keys, cos, sin)` rotates heads of `dim` values, if we can."""
     queries = _random(1, 4, 3, dim)
     keys = _random(1, 2, 3, dim, seed=1)
@@ -91,7 +89,7 @@ def match_rope(
         if 2 * pairs > dim:
             continue
         rotation = RotationArgs(pairs, reads, writes, second_angle, num_angles)
-        rotated = [kernels.rotate(x, cos, sin, rotation) for x in (queries, keys)]
+        rotated = _KERNELS.rotate_both(queries, keys, cos, sin, rotation)
         if all(map(_agree, rotated, expected)):
             return rotation
     return None
@@ -105,27 +103,9 @@ def match_activation(experts: Any) -> Activation | None:
     alpha = getattr(experts, "alpha", None) or getattr(experts, "swiglu_alpha", None) or 1.0
     for fields in product(Nonlinearity, GateLayout, {1.0, alpha}, {math.inf, limit}, (0.0, 1.0)):
         activation = Activation(*fields)
-        if _agree(_activate(activation, x), expected):
+        if _agree(activation.apply(x), expected):
             return activation
     return None
-
-
-def _activate(activation: Activation, x: torch.Tensor) -> torch.Tensor:
-    """Compute in torch what the experts' kernel does for this activation."""
-    if activation.gate_layout is GateLayout.NO_GATE:
-        gate, up = x, torch.ones_like(x)
-    elif activation.gate_layout is GateLayout.GATE_THEN_UP:
-        gate, up = x.chunk(2, dim=-1)
-    else:
-        gate, up = x[:, ::2], x[:, 1::2]
-    gate = gate.clamp(max=activation.limit)
-    if activation.nonlinearity is Nonlinearity.SWISH:
-        gate = gate * torch.sigmoid(activation.alpha * gate)
-    elif activation.nonlinearity is Nonlinearity.GELU_TANH:
-        gate = F.gelu(gate, approximate="tanh")
-    else:
-        gate = gate.relu().square()
-    return gate * (up.clamp(-activation.limit, activation.limit) + activation.up_shift)
 
 
 class _GivenLogits(WeightHooks):
@@ -148,7 +128,7 @@ class _GivenLogits(WeightHooks):
         raise NotImplementedError("A router has no experts.")
 
 
-def match_router(module: Any, kernels: CompiledKernels, dtype: torch.dtype) -> RouterForm | None:
+def match_router(module: Any, dtype: torch.dtype) -> RouterForm | None:
     """Return the form of a module that maps states to logits, weights and choices, or None."""
     names = _own_tensors(module)
     weight = module._parameters.get("weight")
@@ -162,7 +142,7 @@ def match_router(module: Any, kernels: CompiledKernels, dtype: torch.dtype) -> R
     tensors: dict[str, Any] = {
         name: _random(num_experts, seed=seed) / 4 for seed, name in enumerate(sorted(names), 1)
     }
-    tensors["weight"] = WeightProxy(hooks, "", weight.shape, weight.dtype, weight.device)
+    tensors["weight"] = WeightProxy(hooks, "", weight.shape, weight.dtype, torch.device("cpu"))
     forward = _with_tensors(module, **tensors)
 
     x = _random(_ROUTED_TOKENS, hidden_size).to(dtype)
@@ -174,7 +154,7 @@ def match_router(module: Any, kernels: CompiledKernels, dtype: torch.dtype) -> R
     if in_own_dtype is None or hooks.x is None:
         return None
     for args in _router_candidates(module, num_experts):
-        routing = NativeRouter(kernels, args, tensors.get(CHOICE_BIAS)).route(logits, torch.float32)
+        routing = _KERNELS.route(logits, args, tensors.get(CHOICE_BIAS), torch.float32)
         if _agree(_by_expert(logits, *routing), _by_expert(*expected)):
             return RouterForm(args, hooks.x.dtype, in_own_dtype[0].dtype, in_own_dtype[1].dtype)
     return None

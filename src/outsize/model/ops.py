@@ -6,13 +6,12 @@ calls of `WeightHooks`. Inference, tracing and training each implement those in 
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, NoReturn, Self
+from typing import Any, NamedTuple, NoReturn, Protocol, Self
 
 import torch
 from torch import nn
 
 from outsize.backend.kernels.base import Kernels, ScoreParams
-from outsize.backend.recording.recorder import Recorder
 from outsize.errors import OutsizeError
 from outsize.memory.kv_cache.page_pool import SequenceCache
 from outsize.memory.kv_cache.slot_cache import SlotArrayId, SlotShape
@@ -95,12 +94,19 @@ class WeightHooks(ABC):
             module.__dict__[_OPS_ATTRIBUTE] = self
 
 
+class LiveCaller(Protocol):
+    """What has to know of the ops that do not always do the same, such as a `Recorder`."""
+
+    def call_live(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Return what `function` gives, or what stands in for that."""
+
+
 class ModelOps(WeightHooks):
     """The ops of inference, which also takes over the KV cache, attention and communication."""
 
     chunk: Chunk
     """The chunk whose forward is running."""
-    recorder: Recorder | None = None
+    recorder: LiveCaller | None = None
     """What is recording that forward, if anything is."""
     kernels: Kernels
     """For the layers that call kernels themselves."""

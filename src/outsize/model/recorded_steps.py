@@ -26,13 +26,18 @@ _MIN_RUNS_OF_ONE_TOKEN = 2
 _MIN_RUNS = 12
 
 _Op = TypeVar("_Op", bound=Callable[..., Any])
-_StepShape = tuple[tuple[int, int], ...]
+StepShape = tuple[tuple[int, int], ...]
 """The number of tokens and of logits in each span."""
 
 
 def recording_bytes(num_blocks: int) -> int:
     """Return the most RAM that the recordings of a model take."""
     return _MAX_BUFFER_BYTES + _MAX_RECORDINGS * num_blocks * _CALL_BYTES_PER_BLOCK
+
+
+def shape_of(chunk: Chunk) -> StepShape:
+    """Return what must be the same in the steps that one recording serves."""
+    return tuple((len(span.token_ids), span.num_logits) for span in chunk.spans)
 
 
 def live(op: _Op) -> _Op:
@@ -50,20 +55,21 @@ def live(op: _Op) -> _Op:
     return cast(_Op, call)
 
 
-class _WatchedChunk:
+class WatchedChunk:
     """Stands in for the chunk while it is recorded, and notices any use that is not `live`."""
 
-    def __init__(self, chunk: Chunk, recorder: Recorder) -> None:
+    def __init__(self, chunk: Chunk, give_up: Callable[[str], None]) -> None:
         self._chunk = chunk
-        self._recorder = recorder
+        self._give_up = give_up
         # These are the same in every step of one shape.
         self.num_tokens = chunk.num_tokens
         self.starts = chunk.starts
         self.has_branches = chunk.has_branches
 
     def __getattr__(self, name: str) -> Any:
-        self._recorder.give_up(f"the forward reads the chunk's {name}")
-        return getattr(self._chunk, name)
+        value = getattr(self._chunk, name)
+        self._give_up(f"the forward reads the chunk's {name}")
+        return value
 
     def __eq__(self, other: object) -> bool:
         return other is self or other is self._chunk
@@ -83,11 +89,11 @@ class RecordedSteps:
     def __init__(self, ops: ModelOps, kernels: CompiledKernels) -> None:
         self._ops = ops
         self._kernels = kernels
-        self._steps: dict[_StepShape, _RecordedStep] = {}
+        self._steps: dict[StepShape, _RecordedStep] = {}
         """The one that was used longest ago comes first."""
-        self._num_runs = Counter[_StepShape]()
+        self._num_runs = Counter[StepShape]()
         self.num_replays = 0
-        self.obstacles: dict[_StepShape, str] = {}
+        self.obstacles: dict[StepShape, str] = {}
         """Why the shapes that cannot be recorded cannot."""
 
     def run(
@@ -96,7 +102,7 @@ class RecordedSteps:
         """Return what `forward` gives for the running chunk. It reads the tensors in `inputs`."""
         if chunk.num_tokens > _MAX_TOKENS or chunk.has_branches:
             return forward()
-        shape = tuple((len(span.token_ids), span.num_logits) for span in chunk.spans)
+        shape = shape_of(chunk)
         if step := self._steps.pop(shape, None):
             self._steps[shape] = step
             for name, tensor in step.inputs.items():
@@ -112,7 +118,7 @@ class RecordedSteps:
         return self._record(shape, inputs, forward)
 
     def _record(
-        self, shape: _StepShape, inputs: Mapping[str, Any], forward: Callable[[], torch.Tensor]
+        self, shape: StepShape, inputs: Mapping[str, Any], forward: Callable[[], torch.Tensor]
     ) -> torch.Tensor:
         while len(self._steps) >= _MAX_RECORDINGS or self._buffer_bytes() > _MAX_BUFFER_BYTES / 2:
             del self._steps[next(iter(self._steps))]
@@ -120,7 +126,7 @@ class RecordedSteps:
         chunk = ops.chunk
         recorder = Recorder(_MAX_BUFFER_BYTES - self._buffer_bytes())
         ops.recorder = recorder
-        ops.chunk = cast(Chunk, _WatchedChunk(chunk, recorder))
+        ops.chunk = cast(Chunk, WatchedChunk(chunk, recorder.give_up))
         try:
             with self._kernels.reporting_to(recorder), recorder.watching():
                 output = forward()

@@ -32,6 +32,8 @@ from outsize.utils.units import MiB
 # The slots of the smallest prefetch ring. Each holds one streamed slab.
 RING_SLOTS = 4
 
+GPU_SLAB_BYTES = 32 * MiB
+
 # The batch sizes that are tried.
 _BATCHES = (1, 2, 4, 6, 8, 12, 16, 20, 24, 32, 40, 48, 64, 96, 128, 192, 256)
 
@@ -57,7 +59,7 @@ def slab_bytes(hardware: Hardware) -> int:
     A slab must keep the device busy for a call. Otherwise smaller is better, since even the
     smallest budget has to hold a ring of them.
     """
-    return 32 * MiB if hardware.gpu or hardware.threads > 16 else 8 * MiB
+    return GPU_SLAB_BYTES if hardware.gpu or hardware.threads > 16 else 8 * MiB
 
 
 def make_plan(

@@ -39,7 +39,7 @@ def test_rows_are_decoded_together_and_read_once(format_name, is_resident, tmp_p
         disk = SimpleNamespace(add_bytes_read=reads.append)
         store = SimpleNamespace(files=files, resident=resident, in_ram=resident, disk=disk)
         with mock.patch.object(layout, "decode", wraps=layout.decode) as decode:
-            rows = RowLookup(store).lookup(IDS, matrix, torch.float32)
+            rows = RowLookup(store).lookup(IDS, IDS.flatten().tolist(), matrix, torch.float32)
 
     assert rows.equal(torch.from_numpy(gguf.dequantize(packed, kind))[IDS])
     assert decode.call_count == 3  # for the 32 rows in the first slab, and the one in the second

@@ -1,8 +1,6 @@
 """Eviction over many sequences at once, against a plain H2O that takes each alone."""
 
-import os
 import random
-from importlib.util import find_spec
 from unittest import mock
 
 import pytest
@@ -42,16 +40,14 @@ def test_prompts_side_by_side_evict_as_each_does_alone(llama, device, kv_keep, c
         assert_evicts_as_plain_h2o(llama, recorder, kept_tokens)
 
 
-@pytest.mark.skipif(
-    os.environ.get("TRITON_INTERPRET") != "1" or not find_spec("triton"),
-    reason="needs Triton, and TRITON_INTERPRET=1",
-)
-@pytest.mark.filterwarnings("error:Triton cannot be used")
+@pytest.mark.interpreted
 def test_the_triton_kernels_evict_alike(llama):
     builder = parity.prepare(llama, context=CONTEXT, kv_keep=33)
     placement = Placement((Tier.RAM,), 600, kv_tiers=(Tier.RAM, Tier.DISK))
     with (
-        mock.patch("outsize.inference.startup.worker.cpu_kernels", return_value=TritonKernels()),
+        mock.patch(
+            "outsize.inference.startup.rank_loader.cpu_kernels", return_value=TritonKernels()
+        ),
         parity.start(builder, placement, 3) as engine,
     ):
         recorders = parity.run(engine, *(Recorder(prompt, 3) for prompt in PROMPTS[-3:]))

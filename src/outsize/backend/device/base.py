@@ -13,6 +13,16 @@ class Fence(Protocol):
         """Block the calling thread until everything queued before this point has finished."""
 
 
+class Graph(Protocol):
+    """Launches that are captured once without being run, such as a CUDA graph."""
+
+    def capture_end(self) -> None:
+        """Stop capturing."""
+
+    def replay(self) -> None:
+        """Queue all the launches, on the memory that they were captured with."""
+
+
 class Accelerator(Protocol):
     """A device with its own memory, whose copies and compute finish after their calls return."""
 
@@ -49,6 +59,12 @@ class Accelerator(Protocol):
         """Return the context in which to load a model, and to run each of its forward steps.
 
         Whatever the thread and the caller's stream, the work in it goes to one queue.
+        """
+
+    def begin_graph(self) -> Graph:
+        """Start to capture what this thread queues within `computing`.
+
+        All graphs share the memory of the tensors that they free, so only one may run at a time.
         """
 
     def fence(self) -> Fence:

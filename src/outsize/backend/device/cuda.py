@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from outsize.backend.device import nvml
-from outsize.backend.device.base import Fence
+from outsize.backend.device.base import Fence, Graph
 from outsize.backend.device.pinning import PinnedMemory
 from outsize.errors import OutsizeError
 from outsize.planner.gpu_info import GpuInfo
@@ -46,6 +46,8 @@ class Cuda:
         self._uuid = _nvml_uuid(properties)
         self._copy_stream = torch.cuda.Stream(self.torch_device)
         self._compute_stream = torch.cuda.Stream(self.torch_device)
+        self._graph_pool: Any = None
+        self._first_graph: Graph | None = None
         self._per_thread = threading.local()
         self._pinned = PinnedMemory(self.torch_device, reporter or Reporter())
 
@@ -132,6 +134,16 @@ class Cuda:
             "Lower --context, and please report this."
         )
 
+    def begin_graph(self) -> Graph:
+        """Start to capture the current stream. Other threads may go on copying meanwhile."""
+        if self._graph_pool is None:
+            self._graph_pool = torch.cuda.graph_pool_handle()
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(self._graph_pool, capture_error_mode="thread_local")
+        # torch frees a pool for good once no graph uses it.
+        self._first_graph = self._first_graph or graph
+        return graph
+
     def fence(self) -> Fence:
         """Record an event on the stream that this thread's kernels go to."""
         return _record_event(torch.cuda.current_stream(self.torch_device))
@@ -181,6 +193,7 @@ class Cuda:
         torch.cuda.synchronize(self.torch_device)
         self._pinned.unpin_all()
         self._lift_limit()
+        self._graph_pool = self._first_graph = None
         torch.cuda.empty_cache()
 
 

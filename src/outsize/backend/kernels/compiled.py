@@ -298,6 +298,17 @@ class CompiledKernels:
         )
         return out
 
+    def rotate_both(
+        self,
+        queries: torch.Tensor,
+        keys: torch.Tensor,
+        cos: torch.Tensor,
+        sin: torch.Tensor,
+        rotation: RotationArgs,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Apply `rotate` to queries and to keys."""
+        return self.rotate(queries, cos, sin, rotation), self.rotate(keys, cos, sin, rotation)
+
     def silu_gate(self, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
         """Overwrite `gate` with `silu(gate) * up`, and return it.
 

@@ -11,6 +11,7 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 
 from outsize.backend.device.host import new_empty
 from outsize.backend.kernels.compiled import CompiledKernels
@@ -45,6 +46,23 @@ class Activation(NamedTuple):
     """Swish is `x * sigmoid(alpha * x)`."""
     limit: float = math.inf
     up_shift: float = 0.0
+
+    def apply(self, x: torch.Tensor) -> torch.Tensor:
+        """Compute in torch what the experts' kernels do."""
+        if self.gate_layout is GateLayout.NO_GATE:
+            gate, up = x, torch.ones_like(x)
+        elif self.gate_layout is GateLayout.GATE_THEN_UP:
+            gate, up = x.chunk(2, dim=-1)
+        else:
+            gate, up = x[:, ::2], x[:, 1::2]
+        gate = gate.clamp(max=self.limit)
+        if self.nonlinearity is Nonlinearity.SWISH:
+            gate = gate * torch.sigmoid(self.alpha * gate)
+        elif self.nonlinearity is Nonlinearity.GELU_TANH:
+            gate = F.gelu(gate, approximate="tanh")
+        else:
+            gate = gate.relu().square()
+        return gate * (up.clamp(-self.limit, self.limit) + self.up_shift)
 
 
 class ExpertPart(NamedTuple):

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from outsize.backend.recording import torch_calls
 from outsize.backend.recording.buffers import RecordingBuffers
@@ -112,7 +111,7 @@ class Recorder:
             self.add(partial(operation, *self._for_replay(args), **self._for_replay(kwargs)))
             return result
         # A constant from `torch.tensor` is copied, since the forward may go on to change it.
-        if operation is not torch.ops.aten.lift_fresh.default and _is_view(result, args):
+        if operation is not torch.ops.aten.lift_fresh.default and torch_calls.is_view(result, args):
             return result
         if torch_calls.depends_on_values(operation, args, result):
             self.give_up(f"{operation} depends on a tensor's values")
@@ -169,17 +168,6 @@ class _LiveCall:
                 target.value = value
             elif target is not None:
                 target.copy_(value)
-
-
-def _is_view(result: Any, args: Sequence[Any]) -> bool:
-    """Return whether an operation gave only views of its first argument."""
-    if not args or not isinstance(args[0], torch.Tensor):
-        return False
-    address = args[0].untyped_storage().data_ptr()
-    return all(
-        isinstance(each, torch.Tensor) and each.untyped_storage().data_ptr() == address
-        for each in ([result] if isinstance(result, torch.Tensor) else tree_leaves(result))
-    )
 
 
 class _Operations(TorchDispatchMode):

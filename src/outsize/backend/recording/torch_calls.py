@@ -49,6 +49,24 @@ def depends_on_values(operation: Any, args: Sequence[Any], result: Any) -> bool:
     return operation is aten.where.default or torch.Tag.dynamic_output_shape in operation.tags
 
 
+def is_view(result: Any, args: Sequence[Any]) -> bool:
+    """Return whether an operation gave only views of its first argument."""
+    if not args or not isinstance(args[0], torch.Tensor):
+        return False
+    address = args[0].untyped_storage().data_ptr()
+    return all(
+        isinstance(each, torch.Tensor) and each.untyped_storage().data_ptr() == address
+        for each in ([result] if isinstance(result, torch.Tensor) else tree_leaves(result))
+    )
+
+
+def computes(operation: Any, args: Sequence[Any], result: Any) -> bool:
+    """Return whether an operation does more than to allocate, or to make a view."""
+    if operation.overloadpacket in _ALLOCATIONS or torch.Tag.inplace_view in operation.tags:
+        return False
+    return operation._schema.is_mutable or not is_view(result, args)
+
+
 def call_into(
     outputs: Sequence[torch.Tensor], operation: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Call | None:

@@ -15,6 +15,7 @@ from outsize.inference.startup.setup import Setup
 from outsize.inference.startup.workload import Workload, sequence_bytes
 from outsize.inference.tokenizer.tokenizer import BYTES_PER_PROMPT_TOKEN
 from outsize.model.attention.eviction import BYTES_PER_KEY
+from outsize.model.captured_steps import graph_bytes
 from outsize.model.compatibility import ExecutionMode
 from outsize.model.recorded_steps import recording_bytes
 from outsize.model.traced_model import TracedModel
@@ -61,6 +62,8 @@ def measure_overheads(setup: Setup, workload: Workload) -> Overheads:
         runtime_bytes += _page_table_bytes(setup)
         if uses_triton(gpu):
             runtime_bytes += _TRITON_BYTES
+            if traced_model.mode is ExecutionMode.PACKED:
+                workspace_bytes += graph_bytes(len(traced_model.usage.blocks))
         if isinstance(gpu, GpuInfo):  # CUDA has not started, so its RAM is not yet measured.
             runtime_bytes += CUDA_HOST_BYTES
     else:

@@ -22,12 +22,11 @@ class RowLookup:
         self._store = weight_store
         self._whole_tables: dict[SlabMatrix, torch.Tensor | None] = {}
 
-    def lookup(self, ids: torch.Tensor, matrix: SlabMatrix, dtype: torch.dtype) -> torch.Tensor:
-        """Return `matrix[ids]` in `dtype`."""
-        num_rows, width = matrix.shape
-        rows: list[int] = ids.flatten().tolist()
-        if rows and (min(rows) < 0 or max(rows) >= num_rows):
-            raise IndexError(f"row {max(rows)} of a table with {num_rows}")
+    def lookup(
+        self, ids: torch.Tensor, rows: list[int], matrix: SlabMatrix, dtype: torch.dtype
+    ) -> torch.Tensor:
+        """Return `matrix[ids]` in `dtype`. `rows` are the same ids, as a flat list."""
+        _, width = matrix.shape
         table = self._whole_table(matrix)
         if table is not None:
             return table[ids.flatten()].to(dtype).view(*ids.shape, width)
@@ -37,9 +36,14 @@ class RowLookup:
             top, left = slab.origin
             bottom = top + slab.shape[0]
             indices = [index for index, row in enumerate(rows) if top <= row < bottom]
-            if indices:
-                slab_rows = [rows[index] - top for index in indices]
-                out[indices, left : left + slab.shape[1]] = self._gather(slab, slab_rows).to(out)
+            if not indices:
+                continue
+            values = self._gather(slab, [rows[index] - top for index in indices]).to(dtype)
+            columns = out[:, left : left + slab.shape[1]]
+            if len(indices) == len(rows):  # On a GPU, a list of indices would cost a wait.
+                columns.copy_(values, non_blocking=True)
+            else:
+                columns[indices] = values.to(out.device)
         return out.view(*ids.shape, width)
 
     def forget_tables(self) -> None:

@@ -14,6 +14,8 @@ from outsize.backend.device.host import new_empty
 from outsize.backend.kernels import library
 from outsize.backend.kernels.base import Kernels
 from outsize.backend.kernels.compiled import CompiledKernels
+from outsize.backend.kernels.gpu import TritonKernels
+from outsize.backend.kernels.gpu.weights import GpuWeight, describe_weight
 from outsize.checkpoint.slabs import SlabMatrix
 from outsize.checkpoint.stored_tensor import Extent
 from outsize.checkpoint.weight_files import read_error
@@ -53,6 +55,7 @@ class WeightOps:
         """What `_plan_calls` gave, by its arguments."""
         self._matrix_of: dict[Extent, SlabMatrix] = {}
         """To find the calls that go stale when a slab moves."""
+        self._gpu_weights: dict[SlabMatrix, GpuWeight | None] = {}
         self._reads_page_cache = False
         self.products = 0
         """The number of matmuls so far, which shows that the rank is getting somewhere."""
@@ -81,9 +84,34 @@ class WeightOps:
         self._row_lookup.forget_tables()
         return self.weight_store.shed(num_bytes)
 
-    def lookup(self, ids: torch.Tensor, matrix: SlabMatrix, dtype: torch.dtype) -> torch.Tensor:
-        """Return `matrix[ids]` in `dtype`."""
-        return self._row_lookup.lookup(ids, matrix, dtype)
+    def lookup(
+        self,
+        ids: torch.Tensor,
+        matrix: SlabMatrix,
+        dtype: torch.dtype,
+        rows: list[int] | None = None,
+    ) -> torch.Tensor:
+        """Return `matrix[ids]` in `dtype`. `rows` are the same ids, if the caller has them."""
+        if rows is None:
+            rows = ids.flatten().tolist()
+        num_rows, width = matrix.shape
+        if rows and (min(rows) < 0 or max(rows) >= num_rows):
+            raise IndexError(f"row {max(rows)} of a table with {num_rows}")
+        if rows and isinstance(self._kernels, TritonKernels) and (table := self.gpu_weight(matrix)):
+            out = ids.new_empty((len(rows), width), dtype=dtype)
+            if self._kernels.products.expand(table, out, ids.flatten().contiguous()):
+                return out.view(*ids.shape, width)
+        return self._row_lookup.lookup(ids, rows, matrix, dtype)
+
+    def gpu_weight(self, matrix: SlabMatrix) -> GpuWeight | None:
+        """Return a matrix as the Triton programs take it, if it lies in VRAM in one piece."""
+        if matrix not in self._gpu_weights:
+            runs = join_slabs(matrix.slabs, self.weight_store.resident, join_streamed=False)
+            extent, data = runs[0]
+            self._gpu_weights[matrix] = None
+            if len(runs) == 1 and data is not None:
+                self._gpu_weights[matrix] = describe_weight(extent.operand(data))
+        return self._gpu_weights[matrix]
 
     def linear(
         self, x: torch.Tensor, matrix: SlabMatrix, transposed: bool, bias: torch.Tensor | None

@@ -171,6 +171,11 @@ class WeightStore:
         self.ring.expect_experts(chosen, among)
 
     @property
+    def gpu(self) -> Accelerator | None:
+        """The GPU that multiplies, if there is one."""
+        return self._gpu
+
+    @property
     def holds_all_matrices(self) -> bool:
         """Whether every slab that is multiplied by is resident."""
         return all(slab in self.resident for slab in self._cycle)

@@ -15,7 +15,9 @@ import torch
 
 from outsize.backend.kernels.base import AttentionMetadata, Kernels, ScoreParams
 from outsize.backend.kernels.gpu import TritonKernels
+from outsize.backend.kernels.gpu.uploads import Uploads
 from outsize.backend.kernels.portable import add_key_weights
+from outsize.backend.kernels.portable_pointwise import store_kv
 from outsize.memory.kv_cache.kv_cache import KVCache
 from outsize.memory.kv_cache.kv_layout import KVShape
 from outsize.memory.kv_cache.kv_prefetcher import KVBlock
@@ -64,8 +66,14 @@ class PagedAttention:
         self._kernels = kernels
         self._cpu_kernels = cpu_kernels
         self._add_key_weights = (
-            kernels.add_key_weights if isinstance(kernels, TritonKernels) else add_key_weights
+            kernels.attention.add_key_weights
+            if isinstance(kernels, TritonKernels)
+            else add_key_weights
         )
+        self._store_kv = (
+            kernels.pointwise.store_kv if isinstance(kernels, TritonKernels) else store_kv
+        )
+        self._uploads = kernels.uploads if isinstance(kernels, TritonKernels) else Uploads()
         self._kinds = {
             layer: _LayerKind(shape.window, cache.is_read_in_place(layer))
             for layer, shape in cache.shapes.items()
@@ -78,14 +86,12 @@ class PagedAttention:
         }
         # The rest lasts for one forward step.
         self._blocks: dict[tuple[Chunk, _LayerKind], list[KVBlock]] = {}
-        self._slots: dict[tuple[Chunk, Window, torch.device], torch.Tensor] = {}
         self._latest_state: _ChunkState | None = None
 
     def begin_pass(self, chunks: Sequence[Chunk]) -> None:
         """Cut a forward step's earlier keys into blocks, and start to fetch the spilled ones."""
         self._latest_state = None
         self._blocks.clear()
-        self._slots.clear()
         step_starts: dict[SequenceCache, int] = {}
         for chunk in chunks:
             for span in chunk.spans:
@@ -116,15 +122,13 @@ class PagedAttention:
         store = self._cache.stores[layer]
         shape = self._cache.shapes[layer]
         if isinstance(store, PlainStore):
-            slots = self._slot_tensor(chunk, shape.window, keys.device)
+            slots = self._uploads.get(chunk, _pack_slots, shape.window, device=keys.device)
             values = values.to(keys.dtype)
             if chunk.has_branches:
-                store.keys.index_copy_(1, slots, keys[:, chunk.cached_rows])
-                store.values.index_copy_(1, slots, values[:, chunk.cached_rows])
+                cached = (keys[:, chunk.cached_rows], values[:, chunk.cached_rows])
+                self._store_kv(*cached, store.keys, store.values, slots)
                 return PagedKVRef(keys, layer), PagedKVRef(values, layer)
-            store.keys.index_copy_(1, slots, keys)
-            if not shape.is_latent:
-                store.values.index_copy_(1, slots, values)
+            self._store_kv(keys, values, store.keys, store.values, slots)
             return PagedKVRef(store.keys, layer), PagedKVRef(store.values, layer)
 
         rows = shape.encode(keys, values)
@@ -135,15 +139,6 @@ class PagedAttention:
         # Decoding makes an int8 key count the same in its own chunk as in later ones.
         keys, values = shape.decode(rows)
         return PagedKVRef(keys, layer, rows), PagedKVRef(values, layer)
-
-    def _slot_tensor(self, chunk: Chunk, window: Window, device: torch.device) -> torch.Tensor:
-        """Return the chunk's slots on a device, to which they are copied once for all layers."""
-        key = (chunk, window, device)
-        slots = self._slots.get(key)
-        if slots is None:
-            slots = torch.tensor(chunk.slots(window)).to(device, non_blocking=True)
-            self._slots[key] = slots
-        return slots
 
     def attend(
         self,
@@ -302,3 +297,7 @@ class PagedAttention:
             state.evictions[shape] = Eviction(state.chunk, shape, scores.device)
         assert keys.rows is not None
         state.evictions[shape].keep_heavy_hitters(self._cache, layer, keys.rows, new_scores)
+
+
+def _pack_slots(chunk: Chunk, window: Window) -> torch.Tensor:
+    return torch.tensor(chunk.slots(window))

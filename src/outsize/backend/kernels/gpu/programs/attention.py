@@ -1,30 +1,21 @@
-"""Paged attention in Triton. Only gpu.py imports this module, since Triton may be missing.
+"""Paged attention.
 
 A row is one head of one token. The heads that share keys are neighbouring rows, so they share each
-read of those keys. triton_table.py describes the layout of `table`.
+read of those keys. ../attention_table.py describes the layout of `table`.
 """
-
-# Triton reads a kernel's annotations, and its values are no Python types.
-# mypy: ignore-errors
 
 import triton
 import triton.language as tl
 
 # These change from call to call, and Triton would compile again whenever one of them is 1 or a
 # multiple of 16.
-_TABLE_SIZES = ["num_tokens", "num_spans", "pages_offset", "pages_per_span", "page_shift"]
+_TABLE_SIZES = ["num_tokens", "num_spans", "pages_offset", "page_shift"]
 
 
 @triton.jit
-def touch(flag):
-    """Write one number. Launching this starts Triton's runtime."""
-    tl.store(flag, 1)
-
-
-@triton.jit
-def _load_slots(pages, positions, mask, page_shift):
+def _load_slots(pages, page_stride, positions, mask, page_shift):
     """Return the slots of the keys at `positions` of a sequence, from its page table."""
-    page = tl.load(pages + (positions >> page_shift), mask, 0).to(tl.int64)
+    page = tl.load(pages + (positions >> page_shift) * page_stride, mask, 0).to(tl.int64)
     return (page << page_shift) + (positions & ((1 << page_shift) - 1))
 
 
@@ -39,9 +30,14 @@ def _load_vectors(starts, is_wanted, DIM: tl.constexpr, PADDED_DIM: tl.constexpr
 
 
 @triton.jit
+def _products(q, k, sums=None):
+    # Without "ieee", float32 would be rounded to tf32.
+    return tl.dot(q, tl.trans(k), sums, input_precision="ieee")
+
+
+@triton.jit
 def _masked_scores(
-    q,
-    k,
+    products,
     positions,
     first_keys,
     last_keys,
@@ -52,8 +48,7 @@ def _masked_scores(
     HAS_ALIBI: tl.constexpr,
 ):
     """Return the scores as [rows, keys], with -inf where a row does not see a key."""
-    # Without "ieee", float32 would be rounded to tf32.
-    scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
+    scores = products * scale
     if HAS_SOFTCAP:
         # Both of these are tanh(x). Near zero the formula loses digits, and the series does not.
         x = scores / softcap
@@ -89,21 +84,23 @@ def attend(
     num_tokens,
     num_spans,
     pages_offset,
-    pages_per_span,
     page_shift,
     GROUP_SIZE: tl.constexpr,
     KEY_DIM: tl.constexpr,
     PADDED_KEY_DIM: tl.constexpr,
+    TAIL_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     PADDED_VALUE_DIM: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_KEYS: tl.constexpr,
     HAS_SOFTCAP: tl.constexpr,
     HAS_ALIBI: tl.constexpr,
+    MIN_SPLIT_KEYS: tl.constexpr,
 ):
     """Attend for one tile of rows, on a grid of (tiles, kv_heads, splits).
 
-    Each split takes a share of the keys, and has its own part of `out` and of `log_sums`.
+    Each split takes a share of the keys, and has its own part of `out` and of `log_sums`. A key has
+    `KEY_DIM + TAIL_DIM` values, so that latent attention's 512 + 64 need no padding.
     """
     kv_head = tl.program_id(1).to(tl.int64)
     split = tl.program_id(2)
@@ -121,13 +118,16 @@ def attend(
     start = tl.min(first_keys)
     stop = tl.max(last_keys) + 1
     keys_per_split = tl.cdiv(tl.cdiv(stop - start, TILE_KEYS), tl.num_programs(2)) * TILE_KEYS
+    keys_per_split = tl.maximum(keys_per_split, MIN_SPLIT_KEYS)
     start += split * keys_per_split
     stop = tl.minimum(stop, start + keys_per_split)
 
     query_starts = queries + heads * query_head_stride + tokens * query_token_stride
     q = _load_vectors(query_starts, is_real_row, KEY_DIM, PADDED_KEY_DIM)
+    if TAIL_DIM:
+        q_tail = _load_vectors(query_starts + KEY_DIM, is_real_row, TAIL_DIM, TAIL_DIM)
     slope = tl.load(slopes + heads) if HAS_ALIBI else 0.0
-    pages = table + pages_offset + span * pages_per_span
+    pages = table + pages_offset + span
     keys += kv_head * key_head_stride
     values += kv_head * value_head_stride
     max_score = tl.full((TILE_ROWS,), -1e30, tl.float32)
@@ -136,10 +136,22 @@ def attend(
     for first_position in range(start, stop, TILE_KEYS):
         positions = first_position + tl.arange(0, TILE_KEYS)
         is_real_key = positions < stop  # Other slots may hold anything, NaN included.
-        slots = _load_slots(pages, positions, is_real_key, page_shift)
-        k = _load_vectors(keys + slots * key_slot_stride, is_real_key, KEY_DIM, PADDED_KEY_DIM)
+        slots = _load_slots(pages, num_spans, positions, is_real_key, page_shift)
+        key_starts = keys + slots * key_slot_stride
+        products = _products(q, _load_vectors(key_starts, is_real_key, KEY_DIM, PADDED_KEY_DIM))
+        if TAIL_DIM:
+            k_tail = _load_vectors(key_starts + KEY_DIM, is_real_key, TAIL_DIM, TAIL_DIM)
+            products = _products(q_tail, k_tail, products)
         scores = _masked_scores(
-            q, k, positions, first_keys, last_keys, slope, scale, softcap, HAS_SOFTCAP, HAS_ALIBI
+            products,
+            positions,
+            first_keys,
+            last_keys,
+            slope,
+            scale,
+            softcap,
+            HAS_SOFTCAP,
+            HAS_ALIBI,
         )
         new_max_score = tl.maximum(max_score, tl.max(scores, 1))
         weights = tl.exp(scores - new_max_score[:, None])
@@ -166,6 +178,35 @@ def attend(
 
 
 @triton.jit(
+    do_not_specialize=["num_rows", "num_splits"], do_not_specialize_on_alignment=["log_sums"]
+)
+def merge_splits(
+    split_out,
+    split_log_sums,
+    out,
+    log_sums,
+    num_rows,
+    num_splits,
+    VALUE_DIM: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
+    TILE_DIMS: tl.constexpr,
+):
+    """Weigh each split's output by its share of the softmax, on a grid of (rows, dim tiles)."""
+    row = tl.program_id(0)
+    dims = tl.program_id(1) * TILE_DIMS + tl.arange(0, TILE_DIMS)
+    splits = tl.arange(0, MAX_SPLITS)
+    split_rows = splits * num_rows + row
+    own_log_sums = tl.load(split_log_sums + split_rows, splits < num_splits, -float("inf"))
+    largest = tl.max(own_log_sums)
+    weights = tl.exp(own_log_sums - largest)
+    is_real = (splits < num_splits)[:, None] & (dims < VALUE_DIM)[None, :]
+    values = tl.load(split_out + split_rows[:, None] * VALUE_DIM + dims[None, :], is_real, 0.0)
+    total = tl.sum(values * weights[:, None], 0) / tl.sum(weights)
+    tl.store(out + row * VALUE_DIM + dims, total, dims < VALUE_DIM)
+    tl.store(log_sums + row, largest + tl.log(tl.sum(weights)), tl.program_id(1) == 0)
+
+
+@triton.jit(
     do_not_specialize=[*_TABLE_SIZES, "total_head_stride", "total_pages_per_span"],
     do_not_specialize_on_alignment=["log_sums", "slopes", "totals"],
 )
@@ -188,7 +229,6 @@ def add_key_weights(
     num_tokens,
     num_spans,
     pages_offset,
-    pages_per_span,
     page_shift,
     GROUP_SIZE: tl.constexpr,
     KEY_DIM: tl.constexpr,
@@ -210,8 +250,8 @@ def add_key_weights(
     if first_position <= span_last_key:
         positions = first_position + tl.arange(0, TILE_KEYS)
         is_real_key = positions <= span_last_key
-        pages = table + pages_offset + span * pages_per_span
-        slots = _load_slots(pages, positions, is_real_key, page_shift)
+        pages = table + pages_offset + span
+        slots = _load_slots(pages, num_spans, positions, is_real_key, page_shift)
         key_starts = keys + kv_head * key_head_stride + slots * key_slot_stride
         k = _load_vectors(key_starts, is_real_key, KEY_DIM, PADDED_KEY_DIM)
 
@@ -229,8 +269,7 @@ def add_key_weights(
             q = _load_vectors(query_starts, is_real_row, KEY_DIM, PADDED_KEY_DIM)
             slope = tl.load(slopes + heads) if HAS_ALIBI else 0.0
             scores = _masked_scores(
-                q,
-                k,
+                _products(q, k),
                 positions,
                 first_keys,
                 last_keys,
@@ -246,5 +285,5 @@ def add_key_weights(
 
         targets = totals + kv_head * total_head_stride
         span_total_pages = total_pages + span * total_pages_per_span
-        targets += _load_slots(span_total_pages, positions, is_real_key, page_shift)
+        targets += _load_slots(span_total_pages, 1, positions, is_real_key, page_shift)
         tl.store(targets, tl.load(targets, is_real_key) + received, is_real_key)

@@ -1,29 +1,16 @@
-"""The Triton kernels against float64: on a GPU, or on the CPU when Triton is installed and
-TRITON_INTERPRET=1.
-"""
+"""Attention in Triton, against float64."""
 
 import itertools
-import os
-from importlib.util import find_spec
 
 import pytest
 import torch
 
-from outsize.backend.kernels import gpu
 from outsize.backend.kernels.base import AttentionMetadata, ScoreParams
 from outsize.backend.kernels.gpu import TritonKernels
+from tests.support.triton import ROUNDING, assert_rounds_to
 
-INTERPRETS = os.environ.get("TRITON_INTERPRET") == "1"
-ROUNDING = {torch.float32: 2e-5, torch.bfloat16: 2**-7, torch.float16: 2**-10}
-MIXED = [range(130, 131), range(0, 150), range(61, 64), range(0, 1), range(90, 125)]
+MIXED = [range(70, 71), range(0, 35), range(61, 64), range(0, 1)]
 DECODING = [range(130, 131), range(0, 1), range(63, 64), range(64, 65)]
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    if not find_spec("triton") or (request.param == "cpu") != INTERPRETS:
-        pytest.skip("needs Triton, and TRITON_INTERPRET=1 for the CPU alone")
-    return request.param
 
 
 def check(
@@ -40,7 +27,7 @@ def check(
 ):
     """Attention and the tally over shuffled pages, whose unused slots hold NaN.
 
-    Returns the kernels.
+    Returns the verdicts.
     """
     torch.manual_seed(0)
     num_pages = max(span.stop for span in spans) // 32 + 1
@@ -62,7 +49,7 @@ def check(
     log_sums = torch.full((len(last), heads), torch.nan, device=device)
     totals = torch.ones(keys.shape[:2], device=device)
     out = kernels.attend(queries.to(device), keys, values, metadata, score_params, log_sums)
-    kernels.add_key_weights(
+    kernels.attention.add_key_weights(
         queries.to(device), keys, metadata, score_params, log_sums, totals, tiers
     )
     assert kernels.attend(queries.to(device), keys, values, metadata, score_params).allclose(
@@ -91,18 +78,13 @@ def check(
             scores.softmax(-1).view(kv_heads, -1, span.stop).sum(1)
         )
     assert_rounds_to(totals, expected_totals)
-    return kernels
+    return kernels.launcher.verdicts
 
 
 def slots_of(pages):
     return (32 * pages[:, None] + torch.arange(32)).flatten()
 
 
-def assert_rounds_to(got, exact):
-    assert (got.cpu().double() - exact).abs().max() <= ROUNDING[got.dtype] * exact.abs().max()
-
-
-@pytest.mark.parametrize("dtype", ROUNDING, ids=str)
 @pytest.mark.parametrize(
     ("spans", "shape"),
     [
@@ -117,28 +99,19 @@ def assert_rounds_to(got, exact):
     ],
 )
 def test_attention_and_its_tally(device, dtype, spans, shape):
-    if INTERPRETS and dtype is torch.bfloat16:
-        pytest.skip("Triton's interpreter cannot multiply bfloat16")
-    assert check(device, dtype, spans, **shape).failure is None
+    assert check(device, dtype, spans, **shape) == {"attention": None, "eviction": None}
 
 
-@pytest.mark.parametrize("window", [None, 100])
-def test_a_long_context_is_shared_out(device, window, monkeypatch):
-    monkeypatch.setattr(gpu, "_MIN_PART_KEYS", 32)
-    assert (
-        check(device, torch.float32, [range(300, 303), range(5, 6)], window=window).failure is None
-    )
+@pytest.mark.parametrize("window", [None, 200])
+def test_a_long_context_is_shared_out(device, window):
+    verdicts = check(device, torch.float32, [range(400, 403), range(5, 6)], window=window)
+    assert verdicts["attention"] is None
 
 
-def test_wide_heads_take_the_portable_kernels():
-    assert check("cpu", torch.float32, DECODING, key_dim=576, value_dim=512).failure is None
+def test_latent_attention_has_keys_of_two_parts(device):
+    shape = {"heads": 20, "kv_heads": 1, "key_dim": 576, "value_dim": 512}
+    assert check(device, torch.float16, DECODING, **shape) == {"attention": None}
 
 
-def test_a_failure_to_compile_is_said_once_and_changes_no_result(monkeypatch):
-    def no_compiler():
-        raise RuntimeError("Failed to find C compiler.")
-
-    monkeypatch.setattr(gpu, "_triton_programs", no_compiler)
-    with pytest.warns(UserWarning, match="slower path: Failed to find C compiler") as caught:
-        check("cpu", torch.float32, MIXED)
-    assert len(caught) == 1
+def test_still_wider_heads_take_the_portable_kernels():
+    assert check("cpu", torch.float32, DECODING, key_dim=1024, value_dim=1024) == {}
