@@ -178,9 +178,9 @@ class GpuDouble:
         self.capturing = None
 
     def __enter__(self):
-        def matmul(kernels, x, weight, *rest, real=PortableKernels.matmul):
+        def matmul(kernels, x, weight, *rest, real=PortableKernels.matmul, **options):
             self._reads += [part.data_ptr() for part in getattr(weight, "cells", [weight])]
-            real(kernels, x, weight, *rest)
+            real(kernels, x, weight, *rest, **options)
 
         self._patch, self._mode = mock.patch.object(PortableKernels, "matmul", matmul), _Placing()
         self._patch.start()

@@ -85,7 +85,8 @@ def store_kv(
 ) -> None:
     """Write [heads, tokens, dim] keys and values to their slots of [heads, slots, dim]."""
     cached_keys.index_copy_(1, slots, keys)
-    cached_values.index_copy_(1, slots, values)
+    if cached_values.data_ptr() != cached_keys.data_ptr():  # A latent value is part of its key.
+        cached_values.index_copy_(1, slots, values)
 
 
 def best_tokens(logits: torch.Tensor) -> torch.Tensor:

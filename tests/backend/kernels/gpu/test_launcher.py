@@ -28,7 +28,7 @@ class ScriptedLauncher(Launcher):
 
 class LauncherWithoutCompiler(Launcher):
     def queue(self, *_):
-        raise RuntimeError("Failed to find C compiler.\nPlease specify via CC")
+        raise RuntimeError("Failed to find C compiler.")
 
 
 def norm(x, weight):

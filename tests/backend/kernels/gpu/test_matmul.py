@@ -104,3 +104,14 @@ def test_a_gate_and_its_projection_take_one_launch(kernels, device):
     x = torch.randn(2, 256)
     out = kernels.products.multiply_gated(x.to(device), *weights)
     assert_rounds_to(out, F.silu(x.double() @ values[0].T) * (x.double() @ values[1].T))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_each_head_has_its_own_matrix(kernels, device, transposed):
+    x = torch.randn(2, 3, 50, device=device)[..., :40]
+    weights = torch.randn(3, 90, 72, device=device)
+    weights = weights[:, :40].mT if transposed else weights[:, 18:, :40]
+    out = torch.zeros(2, 3, 80, device=device)
+    assert kernels.products.multiply_heads(x, weights, out[..., :72])
+    exact = torch.einsum("thi,hoi->tho", x.double(), weights.double()).cpu()
+    assert_rounds_to(out, F.pad(exact, (0, 8)))

@@ -51,6 +51,11 @@ class TritonKernels(PortableKernels):
             weight = weight.source
         super().matmul(x, weight, out, bias, add)
 
+    def matmul_heads(self, x: torch.Tensor, weights: torch.Tensor, out: torch.Tensor) -> None:
+        """Multiply as `Kernels.matmul_heads` says."""
+        if not self.products.multiply_heads(x, weights, out):
+            super().matmul_heads(x, weights, out)
+
     def attend(
         self,
         queries: torch.Tensor,

@@ -20,6 +20,8 @@ _MATVEC_THREADS = 128
 _MATVEC_OUTPUTS = 4  # A thread takes one group of each, and loads that group's inputs once.
 _MATVEC_COLUMN_OUTPUTS = 16  # Where outputs are neighbours, fewer would waste most of each read.
 _MIN_TILE_ROWS = 16
+_HEAD_TILE_VALUES = 4096
+_MAX_HEAD_TOKENS = 8
 _EXPANDED_VALUES = 1 << 24
 _TRIAL_ROWS = 40
 
@@ -169,6 +171,37 @@ class TritonMatmul:
         kernel = f"gated matmul {up.format.name}"
         has_run = self._launcher.try_launch(kernel, (projection, x.dtype), launch, trial)
         return out if has_run else None
+
+    def multiply_heads(self, x: torch.Tensor, weights: torch.Tensor, out: torch.Tensor) -> bool:
+        """Multiply as `Kernels.matmul_heads` says, if there are few tokens."""
+        num_heads, num_outputs, num_inputs = weights.shape
+        tile_outputs = max(1, _HEAD_TILE_VALUES // padded_size(num_inputs))
+
+        def launch() -> None:
+            self._launcher.launch(
+                "pointwise.matvec_heads",
+                (len(x), num_heads, ceil_div(num_outputs, tile_outputs)),
+                x,
+                weights,
+                out,
+                x.stride()[:2],
+                weights.stride(),
+                out.stride()[:2],
+                INPUTS=num_inputs,
+                OUTPUTS=num_outputs,
+                TILE_INPUTS=padded_size(num_inputs),
+                TILE_OUTPUTS=tile_outputs,
+            )
+
+        def trial() -> list[tuple[torch.Tensor, torch.Tensor]]:
+            launch()
+            expected = out.new_empty(out.shape)
+            self._reference.matmul_heads(x, weights, expected)
+            return [(out, expected)]
+
+        variant = (weights.shape, weights.stride(), x.dtype)
+        is_few = len(x) <= _MAX_HEAD_TOKENS
+        return is_few and self._launcher.try_launch("latent matmul", variant, launch, trial)
 
     def expand(
         self, weight: GpuWeight, out: torch.Tensor, ids: torch.Tensor | None, first_row: int = 0

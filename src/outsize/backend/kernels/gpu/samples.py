@@ -13,7 +13,13 @@ from outsize.backend.kernels.gpu.kernels import TritonKernels
 from outsize.backend.kernels.gpu.weights import GpuWeight
 from outsize.backend.kernels.library import RotationArgs
 from outsize.backend.kernels.native_experts import Activation, GateLayout, Nonlinearity, RouterArgs
-from outsize.backend.kernels.recurrent import NO_SLOT, LinearAttentionInputs, ScanInputs, Segment, StateSegments
+from outsize.backend.kernels.recurrent import (
+    NO_SLOT,
+    LinearAttentionInputs,
+    ScanInputs,
+    Segment,
+    StateSegments,
+)
 from outsize.checkpoint.ggml_blocks import FORMATS, BlockLayout
 from outsize.checkpoint.random_weights import RandomFiles, random_file
 
@@ -116,7 +122,9 @@ class KernelSamples:
         beta = self._random(3, _NUM_HEADS).sigmoid()
         states = log_decay.new_zeros((1, _NUM_HEADS, 128, 128))
         for is_delta in (True, False):
-            inputs = LinearAttentionInputs(queries, keys, values, log_decay, beta, is_delta, is_delta)
+            inputs = LinearAttentionInputs(
+                queries, keys, values, log_decay, beta, is_delta, is_delta
+            )
             recurrent.linear_attention(inputs, states, segments)
 
         b, c = self._random(2, 3, 16).float()
@@ -125,7 +133,7 @@ class KernelSamples:
         recurrent.selective_scan(scan, rates.new_zeros((1, 16, _WIDTH)), segments)
 
     def do_small_operations(self) -> None:
-        """Call the norm, RoPE, gate, router and sampler."""
+        """Call the norm, RoPE, gate, router, latent matmul and sampler."""
         pointwise = self._kernels.pointwise
         x, gate = self._random(2, 3, _WIDTH)
         pointwise.rms_norm(x, gate[0], 1e-6)
@@ -139,4 +147,8 @@ class KernelSamples:
         pointwise.route(logits, softmax, None, self._dtype)
         grouped = RouterArgs(None, _NUM_EXPERTS, _TOP_K, 1, 8, 4, 1, 2.5)
         pointwise.route(logits, grouped, logits[1].float(), torch.float32)
+        latents = self._random(3, _NUM_HEADS, 512)
+        self._kernels.matmul_heads(
+            heads[0].transpose(0, 1), self._random(_NUM_HEADS, 128, 512).mT, latents
+        )
         pointwise.best_tokens(self._random(1, _VOCABULARY_SIZE))

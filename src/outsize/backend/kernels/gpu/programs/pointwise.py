@@ -155,3 +155,29 @@ def best_token(logits, out, row_stride, VOCABULARY: tl.constexpr, TILE: tl.const
     largest = tl.max(best)
     token = tl.min(tl.where(best == largest, best_ids, VOCABULARY))
     tl.store(out + tl.program_id(0), tl.where(tl.abs(largest) < float("inf"), token, -1))
+
+
+@triton.jit
+def matvec_heads(
+    x,
+    weights,
+    out,
+    x_strides,
+    weight_strides,
+    out_strides,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    TILE_INPUTS: tl.constexpr,
+    TILE_OUTPUTS: tl.constexpr,
+):
+    """Multiply a head by its own matrix, on a grid of (tokens, heads, output tiles)."""
+    token = tl.program_id(0)
+    head = tl.program_id(1)
+    inputs = tl.arange(0, TILE_INPUTS)[None, :]
+    outputs = tl.program_id(2) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
+    values = _load_float(x + token * x_strides[0] + head * x_strides[1] + inputs, inputs < INPUTS)
+    cells = outputs[:, None] * weight_strides[1] + inputs * weight_strides[2]
+    is_real = (outputs[:, None] < OUTPUTS) & (inputs < INPUTS)
+    sums = tl.sum(values * _load_float(weights + head * weight_strides[0] + cells, is_real), 1)
+    out += token * out_strides[0] + head * out_strides[1]
+    tl.store(out + outputs, sums, outputs < OUTPUTS)

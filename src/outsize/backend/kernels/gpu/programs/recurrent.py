@@ -55,7 +55,9 @@ def causal_conv(
             total = tl.zeros((TILE_TOKENS, TILE_CHANNELS), tl.float32)
             for tap in tl.static_range(WIDTH):
                 earlier = tokens + tap - (WIDTH - 1)
-                inputs = _conv_inputs(x, x_stride, window, source, start, earlier, is_real, WIDTH, CHANNELS)
+                inputs = _conv_inputs(
+                    x, x_stride, window, source, start, earlier, is_real, WIDTH, CHANNELS
+                )
                 taps = tl.load(weight + channels * WIDTH + tap, is_channel, 0)
                 total += inputs.to(tl.float32) * taps.to(tl.float32)
             if bias is not None:
