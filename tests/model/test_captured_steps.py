@@ -17,7 +17,7 @@ def prepare(model_type, folder, gpu):
     return parity.prepare(folder, gpu=gpu.accelerator, slab_bytes=1 << 20), reference
 
 
-@pytest.mark.parametrize("model_type", ["llama", "gpt2", "gemma2"])
+@pytest.mark.parametrize("model_type", ["llama", "gpt2", "gemma2", "qwen3_5_text", "mamba2"])
 def test_replayed_steps_match_transformers(triton_gpu, model_type, tmp_path):
     builder, reference = prepare(model_type, tmp_path, triton_gpu)
     with triton_gpu.running(), parity.start(builder, IN_VRAM) as engine:

@@ -259,6 +259,10 @@ FORMATS = {
 }
 
 
+SCALED_FORMATS = [name for name in FORMATS if name not in ("nf4", "nf4-nested", "llm-int8")]
+"""Those that are read as a `ScaledLayout`."""
+
+
 def write(folder, settings, tensors, config=None):
     """Write a checkpoint in two shards, with each module's tensors dealt out between them."""
     folder.mkdir(exist_ok=True)

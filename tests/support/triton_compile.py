@@ -79,10 +79,10 @@ def main(capability, formats):
     kernels = TritonKernels(CompilingLauncher(capability))
     dtype = torch.bfloat16 if capability >= 80 else torch.float16
     samples = KernelSamples(kernels, torch.device("cpu"), dtype)
-    formats = formats or [*QUANTIZED, *quantized.FORMATS]
+    formats = formats or [*QUANTIZED, *quantized.SCALED_FORMATS]
     samples.run_all([name for name in formats if name in QUANTIZED])
     for name in formats:
-        if name in quantized.FORMATS:
+        if name in quantized.SCALED_FORMATS:
             with tempfile.TemporaryDirectory() as folder:
                 _, extent = quantized.stored_matrix(name, Path(folder), 192, 1280)
                 samples.multiply(kernels.prepare(quantized.operand(extent)))

@@ -78,7 +78,7 @@ def test_interleaved_heads_rows_from_two_files_and_scales(kernels, device):
     check_products(kernels, operand, scaled[4:], device)
 
 
-@pytest.mark.parametrize("name", quantized.FORMATS)
+@pytest.mark.parametrize("name", quantized.SCALED_FORMATS)
 def test_each_safetensors_format_in_slabs(kernels, device, name, tmp_path):
     values, extent = quantized.stored_matrix(name, tmp_path, 96, 160)
     slabs = list(cut(extent, extent.num_bytes // 2))
