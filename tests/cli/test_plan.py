@@ -112,3 +112,10 @@ def test_the_troubleshooting_page_tells_the_truth(command, comment, monkeypatch)
     else:
         assert {"fits": True, "cannot fit": False}[verdict] == answer["fits"]
         assert detail in answer["command"]
+
+
+def test_a_larger_batch_is_advised_before_an_adapter():
+    answer = ask("plan", "llama-3.2-3b", "--job", "train", "--hardware", "4xrtx-3060")
+    rates = {each["name"]: each["tokens_per_second"] for each in answer["alternatives"]}
+    assert list(rates).index("a batch of 128") < list(rates).index("LoRA")
+    assert rates["a batch of 128"] > 1.05 * answer["tokens_per_second"]

@@ -32,7 +32,7 @@ from outsize.distributed.supervisor import launch
 from outsize.errors import InputError
 from outsize.inference.sampling_params import SamplingParams
 from outsize.options import Options, flag, require_positive
-from outsize.planner.catalog.machines import find_machine
+from outsize.planner.catalog.machines import find_machines
 from outsize.serve.listener import Listener
 from outsize.train.config import LoopConfig, TrainConfig, training_ranks
 from outsize.utils.host_limits import core_quota
@@ -246,11 +246,12 @@ def plan_command(
     ] = None,
     job: Annotated[str, panel_option("Advice", "The job to plan.", metavar="run|train")] = "run",
     hardware: Annotated[
-        str | None,
-        panel_option("Advice", "As 4xt4, g5.12xlarge or a doctor --json file.", metavar="NAME"),
+        list[str] | None,
+        panel_option("Advice", "As rtx-5070, 4xt4 or m4-pro. Repeat to compare.", metavar="NAME"),
     ] = None,
     engine: Annotated[
-        str | None, panel_option("Advice", "Plan for vllm or transformers instead.", metavar="NAME")
+        str | None,
+        panel_option("Advice", "Plan for llama.cpp, ollama, vllm or transformers.", metavar="NAME"),
     ] = None,
     find: Annotated[
         str | None,
@@ -270,7 +271,9 @@ def plan_command(
         raise InputError(f"--find is {find!r}, and must be context, batch or hardware.")
     if plot and plot.suffix.lower() != ".svg":
         raise InputError(f"--plot draws SVG, so its file must end in .svg, and is {plot}.")
-    machine = None if hardware is None else find_machine(hardware, options.ram)
+    machines = find_machines(hardware or [], options.ram)
+    if len(machines) > 1 and (find or plot):
+        raise InputError("--find and --plot are for one machine. Give --hardware once.")
     if batch is not None:
         train_flags["batch"] = batch
     train_config = TrainConfig(**train_flags)
@@ -278,20 +281,23 @@ def plan_command(
     if job == "run":  # The plan counts this process's RAM, so it imports what the job would.
         defer_unused_imports()
     with hidden_from_gc():
-        from outsize.cli.plan import plan
+        from outsize.cli.plan import compare, plan
         from outsize.tools.advice.plan_request import PlanRequest
 
     request = PlanRequest(
         model=model,
         options=options,
-        machine=machine,
+        machine=machines[0] if machines else None,
         prompt_tokens=prompt_tokens,
         new_tokens=max_new_tokens,
         num_rows=batch,
         train_config=train_config if job == "train" else None,
         loop_config=loop_config,
     )
-    plan(request, engine=engine, find=find, plot=plot, as_json=as_json)
+    if len(machines) > 1:
+        compare(request, machines, engine=engine, as_json=as_json)
+    else:
+        plan(request, engine=engine, find=find, plot=plot, as_json=as_json)
 
 
 def _require_flags_suit_job(job: str, has_lengths: bool, training_flags: dict[str, Any]) -> None:

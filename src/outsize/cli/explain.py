@@ -37,6 +37,7 @@ def explain(log: Path | None, model: str | None, hardware: str | None, *, as_jso
     if log is None and (sys.stdin is None or sys.stdin.isatty()):
         raise InputError("Give a log file, or pipe a log in: outsize explain crash.log")
     machine = None if hardware is None else find_machine(hardware)
+    machine = machine and (machine.with_other_gpus or machine)
     with open_text(log or Path("-")) as file:
         dimensions = None if model is None else _find_dimensions(model)
         try:

@@ -1,13 +1,15 @@
 """`outsize plan`: shows what a job would do, and its alternatives or its limits."""
 
 import json
-from dataclasses import asdict, fields
+from collections.abc import Sequence
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any, Protocol
 
 from rich.console import Console
 
 from outsize.cli.figures import format_rate
+from outsize.cli.machines_view import machine_notes, show_comparison
 from outsize.cli.plan_view import describe_weights, show_tiers
 from outsize.cli.start import show_generation_plan
 from outsize.cli.terminal import Terminal, make_console
@@ -69,19 +71,11 @@ def plan(
     terminal = Terminal()
     console = make_console(stderr=False)
     console.quiet = as_json
-    report: _Report
-    if engine:
-        report = _EngineReport(engine, request, terminal)
-    else:
-        report = _OutsizeReport(request, terminal)
-    json_fields = report.json_fields()
+    report = _make_report(request, engine, terminal)
+    json_fields = report.json_fields() | _machine_fields(request.machine)
     report.show(console)
-
-    machine = request.machine
-    if machine:
-        _show_machine_notes(console, machine)
-    json_fields["hardware"] = machine.name if machine else None
-    json_fields["estimated"] = machine is not None and not machine.is_measured
+    if request.machine:
+        _show_machine_notes(console, request.machine)
 
     terminal.console.quiet = True  # Any later warning is about another job than the user's.
     limits = []
@@ -100,6 +94,41 @@ def plan(
         print(json.dumps(json_fields, default=asdict))
     if not limits:  # A limit that was found answers the question, even if this job does not fit.
         report.require()
+
+
+def compare(
+    request: PlanRequest, machines: Sequence[Machine], *, engine: str | None, as_json: bool
+) -> None:
+    """Print a row for the job on each machine, and raise if it fits none of them."""
+    terminal = Terminal()
+    reports = [_make_report(replace(request, machine=each), engine, terminal) for each in machines]
+    if as_json:
+        plans = [
+            report.json_fields() | _machine_fields(machine)
+            for machine, report in zip(machines, reports, strict=True)
+        ]
+        print(json.dumps({"plans": plans}, default=asdict))
+    else:
+        plans_by_machine = zip(machines, (report.outcome.plan for report in reports), strict=True)
+        show_comparison(make_console(stderr=False), list(plans_by_machine))
+    if not any(report.outcome.fits for report in reports):
+        raise BudgetError("It fits none of these machines. Plan for one to see what it needs.")
+
+
+def _make_report(request: PlanRequest, engine: str | None, terminal: Terminal) -> _Report:
+    if engine:
+        return _EngineReport(engine, request, terminal)
+    return _OutsizeReport(request, terminal)
+
+
+def _machine_fields(machine: Machine | None) -> dict[str, Any]:
+    """Return what `--json` says of the machine. Only an unusual one has `hardware_notes`."""
+    if machine is None:
+        return {"hardware": None, "estimated": False}
+    values: dict[str, Any] = {"hardware": machine.name, "estimated": not machine.is_measured}
+    if notes := machine_notes(machine):
+        values["hardware_notes"] = notes
+    return values
 
 
 class _OutsizeReport:
@@ -133,7 +162,7 @@ class _OutsizeReport:
 
 
 class _EngineReport:
-    """An estimate of what vLLM or transformers would do with the job."""
+    """An estimate of what another engine would do with the job."""
 
     def __init__(self, engine: str, request: PlanRequest, terminal: Terminal) -> None:
         self.estimator = EngineEstimator(engine, request, terminal)
@@ -233,6 +262,8 @@ def _show_machine_notes(console: Console, machine: Machine) -> None:
     if machine.unverified:
         note += f" Unverified: {machine.unverified}."
     console.print(f"Note   {note}")
+    for note in machine_notes(machine):
+        console.print(f"Note   {note}")
     if machine.ram_is_assumed:
         size = format_size(machine.hardware.cpu.total_bytes)
         console.print(f"Note   A host is taken to have {size} of RAM. Give --ram if it has not.")

@@ -33,6 +33,11 @@ class GgufSource(CheckpointSource):
         """The first part's metadata."""
         return self._first_header.metadata
 
+    def stored_tensors(self) -> dict[str, GgufTensor]:
+        """Return the tensors of all the parts as they are, whatever the architecture."""
+        headers = map(self._read_part, range(len(self._names_by_path)))
+        return {tensor.name: tensor for header in headers for tensor in header.tensors}
+
     def weight_files(self) -> list[str]:
         """Return the names of the model's parts."""
         return list(self._names_by_path.values())

@@ -14,6 +14,7 @@ from outsize.utils.units import size_flag
 _SAME_RESULTS = "the same results"
 _MIN_NOTICEABLE_SPEEDUP = 1.05
 _TYPICAL_LORA_RANK = 16
+_LARGER_BATCH_FACTOR = 16
 _WEIGHTS_PER_NOTABLE_KV_BYTE = 20  # Shrinking a KV cache under 5% of the weights gains little.
 
 
@@ -75,6 +76,7 @@ def _candidates(request: PlanRequest, outcome: Outcome) -> Iterator[_Candidate]:
     if isinstance(plan, Plan):
         yield from _other_generation_modes(request, plan)
     elif not outcome.is_resident:
+        yield from _larger_steps(request, plan)
         yield from _lora(request)
 
 
@@ -105,6 +107,20 @@ def _quantized_weights(request: PlanRequest, plan: Plan | TrainPlan) -> Iterator
     yield _Candidate("int8 weights", int8, "lossy: weights are rounded")
     int4 = same_split.with_options(quantize="int4")
     yield _Candidate("int4 weights", int4, "lossy: weights are rounded coarsely")
+
+
+def _larger_steps(request: PlanRequest, plan: TrainPlan) -> Iterator[_Candidate]:
+    """Yield training with more rows for each time that the state moves, and on more hosts too."""
+    assert request.train_config
+    num_rows = _LARGER_BATCH_FACTOR * plan.batch
+    larger = replace(request, train_config=replace(request.train_config, batch=num_rows))
+    quality = "trains the same weights, in fewer and larger steps"
+    yield _Candidate(f"a batch of {num_rows}", larger, quality)
+    machine = request.machine
+    if machine and len(machine.cards) > 1 and not request.options.ranks:
+        doubled = replace(machine, hosts=2 * machine.hosts)
+        name = f"a batch of {num_rows} on {doubled.hosts} hosts"
+        yield _Candidate(name, replace(larger, machine=doubled), quality)
 
 
 def _lora(request: PlanRequest) -> Iterator[_Candidate]:

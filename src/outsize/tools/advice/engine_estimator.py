@@ -1,8 +1,9 @@
-"""Plans requests for vLLM or transformers, from a model's dimensions alone."""
+"""Plans requests for another engine, from a model's dimensions alone."""
 
 import re
+from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from outsize.backend.device.cuda import other_cards
 from outsize.backend.device.factory import choose_accelerator
@@ -17,16 +18,18 @@ from outsize.options import Options, require_positive
 from outsize.planner.catalog.machines import Machine
 from outsize.planner.gpu_info import GpuInfo
 from outsize.tools.advice.plan_request import Outcome, PlanRequest
-from outsize.tools.estimators import transformers, vllm
-from outsize.tools.estimators.estimate import EngineQuery
+from outsize.tools.estimators import llama_cpp, transformers, vllm
+from outsize.tools.estimators.estimate import EngineEstimate, EngineQuery
+from outsize.tools.estimators.ggml_model import read_ggml_model
 from outsize.train.config import DEFAULT_SEQ_LEN
 from outsize.utils.host_limits import cache_folder
 from outsize.utils.reporter import Reporter
 from outsize.utils.units import parse_size
 
 _ESTIMATE_BY_ENGINE = {"vllm": vllm.advise, "transformers": transformers.advise}
+_ADVISE_BY_GGML_ENGINE = {"llama.cpp": llama_cpp.advise, "ollama": llama_cpp.advise_ollama}
 _ENGINE_NAME = re.compile(
-    rf"(?P<name>{'|'.join(_ESTIMATE_BY_ENGINE)})"
+    r"(?P<name>vllm|transformers|ollama|llama[-._ ]?cpp)"
     r"(?:[=@ -]+v?(?P<major>\d{1,4})\.(?P<minor>\d{1,4})\S*)?"
 )
 _DEFAULT_PROMPT_TOKENS = 64
@@ -45,17 +48,25 @@ class EngineEstimator:
         source = open_for_planning(
             request.model, request.options, reporter, is_elsewhere=request.machine is not None
         )
-        self.model = read_dimensions(source)
+        self._estimate: Callable[[EngineQuery], EngineEstimate]
+        if self.name in _ADVISE_BY_GGML_ENGINE:
+            ggml_model = read_ggml_model(source, request.options.quantize)
+            self.model = ggml_model.dimensions
+            self.weights_bytes = ggml_model.weights_bytes
+            self._estimate = partial(_ADVISE_BY_GGML_ENGINE[self.name], ggml_model)
+        else:
+            self.model = read_dimensions(source)
+            self.weights_bytes = self.model.weights_bytes(_BYTES_PER_WEIGHT)
+            self._estimate = _ESTIMATE_BY_ENGINE[self.name]
         self.context_limit = self.model.context or _UNSTATED_CONTEXT_TOKENS
-        self.weights_bytes = self.model.weights_bytes(_BYTES_PER_WEIGHT)
 
     def attempt(self, request: PlanRequest) -> Outcome:
-        """Estimate a request, whether or not it fits. These engines keep all of a job resident."""
-        estimate = _ESTIMATE_BY_ENGINE[self.name](self._query(request))
+        """Estimate a request, whether or not it fits."""
+        estimate = self._estimate(self._query(request))
         num_rows = request.num_rows or 1
         runs_enough_rows = not request.all_at_once or estimate.rows_at_once >= num_rows
         fits = estimate.fits and runs_enough_rows
-        return Outcome(estimate, fits, is_resident=fits)
+        return Outcome(estimate, fits, is_resident=fits and not estimate.is_offloaded)
 
     def _query(self, request: PlanRequest) -> EngineQuery:
         """Check a request, and return it with its defaults filled in and its sizes in bytes."""
@@ -63,6 +74,8 @@ class EngineEstimator:
         machine = request.machine or self._this_machine
         if options.device == "cpu":
             machine = replace(machine, cards=(), hardware=replace(machine.hardware, gpu=None))
+        elif machine.with_other_gpus:
+            machine = machine.with_other_gpus
         self._require_valid(request, machine)
 
         train_config = request.train_config
@@ -73,6 +86,9 @@ class EngineEstimator:
             num_rows = request.num_rows or 1
             prompt_tokens = request.prompt_tokens or _DEFAULT_PROMPT_TOKENS
         smallest_gpu_bytes = min((gpu.total_bytes for gpu in machine.cards), default=0)
+        ram_bytes = _budget_bytes("--ram", options.ram, machine.hardware.cpu.total_bytes)
+        if ram_bytes and machine.unified_bytes:  # The GPU has the rest of it.
+            ram_bytes = min(ram_bytes, machine.hardware.cpu.free_bytes)
         return EngineQuery(
             model=self.model,
             machine=machine,
@@ -83,7 +99,7 @@ class EngineEstimator:
             dtype=options.dtype,
             ranks=options.ranks,
             parallel=options.parallel,
-            ram_bytes=_budget_bytes("--ram", options.ram, machine.hardware.cpu.total_bytes),
+            ram_bytes=ram_bytes,
             vram_bytes=_budget_bytes("--vram", options.vram, smallest_gpu_bytes),
             packs_kv=options.is_lossy,
             version=self._version,
@@ -121,20 +137,22 @@ def _parse_engine(engine: str) -> tuple[str, tuple[int, int] | None]:
     """Return the name in the value of --engine, and its major and minor version if it has one."""
     match = _ENGINE_NAME.fullmatch(engine.strip().lower())
     if not match:
-        known_names = " or ".join(_ESTIMATE_BY_ENGINE)
-        raise InputError(f"--engine is {engine!r}, and must be {known_names}.")
+        raise InputError(
+            f"--engine is {engine!r}, and must be llama.cpp, ollama, vllm or transformers."
+        )
+    name = "llama.cpp" if match["name"].endswith("cpp") else match["name"]
     if match["major"] is None:
-        return match["name"], None
-    return match["name"], (int(match["major"]), int(match["minor"]))
+        return name, None
+    return name, (int(match["major"]), int(match["minor"]))
 
 
 def _require_supported_options(engine_name: str, options: Options) -> None:
-    has_8_bit_kv_cache = engine_name == "vllm"
+    has_8_bit_kv_cache = engine_name != "transformers"
     if options.evicts or (options.is_lossy and not has_8_bit_kv_cache):
         raise InputError(
             f"{engine_name} has no such KV cache. Leave out --kv-evict, --kv-keep and --kv-dtype."
         )
-    if options.quantizes:
+    if options.quantizes and engine_name not in _ADVISE_BY_GGML_ENGINE:
         raise InputError(
             f"{engine_name} has no --quantize. "
             "Plan for what `outsize convert --quantize` writes instead."

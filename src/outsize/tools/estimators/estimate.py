@@ -79,6 +79,8 @@ class EngineEstimate:
     notes: tuple[str, ...] = ()
     kv_cache_tokens: int | None = None
     """What the engine's pool for the KV cache holds, if it has one."""
+    is_offloaded: bool = False
+    """Whether some of the model stays in RAM beside a GPU."""
 
 
 class Speed(NamedTuple):
