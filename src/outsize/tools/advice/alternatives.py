@@ -38,6 +38,8 @@ class _Candidate:
     quality: str = _SAME_RESULTS
     must_be_faster: bool = True
     """Whether it costs quality or more memory, and so is worth showing only for its speed."""
+    must_beat_previous: bool = False
+    """Whether it costs more than the last alternative, and so must be faster than that too."""
 
 
 def find_alternatives(
@@ -48,13 +50,15 @@ def find_alternatives(
     One that is lossy or takes more memory must also be faster, or fit where the job does not.
     """
     noticeably_faster_rate = outcome.plan.tokens_per_second * _MIN_NOTICEABLE_SPEEDUP
-    alternatives = []
+    alternatives: list[Alternative] = []
     for candidate in _candidates(request, outcome):
         try:
             plan = estimator.attempt(candidate.request).plan
         except InputError:  # The model does not allow it.
             continue
         is_faster = not outcome.plan.fits or plan.tokens_per_second > noticeably_faster_rate
+        if candidate.must_beat_previous and alternatives:
+            is_faster &= plan.tokens_per_second > alternatives[-1].tokens_per_second
         if plan.fits and (is_faster or not candidate.must_be_faster):
             alternative = Alternative(
                 name=candidate.name,
@@ -120,7 +124,7 @@ def _larger_steps(request: PlanRequest, plan: TrainPlan) -> Iterator[_Candidate]
     if machine and len(machine.cards) > 1 and not request.options.ranks:
         doubled = replace(machine, hosts=2 * machine.hosts)
         name = f"a batch of {num_rows} on {doubled.hosts} hosts"
-        yield _Candidate(name, replace(larger, machine=doubled), quality)
+        yield _Candidate(name, replace(larger, machine=doubled), quality, must_beat_previous=True)
 
 
 def _lora(request: PlanRequest) -> Iterator[_Candidate]:
