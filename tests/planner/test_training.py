@@ -94,8 +94,21 @@ def test_offload_is_on_only_when_needed_and_sums_the_hosts_ranks(tmp_path):
     assert not roomy.layout.offloads
     assert tight.fits
     assert tight.layout.offloads
-    assert tight.planned_peak.ram > 16 * tight.parameters / 2
-    assert not over.fits
+    assert 4 * tight.parameters / 2 < tight.planned_peak.ram < 16 * tight.parameters / 2
+    assert over.planned_peak.ram > 1.5 * tight.planned_peak.ram
+
+
+@pytest.mark.parametrize("ram_gib", [1900, 400])
+def test_a_70b_on_eight_cards_offloads_only_what_they_cannot_hold(ram_gib, tmp_path):
+    config = LLAMA_30B | {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
+    config |= {"num_attention_heads": 64, "num_key_value_heads": 8, "vocab_size": 128256}
+    plan = plan_training(prepare(tmp_path, config, 79.6, ram_gib, 5e10), hosts=(1, 8))
+    state = [part for part in plan.parts if part.name in ("weights", "moments", "gradients")]
+    state_bytes = 8 * total(state, Tier.VRAM) + total(state, Tier.RAM)
+    assert state_bytes == pytest.approx(16 * plan.parameters, rel=0.001)
+    block_shard_bytes = 16 * plan.parameters / 80 / 8
+    assert 0 <= plan.budget.vram[0] - plan.planned_peak.vram[0] < block_shard_bytes
+    assert plan.fits == (ram_gib == 1900)
 
 
 def test_pretraining_32b_fills_a_gh200s_two_memories(tmp_path):

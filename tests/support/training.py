@@ -28,6 +28,7 @@ NAMED = ["llama", "qwen3_5", "opt", "mpt", "gpt2", "gemma2", "mixtral"]
 MODES = {
     "lora": {"lora": 4},
     "experts": {"lora": 4, "lora_targets": "everything"},
+    "dpo": {"objective": "dpo", "batch": 3},
     "int4": {"lora": 4, "quantize": "int4"},
     "new": {"from_scratch": True},
 }
@@ -40,6 +41,7 @@ class Placement:
     pass_rows: int = ROWS
     bays: int = 2
     workers: int = 3
+    offloaded_units: frozenset[int] = frozenset()
 
 
 RESIDENT = Placement()
@@ -88,7 +90,12 @@ class Outcome(NamedTuple):
     start: dict | None = None
 
 
-def reference(model, steps, before_step=lambda number: None):
+def cross_entropy(model, input_ids, labels):
+    logits = model(input_ids=input_ids, use_cache=False).logits
+    return torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
+
+
+def reference(model, steps, before_step=lambda number: None, loss_of=cross_entropy, rows=ROWS):
     trained = {
         name: parameter
         for name, parameter in model.train().named_parameters()
@@ -102,12 +109,9 @@ def reference(model, steps, before_step=lambda number: None):
         [{"params": matrices, "weight_decay": DECAY}, {"params": vectors, "weight_decay": 0}], LR
     )
     losses, norms, gradients = [], [], None
-    for number, (input_ids, labels) in enumerate(batches(steps)):
+    for number, (input_ids, labels) in enumerate(batches(steps, rows)):
         before_step(number)
-        logits = model(input_ids=input_ids, use_cache=False).logits
-        loss = torch.nn.functional.cross_entropy(
-            logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten()
-        )
+        loss = loss_of(model, input_ids, labels)
         loss.backward()
         gradients = gradients or {
             name: p.grad.clone() for name, p in trained.items() if p.grad is not None
@@ -168,6 +172,7 @@ def start(setup, placement=RESIDENT, checkpoint=None, working=None):
             ),
         )
     layout = replace(plan.layout, chunk_rows=placement.chunk_rows, pass_rows=placement.pass_rows)
+    layout = replace(layout, offloaded_units=placement.offloaded_units)
     with small_pieces():
         return contextlib.closing(
             TrainEngine(setup, replace(plan, layout=layout), checkpoint, working)
@@ -186,7 +191,8 @@ def train(run, setup, steps, folder, share=slice(None)):
     clipped gradient.
     """
     results, gradients, trained = [], {}, setup.units.trained
-    for input_ids, labels in batches(steps):
+    rows = setup.train_config.batch * setup.train_config.rows_per_example
+    for input_ids, labels in batches(steps, rows):
         results.append(run.step(TrainBatch(input_ids[share], labels[share]), LR))
         if not gradients:
             run.save_checkpoint(checkpoints := Checkpoints(folder / "first"), {})

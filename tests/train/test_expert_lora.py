@@ -1,10 +1,15 @@
 """Adapters on hybrids, latent attention and stacked experts, against PEFT."""
 
+import math
+
 import peft
 import pytest
+import torch
 from peft.tuners.lora import ParamWrapper
 
+from outsize.checkpoint.weight_files import WeightFiles
 from outsize.errors import InputError
+from outsize.train.strategy import TrainBatch
 from tests.cli.test_convert import assert_same_weights, convert
 from tests.support import parity, tiny, training
 from tests.support.marks import slow
@@ -81,6 +86,34 @@ def test_pefts_adapter_on_experts_runs_and_merges(model_type, tmp_path):
 
     merged = convert(tmp_path / "model", tmp_path / "merged", adapter=tmp_path / "adapter")
     assert_same_weights(merged, adapted.merge_and_unload(), atol=1e-6)
+
+
+@pytest.mark.parametrize("quantize", ["none", *slow("int8")])
+def test_only_the_routed_experts_are_read(quantize, tmp_path):
+    folder = tmp_path / "model"
+    model = training.save_tiny("qwen3_moe", folder, num_experts=16, moe_intermediate_size=32)
+    setup = training.prepare(folder, lora=4, quantize=quantize)
+    input_ids = torch.tensor([[5, 9, 7]])
+    router_logits = model(input_ids, output_router_logits=True).router_logits
+    top_k = model.config.num_experts_per_tok
+    num_routed = sum(len(logits.topk(top_k).indices.unique()) for logits in router_logits)
+    assert num_routed < 16 * len(router_logits) / 2
+
+    fetched = []
+    with training.start(setup, training.ON_DISK) as run, pytest.MonkeyPatch.context() as patch:
+        fetch = WeightFiles.fetch
+
+        def record(files, extent, *args, **kwargs):
+            fetched.append(extent.shape)
+            return fetch(files, extent, *args, **kwargs)
+
+        patch.setattr(WeightFiles, "fetch", record)
+        step = run.step(TrainBatch(input_ids, input_ids), training.LR)
+    values_read = sum(math.prod(shape) for shape in fetched if len(shape) == 3)
+    expert_values = 3 * 32 * model.config.hidden_size
+    tolerance = 1e-5 if quantize == "none" else 0.1
+    assert values_read == pytest.approx(2 * num_routed * expert_values, rel=tolerance)
+    assert step.loss == pytest.approx(model(input_ids, labels=input_ids).loss.item(), rel=tolerance)
 
 
 def test_an_adapter_on_other_parameters_is_refused(tmp_path):

@@ -104,15 +104,16 @@ def test_recomputation_drops_the_same_values(tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("offloads", [False, True])
-def test_fsdp2_on_one_card(offloads, tmp_path):
+@pytest.mark.parametrize("offloaded", [slice(0), slice(-2, None), slice(None)])
+def test_fsdp2_on_one_card(offloaded, tmp_path):
     expected = training.reference(training.save_tiny("gpt2", tmp_path / "model"), 10)
     with TrainGroup(RankInfo(), torch.device("cuda", 0)) as group:
         setup = training.prepare(tmp_path / "model", cuda.Cuda(), group)
         plan = plan_training(setup)
+        units = frozenset(range(len(setup.units.all))[offloaded])
         run = TrainEngine(
             setup,
-            replace(plan, layout=replace(plan.layout, chunk_rows=2, offloads=offloads)),
+            replace(plan, layout=replace(plan.layout, chunk_rows=2, offloaded_units=units)),
             None,
         )
         training.assert_matches(training.train(run, setup, 10, tmp_path), expected)

@@ -15,6 +15,8 @@ DEFAULT_SEQ_LEN = 512
 _FINE_TUNING_LR = 2e-5
 _LORA_LR = 2e-4
 _FROM_SCRATCH_LR = 3e-4
+_DPO_LR_SHARE = 0.05  # DPO's default learning rate, as a share of supervised learning's.
+_DEFAULT_BETA = 0.1
 _FINAL_LR_SHARE = 0.1  # The last step's learning rate, as a share of the peak.
 _STEPS_PER_WARMUP_STEP = 20  # By default, the warm-up takes 5% of the steps.
 
@@ -25,7 +27,7 @@ class TrainConfig:
 
     batch: Annotated[
         int,
-        CliFlag("Training", "Rows in a step, over all ranks. Default: 8.", metavar="N"),
+        CliFlag("Training", "Rows, or with DPO pairs, in a step. Default: 8.", metavar="N"),
     ] = 8
     seq_len: Annotated[
         int | None,
@@ -33,7 +35,11 @@ class TrainConfig:
     ] = None
     lr: Annotated[
         float | None,
-        CliFlag("Training", "Default: 2e-5, with LoRA 2e-4, from scratch 3e-4.", metavar="X"),
+        CliFlag(
+            "Training",
+            "Default: 2e-5, with LoRA 2e-4, from scratch 3e-4. With DPO, 1e-6 and 1e-5.",
+            metavar="X",
+        ),
     ] = None
     weight_decay: Annotated[
         float,
@@ -73,6 +79,16 @@ class TrainConfig:
         int,
         CliFlag("Training", "Of shuffling, dropout and new weights. Default: 0.", metavar="N"),
     ] = 0
+    objective: Annotated[
+        str,
+        CliFlag(
+            "Training", "Imitate answers, or prefer one of two. Default: sft.", metavar="sft|dpo"
+        ),
+    ] = "sft"
+    beta: Annotated[
+        float | None,
+        CliFlag("Training", "How near DPO stays to the model. Default: 0.1.", metavar="X"),
+    ] = None
 
     def __post_init__(self) -> None:
         for name in ("batch", "seq_len", "lora"):
@@ -99,6 +115,34 @@ class TrainConfig:
                 "--lora adapts a trained model, "
                 "so it cannot go with --from-scratch or --random-weights."
             )
+        self._check_objective()
+
+    def _check_objective(self) -> None:
+        if self.objective not in ("sft", "dpo"):
+            raise InputError(f"--objective is {self.objective!r}, and must be sft or dpo.")
+        if self.beta is not None and not self.is_dpo:
+            raise InputError("--beta goes with --objective dpo. AdamW's are --betas.")
+        require_number("beta", self.beta, at_least=1e-6)
+        if self.is_dpo and self.from_scratch:
+            raise InputError(
+                "--objective dpo compares with a trained model, "
+                "so it cannot go with --from-scratch or --random-weights."
+            )
+
+    @property
+    def is_dpo(self) -> bool:
+        """Return whether rows come in pairs, of which the first is preferred."""
+        return self.objective == "dpo"
+
+    @property
+    def dpo_beta(self) -> float:
+        """Return `beta`, or the default."""
+        return self.beta or _DEFAULT_BETA
+
+    @property
+    def rows_per_example(self) -> int:
+        """Return how many rows each of the `batch` examples of a step takes."""
+        return 2 if self.is_dpo else 1
 
     @property
     def peak_lr(self) -> float:
@@ -107,9 +151,8 @@ class TrainConfig:
             return self.lr
         if self.from_scratch:
             return _FROM_SCRATCH_LR
-        if self.lora:
-            return _LORA_LR
-        return _FINE_TUNING_LR
+        lr = _LORA_LR if self.lora else _FINE_TUNING_LR
+        return lr * _DPO_LR_SHARE if self.is_dpo else lr
 
     @property
     def alpha(self) -> float:

@@ -18,6 +18,12 @@ from outsize.train.data.token_dataset import NO_LOSS
 from outsize.train.export import export
 from outsize.train.host_memory import measured_peak
 from outsize.train.initial_state import InitialState
+from outsize.train.objectives import (
+    BackwardSettings,
+    NextTokenObjective,
+    Objective,
+    PreferenceObjective,
+)
 from outsize.train.setup import TrainSetup
 from outsize.train.strategies.replicated import ReplicatedStrategy
 from outsize.train.strategies.sharded import ShardedStrategy
@@ -38,7 +44,8 @@ _DIGEST_MISMATCH_WORDS = {
     "data": "different data",
     "tokenizer": "a different tokenizer",
 }
-_SETTINGS_OF_OLD_CHECKPOINTS = {"quantize": "none"}  # They date from before these were stored.
+# They date from before these were stored.
+_SETTINGS_OF_OLD_CHECKPOINTS = {"quantize": "none", "objective": "sft"}
 
 Poll = Callable[[], None]
 """Is called now and then during a step, and may raise to abandon the step."""
@@ -54,7 +61,7 @@ class Step:
 
     step: int
     loss: float
-    """The mean over the tokens that have labels, before the update."""
+    """The mean over the tokens that have labels, or with DPO over the pairs, before the update."""
     grad_norm: float
     """The norm of the gradients before clipping."""
     lr: float
@@ -63,9 +70,20 @@ class Step:
 
 
 @dataclass(frozen=True)
-class _BackwardResult:
-    """What a forward and a backward pass found, summed over all the ranks."""
+class PreferenceStep(Step):
+    """What one step of DPO did. An answer's reward is `beta` times its gain in log-probability."""
 
+    reward_margin: float
+    """The mean of the chosen answer's reward less the rejected one's."""
+    reward_accuracy: float
+    """The share of the pairs in which that is more than 0."""
+
+
+@dataclass(frozen=True)
+class _BackwardResult:
+    """What a forward and a backward pass found. The totals are of all the ranks."""
+
+    own_row_losses: torch.Tensor
     total_loss: float
     scaled_squared_norm: float
     """The squared norm of the gradients, which are `loss_scale` times too large."""
@@ -133,34 +151,63 @@ class TrainEngine:
 
     def step(self, batch: TrainBatch, lr: float, poll: Poll = _never_stop) -> Step:
         """Update the weights from this rank's rows, unless the loss or a gradient is not finite."""
-        [num_targets] = self._ranks.sum(_count_targets(batch))
+        [num_targets, num_terms] = self._ranks.sum(_count_targets(batch), self._count_terms(batch))
         if not num_targets:
             raise InputError("No token after the first has a label, so there is nothing to learn.")
         with self._using_state():
-            result = self._compute_gradients(batch, num_targets, poll)
+            objective = self._objective_for(batch, poll)
+            result = self._compute_gradients(batch, objective, num_terms, poll)
             if result.is_finite:
                 self._update(result, lr)
         self._count_step(result)
-        return Step(
+        step = Step(
             step=self.progress.step,
-            loss=result.total_loss / num_targets,
+            loss=result.total_loss / num_terms,
             grad_norm=result.grad_norm,
             lr=lr,
             skipped=not result.is_finite,
         )
+        if not isinstance(objective, PreferenceObjective):
+            return step
+        margins = objective.margins(result.own_row_losses)
+        total_margin, num_right = self._ranks.sum(float(margins.sum()), int((margins > 0).sum()))
+        return PreferenceStep(
+            **asdict(step),
+            reward_margin=total_margin / num_terms,
+            reward_accuracy=num_right / num_terms,
+        )
+
+    def _count_terms(self, batch: TrainBatch) -> int:
+        """Return how many of the terms of the mean loss are in this rank's rows."""
+        if self._setup.train_config.is_dpo:
+            return len(batch.labels) // 2
+        return _count_targets(batch)
+
+    def _objective_for(self, batch: TrainBatch, poll: Poll) -> Objective:
+        """Return what to minimise. For DPO, that takes a forward pass of the reference model."""
+        train_config = self._setup.train_config
+        if not train_config.is_dpo:
+            return NextTokenObjective()
+        reference_losses = self.strategy.row_losses(batch, poll, is_reference=True)
+        return PreferenceObjective(train_config.dpo_beta, reference_losses)
 
     def _compute_gradients(
-        self, batch: TrainBatch, num_targets: float, poll: Poll
+        self, batch: TrainBatch, objective: Objective, num_terms: float, poll: Poll
     ) -> _BackwardResult:
         """Run the forward and backward passes, again with a smaller loss scale if they overflow."""
+        train_config = self._setup.train_config
         loss_scale = self.progress.loss_scale if self._scales_loss else 1.0
-        dropout_seed = self._setup.train_config.seed * 2**32 + self.progress.step
+        dropout_seed = None  # In DPO, dropout would be noise in the comparison with the reference.
+        if not train_config.is_dpo:
+            dropout_seed = train_config.seed * 2**32 + self.progress.step
         while True:
-            own_sums = self.strategy.gradients(batch, loss_scale / num_targets, dropout_seed, poll)
-            total_loss, squared_norm = self._ranks.sum(*own_sums)
+            settings = BackwardSettings(objective, loss_scale / num_terms, dropout_seed)
+            row_losses, own_squared_norm = self.strategy.gradients(batch, settings, poll)
+            own_loss = float(objective.summed_loss(row_losses))
+            total_loss, squared_norm = self._ranks.sum(own_loss, own_squared_norm)
             has_overflowed = math.isfinite(total_loss) and not math.isfinite(squared_norm)
             if not has_overflowed or loss_scale <= 1:
-                return _BackwardResult(total_loss, squared_norm, loss_scale)
+                return _BackwardResult(row_losses, total_loss, squared_norm, loss_scale)
             loss_scale /= _LOSS_SCALE_BACKOFF
 
     def _update(self, result: _BackwardResult, lr: float) -> None:
@@ -217,9 +264,10 @@ class TrainEngine:
     def evaluate(self, batch: TrainBatch, poll: Poll = _never_stop) -> float:
         """Return the mean loss over all the ranks, without dropout. With no labels, it is NaN."""
         with self._using_state():
-            own_loss = self.strategy.loss(batch, poll)
-            total_loss, num_targets = self._ranks.sum(own_loss, _count_targets(batch))
-        return total_loss / num_targets if num_targets else math.nan
+            objective = self._objective_for(batch, poll)
+            own_loss = float(objective.summed_loss(self.strategy.row_losses(batch, poll)))
+            total_loss, num_terms = self._ranks.sum(own_loss, self._count_terms(batch))
+        return total_loss / num_terms if num_terms else math.nan
 
     def save_checkpoint(
         self, checkpoints: Checkpoints, settings: Mapping[str, Any], **fields: Any

@@ -85,6 +85,13 @@ class InitialState:
         else:
             self.files.load_run(self.stored[name], first, target)
 
+    def read_reference(self, name: str, first: int, target: torch.Tensor) -> None:
+        """Fill the flat `target` with values that make the model what it was before training."""
+        if self._units.lora:
+            target.zero_()
+        else:
+            self.files.load_run(self.stored[name], first, target)
+
     def _initialize_lora(self, name: str, first: int, target: torch.Tensor) -> None:
         """Make A uniform and B zero, as PEFT does, so that a new adapter changes nothing."""
         steps = []

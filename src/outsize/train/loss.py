@@ -107,14 +107,14 @@ class LMHead:
         )
 
 
-def summed_loss(
+def row_losses(
     head: LMHead,
     weight: torch.Tensor,
     bias: torch.Tensor | None,
     micro_batches: Sequence[MicroBatch],
     logits: Sequence[LazyLogits],
 ) -> torch.Tensor:
-    """Return the cross-entropy summed over all targets, given each micro-batch's lazy logits.
+    """Return each row's summed cross-entropy, given each micro-batch's lazy logits.
 
     `weight` receives `head.take_gradient()` from autograd. If the head keeps its gradient itself,
     pass any tensor that requires a gradient.
@@ -123,8 +123,16 @@ def summed_loss(
     targets = torch.cat([micro_batch.targets for micro_batch in micro_batches])
     # Only the scaling and capping are kept, so that the full hidden states can be freed.
     transform = LazyLogits(hidden.new_empty(0), logits[0].steps)
-    loss: torch.Tensor = _CrossEntropy.apply(hidden, bias, weight, head, transform, targets)
-    return loss
+    losses = _CrossEntropy.apply(hidden, bias, weight, head, transform, targets)  # [targets]
+    own_losses = losses.split([len(micro_batch.targets) for micro_batch in micro_batches])
+    return torch.cat(list(map(_sum_by_row, micro_batches, own_losses)))
+
+
+def _sum_by_row(micro_batch: MicroBatch, target_losses: torch.Tensor) -> torch.Tensor:
+    shape = micro_batch.input_ids.shape
+    zeros = target_losses.new_zeros(shape.numel())
+    sums = zeros.index_copy(0, micro_batch.target_positions, target_losses).view(shape).sum(1)
+    return sums[:0] if micro_batch.is_dummy else sums
 
 
 def _select_hidden_states(
@@ -165,7 +173,7 @@ def _output_gradient(
     *,
     targets: torch.Tensor,
     log_sums: torch.Tensor,
-    loss_gradient: torch.Tensor,
+    loss_gradients: torch.Tensor,
 ) -> torch.Tensor:
     """Return the gradient for one tile of the head's `output`, which this may overwrite.
 
@@ -181,7 +189,7 @@ def _output_gradient(
         gradient = logits.sub_(log_sums[tile.tokens]).exp_()
     columns, is_in_tile = _locate_targets(targets, tile)
     gradient.scatter_add_(1, columns, -is_in_tile.float())
-    gradient.mul_(loss_gradient)
+    gradient.mul_(loss_gradients[tile.tokens, None])
     if is_transformed:
         [gradient] = torch.autograd.grad(logits, output, gradient)
     return gradient
@@ -210,7 +218,7 @@ class _CrossEntropy(torch.autograd.Function):
         ctx.save_for_backward(hidden, bias, targets, log_sums)
         ctx.head = head
         ctx.transform = transform
-        return (log_sums - target_logits).sum()
+        return (log_sums - target_logits).flatten()
 
     @staticmethod
     def backward(ctx: Any, *loss_gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -227,7 +235,7 @@ class _CrossEntropy(torch.autograd.Function):
                 tile,
                 targets=targets,
                 log_sums=log_sums,
-                loss_gradient=loss_gradients[0],
+                loss_gradients=loss_gradients[0],
             )
             if bias_gradient is not None:
                 bias_gradient[tile.vocabulary] += gradient.sum(0)

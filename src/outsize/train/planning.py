@@ -30,8 +30,15 @@ def plan_training(
     num_ranks = hosts[0] * hosts[1] if hosts else rank_info.world_size
     ranks_per_host = hosts[1] if hosts else rank_info.local_size
     preferred_split = (split[0], split[1]) if split else None
-    batch = setup.train_config.batch
-    job = TrainJob(batch, setup.seq_len, num_ranks, ranks_per_host, preferred_split)
+    train_config = setup.train_config
+    job = TrainJob(
+        rows=train_config.batch * train_config.rows_per_example,
+        seq_len=setup.seq_len,
+        ranks=num_ranks,
+        local_ranks=ranks_per_host,
+        split=preferred_split,
+        is_dpo=train_config.is_dpo,
+    )
 
     shapes = setup.trace(setup.seq_len).shapes
     host_memory = HostMemory.of(setup.ranks, ranks_per_host)

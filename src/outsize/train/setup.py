@@ -95,6 +95,7 @@ class TrainSetup(Setup):
             "lora_alpha": self.train_config.alpha if self.lora else None,
             "lora_targets": lora_targets,
             "quantize": self.options.quantize,
+            "objective": self.train_config.objective,
         }
 
 

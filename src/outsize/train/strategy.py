@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol, Self
 import torch
 
 from outsize.train.data.token_dataset import NO_LOSS
+from outsize.train.objectives import BackwardSettings
 from outsize.train.state_format import StateEntry
 from outsize.utils.integers import round_down
 
@@ -23,6 +24,7 @@ class MicroBatch(NamedTuple):
     targets: torch.Tensor  # [targets]
     first_row: int
     """Where it starts in the rank's batch. This seeds its dropout."""
+    is_dummy: bool = False
 
     @classmethod
     def from_labels(
@@ -43,7 +45,8 @@ class MicroBatch(NamedTuple):
         """Build a micro-batch with no targets, which keeps an idle rank in step with the others."""
         input_ids = torch.ones((1, 2), dtype=torch.long)
         labels = torch.full((1, 2), NO_LOSS)
-        return cls.from_labels(input_ids, labels, first_row=0, device=device)
+        micro_batch = cls.from_labels(input_ids, labels, first_row=0, device=device)
+        return micro_batch._replace(is_dummy=True)
 
 
 class TrainBatch(NamedTuple):
@@ -127,7 +130,7 @@ def sum_of_squares(values: torch.Tensor) -> torch.Tensor:
     return torch.cat(norms).double().square().sum()
 
 
-def seed_dropout(device: torch.device, *location: int | str) -> None:
+def seed_dropout(device: torch.device, *location: int | str | None) -> None:
     """Seed torch's generators from a location in training, such as a step, a row and a block.
 
     A block that is computed again, or a run that is resumed, then drops the same values.
@@ -149,16 +152,22 @@ class TrainStrategy(Protocol):
         """Return False once a failed transfer may have left an update half done."""
 
     def gradients(
-        self, batch: TrainBatch, loss_weight: float, seed: int, poll: Callable[[], None]
-    ) -> tuple[float, float]:
-        """Compute the gradient of `loss_weight` times the summed loss of all ranks, and keep it.
+        self, batch: TrainBatch, settings: BackwardSettings, poll: Callable[[], None]
+    ) -> tuple[torch.Tensor, float]:
+        """Compute the gradient of the weighted loss of all the ranks' rows, and keep it.
 
-        Return this rank's summed loss, and its share of the gradient's squared norm. `poll` is
-        called from time to time, and may raise. The state is then as it was.
+        Return the summed cross-entropy of each of this rank's rows, on the CPU, and its share of
+        the gradient's squared norm. `poll` is called from time to time, and may raise. The state
+        is then as it was.
         """
 
-    def loss(self, batch: TrainBatch, poll: Callable[[], None]) -> float:
-        """Return this rank's summed loss, without dropout."""
+    def row_losses(
+        self, batch: TrainBatch, poll: Callable[[], None], *, is_reference: bool = False
+    ) -> torch.Tensor:
+        """Return the summed cross-entropy of each of this rank's rows, without dropout.
+
+        With `is_reference`, the model is as it was before training. That takes no more memory.
+        """
 
     def update(self, update: AdamWStep) -> None:
         """Apply the last gradients. This may be put off until the weights are next needed."""

@@ -17,6 +17,7 @@ from outsize.model.training_model import TrainingModel
 from outsize.planner.training.plan import TrainShapes, UnitShape
 from outsize.train.linear_ops import LinearOps
 from outsize.train.loss import TableRows, Tile, TileShape, tile_bytes
+from outsize.train.objectives import BackwardSettings, NextTokenObjective
 from outsize.train.offload.frozen_weights import FrozenWeights
 from outsize.train.offload.layerwise_pass import LayerwisePass
 from outsize.train.offload.paused_call import PausedCall, tensors_in
@@ -162,7 +163,8 @@ class _Tracer(LayerwisePass):
                 targets=input_ids[0].clone(),
                 first_row=0,
             )
-            self.run([micro_batch], self._buffer, loss_weight=1.0, seed=0)
+            backward = BackwardSettings(NextTokenObjective(), loss_weight=1.0, dropout_seed=0)
+            self.run([micro_batch], self._buffer, backward)
 
     @contextmanager
     def _record_load(self, load: UnitLoad) -> Iterator[UnitBuffer]:

@@ -32,9 +32,9 @@ class Trainer:
     """AdamW on a model inside its budget. Close it, or use it in a `with` block.
 
     It takes the options of `load`, and `lr`, `weight_decay`, `betas`, `eps`, `max_grad_norm`,
-    `lora`, `lora_alpha`, `lora_targets`, `from_scratch` and `seed`. `batch` and `seq_len` say what
-    to plan for, and other sizes work too. `quantize` goes with `lora`. `resume` is a folder from
-    `save_checkpoint` or `outsize train`.
+    `lora`, `lora_alpha`, `lora_targets`, `from_scratch`, `seed`, `objective` and `beta`. `batch`
+    and `seq_len` say what to plan for, and other sizes work too. `quantize` goes with `lora`.
+    `resume` is a folder from `save_checkpoint` or `outsize train`.
 
     Under torchrun the state is sharded. Each rank then makes every call, and passes its own rows.
     """
@@ -72,6 +72,8 @@ class Trainer:
 
         `labels` are as transformers takes them: not shifted, and -100 where there is no loss. By
         default they are the ids. `lr` is for this step alone, so a schedule is the caller's.
+
+        With DPO, each chosen row is followed by its rejected one, and only answers have labels.
         """
         require_number("lr", lr, at_least=0)
         if lr is None:
@@ -132,7 +134,11 @@ class Trainer:
     def _prepare_batch(self, input_ids: Any, labels: Any) -> TrainBatch:
         """Check the caller's rows, and plan again if they are longer than the plan allows."""
         batch = _make_batch(input_ids, labels, self._setup.traced_model.vocabulary_size)
-        _, seq_len = batch.input_ids.shape
+        num_rows, seq_len = batch.input_ids.shape
+        if num_rows % self._setup.train_config.rows_per_example:
+            raise InputError(
+                f"DPO takes pairs of rows, the chosen and then the rejected, and got {num_rows}."
+            )
         if seq_len > self.plan.seq_len:
             with torch.inference_mode(False):
                 self._make_room(seq_len)

@@ -35,6 +35,8 @@ class UnitMember(NamedTuple):
     """Where it starts in the unit's state, in values, or None if it is frozen."""
     is_packed: bool = False
     """Whether it is frozen and quantized. Only a unit buffer then has it dequantized."""
+    is_routed: bool = False
+    """Whether it is a frozen stack of experts, of which only those that get tokens are loaded."""
 
     @property
     def first_value(self) -> int:
@@ -113,6 +115,8 @@ class Unit:
     pieces: list[StatePiece] = field(default_factory=list)
     plain_bytes: int = 0
     """The size of the start of the weights buffer that is frozen and not packed."""
+    unrouted_bytes: int = 0
+    """The size of the start of that, which leaves out the experts."""
     weights_bytes: int = 0
     state_values: int = 0
     """The number of trained values, with their padding."""
@@ -123,7 +127,7 @@ class Unit:
     ) -> Self:
         """Give each member its place, and cut the state into pieces of at most `piece_bytes`."""
         unit = cls()
-        for member in sorted(frozen, key=lambda member: member.is_packed):
+        for member in sorted(frozen, key=lambda member: (member.is_packed, member.is_routed)):
             unit._add_frozen(member)
         for (_, decays), group in groupby(sorted(trained, key=_piece_kind), key=_piece_kind):
             unit._add_trained(list(group), decays, piece_bytes // VALUE_BYTES)
@@ -134,6 +138,8 @@ class Unit:
         self.weights_bytes += whole_pages(member.num_bytes)
         if not member.is_packed:
             self.plain_bytes = self.weights_bytes
+            if not member.is_routed:
+                self.unrouted_bytes = self.weights_bytes
 
     def _add_trained(self, members: list[UnitMember], decays: bool, piece_values: int) -> None:
         """Append members that can share pieces, and the pieces that hold them."""

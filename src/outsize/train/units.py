@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from outsize.checkpoint.quant_layout import PackedExtent
 from outsize.checkpoint.stored_tensor import StoredTensor
+from outsize.model.expert_lora import expert_stacks
 from outsize.model.lora import Lora
 from outsize.model.meta_model import MetaModel
 from outsize.model.ops import UnsupportedModel
@@ -86,8 +87,10 @@ class Units:
         """Return a member for each whole tensor, which has no place in a unit yet."""
         # Weights stay packed only under LoRA. Otherwise they are trained from their values.
         packed_names = set()
+        routed_names = set()
         if self.lora:
             packed_names = {name for name, tensor in self.stored().items() if _is_packed(tensor)}
+            routed_names = set(expert_stacks(meta_model.model))
         return {
             name: UnitMember(
                 name=name,
@@ -95,6 +98,7 @@ class Units:
                 shape=tuple(meta_model.places[name].meta.shape),
                 dtype=meta_model.dtype_of(name),
                 is_packed=name in packed_names,
+                is_routed=name in routed_names,
             )
             for name in self.member_names
         }

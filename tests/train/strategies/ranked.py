@@ -26,15 +26,17 @@ with joined(find_rank_info(), "cpu") as ranks:
         folder, train_config = root / f"{name}-{count}", training.MODES.get(mode, {})
         setup = training.prepare(root / model_type, ranks=ranks, **train_config)
         checkpoint = Checkpoints(root / "alone").latest() if mode == "resumed" else None
-        with training.start(
-            setup, training.Placement(chunk_rows=2, pass_rows=2), checkpoint
-        ) as run:
+        # In DPO's run, FSDP2 has another policy for some of the blocks.
+        offloaded = frozenset({len(setup.units.all) - 1} if mode == "dpo" else ())
+        placement = training.Placement(chunk_rows=2, pass_rows=2, offloaded_units=offloaded)
+        with training.start(setup, placement, checkpoint) as run:
             if checkpoint:
                 for input_ids, labels in list(training.batches(10))[run.progress.step :]:
                     run.evaluate(TrainBatch(input_ids[share], labels[share]))
                     run.step(TrainBatch(input_ids[share], labels[share]), training.LR)
                 outcome = training.weights_of(run, setup)
             else:
-                outcome = tuple(training.train(run, setup, 10, folder, share))
+                own_rows = [slice(2), slice(2, 6)][rank] if mode == "dpo" else share
+                outcome = tuple(training.train(run, setup, 10, folder, own_rows))
         if rank == 0:
             torch.save(outcome, root / f"{name}-{count}.pt")

@@ -37,7 +37,9 @@ def test_ten_steps_match(count, tmp_path, monkeypatch):
         for batch in batches[:4]:
             run.step(batch, LR)
         run.save_checkpoint(Checkpoints(tmp_path / "alone"), {})
-    others = ["mixtral+experts", "gpt2+new"] if count == 2 else ["llama+lora", "llama+int4"]
+    others = (
+        ["mixtral+experts", "gpt2+new", "llama+dpo"] if count == 2 else ["llama+lora", "llama+int4"]
+    )
     outcomes = run_ranks(count, tmp_path, [*NAMED, "llama+resumed", *others], monkeypatch)
     for name in NAMED:
         training.assert_matches(training.Outcome(*outcomes[name]), expected[name])
@@ -54,7 +56,7 @@ def test_ten_steps_match(count, tmp_path, monkeypatch):
     for name in others:  # one device is compared with PEFT and transformers elsewhere
         model_type, _, mode = name.partition("+")
         setup = training.prepare(tmp_path / model_type, **training.MODES[mode])
-        with training.start(setup) as run:
+        with training.start(setup, training.Placement(pass_rows=6)) as run:
             start = training.weights_of(run, setup)
             alone = training.train(run, setup, 10, tmp_path)._replace(start=start)
         training.assert_matches(training.Outcome(*outcomes[name]), alone)

@@ -20,6 +20,9 @@ _PYTHON_SECONDS_PER_BLOCK = 0.004
 # A step takes this many times as long as its matmuls alone.
 _STEP_TO_MATMUL_RATIO = 1.3
 
+FORWARD_SHARE = 0.27
+"""The forward pass's share of a step's arithmetic."""
+
 # A plan that wears the disk less wins if it is within this factor of the fastest.
 _SPEED_TOLERANCE = 1.02
 
@@ -41,6 +44,8 @@ def compute_seconds(
         efficiency = useful_tokens / (useful_tokens + _CPU_HALF_SPEED_TOKENS)
 
     flops = _STEP_TO_MATMUL_RATIO * shapes.flops_per_token * job.rows_per_rank * job.seq_len
+    if job.is_dpo:
+        flops *= 1 + FORWARD_SHARE
     device_seconds = flops / (peak_flop_rate * efficiency)
     num_chunks = ceil_div(job.rows_per_rank, chunk_rows)
     python_seconds = _PYTHON_SECONDS_PER_BLOCK * len(shapes.blocks) * num_chunks

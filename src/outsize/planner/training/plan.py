@@ -147,17 +147,26 @@ class TrainJob:
 
     Another split would round differently, and draw other dropout masks.
     """
+    is_dpo: bool = False
+    """Whether rows come in pairs that share a pass, after a forward pass of the reference model."""
+
+    @property
+    def min_pass_rows(self) -> int:
+        """The number of which the rows of every pass are a multiple."""
+        return 2 if self.is_dpo else 1
 
     @property
     def rows_per_rank(self) -> int:
         """The most rows that one rank has in a step."""
-        return ceil_div(self.rows, self.ranks)
+        return round_up(ceil_div(self.rows, self.ranks), self.min_pass_rows)
 
     def candidate_splits(self) -> list[tuple[int, int]]:
         """Return the rows of a chunk and of a pass for each split to try, smallest first."""
+        multiple = self.min_pass_rows
+        pass_sizes = [multiple * size for size in _even_part_sizes(self.rows_per_rank // multiple)]
         return [
             (chunk_rows, pass_rows)
-            for pass_rows in _even_part_sizes(self.rows_per_rank)
+            for pass_rows in pass_sizes
             for chunk_rows in _even_part_sizes(pass_rows)
         ]
 
@@ -185,8 +194,13 @@ class TrainLayout:
     """How many threads move the state between tiers."""
     reserve_bytes: int = 0
     """The RAM that freed memory, which is kept for reuse, must leave for the next matmul."""
-    offloads: bool = False
-    """Whether sharded ranks keep their shards in RAM instead of VRAM."""
+    offloaded_units: frozenset[int] = field(default=frozenset(), repr=False)
+    """The indices of the units whose shards the ranks keep in RAM instead of VRAM."""
+
+    @property
+    def offloads(self) -> bool:
+        """Whether sharded ranks keep any of their shards in RAM instead of VRAM."""
+        return bool(self.offloaded_units)
 
 
 @dataclass(frozen=True)
@@ -198,7 +212,7 @@ class TrainPlan:
     trained_parameters: int
     weights_bytes: int
     batch: int
-    """The rows of one optimizer step, over all ranks."""
+    """The rows of one optimizer step, or with DPO its pairs of rows, over all ranks."""
     seq_len: int
     ranks: int
     budget: MemoryUsage
@@ -236,7 +250,7 @@ class TrainPlan:
             parameters=shapes.parameters,
             trained_parameters=shapes.trained,
             weights_bytes=shapes.parameters * shapes.dtype_bytes - shapes.spared_bytes,
-            batch=job.rows,
+            batch=job.rows // job.min_pass_rows,
             seq_len=job.seq_len,
             ranks=job.ranks,
             budget=budget,

@@ -3,12 +3,14 @@
 A plan is for one host. Its ranks' RAM is added up, and each rank has a GPU to itself or none.
 """
 
+from bisect import bisect_left
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from outsize.planner.cost_model import Timing, slowest
 from outsize.planner.hardware import Hardware
 from outsize.planner.inputs import MemoryUsage, Overheads
-from outsize.planner.placement import device_tier
+from outsize.planner.placement import device_tier, spread_key
 from outsize.planner.plan import MemoryItem, Tier, merge_items, total
 from outsize.planner.training.costs import best_plan, compute_seconds, exchange_rate
 from outsize.planner.training.plan import (
@@ -18,6 +20,7 @@ from outsize.planner.training.plan import (
     TrainLayout,
     TrainPlan,
     TrainShapes,
+    UnitShape,
 )
 from outsize.utils.integers import ceil_div
 
@@ -34,33 +37,36 @@ def plan_sharded(
     overheads: Overheads,
     budget: MemoryUsage,
 ) -> TrainPlan:
-    """Choose the size of a chunk and, on GPUs, whether to offload the shards to RAM.
+    """Choose the size of a chunk and, on GPUs, which units' shards to offload to RAM.
 
     `overheads.runtime_bytes` is that of the whole host, and the other overheads are one rank's.
     """
     planner = _ShardedPlanner(shapes, job, hardware, overheads, budget)
-    chunk_sizes = sorted({chunk_rows for chunk_rows, _ in job.candidate_splits()})
-    resident = [planner.plan(rows, offloads=False) for rows in chunk_sizes]
+    chunk_sizes = sorted(
+        {rows for rows, _ in job.candidate_splits() if rows % job.min_pass_rows == 0}
+    )
     if not hardware.gpu:
+        resident = [planner.plan(rows, offloaded=frozenset()) for rows in chunk_sizes]
         return replace(best_plan(resident, job), minimum=resident[0].minimum)
 
-    offloaded = [planner.plan(rows, offloads=True) for rows in chunk_sizes]
-    smallest = offloaded[0]
-    best = best_plan(offloaded + resident, job)
+    plans = [planner.fill_the_gpus(rows) for rows in chunk_sizes]
+    best = best_plan(plans, job)
     if best.fits:
-        return replace(best, minimum=smallest.minimum)
-    if smallest.planned_peak.vram[0] > budget.vram[0]:
-        return smallest
-    # Offloading lacks RAM, and not offloading lacks VRAM. Report the one that is closer to fitting.
-    return min(smallest, resident[0], key=_excess_bytes)
+        # The least VRAM that works is that of offloading everything, if there is RAM for it.
+        smallest = planner.plan(chunk_sizes[0], frozenset(range(len(shapes.units))))
+        return replace(best, minimum=smallest.minimum if smallest.fits else plans[0].minimum)
+    return best
 
 
-def _excess_bytes(plan: TrainPlan) -> int:
-    """Return how far a plan is over its budget, in the RAM and all the GPUs of a host."""
-    peak = plan.planned_peak
-    excess_ram_bytes = max(0, peak.ram - plan.budget.ram)
-    excess_vram_bytes = max(0, peak.vram[0] - plan.budget.vram[0])
-    return excess_ram_bytes + excess_vram_bytes * len(peak.vram)
+def _offloading_order(shapes: TrainShapes) -> list[list[int]]:
+    """Return the indices of the units that FSDP2 places together, in the order of offloading.
+
+    The blocks that are offloaded are spread evenly, so that their transfers overlap with the work
+    of the others. The root, which is all the weights outside the blocks, goes last.
+    """
+    blocks = [index for index, unit in enumerate(shapes.units) if unit.input_bytes]
+    root = [index for index, unit in enumerate(shapes.units) if not unit.input_bytes]
+    return [[index] for index in sorted(blocks, key=spread_key)] + [root]
 
 
 @dataclass(frozen=True)
@@ -73,9 +79,21 @@ class _ShardedPlanner:
     overheads: Overheads
     budget: MemoryUsage
 
-    def plan(self, chunk_rows: int, *, offloads: bool) -> TrainPlan:
+    def fill_the_gpus(self, chunk_rows: int) -> TrainPlan:
+        """Return the plan that offloads the least that makes the rest fit in VRAM, or else all."""
+        groups = _offloading_order(self.shapes)
+
+        def plan_offloading(num_groups: int) -> TrainPlan:
+            return self.plan(chunk_rows, frozenset(chain(*groups[:num_groups])))
+
+        def fits_vram(num_groups: int) -> bool:
+            return plan_offloading(num_groups).planned_peak.vram[0] <= min(self.budget.vram)
+
+        return plan_offloading(bisect_left(range(len(groups)), True, key=fits_vram))
+
+    def plan(self, chunk_rows: int, offloaded: frozenset[int]) -> TrainPlan:
         """Return the plan for one layout. Under FSDP2, a pass is a single chunk."""
-        layout = TrainLayout(chunk_rows=chunk_rows, pass_rows=chunk_rows, offloads=offloads)
+        layout = TrainLayout(chunk_rows=chunk_rows, pass_rows=chunk_rows, offloaded_units=offloaded)
         parts = [MemoryItem(Tier.RAM, "runtime", self.overheads.runtime_bytes)]
         for item in self._rank_items(layout):
             copies = self.job.local_ranks if item.tier is Tier.RAM else 1
@@ -100,8 +118,12 @@ class _ShardedPlanner:
             layout=layout,
         )
 
-    def _shard_tier(self, layout: TrainLayout) -> Tier:
-        return Tier.RAM if layout.offloads else device_tier(self.hardware)
+    def _units_by_tier(self, layout: TrainLayout) -> dict[Tier, list[UnitShape]]:
+        units: dict[Tier, list[UnitShape]] = {}
+        for index, unit in enumerate(self.shapes.units):
+            tier = Tier.RAM if index in layout.offloaded_units else device_tier(self.hardware)
+            units.setdefault(tier, []).append(unit)
+        return units
 
     def _state_bytes(self, kind: StateKind, layout: TrainLayout) -> int:
         """Return the size of one kind of state for the whole model, before it is sharded."""
@@ -122,10 +144,11 @@ class _ShardedPlanner:
             MemoryItem(Tier.RAM, "read-ahead", staging_bytes),
             MemoryItem(device, StateKind.INPUTS.value, self._state_bytes(StateKind.INPUTS, layout)),
         ]
-        for kind in StateKind:
-            if kind is not StateKind.INPUTS:
-                shard_bytes = ceil_div(self._state_bytes(kind, layout), self.job.ranks)
-                items.append(MemoryItem(self._shard_tier(layout), kind.value, shard_bytes))
+        for tier, units in self._units_by_tier(layout).items():
+            for kind in StateKind:
+                if kind is not StateKind.INPUTS:
+                    num_bytes = sum(unit.bytes_of(kind, layout.pass_rows) for unit in units)
+                    items.append(MemoryItem(tier, kind.value, ceil_div(num_bytes, self.job.ranks)))
         return items
 
     def _time_step(self, layout: TrainLayout) -> Timing:
@@ -143,11 +166,11 @@ class _ShardedPlanner:
         # Only a GPU computes while it communicates.
         seconds = max(times.values()) if hardware.gpu else sum(times.values())
 
-        if self._shard_tier(layout) is Tier.RAM:
-            bytes_per_parameter = _UPDATE_TRAFFIC_BYTES + _ACCUMULATION_TRAFFIC_BYTES * num_chunks
-            host_share = job.local_ranks / job.ranks
-            traffic_bytes = bytes_per_parameter * self.shapes.trained * host_share
-            seconds += traffic_bytes / hardware.cpu.memory_rate
+        units_in_ram = self._units_by_tier(layout).get(Tier.RAM, [])
+        trained_in_ram = sum(unit.num_trained for unit in units_in_ram)
+        bytes_per_parameter = _UPDATE_TRAFFIC_BYTES + _ACCUMULATION_TRAFFIC_BYTES * num_chunks
+        host_share = job.local_ranks / job.ranks
+        seconds += bytes_per_parameter * trained_in_ram * host_share / hardware.cpu.memory_rate
         return Timing(seconds, slowest(times))
 
 

@@ -14,7 +14,7 @@ from outsize.planner.hardware import Hardware
 from outsize.planner.inputs import MemoryUsage, Overheads
 from outsize.planner.placement import device_tier, spread_key, with_file_overhead
 from outsize.planner.plan import MemoryItem, Tier, merge_items, total
-from outsize.planner.training.costs import best_plan, compute_seconds, exchange_rate
+from outsize.planner.training.costs import FORWARD_SHARE, best_plan, compute_seconds, exchange_rate
 from outsize.planner.training.plan import (
     FLOAT32_BYTES,
     StateKind,
@@ -35,9 +35,6 @@ _PREFETCHER_SIZES = ((1, 1), (2, 2), (2, 4))
 
 # A disk writes at this share of the speed at which it reads.
 _DISK_WRITE_SHARE = 0.6
-
-# The forward pass's share of a step's arithmetic.
-_FORWARD_SHARE = 0.27
 
 # The memory to dequantize one weight: its float32, and the temporaries that a decoder is allowed.
 _DEQUANTIZE_BYTES = 16
@@ -120,6 +117,8 @@ class _StreamedPlanner:
             parts.append(MemoryItem(item.tier, item.name, copies * item.num_bytes))
 
         forward, backward = _count_traffic(state, self._num_passes(layout))
+        if self.job.is_dpo:
+            forward.read.update(self._reference_reads(state, layout))
         timing = self._time_step(layout, forward, backward)
         written_bytes = forward.written[Tier.DISK] + backward.written[Tier.DISK]
         read_bytes = forward.read[Tier.DISK] + backward.read[Tier.DISK]
@@ -139,6 +138,15 @@ class _StreamedPlanner:
 
     def _num_passes(self, layout: TrainLayout) -> int:
         return ceil_div(self.job.rows_per_rank, layout.pass_rows)
+
+    def _reference_reads(self, state: Sequence[_StateTotal], layout: TrainLayout) -> Counter[Tier]:
+        """Return what DPO's reference model reads: the frozen weights, or else the files."""
+        shapes = self.shapes
+        pass_bytes = {each.tier: each.num_bytes for each in state if each.kind is StateKind.FROZEN}
+        if not any(pass_bytes.values()):
+            pass_bytes = {Tier.DISK: shapes.trained * shapes.dtype_bytes}
+        num_passes = self._num_passes(layout)
+        return Counter({tier: num_passes * num_bytes for tier, num_bytes in pass_bytes.items()})
 
     def _fixed_items(self, layout: TrainLayout) -> list[MemoryItem]:
         """Return what one rank needs wherever its state is, without the host's runtime."""
@@ -198,10 +206,11 @@ class _StreamedPlanner:
     def _minimum(self, ram_bytes: int, vram_bytes: int) -> MemoryUsage:
         """Return the budget to state for so much memory, with all the state on disk."""
         overheads = self.overheads
+        pass_rows = self.job.min_pass_rows
         state_bytes = 0
         for kind in StateKind:
             if kind is not StateKind.FROZEN:
-                state_bytes += sum(unit.bytes_of(kind, pass_rows=1) for unit in self.shapes.units)
+                state_bytes += sum(unit.bytes_of(kind, pass_rows) for unit in self.shapes.units)
         return MemoryUsage(
             ram=overheads.with_margin(max(ram_bytes, overheads.startup_peak_bytes)),
             vram=(overheads.with_margin(vram_bytes),) * len(self.budget.vram),
@@ -219,7 +228,7 @@ class _StreamedPlanner:
 
         seconds = 0.0
         limiting_milliseconds: Counter[str] = Counter()
-        for traffic, share in ((forward, _FORWARD_SHARE), (backward, 1 - _FORWARD_SHARE)):
+        for traffic, share in ((forward, FORWARD_SHARE), (backward, 1 - FORWARD_SHARE)):
             times = {"arithmetic": arithmetic_seconds * share}
             times |= self._transfer_seconds(traffic, layout)
             limit = slowest(times)

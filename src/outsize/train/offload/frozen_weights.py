@@ -3,6 +3,7 @@
 Packed (quantized) weights stay packed in their tier, and are dequantized only on that last step.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from outsize.checkpoint.slabs import cut
 from outsize.checkpoint.stored_tensor import Extent, StoredTensor
 from outsize.checkpoint.weight_files import ALIGNMENT, WeightFiles
 from outsize.planner.training.plan import expanded_values, whole_pages
+from outsize.train.offload.expert_loader import ExpertKey
 from outsize.train.offload.regions import IOBuffers, IOTask, MemoryRegion, piecewise_tasks
 from outsize.train.unit_layout import Unit, UnitMember
 from outsize.utils.integers import ceil_div, round_down, round_up
@@ -69,15 +71,44 @@ class FrozenWeights:
     def load_tasks(
         self, unit: Unit, files: WeightFiles, region: MemoryRegion | None, weights: torch.Tensor
     ) -> list[IOTask]:
-        """Return the tasks that put a unit's frozen weights into the buffer `weights`."""
-        if region is None:
-            return [
-                partial(self._load_from_files, files, slab, weights) for slab in self._slabs(unit)
-            ]
-        tasks = piecewise_tasks(region.fetch, weights[: unit.plain_bytes], self._piece_bytes)
-        for slab in self._packed_slabs(unit):
-            tasks.append(partial(self._load_from_region, region, slab, weights))
+        """Return the tasks that put a unit's frozen weights, less its experts, into `weights`."""
+        tasks: list[IOTask] = []
+        if region:
+            tasks += piecewise_tasks(
+                region.fetch, weights[: unit.unrouted_bytes], self._piece_bytes
+            )
+        for slab in self._packed_slabs(unit) if region else self._slabs(unit):
+            if not slab.member.is_routed:
+                tasks.append(self._load_task(slab, files, region, weights))
         return tasks
+
+    def expert_tasks(
+        self, unit: Unit, files: WeightFiles, region: MemoryRegion | None, weights: torch.Tensor
+    ) -> dict[ExpertKey, list[IOTask]]:
+        """Return, for each matrix of a frozen expert, the tasks that put it into `weights`."""
+        tasks = defaultdict[ExpertKey, list[IOTask]](list)
+        routed = [member for member in unit.members if member.is_routed]
+        if not routed:
+            return tasks
+        for slab in self._packed_slabs(unit) if region else self._slabs(unit):
+            if slab.member.is_routed:
+                key = (slab.member.name, slab.extent.origin[0])
+                tasks[key].append(self._load_task(slab, files, region, weights))
+        for member in routed:
+            if region and not member.is_packed:
+                matrix_bytes = member.num_bytes // member.shape[0]
+                for expert in range(member.shape[0]):
+                    offset = member.weights_offset + expert * matrix_bytes
+                    target = weights[offset : offset + matrix_bytes]
+                    tasks[member.name, expert].append(partial(region.fetch, offset, target))
+        return tasks
+
+    def _load_task(
+        self, slab: _Slab, files: WeightFiles, region: MemoryRegion | None, weights: torch.Tensor
+    ) -> IOTask:
+        if region:
+            return partial(self._load_from_region, region, slab, weights)
+        return partial(self._load_from_files, files, slab, weights)
 
     def _slabs(self, unit: Unit) -> Iterator[_Slab]:
         region_offset = unit.plain_bytes
@@ -99,7 +130,7 @@ class FrozenWeights:
         """Yield where the files have a member, in parts that each fit a worker's buffer."""
         max_bytes = self._piece_bytes - 2 * ALIGNMENT  # A direct read is widened at both ends.
         stored = self._stored[member.name].narrow(0, member.first_row, member.shape[0])
-        for extent in stored.extents:
+        for extent in _split_by_expert(stored) if member.is_routed else stored.extents:
             if isinstance(extent, PackedExtent):
                 yield from _split_packed(extent, _stored_bytes, max_bytes)
             else:
@@ -131,6 +162,12 @@ class FrozenWeights:
         max_values = expanded_values(self._piece_bytes, on_gpu)
         for part in _split_packed(extent, _decoded_values, max_values):
             weight[part.place].copy_(packed.expand(part))
+
+
+def _split_by_expert(stack: StoredTensor) -> Iterator[Extent]:
+    for extent in stack.extents:
+        for index in range(extent.shape[0]):
+            yield extent.narrow(0, index, 1)
 
 
 def _store_packed(

@@ -23,9 +23,11 @@ from outsize.train.loss import (
     TableParts,
     TableRows,
     Tiling,
+    row_losses,
     split_into_tiles,
-    summed_loss,
 )
+from outsize.train.objectives import BackwardSettings
+from outsize.train.offload.expert_loader import ExpertLoader
 from outsize.train.offload.paused_call import (
     PausedCall,
     call_block,
@@ -81,7 +83,8 @@ class LayerwisePass(WeightHooks):
         self._block_forwards = {
             name: self._meta_model.blocks[name].forward for name in units.blocks
         }
-        self._seed = 0
+        self._expert_loaders: dict[str, ExpertLoader] = {}
+        self._seed: int | None = None
         self._is_recomputing = False
         self._install_hooks()
 
@@ -101,29 +104,26 @@ class LayerwisePass(WeightHooks):
         self,
         micro_batches: Sequence[MicroBatch],
         outer_buffer: UnitBuffer,
-        loss_weight: float | None,
-        seed: int,
+        backward: BackwardSettings | None,
     ) -> torch.Tensor:
-        """Return the summed loss of `micro_batches`, with the outer unit loaded in `outer_buffer`.
+        """Return each row's summed cross-entropy, with the outer unit loaded in `outer_buffer`.
 
-        Given a `loss_weight`, also add the gradients of that multiple of the loss to the units'
-        buffers. Given None, only evaluate.
+        Given `backward`, also add the gradients to the units' buffers. Given None, only evaluate.
         """
-        is_training = loss_weight is not None
-        self._seed = seed
-        self._meta_model.model.train(is_training)
+        self._seed = backward.dropout_seed if backward else None
+        self._meta_model.model.train(self._seed is not None)
         with (
-            torch.set_grad_enabled(is_training),
+            torch.set_grad_enabled(backward is not None),
             torch.autograd.set_multithreading_enabled(False),
             self._binding(self._units.outer, outer_buffer),
         ):
             logits = self._run_forwards(micro_batches)
             bias = self._training_model.head.bias
-            loss = summed_loss(self._head, self._anchor, bias, micro_batches, logits)
+            losses = row_losses(self._head, self._anchor, bias, micro_batches, logits)
             del logits  # They hold the last hidden states, which the backward pass does not need.
-            if loss_weight is not None:
-                torch.autograd.backward(loss, torch.full_like(loss, loss_weight))
-        return loss.detach()
+            if backward:
+                backward.backpropagate(losses, micro_batches[0].first_row)
+        return losses.detach()
 
     def _run_forwards(self, micro_batches: Sequence[MicroBatch]) -> list[LazyLogits]:
         """Run the model on all micro-batches side by side, one block or embedding at a time."""
@@ -200,9 +200,12 @@ class LayerwisePass(WeightHooks):
             )
             self._bound_weights[member.name] = buffered
             self._bind_vector(member.name, buffered)
+            if member.is_routed and buffer.experts:
+                self._expert_loaders[member.name] = buffer.experts
         yield
         for member in unit.members:
             del self._bound_weights[member.name]
+            self._expert_loaders.pop(member.name, None)
 
     def _bind_vector(self, name: str, buffered: BufferedWeight) -> None:
         """Put a weight into its modules as a real tensor, if they hold no proxy for it."""
@@ -216,7 +219,10 @@ class LayerwisePass(WeightHooks):
 
     def _resolve(self, proxy: WeightProxy) -> BufferedWeight:
         """Return the loaded matrix that a proxy stands for, with its gradient."""
-        bound = self._bound_weights.get(self._units.canonical_name(proxy.name))
+        name = self._units.canonical_name(proxy.name)
+        if name in self._expert_loaders:
+            self._expert_loaders[name].wait((name, proxy.expert))
+        bound = self._bound_weights.get(name)
         if bound is None:
             raise UnsupportedModel(f"It uses {proxy.name} outside its block.")
         gradient = None if bound.gradient is None else _select_matrix(bound.gradient, proxy)
@@ -254,9 +260,17 @@ class LayerwisePass(WeightHooks):
         return stage.apply(self._anchor)
 
     def route(self, choices: torch.Tensor, weights: Sequence[WeightProxy]) -> list[int]:
-        """Return how many of the router's `choices` ([tokens, top_k]) fall on each expert."""
+        """Return how many of the router's `choices` ([tokens, top_k]) fall on each expert.
+
+        This also starts to load the frozen experts that have any.
+        """
         num_experts = weights[0].shape[0] if weights else None
         counts: list[int] = torch.bincount(choices.flatten())[:num_experts].tolist()
+        names = [weight.name for weight in weights if weight.name in self._expert_loaders]
+        if names:
+            chosen = [expert for expert, count in enumerate(counts) if count]
+            keys = [(name, expert) for expert in chosen for name in names]
+            self._expert_loaders[names[0]].start(keys)
         return counts
 
 

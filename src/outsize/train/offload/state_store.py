@@ -13,6 +13,7 @@ from outsize.checkpoint.scratch_file import ScratchFile
 from outsize.checkpoint.weight_files import WeightFiles
 from outsize.planner.plan import Tier
 from outsize.planner.training.plan import StateKind, TrainLayout, TrainShapes
+from outsize.train.offload.expert_loader import ExpertKey
 from outsize.train.offload.frozen_weights import FrozenWeights
 from outsize.train.offload.regions import DiskRegion, IOBuffers, IOTask, MemoryRegion, Region
 from outsize.train.offload.state_file import StateFile
@@ -147,6 +148,11 @@ class TrainStateStore:
         """Return the tasks that put a unit's frozen weights into the buffer `weights`."""
         region = self._frozen_region(unit)
         return self._frozen_weights.load_tasks(unit, self._model_files, region, weights)
+
+    def expert_load_tasks(self, unit: Unit, weights: torch.Tensor) -> dict[ExpertKey, list[IOTask]]:
+        """Return the tasks for each frozen expert, which `frozen_load_tasks` leaves out."""
+        region = self._frozen_region(unit)
+        return self._frozen_weights.expert_tasks(unit, self._model_files, region, weights)
 
     def load_piece(
         self,

@@ -5,7 +5,7 @@ put off until its next load, where it overlaps with the forward pass.
 """
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -22,12 +22,16 @@ from outsize.planner.training.plan import (
     UnitShape,
     whole_pages,
 )
+from outsize.train.offload.expert_loader import ExpertKey, ExpertLoader
 from outsize.train.offload.io_workers import IOWorkers, wait_for_all
 from outsize.train.offload.regions import IOBuffers, IOTask, allocate_on_device, piecewise_tasks
 from outsize.train.offload.state_store import TrainStateStore
 from outsize.train.strategy import AdamWStep
 from outsize.train.unit_layout import StatePiece, Unit
 from outsize.train.units import Units
+
+ReadValues = Callable[[str, int, torch.Tensor], None]
+"""Fills a flat tensor with the values of the named weight, from the given index on."""
 
 
 class UnitLoad(NamedTuple):
@@ -53,6 +57,8 @@ class UnitBuffer:
     """The tasks that are taking out its last unit's saved inputs or gradients."""
     last_use: Fence | None = None
     """The end of the GPU's arithmetic on it, which those tasks must wait for."""
+    experts: ExpertLoader | None = None
+    """Brings in its unit's frozen experts, which `loading` leaves out."""
 
 
 class UnitPrefetcher:
@@ -83,18 +89,25 @@ class UnitPrefetcher:
         # The tasks on each unit's state that may still be running, or that have failed.
         self._unit_tasks: dict[Unit, list[Future[Any]]] = {}
         self._saved_input_bytes: dict[Unit, int] = {}
+        self._routed_experts: dict[Unit, list[ExpertKey]] = {}  # in this pass, going forward
+        self._read_reference: ReadValues | None = None
         self._deferred_updates: dict[Unit, AdamWStep] = {}
         self._unfinished_updates: set[tuple[Unit, StatePiece]] = set()
         # The sum of squares of each piece's gradient, for the units that have one in this step.
         self._gradient_squares: dict[Unit, list[Future[torch.Tensor]]] = {}
 
     @contextmanager
-    def running_pass(self, load_order: Sequence[UnitLoad], backward: bool) -> Iterator[UnitBuffer]:
+    def running_pass(
+        self, load_order: Sequence[UnitLoad], backward: bool, read_reference: ReadValues | None
+    ) -> Iterator[UnitBuffer]:
         """Start prefetching, and yield the buffer of the outer unit, which stays loaded.
 
         The block must call `load` with exactly the loads in `load_order`. `backward` says whether
-        it computes gradients. However it ends, no transfer is left half done.
+        it computes gradients. However it ends, no transfer is left half done. Any
+        `read_reference` supplies the trained weights, in the place of the state.
         """
+        self._read_reference = read_reference
+        self._routed_experts.clear()
         self._upcoming_loads = iter(load_order)
         outer_load = UnitLoad(self._units.outer, backward)
         try:
@@ -142,10 +155,7 @@ class UnitPrefetcher:
         """Queue the tasks that bring in a unit's weights and, for a backward pass, its inputs."""
         unit = load.unit
         earlier = self._unit_tasks.get(unit, [])
-        weight_tasks: list[IOTask] = []
-        if load.needs_weights:
-            weight_tasks += self._trained_load_tasks(unit, buffer.weights)
-            weight_tasks += self._state.frozen_load_tasks(unit, buffer.weights)
+        weight_tasks = self._weight_tasks(unit, buffer.weights) if load.needs_weights else []
         buffer.loading = self.workers.submit(weight_tasks, after=earlier, fence=buffer.last_use)
 
         input_region = self._state.regions.get((unit, StateKind.INPUTS))
@@ -157,6 +167,27 @@ class UnitPrefetcher:
                 input_tasks, after=earlier + buffer.storing, fence=buffer.last_use
             )
         self._unit_tasks[unit] = earlier + buffer.loading
+
+        submit = partial(self._submit_for_unit, unit, buffer.last_use)
+        buffer.experts = ExpertLoader(self._state.expert_load_tasks(unit, buffer.weights), submit)
+        if load.backward:
+            buffer.experts.start(self._routed_experts.get(unit, ()))
+
+    def _submit_for_unit(
+        self, unit: Unit, fence: Fence | None, tasks: Sequence[IOTask]
+    ) -> list[Future[Any]]:
+        futures = self.workers.submit(tasks, fence=fence)
+        # The old list is what earlier tasks wait for, so it must not grow.
+        self._unit_tasks[unit] = self._unit_tasks[unit] + futures
+        return futures
+
+    def _weight_tasks(self, unit: Unit, weights: torch.Tensor) -> list[IOTask]:
+        tasks: list[IOTask]
+        if read := self._read_reference:
+            tasks = [partial(_load_reference, read, unit, piece, weights) for piece in unit.pieces]
+        else:
+            tasks = self._trained_load_tasks(unit, weights)
+        return tasks + self._state.frozen_load_tasks(unit, weights)
 
     def _trained_load_tasks(self, unit: Unit, weights: torch.Tensor | None) -> list[IOTask]:
         """Return tasks that apply a unit's deferred update, and cast it into `weights` if given."""
@@ -173,6 +204,10 @@ class UnitPrefetcher:
     def _start_storing(self, buffer: UnitBuffer, load: UnitLoad) -> None:
         """Queue the tasks that move a unit's gradients or saved inputs to their tier."""
         unit = load.unit
+        assert buffer.experts
+        self._routed_experts[unit] = list(buffer.experts.started)
+        for key in self._routed_experts[unit]:  # Nothing may still be writing to the buffer.
+            buffer.experts.wait(key)
         earlier = self._unit_tasks.get(unit, [])
         buffer.last_use = self.workers.fence()
         buffer.storing = []
@@ -233,6 +268,18 @@ class UnitPrefetcher:
     def close(self) -> None:
         """Stop the worker threads."""
         self.workers.close()
+        for buffer in self._all_buffers:
+            buffer.experts = None  # It points back at this object.
+
+
+def _load_reference(
+    read: ReadValues, unit: Unit, piece: StatePiece, weights: torch.Tensor, buffers: IOBuffers
+) -> None:
+    """Put a piece's weights into the buffer `weights` as they were before training."""
+    values = buffers.in_ram[: piece.state_bytes].zero_().view(torch.float32)
+    for name, first_value, in_piece in unit.tensors_in(piece):
+        read(name, first_value, values[in_piece])
+    piece.weight_in(weights).copy_(values)
 
 
 def _allocate_buffer(

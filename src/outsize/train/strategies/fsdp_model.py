@@ -1,6 +1,6 @@
 """Wraps a model and its loss in FSDP2, with each block recomputed in the backward pass."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NoReturn
 
@@ -23,8 +23,9 @@ from outsize.model.meta_model import MetaModel
 from outsize.model.ops import WeightHooks, WeightProxy
 from outsize.model.training_model import TrainingModel
 from outsize.train.linear_ops import LinearOps
-from outsize.train.loss import LMHead, TableRows, summed_loss
+from outsize.train.loss import LMHead, TableRows, row_losses
 from outsize.train.strategy import MicroBatch
+from outsize.train.unit_layout import Unit
 from outsize.train.units import Units
 
 _HEAD_PART_ROWS = 8192
@@ -83,7 +84,7 @@ class _ModelWithLoss(nn.Module):
         self._training_model = training_model
 
     def forward(self, micro_batch: MicroBatch) -> torch.Tensor:
-        """Return the micro-batch's summed loss."""
+        """Return the summed cross-entropy of each of the micro-batch's rows."""
         logits = self._training_model.forward(micro_batch.input_ids)
         head_module = self._training_model.head
         weight = head_module.weight
@@ -94,7 +95,7 @@ class _ModelWithLoss(nn.Module):
             on_gpu=weight.is_cuda,
             take_gradient=gathered.take_gradient,
         )
-        return summed_loss(head, weight, head_module.bias, [micro_batch], [logits])
+        return row_losses(head, weight, head_module.bias, [micro_batch], [logits])
 
 
 def shard_model(
@@ -103,12 +104,13 @@ def shard_model(
     *,
     device: torch.device,
     world_size: int,
-    offload: bool,
+    offloaded: Collection[Unit],
 ) -> nn.Module:
     """Shard a model that is on the meta device, and allocate this rank's shards without values.
 
-    Return a module that takes a micro-batch and gives its summed loss. With `offload`, the shards
-    are kept in RAM. What text never passes through, such as a vision tower, stays unloaded.
+    Return a module that takes a micro-batch and gives its rows' losses. The shards of `offloaded`
+    units are kept in RAM, and all that is outside the blocks goes where the outer unit does. What
+    text never passes through, such as a vision tower, stays unloaded.
     """
     meta_model = training_model.meta_model
     sharded = _install_parameters(units, meta_model)
@@ -124,21 +126,29 @@ def shard_model(
             reduce_dtype=torch.float32,
             cast_forward_inputs=False,
         ),
-        # Nothing is pinned, because torch would round each pinned tensor up to a power of two.
-        offload_policy=CPUOffloadPolicy(pin_memory=False) if offload else OffloadPolicy(),
     )
     unloaded = set(root.parameters()) - set(sharded.values())
     # These belong to the root, even if a block uses one, as when several blocks share it.
     outer = {sharded[member.name] for member in units.outer.members}
-    for name in units.blocks:
+    for name, unit in units.blocks.items():
         block = meta_model.blocks[name]
         block.forward = partial(_recomputed, block.forward)
-        shard(block, ignored_params=unloaded | outer)
-    shard(root, ignored_params=unloaded)
+        shard(block, ignored_params=unloaded | outer, offload_policy=_policy(unit in offloaded))
+    shard(root, ignored_params=unloaded, offload_policy=_policy(units.outer in offloaded))
 
-    shard_device = torch.device("cpu") if offload else device
-    root._apply(partial(_allocate_if_shard, shard_device))  # type: ignore[no-untyped-call]
+    shard_devices = {}
+    for unit in units.all:
+        for member in unit.members:
+            param_ref = meta_model.places[member.name]
+            parameter = getattr(param_ref.module, param_ref.attribute)
+            shard_devices[id(parameter)] = torch.device("cpu") if unit in offloaded else device
+    root._apply(partial(_allocate_if_shard, shard_devices))  # type: ignore[no-untyped-call]
     return root
+
+
+def _policy(is_offloaded: bool) -> OffloadPolicy:
+    # Nothing is pinned, because torch would round each pinned tensor up to a power of two.
+    return CPUOffloadPolicy(pin_memory=False) if is_offloaded else OffloadPolicy()
 
 
 def _install_parameters(units: Units, meta_model: MetaModel) -> dict[str, nn.Parameter]:
@@ -159,8 +169,11 @@ def _install_parameters(units: Units, meta_model: MetaModel) -> dict[str, nn.Par
     return parameters
 
 
-def _allocate_if_shard(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
-    return torch.empty_like(tensor, device=device) if isinstance(tensor, DTensor) else tensor
+def _allocate_if_shard(devices: Mapping[int, torch.device], tensor: torch.Tensor) -> torch.Tensor:
+    """Give a shard its memory, on the device that `devices` has for its `id`."""
+    if not isinstance(tensor, DTensor):
+        return tensor
+    return torch.empty_like(tensor, device=devices[id(tensor)])
 
 
 def _recomputed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

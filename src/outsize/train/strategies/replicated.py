@@ -4,6 +4,7 @@ FSDP2 could shard the base only after dequantizing it, so each rank streams all 
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import torch.distributed as dist
 
 from outsize.planner.training.plan import StateKind, TrainPlan
 from outsize.train.initial_state import InitialState
+from outsize.train.objectives import BackwardSettings
 from outsize.train.offload.regions import allocate_on_device
 from outsize.train.setup import TrainSetup
 from outsize.train.state_format import StateEntry
@@ -40,19 +42,21 @@ class ReplicatedStrategy(StreamedStrategy):
         return passes + [dummy_pass] * num_missing
 
     def gradients(
-        self, batch: TrainBatch, loss_weight: float, seed: int, poll: Callable[[], None]
-    ) -> tuple[float, float]:
+        self, batch: TrainBatch, settings: BackwardSettings, poll: Callable[[], None]
+    ) -> tuple[torch.Tensor, float]:
         """Compute the gradients, and sum them over the ranks.
 
-        Return this rank's summed loss, and the squared norm on the first rank or 0 on the others.
+        Return this rank's rows' losses, and the squared norm on the first rank or 0 on the others.
         """
         rank_info = self._ranks.place
-        rank_seed = seed * rank_info.world_size + rank_info.rank
-        loss, _ = super().gradients(batch, loss_weight, rank_seed, poll)
+        if settings.dropout_seed is not None:
+            rank_seed = settings.dropout_seed * rank_info.world_size + rank_info.rank
+            settings = replace(settings, dropout_seed=rank_seed)
+        losses, _ = super().gradients(batch, settings, poll)
         squares = [self._all_reduce_gradient(unit, piece) for unit, piece in self._all_pieces()]
         if not self._is_first_rank:
-            return loss, 0.0
-        return loss, float(torch.stack(squares).sum())
+            return losses, 0.0
+        return losses, float(torch.stack(squares).sum())
 
     def _all_reduce_gradient(self, unit: Unit, piece: StatePiece) -> torch.Tensor:
         """Replace a piece's gradient with its sum over the ranks, and return its squared norm."""

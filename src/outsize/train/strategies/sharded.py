@@ -2,7 +2,9 @@
 
 import gc
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,7 @@ from outsize.checkpoint.scratch_file import ScratchFile
 from outsize.planner.plan import runtime_vram_bytes
 from outsize.planner.training.plan import TrainPlan
 from outsize.train.initial_state import InitialState
+from outsize.train.objectives import BackwardSettings
 from outsize.train.setup import TrainSetup
 from outsize.train.state_format import StateEntry, state_file_bytes, state_offset
 from outsize.train.strategies.fsdp_model import shard_model
@@ -42,6 +45,7 @@ class ShardedStrategy:
         self._gpu = setup.environment.gpu
         self._device = setup.device
         self._plan = plan
+        self._read_reference = initial_state.read_reference
         self._rank = self._ranks.place.rank
         self._world_size = self._ranks.place.world_size
         if self._gpu:
@@ -52,7 +56,7 @@ class ShardedStrategy:
             training_model,
             device=self._device,
             world_size=self._world_size,
-            offload=plan.layout.offloads,
+            offloaded={self._units.all[index] for index in plan.layout.offloaded_units},
         )
         self._parameters: dict[str, Any] = {}  # FSDP2's sharded tensors, by canonical name.
         for name in self._units.member_names:
@@ -102,16 +106,26 @@ class ShardedStrategy:
         is_trained = name in self._units.trained
         has_moments = is_trained and initial_state.num_sections > 1
         sections = self._local_sections(name) if has_moments else [self._local_weights(name)]
-        shard_start = self._shard_span(name, self._rank).start
         for section, shard in enumerate(sections):
-            for start in range(0, len(shard), _TRANSFER_VALUES):
-                values = buffer[: len(shard) - start]
-                first = shard_start + start
-                if is_trained:
-                    initial_state.read(section, name, first, values)
-                else:
-                    initial_state.files.load_run(initial_state.stored[name], first, values)
-                shard[start : start + len(values)] = values
+            if is_trained:
+                read = partial(initial_state.read, section, name)
+            else:
+                read = partial(initial_state.files.load_run, initial_state.stored[name])
+            self._fill_shard(name, shard, read, buffer)
+
+    def _fill_shard(
+        self,
+        name: str,
+        shard: torch.Tensor,
+        read: Callable[[int, torch.Tensor], None],
+        buffer: torch.Tensor,
+    ) -> None:
+        """Fill this rank's part of a tensor. `read` takes an index in the whole, and a target."""
+        shard_start = self._shard_span(name, self._rank).start
+        for start in range(0, len(shard), _TRANSFER_VALUES):
+            values = buffer[: len(shard) - start]
+            read(shard_start + start, values)
+            shard[start : start + len(values)] = values
 
     def _split(self, batch: TrainBatch) -> list[MicroBatch]:
         """Return the micro-batches, with dummies added so that every rank makes as many calls."""
@@ -122,33 +136,53 @@ class ShardedStrategy:
         return micro_batches + [MicroBatch.dummy(self._device)] * num_missing
 
     def gradients(
-        self, batch: TrainBatch, loss_weight: float, seed: int, poll: Callable[[], None]
-    ) -> tuple[float, float]:
-        """Compute the gradients. Return this rank's summed loss, and its shards' squared norm."""
-        self._model.train()
+        self, batch: TrainBatch, settings: BackwardSettings, poll: Callable[[], None]
+    ) -> tuple[torch.Tensor, float]:
+        """Compute the gradients. Return the rows' losses, and this rank's shards' squared norm."""
+        self._model.train(settings.dropout_seed is not None)
         self._model.zero_grad()
-        rank_loss_weight = loss_weight * self._world_size  # FSDP2 averages over the ranks.
+        # FSDP2 averages over the ranks.
+        settings = replace(settings, loss_weight=settings.loss_weight * self._world_size)
         losses = []
         for micro_batch in self._split(batch):
             poll()
-            seed_dropout(self._device, seed, self._rank, micro_batch.first_row)
+            seed_dropout(self._device, settings.dropout_seed, self._rank, micro_batch.first_row)
             with torch.enable_grad():
-                loss = self._model(micro_batch)
-                loss.backward(torch.full_like(loss, rank_loss_weight))
-            losses.append(loss.detach())
+                own_losses = self._model(micro_batch)
+                settings.backpropagate(own_losses, micro_batch.first_row)
+            losses.append(own_losses.detach())
         squares = [sum_of_squares(gradient) for _, gradient in self._local_gradients()]
-        return float(torch.stack(losses).double().sum()), float(torch.stack(squares).sum())
+        return torch.cat(losses).cpu().double(), sum(map(float, squares))
 
     @torch.no_grad()
-    def loss(self, batch: TrainBatch, poll: Callable[[], None]) -> float:
-        """Return this rank's summed loss, without dropout."""
+    def row_losses(
+        self, batch: TrainBatch, poll: Callable[[], None], *, is_reference: bool = False
+    ) -> torch.Tensor:
+        """Return the summed cross-entropy of each of this rank's rows, without dropout."""
         self._model.eval()
-        loss = 0.0
-        for micro_batch in self._split(batch):
-            poll()
-            loss += float(self._model(micro_batch))
-            self._model.reshard()  # The root stays gathered for a backward pass, and none follows.
-        return loss
+        losses = []
+        with self._using_reference_weights() if is_reference else nullcontext():
+            for micro_batch in self._split(batch):
+                poll()
+                losses.append(self._model(micro_batch))
+                # The root stays gathered for a backward pass, and none follows.
+                self._model.reshard()
+        return torch.cat(losses).cpu().double()
+
+    @contextmanager
+    def _using_reference_weights(self) -> Iterator[None]:
+        """Make the model what it was before training. The masters wait in the gradients' room."""
+        self._model.zero_grad()
+        masters = {name: self._local_weights(name).clone() for name in self._units.trained}
+        buffer = torch.empty(_TRANSFER_VALUES)
+        try:
+            for name in masters:
+                read = partial(self._read_reference, name)
+                self._fill_shard(name, self._local_weights(name), read, buffer)
+            yield
+        finally:
+            for name, master in masters.items():
+                self._local_weights(name).copy_(master)
 
     @torch.no_grad()
     def update(self, update: AdamWStep) -> None:

@@ -6,17 +6,20 @@ from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from functools import partial
 from pathlib import Path
 
+import torch
+
 from outsize.backend.device import host
 from outsize.backend.probe import cpu_kernels
 from outsize.planner.plan import runtime_vram_bytes
 from outsize.planner.training.plan import TrainPlan, piece_bytes
 from outsize.train.initial_state import InitialState
 from outsize.train.linear_ops import LinearOps
+from outsize.train.objectives import BackwardSettings
 from outsize.train.offload.io_workers import wait_for_all
 from outsize.train.offload.layerwise_pass import LayerwisePass
 from outsize.train.offload.regions import IOTask
 from outsize.train.offload.state_store import TrainStateStore
-from outsize.train.offload.unit_prefetcher import UnitBuffer, UnitLoad, UnitPrefetcher
+from outsize.train.offload.unit_prefetcher import ReadValues, UnitBuffer, UnitLoad, UnitPrefetcher
 from outsize.train.setup import TrainSetup
 from outsize.train.state_format import StateEntry
 from outsize.train.strategy import AdamWStep, MicroBatch, TensorValues, TrainBatch
@@ -46,6 +49,7 @@ class StreamedStrategy:
         self._device = setup.device
         self._load_order = trace.load_order
         self._piece_bytes = piece_bytes(hardware)
+        self._read_reference = initial_state.read_reference
         self._poll: Callable[[], None] = lambda: None
         with ExitStack() as stack:
             if gpu:
@@ -120,20 +124,23 @@ class StreamedStrategy:
             passes.append(batch.micro_batches(micro_batch_rows, self._device, rows))
         return passes
 
-    def _run_passes(self, batch: TrainBatch, loss_weight: float | None, seed: int) -> float:
-        """Return the batch's summed loss. Given a `loss_weight`, store the gradients too."""
-        backward = loss_weight is not None
+    def _run_passes(
+        self,
+        batch: TrainBatch,
+        backward: BackwardSettings | None,
+        read_reference: ReadValues | None = None,
+    ) -> torch.Tensor:
+        """Return each row's summed cross-entropy. Given `backward`, store the gradients too."""
         load_order = [load for load in self._load_order if backward or not load.backward]
-        loss = 0.0
+        losses = []
         for micro_batches in self._split_into_passes(batch):
             with (
                 self._reusing_memory() as trim_heap_if_full,
-                self._prefetcher.running_pass(load_order, backward) as outer_buffer,
+                self._prefetcher.running_pass(load_order, bool(backward), read_reference) as outer,
             ):
                 self._linear_ops.before_output = trim_heap_if_full
-                pass_loss = self._layerwise_pass.run(micro_batches, outer_buffer, loss_weight, seed)
-                loss += float(pass_loss)
-        return loss
+                losses += self._layerwise_pass.run(micro_batches, outer, backward).tolist()
+        return torch.tensor(losses, dtype=torch.float64)
 
     def _reusing_memory(self) -> AbstractContextManager[Callable[[], None]]:
         """On a CPU, keep freed RAM for reuse. The block gets a function that trims any excess."""
@@ -147,18 +154,21 @@ class StreamedStrategy:
         return not self._prefetcher.has_unfinished_updates
 
     def gradients(
-        self, batch: TrainBatch, loss_weight: float, seed: int, poll: Callable[[], None]
-    ) -> tuple[float, float]:
-        """Compute and store the gradients. Return the summed loss, and their squared norm."""
+        self, batch: TrainBatch, settings: BackwardSettings, poll: Callable[[], None]
+    ) -> tuple[torch.Tensor, float]:
+        """Compute and store the gradients. Return the rows' losses, and the squared norm."""
         self._prefetcher.reset_gradients()
         self._poll = poll
-        loss = self._run_passes(batch, loss_weight, seed)
-        return loss, self._prefetcher.squared_gradient_norm()
+        losses = self._run_passes(batch, settings)
+        return losses, self._prefetcher.squared_gradient_norm()
 
-    def loss(self, batch: TrainBatch, poll: Callable[[], None]) -> float:
-        """Return the summed loss, without dropout."""
+    def row_losses(
+        self, batch: TrainBatch, poll: Callable[[], None], *, is_reference: bool = False
+    ) -> torch.Tensor:
+        """Return each row's summed cross-entropy. The reference goes through the same buffers."""
         self._poll = poll
-        return self._run_passes(batch, loss_weight=None, seed=0)
+        read_reference = self._read_reference if is_reference else None
+        return self._run_passes(batch, backward=None, read_reference=read_reference)
 
     def update(self, update: AdamWStep) -> None:
         """Arrange for each unit to be updated when it is next loaded."""

@@ -1,0 +1,38 @@
+"""Loads the frozen experts of a unit as tokens are routed to them, so that no other is read."""
+
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+from outsize.train.offload.io_workers import wait_for_all
+from outsize.train.offload.regions import IOTask
+
+ExpertKey = tuple[str, int]
+"""The name of a stack, and the number of an expert in it."""
+
+
+class ExpertLoader:
+    """Fills in the experts' matrices of one load of a unit, each at most once.
+
+    `tasks` has the work that loads each matrix, and `submit` hands such work to the workers.
+    """
+
+    def __init__(
+        self,
+        tasks: dict[ExpertKey, list[IOTask]],
+        submit: Callable[[Sequence[IOTask]], list[Future[Any]]],
+    ) -> None:
+        self._tasks = tasks
+        self._submit = submit
+        self.started: dict[ExpertKey, list[Future[Any]]] = {}
+
+    def start(self, keys: Iterable[ExpertKey]) -> None:
+        """Start to load these matrices, in order. Those that need no loading are passed over."""
+        for key in keys:
+            if key in self._tasks:
+                self.started[key] = self._submit(self._tasks.pop(key))
+
+    def wait(self, key: ExpertKey) -> None:
+        """Return once a matrix is in the unit's buffer."""
+        self.start([key])
+        wait_for_all(self.started.get(key, ()))
