@@ -35,6 +35,7 @@ from outsize.options import Options, flag, require_positive
 from outsize.planner.catalog.machines import find_machines
 from outsize.serve.listener import Listener
 from outsize.train.config import LoopConfig, TrainConfig, training_ranks
+from outsize.train.data.columns import parse_fields
 from outsize.utils.host_limits import core_quota
 from outsize.utils.quick_imports import defer_unused_imports
 
@@ -191,10 +192,17 @@ def train_command(
     loop_flags: LoopFlags,
     train_flags: TrainFlags,
     out: Annotated[
-        Path, Option("--out", "-o", metavar="DIR", help="The result. An unfinished run continues.")
-    ],
+        Path | None,
+        Option("--out", "-o", metavar="DIR", help="The result. An unfinished run continues."),
+    ] = None,
     data: Annotated[
-        str | None, Option(metavar="PATH", help="Text, JSON Lines, Parquet, litdata or a hub id.")
+        str | None, Option(metavar="PATH", help="Text, JSON, CSV, Parquet, litdata or a hub id.")
+    ] = None,
+    fields: Annotated[
+        str | None, Option(metavar="ROLE=COLUMN,...", help="As instruction=question,output=answer.")
+    ] = None,
+    preview: Annotated[
+        int | None, Option(metavar="N", help="Show what N examples teach, and train nothing.")
     ] = None,
     synthetic: Annotated[
         int | None, Option(metavar="N", help="N rows of random tokens in place of --data.")
@@ -211,12 +219,26 @@ def train_command(
     source = data or synthetic
     if not source or (data and synthetic):
         raise InputError("Give either --data PATH or --synthetic N.")
+    columns = parse_fields(fields)
+    if columns and synthetic:
+        raise InputError("--fields goes with --data.")
+    if preview is not None:
+        require_positive("preview", preview)
+        from outsize.cli.data_view import show_preview
+        from outsize.cli.terminal import Terminal
+        from outsize.train.preview import preview_data
+
+        found = preview_data(model, options, train_config, source, columns, preview, Terminal())
+        show_preview(found, as_json=as_json)
+        return
+    if out is None:
+        raise InputError("Give --out DIR for the result, or --preview N to see the data first.")
     if rank_info is None:
         _relaunch_if_several_ranks(options)
     from outsize.cli.train import TrainInput, train
 
     train_input = TrainInput(
-        data=source, out=out, train_config=train_config, loop_config=loop_config
+        data=source, fields=columns, out=out, train_config=train_config, loop_config=loop_config
     )
     train(model, options, train_input, rank_info, yes=yes, as_json=as_json)
 

@@ -4,7 +4,7 @@ import json
 import os
 import shlex
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import Any
 import typer
 from rich.console import Console
 
+from outsize.cli.data_view import show_counts
 from outsize.cli.figures import describe_peaks, peak_fields
 from outsize.cli.plan_view import minimum_budget_flags, show_download, show_memory
 from outsize.cli.process import INTERRUPTED_EXIT_CODE, STDERR_FD
@@ -41,6 +42,8 @@ class TrainInput:
 
     data: str | int
     """A path or a hub id, or else a number of synthetic rows."""
+    fields: Mapping[str, str]
+    """The data's own column for each usual name."""
     out: Path
     train_config: TrainConfig
     loop_config: LoopConfig
@@ -69,7 +72,9 @@ def train(
         # killed run was using. A new one is made only once the job is sure to start.
         if holds_a_run:
             stack.enter_context(folder.claimed(ranks, source_path))
-        loop = TrainLoop(setup, train_input.data, train_input.loop_config, folder)
+        loop = TrainLoop(
+            setup, train_input.data, train_input.fields, train_input.loop_config, folder
+        )
         _show_and_confirm(terminal, setup, loop, yes=yes)
         if not holds_a_run:
             stack.enter_context(folder.claimed(ranks, source_path, must_be_new=True))
@@ -97,8 +102,9 @@ def show_training_plan(
 ) -> None:
     """Print a plan's memory, speed and writes to disk, with totals if `num_steps` is known."""
     show_memory(console, setup, plan)
+    unit = "pairs of rows" if setup.train_config.is_dpo else "rows"
     console.print(
-        f"\nTrain  {_describe_mode(setup.train_config, plan)}; {plan.batch} rows of "
+        f"\nTrain  {_describe_mode(setup.train_config, plan)}; {plan.batch} {unit} of "
         f"{plan.seq_len:,} tokens a step, {plan.layout.chunk_rows} at a time"
     )
     speed = f"about {format_seconds(plan.step_seconds)} a step, limited by {plan.bottleneck}"
@@ -121,6 +127,8 @@ def _describe_mode(train_config: TrainConfig, plan: TrainPlan) -> str:
         mode = "from scratch"
     else:
         mode = "all weights"
+    if train_config.is_dpo:
+        mode += ", by DPO"
     if plan.ranks > 1:
         is_sharded = not plan.layout.tiers
         mode += f", sharded over {plan.ranks} ranks" if is_sharded else f", on {plan.ranks} ranks"
@@ -143,6 +151,8 @@ def _show_and_confirm(terminal: Terminal, setup: TrainSetup, loop: TrainLoop, *,
     plan = loop.plan
     steps_left = max(0, loop.total_steps - loop.saved_step)
     show_training_plan(terminal.console, setup, plan, steps_left)
+    if loop.survey:
+        show_counts(terminal.console, loop.survey)
     terminal.console.print()
     if loop.saved_step and steps_left:
         terminal.console.print(f"Resuming after step {loop.saved_step:,}.")
@@ -256,4 +266,6 @@ def _run_command(model: str, options: Options, train_input: TrainInput) -> str:
     arguments = [model, "--adapter", out] if train_input.train_config.lora else [out]
     if options.quantizes:  # The adapter was trained on the quantized weights.
         arguments += ["--quantize", options.quantize]
+    if options.chat_template and train_input.train_config.lora:  # An adapter holds no template.
+        arguments += ["--chat-template", str(options.chat_template)]
     return f"outsize run {shlex.join(arguments)}"

@@ -129,6 +129,15 @@ class TrainConfig:
                 "so it cannot go with --from-scratch or --random-weights."
             )
 
+    def row_length(self, model: str, context_limit: int) -> int:
+        """Return `seq_len` or the default. Raise if that is more than the model takes."""
+        seq_len = self.seq_len or min(DEFAULT_SEQ_LEN, context_limit)
+        if seq_len > context_limit:
+            raise InputError(
+                f"--seq-len is {seq_len:,}, and {model} takes at most {context_limit:,} tokens."
+            )
+        return seq_len
+
     @property
     def is_dpo(self) -> bool:
         """Return whether rows come in pairs, of which the first is preferred."""

@@ -45,7 +45,7 @@ _DIGEST_MISMATCH_WORDS = {
     "tokenizer": "a different tokenizer",
 }
 # They date from before these were stored.
-_SETTINGS_OF_OLD_CHECKPOINTS = {"quantize": "none", "objective": "sft"}
+_SETTINGS_OF_OLD_CHECKPOINTS = {"quantize": "none", "objective": "sft", "fields": None}
 
 Poll = Callable[[], None]
 """Is called now and then during a step, and may raise to abandon the step."""

@@ -5,7 +5,7 @@ import json
 import math
 import shutil
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
@@ -20,7 +20,8 @@ from outsize.planner.plan import Tier, total
 from outsize.planner.training.plan import StateKind
 from outsize.train.checkpoints import Checkpoint
 from outsize.train.config import LoopConfig
-from outsize.train.data.token_dataset import TokenDataset, TokenRow
+from outsize.train.data.shapes import DATA_VERSION, DataRules
+from outsize.train.data.token_dataset import NO_LOSS, TokenDataset, TokenRow
 from outsize.train.engine import Poll, Step, TrainEngine, require_same_settings
 from outsize.train.output import OutputFolder
 from outsize.train.planning import plan_training, require_trainable_plan
@@ -44,10 +45,16 @@ class TrainLoop:
 
     `data` is a path or a hub id, or else a number of synthetic rows. Every rank reads the same rows
     and takes its share, so the position in the data does not depend on the number of ranks.
+    `fields` maps the usual names of a record's fields to the data's own.
     """
 
     def __init__(
-        self, setup: TrainSetup, data: str | int, loop_config: LoopConfig, folder: OutputFolder
+        self,
+        setup: TrainSetup,
+        data: str | int,
+        fields: Mapping[str, str],
+        loop_config: LoopConfig,
+        folder: OutputFolder,
     ) -> None:
         self._setup = setup
         self._loop_config = loop_config
@@ -56,21 +63,36 @@ class TrainLoop:
         self._is_first_rank = setup.ranks.place.rank == 0
 
         _require_outside_of_data(folder.path, data)
+        self._checkpoint = self._find_checkpoint()
+        saved = self._checkpoint.fields if self._checkpoint else {}
+        self.saved_step = self._checkpoint.progress.step if self._checkpoint else 0
+
+        self._data_rules = DataRules(
+            fields=fields,
+            takes_pairs=setup.train_config.is_dpo,
+            has_chat_template=setup.tokenizer.has_chat_template,
+            version=saved.get("data_version", 1) if saved else DATA_VERSION,
+        )
         validation_share = 0 if isinstance(data, int) else loop_config.validation
         self._dataset = TokenDataset(
             data,
             setup.tokenizer,
             setup.traced_model.vocabulary_size,
+            self._data_rules,
             seq_len=setup.seq_len,
             seed=setup.train_config.seed,
             validation=validation_share,
             reporter=setup.reporter,
         )
-        self._data_settings = _data_settings(setup, self._dataset, validation_share)
+        self._data_settings = _data_settings(setup, self._dataset, fields, validation_share)
+        if saved:
+            require_same_settings(saved["settings"], self._data_settings, folder.path)
 
-        self._checkpoint = self._find_checkpoint()
-        saved = self._checkpoint.fields if self._checkpoint else {}
-        self.saved_step = self._checkpoint.progress.step if self._checkpoint else 0
+        self.survey = None
+        """What a new run found in its data. A run that resumes has passed that check."""
+        if not saved and not isinstance(data, int):
+            self.survey = self._dataset.survey()
+            self.survey.require_usable()
 
         self.plan = plan_training(setup, self._dataset.held_bytes, saved.get("split"))
         require_trainable_plan(setup, self.plan)
@@ -99,7 +121,9 @@ class TrainLoop:
         mark = self._folder.check()
         checkpoint = self._folder.checkpoints.latest()
         if checkpoint:
-            settings = self._data_settings | self._setup.mode_settings()
+            if checkpoint.fields.get("data_version", 1) not in range(1, DATA_VERSION + 1):
+                raise InputError(f"{self._folder.path} holds a run of a later outsize. Upgrade it.")
+            settings = self._setup.mode_settings()
             require_same_settings(checkpoint.fields["settings"], settings, self._folder.path)
         elif mark.get("has_model"):
             raise self._folder.lacks_checkpoint()
@@ -175,14 +199,16 @@ class TrainLoop:
     @property
     def tokens_per_second(self) -> float:
         """Return the speed of the steps that this process has taken, or 0 if it has taken none."""
-        return self._step_timer.rate(self.plan.batch * self.plan.seq_len)
+        return self._step_timer.rate()
 
     def _step_and_record(self, engine: TrainEngine, poll: Poll) -> Step:
         """Take a step and log its metrics. Validate and save too, if that is due."""
         started_at = time.perf_counter()
-        step = self._step(engine, poll)
+        rows = list(islice(self._rows, self._setup.train_config.batch))
+        step = self._step(engine, rows, poll)
         seconds = time.perf_counter() - started_at
-        self._step_timer.add(seconds)
+        num_rows = len(rows) * self._setup.train_config.rows_per_example
+        self._step_timer.add(num_rows * self._used_length(rows), seconds)
 
         is_save_due = self._is_save_due(step.step)
         metrics = asdict(step) | {"seconds": round(seconds, 4)}
@@ -198,10 +224,10 @@ class TrainLoop:
             self._save(engine)
         return step
 
-    def _step(self, engine: TrainEngine, poll: Poll) -> Step:
+    def _step(self, engine: TrainEngine, rows: Sequence[TokenRow], poll: Poll) -> Step:
         train_config = self._setup.train_config
         lr_share = self._loop_config.lr_share(engine.progress.step + 1, self.total_steps)
-        batch = self._own_share(list(islice(self._rows, train_config.batch)))
+        batch = self._own_share(rows)
         step = engine.step(batch, train_config.peak_lr * lr_share, poll)
         self._data_position = self._rows.position
         if not step.skipped:
@@ -231,7 +257,15 @@ class TrainLoop:
         own_rows = rows[start:stop]
         input_ids = _stack([row.input_ids for row in own_rows], self._setup.seq_len)
         labels = _stack([row.labels for row in own_rows], self._setup.seq_len)
-        return TrainBatch(input_ids, labels)
+        length = self._used_length(rows)
+        return TrainBatch(input_ids[:, :length].contiguous(), labels[:, :length].contiguous())
+
+    def _used_length(self, rows: Sequence[TokenRow]) -> int:
+        """Return the length to train on. Pairs are not packed, so most end in padding."""
+        if not self._setup.train_config.is_dpo:
+            return self._setup.seq_len
+        labels = _stack([row.labels for row in rows], self._setup.seq_len)
+        return int((labels != NO_LOSS).any(0).nonzero().max()) + 1
 
     def _validate(self, engine: TrainEngine, poll: Poll) -> float | None:
         """Return the loss of the first rows that are held out, or None if there are none."""
@@ -249,6 +283,7 @@ class TrainLoop:
         engine.save_checkpoint(
             self._folder.checkpoints,
             self._data_settings,
+            data_version=self._data_rules.version,
             position=self._data_position,
             epoch_rows=self._epoch_rows,
             summary=self.losses,
@@ -291,21 +326,21 @@ class _StepTimer:
 
     def __init__(self) -> None:
         self._num_steps = 0
+        self._num_tokens = 0
         self._seconds = 0.0
 
-    def add(self, seconds: float) -> None:
-        """Count a step that took so long."""
+    def add(self, num_tokens: int, seconds: float) -> None:
+        """Count a step of so many tokens that took so long."""
         if self._num_steps == 1:
+            self._num_tokens = 0
             self._seconds = 0.0
+        self._num_tokens += num_tokens
         self._seconds += seconds
         self._num_steps += 1
 
-    def rate(self, tokens_per_step: int) -> float:
+    def rate(self) -> float:
         """Return the tokens a second, or 0 before any step."""
-        if not self._seconds:
-            return 0.0
-        num_counted_steps = max(1, self._num_steps - 1)
-        return num_counted_steps * tokens_per_step / self._seconds
+        return self._num_tokens / self._seconds if self._seconds else 0.0
 
 
 def _require_outside_of_data(out: Path, data: str | int) -> None:
@@ -316,13 +351,14 @@ def _require_outside_of_data(out: Path, data: str | int) -> None:
 
 
 def _data_settings(
-    setup: TrainSetup, dataset: TokenDataset, validation_share: float
+    setup: TrainSetup, dataset: TokenDataset, fields: Mapping[str, str], validation_share: float
 ) -> dict[str, Any]:
     """Return what decides the rows of each step. A checkpoint holds it, and resuming checks it."""
     tokenizer_identity = json.dumps(setup.tokenizer.identity())
     return {
         "data": dataset.identity(),
         "tokenizer": hashlib.sha256(tokenizer_identity.encode()).hexdigest()[:32],
+        "fields": ",".join(f"{name}={fields[name]}" for name in sorted(fields)) or None,
         "validation": validation_share,
         "batch": setup.train_config.batch,
         "seq_len": setup.seq_len,
@@ -334,4 +370,4 @@ def _stack(rows: list[torch.Tensor], seq_len: int) -> torch.Tensor:
     """Return rows of token ids as one tensor of shape [rows, seq_len], even if there are none."""
     if not rows:
         return torch.empty((0, seq_len), dtype=torch.long)
-    return torch.stack(rows)
+    return torch.stack(rows).view(-1, seq_len)

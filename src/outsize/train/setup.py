@@ -18,7 +18,7 @@ from outsize.model.traced_model import TracedModel
 from outsize.options import Options
 from outsize.planner.catalog.machines import Machine
 from outsize.planner.training.plan import piece_bytes
-from outsize.train.config import DEFAULT_SEQ_LEN, TrainConfig
+from outsize.train.config import TrainConfig
 from outsize.train.lora_targets import choose_lora
 from outsize.train.ranks import SingleProcess, TrainRanks
 from outsize.train.trace import TrainTrace, trace
@@ -128,11 +128,7 @@ def prepare_training(
 
     config = base.bundle.config
     require_trainable(config.model_type)
-    seq_len = train_config.seq_len or min(DEFAULT_SEQ_LEN, base.context_limit)
-    if seq_len > base.context_limit:
-        raise InputError(
-            f"--seq-len is {seq_len:,}, and {model} takes at most {base.context_limit:,} tokens."
-        )
+    seq_len = train_config.row_length(str(model), base.context_limit)
     if from_scratch and options.tokenizer:
         config.get_text_config(decoder=True).update(base.tokenizer.special_ids())
     setup = TrainSetup(

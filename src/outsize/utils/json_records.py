@@ -19,6 +19,11 @@ _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _ARRAY_START = re.compile(r'\s*\[\s*(\{\s*"|"|\]|\[)')
 _ARRAY_OF_OBJECTS_START = re.compile(r'\s*\[\s*\{\s*"')
 _MULTILINE_OBJECT_START = re.compile(r'\s*\{\s*\n\s*"')
+_WRAPPER_START = re.compile(
+    r'\s*\{(?:\s*"[^"]*"\s*:\s*(?:"[^"]*"|[\w.+-]+|\{[^{}]*\})\s*,)*'
+    r'\s*"(?P<key>data|examples|records|rows|items|instances|train)"\s*:\s*(?=\[\s*[{\[])'
+)
+_LIST_OF_RECORDS = re.compile(r"\[\s*[{\[]")
 _SEPARATORS = re.compile(r"\A[\s,\]]+")
 # An unfinished value is parsed again from its start after each read. So reads grow with it, by one
 # piece for every so many characters.
@@ -52,6 +57,12 @@ def json_layout(head: str, suffix: str) -> Literal["lines", "values"] | None:
     if _ARRAY_START.match(head) or _MULTILINE_OBJECT_START.match(head):
         return "values"
     return "lines"
+
+
+def wrapper_key(head: str) -> str | None:
+    """Return `data` if a file starts as `{"data": [{`, and likewise for the other usual keys."""
+    match = _WRAPPER_START.match(head)
+    return match["key"] if match else None
 
 
 def line_records(
@@ -94,16 +105,26 @@ def parsed_record(number: int, line: str) -> JsonRecord:
     return JsonRecord(number, value)
 
 
-def json_values(path: Path, pieces: Iterator[str], max_characters: int) -> Iterator[JsonRecord]:
+def json_values(
+    path: Path, pieces: Iterator[str], max_characters: int, *, is_wrapped: bool = False
+) -> Iterator[JsonRecord]:
     """Yield the items of an array, or a series of objects that each take several lines.
 
-    A mistake raises `InputError`, because no later item can be found after it.
+    A mistake raises `InputError`, because no later item can be found after it. `is_wrapped`
+    says that the array is inside an object, under a `wrapper_key`.
     """
     decoder = json.JSONDecoder(strict=False)
-    unparsed = next(pieces).lstrip().removeprefix("[")
+    unparsed = next(pieces)
+    if is_wrapped:
+        unparsed = _WRAPPER_START.sub("", unparsed + next(pieces, ""), count=1)
+    unparsed = unparsed.lstrip().removeprefix("[")
     number = 1
     is_at_end = False
     while True:
+        if is_wrapped and unparsed.lstrip(" \t\n,").startswith("]"):
+            if _LIST_OF_RECORDS.search(unparsed + next(pieces, "")):
+                raise InputError(f"{path} has several lists of records. Save each as a file.")
+            return
         unparsed = _SEPARATORS.sub("", unparsed, count=1)
         try:
             value, end = decoder.raw_decode(unparsed)

@@ -47,7 +47,7 @@ def test_parquet_messages_equal_json_lines(dataset_of, write_parquet, tmp_path):
 def test_unusable_parquet(dataset_of, write_parquet, tmp_path):
     path = tmp_path / "a.parquet"
     write_parquet(path, [{"content": "x"}])
-    with pytest.raises(InputError, match=r"no column named text or messages\. It has: content"):
+    with pytest.raises(InputError, match=r"no column named text or messages.* It has: content"):
         dataset_of(path)
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(InputError, match="not a whole Parquet file"):

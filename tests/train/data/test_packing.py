@@ -1,4 +1,3 @@
-import shutil
 from pathlib import Path
 
 import pytest
@@ -21,21 +20,6 @@ MARKED = (
 FORGETFUL = (
     TURN + "{{ m.content if loop.last else m.content.split('</think>')[-1] }}<end>;" + PROMPT
 )
-
-
-@pytest.fixture
-def tokenizer_with(tokenizer_folder, tmp_path):
-    def make(template):
-        folder = shutil.copytree(tokenizer_folder, tmp_path / f"tokenizer{hash(template)}")
-        (folder / "chat_template.jinja").write_text(template)
-        return Tokenizer(
-            CheckpointSource("tiny", folder),
-            LlamaConfig(vocab_size=260),
-            own=False,
-            random_weights=False,
-        )
-
-    return make
 
 
 @pytest.mark.parametrize(
@@ -121,7 +105,7 @@ def test_a_template_that_refuses_or_is_missing(dataset_of, tokenizer_with, warni
         tmp_path / "a.jsonl", [{"messages": chat("a", "b", "c")}, {"messages": chat("a", "d")}]
     )
     strict = tokenizer_with(
-        "{% if messages | length > 2 %}{{ raise_exception('Too many') }}{% endif %}" + PLAIN
+        "{% if messages[-1].content == 'c' %}{{ raise_exception('Too many') }}{% endif %}" + PLAIN
     )
     assert learned(epoch(dataset_of(path, tokenizer=strict))) == [b"d<end>"]
     assert "line 1 of" in warnings[0]

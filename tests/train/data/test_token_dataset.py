@@ -88,7 +88,13 @@ def test_resuming_does_not_tokenize_what_came_before(dataset_of, numbers, tokeni
     assert sum(lengths) < numbers.stat().st_size / 2
 
 
-def test_the_order_that_checkpoints_rely_on(dataset_of, tmp_path):
+@pytest.mark.parametrize(
+    ("version", "file_rows", "file_validation_rows"),
+    [(1, "40b572eda33c", "b6f53e990b9f"), (2, "cac14929225d", "9bf1d9ecc9ef")],
+)
+def test_the_order_that_checkpoints_rely_on(
+    dataset_of, tmp_path, version, file_rows, file_validation_rows
+):
     """If this fails, earlier checkpoints would continue at the wrong row."""
 
     def digest(rows):
@@ -102,7 +108,7 @@ def test_the_order_that_checkpoints_rely_on(dataset_of, tmp_path):
     (tmp_path / "b.json").write_text(json.dumps([{"text": f"{n} " * 200} for n in range(330)]))
     found = []
     for source in (tmp_path, 20_000):
-        dataset = dataset_of(source, seed=3, validation=0.02)
+        dataset = dataset_of(source, seed=3, validation=0.02, version=version)
         rows = dataset.rows([1, 1, 0, 2, 5])
         found += [
             digest(islice(rows, 20)),
@@ -111,9 +117,9 @@ def test_the_order_that_checkpoints_rely_on(dataset_of, tmp_path):
             dataset.identity(),
         ]
     assert found == [
-        "40b572eda33c",
+        file_rows,
         [1, 1, 0, 2, 25],
-        "b6f53e990b9f",
+        file_validation_rows,
         "3932a10de11826721a35e751feb03811",
         "1a669e89c803",
         [1, 1, 0, 2, 25],

@@ -150,11 +150,17 @@ class ChatRenderer:
         return self._make_prompt(token_ids, OutputFormat(is_json=True), settings, max_num_tokens)
 
     def encode_for_training(
-        self, messages: Sequence[Any], tools: Sequence[Any] | None = None
+        self,
+        messages: Sequence[Any],
+        tools: Sequence[Any] | None = None,
+        *,
+        options: Mapping[str, Any] | None = None,
+        masks_as_trl: bool = False,
     ) -> Iterator[tuple[int, bool]]:
         """Yield each token of a conversation as `turn` writes it, and whether it has a loss.
 
-        The assistant's turns have one, unless their `weight` is 0.
+        The assistant's turns have one, unless their `weight` is 0. The keywords are those of
+        `ConversationEncoder.encode`.
         """
         self._template.require()
         conversation = read_messages(messages)
@@ -163,7 +169,11 @@ class ChatRenderer:
             if message.get("weight") == 0:
                 message[UNLEARNED_KEY] = True
         adapted, definitions = self._adapt(conversation, tools or ())
-        yield from self._tokenizer.encode_conversation(adapted, definitions or None)
+        if reserved := (options or {}).keys() & self._template.reserved_options():
+            raise FieldError("chat_template_kwargs", f"{min(reserved)} cannot be set.")
+        yield from self._tokenizer.encode_conversation(
+            adapted, definitions or None, options=options, masks_as_trl=masks_as_trl
+        )
 
     @cached_property
     def _compiler(self) -> GrammarCompiler:

@@ -2,14 +2,18 @@
 
 import inspect
 import json
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from outsize.errors import InputError, first_line
 from outsize.utils.text_files import open_text, read_pieces
 
 _MAX_FILE_CHARACTERS = 2 << 20
+_GENERATION_TAG = re.compile(r"\{%-?\s*generation\s*-?%\}")
 
 REASONING_ON = {"enable_thinking": True, "thinking": True}
 """The variables by which templates turn reasoning on."""
@@ -136,6 +140,23 @@ class ChatTemplate:
             return self.render(messages, **keywords)
         except InputError:
             return None
+
+    def generation_blocks(
+        self, messages: Sequence[Any], tools: Any, options: Mapping[str, Any] | None
+    ) -> list[range]:
+        """Return the characters that each `{% generation %}` block writes in a conversation."""
+        source = self.source(with_tools=bool(tools))
+        if not _GENERATION_TAG.search(source):
+            return []
+        rendered: Any = render_jinja_template(
+            [list(messages)],
+            tools=tools,
+            chat_template=source,
+            return_assistant_tokens_mask=True,
+            **(self._backend.special_tokens_map | dict(options or {})),
+        )
+        _texts, [spans] = rendered
+        return [range(start, stop) for start, stop in spans]
 
     def _close_reasoning(self, text: str) -> str:
         """Add empty reasoning to the text of a template that cannot turn reasoning off."""

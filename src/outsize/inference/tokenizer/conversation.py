@@ -6,8 +6,9 @@ found by rendering the conversation again with that turn replaced, and seeing wh
 
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from enum import Enum, auto
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any
 
@@ -23,6 +24,15 @@ UNLEARNED_KEY = "is_unlearned"
 _PLACEHOLDER = "\ue000"  # A private-use character, which no real turn starts or ends with.
 
 
+class _Part(Enum):
+    """Where a token is in one of the assistant's turns."""
+
+    WORDS = auto()
+    END = auto()
+    SPACE_AFTER_END = auto()
+    OTHER = auto()
+
+
 class ConversationEncoder:
     """Encodes conversations with one model's template. `backend` is its transformers tokenizer."""
 
@@ -32,37 +42,70 @@ class ConversationEncoder:
         self._template = template
 
     def encode(
-        self, messages: Sequence[Mapping[str, Any]], tools: Any
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Any,
+        *,
+        options: Mapping[str, Any] | None = None,
+        masks_as_trl: bool = False,
     ) -> Iterator[tuple[int, bool]]:
         """Yield each token, and whether the assistant says it.
 
         The assistant says the marker that ends its turn, but not the header that starts it. If the
-        template leaves the last turn without an end, the end-of-sequence token is added.
+        template leaves the last turn without an end, the end-of-sequence token is added. `options`
+        are extra variables for the template.
+
+        With `masks_as_trl`, a turn is what the template's `{% generation %}` block holds. If it has
+        no such block, a turn includes the whitespace after its end marker.
         """
-        text = self._template.render(messages, add_generation_prompt=False, tools=tools)
+        render = partial(self._template.render, tools=tools, options=options)
+        text = render(messages, add_generation_prompt=False)
         if SURROGATE.search(text):
             raise InputError("It is not valid Unicode. Save the file as UTF-8.")
-        turns = self._assistant_turns(messages, tools, text)
+        turns = _assistant_turns(render, messages, text)
+        blocks: deque[range] = deque()
+        if masks_as_trl:
+            blocks.extend(
+                block
+                for block in self._template.generation_blocks(messages, tools, options)
+                if any(block.start <= turn.stop and turn.start < block.stop for turn in turns)
+            )
+        has_blocks = bool(blocks)
 
-        # This is true while the assistant's words have been followed by nothing but whitespace.
-        awaits_end_marker = False
+        for token, characters, part in self._tokens_with_parts(text, turns):
+            while blocks and characters.start >= blocks[0].stop:
+                blocks.popleft()
+            if has_blocks:
+                is_in_block = bool(blocks) and characters.stop > blocks[0].start
+                yield token, is_in_block or part is _Part.END
+            elif part is _Part.SPACE_AFTER_END:
+                yield token, masks_as_trl
+            else:
+                yield token, part is not _Part.OTHER
+
+    def _tokens_with_parts(
+        self, text: str, turns: deque[range]
+    ) -> Iterator[tuple[int, range, _Part]]:
+        """Yield each token, the characters that it covers, and its part in the assistant's turn."""
+        part = _Part.OTHER
         for token, start, stop in self._tokens_with_offsets(text):
             while turns and start >= turns[0].stop:
                 passed_turn = turns.popleft()
                 if len(passed_turn) == 0:  # An empty turn has only its end marker.
-                    awaits_end_marker = True
+                    part = _Part.WORDS
             is_marker = token in self._markers
+            is_space = not is_marker and not text[start:stop].strip()
             if turns and stop > turns[0].start:
-                ends_turn = is_marker and stop > turns[0].stop
-                awaits_end_marker = not ends_turn
-                yield token, True
-            elif awaits_end_marker and (is_marker or text[start:stop].strip()):
-                awaits_end_marker = False
-                yield token, is_marker
-            else:
-                yield token, awaits_end_marker
-        if awaits_end_marker and self._backend.eos_token_id is not None:
-            yield self._backend.eos_token_id, True
+                part = _Part.END if is_marker and stop > turns[0].stop else _Part.WORDS
+            elif part is _Part.WORDS and is_marker:
+                part = _Part.END
+            elif not is_space:
+                part = _Part.OTHER
+            elif part is _Part.END:
+                part = _Part.SPACE_AFTER_END
+            yield token, range(start, stop), part
+        if part is _Part.WORDS and self._backend.eos_token_id is not None:
+            yield self._backend.eos_token_id, range(len(text), len(text)), _Part.END
 
     @cached_property
     def _markers(self) -> dict[int, str]:
@@ -71,38 +114,6 @@ class ConversationEncoder:
         return {
             token: added.content for token, added in added_tokens.items() if added.content.strip()
         }
-
-    def _assistant_turns(
-        self, messages: Sequence[Mapping[str, Any]], tools: Any, text: str
-    ) -> deque[range]:
-        """Return the range of characters in `text` that each of the assistant's turns covers."""
-        turns: deque[range] = deque()
-        for index, message in enumerate(messages):
-            if message["role"] == "assistant" and not message.get(UNLEARNED_KEY):
-                turn = self._locate_turn(messages, index, tools, text)
-                if turn is not None:
-                    turns.append(turn)
-        return turns
-
-    def _locate_turn(
-        self, messages: Sequence[Mapping[str, Any]], index: int, tools: Any, text: str
-    ) -> range | None:
-        """Return the characters of `text` that depend on message `index`, or None if none do."""
-        replaced = list(messages)
-        replaced[index] = {"role": "assistant", "content": _PLACEHOLDER}
-        other_text = self._template.render(replaced, add_generation_prompt=False, tools=tools)
-        if other_text == text:
-            return None
-        start = _common_prefix_length(text, other_text)
-        stop = max(start, len(text) - _common_suffix_length(text, other_text))
-        del other_text  # Only two renderings are held at a time.
-
-        if index > 0:
-            # The model must also write whatever the template puts between its prompt and the words.
-            prompt = self._template.render(messages[:index], tools=tools)
-            if text.startswith(prompt):
-                start = min(start, len(prompt))
-        return range(start, stop)
 
     def _tokens_with_offsets(self, text: str) -> Iterator[tuple[int, int, int]]:
         """Yield each token of `text`, with the start and stop of the characters that it covers."""
@@ -143,6 +154,40 @@ class ConversationEncoder:
         if not text:
             return 0
         return len(self._backend.encode(text, add_special_tokens=False, verbose=False))
+
+
+def _assistant_turns(
+    render: Callable[..., str], messages: Sequence[Mapping[str, Any]], text: str
+) -> deque[range]:
+    """Return the range of characters in `text` that each of the assistant's turns covers."""
+    turns: deque[range] = deque()
+    for index, message in enumerate(messages):
+        if message["role"] == "assistant" and not message.get(UNLEARNED_KEY):
+            turn = _locate_turn(render, messages, index, text)
+            if turn is not None:
+                turns.append(turn)
+    return turns
+
+
+def _locate_turn(
+    render: Callable[..., str], messages: Sequence[Mapping[str, Any]], index: int, text: str
+) -> range | None:
+    """Return the characters of `text` that depend on message `index`, or None if none do."""
+    replaced = list(messages)
+    replaced[index] = {"role": "assistant", "content": _PLACEHOLDER}
+    other_text = render(replaced, add_generation_prompt=False)
+    if other_text == text:
+        return None
+    start = _common_prefix_length(text, other_text)
+    stop = max(start, len(text) - _common_suffix_length(text, other_text))
+    del other_text  # Only two renderings are held at a time.
+
+    if index > 0:
+        # The model must also write whatever the template puts between its prompt and the words.
+        prompt = render(messages[:index])
+        if text.startswith(prompt):
+            start = min(start, len(prompt))
+    return range(start, stop)
 
 
 def _common_prefix_length(text: str, other: str) -> int:

@@ -215,14 +215,14 @@ class Tokenizer:
                 yield from self._tokenize_later_passage(passage)
 
     def encode_conversation(
-        self, messages: Messages, tools: Any = None
+        self, messages: Messages, tools: Any = None, **keywords: Any
     ) -> Iterator[tuple[int, bool]]:
         """Yield each token of a conversation, and whether the assistant says it.
 
         The messages reach the template verbatim. `ChatRenderer.encode_for_training` reads them
-        first, as a server would.
+        first, as a server would. The `keywords` are those of `ConversationEncoder.encode`.
         """
-        return self._conversation_encoder.encode(messages, tools)
+        return self._conversation_encoder.encode(messages, tools, **keywords)
 
     @cached_property
     def _conversation_encoder(self) -> ConversationEncoder:

@@ -8,32 +8,40 @@ from outsize.errors import InputError
 from outsize.train.data.files import FileSource
 from outsize.train.data.hub import DatasetId, HubDatasetSource
 from outsize.train.data.litdata_chunks import INDEX_FILE, LitdataSource, is_chunk_index
+from outsize.train.data.shapes import DataRules
 from outsize.train.data.source import DataSource
 from outsize.train.data.synthetic import SyntheticSource
 from outsize.utils.reporter import Reporter
 
 # A missing `data/train.jsonl` has the shape of a dataset's id, but is surely a mistyped path.
-_DATA_FILE_NAME = re.compile(r".*\.(txt|md|json|jsonl|ndjson|parquet|gz|csv)", re.IGNORECASE)
+_DATA_FILE_NAME = re.compile(r".*\.(txt|md|json|jsonl|ndjson|parquet|gz|csv|tsv)", re.IGNORECASE)
 
 
 def open_source(
-    name: str | Path | int, *, vocabulary_size: int, seq_len: int, seed: int, reporter: Reporter
+    name: str | Path | int,
+    rules: DataRules,
+    *,
+    vocabulary_size: int,
+    seq_len: int,
+    seed: int,
+    reporter: Reporter,
 ) -> DataSource:
     """Open a local path if it exists, or else a hub dataset. An integer asks for synthetic rows."""
     if isinstance(name, int):
-        return SyntheticSource(name, vocabulary_size=vocabulary_size, seq_len=seq_len, seed=seed)
+        num_tokens = 2 * seq_len if rules.takes_pairs else seq_len
+        return SyntheticSource(name, vocabulary_size=vocabulary_size, seq_len=num_tokens, seed=seed)
     if not str(name).strip():
         raise InputError("The data's name is empty. Give a file, a folder or a hub dataset's id.")
 
     # Path.expanduser raises for an unknown user.
     path = Path(os.path.expanduser(name))  # noqa: PTH111
     try:
-        if is_chunk_index(path):
-            return LitdataSource(path.parent, seq_len)
-        if is_chunk_index(path / INDEX_FILE):
-            return LitdataSource(path, seq_len)
+        if is_chunk_index(path) or is_chunk_index(path / INDEX_FILE):
+            if rules.takes_pairs or rules.fields:
+                raise InputError(f"{name} holds only tokens, so no fields and no pairs for DPO.")
+            return LitdataSource(path if path.is_dir() else path.parent, seq_len)
         if path.exists():
-            return FileSource(path, seq_len, reporter)
+            return FileSource(path, rules, seq_len, reporter)
     except OSError as error:
         raise InputError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
 
@@ -42,4 +50,4 @@ def open_source(
         raise InputError(
             f"{name} does not exist, and is not a hub dataset's id such as roneneldan/TinyStories."
         )
-    return HubDatasetSource(dataset_id, seq_len)
+    return HubDatasetSource(dataset_id, rules, seq_len)

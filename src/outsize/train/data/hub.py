@@ -8,15 +8,11 @@ from typing import Any
 
 from outsize.backend.device.host import resident_bytes
 from outsize.errors import InputError, OutsizeError, first_line
-from outsize.train.data.documents import (
-    MAX_RECORD_BYTES,
-    Document,
-    is_used_column,
-    require_data_column,
-    to_document,
-)
+from outsize.train.data.documents import MAX_RECORD_BYTES, Document
 from outsize.train.data.extras import import_extra
+from outsize.train.data.shapes import DataRules
 from outsize.train.data.source import Bundle, bundle_bytes, group_into_bundles
+from outsize.train.data.turns import without_nulls
 from outsize.utils.json_records import JsonRecord
 from outsize.utils.units import MiB
 
@@ -60,13 +56,14 @@ class HubDatasetSource:
     Reading is downloading, so each shard is read from its start, and only once an epoch.
     """
 
-    def __init__(self, dataset_id: DatasetId, seq_len: int) -> None:
+    def __init__(self, dataset_id: DatasetId, rules: DataRules, seq_len: int) -> None:
+        self._rules = rules
         self._name = dataset_id.text
         self._seq_len = seq_len
         builder, splits = _open_dataset(dataset_id)
         split = _choose_split(dataset_id, splits)
         self._file_urls = list(builder.config.data_files[split])
-        self._dataset = _select_used_columns(splits[split], dataset_id.repo)
+        self._dataset = _select_used_columns(splits[split], dataset_id.repo, rules)
 
         self.num_parts: int = self._dataset.num_shards
         self.num_bundles = self.num_parts + _stated_bytes(builder, split) // bundle_bytes(seq_len)
@@ -97,7 +94,7 @@ class HubDatasetSource:
             rows = self._dataset.shard(self.num_parts, shard)
             for number, fields in enumerate(rows, 1):
                 location = partial(self._describe_row, shard, number)
-                yield to_document(JsonRecord(number, fields), location)
+                yield self._rules.to_document(JsonRecord(number, without_nulls(fields)), location)
         except Exception as error:
             raise OutsizeError(
                 f"Cannot read shard {shard + 1} of {self._name}: {first_line(error)}"
@@ -138,13 +135,13 @@ def _choose_split(dataset_id: DatasetId, splits: Mapping[str, Any]) -> str:
     return split
 
 
-def _select_used_columns(dataset: Any, repo: str) -> Any:
+def _select_used_columns(dataset: Any, repo: str, rules: DataRules) -> Any:
     """Drop the columns that training does not read. Some datasets do not state their columns."""
     names = dataset.column_names
     if not names:
         return dataset
-    require_data_column(names, repo)
-    return dataset.select_columns([name for name in names if is_used_column(name)])
+    rules.require_data_columns(names, repo)
+    return dataset.select_columns([name for name in names if rules.is_used_column(name)])
 
 
 def _stated_bytes(builder: Any, split: str) -> int:

@@ -1,4 +1,4 @@
-"""Reads the `text` or `messages` column of a Parquet file, a page at a time.
+"""Reads the records of a Parquet file, a page at a time.
 
 A Parquet file is a series of row groups. Each holds a column chunk for every column, and a column
 chunk is a series of pages, which are compressed one by one.
@@ -10,15 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from outsize.errors import InputError, first_line
-from outsize.train.data.documents import (
-    Document,
-    InvalidRecord,
-    is_used_column,
-    require_data_column,
-    to_document,
-)
+from outsize.train.data.documents import Document, InvalidRecord
 from outsize.train.data.extras import import_extra
+from outsize.train.data.shapes import DataRules
 from outsize.train.data.source import Bundle, bundle_bytes, count_sweeps, group_into_bundles
+from outsize.train.data.turns import without_nulls
 from outsize.utils.json_records import JsonRecord
 from outsize.utils.units import KiB, MiB
 
@@ -41,14 +37,24 @@ class RowGroups:
     """
 
     def __init__(
-        self, path: Path, metadata: Any, *, indices: range, rows_before: int, seq_len: int
+        self,
+        path: Path,
+        metadata: Any,
+        rules: DataRules,
+        *,
+        indices: range,
+        rows_before: int,
+        seq_len: int,
     ) -> None:
         self._path = path
+        self._rules = rules
         self._indices = indices
         self._rows_before = rows_before
         self._seq_len = seq_len
 
-        chunks = [chunk for index in indices for chunk in _used_column_chunks(metadata, index)]
+        chunks = [
+            chunk for index in indices for chunk in _used_column_chunks(metadata, index, rules)
+        ]
         self.num_rows = sum(metadata.row_group(index).num_rows for index in indices)
         self.num_bytes = sum(chunk.total_uncompressed_size for chunk in chunks)
         self.num_parts = count_sweeps(self.num_bytes)
@@ -61,7 +67,7 @@ class RowGroups:
 
     def bundles(self, part: int) -> Iterator[Bundle]:
         """Yield the bundles of one sweep."""
-        documents = self._documents()
+        documents = self.documents()
         return group_into_bundles(documents, self._seq_len, sweep=part, num_sweeps=self.num_parts)
 
     def measure_reader_bytes(self) -> int:
@@ -72,12 +78,13 @@ class RowGroups:
         """
         arrow = _import_arrow(self._path)
         before_bytes = arrow.total_allocated_bytes()
-        documents = self._documents()  # The name keeps the reader open while it is measured.
+        documents = self.documents()  # The name keeps the reader open while it is measured.
         next(documents, None)
         measured_bytes = arrow.total_allocated_bytes() - before_bytes
         return int(max(_PAGES_HELD * self._page_bytes, _MEASUREMENT_MARGIN * measured_bytes))
 
-    def _documents(self) -> Iterator[Document]:
+    def documents(self) -> Iterator[Document]:
+        """Yield the document of each row."""
         arrow = _import_arrow(self._path)
         row_number = self._rows_before
         try:
@@ -105,10 +112,26 @@ class RowGroups:
             fields = {name: batch[name][index].as_py() for name in self._columns}
         except UnicodeError:
             return InvalidRecord("It is not valid UTF-8.", location)
-        return to_document(JsonRecord(row_number, fields), location)
+        return self._rules.to_document(JsonRecord(row_number, without_nulls(fields)), location)
 
     def _describe_row(self, row_number: int) -> str:
         return f"row {row_number:,} of {self._path}"
+
+
+class ParquetFile:
+    """A Parquet file whose footer has been read."""
+
+    has_records = True
+
+    def __init__(self, path: Path, rules: DataRules, seq_len: int) -> None:
+        self.path = path
+        self.runs = list(_read_row_groups(path, rules, seq_len))
+        self.unpacked_bytes = sum(run.num_bytes for run in self.runs)
+
+    def documents(self) -> Iterator[Document]:
+        """Yield all the file's documents."""
+        for run in self.runs:
+            yield from run.documents()
 
 
 def is_parquet(path: Path) -> bool:
@@ -117,24 +140,24 @@ def is_parquet(path: Path) -> bool:
         return path.suffix.lower() == ".parquet" or file.read(len(_MAGIC)) == _MAGIC
 
 
-def read_row_groups(path: Path, seq_len: int) -> Iterator[RowGroups]:
+def _read_row_groups(path: Path, rules: DataRules, seq_len: int) -> Iterator[RowGroups]:
     """Read a file's footer, and yield its row groups in runs.
 
     Small groups are joined into one run, since each would otherwise end in a padded row.
     """
     metadata = _read_metadata(path)
-    require_data_column(metadata.schema.to_arrow_schema().names, str(path))
+    rules.require_data_columns(metadata.schema.to_arrow_schema().names, str(path))
     min_run_bytes = _MIN_BUNDLES_PER_RUN * bundle_bytes(seq_len)
     run_start = 0
     run_bytes = 0
     rows_before = 0
     for index in range(metadata.num_row_groups):
-        chunks = _used_column_chunks(metadata, index)
+        chunks = _used_column_chunks(metadata, index, rules)
         run_bytes += sum(chunk.total_uncompressed_size for chunk in chunks)
         if run_bytes >= min_run_bytes or index == metadata.num_row_groups - 1:
             indices = range(run_start, index + 1)
             run = RowGroups(
-                path, metadata, indices=indices, rows_before=rows_before, seq_len=seq_len
+                path, metadata, rules, indices=indices, rows_before=rows_before, seq_len=seq_len
             )
             yield run
             run_start = indices.stop
@@ -152,10 +175,10 @@ def _read_metadata(path: Path) -> Any:
         raise InputError(f"{path} is not a whole Parquet file: {first_line(error)}") from None
 
 
-def _used_column_chunks(metadata: Any, group_index: int) -> list[Any]:
+def _used_column_chunks(metadata: Any, group_index: int, rules: DataRules) -> list[Any]:
     row_group = metadata.row_group(group_index)
     chunks = (row_group.column(index) for index in range(metadata.num_columns))
-    return [chunk for chunk in chunks if is_used_column(_column_name(chunk))]
+    return [chunk for chunk in chunks if rules.is_used_column(_column_name(chunk))]
 
 
 def _column_name(chunk: Any) -> str:

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import Protocol
 
-from outsize.train.data.documents import Conversation, Document, TextDocument
+from outsize.train.data.documents import Document, estimate_bytes
 from outsize.utils.units import KiB
 
 ROWS_PER_BUNDLE = 32
@@ -20,7 +20,6 @@ ROWS_PER_BUNDLE = 32
 
 _MIN_BUNDLE_BYTES = 32 * KiB
 _TYPICAL_BYTES_PER_TOKEN = 4
-_TEMPLATE_BYTES_PER_MESSAGE = 32
 _BYTES_PER_SWEEP = 256 * KiB
 _MAX_SWEEPS = 16
 
@@ -66,19 +65,9 @@ def group_into_bundles(
         if filled_bytes >= full_bytes:
             current_bundle += 1
             filled_bytes = 0
-        filled_bytes += _estimate_bytes(document)
+        filled_bytes += estimate_bytes(document)
         return current_bundle
 
     for index, bundle in groupby(documents, assign_bundle):
         if index % num_sweeps == sweep:
             yield bundle
-
-
-def _estimate_bytes(document: Document) -> int:
-    if isinstance(document, Conversation):
-        return sum(
-            _TEMPLATE_BYTES_PER_MESSAGE + len(message["content"]) for message in document.messages
-        )
-    if isinstance(document, TextDocument):
-        return len(document.text)
-    return 0

@@ -1,15 +1,16 @@
-"""Reads the documents of one file of text or JSON: all of them, or those in a range of bytes."""
+"""Reads the documents of a file of text, JSON or CSV: all of them, or those in a range of bytes."""
 
 import gzip
 import io
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import chain, pairwise
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, Literal, cast
 
 from outsize.errors import InputError, first_line
 from outsize.inference.tokenizer.passages import PASSAGE_CHARACTERS
@@ -25,24 +26,39 @@ from outsize.train.data.documents import (
     Document,
     InvalidRecord,
     TextDocument,
-    to_document,
 )
-from outsize.utils.json_records import JsonRecord, json_layout, json_values, line_records
+from outsize.train.data.shapes import DataRules
+from outsize.utils.json_records import (
+    JsonRecord,
+    json_layout,
+    json_values,
+    line_records,
+    wrapper_key,
+)
+from outsize.utils.tables import TABLE_SUFFIXES, Table, read_table
 from outsize.utils.text_files import (
+    GZIP_MAGIC,
     SURROGATE,
+    UTF_8,
     cut_between_words,
+    detect_encoding,
     encoding_of,
     is_unicode,
     open_bytes,
     read_pieces,
+    text_suffix,
 )
 from outsize.utils.units import KiB
 
+_Layout = Literal["text", "table", "lines", "values", "wrapped"]
+"""The last three are JSON: a record on each line, an array, and an array inside an object."""
+
 _HEAD_BYTES = 8 * KiB
-_GZIP_MAGIC = b"\x1f\x8b"
+_TYPICAL_GZIP_RATIO = 3
 _GZIP_ERRORS = (EOFError, zlib.error, gzip.BadGzipFile)
 # These are control characters, and what undecodable bytes become.
 _BINARY_CHARACTER = re.compile(r"[\x01-\x08\x0e-\x1a\ufffd]")
+_LINE_OF_MESSAGES = re.compile(r'\[\s?\{"(role|from)":.*\}\],?\s*$', re.MULTILINE)
 _LINE = re.compile(r".+\n?|\n")
 
 
@@ -52,7 +68,7 @@ class UnusableFile(Exception):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TextFile:
-    """A file of plain text, JSON Lines or JSON, perhaps compressed. It is open only while read.
+    """A file of plain text, JSON or CSV, perhaps compressed. It is open only while read.
 
     A file of plain text is one long text, which is read in passages. In the others, each record is
     a document.
@@ -63,34 +79,67 @@ class TextFile:
     is_compressed: bool
     can_seek: bool
     """Whether reading can start in the middle, as `documents_between` needs."""
-    json_layout: str | None
-    """`lines` for JSON Lines, `values` for other JSON, and None for plain text."""
+    encoding: str
+    layout: _Layout
+    rules: DataRules
 
     @classmethod
-    def inspect(cls, path: Path) -> "TextFile":
+    def inspect(cls, path: Path, rules: DataRules) -> "TextFile":
         """Work out a file's format from its first bytes, or raise `UnusableFile`."""
         head_bytes, is_compressed = _read_head(path)
         if head_bytes.startswith(b"version https://git-lfs"):
             raise UnusableFile("a Git LFS pointer, which `git lfs pull` replaces")
         encoding = encoding_of(head_bytes)
-        if not is_unicode(encoding):
-            encoding = "utf-8-sig"
         head = head_bytes.decode(encoding, "replace")
         if _looks_binary(head):
-            raise UnusableFile("not UTF-8 or UTF-16 text")
-        suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-        layout = json_layout(head, suffix)
-        return cls(
+            raise UnusableFile("not UTF-8 or other text")
+        if head_bytes.isascii() and encoding == UTF_8:
+            with suppress(InputError):  # A damaged gzip file is reported when it is read.
+                encoding = detect_encoding(path)
+        if rules.version == 1 and not is_unicode(encoding):
+            encoding = UTF_8
+
+        layout = _layout_of(head, text_suffix(path), rules)
+        file = cls(
             path=path,
             num_bytes=path.stat().st_size,
             is_compressed=is_compressed,
-            can_seek=not is_compressed and encoding == "utf-8-sig" and layout != "values",
-            json_layout=layout,
+            can_seek=not is_compressed and encoding == UTF_8 and layout in ("text", "lines"),
+            encoding=encoding,
+            layout=layout,
+            rules=rules,
+        )
+        if layout == "table":
+            try:
+                file.read_table([head.replace("\r\n", "\n").replace("\r", "\n")], name="it")
+            except InputError as error:
+                raise UnusableFile(f"a table, but {str(error).rstrip('.')}") from None
+        return file
+
+    @property
+    def has_records(self) -> bool:
+        """Whether it is JSON or a table, and not one long text."""
+        return self.layout != "text"
+
+    @property
+    def unpacked_bytes(self) -> int:
+        """Its size or, if it is compressed, an estimate of the size of its content."""
+        return self.num_bytes * (_TYPICAL_GZIP_RATIO if self.is_compressed else 1)
+
+    def read_table(self, pieces: Iterable[str], name: str) -> Table:
+        """Find the header of this file's text, as a table."""
+        return read_table(
+            pieces,
+            name,
+            MAX_RECORD_CHARACTERS,
+            is_header=self.rules.has_data_columns,
+            wanted=self.rules.wanted_columns,
+            is_tsv=text_suffix(self.path) == ".tsv",
         )
 
     def max_record_bytes(self, *, scan: bool) -> int:
         """Return the RAM that the longest record can take. `scan` reads all for a tighter bound."""
-        if not self.json_layout:
+        if not self.has_records:
             return 0
         max_characters = MAX_RECORD_CHARACTERS
         if not self.is_compressed:
@@ -99,14 +148,17 @@ class TextFile:
             with self._open() as file:
                 lines = iter(partial(file.readline, max_characters), b"")
                 max_characters = max(map(len, lines))
-        if self.json_layout == "values":  # Their reader holds as much again of what follows.
+        if self.layout != "lines":  # Their reader holds as much again of what follows.
             max_characters *= 2
         return BYTES_PER_RECORD_CHARACTER * max_characters
 
     def documents(self) -> Iterator[Document]:
         """Yield all the file's documents."""
         with self._open() as file, gzip.open(file) if self.is_compressed else file as unpacked:
-            pieces = read_pieces(cast(IO[bytes], unpacked), str(self.path), keep_bad_bytes=True)
+            content = cast(IO[bytes], unpacked)
+            pieces = read_pieces(
+                content, str(self.path), keep_bad_bytes=True, encoding=self.encoding
+            )
             yield from _DocumentReader(self, count_lines_before=lambda: 0).read(pieces)
 
     def documents_between(self, start: int, stop: int) -> Iterator[Document]:
@@ -126,7 +178,7 @@ class TextFile:
                 str(self.path),
                 keep_bad_bytes=True,
                 # Only the start of the file can have a byte order mark.
-                encoding="utf-8-sig" if start == 0 else "utf-8",
+                encoding=UTF_8 if start == 0 else "utf-8",
             )
             reader = _DocumentReader(
                 self,
@@ -153,7 +205,7 @@ class TextFile:
             return 0
         if offset >= self.num_bytes:
             return self.num_bytes
-        if self.json_layout:
+        if self.has_records:
             return next_line_start(file, offset, limit)
         return next_word_boundary(file, offset)
 
@@ -186,39 +238,48 @@ class _DocumentReader:
         """Yield the documents. If the file is damaged, all that follows is one invalid record."""
         path = self._file.path
         try:
-            if self._file.json_layout == "values":
-                yield from self._read_records(json_values(path, pieces, MAX_RECORD_CHARACTERS))
-            elif self._file.json_layout == "lines":
-                records = line_records(pieces, MAX_RECORD_CHARACTERS, is_json=True)
-                yield from self._read_records(records)
+            if self._file.has_records:
+                yield from self._read_records(pieces)
             else:
                 yield from self._read_passages(pieces)
         except (InputError, *_GZIP_ERRORS) as error:
             location = partial(self._describe_rest, self._num_read + 1)
-            yield InvalidRecord(first_line(error), location)
+            yield InvalidRecord(first_line(error), location, ends_file=True)
         except OSError as error:
             raise InputError(f"Cannot read {path}: {error.strerror}.") from None
 
-    def _read_records(self, records: Iterable[JsonRecord]) -> Iterator[Document]:
+    def _read_records(self, pieces: Iterator[str]) -> Iterator[Document]:
+        file = self._file
+        records: Iterable[JsonRecord]
+        if file.layout == "table":
+            records = file.read_table(pieces, str(file.path)).records()
+        elif file.layout == "lines":
+            records = line_records(pieces, MAX_RECORD_CHARACTERS, is_json=True)
+        else:
+            is_wrapped = file.layout == "wrapped"
+            records = json_values(file.path, pieces, MAX_RECORD_CHARACTERS, is_wrapped=is_wrapped)
         for record in records:
             self._num_read = record.number
-            yield to_document(record, partial(self._describe, record.number))
+            yield file.rules.to_document(record, partial(self._describe, record.number))
 
     def _read_passages(self, pieces: Iterable[str]) -> Iterator[Document]:
         starts_text = self._starts_file
         for passage, next_passage in pairwise(chain(_cut_into_passages(pieces), [""])):
+            ends_text = self._ends_file and not next_passage
+            has_open_line = ends_text and not passage.endswith("\n")
             yield TextDocument(
                 text=passage,
                 location=partial(self._describe, self._num_read + 1),
                 starts_text=starts_text,
-                ends_text=self._ends_file and not next_passage,
+                ends_text=ends_text,
+                num_records=passage.count("\n") + has_open_line,
             )
             self._num_read += passage.count("\n")
             starts_text = False
 
     def _describe(self, number: int) -> str:
         """Say where in the file the range's line or item `number` is."""
-        unit = "item" if self._file.json_layout == "values" else "line"
+        unit = {"values": "item", "wrapped": "item", "table": "row"}.get(self._file.layout, "line")
         return f"{unit} {self._count_lines_before() + number:,} of {self._file.path}"
 
     def _describe_rest(self, number: int) -> str:
@@ -229,7 +290,7 @@ def _read_head(path: Path) -> tuple[bytes, bool]:
     """Return the first bytes of a file's content, and whether they had to be decompressed."""
     with path.open("rb") as file:
         head = file.read(_HEAD_BYTES)
-    if not head.startswith(_GZIP_MAGIC):
+    if not head.startswith(GZIP_MAGIC):
         return head, False
     try:
         with gzip.open(path) as unpacked:
@@ -238,9 +299,23 @@ def _read_head(path: Path) -> tuple[bytes, bool]:
         raise UnusableFile("a damaged gzip file") from None
 
 
+def _layout_of(head: str, suffix: str, rules: DataRules) -> _Layout:
+    """Return how to read a file, from the start of its text and the suffix of its name."""
+    layout = json_layout(head, suffix)
+    if rules.version > 1:
+        if suffix in TABLE_SUFFIXES:
+            return "table"
+        if layout and _LINE_OF_MESSAGES.match(head):
+            return "lines"
+        key = wrapper_key(head)
+        if layout and key and key not in rules.fields.values():
+            return "wrapped"
+    return layout or "text"
+
+
 def _looks_binary(head: str) -> bool:
     """Return whether a file that starts with `head` is not text. A few bad bytes are tolerated."""
-    if "\0" in head or head.startswith("%PDF-"):
+    if head.count("\0") > 1 + len(head) // 1000 or head.startswith("%PDF-"):
         return True
     # The last character may only have been cut in half.
     num_binary = len(_BINARY_CHARACTER.findall(head[:-1]))

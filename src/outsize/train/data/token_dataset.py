@@ -4,7 +4,8 @@ Rows are shuffled twice. Each epoch reads the source's parts in another order. T
 window, and are given out from it in a random order.
 
 Checkpoints store a position in this stream. So whatever decides its order, in any module of this
-package, is a file format. That includes the strings in the keys of random choices.
+package, is a file format, whose version is `DataRules.version`. That includes the strings in the
+keys of random choices.
 """
 
 import hashlib
@@ -18,11 +19,14 @@ import torch
 
 from outsize.errors import InputError
 from outsize.inference.tokenizer.tokenizer import Tokenizer
-from outsize.train.data.documents import Tokens
+from outsize.train.data.documents import Document, InvalidRecord, Tokens
+from outsize.train.data.encoding import DocumentEncoder, Example
 from outsize.train.data.factory import open_source
 from outsize.train.data.packing import RowPacker
 from outsize.train.data.rng import shuffled_index
-from outsize.train.data.skips import SkipCounter, SkipLog
+from outsize.train.data.shapes import DataRules
+from outsize.train.data.survey import Survey, survey_data
+from outsize.train.data.tally import DataWarnings, Tally
 from outsize.train.data.validation import ValidationSplit
 from outsize.utils.reporter import Advance, Reporter
 from outsize.utils.units import MiB
@@ -33,13 +37,16 @@ NO_LOSS = -100
 _WINDOW_TOKENS = 2**20
 _MIN_WINDOW_ROWS = 16
 _WINDOW_BYTES_PER_TOKEN = 4
-_PACKING_BYTES_PER_TOKEN = 160  # A few rows are held as Python's lists, and as tensors.
+_PACKING_BYTES_PER_TOKEN = 160  # A few rows are held as Python's lists and as tensors.
 _TOKENIZER_BYTES = 7 * MiB  # The tokenizer holds one passage, and its cache of words.
 _POSITION_LENGTH = 5
 
 
 class TokenRow(NamedTuple):
-    """One row of a training batch. Both tensors are int64, of shape [seq_len]."""
+    """One row of a training batch. Both tensors are int64, of shape [seq_len].
+
+    A preference pair is its two rows end to end.
+    """
 
     input_ids: torch.Tensor
     labels: torch.Tensor
@@ -115,6 +122,7 @@ class TokenDataset:
         source: str | Path | int,
         tokenizer: Tokenizer,
         vocabulary_size: int,
+        rules: DataRules,
         *,
         seq_len: int,
         seed: int,
@@ -132,22 +140,30 @@ class TokenDataset:
         self._seed = seed
         self._reporter = reporter
         self._source = open_source(
-            source, vocabulary_size=vocabulary_size, seq_len=seq_len, seed=seed, reporter=reporter
-        )
-        self._validation = ValidationSplit(validation, self._source.num_bundles)
-        self._skip_log = SkipLog(reporter)
-        self._packer = RowPacker(
-            tokenizer,
+            source,
+            rules,
             vocabulary_size=vocabulary_size,
             seq_len=seq_len,
-            warn=self._skip_log.warn_once,
+            seed=seed,
+            reporter=reporter,
         )
-        window_rows = max(_MIN_WINDOW_ROWS, _WINDOW_TOKENS // seq_len)
-        self._window_shape = (window_rows, seq_len)
+        self._validation = ValidationSplit(validation, self._source.num_bundles)
+        self._rules = rules
+        self._warnings = DataWarnings(reporter)
+        self._encoder = DocumentEncoder(
+            tokenizer, rules, vocabulary_size=vocabulary_size, seq_len=seq_len
+        )
+        packer = RowPacker(
+            self._encoder, eos_id=tokenizer.eos_id, vocabulary_size=vocabulary_size, seq_len=seq_len
+        )
+        self._pack = packer.pairs if rules.takes_pairs else packer.rows
+        row_tokens = 2 * seq_len if rules.takes_pairs else seq_len
+        window_rows = max(_MIN_WINDOW_ROWS, _WINDOW_TOKENS // row_tokens)
+        self._window_shape = (window_rows, row_tokens)
         self._num_rows: int | None = None
 
-        window_bytes = _WINDOW_BYTES_PER_TOKEN * window_rows * seq_len
-        packing_bytes = _PACKING_BYTES_PER_TOKEN * seq_len
+        window_bytes = _WINDOW_BYTES_PER_TOKEN * window_rows * row_tokens
+        packing_bytes = _PACKING_BYTES_PER_TOKEN * row_tokens
         tokenizer_bytes = 0 if isinstance(source, int) else _TOKENIZER_BYTES
         self.held_bytes = window_bytes + packing_bytes + tokenizer_bytes + self._source.held_bytes
         """The most RAM that one iterator each of `rows` and `validation_rows` take together."""
@@ -157,12 +173,26 @@ class TokenDataset:
         """Return a digest that follows the data's content, and not where it is stored."""
         return hashlib.sha256(self._source.identity().encode()).hexdigest()[:32]
 
+    def survey(self, num_examples: int = 0) -> Survey:
+        """Read the data from its start, and return its counts and its first examples."""
+        with self._reporter.phase("Checking the data"):
+            return survey_data(
+                self._source, self._name, self._encoder, self._warnings, num_examples
+            )
+
     def count(self) -> int:
-        """Return the number of training rows in an epoch. The first call reads all the data."""
+        """Return the number of training rows in an epoch.
+
+        The first call reads all the data, and raises `InputError` if too much of it is unusable.
+        """
         if self._num_rows is None:
             num_parts = self._source.num_parts
+            tally = Tally(self._name)
             with self._reporter.progress("Counting rows", num_parts, "parts") as advance:
-                self._num_rows = sum(1 for _ in self._read_epoch(0, _Cursor(), advance))
+                num_rows = sum(1 for _ in self._read_epoch(0, _Cursor(), advance, tally))
+            if self._rules.version > 1:
+                tally.require_usable()
+            self._num_rows = num_rows
         return self._num_rows
 
     def rows(self, position: Any = None) -> ShuffledRows:
@@ -177,11 +207,20 @@ class TokenDataset:
         return map(_to_token_row, islice(self._read_held_out(), max_num_rows))
 
     def _read_epoch(
-        self, epoch: int, start: _Cursor, advance: Advance = lambda amount: None
+        self,
+        epoch: int,
+        start: _Cursor,
+        advance: Advance = lambda amount: None,
+        tally: Tally | None = None,
     ) -> Iterator[tuple[_Cursor, Tokens]]:
         """Yield an epoch's training rows from `start` on. `advance` is called after each part."""
         num_parts = self._source.num_parts
-        skips = SkipCounter(self._skip_log)
+        counts = tally or Tally(self._name)
+
+        def on_document(document: Document, result: Example | InvalidRecord) -> None:
+            counts.add(document, result)
+            self._warnings.report(document, result)
+
         has_rows = False
         for parts_read in range(start.parts_read, num_parts):
             part = shuffled_index(parts_read, num_parts, "parts", self._seed, epoch)
@@ -189,7 +228,7 @@ class TokenDataset:
                 if parts_read == start.parts_read and bundle_index < start.bundle:
                     continue  # A bundle that is passed over is not tokenized.
                 held_out = self._validation.rows_of(part, bundle_index)
-                for row_index, tokens in enumerate(self._packer.rows(bundle, skips.report)):
+                for row_index, tokens in enumerate(self._pack(bundle, on_document)):
                     cursor = _Cursor(parts_read, bundle_index, row_index)
                     is_held_out = held_out is not None and row_index in held_out
                     if cursor >= start and not is_held_out:
@@ -200,9 +239,8 @@ class TokenDataset:
         has_read_everything = start == _Cursor()
         if has_read_everything:
             if not has_rows:
-                cause = self._skip_log.first_message
-                raise InputError(f"{self._name} has nothing to train on. {cause}".strip())
-            skips.report_total()
+                raise counts.nothing_to_train_on()
+            self._warnings.report_total(counts)
 
     def _read_held_out(self) -> Iterator[Tokens]:
         num_parts = self._source.num_parts
@@ -212,7 +250,7 @@ class TokenDataset:
                 held_out = self._validation.rows_of(part, bundle_index)
                 if held_out is None:
                     continue
-                rows = self._packer.rows(bundle, self._skip_log.report)
+                rows = self._pack(bundle, self._warnings.report)
                 for row_index, tokens in enumerate(rows):
                     if row_index in held_out:
                         yield tokens
