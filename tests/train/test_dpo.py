@@ -11,6 +11,7 @@ import torch
 import outsize
 from outsize.errors import InputError
 from outsize.planner.plan import Tier
+from outsize.planner.training import streamed
 from outsize.train.checkpoints import Checkpoints
 from outsize.train.config import TrainConfig
 from outsize.train.planning import plan_training
@@ -69,7 +70,8 @@ def test_losses_and_gradients_match_with_dropout_off(lora, tmp_path):
     assert step.reward_accuracy == pytest.approx((expected_margins > 0).float().mean().item())
 
 
-def test_the_reference_model_takes_no_memory_and_a_pair_shares_a_pass(llama):
+def test_the_reference_model_takes_no_memory_and_a_pair_shares_a_pass(llama, monkeypatch):
+    monkeypatch.setattr(streamed, "_PREFETCHER_SIZES", ((2, 2),))
     plans = [
         plan_training(training.prepare(llama, **settings), split=(1, 2))
         for settings in ({"batch": 6}, {"batch": 3, "objective": "dpo"})
