@@ -104,7 +104,15 @@ def marked_text(tokens):
     return decoded(~tokens), decoded(tokens)
 
 
-@pytest.mark.parametrize("template", [PLAIN, MARKED], ids=["plain", "marked"])
+NO_LONE_RESULT = (
+    "{% for m in messages if m.role == 'tool' and not messages[1].tool_calls %}"
+    "{{ raise_exception('A result needs a call') }}{% endfor %}"
+)
+
+
+@pytest.mark.parametrize(
+    "template", [PLAIN, MARKED, NO_LONE_RESULT + PLAIN], ids=["plain", "marked", "strict"]
+)
 def test_tokens_and_masks_equal_transformers(
     example_of, tokenizer_with, tokenizer_folder, warnings, template
 ):

@@ -65,11 +65,10 @@ class ConversationEncoder:
         turns = _assistant_turns(render, messages, text)
         blocks: deque[range] = deque()
         if masks_as_trl:
-            blocks.extend(
-                block
-                for block in self._template.generation_blocks(messages, tools, options)
-                if any(block.start <= turn.stop and turn.start < block.stop for turn in turns)
-            )
+            blocks.extend(self._template.generation_blocks(messages, tools, options))
+        if blocks and any(message.get(UNLEARNED_KEY) for message in messages):
+            last = next(each for each in reversed(messages) if each["role"] == "assistant")
+            blocks = _blocks_of_turns(blocks, turns, with_later_ones=not last.get(UNLEARNED_KEY))
         has_blocks = bool(blocks)
 
         for token, characters, part in self._tokens_with_parts(text, turns):
@@ -169,13 +168,32 @@ def _assistant_turns(
     return turns
 
 
+def _blocks_of_turns(
+    blocks: Sequence[range], turns: Sequence[range], *, with_later_ones: bool
+) -> deque[range]:
+    """Return the blocks that touch one of the turns, and perhaps those after the last turn."""
+    return deque(
+        block
+        for block in blocks
+        if any(block.start <= turn.stop and turn.start < block.stop for turn in turns)
+        or (with_later_ones and turns and block.start > turns[-1].stop)
+    )
+
+
 def _locate_turn(
     render: Callable[..., str], messages: Sequence[Mapping[str, Any]], index: int, text: str
 ) -> range | None:
     """Return the characters of `text` that depend on message `index`, or None if none do."""
     replaced = list(messages)
     replaced[index] = {"role": "assistant", "content": _PLACEHOLDER}
-    other_text = render(replaced, add_generation_prompt=False)
+    try:
+        other_text = render(replaced, add_generation_prompt=False)
+    except InputError:  # Some templates refuse a tool's result once its call is gone.
+        so_far = messages[: index + 1]
+        text_so_far = render(so_far, add_generation_prompt=False)
+        if index == len(messages) - 1 or not text.startswith(text_so_far):
+            raise
+        return _locate_turn(render, so_far, index, text_so_far)
     if other_text == text:
         return None
     start = _common_prefix_length(text, other_text)
