@@ -136,13 +136,19 @@ def install_llama_cpp(model: Path, quant_type: str = "BF16") -> LlamaCpp:
     return LlamaCpp(programs / "llama-bench", gguf)
 
 
+def save_wide_model(name: str) -> Path:
+    """Write one of wide_models.py's models if need be, and return its folder."""
+    folder = HOME / name
+    if not (folder / "tokenizer.json").exists():
+        _call(sys.executable, "-m", "benchmarks.wide_models", "save", name, folder)
+    return folder
+
+
 def install_wide_model(name: str) -> tuple[Path, LlamaCpp]:
     """Write one of wide_models.py's models if need be. Return its folder, and its GGUF file."""
     script = (sys.executable, "-m", "benchmarks.wide_models")
-    folder = HOME / name
+    folder = save_wide_model(name)
     gguf = HOME / f"{name}-BF16.gguf"
-    if not (folder / "tokenizer.json").exists():
-        _call(*script, "save", name, folder)
     if not gguf.exists():
         unfinished = gguf.with_suffix(".draft")
         flags = ["--outtype", "bf16", "--outfile", unfinished]

@@ -61,6 +61,31 @@ def _train(arguments: argparse.Namespace) -> dict[str, float]:
     return result
 
 
+def _train_lora(arguments: argparse.Namespace) -> dict[str, float]:
+    """Train an adapter in PEFT's fastest way: a row at a time, and with nothing recomputed."""
+    import peft
+
+    dtype = torch.float32 if arguments.float32 else torch.bfloat16
+    model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=dtype)
+    linear_layers = [
+        name
+        for name, module in model.named_modules()
+        if isinstance(module, torch.nn.Linear) and module is not model.get_output_embeddings()
+    ]
+    config = peft.LoraConfig(r=arguments.lora, target_modules=linear_layers)
+    model = peft.get_peft_model(model, config).train()
+    optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad])
+    step_end_times = []
+    for _ in range(arguments.steps):
+        for row in torch.randint(model.config.vocab_size, (arguments.rows, 1, arguments.tokens)):
+            model(row, labels=row, use_cache=False).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        step_end_times.append(time.perf_counter())
+    timed_tokens = (arguments.steps - 1) * arguments.rows * arguments.tokens
+    return {"tokens_per_second": timed_tokens / (step_end_times[-1] - step_end_times[0])}
+
+
 def main() -> None:
     """Train, or only load the model if the command line says so."""
     parser = argparse.ArgumentParser(description=__doc__)
@@ -69,6 +94,7 @@ def main() -> None:
     parser.add_argument("tokens", type=int)
     parser.add_argument("steps", type=int)
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--lora", type=int, metavar="RANK", help="train an adapter, with PEFT")
     parser.add_argument("--float32", action="store_true", help="do not autocast to bfloat16")
     parser.add_argument(
         "--only-load", action="store_true", help="load a whole copy, as a rank does before sharding"
@@ -81,6 +107,8 @@ def main() -> None:
         _only_shard(arguments)
     elif arguments.only_load:
         _only_load(arguments)
+    elif arguments.lora:
+        print(json.dumps(_train_lora(arguments)))
     else:
         print(json.dumps(_train(arguments)))
 

@@ -65,6 +65,49 @@ def compare_speed(work_folder: Path, num_rounds: int) -> bool:
     return ours.kept_to_plan
 
 
+def compare_hybrid_lora(work_folder: Path, num_rounds: int) -> bool:
+    """Adapt the hybrid mixture in 1.5 GiB beside PEFT with no limit, which needs up to 20 GiB."""
+    folder = peers.save_wide_model("hybrid")
+    num_rows = 4
+    seq_len = 512
+    num_steps = 3
+    lora = ["--lora", 16]
+    peer_command = [
+        sys.executable,
+        peers.TORCH_TRAINER,
+        folder,
+        num_rows,
+        seq_len,
+        num_steps,
+        *lora,
+    ]
+    if commands.doctor()["kernels"] != "avx512bf16":
+        peer_command.append("--float32")
+
+    comparisons = []
+    for _ in range(num_rounds):
+        ours = commands.train(
+            folder,
+            [*ON_CPU, *lora, "--ram", "1.5GiB"],
+            num_rows=num_rows,
+            seq_len=seq_len,
+            num_steps=num_steps,
+            work_folder=work_folder,
+            is_cold=True,
+        )
+        comparison = Comparison(
+            case="LoRA, 4 x 512, at 1.5 GiB, cold",
+            peer="PEFT",
+            ours=_measurement_of(ours),
+            theirs=_measurement_of(measure.run(peer_command)),
+            target_ratio=0.9,
+        )
+        comparison.log()
+        comparisons.append(comparison)
+    report.print_comparisons(comparisons, "hybrid")
+    return ours.kept_to_plan
+
+
 def _measurement_of(run: Run) -> Measurement:
     return Measurement(run.output["tokens_per_second"], run.peak_bytes)
 
@@ -200,7 +243,7 @@ def _short_name(model: str) -> str:
 
 def main() -> None:
     """Run the parts that the command line asks for, and exit with 1 if any of them fails."""
-    names = ["speed", "bounds", "ranks", "loading"]
+    names = ["speed", "hybrid", "bounds", "ranks", "loading"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     parser.add_argument("--rounds", type=int, default=3)
@@ -208,6 +251,7 @@ def main() -> None:
 
     parts = {
         "speed": lambda work_folder: compare_speed(work_folder, arguments.rounds),
+        "hybrid": lambda work_folder: compare_hybrid_lora(work_folder, arguments.rounds),
         "bounds": check_bounds,
         "ranks": check_many_ranks,
         "loading": lambda _: compare_loading(),
