@@ -17,6 +17,7 @@ from outsize.model.experts import use_our_experts
 from outsize.model.lazy_logits import LazyLogits
 from outsize.model.ops import UnsupportedModel, WeightHooks, WeightProxy
 from outsize.model.training_model import TrainingModel
+from outsize.train.delta_rule import use_our_delta_rule
 from outsize.train.linear_ops import BufferedLinear, BufferedWeight, LinearOps
 from outsize.train.loss import (
     LMHead,
@@ -87,6 +88,8 @@ class LayerwisePass(WeightHooks):
         self._seed: int | None = None
         self._is_recomputing = False
         self._install_hooks()
+        if not on_gpu:
+            use_our_delta_rule(self._meta_model.model)
 
     def _install_hooks(self) -> None:
         """Make the model's matmuls, lookups, experts and blocks come to this pass."""

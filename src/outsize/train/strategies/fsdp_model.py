@@ -22,6 +22,7 @@ from outsize.model.experts import use_our_experts
 from outsize.model.meta_model import MetaModel
 from outsize.model.ops import WeightHooks, WeightProxy
 from outsize.model.training_model import TrainingModel
+from outsize.train.delta_rule import use_our_delta_rule
 from outsize.train.linear_ops import LinearOps
 from outsize.train.loss import LMHead, TableRows, row_losses
 from outsize.train.strategy import MicroBatch
@@ -114,6 +115,8 @@ def shard_model(
     """
     meta_model = training_model.meta_model
     sharded = _install_parameters(units, meta_model)
+    if device.type == "cpu":
+        use_our_delta_rule(meta_model.model)
     if units.lora and units.lora.stacks:  # transformers' own experts would ignore the adapter.
         _PlainWeights().attach(meta_model.model)
         use_our_experts(meta_model.model)
