@@ -10,7 +10,8 @@ from tests.support.parity import PROMPTS, Placement, Recorder
 
 
 def streamed_bytes(builder):
-    return sum(slab.num_bytes for slab in builder.setup.traced_model.cycle)
+    traced_model = builder.setup.traced_model
+    return sum(each.num_bytes for each in (*traced_model.cycle, *traced_model.expert_layers))
 
 
 def test_layer_major_prefill_reads_the_weights_once(llama):

@@ -17,10 +17,12 @@ from outsize.inference.startup.engine_builder import EngineBuilder
 from outsize.inference.startup.workload import Workload
 from outsize.model.compatibility import ExecutionMode
 from outsize.options import Options
+from outsize.planner import experts
 from outsize.planner.kv import PAGE_TOKENS
-from outsize.planner.plan import Tier
+from outsize.planner.plan import PAGE_BYTES, ExpertPool, Tier
 from outsize.planner.planner import RING_SLOTS
 from outsize.planner.speculation import MAX_TOKENS
+from outsize.utils.integers import round_up
 from outsize.utils.reporter import Reporter
 
 TOLERANCE = 1e-4
@@ -41,6 +43,7 @@ class Placement:
     kv_tiers: tuple[Tier, ...] = ()  # and these to the KV cache's layers
     attends_on_cpu: bool = False
     cpu_tokens: int = 0
+    expert_slots: int | None = None  # in RAM, if not the share that RAM has of the slabs
 
 
 RESIDENT = Placement()
@@ -92,16 +95,38 @@ def start(builder, placement, rows=1, batch=None):
     with mock.patch("outsize.planner.planner._BATCHES", (batch or rows,)):
         plan = builder.plan(workload)
     members = tuple(
-        member._replace(plan=_placed(member.plan, builder, placement, rows))
+        member._replace(plan=_placed(member.plan, builder, placement, rows, _part(builder, member)))
         for member in plan.layout.members
     )
-    plan = _placed(plan, builder, placement, rows)
+    plan = _placed(plan, builder, placement, rows, _part(builder, members[0] if members else None))
     return contextlib.closing(
         builder.start(replace(plan, layout=replace(plan.layout, members=members)))
     )
 
 
-def _placed(plan, builder, placement, rows):
+def _part(builder, member):
+    traced_model = builder.setup.traced_model
+    return (
+        traced_model.for_shard(member.shard_spec)
+        if member and traced_model.expert_layers
+        else traced_model
+    )
+
+
+def _expert_pools(shapes, placement, tier):
+    """A tier's cache holds the share of the experts that it has of the slabs."""
+    share = placement.tiers.count(tier) / len(placement.tiers)
+    if not shapes or not share:
+        return ()
+    if share == 1 and not placement.expert_slots:
+        return experts.make_pools(shapes, experts.complete_bytes(shapes))
+    slot_bytes = round_up(max(shape.padded_slot_bytes for shape in shapes), PAGE_BYTES)
+    num_slots = placement.expert_slots or int(share * sum(shape.num_experts for shape in shapes))
+    return (ExpertPool(tuple(range(len(shapes))), slot_bytes, max(num_slots, experts.MIN_SLOTS)),)
+
+
+def _placed(plan, builder, placement, rows, traced_model):
+    shapes = [layer.shape() for layer in traced_model.expert_layers]
     block_slabs = max(map(len, builder.setup.traced_model.block_slabs.values())) * (
         2 if builder.setup.options.ranks else 1
     )
@@ -117,6 +142,8 @@ def _placed(plan, builder, placement, rows):
         ram_slots=RING_SLOTS if builder.setup.environment.gpu else slots,
         vram_slots=slots if builder.setup.environment.gpu else 0,
         io=placement.io,
+        ram_experts=_expert_pools(shapes, placement, Tier.RAM),
+        vram_experts=_expert_pools(shapes, placement, Tier.VRAM),
         cpu_tokens=placement.cpu_tokens,
         guesses=plan.layout.guesses if placement.chunk_tokens >= MAX_TOKENS else None,
         depth=plan.ranks if plan.parallel == "pipeline" else 1,

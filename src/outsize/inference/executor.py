@@ -10,6 +10,7 @@ from greenlet import getcurrent, greenlet
 
 from outsize.backend.device.base import Accelerator
 from outsize.checkpoint.stored_tensor import Extent
+from outsize.memory.experts.store import ExpertStore
 from outsize.memory.weights.weight_ops import WeightOps
 from outsize.model.attention.paged import PagedAttention
 from outsize.model.chunk import Chunk
@@ -29,6 +30,7 @@ class LayerMajorExecutor:
         self,
         model: InferenceModel,
         weights: WeightOps,
+        experts: ExpertStore,
         block_slabs: Mapping[str, Sequence[Extent]],
         paged_attention: PagedAttention | None,
         gpu: Accelerator | None = None,
@@ -36,6 +38,7 @@ class LayerMajorExecutor:
         self._gpu = gpu
         self._model = model
         self._weights = weights
+        self._experts = experts
         self._block_slabs = block_slabs
         self._paged_attention = paged_attention
         self.num_steps = 0
@@ -62,6 +65,7 @@ class LayerMajorExecutor:
         on_block: Callable[[], None] | None,
     ) -> None:
         self._weights.begin_pass(sum(chunk.num_tokens for chunk in chunks))
+        self._experts.begin_step(len(chunks))
         if self._paged_attention:
             self._paged_attention.begin_pass(chunks)
         is_alone = len(chunks) == 1

@@ -18,6 +18,7 @@ from outsize.checkpoint.weight_files import WeightFiles
 from outsize.distributed.communicator import Communicator
 from outsize.inference.executor import LayerMajorExecutor
 from outsize.inference.kv_cache.hf_cache_store import HFCacheStore
+from outsize.memory.experts.store import ExpertStore
 from outsize.memory.kv_cache.cache_contents import CacheContents
 from outsize.memory.kv_cache.cache_offloader import CacheOffloader
 from outsize.memory.kv_cache.kv_cache import KVCache
@@ -29,7 +30,7 @@ from outsize.model.compatibility import ExecutionMode
 from outsize.model.loaded_ops import load_inference_model
 from outsize.model.traced_model import TracedModel
 from outsize.options import Options
-from outsize.planner.plan import Plan, Tier, runtime_vram_bytes
+from outsize.planner.plan import ExecutionLayout, Plan, Tier, runtime_vram_bytes
 from outsize.utils.reporter import Reporter
 
 
@@ -82,14 +83,14 @@ class ModelRunner:
             stack.callback(gc.collect)  # The modules and their ops refer to each other.
             if options.random_weights:
                 files = stack.enter_context(RandomFiles(traced_model.dtype))
-                self._write_streamed_slabs(files, tiers, reporter)
+                self._write_streamed_weights(files, traced_model, plan.layout, reporter)
             else:
                 files = files or WeightFiles(files_of(traced_model.stored.values()))
                 stack.enter_context(files)
-            store = WeightStore(
-                files, tiers, traced_model.cycle, traced_model.shares, plan.layout, gpu
-            )
+            store = WeightStore(files, tiers, traced_model.cycle, plan.layout, gpu)
             stack.enter_context(closing(store))
+            self.experts = ExpertStore(traced_model.expert_layers, plan.layout, store, gpu)
+            stack.enter_context(closing(self.experts))
             self.weights = WeightOps(store, device_context.kernels, device_context.cpu_kernels)
 
             self._cache = _allocate_cache(traced_model, plan, options, device_context)
@@ -103,11 +104,18 @@ class ModelRunner:
             self._load_resident_weights(tiers, reporter)
             self._resources = stack.pop_all()
 
-    def _write_streamed_slabs(
-        self, files: RandomFiles, tiers: Mapping[Extent, Tier], reporter: Reporter
+    def _write_streamed_weights(
+        self,
+        files: RandomFiles,
+        traced_model: TracedModel,
+        layout: ExecutionLayout,
+        reporter: Reporter,
     ) -> None:
-        """Put the random weights that are not resident in a file, so that they really stream."""
-        on_disk = [slab for slab, tier in tiers.items() if tier is Tier.DISK]
+        """Put the random weights that may have to be read in a file, so that they really are."""
+        tiers = zip(traced_model.shares, layout.tiers, strict=True)
+        on_disk = [slab for slab, tier in tiers if tier is Tier.DISK]
+        if not any(pool.is_complete for pool in (*layout.ram_experts, *layout.vram_experts)):
+            on_disk += [extent for layer in traced_model.expert_layers for extent in layer.extents]
         if on_disk:
             self._scratch_files.append(files.write(on_disk, self.device_context.scratch, reporter))
 
@@ -123,6 +131,7 @@ class ModelRunner:
         self.inference_model = load_inference_model(
             traced_model,
             self.weights,
+            self.experts,
             paged_attention,
             context.kernels,
             context.device,
@@ -134,6 +143,7 @@ class ModelRunner:
         self.executor = LayerMajorExecutor(
             self.inference_model,
             self.weights,
+            self.experts,
             traced_model.block_slabs,
             paged_attention,
             context.gpu,
@@ -142,15 +152,23 @@ class ModelRunner:
     def _load_resident_weights(self, tiers: Mapping[Extent, Tier], reporter: Reporter) -> None:
         kernels = self.device_context.kernels
         total_bytes = sum(slab.num_bytes for slab, tier in tiers.items() if tier is not Tier.DISK)
-        with reporter.progress("Loading", total_bytes) as advance:
+        with reporter.progress("Loading", total_bytes + self.experts.loaded_bytes) as advance:
             self.weights.weight_store.load(advance)
+            self.experts.load(advance)
             if isinstance(kernels, TritonKernels):
                 kernels.launcher.start(self.device_context.device)
 
     def shed(self, num_bytes: int) -> int:
         """Give back about `num_bytes` of RAM by streaming more weights. Return the bytes freed."""
         self.inference_model.recorded_steps = None
-        return self.weights.shed(num_bytes)
+        return self.experts.shed(num_bytes) or self.weights.shed(num_bytes)
+
+    @property
+    def is_warm(self) -> bool:
+        """Whether what streams was in the page cache when the last forward step began."""
+        if self.experts.reads_disk:
+            return self.experts.is_warm
+        return self.weights.weight_store.disk.is_warm
 
     def cache_contents(self) -> CacheContents | None:
         """Return what copies pages and states out of the cache and back, in packed mode."""
@@ -170,7 +188,7 @@ class ModelRunner:
     def close(self) -> None:
         """Free the memory, and remove the scratch files."""
         del self.weights, self.inference_model, self.hf_caches, self.executor
-        del self._cache, self._slot_cache
+        del self.experts, self._cache, self._slot_cache
         self._resources.close()
 
 

@@ -43,7 +43,6 @@ class PrefetchRing:
         fill: Fetches a slab into a slot, on a worker thread, and returns its bytes there.
         num_workers: How many fetches may run at once.
         fence: Marks the GPU work that has been queued so far.
-        routed: The slabs of experts, which a step needs only if a token chooses them.
     """
 
     def __init__(
@@ -53,15 +52,11 @@ class PrefetchRing:
         fill: Callable[[Extent, Slot], torch.Tensor],
         num_workers: int,
         fence: Callable[[], Fence | None] = lambda: None,
-        routed: Collection[Extent] = (),
     ) -> None:
         self._cycle = cycle
         self._fill = fill
         self._fence = fence
         self._positions = {slab: position for position, slab in enumerate(cycle)}
-        self._is_routed = [slab in routed for slab in cycle]
-        self._expert_positions: dict[Extent, range] = {}
-        """Where each block's experts lie in the cycle, by the first of their slabs."""
         self._chosen: deque[Extent] = deque()
         """Slabs of the chosen experts, which are fetched before the cycle goes on."""
         self._next_position = 0
@@ -71,9 +66,7 @@ class PrefetchRing:
         self._held: dict[Extent, _Fetch] = {}
         self._workers = ThreadPoolExecutor(num_workers, "outsize-ring", yield_to_arithmetic)
         self.skipped: Collection[Extent] = ()
-        """Slabs not to fetch ahead. Any thread may set this, and `waits_for_router`."""
-        self.waits_for_router = False
-        """Whether fetching stops short of a block's experts until `expect_experts` is called."""
+        """Slabs not to fetch ahead. Any thread may set this."""
 
     def acquire(self, slab: Extent) -> torch.Tensor:
         """Wait for the slab, and return its bytes. They are valid until `release`."""
@@ -105,28 +98,13 @@ class PrefetchRing:
         for _ in slabs:
             self.release()
 
-    @property
-    def is_holding(self) -> bool:
-        """Whether the caller is inside `holding`."""
-        return bool(self._held)
-
-    def expect_experts(self, chosen: Sequence[Extent], among: Sequence[Extent]) -> None:
-        """Fetch only the `chosen` slabs from `among` those of one block's experts."""
-        positions = self._locate_experts(among)
-        if not positions or self._held:
-            return
-        first_position = 0
-        if not self.waits_for_router:
-            first_position = self._next_position % len(self._cycle)
-            if first_position not in positions:
-                return
-        started = {fetch.slab for fetch in self._fetches}
-        self._chosen = deque(
-            slab
-            for slab in chosen
-            if self._positions.get(slab, -1) >= first_position and slab not in started
-        )
-        self._next_position = positions.stop
+    def expect(self, slabs: Sequence[Extent]) -> None:
+        """Fetch `slabs`, which are not in the cycle, and then take the cycle up where it was."""
+        while self._fetches:
+            fetch = self._fetches.pop()
+            self._next_position = self._positions.get(fetch.slab, self._next_position)
+            self._discard(fetch)
+        self._chosen = deque(slabs)
         self._fetch_ahead()
 
     def run_between_fills(self, task: Callable[[], None]) -> None:
@@ -136,15 +114,6 @@ class PrefetchRing:
     def close(self) -> None:
         """Cancel the fetches that have not begun, and wait for the others."""
         self._workers.shutdown(cancel_futures=True)
-
-    def _locate_experts(self, slabs: Sequence[Extent]) -> range:
-        """Return the part of the cycle that holds one block's experts, which may be empty."""
-        if slabs[0] not in self._expert_positions:
-            positions = [self._positions[slab] for slab in slabs if slab in self._positions]
-            first = min(positions, default=0)
-            last = max(positions, default=-1)
-            self._expert_positions[slabs[0]] = range(first, last + 1)
-        return self._expert_positions[slabs[0]]
 
     def _count_started(self, slabs: Sequence[Extent]) -> int:
         """Return how many of `slabs`, from the first on, are already being fetched in order."""
@@ -179,17 +148,13 @@ class PrefetchRing:
 
     def _fetch_ahead(self) -> None:
         """Start to fill every free slot with the slabs that come next."""
+        while self._chosen and self._free_slots:
+            self._start_fetch(self._chosen.popleft())
         for _ in self._cycle:  # One lap at most, since every slab may be skipped.
             if not self._free_slots:
                 return
-            if self._chosen:
-                slab = self._chosen.popleft()
-            else:
-                position = self._next_position % len(self._cycle)
-                if self.waits_for_router and self._is_routed[position]:
-                    return
-                slab = self._cycle[position]
-                self._next_position += 1
+            slab = self._cycle[self._next_position % len(self._cycle)]
+            self._next_position += 1
             if slab not in self.skipped:
                 self._start_fetch(slab)
 

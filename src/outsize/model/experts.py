@@ -1,5 +1,7 @@
-"""Runs a mixture of experts one expert at a time, so that one that no token chose is never read."""
+"""Runs only the experts that a token chose, so that the others are never read."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,10 +10,20 @@ from torch import nn
 from outsize.model import expert_lora, patches
 from outsize.model.ops import WeightProxy, ops_of
 
+_MIX_ATTRIBUTE = "outsize_mix"
+
 
 def use_our_experts(model: nn.Module) -> None:
     """Have every mixture of experts in `model` run through `experts_forward`."""
     patches.set_experts(model, experts_forward)
+    for module in model.modules():
+        if type(module).__name__ == "Llama4TextMoe":
+            _route_llama4(module)
+
+
+def replace_mixing(module: nn.Module, mix: Callable[..., torch.Tensor]) -> None:
+    """Have `experts_forward` hand this module's tokens, choices and weights over to `mix`."""
+    module.__dict__[_MIX_ATTRIBUTE] = mix
 
 
 def experts_forward(
@@ -25,16 +37,17 @@ def experts_forward(
         choices: [tokens, top_k]. The experts that the router chose.
         routing_weights: [tokens, top_k]. How much each choice counts.
     """
-    up_name = "gate_up_proj" if module.has_gate else "up_proj"
-    weights = (getattr(module, up_name), module.down_proj)
-    proxies = [weight for weight in weights if isinstance(weight, WeightProxy)]
     if own_experts := getattr(module, "own_experts", None):
         choices = _to_local_experts(choices, own_experts)
-    top_k = choices.shape[1]
+    if mix := module.__dict__.get(_MIX_ATTRIBUTE):
+        mixed: torch.Tensor = mix(hidden_states, choices, routing_weights)
+        return mixed
 
+    weights = (getattr(module, up_name(module)), module.down_proj)
+    proxies = [weight for weight in weights if isinstance(weight, WeightProxy)]
+    top_k = choices.shape[1]
     out = torch.zeros_like(hidden_states, dtype=torch.float32)
     choices_by_expert = choices.flatten().argsort(stable=True)
-    # Counting also starts the reads of the chosen experts, which the projections then wait for.
     counts = ops_of(module).route(choices, proxies)
     start = 0
     for expert, count in enumerate(counts):
@@ -43,12 +56,32 @@ def experts_forward(
         own_choices = choices_by_expert[start : start + count]
         start += count
         tokens = own_choices // top_k
-        x = _project(module, up_name, expert, hidden_states[tokens])
-        x = _project(module, "down_proj", expert, _activate(module, x))
-        if module.has_post_expert_norm:
-            x = module._apply_post_expert_norm(x, torch.full_like(tokens, expert))
-        out.index_add_(0, tokens, x.float() * routing_weights.flatten()[own_choices, None])
+        own_weights = routing_weights.flatten()[own_choices, None]
+        x = run_expert(module, expert, hidden_states[tokens], own_weights).float()
+        out.index_add_(0, tokens, x if weighs_inputs(module) else x * own_weights)
     return out.to(hidden_states.dtype)
+
+
+def run_expert(module: Any, expert: int, x: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """Return one expert's outputs. The [tokens, 1] `weights` count only if it `weighs_inputs`."""
+    if weighs_inputs(module):
+        x = x * weights
+    x = _project(module, up_name(module), expert, x)
+    x = module._apply_gate(x) if module.has_gate else module.act_fn(x)
+    x = _project(module, "down_proj", expert, x)
+    if module.has_post_expert_norm:
+        x = module._apply_post_expert_norm(x, torch.full((len(x),), expert, device=x.device))
+    return x
+
+
+def up_name(module: Any) -> str:
+    """Return what a module of experts calls the stack of its first projection."""
+    return "gate_up_proj" if module.has_gate else "up_proj"
+
+
+def weighs_inputs(module: nn.Module) -> bool:
+    """Return whether the routing weights scale the experts' inputs, and not their outputs."""
+    return "weighs_inputs" in module.__dict__
 
 
 def _to_local_experts(choices: torch.Tensor, own_experts: range) -> torch.Tensor:
@@ -65,5 +98,23 @@ def _project(module: Any, name: str, expert: int, x: torch.Tensor) -> torch.Tens
     return expert_lora.add_update(module, name, expert, x, output)
 
 
-def _activate(module: Any, x: torch.Tensor) -> Any:
-    return module._apply_gate(x) if module.has_gate else module.act_fn(x)
+def _route_llama4(block: Any) -> None:
+    """Make Llama 4's experts like any others. Its own code runs them all, on inputs of zero."""
+    experts = block.experts
+    experts.has_gate = experts.is_transposed = experts.weighs_inputs = True
+    experts.has_bias = experts.has_post_expert_norm = False
+    experts._apply_gate = partial(_gate_then_up, experts.act_fn)
+    experts.forward = partial(experts_forward, experts)
+    block.forward = partial(_llama4_forward, block)
+
+
+def _gate_then_up(nonlinearity: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -> Any:
+    gate, up = x.chunk(2, dim=-1)
+    return up * nonlinearity(gate)
+
+
+def _llama4_forward(block: Any, hidden_states: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    x = hidden_states.reshape(-1, block.hidden_dim)
+    scores, logits = block.router(x)
+    choices = logits.topk(block.top_k).indices
+    return block.shared_expert(x) + block.experts(x, choices, scores.gather(1, choices)), logits

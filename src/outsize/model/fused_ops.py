@@ -205,3 +205,8 @@ class FusedRouter:
         logits = self._weight.ops.linear(x, self._weight, self._bias).contiguous()
         weights, choices = self._route(logits, dtype=form.weights_dtype)
         return logits.to(form.logits_dtype), weights, choices
+
+    def likely_experts(self, hidden_states: torch.Tensor) -> list[int]:
+        """Return the experts that these states would choose, each token's best first."""
+        _, _, choices = self(hidden_states)
+        return list(dict.fromkeys(choices.T.flatten().tolist()))

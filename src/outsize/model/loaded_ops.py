@@ -5,23 +5,26 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 
 from outsize.backend.kernels.base import Kernels, ScoreParams
 from outsize.backend.kernels.compiled import CompiledKernels
 from outsize.backend.kernels.gpu import TritonKernels
-from outsize.checkpoint.stored_tensor import Extent, StoredTensor
+from outsize.checkpoint.stored_tensor import StoredTensor
 from outsize.checkpoint.weight_files import WeightFiles
 from outsize.distributed.communicator import Communicator
+from outsize.memory.experts.store import ExpertStore
 from outsize.memory.kv_cache.cache_offloader import CacheOffloader
 from outsize.memory.kv_cache.page_pool import SequenceCache
 from outsize.memory.kv_cache.slot_cache import SlotArrayId, SlotCache, SlotShape
 from outsize.memory.weights.weight_ops import WeightOps
-from outsize.model import fused_ops, gpu_ops, patches
+from outsize.model import experts, fused_ops, gpu_ops, patches
 from outsize.model.attention.interface import MaskRule
 from outsize.model.attention.paged import PagedAttention
 from outsize.model.captured_steps import CapturedSteps
 from outsize.model.chunk import Chunk
 from outsize.model.inference_model import InferenceModel
+from outsize.model.loaded_experts import LoadedExperts
 from outsize.model.matmul_batcher import MatmulBatcher
 from outsize.model.meta_model import MetaModel
 from outsize.model.ops import ModelOps, PagedKVRef, StateKernel, WeightProxy
@@ -50,8 +53,8 @@ class LoadedOps(ModelOps):
         self._paged_attention = paged_attention
         self.kernels = kernels
         self._communicator = communicator
-        self._expert_slabs: dict[str, list[Extent]] = {}
-        """The slabs of all the experts of a block, by the name of its first stack of matrices."""
+        self._experts: dict[str, LoadedExperts] = {}
+        """Each layer of experts, by the names of its stacks of matrices."""
         self._batcher = MatmulBatcher(weights, traced_model.cycle, self._set_chunk)
         self.multiply = weights.linear if paged_attention else self._batcher.linear
         """`WeightOps.linear`. Packed mode has one forward for a chunk, so nothing to batch."""
@@ -63,6 +66,8 @@ class LoadedOps(ModelOps):
         self, x: torch.Tensor, weight: WeightProxy, bias: torch.Tensor | None
     ) -> torch.Tensor:
         """Multiply by the weight's slabs, wherever they are stored."""
+        if layer := self._experts.get(weight.name):
+            return layer.linear(x, weight, bias)
         if weight.name not in self._matrices:
             return _unused_output((*x.shape[:-1], weight.shape[0]), x.dtype, x.device)
         matrix = self._matrices[weight.name][weight.expert]
@@ -80,25 +85,37 @@ class LoadedOps(ModelOps):
         return self._weights.lookup(ids, matrix, weight.dtype, rows)
 
     def route(self, choices: torch.Tensor, weights: Sequence[WeightProxy]) -> list[int]:
-        """Count each expert's tokens, and start to read the experts that have any."""
-        if not weights:
-            return torch.bincount(choices.flatten()).tolist()
-        num_experts = weights[0].shape[0]
-        # The slice leaves out the one extra expert that stands for those of other ranks.
-        counts = torch.bincount(choices.flatten(), minlength=num_experts)[:num_experts].tolist()
-        if weights[0].name in self._matrices:
-            self._prefetch_experts(weights, counts)
-        return counts
+        """Count each expert's tokens. Only experts that are loaded whole come this way."""
+        return torch.bincount(choices.flatten()).tolist()
 
-    def _prefetch_experts(self, weights: Sequence[WeightProxy], counts: Sequence[int]) -> None:
-        stacks = [self._matrices[weight.name] for weight in weights]
-        name = weights[0].name
-        if name not in self._expert_slabs:
-            matrices = [matrix for stack in stacks for matrix in stack]
-            self._expert_slabs[name] = [slab for matrix in matrices for slab in matrix.slabs]
-        chosen_experts = [expert for expert, count in enumerate(counts) if count]
-        chosen = [stack[expert] for expert in chosen_experts for stack in stacks]
-        self._batcher.expect_experts(chosen, among=self._expert_slabs[name])
+    def connect_experts(self, model: nn.Module, store: ExpertStore) -> None:
+        """Have each module of experts run on the weights in `store`."""
+        previous = None
+        for index, stored in enumerate(store.layers):
+            module = model.get_submodule(stored.name)
+            layer = LoadedExperts(module, index, store, self._weights, self.kernels)
+            self._experts |= dict.fromkeys(stored.stacks, layer)
+            experts.replace_mixing(module, partial(self._mix_experts, layer))
+            if previous and not hasattr(module, "own_experts"):
+                parent = model.get_submodule(stored.name.rpartition(".")[0])
+                previous.next_router = self._resident_router(parent)
+            previous = layer
+
+    def _resident_router(self, parent: nn.Module) -> fused_ops.FusedRouter | None:
+        """Return the fused router among a module's children, if using it reads nothing."""
+        child: Any
+        for child in parent.children():
+            if isinstance(child.forward, fused_ops.FusedRouter):
+                slabs = self._matrices[child.weight.name][0].slabs
+                if all(slab in self._weights.weight_store.resident for slab in slabs):
+                    return child.forward
+        return None
+
+    def _mix_experts(self, layer: LoadedExperts, *inputs: torch.Tensor) -> torch.Tensor:
+        if self.recorder and not layer.is_one_call:
+            mixed: torch.Tensor = self.recorder.call_live(layer.mix, *inputs)
+            return mixed
+        return self._batcher.collective(layer.mix, *inputs)
 
     @live
     def store_kv(
@@ -166,13 +183,13 @@ class LoadedOps(ModelOps):
     def all_reduce(self, x: torch.Tensor) -> torch.Tensor:
         """Sum `x` over the ranks."""
         assert self._communicator
-        return self._batcher.collective(x, self._communicator.sum)
+        return self._batcher.collective(self._communicator.sum, x)
 
     def gather(self, x: torch.Tensor, widths: Sequence[int], everywhere: bool) -> torch.Tensor:
         """Join the ranks' parts of the last dimension."""
         assert self._communicator
         gather = partial(self._communicator.gather, widths=widths, everywhere=everywhere)
-        return self._batcher.collective(x, gather)
+        return self._batcher.collective(gather, x)
 
     def forward_together(
         self, chunks: Sequence[Chunk], forward: Callable[[Chunk], torch.Tensor]
@@ -192,6 +209,7 @@ def _unused_output(shape: Sequence[int], dtype: torch.dtype, device: torch.devic
 def load_inference_model(
     traced_model: TracedModel,
     weights: WeightOps,
+    expert_store: ExpertStore,
     paged: PagedAttention | None,
     kernels: Kernels,
     device: torch.device,
@@ -226,6 +244,7 @@ def load_inference_model(
         gpu = weights.weight_store.gpu
         if gpu and paged and not links and weights.weight_store.holds_all_matrices:
             inference_model.recorded_steps = CapturedSteps(ops, kernels, gpu)
+    ops.connect_experts(meta_model.model, expert_store)
     if offloader:
         _offload_between_blocks(inference_model, offloader)
     if links and shard_spec.blocks:

@@ -18,7 +18,7 @@ from outsize.memory.weights.weight_ops import WeightOps
 from outsize.model.chunk import Chunk
 from outsize.utils.greenlets import pausable, pause
 
-_RowFunction = Callable[[torch.Tensor], torch.Tensor]
+_RowFunction = Callable[..., torch.Tensor]
 
 
 class _Matmul(NamedTuple):
@@ -40,9 +40,9 @@ class _Matmul(NamedTuple):
 
 
 class _Collective(NamedTuple):
-    """What a forward asks for when it pauses to communicate with other ranks."""
+    """What a forward asks for when it pauses to communicate with other ranks, or at experts."""
 
-    x: torch.Tensor
+    inputs: Sequence[torch.Tensor]
     function: _RowFunction
 
 
@@ -76,9 +76,6 @@ class MatmulBatcher:
         for position, slab in enumerate(cycle):
             self._positions.setdefault(slab, position)
         self._is_batching = False
-        self._chosen_experts: set[SlabMatrix] = set()
-        self._expert_slabs: Sequence[Extent] = ()
-        """All of the block whose experts have been chosen but not yet asked for, if any."""
 
     def linear(
         self, x: torch.Tensor, matrix: SlabMatrix, transposed: bool, bias: torch.Tensor | None
@@ -89,25 +86,16 @@ class MatmulBatcher:
         out: torch.Tensor = pause(_Matmul(x, matrix, transposed, bias))
         return out
 
-    def collective(self, x: torch.Tensor, function: _RowFunction) -> torch.Tensor:
-        """Return `function(x)`, where the function communicates with other ranks.
+    def collective(self, function: _RowFunction, *inputs: torch.Tensor) -> torch.Tensor:
+        """Return `function(*inputs)`, which is called once on the rows of all the forwards.
 
-        It waits for every forward, since on each rank they would come to it in another order.
+        It waits for every forward. On each rank they would come to an exchange in another order,
+        and an expert is read only once if all of its tokens are known.
         """
         if not self._is_batching:
-            return function(x)
-        out: torch.Tensor = pause(_Collective(x, function))
+            return function(*inputs)
+        out: torch.Tensor = pause(_Collective(inputs, function))
         return out
-
-    def expect_experts(self, chosen: Sequence[SlabMatrix], among: Sequence[Extent]) -> None:
-        """Call `WeightOps.expect_experts`, once all the sequences have chosen."""
-        if not self._is_batching:
-            self._weights.expect_experts(chosen, among)
-        elif among is self._expert_slabs:
-            self._chosen_experts.update(chosen)
-        else:
-            self._chosen_experts = set(chosen)
-            self._expert_slabs = among
 
     def run(
         self, chunks: Sequence[Chunk], forward: Callable[[Chunk], torch.Tensor]
@@ -123,7 +111,6 @@ class MatmulBatcher:
                     self._serve(paused)
             finally:
                 self._is_batching = False
-                self._expert_slabs = ()
         return [each.latest for each in forwards if isinstance(each.latest, torch.Tensor)]
 
     def _resume(self, forward: _Forward, *answer: torch.Tensor) -> None:
@@ -136,16 +123,12 @@ class MatmulBatcher:
 
     def _serve(self, paused: Sequence[_Forward]) -> None:
         """Do the earliest matmul that any forward waits for, or else the collective that all do."""
-        if self._expert_slabs:
-            chosen = sorted(self._chosen_experts, key=lambda each: self._positions[each.slabs[0]])
-            self._weights.expect_experts(chosen, self._expert_slabs)
-            self._expert_slabs = ()
         matmuls = [(each, each.latest) for each in paused if isinstance(each.latest, _Matmul)]
         if matmuls:
             self._serve_matmul(matmuls)
             return
         collectives = [each.latest for each in paused if isinstance(each.latest, _Collective)]
-        inputs = [collective.x for collective in collectives]
+        inputs = [collective.inputs for collective in collectives]
         self._apply_and_resume(collectives[0].function, paused, inputs)
 
     def _serve_matmul(self, matmuls: Sequence[tuple[_Forward, _Matmul]]) -> None:
@@ -155,7 +138,7 @@ class MatmulBatcher:
         for forward, matmul in matmuls:
             if matmul.can_batch_with(first):
                 forwards.append(forward)
-                inputs.append(matmul.x)
+                inputs.append([matmul.x])
 
         def multiply(rows: torch.Tensor) -> torch.Tensor:
             return self._weights.linear(rows, first.matrix, first.transposed, first.bias)
@@ -163,13 +146,18 @@ class MatmulBatcher:
         self._apply_and_resume(multiply, forwards, inputs)
 
     def _apply_and_resume(
-        self, function: _RowFunction, forwards: Sequence[_Forward], inputs: Sequence[torch.Tensor]
+        self,
+        function: _RowFunction,
+        forwards: Sequence[_Forward],
+        inputs: Sequence[Sequence[torch.Tensor]],
     ) -> None:
         """Call `function` once on the rows of all `inputs`, and give each forward its own back."""
-        rows = [x.reshape(-1, x.shape[-1]) for x in inputs]
-        out = function(torch.cat(rows))
-        parts = out.split([len(own_rows) for own_rows in rows])
-        for forward, x, part in zip(forwards, inputs, parts, strict=True):
+        rows = [[x.reshape(-1, x.shape[-1]) for x in own_inputs] for own_inputs in inputs]
+        self._is_batching = False  # Its own matmuls belong to no forward.
+        out = function(*(torch.cat(parts) for parts in zip(*rows, strict=True)))
+        self._is_batching = True
+        parts = out.split([len(own_rows[0]) for own_rows in rows])
+        for forward, (x, *_), part in zip(forwards, inputs, parts, strict=True):
             self._resume(forward, part.view(*x.shape[:-1], out.shape[1]))
 
 

@@ -1,6 +1,7 @@
 """A model and its checkpoint, matched and traced: all that is known before a weight is read."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from math import prod
@@ -10,6 +11,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from outsize.backend.kernels.native_weights import has_native_format
+from outsize.checkpoint.expert_layer import ExpertLayer
 from outsize.checkpoint.quantizer.layout import PlacedTensor, cache_layout, random_layout
 from outsize.checkpoint.quantizer.scheme import QuantScheme
 from outsize.checkpoint.slabs import SlabMatrix, matrices
@@ -66,7 +68,9 @@ class TracedModel:
     stored: dict[str, StoredTensor]
     """This rank's part of each tensor, wherever it is to be read from."""
     matrices: dict[str, tuple[SlabMatrix, ...]]
-    """Each streamed weight as slabs: one matrix, or one for each expert."""
+    """Each streamed weight but the experts' as slabs: one matrix, or one for each of a stack."""
+    expert_layers: list[ExpertLayer]
+    """The modules of experts, in the order of their use. They have no slabs."""
     cycle: list[Extent]
     """The slabs, in the order in which a forward step multiplies by them."""
     block_slabs: dict[str, list[Extent]]
@@ -197,9 +201,13 @@ class TracedModel:
         else:
             self.stored = self._take_own_parts(self._unsharded_tensors)
 
+        self.expert_layers = self._find_expert_layers()
+        stacks = {name for layer in self.expert_layers for name in layer.stacks}
         self.matrices = {}
         matrices_by_tensor: dict[StoredTensor, tuple[SlabMatrix, ...]] = {}
         for name in self.streamed:
+            if name in stacks:
+                continue
             stored = self.stored[name]
             if stored not in matrices_by_tensor:  # Tied weights share their matrices.
                 is_slice = self._shard_of(name) is not None
@@ -216,6 +224,17 @@ class TracedModel:
             if use.kind is not UseKind.WHOLE:
                 for slab in self._slabs_of(use):
                     self.shares[slab] = max(self.shares.get(slab, 0.0), use.share)
+
+    def _find_expert_layers(self) -> list[ExpertLayer]:
+        stacks = defaultdict[tuple[str, float], dict[str, StoredTensor]](dict)
+        for use in self.usage.uses:
+            if use.is_routed:
+                module_name, _, _ = use.name.rpartition(".")
+                stacks[module_name, use.share][use.name] = self.stored[use.name]
+        return [
+            ExpertLayer(name, own_stacks, share, self._slab_bytes)
+            for (name, share), own_stacks in stacks.items()
+        ]
 
     def _lay_out_random_weights(self) -> dict[str, StoredTensor]:
         refs = self._meta_model.places
@@ -239,7 +258,7 @@ class TracedModel:
         return None
 
     def _slabs_of(self, use: WeightUse) -> tuple[Extent, ...]:
-        return self.matrices[use.name][use.expert].slabs
+        return () if use.is_routed else self.matrices[use.name][use.expert].slabs
 
     def _multiplied_slabs(self, uses: Iterable[WeightUse]) -> list[Extent]:
         return [slab for use in uses if use.kind is UseKind.MATMUL for slab in self._slabs_of(use)]
@@ -255,7 +274,15 @@ class TracedModel:
         refs = self._meta_model.places
         whole_parameters = [name for name in self.whole if refs[name].is_parameter]
         whole_bytes = sum(self._meta_model.bytes_of(name) for name in whole_parameters)
-        return whole_bytes + sum(slab.num_bytes for slab in self.shares)
+        experts_bytes = sum(layer.num_bytes for layer in self.expert_layers)
+        return whole_bytes + experts_bytes + sum(slab.num_bytes for slab in self.shares)
+
+    @property
+    def num_active_weights(self) -> float:
+        """How many weights one token is multiplied by."""
+        experts = (layer.shape() for layer in self.expert_layers)
+        in_experts = sum(each.num_chosen * each.num_weights for each in experts)
+        return in_experts + sum(share * prod(slab.shape) for slab, share in self.shares.items())
 
     @property
     def depends_on_length(self) -> bool:
@@ -320,6 +347,7 @@ class TracedModel:
         chunks = [self._with_copies(chunk, has_forward_per_sequence) for chunk in chunks]
 
         parameters = self._unsharded_model.model.parameters()
+        expert_parts = [extent for layer in self.expert_layers for _, extent in layer.parts(0)]
         collective_widths = self._collective_widths()
         return ModelShapes(
             parameters=sum(parameter.numel() for parameter in parameters),
@@ -328,6 +356,7 @@ class TracedModel:
                 SlabShape(slab.num_bytes, prod(slab.shape), share)
                 for slab, share in self.shares.items()
             ),
+            experts=tuple(layer.shape() for layer in self.expert_layers),
             block_slabs=tuple(len(set(self.block_slabs[name])) for name, _ in self.usage.blocks),
             fixed_bytes=sum(self._meta_model.bytes_of(name) for name in self.whole),
             kv_bytes_per_token=kv_bytes_per_token,
@@ -339,7 +368,7 @@ class TracedModel:
             layer_major=not has_forward_per_sequence,
             block_bytes=tuple(self._block_bytes(name) for name, _ in self.usage.decoder_blocks),
             exchanges=len(collective_widths),
-            suits_cpu=all(has_native_format(slab) for slab in self.cycle),
+            suits_cpu=all(has_native_format(slab) for slab in (*self.cycle, *expert_parts)),
             has_state_slots=self.has_state_slots,
             verifies_trees=self.verifies_trees,
             exchanged_bytes=sum(collective_widths) * self.dtype.itemsize,
@@ -412,7 +441,9 @@ class TracedModel:
         return _ATTENTION_FLOPS_PER_VALUE * width * len(self.usage.blocks)
 
     def _block_bytes(self, name: str) -> int:
-        return sum(slab.num_bytes for slab in set(self.block_slabs[name]))
+        layers = [layer for layer in self.expert_layers if layer.name.startswith(f"{name}.")]
+        experts_bytes = sum(layer.num_bytes for layer in layers)
+        return experts_bytes + sum(slab.num_bytes for slab in set(self.block_slabs[name]))
 
     def _collective_widths(self) -> list[int]:
         """Return, for each exchange between ranks in a forward step, its values for one token."""

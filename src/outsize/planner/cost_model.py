@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import replace
 from typing import NamedTuple
 
+from outsize.planner.experts import miss_rate
 from outsize.planner.hardware import Hardware, Processor
 from outsize.planner.inputs import InferenceJob, ModelShapes
 from outsize.planner.placement import Placement, device_tier
@@ -81,12 +82,31 @@ class CostModel:
         self._bytes_by_tier_and_share: Counter[tuple[Tier, float]] = Counter()
         for slab, tier in placed_slabs:
             self._bytes_by_tier_and_share[tier, slab.share] += slab.num_bytes
+        self._add_experts(placement)
         self._kv_layer_counts = Counter(zip(placement.kv_tiers, shapes.kv_layers, strict=True))
 
         self.attends_on_cpu = self._should_attend_on_cpu()
         """Whether decoding attends to offloaded pages on the CPU, rather than on the GPU."""
         self.cpu_tokens = self._max_cpu_matmul_tokens()
         """With a GPU, the largest step in which the CPU multiplies the weights that are in RAM."""
+
+    def _add_experts(self, placement: Placement) -> None:
+        """Count the experts' arithmetic, and find the share of them that the caches hold."""
+        layers = self._shapes.experts
+        self._expert_bytes_by_share = Counter[float]()
+        for layer in layers:
+            self._expert_bytes_by_share[layer.share] += layer.num_experts * layer.num_bytes
+        all_bytes = max(1, placement.all_experts_bytes)
+        self._share_in_vram = placement.held_expert_bytes(Tier.VRAM) / all_bytes
+        self._share_held = placement.held_expert_bytes(Tier.VRAM, Tier.RAM) / all_bytes
+        flops = sum(2 * layer.num_weights * layer.num_chosen for layer in layers)
+        self._flops_per_token += flops
+        self._ram_flops_per_token += flops * (self._share_held - self._share_in_vram)
+        self._rereads_experts = any(
+            pool.num_slots < layers[pool.layers[0]].num_experts
+            for pool in placement.expert_pools[Tier.RAM]
+        )
+        """Whether the cache is too small to keep a layer's experts for a step's later chunks."""
 
     def decode(self) -> Timing:
         """Time one new token of a single sequence."""
@@ -203,6 +223,10 @@ class CostModel:
         compute_seconds = step.num_chunks * self._python_seconds + sum(compute_parts.values())
 
         disk_bytes = self._weights_read_bytes(step.num_tokens, _DISK_ONLY)
+        if self._rereads_experts:
+            chunk_tokens = step.num_tokens / step.num_chunks
+            disk_bytes += step.num_chunks * self._expert_bytes(chunk_tokens, _DISK_ONLY)
+            disk_bytes -= self._expert_bytes(step.num_tokens, _DISK_ONLY)
         disk_bytes += self._kv_read_bytes(step, _DISK_ONLY)
         overlapped: dict[str, float] = {}
         if not is_cached:
@@ -280,12 +304,27 @@ class CostModel:
         return handover_seconds + reading_seconds + arithmetic_seconds
 
     def _weights_read_bytes(self, num_tokens: float, tiers: tuple[Tier, ...]) -> float:
-        """Return the expected size of the slabs in `tiers` that any of the tokens uses."""
-        return sum(
+        """Return the expected size of the weights in `tiers` that any of the tokens uses."""
+        return self._expert_bytes(num_tokens, tiers) + sum(
             num_bytes * (1 - (1 - share) ** num_tokens)
             for (tier, share), num_bytes in self._bytes_by_tier_and_share.items()
             if tier in tiers
         )
+
+    def _expert_bytes(self, num_tokens: float, tiers: tuple[Tier, ...]) -> float:
+        """Return the expected size of the chosen experts that are found no nearer than `tiers`."""
+        num_bytes = 0.0
+        for share, all_bytes in self._expert_bytes_by_share.items():
+            used_share = 1 - (1 - share) ** num_tokens
+            beyond_vram = miss_rate(self._share_in_vram, used_share)
+            on_disk = miss_rate(self._share_held, used_share)
+            found = {
+                Tier.VRAM: 1 - beyond_vram,
+                Tier.RAM: beyond_vram - on_disk,
+                Tier.DISK: on_disk,
+            }
+            num_bytes += all_bytes * used_share * sum(found[tier] for tier in tiers)
+        return num_bytes
 
     def _kv_read_bytes(self, step: _Step, tiers: tuple[Tier, ...]) -> float:
         """Return the bytes of KV cache in `tiers` that a step's attention reads."""

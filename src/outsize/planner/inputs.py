@@ -25,8 +25,30 @@ class SlabShape:
     share: float
     """The share of tokens that are multiplied by it.
 
-    It is 1 for a dense matrix, less for an expert, and 0 for a table that is read by row.
+    It is 1 for a matrix, and 0 for a table that is read by row.
     """
+
+
+@dataclass(frozen=True)
+class ExpertShape:
+    """One layer's experts. The sizes are those of a single expert, with all its matrices."""
+
+    num_experts: int
+    share: float
+    """The share of tokens that choose any one of them."""
+    num_weights: int
+    num_bytes: int
+    packed_slot_bytes: int
+    """What it takes in a cache that holds every expert."""
+    padded_slot_bytes: int
+    """What it takes in a cache that it may be read into directly."""
+    max_slab_bytes: int
+    """Its largest slab, if it has to stream through the prefetch ring."""
+
+    @property
+    def num_chosen(self) -> float:
+        """How many of them a token chooses."""
+        return self.num_experts * self.share
 
 
 @dataclass(frozen=True)
@@ -87,7 +109,7 @@ class ModelShapes:
     parameters: int
     weights_bytes: int
     slabs: tuple[SlabShape, ...]
-    """Every slab, in the order in which a forward step uses them."""
+    """Every slab, in the order in which a forward step uses them. Experts have none."""
     block_slabs: tuple[int, ...]
     """How many slabs each block has."""
     fixed_bytes: int
@@ -116,6 +138,19 @@ class ModelShapes:
     """Whether the layers with `sequence_bytes` are recurrent states in packed mode."""
     verifies_trees: bool = True
     """Whether draft tokens may branch. Otherwise they have to form a chain."""
+    experts: tuple[ExpertShape, ...] = ()
+
+    @property
+    def multiplied_bytes(self) -> int:
+        """The size of all the weights that any token may be multiplied by."""
+        experts_bytes = sum(layer.num_experts * layer.num_bytes for layer in self.experts)
+        return experts_bytes + sum(slab.num_bytes for slab in self.slabs if slab.share)
+
+    @property
+    def active_bytes(self) -> int:
+        """The size of the weights that one token is multiplied by."""
+        experts_bytes = sum(layer.num_chosen * layer.num_bytes for layer in self.experts)
+        return int(experts_bytes + sum(slab.num_bytes * slab.share for slab in self.slabs))
 
     @property
     def is_paged(self) -> bool:

@@ -55,8 +55,7 @@ def stage_shards(
     num_ranks = len(seats)
     kv_bytes = shapes.kv_bytes_per_token * job.context_tokens // len(shapes.block_bytes)
     block_bytes = [weights_bytes + kv_bytes for weights_bytes in shapes.block_bytes]
-    multiplied_bytes = sum(slab.num_bytes for slab in shapes.slabs if slab.share)
-    head_bytes = max(0, multiplied_bytes - sum(shapes.block_bytes))
+    head_bytes = max(0, shapes.multiplied_bytes - sum(shapes.block_bytes))
     block_bytes[-1] += head_bytes
 
     ranks_by_stage = [*range(1, num_ranks), 0]

@@ -1,15 +1,18 @@
 """Assigns each layer of the KV cache and each slab of weights to a tier."""
 
+from collections import Counter
 from collections.abc import Sequence
 
+from outsize.planner import experts
 from outsize.planner.hardware import Hardware
-from outsize.planner.inputs import SlabShape
+from outsize.planner.inputs import ModelShapes
 from outsize.planner.kv import KVSizes
-from outsize.planner.plan import MemoryItem, Tier
+from outsize.planner.plan import ExpertPool, MemoryItem, Tier
 from outsize.utils.integers import round_up
 from outsize.utils.units import MiB
 
 _SLAB_ALIGNMENT_BYTES = 256
+_EXPERT_RESERVE_SHARE = 1 / 2  # The most of a tier's room that experts get before other weights.
 _INVERSE_GOLDEN_RATIO = 0.6180339887498949
 
 
@@ -45,15 +48,18 @@ class Placement:
     """
 
     def __init__(
-        self, slabs: Sequence[SlabShape], kv: KVSizes, device: Tier, *, may_offload_kv: bool
+        self, shapes: ModelShapes, kv: KVSizes, device: Tier, *, may_offload_kv: bool
     ) -> None:
-        self._slabs = slabs
+        self._slabs = shapes.slabs
+        self._experts = shapes.experts
+        self.all_experts_bytes = sum(each.num_experts * each.num_bytes for each in shapes.experts)
+        self.expert_pools: dict[Tier, tuple[ExpertPool, ...]] = {Tier.VRAM: (), Tier.RAM: ()}
         self._kv = kv
         self._device = device
         # A cache that is smaller than the buffers for offloading it always stays on the device.
         self._offloads_kv = may_offload_kv and sum(kv.device_bytes) > kv.staging_bytes
         first_kv_tier = Tier.DISK if self._offloads_kv else device
-        self.slab_tiers = [Tier.DISK] * len(slabs)
+        self.slab_tiers = [Tier.DISK] * len(shapes.slabs)
         self.kv_tiers = [first_kv_tier] * len(kv.device_bytes)
 
     def min_kv_bytes(self, tier: Tier) -> int:
@@ -72,7 +78,7 @@ class Placement:
             room_bytes = self._fill_with_kv(tier, room_bytes)
             if Tier.DISK in self.kv_tiers:
                 return
-        self._fill_with_slabs(tier, room_bytes, ring_bytes)
+        self._fill_with_weights(tier, room_bytes, ring_bytes)
 
     def _fill_with_kv(self, tier: Tier, room_bytes: int) -> int:
         """Move KV layers to `tier`, and return the room that is left."""
@@ -83,22 +89,64 @@ class Placement:
         candidates = [(index, sizes[index]) for index in on_disk]
         return _move(self.kv_tiers, candidates, tier, room_bytes)
 
-    def _fill_with_slabs(self, tier: Tier, room_bytes: int, ring_bytes: int) -> None:
-        """Move slabs to `tier`, starting with those that the most tokens use."""
-        slabs = self._slabs
-        on_disk = _indices_on_disk(self.slab_tiers)
-        on_disk.sort(key=lambda index: (-slabs[index].share, spread_key(index)))
-        candidates = [(index, padded(slabs[index].num_bytes)) for index in on_disk]
-        streamed_bytes = sum(num_bytes for index, num_bytes in candidates if slabs[index].share)
-        if streamed_bytes <= room_bytes + ring_bytes:
+    def _fill_with_weights(self, tier: Tier, room_bytes: int, ring_bytes: int) -> None:
+        """Move to `tier` the matrices that every token uses, then experts, and then tables."""
+        layers = () if self.holds_all_experts else self._experts
+        matrices = self._slabs_on_disk(are_multiplied=True)
+        matrices_bytes = sum(num_bytes for _, num_bytes in matrices)
+        complete_bytes = experts.complete_bytes(layers)
+        # Even a small cache lets experts be read whole, and be multiplied while others are read.
+        reserved_bytes = min(experts.working_bytes(layers), int(room_bytes * _EXPERT_RESERVE_SHARE))
+        if matrices_bytes + complete_bytes <= room_bytes + ring_bytes:
+            reserved_bytes = complete_bytes
             room_bytes += ring_bytes
-        _move(self.slab_tiers, candidates, tier, room_bytes)
+        elif not experts.make_pools(layers, reserved_bytes):
+            reserved_bytes = 0
+        elif tier is Tier.RAM and matrices_bytes + reserved_bytes <= room_bytes + ring_bytes:
+            room_bytes += ring_bytes
+
+        left_bytes = _move(self.slab_tiers, matrices, tier, room_bytes - reserved_bytes)
+        if matrices_bytes > room_bytes - reserved_bytes:
+            left_bytes = 0
+        self.expert_pools[tier] = experts.make_pools(layers, reserved_bytes + left_bytes)
+        left_bytes += reserved_bytes - complete_bytes
+        _move(self.slab_tiers, self._slabs_on_disk(are_multiplied=False), tier, left_bytes)
+
+    def _slabs_on_disk(self, *, are_multiplied: bool) -> list[tuple[int, int]]:
+        """Return the index and size of the matrices' slabs or the tables', in the order to keep."""
+        slabs = self._slabs
+        on_disk = sorted(_indices_on_disk(self.slab_tiers), key=spread_key)
+        return [
+            (index, padded(slabs[index].num_bytes))
+            for index in on_disk
+            if bool(slabs[index].share) == are_multiplied
+        ]
+
+    @property
+    def holds_all_experts(self) -> bool:
+        """Whether no expert ever has to be read from disk."""
+        pools = [pool for pools in self.expert_pools.values() for pool in pools]
+        return not self._experts or any(pool.is_complete for pool in pools)
+
+    @property
+    def streams_experts(self) -> bool:
+        """Whether missed experts go through the prefetch ring, for lack of a cache in RAM."""
+        return not self.holds_all_experts and not self.expert_pools[Tier.RAM]
+
+    def held_expert_bytes(self, *tiers: Tier) -> int:
+        """Return the size of the experts that the caches in these tiers hold between them."""
+        held_bytes = sum(experts.held_bytes(self._experts, self.expert_pools[t]) for t in tiers)
+        return min(held_bytes, self.all_experts_bytes)
 
     def memory_items(self) -> list[MemoryItem]:
         """Return what the weights, the KV cache and its staging buffers take in each tier."""
-        weights_bytes: dict[Tier, int] = {}
+        weights_bytes = Counter[Tier]()
         for slab, tier in zip(self._slabs, self.slab_tiers, strict=True):
-            weights_bytes[tier] = weights_bytes.get(tier, 0) + padded(slab.num_bytes)
+            weights_bytes[tier] += padded(slab.num_bytes)
+        for tier, pools in self.expert_pools.items():
+            weights_bytes[tier] += experts.pool_bytes(pools)
+        held_bytes = self.held_expert_bytes(*self.expert_pools)
+        weights_bytes[Tier.DISK] += self.all_experts_bytes - held_bytes
         items = [MemoryItem(tier, "weights", size) for tier, size in weights_bytes.items()]
 
         for index, tier in enumerate(self.kv_tiers):
@@ -119,9 +167,12 @@ class Placement:
         return any(tier is not self._device for tier in self.kv_tiers)
 
     def streamed_tiers(self) -> set[Tier]:
-        """Return the tiers that weights stream to the device from."""
+        """Return the tiers that weights stream from through the prefetch ring."""
         placed = zip(self._slabs, self.slab_tiers, strict=True)
-        return {tier for slab, tier in placed if slab.share} - {self._device}
+        tiers = {tier for slab, tier in placed if slab.share}
+        if self.streams_experts:
+            tiers.add(Tier.DISK)
+        return tiers - {self._device}
 
     def scratch_bytes(self, *, with_weights: bool) -> int:
         """Return the disk space for scratch files. Weights need none if they are read in place."""
@@ -129,6 +180,8 @@ class Placement:
         if not with_weights:
             on_disk = [item for item in on_disk if item.name != "weights"]
         num_bytes = sum(item.num_bytes for item in on_disk)
+        if with_weights and not self.holds_all_experts:  # Any expert may be evicted.
+            num_bytes += self.held_expert_bytes(*self.expert_pools)
         return with_file_overhead(num_bytes) if num_bytes else 0
 
 

@@ -55,6 +55,16 @@ class KVPoolSpec(NamedTuple):
     """Whether pages are freed as the window passes them."""
 
 
+class ExpertPool(NamedTuple):
+    """Slots of one size, which the experts of some layers share."""
+
+    layers: tuple[int, ...]
+    slot_bytes: int
+    num_slots: int
+    is_complete: bool = False
+    """Whether each of those experts has a slot for good."""
+
+
 @dataclass(frozen=True)
 class KVLayout:
     """Where the KV cache is kept, and how its offloaded layers are read."""
@@ -126,6 +136,9 @@ class ExecutionLayout:
     """What speculative decoding costs, or None if it is off."""
     draft: "Plan | None" = field(default=None, repr=False)
     """The plan of the draft model, if there is one."""
+    ram_experts: tuple[ExpertPool, ...] = field(default=(), repr=False)
+    """The cache of experts in RAM. Without one, missed experts stream through the ring."""
+    vram_experts: tuple[ExpertPool, ...] = field(default=(), repr=False)
 
 
 class RankPlan(NamedTuple):

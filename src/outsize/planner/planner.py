@@ -185,11 +185,11 @@ class _PlanBuilder:
         self._overheads = overheads
         self._device = device_tier(hardware)
         self._kv = KVSizes.for_job(shapes, job, slab_bytes(hardware))
-        self._placement = Placement(
-            shapes.slabs, self._kv, self._device, may_offload_kv=may_offload_kv
-        )
+        self._placement = Placement(shapes, self._kv, self._device, may_offload_kv=may_offload_kv)
         # A direct read starts and ends on a page, and a slab does neither.
-        max_slab_bytes = max((slab.num_bytes for slab in shapes.slabs if slab.share), default=0)
+        slab_sizes = [slab.num_bytes for slab in shapes.slabs if slab.share]
+        slab_sizes += [layer.max_slab_bytes for layer in shapes.experts]
+        max_slab_bytes = max(slab_sizes, default=0)
         self._slot_bytes = round_down(max_slab_bytes, PAGE_BYTES) + 3 * PAGE_BYTES
         self._ring_bytes = RING_SLOTS * self._slot_bytes
         self._prefill_options = list_prefill_options(
@@ -207,7 +207,8 @@ class _PlanBuilder:
         self._fill_tiers(spare)
 
         io = self._choose_io(spare)
-        is_cached = io != "direct"
+        # With "auto", missed experts are read past the page cache unless it has them already.
+        is_cached = io == "cached" or (io == "auto" and self._placement.holds_all_experts)
         costs = CostModel(shapes, job, self._hardware, self._placement, is_cached=is_cached)
         prefill = self._choose_prefill(costs, spare)
         layout = self._layout(costs, prefill, spare, io)
@@ -231,7 +232,7 @@ class _PlanBuilder:
             fits=peak.within(budget),
             parameters=shapes.parameters,
             weights_bytes=shapes.weights_bytes,
-            active_bytes=int(sum(slab.num_bytes * slab.share for slab in shapes.slabs)),
+            active_bytes=shapes.active_bytes,
             kv_bytes_per_token=shapes.kv_bytes_per_token,
             context_tokens=job.context_tokens,
             prompt_tokens=job.prompt_tokens,
@@ -332,7 +333,7 @@ class _PlanBuilder:
         It can if the free RAM could have held the whole job.
         """
         needed_bytes = self._min_bytes[Tier.RAM] + sum(self._kv.offloaded_bytes)
-        needed_bytes += sum(slab.num_bytes for slab in self._shapes.slabs if slab.share)
+        needed_bytes += self._shapes.multiplied_bytes
         if self._hardware.gpu:
             needed_bytes -= spare.resident_bytes[Tier.VRAM]
         else:
@@ -344,6 +345,8 @@ class _PlanBuilder:
         """Return the fastest option that prefill's share of the memory can hold."""
         max_bytes = self._min_prefill_bytes + spare.prefill_bytes
         affordable = [option for option in self._prefill_options if option.num_bytes <= max_bytes]
+        if self._placement.streams_experts:  # The ring cannot hold a block and fetch experts too.
+            affordable = [option for option in affordable if option.chunks_per_step == 1]
         return min(affordable, key=lambda option: option.fastest_step(costs, self._job).seconds)
 
     def _layout(
@@ -389,6 +392,8 @@ class _PlanBuilder:
             is_served=job.is_served,
             cpu_tokens=costs.cpu_tokens,
             guesses=verify_costs,
+            ram_experts=self._placement.expert_pools[Tier.RAM],
+            vram_experts=self._placement.expert_pools[Tier.VRAM],
         )
 
     def _peak(self, parts: Sequence[MemoryItem]) -> MemoryUsage:

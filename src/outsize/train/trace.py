@@ -263,7 +263,9 @@ class _Tracer(LayerwisePass):
 
         A weight that the model uses more than once is never among them.
         """
-        use_counts = Counter(use.name for use in self._units.traced_model.usage.uses)
+        uses = self._units.traced_model.usage.uses
+        use_counts = Counter(use.name for use in uses)
+        use_counts.update(use.name for use in uses if use.is_routed)  # Each expert is a use.
         skippable = set()
         for block, representative in self._representatives.items():
             weight = self._trailing_matmuls.get(representative)
@@ -324,9 +326,7 @@ def _describe_shapes(
 def _flops_per_token(units: Units, seq_len: int) -> float:
     """Estimate the arithmetic of training on one token, in matmuls and in attention."""
     traced_model = units.traced_model
-    num_active_weights = sum(
-        share * slab.shape[0] * slab.shape[1] for slab, share in traced_model.shares.items()
-    )
+    num_active_weights = traced_model.num_active_weights
     flops_per_weight = _LORA_FLOPS_PER_WEIGHT if units.lora else _FULL_FLOPS_PER_WEIGHT
     hidden_size = getattr(traced_model.config.get_text_config(decoder=True), "hidden_size", 0)
     mean_num_keys = seq_len / 2  # Attention is causal.

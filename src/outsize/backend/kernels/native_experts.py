@@ -5,10 +5,10 @@ The structures here mirror those in native/experts.cpp, where their fields are d
 
 import ctypes
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from ctypes import addressof, c_double, c_int64, c_void_p
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -73,7 +73,7 @@ class ExpertPart(NamedTuple):
     is_down: bool
     first_output: int
     first_address: int
-    """Which of an expert's addresses has them. If odd rows lie apart, the next has those."""
+    """Which of an expert's addresses has them. Their scales lie as far from it as in `weight`."""
 
 
 class _PartArgs(ctypes.Structure):
@@ -181,6 +181,21 @@ class NativeExperts:
         self.run(x, choices, weights, new_empty(x, choices.numel(), x.shape[1]), out=out)
         return out
 
+    def mix_in_lots(
+        self,
+        x: torch.Tensor,
+        choices: torch.Tensor,
+        weights: torch.Tensor,
+        lots: Iterable[Sequence[int]],
+    ) -> torch.Tensor:
+        """Do as `mix` does, for experts that have addresses only while their lot is the latest."""
+        outputs = new_empty(x, choices.numel(), x.shape[1])
+        for lot in lots:
+            self.run(x, choices, weights, outputs, experts=lot)
+        out = torch.empty_like(x)
+        self.run(x, choices, weights, outputs, experts=(), out=out)
+        return out
+
     def run(
         self,
         x: torch.Tensor,
@@ -218,7 +233,7 @@ class NativeExperts:
         )
 
 
-def is_native(weight: Any) -> bool:
+def is_native(weight: Any) -> TypeGuard[WeightArgs | QuantizedWeightArgs]:
     """Return whether what `CompiledKernels.prepare` gave can be an `ExpertPart`."""
     return type(weight) in (WeightArgs, QuantizedWeightArgs)
 

@@ -158,8 +158,7 @@ class Speculator:
         num_known_tokens = sum(
             len(request.token_ids) - request.num_computed for request in decoding
         )
-        is_warm = self._runner.weights.weight_store.disk.is_warm
-        seconds_by_size = self._costs.warm if is_warm else self._costs.cold
+        seconds_by_size = self._costs.warm if self._runner.is_warm else self._costs.cold
 
         if len(decoding) < len(requests):
             return None

@@ -30,6 +30,7 @@ _CODE_BYTES = 14 * MiB  # for newly touched pages of torch, small objects and re
 _THREAD_BYTES = 256 * KiB
 _BLOCK_OBJECT_BYTES = 256 * KiB
 _SLAB_OBJECT_BYTES = 2 * KiB
+_EXPERT_TABLE_BYTES = 160
 _TORCH_SCRATCH_BYTES = 32 * MiB  # for torch's own matmul, convolution and attention
 _CUDA_CODE_BYTES = 256 * MiB  # Kernels are loaded on first use, into RAM and VRAM alike.
 _TRITON_BYTES = 256 * MiB  # of RAM, for its compiler and the programs that it starts
@@ -90,12 +91,14 @@ def measure_overheads(setup: Setup, workload: Workload) -> Overheads:
 def model_object_bytes(traced_model: TracedModel) -> int:
     """Return the RAM for the Python objects of a loaded model."""
     num_blocks = len(traced_model.usage.blocks)
-    return num_blocks * _BLOCK_OBJECT_BYTES + len(traced_model.shares) * _SLAB_OBJECT_BYTES
+    num_experts = sum(layer.num_experts for layer in traced_model.expert_layers)
+    num_bytes = num_blocks * _BLOCK_OBJECT_BYTES + len(traced_model.shares) * _SLAB_OBJECT_BYTES
+    return num_bytes + num_experts * _EXPERT_TABLE_BYTES
 
 
 def _page_table_bytes(setup: Setup) -> int:
     """Return the most RAM that the GPU's driver could take to pin the weights."""
-    weights_bytes = sum(slab.num_bytes for slab in setup.traced_model.shares)
+    weights_bytes = setup.traced_model.weights_bytes
     return int(PAGE_TABLE_SHARE * min(weights_bytes, setup.environment.hardware.cpu.total_bytes))
 
 

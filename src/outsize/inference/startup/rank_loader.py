@@ -112,7 +112,9 @@ def load_shard(
     threads = environment.hardware.threads
     if environment.gpu:
         kernels = gpu_kernels(environment.gpu)
-        uses_cpu_too = plan.layout.kv.attends_on_cpu or plan.layout.cpu_tokens
+        layout = plan.layout
+        has_experts_only_in_ram = layout.ram_experts and not layout.vram_experts
+        uses_cpu_too = layout.kv.attends_on_cpu or layout.cpu_tokens or has_experts_only_in_ram
         kernels_beside_gpu = cpu_kernels(threads) if uses_cpu_too else None
     else:
         kernels = cpu_kernels(threads)

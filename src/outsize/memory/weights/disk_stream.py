@@ -1,7 +1,7 @@
 """Streams the slabs whose tier is the disk into RAM."""
 
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import torch
 
@@ -30,20 +30,18 @@ class DiskStream:
         cycle: Sequence[Extent],
         buffers: Sequence[torch.Tensor],
         io: str,
-        routed: Collection[Extent],
     ) -> None:
         self._files = files
         self._io = io
         num_readers = min(max(_MIN_READERS, len(buffers) // 2), _MAX_READERS)
-        self.ring = PrefetchRing(cycle, buffers, self._read_slab, num_readers, routed=routed)
+        self.ring = PrefetchRing(cycle, buffers, self._read_slab, num_readers)
         self.bytes_read = 0
         self._bytes_read_lock = threading.Lock()
         self.is_warm = False
         """Whether the slabs were in the page cache when this forward step began."""
         self._num_cold_steps = 0
-        always_read = [slab for slab in cycle if slab not in routed]
-        stride = max(1, len(always_read) // _NUM_PROBED_SLABS)
-        self._probed = [_first_read(slab) for slab in always_read[::stride]]
+        stride = max(1, len(cycle) // _NUM_PROBED_SLABS)
+        self._probed = [_first_read(slab) for slab in cycle[::stride]]
 
     def begin_step(self) -> None:
         """Find out whether the slabs are in the page cache, and choose how to read them."""

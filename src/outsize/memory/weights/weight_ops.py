@@ -5,7 +5,6 @@ its slab from resident memory, from the prefetch ring, or straight from the page
 """
 
 from collections.abc import Iterator, Sequence
-from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -53,8 +52,6 @@ class WeightOps:
         self._row_lookup = RowLookup(weight_store)
         self._calls: dict[tuple[SlabMatrix, bool, bool], list[_KernelCall]] = {}
         """What `_plan_calls` gave, by its arguments."""
-        self._matrix_of: dict[Extent, SlabMatrix] = {}
-        """To find the calls that go stale when a slab moves."""
         self._gpu_weights: dict[SlabMatrix, GpuWeight | None] = {}
         self._reads_page_cache = False
         self.products = 0
@@ -71,12 +68,6 @@ class WeightOps:
             and num_tokens <= library.FEW_TOKENS
             and self.weight_store.disk.is_warm
         )
-
-    def expect_experts(self, chosen: Sequence[SlabMatrix], among: Sequence[Extent]) -> None:
-        """Start to read the `chosen` experts, in order. `among` has all that block's experts."""
-        if not self._reads_page_cache:
-            chosen_slabs = [slab for matrix in chosen for slab in matrix.slabs]
-            self.weight_store.expect_experts(chosen_slabs, among)
 
     def shed(self, num_bytes: int) -> int:
         """Give back about `num_bytes` of RAM by streaming more slabs. Return the bytes freed."""
@@ -117,24 +108,56 @@ class WeightOps:
         self, x: torch.Tensor, matrix: SlabMatrix, transposed: bool, bias: torch.Tensor | None
     ) -> torch.Tensor:
         """Return `x @ matrix.T + bias`, or `x @ matrix + bias` if `transposed`, in `x`'s dtype."""
+        num_outputs, num_inputs = matrix.shape[::-1] if transposed else matrix.shape
+        assert num_inputs == x.shape[-1]
+        in_place = self.weight_store.cpu_multiplies or (
+            self._reads_page_cache and x.numel() <= library.FEW_TOKENS * num_inputs
+        )
+        key = (matrix, transposed, in_place)
+        calls = self._calls.get(key)
+        if calls is None:
+            calls = self._calls[key] = list(self._plan_calls(*key))
+        return self._linear(x, num_outputs, transposed, bias, calls)
+
+    def linear_by_parts(
+        self,
+        x: torch.Tensor,
+        num_outputs: int,
+        transposed: bool,
+        bias: torch.Tensor | None,
+        parts: Sequence[tuple[Extent, torch.Tensor | None]],
+        on_cpu: bool = False,
+    ) -> torch.Tensor:
+        """Multiply as `linear` does, by a matrix that has no fixed place, such as an expert's.
+
+        Each part comes with its bytes, or with None if it is next in the prefetch ring. `on_cpu`
+        says that the bytes are in the RAM beside a GPU.
+        """
+        kernels = self._cpu_kernels if on_cpu else self._kernels
+        assert kernels
+        calls = []
+        for slab, data in parts:
+            operand = None if data is None else _prepare_operand(kernels, slab, data, transposed)
+            outputs, inputs = _outputs_and_inputs(slab, transposed)
+            calls.append(_KernelCall(slab, outputs, inputs, operand, on_cpu=on_cpu))
+        return self._linear(x, num_outputs, transposed, bias, calls)
+
+    def _linear(
+        self,
+        x: torch.Tensor,
+        num_outputs: int,
+        transposed: bool,
+        bias: torch.Tensor | None,
+        calls: Sequence[_KernelCall],
+    ) -> torch.Tensor:
         self.products += 1
         *batch_shape, num_inputs = x.shape
-        num_outputs, matrix_inputs = matrix.shape[::-1] if transposed else matrix.shape
-        assert num_inputs == matrix_inputs
         rows = x.contiguous().view(-1, num_inputs)
         num_rows = rows.shape[0]
         if not num_rows:
             return x.new_empty((*batch_shape, num_outputs))
         if bias is not None:
             bias = bias.to(x.dtype).contiguous()
-
-        in_place = self.weight_store.cpu_multiplies or (
-            self._reads_page_cache and num_rows <= library.FEW_TOKENS
-        )
-        key = (matrix, transposed, in_place)
-        calls = self._calls.get(key)
-        if calls is None:
-            calls = self._calls[key] = list(self._plan_calls(*key))
 
         if calls[-1].on_cpu:
             out = self._multiply_on_gpu_and_cpu(rows, calls, transposed, num_outputs)
@@ -178,9 +201,6 @@ class WeightOps:
             data = store.ring.acquire(call.slab)
             operand = _prepare_operand(self._kernels, call.slab, data, transposed)
             self._kernels.matmul(x, operand, out, bias, add, same_x)
-            victim = store.promote(call.slab, data)
-            if victim:
-                self._forget_calls(call.slab, victim)
             store.ring.release()
             return
         try:
@@ -222,8 +242,6 @@ class WeightOps:
         in the page cache, or in the RAM beside a GPU.
         """
         store = self.weight_store
-        if store.swaps_experts:
-            self._matrix_of |= dict.fromkeys(matrix.slabs, matrix)
         cpu_slabs = store.in_ram if store.cpu_multiplies else {}
         reads_files = (
             in_place
@@ -254,12 +272,6 @@ class WeightOps:
     def _operand_in_file(self, slab: Extent) -> Any:
         """Return an operand that the kernel reads from the file itself, or None if it cannot."""
         return CompiledKernels.prepare_in_file(self.weight_store.files[slab.file].descriptor, slab)
-
-    def _forget_calls(self, *moved_slabs: Extent) -> None:
-        """Drop the planned calls of every matrix that has one of these slabs."""
-        for slab, transposed, in_place in product(moved_slabs, (False, True), (False, True)):
-            if matrix := self._matrix_of.get(slab):
-                self._calls.pop((matrix, transposed, in_place), None)
 
 
 def _outputs_and_inputs(slab: Extent, transposed: bool) -> tuple[slice, slice]:

@@ -9,19 +9,15 @@ import torch
 
 from outsize.backend.device.base import Accelerator
 from outsize.backend.device.host import HostBuffer, allocate_host
-from outsize.checkpoint.random_weights import RandomFiles
 from outsize.checkpoint.stored_tensor import Extent
 from outsize.checkpoint.weight_files import WeightFiles
 from outsize.memory.prefetch_ring import PrefetchRing, Slot
 from outsize.memory.weights.disk_stream import DiskStream
-from outsize.memory.weights.expert_cache_policy import ExpertCachePolicy
 from outsize.planner.placement import padded
 from outsize.planner.plan import ExecutionLayout, Tier
 from outsize.planner.planner import RING_SLOTS
 from outsize.utils.reporter import Advance
 
-# Experts are read before the router has chosen only if no more than this share would go unused.
-_MAX_UNUSED_EXPERT_SHARE = 0.1
 _NUM_LOADING_THREADS = 3
 
 
@@ -35,7 +31,6 @@ class WeightStore:
         files: Where the slabs are read from.
         tiers: The tier of every slab.
         cycle: The slabs, in the order in which a forward step multiplies by them.
-        shares: For every slab, the share of tokens that are multiplied by it.
         layout: The number and size of the rings' slots, and how to read.
         gpu: The GPU that multiplies, if there is one.
     """
@@ -45,7 +40,6 @@ class WeightStore:
         files: WeightFiles,
         tiers: Mapping[Extent, Tier],
         cycle: Sequence[Extent],
-        shares: Mapping[Extent, float],
         layout: ExecutionLayout,
         gpu: Accelerator | None,
     ) -> None:
@@ -53,9 +47,6 @@ class WeightStore:
         self._cycle = cycle
         self._layout = layout
         self._gpu = gpu
-        self._expert_shares = {slab: share for slab, share in shares.items() if 0 < share < 1}
-        self._min_expert_share = min(self._expert_shares.values(), default=1)
-        self._expert_policy = self._prepare_experts_on_disk(tiers)
         self.cpu_multiplies = False
         """Whether, beside a GPU, the CPU multiplies by the slabs in RAM in this forward step."""
 
@@ -67,23 +58,11 @@ class WeightStore:
         """The bytes of each slab that is kept beside the processor: in VRAM, if there is a GPU."""
         staging = allocate_host(layout.ram_slots * layout.slot_bytes)
         self._ram_slots = staging.view(-1, layout.slot_bytes).unbind()
-        self._open_disk_stream(
-            [slab for slab in cycle if tiers[slab] is Tier.DISK or self._may_swap(slab)]
-        )
+        self._open_disk_stream([slab for slab in cycle if tiers[slab] is Tier.DISK])
         if gpu:
             gpu.pin(staging)
             gpu.pin(self._ram_arena.tensor, in_pieces=True)
             self._allocate_vram(gpu, [slab for slab, tier in tiers.items() if tier is Tier.VRAM])
-
-    def _prepare_experts_on_disk(self, tiers: Mapping[Extent, Tier]) -> ExpertCachePolicy | None:
-        """Turn off their files' read-ahead, and return the policy that swaps them in, if any."""
-        on_disk = [slab for slab in self._expert_shares if tiers[slab] is Tier.DISK]
-        for path in {extent.file for slab in on_disk for extent, _ in slab.reads}:
-            self.files[path].stop_reading_ahead()
-        # Random files hold only the streamed slabs, so a resident one could not be read again.
-        if not on_disk or self._gpu or isinstance(self.files, RandomFiles):
-            return None
-        return ExpertCachePolicy(self._expert_shares)
 
     def _open_disk_stream(self, cycle: Sequence[Extent]) -> None:
         self.disk = DiskStream(
@@ -91,7 +70,6 @@ class WeightStore:
             cycle=cycle,
             buffers=self._ram_slots,
             io=self._layout.io,
-            routed=self._expert_shares,
         )
         self.ring = self.disk.ring
         self.ring.skipped = self.in_ram
@@ -107,7 +85,6 @@ class WeightStore:
             fill=self._copy_to_gpu,
             num_workers=1,
             fence=gpu.fence,
-            routed=self._expert_shares,
         )
 
     def _copy_to_gpu(self, slab: Extent, slot: Slot) -> torch.Tensor:
@@ -131,11 +108,16 @@ class WeightStore:
             pool.shutdown(cancel_futures=True)
         if self._gpu:
             for slab, data in self.resident.items():
-                for extent, offset in slab.reads:
-                    self._load_to_gpu(self._gpu, extent, data[offset:][: extent.num_bytes])
+                self.load_to_gpu(slab, data)
                 advance(slab.num_bytes)
 
-    def _load_to_gpu(self, gpu: Accelerator, extent: Extent, target: torch.Tensor) -> None:
+    def load_to_gpu(self, slab: Extent, target: torch.Tensor) -> None:
+        """Read a plain or packed slab to the start of `target`, in VRAM, while loading."""
+        assert self._gpu
+        for extent, offset in slab.reads:
+            self._load_extent(self._gpu, extent, target[offset:][: extent.num_bytes])
+
+    def _load_extent(self, gpu: Accelerator, extent: Extent, target: torch.Tensor) -> None:
         """Read an extent into VRAM through one slot, which an embedding's slab can exceed."""
         staging = self._ram_slots[0]
         for start in range(0, extent.num_bytes, len(staging)):
@@ -147,28 +129,18 @@ class WeightStore:
             gpu.copy(piece, staging[: len(piece)]).synchronize()
 
     def begin_step(self, num_tokens: int) -> None:
-        """Choose what to fetch ahead, and where to multiply, in a step of so many tokens."""
+        """Choose how to read, and where to multiply, in a step of so many tokens."""
         self.disk.begin_step()
-        unused_share = (1 - self._min_expert_share) ** num_tokens
-        waits_for_router = unused_share > _MAX_UNUSED_EXPERT_SHARE
-        self.ring.waits_for_router = waits_for_router
-        self.disk.ring.waits_for_router = waits_for_router
-        if self._expert_policy:
-            self._expert_policy.begin_step(self.in_ram)
         if self._gpu:
             self.cpu_multiplies = num_tokens <= self._layout.cpu_tokens
             self.ring.skipped = self.in_ram if self.cpu_multiplies else ()
 
-    def expect_experts(self, chosen: Sequence[Extent], among: Sequence[Extent]) -> None:
-        """Start to fetch the `chosen` slabs from `among` those of one block's experts."""
-        if not self._has_ring_slots or among[0] not in self._expert_shares:
-            return
-        if self._expert_policy and self.ring.waits_for_router:
-            self._expert_policy.record_choices(chosen)
+    def expect(self, slabs: Sequence[Extent]) -> None:
+        """Start to stream slabs that are in no tier's plan, ahead of those that are."""
         if self._gpu:
             # Only the worker that copies to the GPU may use the disk's ring.
-            self.ring.run_between_fills(partial(self.disk.ring.expect_experts, chosen, among))
-        self.ring.expect_experts(chosen, among)
+            self.ring.run_between_fills(partial(self.disk.ring.expect, slabs))
+        self.ring.expect(slabs)
 
     @property
     def gpu(self) -> Accelerator | None:
@@ -179,31 +151,6 @@ class WeightStore:
     def holds_all_matrices(self) -> bool:
         """Whether every slab that is multiplied by is resident."""
         return all(slab in self.resident for slab in self._cycle)
-
-    @property
-    def _has_ring_slots(self) -> bool:
-        return bool(self._layout.vram_slots if self._gpu else self._ram_slots)
-
-    @property
-    def swaps_experts(self) -> bool:
-        """Whether busy experts from disk take the place of idle ones in RAM."""
-        return self._expert_policy is not None
-
-    def _may_swap(self, slab: Extent) -> bool:
-        return self.swaps_experts and slab in self._expert_shares
-
-    def promote(self, slab: Extent, data: torch.Tensor) -> Extent | None:
-        """Keep a slab that has just been read, if it has earned a resident slab's place.
-
-        Return the slab that it replaced, which is streamed from then on.
-        """
-        if not self._expert_policy or not self.ring.waits_for_router:
-            return None
-        victim = self._expert_policy.take_victim(slab)
-        if victim is None or victim not in self.in_ram or self.ring.is_holding:
-            return None
-        self.in_ram[slab] = self.in_ram.pop(victim).copy_(data)
-        return victim
 
     def holding(self, slabs: Sequence[Extent]) -> AbstractContextManager[None]:
         """Return a context in which those of `slabs` that are streamed stay in the ring."""
@@ -228,9 +175,7 @@ class WeightStore:
         if new_ring_bytes:
             self._ram_slots = allocate_host(new_ring_bytes).view(RING_SLOTS, -1).unbind()
         bytes_read = self.disk.bytes_read
-        self._open_disk_stream(
-            [slab for slab in self._cycle if slab not in self.in_ram or self._may_swap(slab)]
-        )
+        self._open_disk_stream([slab for slab in self._cycle if slab not in self.in_ram])
         self.disk.add_bytes_read(bytes_read)
         return freed_bytes - new_ring_bytes
 

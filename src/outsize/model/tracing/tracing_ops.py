@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from outsize.backend.kernels.base import ScoreParams
+from outsize.backend.kernels.native_experts import scratch_rows
 from outsize.memory.kv_cache.kv_layout import KVShape
 from outsize.memory.kv_cache.page_pool import SequenceCache
 from outsize.memory.kv_cache.slot_cache import SlotArrayId, SlotShape
@@ -31,6 +32,8 @@ from outsize.model.tracing.weight_usage import CacheWork, UseKind, WeightUsage, 
 
 _SCORE_COPIES = 3  # An indexer has its scores, their scaled copy and that one's ReLU.
 _INDEX_SLOT_BYTES = 48  # for the integers that find a group's slot
+
+_BYTES_PER_CHOICE = 32  # for its weight in float32, and for sorting it by expert
 
 
 class TracingOps(ModelOps):
@@ -83,10 +86,12 @@ class TracingOps(ModelOps):
             num_experts = getattr(module, "all_experts", num_own_experts)
             share = min(1.0, choices.shape[1] / num_experts)
             self.usage.uses += [
-                WeightUse(weight.name, UseKind.MATMUL, expert, share)
-                for expert in range(num_own_experts)
+                WeightUse(weight.name, UseKind.MATMUL, share=share, is_routed=True)
                 for weight in weights
             ]
+            num_tokens, top_k = choices.shape
+            num_bytes = _mixing_bytes(num_tokens, top_k, weights[-1], bool(module.is_transposed))
+            torch.empty(num_bytes, dtype=torch.uint8)
             self._expert_weights.update(weight.name for weight in weights)
         return [len(choices)]
 
@@ -203,3 +208,14 @@ class TracingOps(ModelOps):
         """Allocate the backend's buffer and the ranks' parts, and then their join."""
         buffer_and_parts = x.new_empty((2, *x.shape[:-1], sum(widths)))
         return buffer_and_parts[0].clone()
+
+
+def _mixing_bytes(num_tokens: int, top_k: int, down: WeightProxy, is_transposed: bool) -> int:
+    """Return the most that `LoadedExperts` takes besides the sums: every choice's output, and rows.
+
+    Those are the native kernel's scratch, or else what one expert makes of all the tokens.
+    """
+    hidden_size, intermediate_size = (down.transpose(1, 2) if is_transposed else down).shape[1:]
+    row_values = hidden_size + 3 * intermediate_size
+    num_values = num_tokens * top_k * hidden_size + 2 * scratch_rows(num_tokens, top_k) * row_values
+    return num_values * down.dtype.itemsize + num_tokens * top_k * _BYTES_PER_CHOICE

@@ -18,13 +18,15 @@ class UseKind(StrEnum):
 
 
 class WeightUse(NamedTuple):
-    """One use of a weight, or of one expert's matrix in a stack."""
+    """One use of a weight, or of one matrix in a stack."""
 
     name: str
     kind: UseKind
     expert: int = 0
     share: float = 1.0
     """The share of tokens that are multiplied by it."""
+    is_routed: bool = False
+    """Whether it stands for all the experts of a stack, each of which has that share."""
 
 
 class BlockCall(NamedTuple):

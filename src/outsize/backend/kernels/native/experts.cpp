@@ -11,7 +11,7 @@ struct ExpertPart {
     i64 is_quantized;
     i64 is_down;
     i64 first_output;
-    i64 first_address;  // This indexes the expert's addresses. Any odd rows are at the next.
+    i64 first_address;  // This indexes the expert's addresses.
 };
 
 enum Nonlinearity : i64 { SWISH, GELU_TANH, SQUARED_RELU };
@@ -119,9 +119,6 @@ void project(const Workspace& workspace, const ExpertLayer& layer, bool is_down,
             if (weight.is_quantized) {
                 weight.quantized = *(const QuantizedWeight*)part->weight;
                 weight.quantized.move_to(addresses[part->first_address]);
-                if (weight.quantized.odd_rows) {
-                    weight.quantized.odd_rows = addresses[part->first_address + 1];
-                }
             } else {
                 weight.plain = *(const Weight*)part->weight;
                 weight.plain.data = addresses[part->first_address];

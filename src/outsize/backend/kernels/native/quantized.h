@@ -64,7 +64,8 @@ struct QuantizedWeight {
 
     // Points at another weight of the same shape, whose scales lie as far from its `data`.
     INLINE void move_to(const char* address) {
-        for (const char** part : {&factor, &groups.scales, &groups.zeros, &groups.index}) {
+        for (const char** part : {&odd_rows, &factor, &groups.scales, &groups.zeros,
+                                  &groups.index}) {
             if (*part) *part = address + (*part - data);
         }
         data = address;
