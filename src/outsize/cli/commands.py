@@ -15,6 +15,8 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
+from outsize.cli.answer_flags import AnswerFlags, read_schema_file
+from outsize.tools.batch.prompt_template import PromptTemplate
 from outsize.cli.flags import (
     JobFlags,
     LoopFlags,
@@ -43,6 +45,10 @@ ModelName = Annotated[
     str, Argument(metavar="MODEL", help="A hub id, a folder or a weight file.", show_default=False)
 ]
 Raw = Annotated[bool, panel_option("Answer", "Skip the chat template.", "--raw")]
+System = Annotated[str | None, panel_option("Answer", "The system message.", metavar="TEXT")]
+Schema = Annotated[
+    Path | None, panel_option("Answer", "Hold every answer to this JSON schema.", metavar="FILE")
+]
 Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask before a very slow job.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 DownloadDir = Annotated[Path | None, Option(metavar="DIR", help="Default: the Hugging Face cache.")]
@@ -71,18 +77,23 @@ def run_command(
     ] = None,
     prompt_file: Annotated[
         Path | None,
-        panel_option("Answer", "Read the prompt from a file, or - for a pipe.", metavar="F"),
+        panel_option("Answer", "Add a file's text to the prompt; - is a pipe.", metavar="F"),
     ] = None,
+    system: System = None,
+    schema: Schema = None,
     raw: Raw = False,
     yes: Yes = False,
     as_json: Json = False,
 ) -> None:
     """Answer a prompt, or chat."""
     options = lead_or_follow(make_options(job_flags))
+    flags = AnswerFlags(
+        raw=raw, sampling=sampling_flags, system=system, schema=read_schema_file(schema)
+    )
     with hidden_from_gc():
         from outsize.cli.run import RunInput, run
 
-    run_input = RunInput(prompt=prompt, prompt_file=prompt_file, raw=raw, settings=sampling_flags)
+    run_input = RunInput(prompt=prompt, prompt_file=prompt_file, flags=flags)
     run(model, options, run_input, yes=yes, as_json=as_json)
 
 
@@ -93,13 +104,24 @@ def batch_command(
     job_flags: JobFlags,
     sampling_flags: SamplingFlags,
     out: Annotated[
-        Path,
+        Path | None,
         Option(
             "--out", "-o", metavar="OUT.jsonl", help="The results. An unfinished one continues."
         ),
-    ],
+    ] = None,
     prompts: Annotated[
         Path | None, Argument(metavar="IN", help="JSON Lines, CSV, or a prompt on each line.")
+    ] = None,
+    prompt_template: Annotated[
+        str | None,
+        panel_option("Tables", "Fill prompts from columns: 'Classify: {text}'.", metavar="TEXT"),
+    ] = None,
+    keep_columns: Annotated[
+        bool, panel_option("Tables", "Carry the input's columns along.", "--keep-columns")
+    ] = False,
+    export: Annotated[
+        Path | None,
+        panel_option("Tables", "Write a table, in the input's order.", metavar="FILE.csv"),
     ] = None,
     synthetic: Annotated[
         int | None,
@@ -108,23 +130,30 @@ def batch_command(
     prompt_tokens: Annotated[
         int | None, panel_option("Answer", "The length of those rows. Default: 64.", metavar="N")
     ] = None,
+    system: System = None,
+    schema: Schema = None,
     raw: Raw = False,
     yes: Yes = False,
     as_json: Json = False,
 ) -> None:
     """Answer a file of prompts, as fast as the budget allows."""
     options = lead_or_follow(make_options(job_flags))
+    flags = AnswerFlags(
+        raw=raw, sampling=sampling_flags, system=system, schema=read_schema_file(schema)
+    )
+    template = None if prompt_template is None else PromptTemplate(prompt_template)
     with hidden_from_gc():
-        from outsize.cli.batch import BatchInput, batch
+        from outsize.cli.batch import BatchInput, BatchOutput, batch
 
     batch_input = BatchInput(
         path=prompts,
         num_synthetic_rows=synthetic,
         prompt_tokens=prompt_tokens,
-        raw=raw,
-        settings=sampling_flags,
+        template=template,
+        flags=flags,
     )
-    batch(model, options, batch_input, out, yes=yes, as_json=as_json)
+    output = BatchOutput.from_flags(batch_input, out, export, keeps_columns=keep_columns)
+    batch(model, options, batch_input, output, yes=yes, as_json=as_json)
 
 
 @app.command("serve")

@@ -8,7 +8,8 @@ from typing import NoReturn
 
 from outsize.cli.commands import app
 from outsize.cli.process import exit_now, exit_on_interrupt
-from outsize.errors import OutsizeError, ReportedElsewhere
+from outsize.errors import OutsizeError, ReportedElsewhere, first_line
+from outsize.cli.streams import guard_streams
 
 _ENVIRONMENT_DEFAULTS = {
     "TRANSFORMERS_VERBOSITY": "error",
@@ -24,9 +25,9 @@ def main() -> NoReturn:
     signal.signal(signal.SIGINT, exit_on_interrupt)
     for name, value in _ENVIRONMENT_DEFAULTS.items():
         os.environ.setdefault(name, value)
-    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
+    guard_streams()
     try:
-        app(prog_name="outsize")
+        _run_command()
     except SystemExit as end:
         exit_now(end.code if isinstance(end.code, int) else 1)
     except ReportedElsewhere as error:
@@ -35,7 +36,21 @@ def main() -> NoReturn:
         notes = "".join(getattr(error, "__notes__", ()))
         print(f"{notes}error: {error}", file=sys.stderr)
         exit_now(error.exit_code)
+    except BrokenPipeError:
+        exit_now(1)
+    except OSError as error:  # Something that the job relied on is full, gone or forbidden.
+        place = f"{error.filename}: " if error.filename else ""
+        print(f"error: {place}{error.strerror or first_line(error)}", file=sys.stderr)
+        exit_now(1)
     except Exception:
         traceback.print_exc()
         exit_now(1)
     exit_now(0)
+
+
+def _run_command() -> None:
+    try:
+        app(prog_name="outsize")
+    except SystemExit:
+        sys.stdout.flush()  # A command has not succeeded until its output is written.
+        raise

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import NoReturn
 
 from outsize.distributed.rank_info import shared_rank_info
+from outsize.errors import OutsizeError
 from outsize.options import Options
 from outsize.utils.quick_imports import defer_unused_imports
 
@@ -54,7 +55,7 @@ def exit_now(exit_code: int) -> NoReturn:
     Nothing is left to clean up by then, and unloading torch would take a second.
     """
     for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError, ValueError):
+        with contextlib.suppress(OSError, ValueError, OutsizeError):
             stream.flush()
     os._exit(exit_code)
 

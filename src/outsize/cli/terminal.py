@@ -23,6 +23,7 @@ from rich.progress import (
 )
 from rich.status import Status
 
+from outsize.cli.streams import is_interactive
 from outsize.distributed.health.failure import Failure
 from outsize.errors import OutsizeError
 from outsize.utils.reporter import Advance, Reporter
@@ -60,6 +61,10 @@ class Terminal(Reporter):
             self._shown_warnings.add(message)
             self.console.print(f"warning: {message}", style="yellow")
 
+    def forget_warnings(self) -> None:
+        """Let each warning be printed once more, as for a new answer."""
+        self._shown_warnings.clear()
+
     def note(self, message: str) -> None:
         """Print a remark in grey, such as a job's closing figures."""
         self.console.print(message, style="bright_black")
@@ -71,7 +76,7 @@ class Terminal(Reporter):
 
     def confirm(self, concern: str) -> None:
         """State a concern, and raise unless the user agrees to go on. A script is not asked."""
-        if not sys.stdin.isatty() or not self.console.is_terminal:
+        if not is_interactive() or not self.console.is_terminal:
             return
         # rich's Confirm would refuse "yes" and "no", and raise EOFError at Ctrl-D.
         self.console.print(f"{concern} Go on? [y/N] ", end="")

@@ -89,6 +89,11 @@ class LoadedModel:
         if engine and not request.is_finished:
             engine.abort(request)
 
+    def abort_all(self) -> None:
+        """Stop every open request. A signal handler may call it."""
+        for request in list(self._mailboxes):
+            self.abort(request)
+
     def _step(self) -> None:
         for output in self.engine.step():
             mailbox = self._mailboxes.get(output.request)

@@ -9,7 +9,7 @@ from outsize.inference.startup.engine_builder import EngineBuilder
 from outsize.inference.startup.planning import affordable_kv_tokens
 from outsize.inference.startup.setup import Setup
 from outsize.inference.startup.workload import Workload
-from outsize.serve.page.routes import MARKDOWN_BYTES
+from outsize.utils.markdown_limits import MARKDOWN_BYTES
 from outsize.utils.units import GiB, KiB, MiB
 
 # The limits on one request.

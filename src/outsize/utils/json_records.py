@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from outsize.errors import InputError
+from outsize.utils.text_files import open_text, read_pieces
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _ARRAY_START = re.compile(r'\s*\[\s*(\{\s*"|"|\]|\[)')
@@ -42,6 +43,20 @@ class JsonRecord(NamedTuple):
 def key_of(name: object) -> str:
     """Normalize the name of a field or column: `Max New Tokens` becomes `max_new_tokens`."""
     return re.sub(r"[\s-]+", "_", str(name).strip().lower())
+
+
+def read_json_file(path: Path, max_characters: int) -> Any:
+    """Return the one value in a small JSON file of the user's."""
+    text = ""
+    with open_text(path) as file:
+        for piece in read_pieces(file, str(path)):
+            text += piece
+            if len(text) > max_characters:
+                raise InputError(f"{path} has more than the limit of {max_characters:,} characters.")
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON ({error}).") from None
 
 
 def json_layout(head: str, suffix: str) -> Literal["lines", "values"] | None:

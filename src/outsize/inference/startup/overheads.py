@@ -77,7 +77,7 @@ def measure_overheads(setup: Setup, workload: Workload) -> Overheads:
         workspace_bytes=workspace_bytes,
         gpu_context_bytes=gpu_context_bytes,
         startup_peak_bytes=setup.startup_peak_bytes,
-        sequence_bytes=sequence_bytes(workload.context_tokens),
+        sequence_bytes=sequence_bytes(workload.context_tokens) + workload.row_bytes,
     )
     if workload.draft:
         overheads = replace(

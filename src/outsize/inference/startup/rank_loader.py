@@ -79,7 +79,7 @@ def rank_resources(setup: Setup, rank_info: RankInfo, workload: Workload) -> Ran
     The first rank on a host answers for the libraries that they all map, and for the launcher.
     """
     if rank_info.rank:  # Only rank 0 holds text and a draft model.
-        workload = replace(workload, held_bytes=0, is_open=False, draft=None)
+        workload = replace(workload, held_bytes=0, row_bytes=0, is_open=False, draft=None)
     overheads = measure_overheads(setup, workload)
 
     shared_bytes = 0

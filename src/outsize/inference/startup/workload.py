@@ -28,6 +28,8 @@ class Workload:
     """Whether more prompts will be tokenized once the model is loaded."""
     held_bytes: int = 0
     """RAM that the caller will take for rows and results."""
+    row_bytes: int = 0
+    """RAM that the caller will take for each running row, such as for its grammar."""
     is_served: bool = False
     """Whether requests come at any time, with at most `rows` at once."""
     draft: MemoryUsage | None = None
@@ -65,6 +67,7 @@ class Workload:
             and self.longest_prompt >= other.longest_prompt
             and self.rows >= other.rows
             and self.held_bytes >= other.held_bytes
+            and self.row_bytes >= other.row_bytes
             and (self.scores or not other.scores)
         )
 

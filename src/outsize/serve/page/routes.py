@@ -9,11 +9,9 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from outsize.utils.units import KiB, MiB
+from outsize.utils.units import KiB
 
 MARKDOWN_PATH = "/markdown"
-MARKDOWN_BYTES = 16 * MiB
-"""The RAM of the Markdown libraries with every lexer, and of rendering one text."""
 
 _FOLDER = Path(__file__).parent
 _FILES = {

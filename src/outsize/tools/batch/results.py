@@ -6,11 +6,15 @@ the line. So the file alone says whether a run may continue it, wherever it has 
 
 import contextlib
 import hashlib
+import io
 import json
 import os
+import shutil
 import sys
+import tempfile
 import time
-from collections.abc import Iterator
+from array import array
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,7 +22,8 @@ from outsize.errors import InputError, OutsizeError
 from outsize.utils.units import MiB
 
 FORMAT_VERSION = 2
-"""In version 1, messages reached the chat template verbatim, and `text` held any reasoning too."""
+"""In version 1, messages reached the chat template verbatim, and `text` held any reasoning too.
+Its input was UTF-8 or UTF-16, and a row could set no system message or schema."""
 DIGEST_CHARACTERS = 8
 
 # What the results come from if a digest differs, in the order of the digests in `job`.
@@ -30,10 +35,23 @@ _UNICODE_LINE_BREAKS = "\x85\u2028\u2029"  # Some readers end a line at these.
 _SYNC_INTERVAL_SECONDS = 1
 
 
+class ResultsChangedError(OutsizeError):
+    """Another program has changed the results file of a running job."""
+
+
 def digest(value: Any) -> str:
     """Return a short digest of a value that JSON can hold."""
     text = json.dumps(value, sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:DIGEST_CHARACTERS]
+
+
+def holds_results(path: Path) -> bool:
+    """Return whether there is a file at `path` that starts as results do."""
+    with contextlib.suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return file.read(len(_LINE_START)) == _LINE_START
+    return False
 
 
 class ResultsFile:
@@ -43,8 +61,9 @@ class ResultsFile:
     row has a result. Use it in a `with` block.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, warn: Callable[[str], None]) -> None:
         self.path = path
+        self._warn = warn
         self.num_completed = 0
         self.num_failed = 0
         self._positions = _BitSet()
@@ -98,23 +117,46 @@ class ResultsFile:
         self._job = "-".join([str(self.version), *digests])
         self._deletes_on_exit = False
         with self._writing():
+            self._require_in_place()
             self._file.truncate(self._whole_lines_bytes)
             self._file.seek(max(0, self._whole_lines_bytes - 1))
             last_byte = self._file.read(1)
             if last_byte not in (b"", b"\n"):
-                self._file.write(b"\n")
+                self._whole_lines_bytes += self._file.write(b"\n")
 
     def add(self, position: int, row_id: Any, outcome: dict[str, Any]) -> None:
         """Append a row's result. `outcome` has the fields of its answer, or an "error"."""
-        unwritten = _encode_line({"id": row_id, **outcome, "row": position, "job": self._job})
+        line = _encode_line({"id": row_id, **outcome, "row": position, "job": self._job})
+        unwritten = line
         with self._writing():
+            self._require_in_place()
             while unwritten:
                 num_written = self._file.write(unwritten)
                 unwritten = unwritten[num_written:]
+            self._whole_lines_bytes += len(line)
             if time.monotonic() - self._synced_at > _SYNC_INTERVAL_SECONDS:
                 os.fsync(self._file.fileno())
                 self._synced_at = time.monotonic()
         self._count(position, has_failed="error" in outcome)
+
+    def finish(self) -> None:
+        """Make sure that every result is on the disk, under the file's name."""
+        with self._writing():
+            self._require_in_place()
+            os.fsync(self._file.fileno())
+
+    def in_input_order(self, num_rows: int) -> Iterator[dict[str, Any]]:
+        """Yield the result of each row of a finished job. It takes 8 bytes of RAM a row."""
+        offsets = array("q", [0]) * num_rows
+        with open(self._file.fileno(), "rb", closefd=False) as file:
+            offset = file.seek(0)
+            for line in file:
+                if line.strip() and (position := json.loads(line)["row"]) <= num_rows:
+                    offsets[position - 1] = offset
+                offset += len(line)
+            for offset in offsets:
+                file.seek(offset)
+                yield json.loads(file.readline())
 
     def __enter__(self) -> Self:
         return self
@@ -124,6 +166,35 @@ class ResultsFile:
             os.fsync(self._file.fileno())
             if self._deletes_on_exit:
                 self.path.unlink()
+
+    def _require_in_place(self) -> None:
+        """Put the file back if it has been deleted or moved. Raise if it has been changed."""
+        status = os.fstat(self._file.fileno())
+        if status.st_size < self._whole_lines_bytes:
+            raise ResultsChangedError(
+                f"Another program cut {self.path} short while the batch was running. "
+                "The same command answers the missing rows again."
+            )
+        if not self.path.exists():
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self._move_to(self.path.open("a+b", buffering=0))
+            self._warn(f"{self.path} was deleted or moved, so it has been written again.")
+        elif not os.path.samestat(status, self.path.stat()):
+            descriptor, name = tempfile.mkstemp(".jsonl", f"{self.path.stem}-", self.path.parent)
+            self._move_to(open(descriptor, "r+b", buffering=0))  # noqa: SIM115
+            raise ResultsChangedError(
+                f"Another program replaced {self.path} while the batch was running. "
+                f"The results so far are in {name}. To continue, give that to -o."
+            )
+
+    def _move_to(self, new_file: io.FileIO) -> None:
+        """Copy the results to another file, and go on in that one."""
+        self._file.seek(0)
+        with open(new_file.fileno(), "ab", closefd=False) as copy:
+            shutil.copyfileobj(self._file, copy)
+        self._file.close()
+        self._file = new_file
+        self._lock()
 
     def _lock(self) -> None:
         if sys.platform != "win32":
