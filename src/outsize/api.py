@@ -88,7 +88,10 @@ class Model:
     `parallel_tool_calls` and `template_options`, and any answer can be held to a JSON `schema`.
     """
 
-    def __init__(self, loaded: LoadedModel, resources: ExitStack | None = None) -> None:
+    def __init__(
+        self, loaded: LoadedModel, resources: ExitStack | None = None, reserved_bytes: int = 0
+    ) -> None:
+        self._reserved_bytes = reserved_bytes  # Every later plan keeps these for the caller too.
         self._loaded = loaded
         self._setup = loaded.builder.setup
         may_grow = loaded.workload.is_open
@@ -189,8 +192,9 @@ class Model:
         chat = ChatSettings.take_from(settings)
         params = self._setup.text.sampling.overridden(settings)
         workload = self._loaded.workload
-        if (compiler_bytes := self._compiler_bytes(chat)) > workload.held_bytes:
-            self._loaded.make_room(replace(workload, held_bytes=compiler_bytes))
+        held_bytes = self._reserved_bytes + self._compiler_bytes(chat)
+        if held_bytes > workload.held_bytes:
+            self._loaded.make_room(replace(workload, held_bytes=held_bytes))
         return params, chat
 
     def _compiler_bytes(self, chat: ChatSettings) -> int:
@@ -219,6 +223,7 @@ class Model:
         self, prompt_tokens: int, context_tokens: int, *, scores: bool, held_bytes: int = 0
     ) -> None:
         """Plan again if one sequence does not fit, with room to grow if the budget allows."""
+        held_bytes += self._reserved_bytes
         needed = Workload(
             context_tokens, prompt_tokens, prompt_tokens, scores=scores, held_bytes=held_bytes
         )
@@ -226,7 +231,7 @@ class Model:
             return
         roomy_tokens = max(context_tokens * 3 // 2, self.plan.context_tokens)
         choices = [
-            replace(Workload.any_prompt(num_tokens, scores=scores), held_bytes=held_bytes)
+            Workload.any_prompt(num_tokens, scores=scores, held_bytes=held_bytes)
             for num_tokens in (min(roomy_tokens, self._max_context), context_tokens)
         ]
         self._loaded.make_room(*choices)

@@ -1,6 +1,8 @@
+import csv
 import errno
 import fcntl
 import json
+import shlex
 import shutil
 import subprocess
 import sys
@@ -16,6 +18,7 @@ from outsize.checkpoint import scratch_file
 from outsize.cli.main import app
 from outsize.errors import BudgetError, InputError, OutsizeError
 from outsize.planner import planner
+from outsize.tools.batch.results import ResultsFile
 
 PROMPTS = [f"Question {number}: " + "why " * (number % 7) for number in range(12)]
 
@@ -89,7 +92,7 @@ def test_bad_rows_get_an_error_and_the_rest_go_on(batch, tmp_path, answers):
     (tmp_path / "in.jsonl").write_bytes(b"\n".join(lines))
     assert [batch()[count] for count in ("completed", "failed")] == [1, 7]
     *bad, good = results(tmp_path)
-    causes = "JSON", "3,002 tokens", "Unicode", "--top-p", "not int", "--stop", "message"
+    causes = "JSON", "3,002 tokens", "Unicode", ": top_p", "not int", ": stop", "message"
     for number, (result, cause) in enumerate(zip(bad, causes, strict=True), 1):
         assert (
             result["id"] == number
@@ -219,4 +222,151 @@ def test_finished_rows_are_safe_if_the_scratch_disk_fills_anyway(batch, tmp_path
     ):
         batch()
     assert batch()["resumed"] in (1, 2)
+    assert_answered(tmp_path, answers)
+
+
+SCHEMA = {
+    "type": "object",
+    "properties": {"topic": {"enum": ["billing", "=other"]}, "urgent": {"type": "boolean"}},
+    "required": ["topic", "urgent"],
+    "additionalProperties": False,
+}
+
+
+@pytest.fixture
+def command(llama, tmp_path, capsys, monkeypatch):
+    """Runs a batch with only the given words, and returns its standard error."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "schema.json").write_text(json.dumps(SCHEMA), encoding="utf-16")
+
+    def call(words):
+        app(["batch", str(llama), *shlex.split(words)], standalone_mode=False)
+        return capsys.readouterr().err
+
+    return call
+
+
+def read_table(path, delimiter=","):
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.reader(file, delimiter=delimiter))
+
+
+def test_a_spreadsheet_gets_its_fields_and_continues(command, tmp_path, llama):
+    header = ["Nr", "Text", "system", "topic"]
+    tickets = [[f"00{n}", f"Größe; café\n{'€' * (9 - n)}", "SAP", "-5"] for n in range(4)]
+    tickets += [["=1+1", "", "@x", "+49 30"]]
+    with (tmp_path / "in.csv").open("w", encoding="cp1252", newline="") as file:
+        csv.writer(file, delimiter=";").writerows([header, *tickets])
+    with outsize.load(llama) as model:
+        prompts = [f"Sort: {ticket[1]}" for ticket in tickets[:4]]
+        answers = model.generate(prompts, system="Be brief.", schema=SCHEMA)
+    expected = [[*header, "answer_topic", "urgent", "error"]]
+    for ticket, answer in zip(tickets, answers, strict=False):
+        topic, urgent = json.loads(answer.text).values()
+        expected.append([*ticket, topic.replace("=", "'="), str(urgent).lower(), ""])
+    expected.append(["'=1+1", "", "'@x", "'+49 30", "", "", "Row 5: It has nothing in text."])
+
+    words = "in.csv --prompt-template 'Sort: {text}' --system 'Be brief.' --schema schema.json "
+    words += "--keep-columns -o out.csv"
+    err = command(words)
+    assert read_table(tmp_path / "out.csv", ";") == expected
+    assert err.count("Windows-1252") == 1 and "do not change any answer: system." in err
+
+    progress = tmp_path / "out.csv.jsonl"
+    lines = progress.read_bytes().splitlines(keepends=True)
+    assert json.loads(lines[0])["columns"].keys() == set(header)
+    progress.write_bytes(lines[3] + lines[1] + lines[0][:30])
+    assert "has 2 of the 5 rows" in command(words)
+    assert read_table(tmp_path / "out.csv", ";") == expected
+    with pytest.raises(InputError, match="other settings"):
+        command(words.replace("brief", "long"))
+
+
+def test_rows_have_their_own_system_message_and_schema(command, tmp_path):
+    system, user = {"role": "system", "content": "French."}, {"role": "user", "content": "hi"}
+    wrapped = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"const": 7}}}
+    rows = [
+        {"messages": [system, user]},
+        {"prompt": "hi", "system": "French.", "temprature": 1, "raw": "false"},
+        {"messages": [system, user | {"content": [{"type": "text", "text": "hi"}]}]},
+        {"prompt": "hi", "temprature": 1},
+        {"prompt": "hi", "json_schema": {"const": 5}},
+        {"body": {"messages": [user], "response_format": wrapped}},
+    ]
+    (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    err = command("in.jsonl -o out.jsonl --max-new-tokens 8 --export out.tsv")
+    lines = results(tmp_path)
+    assert [line["token_ids"] == lines[0]["token_ids"] for line in lines[1:4]] == [1, 1, 0]
+    table = read_table(tmp_path / "out.tsv", "\t")
+    assert [table[0], *table[5:]] == [["text", "error"], ["5", ""], ["7", ""]]
+    assert err.count("temprature (did you mean temperature?)") == 1
+
+
+def test_json_that_is_cut_off_is_an_error_in_the_table(command, tmp_path):
+    (tmp_path / "in.txt").write_text("a")
+    err = command("in.txt --schema schema.json --max-new-tokens 3 --export out.csv")
+    [*fields, error] = read_table(tmp_path / "out.csv")[1]
+    assert fields == ["", ""] and "cut off" in error and "--max-new-tokens" in err
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("-o out.jsonl", "--prompt-template"),
+        ("-o out.jsonl --prompt-template {reveiw}", "no column named reveiw.*'id,review'"),
+        ("-o out.jsonl --prompt-template {{review}}", "names no column"),
+        ("-o notes.csv", "exists already"),
+        ("--export ./in.csv", "would replace the input"),
+        ("--export out.xlsx", "must end in .csv"),
+        ("--export notes.csv/out.csv", "Cannot write"),
+        ("-o out.jsonl --schema notes.csv", "not a JSON schema"),
+        ("-o out.jsonl --schema bad.json", "schema: cannot be enforced"),
+        ("", "Give -o"),
+    ],
+)
+def test_a_mistake_is_refused_before_anything_is_written(command, tmp_path, words, message):
+    (tmp_path / "in.csv").write_text("id,review\n1,good")
+    (tmp_path / "notes.csv").write_text('{"name": "string"}')
+    (tmp_path / "bad.json").write_text('{"type": "word"}')
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.raises(InputError, match=message):
+        command(f"in.csv {words}")
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_format_1_continues_with_an_input_that_is_now_read_better(command, tmp_path):
+    """The digest of the input is the one that the first release gave this file."""
+    text = 'id;prompt;system;raw;stop;max_tokens\ncafé;a;b;yes;["x"];2.000\nb;c;;;;2\n'
+    (tmp_path / "in.csv").write_text(text, encoding="cp1252")
+    command("in.csv -o new.jsonl")
+    _, _, settings, model = json.loads((tmp_path / "new.jsonl").read_bytes().splitlines()[0])[
+        "job"
+    ].split("-")
+    line = {"id": 0, "text": "kept", "row": 1, "job": f"1-160c4442-{settings}-{model}"}
+    (tmp_path / "old.csv").write_text(json.dumps(line) + "\n")
+    assert "has 1 of the 2 rows" in command("in.csv -o old.csv")
+    assert len(json.loads((tmp_path / "old.csv").read_text().splitlines()[1])["token_ids"]) == 2
+
+
+@pytest.mark.parametrize("harm", ["deleted", "emptied", "replaced"])
+def test_results_are_never_lost_in_silence(batch, tmp_path, answers, harm):
+    out, add = tmp_path / "out.jsonl", ResultsFile.add
+
+    def add_and_harm(file, *arguments):
+        add(file, *arguments)
+        if file.num_rows in (5, 12):
+            out.write_text("") if harm == "emptied" else out.unlink()
+            if harm == "replaced":
+                out.write_text("mine")
+
+    with mock.patch.object(ResultsFile, "add", add_and_harm):
+        if harm == "deleted":
+            batch()
+        else:
+            with pytest.raises(OutsizeError, match="Another program"):
+                batch()
+    if harm == "replaced":
+        assert out.read_text() == "mine"
+        next(tmp_path.glob("out-*.jsonl")).replace(out)
+    assert batch()["resumed"] == {"deleted": 12, "emptied": 0, "replaced": 5}[harm]
     assert_answered(tmp_path, answers)

@@ -1,6 +1,5 @@
 """The flags that `run` and `batch` share, which say how a prompt is to be answered."""
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,17 @@ from outsize.utils.json_records import read_json_file
 
 _MAX_SCHEMA_CHARACTERS = 1_000_000
 # An object with none of these, such as an example of an answer, would allow any JSON at all.
-_SCHEMA_KEYWORDS = {"type", "properties", "items", "enum", "const", "$ref", "allOf", "anyOf", "oneOf"}
+_SCHEMA_KEYWORDS = {
+    "type",
+    "properties",
+    "items",
+    "enum",
+    "const",
+    "$ref",
+    "allOf",
+    "anyOf",
+    "oneOf",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +54,7 @@ def read_schema_file(path: Path | None) -> dict[str, Any] | None:
     """Return the JSON schema that `--schema` names, if it is given."""
     if path is None:
         return None
-    if str(path).lstrip().startswith("{") and not os.path.exists(path):
+    if str(path).lstrip().startswith("{") and '"' in str(path):
         raise InputError("--schema takes the name of a file. Save the schema in one.")
     schema = read_json_file(path, _MAX_SCHEMA_CHARACTERS)
     schema = unwrap_schema(schema) if isinstance(schema, dict) else None

@@ -10,25 +10,25 @@ from pathlib import Path
 from typing import Self
 
 from outsize.backend.device import host
+from outsize.cli.answer_flags import AnswerFlags
 from outsize.cli.figures import describe_peaks, format_rate, peak_fields
 from outsize.cli.start import open_for_generation, start_model
 from outsize.cli.terminal import Terminal
 from outsize.errors import InputError, OutsizeError
 from outsize.inference.loaded_model import LoadedModel
 from outsize.inference.request_factory import workload_for
-from outsize.cli.answer_flags import AnswerFlags
-from outsize.tools.batch.export import TableExport
-from outsize.tools.batch.prompt_template import PromptTemplate
-from outsize.utils.tables import TABLE_SUFFIXES
 from outsize.inference.startup.engine_builder import EngineBuilder
 from outsize.inference.startup.setup import Setup
 from outsize.inference.startup.workload import Workload
 from outsize.options import Options, require_positive
 from outsize.planner.inputs import MemoryUsage
+from outsize.tools.batch.export import TableExport
 from outsize.tools.batch.job import BatchJob, InputChangedError
+from outsize.tools.batch.prompt_template import PromptTemplate
 from outsize.tools.batch.records import InputFile
 from outsize.tools.batch.results import ResultsChangedError, ResultsFile, holds_results
 from outsize.tools.batch.rows import BatchRow, make_row, synthetic_rows
+from outsize.utils.tables import TABLE_SUFFIXES
 from outsize.utils.text_files import open_text
 from outsize.utils.units import KiB, MiB, format_seconds
 
@@ -244,7 +244,9 @@ def _answer(
     return time.perf_counter() - started_at
 
 
-def _show_closing_line(terminal: Terminal, job: BatchJob, measurements: _Measurements, *, has_table: bool) -> None:
+def _show_closing_line(
+    terminal: Terminal, job: BatchJob, measurements: _Measurements, *, has_table: bool
+) -> None:
     results = job.results
     figures = [f"{results.num_completed:,} rows answered", f"{results.num_failed:,} failed"]
     if job.num_new_tokens:

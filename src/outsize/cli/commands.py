@@ -16,7 +16,6 @@ import typer
 from typer import Argument, Option
 
 from outsize.cli.answer_flags import AnswerFlags, read_schema_file
-from outsize.tools.batch.prompt_template import PromptTemplate
 from outsize.cli.flags import (
     JobFlags,
     LoopFlags,
@@ -36,6 +35,7 @@ from outsize.inference.sampling_params import SamplingParams
 from outsize.options import Options, flag, require_positive
 from outsize.planner.catalog.machines import find_machines
 from outsize.serve.listener import Listener
+from outsize.tools.batch.prompt_template import PromptTemplate
 from outsize.train.config import LoopConfig, TrainConfig, training_ranks
 from outsize.train.data.columns import parse_fields
 from outsize.utils.host_limits import core_quota

@@ -8,8 +8,8 @@ from typing import NoReturn
 
 from outsize.cli.commands import app
 from outsize.cli.process import exit_now, exit_on_interrupt
-from outsize.errors import OutsizeError, ReportedElsewhere, first_line
 from outsize.cli.streams import guard_streams
+from outsize.errors import OutsizeError, ReportedElsewhere, first_line
 
 _ENVIRONMENT_DEFAULTS = {
     "TRANSFORMERS_VERBOSITY": "error",

@@ -13,6 +13,7 @@ from outsize.cli.start import open_for_generation, start_model
 from outsize.cli.streams import has_waiting_input, is_interactive
 from outsize.cli.terminal import Terminal
 from outsize.errors import InputError
+from outsize.inference.chat.grammar import COMPILE_BYTES
 from outsize.inference.request_factory import make_request, workload_for
 from outsize.inference.startup.engine_builder import EngineBuilder
 from outsize.inference.startup.setup import Setup
@@ -96,12 +97,11 @@ def _answer(
 ) -> None:
     """Load the model on a plan for just this prompt, and print its answer."""
     setup = builder.setup
-    compiler_bytes = 0 if flags.schema is None else setup.chat.compiler_bytes(flags.chat)
     params = setup.text.sampling.overridden(flags.sampling)
     request = make_request(setup, prompt, params, raw=flags.raw, chat=flags.chat)
     workload = workload_for(setup, request.prompt_tokens, flags.sampling.get("max_new_tokens"))
-    workload = replace(workload, held_bytes=compiler_bytes + request.grammar_bytes)
-    del request
+    if request.grammar_bytes:
+        workload = replace(workload, held_bytes=request.grammar_bytes + COMPILE_BYTES)
 
     with Model(start_model(builder, workload, terminal, yes=yes)) as model:
         stream = model.stream_deltas(prompt, **flags.keywords)

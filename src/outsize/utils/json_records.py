@@ -52,7 +52,9 @@ def read_json_file(path: Path, max_characters: int) -> Any:
         for piece in read_pieces(file, str(path)):
             text += piece
             if len(text) > max_characters:
-                raise InputError(f"{path} has more than the limit of {max_characters:,} characters.")
+                raise InputError(
+                    f"{path} has more than the limit of {max_characters:,} characters."
+                )
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:

@@ -1,9 +1,12 @@
+import gzip
 import json
 
 import pytest
 
 from outsize.errors import InputError
-from outsize.tools.batch.records import read_records
+from outsize.tools.batch.prompt_template import PromptTemplate
+from outsize.tools.batch.records import InputFile
+from outsize.tools.batch.row_settings import read_sampling
 from outsize.tools.batch.rows import make_row
 
 PROMPTS = ["Why, oh why?", 'Say "é"; twice', "空"]
@@ -28,9 +31,11 @@ FILES = {
 }
 
 
-def rows_of(tmp_path, name, data, max_characters=1000):
+def rows_of(tmp_path, name, data, max_characters=1000, template=None):
     (tmp_path / name).write_bytes(data if isinstance(data, bytes) else data.encode())
-    return [make_row(record) for record in read_records(tmp_path / name, max_characters)]
+    template = template and PromptTemplate(template)
+    file = InputFile(tmp_path / name, max_characters, template.keys if template else ())
+    return [make_row(record, template) for record in file.records()]
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -71,11 +76,11 @@ def test_ids_and_settings(tmp_path):
         ("s", True, {}),
         (7, False, {}),
     ]
-    assert [(row.id, row.raw, row.settings) for row in rows] == expected
+    assert [(row.id, row.raw, read_sampling(row.sampling)) for row in rows] == expected
     [row] = rows_of(
         tmp_path, "in.csv", 'ID,Prompt,Max New Tokens,ignore_eos,stop\n007,"a\n\nb",5,TRUE,1'
     )
-    assert (row.id, row.prompt, row.settings) == (
+    assert (row.id, row.prompt, read_sampling(row.sampling)) == (
         "007",
         "a\n\nb",
         {"max_new_tokens": 5, "ignore_eos": True, "stop": "1"},
@@ -118,3 +123,66 @@ def test_a_bad_row_spoils_only_itself(tmp_path, name, bad, problem):
 def test_an_ambiguous_file_is_refused(tmp_path, name, text, message):
     with pytest.raises(InputError, match=message):
         rows_of(tmp_path, name, text)
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "expected"),
+    [
+        ("in.csv", "id;prompt\r\ncafé;Grüße, André".encode("cp1252"), ("café", "Grüße, André")),
+        ("in.jsonl.gz", gzip.compress(b'{"id": "a", "prompt": "b"}'), ("a", "b")),
+        ("in.tsv", 'id\tprompt\na\t"Hi" she said', ("a", '"Hi" she said')),
+        ("in.csv", "x" * 140_000 + "\nid,prompt\na,b", ("a", "b")),
+    ],
+    ids=["code page", "gzip", "stray quote", "long title"],
+)
+def test_awkward_files(tmp_path, name, data, expected):
+    [row] = rows_of(tmp_path, name, data, 200_000)
+    assert (row.id, row.prompt) == expected
+
+
+@pytest.mark.parametrize(
+    ("key", "cell", "expected"),
+    [
+        ("max_tokens", "12.0", 12),
+        ("max_tokens", "12,0", 12),
+        ("temperature", "0,7", 0.7),
+        ("temperature", "1.000", 1.0),
+        ("seed", " 12345678901234567891", 12345678901234567891),
+        ("ignore_eos", "True", True),
+        ("think", "High", "high"),
+        ("think", "FALSE", False),
+        ("max_tokens", "TRUE", "max_tokens is"),
+        ("max_tokens", "0", "max_tokens is 0,"),
+        ("max_tokens", "1.000", "max_tokens is '1.000', which can be read two ways"),
+        ("max_tokens", "1.5", "max_tokens is 1.5,"),
+        ("top_p", "nan", "top_p is nan"),
+        ("ignore_eos", "perhaps", "ignore_eos is 'perhaps'"),
+    ],
+)
+def test_a_setting_is_taken_if_it_has_one_meaning(tmp_path, key, cell, expected):
+    rows = rows_of(tmp_path, "in.csv", f"prompt;{key}\na;{cell}")
+    rows += rows_of(tmp_path, "in.jsonl", json.dumps({"prompt": "a", key: cell}))
+    for row in rows:
+        try:
+            assert list(read_sampling(row.sampling).values()) == [expected]
+        except InputError as error:
+            assert str(error).startswith(expected)
+
+
+def test_a_stop_cell_may_be_a_list(tmp_path):
+    rows = rows_of(tmp_path, "in.csv", 'prompt,stop\na,"[""x"",""y""]"\nb,[1]')
+    assert [row.sampling["stop"] for row in rows] == [["x", "y"], "[1]"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("in.csv", "Export of May\nTicket Text;temperature;n\n{a} 007;1.50;2"),
+        ("in.txt", "ticket text\ttemperature\n{a} 007\t1.50"),
+        ("in.jsonl", '{"ticket_text": "{a} 007", "Temperature": "1.50", "body": {}}'),
+    ],
+)
+@pytest.mark.parametrize("example", ['{"a": {"b": 1}}', '{{"a": {{"b": 1}}}}'])
+def test_a_template_takes_columns_as_they_are(tmp_path, name, text, example):
+    [row] = rows_of(tmp_path, name, text, template="{ticket text} at {temperature}: " + example)
+    assert (row.prompt, row.sampling) == ('{a} 007 at 1.50: {"a": {"b": 1}}', {})

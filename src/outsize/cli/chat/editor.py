@@ -8,12 +8,12 @@ from contextlib import contextmanager, suppress
 from prompt_toolkit import PromptSession
 from prompt_toolkit.application import run_in_terminal
 from prompt_toolkit.completion import WordCompleter
-from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.enums import DEFAULT_BUFFER
 from prompt_toolkit.filters import has_focus
-from prompt_toolkit.shortcuts import CompleteStyle
+from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.keys import Keys
 from prompt_toolkit.output import create_output
+from prompt_toolkit.shortcuts import CompleteStyle
 
 from outsize.cli.chat.history import open_history
 
@@ -47,7 +47,7 @@ class Editor:
         )
 
     def read(self) -> str:
-        """Return the next message. Raise `EOFError` at Ctrl-D, and `KeyboardInterrupt` at Ctrl-C."""
+        """Return the next message. Ctrl-D raises `EOFError`, and Ctrl-C `KeyboardInterrupt`."""
         if self._session is None:
             return input("\n> ")
         self._session.output.write("\n")

@@ -19,7 +19,7 @@ def open_history(warn: Callable[[str], None]) -> History:
     chosen_path = os.environ.get("OUTSIZE_HISTORY")
     if chosen_path == "":
         return InMemoryHistory()
-    state_folder = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"))
+    state_folder = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
     return _HistoryFile(Path(chosen_path or state_folder / "outsize" / _FILE_NAME), warn)
 
 

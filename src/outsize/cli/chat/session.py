@@ -1,6 +1,5 @@
 """Runs a chat: reads a message or a command, answers, and lets Ctrl-C stop only the answer."""
 
-import os
 import re
 import signal
 import sys
@@ -25,10 +24,10 @@ from outsize.cli.chat.markdown_view import MarkdownView
 from outsize.cli.chat.transcript import Transcript, turn_starts
 from outsize.cli.start import open_for_generation, start_model
 from outsize.cli.streams import OutputError
-from outsize.inference.chat.grammar import COMPILE_BYTES
 from outsize.cli.terminal import Terminal
 from outsize.errors import BudgetError, InputError, OutsizeError
 from outsize.inference.chat.deltas import Content, Delta
+from outsize.inference.chat.grammar import COMPILE_BYTES
 from outsize.inference.chat.messages import Message
 from outsize.inference.chat.settings import ChatSettings
 from outsize.inference.generation_request import Result
@@ -61,8 +60,6 @@ def chat(model_name: str, options: Options, flags: AnswerFlags, *, yes: bool) ->
     with open_for_generation(model_name, options, terminal) as builder:
         setup = builder.setup
         reserved_bytes = MARKDOWN_BYTES + _EDITOR_BYTES
-        if flags.schema is not None:
-            reserved_bytes += setup.chat.compiler_bytes(flags.chat)
         grammar_bytes = 0
         if flags.system or flags.schema is not None:  # A bad one is refused before loading.
             probe = make_request(setup, "Hi", setup.text.sampling, raw=flags.raw, chat=flags.chat)
@@ -315,4 +312,5 @@ def _typed_path(name: str) -> Path:
     """Return a path as it was typed, or as a file manager drops it, in quotes."""
     if name == "-":
         raise InputError("Name a file, such as chat.json.")
-    return Path(os.path.expanduser(name.strip("'\"")))
+    path = Path(name.strip("'\""))
+    return path.expanduser() if path.parts[:1] == ("~",) else path

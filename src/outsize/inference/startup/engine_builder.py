@@ -62,14 +62,16 @@ class EngineBuilder:
         """Return the plan for a workload, whether or not it fits."""
         return make_plan(self.setup, workload, self.ranks, self.draft_model)
 
-    def open_workload(self) -> Workload:
+    def open_workload(self, held_bytes: int = 0) -> Workload:
         """Return a workload for whatever prompts may come, with a context that suits the budget."""
         if self.setup.options.context:
-            return Workload.any_prompt(self.setup.options.context)
+            return Workload.any_prompt(self.setup.options.context, held_bytes=held_bytes)
         limit = self.setup.context_limit
-        shortest = self.plan(Workload.any_prompt(min(limit, _MIN_OPEN_CONTEXT_TOKENS)))
+        least_tokens = min(limit, _MIN_OPEN_CONTEXT_TOKENS)
+        shortest = self.plan(Workload.any_prompt(least_tokens, held_bytes=held_bytes))
         affordable_tokens = _MIN_OPEN_CONTEXT_TOKENS + affordable_kv_tokens(shortest)
-        return Workload.any_prompt(min(affordable_tokens, _MAX_OPEN_CONTEXT_TOKENS, limit))
+        context_tokens = min(affordable_tokens, _MAX_OPEN_CONTEXT_TOKENS, limit)
+        return Workload.any_prompt(context_tokens, held_bytes=held_bytes)
 
     def require(self, plan: Plan) -> None:
         """Raise unless the plan can be carried out."""

@@ -36,10 +36,17 @@ class Workload:
     """What rank 0 keeps for a draft model. Planning fills it in."""
 
     @classmethod
-    def any_prompt(cls, context_tokens: int, *, scores: bool = False) -> Self:
+    def any_prompt(cls, context_tokens: int, *, scores: bool = False, held_bytes: int = 0) -> Self:
         """Return the workload of one sequence of any length up to `context_tokens`."""
         longest_prompt = max(1, context_tokens - 1)
-        return cls(context_tokens, longest_prompt, longest_prompt, scores=scores, is_open=True)
+        return cls(
+            context_tokens,
+            longest_prompt,
+            longest_prompt,
+            scores=scores,
+            is_open=True,
+            held_bytes=held_bytes,
+        )
 
     @classmethod
     def of(cls, lengths: Iterable[tuple[int, int]]) -> Self:

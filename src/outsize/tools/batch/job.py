@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from outsize.errors import InputError, OutsizeError
+from outsize.inference.chat.grammar import COMPILE_BYTES
 from outsize.inference.chat.settings import NO_CHAT_SETTINGS, ChatSettings
 from outsize.inference.generation_request import GenerationRequest
 from outsize.inference.loaded_model import LoadedModel
@@ -14,8 +15,8 @@ from outsize.inference.request_factory import make_request
 from outsize.inference.sampling_params import SamplingParams
 from outsize.inference.startup.setup import Setup
 from outsize.inference.startup.workload import Workload
-from outsize.tools.batch.results import DIGEST_CHARACTERS, ResultsFile, digest
 from outsize.tools.batch.prompt_template import as_text
+from outsize.tools.batch.results import DIGEST_CHARACTERS, ResultsFile, digest
 from outsize.tools.batch.row_settings import read_sampling
 from outsize.tools.batch.rows import SETTING_FIELDS, BatchRow
 from outsize.utils.reporter import Advance
@@ -92,7 +93,6 @@ class BatchJob:
         self._input_digest = ""
         self._longest_row_characters = 0
         self._kept_characters = 0  # the most of any row
-        self._compiler_bytes = 0
         self._grammar_bytes = 0
 
     def survey(self) -> Workload:
@@ -105,9 +105,10 @@ class BatchJob:
         requests = (pending.request for pending in self._pending_rows() if pending.request)
         workload = Workload.of((each.prompt_tokens, each.max_new_tokens) for each in requests)
         self.results.check(self._input_digest, self._settings_digest())
+        compile_bytes = COMPILE_BYTES if self._grammar_bytes else 0
         return replace(
             workload,
-            held_bytes=self._longest_row_characters * _BYTES_PER_CHARACTER + self._compiler_bytes,
+            held_bytes=self._longest_row_characters * _BYTES_PER_CHARACTER + compile_bytes,
             row_bytes=self._grammar_bytes + self._kept_characters * _BYTES_PER_CHARACTER,
         )
 
@@ -222,7 +223,9 @@ class BatchJob:
 
     def _tokenize(self, position: int, row: BatchRow) -> _PendingRow:
         """Return a row with its request, or with the reason why it cannot have one."""
-        without_prompt = replace(row, prompt=None, chat={}, columns=row.columns if self._keeps_columns else {})
+        without_prompt = replace(
+            row, prompt=None, chat={}, columns=row.columns if self._keeps_columns else {}
+        )
         if row.problem:
             return _PendingRow(position, without_prompt, problem=row.problem)
         try:
@@ -237,8 +240,6 @@ class BatchJob:
     def _make_request(
         self, prompt: Any, raw: bool, settings: dict[str, Any], chat: ChatSettings
     ) -> GenerationRequest:
-        if chat.schema is not None and not self._compiler_bytes:
-            self._compiler_bytes = self._setup.chat.compiler_bytes(chat)
         params = self._setup.text.sampling.overridden(settings)
         is_verbatim = self.results.version == 1 and self._chat == NO_CHAT_SETTINGS
         return make_request(self._setup, prompt, params, raw=raw, chat=chat, verbatim=is_verbatim)

@@ -181,7 +181,7 @@ class ResultsFile:
             self._warn(f"{self.path} was deleted or moved, so it has been written again.")
         elif not os.path.samestat(status, self.path.stat()):
             descriptor, name = tempfile.mkstemp(".jsonl", f"{self.path.stem}-", self.path.parent)
-            self._move_to(open(descriptor, "r+b", buffering=0))  # noqa: SIM115
+            self._move_to(io.FileIO(descriptor, "r+"))
             raise ResultsChangedError(
                 f"Another program replaced {self.path} while the batch was running. "
                 f"The results so far are in {name}. To continue, give that to -o."
