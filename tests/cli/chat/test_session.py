@@ -118,9 +118,7 @@ def test_messages_can_be_edited_and_found_again(chat, answer):
     chat.enter(f"oe{LEFT}n")
     chat.type("\x12last w")  # Ctrl-R
     chat.wait_for("last week")
-    chat.type("\r")
-    chat.wait_for("> from")
-    chat.enter("")
+    chat.enter("\r")  # The first Enter ends the search.
     said = ["one", answer("one"), "from\nlast week"]
     assert chat.saved() == [*said, answer(*said)]
     assert '"one"' in (chat.folder / "history").read_text()
