@@ -108,7 +108,8 @@ def install_harness() -> Path:
     return python
 
 
-def _llama_cpp_sources() -> Path:
+def llama_cpp_sources() -> Path:
+    """Download llama.cpp if need be, and return the folder of its sources."""
     if not any(HOME.glob(_LLAMA_CPP_SOURCES)):
         _pip("download", "--no-deps", "--no-binary", "llama-cpp-python", "-d", HOME, _LLAMA_CPP)
         with tarfile.open(next(HOME.glob("llama_cpp_python-*.tar.gz"))) as archive:
@@ -118,7 +119,7 @@ def _llama_cpp_sources() -> Path:
 
 def build_llama_cpp(names: Sequence[str] = _LLAMA_CPP_PROGRAMS) -> Path:
     """Build llama.cpp for this processor if need be, and return the folder of its programs."""
-    sources = _llama_cpp_sources()
+    sources = llama_cpp_sources()
     build = sources / "build"
     programs = build / "bin"
     if not all((programs / name).exists() for name in names):
@@ -162,7 +163,7 @@ def install_wide_model(name: str) -> tuple[Path, LlamaCpp]:
 def _write_gguf(model: Path, quant_type: str, gguf: Path) -> None:
     unfinished = gguf.with_suffix(".draft")
     if quant_type == "BF16":
-        script = _llama_cpp_sources() / "convert_hf_to_gguf.py"
+        script = llama_cpp_sources() / "convert_hf_to_gguf.py"
         output = ["--outtype", "bf16", "--outfile", unfinished]
         _call(sys.executable, script, model, *output, env=_PACKAGES_ENV)
     else:

@@ -94,7 +94,7 @@ class BlockLayout(QuantLayout):
 
     Each of `locations` is a file and the offset of rows in it. With two, the matrix's rows come
     from each in turn. With `head_rows`, each attention head of so many rows is stored with its two
-    halves interleaved, as llama.cpp's RoPE has them. `shift` is added to every value.
+    halves interleaved, as llama.cpp's RoPE has them. `restore` is applied to every value.
 
     `scales` is the `.scale` tensor that NVFP4 and F8_E4M3 come with. It has one number that
     multiplies the whole matrix, or one for each matrix of a stack.
@@ -106,14 +106,14 @@ class BlockLayout(QuantLayout):
         shape: tuple[int, int],
         *locations: tuple[str, int],
         head_rows: int = 0,
-        shift: float = 0,
+        restore: Callable[[Tensor], Tensor] | None = None,
         scales: Extent | None = None,
     ) -> None:
         self.name = format.name
         self.format = format
         self.shape = shape
         self.head_rows = head_rows
-        self.shift = shift
+        self.restore = restore
         part_shape = (shape[0] // len(locations), format.stored_bytes(shape[1]))
         self.parts = tuple(
             Extent.dense(file, offset, torch.uint8, part_shape) for file, offset in locations
@@ -150,6 +150,4 @@ class BlockLayout(QuantLayout):
             first_row = box.rows.start % self.rows_per_scale
             row_numbers = torch.arange(first_row, first_row + len(values), device=values.device)
             values.mul_(cells[-1][row_numbers // self.rows_per_scale])
-        if self.shift:
-            return values + self.shift
-        return values
+        return self.restore(values) if self.restore else values

@@ -40,8 +40,8 @@ def open_source(
         # It need not exist: `reshard.pt` stands for `reshard-model_part-0.pt` and the rest.
         return MetaseqSource(name, path.absolute().parent, reporter, only=path.name)
     if path.exists():
-        return _open_file(name, path.absolute())
-    tagged_folder = _open_tagged_folder(name)
+        return _open_file(name, path.absolute(), reporter)
+    tagged_folder = _open_tagged_folder(name, reporter)
     if tagged_folder:
         return tagged_folder
 
@@ -60,18 +60,18 @@ def _open_folder(name: str, path: Path, reporter: Reporter) -> CheckpointSource:
         nested_names = file_selection.list_folder(path)
         if file_selection.has_models(nested_names):
             files = file_selection.choose_files(name, nested_names, tag=None)
-            return GgufSource(name, source.path, files)
+            return GgufSource(name, source.path, files, reporter)
     if holds_metaseq(source.names()):
         return MetaseqSource(name, source.path, reporter)
     return source
 
 
-def _open_file(name: str, path: Path) -> CheckpointSource:
+def _open_file(name: str, path: Path, reporter: Reporter) -> CheckpointSource:
     folder = path.parent
     if file_selection.is_gguf(path.name):
         siblings = CheckpointSource(name, folder).names()
         files = file_selection.all_parts(str(folder), path.name, siblings)
-        return GgufSource(name, folder, files)
+        return GgufSource(name, folder, files, reporter)
     if _STANDS_FOR_ITS_FOLDER.search(path.name):
         return CheckpointSource(name, folder)
     if path.suffix in (".safetensors", ".bin"):
@@ -80,7 +80,7 @@ def _open_file(name: str, path: Path) -> CheckpointSource:
     raise InputError(f"{name} is not a checkpoint. outsize reads {FORMATS}.")
 
 
-def _open_tagged_folder(name: str) -> GgufSource | None:
+def _open_tagged_folder(name: str, reporter: Reporter) -> GgufSource | None:
     """Open the GGUF that `FOLDER:TAG` chooses, or return None if `name` is not of that form."""
     folder_name, _, tag = name.rpartition(":")
     if not folder_name or not tag:
@@ -89,7 +89,7 @@ def _open_tagged_folder(name: str) -> GgufSource | None:
     if not folder.is_dir():
         return None
     files = file_selection.choose_files(folder_name, file_selection.list_folder(folder), tag)
-    return GgufSource(name, folder.absolute(), files)
+    return GgufSource(name, folder.absolute(), files, reporter)
 
 
 def _open_repository(
@@ -101,15 +101,15 @@ def _open_repository(
     except InputError as error:
         return _open_cached(address, cache, reporter, error)
     hub = HubSource(address.name, cache, address.revision, commit, names, reporter)
-    return _open_commit(address, hub)
+    return _open_commit(address, hub, reporter)
 
 
-def _open_commit(address: HubAddress, hub: HubSource) -> CheckpointSource:
+def _open_commit(address: HubAddress, hub: HubSource, reporter: Reporter) -> CheckpointSource:
     names = hub.names()
     has_other_weights = file_selection.has_other_weights(names)
     if address.tag or (file_selection.has_models(names) and not has_other_weights):
         files = file_selection.choose_files(hub.name, names, address.tag)
-        return HubGgufSource(address.tagged_name, hub, files)
+        return HubGgufSource(address.tagged_name, hub, files, reporter)
     hub.fetch_text_files()
     return hub
 
@@ -122,9 +122,8 @@ def _open_cached(
 
     def open_snapshot(commit: str) -> CheckpointSource:
         names = cache.cached_names(commit)
-        return _open_commit(
-            address, HubSource(address.name, cache, commit, commit, names, reporter)
-        )
+        hub = HubSource(address.name, cache, commit, commit, names, reporter)
+        return _open_commit(address, hub, reporter)
 
     for commit in commits:
         with suppress(InputError):

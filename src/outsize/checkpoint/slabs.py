@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from math import lcm
 
 from outsize.checkpoint.quant_layout import PackedExtent
+from outsize.checkpoint.stored_order import Permutation, in_stored_order
 from outsize.checkpoint.stored_tensor import Extent, StoredTensor
 from outsize.utils.integers import ceil_div, round_down, round_up
 
@@ -18,6 +19,8 @@ class SlabMatrix:
 
     shape: tuple[int, int]
     slabs: tuple[Extent, ...]
+    permutation: Permutation | None = None
+    """Set if the slabs make up the matrix with its rows or columns in another order."""
 
 
 def cut(extent: Extent, slab_bytes: int) -> Iterator[Extent]:
@@ -86,11 +89,12 @@ def matrices(
     cut_extent = _cut_without_gaps if is_slice else cut
     shape = (tensor.shape[-2], tensor.shape[-1])
     slab_matrices = []
-    for extents in _extents_by_matrix(tensor):
+    for model_extents in _extents_by_matrix(tensor):
+        extents, permutation = in_stored_order(model_extents, shape)
         slabs: list[Extent] = []
         for extent in extents:
             slabs.extend(cut_extent(extent, slab_bytes))
-        slab_matrices.append(SlabMatrix(shape, tuple(slabs)))
+        slab_matrices.append(SlabMatrix(shape, tuple(slabs), permutation))
     return tuple(slab_matrices)
 
 

@@ -250,6 +250,12 @@ class CheckpointSource:
     def _open_path(self, path: str) -> IO[bytes]:
         return self.open_file(Path(path).relative_to(self.path).as_posix())
 
+    def check_tensors_used(self, model_names: Collection[str]) -> None:
+        """Raise `InputError` for a tensor that matters, and is not among the model's.
+
+        transformers itself passes over the spare tensors of its own checkpoints.
+        """
+
     def _has_index_file(self) -> bool:
         index_names = [name for name in _ENTRY_FILES if name.endswith(".json")]
         return self._first_present(index_names) is not None

@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from math import prod
 from typing import Self
@@ -264,6 +264,11 @@ class TracedModel:
         return [slab for use in uses if use.kind is UseKind.MATMUL for slab in self._slabs_of(use)]
 
     @property
+    def tensor_names(self) -> Collection[str]:
+        """The names of all the whole model's parameters and buffers."""
+        return self._unsharded_model.places.keys()
+
+    @property
     def vocabulary_size(self) -> int:
         """The number of tokens that the model has logits for."""
         return int(self.config.get_text_config(decoder=True).vocab_size)
@@ -423,7 +428,9 @@ class TracedModel:
 
     def _with_copies(self, chunk: ChunkShape, has_forward_per_sequence: bool) -> ChunkShape:
         """Add the working memory that a trace of one sequence on one rank does not see."""
-        working_bytes = chunk.working_bytes
+        permuted = [matrix for matrix, *_ in self.matrices.values() if matrix.permutation]
+        permuted_width = max((max(matrix.shape) for matrix in permuted), default=0)
+        working_bytes = chunk.working_bytes + chunk.tokens * permuted_width * self.dtype.itemsize
         if has_forward_per_sequence:  # Their rows are copied together for each matmul.
             working_bytes *= 2
         if self.shard_spec.blocks:  # One state may be on its way out while the next comes in.

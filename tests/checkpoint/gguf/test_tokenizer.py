@@ -6,7 +6,7 @@ import pytest
 import transformers
 
 from outsize.checkpoint.gguf.tokenizer import build_tokenizer
-from outsize.checkpoint.gguf.vocabulary import stop_ids
+from outsize.checkpoint.gguf.vocabulary import config_stop_ids
 from outsize.checkpoint.resolve import open_source
 from outsize.utils.reporter import Reporter
 from tests.support import ggufs
@@ -98,7 +98,7 @@ def test_sentencepiece_joins_by_score(keys, expected, tmp_path):
 
 
 def test_the_tokens_that_end_an_answer(tmp_path):
-    assert stop_ids(sentencepiece(tmp_path)) == [2, 3]
+    assert config_stop_ids(sentencepiece(tmp_path)) == [2, 3]
     harmony = ["<|end|>", "<|call|>", "<|return|>", "</s>"]
     metadata = metadata_of(tmp_path, tokens=harmony, token_type=[3, 3, 3, 1], eos_token_id=2)
-    assert stop_ids(metadata) == [2, 1]
+    assert config_stop_ids(metadata) == [2, 1]

@@ -123,7 +123,7 @@ def describe_slab_in_file(descriptor: int, slab: Extent) -> NativeWeight | None:
 def _usable_layout(extent: PackedExtent) -> BlockLayout | None:
     """Return the extent's layout, if it is one of GGUF's and the kernels can take its rows."""
     layout = extent.packing
-    if not isinstance(layout, BlockLayout) or layout.shift:
+    if not isinstance(layout, BlockLayout) or layout.restore:
         return None
     if layout.format.dtype is None and extent.shape[1] % library.BLOCK_INPUTS:
         return None

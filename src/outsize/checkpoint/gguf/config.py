@@ -1,16 +1,47 @@
-"""Translates a GGUF's metadata to the fields of a config.json.
+"""Translates between a GGUF's metadata and the fields of a config.json, by a family's settings."""
 
-The fields that every family has are here, and each family's own are in `families.py`. What a file
-leaves unsaid is as llama.cpp assumes it.
-"""
+import re
 
 from outsize.checkpoint.gguf.description import MAX_CONTEXT_TOKENS, Fields, GgufDescription
-from outsize.checkpoint.gguf.families import FAMILIES, GgufFamily
-from outsize.checkpoint.gguf.metadata import GgufMetadata
-from outsize.checkpoint.gguf.rope import rope_parameters
-from outsize.checkpoint.gguf.vocabulary import special_id, stop_ids
+from outsize.checkpoint.gguf.families import FAMILIES, architectures
+from outsize.checkpoint.gguf.family import GgufFamily
+from outsize.checkpoint.gguf.metadata import GgufArray, GgufMetadata
+from outsize.checkpoint.gguf.settings import Computed, Count, Keys
+from outsize.checkpoint.gguf.vocabulary import config_stop_ids, special_id
 from outsize.checkpoint.source import MAX_LAYERS
 from outsize.errors import InputError
+
+_HARMLESS_KEYS = re.compile(
+    # Sizes that the tensors' shapes show anyway.
+    r"vocab_size|(expert_(shared_)?)?feed_forward_length|expert_shared_count"
+    # The details of a scaling that is not in use, and a period beside a flag for each layer.
+    r"|rope\.scaling\.(finetuned|original_context_length|yarn_.*)|full_attention_interval"
+    # The parts of a model that take images or sound.
+    r"|(vision|audio|mm)\..*|(image|video|vision)_\w*token_id|deepstack_mapping|n_deepstack_layers"
+)
+_COMPUTING_KEYS = re.compile(
+    r"attention|attn|rope|expert|moe|ssm|scale|softcapping|clamp|norm|layer|block|embedding"
+    r"|activation|pooling|residual|logit"
+)
+"""Finds the keys that describe what a model computes."""
+_ROTATED_WEIGHTS_PREFIX = "prism.hadamard."
+
+
+def _read_layers(gguf: GgufDescription, fields: Fields) -> Fields:
+    num_blocks = gguf.count("block_count", limit=MAX_LAYERS)
+    num_mtp_blocks = gguf.get("nextn_predict_layers", int, 0)
+    if not 0 <= num_mtp_blocks < num_blocks:
+        raise gguf.invalid("nextn_predict_layers")
+    return {"num_hidden_layers": num_blocks - num_mtp_blocks}
+
+
+COMMON_SETTINGS = (
+    Computed(_read_layers, lambda fields: {"block_count": fields["num_hidden_layers"]}),
+    Count("embedding_length", "hidden_size"),
+    Count("attention.head_count", "num_attention_heads"),
+    Count("context_length", "max_position_embeddings", limit=MAX_CONTEXT_TOKENS),
+)
+"""The settings that every family has."""
 
 
 def check_architecture(metadata: GgufMetadata) -> None:
@@ -21,51 +52,93 @@ def check_architecture(metadata: GgufMetadata) -> None:
             f"{metadata.path} is a GGUF of the type {file_type[:40]!r}, not a whole language model."
         )
     architecture = metadata.get("general.architecture", str)
-    if architecture not in FAMILIES:
+    if architecture not in architectures():
         raise InputError(
             f"{metadata.path} has the architecture {architecture[:40]!r}. From GGUF, outsize reads "
-            f"{', '.join(FAMILIES)}. Use the model's safetensors instead."
+            f"{', '.join(architectures())}. Use the model's safetensors instead."
         )
 
 
-def config_fields(gguf: GgufDescription) -> Fields:
-    """Return the config of a model that has passed `check_architecture`."""
+def find_family(gguf: GgufDescription) -> GgufFamily:
+    """Return the family of a model that has passed `check_architecture`."""
+    return next(
+        family
+        for family in FAMILIES
+        if family.architecture == gguf.architecture
+        and (family.applies is None or family.applies(gguf))
+    )
+
+
+def config_fields(gguf: GgufDescription, family: GgufFamily) -> Fields:
+    """Return the config that the file stands for.
+
+    Stored results and checkpoints hold a digest of it, so a family's fields must never change.
+    """
     if not gguf.get("attention.causal", bool, True):
         raise InputError(
             f"{gguf.metadata.path} is not a causal language model, "
             "so outsize cannot generate with it."
         )
-    family = FAMILIES[gguf.architecture]
-    common = _common_fields(gguf, family)
-    return common | family.config_fields(gguf, common)
-
-
-def _common_fields(gguf: GgufDescription, family: GgufFamily) -> Fields:
     embedding = gguf.tensors.get("token_embd.weight")
     if embedding is None:
         raise InputError(
             f"{gguf.metadata.path} lacks the tensor token_embd.weight, so it is not a whole model."
         )
-    hidden_size = gguf.count("embedding_length")
-    num_heads = gguf.count("attention.head_count")
-    eos_token_id = _eos_token_id(gguf.metadata)
-    return {
+    fields = {
+        "model_type": family.model_type,
+        "architectures": [family.model_class],
         "dtype": _dtype_name(gguf),
         "vocab_size": embedding.shape[0],
-        "hidden_size": hidden_size,
-        "intermediate_size": gguf.count("feed_forward_length"),
-        "num_hidden_layers": gguf.count("block_count", limit=MAX_LAYERS),
-        "num_attention_heads": num_heads,
-        "num_key_value_heads": gguf.count("attention.head_count_kv", num_heads),
-        "head_dim": gguf.count("attention.key_length", hidden_size // num_heads),
-        "max_position_embeddings": gguf.count("context_length", limit=MAX_CONTEXT_TOKENS),
-        "rms_norm_eps": gguf.positive("attention.layer_norm_rms_epsilon"),
-        "rope_parameters": rope_parameters(gguf, truncates_yarn=family.truncates_yarn),
         "tie_word_embeddings": "output.weight" not in gguf.tensors,
         "bos_token_id": special_id(gguf.metadata, "bos"),
-        "eos_token_id": eos_token_id,
+        "eos_token_id": _eos_token_id(gguf.metadata),
         "pad_token_id": None,
     }
+    for setting in (*COMMON_SETTINGS, *family.settings):
+        fields |= setting.read(gguf, fields)
+    if family.mtp:
+        # Some files count blocks whose tensors they leave out.
+        blocks = range(fields["num_hidden_layers"], gguf.get("block_count", int))
+        projections = [f"blk.{block}.nextn.eh_proj.weight" for block in blocks]
+        fields[family.mtp.count_field] = sum(name in gguf.tensors for name in projections)
+    return fields
+
+
+def model_keys(fields: Fields, family: GgufFamily) -> Keys:
+    """Return the metadata that stands for a config, under its full keys."""
+    keys: Keys = {"vocab_size": fields["vocab_size"]}
+    for setting in (*COMMON_SETTINGS, *family.settings):
+        keys |= setting.write(fields)
+    stated = {key: value for key, value in keys.items() if value is not None}
+    return {f"{family.architecture}.{key}": value for key, value in stated.items()}
+
+
+def check_unused_keys(gguf: GgufDescription, family: GgufFamily) -> list[str]:
+    """Raise `InputError` for a key that changes the output, and that `config_fields` did not read.
+
+    Return the model's other keys that it did not read, whose meaning is not known.
+    """
+    path = gguf.metadata.path
+    unknown = []
+    for full_key, value in gguf.metadata.values.items():
+        if full_key.startswith(_ROTATED_WEIGHTS_PREFIX):
+            raise InputError(
+                f"{path} has {full_key!r}: its weights are rotated, and outsize does not undo "
+                "that. Use another file of this model."
+            )
+        key = full_key.removeprefix(gguf.full_key(""))
+        if key == full_key or full_key in gguf.used:
+            continue
+        is_off = not (any(value) if isinstance(value, GgufArray) else value)
+        if is_off or key in family.harmless_keys or _HARMLESS_KEYS.fullmatch(key):
+            continue
+        if _COMPUTING_KEYS.search(key):
+            raise InputError(
+                f"{path} has {full_key!r}, which may change the model's output, and which outsize "
+                "does not apply. Use the model's safetensors instead."
+            )
+        unknown.append(full_key)
+    return unknown
 
 
 def _dtype_name(gguf: GgufDescription) -> str:
@@ -79,7 +152,7 @@ def _dtype_name(gguf: GgufDescription) -> str:
 
 
 def _eos_token_id(metadata: GgufMetadata) -> int | list[int] | None:
-    token_ids = stop_ids(metadata)
+    token_ids = config_stop_ids(metadata)
     if len(token_ids) == 1:
         return token_ids[0]
     return token_ids or None

@@ -106,6 +106,13 @@ class GgufTensor:
         """Its size in the file."""
         return self.format.stored_bytes(prod(self.shape))
 
+    def misshapen(self) -> InputError:
+        """Return the error to raise if its shape or format is not as its model needs."""
+        return InputError(
+            f"{self.file} has {self.name} as {self.format.name} of shape {list(self.shape)}, "
+            "which does not fit the rest of the model."
+        )
+
 
 @dataclass(frozen=True)
 class GgufHeader:

@@ -1,21 +1,26 @@
 """The files of one GGUF model, on this machine or on the hub."""
 
 import copy
+import re
 import struct
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
 from outsize.checkpoint.gguf import config
 from outsize.checkpoint.gguf.description import GgufDescription
+from outsize.checkpoint.gguf.family import GgufFamily
 from outsize.checkpoint.gguf.header import GgufHeader, GgufTensor, read_header
+from outsize.checkpoint.gguf.merged_tensors import split_merged
 from outsize.checkpoint.gguf.metadata import GgufMetadata
-from outsize.checkpoint.gguf.tensors import index_tensors
+from outsize.checkpoint.gguf.tensors import index_mtp_tensors, index_tensors
 from outsize.checkpoint.hub import HubSource
 from outsize.checkpoint.source import CheckpointSource, open_weight_file
 from outsize.checkpoint.stored_tensor import StoredTensor
 from outsize.errors import InputError
+from outsize.utils.reporter import Reporter
 
 
 class GgufSource(CheckpointSource):
@@ -24,8 +29,9 @@ class GgufSource(CheckpointSource):
     `files` are its parts in order, relative to `path`. The first has the config and the tokenizer.
     """
 
-    def __init__(self, name: str, path: Path, files: Sequence[str]) -> None:
+    def __init__(self, name: str, path: Path, files: Sequence[str], reporter: Reporter) -> None:
         super().__init__(name, path)
+        self._reporter = reporter
         self._names_by_path = {str(path / file): file for file in files}
 
     @property
@@ -48,21 +54,57 @@ class GgufSource(CheckpointSource):
 
     def index(self) -> dict[str, StoredTensor]:
         """Return every tensor, as transformers names and arranges it."""
-        head_dim = self._config_fields["head_dim"]
-        return index_tensors(self._description, head_dim)
+        return index_tensors(self._description, self._family, self._config_fields)
+
+    def check_tensors_used(self, model_names: Collection[str]) -> None:
+        """Raise `InputError` for a tensor that the model would run without."""
+        family = self._family
+        mtp_tensors = index_mtp_tensors(self._description, family, self._config_fields)
+        index = self.index()
+        for name in sorted(index.keys() - model_names - mtp_tensors.keys()):
+            if not (family.spare_tensors and re.search(family.spare_tensors, name)):
+                raise InputError(
+                    f"{self.name} has a tensor {self._stored_name(index[name])}, for which "
+                    f"transformers' {family.model_type} has no place."
+                )
+
+    def _stored_name(self, stored: StoredTensor) -> str:
+        """Return the name of the file's tensor in which `stored` starts."""
+        first_read, _ = stored.extents[0].reads[0]
+        return next(
+            tensor.name
+            for tensor in self._stored_description.tensors.values()
+            if tensor.file == first_read.file
+            and 0 <= first_read.offset - tensor.offset < tensor.num_bytes
+        )
+
+    @cached_property
+    def _family(self) -> GgufFamily:
+        return config.find_family(self._stored_description)
 
     @cached_property
     def _config_fields(self) -> dict[str, Any]:
-        config.check_architecture(self.metadata)
-        return config.config_fields(self._description)
+        fields = config.config_fields(self._description, self._family)
+        if unknown := config.check_unused_keys(self._description, self._family):
+            self._reporter.warn(
+                f"{self.name} has keys that outsize does not know, and ignores: {unknown}."
+            )
+        return fields
+
+    @cached_property
+    def _description(self) -> GgufDescription:
+        """The model, with any merged tensors taken apart."""
+        stored = self._stored_description
+        return replace(stored, tensors=split_merged(stored.tensors, self._family.merged_tensors))
 
     @cached_property
     def _first_header(self) -> GgufHeader:
         return self._read_part(0)
 
     @cached_property
-    def _description(self) -> GgufDescription:
+    def _stored_description(self) -> GgufDescription:
         """The metadata, with the tensors of all the parts."""
+        config.check_architecture(self.metadata)
         tensors: dict[str, GgufTensor] = {}
         for number in range(len(self._names_by_path)):
             header = self._first_header if number == 0 else self._read_part(number)
@@ -105,8 +147,8 @@ class GgufSource(CheckpointSource):
 class HubGgufSource(GgufSource):
     """A GGUF model on the hub. Until `download` is called, its headers are read by range."""
 
-    def __init__(self, name: str, hub: HubSource, files: Sequence[str]) -> None:
-        super().__init__(name, hub.path, files)
+    def __init__(self, name: str, hub: HubSource, files: Sequence[str], reporter: Reporter) -> None:
+        super().__init__(name, hub.path, files, reporter)
         self._hub = hub
         hub.choose_weight_files(files)
 

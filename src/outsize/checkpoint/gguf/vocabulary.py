@@ -66,7 +66,7 @@ def special_id(metadata: GgufMetadata, role: str) -> int | None:
     return token_id
 
 
-def stop_ids(metadata: GgufMetadata) -> list[int]:
+def config_stop_ids(metadata: GgufMetadata) -> list[int]:
     """Return the ids of the tokens that end an answer.
 
     A file names one end of text. As in llama.cpp, the others are known by their spelling.

@@ -57,6 +57,8 @@ class ModelTraces:
             stored_dtype,
             scheme,
         )
+        if bundle.has_weights:
+            bundle.source.check_tensors_used(plain.tensor_names)
         variants = WeightVariants(plain, environment.scratch, reporter)
         variants.traced_model(options.quantize)  # This refuses a model that cannot be quantized.
         return cls(bundle, variants)

@@ -92,7 +92,12 @@ class WeightOps:
             out = ids.new_empty((len(rows), width), dtype=dtype)
             if self._kernels.products.expand(table, out, ids.flatten().contiguous()):
                 return out.view(*ids.shape, width)
-        return self._row_lookup.lookup(ids, rows, matrix, dtype)
+        permutation = matrix.permutation
+        if permutation and permutation.dim == 0:
+            ids = permutation.stored_indices(ids.device)[ids]
+            rows = ids.flatten().tolist()
+        values = self._row_lookup.lookup(ids, rows, matrix, dtype)
+        return permutation.to_model_order(values) if permutation and permutation.dim else values
 
     def gpu_weight(self, matrix: SlabMatrix) -> GpuWeight | None:
         """Return a matrix as the Triton programs take it, if it lies in VRAM in one piece."""
@@ -100,7 +105,7 @@ class WeightOps:
             runs = join_slabs(matrix.slabs, self.weight_store.resident, join_streamed=False)
             extent, data = runs[0]
             self._gpu_weights[matrix] = None
-            if len(runs) == 1 and data is not None:
+            if len(runs) == 1 and data is not None and not matrix.permutation:
                 self._gpu_weights[matrix] = describe_weight(extent.operand(data))
         return self._gpu_weights[matrix]
 
@@ -108,6 +113,19 @@ class WeightOps:
         self, x: torch.Tensor, matrix: SlabMatrix, transposed: bool, bias: torch.Tensor | None
     ) -> torch.Tensor:
         """Return `x @ matrix.T + bias`, or `x @ matrix + bias` if `transposed`, in `x`'s dtype."""
+        permutation = matrix.permutation
+        if permutation is None:
+            return self._linear_as_stored(x, matrix, transposed, bias)
+        inputs_dim = 0 if transposed else 1
+        if permutation.dim == inputs_dim:
+            return self._linear_as_stored(permutation.to_stored_order(x), matrix, transposed, bias)
+        stored_bias = None if bias is None else permutation.to_stored_order(bias)
+        out = self._linear_as_stored(x, matrix, transposed, stored_bias)
+        return permutation.to_model_order(out)
+
+    def _linear_as_stored(
+        self, x: torch.Tensor, matrix: SlabMatrix, transposed: bool, bias: torch.Tensor | None
+    ) -> torch.Tensor:
         num_outputs, num_inputs = matrix.shape[::-1] if transposed else matrix.shape
         assert num_inputs == x.shape[-1]
         in_place = self.weight_store.cpu_multiplies or (

@@ -61,6 +61,7 @@ class Conversion:
         adapter = Adapter(self._open_source(options.adapter)) if options.adapter else None
         lora = adapter.lora if adapter else None
         self._meta_model = MetaModel(self._config, self._dtype or torch.float32, lora)
+        self.source.check_tensors_used(self._meta_model.places)
         self._deltas: dict[str, LoraDelta] = {}
         if adapter:
             self._deltas = find_deltas(self._meta_model, adapter, str(options.adapter))

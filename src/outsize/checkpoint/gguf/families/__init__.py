@@ -1,0 +1,41 @@
+"""The families of models that outsize reads from GGUF, and writes to it."""
+
+from outsize.checkpoint.gguf.families import (
+    cohere,
+    deepseek,
+    gemma,
+    gpt_oss,
+    granite,
+    lfm2,
+    llama,
+    minimax,
+    nemotron,
+    olmo,
+    phi,
+    qwen,
+)
+
+FAMILIES = tuple(
+    family
+    for module in (
+        llama,
+        cohere,
+        deepseek,
+        gemma,
+        gpt_oss,
+        granite,
+        lfm2,
+        minimax,
+        nemotron,
+        olmo,
+        phi,
+        qwen,
+    )
+    for family in module.FAMILIES
+)
+"""A file gets the first that applies to it, so the last of an architecture has no `applies`."""
+
+
+def architectures() -> list[str]:
+    """Return each `general.architecture` that outsize reads, in alphabetical order."""
+    return sorted({family.architecture for family in FAMILIES})

@@ -1,0 +1,119 @@
+"""Runs llama.cpp's own converter on the tiny model of each GGUF family.
+
+    python -m tests.peers.llama_cpp_converter [NAME ...]
+
+It compares the logits that outsize gives for each file with the original's, and records what the
+converter wrote in tests/support/gguf_recordings.json, against which the ordinary tests run. It
+needs llama.cpp's sources, which it downloads as the benchmarks do, and builds nothing.
+"""
+
+import contextlib
+import io
+import json
+import logging
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks import peers
+from tests.support import parity, tiny
+
+peers.install_packages()
+SOURCE = peers.llama_cpp_sources()
+# The converter needs its own gguf.
+sys.path[:0] = [str(path) for path in (SOURCE / "gguf-py", SOURCE, peers.PACKAGES)]
+
+import conversion  # noqa: E402
+import gguf  # noqa: E402
+
+from tests.support import gguf_models  # noqa: E402
+
+# The converter reads config.json as the models' makers publish it, and transformers saves some
+# fields in other words.
+PUBLISHED_FIELDS = {
+    "command a": {"rotary_pct": 1.0},
+    "granite hybrid": {"layer_types": ["mamba", "attention"] * 2},
+    "granite hybrid dense": {"layer_types": ["mamba", "attention"] * 2},
+    "minimax m3": {
+        "architectures": ["MiniMaxM3SparseForCausalLM"],
+        "n_shared_experts": 1,
+        "scoring_func": "sigmoid",
+        "shared_intermediate_size": 96,
+        "moe_layer_freq": [0, 1, 1, 1],
+        "sparse_attention_config": {
+            "sparse_num_index_heads": 4,
+            "sparse_index_dim": 16,
+            "sparse_topk_blocks": 3,
+            "sparse_block_size": 4,
+            "sparse_local_block": 1,
+            "sparse_attention_freq": [0, 1, 1, 1],
+        },
+    },
+    "nemotron h": {
+        "hybrid_override_pattern": "M-*-",
+        "num_hidden_layers": 4,
+        **dict.fromkeys(
+            (
+                "num_experts_per_tok",
+                "n_routed_experts",
+                "n_group",
+                "topk_group",
+                "layers_block_type",
+            )
+        ),
+    },
+    "phi moe": {"architectures": ["PhiMoEForCausalLM"], "original_max_position_embeddings": 128},
+}
+"""Changes to each model's config.json. None removes a field."""
+
+
+def convert(name, model, folder, **options):
+    """Save one of `MODELS`, and return the path of its GGUF, which has no tokenizer."""
+    model.save_pretrained(folder)
+    changes = PUBLISHED_FIELDS.get(name, {})
+    fields = tiny.read_json(folder / "config.json") | changes
+    fields = {key: value for key, value in fields.items() if changes.get(key, 0) is not None}
+    (folder / "config.json").write_text(json.dumps(fields))
+    # Gemma's converter counts the tokens, to cut the embedding's padding off.
+    vocabulary = {str(token_id): token_id for token_id in range(model.config.vocab_size)}
+    tokenizer = {"model": {"vocab": vocabulary}, "added_tokens": []}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+
+    converter = conversion.get_model_class(fields["architectures"][0])
+    converter.set_vocab = lambda self: None
+    converter.no_mtp = True
+    path = folder / "model.gguf"
+    with contextlib.redirect_stderr(io.StringIO()):
+        converter(folder, gguf.LlamaFileType.ALL_F32, path, eager=True, **options).write()
+    return path
+
+
+def logits_error(model, path):
+    """Return how far outsize's logits for a GGUF are from the original's."""
+    expected = parity.reference(model, parity.PROMPTS[1])[1]
+    with parity.start(parity.prepare(path), parity.CHUNKED) as engine:
+        logits = parity.run(engine, parity.Recorder(parity.PROMPTS[1])).logits
+    return float((logits - expected).abs().max())
+
+
+def main(names):
+    logging.disable(logging.WARNING)
+    recordings = gguf_models.recordings()
+    num_failed = 0
+    for name in names:
+        model = gguf_models.model_of(name)
+        with tempfile.TemporaryDirectory() as scratch:
+            path = convert(name, model, Path(scratch) / "plain")
+            recordings[name] = gguf_models.summarize(path)
+            options = {"fuse_gate_up_exps": name != "gpt-oss", "fuse_qkv": True}
+            merged_path = convert(name, model, Path(scratch) / "merged", **options)
+            error = max(logits_error(model, path), logits_error(model, merged_path))
+        num_failed += not error <= parity.TOLERANCE
+        verdict = "ok    " if error <= parity.TOLERANCE else "FAILED"
+        print(f"{verdict} {name}: logits within {error:.1e} of the original's", flush=True)
+        gguf_models.save_recordings(recordings)
+    return 1 if num_failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:] or gguf_models.MODELS))
