@@ -4,6 +4,8 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from outsize.checkpoint import ollama
+from outsize.checkpoint.ollama_source import OllamaSource
 from outsize.checkpoint.gguf import file_selection
 from outsize.checkpoint.gguf.source import GgufSource, HubGgufSource
 from outsize.checkpoint.hub import HubSource, list_revision
@@ -27,8 +29,10 @@ def open_source(
 ) -> CheckpointSource:
     """Open the checkpoint that `model` names, without reading or downloading any weights.
 
-    It is a folder, a file in one, or a hub id. After a folder or a hub id, a tag such as `:Q4_K_M`
-    chooses among its GGUFs. After a hub id, `@REVISION` names a branch, a tag or a commit.
+    It is a folder, a file in one, `ollama:NAME:TAG` or a hub id.
+
+    After a folder or a hub id, a tag such as `:Q4_K_M` chooses among its GGUFs. After a hub id,
+    `@REVISION` names a branch, a tag or a commit.
     """
     name = str(model)
     path = Path(model).expanduser()
@@ -36,11 +40,15 @@ def open_source(
         raise InputError("The model's name is empty. Give a hub id or a folder.")
     if path.is_dir():
         return _open_folder(name, path, reporter)
+    if file_selection.starts_as_gguf(path):
+        return _open_gguf(name, path.absolute(), reporter)
     if path.suffix == ".pt" and path.parent.is_dir():
         # It need not exist: `reshard.pt` stands for `reshard-model_part-0.pt` and the rest.
         return MetaseqSource(name, path.absolute().parent, reporter, only=path.name)
     if path.exists():
         return _open_file(name, path.absolute(), reporter)
+    if isinstance(model, str) and name.lower().startswith(ollama.PREFIX):
+        return OllamaSource(ollama.find_model(ollama.PREFIX + name.partition(":")[2]), reporter)
     tagged_folder = _open_tagged_folder(name, reporter)
     if tagged_folder:
         return tagged_folder
@@ -61,6 +69,10 @@ def _open_folder(name: str, path: Path, reporter: Reporter) -> CheckpointSource:
         if file_selection.has_models(nested_names):
             files = file_selection.choose_files(name, nested_names, tag=None)
             return GgufSource(name, source.path, files, reporter)
+    if "config.json" not in source.names():
+        unnamed = file_selection.find_by_content(name, source.path, source.names())
+        if unnamed:
+            return _open_gguf(name, unnamed, reporter)
     if holds_metaseq(source.names()):
         return MetaseqSource(name, source.path, reporter)
     return source
@@ -69,15 +81,20 @@ def _open_folder(name: str, path: Path, reporter: Reporter) -> CheckpointSource:
 def _open_file(name: str, path: Path, reporter: Reporter) -> CheckpointSource:
     folder = path.parent
     if file_selection.is_gguf(path.name):
-        siblings = CheckpointSource(name, folder).names()
-        files = file_selection.all_parts(str(folder), path.name, siblings)
-        return GgufSource(name, folder, files, reporter)
+        return _open_gguf(name, path, reporter)
     if _STANDS_FOR_ITS_FOLDER.search(path.name):
         return CheckpointSource(name, folder)
     if path.suffix in (".safetensors", ".bin"):
         return CheckpointSource(name, folder, only=path.name)
     refuse_other_formats(name, [path.name])
     raise InputError(f"{name} is not a checkpoint. outsize reads {FORMATS}.")
+
+
+def _open_gguf(name: str, path: Path, reporter: Reporter) -> GgufSource:
+    folder = path.parent
+    siblings = CheckpointSource(name, folder).names()
+    files = file_selection.all_parts(str(folder), path.name, siblings)
+    return GgufSource(name, folder, files, reporter)
 
 
 def _open_tagged_folder(name: str, reporter: Reporter) -> GgufSource | None:

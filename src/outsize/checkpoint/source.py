@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
@@ -61,6 +62,7 @@ _OTHER_FORMATS = {
 }
 _LFS_POINTER = b"version https://git-lfs"
 _MAX_JSON_BYTES = 4 * MiB
+_MAX_JSON_DEPTH = 40  # Copying or comparing a value takes several frames for each level.
 _MAX_INDEX_BYTES = 32 * MiB
 
 
@@ -114,7 +116,24 @@ def read_json(
         raise InputError(f"{path} is not valid JSON: {error}.") from None
     if not isinstance(value, dict):
         raise InputError(f"{path} does not hold a JSON object.")
+    if _is_nested_too_deeply(value):
+        raise InputError(f"{path} is nested more than {_MAX_JSON_DEPTH} deep, as no real one is.")
     return value
+
+
+def _is_nested_too_deeply(value: Any) -> bool:
+    level = [value]
+    for _ in range(_MAX_JSON_DEPTH):
+        containers = [item for item in level if isinstance(item, dict | list)]
+        members = (item.values() if isinstance(item, dict) else item for item in containers)
+        level = list(chain.from_iterable(members))
+    return bool(level)
+
+
+def read_generation_config_file(folder: Path) -> dict[str, Any]:
+    """Return the fields of a folder's generation_config.json, if it has one."""
+    path = folder / "generation_config.json"
+    return read_json(path) if path.exists() else {}
 
 
 @contextmanager
@@ -175,6 +194,10 @@ class CheckpointSource:
         if settings:
             fields["quantization_config"] = settings
         return fields
+
+    def generation_config(self) -> dict[str, Any]:
+        """Return the model's defaults for generation, as the fields of a generation_config.json."""
+        return read_generation_config_file(self.path)
 
     def _read_settings_file(self) -> dict[str, Any] | None:
         """Return the quantization settings that an old repository keeps in a file of their own."""

@@ -8,6 +8,7 @@ import re
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 
+from outsize.checkpoint.gguf.metadata import MAGIC
 from outsize.errors import InputError
 
 _PART_NAME = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
@@ -23,6 +24,28 @@ _MAX_LISTED_MODELS = 40
 def is_gguf(name: str) -> bool:
     """Return whether a file's name is that of a GGUF."""
     return name.lower().endswith(".gguf")
+
+
+def starts_as_gguf(path: Path) -> bool:
+    """Return whether `path` is a file whose first bytes are a GGUF's, whatever its name."""
+    try:
+        if not path.is_file():  # Reading a pipe could wait for ever.
+            return False
+        with path.open("rb") as file:
+            return file.read(len(MAGIC)) == MAGIC
+    except (OSError, ValueError):
+        return False
+
+
+def find_by_content(location: str, folder: Path, names: Collection[str]) -> Path | None:
+    """Return a folder's one GGUF that is not named as such, or None. Raise if it has several."""
+    candidates = [name for name in names if not is_gguf(name) and not _NOT_A_MODEL.search(name)]
+    found = sorted(name for name in candidates if starts_as_gguf(folder / name))
+    if len(found) > 1:
+        raise InputError(
+            f"{location} has {len(found)} GGUF files. Name one, as in {folder / found[0]}."
+        )
+    return folder / found[0] if found else None
 
 
 def list_folder(folder: Path) -> list[str]:

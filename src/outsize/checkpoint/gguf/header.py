@@ -11,6 +11,7 @@ from typing import IO, Any
 from outsize.checkpoint.ggml_blocks import FORMATS, BlockFormat
 from outsize.checkpoint.gguf.metadata import (
     ARRAY_TYPE,
+    MAGIC,
     NUMBER_FORMATS,
     STRING_LENGTH,
     STRING_TYPE,
@@ -65,7 +66,6 @@ _GGML_TYPE_NAMES = {
 
 _UINT32 = "<I"
 _UINT64 = "<Q"
-_MAGIC = b"GGUF"
 _VERSIONS = (2, 3)
 _DEFAULT_ALIGNMENT_BYTES = 32
 
@@ -189,7 +189,7 @@ class _HeaderReader:
 
     def check_magic_and_version(self) -> None:
         """Read the file's first eight bytes, and raise unless outsize can read the rest."""
-        if self._read_field("4s") != _MAGIC:
+        if self._read_field("4s") != MAGIC:
             raise InputError(
                 f"{self._path} is not a GGUF file: it does not start with those four letters. "
                 "Download it again."

@@ -7,6 +7,9 @@ from typing import Any
 
 from outsize.errors import InputError
 
+MAGIC = b"GGUF"
+"""The first bytes of every file."""
+
 NUMBER_FORMATS = {
     0: "<B",
     1: "<b",

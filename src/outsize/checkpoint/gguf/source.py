@@ -12,6 +12,7 @@ from typing import IO, Any
 from outsize.checkpoint.gguf import config
 from outsize.checkpoint.gguf.description import GgufDescription
 from outsize.checkpoint.gguf.family import GgufFamily
+from outsize.checkpoint.gguf.generation import read_generation_config
 from outsize.checkpoint.gguf.header import GgufHeader, GgufTensor, read_header
 from outsize.checkpoint.gguf.merged_tensors import split_merged
 from outsize.checkpoint.gguf.metadata import GgufMetadata
@@ -51,6 +52,10 @@ class GgufSource(CheckpointSource):
     def config_fields(self) -> dict[str, Any]:
         """Return the config.json that the metadata stands for."""
         return copy.deepcopy(self._config_fields)
+
+    def generation_config(self) -> dict[str, Any]:
+        """Return the file's own settings, under those of any generation_config.json beside it."""
+        return read_generation_config(self.metadata) | super().generation_config()
 
     def index(self) -> dict[str, StoredTensor]:
         """Return every tensor, as transformers names and arranges it."""

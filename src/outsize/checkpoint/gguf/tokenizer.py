@@ -23,6 +23,8 @@ from outsize.errors import InputError
 
 _BYTE_LEVEL_MODEL = "gpt2"
 _SENTENCEPIECE_MODEL = "llama"
+_GEMMA_4_MODEL = "gemma4"
+"""Like SentencePiece's, but with its merges listed."""
 _SENTENCEPIECE_SPACE = "▁"
 
 _SPECIAL_TOKEN_ROLES = {
@@ -53,7 +55,7 @@ def max_saved_bytes(metadata: GgufMetadata) -> int:
 def build_tokenizer(metadata: GgufMetadata) -> Any:
     """Return the file's tokenizer as a `PreTrainedTokenizerFast`."""
     model = metadata.get("tokenizer.ggml.model", str)
-    if model not in (_BYTE_LEVEL_MODEL, _SENTENCEPIECE_MODEL):
+    if model not in (_BYTE_LEVEL_MODEL, _SENTENCEPIECE_MODEL, _GEMMA_4_MODEL):
         raise _unsupported(metadata, f"a tokenizer of the kind {model[:40]!r}")
     # transformers copies what it is given by way of JSON, so it gets an empty one to be filled.
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=Tokenizer(BPE()))
@@ -121,7 +123,12 @@ def _set_up_sentencepiece(backend: Any, metadata: GgufMetadata, tokens: list[str
     """Make `backend` a BPE tokenizer that does what SentencePiece's does."""
     token_ids = {token: token_id for token_id, token in enumerate(tokens)}
     unknown_id = vocabulary.special_id(metadata, "unknown")
-    merges = list(_merges_by_score(metadata, tokens, token_ids))
+    is_gemma_4 = metadata.get("tokenizer.ggml.model", str) == _GEMMA_4_MODEL
+    if is_gemma_4:
+        stated_merges = metadata.array("tokenizer.ggml.merges", of_strings=True)
+        merges = list(_parse_merges(stated_merges, tokens, token_ids))
+    else:
+        merges = list(_merges_by_score(metadata, tokens, token_ids))
     options = {} if unknown_id is None else {"unk_token": tokens[unknown_id]}
     backend.model = BPE(token_ids, merges, fuse_unk=True, byte_fallback=True, **options)
 
@@ -131,7 +138,7 @@ def _set_up_sentencepiece(backend: Any, metadata: GgufMetadata, tokens: list[str
         decoders.ByteFallback(),
         decoders.Fuse(),
     ]
-    if metadata.get("tokenizer.ggml.add_space_prefix", bool, True):
+    if metadata.get("tokenizer.ggml.add_space_prefix", bool, not is_gemma_4):
         normalizer_steps.insert(0, normalizers.Prepend(_SENTENCEPIECE_SPACE))
         decoder_steps.append(decoders.Strip(" ", 1, 0))
     backend.normalizer = normalizers.Sequence(normalizer_steps)

@@ -10,9 +10,10 @@ from transformers import PreTrainedConfig
 from outsize.backend.device import host
 from outsize.checkpoint.bundled import BundledSource, open_for_planning
 from outsize.checkpoint.resolve import open_source
-from outsize.checkpoint.source import FORMATS, CheckpointSource, read_json
+from outsize.checkpoint.source import FORMATS, CheckpointSource, read_generation_config_file
 from outsize.checkpoint.stored_tensor import StoredTensor
 from outsize.errors import InputError
+from outsize.inference.generation_config import banned_ids, unapplied_fields
 from outsize.inference.sampling_params import SamplingParams
 from outsize.inference.tokenizer.tokenizer import Tokenizer
 from outsize.model import config as model_config
@@ -33,7 +34,11 @@ class TextAssets:
     tokenizer: Tokenizer
     sampling: SamplingParams
     """The model's own defaults."""
+    sampling_from_json: SamplingParams
+    """Those of generation_config.json alone. A batch that began with these goes on with them."""
     eos_ids: frozenset[int]
+    banned_ids: frozenset[int]
+    """The tokens that the model's generation config rules out."""
     ram_bytes: int
     """What loading them added to this process."""
 
@@ -164,15 +169,24 @@ def _load_text_assets(
     )
     if options.chat_template:
         tokenizer.replace_template(Path(options.chat_template).expanduser())
-    path = source.path / "generation_config.json"
-    generation_config = read_json(path) if path.exists() else {}
+    generation_config = source.generation_config()
+    json_config = read_generation_config_file(source.path)
+    vocabulary_size = config.get_text_config(decoder=True).vocab_size
     try:
         sampling = SamplingParams.from_generation_config(generation_config)
+        sampling_from_json = SamplingParams.from_generation_config(json_config)
+        eos_ids = _eos_ids(generation_config, config, tokenizer)
+        banned = banned_ids(generation_config, eos_ids, vocabulary_size)
     except (InputError, TypeError) as error:
-        raise InputError(f"{path} is not valid: {error}") from None
-    eos_ids = _eos_ids(generation_config, config, tokenizer)
+        where = f"The generation config of {source.name}"
+        if json_config:
+            where = str(source.path / "generation_config.json")
+        raise InputError(f"{where} is not valid: {error}") from None
+    if unapplied := unapplied_fields(generation_config):
+        reporter.warn(f"{source.name} asks for {', '.join(unapplied)}, which outsize does not apply.")
     host.trim_heap()
-    return TextAssets(tokenizer, sampling, eos_ids, host.private_bytes() - bytes_before)
+    ram_bytes = host.private_bytes() - bytes_before
+    return TextAssets(tokenizer, sampling, sampling_from_json, eos_ids, banned, ram_bytes)
 
 
 def _eos_ids(
