@@ -16,7 +16,6 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import peers
-from tests.support import parity, tiny
 
 peers.install_packages()
 SOURCE = peers.llama_cpp_sources()
@@ -26,7 +25,7 @@ sys.path[:0] = [str(path) for path in (SOURCE / "gguf-py", SOURCE, peers.PACKAGE
 import conversion  # noqa: E402
 import gguf  # noqa: E402
 
-from tests.support import gguf_models  # noqa: E402
+from tests.support import gguf_models, parity, tiny  # noqa: E402
 
 # The converter reads config.json as the models' makers publish it, and transformers saves some
 # fields in other words.
@@ -67,8 +66,11 @@ PUBLISHED_FIELDS = {
 """Changes to each model's config.json. None removes a field."""
 
 
-def convert(name, model, folder, **options):
-    """Save one of `MODELS`, and return the path of its GGUF, which has no tokenizer."""
+def convert(name, model, folder, merges=False):
+    """Save one of `MODELS`, and return the path of its GGUF, which has no tokenizer.
+
+    With `merges`, the converter joins the tensors that it has options to join.
+    """
     model.save_pretrained(folder)
     changes = PUBLISHED_FIELDS.get(name, {})
     fields = tiny.read_json(folder / "config.json") | changes
@@ -84,7 +86,11 @@ def convert(name, model, folder, **options):
     converter.no_mtp = True
     path = folder / "model.gguf"
     with contextlib.redirect_stderr(io.StringIO()):
-        converter(folder, gguf.LlamaFileType.ALL_F32, path, eager=True, **options).write()
+        job = converter(folder, gguf.LlamaFileType.ALL_F32, path, eager=True, fuse_qkv=merges)
+        known_tensors = gguf.MODEL_TENSORS[job.model_arch]
+        job.fuse_gate_up_exps = merges and gguf.MODEL_TENSOR.FFN_GATE_UP_EXP in known_tensors
+        job.write()
+    (folder / "tokenizer.json").unlink()
     return path
 
 
@@ -105,8 +111,7 @@ def main(names):
         with tempfile.TemporaryDirectory() as scratch:
             path = convert(name, model, Path(scratch) / "plain")
             recordings[name] = gguf_models.summarize(path)
-            options = {"fuse_gate_up_exps": name != "gpt-oss", "fuse_qkv": True}
-            merged_path = convert(name, model, Path(scratch) / "merged", **options)
+            merged_path = convert(name, model, Path(scratch) / "merged", merges=True)
             error = max(logits_error(model, path), logits_error(model, merged_path))
         num_failed += not error <= parity.TOLERANCE
         verdict = "ok    " if error <= parity.TOLERANCE else "FAILED"

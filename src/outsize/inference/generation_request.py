@@ -123,6 +123,10 @@ class GenerationRequest(Request):
         self._prefill = _PhaseCost()
         self._decode = _PhaseCost()
 
+    def ban(self, token_ids: frozenset[int]) -> None:
+        """Rule out some tokens, as a model's generation config may. Call it before the first step."""
+        self._sampler.ban(token_ids)
+
     @property
     def new_token_ids(self) -> list[int]:
         """Return the answer's tokens so far."""

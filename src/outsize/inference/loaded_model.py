@@ -54,6 +54,8 @@ class LoadedModel:
                 open_requests.update(new_requests)
                 with self._lock:
                     for request in new_requests:
+                        if isinstance(request, GenerationRequest):
+                            request.ban(self.builder.setup.text.banned_ids)
                         self.engine.add(request)
                         self._mailboxes[request] = mailbox
                     if new_requests or not mailbox:

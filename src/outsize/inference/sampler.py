@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -94,6 +95,10 @@ class Sampler:
         if nucleus and nucleus.temperature:
             return (logits.float() / nucleus.temperature).log_softmax(-1)
         return logits.float().log_softmax(-1)
+
+    def ban(self, token_ids: frozenset[int]) -> None:
+        """Never choose these tokens either."""
+        self._extras = replace(self._extras, banned_ids=self._extras.banned_ids | token_ids)
 
     def release_constraint(self) -> None:
         """Free the constraint of an answer that has ended, since a compiled grammar is large."""
