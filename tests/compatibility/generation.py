@@ -6,14 +6,17 @@ python -m tests.compatibility.generation             every type
 python -m tests.compatibility.generation TYPE...     only these
 """
 
+import contextlib
 import sys
 import tempfile
 from unittest import mock
 
+from transformers import CONFIG_MAPPING
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from outsize.inference.startup.workload import Workload
 from outsize.model.compatibility import ExecutionMode, census, is_refusal
+from outsize.model.model_classes import generating_types
 from tests.compatibility.results import (
     NEEDS_OTHER_OPS,
     describe,
@@ -24,11 +27,15 @@ from tests.compatibility.results import (
 )
 from tests.support import parity, tiny
 
-# Multimodal types that transformers does not list as causal LMs, but whose text half is one.
-MULTIMODAL = [
-    *("glm5_next", "kimi_k25", "llava", "minimax_m3_vl", "mistral3", "mistral_large4"),
-    *("muse_glimmer", "muse_spark", "qwen2_5_vl", "qwen2_vl", "qwen3_vl", "qwen3_vl_moe"),
-]
+
+def multimodal_types():
+    """Return the types that are no causal LMs to transformers, but generate text as one does."""
+    found = []
+    for model_type in sorted(generating_types() - MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys()):
+        with contextlib.suppress(Exception):  # Some have no default config.
+            if not CONFIG_MAPPING[model_type]().is_encoder_decoder:
+                found.append(model_type)
+    return found
 
 
 def check_generation(folder, references):
@@ -65,7 +72,7 @@ def examine(model_type):
         for mode in ExecutionMode:
             with (
                 mock.patch("outsize.inference.startup.bundle.modes_for", return_value=[mode]),
-                mock.patch("outsize.model.config.is_listed", lambda name: name in MULTIMODAL),
+                mock.patch("outsize.model.config.is_listed", return_value=True),
             ):
                 try:
                     return str(check_generation(folder, references)), reasons
@@ -89,7 +96,7 @@ def as_markdown(results):
 
 
 def main(chosen_types):
-    model_types = chosen_types or sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *MULTIMODAL})
+    model_types = chosen_types or sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *multimodal_types()})
     results = census() if chosen_types else {}
     results.update(examine_in_processes(examine, model_types))
     record(results, "generation.json", as_markdown)

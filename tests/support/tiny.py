@@ -11,11 +11,10 @@ import tokenizers
 import torch
 from transformers import (
     CONFIG_MAPPING,
-    AutoModelForCausalLM,
-    AutoModelForImageTextToText,
     PreTrainedTokenizerFast,
 )
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from outsize.model.model_classes import auto_class
 
 VOCABULARY = 160
 LAYERS = 4
@@ -239,18 +238,11 @@ def tiny_fields(config_class):
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def model_factory(model_type):
-    """Return the auto class that builds this type."""
-    if model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        return AutoModelForCausalLM
-    return AutoModelForImageTextToText
-
-
 def tiny_model(model_type, **changes):
     """Return a tiny float32 model with seeded random weights. `changes` are to its config."""
     config_class = CONFIG_MAPPING[model_type]
     config = config_class(**tiny_fields(config_class) | changes)
-    factory = model_factory(model_type)
+    factory = auto_class(model_type)
     with torch.device("meta"):
         size = sum(parameter.numel() for parameter in factory.from_config(config).parameters())
     assert size < _MAX_PARAMETERS, f"shrinking left {size:,} parameters"
@@ -273,7 +265,7 @@ def save_tiny(model_type, folder, **changes):
     """Save a tiny model in its type's published layout, and return what transformers loads."""
     model = tiny_model(model_type, **changes)
     model.save_pretrained(folder)
-    return model_factory(model_type).from_pretrained(folder, dtype=torch.float32).eval()
+    return auto_class(model_type).from_pretrained(folder, dtype=torch.float32).eval()
 
 
 def save_tokenizer(folder):

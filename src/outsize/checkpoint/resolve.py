@@ -5,13 +5,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from outsize.checkpoint import ollama
-from outsize.checkpoint.ollama_source import OllamaSource
 from outsize.checkpoint.gguf import file_selection
 from outsize.checkpoint.gguf.source import GgufSource, HubGgufSource
 from outsize.checkpoint.hub import HubSource, list_revision
 from outsize.checkpoint.hub_address import HubAddress
 from outsize.checkpoint.hub_cache import CachedRepo, cache_root
 from outsize.checkpoint.metaseq.source import MetaseqSource, holds_metaseq
+from outsize.checkpoint.ollama_source import OllamaSource
 from outsize.checkpoint.source import FORMATS, CheckpointSource, refuse_other_formats
 from outsize.errors import InputError
 from outsize.utils.reporter import Reporter

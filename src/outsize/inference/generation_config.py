@@ -48,7 +48,11 @@ def banned_ids(
 
 def unapplied_fields(config: Mapping[str, Any]) -> list[str]:
     """Return the names of the settings that the config turns on, and that outsize lacks."""
-    names = [name for name, off in _UNAPPLIED_FIELDS.items() if config.get(name) not in (None, 0, [], off)]
+    names = [
+        name
+        for name, off in _UNAPPLIED_FIELDS.items()
+        if config.get(name) not in (None, 0, [], off)
+    ]
     if any(len(word) > 1 for word in _bad_words(config)):
         names.append("bad_words_ids of several tokens")
     return names

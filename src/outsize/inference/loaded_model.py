@@ -10,6 +10,7 @@ from itertools import islice
 
 from outsize.errors import OutsizeError
 from outsize.inference.engine import Engine
+from outsize.inference.generation_request import GenerationRequest
 from outsize.inference.request import Request, RequestOutput
 from outsize.inference.startup.engine_builder import EngineBuilder
 from outsize.inference.startup.workload import Workload

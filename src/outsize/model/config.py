@@ -17,6 +17,8 @@ from outsize.model.compatibility import is_listed
 _OTHER_TASKS = re.compile(
     r"For(MaskedLM|PreTraining|QuestionAnswering|MultipleChoice|\w+Classification)$"
 )
+_SAME_TYPES = {"kimi_k2": "deepseek_v3"}
+"""Types that transformers lacks, and that are another under a new name."""
 _LAYER_COUNT_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 _MAX_LAYERS = 2000  # Even on the meta device, building each layer takes time and memory.
 
@@ -24,6 +26,8 @@ _MAX_LAYERS = 2000  # Even on the meta device, building each layer takes time an
 def read_config(source: CheckpointSource) -> PreTrainedConfig:
     """Return the config as one of transformers' own classes. `auto_map` is never followed."""
     fields = source.config_fields()
+    if isinstance(fields.get("model_type"), str):
+        fields["model_type"] = _SAME_TYPES.get(fields["model_type"], fields["model_type"])
     _check_model_type(source.name, fields)
     find_method(source.name, fields)  # Refuses a quantization that we cannot read.
     _check_layer_count(source.name, fields)

@@ -7,17 +7,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 from transformers import (
-    AutoModelForCausalLM,
-    AutoModelForImageTextToText,
     PreTrainedConfig,
     PreTrainedModel,
 )
 from transformers.core_model_loading import build_glob_alternation
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from outsize.errors import InputError, first_line
 from outsize.model import patches
 from outsize.model.lora import Lora
+from outsize.model.model_classes import auto_class
 from outsize.model.parallel.tensor_parallel import TensorParallel
 from outsize.planner.inputs import ShardSpec
 
@@ -91,8 +89,7 @@ class MetaModel:
 
 
 def _build_on_meta_device(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
-    is_text_only = config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    factory: Any = AutoModelForCausalLM if is_text_only else AutoModelForImageTextToText
+    factory = auto_class(config.model_type)
     config = copy.deepcopy(config)
     patches.forget_implementations(config)
     try:

@@ -430,7 +430,9 @@ class TracedModel:
         """Add the working memory that a trace of one sequence on one rank does not see."""
         permuted = [matrix for matrix, *_ in self.matrices.values() if matrix.permutation]
         permuted_width = max((max(matrix.shape) for matrix in permuted), default=0)
-        working_bytes = chunk.working_bytes + chunk.tokens * permuted_width * self.dtype.itemsize
+        working_bytes = (
+            chunk.working_bytes + chunk.num_tokens * permuted_width * self.dtype.itemsize
+        )
         if has_forward_per_sequence:  # Their rows are copied together for each matmul.
             working_bytes *= 2
         if self.shard_spec.blocks:  # One state may be on its way out while the next comes in.

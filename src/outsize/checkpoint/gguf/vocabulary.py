@@ -94,7 +94,9 @@ def special_id(metadata: GgufMetadata, role: str) -> int | None:
 def _ids_by_spelling(metadata: GgufMetadata, spellings: Collection[str]) -> dict[str, int]:
     if not has_tokens(metadata):
         return {}
-    return {token: token_id for token_id, token in enumerate(tokens(metadata)) if token in spellings}
+    return {
+        token: token_id for token_id, token in enumerate(tokens(metadata)) if token in spellings
+    }
 
 
 def control_ids(metadata: GgufMetadata, spellings: Collection[str]) -> list[int]:

@@ -183,7 +183,9 @@ def _load_text_assets(
             where = str(source.path / "generation_config.json")
         raise InputError(f"{where} is not valid: {error}") from None
     if unapplied := unapplied_fields(generation_config):
-        reporter.warn(f"{source.name} asks for {', '.join(unapplied)}, which outsize does not apply.")
+        reporter.warn(
+            f"{source.name} asks for {', '.join(unapplied)}, which outsize does not apply."
+        )
     host.trim_heap()
     ram_bytes = host.private_bytes() - bytes_before
     return TextAssets(tokenizer, sampling, sampling_from_json, eos_ids, banned, ram_bytes)
