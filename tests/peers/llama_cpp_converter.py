@@ -25,6 +25,7 @@ sys.path[:0] = [str(path) for path in (SOURCE / "gguf-py", SOURCE, peers.PACKAGE
 import conversion  # noqa: E402
 import gguf  # noqa: E402
 
+from tests.compatibility.results import quieten  # noqa: E402
 from tests.support import gguf_models, parity, tiny  # noqa: E402
 
 # The converter reads config.json as the models' makers publish it, and transformers saves some
@@ -34,7 +35,6 @@ PUBLISHED_FIELDS = {
     "granite hybrid": {"layer_types": ["mamba", "attention"] * 2},
     "granite hybrid dense": {"layer_types": ["mamba", "attention"] * 2},
     "minimax m3": {
-        "architectures": ["MiniMaxM3SparseForCausalLM"],
         "n_shared_experts": 1,
         "scoring_func": "sigmoid",
         "shared_intermediate_size": 96,
@@ -63,7 +63,7 @@ PUBLISHED_FIELDS = {
     },
     "phi moe": {"architectures": ["PhiMoEForCausalLM"], "original_max_position_embeddings": 128},
 }
-"""Changes to each model's config.json. None removes a field."""
+"""Changes to each model's text config. None removes a field."""
 
 
 def convert(name, model, folder, merges=False):
@@ -73,11 +73,14 @@ def convert(name, model, folder, merges=False):
     """
     model.save_pretrained(folder)
     changes = PUBLISHED_FIELDS.get(name, {})
-    fields = tiny.read_json(folder / "config.json") | changes
-    fields = {key: value for key, value in fields.items() if changes.get(key, 0) is not None}
+    fields = tiny.read_json(folder / "config.json")
+    text_fields = fields.get("text_config", fields)
+    text_fields |= changes
+    for key in [key for key, value in changes.items() if value is None]:
+        del text_fields[key]
     (folder / "config.json").write_text(json.dumps(fields))
     # Gemma's converter counts the tokens, to cut the embedding's padding off.
-    vocabulary = {str(token_id): token_id for token_id in range(model.config.vocab_size)}
+    vocabulary = {str(token_id): token_id for token_id in range(text_fields["vocab_size"])}
     tokenizer = {"model": {"vocab": vocabulary}, "added_tokens": []}
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
 
@@ -86,7 +89,10 @@ def convert(name, model, folder, merges=False):
     converter.no_mtp = True
     path = folder / "model.gguf"
     with contextlib.redirect_stderr(io.StringIO()):
-        job = converter(folder, gguf.LlamaFileType.ALL_F32, path, eager=True, fuse_qkv=merges)
+        # Left to itself, it would have transformers fill in the fields that were removed.
+        hparams = fields if None in changes.values() else None
+        float32 = gguf.LlamaFileType.ALL_F32
+        job = converter(folder, float32, path, eager=True, fuse_qkv=merges, hparams=hparams)
         known_tensors = gguf.MODEL_TENSORS[job.model_arch]
         job.fuse_gate_up_exps = merges and gguf.MODEL_TENSOR.FFN_GATE_UP_EXP in known_tensors
         job.write()
@@ -104,6 +110,7 @@ def logits_error(model, path):
 
 def main(names):
     logging.disable(logging.WARNING)
+    quieten()
     recordings = gguf_models.recordings()
     num_failed = 0
     for name in names:

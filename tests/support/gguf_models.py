@@ -12,6 +12,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 import torch
+from transformers import CONFIG_MAPPING
 
 from tests.support import tiny
 
@@ -145,7 +146,7 @@ MODELS = {
     "gpt-oss": ("gpt_oss", {}),
     "minimax m2": ("minimax_m2", {"rotary_dim": 8, "partial_rotary_factor": 0.5}),
     "minimax m3": (
-        "minimax_m3_vl_text",
+        "minimax_m3_vl",
         {
             "layer_types": ["full_attention"] + ["indexed_attention"] * 3,
             "mlp_layer_types": ["dense"] + ["sparse"] * 3,
@@ -192,9 +193,12 @@ MODELS = {
 
 
 def model_of(name, **changes):
-    """Return one of `MODELS`, with any changes to its config."""
+    """Return one of `MODELS`, with any changes to its text config."""
     model_type, fields = MODELS[name]
-    model = tiny.tiny_model(model_type, **fields | changes)
+    fields = fields | changes
+    if "text_config" in CONFIG_MAPPING[model_type].sub_configs:
+        fields = {"text_config": tiny.tiny_fields(CONFIG_MAPPING[model_type])["text_config"] | fields}
+    model = tiny.tiny_model(model_type, **fields)
     for name, tensor in model.state_dict().items():
         if name.endswith(("correction_bias", "expert_bias", "layer_scalar")):  # These are buffers.
             tensor.add_(0.1 * torch.randn_like(tensor))

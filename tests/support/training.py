@@ -79,7 +79,7 @@ def save_tiny(model_type, folder, **changes):
 
 
 def load(model_type, folder):
-    return tiny.model_factory(model_type).from_pretrained(folder, dtype=torch.float32)
+    return tiny.auto_class(model_type).from_pretrained(folder, dtype=torch.float32)
 
 
 class Outcome(NamedTuple):

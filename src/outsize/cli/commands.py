@@ -10,7 +10,7 @@ import sys
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
@@ -387,14 +387,18 @@ def convert_command(
     model: ModelName,
     job_flags: JobFlags,
     out: Annotated[Path, Option("--out", "-o", metavar="DIR", help="A new or empty folder.")],
+    file_format: Annotated[
+        Literal["safetensors", "gguf"],
+        Option("--format", help="A GGUF runs in llama.cpp and Ollama."),
+    ] = "safetensors",
     yes: Yes = False,
     as_json: Json = False,
 ) -> None:
-    """Write a model as safetensors, with any --adapter merged in, and quantized if asked."""
+    """Write a model as safetensors or GGUF, with any --adapter merged, and quantized if asked."""
     options = make_options(job_flags, takes_draft=False)
     from outsize.cli.convert import convert
 
-    convert(model, options, out, yes=yes, as_json=as_json)
+    convert(model, options, out, as_gguf=file_format == "gguf", yes=yes, as_json=as_json)
 
 
 @app.command("pull")

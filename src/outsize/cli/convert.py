@@ -1,23 +1,38 @@
-"""`outsize convert`: writes any checkpoint that outsize reads as standard safetensors."""
+"""`outsize convert`: writes any checkpoint that outsize reads as safetensors or as a GGUF."""
 
 import json
 import time
 from pathlib import Path
 
+from outsize.checkpoint.gguf.file_selection import is_gguf
 from outsize.cli.figures import describe_peaks, peak_fields
 from outsize.cli.terminal import LARGE_DOWNLOAD_BYTES, Terminal
+from outsize.errors import InputError
 from outsize.options import Options
-from outsize.tools.convert.conversion import Conversion
+from outsize.tools.convert.gguf_conversion import GGUF_FILE, GgufConversion
+from outsize.tools.convert.safetensors_conversion import SafetensorsConversion
 from outsize.tools.convert.staged_output import StagedOutput
 from outsize.utils.units import format_seconds, format_size
 
 
-def convert(model: str, options: Options, out: Path, *, yes: bool, as_json: bool) -> None:
-    """Write a model into the folder `out`, which ends up complete or as it was."""
+def convert(
+    model: str, options: Options, out: Path, *, as_gguf: bool = False, yes: bool, as_json: bool
+) -> None:
+    """Write a model into the folder `out`, which ends up complete or as it was.
+
+    If `out` is named like a GGUF and is no folder, it becomes that one file.
+    """
     terminal = Terminal()
-    output = StagedOutput(out)
+    is_one_file = is_gguf(out.name) and not out.expanduser().is_dir()
+    if is_one_file and not as_gguf:
+        raise InputError(
+            f"--out is {out}, and the result would be a folder of safetensors. "
+            "To write a GGUF, add --format gguf."
+        )
+    output = StagedOutput(out, only=GGUF_FILE if is_one_file else None)
+    conversion_class = GgufConversion if as_gguf else SafetensorsConversion
     with terminal.spinning("Planning"):
-        conversion = Conversion(model, options, terminal)
+        conversion = conversion_class(model, options, terminal)
     with output.claimed():
         conversion.require(output.folder)
         if not yes:

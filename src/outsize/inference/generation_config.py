@@ -3,7 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from transformers import PreTrainedConfig
+
 from outsize.errors import InputError
+from outsize.inference.tokenizer.tokenizer import Tokenizer
 
 # Fields that change which tokens come, and that are not applied, each with its value for "off".
 _UNAPPLIED_FIELDS = {
@@ -34,6 +37,20 @@ _UNAPPLIED_FIELDS = {
     "tfs_z": 1,
     "xtc_probability": None,
 }
+
+
+def eos_token_ids(
+    generation_config: Mapping[str, Any], config: PreTrainedConfig, tokenizer: Tokenizer
+) -> frozenset[int]:
+    """Return the tokens that end an answer."""
+    stated = getattr(config.get_text_config(decoder=True), "eos_token_id", None)
+    stated = getattr(config, "eos_token_id", stated)
+    stated = generation_config.get("eos_token_id", stated)
+    eos_ids = set(stated if isinstance(stated, list) else [stated]) - {None}
+    # A chat model's config often names only the end token of its base model.
+    if tokenizer.eos_id is not None and (tokenizer.has_chat_template or not eos_ids):
+        eos_ids.add(tokenizer.eos_id)
+    return frozenset(eos_ids)
 
 
 def banned_ids(

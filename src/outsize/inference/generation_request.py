@@ -124,7 +124,7 @@ class GenerationRequest(Request):
         self._decode = _PhaseCost()
 
     def ban(self, token_ids: frozenset[int]) -> None:
-        """Rule out some tokens, as a model's generation config may. Call it before the first step."""
+        """Rule out some tokens, as a model's generation config may. Call it before any step."""
         self._sampler.ban(token_ids)
 
     @property

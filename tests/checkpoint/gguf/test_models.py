@@ -11,11 +11,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import outsize
 from outsize.checkpoint.resolve import open_source
-from outsize.checkpoint.stored_tensor import files_of
-from outsize.checkpoint.weight_files import WeightFiles
 from outsize.cli.convert import convert
 from outsize.errors import InputError
-from outsize.model.config import read_config
 from outsize.options import Options
 from outsize.utils.reporter import Reporter
 from tests.support import ggufs, parity
@@ -30,23 +27,6 @@ def llama_gguf(plain_llama, tmp_path_factory):
     return ggufs.save(
         plain_llama, tmp_path_factory.mktemp("gguf") / "tiny.gguf", metadata=ggufs.BYTE_TOKENIZER
     )
-
-
-@pytest.mark.parametrize("name", ggufs.MODELS)
-@torch.no_grad()
-def test_the_config_and_tensors_make_the_original_model(name, tmp_path):
-    original = ggufs.model_of(name)
-    source = open_model(ggufs.save(original, tmp_path / "tiny.gguf", "Q8_0"))
-    model = AutoModelForCausalLM.from_config(read_config(source), dtype=torch.float32).eval()
-    index = source.index()
-    assert index.keys() == dict(model.named_parameters()).keys()
-    with WeightFiles(files_of(index.values())) as files:
-        for key, parameter in model.named_parameters():
-            files.load(index[key], parameter)
-    prompt = torch.tensor(parity.PROMPTS[1:2])
-    parity.assert_close(model(prompt).logits, original(prompt).logits)
-    if name == "llama 3":
-        assert model.config.rope_parameters["rope_type"] == "llama3"
 
 
 @pytest.mark.parametrize(

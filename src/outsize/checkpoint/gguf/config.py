@@ -84,7 +84,7 @@ def config_fields(gguf: GgufDescription, family: GgufFamily) -> Fields:
         raise InputError(
             f"{gguf.metadata.path} lacks the tensor token_embd.weight, so it is not a whole model."
         )
-    fields = {
+    fields: Fields = {
         "model_type": family.model_type,
         "architectures": [family.model_class],
         "dtype": _dtype_name(gguf),

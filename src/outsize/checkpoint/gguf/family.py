@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from outsize.checkpoint.gguf.description import GgufDescription
+from outsize.checkpoint.gguf.description import Fields, GgufDescription
 from outsize.checkpoint.gguf.merged_tensors import MERGED_QKV, MergedTensor
 from outsize.checkpoint.gguf.settings import Setting
 from outsize.checkpoint.gguf.tensor_rules import RuleOrName
@@ -51,12 +51,16 @@ class GgufFamily:
     mtp: MtpBlocks | None = None
     applies: Callable[[GgufDescription], bool] | None = None
     """Picks this family's files, if llama.cpp gives several types one architecture."""
+    suits: Callable[[Fields], bool] | None = None
+    """Picks this family's configs, if one type is written in several ways."""
     similar_types: Sequence[str] = ()
     """Other model types that are written as this one."""
     harmless_keys: Sequence[str] = ()
     """Keys that llama.cpp's converter writes, and that do not change the output."""
     spare_tensors: str | None = None
     """A pattern for the parameters that a file may have in layers that do not use them."""
+    derived_tensors: str | None = None
+    """A pattern for the buffers that a file leaves out, and that follow from its keys."""
 
     @property
     def outer_tensors(self) -> TensorTable:

@@ -145,7 +145,7 @@ class InterleavedHeads(Unchanged):
         return scope.describe([tensor], tensor.shape, head_rows=head_dim)
 
     def _as_stored(self, values: Tensor, fields: Fields) -> Tensor:
-        halves = values.unflatten(0, (-1, 2, fields["head_dim"] // 2))
+        halves: Tensor = values.unflatten(0, (-1, 2, fields["head_dim"] // 2))
         return halves.transpose(1, 2).reshape(values.shape)
 
     def row_multiple(self, fields: Fields) -> int | None:

@@ -1,6 +1,7 @@
 """Translates between a GGUF's tensors and transformers' parameters, by a family's rules."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -13,6 +14,7 @@ from outsize.checkpoint.stored_tensor import StoredTensor
 from outsize.errors import InputError
 
 _LAYER_PARAMETER = re.compile(r"(model\.layers\.(?P<layer>\d+)\.)?(?P<name>.*)")
+_TEXT_MODEL = re.compile(r"(model\.)?language_model\.(model\.)?(?P<name>.*)")
 _OTHER_MODALITIES = ("v.", "a.", "mm.")
 """Ollama keeps the parts that take images or sound in the language model's file."""
 
@@ -78,6 +80,21 @@ def _read_table(
             if stored:
                 index[parameter_name] = stored
     return index
+
+
+def text_model_names(names: Collection[str]) -> dict[str, str]:
+    """Return the names that belong to a model's text part, each with its name in a text model."""
+    matches = {name: _TEXT_MODEL.fullmatch(name) for name in names}
+    if not any(matches.values()):
+        return {name: name for name in names}
+    text_names = {}
+    for name, match in matches.items():
+        short_name = match["name"] if match else name
+        if short_name.startswith("lm_head."):
+            text_names[name] = short_name
+        elif match:
+            text_names[name] = f"model.{short_name}"
+    return text_names
 
 
 @dataclass(frozen=True)

@@ -21,13 +21,13 @@ from outsize.checkpoint.gguf.pretokenizers import PRE_TOKENIZERS, PreTokenizerRu
 from outsize.checkpoint.gguf.vocabulary import TokenType
 from outsize.errors import InputError
 
-_BYTE_LEVEL_MODEL = "gpt2"
-_SENTENCEPIECE_MODEL = "llama"
-_GEMMA_4_MODEL = "gemma4"
+BYTE_LEVEL_MODEL = "gpt2"
+SENTENCEPIECE_MODEL = "llama"
+GEMMA_4_MODEL = "gemma4"
 """Like SentencePiece's, but with its merges listed."""
-_SENTENCEPIECE_SPACE = "▁"
+SENTENCEPIECE_SPACE = "▁"
 
-_SPECIAL_TOKEN_ROLES = {
+SPECIAL_TOKEN_ROLES = {
     "bos_token": "bos",
     "eos_token": "eos",
     "unk_token": "unknown",
@@ -55,13 +55,13 @@ def max_saved_bytes(metadata: GgufMetadata) -> int:
 def build_tokenizer(metadata: GgufMetadata) -> Any:
     """Return the file's tokenizer as a `PreTrainedTokenizerFast`."""
     model = metadata.get("tokenizer.ggml.model", str)
-    if model not in (_BYTE_LEVEL_MODEL, _SENTENCEPIECE_MODEL, _GEMMA_4_MODEL):
+    if model not in (BYTE_LEVEL_MODEL, SENTENCEPIECE_MODEL, GEMMA_4_MODEL):
         raise _unsupported(metadata, f"a tokenizer of the kind {model[:40]!r}")
     # transformers copies what it is given by way of JSON, so it gets an empty one to be filled.
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=Tokenizer(BPE()))
     backend = tokenizer.backend_tokenizer
     tokens = list(vocabulary.tokens(metadata))
-    if model == _BYTE_LEVEL_MODEL:
+    if model == BYTE_LEVEL_MODEL:
         rule = _pre_tokenizer_rule(metadata)
         _set_up_byte_level(backend, metadata, tokens, rule)
         adds_bos_by_default = rule.adds_bos
@@ -102,10 +102,15 @@ def _set_up_byte_level(
     backend.model = BPE(token_ids, merges, ignore_merges=rule.prefers_whole_words)
     if metadata.get("tokenizer.ggml.normalizer.nfc", bool, False):
         backend.normalizer = normalizers.NFC()
+    backend.pre_tokenizer = byte_level_pre_tokenizer(rule)
+    backend.decoder = decoders.ByteLevel()
+
+
+def byte_level_pre_tokenizer(rule: PreTokenizerRule) -> Any:
+    """Return the step that cuts a text into words by `rule`, and spells out their bytes."""
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rule.patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
-    backend.decoder = decoders.ByteLevel()
+    return pre_tokenizers.Sequence([*splits, to_bytes])
 
 
 def _parse_merges(
@@ -123,7 +128,7 @@ def _set_up_sentencepiece(backend: Any, metadata: GgufMetadata, tokens: list[str
     """Make `backend` a BPE tokenizer that does what SentencePiece's does."""
     token_ids = {token: token_id for token_id, token in enumerate(tokens)}
     unknown_id = vocabulary.special_id(metadata, "unknown")
-    is_gemma_4 = metadata.get("tokenizer.ggml.model", str) == _GEMMA_4_MODEL
+    is_gemma_4 = metadata.get("tokenizer.ggml.model", str) == GEMMA_4_MODEL
     if is_gemma_4:
         stated_merges = metadata.array("tokenizer.ggml.merges", of_strings=True)
         merges = list(_parse_merges(stated_merges, tokens, token_ids))
@@ -132,14 +137,14 @@ def _set_up_sentencepiece(backend: Any, metadata: GgufMetadata, tokens: list[str
     options = {} if unknown_id is None else {"unk_token": tokens[unknown_id]}
     backend.model = BPE(token_ids, merges, fuse_unk=True, byte_fallback=True, **options)
 
-    normalizer_steps: list[Any] = [normalizers.Replace(" ", _SENTENCEPIECE_SPACE)]
+    normalizer_steps: list[Any] = [normalizers.Replace(" ", SENTENCEPIECE_SPACE)]
     decoder_steps: list[Any] = [
-        decoders.Replace(_SENTENCEPIECE_SPACE, " "),
+        decoders.Replace(SENTENCEPIECE_SPACE, " "),
         decoders.ByteFallback(),
         decoders.Fuse(),
     ]
     if metadata.get("tokenizer.ggml.add_space_prefix", bool, not is_gemma_4):
-        normalizer_steps.insert(0, normalizers.Prepend(_SENTENCEPIECE_SPACE))
+        normalizer_steps.insert(0, normalizers.Prepend(SENTENCEPIECE_SPACE))
         decoder_steps.append(decoders.Strip(" ", 1, 0))
     backend.normalizer = normalizers.Sequence(normalizer_steps)
     backend.decoder = decoders.Sequence(decoder_steps)
@@ -174,7 +179,7 @@ def _merges_by_score(
 def _special_ids(metadata: GgufMetadata) -> dict[str, int]:
     """Return the ids of the special tokens that the file has, under transformers' names."""
     special_ids = {}
-    for name, role in _SPECIAL_TOKEN_ROLES.items():
+    for name, role in SPECIAL_TOKEN_ROLES.items():
         token_id = vocabulary.special_id(metadata, role)
         if token_id is not None:
             special_ids[name] = token_id

@@ -29,7 +29,9 @@ _UNMERGED_SCORE = -1e9
 
 def copied_tokenizer_keys(metadata: GgufMetadata) -> Keys:
     """Return the keys of a GGUF's own tokenizer, without its chat templates."""
-    return {key: value for key, value in metadata.values.items() if key.startswith("tokenizer.ggml.")}
+    return {
+        key: value for key, value in metadata.values.items() if key.startswith("tokenizer.ggml.")
+    }
 
 
 def chat_template_keys(template: str | dict[str, str] | None) -> Keys:

@@ -55,7 +55,7 @@ def family_of_config(model_name: str, fields: Fields) -> GgufFamily:
 
 def setting_tensors(fields: Fields, family: GgufFamily) -> dict[str, list[float]]:
     """Return the tensors that stand for parts of the config."""
-    tensors = {}
+    tensors: dict[str, list[float]] = {}
     for setting in family.settings:
         tensors |= setting.write_tensors(fields)
     return tensors

@@ -81,7 +81,7 @@ def _round_q4_0(values: Tensor, lows: Tensor, highs: Tensor) -> tuple[Tensor, Te
     return scales, levels.to(torch.uint8)
 
 
-def _encode_tile(name: str, format: str, values: Tensor, out: Tensor) -> None:
+def encode_tile(name: str, format: str, values: Tensor, out: Tensor) -> None:
     """Write the blocks for `values` to `out`, which is [rows, blocks, bytes]."""
     scales, levels = round_blocks(name, format, values)
     if format == "Q4_0":  # A block's first half goes in the low bits, and its second in the high.
@@ -116,7 +116,7 @@ def encode_bands(
                 tile = rows.narrow(-1, first_block * BLOCK_VALUES, out.shape[1] * BLOCK_VALUES)
                 values = tile_buffer[: prod(tile.shape)].view(tile.shape)
                 files.load(tile, values)
-                _encode_tile(name, format, values, out)
+                encode_tile(name, format, values, out)
             yield band
 
 

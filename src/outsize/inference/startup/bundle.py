@@ -13,7 +13,7 @@ from outsize.checkpoint.resolve import open_source
 from outsize.checkpoint.source import FORMATS, CheckpointSource, read_generation_config_file
 from outsize.checkpoint.stored_tensor import StoredTensor
 from outsize.errors import InputError
-from outsize.inference.generation_config import banned_ids, unapplied_fields
+from outsize.inference.generation_config import banned_ids, eos_token_ids, unapplied_fields
 from outsize.inference.sampling_params import SamplingParams
 from outsize.inference.tokenizer.tokenizer import Tokenizer
 from outsize.model import config as model_config
@@ -175,7 +175,7 @@ def _load_text_assets(
     try:
         sampling = SamplingParams.from_generation_config(generation_config)
         sampling_from_json = SamplingParams.from_generation_config(json_config)
-        eos_ids = _eos_ids(generation_config, config, tokenizer)
+        eos_ids = eos_token_ids(generation_config, config, tokenizer)
         banned = banned_ids(generation_config, eos_ids, vocabulary_size)
     except (InputError, TypeError) as error:
         where = f"The generation config of {source.name}"
@@ -189,16 +189,3 @@ def _load_text_assets(
     host.trim_heap()
     ram_bytes = host.private_bytes() - bytes_before
     return TextAssets(tokenizer, sampling, sampling_from_json, eos_ids, banned, ram_bytes)
-
-
-def _eos_ids(
-    generation_config: Mapping[str, Any], config: PreTrainedConfig, tokenizer: Tokenizer
-) -> frozenset[int]:
-    stated = getattr(config.get_text_config(decoder=True), "eos_token_id", None)
-    stated = getattr(config, "eos_token_id", stated)
-    stated = generation_config.get("eos_token_id", stated)
-    eos_ids = set(stated if isinstance(stated, list) else [stated]) - {None}
-    # A chat model's config often names only the end token of its base model.
-    if tokenizer.eos_id is not None and (tokenizer.has_chat_template or not eos_ids):
-        eos_ids.add(tokenizer.eos_id)
-    return frozenset(eos_ids)

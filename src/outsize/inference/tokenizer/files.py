@@ -32,9 +32,9 @@ class TokenizerFiles:
         self._is_models_own = own
 
         # A GGUF without a tokenizer may still have tokenizer files beside it.
-        self._gguf_metadata = None
+        self.gguf_metadata = None
         if isinstance(source, GgufSource) and gguf.has_tokenizer(source.metadata):
-            self._gguf_metadata = source.metadata
+            self.gguf_metadata = source.metadata
         self._metaseq_vocabulary = None
         if config.model_type == "opt" and not self._has_transformers_files():
             self._metaseq_vocabulary = self._first_existing(*metaseq.VOCABULARY_FILES)
@@ -54,15 +54,15 @@ class TokenizerFiles:
 
     def save(self, backend: Any, folder: Path) -> None:
         """Write files for `AutoTokenizer` into `folder`. `backend` is what `load` returned."""
-        if self._metaseq_vocabulary or self._gguf_metadata:
+        if self._metaseq_vocabulary or self.gguf_metadata:
             backend.save_pretrained(folder)
         else:
             copy_files(self.folder, TOKENIZER_FILES, folder)
 
     def max_saved_bytes(self) -> int:
         """Return the most disk space that `save` takes."""
-        if self._gguf_metadata:
-            return gguf.max_saved_bytes(self._gguf_metadata)
+        if self.gguf_metadata:
+            return gguf.max_saved_bytes(self.gguf_metadata)
         if self._metaseq_vocabulary:
             return _SAVED_BYTES_PER_METASEQ_BYTE * self._metaseq_vocabulary.stat().st_size
         return sum(path.stat().st_size for path in matching_files(self.folder, TOKENIZER_FILES))
@@ -79,8 +79,8 @@ class TokenizerFiles:
         return f"{self._model_name} has no tokenizer files. {remedy}"
 
     def _load(self) -> Any:
-        if self._gguf_metadata:
-            return gguf.build_tokenizer(self._gguf_metadata)
+        if self.gguf_metadata:
+            return gguf.build_tokenizer(self.gguf_metadata)
         vocabulary_path = self._metaseq_vocabulary or self._first_existing(*_VOCABULARY_FILES)
         if vocabulary_path is None:
             return None

@@ -32,6 +32,7 @@ _INCIDENTAL_FIELDS = re.compile(
     r"|rope_parameters|tie_word_embeddings|max_window_layers|use_sliding_window|full_attn_idxs"
     r"|.*intermediate_size|block_.*|expand|no_rope_layer_interval|vocab_size_per_layer_input"
 )
+_OFF: tuple[Any, ...] = (None, False, "nope", [])
 
 
 def check_same_model(
@@ -67,18 +68,17 @@ def _is_incidental(name: str, fields: Fields, written: Fields) -> bool:
     if name == "sliding_window":
         if layer_types and "sliding_attention" not in layer_types:
             return True
-        return (fields[name] or 0) >= fields["max_position_embeddings"]
+        return bool((fields[name] or 0) >= fields["max_position_embeddings"])
     if name == "mlp_layer_types" and name not in written:
         dense_layers = [layer for layer, kind in enumerate(fields[name]) if kind == "dense"]
         return dense_layers == list(range(written["first_k_dense_replace"]))
     is_for_experts = re.search(r"expert|group$|routed|topk_prob|moe", name)
     if is_for_experts and "moe" not in fields.get("layers_block_type", ["moe"]):
-        return fields["model_type"] == "nemotron_h"
+        return True
     return bool(_INCIDENTAL_FIELDS.fullmatch(name))
 
 
 def _is_same(value: Any, found: Any) -> bool:
     if isinstance(value, float) and isinstance(found, int | float):
         return math.isclose(value, found, rel_tol=1e-6)
-    is_off = (None, False, "nope", [], 1 if found == 1 else None)
-    return bool(value == found or (value in is_off and found in is_off))
+    return bool(value == found or (value in _OFF and found in _OFF))

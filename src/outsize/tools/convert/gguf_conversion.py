@@ -14,9 +14,9 @@ from outsize.checkpoint.gguf.description import Fields
 from outsize.checkpoint.gguf.family import GgufFamily
 from outsize.checkpoint.gguf.generation import generation_keys
 from outsize.checkpoint.gguf.settings import Keys
-from outsize.checkpoint.gguf.tensors import ParameterWriter
+from outsize.checkpoint.gguf.tensors import ParameterWriter, text_model_names
 from outsize.checkpoint.quantizer.scheme import QuantScheme, quantized_formats
-from outsize.checkpoint.stored_tensor import StoredTensor, files_of
+from outsize.checkpoint.stored_tensor import Shape, StoredTensor, files_of
 from outsize.checkpoint.weight_files import WeightFiles
 from outsize.errors import InputError
 from outsize.inference.generation_config import eos_token_ids
@@ -30,7 +30,6 @@ from outsize.utils.integers import round_up
 
 GGUF_FILE = "model.gguf"
 
-_TEXT_MODEL = re.compile(r"(model\.)?language_model\.(model\.)?(?P<name>.*)")
 _MTP_TENSOR = re.compile(r"(^|\.)mtp\.|\.eh_proj\.")
 _ALIGNMENT_BYTES = 32
 _HEADER_BYTES_PER_TOKEN = 128  # With its merges.
@@ -53,7 +52,6 @@ class GgufConversion(Conversion):
         return writing.family_of_config(self.source.name, self._fields)
 
     def _choose_tensors(self, index: Mapping[str, StoredTensor]) -> None:
-        """Work out the file's tensors, and where each comes from."""
         writers = self._find_writers()
         sources = match_tensors(self._meta_model, index, writers, self.source.name)
         self._parameters = [
@@ -61,15 +59,17 @@ class GgufConversion(Conversion):
             for name, stored in sources.items()
         ]
         self._setting_tensors = writing.setting_tensors(self._fields, self._family)
-        shapes = {name: (len(values),) for name, values in self._setting_tensors.items()}
+        shapes: dict[str, Shape] = {
+            name: (len(values),) for name, values in self._setting_tensors.items()
+        }
+        for parameter in self._parameters:
+            shapes |= parameter.shapes()
         dtype = self._dtype or typical_stored_dtype(index) or stated_dtype(self._config)
         if dtype not in (torch.float16, torch.bfloat16):
             dtype = torch.float32
         scheme = QuantScheme.asked(self._options.quantize) if self._options.quantizes else None
         self._entries = {
-            name: choose_entry(name, shape, dtype, scheme)
-            for group in (shapes, *(parameter.shapes() for parameter in self._parameters))
-            for name, shape in group.items()
+            name: choose_entry(name, shape, dtype, scheme) for name, shape in shapes.items()
         }
         self._bytes_by_format = Counter[str]()
         for shape, block_format in self._entries.values():
@@ -80,13 +80,11 @@ class GgufConversion(Conversion):
     def _find_writers(self) -> dict[str, ParameterWriter]:
         """Return the writer of each of the text model's parameters. A tied head needs none."""
         places = self._meta_model.places
-        is_multimodal = any(_TEXT_MODEL.fullmatch(name) for name in places)
         ties = self._meta_model.ties()
         writers = {}
-        for name, ref in places.items():
+        for name, text_name in text_model_names(places).items():
             is_copy = ties[name][0] != name and name not in self._deltas
-            text_name = _text_name(name) if is_multimodal else name
-            if not ref.is_saved or is_copy or ".lora_" in name or text_name is None:
+            if not places[name].is_saved or is_copy or ".lora_" in name:
                 continue
             writer = ParameterWriter.find(text_name, self._family, self._fields)
             if writer:
@@ -99,7 +97,6 @@ class GgufConversion(Conversion):
         return writers
 
     def _check(self, index: Mapping[str, StoredTensor]) -> None:
-        """Raise `InputError` unless the file will be the same model, and warn of what it loses."""
         name = self.source.name
         if not self._tokenizer.exists:
             raise InputError(f"A GGUF holds its tokenizer. {self._tokenizer.files.absence()}")
@@ -177,11 +174,3 @@ class GgufConversion(Conversion):
             **model_keys(self._fields, self._family),
             **self._text_keys,
         }
-
-
-def _text_name(name: str) -> str | None:
-    """Return a multimodal model's parameter as its text model names it, or None if it is not."""
-    match = _TEXT_MODEL.fullmatch(name)
-    if match is None:
-        return name if name.startswith("lm_head.") else None
-    return match["name"] if match["name"].startswith("lm_head.") else f"model.{match['name']}"

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from outsize.checkpoint.atomic_io import sync_folder, writing
 from outsize.checkpoint.weight_files import write_through
+from outsize.errors import InputError
 from outsize.utils.output_folder import list_contents, lock_folder, preparing, require_empty
 
 _STAGING_SUFFIX = ".converting"
@@ -17,9 +18,12 @@ class StagedOutput:
 
     If `out` does not exist, `folder` is beside it, and is renamed. An `out` that exists may be a
     mount point or someone's working directory, so it is filled from within, with the config last.
+
+    If `only` names one of the files, `out` becomes that file.
     """
 
-    def __init__(self, out: Path) -> None:
+    def __init__(self, out: Path, only: str | None = None) -> None:
+        self._only = only
         self.out = out.expanduser().resolve()
         self._require_empty()
         if self.out.exists():
@@ -29,6 +33,8 @@ class StagedOutput:
         self.folder = self._staging / "model"
 
     def _require_empty(self) -> None:
+        if self._only and self.out.exists():
+            raise InputError(f"{self.out} exists already. Remove it, or choose another --out.")
         require_empty(self.out, list_contents(self.out, ignored=[_STAGING_SUFFIX]))
 
     @contextmanager
@@ -64,7 +70,9 @@ class StagedOutput:
                     write_through(file)
             sync_folder(self.folder)
             self._require_empty()
-            if self.out.exists():
+            if self._only:
+                (self.folder / self._only).rename(self.out)
+            elif self.out.exists():
                 for path in config_last:
                     path.replace(self.out / path.name)
             else:

@@ -94,12 +94,12 @@ class TensorCopier:
     ) -> None:
         rounded = values.to(target.extents[0].dtype)
         if rounded.dtype != values.dtype:
-            _require_no_overflow(name, values, rounded)
+            require_no_overflow(name, values, rounded)
         self.writer.write_run(target, first, rounded)
         self.advance(rounded.nbytes)
 
 
-def _require_no_overflow(name: str, values: torch.Tensor, rounded: torch.Tensor) -> None:
+def require_no_overflow(name: str, values: torch.Tensor, rounded: torch.Tensor) -> None:
     """Raise `InputError` if rounding made a finite value infinite."""
     lowest, highest = rounded.aminmax()
     if lowest.isfinite() and highest.isfinite():

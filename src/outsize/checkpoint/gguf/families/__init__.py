@@ -14,8 +14,9 @@ from outsize.checkpoint.gguf.families import (
     phi,
     qwen,
 )
+from outsize.checkpoint.gguf.family import GgufFamily
 
-FAMILIES = tuple(
+FAMILIES: tuple[GgufFamily, ...] = tuple(
     family
     for module in (
         llama,

@@ -129,6 +129,11 @@ FAMILIES = (
         settings=(*_MIXTURE.settings, Count(_SHARED_SIZE_KEY, "shared_intermediate_size")),
     ),
     _MIXTURE,
-    replace(_DENSE_HYBRID, applies=common.has_experts, layer_tensors={**_MIXTURE_LAYER, **_MAMBA}),
+    replace(
+        _DENSE_HYBRID,
+        applies=common.has_experts,
+        suits=lambda fields: bool(fields["num_local_experts"]),
+        layer_tensors={**_MIXTURE_LAYER, **_MAMBA},
+    ),
     _DENSE_HYBRID,
 )

@@ -94,6 +94,7 @@ FAMILIES = (
     replace(
         _DENSE,
         architecture="nemotron_h_moe",
+        suits=lambda fields: "moe" in fields["layers_block_type"],
         settings=(
             *_SETTINGS,
             common.experts("n_routed_experts"),
