@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import outsize
-from outsize.errors import InputError
+from outsize.errors import InputError, OutsizeError
 from tests.support import parity, tiny
 
 
@@ -242,3 +242,30 @@ def test_a_broken_checkpoint_is_refused_with_its_cause(copy_of_llama, message):
     DAMAGE[message](copy_of_llama)
     with pytest.raises(InputError, match=message):
         outsize.load(copy_of_llama)
+
+
+@pytest.mark.parametrize("io", ["direct", "cached"])
+def test_weights_that_change_while_they_stream_end_the_job(copy_of_llama, io):
+    placement = parity.Placement(parity.STREAMED.tiers, io=io)
+    with parity.start(parity.prepare(copy_of_llama), placement) as engine:
+        engine.add(parity.Recorder(parity.PROMPTS[2]))
+        engine.step()
+        with (copy_of_llama / "model.safetensors").open("r+b") as file:
+            file.seek(-100, os.SEEK_END)
+            file.write(bytes(100))
+        with pytest.raises(OutsizeError, match=r"model\.safetensors was changed while"):
+            engine.step()
+
+
+def test_a_config_that_is_nested_too_deeply_is_refused(copy_of_llama):
+    tiny.edit_json(copy_of_llama / "config.json", deep=json.loads("[" * 600 + "]" * 600))
+    with pytest.raises(InputError, match="nested more than"):
+        outsize.plan(copy_of_llama)
+
+
+def test_kimi_k2_is_deepseek_v3(tmp_path):
+    model = tiny.tiny_model("deepseek_v3")
+    model.save_pretrained(tmp_path)
+    tiny.edit_json(tmp_path / "config.json", model_type="kimi_k2")
+    references = [parity.reference(model, parity.PROMPTS[0])]
+    parity.assert_parity(parity.prepare(tmp_path), references, [parity.RESIDENT])

@@ -4,9 +4,17 @@ import hashlib
 import json
 
 import pytest
+from transformers import AutoTokenizer
 
+import outsize
 from outsize.checkpoint import ollama
+from outsize.checkpoint.resolve import open_source
 from outsize.errors import InputError
+from outsize.inference.sampling_params import SamplingParams
+from outsize.inference.startup.bundle import open_model
+from outsize.options import Options
+from outsize.utils.reporter import Reporter
+from tests.support import ggufs, parity
 
 
 @pytest.fixture
@@ -48,3 +56,50 @@ def test_models_are_listed_and_found_as_ollama_names_them(store):
         ollama.find_model("ollama:someone/tuned")
     with pytest.raises(InputError, match="not valid JSON"):
         ollama.find_model("ollama:broken")
+
+
+@pytest.fixture(scope="module")
+def gguf_bytes(plain_llama, tmp_path_factory):
+    path = tmp_path_factory.mktemp("gguf") / "tiny.gguf"
+    return ggufs.save(plain_llama, path, metadata=ggufs.BYTE_TOKENIZER).read_bytes()
+
+
+def test_a_model_runs_in_place_with_its_modelfile(store, gguf_bytes, llama, plain_llama):
+    system = 'Be "brief" {{ é }}.\n'
+    messages = [{"role": "system", "content": system}, {"role": "user", "content": "Why?"}]
+    prompt = AutoTokenizer.from_pretrained(llama).apply_chat_template(messages)["input_ids"]
+    params = {"temperature": 0.5, "stop": ["<user>", "THE END"], "num_predict": 4, "num_ctx": 99}
+    pull(store, model=gguf_bytes, params=params, system=system.encode(), template=b"{{ .Prompt }}")
+
+    text = open_model("ollama:tiny", Options(), Reporter()).text
+    assert text.sampling == SamplingParams(
+        temperature=0.5, top_k=40, top_p=0.9, max_new_tokens=4, stop=params["stop"]
+    )
+    assert text.eos_ids == {256, 257}
+    with outsize.load("ollama:tiny:latest") as model:
+        for conversation in (messages, messages[1:]):
+            answer = model.generate(conversation, temperature=0, ignore_eos=True)
+            assert answer.token_ids == parity.reference(plain_llama, prompt)[0][:4]
+
+
+@pytest.mark.parametrize(
+    ("layers", "message"),
+    [
+        ({"tensor": b"1"}, "separate tensors"),
+        ({"params": {}}, "has no weights on this machine"),
+        ({"model": b"GGUF", "adapter": b"GGUF2"}, "has an ADAPTER"),
+        ({"model": b"something else"}, "is not a GGUF file"),
+    ],
+)
+def test_what_cannot_run_is_refused(store, layers, message):
+    pull(store, **layers)
+    with pytest.raises(InputError, match=message):
+        outsize.plan("ollama:tiny")
+
+
+@pytest.mark.parametrize("name", ["sha256-0a1b", "model.bin", "model.safetensors", "model.pt"])
+def test_a_gguf_is_known_by_its_first_bytes(name, gguf_bytes, tmp_path):
+    (tmp_path / name).write_bytes(gguf_bytes)
+    for model in (tmp_path / name, tmp_path):
+        source = open_source(model, None, Reporter())
+        assert (source.weight_files(), source.config_fields()["model_type"]) == ([name], "llama")

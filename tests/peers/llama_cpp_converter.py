@@ -40,7 +40,7 @@ PUBLISHED_FIELDS = {
         "shared_intermediate_size": 96,
         "moe_layer_freq": [0, 1, 1, 1],
         "sparse_attention_config": {
-            "sparse_num_index_heads": 4,
+            "sparse_num_index_heads": 2,
             "sparse_index_dim": 16,
             "sparse_topk_blocks": 3,
             "sparse_block_size": 4,

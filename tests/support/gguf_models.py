@@ -153,6 +153,7 @@ MODELS = {
             "shared_intermediate_size": 96,
             "partial_rotary_factor": 0.5,
             "rotary_dim": 8,
+            "index_n_heads": 2,
             "index_block_size": 4,
             "index_topk_blocks": 3,
         },
@@ -197,7 +198,9 @@ def model_of(name, **changes):
     model_type, fields = MODELS[name]
     fields = fields | changes
     if "text_config" in CONFIG_MAPPING[model_type].sub_configs:
-        fields = {"text_config": tiny.tiny_fields(CONFIG_MAPPING[model_type])["text_config"] | fields}
+        fields = {
+            "text_config": tiny.tiny_fields(CONFIG_MAPPING[model_type])["text_config"] | fields
+        }
     model = tiny.tiny_model(model_type, **fields)
     for name, tensor in model.state_dict().items():
         if name.endswith(("correction_bias", "expert_bias", "layer_scalar")):  # These are buffers.

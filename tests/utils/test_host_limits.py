@@ -35,3 +35,13 @@ def test_a_version_1_container_sees_its_group_at_the_root(tmp_path):
     }
     assert host_limits.ram_total_and_available(write(tmp_path, files)) == (100 * MiB, 65 * MiB)
     assert host_limits.core_quota(tmp_path) is None
+
+
+def test_a_version_1_limit_on_an_unseen_parent_counts(tmp_path):
+    files = {
+        "proc/self/cgroup": "4:memory:/pod/job",
+        "sys/fs/cgroup/memory/memory.limit_in_bytes": 9223372036854771712,
+        "sys/fs/cgroup/memory/memory.usage_in_bytes": 40 * MiB,
+        "sys/fs/cgroup/memory/memory.stat": f"hierarchical_memory_limit {100 * MiB}",
+    }
+    assert host_limits.ram_total_and_available(write(tmp_path, files)) == (100 * MiB, 60 * MiB)

@@ -34,6 +34,7 @@ TOKENIZER_FILES = (
     "vocab.json",
     "vocab.txt",
     "merges.txt",
+    "tekken.json",
     "*.model",
     "chat_template.j*",
 )

@@ -51,6 +51,19 @@ class WeightFile:
         self.descriptor = self._file.fileno()
         self._direct_file = self._open_direct()
         self._seek_lock = threading.Lock()
+        self._version = None if self._file.writable() else self._current_version()
+
+    def _current_version(self) -> tuple[int, int]:
+        status = os.fstat(self.descriptor)
+        return status.st_size, status.st_mtime_ns
+
+    def check_unchanged(self) -> None:
+        """Raise `OutsizeError` if another program has written to the file since it was opened."""
+        if self._version and self._current_version() != self._version:
+            raise OutsizeError(
+                f"{self.path} was changed while its weights were being read. "
+                "Start the job again once the file is whole."
+            )
 
     def _open_direct(self) -> io.FileIO | None:
         """Open the file again for direct I/O, which network and overlay file systems may refuse."""
@@ -75,6 +88,7 @@ class WeightFile:
             self._read_into(self._file, offset, target.numpy().data, len(target))
         except OSError as error:
             raise read_error(self.path, error) from None
+        self.check_unchanged()
 
     def read_extent(self, extent: Extent, buffer: torch.Tensor) -> torch.Tensor:
         """Read a plain extent to the start of `buffer` through the page cache. Return its bytes."""
@@ -91,6 +105,7 @@ class WeightFile:
                 offset += extent.pitch
         except OSError as error:
             raise read_error(self.path, error) from None
+        self.check_unchanged()
         return data
 
     def read_direct(self, extent: Extent, buffer: torch.Tensor) -> torch.Tensor:
@@ -112,6 +127,7 @@ class WeightFile:
                 raise read_error(self.path, error) from None
             self._direct_file = None  # This file system opens files for direct I/O, but has none.
             return self.read_extent(extent, buffer)
+        self.check_unchanged()
         if lead_bytes % extent.dtype.itemsize == 0:
             return buffer[lead_bytes:needed_bytes]
         # The tensor is not aligned in its file, and torch cannot view it until it is.
@@ -173,6 +189,11 @@ class WeightFiles:
 
     def __getitem__(self, path: str) -> WeightFile:
         return self._files[path]
+
+    def check_unchanged(self) -> None:
+        """Raise `OutsizeError` if any file has been written to. Reads by a kernel need this."""
+        for file in self._files.values():
+            file.check_unchanged()
 
     def read(self, extent: Extent, target: torch.Tensor) -> None:
         """Read the bytes of a plain or packed extent to the start of `target`."""

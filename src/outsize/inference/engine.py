@@ -159,7 +159,10 @@ class Engine:
         if self._workers:
             self._workers.end_step()
         self.num_tokens_run += batch.num_tokens
-        self.scheduler.update(batch, self.bytes_read() - bytes_read_before)
+        bytes_read = self.bytes_read() - bytes_read_before
+        if bytes_read:
+            self.runner.weights.weight_store.files.check_unchanged()
+        self.scheduler.update(batch, bytes_read)
 
     def _report(self) -> list[RequestOutput]:
         finished = self.scheduler.take_finished()

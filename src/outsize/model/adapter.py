@@ -5,11 +5,16 @@ import re
 from collections.abc import Collection
 from typing import Any
 
+import torch
+from transformers import PreTrainedConfig
+
 from outsize.checkpoint.source import CheckpointSource, read_json
 from outsize.checkpoint.stored_tensor import StoredTensor
 from outsize.errors import InputError
 from outsize.model import expert_lora
+from outsize.model.adapter_names import find_names
 from outsize.model.lora import Lora, LoraWeights
+from outsize.model.meta_model import MetaModel
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
@@ -26,14 +31,30 @@ _UNSUPPORTED_SETTINGS = (
     "use_qalora",
     "alora_invocation_tokens",
     "layer_replication",
+    "arrow_config",
+    "kasa_config",
+    "use_bdlora",
 )
-_INITS_THAT_CHANGE_THE_BASE = re.compile(r"pissa|olora|corda|loftq|lora_ga")
+_INITS_THAT_KEEP_THE_BASE = (
+    "true",
+    "false",
+    "none",
+    "gaussian",
+    "eva",
+    "orthogonal",
+    "mica",
+    "nora",
+)
+"""Others, such as PiSSA, take the adapter's first values out of the model's own weights."""
 
 
 class Adapter:
-    """A PEFT adapter that has been checked, and downloaded if it is on the hub."""
+    """A PEFT adapter that has been checked, and downloaded if it is on the hub.
 
-    def __init__(self, source: CheckpointSource) -> None:
+    Its layers get the names that they have in the model of `config`.
+    """
+
+    def __init__(self, source: CheckpointSource, config: PreTrainedConfig) -> None:
         self._name = source.name
         weights_file = _find_weights_file(source)
         self._config = read_json(source.path / CONFIG_FILE)
@@ -49,7 +70,31 @@ class Adapter:
         for stack, module in self._find_stacks(modules).items():
             del modules[module]
             stacks[stack] = self._take_stack(stack, module)
-        self.lora = Lora(modules, stacks)
+        self.lora = self._rename(Lora(modules, stacks), config)
+
+    def _rename(self, lora: Lora, config: PreTrainedConfig) -> Lora:
+        """Return `lora` under the model's own names, and give `index` those too."""
+        weights = [f"{module}.weight" for module in lora.modules]
+        names = find_names(MetaModel(config, torch.float32).model, [*weights, *lora.stacks])
+        modules = {}
+        stacks = {}
+        new_keys = {}
+        for module, lora_weights in lora.modules.items():
+            if name := names[f"{module}.weight"]:
+                new_module = name.removesuffix(".weight")
+                modules[new_module] = lora_weights
+                for suffix in (".lora_A.weight", ".lora_B.weight"):
+                    new_keys[module + suffix] = new_module + suffix
+        for stack, lora_weights in lora.stacks.items():
+            if name := names[stack]:
+                stacks[name] = lora_weights
+                for factor in "AB":
+                    new_key = expert_lora.factor_name(name, factor)
+                    new_keys[expert_lora.factor_name(stack, factor)] = new_key
+        self.index = {
+            new_keys[key]: stored for key, stored in self.index.items() if key in new_keys
+        }
+        return Lora(modules, stacks)
 
     def _check_settings(self) -> None:
         config = self._config
@@ -58,7 +103,7 @@ class Adapter:
                 f"{self._name} is a {config['peft_type']} adapter, and outsize reads LoRA."
             )
         unsupported = [name for name in _UNSUPPORTED_SETTINGS if config.get(name)]
-        if _INITS_THAT_CHANGE_THE_BASE.match(str(config.get("init_lora_weights"))):
+        if str(config.get("init_lora_weights")).lower() not in _INITS_THAT_KEEP_THE_BASE:
             unsupported.append("init_lora_weights")
         if unsupported:
             name = unsupported[0]

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from outsize.checkpoint.atomic_io import copy_files, sync_folder, write_json, writing
+from outsize.checkpoint.gguf.source import GgufSource
 from outsize.checkpoint.safetensors_writer import SafetensorsWriter
 from outsize.checkpoint.source import CheckpointSource
 from outsize.checkpoint.stored_tensor import StoredTensor
@@ -88,7 +89,7 @@ def _base_model_name(source: CheckpointSource) -> str:
     given = Path(source.name)
     if not given.exists():
         return source.name
-    if given.suffix == ".gguf":  # The file is the whole model, and its folder may hold others.
+    if given.is_file() and isinstance(source, GgufSource):  # Its folder may hold other models.
         return str(source.path / given.name)
     return str(source.path)
 

@@ -95,6 +95,8 @@ def _read_memory_limit(folder: Path, files: _MemoryFiles) -> tuple[int, int]:
     used_bytes = int((folder / files.usage).read_text())
     stat_lines = (folder / "memory.stat").read_text().splitlines()
     stat = dict(line.split() for line in stat_lines)
+    # Version 1 states here the limit of an ancestor whose folder a container cannot see.
+    limit_bytes = min(limit_bytes, int(stat.get("hierarchical_memory_limit", limit_bytes)))
     active_bytes = int(stat.get(f"{files.stat_prefix}active_file", 0))
     inactive_bytes = int(stat.get(f"{files.stat_prefix}inactive_file", 0))
     return limit_bytes, max(0, limit_bytes - used_bytes + active_bytes + inactive_bytes)

@@ -6,7 +6,7 @@ import pytest
 import transformers
 
 from outsize.checkpoint.gguf.tokenizer import build_tokenizer
-from outsize.checkpoint.gguf.vocabulary import config_stop_ids
+from outsize.checkpoint.gguf.vocabulary import stop_ids
 from outsize.checkpoint.resolve import open_source
 from outsize.utils.reporter import Reporter
 from tests.support import ggufs
@@ -97,8 +97,15 @@ def test_sentencepiece_joins_by_score(keys, expected, tmp_path):
     assert tokenizer.decode(token_ids, skip_special_tokens=True) == "abc é<b>"
 
 
-def test_the_tokens_that_end_an_answer(tmp_path):
-    assert config_stop_ids(sentencepiece(tmp_path)) == [2, 3]
-    harmony = ["<|end|>", "<|call|>", "<|return|>", "</s>"]
-    metadata = metadata_of(tmp_path, tokens=harmony, token_type=[3, 3, 3, 1], eos_token_id=2)
-    assert config_stop_ids(metadata) == [2, 1]
+@pytest.mark.parametrize(
+    ("stopping", "others"),
+    [
+        ("<|eot|> <eos> [EOT] </s> <|end|> <|fim_pad|> <|file_sep|>", "<|fim_prefix|> [PAD]"),
+        ("<|call|> <|return|>", "<|end|>"),
+        ("<turn|> <|tool_response>", "</s>"),
+    ],
+)
+def test_the_tokens_that_end_an_answer(stopping, others, tmp_path):
+    tokens = ["stated", *stopping.split(), *others.split()]
+    metadata = metadata_of(tmp_path, tokens=tokens, eos_token_id=0)
+    assert {tokens[token_id] for token_id in stop_ids(metadata)} == {"stated", *stopping.split()}

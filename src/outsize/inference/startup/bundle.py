@@ -136,7 +136,7 @@ def open_model(
     text = _load_text_assets(source, config, options, reporter) if loads_text else None
     adapter = None
     if options.adapter:
-        adapter = Adapter(open_source(options.adapter, options.download_dir, reporter))
+        adapter = Adapter(open_source(options.adapter, options.download_dir, reporter), config)
     return ModelBundle(name, source, config, modes, tensors, was_remote, adapter, text)
 
 

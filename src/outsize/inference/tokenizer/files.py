@@ -12,7 +12,15 @@ from outsize.checkpoint.source import TOKENIZER_FILES, CheckpointSource, refuse_
 from outsize.errors import InputError, first_line
 from outsize.inference.tokenizer import metaseq
 
-_VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model", "spiece.model")
+_VOCABULARY_FILES = (
+    "tokenizer.json",
+    "vocab.json",
+    "vocab.txt",
+    "tokenizer.model",
+    "spiece.model",
+    "tekken.json",
+    "tiktoken.model",
+)
 _LFS_HEADER_BYTES = 64
 # When metaseq's vocabulary is saved, its merges join it and everything is indented.
 _SAVED_BYTES_PER_METASEQ_BYTE = 16

@@ -60,7 +60,9 @@ class Conversion(ABC):
         self._dtype = self._choose_dtype(index)
         self._tokenizer = self._open_tokenizer()
 
-        adapter = Adapter(self._open_source(options.adapter)) if options.adapter else None
+        adapter = None
+        if options.adapter:
+            adapter = Adapter(self._open_source(options.adapter), self._config)
         lora = adapter.lora if adapter else None
         self._meta_model = MetaModel(self._config, self._dtype or torch.float32, lora)
         self.source.check_tensors_used(self._meta_model.places)
