@@ -48,8 +48,11 @@ import sentencepiece  # noqa: E402
 from tests.support import ggufs  # noqa: E402
 
 PROSE = "\n".join(text for _, text in sorted(pydoc_data.topics.topics.items()))
+# llama_cpp_converter.py takes every family through the converter, but without its tokenizer.
+WITH_TOKENIZERS = ("llama 3", "mistral", "qwen2", "gemma 3", "phi3", "gpt-oss in MXFP4")
 CHUNKS = 4
 CHUNK_TOKENS = 512
+OTHER_PRE_TOKENIZERS = ("gpt-4o", "tekken", "tekken-num3", "dbrx", "deepseek-v3", "glm4", "kimi-k2", "minimax-m2", "lfm2", "tiny_aya")
 _ODD_PIECES = (
     " ",
     "  ",
@@ -164,7 +167,7 @@ def pack_experts(model, folder):
 
 
 def converter(scratch):
-    for number, name in enumerate([*ggufs.MODELS, "gpt-oss in MXFP4"]):
+    for number, name in enumerate(WITH_TOKENIZERS):
         model = save_original(name, scratch / str(number))
         path = convert(scratch / str(number), scratch / f"{number}.gguf", "--outtype", "f32")
         expected = parity.reference(model, parity.PROMPTS[1])[1]
@@ -256,7 +259,7 @@ def tokens(scratch):
     (scratch / "text").write_bytes(text.encode())
     save_original("gemma 3", scratch / "gemma")
     gemma = convert(scratch / "gemma", scratch / "gemma-like.gguf", "--vocab-only")
-    others = [llama_3_cut_as(pre, scratch) for pre in ("gpt-4o", "tekken", "dbrx")]
+    others = [llama_3_cut_as(pre, scratch) for pre in OTHER_PRE_TOKENIZERS]
     for path in [
         smollm_as("Q8_0"),
         gemma,

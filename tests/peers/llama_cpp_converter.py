@@ -95,6 +95,8 @@ def convert(name, model, folder, merges=False):
         job = converter(folder, float32, path, eager=True, fuse_qkv=merges, hparams=hparams)
         known_tensors = gguf.MODEL_TENSORS[job.model_arch]
         job.fuse_gate_up_exps = merges and gguf.MODEL_TENSOR.FFN_GATE_UP_EXP in known_tensors
+        if not merges:  # It has no option for these.
+            job._SHARED_INPUT_MERGES = ()
         job.write()
     (folder / "tokenizer.json").unlink()
     return path

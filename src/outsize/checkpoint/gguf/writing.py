@@ -31,7 +31,7 @@ class TensorEntry(NamedTuple):
 
 def all_fields(config: Any) -> Fields:
     """Return the fields of one of transformers' text configs, under every name that each has."""
-    fields: Fields = config.to_dict()
+    fields: Fields = config.to_dict() | {"num_hidden_layers": config.num_hidden_layers}
     for alias, name in config.attribute_map.items():
         if name in fields or alias in fields:
             fields[alias] = fields[name] = fields.get(name, fields.get(alias))
