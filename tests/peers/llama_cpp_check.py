@@ -52,7 +52,18 @@ PROSE = "\n".join(text for _, text in sorted(pydoc_data.topics.topics.items()))
 WITH_TOKENIZERS = ("llama 3", "mistral", "qwen2", "gemma 3", "phi3", "gpt-oss in MXFP4")
 CHUNKS = 4
 CHUNK_TOKENS = 512
-OTHER_PRE_TOKENIZERS = ("gpt-4o", "tekken", "tekken-num3", "dbrx", "deepseek-v3", "glm4", "kimi-k2", "minimax-m2", "lfm2", "tiny_aya")
+OTHER_PRE_TOKENIZERS = (
+    "gpt-4o",
+    "tekken",
+    "tekken-num3",
+    "dbrx",
+    "deepseek-v3",
+    "glm4",
+    "kimi-k2",
+    "minimax-m2",
+    "lfm2",
+    "tiny_aya",
+)
 _ODD_PIECES = (
     " ",
     "  ",

@@ -42,7 +42,10 @@ from outsize.utils.host_limits import core_quota
 from outsize.utils.quick_imports import defer_unused_imports
 
 ModelName = Annotated[
-    str, Argument(metavar="MODEL", help="A hub id, a folder or a weight file.", show_default=False)
+    str,
+    Argument(
+        metavar="MODEL", help="A hub id, a folder, a file or ollama:NAME.", show_default=False
+    ),
 ]
 Raw = Annotated[bool, panel_option("Answer", "Skip the chat template.", "--raw")]
 System = Annotated[str | None, panel_option("Answer", "The system message.", metavar="TEXT")]

@@ -91,7 +91,7 @@ def choose_entry(
     if not may_be_rounded(name, shape):
         return TensorEntry(shape, FORMATS["F32"])
     kind = MatrixKind("block" if name.startswith("blk.") else "outer")
-    quantized = scheme.format_of(kind, shape) if scheme else None
+    quantized = scheme.format_of(name, kind, shape) if scheme else None
     plain = next(each for each in FORMATS.values() if each.dtype == dtype)
     return TensorEntry(shape, quantized or plain)
 

@@ -12,6 +12,7 @@ from outsize.checkpoint.gguf.settings import (
     Keys,
     Setting,
 )
+from outsize.checkpoint.gguf.tensor_rules import InterleavedHeads
 
 _MLP_SIZE_KEY = "feed_forward_length"
 
@@ -72,6 +73,8 @@ _DENSE = GgufFamily(
     layer_tensors={
         "norm.weight": "attn_norm.weight",
         **common.attention("mixer"),
+        "mixer.q_proj.weight": InterleavedHeads("attn_q.weight"),
+        "mixer.k_proj.weight": InterleavedHeads("attn_k.weight"),
         **common.mamba2("mixer", "mamba_num_heads", "n_groups"),
         **common.mlp("mixer"),
         **common.mlp("mixer.shared_experts", "_shexp"),
