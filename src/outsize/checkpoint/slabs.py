@@ -1,6 +1,6 @@
 """Cuts weights into slabs: the pieces that are assigned a tier, read and multiplied."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import lcm
 
@@ -90,7 +90,10 @@ def matrices(
     shape = (tensor.shape[-2], tensor.shape[-1])
     slab_matrices = []
     for model_extents in _extents_by_matrix(tensor):
-        extents, permutation = in_stored_order(model_extents, shape)
+        extents: Sequence[Extent] = model_extents
+        permutation = None
+        if len(tensor.shape) == 2:  # Experts are multiplied in other ways, which permute nothing.
+            extents, permutation = in_stored_order(extents, shape)
         slabs: list[Extent] = []
         for extent in extents:
             slabs.extend(cut_extent(extent, slab_bytes))

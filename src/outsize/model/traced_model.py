@@ -428,11 +428,10 @@ class TracedModel:
 
     def _with_copies(self, chunk: ChunkShape, has_forward_per_sequence: bool) -> ChunkShape:
         """Add the working memory that a trace of one sequence on one rank does not see."""
-        permuted = [matrix for matrix, *_ in self.matrices.values() if matrix.permutation]
+        permuted = [each for stack in self.matrices.values() for each in stack if each.permutation]
         permuted_width = max((max(matrix.shape) for matrix in permuted), default=0)
-        working_bytes = (
-            chunk.working_bytes + chunk.num_tokens * permuted_width * self.dtype.itemsize
-        )
+        permuted_bytes = chunk.num_tokens * permuted_width * self.dtype.itemsize
+        working_bytes = chunk.working_bytes + permuted_bytes
         if has_forward_per_sequence:  # Their rows are copied together for each matmul.
             working_bytes *= 2
         if self.shard_spec.blocks:  # One state may be on its way out while the next comes in.
