@@ -208,7 +208,7 @@ def _describe_blocks(weight: PackedTensor, layout: BlockLayout) -> WeightFormat:
         head_rows=layout.head_rows,
         odd_rows_offset=offsets[-1],
     )
-    return WeightFormat(layout.name, weight.shape[1], blocks, scales=scales, shift=layout.shift)
+    return WeightFormat(layout.name, weight.shape[1], blocks, scales=scales, shift=layout.restore)
 
 
 def _describe_scaled(
