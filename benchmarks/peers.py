@@ -155,7 +155,7 @@ def install_wide_model(name: str) -> tuple[Path, LlamaCpp]:
         flags = ["--outtype", "bf16", "--outfile", unfinished]
         if name == "hybrid":
             flags.append("--no-mtp")
-        _call(*script, "convert", _llama_cpp_sources(), folder, *flags, env=_PACKAGES_ENV)
+        _call(*script, "convert", llama_cpp_sources(), folder, *flags, env=_PACKAGES_ENV)
         unfinished.rename(gguf)
     return folder, LlamaCpp(build_llama_cpp() / "llama-bench", gguf)
 

@@ -240,9 +240,15 @@ class BatchJob:
     def _make_request(
         self, prompt: Any, raw: bool, settings: dict[str, Any], chat: ChatSettings
     ) -> GenerationRequest:
-        params = self._setup.text.sampling.overridden(settings)
+        params = self._default_sampling.overridden(settings)
         is_verbatim = self.results.version == 1 and self._chat == NO_CHAT_SETTINGS
         return make_request(self._setup, prompt, params, raw=raw, chat=chat, verbatim=is_verbatim)
+
+    @property
+    def _default_sampling(self) -> SamplingParams:
+        """The model's own settings. Results of version 1 did not take those inside a GGUF."""
+        text = self._setup.text
+        return text.sampling_from_json if self.results.version == 1 else text.sampling
 
     def _settings_digest(self) -> str:
         """Return a digest of all the settings that change answers. Results files hold it.
@@ -250,7 +256,7 @@ class BatchJob:
         A setting at its default is left out, so that adding a new one changes no digest.
         """
         defaults = asdict(SamplingParams())
-        params = asdict(self._setup.text.sampling.overridden(self._settings))
+        params = asdict(self._default_sampling.overridden(self._settings))
         changed = {name: value for name, value in params.items() if value != defaults[name]}
         if changed.get("think") == "off":  # It is the same as --no-think.
             changed["no_think"] = bool(changed.pop("think"))

@@ -65,9 +65,9 @@ def test_interleaved_heads_rows_from_two_files_and_scales(kernels, device):
     halves = values.view(2, 4, 2, 64).transpose(1, 2).reshape(16, 64)
     check_products(kernels, by_head, halves, device)
 
-    layout = BlockLayout(FORMATS["Q4_0"], (16, 64), ("a", 0), ("b", 0), shift=0.5)
+    layout = BlockLayout(FORMATS["Q4_0"], (16, 64), ("a", 0), ("b", 0))
     data = torch.cat([blocks[::2], blocks[1::2]]).flatten().to(device)
-    check_products(kernels, layout.tensor().extents[0].operand(data), values + 0.5, device)
+    check_products(kernels, layout.tensor().extents[0].operand(data), values, device)
 
     scales = torch.tensor([2.0, -3.0])
     stored_scales = Extent.dense("", 0, torch.float32, (2,))

@@ -86,7 +86,7 @@ class BlockRows:
 
 @dataclass(frozen=True)
 class WeightFormat:
-    """Says that a value is `(level - middle - zero) * scale * factor / divisor + shift`.
+    """Says that a value is `(level - middle - zero) * scale * factor / divisor`.
 
     The levels come from `blocks` or from `levels`. Output `i` is the stored row `first_output +
     i * output_step`.
@@ -102,7 +102,6 @@ class WeightFormat:
     divisors: GridFormat | None = None
     group_index: GridFormat | None = None
     middle: int = 0
-    shift: float = 0
     first_output: int = 0
     output_step: int = 1
 
@@ -182,7 +181,7 @@ def _describe_packed(weight: PackedTensor) -> WeightFormat | None:
     if values[input_dim].start != weight.box[input_dim].start:
         return None
     weight_format: WeightFormat | None
-    if type(layout) is BlockLayout and input_dim == 1:
+    if type(layout) is BlockLayout and input_dim == 1 and not layout.restore:
         weight_format = _describe_blocks(weight, layout)
     elif type(layout) is ScaledLayout:
         weight_format = _describe_scaled(weight, layout, input_dim)
@@ -208,7 +207,7 @@ def _describe_blocks(weight: PackedTensor, layout: BlockLayout) -> WeightFormat:
         head_rows=layout.head_rows,
         odd_rows_offset=offsets[-1],
     )
-    return WeightFormat(layout.name, weight.shape[1], blocks, scales=scales, shift=layout.restore)
+    return WeightFormat(layout.name, weight.shape[1], blocks, scales=scales)
 
 
 def _describe_scaled(

@@ -147,8 +147,6 @@ def load_tile(data, codebook, outputs, groups, WEIGHT: tl.constexpr):
         if WEIGHT.divisors is not None:
             scales /= _load_grid(data, outputs, first, lane, group_index, WEIGHT.divisors)
         values *= scales
-    if WEIGHT.shift:
-        values += WEIGHT.shift
     return values
 
 
