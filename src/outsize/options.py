@@ -143,9 +143,12 @@ class Options:
     ] = "auto"
     draft: Annotated[
         str | Path,
-        CliFlag("Model", "A small model that drafts tokens. Lossless.", metavar="auto|none|MODEL"),
+        CliFlag(
+            "Model", "A small model that drafts tokens. Lossless.", metavar="auto|none|mtp|MODEL"
+        ),
     ] = "auto"
-    """With "auto", draft tokens come only from the text itself. With "none", there are none."""
+    """With "mtp", draft tokens come from the model's own multi-token head, and with "none" there
+    are none. "auto" takes them from the text itself, and from that head if the plan gains."""
 
     def __post_init__(self) -> None:
         for name in ("quantize", "draft"):  # Python's callers may write None for "none".
@@ -155,7 +158,7 @@ class Options:
         require_positive("context", self.context)
         require_positive("ranks", self.ranks)
         self.kept_tokens(prompt_tokens=1)  # This refuses a bad --kv-keep.
-        if self.has_draft and self.evicts:
+        if self.asks_for_drafts and self.evicts:
             raise InputError(
                 "--draft cannot go with --kv-evict or --kv-keep, "
                 "since a draft token would change what is kept."
@@ -174,6 +177,11 @@ class Options:
     @property
     def has_draft(self) -> bool:
         """Return whether `draft` names a draft model."""
+        return self.asks_for_drafts and self.draft != "mtp"
+
+    @property
+    def asks_for_drafts(self) -> bool:
+        """Return whether `draft` names a draft model, or the model's own head."""
         return self.draft not in ("auto", "none")
 
     @property

@@ -137,6 +137,6 @@ def make_options(job_flags: dict[str, Any], *, takes_draft: bool = True) -> Opti
         if cli_flag and cli_flag.is_size and setting.name in job_flags:
             parse_size(job_flags[setting.name], option=flag(setting.name), total_bytes=0)
     options = Options(**job_flags)
-    if options.has_draft and not takes_draft:
+    if options.asks_for_drafts and not takes_draft:
         raise InputError("--draft goes with run, batch and serve.")
     return options

@@ -100,6 +100,8 @@ def show_generation_plan(console: Console, setup: Setup, workload: Workload, pla
     mode = setup.traced_model.mode
     if mode is not ExecutionMode.PACKED:
         console.print(f"Mode   {mode}, not the fast path: {_SLOW_PATH_COSTS[mode]}")
+    if plan.layout.has_mtp_head:
+        console.print("Draft  the model's own multi-token head")
     if plan.layout.draft and workload.rows == 1:
         console.print(f"Draft  {setup.options.draft}: {_describe_draft_gain(plan)}")
 

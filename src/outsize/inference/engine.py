@@ -199,7 +199,7 @@ class Engine:
             # These hold caches and the runner's tensors, which closing should free.
             del speculator, self.scheduler, self._workers
             if proposer:
-                proposer.runner.close()
+                proposer.close()
             self.runner.close()
 
 

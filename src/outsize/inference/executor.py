@@ -58,6 +58,16 @@ class LayerMajorExecutor:
         with self._gpu.computing() if self._gpu else nullcontext():
             self._run(chunks, on_logits, on_block)
 
+    @torch.inference_mode()
+    def run_mtp_head(
+        self, chunk: Chunk, previous_hidden: torch.Tensor | None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Do as `MtpRunner.draft` does, between two forward steps."""
+        assert self._model.mtp and self._paged_attention
+        with self._gpu.computing() if self._gpu else nullcontext():
+            self._paged_attention.begin_pass([chunk])
+            return self._model.mtp.draft(chunk, previous_hidden)
+
     def _run(
         self,
         chunks: Sequence[Chunk],

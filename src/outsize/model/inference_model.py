@@ -20,6 +20,7 @@ from outsize.model.chunk import Chunk
 from outsize.model.compatibility import ExecutionMode
 from outsize.model.experts import use_our_experts
 from outsize.model.meta_model import MetaModel
+from outsize.model.mtp_runner import MtpRunner
 from outsize.model.ops import ModelOps, UnsupportedModel, WeightProxy
 from outsize.model.parallel.pipeline_stage import PipelineStage
 from outsize.model.recorded_steps import RecordedSteps
@@ -61,6 +62,9 @@ class InferenceModel:
         if mode is ExecutionMode.PACKED:
             packed_layers.adapt_layers(model)
         self._latent_layers = packed_layers.latent_layers(model)
+        self.mtp: MtpRunner | None = None
+        if meta_model.mtp_head:
+            self.mtp = MtpRunner(model, meta_model.mtp_head, ops, self._latent_layers)
 
         ropes = rope.length_dependent_ropes(model)
         for module in ropes:

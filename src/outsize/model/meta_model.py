@@ -11,11 +11,13 @@ from transformers import (
     PreTrainedModel,
 )
 from transformers.core_model_loading import build_glob_alternation
+from transformers.modeling_utils import local_torch_dtype
 
 from outsize.errors import InputError, first_line
 from outsize.model import patches
 from outsize.model.lora import Lora
 from outsize.model.model_classes import auto_class
+from outsize.model.mtp import MtpHead
 from outsize.model.parallel.tensor_parallel import TensorParallel
 from outsize.planner.inputs import ShardSpec
 
@@ -56,6 +58,10 @@ class MetaModel:
         shard_spec: ShardSpec | None = None,
     ) -> None:
         self.model = _build_on_meta_device(config, dtype)
+        self.mtp_head: MtpHead | None = None
+        if shard_spec and shard_spec.has_mtp_head:
+            with torch.device("meta"), local_torch_dtype(dtype):
+                self.mtp_head = self.model.mtp = MtpHead(self.model).eval()
         if lora:
             lora.attach(self.model, dtype)
         self.tensor_parallel: TensorParallel | None = None

@@ -20,6 +20,7 @@ from outsize.errors import InputError, first_line
 from outsize.memory.kv_cache.kv_cache import KEY_STATS_BYTES
 from outsize.memory.kv_cache.kv_layout import KVShape
 from outsize.memory.kv_cache.slot_cache import SlotArrayId
+from outsize.model import mtp
 from outsize.model.compatibility import ExecutionMode
 from outsize.model.lora import Lora
 from outsize.model.meta_model import MetaModel
@@ -159,8 +160,24 @@ class TracedModel:
             part._meta_model = MetaModel(self.config, self.dtype, self.lora, shard_spec)
             part._tracer = Tracer(self.config, self.dtype, self.mode, self.lora, shard_spec)
             part._set_usage(part._tracer.trace_usage())
+        if shard_spec.has_mtp_head:
+            part._add_mtp_head()
         part._cut_into_slabs()
         return part
+
+    def _add_mtp_head(self) -> None:
+        """Find the tensors of the head that has just been traced. --quantize leaves them alone."""
+        self.proxied_names = self.streamed
+        self._all_slot_shapes = set(self.usage.slot_arrays.values())
+        if self._unsharded_tensors:
+            needed = [name for name in self.streamed + self.whole if name.startswith(mtp.PREFIX)]
+            head = match_tensors(self._meta_model, self._mtp_index, needed, self.name)
+            self._unsharded_tensors = {**self._unsharded_tensors, **head}
+
+    @property
+    def stores_mtp_head(self) -> bool:
+        """Whether the checkpoint has a head for multi-token prediction that we can run."""
+        return bool(self._mtp_index)
 
     def quantized(self, scheme: QuantScheme, cache_file: str) -> Self:
         """Return this whole model, with its matrices where a cache has them, or will."""
@@ -173,6 +190,7 @@ class TracedModel:
     def locate(self, index: Mapping[str, StoredTensor] | None) -> None:
         """Find each tensor's bytes. Doing so again, once the files are local, changes no shape."""
         self.sources = index
+        self._mtp_index = mtp.head_tensors(self.config, index or {})
         if index:
             needed = self.streamed + self.whole
             self.sources = match_tensors(self._unsharded_model, index, needed, self.name)
@@ -439,11 +457,12 @@ class TracedModel:
         return replace(chunk, working_bytes=working_bytes)
 
     @property
-    def _hidden_size(self) -> int:
+    def hidden_size(self) -> int:
+        """The width of the model's hidden states, or 0 if its config has no such field."""
         return getattr(self.config.get_text_config(decoder=True), "hidden_size", 0)
 
     def _attention_flops_per_key(self) -> int:
-        width = self._hidden_size
+        width = self.hidden_size
         if self.shard_spec.is_slice:
             width //= self.shard_spec.ranks
         return _ATTENTION_FLOPS_PER_VALUE * width * len(self.usage.blocks)
@@ -459,4 +478,4 @@ class TracedModel:
             used_modules = {self._meta_model.places[name].module for name in self.streamed}
             widths = tensor_parallel.collective_widths
             return [width for module, width in widths.items() if module in used_modules]
-        return [self._hidden_size] if self.shard_spec.ranks > 1 else []
+        return [self.hidden_size] if self.shard_spec.ranks > 1 else []

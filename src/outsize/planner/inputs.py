@@ -95,6 +95,8 @@ class ShardSpec:
     rank: int = 0
     ranks: int = 1
     blocks: range | None = None
+    has_mtp_head: bool = False
+    """Whether it is the whole model, and its head for multi-token prediction too."""
 
     @property
     def is_slice(self) -> bool:
@@ -194,6 +196,8 @@ class InferenceJob:
     """Whether to use speculative decoding."""
     draft_seconds: float | None = None
     """The time of one step of the draft model, or None if there is no draft model."""
+    uses_mtp: bool = False
+    """Whether the draft model is the model's own head for multi-token prediction."""
 
     @property
     def may_chat(self) -> bool:

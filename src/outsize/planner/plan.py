@@ -102,6 +102,8 @@ class VerifyCosts:
     """The times when streamed weights are in the page cache."""
     draft_seconds: float | None
     """The time of one step of the draft model, or None if there is no draft model."""
+    uses_mtp: bool = False
+    """Whether the draft model is the model's own head for multi-token prediction."""
 
 
 @dataclass(frozen=True)
@@ -139,6 +141,8 @@ class ExecutionLayout:
     ram_experts: tuple[ExpertPool, ...] = field(default=(), repr=False)
     """The cache of experts in RAM. Without one, missed experts stream through the ring."""
     vram_experts: tuple[ExpertPool, ...] = field(default=(), repr=False)
+    has_mtp_head: bool = False
+    """Whether the model is loaded with its head for multi-token prediction."""
 
 
 class RankPlan(NamedTuple):

@@ -15,6 +15,11 @@ from outsize.planner.plan import VerifyCosts
 MAX_TOKENS = 64
 MAX_UNDRAFTED_TOKENS = 16
 
+# A model's own head drafts a chain of at most this many tokens. Each is taken to follow the one
+# before with this chance, which is below the 85% that DeepSeek V3's report gives for the first.
+MAX_MTP_TOKENS = 3
+_MTP_ACCEPTANCE = 0.7
+
 # The share of spare memory that speculation may take, with a draft model and without one.
 _DRAFT_MODEL_MEMORY_SHARE = 1 / 4
 NGRAM_MEMORY_SHARE = 1 / 32
@@ -66,7 +71,7 @@ def extra_verify_bytes(
         seconds = {
             size: streamed_costs.verify_seconds(size, is_cached=False) for size in _VERIFY_TOKENS
         }
-        rates = _token_rates(shapes, seconds, job.draft_seconds)
+        rates = _token_rates(shapes, seconds, job.draft_seconds, uses_mtp=job.uses_mtp)
         max_tokens = max(rates, key=lambda size: rates[size])
         share = _DRAFT_MODEL_MEMORY_SHARE
     wanted_bytes = (max_tokens - job.batch) * shapes.sequence_bytes - min_verify_bytes(shapes, job)
@@ -94,6 +99,7 @@ def price_verification(
         cold={size: costs.verify_seconds(size, is_cached=False) for size in sizes},
         warm={size: costs.verify_seconds(size, is_cached=True) for size in sizes},
         draft_seconds=job.draft_seconds,
+        uses_mtp=job.uses_mtp,
     )
 
 
@@ -104,24 +110,29 @@ def expected_gain(
     if verify_costs is None or verify_costs.draft_seconds is None:
         return NO_GAIN
     seconds = verify_costs.warm if is_cached else verify_costs.cold
-    rates = _token_rates(shapes, seconds, verify_costs.draft_seconds)
+    uses_mtp = verify_costs.uses_mtp
+    rates = _token_rates(shapes, seconds, verify_costs.draft_seconds, uses_mtp=uses_mtp)
     best_size = max(rates, key=lambda size: rates[size])
-    return ExpectedGain(rates[best_size] / rates[1], _expected_tokens(shapes, best_size))
+    tokens_per_step = _expected_tokens(shapes, best_size, uses_mtp=uses_mtp)
+    return ExpectedGain(rates[best_size] / rates[1], tokens_per_step)
 
 
-def _expected_tokens(shapes: ModelShapes, size: int) -> float:
+def _expected_tokens(shapes: ModelShapes, size: int, *, uses_mtp: bool) -> float:
     """Return how many tokens a step should yield if it verifies `size` of them."""
+    if uses_mtp:
+        return sum(_MTP_ACCEPTANCE**depth for depth in range(min(size, MAX_MTP_TOKENS + 1)))
     if not shapes.verifies_trees:
         return 1 + _CHAIN_TOKENS_PER_DOUBLING * log2(size)
     return 1 + _TREE_TOKENS_PER_DOUBLING * log2(size)
 
 
 def _token_rates(
-    shapes: ModelShapes, verify_seconds: dict[int, float], draft_seconds: float
+    shapes: ModelShapes, verify_seconds: dict[int, float], draft_seconds: float, *, uses_mtp: bool
 ) -> dict[int, float]:
     """Return the tokens a second at each step size, counting the draft model's time."""
     rates = {}
     for size, seconds in verify_seconds.items():
-        drafting_seconds = _DRAFT_STEPS_PER_DOUBLING * log2(size) * draft_seconds
-        rates[size] = _expected_tokens(shapes, size) / (seconds + drafting_seconds)
+        num_drafts = size - 1 if uses_mtp else _DRAFT_STEPS_PER_DOUBLING * log2(size)
+        num_tokens = _expected_tokens(shapes, size, uses_mtp=uses_mtp)
+        rates[size] = num_tokens / (seconds + num_drafts * draft_seconds)
     return rates

@@ -56,6 +56,10 @@ class KVCacheManager(ABC):
         """Make room for a request's next token. Return False if there is none."""
         return True
 
+    def grow_to(self, request: Request, num_tokens: int) -> bool:
+        """Give a request the pages for so many tokens now. Return False if there are too few."""
+        return True
+
     def place_states(self, span: Span) -> Span:
         """Return a span that is being scheduled, with the slots of any recurrent states."""
         return span

@@ -90,13 +90,18 @@ class PagedCacheManager(KVCacheManager):
 
     def grow(self, request: Request) -> bool:
         """Reserve the page of the request's next token, if it has not been reserved."""
-        return self._grow_to(request, len(request.token_ids))
+        return self._reserve_up_to(request, len(request.token_ids))
 
     def before_drafts(self, request: Request, num_tokens: int) -> bool:
         """Reserve the pages of the draft tokens, if they have not been reserved."""
-        return self._grow_to(request, num_tokens)
+        return self._reserve_up_to(request, num_tokens)
 
-    def _grow_to(self, request: Request, num_tokens: int) -> bool:
+    def grow_to(self, request: Request, num_tokens: int) -> bool:
+        """Reserve pages, and take those that a step would."""
+        self.before_step(request, num_tokens)
+        return self._reserve_up_to(request, num_tokens)
+
+    def _reserve_up_to(self, request: Request, num_tokens: int) -> bool:
         return not self._allocates_lazily or self._reserve(request.seq_cache, num_tokens)
 
     def after_drafts(self, request: Request, num_valid: int, all_accepted: bool) -> int:

@@ -1,11 +1,14 @@
 """Runs the draft model, to add its likeliest next tokens to draft trees."""
 
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import torch
 
 from outsize.backend.kernels.recurrent import NO_SLOT
+from outsize.inference.generation_request import GenerationRequest
 from outsize.inference.kv_cache.manager import common_length
 from outsize.inference.model_runner import ModelRunner
 from outsize.inference.speculative.draft_tree import DraftNode, parent_indices
@@ -23,6 +26,27 @@ _CHILDREN_PER_NODE = 8
 _MIN_TEMPERATURE = 0.6
 
 
+class Proposer(Protocol):
+    """Grows draft trees with a model. `begin` starts on a request, and `extend` goes on with it."""
+
+    max_num_sequences: int
+    context_tokens: int
+    max_depth: int
+
+    @property
+    def supports_trees(self) -> bool:
+        """Whether several nodes can be expanded at once. Otherwise only a chain can be grown."""
+
+    def begin(self, request: GenerationRequest, root: DraftNode) -> None:
+        """Add the children of `root`, which stands for the request's last token."""
+
+    def extend(self, root: DraftNode, tips: Sequence[DraftNode]) -> None:
+        """Add the children of `tips`."""
+
+    def close(self) -> None:
+        """Free whatever the proposer has loaded."""
+
+
 @dataclass(eq=False)
 class _CachedSequence:
     """The draft model's KV cache for one request, and the tokens that it holds."""
@@ -32,11 +56,12 @@ class _CachedSequence:
 
 
 class DraftProposer:
-    """Grows draft trees with the draft model, one request at a time.
+    """Implements `Proposer` with a draft model, whose `runner` it takes over.
 
-    Call `begin` for a request, and then `extend` any number of times. The proposer takes over
-    `runner`, and keeps caches for as many requests as the batch in `plan` has room for.
+    It keeps caches for as many requests as the batch in `plan` has room for.
     """
+
+    max_depth = sys.maxsize
 
     def __init__(
         self,
@@ -56,18 +81,18 @@ class DraftProposer:
         self._hf_caches = runner.hf_caches
         self._sequences: list[_CachedSequence] = []  # The most recently used is last.
         self._scratch_cache: SequenceCache | None = None
-        self._temperature = _MIN_TEMPERATURE
+        self._temperature = 0.0
 
     @property
     def supports_trees(self) -> bool:
         """Whether several nodes can be expanded at once. Otherwise only a chain can be grown."""
         return self.runner.verifies_trees
 
-    def begin(self, token_ids: Sequence[int], root: DraftNode, temperature: float) -> None:
+    def begin(self, request: GenerationRequest, root: DraftNode) -> None:
         """Bring the cache up to date with a request's tokens, and add the children of `root`."""
         self._release_scratch_cache()
-        self._temperature = _MIN_TEMPERATURE + (1 - _MIN_TEMPERATURE) * min(temperature, 1)
-        token_ids = self._in_draft_vocabulary(token_ids)
+        self._temperature = request.temperature
+        token_ids = self._in_draft_vocabulary(request.token_ids)
         sequence = self._take_sequence(token_ids)
         self._keep_common_prefix(sequence, token_ids)
         own_slot = sequence.seq_cache.state_slot
@@ -101,6 +126,10 @@ class DraftProposer:
         else:
             span = self._chain_span(sequence, tips)
         self._run_and_expand(span, tips)
+
+    def close(self) -> None:
+        """Unload the draft model."""
+        self.runner.close()
 
     def _tree_span(
         self, sequence: _CachedSequence, root: DraftNode, tips: Sequence[DraftNode]
@@ -150,14 +179,7 @@ class DraftProposer:
         """Run one forward step, and give each parent the top tokens of its row of the logits."""
 
         def add_children(_: Chunk, logits: torch.Tensor) -> None:
-            scores = logits[:, : self._target_vocabulary_size].float() / self._temperature
-            num_children = min(_CHILDREN_PER_NODE, scores.shape[1])
-            top = scores.softmax(-1).nan_to_num().topk(num_children)  # [rows, num_children]
-            rows = zip(parents, top.indices.tolist(), top.values.tolist(), strict=False)
-            for parent, tokens, confidences in rows:
-                parent.is_expanded = True
-                for token, confidence in zip(tokens, confidences, strict=True):
-                    parent.add_child(token, DRAFT_MODEL_SOURCE, confidence)
+            add_top_tokens(parents, logits[:, : self._target_vocabulary_size], self._temperature)
 
         self.runner.executor.run([Chunk((span,))], add_children)
 
@@ -207,3 +229,15 @@ class DraftProposer:
         if self._hf_caches and self._scratch_cache:
             self._hf_caches.release(self._scratch_cache)
         self._scratch_cache = None
+
+
+def add_top_tokens(parents: Sequence[DraftNode], logits: torch.Tensor, temperature: float) -> None:
+    """Give each parent the top tokens of its row of `logits`, for a request's `temperature`."""
+    scores = logits.float() / (_MIN_TEMPERATURE + (1 - _MIN_TEMPERATURE) * min(temperature, 1))
+    num_children = min(_CHILDREN_PER_NODE, scores.shape[1])
+    top = scores.softmax(-1).nan_to_num().topk(num_children)  # [rows, num_children]
+    rows = zip(parents, top.indices.tolist(), top.values.tolist(), strict=False)
+    for parent, tokens, confidences in rows:
+        parent.is_expanded = True
+        for token, confidence in zip(tokens, confidences, strict=True):
+            parent.add_child(token, DRAFT_MODEL_SOURCE, confidence)

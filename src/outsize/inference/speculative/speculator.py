@@ -14,13 +14,14 @@ from outsize.inference.generation_request import GenerationRequest
 from outsize.inference.kv_cache.manager import KVCacheManager
 from outsize.inference.model_runner import ModelRunner
 from outsize.inference.request import Request
-from outsize.inference.speculative.draft_proposer import DRAFT_MODEL_SOURCE, MAX_TIPS, DraftProposer
+from outsize.inference.speculative.draft_proposer import DRAFT_MODEL_SOURCE, MAX_TIPS, Proposer
 from outsize.inference.speculative.draft_tree import (
     AcceptanceStats,
     DraftNode,
     DraftTree,
     likeliest_first,
 )
+from outsize.inference.speculative.mtp_proposer import MtpProposer
 from outsize.inference.speculative.ngrams import add_ngrams
 from outsize.planner.plan import VerifyCosts
 
@@ -122,8 +123,10 @@ class Speculator:
         self._cache_manager = cache_manager
         self._chain_only = not runner.verifies_trees
         self._stats: WeakKeyDictionary[Request, AcceptanceStats] = WeakKeyDictionary()
-        self.draft_proposer: DraftProposer | None = None
+        self.draft_proposer: Proposer | None = None
         """The draft model, if there is one. Without it, only n-grams are proposed."""
+        if costs.uses_mtp:
+            self.draft_proposer = MtpProposer(runner, cache_manager)
 
     def propose(self, requests: Sequence[Request]) -> dict[Request, DraftTree]:
         """Return a draft tree for each request of the next step. A tree may have no draft tokens.
@@ -182,12 +185,13 @@ class Speculator:
         return candidates
 
     def _run_draft_model(
-        self, proposer: DraftProposer, candidates: _Candidates, step: _StepDraft
+        self, proposer: Proposer, candidates: _Candidates, step: _StepDraft
     ) -> None:
         """Expand one request's tree for as long as that yields tokens faster than the step does."""
         request = candidates.request
         root = candidates.root
-        max_depth = min(candidates.max_depth, proposer.context_tokens - len(request.token_ids))
+        room_tokens = proposer.context_tokens - len(request.token_ids)
+        max_depth = min(candidates.max_depth, proposer.max_depth, room_tokens)
         reliability = candidates.stats[DRAFT_MODEL_SOURCE]
         if max_depth <= 0 or reliability <= _MIN_RELIABILITY:
             return
@@ -213,7 +217,7 @@ class Speculator:
             if root.is_expanded:
                 proposer.extend(root, sorted(tips, key=lambda tip: tip.depth))
             else:
-                proposer.begin(request.token_ids, root, request.temperature)
+                proposer.begin(request, root)
             step.drafting_seconds += draft_seconds
             last_tip = tips[0]
 

@@ -16,6 +16,7 @@ from outsize.inference.engine import Engine
 from outsize.inference.parallel.rank_pool import RankPool
 from outsize.inference.startup.budget import require_feasible
 from outsize.inference.startup.draft_model import DraftModel
+from outsize.inference.startup.mtp_planning import require_mtp_head
 from outsize.inference.startup.planning import affordable_kv_tokens, make_plan
 from outsize.inference.startup.prompt_caching import require_prompt_cache_applies
 from outsize.inference.startup.setup import Setup, peak_bytes_above, prepare
@@ -47,6 +48,8 @@ class EngineBuilder:
         """Return a builder on the same ranks for other options, and refuse any that cannot work."""
         setup = self.setup.with_options(options, machine)
         _require_lossy_options_apply(setup)
+        if options.draft == "mtp":
+            require_mtp_head(setup)
         if setup.prompt_cache_bytes:
             require_prompt_cache_applies(setup)
         draft_model = self.draft_model if options.draft == self.setup.options.draft else None

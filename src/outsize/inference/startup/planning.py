@@ -8,6 +8,7 @@ from outsize.inference.parallel.parallel_planner import ParallelPlanner, Simulat
 from outsize.inference.parallel.rank_pool import RankPool
 from outsize.inference.startup.budget import budget_of, plan_within_free_memory
 from outsize.inference.startup.draft_model import DraftModel
+from outsize.inference.startup.mtp_planning import plan_with_or_without_head
 from outsize.inference.startup.overheads import measure_overheads
 from outsize.inference.startup.rank_loader import shard_shapes
 from outsize.inference.startup.setup import Setup
@@ -82,8 +83,6 @@ def _describe_job(setup: Setup, workload: Workload, draft_plan: Plan | None) -> 
     mode = setup.traced_model.mode
     max_kept = options.kept_tokens(workload.longest_prompt)
     typical_kept = options.kept_tokens(workload.typical_prompt)
-    can_snapshot = mode in (ExecutionMode.GENERAL, ExecutionMode.OWN_ATTENTION)
-    can_snapshot |= setup.traced_model.has_state_slots
     has_later_prompts = workload.rows > 1 or workload.is_open or setup.prompt_cache_bytes > 0
     can_speculate = mode is not ExecutionMode.UNCHUNKED and not options.evicts
     return InferenceJob(
@@ -94,7 +93,7 @@ def _describe_job(setup: Setup, workload: Workload, draft_plan: Plan | None) -> 
         new_tokens=workload.typical_answer,
         rows=workload.rows,
         kept_tokens=(max_kept, typical_kept) if max_kept and typical_kept else None,
-        snapshots=can_snapshot and has_later_prompts,
+        snapshots=mode is not ExecutionMode.UNCHUNKED and has_later_prompts,
         is_served=workload.is_served,
         speculates=can_speculate and options.draft != "none",
         draft_seconds=1 / draft_plan.tokens_per_second if draft_plan else None,
@@ -111,14 +110,21 @@ def _plan_from_this_rank(
         simulated = SimulatedRanks(setup, num_ranks, other_gpus)
         return ParallelPlanner(setup, workload, job).plan(simulated)
 
-    shapes = shard_shapes(setup, ShardSpec(), workload)
+    alone = plan_with_or_without_head(setup, job, partial(_plan_one_rank, setup, workload))
+    if num_ranks == 1 or setup.options.draft == "mtp":
+        return alone
+    return ParallelPlanner(setup, workload, job).choose_num_ranks(alone, other_gpus)
+
+
+def _plan_one_rank(
+    setup: Setup, workload: Workload, shard_spec: ShardSpec, job: InferenceJob
+) -> Plan:
+    shapes = shard_shapes(setup, shard_spec, workload)
     overheads = measure_overheads(setup, workload)
     plan_for = partial(planner.make_plan, shapes, job, setup.environment.hardware, overheads)
     free = setup.environment.free_memory()
-    alone = plan_within_free_memory(setup, plan_for, budget_of(setup), free)
-    if num_ranks == 1:
-        return alone
-    return ParallelPlanner(setup, workload, job).choose_num_ranks(alone, other_gpus)
+    plan = plan_within_free_memory(setup, plan_for, budget_of(setup), free)
+    return replace(plan, layout=replace(plan.layout, has_mtp_head=shard_spec.has_mtp_head))
 
 
 def _plan_with_real_ranks(

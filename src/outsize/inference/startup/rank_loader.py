@@ -70,7 +70,7 @@ def _chunk_sizes(setup: Setup, workload: Workload) -> range:
 def _max_verified_tokens(setup: Setup) -> int:
     if setup.options.has_draft:
         return MAX_TOKENS
-    return MAX_UNDRAFTED_TOKENS if setup.options.draft == "auto" else 1
+    return MAX_UNDRAFTED_TOKENS if setup.options.draft in ("auto", "mtp") else 1
 
 
 def rank_resources(setup: Setup, rank_info: RankInfo, workload: Workload) -> RankResources:

@@ -26,7 +26,8 @@ def start_engine(
         engine = ranks.executor(setup).start(plan)
     else:
         setup.download()
-        runner = load_shard(setup, ShardSpec(), plan, setup.reporter)
+        whole = ShardSpec(has_mtp_head=plan.layout.has_mtp_head)
+        runner = load_shard(setup, whole, plan, setup.reporter)
         prompt_cache = open_prompt_cache(setup, runner)
         engine = Engine(runner, plan, setup.options, setup.reporter, prompt_cache=prompt_cache)
 

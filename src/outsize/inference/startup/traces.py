@@ -69,7 +69,7 @@ class ModelTraces:
         if shard_spec.blocks:
             with_embeddings = ParallelSupport.of(whole.config.model_type).embeddings
             return whole.for_shard(shard_spec, with_embeddings)
-        if not shard_spec.is_slice:
+        if not (shard_spec.is_slice or shard_spec.has_mtp_head):
             return whole
         key = (shard_spec, quantize)
         if key not in self._tensor_shards:
