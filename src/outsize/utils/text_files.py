@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
 from outsize.errors import InputError
+from outsize.utils.integers import round_down
 from outsize.utils.units import KiB, MiB
 
 if TYPE_CHECKING:
@@ -42,20 +43,15 @@ _PIECE_BYTES = 8 * KiB
 _SAMPLE_PIECES = 8  # An encoding is judged by so many pieces, from the first that is not ASCII.
 _MAX_SEARCHED_PIECES = 64 * MiB // _PIECE_BYTES
 _UP_TO_LAST_LONE_SPACE = re.compile(r".*\S(?= \S)", re.DOTALL)
-# UTF-32 comes first, because its little-endian mark starts with UTF-16's.
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF8, UTF_8),
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-# Excel and Notepad save in one of these, by the language of Windows. The commonest come first.
-_CODE_PAGES = (
-    *("cp1252", "cp1250", "cp1251", "cp1254", "cp1253", "cp1255", "cp1256"),
+_BEYOND_PLAIN_ASCII = re.compile(rb"[^\x01-\x7f]")
+_LEAD_BYTES = 64
+
+# Excel and Notepad save in Unicode, or in the code page of Windows' language.
+_ENCODINGS = (
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
+    *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256"),
     *("cp932", "gb18030", "cp949", "cp950"),
 )
-_CLOSE_SCORE = 0.05  # charset-normalizer scores from 0 to 1, and less than this is chance.
 
 
 def open_bytes(path: Path) -> io.BufferedReader:
@@ -190,42 +186,24 @@ def detect_encoding(path: Path) -> str:
 
 
 def encoding_of(sample: bytes) -> str:
-    """Return the encoding of a sample of text. UTF-8 with a few bad bytes is still UTF-8."""
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if sample.startswith(mark):
-            return encoding
-    # In UTF-16 without a mark, one half of every space and Latin letter is a zero byte.
-    if sample.count(0) > 1 + len(sample) // 20:
-        return _likeliest_encoding(sample, ("utf_16_le", "utf_16_be"))
-    text = sample.decode("utf-8", "surrogateescape")
-    num_bad = len(SURROGATE.findall(text))
-    num_good = len(text) - len(text.encode("ascii", "ignore")) - num_bad
-    if num_bad <= num_good:
+    """Return the encoding of some text, as told by the part where it first leaves ASCII."""
+    first_byte = _BEYOND_PLAIN_ASCII.search(sample)
+    if not first_byte or _is_damaged_utf_8(sample):
         return UTF_8
-    lines = sample.splitlines()
-    if len(sample) >= _PIECE_BYTES:
-        lines = lines[:-1] or lines  # The last may end in half a character.
-    telling_lines = [line for line in lines if not line.isascii()] or [sample]
-    return _likeliest_encoding(b"\n".join(telling_lines), _CODE_PAGES)
+    import chardet  # Most files never need its memory.
+
+    start = max(0, round_down(first_byte.start(), _LEAD_BYTES) - _LEAD_BYTES)
+    part = sample[start:]
+    detected = chardet.detect(part, include_encodings=_ENCODINGS, compat_names=False)["encoding"]
+    return UTF_8 if detected in (None, "ascii", "utf-8") else str(detected)
 
 
-def _likeliest_encoding(sample: bytes, encodings: tuple[str, ...]) -> str:
-    """Return the first of `encodings` that reads about as well as any, or UTF-8 if none reads."""
-    import charset_normalizer  # It takes 9 MiB, and most files never need it.
-
-    matches = charset_normalizer.from_bytes(
-        sample, cp_isolation=list(encodings), preemptive_behaviour=False
-    )
-    best = matches.best()
-    close_encodings = {
-        encoding
-        for match in matches
-        if best
-        and match.chaos <= best.chaos + _CLOSE_SCORE
-        and match.coherence >= best.coherence - _CLOSE_SCORE
-        for encoding in match.could_be_from_charset
-    }
-    return next((encoding for encoding in encodings if encoding in close_encodings), UTF_8)
+def _is_damaged_utf_8(sample: bytes) -> bool:
+    """Return whether a few bad bytes lie among good characters. They spoil only their own lines."""
+    text = sample.decode("utf-8", "ignore")
+    num_bad_bytes = len(sample) - len(text.encode())
+    num_good_characters = len(text) - len(text.encode("ascii", "ignore"))
+    return 0 < num_bad_bytes <= num_good_characters
 
 
 def is_unicode(encoding: str) -> bool:

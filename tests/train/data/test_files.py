@@ -162,7 +162,7 @@ def test_a_nul_costs_only_its_line(dataset_of, warnings, tmp_path, bad_line):
 
 @pytest.mark.parametrize("num_ascii_lines", [30, 1000])
 def test_a_windows_code_page_is_decoded(dataset_of, warnings, tmp_path, num_ascii_lines):
-    text = "A plain line.\n" * num_ascii_lines + "We met at the café, as agreed.\n" * 270
+    text = "A plain line.\n" * num_ascii_lines + "We met at the café, and paid £5.\n" * 270
     (tmp_path / "a.txt").write_text(text, encoding="cp1252")
     assert documents(dataset_of(tmp_path, seq_len=32_000)) == [text]
     assert "Windows-1252" in warnings[0]
