@@ -49,7 +49,7 @@ def examine(model_type):
     quieten()
     with (
         tempfile.TemporaryDirectory() as name,
-        mock.patch("outsize.train.train_planner.require_trainable"),
+        mock.patch("outsize.train.setup.require_trainable"),
     ):
         folder = Path(name)
         try:
