@@ -18,6 +18,7 @@ from outsize.inference.startup.workload import Workload
 from outsize.model.compatibility import ExecutionMode
 from outsize.options import Options
 from outsize.planner import experts
+from outsize.planner.inputs import ShardSpec
 from outsize.planner.kv import PAGE_TOKENS
 from outsize.planner.plan import PAGE_BYTES, ExpertPool, Tier
 from outsize.planner.planner import RING_SLOTS
@@ -98,7 +99,9 @@ def start(builder, placement, rows=1, batch=None):
         member._replace(plan=_placed(member.plan, builder, placement, rows, _part(builder, member)))
         for member in plan.layout.members
     )
-    plan = _placed(plan, builder, placement, rows, _part(builder, members[0] if members else None))
+    whole = ShardSpec(has_mtp_head=plan.layout.has_mtp_head)
+    own_part = _part(builder, members[0]) if members else builder.setup.shard(whole)
+    plan = _placed(plan, builder, placement, rows, own_part)
     return contextlib.closing(
         builder.start(replace(plan, layout=replace(plan.layout, members=members)))
     )
@@ -106,11 +109,7 @@ def start(builder, placement, rows=1, batch=None):
 
 def _part(builder, member):
     traced_model = builder.setup.traced_model
-    return (
-        traced_model.for_shard(member.shard_spec)
-        if member and traced_model.expert_layers
-        else traced_model
-    )
+    return traced_model.for_shard(member.shard_spec) if traced_model.expert_layers else traced_model
 
 
 def _expert_pools(shapes, placement, tier):

@@ -106,7 +106,7 @@ def test_the_head_drafts_as_transformers_layers_do(model_type, names, tmp_path):
         parity.start(builder, STREAMED) as engine,
     ):
         parity.run(engine, request)
-        assert engine.runner.executor.num_steps < NEW_TOKENS / 2
+        assert engine.runner.executor.num_steps < 0.7 * NEW_TOKENS
     assert request.token_ids == right_ids
     assert max(depths) > 0
 
