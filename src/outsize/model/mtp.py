@@ -69,7 +69,8 @@ class MtpHead(nn.Module):
         decoder: Any = model.get_decoder()
         config = _with_one_more_layer(decoder.config)
         hidden_size = config.hidden_size
-        make_norm = partial(type(decoder.norm), hidden_size, eps=config.rms_norm_eps)
+        norm_class: Any = type(decoder.norm)
+        make_norm = partial(norm_class, hidden_size, eps=config.rms_norm_eps)
         self.layer_idx: int = decoder.config.num_hidden_layers
         self.pre_fc_norm_embedding = make_norm()
         self.pre_fc_norm_hidden = make_norm()

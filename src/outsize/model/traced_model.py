@@ -64,6 +64,7 @@ class TracedModel:
     """The tensors that this rank loads whole."""
     sources: Mapping[str, StoredTensor] | None
     """The whole model's tensors in the checkpoint itself, if there is one."""
+    _unsharded_tensors: Mapping[str, StoredTensor] | None
     cached: Mapping[str, PlacedTensor]
     """Where the cache of --quantize has those of them that it replaces."""
     stored: dict[str, StoredTensor]
