@@ -48,6 +48,9 @@ bench-architectures: $(INSTALLED)
 bench-batch: $(INSTALLED)
 	$(BIN)/python -m benchmarks.batch $(ARGS)
 
+bench-mixtures: $(INSTALLED)
+	$(BIN)/python -m benchmarks.mixtures $(ARGS)
+
 bench-quantized: $(INSTALLED)
 	$(BIN)/python -m benchmarks.quantized $(ARGS)
 

@@ -44,7 +44,7 @@ class ArchitectureCases(SpeedCases):
                 theirs=theirs,
                 target_ratio=0.9,
             )
-            yield _beside_plan(case, ours, folder, _RESIDENT)
+            yield beside_plan(case, ours, folder, _RESIDENT)
 
         theirs = self._measure_gguf(llama_cpp, ["-p", 512, "-n", 0])
         ours = commands.generate(folder, _RESIDENT, prompt_tokens=512, new_tokens=1)
@@ -58,7 +58,7 @@ class ArchitectureCases(SpeedCases):
 
         flags = [*STREAMED, "--io", "direct"]
         ours = _decode(folder, flags, prompt_tokens=64)
-        yield _beside_plan(f"{name}, decode at 1 GiB, cold", ours, folder, flags)
+        yield beside_plan(f"{name}, decode at 1 GiB, cold", ours, folder, flags)
 
     def hybrid_batch(self) -> Iterator[Comparison]:
         """Decode 16 sequences together, beside one alone. Their prompts are single tokens."""
@@ -100,7 +100,7 @@ def _decode(folder: Path, flags: Flags, prompt_tokens: int, new_tokens: int = _N
     return commands.require_kept_to_plan(run)
 
 
-def _beside_plan(case: str, run: Run, folder: Path, flags: Flags) -> Comparison:
+def beside_plan(case: str, run: Run, folder: Path, flags: Flags) -> Comparison:
     """Compare a run with its plan. The target also has an upper end, at `_MAX_PLAN_ERROR`."""
     lengths = ["--prompt-tokens", run.output["prompt_tokens"], "--max-new-tokens", _NEW_TOKENS]
     plan = commands.plan(folder, [*flags, *lengths, *NO_DRAFT])

@@ -9,6 +9,7 @@ from benchmarks import checkpoints, commands, peers, report, speed
 from benchmarks.architectures import ArchitectureCases
 from benchmarks.commands import ON_CPU, Flags
 from benchmarks.measure import WORDS, Run
+from benchmarks.mixtures import MixtureCases
 from benchmarks.quantized import QuantizedCases
 from benchmarks.report import Comparison, Measurement
 from benchmarks.speed import STREAMED
@@ -27,10 +28,21 @@ _PROMPTS = (
 _LLAMA_2_13B_BLOCK_BYTES = 634e6
 
 
-class HeadlineCases(QuantizedCases, ArchitectureCases):
+class HeadlineCases(QuantizedCases, ArchitectureCases, MixtureCases):
     """The best-known cases of the other scripts, with a draft model and a model larger than RAM."""
 
-    names = ("cold", "draft", "noise", "int4", "gguf", "experts", "hybrid", "latent", "large")
+    names = (
+        "cold",
+        "draft",
+        "noise",
+        "int4",
+        "gguf",
+        "experts",
+        "hybrid",
+        "latent",
+        *MixtureCases.names,
+        "large",
+    )
     quant_types = ("Q4_K_M",)
 
     def draft(self) -> Iterator[Comparison]:

@@ -26,10 +26,15 @@ def transformers_distribution(seen, temperature, top_k, top_p, min_p, repetition
         (1.0, 0, 1.0, 0.0, 1.0),
         (0.7, 12, 1.0, 0.0, 1.5),
         (1.3, 0, 0.6, 0.0, 1.0),
+        (2.0, 0, 0.9, 0.2, 1.0),
         (0.9, 40, 0.9, 0.1, 1.2),
     ],
 )
-def test_samples_follow_transformers_distribution(values):
+@pytest.mark.parametrize("is_large", [False, True])
+def test_samples_follow_transformers_distribution(values, is_large, monkeypatch):
+    if is_large:
+        monkeypatch.setattr("outsize.inference.large_vocabulary.MIN_VOCABULARY", 0)
+        monkeypatch.setattr("outsize.inference.large_vocabulary._BLOCK", 7)
     settings = dict(
         zip(("temperature", "top_k", "top_p", "min_p", "repetition_penalty"), values, strict=True)
     )

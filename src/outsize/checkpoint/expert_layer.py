@@ -1,6 +1,7 @@
 """Describes where one layer's experts are stored, without keeping an object for each of them."""
 
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from itertools import zip_longest
 from math import prod
 from typing import NamedTuple
@@ -25,6 +26,14 @@ class ExpertWeight(NamedTuple):
     stack: str
     """The name of the 3-D weight that has this matrix for every expert."""
     extent: Extent
+
+
+class FileRange(NamedTuple):
+    """Consecutive bytes of a file."""
+
+    file: str
+    offset: int
+    num_bytes: int
 
 
 class ExpertLayer:
@@ -87,6 +96,32 @@ class ExpertLayer:
     def parts(self, expert: int) -> list[ExpertWeight]:
         """Return all of an expert's parts, in the order of their use."""
         return [self.part(expert, index) for index in range(self.num_parts(expert))]
+
+    def file_ranges(self, expert: int) -> list[FileRange] | None:
+        """Return the bytes of each of an expert's parts, or None if one is not a single range."""
+        if self._by_expert or self.num_experts < 2:
+            return self._find_ranges(expert)
+        first_ranges, second_ranges = self._first_ranges
+        if first_ranges is None or second_ranges is None or not self.is_uniform:
+            return None
+        return [
+            FileRange(file, offset + expert * (second.offset - offset), num_bytes)
+            for (file, offset, num_bytes), second in zip(first_ranges, second_ranges, strict=True)
+        ]
+
+    @cached_property
+    def _first_ranges(self) -> list[list[FileRange] | None]:
+        """Those of the first two experts. In a stack, the others follow at the same distance."""
+        return [self._find_ranges(0), self._find_ranges(1)]
+
+    def _find_ranges(self, expert: int) -> list[FileRange] | None:
+        ranges = []
+        for _, extent in self.parts(expert):
+            (stored, _), *other_reads = extent.reads
+            if other_reads or stored.pitch or stored.offset % stored.dtype.itemsize:
+                return None
+            ranges.append(FileRange(stored.file, stored.offset, stored.num_bytes))
+        return ranges
 
     def slabs(self, expert: int) -> Iterator[ExpertWeight]:
         """Yield an expert's parts, cut small enough for the prefetch ring."""

@@ -82,6 +82,11 @@ class WeightFile:
                 return file
         return None
 
+    @property
+    def direct_descriptor(self) -> int | None:
+        """The descriptor for direct I/O, unless the file system has refused that."""
+        return self._direct_file.fileno() if self._direct_file else None
+
     def read(self, offset: int, target: torch.Tensor) -> None:
         """Fill `target`, a flat tensor of bytes, through the page cache."""
         try:

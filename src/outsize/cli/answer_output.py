@@ -10,7 +10,7 @@ from outsize.cli.terminal import Terminal
 from outsize.inference.chat.deltas import Content, Delta, Reasoning
 from outsize.inference.generation_request import Result
 from outsize.planner.plan import Plan
-from outsize.utils.units import format_seconds
+from outsize.utils.units import format_seconds, format_size
 
 _CONTROL_CODES = {*range(0x00, 0x20), *range(0x7F, 0xA0)} - {ord("\t"), ord("\n")}
 _DROP_CONTROL_CODES = dict.fromkeys(_CONTROL_CODES)  # This is a table for `str.translate`.
@@ -93,14 +93,20 @@ def _describe_decoding(result: Result, plan: Plan, tokens_per_second: float) -> 
     """Return the speed of decoding in tokens, in tokens for each forward step, and in bytes."""
     tokens_per_step = max(1, len(result.token_ids) / result.passes)
     streams_weights = any(part.name == "read-ahead" for part in plan.parts)
-    if streams_weights and result.decode_bytes_read:
+    caches_experts = result.expert_hit_rate is not None
+    if (streams_weights or caches_experts) and result.decode_bytes_read:
         bytes_per_second = result.decode_bytes_read / result.decode_seconds
         source = "streamed"
     else:
         bytes_per_second = plan.active_bytes * tokens_per_second / tokens_per_step
         source = "from memory"
-    return [
+    figures = [
         format_rate(tokens_per_second),
         f"{tokens_per_step:.1f} tokens per pass",
         f"{bytes_per_second / 1e9:.2f} GB/s {source}",
     ]
+    if caches_experts:
+        bytes_per_token = result.decode_bytes_read // (len(result.token_ids) - 1)
+        figures.append(f"{result.expert_hit_rate:.0%} of experts cached")
+        figures.append(f"{format_size(bytes_per_token)} read per token")
+    return figures

@@ -150,6 +150,7 @@ class Engine:
             return
         batch = self.in_flight.popleft()
         bytes_read_before = self.bytes_read()
+        experts_before = self.runner.experts.counts
         on_block = None
         if advance:
             num_blocks = max(1, len(self.runner.inference_model.blocks))
@@ -162,7 +163,8 @@ class Engine:
         bytes_read = self.bytes_read() - bytes_read_before
         if bytes_read:
             self.runner.weights.weight_store.files.check_unchanged()
-        self.scheduler.update(batch, bytes_read)
+        experts = self.runner.experts.counts.since(experts_before)
+        self.scheduler.update(batch, bytes_read, experts)
 
     def _report(self) -> list[RequestOutput]:
         finished = self.scheduler.take_finished()

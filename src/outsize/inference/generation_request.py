@@ -13,6 +13,7 @@ from outsize.inference.sampler import NotFiniteError, Sampler
 from outsize.inference.sampling_params import NO_EXTRAS, ExtraSamplingParams, SamplingParams
 from outsize.inference.scoring_request import SCORED_ROWS
 from outsize.inference.tokenizer.detokenizer import Detokenizer
+from outsize.memory.experts.store import ExpertCounts
 from outsize.planner.inputs import MemoryUsage
 
 _MIN_LOGPROB = -9999.0  # JSON has no infinity
@@ -43,6 +44,8 @@ class Result:
     reasoning: str = ""
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
     """In OpenAI's form: each has an `id`, and a `function` with a `name` and JSON `arguments`."""
+    expert_hit_rate: float | None = None
+    """The share of decode's experts that needed no read, or None if the model caches none."""
 
     @property
     def message(self) -> dict[str, Any]:
@@ -75,6 +78,12 @@ class _PhaseCost:
 
     seconds: float = 0.0
     bytes_read: int = 0
+    experts_needed: int = 0
+    experts_missed: int = 0
+
+    @property
+    def expert_hit_rate(self) -> float | None:
+        return 1 - self.experts_missed / self.experts_needed if self.experts_needed else None
 
 
 class GenerationRequest(Request):
@@ -231,12 +240,14 @@ class GenerationRequest(Request):
         self.pieces += [delta.text for delta in deltas if isinstance(delta, Content)]
         self.deltas += deltas
 
-    def record_step(self, seconds: float, bytes_read: int) -> None:
+    def record_step(self, seconds: float, bytes_read: int, experts: ExpertCounts) -> None:
         """Count a forward step toward prefill if it gave at most the first token, else decode."""
         is_decode = len(self.token_ids) > self.prompt_tokens + 1
         cost = self._decode if is_decode else self._prefill
         cost.seconds += seconds
         cost.bytes_read += bytes_read
+        cost.experts_needed += experts.num_needed
+        cost.experts_missed += experts.num_missed
         self._num_steps += 1
 
     def take_new_text(self) -> str:
@@ -262,6 +273,7 @@ class GenerationRequest(Request):
             passes=self._num_steps,
             bytes_read=self._prefill.bytes_read + self._decode.bytes_read,
             decode_bytes_read=self._decode.bytes_read,
+            expert_hit_rate=self._decode.expert_hit_rate,
             planned_peak=planned_peak,
             measured_peak=measured_peak,
         )

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from outsize.errors import OutsizeError
+from outsize.memory.experts.store import ExpertCounts
 from outsize.memory.kv_cache.page_pool import SequenceCache
 
 
@@ -61,7 +62,7 @@ class Request(ABC):
         self.token_ids.append(token)
         self.first_logit += 1
 
-    def record_step(self, seconds: float, bytes_read: int) -> None:  # noqa: B027
+    def record_step(self, seconds: float, bytes_read: int, experts: ExpertCounts) -> None:  # noqa: B027
         """Note the cost of a forward step that the request was in, after that step's logits."""
 
     def take_new_tokens(self) -> list[int]:

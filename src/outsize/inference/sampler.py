@@ -1,5 +1,6 @@
 """Chooses each next token from its logits. Only a greedy request on a GPU bypasses this."""
 
+import math
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -9,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from outsize.errors import OutsizeError
+from outsize.inference import large_vocabulary
 from outsize.inference.sampling_params import (
     NO_EXTRAS,
     ExtraSamplingParams,
@@ -138,11 +140,18 @@ class Sampler:
     def _draw(self, logits: torch.Tensor, token_ids: Sequence[int]) -> int:
         """Choose a token by the repetition penalty, the temperature and the filters."""
         _penalize_repetition(logits, token_ids, self._params.repetition_penalty)
-        best = logits.max(0)
-        if not best.values.isfinite():
+        params = self._params
+        best_id = int(logits.numpy().argmax())  # It finds any NaN, and is faster than torch's.
+        best_logit = float(logits[best_id])
+        if not math.isfinite(best_logit):
             raise NotFiniteError
-        if self._params.temperature == 0:
-            return int(best.indices)
+        if params.temperature == 0:
+            return best_id
+        keeps_few = 1 <= params.top_k < len(logits)
+        if len(logits) >= large_vocabulary.MIN_VOCABULARY and not keeps_few:
+            temperature = max(params.temperature, _MIN_TEMPERATURE)
+            weights = logits.sub_(best_logit).div_(temperature).exp_()
+            return large_vocabulary.draw(weights, params.top_p, params.min_p, self._generator)
         probabilities, candidate_ids = self._candidates(logits)
         drawn = torch.multinomial(probabilities, 1, generator=self._generator)
         return int(candidate_ids[drawn])
@@ -153,7 +162,7 @@ class Sampler:
         vocabulary_size = len(logits)
         if params.top_k >= 1 or params.top_p < 1:
             top_k = min(int(params.top_k) or vocabulary_size, vocabulary_size)
-            logits, token_ids = logits.topk(top_k)
+            logits, token_ids = large_vocabulary.top_k(logits, top_k)
         else:
             token_ids = torch.arange(vocabulary_size)
         temperature = max(params.temperature, _MIN_TEMPERATURE)

@@ -11,6 +11,7 @@ from outsize.inference.kv_cache.manager import KVCacheManager
 from outsize.inference.request import Request
 from outsize.inference.speculative.draft_tree import DraftTree
 from outsize.inference.speculative.speculator import Speculator
+from outsize.memory.experts.store import ExpertCounts
 from outsize.model.chunk import Chunk
 from outsize.model.inference_model import InferenceModel
 from outsize.planner.plan import Plan
@@ -102,7 +103,7 @@ class Scheduler:
             self._cache_manager.before_step(request, end_position)
         return InFlightBatch(chunks, end_positions, draft_trees, scheduled_at)
 
-    def update(self, batch: InFlightBatch, bytes_read: int) -> None:
+    def update(self, batch: InFlightBatch, bytes_read: int, experts: ExpertCounts) -> None:
         """Record that `batch` has run, and that its requests have taken their logits."""
         now = time.perf_counter()
         for request, end_position in batch.end_positions.items():
@@ -113,7 +114,7 @@ class Scheduler:
                 request.num_computed = end_position
             self._cache_manager.after_step(request)
             started_at = max(batch.scheduled_at, request.last_step_at)
-            request.record_step(now - started_at, bytes_read)
+            request.record_step(now - started_at, bytes_read, experts)
             request.last_step_at = now
 
     def fail_running(self, error: OutsizeError) -> None:

@@ -60,7 +60,7 @@ class LoadedExperts:
             guess = partial(self.next_router.likely_experts, x)
         lots = self._store.fetch(self._layer, counts, num_tokens, guess)
         if native:
-            return native.mix_in_lots(x, choices, weights, lots)
+            return native.mix_in_lots(x, choices, weights, lots, int(np.count_nonzero(counts)))
 
         outputs = x.new_zeros((num_tokens * top_k, x.shape[1]))
         for lot in lots:

@@ -21,6 +21,7 @@ from outsize.memory.weights.weight_ops import WeightOps
 from outsize.model import experts, fused_ops, gpu_ops, patches
 from outsize.model.attention.interface import MaskRule
 from outsize.model.attention.paged import PagedAttention
+from outsize.model.attention.recorded import RecordedAttention
 from outsize.model.captured_steps import CapturedSteps
 from outsize.model.chunk import Chunk
 from outsize.model.inference_model import InferenceModel
@@ -53,6 +54,9 @@ class LoadedOps(ModelOps):
         self._paged_attention = paged_attention
         self.kernels = kernels
         self._communicator = communicator
+        self._recorded_attention = None
+        if paged_attention and isinstance(kernels, CompiledKernels):
+            self._recorded_attention = RecordedAttention(self, paged_attention.cache, kernels)
         self._experts: dict[str, LoadedExperts] = {}
         """Each layer of experts, by the names of its stacks of matrices."""
         self._batcher = MatmulBatcher(weights, traced_model.cycle, self._set_chunk)
@@ -117,15 +121,21 @@ class LoadedOps(ModelOps):
             return mixed
         return self._batcher.collective(layer.mix, *inputs)
 
-    @live
     def store_kv(
         self, layer: int, keys: torch.Tensor, values: torch.Tensor
     ) -> tuple[PagedKVRef, PagedKVRef]:
         """Write the running chunk's keys and values to its pages."""
+        if self._recorded_attention and self._recorded_attention.serves(layer):
+            return self._recorded_attention.store_kv(layer, keys, values)
+        return self._store_kv(layer, keys, values)
+
+    @live
+    def _store_kv(
+        self, layer: int, keys: torch.Tensor, values: torch.Tensor
+    ) -> tuple[PagedKVRef, PagedKVRef]:
         assert self._paged_attention
         return self._paged_attention.store_kv(self.chunk, layer, keys, values)
 
-    @live
     def attend(
         self,
         queries: torch.Tensor,
@@ -136,6 +146,21 @@ class LoadedOps(ModelOps):
         log_sums: torch.Tensor | None,
     ) -> torch.Tensor:
         """Attend over the KV pages in packed mode, and otherwise over the model's own cache."""
+        recorded = self._recorded_attention
+        if recorded and isinstance(mask, MaskRule) and recorded.serves(keys.layer):
+            return recorded.attend(queries, keys, values, mask, score_params, log_sums)
+        return self._attend(queries, keys, values, mask, score_params, log_sums)
+
+    @live
+    def _attend(
+        self,
+        queries: torch.Tensor,
+        keys: Any,
+        values: Any,
+        mask: MaskRule,
+        score_params: ScoreParams,
+        log_sums: torch.Tensor | None,
+    ) -> torch.Tensor:
         if self._paged_attention:
             return self._paged_attention.attend(
                 self.chunk, queries, keys, values, mask, score_params, log_sums

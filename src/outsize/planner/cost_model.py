@@ -23,6 +23,10 @@ _CPU_MATMUL_TOKENS = (1, 2, 4, 8, 16, 32)
 # The share of the draft tokens' arithmetic that does not hide behind the reading of weights.
 _UNHIDDEN_SHARE = 0.5
 
+# When experts are read from disk, this share of the reads or of the arithmetic, whichever is
+# shorter, does not overlap the other.
+_UNHIDDEN_EXPERTS_SHARE = 0.5
+
 _ALL_TIERS = tuple(Tier)
 _HOST_TIERS = (Tier.RAM, Tier.DISK)
 _RAM_ONLY = (Tier.RAM,)
@@ -249,6 +253,12 @@ class CostModel:
             if self.attends_on_cpu:
                 sequence_bytes = self._sequence_kv_bytes(step.sequence_tokens, _HOST_TIERS)
                 compute_seconds += step.num_decoding * sequence_bytes / hardware.cpu.memory_rate
+
+        if not is_cached and self._expert_bytes_by_share and self._share_held < 1:
+            # The disk cannot run far ahead of the routers.
+            unhidden_seconds = _UNHIDDEN_EXPERTS_SHARE * min(overlapped["disk"], compute_seconds)
+            overlapped["disk"] += unhidden_seconds
+            compute_seconds += unhidden_seconds
 
         overlapped[slowest(compute_parts)] = compute_seconds
         bottleneck = slowest(overlapped)

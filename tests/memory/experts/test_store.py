@@ -158,3 +158,22 @@ def test_resident_experts_can_be_given_up_midway(mixture, builder):
         parity.run(engine)
         assert engine.runner.experts.counts.num_missed > 0
     assert recorder.token_ids == mixture.token_ids[: len(recorder.token_ids)]
+
+
+@pytest.mark.parametrize("has_async_reads", [True, False])
+def test_large_experts_are_read_directly_and_the_result_counts_them(tmp_path, has_async_reads):
+    folder = tmp_path / "model"
+    model = tiny.save_tiny("qwen3_moe", folder, num_experts=8, moe_intermediate_size=512)
+    builder = parity.prepare(folder, draft="none")
+    expert_bytes = sum(builder.setup.traced_model.expert_layers[0].part_bytes)
+    with (
+        mock.patch.dict("outsize.checkpoint.async_reads._SYSCALLS", clear=not has_async_reads),
+        mock.patch("outsize.memory.experts.pipeline._MAX_READS_AHEAD", 0),
+        parity.start(builder, Placement(expert_slots=6)) as engine,
+    ):
+        parity.assert_matches(
+            parity.run(engine, Recorder(_PROMPT)), parity.reference(model, _PROMPT)
+        )
+        counts = engine.runner.experts.counts
+        assert 0 < counts.num_missed < counts.num_needed
+        assert engine.bytes_read() == counts.num_missed * expert_bytes

@@ -6,6 +6,7 @@ import mmap
 import os
 import sys
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from math import prod
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from outsize.utils.integers import round_down, round_up
 from outsize.utils.units import GiB, KiB, MiB
 
 _HUGE_PAGE_BYTES = 2 * MiB
+_PARALLEL_ELEMENTS = 1 << 17  # torch shares an operation on so many among its threads.
 
 # The parameters of glibc's mallopt, as malloc.h numbers them.
 _M_TRIM_THRESHOLD = -1  # Free space of this size at the top of the heap returns to the OS.
@@ -109,6 +111,27 @@ def using_threads(count: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(previous_count)
+
+
+class IdleThreads:
+    """Decides whether torch's threads spin or sleep between two kernels.
+
+    Spinning starts the next kernel sooner, but during a wait for the disk it takes the cores from
+    whatever serves the reads. GNU OpenMP has no switch for that once it runs. It does stop spinning
+    while it has more threads than cores, so this keeps a second, idle team of them.
+    """
+
+    def __init__(self) -> None:
+        self._second_team: ThreadPoolExecutor | None = None
+
+    def let_sleep(self, may_sleep: bool) -> None:
+        """Have the threads sleep when they are idle, or go back to spinning."""
+        if may_sleep and not self._second_team:
+            self._second_team = ThreadPoolExecutor(1, "outsize-idle")
+            self._second_team.submit(lambda: torch.ones(_PARALLEL_ELEMENTS, dtype=torch.uint8))
+        elif not may_sleep and self._second_team:
+            self._second_team.shutdown()
+            self._second_team = None
 
 
 def steady_allocator() -> None:

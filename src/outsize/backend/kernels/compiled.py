@@ -170,11 +170,14 @@ class CompiledKernels:
         queries: torch.Tensor,
         keys: torch.Tensor,
         values: torch.Tensor,
-        metadata: AttentionMetadata,
+        metadata: AttentionMetadata | Callable[[], AttentionMetadata],
         score_params: ScoreParams,
         log_sums: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """Compute paged attention as `Kernels.attend` says."""
+        """Compute paged attention as `Kernels.attend` says.
+
+        To be recorded, `metadata` has to be a function that gives each step's, and keeps it alive.
+        """
         num_heads, num_tokens, key_dim = queries.shape
         num_kv_heads, _, value_dim = values.shape
         query_strides = queries.stride()
@@ -186,10 +189,10 @@ class CompiledKernels:
             and max(key_dim, value_dim) <= library.MAX_HEAD_DIM
         )
         if not is_supported:
+            metadata = metadata() if callable(metadata) else metadata
             return self._fallback.attend(queries, keys, values, metadata, score_params, log_sums)
 
         out = new_empty(queries, num_tokens, num_heads, value_dim)
-        num_spans, pages_per_span = metadata.pages.shape
         args = library.AttentionArgs(
             queries=queries.data_ptr(),
             keys=keys.data_ptr(),
@@ -197,14 +200,7 @@ class CompiledKernels:
             out=out.data_ptr(),
             log_sums=_address_of(log_sums),
             slopes=_address_of(score_params.slopes),
-            first_keys=metadata.first_keys.data_ptr(),
-            last_keys=metadata.last_keys.data_ptr(),
-            span_starts=metadata.span_starts.data_ptr(),
-            pages=metadata.pages.data_ptr(),
             dtype=DTYPE_CODES[queries.dtype],
-            spans=num_spans,
-            pages_stride=pages_per_span,
-            page_shift=metadata.page_shift,
             heads=num_heads,
             kv_heads=num_kv_heads,
             key_dim=key_dim,
@@ -218,8 +214,27 @@ class CompiledKernels:
             scale=score_params.scale,
             softcap=score_params.softcap or 0.0,
         )
+        if callable(metadata):
+            self._library.recorder.call_live(lambda: _set_metadata(args, metadata()))
+        else:
+            _set_metadata(args, metadata)
         self._library.outsize_attention(self._workspace_address, addressof(args))
         return out
+
+    def write_slots(self, rows: torch.Tensor, pool: torch.Tensor, slots: torch.Tensor) -> None:
+        """Copy [heads, tokens, dim] `rows` to those int64 `slots` of a [heads, slots, dim] pool."""
+        rows = rows if rows.stride(2) == 1 else rows.contiguous()
+        num_heads, num_tokens, dim = rows.shape
+        self._library.outsize_write_slots(
+            rows.data_ptr(),
+            *(stride * rows.itemsize for stride in rows.stride()[:2]),
+            pool.data_ptr(),
+            *(stride * pool.itemsize for stride in pool.stride()[:2]),
+            slots.data_ptr(),
+            num_heads,
+            num_tokens,
+            dim * rows.itemsize,
+        )
 
     def bind(self, name: str) -> Callable[..., int]:
         """Return one of the library's functions, with the workspace as its first argument.
@@ -329,6 +344,15 @@ class CompiledKernels:
     def evict(self, buffer: torch.Tensor) -> None:
         """Drop a contiguous tensor from the processor's caches."""
         self._library.outsize_evict(buffer.data_ptr(), buffer.nbytes)
+
+
+def _set_metadata(args: library.AttentionArgs, metadata: AttentionMetadata) -> None:
+    args.first_keys = metadata.first_keys.data_ptr()
+    args.last_keys = metadata.last_keys.data_ptr()
+    args.span_starts = metadata.span_starts.data_ptr()
+    args.pages = metadata.pages.data_ptr()
+    args.spans, args.pages_stride = metadata.pages.shape
+    args.page_shift = metadata.page_shift
 
 
 def _address_of(tensor: torch.Tensor | None) -> int | None:

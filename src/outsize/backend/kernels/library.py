@@ -323,6 +323,18 @@ _PARAMETERS: dict[str, dict[str, type]] = {
         "rows": c_int64,
         "width": c_int64,
     },
+    "outsize_write_slots": {
+        "rows": c_void_p,
+        "head_stride": c_int64,
+        "token_stride": c_int64,
+        "pool": c_void_p,
+        "pool_head_stride": c_int64,
+        "slot_stride": c_int64,
+        "slots": c_void_p,
+        "heads": c_int64,
+        "tokens": c_int64,
+        "row_bytes": c_int64,
+    },
     "outsize_evict": {"data": c_void_p, "bytes": c_int64},
     "outsize_x86_level": {},
 }

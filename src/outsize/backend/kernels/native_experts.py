@@ -187,13 +187,17 @@ class NativeExperts:
         choices: torch.Tensor,
         weights: torch.Tensor,
         lots: Iterable[Sequence[int]],
+        num_chosen: int,
     ) -> torch.Tensor:
-        """Do as `mix` does, for experts that have addresses only while their lot is the latest."""
+        """Do as `mix` does, for experts that have addresses only while their lot is the latest.
+
+        The lots have `num_chosen` experts in all.
+        """
         outputs = new_empty(x, choices.numel(), x.shape[1])
+        out = torch.empty_like(x) if num_chosen else torch.zeros_like(x)
         for lot in lots:
-            self.run(x, choices, weights, outputs, experts=lot)
-        out = torch.empty_like(x)
-        self.run(x, choices, weights, outputs, experts=(), out=out)
+            num_chosen -= len(lot)
+            self.run(x, choices, weights, outputs, experts=lot, out=None if num_chosen else out)
         return out
 
     def run(

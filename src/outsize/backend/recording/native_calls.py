@@ -7,8 +7,9 @@ from typing import Any
 
 from outsize.backend.recording.recorder import Recorder
 
-# These take only addresses of tensors, and of structures that live as long as the model does.
+# These take only addresses of tensors, and of structures that live as long as the recording.
 _REPLAYABLE = (
+    "outsize_attention",
     "outsize_experts",
     "outsize_matmul",
     "outsize_matmul_blocks",
@@ -16,6 +17,7 @@ _REPLAYABLE = (
     "outsize_rotate",
     "outsize_route",
     "outsize_silu_gate",
+    "outsize_write_slots",
 )
 
 

@@ -4,7 +4,7 @@ A forward is mostly Python that decides which kernel to call on which memory. Fo
 input it always decides the same, so the list can be run in its place. Views cost nothing in it.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -57,6 +57,7 @@ class Recorder:
         self._calls: list[Call] = []
         self._handles: dict[int, tuple[Any, _Handle]] = {}
         """By the `id` of the value, which is kept so that no other object gets that `id`."""
+        self._shared_results: dict[Hashable, Any] = {}
         self.is_paused = False
         self.obstacle: str | None = None
         """Why the forward cannot be replayed, if it cannot."""
@@ -101,6 +102,13 @@ class Recorder:
         finally:
             self.is_paused = False
         return tuple(values) if is_tuple else values[0]
+
+    def call_live_once(self, function: Callable[..., Any], *args: Hashable) -> Any:
+        """Do as `call_live`, but give the first result to all later calls that are the same."""
+        key = (function, *args)
+        if key not in self._shared_results:
+            self._shared_results[key] = self.call_live(function, *args)
+        return self._shared_results[key]
 
     def run_operation(self, operation: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Run one of torch's operations, and record it unless it only makes a view."""

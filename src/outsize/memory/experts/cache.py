@@ -52,6 +52,11 @@ class ExpertCache:
         offsets = self._part_offsets[layer]
         return self.memory[start + offsets[part] : start + offsets[part + 1]]
 
+    def room_addresses(self, layer: int, expert: int) -> list[int]:
+        """Return where `room` begins for each part."""
+        start = self.memory.data_ptr() + int(self._slot_offsets[self.policy.slots[layer, expert]])
+        return [start + offset for offset in self._part_offsets[layer][:-1]]
+
     def data(self, layer: int, expert: int, part: int) -> torch.Tensor:
         """Return memory that starts with one part of an expert that is held."""
         start = int(self.addresses[layer][expert, part]) - self.memory.data_ptr()

@@ -11,8 +11,10 @@ Guess = Callable[[], Sequence[int]]
 
 # Each expert on its way takes the slot of one that might have been kept.
 _MAX_READS_IN_FLIGHT = 16
+# With so few reads left, the disk would soon have nothing to do.
+_READS_LEFT_WHEN_IDLE = 2
 # So many reads keep the disk busy until the next router has chosen.
-_MAX_READS_AHEAD = 3
+_MAX_READS_AHEAD = 4
 # A wrong guess costs a read and a slot, so guesses are followed only while this share come true.
 _MIN_GUESS_ACCURACY = 0.4
 _ACCURACY_STEP = 0.02
@@ -35,21 +37,26 @@ class ExpertPipeline:
         self._guessed: list[tuple[int, int]] = []
         self._accuracy = 1.0
         """A moving average of whether a guessed expert, which was not held, was then chosen."""
+        self._follows_guesses = True
         self._was_interrupted = False
+        self.num_missed = 0
+        """How many chosen experts have had to be read, be it ahead or on demand."""
 
     def fetch(self, layer: int, chosen: list[int], guess: Guess | None) -> Iterator[list[int]]:
         """Yield all the `chosen` experts, some at a time. Each lot stays until the next is due."""
-        self.settle_interruption()
+        if self._was_interrupted:  # An error or Ctrl-C cut the last call short.
+            self.stop()
         self._was_interrupted = True
         self._settle_guesses(layer, chosen)
-        missing = self._pin(layer, chosen)
+        missing = self._policy.pin(layer, chosen)
+        self.num_missed += len(missing)
         waiting = set(chosen)
         must_wait = False
         while waiting:
             self._collect(layer, waiting, wait=must_wait)
             if missing and (room := _MAX_READS_IN_FLIGHT - len(self._reads)) > 0:
                 del missing[: self._start(layer, missing[:room])]
-            if guess and not missing:
+            if guess and not missing and len(self._reads) <= _READS_LEFT_WHEN_IDLE:
                 self._read_ahead(layer + 1, guess())
                 guess = None
             ready = [expert for expert in waiting if self._cache.holds(layer, expert)]
@@ -60,11 +67,6 @@ class ExpertPipeline:
                 self._policy.is_pinned[self._policy.slots[layer, ready]] = False
         self._was_interrupted = False
 
-    def settle_interruption(self) -> None:
-        """Put the cache in order, if an error or Ctrl-C cut the last `fetch` short."""
-        if self._was_interrupted:
-            self.stop()
-
     def stop(self) -> None:
         """Leave no read in flight."""
         self._reader.abandon_all()
@@ -73,18 +75,12 @@ class ExpertPipeline:
         self._cache.repair()
         self._was_interrupted = False
 
-    def _pin(self, layer: int, chosen: list[int]) -> list[int]:
-        """Pin the slots of the chosen experts, and return those that have none."""
-        slots = self._policy.slots[layer, chosen]
-        self._policy.is_pinned[slots[slots != NO_SLOT]] = True
-        return [each for each, slot in zip(chosen, slots.tolist(), strict=True) if slot == NO_SLOT]
-
     def _start(self, layer: int, experts: Sequence[int]) -> int:
         """Start to read as many of `experts` as there are slots for, and return how many."""
-        admissions = self._cache.admit(layer, experts)
-        for expert, _, _ in admissions:
-            self._reads[layer, expert] = self._reader.start(layer, expert)
-        return len(admissions)
+        admitted = [admission.expert for admission in self._cache.admit(layer, experts)]
+        for read in self._reader.start(layer, admitted):
+            self._reads[layer, read.expert] = read
+        return len(admitted)
 
     def _collect(self, layer: int, waiting: set[int], *, wait: bool) -> None:
         """Enter the experts that have arrived in the cache. Only those in `waiting` stay pinned."""
@@ -100,7 +96,8 @@ class ExpertPipeline:
         slots = self._policy.slots[layer]
         missing = [expert for expert in likely if slots[expert] == NO_SLOT][:_MAX_READS_AHEAD]
         self._guessed = [(layer, expert) for expert in missing]
-        if missing and self._accuracy >= _MIN_GUESS_ACCURACY:
+        self._follows_guesses = self._accuracy >= _MIN_GUESS_ACCURACY
+        if missing and self._follows_guesses:
             self._start(layer, missing)
 
     def _settle_guesses(self, layer: int, chosen: list[int]) -> None:
@@ -108,6 +105,8 @@ class ExpertPipeline:
         for guessed_layer, expert in self._guessed:
             is_right = guessed_layer == layer and expert in chosen
             self._accuracy += _ACCURACY_STEP * (is_right - self._accuracy)
+            if is_right and self._follows_guesses and self._policy.slots[layer, expert] != NO_SLOT:
+                self.num_missed += 1
             read = self._reads.get((guessed_layer, expert))
             if read and not is_right and self._reader.cancel(read):
                 del self._reads[guessed_layer, expert]

@@ -90,6 +90,12 @@ class ExpertCachePolicy:
         held = np.flatnonzero(self.slots[layer] != NO_SLOT)
         self._idle_steps[self.slots[layer, held]] = self._expected_idle_steps(layer, held)
 
+    def pin(self, layer: int, experts: list[int]) -> list[int]:
+        """Pin the slots of these experts, and return those that have none."""
+        slots = self.slots[layer, experts]
+        self.is_pinned[slots[slots != NO_SLOT]] = True
+        return [each for each, slot in zip(experts, slots.tolist(), strict=True) if slot == NO_SLOT]
+
     def admit(self, layer: int, experts: Sequence[int]) -> list[Admission]:
         """Give pinned slots to as many of a layer's `experts` as there are slots to be had for."""
         own_slots = self._pool_slots[layer]

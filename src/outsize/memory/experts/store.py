@@ -1,14 +1,14 @@
 """Keeps a model's experts in the tiers that the plan gave them, and fetches the chosen ones."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from outsize.backend.device.base import Accelerator
-from outsize.backend.device.host import HostBuffer
+from outsize.backend.device.host import HostBuffer, IdleThreads
 from outsize.checkpoint.expert_layer import ExpertLayer
 from outsize.checkpoint.random_weights import RandomFiles
 from outsize.checkpoint.stored_tensor import files_of
@@ -26,12 +26,21 @@ from outsize.utils.reporter import Advance
 _MIN_PROMOTION_MARGIN = 2.0
 
 
-@dataclass
-class ExpertCounts:
-    """How often a chunk needed an expert, and how often that one had to be read from disk."""
+# When a step has missed so large a share of its experts, the next will mostly wait for the disk.
+_MIN_WAITING_MISS_SHARE = 0.15
+
+
+class ExpertCounts(NamedTuple):
+    """How often a chunk has needed an expert, and how often that one had to be read from disk."""
 
     num_needed: int = 0
     num_missed: int = 0
+
+    def since(self, earlier: "ExpertCounts") -> "ExpertCounts":
+        """Return what has been counted after `earlier`."""
+        return ExpertCounts(
+            self.num_needed - earlier.num_needed, self.num_missed - earlier.num_missed
+        )
 
 
 class ExpertStore:
@@ -48,7 +57,10 @@ class ExpertStore:
         gpu: Accelerator | None,
     ) -> None:
         self.layers = layers
-        self.counts = ExpertCounts()
+        self._num_needed = 0
+        self._num_streamed = 0
+        self._counts_before_step = ExpertCounts()
+        self._idle_threads = IdleThreads()
         self._weight_store = weight_store
         self._gpu = gpu
         self._layout = layout
@@ -68,6 +80,11 @@ class ExpertStore:
 
     def _count_bytes(self, num_bytes: int) -> None:
         self._weight_store.disk.add_bytes_read(num_bytes)
+
+    @property
+    def counts(self) -> ExpertCounts:
+        """The counts since loading. A layer whose experts are all resident may count nothing."""
+        return ExpertCounts(self._num_needed, self._num_streamed + self._pipeline.num_missed)
 
     @property
     def reads_disk(self) -> bool:
@@ -125,6 +142,10 @@ class ExpertStore:
         """Get ready for a forward step, in which so many chunks will go through each layer."""
         if self.reads_disk:
             self._reader.probe_page_cache()
+            last_step = self.counts.since(self._counts_before_step)
+            self._counts_before_step = self.counts
+            waits_for_disk = last_step.num_missed > _MIN_WAITING_MISS_SHARE * last_step.num_needed
+            self._idle_threads.let_sleep(waits_for_disk and not self._gpu)
         for cache in (self.ram, self.nearest):
             most_experts = max((layer.num_experts for layer in self.layers), default=0)
             cache.policy.keeps_running_layer = (
@@ -146,7 +167,7 @@ class ExpertStore:
             guess: What names the next layer's likely experts, if anything can.
         """
         chosen: list[int] = np.flatnonzero(counts).tolist()
-        self.counts.num_needed += len(chosen)
+        self._num_needed += len(chosen)
         if not self.nearest.is_complete:
             self.nearest.policy.record(layer, counts, num_tokens)
         if self._gpu:
@@ -160,8 +181,8 @@ class ExpertStore:
         if not chosen:
             return
 
-        self.counts.num_missed += int((self.ram.policy.slots[layer, chosen] < 0).sum())
         if self.uses_ring:
+            self._num_streamed += len(chosen)
             stored = self.layers[layer]
             slabs = [slab for expert in chosen for _, slab in stored.slabs(expert)]
             self._weight_store.expect(slabs)
@@ -217,5 +238,6 @@ class ExpertStore:
     def close(self) -> None:
         """Stop reading, and remember which experts were used."""
         self._reader.close()
+        self._idle_threads.let_sleep(False)
         if self._history_path and self.counts.num_needed:
             history.save_history(self._history_path, self.nearest.policy.averages)

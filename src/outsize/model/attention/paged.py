@@ -88,6 +88,11 @@ class PagedAttention:
         self._blocks: dict[tuple[Chunk, _LayerKind], list[KVBlock]] = {}
         self._latest_state: _ChunkState | None = None
 
+    @property
+    def cache(self) -> KVCache:
+        """The cache that it reads and writes."""
+        return self._cache
+
     def begin_pass(self, chunks: Sequence[Chunk]) -> None:
         """Cut a forward step's earlier keys into blocks, and start to fetch the spilled ones."""
         self._latest_state = None

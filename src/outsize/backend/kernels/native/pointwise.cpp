@@ -89,3 +89,15 @@ EXPORT void outsize_silu_gate(const Workspace* workspace, i64 dtype, char* gate,
         });
     });
 }
+
+// Copies each head's row of each token to that token's slot in `pool`. Strides count bytes.
+EXPORT void outsize_write_slots(const char* rows, i64 head_stride, i64 token_stride, char* pool,
+                                i64 pool_head_stride, i64 slot_stride, const i64* slots, i64 heads,
+                                i64 tokens, i64 row_bytes) {
+    for (i64 head = 0; head < heads; head++) {
+        for (i64 token = 0; token < tokens; token++) {
+            std::memcpy(pool + head * pool_head_stride + slots[token] * slot_stride,
+                        rows + head * head_stride + token * token_stride, row_bytes);
+        }
+    }
+}
