@@ -4,6 +4,10 @@
 
 namespace {
 
+// Half a tile takes nearly as long as a whole one, so dot products are faster up to here. The sums
+// beyond FEW_TOKENS lie where a panel from a file would, and such a weight takes no more tokens.
+constexpr i64 MAX_DOT_TOKENS = LANES == 16 ? 16 : FEW_TOKENS;
+
 // Multiplies few tokens by a weight that is stored as [outputs][inputs]. Returns a read status.
 template <class W, bool Pairs>
 int multiply_row_major(const Workspace& workspace, const Weight& weight, i64 tokens,
@@ -179,7 +183,8 @@ void sum_panel_by_steps(const Weight& weight, i64 first_row, i64 rows, const flo
 template <class W, bool Pairs>
 int multiply(const Workspace& workspace, const Weight& weight, const Input& x, i64 tokens,
              const Output& out) {
-    if (tokens > FEW_TOKENS || x.input_stride != 1) {
+    i64 max_dot_tokens = weight.input_stride == 1 ? MAX_DOT_TOKENS : FEW_TOKENS;
+    if (tokens > max_dot_tokens || x.input_stride != 1) {
         auto pack = [&](i64 first_token, i64 block_tokens) {
             pack_tokens<Pairs>(workspace, x, first_token, block_tokens, weight.inputs);
         };
