@@ -1,5 +1,6 @@
 """Putting off imports changes when modules load, and nothing else."""
 
+import dataclasses
 import json
 import os
 import subprocess
@@ -8,6 +9,8 @@ import sys
 import pytest
 import torch
 import transformers
+
+from outsize.utils import import_caches
 
 PROGRAM = """
 import json, sys
@@ -30,7 +33,7 @@ print(json.dumps({
 
 @pytest.mark.parametrize("cache", ["damaged", pytest.param("kept", marks=pytest.mark.slow)])
 def test_what_is_put_off_loads_when_it_is_used(llama, plain_llama, tmp_path, cache):
-    cache_path = tmp_path / "outsize" / "transformers-classes-v1.json"
+    cache_path = tmp_path / "outsize" / f"transformers-classes-v1.{sys.implementation.cache_tag}"
     cache_path.parent.mkdir()
     cache_path.write_text("[1")
     for _ in range(2 if cache == "kept" else 1):
@@ -44,3 +47,12 @@ def test_what_is_put_off_loads_when_it_is_used(llama, plain_llama, tmp_path, cac
     expected = plain_llama(torch.tensor([[5, 6]])).logits[0, -1].tolist()
     assert result["logits"] == pytest.approx(expected, abs=1e-5)
     assert result["compiled"] == 2
+
+
+def test_dataclasses_are_the_same_from_the_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    for default in (1, 2):
+        with import_caches.caching_dataclass_methods():
+            point = dataclasses.make_dataclass("Point", [("x", int, default)], frozen=True)
+        assert (repr(point()), point(3) == point(3)) == (f"Point(x={default})", True)
+        monkeypatch.setattr(import_caches, "compile", None, raising=False)  # None may follow.

@@ -27,7 +27,7 @@ from outsize.cli.flags import (
     panel_option,
     with_flag_groups,
 )
-from outsize.cli.process import exit_now, hidden_from_gc, lead_or_follow
+from outsize.cli.process import exit_now, importing_quickly, lead_or_follow
 from outsize.distributed.rank_info import find_rank_info
 from outsize.distributed.supervisor import launch
 from outsize.errors import InputError
@@ -93,7 +93,7 @@ def run_command(
     flags = AnswerFlags(
         raw=raw, sampling=sampling_flags, system=system, schema=read_schema_file(schema)
     )
-    with hidden_from_gc():
+    with importing_quickly():
         from outsize.cli.run import RunInput, run
 
     run_input = RunInput(prompt=prompt, prompt_file=prompt_file, flags=flags)
@@ -145,7 +145,7 @@ def batch_command(
         raw=raw, sampling=sampling_flags, system=system, schema=read_schema_file(schema)
     )
     template = None if prompt_template is None else PromptTemplate(prompt_template)
-    with hidden_from_gc():
+    with importing_quickly():
         from outsize.cli.batch import BatchInput, BatchOutput, batch
 
     batch_input = BatchInput(
@@ -190,7 +190,7 @@ def serve_command(
     if api_key is None:
         api_key = os.environ.get("OUTSIZE_API_KEY") or None
     with Listener.open(host, port, api_key) as listener:
-        with hidden_from_gc():
+        with importing_quickly():
             from outsize.cli.serve import serve
 
         serve(model, options, listener, queue, yes=yes, as_json=as_json)
@@ -210,7 +210,7 @@ def eval_command(
     """Measure perplexity, and what a lossy option costs."""
     options = make_options(job_flags, takes_draft=False)
     options = lead_or_follow(replace(options, draft="none"))
-    with hidden_from_gc():
+    with importing_quickly():
         from outsize.cli.evaluate import evaluate
 
     evaluate(model, text_file, options, yes=yes, as_json=as_json)
@@ -334,7 +334,7 @@ def plan_command(
     loop_config = LoopConfig(**loop_flags)
     if job == "run":  # The plan counts this process's RAM, so it imports what the job would.
         defer_unused_imports()
-    with hidden_from_gc():
+    with importing_quickly():
         from outsize.cli.plan import compare, plan
         from outsize.tools.advice.plan_request import PlanRequest
 

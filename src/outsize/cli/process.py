@@ -11,7 +11,8 @@ from typing import NoReturn
 from outsize.distributed.rank_info import shared_rank_info
 from outsize.errors import OutsizeError
 from outsize.options import Options
-from outsize.utils.quick_imports import defer_unused_imports
+from outsize.utils.import_caches import caching_dataclass_methods
+from outsize.utils.quick_imports import defer_unused_imports, load_torch_in_parallel
 
 INTERRUPTED_EXIT_CODE = 130  # As in a shell, it is 128 plus the number of SIGINT.
 STDERR_FD = 2  # A signal handler writes straight to this, since buffered streams are not reentrant.
@@ -20,14 +21,16 @@ _SHOW_CURSOR = b"\x1b[?25h"
 
 
 @contextlib.contextmanager
-def hidden_from_gc() -> Iterator[None]:
-    """Keep the garbage collector from ever walking the objects that exist after the block.
+def importing_quickly() -> Iterator[None]:
+    """Speed up the block, which imports torch and transformers.
 
-    It is for imports. The collector's walks through torch would take a third of a plan's time.
+    The garbage collector never walks what exists after it, which would take a third of a plan.
     """
     gc.disable()
     try:
-        yield
+        with caching_dataclass_methods():
+            load_torch_in_parallel()
+            yield
     finally:
         gc.freeze()
         gc.enable()

@@ -8,19 +8,19 @@ process, so it is for outsize's own commands, and never for a program that impor
 """
 
 import builtins
+import ctypes
 import importlib
 import importlib.util
-import json
 import os
 import sys
+import threading
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from outsize.utils.host_limits import cache_folder
+from outsize.utils.import_caches import list_classes
 
 # When transformers imports names from one of these, it gets a `_Deferred` for each.
 _DEFERRED_PACKAGES = (
@@ -41,14 +41,34 @@ _FAKE_TENSOR_MODULES = ("config", "source")
 # These only tell torch.compile how to treat a function or a tensor, and outsize never compiles.
 _COMPILER_HINTS = ("allow_in_graph", "assume_constant_result", "disable", "mark_static_address")
 
-_CLASS_LIST_FILE = "transformers-classes-v1.json"
-_ClassList = dict[frozenset[str], dict[str, set[str]]]
-
 
 @cache
 def defer_unused_imports() -> None:
     """Put off those imports for the rest of the process. Call it before transformers is loaded."""
     builtins.__import__ = partial(_import, builtins.__import__)
+
+
+def load_torch_in_parallel() -> None:
+    """Load torch's largest library on another core, while this one imports what needs no torch."""
+    spec = importlib.util.find_spec("torch")
+    if sys.platform != "linux" or "torch" in sys.modules or not (spec and spec.origin):
+        return
+    folder = Path(spec.origin).with_name("lib")
+    dlopen = ctypes.CDLL(None).dlopen  # Unlike Python's own loaders, this call releases the GIL.
+    dlopen.restype = ctypes.c_void_p
+
+    def load() -> None:
+        # These are the steps of `import torch`, which reports any failure when it takes them again.
+        if dlopen(bytes(folder / "libtorch_global_deps.so"), os.RTLD_NOW | os.RTLD_GLOBAL):
+            dlopen(bytes(folder / "libtorch_cpu.so"), os.RTLD_NOW)
+
+    # An import that loads a library would wait for the thread, so those come before it.
+    for name in ("cmath", "decimal", "unicodedata"):
+        importlib.import_module(name)
+    thread = threading.Thread(target=load)
+    thread.start()
+    importlib.import_module("sympy")  # Tracing needs it.
+    thread.join()
 
 
 class _Deferred:
@@ -106,39 +126,9 @@ def _import(
 
     module = plain_import(name, globals, locals, fromlist, level)
     if "define_import_structure" in fromlist and package in ("transformers", "transformers.models"):
-        list_classes = partial(_list_classes, module.define_import_structure)
-        return SimpleNamespace(**vars(module) | {"define_import_structure": list_classes})
+        cached = partial(list_classes, module.define_import_structure)
+        return SimpleNamespace(**vars(module) | {"define_import_structure": cached})
     return module
-
-
-def _list_classes(
-    scan: Callable[..., _ClassList], path: str | Path, prefix: str = ""
-) -> _ClassList:
-    """Return the names in each of transformers' model files, by the packages that they need.
-
-    `scan` reads thousands of files to find them, so its answer is kept until they are reinstalled.
-    """
-    folder = Path(path) if Path(path).is_dir() else Path(path).parent
-    installation = [str(folder), folder.stat().st_mtime_ns, folder.stat().st_ctime_ns]
-    cache_path = cache_folder() / _CLASS_LIST_FILE
-    groups = None
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        saved = json.loads(cache_path.read_bytes())
-        groups = saved["groups"] if saved["installation"] == installation else None
-    if groups is None:
-        groups = list(scan(folder).items())
-        text = json.dumps({"installation": installation, "groups": groups}, default=sorted)
-        temporary_path = cache_path.with_suffix(f".{os.getpid()}")
-        with suppress(OSError):
-            cache_path.parent.mkdir(parents=True, exist_ok=True)
-            temporary_path.write_text(text)
-            temporary_path.replace(cache_path)
-
-    lead = f"{prefix}." if prefix else ""
-    return {
-        frozenset(needs): {lead + module: set(names) for module, names in modules.items()}
-        for needs, modules in groups
-    }
 
 
 @cache
