@@ -12,6 +12,7 @@ from outsize.utils.integers import round_up
 STEP_TOKENS = 512
 CONTEXT_ROUNDING_TOKENS = 256
 
+_HIDDEN_STATE_COPIES = 5
 _FLOAT_BYTES = 4
 _MASK_VALUE_BYTES = 2
 _F16_VALUE_BYTES = 2.0
@@ -107,12 +108,11 @@ def _cache_bytes(layer: GgmlLayer, settings: LlamaCppSettings) -> int:
 def _compute_bytes(model: GgmlModel, settings: LlamaCppSettings, *, has_head: bool) -> int:
     """Return the size of a compute buffer, in which the head reuses the memory of the layers."""
     dimensions = model.dimensions
-    layer_values = 3 * dimensions.ffn + (4 + dimensions.routed_experts) * dimensions.hidden
-    mask_bytes = settings.context_tokens * _MASK_VALUE_BYTES
-    token_bytes = layer_values * _FLOAT_BYTES + mask_bytes
+    num_values = 3 * dimensions.ffn + dimensions.routed_experts * dimensions.hidden
     if has_head:
-        head_values = dimensions.vocabulary + 2 * dimensions.hidden
-        token_bytes = max(token_bytes, head_values * _FLOAT_BYTES)
+        num_values = max(num_values, dimensions.vocabulary)
+    num_values += _HIDDEN_STATE_COPIES * dimensions.hidden
+    token_bytes = num_values * _FLOAT_BYTES + settings.context_tokens * _MASK_VALUE_BYTES
     return min(STEP_TOKENS, settings.context_tokens * settings.num_sequences) * token_bytes
 
 
