@@ -11,10 +11,14 @@ from outsize.planner.plan import ExpertPool
 
 NO_SLOT = -1
 
-# An expert's chance of being chosen is a mix of moving averages of its use, for recency and
+# An expert's chance of being chosen is a mix of moving averages of its use, from recency to
 # frequency. Their half-lives are in tokens. benchmarks/routing.py compares such settings.
-_HALF_LIVES = np.array([1, 16], np.float32)
-_WEIGHTS = np.array([0.2, 0.8], np.float32)
+_HALF_LIVES = np.array([0.3, 2, 16], np.float32)
+_FIRST_WEIGHTS = np.array([0.1, 0.2, 0.7])
+_MIN_WEIGHT = 0.01
+_LAYERS_PER_SAMPLE = 5
+_SAMPLES_PER_FIT = 10
+_SAMPLE_DECAY = 0.998
 _MIN_CHANCE = 1e-4
 # A step counts for at most so many tokens, so that a long prompt does not erase what came before.
 _MAX_COUNTED_TOKENS = 8
@@ -27,6 +31,29 @@ class Admission(NamedTuple):
     expert: int
     slot: int
     evicted: tuple[int, int] | None
+
+
+class _Mix:
+    """Fits the averages' weights by least squares, since some routers repeat more than others."""
+
+    def __init__(self) -> None:
+        self.weights = _FIRST_WEIGHTS
+        self._covariance = np.zeros((len(_HALF_LIVES), len(_HALF_LIVES)))
+        self._correlation = np.zeros(len(_HALF_LIVES))
+        self._num_samples = 0
+
+    def add_sample(self, averages: NDArray[np.float32], chosen: NDArray[np.float64]) -> None:
+        """Learn from a layer's averages, and the share of tokens that then chose each expert."""
+        self._covariance = _SAMPLE_DECAY * self._covariance + averages @ averages.T
+        self._correlation = _SAMPLE_DECAY * self._correlation + averages @ chosen
+        self._num_samples += 1
+        if self._num_samples % _SAMPLES_PER_FIT == 0:
+            # The first weights count as a little evidence, so there is always one solution.
+            prior = np.eye(len(_HALF_LIVES)) / 2
+            fitted = np.linalg.solve(
+                self._covariance + prior, self._correlation + prior @ _FIRST_WEIGHTS
+            )
+            self.weights = np.maximum(fitted, _MIN_WEIGHT)
 
 
 class ExpertCachePolicy:
@@ -58,6 +85,8 @@ class ExpertCachePolicy:
         """How long each slot's expert should go unused. It is infinite for an empty slot."""
         self.is_pinned = np.zeros(num_slots, bool)
         self._running_layer = 0
+        self._mix = _Mix()
+        self._num_records = 0
         self.keeps_running_layer = False
         """Whether to evict the running layer's experts last, since more chunks are to follow."""
 
@@ -85,6 +114,9 @@ class ExpertCachePolicy:
         self._running_layer = layer
         kept_share = (0.5 ** (min(num_tokens, _MAX_COUNTED_TOKENS) / _HALF_LIVES))[:, None]
         averages = self.averages[:, layer, : len(counts)]
+        self._num_records += 1
+        if self._num_records % _LAYERS_PER_SAMPLE == 0 and num_tokens <= _MAX_COUNTED_TOKENS:
+            self._mix.add_sample(averages, counts / num_tokens)
         averages *= kept_share
         averages += (1 - kept_share) / num_tokens * counts
         held = np.flatnonzero(self.slots[layer] != NO_SLOT)
@@ -153,6 +185,6 @@ class ExpertCachePolicy:
 
     def _expected_idle_steps(
         self, layers: int | NDArray[np.int64], experts: Sequence[int] | NDArray[np.int64]
-    ) -> NDArray[np.float32]:
-        chances: NDArray[np.float32] = _WEIGHTS @ self.averages[:, layers, experts]
+    ) -> NDArray[np.float64]:
+        chances: NDArray[np.float64] = self._mix.weights @ self.averages[:, layers, experts]
         return 1 / (chances + _MIN_CHANCE)
