@@ -14,6 +14,8 @@ import httpx2
 from benchmarks.measure import WORDS
 
 _SCHEMA = {"type": "object", "properties": {"place": {"type": "string"}}, "required": ["place"]}
+_TOOL = {"name": "visit", "input_schema": _SCHEMA}
+_STREAM_FAILURES = ('data: {"error"', "event: error\n", "event: response.failed\n")
 _PROMPT_LENGTH_WEIGHTS = {5: 50, 40: 40, 300: 9, 1700: 1}
 _BAD_SHARE = 0.2
 _IMPATIENT_SHARE = 0.25
@@ -104,7 +106,7 @@ async def _ask_once(http: httpx2.AsyncClient, rng: random.Random) -> str:
         return "given up"
     except httpx2.HTTPError as error:
         return f"error {type(error).__name__}"
-    if response.status_code == 200 and 'data: {"error"' in response.text:
+    if response.status_code == 200 and any(mark in response.text for mark in _STREAM_FAILURES):
         return "error in a stream"
     return str(response.status_code)
 
@@ -117,12 +119,16 @@ def _random_request(rng: random.Random) -> tuple[str, dict[str, Any]]:
     common = {"max_tokens": rng.choice([4, 16, 64]), "temperature": rng.choice([0, 1])}
     chat = common | {"messages": [{"role": "user", "content": text}], "stream": rng.random() < 0.5}
     completion = common | {"prompt": text}
+    response = {"input": text, "stream": chat["stream"], "temperature": chat["temperature"]}
     schema = {"type": "json_schema", "json_schema": {"name": "place", "schema": _SCHEMA}}
     factual_nucleus = {"top_p": 0.9, "lambda_decay": 0.9, "alpha_presence_src": 0.5}
     requests = [
         ("/v1/chat/completions", chat),
         ("/v1/chat/completions", chat | {"logprobs": True, "top_logprobs": 20, "n": 2}),
         ("/v1/chat/completions", chat | {"response_format": schema}),
+        ("/v1/messages", chat | {"tools": [_TOOL], "system": "Be brief."}),
+        ("/v1/messages/count_tokens", chat),
+        ("/v1/responses", response | {"tools": [_TOOL], "max_output_tokens": chat["max_tokens"]}),
         ("/v1/completions", completion | {"echo": True, "logprobs": 5}),
         ("/completions", completion | factual_nucleus),
     ]

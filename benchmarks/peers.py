@@ -117,6 +117,11 @@ def llama_cpp_sources() -> Path:
     return next(HOME.glob(_LLAMA_CPP_SOURCES))
 
 
+def llama_cpp_templates() -> Path:
+    """Return the folder of the chat templates that llama.cpp is tested with."""
+    return llama_cpp_sources() / "models/templates"
+
+
 def build_llama_cpp(names: Sequence[str] = _LLAMA_CPP_PROGRAMS) -> Path:
     """Build llama.cpp for this processor if need be, and return the folder of its programs."""
     sources = llama_cpp_sources()

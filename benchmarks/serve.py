@@ -1,10 +1,11 @@
-"""Measures `outsize serve`: its speed, its memory in a soak, and lm-evaluation-harness's scores."""
+"""Measures `outsize serve`: its speed, a soak, what agents need, and lm-evaluation-harness."""
 
 import argparse
 import asyncio
 import json
 import os
 import random
+import socket
 import statistics
 import subprocess
 import sys
@@ -21,7 +22,7 @@ from typing import NamedTuple
 import httpx2
 import psutil
 
-from benchmarks import checkpoints, clients, commands, measure, peers, report
+from benchmarks import agents, checkpoints, clients, commands, measure, peers, report
 from benchmarks.commands import NO_DRAFT, ON_CPU, ONE_GIB, Flags
 from benchmarks.measure import KiB, MiB
 from benchmarks.report import Comparison, Measurement
@@ -104,12 +105,12 @@ def _measure_clients(server: _RunningServer, prompts: list[list[int]]) -> Measur
     return Measurement(rate, server.peak_bytes())
 
 
-def soak(minutes: float) -> bool:
+def soak(model: str, num_clients: int, minutes: float) -> bool:
     """Keep a server busy, and return whether it kept to its plan, never failed, and ended empty."""
-    folder = checkpoints.download(checkpoints.SMALL_MODEL)
+    folder = checkpoints.download(model)
     with _serving(folder, [*ON_CPU, "--ram", "900MiB"]) as server:
         with _sampling_ram(server.process) as ram_samples:
-            outcomes = asyncio.run(clients.run_crowd(server.url, _NUM_SOAK_CLIENTS, minutes * 60))
+            outcomes = asyncio.run(clients.run_crowd(server.url, num_clients, minutes * 60))
         time.sleep(_SETTLE_SECONDS)
         status = httpx2.get(f"{server.url}/status").json()
         peak_bytes = server.peak_bytes()
@@ -145,6 +146,38 @@ def _median_of_each_fifth(samples: list[int]) -> Iterator[float]:
         start = fifth * len(samples) // 5
         stop = (fifth + 1) * len(samples) // 5
         yield statistics.median(samples[start:stop])
+
+
+def check_agents(model: str) -> bool:
+    """Return whether each SDK completes a tool round trip, and idle sockets lock nobody out."""
+    folder = checkpoints.download(model)
+    health_seconds = _seconds_to_health(folder)
+    with _serving(folder, ON_CPU) as server:
+        rows = list(agents.round_trips(server.url))
+        waited_seconds = agents.seconds_among_idle_connections(server.url)
+    report.print_table(("API", "Streamed", "Arguments", "Answer"), rows)
+    header = ("First answer from /health, s", "New client among 1,000 idle, s")
+    report.print_table(header, [(f"{health_seconds:.2f}", f"{waited_seconds:.2f}")])
+    return all(agents.is_complete(arguments, answer) for *_, arguments, answer in rows)
+
+
+def _seconds_to_health(folder: Path) -> float:
+    """Start a server, and return how long it takes to give /health any answer."""
+    with socket.create_server(("127.0.0.1", 0)) as placeholder:
+        _, port = placeholder.getsockname()
+    command = [sys.executable, "-m", "outsize", "serve", folder, "--port", port, *ON_CPU]
+    with httpx2.Client(timeout=60) as http:
+        started_at = time.perf_counter()
+        with psutil.Popen(measure.as_strings(command)) as process:
+            while process.poll() is None:
+                try:
+                    http.get(f"http://127.0.0.1:{port}/health")
+                except httpx2.ConnectError:
+                    time.sleep(0.02)
+                else:
+                    process.terminate()
+                    return time.perf_counter() - started_at
+    raise SystemExit(f"The server ended with {process.returncode}.")
 
 
 class _Score(NamedTuple):
@@ -196,15 +229,19 @@ def _run_harness(python: Path, task_folder: Path, backend: str, settings: str) -
 
 def main() -> None:
     """Run the parts that the command line asks for, and exit with 1 if any of them fails."""
-    names = ["speed", "soak", "harness"]
+    names = ["speed", "soak", "agents", "harness"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     parser.add_argument("--minutes", type=float, default=10, help="the length of the soak")
+    parser.add_argument("--clients", type=int, default=_NUM_SOAK_CLIENTS, help="in the soak")
+    parser.add_argument("--soak-model", default=checkpoints.SMALL_MODEL)
+    parser.add_argument("--agent-model", default=checkpoints.SMALL_MODEL)
     arguments = parser.parse_args()
 
     parts = {
         "speed": compare_speed,
-        "soak": lambda: soak(arguments.minutes),
+        "soak": lambda: soak(arguments.soak_model, arguments.clients, arguments.minutes),
+        "agents": lambda: check_agents(arguments.agent_model),
         "harness": check_harness,
     }
     report.exit_with([parts[name]() for name in arguments.only])

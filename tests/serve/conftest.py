@@ -10,6 +10,7 @@ import pytest
 
 from outsize.inference.startup.engine_builder import open_builder
 from outsize.options import Options
+from outsize.serve.app import App
 from outsize.serve.listener import Listener
 from outsize.serve.server import Server
 from outsize.utils.reporter import Reporter
@@ -54,7 +55,7 @@ def serving(model, key=None, queue=128, **options):
     with (
         open_builder(model, Options(device="cpu", **options), Reporter()) as builder,
         Listener.open("127.0.0.1", 0, key) as listener,
-        (server := Server(listener, queue)).listening(),
+        (server := Server(App(listener), queue)).app.listening(),
     ):
         (thread := threading.Thread(target=run, daemon=True)).start()
         ready.result(120)

@@ -177,10 +177,22 @@ def serve_command(
     queue: Annotated[
         int, panel_option("Server", "Requests that may wait. Default: 128.", metavar="N")
     ] = 128,
+    allow_origin: Annotated[
+        list[str] | None,
+        panel_option("Server", "Lets this site's pages in. May be repeated.", metavar="ORIGIN"),
+    ] = None,
+    think: Annotated[
+        str | None,
+        panel_option("Server", "Default reasoning: on, off, low, medium or high.", metavar="LEVEL"),
+    ] = None,
+    no_think: Annotated[
+        bool, Option("--no-think", help="The same as --think off.", rich_help_panel="Server")
+    ] = False,
     yes: Yes = False,
     as_json: Json = False,
 ) -> None:
-    """Serve OpenAI's and metaseq's HTTP APIs, and a page to chat on."""
+    """Serve OpenAI's, Anthropic's and metaseq's HTTP APIs, and a page to chat on."""
+    level = SamplingParams(think=think, no_think=no_think).thinking_level
     require_positive("queue", queue)
     # torchrun sends SIGTERM to every rank, and rank 0 needs the others to finish its requests.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -189,11 +201,15 @@ def serve_command(
     signal.signal(signal.SIGTERM, lambda *_: exit_now(0))
     if api_key is None:
         api_key = os.environ.get("OUTSIZE_API_KEY") or None
-    with Listener.open(host, port, api_key) as listener:
-        with importing_quickly():
-            from outsize.cli.serve import serve
+    from outsize.serve.app import App
 
-        serve(model, options, listener, queue, yes=yes, as_json=as_json)
+    with Listener.open(host, port, api_key, allow_origin or ()) as listener:
+        http_app = App(listener)
+        with http_app.listening():  # It answers during the long import of torch.
+            with importing_quickly():
+                from outsize.cli.serve import serve
+
+            serve(model, options, http_app, queue_size=queue, think=level, yes=yes, as_json=as_json)
 
 
 @app.command("eval")

@@ -13,7 +13,6 @@ from outsize.cli.terminal import Terminal
 from outsize.options import Options
 from outsize.planner.plan import Plan
 from outsize.serve.app import App
-from outsize.serve.listener import Listener
 from outsize.serve.server import Server
 from outsize.utils.reporter import Advance
 
@@ -48,11 +47,21 @@ class _ServerTerminal(Terminal):
 
 
 def serve(
-    model: str, options: Options, listener: Listener, queue_size: int, *, yes: bool, as_json: bool
+    model: str,
+    options: Options,
+    app: App,
+    *,
+    queue_size: int,
+    think: str | None,
+    yes: bool,
+    as_json: bool,
 ) -> None:
-    """Answer HTTP on `listener` at once, load the model, and return when the server has drained."""
-    server = Server(listener, queue_size)
-    terminal = _ServerTerminal(server.app)
+    """Load the model behind an app that is listening, and return when the server has drained."""
+    server = Server(app, queue_size, think)
+    listener = app.listener
+    terminal = _ServerTerminal(app)
+    if "*" in listener.origins and not listener.key:
+        terminal.warn("Any page that you visit can use this model. Set --api-key.")
     if listener.is_open_to_all:
         terminal.warn(
             f"Anyone who can reach {listener.url} can use this model. "
@@ -66,7 +75,7 @@ def serve(
         signal.signal(signal.SIGTERM, lambda *_: server.drain())
         _announce(terminal, listener.url, plan, as_json=as_json)
 
-    with server.listening(), open_for_generation(model, options, terminal) as builder:
+    with open_for_generation(model, options, terminal) as builder:
         make_plan = partial(confirmed_plan, builder, terminal=terminal, yes=yes)
         measured_peak = server.serve(builder, make_plan, on_ready)
     assert served_plan, "a server that returns has been ready"

@@ -1,11 +1,9 @@
 """The HTTP server.
 
-To add a route, add a line to the list in `App._routes` (app.py).
-
-- A route that only reports something, as `/status` does, is a method of `App`.
+- A route that only reports something, as `/status` does, is a method of `App` (app.py).
 - A route that generates text is a subclass of `ParsedRequest` in protocols/, which reads the body
-  and formats the response. List it with a `_CompletionEndpoint`, and it gets the queue, the memory
-  limits, streaming and cancellation. protocols/completions.py is the shortest example.
+  and formats the response. List it in routes.py, and it gets the queue, the memory limits,
+  streaming and cancellation. protocols/completions.py is the shortest example.
 
 A request for text goes through these files:
 

@@ -1,30 +1,39 @@
-"""The server's routes, and the checks that guard them."""
+"""The server's routes, and the checks that guard them.
+
+This module imports no torch, so that the server answers while torch is still being imported.
+"""
+
+from __future__ import annotations
 
 import time
 from collections import Counter
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from outsize.planner.plan import Plan
 from outsize.serve.http_error import HttpError
+from outsize.serve.http_thread import http_thread
 from outsize.serve.listener import Listener
-from outsize.serve.metrics import Metrics
 from outsize.serve.page.routes import MARKDOWN_PATH, PUBLIC_PATHS, page_routes
-from outsize.serve.parsed_request import Json, RequestParser
-from outsize.serve.protocols.chat_completions import ChatCompletion
-from outsize.serve.protocols.completions import TextCompletion
-from outsize.serve.protocols.metaseq import MetaseqCompletion
-from outsize.serve.request_handler import RequestHandler
 from outsize.serve.response_writer import ResponseWriter
 
+if TYPE_CHECKING:
+    from outsize.serve.metrics import Metrics
+    from outsize.serve.parsed_request import Json, RequestParser
+    from outsize.serve.request_handler import RequestHandler
+
 _MAX_QUOTED_PATH_CHARACTERS = 200
+_MAX_CONNECTIONS_WHILE_LOADING = 128
 
 
 class App:
@@ -37,63 +46,73 @@ class App:
         """Whether the server refuses new requests, and will stop once the open ones have ended."""
         self.handler: RequestHandler | None = None
         """It is None until the model is loaded."""
-        self._listener = listener
+        self.status_counts = Counter[int]()
+        """How many requests for text have had each HTTP status."""
+        self.listener = listener
         self._created_at = int(time.time())
-        self._status_counts = Counter[int]()
         self._router = Starlette(
-            routes=self._routes(),
+            routes=[
+                Route("/v1/models", self._list_models),
+                Route("/v1/models/{name:path}", self._get_model),
+                Route("/health", self._get_health),
+                Route("/status", self._get_status),
+                Route("/metrics", self._get_metrics),
+                *page_routes(),
+            ],
             exception_handlers={HTTPException: _on_unknown_route, HttpError: _on_http_error},
         )
 
-    def _routes(self) -> list[Route]:
-        """Return every route that the server has."""
-        chat = _CompletionEndpoint(self, ChatCompletion)
-        text = _CompletionEndpoint(self, TextCompletion)
-        metaseq = _CompletionEndpoint(self, MetaseqCompletion, retry_errors_as_text=True)
-        return [
-            # OpenAI's API
-            Route("/v1/chat/completions", chat, methods=["POST"]),
-            Route("/v1/completions", text, methods=["POST"]),
-            Route("/v1/models", self._list_models),
-            Route("/v1/models/{name:path}", self._get_model),
-            # metaseq's API
-            Route("/completions", metaseq, methods=["POST"]),
-            Route("/engines/{engine:path}/completions", metaseq, methods=["POST"]),
-            Route("/v1/engines/{engine:path}/completions", metaseq, methods=["POST"]),
-            Route("/v2/engines/{engine:path}/completions", metaseq, methods=["POST"]),
-            # The chat page
-            *page_routes(),
-            # Monitoring
-            Route("/health", self._get_health),
-            Route("/status", self._get_status),
-            Route("/metrics", self._get_metrics),
-        ]
+    def listening(self) -> AbstractContextManager[None]:
+        """Answer HTTP from another thread until the block ends."""
+        app: ASGIApp = self._answer
+        if self.listener.origins:
+            # It answers a browser's preflight itself, which comes without the key.
+            app = CORSMiddleware(
+                app,
+                allow_origins=self.listener.origins,
+                allow_methods=["GET", "POST"],
+                allow_headers=["*"],
+                allow_private_network=True,
+                expose_headers=["retry-after"],
+            )
+        return http_thread(app, self.listener, self._max_connections)
 
-    def set_ready(self, handler: RequestHandler, plan: Plan) -> None:
+    def set_ready(
+        self, handler: RequestHandler, metrics: Metrics, model_routes: Mapping[str, RequestParser]
+    ) -> None:
         """Start to take requests for text, since the model is loaded."""
-        # This comes first, because the HTTP thread reads it as soon as there is a handler.
-        self._metrics = Metrics(handler, plan, self._status_counts)
-        self.handler = handler
+        for path, parse in model_routes.items():
+            self._router.routes.append(Route(path, _ModelEndpoint(self, parse), methods=["POST"]))
+        self._metrics = metrics
+        self.handler = handler  # This comes last, since the HTTP thread then uses all the rest.
 
     def require_ready(self) -> RequestHandler:
         """Return the handler, or raise a 503 if the model is still loading."""
         if not self.handler:
-            label, _ = self.phase
-            raise HttpError(503, f"The model is not ready: {label.lower()}.")
+            raise self._loading_error()
         return self.handler
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """Answer one HTTP request."""
-        is_counted = scope["method"] == "POST" and scope["path"] != MARKDOWN_PATH
+    def _loading_error(self) -> HttpError:
+        label, _ = self.phase
+        return HttpError(503, f"The model is not ready: {label.lower()}.")
+
+    def _max_connections(self) -> int:
+        handler = self.handler
+        return handler.served.limits.max_connections if handler else _MAX_CONNECTIONS_WHILE_LOADING
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        needs_model = scope["method"] == "POST" and scope["path"] != MARKDOWN_PATH
 
         async def count_and_send(message: Message) -> None:
-            if message["type"] == "http.response.start" and is_counted:
-                self._status_counts[message["status"]] += 1
+            if message["type"] == "http.response.start" and needs_model:
+                self.status_counts[message["status"]] += 1
             await send(message)
 
         error = self._access_error(scope)
+        if not error and needs_model and not self.handler:
+            error = self._loading_error()
         if error:
-            await ResponseWriter(count_and_send).send_error(error)
+            await ResponseWriter(count_and_send, scope["path"]).send_error(error)
         else:
             await self._router(scope, receive, count_and_send)
 
@@ -101,13 +120,16 @@ class App:
         """Return the reason why a request may not come in, if there is one."""
         headers = dict(scope["headers"])
         needs_key = scope["path"] != "/health" and scope["path"] not in PUBLIC_PATHS
-        if needs_key and not self._listener.is_authorized(headers.get(b"authorization", b"")):
-            error = HttpError(401, "Give the server's key, as Authorization: Bearer KEY.")
+        if needs_key and not self.listener.is_authorized(headers):
+            error = HttpError(
+                401, "Give the server's key, as Authorization: Bearer KEY or as X-Api-Key: KEY."
+            )
             error.asks_for_password = b"x-requested-with" not in headers  # The page asks itself.
             return error
-        is_cross_site = headers.get(b"sec-fetch-site") == b"cross-site"  # Only browsers send it.
-        if is_cross_site and scope["method"] == "POST":
-            return HttpError(403, "Another site's page may not use this server.")
+        if scope["method"] == "POST" and not self.listener.allows_origin(headers):
+            return HttpError(
+                403, "Another site's page may not use this server. See --allow-origin."
+            )
         return None
 
     async def _get_health(self, _: Request) -> Response:
@@ -146,15 +168,14 @@ class App:
 
 
 @dataclass(frozen=True)
-class _CompletionEndpoint:
-    """A route that generates text. It is plain ASGI, so that the handler controls every buffer."""
+class _ModelEndpoint:
+    """A route that needs the model. It is plain ASGI, so that the handler controls every buffer."""
 
     app: App
     parse: RequestParser
-    retry_errors_as_text: bool = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        writer = ResponseWriter(send, retry_errors_as_text=self.retry_errors_as_text)
+        writer = ResponseWriter(send, scope["path"])
         try:
             if self.app.is_draining:
                 raise HttpError(503, "The server is shutting down.")
@@ -165,11 +186,9 @@ class _CompletionEndpoint:
             await handler.handle(self.parse, scope, receive, writer)
 
 
-async def _on_http_error(_: Request, error: Exception) -> Response:
+async def _on_http_error(request: Request, error: Exception) -> Response:
     assert isinstance(error, HttpError)
-    return Response(
-        error.as_json(), error.status, headers=error.headers, media_type="application/json"
-    )
+    return JSONResponse(error.body_for(request.scope["path"]), error.status, error.headers)
 
 
 async def _on_unknown_route(request: Request, error: Exception) -> Response:

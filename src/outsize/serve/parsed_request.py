@@ -6,6 +6,7 @@ from typing import Any
 
 from outsize.errors import FieldError
 from outsize.serve.choice import Choice
+from outsize.serve.http_error import HttpError
 from outsize.serve.limits import ServerLimits
 from outsize.serve.served_model import ServedModel
 from outsize.utils.units import format_size
@@ -21,6 +22,8 @@ class ParsedRequest(ABC):
     """
 
     is_streamed = False
+    ends_with_done = True
+    """Whether a stream's last event is `[DONE]`."""
     request_bytes = 0
     """The RAM that this object holds."""
     response_bytes = 0
@@ -33,6 +36,18 @@ class ParsedRequest(ABC):
     @abstractmethod
     def response(self, choices: Sequence[Choice]) -> Json:
         """Return the whole response of a request that is not streamed. All choices have ended."""
+
+    def opening_events(self) -> list[Json]:
+        """Return the events that a stream starts with, before the request waits for its turn."""
+        return []
+
+    def keep_alive_event(self) -> Json | None:
+        """Return the event for a stream that has nothing to say, or None for a comment."""
+        return None
+
+    def error_event(self, error: HttpError) -> Json:
+        """Return the event that ends a stream which has failed."""
+        return error.openai_body()
 
     def new_events(self, choices: Sequence[Choice]) -> Iterator[Json]:
         """Yield the events that a streamed request has gained since the last call."""

@@ -8,14 +8,16 @@ another, and a request waits for that one.
 import asyncio
 import json
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, nullcontext, suppress
+from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
+from functools import partial
 from typing import TypeVar
 
 from starlette.types import Receive, Scope
 
 from outsize.errors import FieldError, OutsizeError, first_line
+from outsize.serve.body_reader import BodyReader
 from outsize.serve.byte_semaphore import ByteSemaphore, Reservation
 from outsize.serve.engine_loop import EngineLoop, PendingRequest
 from outsize.serve.http_error import HttpError
@@ -23,9 +25,6 @@ from outsize.serve.parsed_request import ParsedRequest, RequestParser
 from outsize.serve.protocols.fields import parse_json_object
 from outsize.serve.response_writer import ResponseWriter
 from outsize.serve.served_model import ServedModel
-from outsize.utils.units import format_size
-
-_BODY_TIMEOUT_SECONDS = 30.0
 
 _T = TypeVar("_T")
 
@@ -38,24 +37,34 @@ class RequestHandler:
         self.engine_loop = engine_loop
         self.num_open_requests = 0
         self._request_pool = ByteSemaphore(served.limits.request_pool_bytes)
+        self._body_reader = BodyReader(served.limits.max_body_bytes)
         self._response_pool = ByteSemaphore(served.limits.response_pool_bytes)
         # There is one thread, because the plan has room to parse and tokenize one body at a time.
         self._json_thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="outsize-json")
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether no request is open or arriving."""
+        return not self.num_open_requests and self._body_reader.is_idle
 
     async def handle(
         self, parse: RequestParser, scope: Scope, receive: Receive, writer: ResponseWriter
     ) -> None:
         """Read one request, and send its response or its error."""
-        if self.num_open_requests >= self.served.limits.max_open_requests:
-            await writer.send_error(HttpError.queue_full())
-            return
-        self.num_open_requests += 1
         try:
+            self._require_room()
             with Reservation(self._request_pool) as reservation:
-                request = await self._read_request(parse, scope, receive, reservation)
-                request_id = dict(scope["headers"]).get(b"x-request-id", b"").decode("latin-1")
-                responding = asyncio.create_task(self._respond(request, writer, request_id))
-                await _cancel_on_disconnect(responding, receive)
+                body = await self._body_reader.read(scope, receive, reservation)
+                # Only now does it take a place, so that stalled uploads cannot fill the queue.
+                with self._open_request():
+                    request = await self._on_json_thread(partial(self._parse, parse, body))
+                    del body
+                    if isinstance(request, HttpError):
+                        raise request
+                    self._body_reader.reserve(reservation, request.request_bytes)
+                    request_id = dict(scope["headers"]).get(b"x-request-id", b"").decode("latin-1")
+                    responding = asyncio.create_task(self._respond(request, writer, request_id))
+                    await _cancel_on_disconnect(responding, receive)
         except HttpError as error:
             await writer.send_error(error)
         except FieldError as error:
@@ -66,46 +75,51 @@ class RequestHandler:
             if not isinstance(error, OutsizeError):
                 logging.getLogger("outsize").exception("A request failed.")
             await writer.send_error(HttpError(500, first_line(error)))
+
+    def _require_room(self) -> None:
+        if self.num_open_requests >= self.served.limits.max_open_requests:
+            raise HttpError.queue_full()
+
+    @contextmanager
+    def _open_request(self) -> Iterator[None]:
+        self._require_room()
+        self.num_open_requests += 1
+        try:
+            yield
         finally:
             self.num_open_requests -= 1
 
-    async def _read_request(
-        self, parse: RequestParser, scope: Scope, receive: Receive, reservation: Reservation
-    ) -> ParsedRequest:
-        """Receive and parse the body, and leave `reservation` at what the result holds."""
-        max_bytes = self.served.limits.max_body_bytes
-        stated_bytes = int(dict(scope["headers"]).get(b"content-length", 0))
-        _require_small_body(stated_bytes, max_bytes)
-        try:
-            async with asyncio.timeout(_BODY_TIMEOUT_SECONDS):
-                body = await _receive_body(receive, max_bytes, reservation)
-        except TimeoutError:
-            message = f"body: it did not arrive within {_BODY_TIMEOUT_SECONDS:g} s."
-            raise HttpError(408, message, "body") from None
-        request = await self._on_json_thread(lambda: self._parse(parse, body))
-        if isinstance(request, FieldError):
-            raise request
-        _reserve(reservation, request.request_bytes)
-        return request
-
-    def _parse(self, parse: RequestParser, body: bytearray) -> ParsedRequest | FieldError:
+    def _parse(self, parse: RequestParser, body: bytearray) -> ParsedRequest | HttpError:
         """Return the parsed request, or else a copy of the error that has no traceback.
 
         A traceback would keep this body's objects alive while the next body is parsed.
         """
         try:
             return parse(parse_json_object(bytes(body)), self.served)
+        except HttpError as error:
+            return HttpError(error.status, str(error), error.field, is_too_long=error.is_too_long)
         except FieldError as error:
-            return FieldError(error.field, error.problem)
+            return HttpError(400, str(error), error.field)
         except RecursionError:
-            return FieldError("body", "it is nested too deeply.")
+            return HttpError(400, "body: it is nested too deeply.", "body")
 
     async def _respond(
         self, request: ParsedRequest, writer: ResponseWriter, request_id: str
     ) -> None:
         # A stream opens before the wait for memory, so that its client gets keep-alives meanwhile.
+        async with writer.streaming(request) if request.is_streamed else nullcontext():
+            if request.is_streamed:
+                await writer.send_events(request.opening_events())
+            if request.response_bytes:
+                await self._generate(request, writer, request_id)
+            else:  # It only counts tokens, and need not wait for the engine.
+                await writer.send_json(json.dumps(request.response([])).encode())
+        await writer.end()
+
+    async def _generate(
+        self, request: ParsedRequest, writer: ResponseWriter, request_id: str
+    ) -> None:
         async with (
-            writer.streaming() if request.is_streamed else nullcontext(),
             self._response_pool.hold(request.response_bytes),
             self._submitted(request, request_id) as pending,
         ):
@@ -113,7 +127,6 @@ class RequestHandler:
                 await _send_stream(request, pending, writer)
             else:
                 await self._send_whole(request, pending, writer)
-        await writer.end()
 
     @asynccontextmanager
     async def _submitted(
@@ -146,31 +159,6 @@ class RequestHandler:
         return await asyncio.wrap_future(self._json_thread.submit(function))
 
 
-async def _receive_body(receive: Receive, max_bytes: int, reservation: Reservation) -> bytearray:
-    body = bytearray()
-    while True:
-        message = await receive()
-        if message["type"] == "http.disconnect":
-            raise ConnectionError
-        num_bytes = len(body) + len(message["body"])
-        _require_small_body(num_bytes, max_bytes)
-        _reserve(reservation, 2 * num_bytes)  # It is copied as it grows.
-        body += message["body"]
-        if not message["more_body"]:
-            return body
-
-
-def _require_small_body(num_bytes: int, max_bytes: int) -> None:
-    if num_bytes > max_bytes:
-        message = f"body: it is larger than the limit of {format_size(max_bytes)}."
-        raise HttpError(413, message, "body")
-
-
-def _reserve(reservation: Reservation, num_bytes: int) -> None:
-    if not reservation.try_resize(num_bytes):
-        raise HttpError.queue_full()
-
-
 async def _cancel_on_disconnect(task: asyncio.Task[None], receive: Receive) -> None:
     """Wait for `task` to end, and cancel it if the client leaves first."""
     disconnect = asyncio.ensure_future(receive())  # After the body, no other message can come.
@@ -187,10 +175,8 @@ async def _send_stream(
     is_over = False
     while not is_over:
         is_over = await _wait_for_progress(pending)
-        events = [json.dumps(event) for event in request.new_events(pending.choices)]
-        if is_over:
-            events.append("[DONE]")
-        await writer.send_events(events)
+        events = request.new_events(pending.choices)
+        await writer.send_events(events, then_done=is_over and request.ends_with_done)
 
 
 async def _wait_for_progress(pending: PendingRequest) -> bool:

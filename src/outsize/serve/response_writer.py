@@ -1,15 +1,21 @@
 """Sends a response over ASGI: JSON, a stream of server-sent events, or an error."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+import json
+import re
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
+from typing import Any, Protocol
 
 from starlette.types import Message, Send
 
 from outsize.serve.http_error import HttpError
 from outsize.utils.units import KiB
 
-_KEEP_ALIVE_SECONDS = 5.0
+_KEEP_ALIVE_SECONDS = 2.5  # A stream is then never silent for more than twice as long.
+_KEEP_ALIVE_COMMENT = ": keep-alive\n\n"
+_DONE = "data: [DONE]\n\n"
+_METASEQ_PATH = re.compile(r"((/v[12])?/engines/.*)?/completions")
 # A client that takes nothing for this long is dropped, so that others can have its memory.
 _SEND_TIMEOUT_SECONDS = 60.0
 _PIECE_BYTES = 16 * KiB
@@ -20,53 +26,66 @@ _STREAM_HEADERS = {
 }
 
 
-class ResponseWriter:
-    """Writes one response. A client that stops reading raises `ConnectionError`.
+class EventSource(Protocol):
+    """The events of a stream that do not come from its answer. `ParsedRequest` describes them."""
 
-    With `retry_errors_as_text`, an error that says to try later is plain text. ParlAI retries a
-    JSON error at once, and any other body after a pause.
+    def keep_alive_event(self) -> dict[str, Any] | None: ...
+
+    def error_event(self, error: HttpError) -> dict[str, Any]: ...
+
+
+class ResponseWriter:
+    """Writes the response to a request for `path`.
+
+    A client that stops reading raises `ConnectionError`.
     """
 
-    def __init__(self, send: Send, *, retry_errors_as_text: bool = False) -> None:
+    def __init__(self, send: Send, path: str) -> None:
         self._send = send
-        self._retry_errors_as_text = retry_errors_as_text
+        self._path = path
         self._has_sent_headers = False
-        self._is_streaming = False
-        self._is_sending_events = False
+        self._event_source: EventSource | None = None
+        self._event_lock = asyncio.Lock()
+        self._has_sent_events = False
+        """Whether there have been any since the last keep-alive was due."""
 
     async def send_json(self, body: bytes) -> None:
         """Send a successful response. Call `end` afterwards."""
         await self._send_whole(200, "application/json", body, {})
 
     @asynccontextmanager
-    async def streaming(self) -> AsyncIterator[None]:
+    async def streaming(self, source: EventSource) -> AsyncIterator[None]:
         """Open a stream for `send_events`, and keep it alive. Call `end` after the block."""
-        self._is_streaming = True
+        self._event_source = source
         await self._send_headers(200, _STREAM_HEADERS)
-        keep_alive = asyncio.create_task(self._keep_alive())
+        keep_alive = asyncio.create_task(self._keep_alive(source))
         try:
             yield
         finally:
             keep_alive.cancel()
 
-    async def send_events(self, events: Sequence[str]) -> None:
-        """Send each string as one event of the stream."""
-        self._is_sending_events = True
-        await self._send_body("".join(f"data: {event}\n\n" for event in events).encode())
-        self._is_sending_events = False
+    async def send_events(
+        self, events: Iterable[dict[str, Any]], *, then_done: bool = False
+    ) -> None:
+        """Send events, and perhaps the `[DONE]` that ends a stream of completions."""
+        async with self._event_lock:
+            text = "".join(map(_format_event, events)) + (_DONE if then_done else "")
+            self._has_sent_events |= bool(text)
+            await self._send_body(text.encode())
 
     async def send_error(self, error: HttpError) -> None:
         """End the response with an error, unless another body is already under way."""
-        if self._has_sent_headers and not self._is_streaming:
+        if self._has_sent_headers and not self._event_source:
             return
         with suppress(ConnectionError):
-            if self._is_streaming:
-                await self.send_events([error.as_json()])
-            elif error.is_retryable and self._retry_errors_as_text:
+            if self._event_source:
+                await self.send_events([self._event_source.error_event(error)])
+            elif error.is_retryable and _METASEQ_PATH.fullmatch(self._path):
+                # ParlAI retries a JSON error at once, and any other body after a pause.
                 body = str(error).encode()
                 await self._send_whole(error.status, "text/plain", body, error.headers)
             else:
-                body = error.as_json().encode()
+                body = json.dumps(error.body_for(self._path)).encode()
                 await self._send_whole(error.status, "application/json", body, error.headers)
             await self.end()
 
@@ -74,13 +93,17 @@ class ResponseWriter:
         """Tell the client that the response is complete."""
         await self._send_message({"type": "http.response.body", "body": b""})
 
-    async def _keep_alive(self) -> None:
-        """Send a comment now and then, though never in the middle of an event."""
+    async def _keep_alive(self, source: EventSource) -> None:
+        """Send something whenever the stream has been silent for a while."""
         with suppress(ConnectionError):
             while True:
                 await asyncio.sleep(_KEEP_ALIVE_SECONDS)
-                if not self._is_sending_events:
-                    await self._send_body(b": keep-alive\n\n")
+                async with self._event_lock:
+                    if not self._has_sent_events:
+                        event = source.keep_alive_event()
+                        text = _format_event(event) if event else _KEEP_ALIVE_COMMENT
+                        await self._send_body(text.encode())
+                    self._has_sent_events = False
 
     async def _send_whole(
         self, status: int, content_type: str, body: bytes, headers: dict[str, str]
@@ -108,3 +131,9 @@ class ResponseWriter:
                 await self._send(message)
         except TimeoutError:
             raise ConnectionError from None
+
+
+def _format_event(event: dict[str, Any]) -> str:
+    """Return a server-sent event. It is named after its `type`, if it has one."""
+    name = f"event: {event['type']}\n" if "type" in event else ""
+    return f"{name}data: {json.dumps(event)}\n\n"

@@ -22,6 +22,8 @@ class ServedModel:
     eos_ids: Collection[int]
     vocabulary_size: int
     limits: ServerLimits
+    think: str | None
+    """The level of reasoning for a chat that does not ask for one."""
 
     def token_text(self, token: int) -> str:
         """Return the text of one token, even if it is a special one."""

@@ -4,7 +4,7 @@ It answers while the model loads, and finishes its open requests before it stops
 """
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, closing
+from contextlib import closing
 from dataclasses import replace
 
 from outsize.inference.loaded_model import LoadedModel
@@ -14,30 +14,23 @@ from outsize.planner.inputs import MemoryUsage
 from outsize.planner.plan import Plan
 from outsize.serve.app import App
 from outsize.serve.engine_loop import EngineLoop
-from outsize.serve.http_thread import http_thread
 from outsize.serve.limits import served_workload
-from outsize.serve.listener import Listener
+from outsize.serve.metrics import Metrics
 from outsize.serve.request_handler import RequestHandler
+from outsize.serve.routes import MODEL_ROUTES
 from outsize.serve.served_model import ServedModel
-
-_MAX_CONNECTIONS_WHILE_LOADING = 128
 
 
 class Server:
-    """Call `serve` inside the `listening` block. `queue` is how many requests may wait."""
+    """Call `serve` while the app is `listening`.
 
-    def __init__(self, listener: Listener, queue: int) -> None:
-        self.app = App(listener)
-        self._listener = listener
+    `queue` is how many requests may wait, and `think` is their default level of reasoning.
+    """
+
+    def __init__(self, app: App, queue: int, think: str | None = None) -> None:
+        self.app = app
         self._queue = queue
-
-    def listening(self) -> AbstractContextManager[None]:
-        """Answer HTTP from another thread until the block ends."""
-        return http_thread(self.app, self._listener, self._max_connections)
-
-    def _max_connections(self) -> int:
-        handler = self.app.handler
-        return handler.served.limits.max_connections if handler else _MAX_CONNECTIONS_WHILE_LOADING
+        self._think = think
 
     def serve(
         self,
@@ -59,13 +52,15 @@ class Server:
             eos_ids=setup.text.eos_ids,
             vocabulary_size=vocabulary_size,
             limits=replace(limits, batch=plan.batch),
+            think=self._think,
         )
         with closing(LoadedModel(builder, workload, plan)) as model:
             engine_loop = EngineLoop(model)
             handler = RequestHandler(served, engine_loop)
-            self.app.set_ready(handler, plan)
+            metrics = Metrics(handler, plan, self.app.status_counts)
+            self.app.set_ready(handler, metrics, MODEL_ROUTES)
             on_ready(plan)
-            engine_loop.run(lambda: self.app.is_draining and not handler.num_open_requests)
+            engine_loop.run(lambda: self.app.is_draining and handler.is_idle)
             return model.measured_peak()
 
     def drain(self) -> None:

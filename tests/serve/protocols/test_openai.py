@@ -246,6 +246,12 @@ def test_bad_input_names_its_field(server, route, body, field):
     assert error["message"].startswith(f"{field}: ")
 
 
+def test_max_tokens_is_cut_to_the_context(server):
+    messages = [{"role": "user", "content": "a" * 2030}]
+    answer = chat(server, messages=messages, max_tokens=65535, extra_body={"ignore_eos": True})
+    assert (answer.usage.total_tokens, answer.choices[0].finish_reason) == (2048, "length")
+
+
 def test_a_large_body_is_refused_whether_or_not_it_states_its_length(server):
     for content in (b" " * 600_000, iter([b" " * 100_000] * 6)):
         assert server.http.post("/v1/completions", content=content).status_code == 413

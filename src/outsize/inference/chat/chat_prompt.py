@@ -219,9 +219,12 @@ class ChatRenderer:
         is_required = needs_grammar(output_format, settings)
         if not is_required and not self._should_guide_calls(output_format):
             return prompt
-        if not is_required and self._compiler.unavailable_reason:
-            return prompt
-        rules = self._grammar_rules(output_format, settings)
+        try:
+            rules = self._grammar_rules(output_format, settings)
+        except FieldError:
+            if is_required:
+                raise
+            return prompt  # The request did not ask for a grammar, and can do without one.
         has_schema = enforces_a_schema(output_format, settings)
         max_new_tokens = max_num_tokens - len(token_ids)
         return replace(

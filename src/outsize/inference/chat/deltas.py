@@ -2,7 +2,8 @@
 
 import secrets
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any, Protocol, Self
 
 
@@ -88,3 +89,21 @@ def format_call(call: CallStart, arguments: str) -> dict[str, Any]:
 def start_call(index: int, name: str) -> CallStart:
     """Return the start of a call to the tool `name`, with a new random id."""
     return CallStart(index, f"call_{secrets.token_hex(12)}", name)
+
+
+def merge_neighbours(deltas: list[Delta]) -> list[Delta]:
+    """Join the text of neighbouring deltas of one type, and drop deltas with no text.
+
+    The arguments of two calls are never joined, since a `CallStart` always lies between them.
+    """
+    merged: list[Delta] = []
+    for _, group in groupby(deltas, type):
+        neighbours = list(group)
+        first = neighbours[0]
+        if isinstance(first, CallStart):
+            merged += neighbours
+            continue
+        text = "".join(delta.text for delta in neighbours if not isinstance(delta, CallStart))
+        if text:
+            merged.append(replace(first, text=text))
+    return merged

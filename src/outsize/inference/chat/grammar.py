@@ -23,7 +23,9 @@ _MIN_LEXER_STATES = 10_000
 _MAX_LEXER_STATES = 50_000
 _LEXER_STATES_PER_COUNTED_CHARACTER = 4
 
-_SIMPLE_BYTES = 2 * MiB
+# The syntax of calls alone took 0.3 MiB with one tool, and 1 MiB with a hundred.
+_SIMPLE_BYTES = MiB
+_SIMPLE_BYTES_PER_RULE_CHARACTER = 128
 _MIN_COMPILED_BYTES = 8 * MiB
 _COMPILED_BYTES_PER_RULE_CHARACTER = 512
 _BYTES_PER_LEXER_STATE = 1024
@@ -115,7 +117,7 @@ def max_grammar_bytes(rules: str, max_new_tokens: int, *, has_schema: bool = Tru
     """
     parser_bytes = _PARSER_BYTES_PER_TOKEN * max_new_tokens
     if not has_schema:
-        return _SIMPLE_BYTES + _COMPILED_BYTES_PER_RULE_CHARACTER * len(rules) + parser_bytes
+        return _SIMPLE_BYTES + _SIMPLE_BYTES_PER_RULE_CHARACTER * len(rules) + parser_bytes
     compiled_bytes = _MIN_COMPILED_BYTES + _COMPILED_BYTES_PER_RULE_CHARACTER * len(rules)
     # The lexer makes its states as the answer reaches them, and the parser adds rows as it goes.
     lexer_bytes = _BYTES_PER_LEXER_STATE * _max_lexer_states(rules)

@@ -196,11 +196,11 @@ def _make_call(
     if not isinstance(call_id, str | None):
         raise FieldError(field, "its id must be text.")
     name = _require_text(function.get("name"), f"{field}.name")
-    arguments = _read_arguments(function.get(arguments_key))
+    arguments = read_arguments(function.get(arguments_key))
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def _read_arguments(given: Any) -> Mapping[str, Any]:
+def read_arguments(given: Any) -> Mapping[str, Any]:
     """Return a call's arguments as a mapping. OpenAI's clients send them as JSON text.
 
     A model may have written them badly, or been cut short. A client sends that call again with

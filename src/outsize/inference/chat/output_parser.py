@@ -1,9 +1,6 @@
 """Splits an answer's text into reasoning, content and tool calls while it is being generated."""
 
-from dataclasses import replace
-from itertools import groupby
-
-from outsize.inference.chat.deltas import CallStart, Content, Delta, Reasoning
+from outsize.inference.chat.deltas import Content, Delta, Reasoning, merge_neighbours
 from outsize.inference.chat.formats import OutputFormat
 from outsize.inference.chat.harmony import HarmonyParser
 from outsize.inference.chat.patterns import accept_any_words, accept_pattern
@@ -46,7 +43,7 @@ class OutputParser:
     def _resume(self) -> list[Delta]:
         """Parse until more text is needed, and return the new deltas."""
         next(self._parsing, None)
-        deltas = _merge_neighbours(self._pending)
+        deltas = merge_neighbours(self._pending)
         self._pending.clear()
         return deltas
 
@@ -135,21 +132,3 @@ class OutputParser:
 
     def _emit_content(self, text: str) -> None:
         self._pending.append(Content(text))
-
-
-def _merge_neighbours(deltas: list[Delta]) -> list[Delta]:
-    """Join the text of neighbouring deltas of one type, and drop deltas with no text.
-
-    The arguments of two calls are never joined, since a `CallStart` always lies between them.
-    """
-    merged: list[Delta] = []
-    for _, group in groupby(deltas, type):
-        neighbours = list(group)
-        first = neighbours[0]
-        if isinstance(first, CallStart):
-            merged += neighbours
-            continue
-        text = "".join(delta.text for delta in neighbours if not isinstance(delta, CallStart))
-        if text:
-            merged.append(replace(first, text=text))
-    return merged

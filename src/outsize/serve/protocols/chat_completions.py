@@ -1,63 +1,44 @@
 """OpenAI's `/v1/chat/completions`, with tool calls, reasoning and JSON schemas."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from outsize.errors import FieldError
 from outsize.inference.chat.deltas import (
-    AnswerParser,
+    Answer,
     CallArguments,
     CallStart,
     Content,
     Delta,
     Reasoning,
+    format_call,
 )
-from outsize.inference.chat.settings import ChatSettings
 from outsize.inference.generation_request import TokenLogprobs
-from outsize.inference.tokenizer.detokenizer import Detokenizer
-from outsize.serve.choice import Choice, TokenizedPrompt
-from outsize.serve.limits import PARSED_BYTES_PER_BYTE, PROMPT_TOKEN_BYTES
+from outsize.serve.choice import Choice
 from outsize.serve.parsed_request import Json
 from outsize.serve.protocols.chat_fields import ChatFields, read_chat_fields, read_chat_settings
+from outsize.serve.protocols.chat_turn import AnswerReader, ChatTurn
 from outsize.serve.protocols.fields import blame_field
 from outsize.serve.protocols.openai import OpenAICompletion
-from outsize.serve.protocols.openai_fields import read_choice_params, resolve_max_tokens
+from outsize.serve.protocols.openai_fields import read_choice_params
 from outsize.serve.served_model import ServedModel
+
+_FIELD_NAMES = {"schema": "response_format", "template_options": "chat_template_kwargs"}
 
 
 @dataclass
 class _Cursor:
-    """How much of a choice has been parsed and sent."""
+    """How much of a choice has been sent."""
 
-    parser: AnswerParser
+    reader: AnswerReader
     has_begun: bool = False
-    has_called_tool: bool = False
-    num_pieces: int = 0
     num_scores: int = 0
 
-    def take_deltas(self, choice: Choice, has_ended: bool) -> list[Delta]:
-        """Parse the text that the choice has gained since the last call."""
-        new_pieces = choice.pieces[self.num_pieces :]
-        self.num_pieces += len(new_pieces)
-        deltas = self.parser.feed("".join(new_pieces))
-        if has_ended:
-            deltas = deltas + self.parser.finish()
-        if any(isinstance(delta, CallStart) for delta in deltas):
-            self.has_called_tool = True
-        return deltas
-
-    def take_scores(self, choice: Choice) -> list[TokenLogprobs]:
+    def take_scores(self) -> list[TokenLogprobs]:
         """Return the scores that the choice has gained since the last call."""
-        new_scores = choice.scores[self.num_scores :]
+        new_scores = self.reader.choice.scores[self.num_scores :]
         self.num_scores += len(new_scores)
         return new_scores
-
-    def finish_reason(self, choice: Choice) -> str:
-        """Return why the choice ended, once all its text has been parsed."""
-        if self.has_called_tool and choice.finish_reason == "stop":
-            return "tool_calls"
-        return choice.finish_reason
 
 
 class ChatCompletion(OpenAICompletion):
@@ -70,47 +51,34 @@ class ChatCompletion(OpenAICompletion):
     def __init__(self, body: Json, served: ServedModel) -> None:
         fields = read_chat_fields(body)
         super().__init__(fields, served)
+        self._wants_logprobs = fields.logprobs or fields.top_logprobs > 0
         params = read_choice_params(fields, served)
-        settings = read_chat_settings(fields)
-        max_prompt_tokens = served.limits.context_tokens - 1
-        with blame_field("messages"):
-            chat_prompt = served.chat_renderer.turn(fields.messages, settings, max_prompt_tokens)
-        prompt_tokens = len(chat_prompt.token_ids)
-        max_new_tokens = _max_new_tokens(fields, prompt_tokens, served)
-
-        wants_logprobs = fields.logprobs or fields.top_logprobs > 0
-        self._params = params.with_extras(
-            top_logprobs=fields.top_logprobs if wants_logprobs else None,
-            make_constraint=chat_prompt.grammar if chat_prompt.grammar_bytes else None,
-        )
-        self._chat_prompt = chat_prompt
-        self._prompt = TokenizedPrompt(chat_prompt.token_ids, max_new_tokens)
+        if self._wants_logprobs:
+            params = params.with_extras(top_logprobs=fields.top_logprobs)
+        self._ending_ids = () if params.sampling.ignore_eos else served.eos_ids
+        with blame_field("messages", _FIELD_NAMES):
+            settings = read_chat_settings(fields)
+            max_tokens = _read_max_tokens(fields)
+            self._turn = ChatTurn(served, fields.messages, settings, params, max_tokens=max_tokens)
         self._cursors: list[_Cursor] = []
-
-        self.request_bytes = prompt_tokens * PROMPT_TOKEN_BYTES + _held_bytes(settings)
-        choice_bytes = self._params.max_bytes(self._prompt) + chat_prompt.grammar_bytes
-        self.response_bytes = fields.n * choice_bytes
+        self.request_bytes = self._turn.request_bytes
+        self.response_bytes = fields.n * self._turn.choice_bytes
         self.require_fits(served.limits)
 
     def make_choices(self) -> list[Choice]:
         """Return `n` choices, and give each a parser for its text."""
-        choices = []
-        for number in range(self._choices_per_prompt):
-            params = self._params.reseeded(number)
-            detokenizer = Detokenizer(self._chat_prompt.decode, params.sampling.stop_strings)
-            choices.append(Choice(self._prompt, params, self._served.eos_ids, detokenizer))
-            self._cursors.append(_Cursor(self._chat_prompt.reader()))
-        return choices
+        numbers = range(self._choices_per_prompt)
+        self._cursors = [_Cursor(self._turn.start_answer(number)) for number in numbers]
+        return [cursor.reader.choice for cursor in self._cursors]
 
     def format_choice(self, index: int, choice: Choice) -> Json:
         """Return a choice's message, logprobs and finish reason."""
-        cursor = self._cursors[index]
-        deltas = cursor.take_deltas(choice, has_ended=True)
-        wants_logprobs = self._params.extras.top_logprobs is not None
+        reader = self._cursors[index].reader
+        answer = Answer.join(reader.take_deltas(has_ended=True))
         return {
-            "message": _format_message(deltas),
-            "logprobs": self._format_logprobs(choice.scores) if wants_logprobs else None,
-            "finish_reason": cursor.finish_reason(choice),
+            "message": _format_message(answer),
+            "logprobs": self._format_logprobs(choice.scores) if self._wants_logprobs else None,
+            "finish_reason": reader.finish_reason,
         }
 
     def format_updates(self, index: int, choice: Choice, has_ended: bool) -> list[Json]:
@@ -120,23 +88,22 @@ class ChatCompletion(OpenAICompletion):
         if not cursor.has_begun:
             cursor.has_begun = True
             updates.append({"delta": {"role": "assistant", "content": ""}})
-        for delta in cursor.take_deltas(choice, has_ended):
+        for delta in cursor.reader.take_deltas(has_ended):
             updates.append({"delta": _format_delta(delta)})
         if has_ended:
-            updates.append({"delta": {}, "finish_reason": cursor.finish_reason(choice)})
+            updates.append({"delta": {}, "finish_reason": cursor.reader.finish_reason})
         if not updates:  # Any new scores wait for the next update.
             return []
-        new_scores = cursor.take_scores(choice)
+        new_scores = cursor.take_scores()
         if new_scores:
             updates[-1]["logprobs"] = self._format_logprobs(new_scores)
         return updates
 
     def _format_logprobs(self, scores: Sequence[TokenLogprobs]) -> Json:
         """Format the scores of the answer's tokens, without the one that ends it."""
-        ending_ids = () if self._params.sampling.ignore_eos else self._served.eos_ids
         entries = []
         for score in scores:
-            if score.token in ending_ids:
+            if score.token in self._ending_ids:
                 continue
             entry = self._format_token(score.token, score.logprob)
             entry["top_logprobs"] = [
@@ -152,60 +119,27 @@ class ChatCompletion(OpenAICompletion):
         return {"token": text, "logprob": logprob, "bytes": text_bytes}
 
 
-def _max_new_tokens(fields: ChatFields, prompt_tokens: int, served: ServedModel) -> int:
+def _read_max_tokens(fields: ChatFields) -> int | None:
     """Return the answer's limit. `max_completion_tokens` wins over `max_tokens`, its older name."""
     field = "max_tokens" if fields.max_completion_tokens is None else "max_completion_tokens"
-    asked_tokens = getattr(fields, field)
-    if asked_tokens == 0:
+    max_tokens: int | None = getattr(fields, field)
+    if max_tokens == 0:
         raise FieldError(field, "it must be at least 1.")
-    return resolve_max_tokens(
-        asked_tokens,
-        field=field,
-        default_tokens=served.default_sampling.max_new_tokens,
-        prompt_tokens=prompt_tokens,
-        context_tokens=served.limits.context_tokens,
-    )
+    return max_tokens
 
 
-def _held_bytes(settings: ChatSettings) -> int:
-    """Return the most RAM that the parts of the body which outlive parsing can take."""
-    held = [settings.tools, settings.schema, settings.template_options]
-    return len(json.dumps(held, separators=(",", ":"))) * PARSED_BYTES_PER_BYTE
-
-
-def _format_message(deltas: Sequence[Delta]) -> Json:
-    """Join all the deltas of an answer into one message."""
-    content = "".join(delta.text for delta in deltas if isinstance(delta, Content))
-    reasoning = "".join(delta.text for delta in deltas if isinstance(delta, Reasoning))
-    tool_calls = [
-        _format_tool_call(delta, _arguments_of(delta, deltas))
-        for delta in deltas
-        if isinstance(delta, CallStart)
-    ]
-    only_calls_tools = bool(tool_calls) and not content
+def _format_message(answer: Answer) -> Json:
+    only_calls_tools = bool(answer.tool_calls) and not answer.content
     message: Json = {
         "role": "assistant",
-        "content": None if only_calls_tools else content,
+        "content": None if only_calls_tools else answer.content,
         "refusal": None,
     }
-    if reasoning:
-        message["reasoning_content"] = reasoning
-    if tool_calls:
-        message["tool_calls"] = tool_calls
+    if answer.reasoning:
+        message["reasoning_content"] = answer.reasoning
+    if answer.tool_calls:
+        message["tool_calls"] = answer.tool_calls
     return message
-
-
-def _arguments_of(call: CallStart, deltas: Sequence[Delta]) -> str:
-    return "".join(
-        delta.text
-        for delta in deltas
-        if isinstance(delta, CallArguments) and delta.index == call.index
-    )
-
-
-def _format_tool_call(call: CallStart, arguments: str) -> Json:
-    function = {"name": call.name, "arguments": arguments}
-    return {"id": call.id, "type": "function", "function": function}
 
 
 def _format_delta(delta: Delta) -> Json:
@@ -215,6 +149,6 @@ def _format_delta(delta: Delta) -> Json:
         case Reasoning():
             return {"reasoning_content": delta.text}
         case CallStart():
-            return {"tool_calls": [{"index": delta.index} | _format_tool_call(delta, arguments="")]}
+            return {"tool_calls": [{"index": delta.index} | format_call(delta, arguments="")]}
         case CallArguments():
             return {"tool_calls": [{"index": delta.index, "function": {"arguments": delta.text}}]}

@@ -1,5 +1,6 @@
 """Reads the fields that only OpenAI's chat completions have."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -47,14 +48,19 @@ def read_chat_fields(body: Json) -> ChatFields:
     """Validate the body of a chat request."""
     refuse_unsupported(body, also=["echo"])
     fields = validate(ChatFields, body)
-    if not fields.messages or not all(_has_role(message) for message in fields.messages):
+    require_roles(fields.messages, _ROLES)
+    return fields
+
+
+def require_roles(messages: Sequence[Any], roles: Sequence[str]) -> None:
+    """Refuse a conversation unless each of its messages has one of `roles`."""
+    if not messages or not all(_has_role(message) for message in messages):
         raise FieldError(
             "messages", 'it must be a list of objects such as {"role": "user", "content": "Hello"}.'
         )
-    for index, message in enumerate(fields.messages):
-        if message["role"] not in _ROLES:
-            raise FieldError(f"messages[{index}].role", f"must be one of {', '.join(_ROLES)}.")
-    return fields
+    for index, message in enumerate(messages):
+        if message["role"] not in roles:
+            raise FieldError(f"messages[{index}].role", f"must be one of {', '.join(roles)}.")
 
 
 def _has_role(message: Any) -> bool:

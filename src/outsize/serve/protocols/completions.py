@@ -9,6 +9,7 @@ from pydantic import Field
 from outsize.inference.generation_request import TokenLogprobs
 from outsize.inference.tokenizer.detokenizer import Detokenizer
 from outsize.serve.choice import Choice, TokenizedPrompt
+from outsize.serve.http_error import HttpError
 from outsize.serve.limits import MAX_LOGPROBS, PROMPT_TOKEN_BYTES
 from outsize.serve.parsed_request import Json
 from outsize.serve.protocols.fields import blame_field, read_prompts, require_few_choices, validate
@@ -17,7 +18,6 @@ from outsize.serve.protocols.openai_fields import (
     CommonFields,
     read_choice_params,
     refuse_unsupported,
-    resolve_max_tokens,
 )
 from outsize.serve.served_model import ServedModel
 
@@ -72,14 +72,17 @@ class TextCompletion(OpenAICompletion):
         context_tokens = self._served.limits.context_tokens
         with blame_field("prompt"):
             token_ids = tokenizer.encode(prompt, raw=True, max_num_tokens=context_tokens - 1)
-        max_new_tokens = resolve_max_tokens(
-            max_tokens,
-            field="max_tokens",
-            default_tokens=_DEFAULT_NEW_TOKENS,
-            prompt_tokens=len(token_ids),
-            context_tokens=context_tokens,
-        )
-        return TokenizedPrompt(token_ids, max_new_tokens)
+        room_tokens = context_tokens - len(token_ids)
+        if max_tokens is None:
+            return TokenizedPrompt(token_ids, min(_DEFAULT_NEW_TOKENS, room_tokens))
+        if max_tokens > room_tokens:  # Unlike a chat's, it is not cut. Programs rely on this error.
+            message = (
+                f"max_tokens: {max_tokens:,} after a prompt of {len(token_ids):,} tokens "
+                f"is more than the context of {context_tokens:,}. "
+                "Lower it, or raise the server's --context if the model allows."
+            )
+            raise HttpError(400, message, "max_tokens", is_too_long=True)
+        return TokenizedPrompt(token_ids, max_tokens)
 
     def make_choices(self) -> list[Choice]:
         """Return `n` choices for each prompt."""

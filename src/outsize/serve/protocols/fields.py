@@ -4,22 +4,23 @@ Whatever is wrong with a request raises a `FieldError`, which its client gets as
 """
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from outsize.errors import FieldError, InputError, first_line
+from outsize.inference.tokenizer.tokenizer import PromptTooLong
+from outsize.serve.http_error import HttpError
 from outsize.serve.limits import MAX_CHOICES, MAX_PROMPTS, MAX_STOP_CHARACTERS, MAX_STOPS
 from outsize.serve.parsed_request import Json
 from outsize.utils.text_files import SURROGATE
 
 Count = Annotated[int, Field(ge=0, lt=1 << 31)]
+PositiveCount = Annotated[int, Field(ge=1, lt=1 << 31)]
 Probability = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
-
-_API_NAMES = {"schema": "response_format", "template_options": "chat_template_kwargs"}
 
 
 class RequestFields(BaseModel):
@@ -56,12 +57,18 @@ def validate(schema: type[_Fields], body: Json) -> _Fields:
 
 
 @contextmanager
-def blame_field(field: str) -> Iterator[None]:
-    """Report an `InputError` from the block as the fault of `field`, unless it names its own."""
+def blame_field(field: str, api_names: Mapping[str, str] | None = None) -> Iterator[None]:
+    """Report an `InputError` from the block as the fault of `field`, unless it names its own.
+
+    `api_names` has this API's name for each field that outsize itself knows by another.
+    """
     try:
         yield
     except FieldError as error:
-        raise FieldError(_API_NAMES.get(error.field, error.field), error.problem) from None
+        api_name = (api_names or {}).get(error.field, error.field)
+        raise FieldError(api_name, error.problem) from None
+    except PromptTooLong as error:
+        raise HttpError(400, f"{field}: {error}", field, is_too_long=True) from None
     except InputError as error:
         raise FieldError(field, str(error)) from None
 

@@ -142,29 +142,3 @@ def _read_biases(logit_bias: Any, vocabulary_size: int) -> dict[int, float]:
             )
         biases[int(key)] = float(bias)
     return biases
-
-
-def resolve_max_tokens(
-    asked_tokens: int | None,
-    *,
-    field: str,
-    default_tokens: int | None,
-    prompt_tokens: int,
-    context_tokens: int,
-) -> int:
-    """Return how many tokens an answer may have.
-
-    A number that the request's `field` asked for must fit the context. A default is cut to fit,
-    and with no default the answer may fill the context.
-    """
-    room_tokens = context_tokens - prompt_tokens
-    if asked_tokens is None:
-        return min(default_tokens or room_tokens, room_tokens)
-    if asked_tokens > room_tokens:
-        raise FieldError(
-            field,
-            f"{asked_tokens:,} after a prompt of {prompt_tokens:,} tokens "
-            f"is more than the context of {context_tokens:,}. "
-            "Lower it, or raise the server's --context if the model allows.",
-        )
-    return asked_tokens
