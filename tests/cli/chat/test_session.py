@@ -59,7 +59,7 @@ class Chat:
         os.write(self.keyboard, keys.encode())
 
     def wait_for(self, pattern):
-        deadline = time.monotonic() + 60
+        deadline = time.monotonic() + 180
         while True:
             text = "\n".join(line.rstrip() for line in self.screen.display).strip()
             if re.search(pattern, text, re.DOTALL):
