@@ -36,6 +36,13 @@ def test_a_closed_input_is_refused(llama, monkeypatch):
         app(["run", str(llama)], standalone_mode=False)
 
 
+def test_a_deleted_working_folder_is_named(llama, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tmp_path.rmdir()
+    with pytest.raises(InputError, match="current folder has been deleted"):
+        app(["run", str(llama), "Hi"], standalone_mode=False)
+
+
 @pytest.fixture
 def run(llama, capsys, monkeypatch):
     """Runs the command with `piped` on standard input, and returns its JSON and standard error."""

@@ -67,6 +67,10 @@ def _root(
     if show_version:
         print(f"outsize {version('outsize')}")
         raise typer.Exit
+    try:
+        Path.cwd()
+    except FileNotFoundError:  # Importing torch would end the process, and blame its own files.
+        raise InputError("The current folder has been deleted. Change to another.") from None
 
 
 @app.command("run")

@@ -19,7 +19,13 @@ from outsize.inference.startup.setup import Setup
 from outsize.inference.startup.workload import Workload
 from outsize.options import Options
 from outsize.planner.inputs import MemoryUsage
-from outsize.utils.text_files import open_text, read_pieces
+from outsize.utils.text_files import (
+    describe_encoding,
+    detect_encoding,
+    is_unicode,
+    open_text,
+    read_pieces,
+)
 from outsize.utils.units import MiB
 
 _DEFAULT_WINDOW_TOKENS = 2048
@@ -53,6 +59,8 @@ def evaluate(model: str, path: Path, options: Options, *, yes: bool, as_json: bo
     if not path.is_file():
         raise InputError(f"{path} is not a file.")
     terminal = Terminal()
+    if not is_unicode(encoding := detect_encoding(path)):
+        terminal.note(describe_encoding(str(path), encoding))
     with open_for_generation(model, options, terminal) as builder:
         with terminal.spinning("Planning"):
             text = _survey(builder.setup, path)
