@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from outsize.planner.hardware import Hardware, Processor
 from outsize.planner.inputs import (
     ChunkShape,
+    ExpertShape,
     InferenceJob,
     KVLayer,
     MemoryUsage,
@@ -50,9 +51,8 @@ class Problem:
 
 # Strategies are built once, since building and validating them takes longer than planning.
 SLAB_BYTES = st.integers(1, 8 * MiB)
-BLOCK_SLABS = st.lists(
-    st.tuples(SLAB_BYTES, st.sampled_from([1, 1, 0.125])), min_size=1, max_size=12
-)
+BLOCK_SLABS = st.lists(SLAB_BYTES, min_size=1, max_size=12)
+EXPERT_PAGES = st.none() | st.integers(1, 3000)
 TABLE_SLABS = st.lists(SLAB_BYTES, max_size=4)
 WINDOWS = st.sampled_from([None, None, 500])
 IO_MODES = st.sampled_from(["auto", "direct", "cached"])
@@ -60,10 +60,16 @@ AMOUNTS = st.integers(0, 3000).map(lambda mebibytes: mebibytes * MiB)
 
 
 def draw_shapes(draw, prompt_tokens):
-    block = [SlabShape(size, size // 2, share) for size, share in draw(BLOCK_SLABS)]
+    block = [SlabShape(size, size // 2, share=1) for size in draw(BLOCK_SLABS)]
     table = [SlabShape(size, size // 2, share=0) for size in draw(TABLE_SLABS)]
     num_blocks = draw(st.integers(1, 30))
     slabs = (*table, *block * num_blocks)
+
+    experts = ()
+    if num_pages := draw(EXPERT_PAGES):
+        size = 4096 * num_pages
+        layer = ExpertShape(16, 0.125, size // 2, size, size, size + 8192, min(size, 8 * MiB))
+        experts = (layer,) * num_blocks
 
     token_bytes = draw(st.integers(0, 16_000))
     layer = KVLayer(token_bytes=token_bytes, row_bytes=token_bytes, window=draw(WINDOWS))
@@ -85,6 +91,7 @@ def draw_shapes(draw, prompt_tokens):
         kv_layers=(layer,) * num_blocks,
         chunks=chunks,
         attention_flops=200_000,
+        experts=experts,
     )
 
 
@@ -161,6 +168,14 @@ def bytes_used_by(plan, problem):
     for slab, tier in zip(shapes.slabs, layout.tiers, strict=True):
         if tier is not Tier.DISK or problem.job.uses_scratch:
             used[tier] += slab.num_bytes
+
+    for tier, pools in ((Tier.RAM, layout.ram_experts), (Tier.VRAM, layout.vram_experts)):
+        used[tier] += sum(pool.num_slots * pool.slot_bytes for pool in pools)
+    holds_all = any(pool.is_complete for pool in (*layout.ram_experts, *layout.vram_experts))
+    if problem.job.uses_scratch and not holds_all:
+        used[Tier.DISK] += sum(layer.num_experts * layer.num_bytes for layer in shapes.experts)
+    if shapes.experts and not holds_all and not layout.ram_experts:
+        assert layout.ram_slots and layout.chunks_per_pass == 1
     return used
 
 
@@ -250,3 +265,28 @@ def test_a_worked_example():
 def test_the_page_cache_is_used_only_if_it_can_hold_the_weights():
     assert worked_example("auto").plan(533 * MiB).layout.io == "direct"
     assert worked_example("auto", free_ram_bytes=8 * GiB).plan(533 * MiB).layout.io == "auto"
+
+
+def test_a_draft_token_costs_the_experts_that_it_adds():
+    """From the disk, a second token is nearly free for dense weights, and not for experts."""
+    cpu = Processor("CPU", 8 * GiB, 2 * GiB, flop_rate=1e12, memory_rate=1e11, feed_rate=5e10)
+    hardware = Hardware(cpu, threads=4, kernels="avx2", disk_rate=1e9)
+    dense = ModelShapes(
+        parameters=1,
+        weights_bytes=1,
+        slabs=(SlabShape(4 * MiB, 2 * MiB, share=1),) * 2048,
+        block_slabs=(64,) * 32,
+        fixed_bytes=0,
+        kv_bytes_per_token=32,
+        kv_layers=(KVLayer(token_bytes=1, row_bytes=1),) * 32,
+        chunks=(ChunkShape(64, working_bytes=MiB, paused_bytes=0),),
+        attention_flops=0,
+        sequence_bytes=1024,
+    )
+    experts = (ExpertShape(64, 4 / 64, 2 * MiB, *[4 * MiB] * 4),) * 32
+    mixture = replace(dense, slabs=dense.slabs[:32], block_slabs=(1,) * 32, experts=experts)
+    job = InferenceJob(context_tokens=128, prompt_tokens=64, speculates=True)
+    for shapes, low, high in ((dense, 1.0, 1.05), (mixture, 1.8, 2.0)):
+        plan = Problem(shapes, job, hardware, Overheads(300 * MiB, 0)).plan(GiB)
+        seconds = plan.layout.guesses.cold
+        assert low <= seconds[2] / seconds[1] <= high

@@ -13,6 +13,9 @@ from outsize.planner.plan import Tier
 from outsize.utils.integers import ceil_div
 
 _PYTHON_SECONDS_PER_BLOCK = 4e-4
+# The CPU replays a small step of a packed model that is all resident.
+_REPLAY_SECONDS_PER_BLOCK = 1.5e-4
+_MAX_REPLAYED_TOKENS = 8
 
 # When the CPU multiplies for a GPU, each matmul waits for the GPU and copies its input and output.
 _HANDOVER_SECONDS_PER_BLOCK = 7e-4
@@ -76,6 +79,9 @@ class CostModel:
         self._is_cached = is_cached
         self._device = hardware.gpu or hardware.cpu
         self._python_seconds = _PYTHON_SECONDS_PER_BLOCK * len(shapes.block_slabs)
+        is_resident = placement.holds_all_experts and not placement.streamed_tiers()
+        is_lone_cpu = bool(hardware.kernels) and not (hardware.gpu or hardware.link)
+        self._replays = is_resident and is_lone_cpu and shapes.is_paged
 
         placed_slabs = list(zip(shapes.slabs, placement.slab_tiers, strict=True))
         self._flops_per_token = sum(2 * slab.num_weights * slab.share for slab in shapes.slabs)
@@ -225,6 +231,9 @@ class CostModel:
         hardware = self._hardware
         compute_parts = self._compute_parts(step)
         compute_seconds = step.num_chunks * self._python_seconds + sum(compute_parts.values())
+        if self._replays and step.num_tokens <= _MAX_REPLAYED_TOKENS:
+            saved_per_block = _PYTHON_SECONDS_PER_BLOCK - _REPLAY_SECONDS_PER_BLOCK
+            compute_seconds -= saved_per_block * len(self._shapes.block_slabs)
 
         disk_bytes = self._weights_read_bytes(step.num_tokens, _DISK_ONLY)
         if self._rereads_experts:

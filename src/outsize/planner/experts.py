@@ -19,9 +19,17 @@ def complete_bytes(layers: Sequence[ExpertShape]) -> int:
     return sum(layer.num_experts * layer.packed_slot_bytes for layer in layers)
 
 
-def working_bytes(layers: Sequence[ExpertShape]) -> int:
-    """Return the size of a cache that keeps the disk busy, though it may hardly ever hit."""
-    return _working_slots(layers) * _common_slot_bytes(layers) if layers else 0
+def reserved_bytes(layers: Sequence[ExpertShape], room_bytes: int) -> int:
+    """Return how much of a tier's room goes to experts even if other weights then have to stream.
+
+    A small cache may hardly ever hit, but it lets experts be multiplied while others are read. It
+    gets half of the room above a threshold, so that what is left never shrinks as the room grows.
+    """
+    if not layers:
+        return 0
+    slot_bytes = _common_slot_bytes(layers)
+    offered_bytes = max(0, room_bytes - 2 * MIN_SLOTS * slot_bytes) // 2
+    return min(offered_bytes, _working_slots(layers) * slot_bytes)
 
 
 def pool_bytes(pools: Sequence[ExpertPool]) -> int:

@@ -12,7 +12,6 @@ from outsize.utils.integers import round_up
 from outsize.utils.units import MiB
 
 _SLAB_ALIGNMENT_BYTES = 256
-_EXPERT_RESERVE_SHARE = 1 / 2  # The most of a tier's room that experts get before other weights.
 _INVERSE_GOLDEN_RATIO = 0.6180339887498949
 
 
@@ -95,14 +94,12 @@ class Placement:
         matrices = self._slabs_on_disk(are_multiplied=True)
         matrices_bytes = sum(num_bytes for _, num_bytes in matrices)
         complete_bytes = experts.complete_bytes(layers)
-        # Even a small cache lets experts be read whole, and be multiplied while others are read.
-        reserved_bytes = min(experts.working_bytes(layers), int(room_bytes * _EXPERT_RESERVE_SHARE))
+        reserved_bytes = experts.reserved_bytes(layers, room_bytes)
+        needs_ring = tier is Tier.VRAM or not experts.make_pools(layers, reserved_bytes)
         if matrices_bytes + complete_bytes <= room_bytes + ring_bytes:
             reserved_bytes = complete_bytes
             room_bytes += ring_bytes
-        elif not experts.make_pools(layers, reserved_bytes):
-            reserved_bytes = 0
-        elif tier is Tier.RAM and matrices_bytes + reserved_bytes <= room_bytes + ring_bytes:
+        elif not needs_ring and matrices_bytes + reserved_bytes <= room_bytes + ring_bytes:
             room_bytes += ring_bytes
 
         left_bytes = _move(self.slab_tiers, matrices, tier, room_bytes - reserved_bytes)
