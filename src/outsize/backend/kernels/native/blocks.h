@@ -156,6 +156,16 @@ INLINE uvec8 widen_u8x8(const u8* from) {
 #endif
 }
 
+// Converts eight unsigned 16-bit numbers to words.
+INLINE uvec8 widen_u16x8(const u8* from) {
+#if defined(__AVX2__)
+    return (uvec8)_mm256_cvtepu16_epi32(read_unaligned<__m128i>(from));
+#else
+    using u16x8 = uint16_t __attribute__((vector_size(16)));
+    return __builtin_convertvector(read_unaligned<u16x8>(from), uvec8);
+#endif
+}
+
 // Converts words below 2^31 to floats.
 INLINE vec8 to_floats(uvec8 words) {
     using ivec8 = int32_t __attribute__((vector_size(32)));

@@ -11,12 +11,37 @@
 template <class Entry, class IndexOf>
 INLINE bvec look_up(const u8* codebook, int first_block, int half, IndexOf index_of) {
     constexpr int PER_HALF = HALF_BLOCK / sizeof(Entry);
-    auto entry = [&](int i) {
+    auto address = [&](int i) {
         int n = (2 * (first_block + i / PER_HALF) + half) * PER_HALF + i % PER_HALF;
-        return read_unaligned<Entry>(codebook + sizeof(Entry) * (size_t)index_of(n));
+        return (const Entry*)codebook + (size_t)index_of(n);
     };
-#if defined(__AVX2__) && !defined(__AVX512F__)
-    // Broadcasts and blends take half the time of inserts, and of the gather instruction on AMD.
+    auto entry = [&](int i) { return read_unaligned<Entry>(address(i)); };
+    // Broadcasts and blends take half the time of inserts. The gather instruction is slow on AMD,
+    // and on Intel with the microcode against Downfall.
+#if defined(__AVX512F__)
+    // There are few mask registers, so the entries are blended in fours.
+    auto four = [&](int first) {
+        if constexpr (sizeof(Entry) == 8) {
+            __m512i entries = _mm512_set1_epi64(entry(first));
+            UNROLL for (int i = 1; i < 4; i++) {
+                __m128i next = _mm_loadl_epi64((const __m128i*)address(first + i));
+                entries = _mm512_mask_broadcastq_epi64(entries, 0x11 << i, next);
+            }
+            return entries;
+        } else {
+            __m512 entries = _mm512_set1_ps(*(const float*)address(first));
+            UNROLL for (int i = 1; i < 4; i++) {
+                __m128 next = _mm_load_ss((const float*)address(first + i));
+                entries = _mm512_mask_broadcastss_ps(entries, 0x1111 << i, next);
+            }
+            return (__m512i)entries;
+        }
+    };
+    if constexpr (sizeof(Entry) == 8) return (bvec)_mm512_mask_blend_epi64(0xf0, four(0), four(4));
+    __m512i low = _mm512_mask_blend_epi32(0xf0f0, four(0), four(4));
+    __m512i high = _mm512_mask_blend_epi32(0xf0f0, four(8), four(12));
+    return (bvec)_mm512_mask_blend_epi64(0xf0, low, high);
+#elif defined(__AVX2__)
     auto pair = [&](int i) {
         if constexpr (sizeof(Entry) == 8) return _mm256_set1_epi64x(entry(i));
         __m256i first = _mm256_set1_epi32(entry(2 * i));
@@ -55,9 +80,20 @@ template <int Count> struct JoinedIndices {
 INLINE uvec with_signs(bvec magnitudes, const void* signs, int first_block, int half,
                        u8 zero_level) {
     auto address_of = [&](int block) { return (const u8*)signs + block / 4 * 16; };
-    bvec is_negative =
-        test_bits(first_block, half, address_of, [](int weight) { return weight % 128; });
+    auto bit_of = [](int weight) { return weight % 128; };
+#if defined(__AVX512F__)
+    __m512i zero = _mm512_set1_epi8(zero_level);
+    __m512i stored = _mm512_broadcast_i32x4(read_unaligned<__m128i>(address_of(first_block)));
+    bvec bytes = make_bytes(first_block, half, [&](int weight) { return bit_of(weight) / 8; });
+    bvec bits = make_bytes(first_block, half, [&](int weight) { return 1 << weight % 8; });
+    __mmask64 is_negative =
+        _mm512_test_epi8_mask(_mm512_shuffle_epi8(stored, (__m512i)bytes), (__m512i)bits);
+    __m512i raised = (__m512i)(magnitudes + zero_level);
+    return (uvec)_mm512_mask_sub_epi8(raised, is_negative, zero, (__m512i)magnitudes);
+#else
+    bvec is_negative = test_bits(first_block, half, address_of, bit_of);
     return (uvec)((magnitudes ^ is_negative) - is_negative + zero_level);
+#endif
 }
 
 // Completes bytes of seven signs. An even number of each eight are negative.
@@ -198,8 +234,7 @@ struct IQ1_S : StoredRun {
     JoinedIndices<32> indices{run + 2, [&](int i) { return three_bit_fields(run + 34 + i / 2); }};
 
     INLINE Scales scales() const {
-        using u16x8 = uint16_t __attribute__((vector_size(16)));
-        uvec8 words = __builtin_convertvector(read_unaligned<u16x8>(run + 34), uvec8);
+        uvec8 words = widen_u16x8(run + 34);
         vec8 scale = odd_scales(load_f16x8(run, 0), words >> 12 & 7);
         return block_scales(scale, scale * (0.875f + 0.25f * to_floats(words >> 15)));
     }

@@ -20,13 +20,13 @@ struct MXFP4 : StoredRun {
     static constexpr int FUSED_TOKENS = 4;
 
     INLINE Scales scales() const {
-        // These are the bits of half the scale, which is subnormal for the two least exponents.
-        uint32_t bits[BLOCKS_PER_RUN];
+        uint64_t bytes = 0;
         UNROLL for (int block = 0; block < BLOCKS_PER_RUN; block++) {
-            u8 exponent = run[BLOCK_BYTES * block];
-            bits[block] = exponent < 2 ? 0x00200000 << exponent : (exponent - 1) << 23;
+            bytes |= (uint64_t)run[BLOCK_BYTES * block] << 8 * block;
         }
-        vec8 scale = read_unaligned<vec8>(bits);
+        // These are the bits of half the scale, which is subnormal for the two least exponents.
+        uvec8 exponents = widen_u8x8((const u8*)&bytes);
+        vec8 scale = (vec8)(exponents < 2 ? 0x00200000 << (exponents & 1) : (exponents - 1) << 23);
         return block_scales(scale, scale * FP4_ZERO_LEVEL);
     }
 

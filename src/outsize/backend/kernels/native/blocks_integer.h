@@ -83,15 +83,12 @@ struct Q2_K : StoredRun {
     static constexpr int FUSED_TOKENS = 4;
 
     INLINE Scales scales() const {
-        auto nibbles = [&](int first_byte, int shift) {
-            return widen_i8x8(read_u64(run + first_byte) >> shift & 15 * EACH_BYTE);
-        };
+        uvec8 words = widen_u16x8(run);
+        auto nibbles = [&](int index) { return to_floats(words >> 4 * index & 15); };
         vec8 scale_factor = load_f16x8(run + 80, 0);
         vec8 minimum_factor = load_f16x8(run + 82, 0);
-        Scales result;
-        deinterleave(result.scale, scale_factor * nibbles(0, 0), scale_factor * nibbles(8, 0));
-        deinterleave(result.offset, minimum_factor * nibbles(0, 4), minimum_factor * nibbles(8, 4));
-        return result;
+        return {{scale_factor * nibbles(0), scale_factor * nibbles(2)},
+                {minimum_factor * nibbles(1), minimum_factor * nibbles(3)}};
     }
 
     INLINE uvec levels(int first_block, int half) const {
