@@ -120,6 +120,9 @@ INLINE uvec zip_bytes(uvec a, uvec b, int half) {
 #elif defined(__AVX2__)
     return (uvec)(half ? _mm256_unpackhi_epi8((__m256i)a, (__m256i)b)
                        : _mm256_unpacklo_epi8((__m256i)a, (__m256i)b));
+#elif defined(__aarch64__) && !defined(EMULATE_AVX512)
+    return (uvec)(half ? vzip2q_u8((uint8x16_t)a, (uint8x16_t)b)
+                       : vzip1q_u8((uint8x16_t)a, (uint8x16_t)b));
 #else
     uvec indices = (uvec)make_bytes(0, 0, [&](int weight) { return 8 * half + weight % 16 / 2; });
     return (shuffle_bytes(a, indices) & 0x00ff00ff) | (shuffle_bytes(b, indices) & 0xff00ff00);
