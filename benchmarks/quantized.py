@@ -1,16 +1,18 @@
 """Compares quantized models, and a mixture of experts, with llama.cpp and Accelerate."""
 
 import shutil
+import subprocess
+import sys
 from collections.abc import Iterator
 from functools import cached_property, partial
 from pathlib import Path
 
-from benchmarks import checkpoints, commands, peers, speed
+from benchmarks import checkpoints, commands, measure, peers, speed
 from benchmarks.measure import WORDS
 from benchmarks.report import Comparison, Measurement
 from benchmarks.speed import RESIDENT, STREAMED, SpeedCases
 
-_DECODE_TARGET_RATIOS = {"Q8_0": 0.9, "Q4_0": 0.75, "Q4_K_M": 0.75}
+_DECODE_TARGET_RATIOS = {"Q8_0": 0.9, "Q4_0": 0.75, "Q4_K_M": 0.75, "IQ4_XS": 0.85, "IQ2_M": 0.85}
 _MIXTURE_PROMPT_TOKENS = 8
 _MIXTURE_DECODED_TOKENS = 64
 _MIXTURE_CONTEXT_TOKENS = _MIXTURE_PROMPT_TOKENS + 1 + _MIXTURE_DECODED_TOKENS
@@ -19,7 +21,7 @@ _MIXTURE_CONTEXT_TOKENS = _MIXTURE_PROMPT_TOKENS + 1 + _MIXTURE_DECODED_TOKENS
 class QuantizedCases(SpeedCases):
     """The cases in which a token needs fewer bytes than the whole model has in 16 bits."""
 
-    names: tuple[str, ...] = ("gguf", "int4", "experts")
+    names: tuple[str, ...] = ("gguf", "gptq", "int4", "experts")
     quant_types = tuple(_DECODE_TARGET_RATIOS)
 
     def gguf(self) -> Iterator[Comparison]:
@@ -45,6 +47,22 @@ class QuantizedCases(SpeedCases):
                 theirs=theirs,
                 target_ratio=0.9,
             )
+
+    def gptq(self) -> Iterator[Comparison]:
+        """Decode from 4-bit GPTQ, beside outsize's own speed with the same model in Q4_0."""
+        folder = peers.SCRATCH / "gptq"
+        if not folder.exists():
+            writer = [sys.executable, "-m", "benchmarks.gptq_checkpoint", self.folder, folder]
+            subprocess.run(measure.as_strings(writer), check=True)
+        gguf = peers.install_llama_cpp(self.folder, "Q4_0").gguf
+        run = partial(commands.generate, flags=RESIDENT, prompt_tokens=64, new_tokens=65)
+        yield Comparison(
+            case="decode, 4-bit GPTQ (lossy), resident",
+            peer="outsize in Q4_0",
+            ours=Measurement.of_decode(run(folder)),
+            theirs=Measurement.of_decode(run(gguf)),
+            target_ratio=0.85,
+        )
 
     def int4(self) -> Iterator[Comparison]:
         """Decode with --quantize int4 in 1 GiB from the disk, beside Accelerate in 16 bits."""

@@ -311,7 +311,7 @@ def perplexity(scratch):
     """llama-perplexity cuts the tokens into chunks, and scores the second half of each."""
     text = PROSE[:20_000]
     (scratch / "text").write_text(text)
-    for kind in ("Q8_0", "Q4_0", "Q4_K_M"):
+    for kind in ("Q8_0", "Q4_0", "Q4_K_M", "IQ4_XS", "IQ2_M"):
         flags = "-c", CHUNK_TOKENS, "--chunks", CHUNKS, "-t", 1, "--no-escape"
         output = "".join(
             call("llama-perplexity", "-m", smollm_as(kind), "-f", scratch / "text", *flags)

@@ -1,4 +1,4 @@
-// Multiplies by the quantized weights that arm_check.py writes to its input, and writes the products.
+// Multiplies by the quantized weights that arm_check.py sends, and writes out the products.
 #include <cstdio>
 #include <cstdlib>
 

@@ -1,7 +1,7 @@
-// GGUF's IQ formats, which look their levels up in a codebook. blocks.h says what a format provides.
+// GGUF's IQ formats, which look their levels up in a codebook. blocks.h says what formats provide.
 //
-// A codebook is the gguf package's, as signed bytes. An entry has the levels of 8 weights in IQ1 and
-// IQ2, of 4 in IQ3, and of one in IQ4. In IQ2 and IQ3 they are magnitudes, with the signs apart.
+// A codebook is the gguf package's, as signed bytes. An entry has the levels of 8 weights in IQ1
+// and IQ2, of 4 in IQ3, and of one in IQ4. In IQ2 and IQ3 they are magnitudes, with signs apart.
 #pragma once
 #include <functional>
 

@@ -5,7 +5,7 @@
 // The outputs must be a multiple of 16, and the inputs and each group's inputs a multiple of 32.
 //
 // A line has one word for each output, with the levels of neighbouring inputs from its low bits up.
-// That is how GPTQ stores them. In AWQ a word has eight outputs, so it is transposed to lines in L1.
+// That is how GPTQ stores them. In AWQ a word has eight outputs, so it is transposed into lines.
 #pragma once
 #include "quantized_few.h"
 #include "quantized_groups.h"
@@ -123,8 +123,8 @@ void read_group(const Groups& groups, bool is_awq, i64 group, const Stripe& stri
     }
 }
 
-// Turns a vector of AWQ's words from each of eight inputs into a line of STRIPE_MULTIPLE words, whose
-// outputs lie as awq_position says.
+// Turns a vector of AWQ's words from each of eight inputs into a line of STRIPE_MULTIPLE words,
+// whose outputs lie as awq_position says.
 INLINE void transpose_awq(const char* from, i64 stride_bytes, i64 ahead_bytes, float* line) {
     constexpr uint32_t LOW = 0x0f0f0f0f;
     // A byte had two outputs of one input. It gets two inputs of one output.
@@ -162,7 +162,8 @@ struct Lines {
 
 // Adds one block's products to the sums, in integers. All its inputs are in the group at slot 0.
 template <int Bits>
-FLATTEN void add_block(Lines lines, const int32_t*, const TokenBytes* x, i64 tokens, Stripe stripe) {
+FLATTEN void add_block(Lines lines, const int32_t*, const TokenBytes* x, i64 tokens,
+                       Stripe stripe) {
     float* sums = stripe.sums;
     for (i64 output = 0; output < stripe.width; output += LANES) {
         uvec levels[BLOCK / 4];
@@ -218,7 +219,7 @@ FLATTEN void add_block(Lines lines, const int32_t* slots, const TokenFloats* x, 
     }
 }
 
-// Adds one block of AWQ. Transposing and multiplying take short turns, so that memory is never idle.
+// Adds one block of AWQ. Transposing and multiplying take short turns, to keep memory busy.
 template <class TokenBlock>
 void add_awq_block(const char* from, i64 stride_bytes, i64 ahead_bytes, const TokenBlock* x,
                    i64 tokens, const Stripe& stripe) {
@@ -387,7 +388,7 @@ void multiply_stripes(const Workspace& workspace, const QuantizedWeight& weight,
     }
 }
 
-// With act-order, the inputs of a block have different scales, so they cannot be summed as integers.
+// With act-order, the inputs of a block have different scales, so are not summed as integers.
 template <int Bits>
 void multiply_columns(const Workspace& workspace, const QuantizedWeight& weight, bool is_awq,
                       const Input& x, i64 tokens, const Output& out) {

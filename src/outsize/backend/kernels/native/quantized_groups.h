@@ -1,6 +1,6 @@
 // The formats of safetensors that are stored as [outputs][inputs], with their scales apart.
 //
-// Along a row, a group is a power of two of at least 16 inputs, and the row starts with a whole one.
+// Along a row, a group is a power of two of at least 16 inputs, and a row starts with a whole one.
 #pragma once
 #include "blocks_fp4.h"
 #include "quantized.h"
@@ -14,7 +14,8 @@ inline void widen_scales(float* to, const char* from, i64 dtype, i64 count) {
     if (dtype == E4M3) {
         for (i64 i = 0; i < count; i += 16) {
             char padded[16] = {};
-            const void* bytes = i + 16 <= count ? from + i : std::memcpy(padded, from + i, count - i);
+            const void* bytes = from + i;
+            if (i + 16 > count) bytes = std::memcpy(padded, bytes, count - i);
             widen_e4m3x16(bytes, to + i);
             UNROLL for (int v = 0; v < 16; v += LANES) {
                 store(to + i + v, load(to + i + v) * E4M3_PER_F16);
@@ -67,8 +68,8 @@ INLINE void spread_over_halves(vec8 (&to)[2], const float* numbers, int shift) {
     to[1] = to[0];
 }
 
-// Writes the Scales of each run in `count` inputs of a row, from input k on. A level is worth `unit`
-// times its group's scale. Without zero points, which have `bits` bits, `zero_level` stands for 0.
+// Writes the Scales of each run in `count` inputs of a row, from input k on. A level is worth
+// `unit` times its group's scale. Without zero points, which have `bits` bits, `zero_level` is 0.
 __attribute__((noinline)) void read_run_scales(const Groups& groups, i64 row, i64 k, i64 count,
                                                int bits, float unit, float zero_level, Scales* to) {
     float scales[MAX_ROW_GROUPS + 16];
