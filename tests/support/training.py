@@ -42,6 +42,7 @@ class Placement:
     bays: int = 2
     workers: int = 3
     offloaded_units: frozenset[int] = frozenset()
+    keeps_outputs: bool = False
 
 
 RESIDENT = Placement()
@@ -172,7 +173,9 @@ def start(setup, placement=RESIDENT, checkpoint=None, working=None):
             ),
         )
     layout = replace(plan.layout, chunk_rows=placement.chunk_rows, pass_rows=placement.pass_rows)
-    layout = replace(layout, offloaded_units=placement.offloaded_units)
+    layout = replace(
+        layout, offloaded_units=placement.offloaded_units, keeps_outputs=placement.keeps_outputs
+    )
     with small_pieces():
         return contextlib.closing(
             TrainEngine(setup, replace(plan, layout=layout), checkpoint, working)

@@ -107,11 +107,13 @@ def ignore_optional_packages(model: nn.Module) -> None:
                     cells["supported_devices"].cell_contents = ()
 
 
-def set_experts(model: nn.Module, experts_forward: Callable[..., Any]) -> None:
-    """Have every mixture of experts in `model` run through `experts_forward`."""
-    ExpertsInterface.register(_IMPLEMENTATION_NAME, experts_forward)
+def set_experts(
+    model: nn.Module, experts_forward: Callable[..., Any], name: str = _IMPLEMENTATION_NAME
+) -> None:
+    """Have every mixture of experts in `model` run through the function that is called `name`."""
+    ExpertsInterface.register(name, experts_forward)
     for config in module_configs(model):
-        config._experts_implementation_internal = _IMPLEMENTATION_NAME
+        config._experts_implementation_internal = name
 
 
 def module_configs(model: nn.Module) -> Iterator[Any]:

@@ -113,9 +113,9 @@ class BufferedLinear(torch.autograd.Function):
         anchor: torch.Tensor,
         linear_ops: LinearOps,
         buffered: BufferedWeight,
-        is_output_needed: bool,
+        known_output: torch.Tensor | None,
     ) -> torch.Tensor:
-        """Return the layer's output, or zeros if only the backward pass is needed.
+        """Return the layer's output. Nothing is computed if `known_output` stands in for it.
 
         `anchor` requires a gradient, so that autograd comes back here even if `x` does not.
         """
@@ -124,12 +124,11 @@ class BufferedLinear(torch.autograd.Function):
         ctx.input_shape = x.shape
         rows = x.reshape(-1, x.shape[-1]).contiguous()  # [tokens, inputs]
         ctx.save_for_backward(None if buffered.gradient is None else rows)
-        if is_output_needed:
+        output = known_output
+        if output is None:
             output = linear_ops.linear(rows, buffered.weight, bias)
-        else:
-            output = rows.new_zeros((len(rows), len(buffered.weight)))
         # Autograd would not let the model change an ordinary view in place.
-        shape = (*x.shape[:-1], output.shape[1])
+        shape = (*x.shape[:-1], output.shape[-1])
         reshaped: torch.Tensor = torch.ops.aten._unsafe_view(output, shape)
         return reshaped
 

@@ -2,7 +2,7 @@
 
 The logits are computed one tile at a time, a tile being some tokens by some rows of the head. The
 forward pass goes over the head once for each token's log-sum-exp, and the backward pass goes over
-it again for the gradients.
+it again for the gradients. A frozen head needs only the first trip.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -91,6 +91,7 @@ class LMHead:
     parts: TableParts
     linear_ops: LinearOps
     on_gpu: bool
+    is_frozen: bool
     take_gradient: Callable[[], torch.Tensor | None] = lambda: None
     """Returns what to hand autograd as the weight's gradient, once the backward pass is done."""
     tiling: Tiling = split_into_tiles
@@ -123,7 +124,11 @@ def row_losses(
     targets = torch.cat([micro_batch.targets for micro_batch in micro_batches])
     # Only the scaling and capping are kept, so that the full hidden states can be freed.
     transform = LazyLogits(hidden.new_empty(0), logits[0].steps)
-    losses = _CrossEntropy.apply(hidden, bias, weight, head, transform, targets)  # [targets]
+    trains_bias = bias is not None and bias.requires_grad
+    if head.is_frozen and hidden.requires_grad and not trains_bias and not transform.steps:
+        losses = _FrozenHeadCrossEntropy.apply(hidden, bias, head, targets)  # [targets]
+    else:
+        losses = _CrossEntropy.apply(hidden, bias, weight, head, transform, targets)
     own_losses = losses.split([len(micro_batch.targets) for micro_batch in micro_batches])
     return torch.cat(list(map(_sum_by_row, micro_batches, own_losses)))
 
@@ -245,3 +250,53 @@ class _CrossEntropy(torch.autograd.Function):
                 head.linear_ops.accumulate(tile.rows.gradient, gradient.T, hidden[tile.tokens])
         weight_gradient = head.take_gradient()
         return hidden_gradient.to(hidden.dtype), bias_gradient, weight_gradient, None, None, None
+
+
+class _FrozenHeadCrossEntropy(torch.autograd.Function):
+    """Finds each token's loss and its gradient in one trip over the head, which spares a matmul.
+
+    The gradient is the mean of the head's rows under the softmax, less the target's row. As in
+    flash attention, that mean is rescaled whenever a tile adds to the softmax's denominator.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: torch.Tensor,
+        bias: torch.Tensor | None,
+        head: LMHead,
+        targets: torch.Tensor,
+    ) -> torch.Tensor:
+        log_sums = hidden.new_full((len(hidden), 1), -torch.inf, dtype=torch.float32)
+        target_logits = torch.zeros_like(log_sums)
+        # The target's row is kept apart, since its probability less one needs all of float32.
+        target_rows = torch.zeros_like(hidden)
+        gradient = torch.zeros_like(hidden, dtype=torch.float32)
+        for tile in head.tiles(len(hidden), backward=False):
+            tokens = tile.tokens
+            logits = head.project(tile, hidden, bias)  # [tokens, rows]
+            columns, is_in_tile = _locate_targets(targets, tile)
+            target_logits[tokens] += logits.gather(1, columns).where(is_in_tile, 0)
+            target_rows[tokens].addcmul_(tile.rows.weight[columns[:, 0]], is_in_tile.to(hidden))
+
+            largest = logits.amax(1, keepdim=True)
+            tile_log_sums = _log_sum_exp_in_place(logits)  # This leaves exp(logits - largest).
+            new_log_sums = log_sums[tokens].logaddexp(tile_log_sums)
+            gradient[tokens] *= (log_sums[tokens] - new_log_sums).exp_()
+            log_sums[tokens] = new_log_sums
+            probabilities = logits.mul_((largest - new_log_sums).exp_())
+            probabilities.scatter_(1, columns, probabilities.gather(1, columns) * ~is_in_tile)
+            head.linear_ops.accumulate(gradient[tokens], probabilities.to(hidden), tile.rows.weight)
+        losses = log_sums - target_logits
+        step = _tile_shape(head.on_gpu).num_tokens  # All at once would take a float32 copy.
+        for start in range(0, len(hidden), step):
+            tokens = slice(start, start + step)
+            gradient[tokens].addcmul_(target_rows[tokens], torch.expm1(-losses[tokens]))
+        ctx.save_for_backward(gradient)
+        ctx.dtype = hidden.dtype
+        return losses.flatten()
+
+    @staticmethod
+    def backward(ctx: Any, *loss_gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        [gradient] = ctx.saved_tensors
+        return gradient.mul_(loss_gradients[0][:, None]).to(ctx.dtype), None, None, None

@@ -1,8 +1,9 @@
 """Trains on one row of fake tensors, to learn how much memory it takes and its order of loads."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +22,7 @@ from outsize.train.objectives import BackwardSettings, NextTokenObjective
 from outsize.train.offload.frozen_weights import FrozenWeights
 from outsize.train.offload.layerwise_pass import LayerwisePass
 from outsize.train.offload.paused_call import PausedCall, tensors_in
-from outsize.train.offload.stages import Gradients
+from outsize.train.offload.stages import Gradients, KeptOutputs
 from outsize.train.offload.unit_prefetcher import UnitBuffer, UnitLoad
 from outsize.train.strategy import MicroBatch
 from outsize.train.unit_layout import Unit
@@ -64,7 +65,7 @@ def trace(units: Units, seq_len: int, device: torch.device, on_gpu: bool) -> Tra
         tracer = _Tracer(units, training_model, device, on_gpu)
         tracer.run_one_row(seq_len)
     shapes = _describe_shapes(units, training_model, tracer, seq_len=seq_len, on_gpu=on_gpu)
-    return TrainTrace(shapes, tracer.load_order, tracer.skippable_matmuls())
+    return TrainTrace(shapes, tracer.load_order, tracer.skippable_matmuls)
 
 
 @contextmanager
@@ -152,6 +153,10 @@ class _Tracer(LayerwisePass):
         # The weight of the latest matmul, as long as autograd has saved no tensor since.
         self._trailing_matmul: str | None = None
         self._trailing_matmuls: dict[str, str | None] = {}
+        self._running_block = ""
+        # For each block that is run, and each of its weights: what keeping the outputs would take.
+        self._keepable_bytes: dict[str, Counter[str]] = defaultdict(Counter)
+        self._keepable_flops: dict[str, Counter[str]] = defaultdict(Counter)
 
     def run_one_row(self, seq_len: int) -> None:
         """Run a forward and backward pass over one row in which every token has a target."""
@@ -200,10 +205,15 @@ class _Tracer(LayerwisePass):
         tracker.peak_bytes = max(earlier_peak_bytes, tracker.live_bytes)
 
     def run_block(
-        self, call: PausedCall, first_row: int, output_gradients: Gradients | None = None
+        self,
+        call: PausedCall,
+        first_row: int,
+        kept: KeptOutputs,
+        output_gradients: Gradients | None,
     ) -> Any:
         """Run a block if it is the first of its kind, and otherwise only allocate its results."""
         name = call.name
+        self._running_block = name
         kind = self._block_kind(call)
         traced = self._traced_blocks.get(kind)
         self._representatives[name] = traced.name if traced else name
@@ -214,7 +224,7 @@ class _Tracer(LayerwisePass):
             self._measuring_temporaries(),
             torch.autograd.graph.saved_tensors_hooks(self._record_saved, lambda tensor: tensor),
         ):
-            output = super().run_block(call, first_row, output_gradients)
+            output = super().run_block(call, first_row, kept, output_gradients)
         if output_gradients is None:
             output_specs = tree_map_only(torch.Tensor, _spec_of, output)
             self._traced_blocks[kind] = _TracedBlock(name, output_specs)
@@ -251,13 +261,39 @@ class _Tracer(LayerwisePass):
         """Run a matmul, and record it as the latest."""
         output = super().linear(x, weight, bias)
         self._trailing_matmul = weight.name
+        if self._kept and not self._is_recomputing:
+            is_kept = self._is_worth_keeping(x, weight)
+            if is_kept:
+                self._keepable_bytes[self._running_block][weight.name] += output.nbytes
+            if is_kept or weight.name in self._mixture_stacks:
+                flops = 2 * output.numel() * x.shape[-1]
+                self._keepable_flops[self._running_block][weight.name] += flops
         return output
+
+    def _run_mixture(
+        self, stack: str, forward: Callable[..., torch.Tensor], *args: Any, **kwargs: Any
+    ) -> torch.Tensor:
+        output = super()._run_mixture(stack, forward, *args, **kwargs)
+        if not self._is_recomputing:
+            self._keepable_bytes[self._running_block][stack] += output.nbytes
+        return output
+
+    def keepable(self, block: str) -> tuple[int, int]:
+        """Return the bytes of the outputs that a block could keep, and the FLOPs they spare."""
+        representative = self._representatives.get(block, block)
+        unused = self._trailing_matmuls.get(representative)
+        if unused not in self.skippable_matmuls or unused in self._mixture_stacks:
+            unused = None
+        num_bytes = self._keepable_bytes[representative]
+        flops = self._keepable_flops[representative]
+        return num_bytes.total() - num_bytes[unused or ""], flops.total() - flops[unused or ""]
 
     def route(self, choices: torch.Tensor, weights: Sequence[WeightProxy]) -> list[int]:
         """Return the worst case for memory, in which every token chooses the same experts."""
         num_tokens, top_k = choices.shape
         return [num_tokens] * top_k
 
+    @cached_property
     def skippable_matmuls(self) -> frozenset[str]:
         """Return the weight of each block's last matmul, where no gradient depends on its output.
 
@@ -287,10 +323,12 @@ def _describe_shapes(
     frozen_weights = FrozenWeights(units.stored(), units.piece_bytes)
     load_counts = Counter(load.unit for load in tracer.load_order if load.needs_weights)
 
+    keepable = {unit: tracer.keepable(name) for name, unit in units.blocks.items()}
     unit_shapes = []
     spared_bytes = 0
     for unit in units.all:
         frozen_bytes = frozen_weights.resident_bytes(unit)
+        output_bytes, _ = keepable.get(unit, (0, 0))
         unit_shape = UnitShape(
             num_trained=unit.state_values,
             frozen_bytes=frozen_bytes,
@@ -298,6 +336,7 @@ def _describe_shapes(
             loads=load_counts[unit] or 1,  # The outer unit's one load is not in the order.
             input_bytes=tracer.input_bytes.get(unit, 0),
             num_packed=unit.packed_values,
+            output_bytes=output_bytes,
         )
         unit_shapes.append(unit_shape)
         packed_bytes = frozen_bytes - unit.plain_bytes
@@ -320,6 +359,7 @@ def _describe_shapes(
         loss_bytes=tile_bytes(on_gpu, training_model.reworks_logits),
         flops_per_token=_flops_per_token(units, seq_len),
         spared_bytes=spared_bytes,
+        keepable_flops_per_token=sum(flops for _, flops in keepable.values()) / seq_len,
     )
 
 

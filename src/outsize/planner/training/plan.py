@@ -6,7 +6,7 @@ is loaded. A chunk is the micro-batch that the device computes at once.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any, Self
 
@@ -77,6 +77,8 @@ class UnitShape:
     """The input that a block saves for the backward pass, for one row."""
     num_packed: int = 0
     """How many quantized weights are dequantized at each load."""
+    output_bytes: int = 0
+    """The outputs of matmuls that a block could save beside its input, for one row."""
 
     def bytes_of(self, kind: StateKind, pass_rows: int) -> int:
         """Return the size of one kind of the unit's state, in passes of `pass_rows` rows."""
@@ -111,6 +113,23 @@ class TrainShapes:
     flops_per_token: float
     spared_bytes: int = 0
     """What is saved by keeping frozen weights quantized."""
+    keepable_flops_per_token: float = 0
+    """The arithmetic that is not done again if the blocks keep their `output_bytes`."""
+
+    def for_layout(self, layout: "TrainLayout") -> "TrainShapes":
+        """Return the shapes with any outputs that the layout keeps counted among the inputs."""
+        if not layout.keeps_outputs:
+            return self
+        units = [
+            replace(unit, input_bytes=unit.input_bytes + unit.output_bytes, output_bytes=0)
+            for unit in self.units
+        ]
+        return replace(
+            self,
+            units=tuple(units),
+            flops_per_token=self.flops_per_token - self.keepable_flops_per_token,
+            keepable_flops_per_token=0,
+        )
 
     @property
     def is_packed(self) -> bool:
@@ -194,6 +213,8 @@ class TrainLayout:
     """How many threads move the state between tiers."""
     reserve_bytes: int = 0
     """The RAM that freed memory, which is kept for reuse, must leave for the next matmul."""
+    keeps_outputs: bool = False
+    """Whether blocks save their matmuls' outputs, so that only the rest is recomputed."""
     offloaded_units: frozenset[int] = field(default=frozenset(), repr=False)
     """The indices of the units whose shards the ranks keep in RAM instead of VRAM."""
 

@@ -7,6 +7,7 @@ ranks each hold the whole state, and share their host's RAM and disk evenly.
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import NamedTuple
 
 from outsize.planner.cost_model import Timing, slowest
@@ -71,17 +72,23 @@ def plan_streamed(
     budget: MemoryUsage,
 ) -> TrainPlan:
     """Choose how to split a step, how far to prefetch, and the tier of all the training state."""
-    planner = _StreamedPlanner(shapes, job, hardware, overheads, budget)
+    # No GPU has been timed yet, so it is not known when keeping outputs would pay on one.
+    may_keep_outputs = not hardware.gpu and any(
+        unit.output_bytes > unit.input_bytes for unit in shapes.units
+    )
     plans = []
-    for chunk_rows, pass_rows in job.candidate_splits():
-        for num_buffers, num_workers in _PREFETCHER_SIZES:
+    choices = product(_PREFETCHER_SIZES, (False, True) if may_keep_outputs else (False,))
+    for (num_buffers, num_workers), keeps_outputs in choices:
+        for chunk_rows, pass_rows in job.candidate_splits():
             layout = TrainLayout(
                 chunk_rows=chunk_rows,
                 pass_rows=pass_rows,
                 bays=num_buffers,
                 workers=num_workers,
                 reserve_bytes=0 if hardware.gpu else shapes.chunk_bytes(chunk_rows),
+                keeps_outputs=keeps_outputs,
             )
+            planner = _StreamedPlanner(shapes.for_layout(layout), job, hardware, overheads, budget)
             plans.append(planner.plan(layout))
     return replace(best_plan(plans, job), minimum=plans[0].minimum)
 

@@ -3,21 +3,23 @@
 All the micro-batches of a pass go through a unit while it is loaded. Each runs the model's own
 forward in a greenlet, which pauses at every block and embedding. The paused calls are then made as
 one node of one autograd graph, so the backward pass is layer-major too. A block keeps only its
-inputs, and is recomputed when its turn comes in the backward pass.
+inputs, and is recomputed when its turn comes in the backward pass. Where the plan has room, it also
+keeps its matmuls' outputs, and only the cheap work between them is done again.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 
-from outsize.model.experts import use_our_experts
+from outsize.model.expert_lora import expert_stacks
 from outsize.model.lazy_logits import LazyLogits
 from outsize.model.ops import UnsupportedModel, WeightHooks, WeightProxy
 from outsize.model.training_model import TrainingModel
 from outsize.train.delta_rule import use_our_delta_rule
+from outsize.train.experts import is_linear_in_down_proj, use_training_experts
 from outsize.train.linear_ops import BufferedLinear, BufferedWeight, LinearOps
 from outsize.train.loss import (
     LMHead,
@@ -36,12 +38,15 @@ from outsize.train.offload.paused_call import (
     pause_at_lookup,
     tensors_in,
 )
-from outsize.train.offload.stages import BlockStage, Gradients, LookupStage
+from outsize.train.offload.stages import BlockStage, Gradients, KeptOutputs, LookupStage
 from outsize.train.offload.unit_prefetcher import UnitBuffer, UnitLoad
 from outsize.train.strategy import MicroBatch, seed_dropout
 from outsize.train.unit_layout import Unit
 from outsize.train.units import Units
 from outsize.utils.greenlets import pausable
+
+# With fewer inputs, a matmul takes hardly longer than saving and fetching its output.
+_MIN_KEPT_MATMUL_INPUTS = 256
 
 
 class LayerwisePass(WeightHooks):
@@ -49,7 +54,8 @@ class LayerwisePass(WeightHooks):
 
     `load_unit` gives the buffer in which a unit is loaded, for the length of a `with` block.
     `skippable_matmuls` names the weights whose outputs no gradient depends on, such as the last of
-    a block. Those outputs are not computed again in the backward pass.
+    a block. Those outputs are not computed again in the backward pass. `max_saved_bytes` has the
+    room for each block that is to keep outputs beside its inputs.
     """
 
     def __init__(
@@ -62,6 +68,7 @@ class LayerwisePass(WeightHooks):
         on_gpu: bool,
         load_unit: Callable[[UnitLoad], AbstractContextManager[UnitBuffer]],
         skippable_matmuls: frozenset[str] = frozenset(),
+        max_saved_bytes: Mapping[Unit, int] | None = None,
         tiling: Tiling = split_into_tiles,
     ) -> None:
         self._units = units
@@ -71,10 +78,12 @@ class LayerwisePass(WeightHooks):
         self._device = device
         self._load_unit = load_unit
         self._skippable_matmuls = skippable_matmuls
+        self._max_saved_bytes = max_saved_bytes or {}
         self._head = LMHead(
             parts=partial(self._load_table, units.head_name, is_head=True),
             linear_ops=linear_ops,
             on_gpu=on_gpu,
+            is_frozen=units.head_name not in units.trained,
             tiling=tiling,
         )
         # An input of each of our nodes, so that autograd visits them even if no other input of
@@ -87,6 +96,10 @@ class LayerwisePass(WeightHooks):
         self._expert_loaders: dict[str, ExpertLoader] = {}
         self._seed: int | None = None
         self._is_recomputing = False
+        self._has_backward = False
+        self._kept: KeptOutputs | None = None  # Those of the block that is running.
+        self._mixture_stacks: set[str] = set()  # The last stack of each mixture that can be kept.
+        self._known_mixture: str | None = None  # That of the running one, if its output was kept.
         self._install_hooks()
         if not on_gpu:
             use_our_delta_rule(self._meta_model.model)
@@ -95,7 +108,11 @@ class LayerwisePass(WeightHooks):
         """Make the model's matmuls, lookups, experts and blocks come to this pass."""
         meta_model = self._meta_model
         self.attach(meta_model.model)
-        use_our_experts(meta_model.model)
+        use_training_experts(meta_model.model)
+        for name, module in expert_stacks(meta_model.model).items():
+            if name.endswith(".down_proj") and is_linear_in_down_proj(module):
+                module.forward = partial(self._run_mixture, name, module.forward)
+                self._mixture_stacks.add(name)
         for name in self._units.matrix_names:
             param_ref = meta_model.places[name]
             dtype = meta_model.dtype_of(name)
@@ -113,6 +130,7 @@ class LayerwisePass(WeightHooks):
 
         Given `backward`, also add the gradients to the units' buffers. Given None, only evaluate.
         """
+        self._has_backward = backward is not None
         self._seed = backward.dropout_seed if backward else None
         self._meta_model.model.train(self._seed is not None)
         with (
@@ -152,13 +170,20 @@ class LayerwisePass(WeightHooks):
             "the micro-batches of a pass go through the same blocks"
         )
         if name in self._block_forwards:
-            load_block = partial(self._load_block, self._units.blocks[name])
-            return BlockStage(calls, first_rows, load_block, self.run_block).apply(self._anchor)
+            unit = self._units.blocks[name]
+            load_block = partial(self._load_block, unit)
+            max_saved_bytes = self._max_saved_bytes.get(unit, 0) if self._has_backward else 0
+            stage = BlockStage(calls, first_rows, load_block, self.run_block, max_saved_bytes)
+            return stage.apply(self._anchor)
         parts = partial(self._load_table, self._units.canonical_name(name), is_head=False)
         return self._look_up(name, [call.args[0] for call in calls], parts)
 
     def run_block(
-        self, call: PausedCall, first_row: int, output_gradients: Gradients | None = None
+        self,
+        call: PausedCall,
+        first_row: int,
+        kept: KeptOutputs,
+        output_gradients: Gradients | None,
     ) -> Any:
         """Run one micro-batch's call of a block that is loaded, and return its result.
 
@@ -167,9 +192,11 @@ class LayerwisePass(WeightHooks):
         """
         seed_dropout(self._device, self._seed, first_row, call.name)
         self._is_recomputing = output_gradients is not None
+        self._kept = kept
         with torch.set_grad_enabled(self._is_recomputing), self._linear_ops.attention_mode:
             result = call_block(self._block_forwards[call.name], call)
         self._is_recomputing = False
+        self._kept = None
         if output_gradients is None:
             return result
         _backpropagate(tensors_in(result), output_gradients)
@@ -235,10 +262,38 @@ class LayerwisePass(WeightHooks):
         self, x: torch.Tensor, weight: WeightProxy, bias: torch.Tensor | None
     ) -> torch.Tensor:
         """Carry out `F.linear` with a weight of a loaded unit."""
-        is_skipped = self._is_recomputing and weight.name in self._skippable_matmuls
+        buffered = self._resolve(weight)
+        is_unused = weight.name in self._skippable_matmuls or weight.name == self._known_mixture
+        known_output = None
+        if self._kept and self._is_recomputing:
+            known_output = self._kept.take(weight.name)
+            if is_unused:
+                known_output = x.new_zeros((*x.shape[:-1], len(buffered.weight)))
         output: torch.Tensor = BufferedLinear.apply(
-            x, bias, self._anchor, self._linear_ops, self._resolve(weight), not is_skipped
+            x, bias, self._anchor, self._linear_ops, buffered, known_output
         )
+        if self._kept and not self._is_recomputing and self._is_worth_keeping(x, weight):
+            self._kept.keep(weight.name, output)
+        return output
+
+    def _is_worth_keeping(self, x: torch.Tensor, weight: WeightProxy) -> bool:
+        is_unused = weight.name in self._skippable_matmuls or weight.name in self._mixture_stacks
+        return x.shape[-1] >= _MIN_KEPT_MATMUL_INPUTS and not is_unused
+
+    def _run_mixture(
+        self, stack: str, forward: Callable[..., torch.Tensor], *args: Any, **kwargs: Any
+    ) -> torch.Tensor:
+        """Run a module of experts. Keeping its output spares the matmuls with its last `stack`."""
+        assert self._kept
+        key = ("mixture", stack)
+        kept_output = self._kept.take(key) if self._is_recomputing else None
+        self._known_mixture = None if kept_output is None else stack
+        output = forward(*args, **kwargs)
+        self._known_mixture = None
+        if kept_output is not None:
+            output.detach().copy_(kept_output)
+        elif not self._is_recomputing:
+            self._kept.keep(key, output)
         return output
 
     def lookup(self, ids: torch.Tensor, weight: WeightProxy) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """Makes a block or an embedding one node of the autograd graph, for all micro-batches of a pass."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from itertools import islice
@@ -71,11 +72,36 @@ def _save_if_differentiable(buffer: UnitBuffer, tensor: torch.Tensor) -> torch.T
     return _SavedInput(tensor, buffer) if tensor.requires_grad else tensor
 
 
+class KeptOutputs:
+    """The outputs of matmuls in one call of a block, which its recomputation then does not repeat.
+
+    They follow the inputs in the unit buffer, as long as that holds no more than `max_bytes`.
+    """
+
+    def __init__(self, buffer: UnitBuffer, max_bytes: int) -> None:
+        self.buffer = buffer
+        """Where the block is loaded, which may differ between the two passes."""
+        self._max_bytes = max_bytes
+        self._saved: dict[Hashable, deque[_SavedInput | None]] = defaultdict(deque)
+
+    def keep(self, key: Hashable, output: torch.Tensor) -> None:
+        """Save an output, if there is room."""
+        if self._max_bytes:
+            fits = self.buffer.input_bytes + output.nbytes <= self._max_bytes
+            self._saved[key].append(_SavedInput(output, self.buffer) if fits else None)
+
+    def take(self, key: Hashable) -> torch.Tensor | None:
+        """Return the next output under `key`, or None. It is a copy, which a model may change."""
+        saved = self._saved[key].popleft() if self._saved.get(key) else None
+        return saved.view_in(self.buffer).clone() if saved else None
+
+
 class BlockStage:
     """Every micro-batch's call of one block, which saves its inputs and is recomputed later.
 
     `load_block` takes whether the load is for the backward pass. `run_block` is
     `LayerwisePass.run_block`, and `first_rows` has the first row of each call's micro-batch.
+    `max_saved_bytes` is the room for inputs and kept outputs together, or 0 to keep no outputs.
     """
 
     def __init__(
@@ -83,12 +109,15 @@ class BlockStage:
         calls: Sequence[PausedCall],
         first_rows: Sequence[int],
         load_block: Callable[[bool], AbstractContextManager[UnitBuffer]],
-        run_block: Callable[[PausedCall, int, Gradients | None], Any],
+        run_block: Callable[[PausedCall, int, KeptOutputs, Gradients | None], Any],
+        max_saved_bytes: int,
     ) -> None:
         self._calls = list(calls)
         self._first_rows = first_rows
         self._load_block = load_block
         self._run_block = run_block
+        self._max_saved_bytes = max_saved_bytes
+        self._kept: list[KeptOutputs] = []
         self._results: list[Any] = []
         self._output_counts: list[int] = []
 
@@ -105,9 +134,11 @@ class BlockStage:
         """Save each call's inputs and run it. Return the tensors of all the results."""
         with self._load_block(False) as buffer:
             save = partial(_save_if_differentiable, buffer)
-            for index, call in enumerate(self._calls):
-                self._calls[index] = tree_map_only(torch.Tensor, save, call)
-                self._results.append(self._run_block(call, self._first_rows[index], None))
+            calls = self._calls
+            self._calls = [tree_map_only(torch.Tensor, save, call) for call in calls]
+            self._kept = [KeptOutputs(buffer, self._max_saved_bytes) for _ in calls]
+            for call, first_row, kept in zip(calls, self._first_rows, self._kept, strict=True):
+                self._results.append(self._run_block(call, first_row, kept, None))
         outputs = []
         for result in self._results:
             tensors = tensors_in(result)
@@ -129,8 +160,10 @@ class BlockStage:
             for index, saved_call in enumerate(self._calls):
                 call = tree_map_only(_SavedInput, restore, saved_call)
                 own_gradients = list(islice(remaining_gradients, self._output_counts[index]))
-                self._run_block(call, self._first_rows[index], own_gradients)
+                self._kept[index].buffer = buffer
+                self._run_block(call, self._first_rows[index], self._kept[index], own_gradients)
         self._calls.clear()
+        self._kept.clear()
         return [tensor.grad for tensor in inputs]
 
 

@@ -18,11 +18,11 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from outsize.errors import InputError
-from outsize.model.experts import use_our_experts
 from outsize.model.meta_model import MetaModel
 from outsize.model.ops import WeightHooks, WeightProxy
 from outsize.model.training_model import TrainingModel
 from outsize.train.delta_rule import use_our_delta_rule
+from outsize.train.experts import use_training_experts
 from outsize.train.linear_ops import LinearOps
 from outsize.train.loss import LMHead, TableRows, row_losses
 from outsize.train.strategy import MicroBatch
@@ -94,6 +94,7 @@ class _ModelWithLoss(nn.Module):
             parts=gathered.parts,
             linear_ops=LinearOps(kernels=None),
             on_gpu=weight.is_cuda,
+            is_frozen=not weight.requires_grad,
             take_gradient=gathered.take_gradient,
         )
         return row_losses(head, weight, head_module.bias, [micro_batch], [logits])
@@ -119,7 +120,7 @@ def shard_model(
         use_our_delta_rule(meta_model.model)
     if units.lora and units.lora.stacks:  # transformers' own experts would ignore the adapter.
         _PlainWeights().attach(meta_model.model)
-        use_our_experts(meta_model.model)
+        use_training_experts(meta_model.model)
     root = _ModelWithLoss(training_model)
     shard = partial(
         fully_shard,

@@ -11,7 +11,7 @@ import torch
 from outsize.backend.device import host
 from outsize.backend.probe import cpu_kernels
 from outsize.planner.plan import runtime_vram_bytes
-from outsize.planner.training.plan import TrainPlan, piece_bytes
+from outsize.planner.training.plan import StateKind, TrainPlan, piece_bytes
 from outsize.train.initial_state import InitialState
 from outsize.train.linear_ops import LinearOps
 from outsize.train.objectives import BackwardSettings
@@ -44,6 +44,7 @@ class StreamedStrategy:
         gpu = setup.environment.gpu
         hardware = setup.environment.hardware
         trace = setup.trace(plan.seq_len)
+        shapes = trace.shapes.for_layout(plan.layout)
         self._units = units
         self._plan = plan
         self._device = setup.device
@@ -58,7 +59,7 @@ class StreamedStrategy:
             stack.callback(gc.collect)  # The modules and their hooks point at each other.
             self._state = TrainStateStore(
                 units,
-                trace.shapes,
+                shapes,
                 plan.layout,
                 files=initial_state.files,
                 gpu=gpu,
@@ -68,7 +69,7 @@ class StreamedStrategy:
             stack.enter_context(closing(self._state))
             self._prefetcher = UnitPrefetcher(
                 units,
-                trace.shapes,
+                shapes,
                 plan.layout,
                 state=self._state,
                 gpu=gpu,
@@ -85,6 +86,11 @@ class StreamedStrategy:
                 on_gpu=bool(gpu),
                 load_unit=self._load_unit,
                 skippable_matmuls=trace.skippable_matmuls,
+                max_saved_bytes={
+                    unit: shape.bytes_of(StateKind.INPUTS, plan.layout.pass_rows)
+                    for unit, shape in zip(units.all, shapes.units, strict=True)
+                    if plan.layout.keeps_outputs
+                },
             )
             self._load_state(initial_state, setup.reporter)
             self._resources = stack.pop_all()
