@@ -11,6 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from outsize.backend.kernels.base import AttentionMetadata, Kernels, ScoreParams
+from outsize.backend.kernels.library import usable_builds
 from outsize.model.attention.interface import ONE_PAGE_SHIFT
 
 
@@ -19,6 +20,8 @@ class NativeAttention(TorchFunctionMode):
 
     def __init__(self, kernels: Kernels) -> None:
         self._kernels = kernels
+        # Without instructions for 16-bit products, torch's backward kernel is faster in float32.
+        self._widens = "avx512bf16" not in usable_builds()
 
     def __torch_function__(
         self,
@@ -35,7 +38,7 @@ class NativeAttention(TorchFunctionMode):
         scale = kwargs.get("scale")
         if scale is None:
             scale = queries.shape[-1] ** -0.5
-        return _CausalAttention.apply(queries, keys, values, self._kernels, scale)
+        return _CausalAttention.apply(queries, keys, values, self._kernels, scale, self._widens)
 
 
 def _is_plain_causal(args: Sequence[torch.Tensor], kwargs: dict[str, Any]) -> bool:
@@ -74,6 +77,7 @@ class _CausalAttention(torch.autograd.Function):
         values: torch.Tensor,
         kernels: Kernels,
         scale: float,
+        widens: bool,
     ) -> torch.Tensor:
         num_rows, num_heads, num_tokens, _ = queries.shape
         metadata = _causal_metadata(num_tokens)
@@ -88,12 +92,16 @@ class _CausalAttention(torch.autograd.Function):
         output = torch.stack([attend(row) for row in range(num_rows)])
         output = output.transpose(1, 2)  # [rows, heads, tokens, head_dim]
         ctx.scale = scale
+        ctx.widens = widens
         ctx.save_for_backward(queries, keys, values, output, log_sums.transpose(1, 2))
         return output
 
     @staticmethod
     def backward(ctx: Any, *output_gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        tensors = [output_gradients[0], *ctx.saved_tensors]
+        if ctx.widens:
+            tensors = [tensor.float() for tensor in tensors]
         input_gradients = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            output_gradients[0], *ctx.saved_tensors, dropout_p=0.0, is_causal=True, scale=ctx.scale
+            *tensors, dropout_p=0.0, is_causal=True, scale=ctx.scale
         )
-        return *input_gradients, None, None
+        return *input_gradients, None, None, None

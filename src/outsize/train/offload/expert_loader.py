@@ -24,15 +24,30 @@ class ExpertLoader:
     ) -> None:
         self._tasks = tasks
         self._submit = submit
-        self.started: dict[ExpertKey, list[Future[Any]]] = {}
+        self._started: dict[ExpertKey, list[Future[Any]]] = {}
+        self.num_matrices = len(tasks)
+        self.routed: dict[ExpertKey, None] = {}
+        """The matrices that tokens were routed to, in order."""
+
+    def route(self, keys: Iterable[ExpertKey]) -> None:
+        """Note that tokens need these matrices, and start to load them."""
+        for key in keys:
+            self.start([key])
+            if key in self._started:
+                self.routed[key] = None
 
     def start(self, keys: Iterable[ExpertKey]) -> None:
         """Start to load these matrices, in order. Those that need no loading are passed over."""
         for key in keys:
             if key in self._tasks:
-                self.started[key] = self._submit(self._tasks.pop(key))
+                self._started[key] = self._submit(self._tasks.pop(key))
 
     def wait(self, key: ExpertKey) -> None:
         """Return once a matrix is in the unit's buffer."""
         self.start([key])
-        wait_for_all(self.started.get(key, ()))
+        wait_for_all(self._started.get(key, ()))
+
+    def finish(self) -> None:
+        """Return once nothing is being written to the unit's buffer."""
+        for futures in self._started.values():
+            wait_for_all(futures)

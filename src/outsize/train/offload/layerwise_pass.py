@@ -328,7 +328,7 @@ class LayerwisePass(WeightHooks):
         if names:
             chosen = [expert for expert, count in enumerate(counts) if count]
             keys = [(name, expert) for expert in chosen for name in names]
-            self._expert_loaders[names[0]].start(keys)
+            self._expert_loaders[names[0]].route(keys)
         return counts
 
 

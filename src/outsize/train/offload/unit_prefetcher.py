@@ -30,6 +30,9 @@ from outsize.train.strategy import AdamWStep
 from outsize.train.unit_layout import StatePiece, Unit
 from outsize.train.units import Units
 
+# If a pass used this share of a block's experts, the next reads them before its router has run.
+_MOSTLY_ROUTED_SHARE = 0.9
+
 ReadValues = Callable[[str, int, torch.Tensor], None]
 """Fills a flat tensor with the values of the named weight, from the given index on."""
 
@@ -89,7 +92,7 @@ class UnitPrefetcher:
         # The tasks on each unit's state that may still be running, or that have failed.
         self._unit_tasks: dict[Unit, list[Future[Any]]] = {}
         self._saved_input_bytes: dict[Unit, int] = {}
-        self._routed_experts: dict[Unit, list[ExpertKey]] = {}  # in this pass, going forward
+        self._routed_experts: dict[Unit, list[ExpertKey]] = {}  # When each last ran.
         self._read_reference: ReadValues | None = None
         self._deferred_updates: dict[Unit, AdamWStep] = {}
         self._unfinished_updates: set[tuple[Unit, StatePiece]] = set()
@@ -107,7 +110,6 @@ class UnitPrefetcher:
         `read_reference` supplies the trained weights, in the place of the state.
         """
         self._read_reference = read_reference
-        self._routed_experts.clear()
         self._upcoming_loads = iter(load_order)
         outer_load = UnitLoad(self._units.outer, backward)
         try:
@@ -170,8 +172,9 @@ class UnitPrefetcher:
 
         submit = partial(self._submit_for_unit, unit, buffer.last_use)
         buffer.experts = ExpertLoader(self._state.expert_load_tasks(unit, buffer.weights), submit)
-        if load.backward:
-            buffer.experts.start(self._routed_experts.get(unit, ()))
+        routed = self._routed_experts.get(unit, [])
+        if load.backward or len(routed) >= _MOSTLY_ROUTED_SHARE * buffer.experts.num_matrices:
+            buffer.experts.start(routed)
 
     def _submit_for_unit(
         self, unit: Unit, fence: Fence | None, tasks: Sequence[IOTask]
@@ -205,9 +208,8 @@ class UnitPrefetcher:
         """Queue the tasks that move a unit's gradients or saved inputs to their tier."""
         unit = load.unit
         assert buffer.experts
-        self._routed_experts[unit] = list(buffer.experts.started)
-        for key in self._routed_experts[unit]:  # Nothing may still be writing to the buffer.
-            buffer.experts.wait(key)
+        self._routed_experts[unit] = list(buffer.experts.routed)
+        buffer.experts.finish()
         earlier = self._unit_tasks.get(unit, [])
         buffer.last_use = self.workers.fence()
         buffer.storing = []
