@@ -1,9 +1,11 @@
 """Runs a mixture of experts so that its backward pass is cheap.
 
 Indexing a tensor once for each expert would give each a gradient of that tensor's whole size. So
-the tokens are sorted by expert once, and then split.
+the tokens are sorted by expert once, and only the matmuls take one expert at a time.
 """
 
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -33,39 +35,39 @@ def experts_forward(
         choices, [each for each in stacks if isinstance(each, WeightProxy)]
     )
 
-    order = choices.flatten().argsort(stable=True)[: sum(counts)]
-    sorted_tokens = order // choices.shape[1]
-    sorted_inputs = hidden_states.index_select(0, sorted_tokens)
-    sorted_weights = routing_weights.flatten()[order, None]
-    groups = [each.split(counts) for each in (sorted_tokens, sorted_inputs, sorted_weights)]
+    used_experts = [expert for expert, count in enumerate(counts) if count]
+    sizes = [counts[expert] for expert in used_experts]
+    order = choices.flatten().argsort(stable=True)[: sum(sizes)]
+    tokens = order // choices.shape[1]
+    experts = choices.flatten()[order]
+    weights = routing_weights.flatten()[order, None]
 
-    out = torch.zeros_like(hidden_states, dtype=torch.float32)
-    for expert, (tokens, x, weights) in enumerate(zip(*groups, strict=True)):
-        if len(tokens):
-            x = _run_expert(module, up_name, expert, x, weights)
-            out.index_add_(0, tokens, x.float())
-    return out.to(hidden_states.dtype)
+    def multiply(name: str, x: torch.Tensor) -> Iterator[torch.Tensor]:
+        return map(partial(_multiply, module, name), used_experts, x.split(sizes))
 
+    def biases(name: str) -> torch.Tensor:
+        stack: torch.Tensor = getattr(module, f"{name}_bias")
+        return stack.float()[experts]  # Its gradient is then summed in float32.
 
-def _run_expert(
-    module: Any, up_name: str, expert: int, x: torch.Tensor, weights: torch.Tensor
-) -> torch.Tensor:
-    """Return one expert's output for its tokens, times their routing `weights` of [tokens, 1]."""
-    x = _multiply(module, up_name, expert, x)
+    x = torch.cat(list(multiply(up_name, hidden_states.index_select(0, tokens))))
     if module.has_bias:
-        x = x + getattr(module, f"{up_name}_bias")[expert]
+        x = x + biases(up_name).to(x.dtype)
     x = module._apply_gate(x) if module.has_gate else module.act_fn(x)
 
+    out = torch.zeros_like(hidden_states, dtype=torch.float32)
     if is_linear_in_down_proj(module):
-        # Weighting the input gives the same sum, and autograd then keeps no output.
-        x = _multiply(module, "down_proj", expert, (x * weights).to(x.dtype))
-        return x + weights * module.down_proj_bias[expert] if module.has_bias else x
-    x = _multiply(module, "down_proj", expert, x)
-    if module.has_bias:
-        x = x + module.down_proj_bias[expert]
-    experts = torch.full((len(x),), expert, device=x.device)
-    normalized: torch.Tensor = module._apply_post_expert_norm(x, experts)
-    return normalized * weights
+        # Weighting the inputs gives the same sum, and autograd then keeps no output.
+        outputs = multiply("down_proj", (x * weights).to(x.dtype))
+        for own_tokens, output in zip(tokens.split(sizes), outputs, strict=True):
+            out.index_add_(0, own_tokens, output.float())
+        if module.has_bias:
+            out.index_add_(0, tokens, biases("down_proj") * weights)
+    else:
+        x = torch.cat(list(multiply("down_proj", x)))
+        if module.has_bias:
+            x = x + biases("down_proj").to(x.dtype)
+        out.index_add_(0, tokens, module._apply_post_expert_norm(x, experts).float() * weights)
+    return out.to(hidden_states.dtype)
 
 
 def _multiply(module: Any, name: str, expert: int, x: torch.Tensor) -> torch.Tensor:

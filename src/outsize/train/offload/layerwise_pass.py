@@ -327,7 +327,7 @@ class LayerwisePass(WeightHooks):
         names = [weight.name for weight in weights if weight.name in self._expert_loaders]
         if names:
             chosen = [expert for expert, count in enumerate(counts) if count]
-            keys = [(name, expert) for expert in chosen for name in names]
+            keys = [(name, expert) for name in names for expert in chosen]
             self._expert_loaders[names[0]].route(keys)
         return counts
 
