@@ -2,6 +2,7 @@
 
 import json
 import math
+import shlex
 import shutil
 
 import pytest
@@ -54,6 +55,16 @@ def test_too_many_bad_records_stop_the_job_before_it_writes(train, tmp_path):
     assert not (tmp_path / "out").exists()
     with pytest.raises(InputError, match="Give --out"):
         train("--data a.jsonl")
+
+
+def test_the_printed_command_exports_the_result(train, tmp_path):
+    write_lines(tmp_path / "a.jsonl", ALPACA)
+    lines = train("--data a.jsonl --out My_Run --lora 2 --steps 1").err.splitlines()
+    [convert] = [line.removeprefix("In Ollama:") for line in lines if "outsize convert" in line]
+    assert "--adapter My_Run" in convert
+    app(shlex.split(convert)[1:], standalone_mode=False)
+    assert "ollama create my-run -f My_Run-gguf/Modelfile" in map(str.strip, lines)
+    assert (tmp_path / "My_Run-gguf/Modelfile").exists()
 
 
 def test_dpo_learns_the_preference_and_resumes(train, tmp_path):

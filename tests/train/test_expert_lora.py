@@ -11,7 +11,7 @@ from outsize.checkpoint.weight_files import WeightFiles
 from outsize.errors import InputError
 from outsize.train.strategy import TrainBatch
 from tests.cli.test_convert import assert_same_weights, convert
-from tests.support import parity, tiny, training
+from tests.support import gguf_models, ggufs, parity, tiny, training
 from tests.support.marks import slow
 from tests.train.test_lora import save_adapter
 
@@ -69,6 +69,21 @@ def test_gradients_and_the_saved_adapter_match_peft(case, tmp_path):
     )
     loaded = in_our_names(ours, training.without_peft_names(dict(ours.named_parameters())))
     assert all(loaded[name].equal(values) for name, values in outcome.weights.items())
+
+
+@pytest.mark.parametrize("name", ["qwen3.5 moe", *slow("deepseek v3")])
+@pytest.mark.filterwarnings("error:Found missing adapter keys")
+def test_an_adapter_on_a_quantized_gguf_matches_peft(name, tmp_path):
+    model = gguf_models.model_of(name)
+    path = ggufs.save(model, tmp_path / "model.gguf", "Q8_0")
+    setup = training.prepare(path, lora=4, lora_targets="everything")
+    with training.start(setup, training.MIXED) as run:
+        run.export(tmp_path)
+        outcome = training.train(run, setup, 2, tmp_path)
+    adapted = peft.PeftModel.from_pretrained(model, tmp_path, is_trainable=True)
+    losses, norms, *tensors = training.reference(adapted, 2)
+    renamed = [in_our_names(adapted, training.without_peft_names(each)) for each in tensors]
+    training.assert_matches(outcome, training.Outcome(losses, norms, *renamed), drift=2e-3)
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_moe", *slow("gpt_oss")])

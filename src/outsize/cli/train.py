@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import signal
 from collections.abc import Callable, Iterator, Mapping
@@ -13,14 +14,15 @@ from typing import Any
 import typer
 from rich.console import Console
 
+from outsize.checkpoint.gguf.writing import all_fields, family_of_config
 from outsize.cli.data_view import show_counts
 from outsize.cli.figures import describe_peaks, peak_fields
 from outsize.cli.plan_view import minimum_budget_flags, show_download, show_memory
 from outsize.cli.process import INTERRUPTED_EXIT_CODE, STDERR_FD
 from outsize.cli.terminal import Terminal
 from outsize.distributed.rank_info import RankInfo
-from outsize.errors import OutsizeError
-from outsize.options import Options
+from outsize.errors import InputError, OutsizeError
+from outsize.options import Options, flag
 from outsize.planner.inputs import MemoryUsage
 from outsize.planner.training.plan import TrainPlan
 from outsize.train.config import LoopConfig, TrainConfig
@@ -90,7 +92,7 @@ def train(
     if as_json and is_first_rank:
         _print_json(loop, num_steps, measured_peak)
     _show_closing_line(terminal, loop, num_steps, measured_peak)
-    terminal.console.print(f"Try it with: {_run_command(model, options, train_input)}")
+    _show_next_commands(terminal.console, model, setup, train_input.out)
     checkpoint_size = format_size(loop.plan.checkpoint_bytes)
     terminal.note(
         f"{train_input.out / 'checkpoints'} ({checkpoint_size}) is needed only to train further."
@@ -260,12 +262,35 @@ def _describe_losses(losses: dict[str, Any]) -> Iterator[str]:
         yield f"validation loss {validation_loss:.3f}"
 
 
-def _run_command(model: str, options: Options, train_input: TrainInput) -> str:
-    """Return the command that runs what has been trained."""
-    out = str(train_input.out)
-    arguments = [model, "--adapter", out] if train_input.train_config.lora else [out]
-    if options.quantizes:  # The adapter was trained on the quantized weights.
-        arguments += ["--quantize", options.quantize]
-    if options.chat_template and train_input.train_config.lora:  # An adapter holds no template.
-        arguments += ["--chat-template", str(options.chat_template)]
-    return f"outsize run {shlex.join(arguments)}"
+def _show_next_commands(console: Console, model: str, setup: TrainSetup, out: Path) -> None:
+    """Print the commands that run what has been trained, here and in Ollama."""
+    options = setup.options
+    result = [str(out)]
+    if setup.lora:  # An adapter needs the model as it was in training.
+        result = [model, "--adapter", str(out)]
+        for name in ("tokenizer", "chat_template"):
+            if value := getattr(options, name):
+                result += [flag(name), str(value)]
+        if options.quantizes:
+            result += ["--quantize", options.quantize]
+    console.print(f"Try it with: outsize run {shlex.join(result)}")
+    if not _can_be_gguf(setup):
+        return
+
+    trained = out.resolve() if out.name in ("", "..") else out
+    exported = trained.with_name(f"{trained.name}-gguf")
+    convert = ["outsize", "convert", *result, "--format", "gguf", "--out", str(exported)]
+    ollama_name = "-".join(re.findall(r"[a-z0-9]+", trained.name.lower())) or "tuned"
+    create = ["ollama", "create", ollama_name, "-f", str(exported / "Modelfile")]
+    console.print(f"In Ollama:   {shlex.join(convert)}")
+    console.print(f"             {shlex.join(create)}")
+    console.print(f"             ollama run {ollama_name}")
+
+
+def _can_be_gguf(setup: TrainSetup) -> bool:
+    fields = all_fields(setup.bundle.config.get_text_config(decoder=True))
+    try:
+        family_of_config(setup.bundle.source.name, fields)
+    except InputError:
+        return False
+    return setup.tokenizer.exists

@@ -90,14 +90,14 @@ class TextFile:
         if head_bytes.startswith(b"version https://git-lfs"):
             raise UnusableFile("a Git LFS pointer, which `git lfs pull` replaces")
         encoding = encoding_of(head_bytes)
-        head = head_bytes.decode(encoding, "replace")
-        if _looks_binary(head):
-            raise UnusableFile("not UTF-8 or other text")
         if head_bytes.isascii() and encoding == UTF_8:
             with suppress(InputError):  # A damaged gzip file is reported when it is read.
                 encoding = detect_encoding(path)
         if rules.version == 1 and not is_unicode(encoding):
             encoding = UTF_8
+        head = head_bytes.decode(encoding, "replace")
+        if _looks_binary(head) or (rules.version == 1 and "\0" in head):
+            raise UnusableFile("not UTF-8 or other text")
 
         layout = _layout_of(head, text_suffix(path), rules)
         file = cls(
