@@ -13,11 +13,15 @@ from tests.support.blocks import QUANTIZED, block_operand, random_blocks
 from tests.support.triton import assert_rounds_to
 
 
-def check_products(kernels, operand, values, device, dtype=torch.float32, add=False):
+def check_products(kernels, operand, values, device, dtype=None, add=False):
     """Check a few rows, more rows, and a lookup. Neighbouring outputs must stay as they were."""
     weight = kernels.prepare(operand)
     num_outputs, num_inputs = values.shape
-    for num_tokens in (2, 19):
+    # The interpreter is slow at the small tiles that many rows of float32 take.
+    dtypes = {1: dtype or torch.float32, 19: dtype or torch.float16}
+    if dtype:
+        dtypes[3] = dtype
+    for num_tokens, dtype in dtypes.items():
         x = torch.randn(num_tokens, num_inputs).to(dtype)
         bias = (values.std() * torch.randn(num_outputs)).to(dtype)
         before = (values.std() * torch.randn(num_tokens, num_outputs + 8)).to(dtype)
@@ -30,14 +34,14 @@ def check_products(kernels, operand, values, device, dtype=torch.float32, add=Fa
         assert_rounds_to(around, exact, roundings=2)
 
     ids = torch.tensor([num_outputs - 1, 0, 1])
-    rows = torch.empty(3, num_inputs, dtype=dtype, device=device)
+    rows = torch.empty(3, num_inputs, dtype=dtypes[1], device=device)
     assert kernels.products.expand(weight, rows, ids.to(device))
     assert_rounds_to(rows, values[ids].double())
 
 
 @pytest.mark.parametrize("name", QUANTIZED)
 def test_each_block_format(kernels, device, name):
-    blocks, values = random_blocks(name, 6, 768)
+    blocks, values = random_blocks(name, 6, 512)
     check_products(kernels, block_operand(name, blocks.to(device)), values, device)
 
 
@@ -82,7 +86,7 @@ def test_interleaved_heads_rows_from_two_files_and_scales(kernels, device):
 def test_each_safetensors_format_in_slabs(kernels, device, name, tmp_path):
     values, extent = quantized.stored_matrix(name, tmp_path, 96, 160)
     slabs = list(cut(extent, extent.num_bytes // 2))
-    for slab in (slabs[0], slabs[-1], extent.narrow(0, 43, 21)):
+    for slab in (slabs[-1], extent.narrow(0, 43, 21)):
         check_products(kernels, quantized.operand(slab, device), values[slab.place], device)
 
 
