@@ -212,6 +212,7 @@ def _plan_fields(job_plan: AnyPlan) -> dict[str, Any]:
     """Return the public fields of a plan, which are all but its layout."""
     names = [field.name for field in fields(job_plan) if field.name != "layout"]
     values = {name: getattr(job_plan, name) for name in names}
+    values["uncalibrated"] = bool(job_plan.planned_peak.vram)
     values["parts"] = [
         {"tier": part.tier, "name": part.name, "bytes": part.num_bytes} for part in job_plan.parts
     ]

@@ -97,6 +97,8 @@ def show_generation_plan(console: Console, setup: Setup, workload: Workload, pla
         console.print(f"Speed  about {rate}, limited by {plan.bottleneck}")
     if left_out := other_modalities(setup.bundle.config):
         console.print(f"Input  text only: the model's {' and '.join(left_out)} is not loaded")
+    if plan.planned_peak.vram:
+        console.print("       uncalibrated, since outsize has not been timed on any GPU")
     mode = setup.traced_model.mode
     if mode is not ExecutionMode.PACKED:
         console.print(f"Mode   {mode}, not the fast path: {_SLOW_PATH_COSTS[mode]}")
