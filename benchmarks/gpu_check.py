@@ -42,7 +42,11 @@ def _tests(markers: str, *paths: str) -> list[str]:
 
 
 _KERNELS = "tests/backend/kernels/gpu"
-_GENERATION = ("tests/backend/device", "tests/model/test_captured_steps.py")
+_GENERATION = (
+    "tests/backend/device",
+    "tests/model/test_captured_steps.py",
+    "tests/model/test_gpu_experts.py",
+)
 _ON_CPU = "not (gpu or slow or interpreted)"
 _PARTS = {
     "doctor": _Part(["outsize", "doctor"], needs_gpu=False),

@@ -28,9 +28,9 @@ from outsize.model.chunk import Chunk
 from outsize.model.device_activity import DeviceActivity
 from outsize.model.ops import ModelOps
 from outsize.model.recorded_steps import StepShape, WatchedChunk, shape_of
+from outsize.planner.launches import MAX_GRAPH_TOKENS
 from outsize.utils.units import MiB
 
-_MAX_TOKENS = 8
 _MAX_SHAPES = 8
 _POOL_BYTES = 64 * MiB  # All the graphs share their intermediate tensors.
 _GRAPH_BYTES_PER_BLOCK = MiB // 8  # for the driver's own copy of one shape's launches
@@ -199,7 +199,7 @@ class CapturedSteps:
     def run(self, chunk: Chunk, inputs: Mapping[str, Any], forward: _Forward) -> torch.Tensor:
         """Return what `forward` gives for the running chunk. It reads the tensors in `inputs`."""
         shape = shape_of(chunk)
-        is_too_large = chunk.num_tokens > _MAX_TOKENS
+        is_too_large = chunk.num_tokens > MAX_GRAPH_TOKENS
         if self._has_failed or is_too_large or chunk.has_branches or shape in self.obstacles:
             return forward()
         if step := self._steps.get(shape):

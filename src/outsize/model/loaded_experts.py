@@ -10,7 +10,7 @@ import torch
 from outsize.backend.kernels.base import Kernels
 from outsize.backend.kernels.compiled import CompiledKernels
 from outsize.backend.kernels.library import FEW_TOKENS
-from outsize.backend.kernels.native_experts import ExpertPart, NativeExperts, is_native
+from outsize.backend.kernels.native_experts import Activation, ExpertPart, NativeExperts, is_native
 from outsize.memory.experts.store import ExpertStore
 from outsize.memory.weights.weight_ops import WeightOps
 from outsize.model import expert_lora, experts, op_matching
@@ -99,26 +99,35 @@ class LoadedExperts:
 
     def _make_native(self, kernels: CompiledKernels) -> NativeExperts | None:
         """Describe the layer to the native kernel, or return None if it cannot compute it."""
+        form = self._match_form()
+        parts = self._native_parts(kernels) if form else None
+        if form is None or parts is None:
+            return None
+        activation, biases = form
+        module = self._module
+        dtype = module.down_proj.dtype
+        addresses = torch.from_numpy(self._store.ram.addresses[self._layer])
+        return NativeExperts(
+            kernels, parts, addresses, activation, dtype, biases, experts.weighs_inputs(module)
+        )
+
+    def _match_form(self) -> tuple[Activation, tuple[torch.Tensor, torch.Tensor] | None] | None:
+        """Return the activation and any biases, if each expert is only two projections."""
         module = self._module
         if len(self._stored.stacks) != 2 or not self._stored.is_uniform or self._store.uses_ring:
             return None
         if module.has_post_expert_norm or expert_lora.has_factors(module):
             return None
         activation = op_matching.match_activation(module)
-        parts = self._native_parts(kernels)
-        dtype = module.down_proj.dtype
-        if activation is None or parts is None:
+        if activation is None:
             return None
-        biases = None
-        if module.has_bias:
-            up_bias = getattr(module, f"{experts.up_name(module)}_bias")
-            biases = (up_bias, module.down_proj_bias)
-            if not all(isinstance(bias, torch.Tensor) and bias.dtype is dtype for bias in biases):
-                return None
-        addresses = torch.from_numpy(self._store.ram.addresses[self._layer])
-        return NativeExperts(
-            kernels, parts, addresses, activation, dtype, biases, experts.weighs_inputs(module)
-        )
+        if not module.has_bias:
+            return activation, None
+        dtype = module.down_proj.dtype
+        biases = (getattr(module, f"{experts.up_name(module)}_bias"), module.down_proj_bias)
+        if not all(isinstance(bias, torch.Tensor) and bias.dtype is dtype for bias in biases):
+            return None
+        return activation, biases
 
     def _native_parts(self, kernels: CompiledKernels) -> list[ExpertPart] | None:
         """Describe the first expert's parts as if they lay at the start of the cache."""

@@ -24,6 +24,7 @@ from outsize.model.attention.paged import PagedAttention
 from outsize.model.attention.recorded import RecordedAttention
 from outsize.model.captured_steps import CapturedSteps
 from outsize.model.chunk import Chunk
+from outsize.model.gpu_experts import GpuExperts
 from outsize.model.inference_model import InferenceModel
 from outsize.model.loaded_experts import LoadedExperts
 from outsize.model.matmul_batcher import MatmulBatcher
@@ -97,7 +98,11 @@ class LoadedOps(ModelOps):
         previous = None
         for index, stored in enumerate(store.layers):
             module = model.get_submodule(stored.name)
-            layer = LoadedExperts(module, index, store, self._weights, self.kernels)
+            layer: LoadedExperts
+            if isinstance(self.kernels, TritonKernels):
+                layer = GpuExperts(module, index, store, self._weights, self.kernels)
+            else:
+                layer = LoadedExperts(module, index, store, self._weights, self.kernels)
             self._experts |= dict.fromkeys(stored.stacks, layer)
             experts.replace_mixing(module, partial(self._mix_experts, layer))
             if previous and not hasattr(module, "own_experts"):

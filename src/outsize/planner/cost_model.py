@@ -8,6 +8,7 @@ from typing import NamedTuple
 from outsize.planner.experts import miss_rate
 from outsize.planner.hardware import Hardware, Processor
 from outsize.planner.inputs import InferenceJob, ModelShapes
+from outsize.planner.launches import MAX_GRAPH_TOKENS, launch_seconds
 from outsize.planner.placement import Placement, device_tier
 from outsize.planner.plan import Tier
 from outsize.utils.integers import ceil_div
@@ -93,6 +94,12 @@ class CostModel:
         for slab, tier in placed_slabs:
             self._bytes_by_tier_and_share[tier, slab.share] += slab.num_bytes
         self._add_experts(placement)
+        self._can_capture = (
+            shapes.is_paged
+            and not (shapes.exchanges or job.kept_tokens or placement.has_offloaded_kv())
+            and all(tier is Tier.VRAM for slab, tier in placed_slabs if slab.share)
+        )
+        """Whether a GPU's decode steps can be CUDA graphs."""
         self._kv_layer_counts = Counter(zip(placement.kv_tiers, shapes.kv_layers, strict=True))
 
         self.attends_on_cpu = self._should_attend_on_cpu()
@@ -230,7 +237,9 @@ class CostModel:
         """Time one forward step. The parts of its computation add up, and transfers overlap it."""
         hardware = self._hardware
         compute_parts = self._compute_parts(step)
-        compute_seconds = step.num_chunks * self._python_seconds + sum(compute_parts.values())
+        compute_seconds = sum(compute_parts.values())
+        if not hardware.gpu:
+            compute_seconds += step.num_chunks * self._python_seconds
         if self._replays and step.num_tokens <= _MAX_REPLAYED_TOKENS:
             saved_per_block = _PYTHON_SECONDS_PER_BLOCK - _REPLAY_SECONDS_PER_BLOCK
             compute_seconds -= saved_per_block * len(self._shapes.block_slabs)
@@ -290,6 +299,12 @@ class CostModel:
             "arithmetic": flops / self._device.flop_rate,
             "memory bandwidth": read_bytes / self._device.memory_rate,
         }
+        if self._hardware.gpu:
+            parts["kernel launches"] = step.num_chunks * launch_seconds(
+                shapes,
+                is_captured=self._can_capture and step.num_tokens <= MAX_GRAPH_TOKENS,
+                misses_experts=self._share_in_vram < 1,
+            )
         if link := self._hardware.link:
             waiting_seconds = step.num_chunks * shapes.exchanges * link.latency_seconds
             sending_seconds = step.num_tokens * shapes.exchanged_bytes / link.byte_rate

@@ -15,15 +15,12 @@ from outsize.checkpoint.stored_tensor import files_of
 from outsize.memory.experts import history
 from outsize.memory.experts.cache import ExpertCache
 from outsize.memory.experts.pipeline import ExpertPipeline, Guess
+from outsize.memory.experts.promotion import ExpertPromoter
 from outsize.memory.experts.reader import ExpertReader
 from outsize.memory.weights.weight_store import WeightStore
 from outsize.planner.experts import held_bytes, pool_bytes
 from outsize.planner.plan import ExecutionLayout
 from outsize.utils.reporter import Advance
-
-# While the CPU can multiply an expert in RAM, it is copied to VRAM only if it is so many times as
-# likely to be chosen as one that is there.
-_MIN_PROMOTION_MARGIN = 2.0
 
 
 # When a step has missed so large a share of its experts, the next will mostly wait for the disk.
@@ -72,6 +69,9 @@ class ExpertStore:
             gpu.pin(self._ram_arena.tensor, in_pieces=True)
             vram = gpu.allocate(pool_bytes(layout.vram_experts))
             self.nearest = ExpertCache(layers, layout.vram_experts, vram)
+        self._promoter = None
+        if gpu and self.nearest.has_slots:
+            self._promoter = ExpertPromoter(layers, self.ram, self.nearest, gpu)
         files = weight_store.files
         self._reader = ExpertReader(layers, self.ram, files, layout.io, self._count_bytes)
         self._pipeline = ExpertPipeline(self.ram, self._reader)
@@ -158,7 +158,7 @@ class ExpertStore:
         """Yield the experts that any token chose, some at a time, as they can be multiplied by.
 
         Each lot is in `nearest`, or else in `ram`, or else next in the prefetch ring. It stays
-        there until the next lot is asked for.
+        there until the next lot is asked for. With a GPU, the first lot is those in VRAM, if any.
 
         Args:
             layer: Which of `layers`.
@@ -172,8 +172,7 @@ class ExpertStore:
             self.nearest.policy.record(layer, counts, num_tokens)
         if self._gpu:
             in_vram = [expert for expert in chosen if self.nearest.holds(layer, expert)]
-            if in_vram:
-                yield in_vram
+            yield in_vram
             chosen = [expert for expert in chosen if expert not in in_vram]
             others = np.zeros_like(counts)
             others[chosen] = counts[chosen]
@@ -187,34 +186,15 @@ class ExpertStore:
             slabs = [slab for expert in chosen for _, slab in stored.slabs(expert)]
             self._weight_store.expect(slabs)
             yield chosen
-        elif self._gpu and self.nearest.has_slots:
+        elif self._promoter:
             for ready in self._pipeline.fetch(layer, chosen, guess=None):
-                for expert in ready:
-                    self._offer_to_vram(self._gpu, layer, expert)
-                    yield [expert]
+                if self._weight_store.cpu_multiplies:
+                    with self._promoter.copying_the_busiest(layer, ready):
+                        yield ready
+                else:
+                    yield from self._promoter.copy_in_lots(layer, ready)
         else:
             yield from self._pipeline.fetch(layer, chosen, guess)
-
-    def _offer_to_vram(self, gpu: Accelerator, layer: int, expert: int) -> None:
-        """Copy an expert from RAM to VRAM, unless the CPU had better multiply by it where it is."""
-        cache = self.nearest
-        if self._weight_store.cpu_multiplies and not cache.policy.outranks_a_held_expert(
-            layer, expert, _MIN_PROMOTION_MARGIN
-        ):
-            return
-        try:
-            [admission] = cache.admit(layer, [expert])
-            last_use = gpu.fence()
-            rooms = []
-            for part in range(self.layers[layer].num_parts(expert)):
-                source = self.ram.data(layer, expert, part)
-                rooms.append(cache.room(layer, expert, part)[: len(source)])
-                gpu.copy(rooms[-1], source, after=last_use).synchronize()
-            cache.put(layer, expert, [room.data_ptr() for room in rooms])
-            cache.policy.is_pinned[admission.slot] = False
-        except BaseException:
-            cache.repair()
-            raise
 
     def operands(self, layer: int, expert: int) -> tuple[list[torch.Tensor], bool] | None:
         """Return the bytes of each part of a held expert, and whether only the CPU can use them."""

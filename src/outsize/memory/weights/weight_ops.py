@@ -48,7 +48,7 @@ class WeightOps:
     ) -> None:
         self.weight_store = weight_store
         self._kernels = kernels
-        self._cpu_kernels = cpu_kernels
+        self.cpu_kernels = cpu_kernels
         self._row_lookup = RowLookup(weight_store)
         self._calls: dict[tuple[SlabMatrix, bool, bool], list[_KernelCall]] = {}
         """What `_plan_calls` gave, by its arguments."""
@@ -151,7 +151,7 @@ class WeightOps:
         Each part comes with its bytes, or with None if it is next in the prefetch ring. `on_cpu`
         says that the bytes are in the RAM beside a GPU.
         """
-        kernels = self._cpu_kernels if on_cpu else self._kernels
+        kernels = self.cpu_kernels if on_cpu else self._kernels
         assert kernels
         calls = []
         for slab, data in parts:
@@ -237,7 +237,7 @@ class WeightOps:
         self, x: torch.Tensor, calls: Sequence[_KernelCall], transposed: bool, num_outputs: int
     ) -> torch.Tensor:
         """Return float32 sums. The GPU's calls come first, so that it works while the CPU does."""
-        assert self._cpu_kernels
+        assert self.cpu_kernels
         cpu_x = x.cpu()
         sums = x.new_zeros((len(x), num_outputs), dtype=torch.float32)
         cpu_sums = torch.zeros(sums.shape)
@@ -245,7 +245,7 @@ class WeightOps:
             if call.on_cpu:
                 inputs = cpu_x[:, call.inputs]
                 outputs = cpu_sums[:, call.outputs]
-                self._cpu_kernels.matmul(inputs, call.operand, outputs, None, True)  # adds, no bias
+                self.cpu_kernels.matmul(inputs, call.operand, outputs, None, True)  # adds, no bias
             else:
                 self._add_partial_sums(call, x, transposed, sums)
         sums += cpu_sums.to(sums.device)
@@ -282,9 +282,9 @@ class WeightOps:
 
         for slab in matrix.slabs:
             if slab in cpu_slabs:
-                assert self._cpu_kernels
+                assert self.cpu_kernels
                 outputs, inputs = _outputs_and_inputs(slab, transposed)
-                operand = _prepare_operand(self._cpu_kernels, slab, cpu_slabs[slab], transposed)
+                operand = _prepare_operand(self.cpu_kernels, slab, cpu_slabs[slab], transposed)
                 yield _KernelCall(slab, outputs, inputs, operand, on_cpu=True)
 
     def _operand_in_file(self, slab: Extent) -> Any:

@@ -41,12 +41,12 @@ def check(experts, weights, outputs_of, num_tokens, dtype=torch.float32):
     shares, choices = torch.rand(num_tokens, NUM_EXPERTS + 1).topk(TOP_K)
     x = torch.randn(num_tokens, experts.hidden_size).to(dtype)
     routed = [each.to(device) for each in (x, choices, shares)]
-    assert experts.is_right(routed[0], TOP_K, lambda: weights[0])
+    assert experts.is_right(routed[0], TOP_K, weights[0], is_grouped=num_tokens > 8)
     dense = torch.zeros(num_tokens, NUM_EXPERTS + 1).scatter(1, choices, shares)
     exact = outputs_of(x.double()) * dense.T[:NUM_EXPERTS, :, None]
     addresses = table(weights, (0, 2, 3))
     assert_rounds_to(experts.mix(*routed, addresses), exact[[0, 2, 3]].sum(0), roundings=3)
-    whole = experts.mix(*routed, addresses, [table(weights, (1,))])
+    whole = experts.mix_in_lots(*routed, [addresses, table(weights, (1,))])
     assert_rounds_to(whole, exact.sum(0), roundings=3)
 
 

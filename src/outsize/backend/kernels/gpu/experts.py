@@ -1,8 +1,7 @@
 """Runs the chosen experts of a layer in three launches, without the host seeing the choices."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -102,28 +101,30 @@ class TritonExperts:
         return projection, Operands(None, None, up.codebook, gate.codebook, up_bias, bias)
 
     def is_right(
-        self, x: torch.Tensor, top_k: int, first_expert: Callable[[], Sequence[GpuWeight]]
+        self, x: torch.Tensor, top_k: int, sample: Sequence[GpuWeight], is_grouped: bool
     ) -> bool:
-        """Return whether `mix` can be used for these tokens.
+        """Return whether the kernels can be used, trying them on any one expert if need be.
 
-        To find out, it may ask `first_expert` for the weights of expert 0 in VRAM.
+        `is_grouped` asks about `mix_in_lots`, which `mix` also uses for more than a few tokens.
         """
-        variant = (self._up, self._down, x.dtype, top_k, len(x) <= MAX_MATVEC_TOKENS)
+        rows = x[: MAX_MATVEC_TOKENS + 1]
         return self._launcher.try_launch(
             f"experts {self._up.up.name}",
-            variant,
+            (self._up, self._down, x.dtype, top_k, is_grouped),
             launch=lambda: None,
-            trial=lambda: [self._try_expert(x[: MAX_MATVEC_TOKENS + 1], top_k, first_expert())],
+            trial=lambda: [self._try_expert(rows, top_k, sample, is_grouped)],
         )
 
     def _try_expert(
-        self, x: torch.Tensor, top_k: int, weights: Sequence[GpuWeight]
+        self, x: torch.Tensor, top_k: int, weights: Sequence[GpuWeight], is_grouped: bool
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return an expert's outputs from `mix` and from PyTorch. Other choices find no expert."""
+        """Return the outputs of the kernels and of PyTorch, for `weights` as the only expert."""
         addresses = torch.tensor([[each.data.data_ptr() for each in weights], [0] * len(weights)])
+        table = addresses.to(x.device)
         choices = x.new_ones((len(x), top_k), dtype=torch.int64)
         choices[:, -1] = 0
-        actual = self.mix(x, choices, x.new_ones(choices.shape), addresses.to(x.device))
+        routed = (x, choices, x.new_ones(choices.shape))
+        actual = self.mix_in_lots(*routed, [table]) if is_grouped else self.mix(*routed, table)
 
         *ups, down = weights
         projected = torch.cat([_reference_product(x, weight) for weight in ups], 1)
@@ -135,33 +136,44 @@ class TritonExperts:
         return actual, expected
 
     def mix(
-        self,
-        x: torch.Tensor,
-        choices: torch.Tensor,
-        weights: torch.Tensor,
-        addresses: torch.Tensor,
-        later_addresses: Iterable[torch.Tensor] = (),
+        self, x: torch.Tensor, choices: torch.Tensor, weights: torch.Tensor, addresses: torch.Tensor
     ) -> torch.Tensor:
         """Return each token's weighted sum of the outputs of those experts that have addresses.
 
         `x` is [tokens, hidden]. The int64 `choices` and their `weights` are [tokens, top_k]. All
-        must be contiguous. Each of `later_addresses` has more experts, and is asked for only once
-        the work on the table before it has been queued.
+        must be contiguous.
         """
-        x = aligned_rows(x)
-        num_tokens, top_k = choices.shape
-        activated = x.new_empty((choices.numel(), self.intermediate_size))
-        if len(x) <= MAX_MATVEC_TOKENS and not later_addresses:
-            outputs = x.new_empty((choices.numel(), self.hidden_size))
-            routing = _Routing(choices)
-        else:
-            outputs = x.new_zeros((choices.numel(), self.hidden_size))
-            routing = _group(choices, num_experts=len(addresses) - 1)
-        for table in chain([addresses], later_addresses):
-            self._project(x, self._up, self._up_operands, activated, table, routing)
-            self._project(activated, self._down, self._down_operands, outputs, table, routing)
+        if len(x) > MAX_MATVEC_TOKENS:
+            return self.mix_in_lots(x, choices, weights, [addresses])
+        outputs = x.new_empty((choices.numel(), self.hidden_size))
+        self._run_lot(aligned_rows(x), outputs, addresses, _Routing(choices))
+        return self._sum_choices(outputs, weights)
 
-        out = torch.empty_like(x)
+    def mix_in_lots(
+        self,
+        x: torch.Tensor,
+        choices: torch.Tensor,
+        weights: torch.Tensor,
+        lots: Iterable[torch.Tensor],
+    ) -> torch.Tensor:
+        """Do as `mix` does, with several tables. One's work is queued before the next is due."""
+        outputs = x.new_zeros((choices.numel(), self.hidden_size))
+        routing = None
+        for addresses in lots:
+            routing = routing or _group(choices, num_experts=len(addresses) - 1)
+            self._run_lot(x, outputs, addresses, routing)
+        return self._sum_choices(outputs, weights)
+
+    def _run_lot(
+        self, x: torch.Tensor, outputs: torch.Tensor, addresses: torch.Tensor, routing: _Routing
+    ) -> None:
+        activated = x.new_empty((len(outputs), self.intermediate_size))
+        self._project(x, self._up, self._up_operands, activated, addresses, routing)
+        self._project(activated, self._down, self._down_operands, outputs, addresses, routing)
+
+    def _sum_choices(self, outputs: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        num_tokens, top_k = weights.shape
+        out = outputs.new_empty((num_tokens, self.hidden_size))
         self._launcher.launch(
             "routing.sum_choices",
             (num_tokens, ceil_div(self.hidden_size, _SUM_TILE)),

@@ -82,7 +82,7 @@ class KernelSamples:
         activation = Activation(Nonlinearity.SWISH, GateLayout.GATE_THEN_UP)
         experts = TritonExperts(self._kernels.launcher, [gate, up], down, activation, None)
         x = self._random(num_tokens, _WIDTH)
-        experts.is_right(x, _TOP_K, lambda: weights)
+        experts.is_right(x, _TOP_K, weights, is_grouped=num_tokens > 1)
         self._kernels.products.multiply_gated(x, gate, up)
 
     def attend(self, num_tokens: int, key_dim: int, value_dim: int) -> None:
