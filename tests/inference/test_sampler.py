@@ -94,3 +94,13 @@ def test_bad_settings_are_named(setting):
 def test_overflowed_logits_are_an_error():
     with pytest.raises(OutsizeError, match="not finite"):
         Sampler(SamplingParams()).sample(torch.tensor([1.0, torch.nan]), [])
+
+
+def test_drawing_among_a_gpus_candidates_gives_the_same_tokens():
+    params = SamplingParams(temperature=0.8, top_k=20, top_p=0.9, seed=3)
+    whole, by_candidates = Sampler(params), Sampler(params)
+    assert by_candidates.needs_only_top_k
+    rows = torch.randn(50, 3000, generator=torch.Generator().manual_seed(0))
+    tokens = [by_candidates.sample_top_k(row).token for row in rows]
+    assert tokens == [whole.sample(row.clone(), ()).token for row in rows]
+    assert tokens != rows.argmax(1).tolist()

@@ -188,11 +188,15 @@ class GenerationRequest(Request):
         if self.max_new_tokens == 0:
             self.is_finished = True
         else:
-            self._sample(logits[-1].to("cpu", torch.float32, copy=True))
+            self._sample(logits[-1])
 
     def _sample(self, logits: torch.Tensor) -> None:
         try:
-            token, logprobs = self._sampler.sample(logits, self.token_ids)
+            if not logits.is_cpu and self._sampler.needs_only_top_k:
+                token, logprobs = self._sampler.sample_top_k(logits)
+            else:
+                logits = logits.to("cpu", torch.float32, copy=True)
+                token, logprobs = self._sampler.sample(logits, self.token_ids)
             if logprobs is not None:
                 self._record_scores(logprobs[None], [token])
             self.append_token(token)

@@ -70,6 +70,21 @@ class Sampler:
         is_plain = params.repetition_penalty == 1 and self._extras == NO_EXTRAS
         return is_plain and params.temperature == 0
 
+    @property
+    def needs_only_top_k(self) -> bool:
+        """Return whether `sample_top_k` draws as `sample` does."""
+        params = self._params
+        return params.top_k >= 1 and params.repetition_penalty == 1 and self._extras == NO_EXTRAS
+
+    def sample_top_k(self, logits: torch.Tensor) -> Sample:
+        """Choose a token from logits on a GPU, which finds the candidates and sends only those."""
+        best = logits.topk(min(int(self._params.top_k), len(logits)))
+        # float32 holds any token's id exactly, and one copy is one wait.
+        values, token_ids = torch.stack([best.values.float(), best.indices.float()]).cpu()
+        token = int(token_ids[self._draw(values, ())])
+        self._accept(token)
+        return Sample(token, None)
+
     def sample(self, logits: torch.Tensor, token_ids: Sequence[int]) -> Sample:
         """Choose the token after `token_ids`. The float32 CPU `logits` are overwritten."""
         nucleus = self._extras.nucleus
