@@ -43,6 +43,9 @@ class _HollowGpu(gpu_double.GpuDouble):
 
     total_bytes = free_bytes = 160 * GiB
 
+    def copy(self, target: Any, source: Any, after: Any = None) -> Any:
+        raise AssertionError("Filling this GPU would take as much RAM.")
+
     def allocate(self, num_bytes: int) -> torch.Tensor:
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
         pages = torch.frombuffer(mmap.mmap(-1, max(1, num_bytes), flags), dtype=torch.uint8)
@@ -78,7 +81,7 @@ def count(model: Path) -> dict[str, int]:
     with (
         gpu_double.fixed_rates(),
         gpu_double.with_launcher(_IdleLauncher),
-        mock.patch.object(WeightStore, "load"),
+        mock.patch.object(WeightStore, "load_to_gpu", lambda *_: None),
     ):
         builder = parity.prepare(
             model, gpu, GPU_SLAB_BYTES, dtype="bfloat16", context=_CONTEXT_TOKENS, draft="none"
