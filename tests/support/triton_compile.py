@@ -84,7 +84,7 @@ def main(capability, formats):
     for name in formats:
         if name in quantized.SCALED_FORMATS:
             with tempfile.TemporaryDirectory() as folder:
-                _, extent = quantized.stored_matrix(name, Path(folder), 192, 1280)
+                _, extent = quantized.stored_matrix(name, Path(folder), 192, 640)
                 samples.multiply(kernels.prepare(quantized.operand(extent)))
     samples.multiply(kernels.prepare(torch.zeros(256, 1024, dtype=torch.bfloat16)))
 
