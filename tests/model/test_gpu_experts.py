@@ -63,7 +63,7 @@ def with_a_third_in_vram(builder):
 def test_a_quantized_hybrid_with_a_third_in_vram_gives_the_cpus_tokens(
     triton_gpu, cpu_tokens, tmp_path
 ):
-    sizes = {"num_experts": 32, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+    sizes = {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
     tiny.save_tiny("qwen3_5_moe_text", tmp_path / "model", **sizes)
     prepare = partial(
         parity.prepare, tmp_path / "model", slab_bytes=SLAB_BYTES, quantize="int8", scratch=tmp_path

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from outsize.backend.device.cuda import Cuda
+from outsize.backend.kernels.gpu import experts, matmul
 from outsize.backend.kernels.gpu.launcher import Launcher
 from outsize.backend.kernels.portable import PortableKernels
 from outsize.backend.recording import torch_calls
@@ -261,7 +262,15 @@ class TritonGpu:
         if isinstance(self.accelerator, Cuda):
             yield
             return
-        with with_launcher(InterpretingLauncher), self.accelerator:
+        # The interpreter's time goes by the number of tiles. The kernels' tests use the real ones.
+        tile = {"TILE_ROWS": 16, "TILE_OUTPUTS": 64, "TILE_GROUPS": 4}
+        with (
+            mock.patch.object(experts, "matmul_tile", return_value=tile),
+            mock.patch.object(matmul, "matmul_tile", return_value=tile),
+            mock.patch.object(matmul, "_MATVEC_OUTPUTS", 32),
+            with_launcher(InterpretingLauncher),
+            self.accelerator,
+        ):
             yield
 
 

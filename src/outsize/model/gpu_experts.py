@@ -40,7 +40,7 @@ class GpuExperts(LoadedExperts):
         if isinstance(weights.cpu_kernels, CompiledKernels) and store.ram.has_slots:
             self._on_cpu = self._make_native(weights.cpu_kernels)
         self._whole_table: torch.Tensor | None = None
-        self._verdicts: dict[bool, bool] = {}
+        self._verdicts: dict[bool, bool | None] = {}
         """Whether the kernels are right, for choices that are grouped by expert and for others."""
 
     def mix(self, x: torch.Tensor, choices: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
@@ -95,26 +95,25 @@ class GpuExperts(LoadedExperts):
         if self._triton is None or x.dtype is not self._module.down_proj.dtype:
             return None
         cache = self._store.nearest
-        if is_grouped not in self._verdicts:
-            if not (held := cache.experts_with_slots(self._layer)):
-                return None
-            data = [cache.data(self._layer, held[0], part) for part in self._parts()]
-            sample = self._describe(held[0], data)
-            assert sample
+        if self._verdicts.get(is_grouped) is None:
+            sample: list[GpuWeight] = []
+            if held := cache.experts_with_slots(self._layer):
+                data = [cache.data(self._layer, held[0], part) for part in self._parts()]
+                sample = self._describe(held[0], data)
             self._verdicts[is_grouped] = self._triton.is_right(x, top_k, sample, is_grouped)
         return self._triton if self._verdicts[is_grouped] else None
 
     def _parts(self) -> range:
         return range(len(self._stored.part_bytes))
 
-    def _describe(self, expert: int, data: Sequence[torch.Tensor]) -> list[GpuWeight] | None:
-        """Describe each of an expert's parts, or return None if the programs cannot take one."""
+    def _describe(self, expert: int, data: Sequence[torch.Tensor]) -> list[GpuWeight]:
+        """Describe each of an expert's parts, or none if the programs cannot take one."""
         weights = []
         for (_, extent), part_data in zip(self._stored.parts(expert), data, strict=True):
             operand = extent.operand(part_data)
             weight = describe_weight(operand.T if self._module.is_transposed else operand)
             if weight is None:
-                return None
+                return []
             weights.append(weight)
         return weights
 
@@ -126,7 +125,7 @@ class GpuExperts(LoadedExperts):
             return None
         data = [cache.memory for _ in self._parts()]
         last = self._stored.num_experts - 1
-        samples = [self._describe(expert, data) or [] for expert in (0, min(1, last), last)]
+        samples = [self._describe(expert, data) for expert in (0, min(1, last), last)]
         if not samples[0] or len({tuple(each.format for each in row) for row in samples}) > 1:
             return None
 

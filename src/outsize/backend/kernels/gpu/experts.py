@@ -102,18 +102,21 @@ class TritonExperts:
 
     def is_right(
         self, x: torch.Tensor, top_k: int, sample: Sequence[GpuWeight], is_grouped: bool
-    ) -> bool:
-        """Return whether the kernels can be used, trying them on any one expert if need be.
+    ) -> bool | None:
+        """Return whether the kernels can be used, trying them on the expert `sample` if need be.
 
         `is_grouped` asks about `mix_in_lots`, which `mix` also uses for more than a few tokens.
+        With an empty sample, return None unless a layer of the same formats has been tried.
         """
-        rows = x[: MAX_MATVEC_TOKENS + 1]
-        return self._launcher.try_launch(
-            f"experts {self._up.up.name}",
-            (self._up, self._down, x.dtype, top_k, is_grouped),
-            launch=lambda: None,
-            trial=lambda: [self._try_expert(rows, top_k, sample, is_grouped)],
-        )
+        kernel = f"experts {self._up.up.name}"
+        variant = (self._up, self._down, x.dtype, top_k, is_grouped)
+        if not sample and not self._launcher.has_judged(kernel, variant):
+            return None
+
+        def trial() -> list[tuple[torch.Tensor, torch.Tensor]]:
+            return [self._try_expert(x[: MAX_MATVEC_TOKENS + 1], top_k, sample, is_grouped)]
+
+        return self._launcher.try_launch(kernel, variant, lambda: None, trial)
 
     def _try_expert(
         self, x: torch.Tensor, top_k: int, weights: Sequence[GpuWeight], is_grouped: bool

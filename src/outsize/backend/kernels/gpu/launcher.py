@@ -96,6 +96,10 @@ class Launcher:
             self._is_usable[key] = False
         return self._is_usable[key]
 
+    def has_judged(self, kernel: str, variant: Hashable) -> bool:
+        """Return whether `try_launch` has been asked about this variant before."""
+        return (kernel, variant) in self._is_usable
+
     def kept_verdicts(self) -> dict[str, str | None]:
         """Return what any run has found of each kernel on this card, in the form of `verdicts`."""
         verdicts: dict[str, str | None] = {}
