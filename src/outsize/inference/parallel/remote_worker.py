@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from outsize.backend.kernels.gpu import TritonKernels
 from outsize.distributed.health.activity import ActivityReporter
 from outsize.distributed.peaks import RankPeak
 from outsize.distributed.rank import Rank
@@ -77,6 +78,15 @@ class RemoteWorker:
 
 
 def report_progress_of(runner: ModelRunner, rank: Rank) -> None:
-    """Have the watchdog count matmuls on a GPU, where a thread spins even while it only waits."""
-    on_gpu = runner.device_context.gpu is not None
-    rank.activity.work_done = (lambda: runner.weights.products) if on_gpu else None
+    """Have the watchdog count launches on a GPU, where a thread spins even while it only waits.
+
+    Triton's count too, so a first step that compiles many kernels shows progress after each one.
+    """
+    context = runner.device_context
+
+    def count_launches() -> int:
+        kernels = context.kernels
+        by_triton = kernels.launcher.num_launches if isinstance(kernels, TritonKernels) else 0
+        return runner.weights.products + by_triton
+
+    rank.activity.work_done = count_launches if context.gpu else None

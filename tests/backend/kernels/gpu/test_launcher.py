@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch
 from outsize.backend.kernels.gpu import TritonKernels
 from outsize.backend.kernels.gpu.launcher import Launcher
 from outsize.cli import doctor
+from outsize.inference.parallel.remote_worker import report_progress_of
 from outsize.planner.plan import Tier
 from tests.support import gpu_double, parity
 from tests.support.gpu_double import GpuDouble
@@ -89,6 +91,16 @@ def test_without_a_compiler_a_model_warns_once_and_is_right(llama, llama_referen
     assert [str(each.message) for each in caught] == [
         "Triton cannot be used, so the GPU takes the slower path: Failed to find C compiler."
     ]
+
+
+def test_each_compiled_kernel_shows_the_watchdog_progress():
+    kernels = TritonKernels(ScriptedLauncher())
+    context = SimpleNamespace(kernels=kernels, gpu=GpuDouble())
+    runner = SimpleNamespace(device_context=context, weights=SimpleNamespace(products=7))
+    rank = SimpleNamespace(activity=SimpleNamespace())
+    report_progress_of(runner, rank)
+    kernels.pointwise.rms_norm(torch.randn(2, 8), torch.randn(8), 1e-6)
+    assert rank.activity.work_done() == 7 + 2
 
 
 def test_doctor_shows_each_verdict(monkeypatch, capsys):
