@@ -17,7 +17,8 @@ BUNDLE = ROOT / "dist" / "gpu-bundle"
 _MAX_BYTES = 60 * 2**20
 _TEST_PACKAGES = ("gguf", "hypothesis", "pytest", "pytest-xdist")
 _PACKAGES_THAT_NEED_TORCH = ("accelerate", "peft")  # They need nothing else that outsize lacks.
-_UNUSED_PACKAGE = "hf_xet"  # It is large, and only downloads.
+# These are large, and only download, or read rare tokenizers and text encodings.
+_UNUSED_PACKAGES = ("hf_xet", "protobuf", "sentencepiece", "tiktoken", "chardet")
 _PLATFORMS = ("manylinux2014", *(f"manylinux_2_{glibc}" for glibc in range(17, 32)))
 _SOURCES = ("benchmarks", "tests", "Makefile", "pyproject.toml")
 
@@ -38,8 +39,9 @@ def _download_wheels(folder: Path, python_version: str) -> None:
     ]
     _pip("download", *options, *dependencies, *_TEST_PACKAGES)
     _pip("download", *options, "--no-deps", *_PACKAGES_THAT_NEED_TORCH)
-    for wheel in folder.glob(f"{_UNUSED_PACKAGE}-*.whl"):
-        wheel.unlink()
+    for wheel in folder.glob("*.whl"):
+        if wheel.name.partition("-")[0] in _UNUSED_PACKAGES:
+            wheel.unlink()
 
 
 def _copy_sources(bundle: Path) -> None:
