@@ -69,11 +69,11 @@ class GpuExperts(LoadedExperts):
         lots = self._fetch(cpu_choices)
         hits = next(lots)
         out = triton.mix(x, choices, weights, self._table(hits))
-        # A choice past the last expert counts for nothing.
+        num_experts = self._stored.num_experts
         missed = cpu_choices.numpy()
-        missed[np.isin(missed, hits)] = self._stored.num_experts
-        if missed.min() < self._stored.num_experts:
-            cpu_out = self._on_cpu.mix_in_lots(cpu_x, cpu_choices, cpu_weights, lots)
+        missed[np.isin(missed, hits)] = num_experts  # A choice past the last counts for nothing.
+        if num_missed := len(np.unique(missed[missed < num_experts])):
+            cpu_out = self._on_cpu.mix_in_lots(cpu_x, cpu_choices, cpu_weights, lots, num_missed)
             out += send_now(cpu_out, x.device)
         return out
 
