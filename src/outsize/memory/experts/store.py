@@ -22,7 +22,6 @@ from outsize.planner.experts import held_bytes, pool_bytes
 from outsize.planner.plan import ExecutionLayout
 from outsize.utils.reporter import Advance
 
-
 # When a step has missed so large a share of its experts, the next will mostly wait for the disk.
 _MIN_WAITING_MISS_SHARE = 0.15
 
