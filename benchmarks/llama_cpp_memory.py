@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks import commands, peers, report
 from benchmarks.measure import MiB
 
-_CONTEXTS = (4096, 32768)
+_CONTEXTS = (2048, 8192)
 _BUFFER = re.compile(r"(model|KV|RS|compute|output) buffer size += +([\d.]+) MiB")
 _PART_NAMES = {"model": "weights", "KV": "KV cache", "RS": "KV cache"}
 _TOLERANCES = {"weights": 0.02, "KV cache": 0.02, "total": 0.1}
