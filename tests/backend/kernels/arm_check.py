@@ -60,6 +60,7 @@ def main(folder):
     source = Path(__file__).with_name("arm_driver.cpp")
     compiler = ["aarch64-linux-gnu-g++", *FLAGS.split(), *sys.argv[1:], "-static", f"-I{NATIVE}"]
     subprocess.run([*compiler, source, "-o", driver], check=True)
+    failures = []
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(["qemu-aarch64", driver], **pipes) as arm:
         for name, weight, values in weights(folder):
@@ -70,8 +71,10 @@ def main(folder):
                 exact = x.double() @ values.double().T
                 reply = bytearray(arm.stdout.read(4 * exact.numel()))
                 out = torch.frombuffer(reply, dtype=torch.float32).view(exact.shape)
-                assert (out - exact).abs().max() < 1e-4 * exact.abs().max(), (name, count, dtype)
-            print("ok", name, flush=True)
+                if not (out - exact).abs().max() < 1e-4 * exact.abs().max():
+                    failures.append(f"{name} is wrong with {count} tokens in {dtype}.")
+            print("checked", name, flush=True)
+    sys.exit("\n".join(failures) or None)
 
 
 if __name__ == "__main__":

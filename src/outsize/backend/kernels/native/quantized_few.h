@@ -83,6 +83,7 @@ INLINE void dot_bytes(const QuantizedWeight& weight, const u8* const (&rows)[Row
         UNROLL for (int token = 0; token < Tokens; token++) {
             vec offset = {};
             std::memcpy(&offset, &offsets[row][token], std::min(sizeof(vec), sizeof(vec8)));
+            if constexpr (LANES == 4) offset += load((const float*)&offsets[row][token] + LANES);
             sums[token * MAX_PANEL_ROWS + row * row_gap] = sum_lanes(totals[row][token] - offset);
         }
     }
