@@ -15,6 +15,9 @@ import sys
 import tempfile
 from pathlib import Path
 
+import torch
+from safetensors.torch import load_file, save_file
+
 from benchmarks import peers
 
 peers.install_packages()
@@ -32,6 +35,50 @@ from tests.support import gguf_models, parity, tiny  # noqa: E402
 # fields in other words.
 PUBLISHED_FIELDS = {
     "command a": {"rotary_pct": 1.0},
+    "deepseek v4": {
+        "compress_ratios": [0, 4, 12, 4],
+        "num_hash_layers": 1,
+        "qk_rope_head_dim": 8,
+        "rope_parameters": None,
+        "rope_scaling": gguf_models.MODELS["deepseek v4"][1]["rope_parameters"],
+    },
+    "glm 5.3 flash": {
+        "linear_attn_config": {
+            "num_heads": 4,
+            "head_dim": 16,
+            "short_conv_kernel_size": 4,
+            "gate_lower_bound": -5.0,
+        },
+        "mla_use_nope": True,
+        "first_k_dense_replace": 1,
+    },
+    "mistral large 4": {
+        "dim": 64,
+        "n_layers": 4,
+        "n_heads": 4,
+        "hidden_dim": 96,
+        "nope": "rope,nope",
+        "softmax_tanh_gating": 30.0,
+        "rope_theta": 1e4,
+        "rope_parameters": None,
+        "moe": {},
+        "yarn": {
+            "factor": 2048.0,
+            "beta": 32.0,
+            "alpha": 1.0,
+            "original_max_position_embeddings": 16,
+            "apply_scale": False,
+        },
+        "dsa": {
+            "n_heads": 32,
+            "head_dim": 16,
+            "topk": 14,
+            "sharing": "full,shared",
+            "match_nope": True,
+            "ssmax_scaling": True,
+        },
+    },
+    "qwen3.8 flash next": {"layer_types": ["linear_attention", "full_attention"] * 2, "seed": None},
     "granite hybrid": {"layer_types": ["mamba", "attention"] * 2},
     "granite hybrid dense": {"layer_types": ["mamba", "attention"] * 2},
     "minimax m3": {
@@ -66,6 +113,18 @@ PUBLISHED_FIELDS = {
 """Changes to each model's text config. None removes a field."""
 
 
+def pack_experts(path):
+    """Store DeepSeek V4's experts in FP4, two values a byte, as its checkpoints have them."""
+    tensors = {key.removeprefix("model."): tensor for key, tensor in load_file(path).items()}
+    for key in [key for key in tensors if ".experts." in key]:
+        blocks = gguf.quantize(tensors[key].numpy(), gguf.GGMLQuantizationType.MXFP4)
+        blocks = torch.tensor(blocks).unflatten(1, (-1, 17))
+        codes = torch.cat([blocks[..., 1:] & 15, blocks[..., 1:] >> 4], -1).flatten(1)
+        tensors[key] = codes[:, ::2] | codes[:, 1::2] << 4
+        tensors[key.replace(".weight", ".scale")] = blocks[..., 0].contiguous()
+    save_file(tensors, path)
+
+
 def convert(name, model, folder, merges=False):
     """Save one of `MODELS`, and return the path of its GGUF, which has no tokenizer.
 
@@ -79,6 +138,12 @@ def convert(name, model, folder, merges=False):
     for key in [key for key, value in changes.items() if value is None]:
         del text_fields[key]
     (folder / "config.json").write_text(json.dumps(fields))
+    if name == "deepseek v4":
+        pack_experts(folder / "model.safetensors")
+    if name == "mistral large 4":  # Its converter reads Mistral's own layout, with no wrapper.
+        (folder / "model.safetensors").rename(folder / "consolidated.safetensors")
+        (folder / "params.json").write_text(json.dumps(text_fields))
+        fields = text_fields | {"architectures": fields["architectures"]}
     # Gemma's converter counts the tokens, to cut the embedding's padding off.
     vocabulary = {str(token_id): token_id for token_id in range(text_fields["vocab_size"])}
     tokenizer = {"model": {"vocab": vocabulary}, "added_tokens": []}

@@ -114,6 +114,23 @@ MODELS = {
         "glm_moe_dsa",
         _LATENT | {"indexer_types": ["full", "shared"] * 2, "mlp_layer_types": None},
     ),
+    "qwen3.8 flash next": (
+        "qwen4_exp_text",
+        _DELTA | {"ple_layer_ids": [3], "output_gate_type": "sigmoid"},
+    ),
+    "deepseek v4": (
+        "deepseek_v4",
+        {
+            "num_key_value_heads": 1,
+            "mlp_layer_types": ["hash_moe"] + ["moe"] * 3,
+            "partial_rotary_factor": 0.5,
+            "rope_parameters": _YARN,
+        },
+    ),
+    "glm 5.3 flash": ("glm5_next", _LATENT | {"mlp_layer_types": ["dense"] + ["sparse"] * 3}),
+    "mistral large 4": ("mistral_large4", _LATENT | {"mlp_layer_types": None, "n_group": 1}),
+    "muse glimmer": ("muse_glimmer", {}),
+    "muse spark": ("muse_spark", {}),
     "gemma 2": ("gemma2", {"query_pre_attn_scalar": 16}),
     "gemma 3": (
         "gemma3_text",
@@ -205,6 +222,11 @@ def model_of(name, **changes):
     for name, tensor in model.state_dict().items():
         if name.endswith(("correction_bias", "expert_bias", "layer_scalar")):  # These are buffers.
             tensor.add_(0.1 * torch.randn_like(tensor))
+        elif name.endswith("tid2eid"):
+            tensor.copy_(torch.rand(len(tensor), 8).argsort()[:, :2])
+        elif model_type == "deepseek_v4" and ".experts." in name:  # Its converter takes only FP4.
+            mxfp4 = gguf.GGMLQuantizationType.MXFP4
+            tensor.copy_(torch.tensor(gguf.dequantize(gguf.quantize(tensor.numpy(), mxfp4), mxfp4)))
     return model
 
 
@@ -221,7 +243,7 @@ def save_recordings(by_name):
 
 
 def summarize(path):
-    """Return a float32 GGUF's architecture and keys, and a checksum for each kind of tensor."""
+    """Return a GGUF's architecture and keys, and a checksum for each kind of tensor."""
     reader = gguf.GGUFReader(path)
     architecture = reader.fields["general.architecture"].contents()
     keys = {
@@ -233,7 +255,9 @@ def summarize(path):
     for tensor in sorted(reader.tensors, key=lambda tensor: tensor.name):
         # The weights depend on the position and the shape, so a value out of place changes the sum.
         seed = zlib.crc32(f"{tensor.name} {np.trim_zeros(tensor.shape - 1, 'b')}".encode())
-        values = tensor.data.flatten().clip(-1e3, 1e3)
+        is_quantized = tensor.data.dtype == np.uint8
+        values = gguf.dequantize(tensor.data, tensor.tensor_type) if is_quantized else tensor.data
+        values = values.flatten().clip(-1e3, 1e3)
         checksum = np.random.RandomState(seed).standard_normal(len(values)) @ values
         kind = re.sub(r"^blk\.\d+\.", "", tensor.name)
         tensors[kind] = tensors.get(kind, 0) + checksum

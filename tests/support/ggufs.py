@@ -27,11 +27,13 @@ BYTE_TOKENIZER = {
 def write(path, architecture, metadata, tensors=(), **options):
     """Write a GGUF. Each tensor is a name, an array, and the type of its blocks if it has any."""
     writer = gguf.GGUFWriter(path, architecture, **options)
+    types = gguf.GGUFValueType
     for key, value in metadata.items():
-        kind = (
-            gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        kind = types.UINT32 if type(value) is int else types.get_type(value)
+        is_wide = key.endswith(
+            ("ple.layer_multipliers", "ple.head_offsets", "ple.head_vocab_sizes")
         )
-        writer.add_key_value(key, value, kind)
+        writer.add_key_value(key, value, kind, types.UINT64 if is_wide else None)
     for name, data, kind in tensors:
         writer.add_tensor(name, data, raw_dtype=kind)
     writer.write_header_to_file()
@@ -51,12 +53,16 @@ def save(model, path, kind="F32", metadata=None, **options):
     family = writing.family_of_config("The model", fields)
     settings = writing.setting_tensors(fields, family)
     tensors = [(name, torch.tensor(values).numpy(), None) for name, values in settings.items()]
+    stated = model_keys(fields, family)
     state = model.state_dict()
     for full_name, name in text_model_names(state).items():
         values = state[full_name]
-        if not (name == "lm_head.weight" and model.config.tie_word_embeddings):
-            tensors += _round(ParameterWriter.find(name, family, fields), values, kind)
-    stated = model_keys(fields, family) | (metadata or {})
+        writer = ParameterWriter.find(name, family, fields)
+        if writer.key:
+            stated[f"{family.architecture}.{writer.key}"] = values.tolist()
+        elif not (name == "lm_head.weight" and model.config.tie_word_embeddings):
+            tensors += _round(writer, values, kind)
+    stated |= metadata or {}
     stated = {key: value for key, value in stated.items() if value is not None}
     return write(path, family.architecture, stated, tensors, **options)
 
@@ -64,7 +70,9 @@ def save(model, path, kind="F32", metadata=None, **options):
 def _round(writer, values, kind):
     """Yield the tensors that a parameter becomes, and round it in place as they are."""
     positions = writer.write(torch.arange(values.numel(), dtype=torch.float64).view(values.shape))
-    for name, tensor in writer.write(values.clone()).items():
+    for name, tensor in writer.write(
+        values.clone() if values.is_floating_point() else values.int()
+    ).items():
         ggml_type = gguf.GGMLQuantizationType[kind]
         block_values, _ = gguf.GGML_QUANT_SIZES[ggml_type]
         if not writing.may_be_rounded(name, tensor.shape) or tensor.shape[-1] % block_values:

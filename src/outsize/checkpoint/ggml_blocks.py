@@ -57,6 +57,7 @@ FORMATS = {
         _unquantized("F32", 0, torch.float32),
         _unquantized("F16", 1, torch.float16),
         _unquantized("BF16", 30, torch.bfloat16),
+        _unquantized("I32", 26, torch.int32),
         # Each has its name, its number, and the values and bytes of a block.
         BlockFormat("Q4_0", 2, 32, 18, integers.decode_q4_0),
         BlockFormat("Q4_1", 3, 32, 20, integers.decode_q4_1),

@@ -104,6 +104,14 @@ def config_fields(gguf: GgufDescription, family: GgufFamily) -> Fields:
     return fields
 
 
+def wrapped(fields: Fields, family: GgufFamily) -> Fields:
+    """Return a text model's fields as those of the type that transformers can generate with."""
+    if family.wrapper_type is None:
+        return fields
+    shared = {name: fields[name] for name in ("architectures", "dtype", "tie_word_embeddings")}
+    return shared | {"model_type": family.wrapper_type, "text_config": fields}
+
+
 def model_keys(fields: Fields, family: GgufFamily) -> Keys:
     """Return the metadata that stands for a config, under its full keys."""
     keys: Keys = {"vocab_size": fields["vocab_size"]}
@@ -143,7 +151,7 @@ def check_unused_keys(gguf: GgufDescription, family: GgufFamily) -> list[str]:
 
 def _dtype_name(gguf: GgufDescription) -> str:
     """Return the dtype that the tensors are stored in, or bfloat16 for a quantized model."""
-    formats = {tensor.format.name for tensor in gguf.tensors.values()}
+    formats = {tensor.format.name for tensor in gguf.tensors.values()} - {"I32"}
     if formats == {"F32"}:
         return "float32"
     if formats <= {"F32", "F16"}:

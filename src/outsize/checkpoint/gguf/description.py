@@ -63,10 +63,14 @@ class GgufDescription:
         """Return whether the file has a list under `key`."""
         return isinstance(self.metadata.values.get(self.full_key(key)), GgufArray)
 
-    def integers(self, key: str) -> list[int]:
-        """Return a list of integers or flags, each from 0 to `MAX_COUNT`."""
-        values = list(self.metadata.array(self._use(key)))
-        if not all(isinstance(value, int) and 0 <= value <= MAX_COUNT for value in values):
+    def numbers(self, key: str) -> list[Any]:
+        """Return a list of numbers."""
+        return list(self.metadata.array(self._use(key)))
+
+    def integers(self, key: str, limit: int = MAX_COUNT) -> list[int]:
+        """Return a list of integers or flags, each from 0 to `limit`."""
+        values = self.numbers(key)
+        if not all(isinstance(value, int) and 0 <= value <= limit for value in values):
             raise self.invalid(key)
         return values
 

@@ -39,6 +39,8 @@ class GgufFamily:
     architecture: str
     """The file's `general.architecture`."""
     model_type: str
+    wrapper_type: str | None = None
+    """The multimodal type to build, if transformers has no causal LM for the text model alone."""
     model_class: str
     settings: Sequence[Setting]
     """Those beyond `config.COMMON_SETTINGS`. Each may use the fields of those before it."""
@@ -46,6 +48,8 @@ class GgufFamily:
     """Without `model.layers.N.` and `blk.N.`. A layer need not have all of them."""
     model_tensors: TensorTable | None = None
     """Those outside the layers, if they are not `USUAL_MODEL_TENSORS`."""
+    placed_tensors: Callable[[Fields], TensorTable] | None = None
+    """Gives any more of a file's top-level tensors, whose parameters' names depend on the config."""
     merged_tensors: Sequence[MergedTensor] = (MERGED_QKV,)
     """Tensors that some files have in place of several others."""
     mtp: MtpBlocks | None = None
@@ -59,10 +63,8 @@ class GgufFamily:
     """Keys that llama.cpp's converter writes, and that do not change the output."""
     spare_tensors: str | None = None
     """A pattern for the parameters that a file may have in layers that do not use them."""
-    derived_tensors: str | None = None
-    """A pattern for the buffers that a file leaves out, and that follow from its keys."""
 
-    @property
-    def outer_tensors(self) -> TensorTable:
-        """The tensors outside the layers."""
-        return self.model_tensors or USUAL_MODEL_TENSORS
+    def outer_tensors(self, fields: Fields) -> TensorTable:
+        """Return the tensors that a file has outside its layers."""
+        placed = self.placed_tensors(fields) if self.placed_tensors else {}
+        return {**(self.model_tensors or USUAL_MODEL_TENSORS), **placed}

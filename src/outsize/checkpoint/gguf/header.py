@@ -241,7 +241,7 @@ class _HeaderReader:
                 self._advance(num_bytes)
         else:
             self._advance(count * struct.calcsize(NUMBER_FORMATS[item_type]))
-        return GgufArray(item_type, count, bytes(self._data[start : self.position]))
+        return GgufArray(item_type, count, bytes(self._data[start : self.position]), start)
 
     def read_tensor(self) -> GgufTensor:
         """Read one tensor's entry. Its offset still counts from the end of the header."""

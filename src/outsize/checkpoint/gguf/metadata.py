@@ -44,6 +44,8 @@ class GgufArray:
     item_type: int
     count: int
     data: bytes = field(repr=False)
+    offset: int = 0
+    """Where `data` starts in the file."""
 
     def __len__(self) -> int:
         return self.count

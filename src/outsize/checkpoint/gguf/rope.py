@@ -42,6 +42,8 @@ class Rope(Setting):
     """YaRN's `truncate`, where the file does not say."""
     mscale_unit: float | None = None
     """What the converter multiplies YaRN's `mscale_all_dim` by, if the family has that."""
+    has_divisors: bool = True
+    """Whether `DIVISORS_TENSOR` stands for a part of the config, and not for a parameter."""
     has_window_theta: bool = False
     """Whether the layers with a sliding window have a plain RoPE of their own."""
     default_window_theta: float | None = None
@@ -60,7 +62,7 @@ class Rope(Setting):
         context_tokens = fields["max_position_embeddings"]
         if _LONG_ROPE_TENSORS.keys() & gguf.tensors.keys():
             rope |= _read_long_rope(gguf, rotary_dim, context_tokens)
-        elif DIVISORS_TENSOR in gguf.tensors:
+        elif self.has_divisors and DIVISORS_TENSOR in gguf.tensors:
             rope |= _read_divisors(gguf, rope, rotary_dim, context_tokens)
         if "attention_factor" not in rope and gguf.positive(_ATTENTION_FACTOR_KEY, 1) != 1:
             raise gguf.invalid(_ATTENTION_FACTOR_KEY)

@@ -51,7 +51,7 @@ class GgufSource(CheckpointSource):
 
     def config_fields(self) -> dict[str, Any]:
         """Return the config.json that the metadata stands for."""
-        return copy.deepcopy(self._config_fields)
+        return config.wrapped(copy.deepcopy(self._config_fields), self._family)
 
     def generation_config(self) -> dict[str, Any]:
         """Return the file's own settings, under those of any generation_config.json beside it."""

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from outsize.checkpoint.gguf.description import Fields
 from outsize.checkpoint.gguf.tensor_scope import TensorScope
-from outsize.checkpoint.stored_tensor import Shape, StoredTensor
+from outsize.checkpoint.stored_tensor import Extent, Shape, StoredTensor
 
 
 class TensorRule(ABC):
@@ -58,9 +58,11 @@ class Unchanged(TensorRule):
         tensor = scope.take(self.name)
         if tensor is None:
             return None
-        return scope.describe([tensor], self._model_shape(tensor.shape), restore=self._restorer())
+        return scope.describe(
+            [tensor], self._model_shape(tensor.shape), restore=self._restorer(scope.fields)
+        )
 
-    def _restorer(self) -> Callable[[Tensor], Tensor] | None:
+    def _restorer(self, fields: Fields) -> Callable[[Tensor], Tensor] | None:
         """Return the function that gives the model's values, if they are not the stored ones."""
         return None
 
@@ -82,7 +84,7 @@ class Unchanged(TensorRule):
 class PlusOne(Unchanged):
     """A norm that multiplies by `1 + weight`, for which the converter stores that sum."""
 
-    def _restorer(self) -> Callable[[Tensor], Tensor] | None:
+    def _restorer(self, fields: Fields) -> Callable[[Tensor], Tensor] | None:
         return lambda values: values - 1
 
     def _as_stored(self, values: Tensor, fields: Fields) -> Tensor:
@@ -124,7 +126,7 @@ class Folded(Unchanged):
 class DecayRate(Folded):
     """A recurrent layer's `A_log`, for which the converter stores `-exp(A_log)`."""
 
-    def _restorer(self) -> Callable[[Tensor], Tensor] | None:
+    def _restorer(self, fields: Fields) -> Callable[[Tensor], Tensor] | None:
         return lambda values: torch.log(-values)
 
     def _as_stored(self, values: Tensor, fields: Fields) -> Tensor:
@@ -176,6 +178,46 @@ class Joined(TensorRule):
         second_rows = self.second_rows(fields) if self.second_rows else num_rows // 2
         first, second = values.tensor_split([num_rows - second_rows], dim=-2)
         return {self.first: first, self.second: second}
+
+
+@dataclass(frozen=True)
+class JoinedConvolutions(TensorRule):
+    """A depthwise convolution of [channels, 1, width], stored as several of equal size."""
+
+    names: Sequence[str]
+
+    def read(self, scope: TensorScope) -> StoredTensor | None:
+        """Join their channels."""
+        parts = []
+        for tensor in filter(None, map(scope.take, self.names)):
+            *channels, width = tensor.shape
+            parts.append(scope.describe([tensor], (prod(channels), 1, width)))
+        return StoredTensor.cat(parts) if parts else None
+
+    def write(self, values: Tensor, fields: Fields) -> dict[str, Tensor]:
+        """Split the channels."""
+        return dict(zip(self.names, values[None].chunk(len(self.names), dim=1), strict=True))
+
+
+@dataclass(frozen=True)
+class StoredInKey(TensorRule):
+    """A few 64-bit integers, which go in the metadata so that nothing rounds them."""
+
+    key: str
+
+    def read(self, scope: TensorScope) -> StoredTensor | None:
+        """Describe their place in the file's header."""
+        gguf = scope.gguf
+        array = gguf.metadata.array(gguf.full_key(self.key))
+        if len(array.data) != len(array) * torch.int64.itemsize:
+            raise gguf.invalid(self.key)
+        return StoredTensor.of(
+            Extent.dense(gguf.metadata.path, array.offset, torch.int64, [len(array)])
+        )
+
+    def write(self, values: Tensor, fields: Fields) -> dict[str, Tensor]:
+        """Give no tensor. The caller adds the key."""
+        return {}
 
 
 @dataclass(frozen=True)
@@ -269,8 +311,8 @@ class SplitByHead(TensorRule):
 
     def write(self, values: Tensor, fields: Fields) -> dict[str, Tensor]:
         """Split each head's rows."""
-        key_dim = fields["qk_nope_head_dim"]
         heads = values.unflatten(0, (fields["num_attention_heads"], -1))
+        key_dim = heads.shape[1] - fields["v_head_dim"]
         return {self.keys: heads[:, :key_dim].mT, self.values: heads[:, key_dim:]}
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from outsize.checkpoint.gguf.description import Fields, GgufDescription
 from outsize.checkpoint.gguf.family import GgufFamily, TensorTable
-from outsize.checkpoint.gguf.tensor_rules import TensorRule, as_rule
+from outsize.checkpoint.gguf.tensor_rules import StoredInKey, TensorRule, as_rule
 from outsize.checkpoint.gguf.tensor_scope import TensorScope, bias_name
 from outsize.checkpoint.stored_tensor import StoredTensor
 from outsize.errors import InputError
@@ -26,7 +26,7 @@ def index_tensors(
 
     `fields` must have been read from this `gguf`, since some tensors stand for fields.
     """
-    index = _read_table(gguf, fields, family.outer_tensors, gguf_prefix="")
+    index = _read_table(gguf, fields, family.outer_tensors(fields), gguf_prefix="")
     num_layers = fields["num_hidden_layers"]
     for layer in range(num_layers):
         layer_index = _read_table(gguf, fields, family.layer_tensors, f"blk.{layer}.")
@@ -41,6 +41,8 @@ def index_tensors(
                 f"{tensor.file} has a tensor {tensor.name}, "
                 f"for which {gguf.architecture} has no place."
             )
+    if family.wrapper_type:
+        return {re.sub(r"^model\.", "model.language_model.", name): index[name] for name in index}
     return index
 
 
@@ -111,11 +113,18 @@ class ParameterWriter:
         """Return the writer of the parameter `name`, or None if the family has no rule for it."""
         match = _LAYER_PARAMETER.fullmatch(name)
         assert match
-        table = family.layer_tensors if match["layer"] else family.outer_tensors
-        prefix = f"blk.{match['layer']}." if match["layer"] else ""
-        is_bias = match["name"].endswith(".bias") and match["name"] not in table
-        key = match["name"].removesuffix(".bias") + ".weight" if is_bias else match["name"]
+        table = family.outer_tensors(fields)
+        prefix = ""
+        if match["layer"] and name not in table:
+            table, prefix, name = family.layer_tensors, f"blk.{match['layer']}.", match["name"]
+        is_bias = name.endswith(".bias") and name not in table
+        key = name.removesuffix(".bias") + ".weight" if is_bias else name
         return cls(as_rule(table[key]), fields, prefix, is_bias) if key in table else None
+
+    @property
+    def key(self) -> str | None:
+        """The key that holds the parameter, if it becomes no tensor."""
+        return self.rule.key if isinstance(self.rule, StoredInKey) else None
 
     def write(self, values: Tensor) -> dict[str, Tensor]:
         """Do as `TensorRule.write`, with the tensors' full names."""

@@ -18,7 +18,11 @@ from outsize.checkpoint.gguf.settings import Keys
 from outsize.checkpoint.stored_tensor import Shape
 from outsize.errors import InputError
 
-_FLOAT32_TENSORS = re.compile(r"norm|gate_inp|conv1d|\.conv\.|indexer\.(q_|k_)?proj|hc_|_ape")
+INTEGER_TENSORS = ("tid2eid.weight",)
+"""The endings of the names of tensors that hold indices."""
+_FLOAT32_TENSORS = re.compile(
+    r"norm|gate_inp|conv1d|\.conv\.|indexer\.(q_|k_)?proj|hc_.*fn|_ape|tid2eid"
+)
 """Small matrices that llama.cpp needs in float32, or that lose too much when they are rounded."""
 
 

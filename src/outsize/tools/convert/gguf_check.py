@@ -30,7 +30,7 @@ _INCIDENTAL_FIELDS = re.compile(
     r"|use_bidirectional_attention|.*(mtp|nextn).*"
     # Other fields or the tensors' shapes follow from these, or the writer has checked them.
     r"|rope_parameters|tie_word_embeddings|max_window_layers|use_sliding_window|full_attn_idxs"
-    r"|rotary_dim"
+    r"|rotary_dim|seed|.*ngram_(vocab_size.*|parts)"
     r"|.*intermediate_size|block_.*|expand|no_rope_layer_interval|vocab_size_per_layer_input"
 )
 _OFF: tuple[Any, ...] = (None, False, "nope", [])

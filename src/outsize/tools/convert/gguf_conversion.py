@@ -87,13 +87,12 @@ class GgufConversion(Conversion):
             if not places[name].is_saved or is_copy or ".lora_" in name:
                 continue
             writer = ParameterWriter.find(text_name, self._family, self._fields)
-            if writer:
-                writers[name] = writer
-            elif not re.search(self._family.derived_tensors or "^$", text_name):
+            if writer is None:
                 raise InputError(
                     f"{self.source.name} has {name}, for which a GGUF of "
                     f"{self._family.architecture} has no place."
                 )
+            writers[name] = writer
         return writers
 
     def _check(self, index: Mapping[str, StoredTensor]) -> None:
@@ -141,13 +140,23 @@ class GgufConversion(Conversion):
         return Overheads(piece_bytes + _COPIES_OF_THE_HEADER * header_bytes, header_bytes)
 
     def _write_files(self, folder: Path) -> None:
-        path = folder / GGUF_FILE
-        header = writing.write_header(path, self._family.architecture, self._keys(), self._entries)
         inputs = [parameter.source for parameter in self._parameters]
         for delta in self._deltas.values():
             inputs += [delta.left, delta.right]
+        with WeightFiles(files_of(inputs)) as files:
+            self._write_gguf(folder / GGUF_FILE, files)
+        (folder / "Modelfile").write_text(f"FROM ./{GGUF_FILE}\n")
+
+    def _write_gguf(self, path: Path, files: WeightFiles) -> None:
+        architecture = self._family.architecture
+        keys = self._keys()
+        for parameter in self._parameters:
+            if parameter.writer.key:
+                integers = torch.empty(parameter.source.shape, dtype=torch.int64)
+                files.load(parameter.source, integers)
+                keys[f"{architecture}.{parameter.writer.key}"] = integers.numpy().astype("uint64")
+        header = writing.write_header(path, architecture, keys, self._entries)
         with (
-            WeightFiles(files_of(inputs)) as files,
             path.open("r+b") as file,
             self._reporter.progress("Converting", self.weights_bytes) as advance,
         ):
@@ -159,7 +168,6 @@ class GgufConversion(Conversion):
             for parameter in self._parameters:
                 for tensors in parameter.pieces(files):
                     writer.append(tensors)
-        (folder / "Modelfile").write_text(f"FROM ./{GGUF_FILE}\n")
 
     def _keys(self) -> Keys:
         # The embedding keeps 8 bits, and may outweigh a small model's 4-bit matrices.

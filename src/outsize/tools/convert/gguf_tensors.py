@@ -11,7 +11,7 @@ import torch
 from outsize.checkpoint.ggml_blocks import FORMATS, BlockFormat
 from outsize.checkpoint.gguf.header import GgufHeader
 from outsize.checkpoint.gguf.tensors import ParameterWriter
-from outsize.checkpoint.gguf.writing import TensorEntry, may_be_rounded
+from outsize.checkpoint.gguf.writing import INTEGER_TENSORS, TensorEntry, may_be_rounded
 from outsize.checkpoint.quantizer.encode import encode_tile
 from outsize.checkpoint.quantizer.scheme import MatrixKind, QuantScheme
 from outsize.checkpoint.stored_tensor import Shape, StoredTensor
@@ -25,7 +25,7 @@ from outsize.utils.reporter import Advance
 _PIECE_VALUES = 1 << 20
 """How many values are in memory at a time, unless a rule needs more of them together."""
 _COPIES_OF_A_PIECE = 3  # As it is read, as a rule reorders it, and made contiguous.
-_EXPERT_STACK = re.compile(r"\bexperts\.")
+_EXPERT_STACK = re.compile(r"\bexperts\.\w+$")
 
 
 @dataclass(frozen=True)
@@ -88,6 +88,8 @@ def choose_entry(
     name: str, shape: Shape, dtype: torch.dtype, scheme: QuantScheme | None
 ) -> TensorEntry:
     """Return how to store a tensor: in the scheme's format if it can be, or else in `dtype`."""
+    if name.endswith(INTEGER_TENSORS):
+        return TensorEntry(shape, FORMATS["I32"])
     if not may_be_rounded(name, shape):
         return TensorEntry(shape, FORMATS["F32"])
     kind = MatrixKind("block" if name.startswith("blk.") else "outer")

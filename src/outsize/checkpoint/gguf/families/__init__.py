@@ -3,16 +3,20 @@
 from outsize.checkpoint.gguf.families import (
     cohere,
     deepseek,
+    deepseek4,
     gemma,
     gpt_oss,
     granite,
     lfm2,
     llama,
     minimax,
+    mistral4,
+    muse,
     nemotron,
     olmo,
     phi,
     qwen,
+    qwen4,
 )
 from outsize.checkpoint.gguf.family import GgufFamily
 
@@ -22,15 +26,19 @@ FAMILIES: tuple[GgufFamily, ...] = tuple(
         llama,
         cohere,
         deepseek,
+        deepseek4,
         gemma,
         gpt_oss,
         granite,
         lfm2,
         minimax,
+        mistral4,
+        muse,
         nemotron,
         olmo,
         phi,
         qwen,
+        qwen4,
     )
     for family in module.FAMILIES
 )

@@ -25,9 +25,9 @@ _GLM_5_2_CONTEXT_TOKENS = 1 << 20
 
 def _read_latent_heads(gguf: GgufDescription, fields: Fields) -> Fields:
     """Return the sizes of a head. Files that split `kv_b_proj` have these under other keys."""
-    rope_dim = gguf.count("rope.dimension_count")
+    rope_dim = gguf.get("rope.dimension_count", int)
     key_dim = gguf.count("attention.key_length_mla", gguf.count("attention.key_length"))
-    if key_dim <= rope_dim:
+    if not 0 <= rope_dim < key_dim:
         raise gguf.invalid("rope.dimension_count")
     return {
         "num_key_value_heads": fields["num_attention_heads"],
@@ -44,6 +44,7 @@ def _write_latent_heads(fields: Fields) -> Keys:
     """Describe attention as llama.cpp computes it, with the latent vector as one KV head."""
     return {
         common.KV_HEADS_KEY: 1,
+        "rope.dimension_count": fields["qk_rope_head_dim"],
         "attention.key_length": fields["kv_lora_rank"] + fields["qk_rope_head_dim"],
         "attention.value_length": fields["kv_lora_rank"],
         "attention.key_length_mla": fields["qk_nope_head_dim"] + fields["qk_rope_head_dim"],
@@ -70,7 +71,10 @@ def _read_indexer_types(gguf: GgufDescription, fields: Fields) -> Fields:
     layers = range(fields["num_hidden_layers"])
     if gguf.is_array(_INDEXER_TYPES_KEY):
         flags = gguf.per_layer(_INDEXER_TYPES_KEY, len(layers))
-    elif fields["max_position_embeddings"] >= _GLM_5_2_CONTEXT_TOKENS:
+    elif (
+        gguf.architecture == "glm-dsa"
+        and fields["max_position_embeddings"] >= _GLM_5_2_CONTEXT_TOKENS
+    ):
         flags = [layer < 2 or layer % 4 == 2 for layer in layers]
     else:
         flags = [True] * len(layers)
@@ -87,7 +91,7 @@ def _has_softmax_router(gguf: GgufDescription) -> bool:
     return stated == _SOFTMAX if stated else not gguf.has_tensor("exp_probs_b.bias")
 
 
-_MIXTURE = (
+MIXTURE = (
     common.MLP_SIZE,
     common.RMS_NORM,
     common.experts("n_routed_experts"),
@@ -96,28 +100,29 @@ _MIXTURE = (
     Computed(_read_dense_layers, _write_dense_layers),
     *common.GROUPED_ROUTER,
 )
-_LATENT_ATTENTION = (
+LATENT_HEADS = (
     Count("attention.q_lora_rank", "q_lora_rank", default=None),
     Count("attention.kv_lora_rank", "kv_lora_rank"),
     Computed(_read_latent_heads, _write_latent_heads),
-    Rope(mscale_unit=0.1),
 )
-_V3_ROUTER = (common.SIGMOID_ROUTER, common.NORMALIZED_ROUTER)
-_INDEXER = (
+_LATENT_ATTENTION = (*LATENT_HEADS, Rope(mscale_unit=0.1))
+V3_ROUTER = (common.SIGMOID_ROUTER, common.NORMALIZED_ROUTER)
+INDEXER = (
     Count("attention.indexer.head_count", "index_n_heads"),
     Count("attention.indexer.key_length", "index_head_dim"),
     Count("attention.indexer.top_k", "index_topk"),
 )
+INDEXER_TYPES = Computed(_read_indexer_types, _write_indexer_types)
 
-_MIXTURE_TENSORS: TensorTable = {
+MIXTURE_TENSORS: TensorTable = {
     **common.mlp(),
     **common.routed_experts(),
     **common.mlp("mlp.shared_experts", "_shexp"),
     "mlp.gate.e_score_correction_bias": "exp_probs_b.bias",
 }
-_LATENT_LAYER: TensorTable = {
+LATENT_LAYER: TensorTable = {
     **common.NORMS,
-    **_MIXTURE_TENSORS,
+    **MIXTURE_TENSORS,
     "self_attn.q_proj.weight": "attn_q.weight",
     "self_attn.q_a_proj.weight": "attn_q_a.weight",
     "self_attn.q_a_layernorm.weight": "attn_q_a_norm.weight",
@@ -129,7 +134,7 @@ _LATENT_LAYER: TensorTable = {
     ),
     "self_attn.o_proj.weight": "attn_output.weight",
 }
-_INDEXER_TENSORS: TensorTable = {
+INDEXER_TENSORS: TensorTable = {
     "self_attn.indexer.wq_b.weight": "indexer.attn_q_b.weight",
     "self_attn.indexer.wk.weight": "indexer.attn_k.weight",
     "self_attn.indexer.k_norm.weight": "indexer.k_norm.weight",
@@ -153,8 +158,8 @@ _V3 = GgufFamily(
     model_type="deepseek_v3",
     model_class="DeepseekV3ForCausalLM",
     similar_types=("glm4_moe_lite",),
-    settings=(*_MIXTURE, *_LATENT_ATTENTION, *_V3_ROUTER),
-    layer_tensors=_LATENT_LAYER,
+    settings=(*MIXTURE, *_LATENT_ATTENTION, *V3_ROUTER),
+    layer_tensors=LATENT_LAYER,
     mtp=_MTP,
     harmless_keys=(common.KV_HEADS_KEY,),
 )
@@ -164,8 +169,8 @@ _V3_2 = replace(
     model_type="deepseek_v32",
     model_class="DeepseekV32ForCausalLM",
     similar_types=(),
-    settings=(*_V3.settings, *_INDEXER),
-    layer_tensors={**_LATENT_LAYER, **_INDEXER_TENSORS},
+    settings=(*_V3.settings, *INDEXER),
+    layer_tensors={**LATENT_LAYER, **INDEXER_TENSORS},
 )
 
 FAMILIES = (
@@ -175,12 +180,12 @@ FAMILIES = (
         model_type="deepseek_v2",
         model_class="DeepseekV2ForCausalLM",
         settings=(
-            *_MIXTURE,
+            *MIXTURE,
             *_LATENT_ATTENTION,
             FixedKey("expert_gating_func", _SOFTMAX),
             Computed(_read_top_k_method),
         ),
-        layer_tensors=_LATENT_LAYER,
+        layer_tensors=LATENT_LAYER,
         harmless_keys=(common.KV_HEADS_KEY,),
     ),
     _V3,
@@ -190,7 +195,7 @@ FAMILIES = (
         architecture="glm-dsa",
         model_type="glm_moe_dsa",
         model_class="GlmMoeDsaForCausalLM",
-        settings=(*_V3_2.settings, Computed(_read_indexer_types, _write_indexer_types)),
+        settings=(*_V3_2.settings, INDEXER_TYPES),
         spare_tensors=r"\.indexer\.",
     ),
     GgufFamily(
@@ -198,8 +203,8 @@ FAMILIES = (
         model_type="glm4_moe",
         model_class="Glm4MoeForCausalLM",
         settings=(
-            *_MIXTURE,
-            *_V3_ROUTER,
+            *MIXTURE,
+            *V3_ROUTER,
             *common.HEADS,
             Rope(is_partial=True),
             common.ATTENTION_BIAS,
@@ -209,7 +214,7 @@ FAMILIES = (
             **common.POST_ATTENTION_NORMS,
             **common.attention(),
             **common.HEAD_NORMS,
-            **_MIXTURE_TENSORS,
+            **MIXTURE_TENSORS,
         },
         mtp=_MTP,
     ),

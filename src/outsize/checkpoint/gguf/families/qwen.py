@@ -93,7 +93,7 @@ _SHARED_EXPERT_SETTINGS = (
     common.EXPERT_SIZE,
     Count("expert_shared_feed_forward_length", "shared_expert_intermediate_size"),
 )
-HYBRID_SETTINGS = (
+_HYBRID_SETTINGS = (
     *common.HEADS,
     common.RMS_NORM,
     common.ATTENTION_BIAS,
@@ -176,11 +176,19 @@ _QWEN3_5 = GgufFamily(
     architecture="qwen35",
     model_type="qwen3_5_text",
     model_class="Qwen3_5ForCausalLM",
-    settings=(*HYBRID_SETTINGS, _SECTIONS, common.MLP_SIZE),
+    settings=(*_HYBRID_SETTINGS, _SECTIONS, common.MLP_SIZE),
     layer_tensors={**_HYBRID_LAYER, **_DELTA_RULE, **common.mlp()},
     model_tensors=common.plus_one(USUAL_MODEL_TENSORS),
     merged_tensors=_HYBRID_MERGES,
     mtp=_MTP,
+)
+QWEN3_5_MOE = replace(
+    _QWEN3_5,
+    architecture="qwen35moe",
+    model_type="qwen3_5_moe_text",
+    model_class="Qwen3_5MoeForCausalLM",
+    settings=(*_HYBRID_SETTINGS, _SECTIONS, *_SHARED_EXPERT_SETTINGS),
+    layer_tensors={**_HYBRID_LAYER, **_DELTA_RULE, **_SHARED_EXPERT_TENSORS},
 )
 
 FAMILIES = (
@@ -222,20 +230,13 @@ FAMILIES = (
         harmless_keys=_IGNORED_WINDOW,
     ),
     _QWEN3_5,
-    replace(
-        _QWEN3_5,
-        architecture="qwen35moe",
-        model_type="qwen3_5_moe_text",
-        model_class="Qwen3_5MoeForCausalLM",
-        settings=(*HYBRID_SETTINGS, _SECTIONS, *_SHARED_EXPERT_SETTINGS),
-        layer_tensors={**_HYBRID_LAYER, **_DELTA_RULE, **_SHARED_EXPERT_TENSORS},
-    ),
+    QWEN3_5_MOE,
     replace(
         _QWEN3_5,
         architecture="qwen3next",
         model_type="qwen3_next",
         model_class="Qwen3NextForCausalLM",
-        settings=(*HYBRID_SETTINGS, common.MLP_SIZE, *_SHARED_EXPERT_SETTINGS),
+        settings=(*_HYBRID_SETTINGS, common.MLP_SIZE, *_SHARED_EXPERT_SETTINGS),
         layer_tensors={**_HYBRID_LAYER, **_NEXT_DELTA_RULE, **_SHARED_EXPERT_TENSORS},
     ),
 )
