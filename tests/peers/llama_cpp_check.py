@@ -1,6 +1,6 @@
 """Checks the GGUF reader against llama.cpp's own converter, quantizer, tokenizer and perplexity.
 
-    python -m tests.peers.llama_cpp_check [converter] [weights] [tokens] [perplexity]
+    python -m tests.peers.llama_cpp_check [converter] [weights] [tokens] [perplexity] [export]
 
 It builds llama.cpp as the benchmarks do, and downloads SmolLM2-135M.
 """
@@ -19,22 +19,14 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
+import peft
 import torch
 import transformers
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-import outsize
 from benchmarks import peers
-from outsize.checkpoint.gguf.metadata import GgufArray
-from outsize.checkpoint.gguf.tokenizer import build_tokenizer
-from outsize.checkpoint.resolve import open_source
-from outsize.checkpoint.stored_tensor import files_of
-from outsize.checkpoint.weight_files import WeightFiles
-from outsize.errors import InputError
-from outsize.utils.reporter import Reporter
-from tests.support import parity, tiny
 
 peers.install_packages()
 PROGRAMS = peers.build_llama_cpp()
@@ -45,7 +37,21 @@ sys.path[:0] = [str(path) for path in (SOURCE / "gguf-py", SOURCE, peers.PACKAGE
 import gguf  # noqa: E402
 import sentencepiece  # noqa: E402
 
-from tests.support import ggufs  # noqa: E402
+import outsize  # noqa: E402
+from outsize.checkpoint.gguf.metadata import GgufArray  # noqa: E402
+from outsize.checkpoint.gguf.tokenizer import build_tokenizer  # noqa: E402
+from outsize.checkpoint.resolve import open_source  # noqa: E402
+from outsize.checkpoint.stored_tensor import files_of  # noqa: E402
+from outsize.checkpoint.weight_files import WeightFiles  # noqa: E402
+from outsize.cli.convert import convert as convert_command  # noqa: E402
+from outsize.errors import InputError  # noqa: E402
+from outsize.options import Options  # noqa: E402
+from outsize.utils.reporter import Reporter  # noqa: E402
+from tests.support import (  # noqa: E402
+    ggufs,
+    parity,
+    tiny,
+)
 
 PROSE = "\n".join(text for _, text in sorted(pydoc_data.topics.topics.items()))
 # llama_cpp_converter.py takes every family through the converter, but without its tokenizer.
@@ -307,35 +313,73 @@ def tokens(scratch):
             yield report(found == expected, f"{name}: llama.cpp's {len(texts)} test cases")
 
 
-def perplexity(scratch):
+def their_perplexity(path, text_path):
     """llama-perplexity cuts the tokens into chunks, and scores the second half of each."""
+    flags = "-c", CHUNK_TOKENS, "--chunks", CHUNKS, "-t", 1, "--no-escape"
+    output = "".join(call("llama-perplexity", "-m", path, "-f", text_path, *flags))
+    return float(re.search(r"PPL = ([\d.]+)", output)[1])
+
+
+def our_perplexity(path, ids, **options):
+    chunks = [ids[at * CHUNK_TOKENS : (at + 1) * CHUNK_TOKENS] for at in range(CHUNKS)]
+    given = CHUNK_TOKENS // 2 + 1
+    with outsize.load(path, context=2 * CHUNK_TOKENS, **options) as model:
+        logprobs = [each for chunk in chunks for each in model.score(chunk[:given], chunk[given:])]
+    return math.exp(-sum(logprobs) / len(logprobs))
+
+
+def perplexity(scratch):
     text = PROSE[:20_000]
     (scratch / "text").write_text(text)
     for kind in ("Q8_0", "Q4_0", "Q4_K_M", "IQ4_XS", "IQ2_M"):
-        flags = "-c", CHUNK_TOKENS, "--chunks", CHUNKS, "-t", 1, "--no-escape"
-        output = "".join(
-            call("llama-perplexity", "-m", smollm_as(kind), "-f", scratch / "text", *flags)
-        )
-        theirs = float(re.search(r"PPL = ([\d.]+)", output)[1])
+        theirs = their_perplexity(smollm_as(kind), scratch / "text")
         ids = build_tokenizer(open_source(smollm_as(kind), None, Reporter()).metadata).encode(text)
-        chunks = [ids[at * CHUNK_TOKENS : (at + 1) * CHUNK_TOKENS] for at in range(CHUNKS)]
-        given = CHUNK_TOKENS // 2 + 1
-        with outsize.load(smollm_as(kind), context=2 * CHUNK_TOKENS) as model:
-            logprobs = [
-                each for chunk in chunks for each in model.score(chunk[:given], chunk[given:])
-            ]
-        ours = math.exp(-sum(logprobs) / len(logprobs))
+        ours = our_perplexity(smollm_as(kind), ids)
         yield report(
             abs(ours / theirs - 1) < 0.01,
             f"{kind}: perplexity {ours:.3f}, and llama.cpp's {theirs:.3f}",
         )
 
 
+def export(scratch):
+    """Tune SmolLM2 with a random adapter, and give llama.cpp what `convert` makes of that."""
+    torch.manual_seed(0)
+    base = transformers.AutoModelForCausalLM.from_pretrained(smollm())
+    tuned = peft.get_peft_model(base, peft.LoraConfig(target_modules="all-linear"))
+    for name, parameter in tuned.named_parameters():
+        if "lora_B" in name:
+            parameter.data.normal_(std=0.02)
+    adapter = str(scratch / "adapter")
+    tuned.save_pretrained(adapter)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(smollm())
+    text = PROSE[:20_000]
+    (scratch / "text").write_text(text)
+    ours = our_perplexity(smollm(), tokenizer.encode(text), adapter=adapter)
+
+    for quantize in ("none", "int8"):
+        path = scratch / f"{quantize}.gguf"
+        options = Options(adapter=adapter, quantize=quantize)
+        convert_command(str(smollm()), options, path, as_gguf=True, yes=True, as_json=False)
+        theirs = their_perplexity(path, scratch / "text")
+        summary = (
+            f"--quantize {quantize}: perplexity {theirs:.3f} in llama.cpp, and {ours:.3f} before"
+        )
+        yield report(abs(theirs / ours - 1) < 0.01, summary)
+
+    text += "".join(random.Random(0).choices(_ODD_PIECES, k=5_000))
+    (scratch / "text").write_bytes(text.encode())
+    flags = "--ids", "--no-escape", "--log-disable"
+    token_ids = json.loads(call("llama-tokenize", "-m", path, "-f", scratch / "text", *flags)[0])
+    yield report(token_ids == tokenizer.encode(text), f"{len(token_ids):,} exported tokens")
+    template = gguf.GGUFReader(path).fields["tokenizer.chat_template"].contents()
+    yield report(template == tokenizer.chat_template, "the exported chat template")
+
+
 def main():
     logging.disable(logging.WARNING)
     transformers.logging.disable_progress_bar()
     results = []
-    for check in (converter, weights, tokens, perplexity):
+    for check in (converter, weights, tokens, perplexity, export):
         if check.__name__ in sys.argv[1:] or not sys.argv[1:]:
             with tempfile.TemporaryDirectory() as scratch:
                 results += check(Path(scratch))

@@ -14,6 +14,7 @@ import logging
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -115,7 +116,11 @@ PUBLISHED_FIELDS = {
 
 def pack_experts(path):
     """Store DeepSeek V4's experts in FP4, two values a byte, as its checkpoints have them."""
-    tensors = {key.removeprefix("model."): tensor for key, tensor in load_file(path).items()}
+    tensors = {}
+    for key, tensor in load_file(path).items():  # transformers restores only some of the names.
+        published_key = key.removeprefix("model.").replace("embed_tokens", "embed")
+        published_key = published_key.replace("hc_head.hc_", "hc_head_").replace("lm_head", "head")
+        tensors[published_key.replace("attn.norm", "attn.kv_norm")] = tensor
     for key in [key for key in tensors if ".experts." in key]:
         blocks = gguf.quantize(tensors[key].numpy(), gguf.GGMLQuantizationType.MXFP4)
         blocks = torch.tensor(blocks).unflatten(1, (-1, 17))
@@ -153,7 +158,11 @@ def convert(name, model, folder, merges=False):
     converter.set_vocab = lambda self: None
     converter.no_mtp = True
     path = folder / "model.gguf"
-    with contextlib.redirect_stderr(io.StringIO()):
+    with (
+        contextlib.redirect_stderr(io.StringIO()),
+        mock.patch.dict(gguf.TensorNameMap.block_mappings_cfg),  # Some architectures change it.
+        mock.patch("conversion.base._mistral_common_installed", True),  # It is for the tokenizer.
+    ):
         # Left to itself, it would have transformers fill in the fields that were removed.
         hparams = fields if None in changes.values() else None
         float32 = gguf.LlamaFileType.ALL_F32

@@ -116,7 +116,8 @@ MODELS = {
     ),
     "qwen3.8 flash next": (
         "qwen4_exp_text",
-        _DELTA | {"ple_layer_ids": [3], "output_gate_type": "sigmoid"},
+        _DELTA
+        | {"ple_layer_ids": [3], "output_gate_type": "sigmoid", "partial_rotary_factor": 0.25},
     ),
     "deepseek v4": (
         "deepseek_v4",

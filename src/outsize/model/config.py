@@ -13,6 +13,7 @@ from outsize.checkpoint.quant_formats.methods import SETTINGS_KEYS, find_method
 from outsize.checkpoint.source import CheckpointSource
 from outsize.errors import InputError, first_line
 from outsize.model.compatibility import is_listed
+from outsize.model.model_classes import generating_types
 
 _OTHER_TASKS = re.compile(
     r"For(MaskedLM|PreTraining|QuestionAnswering|MultipleChoice|\w+Classification)$"
@@ -43,7 +44,7 @@ def read_config(source: CheckpointSource) -> PreTrainedConfig:
         raise InputError(
             f"The config.json of {source.name} is not valid: {first_line(error)}"
         ) from None
-    if not _is_causal(config):
+    if not (_is_causal(config) and _has_text_model_that_runs(config)):
         raise _not_causal_error(source.name, config.model_type)
     return config
 
@@ -65,7 +66,7 @@ def _check_model_type(name: str, fields: Mapping[str, Any]) -> None:
             f"{name} is of type {model_type!r}, which transformers {transformers.__version__} "
             "does not have. outsize never runs code from a checkpoint."
         )
-    if model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not is_listed(model_type):
+    if model_type not in generating_types():
         raise _not_causal_error(name, model_type)
     for architecture in fields.get("architectures") or []:
         if _OTHER_TASKS.search(str(architecture)):
@@ -80,6 +81,12 @@ def _check_layer_count(name: str, fields: Mapping[str, Any]) -> None:
             count = part.get(key)
             if isinstance(count, int) and not 0 < count <= _MAX_LAYERS:
                 raise InputError(f"The config.json of {name} is not valid: {key} is {count:,}.")
+
+
+def _has_text_model_that_runs(config: PreTrainedConfig) -> bool:
+    """Return whether the type is known, or is a multimodal model around one that is."""
+    text_type = config.get_text_config(decoder=True).model_type
+    return is_listed(config.model_type) or text_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 
 def _is_causal(config: PreTrainedConfig) -> bool:

@@ -109,7 +109,8 @@ def wrapped(fields: Fields, family: GgufFamily) -> Fields:
     if family.wrapper_type is None:
         return fields
     shared = {name: fields[name] for name in ("architectures", "dtype", "tie_word_embeddings")}
-    return shared | {"model_type": family.wrapper_type, "text_config": fields}
+    parts = {name: {"out_hidden_size": fields["hidden_size"]} for name in family.sized_parts}
+    return shared | parts | {"model_type": family.wrapper_type, "text_config": fields}
 
 
 def model_keys(fields: Fields, family: GgufFamily) -> Keys:

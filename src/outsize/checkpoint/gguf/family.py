@@ -41,6 +41,8 @@ class GgufFamily:
     model_type: str
     wrapper_type: str | None = None
     """The multimodal type to build, if transformers has no causal LM for the text model alone."""
+    sized_parts: Sequence[str] = ()
+    """The wrapper's other configs whose `out_hidden_size` has to be the text model's width."""
     model_class: str
     settings: Sequence[Setting]
     """Those beyond `config.COMMON_SETTINGS`. Each may use the fields of those before it."""
@@ -49,7 +51,7 @@ class GgufFamily:
     model_tensors: TensorTable | None = None
     """Those outside the layers, if they are not `USUAL_MODEL_TENSORS`."""
     placed_tensors: Callable[[Fields], TensorTable] | None = None
-    """Gives any more of a file's top-level tensors, whose parameters' names depend on the config."""
+    """Gives more top-level tensors, whose parameters' names depend on the config."""
     merged_tensors: Sequence[MergedTensor] = (MERGED_QKV,)
     """Tensors that some files have in place of several others."""
     mtp: MtpBlocks | None = None

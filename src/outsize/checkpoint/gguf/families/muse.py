@@ -122,6 +122,7 @@ FAMILIES = (
         architecture="muse-spark",
         model_type="muse_spark_text",
         wrapper_type="muse_spark",
+        sized_parts=("audio_config",),
         model_class="MuseSparkForConditionalGeneration",
         settings=(
             *_SETTINGS,
