@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 
 import outsize
 from outsize.errors import InputError, OutsizeError
+from outsize.model.compatibility import census
 from tests.support import parity, tiny
 
 
@@ -268,4 +269,11 @@ def test_kimi_k2_is_deepseek_v3(tmp_path):
     model.save_pretrained(tmp_path)
     tiny.edit_json(tmp_path / "config.json", model_type="kimi_k2")
     references = [parity.reference(model, parity.PROMPTS[0])]
+    parity.assert_parity(parity.prepare(tmp_path), references, [parity.RESIDENT])
+
+
+def test_the_text_of_an_unlisted_multimodal_type_runs(tmp_path, monkeypatch):
+    results = {name: result for name, result in census().items() if name != "voxtral"}
+    monkeypatch.setattr("outsize.model.compatibility.census", lambda: results)
+    references = [parity.reference(tiny.save_tiny("voxtral", tmp_path), parity.PROMPTS[0])]
     parity.assert_parity(parity.prepare(tmp_path), references, [parity.RESIDENT])

@@ -19,6 +19,7 @@ from outsize.cli.main import app
 from outsize.errors import BudgetError, InputError, OutsizeError
 from outsize.planner import planner
 from outsize.tools.batch.results import ResultsFile
+from tests.support import ggufs
 
 PROMPTS = [f"Question {number}: " + "why " * (number % 7) for number in range(12)]
 
@@ -370,3 +371,19 @@ def test_results_are_never_lost_in_silence(batch, tmp_path, answers, harm):
         next(tmp_path.glob("out-*.jsonl")).replace(out)
     assert batch()["resumed"] == {"deleted": 12, "emptied": 0, "replaced": 5}[harm]
     assert_answered(tmp_path, answers)
+
+
+def test_results_of_version_1_go_on_without_a_ggufs_own_sampling(batch, plain_llama, tmp_path):
+    """Version 0.1.0 ran a GGUF greedily, as a file with no settings still is."""
+    plain = ggufs.save(plain_llama, tmp_path / "plain.gguf", metadata=ggufs.BYTE_TOKENIZER)
+    metadata = ggufs.BYTE_TOKENIZER | {"general.sampling.temp": 5.0}
+    sampled = ggufs.save(plain_llama, tmp_path / "sampled.gguf", metadata=metadata)
+    batch(model=plain)
+    out = tmp_path / "out.jsonl"
+    rows = [json.loads(line) for line in out.read_text().splitlines()]
+    out.write_text(json.dumps(rows[0] | {"job": "1" + rows[0]["job"][1:]}) + "\n")
+    batch(model=sampled)
+    resumed = [json.loads(line) for line in out.read_text().splitlines()]
+    assert {row["id"]: row["token_ids"] for row in resumed} == {
+        row["id"]: row["token_ids"] for row in rows
+    }

@@ -12,7 +12,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from outsize.checkpoint.quant_formats.methods import SETTINGS_KEYS, find_method
 from outsize.checkpoint.source import CheckpointSource
 from outsize.errors import InputError, first_line
-from outsize.model.compatibility import is_listed
+from outsize.model.compatibility import is_listed, modes_for
 from outsize.model.model_classes import generating_types
 
 _OTHER_TASKS = re.compile(
@@ -85,8 +85,10 @@ def _check_layer_count(name: str, fields: Mapping[str, Any]) -> None:
 
 def _has_text_model_that_runs(config: PreTrainedConfig) -> bool:
     """Return whether the type is known, or is a multimodal model around one that is."""
+    if is_listed(config.model_type):
+        return True
     text_type = config.get_text_config(decoder=True).model_type
-    return is_listed(config.model_type) or text_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    return text_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and bool(modes_for(text_type))
 
 
 def _is_causal(config: PreTrainedConfig) -> bool:
