@@ -16,9 +16,12 @@ _HARMLESS_KEYS = re.compile(
     r"vocab_size|(expert_(shared_)?)?feed_forward_length|expert_shared_count"
     # The details of a scaling that is not in use, and a period beside a flag for each layer.
     r"|rope\.scaling\.(finetuned|original_context_length|yarn_.*)|full_attention_interval"
+    # The epsilon of the kind of norm that the model does not have.
+    r"|attention\.layer_norm_(rms_)?epsilon"
     # The parts of a model that take images or sound.
     r"|(vision|audio|mm)\..*|(image|video|vision)_\w*token_id|deepstack_mapping|n_deepstack_layers"
 )
+_OFF_AT_ONE = re.compile(r"\w+_scale|expert_group_(used_)?count")
 _COMPUTING_KEYS = re.compile(
     r"attention|attn|rope|expert|moe|ssm|scale|softcapping|clamp|norm|layer|block|embedding"
     r"|activation|pooling|residual|logit"
@@ -138,8 +141,7 @@ def check_unused_keys(gguf: GgufDescription, family: GgufFamily) -> list[str]:
         key = full_key.removeprefix(gguf.full_key(""))
         if key == full_key or full_key in gguf.used:
             continue
-        is_off = not (any(value) if isinstance(value, GgufArray) else value)
-        if is_off or key in family.harmless_keys or _HARMLESS_KEYS.fullmatch(key):
+        if _is_off(key, value) or key in family.harmless_keys or _HARMLESS_KEYS.fullmatch(key):
             continue
         if _COMPUTING_KEYS.search(key):
             raise InputError(
@@ -148,6 +150,13 @@ def check_unused_keys(gguf: GgufDescription, family: GgufFamily) -> list[str]:
             )
         unknown.append(full_key)
     return unknown
+
+
+def _is_off(key: str, value: object) -> bool:
+    """Return whether a key has the value with which it changes nothing."""
+    if isinstance(value, GgufArray):
+        return not any(value)
+    return not value or (value == 1 and bool(_OFF_AT_ONE.fullmatch(key)))
 
 
 def _dtype_name(gguf: GgufDescription) -> str:

@@ -25,6 +25,8 @@ _PROBE = (
 """Text on which the pre-tokenizers differ."""
 _DECOMPOSED = "e\u0301"
 _UNMERGED_SCORE = -1e9
+_UNUSED_MERGE = "  "
+"""llama.cpp needs a list of merges, which cannot be empty. This one joins no tokens."""
 
 
 def copied_tokenizer_keys(metadata: GgufMetadata) -> Keys:
@@ -56,7 +58,7 @@ def tokenizer_keys(
 
     keys: Keys = {"tokens": tokens, "token_type": token_types}
     if not model.get("byte_fallback") or _has_byte_alphabet(model):
-        keys |= _byte_level_keys(backend, model) | {"merges": merges or ["  "]}
+        keys |= _byte_level_keys(backend, model) | {"merges": merges or [_UNUSED_MERGE]}
     else:
         first_token = backend.encode("a", add_special_tokens=False).tokens[0]
         keys["add_space_prefix"] = first_token.startswith(SENTENCEPIECE_SPACE)
