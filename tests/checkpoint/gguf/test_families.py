@@ -13,7 +13,7 @@ from outsize.model.config import read_config
 from outsize.model.model_classes import auto_class
 from outsize.utils.reporter import Reporter
 from tests.compatibility.results import ROOT
-from tests.support import gguf_models, ggufs, parity
+from tests.support import gguf_models, ggufs, parity, tiny
 
 RECORDINGS = gguf_models.recordings()
 
@@ -22,6 +22,10 @@ def load(path):
     """Return transformers' model with the config and the values that outsize reads from a file."""
     source = open_source(path, None, Reporter())
     config = read_config(source)
+    if config.sub_configs:  # A file says nothing of the other parts, which would be full-sized.
+        config = type(config)(
+            **tiny.tiny_fields(type(config)) | {"text_config": config.text_config}
+        )
     model = auto_class(config.model_type).from_config(config, dtype=torch.float32).eval()
     index = source.index()
     state = model.state_dict()
