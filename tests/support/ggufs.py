@@ -60,7 +60,7 @@ def save(model, path, kind="F32", metadata=None, **options):
         writer = ParameterWriter.find(name, family, fields)
         if writer.key:
             stated[f"{family.architecture}.{writer.key}"] = values.tolist()
-        elif not (name == "lm_head.weight" and model.config.tie_word_embeddings):
+        elif not (name == "lm_head.weight" and fields["tie_word_embeddings"]):
             tensors += _round(writer, values, kind)
     stated |= metadata or {}
     stated = {key: value for key, value in stated.items() if value is not None}
