@@ -44,6 +44,7 @@ def _write_latent_heads(fields: Fields) -> Keys:
     """Describe attention as llama.cpp computes it, with the latent vector as one KV head."""
     return {
         common.KV_HEADS_KEY: 1,
+        "attention.q_lora_rank": fields.get("q_lora_rank") or 0,  # llama.cpp needs the key.
         "rope.dimension_count": fields["qk_rope_head_dim"],
         "attention.key_length": fields["kv_lora_rank"] + fields["qk_rope_head_dim"],
         "attention.value_length": fields["kv_lora_rank"],
