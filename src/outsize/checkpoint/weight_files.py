@@ -8,6 +8,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterable
+from functools import cache
 from typing import Self
 
 import torch
@@ -29,6 +30,13 @@ _MAX_CELL_BYTES = 4
 _PLAIN_LOAD_BYTES = MiB
 _PACKED_LOAD_BYTES = MiB // 8
 """A packed piece is smaller than a plain one, since it grows when it is decoded."""
+
+_RWF_NOWAIT = 8
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None, use_errno=True)
 
 
 def read_error(path: str, error: OSError) -> OutsizeError:
@@ -170,10 +178,11 @@ class WeightFile:
     def is_cached(self, offset: int) -> bool:
         """Return whether a byte is in the page cache, or True where the system cannot say."""
         if sys.platform == "linux":
-            try:
-                os.preadv(self.descriptor, [bytearray(1)], offset, os.RWF_NOWAIT)
-            except OSError as error:
-                return error.errno != errno.EAGAIN
+            # conda's builds of Python have no flags for `os.preadv`.
+            byte = ctypes.create_string_buffer(1)
+            vector = (ctypes.c_size_t * 2)(ctypes.addressof(byte), 1)
+            if _libc().preadv2(self.descriptor, vector, 1, ctypes.c_int64(offset), _RWF_NOWAIT) < 0:
+                return ctypes.get_errno() != errno.EAGAIN
         return True
 
     def close(self) -> None:

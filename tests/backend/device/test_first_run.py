@@ -12,6 +12,7 @@ from transformers.integrations.hub_kernels import use_kernel_func_from_hub_with_
 
 from outsize.backend import rates
 from outsize.backend.kernels.portable import PortableKernels
+from outsize.checkpoint.weight_files import WeightFiles
 from outsize.model import patches
 from outsize.model.loaded_ops import load_whole_tensors
 from outsize.model.meta_model import MetaModel
@@ -96,3 +97,12 @@ def test_bandwidth_is_measured_on_more_than_the_cache_holds():
     with pytest.raises(InterruptedError):
         rates.gpu_rates(gpu, PortableKernels())
     gpu.allocate.assert_called_once_with(384 * MiB)
+
+
+def test_the_page_cache_is_probed_under_a_python_from_conda(monkeypatch, tmp_path):
+    """Such a Python, which many GPU machines have, was built without `os.RWF_NOWAIT`."""
+    monkeypatch.delattr("os.RWF_NOWAIT", raising=False)
+    path = tmp_path / "weights"
+    path.write_bytes(bytes(4096))
+    with WeightFiles([str(path)]) as files:
+        assert files[str(path)].is_cached(100)
