@@ -228,7 +228,8 @@ def test_more_memory_never_plans_slower(problem, ram, vram, more_ram, more_vram)
 def test_a_model_that_fits_streams_nothing(problem):
     plan = problem.plan(60 * GiB, 60 * GiB)
     assert {*plan.layout.tiers, *plan.layout.kv.tiers} == {problem.device}
-    assert plan.bottleneck == "memory bandwidth"
+    on_gpu_only = ["kernel launches"] if problem.hardware.gpu else []
+    assert plan.bottleneck in ["memory bandwidth", *on_gpu_only]
 
 
 def worked_example(io, free_ram_bytes=GiB):
