@@ -287,7 +287,7 @@ def test_a_draft_token_costs_the_experts_that_it_adds():
     experts = (ExpertShape(64, 4 / 64, 2 * MiB, *[4 * MiB] * 4),) * 32
     mixture = replace(dense, slabs=dense.slabs[:32], block_slabs=(1,) * 32, experts=experts)
     job = InferenceJob(context_tokens=128, prompt_tokens=64, speculates=True)
-    for shapes, low, high in ((dense, 1.0, 1.05), (mixture, 1.8, 2.0)):
+    for shapes, low, high in ((dense, 1.0, 1.05), (mixture, 1.8, 2.5)):
         plan = Problem(shapes, job, hardware, Overheads(300 * MiB, 0)).plan(GiB)
         seconds = plan.layout.guesses.cold
         assert low <= seconds[2] / seconds[1] <= high

@@ -31,6 +31,9 @@ _UNHIDDEN_SHARE = 0.5
 # shorter, does not overlap the other.
 _UNHIDDEN_EXPERTS_SHARE = 0.5
 
+# The experts that draft tokens bring in displace others, of which this share are read again.
+_DISPLACED_SHARE = 0.5
+
 _ALL_TIERS = tuple(Tier)
 _HOST_TIERS = (Tier.RAM, Tier.DISK)
 _RAM_ONLY = (Tier.RAM,)
@@ -133,7 +136,11 @@ class CostModel:
         """Return the time of a step in which all but one of `num_tokens` are draft tokens."""
         unhidden_flops = _UNHIDDEN_SHARE * (num_tokens - 1) * self._flops_per_token
         timing = self._time_step(self._lone_sequence_step(num_tokens), is_cached)
-        return timing.seconds + unhidden_flops / self._device.flop_rate
+        seconds = timing.seconds + unhidden_flops / self._device.flop_rate
+        if is_cached:
+            return seconds
+        added_bytes = self._expert_bytes(num_tokens, _DISK_ONLY) - self._expert_bytes(1, _DISK_ONLY)
+        return seconds + _DISPLACED_SHARE * added_bytes / self._hardware.disk_rate
 
     def prefill_seconds(self, chunk_tokens: int, chunks_per_step: int) -> float:
         """Return the time to the first token. The first step finds the page cache empty."""

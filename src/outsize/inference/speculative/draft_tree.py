@@ -45,7 +45,7 @@ class DraftNode:
         """
         for child in self.children.values():
             conditional = max(
-                stats[source] * confidence for source, confidence in child.confidences.items()
+                stats.chance(source, confidence) for source, confidence in child.confidences.items()
             )
             child.probability = self.probability * min(_MAX_PROBABILITY, conditional)
         children = likeliest_first(self.children.values())
@@ -74,6 +74,16 @@ class AcceptanceStats:
         hits = self._hits.get(source, 0) + _PRIOR_HITS
         expected_hits = self._expected_hits.get(source, 0) + _PRIOR_HITS
         return hits / expected_hits
+
+    def chance(self, source: str, confidence: float) -> float:
+        """Return the probability that a token is accepted, given its source's confidence in it.
+
+        A good record raises only the odds. Otherwise one lucky guess would make a whole chain look
+        certain, which is costly where each token brings its own experts.
+        """
+        reliability = self[source]
+        scaled = reliability * confidence
+        return scaled / (scaled + 1 - confidence) if reliability > 1 else scaled
 
     def update(self, root: DraftNode, actual_tokens: Iterable[int]) -> None:
         """Score the tree of one forward step against the tokens that really followed its root.
