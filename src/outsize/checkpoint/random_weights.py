@@ -22,8 +22,8 @@ _MXFP4_EXPONENT = -7
 """Gives MXFP4's values about that spread."""
 _SAMPLE_BLOCKS = 64
 """Enough to measure the spread of a format's levels."""
-_SCALE_OFFSETS = {"Q2_K": (80, 82), "Q3_K": (108,), "Q6_K": (208,)}
-"""Where a block has its float16 scales, for the formats that do not start with them."""
+_SCALE_OFFSETS = {"Q2_K": (80, 82), "Q3_K": (108,), "Q4_K": (0, 2), "Q6_K": (208,)}
+"""Where a block has its float16 scales, unless it has just one, at its start."""
 _WRITE_BYTES = MiB
 
 
