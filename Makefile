@@ -4,7 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 INSTALLED := .venv/.installed
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-slow lint census bench bench-answer bench-architectures bench-batch bench-quantized bench-ranks bench-serve bench-train bounds estimates templates gpu-bundle gpu-check
+.PHONY: demo test test-slow lint census bench bench-answer bench-architectures bench-batch bench-mixtures bench-quantized bench-ranks bench-serve bench-train bounds estimates templates gpu-bundle gpu-check
 
 $(INSTALLED): pyproject.toml constraints.txt CMakeLists.txt $(wildcard src/outsize/backend/kernels/native/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

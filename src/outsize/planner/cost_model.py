@@ -29,7 +29,7 @@ _UNHIDDEN_SHARE = 0.5
 
 # When experts are read from disk, this share of the reads or of the arithmetic, whichever is
 # shorter, does not overlap the other.
-_UNHIDDEN_EXPERTS_SHARE = 0.5
+_UNHIDDEN_EXPERTS_SHARE = 0.75
 
 # The experts that draft tokens bring in displace others, of which this share are read again.
 _DISPLACED_SHARE = 0.5

@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from outsize.inference.request import Request
 from outsize.model.chunk import Span
 
+NGRAM_SOURCE = "n-grams"
+
 _DECAY_PER_STEP = 0.96  # The share of a source's record that carries over to the next step.
 _PRIOR_HITS = 0.5  # A source starts out as if it had promised this many hits, and had them.
 _MAX_PROBABILITY = 0.99
@@ -78,12 +80,14 @@ class AcceptanceStats:
     def chance(self, source: str, confidence: float) -> float:
         """Return the probability that a token is accepted, given its source's confidence in it.
 
-        A good record raises only the odds. Otherwise one lucky guess would make a whole chain look
-        certain, which is costly where each token brings its own experts.
+        A good record raises only the odds of n-grams. Otherwise one lucky guess would make a whole
+        chain look certain, which is costly where each token brings its own experts.
         """
         reliability = self[source]
         scaled = reliability * confidence
-        return scaled / (scaled + 1 - confidence) if reliability > 1 else scaled
+        if source == NGRAM_SOURCE and reliability > 1:
+            return scaled / (scaled + 1 - confidence)
+        return scaled
 
     def update(self, root: DraftNode, actual_tokens: Iterable[int]) -> None:
         """Score the tree of one forward step against the tokens that really followed its root.

@@ -6,9 +6,8 @@ If a text's last tokens occurred earlier in it, it may go on as it did there.
 import sys
 from collections.abc import Sequence
 
-from outsize.inference.speculative.draft_tree import DraftNode
+from outsize.inference.speculative.draft_tree import NGRAM_SOURCE, DraftNode
 
-_SOURCE = "n-grams"
 _MAX_SEARCHED_TOKENS = 8192
 # The confidence in the token that follows a match of 1, 2, ... tokens.
 _CONFIDENCES = (0.15, 0.35, 0.5, 0.65, 0.75, 0.8, 0.85, 0.9)
@@ -27,7 +26,7 @@ def add_ngrams(root: DraftNode, token_ids: Sequence[int], max_depth: int) -> Non
     for offset in range(max_depth):
         token = recent_ids[match_stop + offset % period]
         match_length = min(num_matched + offset, _MAX_MATCH_TOKENS)
-        node = node.add_child(token, _SOURCE, _CONFIDENCES[match_length - 1])
+        node = node.add_child(token, NGRAM_SOURCE, _CONFIDENCES[match_length - 1])
 
 
 def _find_longest_match(token_ids: Sequence[int]) -> tuple[int, int]:
