@@ -137,6 +137,17 @@ def test_the_trace_bounds_the_tensors_of_a_real_forward_step(model_type, tiny_ch
 
 
 @pytest.mark.usefixtures("one_memory_trace")
+@pytest.mark.parametrize(
+    ("model_type", "multiplies"), [("llama", False), ("deepseek_v3", False), ("jamba", True)]
+)
+def test_torchs_scratch_is_planned_only_where_the_models_code_multiplies(
+    model_type, multiplies, tiny_checkpoint
+):
+    folder, _ = tiny_checkpoint(model_type)
+    assert parity.prepare(folder).setup.traced_model.usage.uses_torch_matmul == multiplies
+
+
+@pytest.mark.usefixtures("one_memory_trace")
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision_is_as_near_float32_as_transformers_own(tmp_path, dtype):
     model = tiny.tiny_model("llama").to(dtype)

@@ -69,7 +69,7 @@ def measure_overheads(setup: Setup, workload: Workload) -> Overheads:
             runtime_bytes += CUDA_HOST_BYTES
     else:
         workspace_bytes += cpu_workspace_bytes
-        if traced_model.mode is not ExecutionMode.PACKED:
+        if traced_model.mode is not ExecutionMode.PACKED or traced_model.usage.uses_torch_matmul:
             workspace_bytes += _TORCH_SCRATCH_BYTES
 
     overheads = Overheads(

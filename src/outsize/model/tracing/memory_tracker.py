@@ -9,6 +9,9 @@ from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+_aten = torch.ops.aten
+_PRODUCTS = {_aten.mm.default, _aten.bmm.default, _aten.addmm.default, _aten.baddbmm.default}
+
 
 class MemoryTracker(TorchDispatchMode):
     """A context that counts the storage made within it, until that storage is freed.
@@ -21,6 +24,8 @@ class MemoryTracker(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.live_bytes = 0
         self.peak_bytes = 0
+        self.has_multiplied = False
+        """Whether torch itself multiplied matrices, for which it takes scratch memory unseen."""
         self._live_storages: set[int] = set()
         self._on_input = on_input
 
@@ -42,6 +47,9 @@ class MemoryTracker(TorchDispatchMode):
         inputs = tensors_in((args, kwargs))
         for tensor in inputs:
             self._on_input(tensor)
+        if function in _PRODUCTS:
+            is_outer_product = inputs[-1].shape[-2] == 1  # as of positions and rotary frequencies
+            self.has_multiplied |= not is_outer_product
         try:
             result = function(*args, **kwargs)
         except DataDependentOutputException:

@@ -123,6 +123,7 @@ class Tracer:
             else:
                 prefill_uses = set(prefill.uses)
                 prefill.uses += [use for use in decode.uses if use not in prefill_uses]
+                prefill.uses_torch_matmul = self._tracker.has_multiplied
                 return prefill
 
     def measure(

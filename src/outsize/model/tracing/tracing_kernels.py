@@ -40,6 +40,10 @@ class TracingKernels(PortableKernels):
 
     recurrent: RecurrentKernels = _TracingRecurrentKernels()
 
+    def matmul_heads(self, x: torch.Tensor, weights: torch.Tensor, out: torch.Tensor) -> None:
+        """Allocate the product before it is copied to `out`."""
+        torch.empty_like(out)
+
     def attend(
         self,
         queries: torch.Tensor,

@@ -61,6 +61,8 @@ class WeightUsage:
     lent_layers: set[int] = field(default_factory=set)
     """The layers of `kv` whose keys another layer attends to."""
     has_alibi: bool = False
+    uses_torch_matmul: bool = False
+    """Whether the model's own code multiplies matrices, besides what outsize's kernels do."""
 
     @property
     def cache_names(self) -> set[int | SlotArrayId]:
