@@ -66,7 +66,7 @@ def examine(model_type):
             model = tiny.save_tiny(model_type, folder)
             references = [parity.reference(model, prompt) for prompt in parity.PROMPTS]
         except Exception as error:
-            result = "refused: the census has no tiny model of it that transformers runs"
+            result = "refused: there is no tiny model of it to compare with transformers"
             return result, [describe(error)]
         reasons = []
         for mode in ExecutionMode:

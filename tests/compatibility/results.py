@@ -20,7 +20,7 @@ MODELS_PAGE = ROOT / "docs/models.md"
 # The text of these marks and of the results is stored in the docs and the JSON files.
 START_MARK = "<!-- Generated from {file_name} by `make census`. -->"
 END_MARK = "<!-- End of {file_name}. -->"
-NEEDS_OTHER_OPS = "refused: its code needs something that outsize's seams do not give"
+NEEDS_OTHER_OPS = "refused: its code needs an operation that outsize does not provide"
 DOCS_COLUMNS = 120
 _MAX_PROCESSES = 8
 _TYPES_PER_PROCESS = 40

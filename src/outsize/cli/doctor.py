@@ -33,7 +33,7 @@ _REPORT_FORMAT = 1  # `plan --hardware` reads a saved report.
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Report:
+class _Findings:
     """All that `doctor` finds."""
 
     versions: dict[str, str]
@@ -67,7 +67,7 @@ def doctor(num_ranks: int | None, *, as_json: bool) -> None:
         )
 
 
-def _examine(num_ranks: int | None) -> _Report:
+def _examine(num_ranks: int | None) -> _Findings:
     terminal = Terminal()
     runtime_bytes = host.resident_bytes()
     _, free_ram_bytes = ram_total_and_free()
@@ -84,7 +84,7 @@ def _examine(num_ranks: int | None) -> _Report:
     versions = {"python": platform.python_version()}
     for package in ("outsize", "torch", "transformers"):
         versions[package] = version(package)
-    return _Report(
+    return _Findings(
         versions=versions,
         hardware=hardware,
         runtime_bytes=runtime_bytes,
@@ -122,7 +122,7 @@ def _check_links(num_ranks: int, num_gpus: int, terminal: Terminal) -> dict[str,
     return {"ranks": num_ranks, **connection._asdict()}
 
 
-def _json_fields(report: _Report) -> dict[str, Any]:
+def _json_fields(report: _Findings) -> dict[str, Any]:
     gpus = [
         {
             "name": gpu.name,
@@ -144,7 +144,7 @@ def _json_fields(report: _Report) -> dict[str, Any]:
     }
 
 
-def _show(report: _Report) -> None:
+def _show(report: _Findings) -> None:
     hardware = report.hardware
     versions = [f"{package} {number}" for package, number in report.versions.items()]
     checks = [f"{name} {'ok' if passed else 'FAILED'}" for name, passed in report.checks.items()]

@@ -31,12 +31,12 @@ class DeviceActivity:
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Count the operations that this thread calls within the context."""
-        operations = _Operations()
+        operations = _OperationCounter()
         with _Functions(self, operations), operations:
             yield
 
 
-class _Operations(TorchDispatchMode):
+class _OperationCounter(TorchDispatchMode):
     """Counts the basic operations that compute anything, on whichever device."""
 
     def __init__(self) -> None:
@@ -67,7 +67,7 @@ class _Operations(TorchDispatchMode):
 class _Functions(TorchFunctionMode):
     """Sees on which devices each function's arguments and results are."""
 
-    def __init__(self, activity: DeviceActivity, operations: _Operations) -> None:
+    def __init__(self, activity: DeviceActivity, operations: _OperationCounter) -> None:
         super().__init__()
         self._activity = activity
         self._operations = operations

@@ -58,7 +58,7 @@ class _Staging(NamedTuple):
     on_device: Slot
 
 
-class _Fetch(NamedTuple):
+class _PageFetch(NamedTuple):
     """A read that has been handed to a worker."""
 
     read: _Read
@@ -81,7 +81,7 @@ class KVPrefetcher:
         self._free = self._allocate_staging(block_pages)
         self._in_use: _Staging | None = None
         self._waiting: deque[_Read] = deque()
-        self._started: deque[_Fetch] = deque()
+        self._started: deque[_PageFetch] = deque()
         self._workers = ThreadPoolExecutor(1 if gpu else 2, "outsize-kv", yield_to_arithmetic)
         self.bytes_read = 0
         """From disk."""
@@ -144,7 +144,7 @@ class KVPrefetcher:
             if isinstance(store, DiskStore):
                 self.bytes_read += len(read.block.pages) * PAGE_TOKENS * store.shape.row_bytes
             rows = self._workers.submit(self._fetch, store, read.block, staging)
-            self._started.append(_Fetch(read, staging, rows))
+            self._started.append(_PageFetch(read, staging, rows))
             self._waiting.popleft()
 
     def _undo_started(self) -> None:

@@ -27,7 +27,7 @@ _FIELD_NAMES = {"schema": "response_format", "template_options": "chat_template_
 
 
 @dataclass
-class _Cursor:
+class _ChatCursor:
     """How much of a choice has been sent."""
 
     reader: AnswerReader
@@ -60,7 +60,7 @@ class ChatCompletion(OpenAICompletion):
             settings = read_chat_settings(fields)
             max_tokens = _read_max_tokens(fields)
             self._turn = ChatTurn(served, fields.messages, settings, params, max_tokens=max_tokens)
-        self._cursors: list[_Cursor] = []
+        self._cursors: list[_ChatCursor] = []
         self.request_bytes = self._turn.request_bytes
         self.response_bytes = fields.n * self._turn.choice_bytes
         self.require_fits(served.limits)
@@ -68,7 +68,7 @@ class ChatCompletion(OpenAICompletion):
     def make_choices(self) -> list[Choice]:
         """Return `n` choices, and give each a parser for its text."""
         numbers = range(self._choices_per_prompt)
-        self._cursors = [_Cursor(self._turn.start_answer(number)) for number in numbers]
+        self._cursors = [_ChatCursor(self._turn.start_answer(number)) for number in numbers]
         return [cursor.reader.choice for cursor in self._cursors]
 
     def format_choice(self, index: int, choice: Choice) -> Json:

@@ -33,7 +33,7 @@ from outsize.utils.units import MiB
 _LATE_RAM_BYTES = 24 * MiB
 
 
-class Overheads(NamedTuple):
+class FormatOverheads(NamedTuple):
     """What writing one format takes, beyond the weights and the buffers that copy them."""
 
     ram_bytes: int
@@ -83,7 +83,7 @@ class Conversion(ABC):
         """Raise `InputError` if the result cannot be as it was asked for, and warn of any loss."""
 
     @abstractmethod
-    def _overheads(self) -> Overheads:
+    def _overheads(self) -> FormatOverheads:
         """Return what the format adds to the plan."""
 
     @abstractmethod

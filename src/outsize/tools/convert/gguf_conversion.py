@@ -23,7 +23,7 @@ from outsize.inference.generation_config import eos_token_ids
 from outsize.model.config import stated_dtype
 from outsize.model.weight_mapping import match_tensors
 from outsize.model.weight_variants import typical_stored_dtype
-from outsize.tools.convert.conversion import Conversion, Overheads
+from outsize.tools.convert.conversion import Conversion, FormatOverheads
 from outsize.tools.convert.gguf_check import check_same_model
 from outsize.tools.convert.gguf_tensors import GgufParameter, GgufTensorWriter, choose_entry
 from outsize.utils.integers import round_up
@@ -133,11 +133,11 @@ class GgufConversion(Conversion):
         keys |= tokenizer_keys.chat_template_keys(backend.chat_template)
         return keys | generation_keys(generation_config)
 
-    def _overheads(self) -> Overheads:
+    def _overheads(self) -> FormatOverheads:
         header_bytes = _HEADER_BYTES_PER_TOKEN * self._fields["vocab_size"]
         header_bytes += _HEADER_BYTES_PER_TENSOR * len(self._entries)
         piece_bytes = max(parameter.working_bytes for parameter in self._parameters)
-        return Overheads(piece_bytes + _COPIES_OF_THE_HEADER * header_bytes, header_bytes)
+        return FormatOverheads(piece_bytes + _COPIES_OF_THE_HEADER * header_bytes, header_bytes)
 
     def _write_files(self, folder: Path) -> None:
         inputs = [parameter.source for parameter in self._parameters]

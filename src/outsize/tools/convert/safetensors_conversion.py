@@ -13,7 +13,7 @@ from outsize.checkpoint.weight_files import WeightFiles
 from outsize.errors import InputError
 from outsize.model.saving import SIDE_FILES, labelled, saved_config
 from outsize.tools.convert.compressed_tensors import CompressedTensorsWriter
-from outsize.tools.convert.conversion import Conversion, Overheads
+from outsize.tools.convert.conversion import Conversion, FormatOverheads
 from outsize.tools.convert.output_tensors import OutputTensors
 from outsize.tools.convert.tensor_copier import TensorCopier
 from outsize.utils.units import KiB, MiB
@@ -78,13 +78,13 @@ class SafetensorsConversion(Conversion):
             raise InputError(reason)
         self._reporter.warn(f"The result will have no tokenizer. {reason}")
 
-    def _overheads(self) -> Overheads:
+    def _overheads(self) -> FormatOverheads:
         num_extents = sum(len(stored.extents) for stored in self._output.sources.values())
         index_bytes = _BYTES_PER_EXTENT * num_extents
         if self._quantizer:
             index_bytes *= _TENSORS_PER_QUANTIZED_MATRIX
         text_bytes = self._tokenizer.files.max_saved_bytes() + _CONFIG_FILES_BYTES
-        return Overheads(ram_bytes=index_bytes, disk_bytes=text_bytes + index_bytes)
+        return FormatOverheads(ram_bytes=index_bytes, disk_bytes=text_bytes + index_bytes)
 
     def _write_files(self, folder: Path) -> None:
         self._write_weights(folder)

@@ -45,7 +45,7 @@ class _Axis(NamedTuple):
         return f"{self.size} {self.unit}" if self.unit else str(self.size)
 
 
-class _Candidate(NamedTuple):
+class _CandidateTensor(NamedTuple):
     """A tensor that the job may have allocated, and the evidence that a match would be."""
 
     cause: Cause
@@ -82,7 +82,7 @@ def shape_evidence(job: FailedJob) -> list[Evidence]:
     return [match._replace(weight=best_weight / len(likeliest)) for match in likeliest]
 
 
-def _candidates(job: FailedJob, allocation: FailedAllocation) -> Iterator[_Candidate]:
+def _candidates(job: FailedJob, allocation: FailedAllocation) -> Iterator[_CandidateTensor]:
     """Yield tensors to compare with the allocation. For each cause, the first match counts."""
     if job.model is None:
         yield from _logits_of_any_model(job, allocation)
@@ -94,7 +94,7 @@ def _candidates(job: FailedJob, allocation: FailedAllocation) -> Iterator[_Candi
             yield candidate._replace(description=f"which would be {candidate.description}")
 
 
-def _weight_tensors(job: FailedJob, model: Dimensions) -> Iterator[_Candidate]:
+def _weight_tensors(job: FailedJob, model: Dimensions) -> Iterator[_CandidateTensor]:
     """Yield each weight matrix and a flattened block, whole or shared among the GPUs."""
     in_optimizer = job.site is SiteKind.OPTIMIZER
     cause = Cause.OPTIMIZER_STATE if in_optimizer else Cause.WEIGHTS
@@ -109,15 +109,15 @@ def _weight_tensors(job: FailedJob, model: Dimensions) -> Iterator[_Candidate]:
             if in_optimizer:
                 description = f"the optimizer's state for {description}"
             axes = [_Axis(size) for size in (num_rows // num_shards, *other_sizes)]
-            yield _Candidate(cause, description, axes, weight)
+            yield _CandidateTensor(cause, description, axes, weight)
 
     block_parameters = sum(tensor.numel for tensor in model.tensors if tensor.is_in_block)
     flat_block = _Axis(block_parameters // job.num_shards, "parameters")
-    yield _Candidate(cause, _share_of("one block", job.num_shards), [flat_block], weight)
+    yield _CandidateTensor(cause, _share_of("one block", job.num_shards), [flat_block], weight)
     if job.trains:
         flat_model = _Axis(model.parameters // job.num_shards, "parameters")
         description = "a flat buffer of gradients or optimizer state"
-        yield _Candidate(Cause.OPTIMIZER_STATE, description, [flat_model], STRONG)
+        yield _CandidateTensor(Cause.OPTIMIZER_STATE, description, [flat_model], STRONG)
 
 
 def _share_of(description: str, num_shards: int) -> str:
@@ -136,7 +136,7 @@ def _matrix_shapes(model: Dimensions) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
-def _tensors_of_stated_batch(job: FailedJob, model: Dimensions) -> Iterator[_Candidate]:
+def _tensors_of_stated_batch(job: FailedJob, model: Dimensions) -> Iterator[_CandidateTensor]:
     """Yield the tensors for the batch size and the lengths that the log gives."""
     settings = job.settings
     batch_size = settings.count("batch_size") or 1
@@ -149,12 +149,12 @@ def _tensors_of_stated_batch(job: FailedJob, model: Dimensions) -> Iterator[_Can
         yield from _forward_tensors(job, model, 1, step_tokens, weight=STRONG)
     if num_sequences := settings.count("sequences"):
         axes = [_Axis(num_sequences, "sequences"), _Axis(model.vocabulary, "words")]
-        yield _Candidate(Cause.LOGITS, "the logits", axes, STRONG)
+        yield _CandidateTensor(Cause.LOGITS, "the logits", axes, STRONG)
 
 
 def _tensors_of_likely_batches(
     job: FailedJob, model: Dimensions, allocation: FailedAllocation
-) -> list[_Candidate]:
+) -> list[_CandidateTensor]:
     """Return the tensors for typical batch sizes and lengths.
 
     Where the traceback names the tensor, it returns only that one, and also tries the length that
@@ -165,7 +165,7 @@ def _tensors_of_likely_batches(
     lengths = sorted(_TYPICAL_LENGTHS, reverse=True)
     if model.context:
         lengths = [length for length in lengths if length <= model.context]
-    candidates: list[_Candidate] = []
+    candidates: list[_CandidateTensor] = []
     for batch_size in batch_sizes:
         for length in lengths:
             candidates += _forward_tensors(job, model, batch_size, length, weight=WEAK)
@@ -188,40 +188,40 @@ def _tensors_of_likely_batches(
 
 def _forward_tensors(
     job: FailedJob, model: Dimensions, batch_size: int, length: int, *, weight: float
-) -> Iterator[_Candidate]:
+) -> Iterator[_CandidateTensor]:
     """Yield the large tensors that a forward step makes on one GPU."""
     tensor_ranks = job.settings.count("tensor_ranks") or 1
     batch = _Axis(batch_size)
     tokens = _Axis(length, "tokens")
 
     scores = [batch, _Axis(model.heads // tensor_ranks, "heads"), _Axis(length), _Axis(length)]
-    yield _Candidate(Cause.ATTENTION_SCORES, "the attention scores", scores, weight)
+    yield _CandidateTensor(Cause.ATTENTION_SCORES, "the attention scores", scores, weight)
     logits = [batch, tokens, _Axis(model.vocabulary, "words")]
-    yield _Candidate(Cause.LOGITS, "the logits", logits, weight)
+    yield _CandidateTensor(Cause.LOGITS, "the logits", logits, weight)
 
     mlp_widths = [model.ffn]
     if model.is_gated:  # The gate and the up projection may be computed together.
         mlp_widths.append(2 * model.ffn)
     for width in mlp_widths:
         activations = [batch, tokens, _Axis(width // tensor_ranks, "wide")]
-        yield _Candidate(Cause.ACTIVATIONS, "an MLP's activations", activations, weight)
+        yield _CandidateTensor(Cause.ACTIVATIONS, "an MLP's activations", activations, weight)
     hidden_states = [batch, tokens, _Axis(model.hidden, "wide")]
-    yield _Candidate(Cause.ACTIVATIONS, "the hidden states", hidden_states, weight)
+    yield _CandidateTensor(Cause.ACTIVATIONS, "the hidden states", hidden_states, weight)
 
 
-def _kv_tensors(model: Dimensions, batch_size: int, length: int) -> Iterator[_Candidate]:
+def _kv_tensors(model: Dimensions, batch_size: int, length: int) -> Iterator[_CandidateTensor]:
     keys = [
         _Axis(batch_size),
         _Axis(length, "tokens"),
         _Axis(model.kv_heads, "heads"),
         _Axis(model.head_dim),
     ]
-    yield _Candidate(Cause.KV_CACHE, "one layer's keys", keys, STRONG)
+    yield _CandidateTensor(Cause.KV_CACHE, "one layer's keys", keys, STRONG)
     whole_cache = [_Axis(model.layers, "layers"), _Axis(2), *keys]
-    yield _Candidate(Cause.KV_CACHE, "the KV cache", whole_cache, STRONG)
+    yield _CandidateTensor(Cause.KV_CACHE, "the KV cache", whole_cache, STRONG)
 
 
-def _logits_of_any_model(job: FailedJob, allocation: FailedAllocation) -> Iterator[_Candidate]:
+def _logits_of_any_model(job: FailedJob, allocation: FailedAllocation) -> Iterator[_CandidateTensor]:
     """Yield logits for each known vocabulary. Those are few and odd, so they need no model."""
     if allocation.num_bytes < _MIN_TELLING_BYTES_WITHOUT_MODEL:
         return
@@ -234,7 +234,7 @@ def _logits_of_any_model(job: FailedJob, allocation: FailedAllocation) -> Iterat
     for num_tokens in token_counts:
         for vocabulary in vocabularies:
             axes = [_Axis(num_tokens, "tokens"), _Axis(vocabulary, "words")]
-            yield _Candidate(Cause.LOGITS, description, axes, WEAK)
+            yield _CandidateTensor(Cause.LOGITS, description, axes, WEAK)
 
 
 def _known_vocabularies() -> list[int]:

@@ -53,8 +53,8 @@ class TokenRow(NamedTuple):
     """The same ids, not shifted, with `NO_LOSS` where there is no loss."""
 
 
-class _Cursor(NamedTuple):
-    """Where a row is in an epoch. Cursors compare in the order of reading."""
+class _EpochPosition(NamedTuple):
+    """Where a row is in an epoch. Positions compare in the order of reading."""
 
     parts_read: int = 0
     """The number of parts before the row's, in the epoch's shuffled order."""
@@ -62,7 +62,7 @@ class _Cursor(NamedTuple):
     row: int = 0
 
 
-_EpochReader = Callable[[int, _Cursor], Iterator[tuple[_Cursor, Tokens]]]
+_EpochReader = Callable[[int, _EpochPosition], Iterator[tuple[_EpochPosition, Tokens]]]
 """Yields the rows of an epoch from a cursor on, each with its own cursor."""
 
 
@@ -106,7 +106,7 @@ class ShuffledRows(Iterator[TokenRow]):
             self._num_rows += 1
         if self._num_rows == 0:
             self._epoch += 1
-            self._upcoming = self._read_epoch(self._epoch, _Cursor())
+            self._upcoming = self._read_epoch(self._epoch, _EpochPosition())
             self._fill_window()
 
 
@@ -189,7 +189,7 @@ class TokenDataset:
             num_parts = self._source.num_parts
             tally = Tally(self._name)
             with self._reporter.progress("Counting rows", num_parts, "parts") as advance:
-                num_rows = sum(1 for _ in self._read_epoch(0, _Cursor(), advance, tally))
+                num_rows = sum(1 for _ in self._read_epoch(0, _EpochPosition(), advance, tally))
             if self._rules.version > 1:
                 tally.require_usable()
             self._num_rows = num_rows
@@ -209,10 +209,10 @@ class TokenDataset:
     def _read_epoch(
         self,
         epoch: int,
-        start: _Cursor,
+        start: _EpochPosition,
         advance: Advance = lambda amount: None,
         tally: Tally | None = None,
-    ) -> Iterator[tuple[_Cursor, Tokens]]:
+    ) -> Iterator[tuple[_EpochPosition, Tokens]]:
         """Yield an epoch's training rows from `start` on. `advance` is called after each part."""
         num_parts = self._source.num_parts
         counts = tally or Tally(self._name)
@@ -229,14 +229,14 @@ class TokenDataset:
                     continue  # A bundle that is passed over is not tokenized.
                 held_out = self._validation.rows_of(part, bundle_index)
                 for row_index, tokens in enumerate(self._pack(bundle, on_document)):
-                    cursor = _Cursor(parts_read, bundle_index, row_index)
+                    cursor = _EpochPosition(parts_read, bundle_index, row_index)
                     is_held_out = held_out is not None and row_index in held_out
                     if cursor >= start and not is_held_out:
                         has_rows = True
                         yield cursor, tokens
             advance(1)
 
-        has_read_everything = start == _Cursor()
+        has_read_everything = start == _EpochPosition()
         if has_read_everything:
             if not has_rows:
                 raise counts.nothing_to_train_on()
@@ -256,10 +256,10 @@ class TokenDataset:
                         yield tokens
 
 
-def _parse_position(position: Any) -> tuple[int, _Cursor, int]:
+def _parse_position(position: Any) -> tuple[int, _EpochPosition, int]:
     """Return the epoch, the cursor of the window's first row, and the rows taken from it."""
     if position is None:
-        return 0, _Cursor(), 0
+        return 0, _EpochPosition(), 0
     is_valid = (
         isinstance(position, list | tuple)
         and len(position) == _POSITION_LENGTH
@@ -268,7 +268,7 @@ def _parse_position(position: Any) -> tuple[int, _Cursor, int]:
     if not is_valid:
         raise InputError(f"The saved position in the data is damaged: {position!r}.")
     epoch, parts_read, bundle, row, num_taken = position
-    return epoch, _Cursor(parts_read, bundle, row), num_taken
+    return epoch, _EpochPosition(parts_read, bundle, row), num_taken
 
 
 def _to_token_row(tokens: Tokens) -> TokenRow:
