@@ -56,7 +56,7 @@ def examine(model_type):
             model = training.save_tiny(model_type, folder / "model")
             expected = training.reference(model, _NUM_STEPS)
         except Exception as error:
-            result = "refused: the census has no tiny model of it that plain PyTorch trains"
+            result = "refused: there is no tiny model of it that plain PyTorch trains"
             return result, [describe(error)]
         try:
             check_training(model_type, folder, expected)

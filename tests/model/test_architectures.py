@@ -12,6 +12,7 @@ import outsize
 from outsize.backend.kernels.compiled import CompiledKernels
 from outsize.errors import InputError
 from outsize.model.compatibility import ExecutionMode, census, is_refusal
+from outsize.model.model_shapes import model_shapes
 from outsize.model.tracing.memory_tracker import MemoryTracker
 from outsize.model.tracing.tracer import Tracer
 from outsize.planner.plan import Tier
@@ -125,7 +126,9 @@ def test_the_modes_to_fall_back_on(model_type, fallback_mode, tiny_checkpoint):
 def test_the_trace_bounds_the_tensors_of_a_real_forward_step(model_type, tiny_checkpoint):
     builder = parity.prepare(tiny_checkpoint(model_type).folder)
     prompt = [7] * (parity.CONTEXT - 1)
-    shapes = builder.setup.traced_model.shapes(parity.CONTEXT, range(32, 33), builder.setup.options)
+    shapes = model_shapes(
+        builder.setup.traced_model, parity.CONTEXT, range(32, 33), builder.setup.options
+    )
     cache_bytes = 0 if shapes.is_paged else shapes.sequence_cache_bytes
     # The trace of a recurrent layer allows for PyTorch's version, which takes more than ours.
     min_share = 0.35 if shapes.has_state_slots else 0.5

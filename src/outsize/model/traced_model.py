@@ -3,43 +3,30 @@
 import copy
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import replace
 from math import prod
 from typing import Self
 
 import torch
 from transformers import PreTrainedConfig
 
-from outsize.backend.kernels.native_weights import has_native_format
 from outsize.checkpoint.expert_layer import ExpertLayer
 from outsize.checkpoint.quantizer.layout import PlacedTensor, cache_layout, random_layout
 from outsize.checkpoint.quantizer.scheme import QuantScheme
 from outsize.checkpoint.slabs import SlabMatrix, matrices
 from outsize.checkpoint.stored_tensor import Extent, StoredTensor
 from outsize.errors import InputError, first_line
-from outsize.memory.kv_cache.kv_cache import KEY_STATS_BYTES
 from outsize.memory.kv_cache.kv_layout import KVShape
-from outsize.memory.kv_cache.slot_cache import SlotArrayId
 from outsize.model import mtp
 from outsize.model.compatibility import ExecutionMode
 from outsize.model.lora import Lora
 from outsize.model.meta_model import MetaModel
 from outsize.model.parallel.tensor_parallel import ShardRanges
 from outsize.model.rope import length_dependent_ropes
-from outsize.model.tracing.chunk_sizes import estimate_chunks
 from outsize.model.tracing.matrix_kinds import classify_matrices
 from outsize.model.tracing.tracer import Tracer
-from outsize.model.tracing.weight_usage import CacheWork, UseKind, WeightUsage, WeightUse
+from outsize.model.tracing.weight_usage import UseKind, WeightUsage, WeightUse
 from outsize.model.weight_mapping import match_tensors
-from outsize.options import Options
-from outsize.planner.inputs import ChunkShape, KVLayer, ModelShapes, ShardSpec, SlabShape
-from outsize.planner.kv import PAGE_TOKENS
-from outsize.utils.units import KiB
-
-_PAUSED_FORWARD_BYTES = 256 * KiB  # its frames and cache objects
-_BYTES_PER_LOGIT = 12  # Some heads rework their logits in float32.
-_ATTENTION_FLOPS_PER_VALUE = 4  # a multiply and an add, for the key and for the value
-_STATE_FLOPS_PER_VALUE = 8  # the same to decay a state, recall from it, write to it and read it
+from outsize.planner.inputs import ShardSpec
 
 
 class TracedModel:
@@ -101,13 +88,13 @@ class TracedModel:
         self._slab_bytes = slab_bytes
         self._stored_dtype = stored_dtype or dtype
         self._cache_file = ""
-        self._unsharded_model = MetaModel(config, dtype, lora)
-        self._meta_model = self._unsharded_model
+        self.unsharded_model = MetaModel(config, dtype, lora)
+        self.meta_model = self.unsharded_model
 
-        self.mode, self._tracer, usage = self._trace_first_mode(modes)
+        self.mode, self.tracer, usage = self._trace_first_mode(modes)
         self._set_usage(usage)
         self._all_slot_shapes = set(usage.slot_arrays.values())
-        self._matrix_kinds = classify_matrices(self._meta_model, usage, self._tracer.orientations)
+        self._matrix_kinds = classify_matrices(self.meta_model, usage, self.tracer.orientations)
         self.decoder_blocks = [block.name for block in usage.decoder_blocks]
         """The names of the whole model's decoder blocks, which pipeline stages divide."""
         self.proxied_names = self.streamed
@@ -135,7 +122,7 @@ class TracedModel:
         # saved count as used.
         self.whole = [
             name
-            for name, ref in self._meta_model.places.items()
+            for name, ref in self.meta_model.places.items()
             if name in used_whole or not ref.is_saved
         ]
 
@@ -154,13 +141,13 @@ class TracedModel:
         if shard_spec.blocks:
             part._set_usage(self.usage.of_stage(shard_spec.blocks, with_embeddings))
         elif traced:
-            part._meta_model = traced._meta_model
-            part._tracer = traced._tracer
+            part.meta_model = traced.meta_model
+            part.tracer = traced.tracer
             part._set_usage(traced.usage)
         else:
-            part._meta_model = MetaModel(self.config, self.dtype, self.lora, shard_spec)
-            part._tracer = Tracer(self.config, self.dtype, self.mode, self.lora, shard_spec)
-            part._set_usage(part._tracer.trace_usage())
+            part.meta_model = MetaModel(self.config, self.dtype, self.lora, shard_spec)
+            part.tracer = Tracer(self.config, self.dtype, self.mode, self.lora, shard_spec)
+            part._set_usage(part.tracer.trace_usage())
         if shard_spec.has_mtp_head:
             part._add_mtp_head()
         part._cut_into_slabs()
@@ -172,7 +159,7 @@ class TracedModel:
         self._all_slot_shapes = set(self.usage.slot_arrays.values())
         if self._unsharded_tensors:
             needed = [name for name in self.streamed + self.whole if name.startswith(mtp.PREFIX)]
-            head = match_tensors(self._meta_model, self._mtp_index, needed, self.name)
+            head = match_tensors(self.meta_model, self._mtp_index, needed, self.name)
             self._unsharded_tensors = {**self._unsharded_tensors, **head}
 
     @property
@@ -194,7 +181,7 @@ class TracedModel:
         self._mtp_index = mtp.head_tensors(self.config, index or {})
         if index:
             needed = self.streamed + self.whole
-            self.sources = match_tensors(self._unsharded_model, index, needed, self.name)
+            self.sources = match_tensors(self.unsharded_model, index, needed, self.name)
         self.use_cache()
 
     def use_cache(self, layout: Mapping[str, PlacedTensor] | None = None) -> None:
@@ -256,8 +243,8 @@ class TracedModel:
         ]
 
     def _lay_out_random_weights(self) -> dict[str, StoredTensor]:
-        refs = self._meta_model.places
-        first_name = {name: names[0] for name, names in self._meta_model.ties().items()}
+        refs = self.meta_model.places
+        first_name = {name: names[0] for name, names in self.meta_model.ties().items()}
         shapes = {first_name[name]: tuple(refs[name].meta.shape) for name in self.proxied_names}
         kinds = {first_name[name]: kind for name, kind in self._matrix_kinds.items()}
         layout = random_layout(shapes, self._stored_dtype, kinds, self.scheme)
@@ -272,8 +259,8 @@ class TracedModel:
         return parts
 
     def _shard_of(self, name: str) -> ShardRanges | None:
-        if tensor_parallel := self._meta_model.tensor_parallel:
-            return tensor_parallel.shard_of(self._meta_model.places[name].meta)
+        if tensor_parallel := self.meta_model.tensor_parallel:
+            return tensor_parallel.shard_of(self.meta_model.places[name].meta)
         return None
 
     def _slabs_of(self, use: WeightUse) -> tuple[Extent, ...]:
@@ -285,7 +272,7 @@ class TracedModel:
     @property
     def tensor_names(self) -> Collection[str]:
         """The names of all the whole model's parameters and buffers."""
-        return self._unsharded_model.places.keys()
+        return self.unsharded_model.places.keys()
 
     @property
     def vocabulary_size(self) -> int:
@@ -295,9 +282,9 @@ class TracedModel:
     @property
     def weights_bytes(self) -> int:
         """The bytes of this rank's parameters: slabs as they are stored, and the rest as loaded."""
-        refs = self._meta_model.places
+        refs = self.meta_model.places
         whole_parameters = [name for name in self.whole if refs[name].is_parameter]
-        whole_bytes = sum(self._meta_model.bytes_of(name) for name in whole_parameters)
+        whole_bytes = sum(self.meta_model.bytes_of(name) for name in whole_parameters)
         experts_bytes = sum(layer.num_bytes for layer in self.expert_layers)
         return whole_bytes + experts_bytes + sum(slab.num_bytes for slab in self.shares)
 
@@ -311,7 +298,7 @@ class TracedModel:
     @property
     def depends_on_length(self) -> bool:
         """Whether a prefix's keys differ with the length of the prompt that they were part of."""
-        return bool(length_dependent_ropes(self._meta_model.model))
+        return bool(length_dependent_ropes(self.meta_model.model))
 
     @property
     def has_state_slots(self) -> bool:
@@ -332,151 +319,7 @@ class TracedModel:
             shapes[layer] = shape._replace(int8=int8, window=shape.window if slides else None)
         return shapes
 
-    def shapes(
-        self,
-        context_tokens: int,
-        chunk_tokens: range,
-        options: Options,
-        *,
-        batched: bool = False,
-        scores: bool = False,
-    ) -> ModelShapes:
-        """Return what the planner needs to know of this rank's part of the model.
-
-        Args:
-            context_tokens: The longest that a sequence gets.
-            chunk_tokens: The sizes that a chunk may be.
-            options: For how the KV cache is stored.
-            batched: Whether several sequences run at once.
-            scores: Whether every token of a prompt may need its logits.
-        """
-        is_packed = self.mode is ExecutionMode.PACKED
-        chunks = estimate_chunks(self._tracer, context_tokens, chunk_tokens, all_logits=scores)
-        largest = self._tracer.measure(chunk_tokens[-1], context_tokens, all_logits=scores)
-        if is_packed:
-            kv_layers = self._paged_layers(context_tokens, options, largest.cache_work)
-            kv_bytes_per_token = sum(layer.token_bytes for layer in kv_layers)
-            unspilled_bytes = largest.cache_bytes
-            attention_flops = 0
-        else:
-            kv_layers = self._own_cache_layers(largest.layer_bytes)
-            kv_bytes_per_token = self._own_cache_bytes_per_token()
-            unspilled_bytes = largest.cache_bytes - sum(largest.layer_bytes)
-            attention_flops = self._attention_flops_per_key() if kv_bytes_per_token else 0
-
-        sequence_bytes = _BYTES_PER_LOGIT * self.vocabulary_size
-        has_forward_per_sequence = batched and not is_packed
-        if has_forward_per_sequence:
-            sequence_bytes += self._paused_forward_bytes(context_tokens)
-        chunks = [self._with_copies(chunk, has_forward_per_sequence) for chunk in chunks]
-
-        parameters = self._unsharded_model.model.parameters()
-        expert_parts = [extent for layer in self.expert_layers for _, extent in layer.parts(0)]
-        collective_widths = self._collective_widths()
-        return ModelShapes(
-            parameters=sum(parameter.numel() for parameter in parameters),
-            weights_bytes=self.weights_bytes,
-            slabs=tuple(
-                SlabShape(slab.num_bytes, prod(slab.shape), share)
-                for slab, share in self.shares.items()
-            ),
-            experts=tuple(layer.shape() for layer in self.expert_layers),
-            block_slabs=tuple(len(set(self.block_slabs[name])) for name, _ in self.usage.blocks),
-            fixed_bytes=sum(self._meta_model.bytes_of(name) for name in self.whole),
-            kv_bytes_per_token=kv_bytes_per_token,
-            kv_layers=tuple(kv_layers),
-            chunks=tuple(chunks),
-            attention_flops=attention_flops,
-            unspilled_bytes=max(0, unspilled_bytes),
-            sequence_bytes=sequence_bytes,
-            layer_major=not has_forward_per_sequence,
-            block_bytes=tuple(self._block_bytes(name) for name, _ in self.usage.decoder_blocks),
-            exchanges=len(collective_widths),
-            suits_cpu=all(has_native_format(slab) for slab in (*self.cycle, *expert_parts)),
-            has_state_slots=self.has_state_slots,
-            verifies_trees=self.verifies_trees,
-            exchanged_bytes=sum(collective_widths) * self.dtype.itemsize,
-        )
-
-    def _paged_layers(
-        self, context_tokens: int, options: Options, work: Mapping[int | SlotArrayId, CacheWork]
-    ) -> list[KVLayer]:
-        """Describe the layers of keys and values, and then the indexes and the states."""
-        layers = []
-        for index, shape in self.kv_shapes(context_tokens, options.kv_dtype == "int8").items():
-            flops_per_key, max_keys = work.get(index, CacheWork())
-            evicts = options.evicts and shape.window is None
-            layer = KVLayer(
-                token_bytes=shape.row_bytes if evicts or shape.int8 else shape.num_bytes,
-                row_bytes=shape.row_bytes,
-                window=shape.window,
-                tally_bytes=shape.heads * KEY_STATS_BYTES if evicts else 0,
-                flops_per_key=flops_per_key,
-                max_keys=max_keys,
-            )
-            layers.append(layer)
-        for array, slot_shape in self.usage.slot_arrays.items():
-            if slot_shape.group_tokens:
-                token_bytes = slot_shape.planned_bytes // PAGE_TOKENS
-                layer = KVLayer(token_bytes, token_bytes, flops_per_key=work[array].flops_per_key)
-            else:
-                flops = _STATE_FLOPS_PER_VALUE * prod(slot_shape.shape)
-                layer = KVLayer(sequence_bytes=slot_shape.planned_bytes, flops_per_token=flops)
-            layers.append(layer)
-        return layers
-
-    def _own_cache_layers(self, layer_bytes: Sequence[int]) -> list[KVLayer]:
-        """Describe the model's own cache, where the layers of other pipeline stages stay empty."""
-        return [
-            KVLayer(sequence_bytes=num_bytes if name in self.block_slabs else 0)
-            for name, num_bytes in zip(self._meta_model.blocks, layer_bytes, strict=False)
-        ]
-
-    def _own_cache_bytes_per_token(self) -> int:
-        """Return how fast the model's own cache grows. A recurrent state cancels out."""
-        bytes_at_4 = self._tracer.measure(chunk_tokens=4, context_tokens=4).cache_bytes
-        bytes_at_8 = self._tracer.measure(chunk_tokens=8, context_tokens=8).cache_bytes
-        return max(0, bytes_at_8 - bytes_at_4) // 4
-
-    def _paused_forward_bytes(self, context_tokens: int) -> int:
-        """Return what one sequence's own forward holds as it decodes, with its rows' copies."""
-        if self.mode is ExecutionMode.UNCHUNKED:
-            context_tokens = 1
-        one_token = self._tracer.measure(chunk_tokens=1, context_tokens=context_tokens).chunk
-        return 2 * one_token.working_bytes + _PAUSED_FORWARD_BYTES
-
-    def _with_copies(self, chunk: ChunkShape, has_forward_per_sequence: bool) -> ChunkShape:
-        """Add the working memory that a trace of one sequence on one rank does not see."""
-        permuted = [each for stack in self.matrices.values() for each in stack if each.permutation]
-        permuted_width = max((max(matrix.shape) for matrix in permuted), default=0)
-        permuted_bytes = chunk.num_tokens * permuted_width * self.dtype.itemsize
-        working_bytes = chunk.working_bytes + permuted_bytes
-        if has_forward_per_sequence:  # Their rows are copied together for each matmul.
-            working_bytes *= 2
-        if self.shard_spec.blocks:  # One state may be on its way out while the next comes in.
-            working_bytes += 2 * chunk.paused_bytes
-        return replace(chunk, working_bytes=working_bytes)
-
     @property
     def hidden_size(self) -> int:
         """The width of the model's hidden states, or 0 if its config has no such field."""
         return getattr(self.config.get_text_config(decoder=True), "hidden_size", 0)
-
-    def _attention_flops_per_key(self) -> int:
-        width = self.hidden_size
-        if self.shard_spec.is_slice:
-            width //= self.shard_spec.ranks
-        return _ATTENTION_FLOPS_PER_VALUE * width * len(self.usage.blocks)
-
-    def _block_bytes(self, name: str) -> int:
-        layers = [layer for layer in self.expert_layers if layer.name.startswith(f"{name}.")]
-        experts_bytes = sum(layer.num_bytes for layer in layers)
-        return experts_bytes + sum(slab.num_bytes for slab in set(self.block_slabs[name]))
-
-    def _collective_widths(self) -> list[int]:
-        """Return, for each exchange between ranks in a forward step, its values for one token."""
-        if tensor_parallel := self._meta_model.tensor_parallel:
-            used_modules = {self._meta_model.places[name].module for name in self.streamed}
-            widths = tensor_parallel.collective_widths
-            return [width for module, width in widths.items() if module in used_modules]
-        return [self.hidden_size] if self.shard_spec.ranks > 1 else []

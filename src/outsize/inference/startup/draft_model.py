@@ -16,6 +16,7 @@ from outsize.inference.startup.traces import ModelTraces
 from outsize.inference.startup.workload import Workload
 from outsize.inference.tokenizer.tokenizer import Tokenizer
 from outsize.model.compatibility import ExecutionMode
+from outsize.model.model_shapes import model_shapes
 from outsize.model.traced_model import TracedModel
 from outsize.options import Options
 from outsize.planner.inputs import UNLIMITED_BYTES, InferenceJob, MemoryUsage, Overheads
@@ -81,7 +82,7 @@ class DraftModel:
         traced_model = self._traced_model()
         context_tokens = min(workload.context_tokens, self.bundle.max_context)
         chunk_sizes = range(_CHUNK_TOKENS, _CHUNK_TOKENS + 1)
-        shapes = traced_model.shapes(context_tokens, chunk_sizes, self.options)
+        shapes = model_shapes(traced_model, context_tokens, chunk_sizes, self.options)
 
         cache_bytes = shapes.sequence_cache_bytes
         if shapes.is_paged:

@@ -14,6 +14,7 @@ from outsize.inference.startup.overheads import measure_overheads
 from outsize.inference.startup.setup import Setup
 from outsize.inference.startup.workload import Workload
 from outsize.model.compatibility import ExecutionMode
+from outsize.model.model_shapes import model_shapes
 from outsize.planner.inputs import MemoryUsage, ModelShapes, ShardSpec
 from outsize.planner.kv import EVICTION_STEP
 from outsize.planner.parallel import RankSlot
@@ -40,7 +41,8 @@ class RankResources(NamedTuple):
 
 def shard_shapes(setup: Setup, shard_spec: ShardSpec, workload: Workload) -> ModelShapes:
     """Return the sizes of a shard's weights, cache and activations under a workload."""
-    return setup.shard(shard_spec).shapes(
+    return model_shapes(
+        setup.shard(shard_spec),
         workload.context_tokens,
         _chunk_sizes(setup, workload),
         setup.options,

@@ -221,7 +221,9 @@ def _kv_tensors(model: Dimensions, batch_size: int, length: int) -> Iterator[_Ca
     yield _CandidateTensor(Cause.KV_CACHE, "the KV cache", whole_cache, STRONG)
 
 
-def _logits_of_any_model(job: FailedJob, allocation: FailedAllocation) -> Iterator[_CandidateTensor]:
+def _logits_of_any_model(
+    job: FailedJob, allocation: FailedAllocation
+) -> Iterator[_CandidateTensor]:
     """Yield logits for each known vocabulary. Those are few and odd, so they need no model."""
     if allocation.num_bytes < _MIN_TELLING_BYTES_WITHOUT_MODEL:
         return
