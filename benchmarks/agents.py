@@ -16,7 +16,7 @@ _SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "requir
 _FUNCTION = {"name": "get_weather", "description": "Gets a city's current weather."}
 _RESULT = "It is 17 degrees and sunny."
 _SETTINGS: dict[str, Any] = {"model": "local", "temperature": 0}
-_MAX_TOKENS = 100
+_MAX_TOKENS = 600
 
 _NUM_IDLE_CONNECTIONS = 1000
 _STALLED_REQUESTS = (

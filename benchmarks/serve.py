@@ -33,6 +33,7 @@ _NEW_TOKENS = 64
 _VOCABULARY_SIZE = 49152
 _COLD = (*ON_CPU, *ONE_GIB, "--io", "direct", *NO_DRAFT)
 
+_AGENT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 _NUM_SOAK_CLIENTS = 64
 _SETTLE_SECONDS = 10  # for the server to drop the requests that were still open
 _MAX_LOGPROB_DIFFERENCE = 1e-3
@@ -235,7 +236,7 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=10, help="the length of the soak")
     parser.add_argument("--clients", type=int, default=_NUM_SOAK_CLIENTS, help="in the soak")
     parser.add_argument("--soak-model", default=checkpoints.SMALL_MODEL)
-    parser.add_argument("--agent-model", default=checkpoints.SMALL_MODEL)
+    parser.add_argument("--agent-model", default=_AGENT_MODEL)
     arguments = parser.parse_args()
 
     parts = {

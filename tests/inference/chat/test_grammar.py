@@ -127,7 +127,7 @@ def test_a_model_that_may_choose_is_held_to_one_call_or_a_strict_one(allows, nam
 
     two_calls = f"{call}\n{call}" if call.endswith("</tool_call>") else call * 2
     assert not allows(name, two_calls, **one)
-    if name not in ("llama", "mistral list", "typed", "python"):
+    if name not in ("plain", "llama", "mistral list", "typed", "python"):
         assert allows(name, two_calls, **strict)
 
     out_of_range = call.replace("3", "99")
@@ -136,6 +136,14 @@ def test_a_model_that_may_choose_is_held_to_one_call_or_a_strict_one(allows, nam
 
     assert allows(name, call, **one, schema=ORDER)
     assert not allows(name, "No.", **one, schema=ORDER)
+
+
+def test_the_generic_convention_is_held_to_one_valid_call(allows):
+    call = CALLS["plain"]
+    assert allows("plain", "No.", tools=TOOLS)
+    assert allows("plain", f"So:\n{call}", tools=TOOLS)
+    for text in (call.replace("place", "other"), call.replace("3", "three"), f"{call}\n{call}"):
+        assert not allows("plain", text, tools=TOOLS)
 
 
 def test_xml_text_is_free_until_its_closing_tag(allows):

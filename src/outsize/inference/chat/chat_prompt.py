@@ -90,9 +90,8 @@ class ChatRenderer:
     def compiler_bytes(self, settings: ChatSettings) -> int:
         """Return the most RAM that compiling a request's grammar adds, or 0 if it needs none."""
         output_format = self._output_format(settings)
-        if not needs_grammar(output_format, settings) and not self._should_guide_calls(
-            output_format
-        ):
+        is_guided = self._should_guide_calls(output_format)
+        if not is_guided and not needs_grammar(output_format, settings):
             return 0
         if "_compiler" in vars(self):
             return COMPILE_BYTES
@@ -217,7 +216,10 @@ class ChatRenderer:
             output_format=output_format,
         )
         is_required = needs_grammar(output_format, settings)
-        if not is_required and not self._should_guide_calls(output_format):
+        if self._should_guide_calls(output_format):
+            # If a second call were all that could follow one, such a model would often repeat it.
+            settings = replace(settings, parallel_tool_calls=False)
+        elif not is_required:
             return prompt
         try:
             rules = self._grammar_rules(output_format, settings)
