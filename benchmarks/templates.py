@@ -14,7 +14,7 @@ import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterable
-from itertools import takewhile
+from itertools import product, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -130,7 +130,7 @@ class TemplateCheck:
 
     def _render(self, calls: list[Call], content: str = "") -> str:
         """Return transformers' text for a turn with these calls, or "" if the template fails."""
-        for write_arguments in (dict, json.dumps):
+        for tools, write_arguments in product((_TOOLS, None), (dict, json.dumps)):
             tool_calls = [
                 {
                     "id": f"abcdefgh{index}",
@@ -142,17 +142,18 @@ class TemplateCheck:
             answer = {"role": "assistant", "content": content, "reasoning_content": ""}
             messages = [*_QUESTION, answer | {"tool_calls": tool_calls}]
             try:
-                text = self._reference.apply_chat_template(messages, tools=_TOOLS, tokenize=False)
+                text = self._reference.apply_chat_template(messages, tools=tools, tokenize=False)
             except Exception:
                 continue
-            return str(text)
+            if calls[0][0] in text.rpartition("Go on.")[2]:
+                return str(text)
         return ""
 
     def _check_round_trip(self, prompt: ChatPrompt, calls: list[Call], content: str) -> str:
         """Return what is wrong with the parsed calls, if anything is."""
         rendered = self._render(calls, content).rpartition("Go on.")[2]
-        if len(calls) > 1 and "007" not in rendered:
-            return ""  # The template has one call a turn.
+        if (content and not rendered) or (len(calls) > 1 and "007" not in rendered):
+            return ""  # The template has one call a turn, or no text beside it.
         token_ids = self._as_written(prompt, rendered)
         has_indented_json = "{\n " in rendered  # The grammar keeps JSON on one line.
         is_plain = calls in ([_SIMPLE], [_EMPTY]) and not content and not has_indented_json

@@ -157,6 +157,24 @@ def test_parallel_calls_get_a_turn_each_if_the_template_shows_only_one(model_of)
     assert re.findall(r'"n": "\w"|got \w', text) == ['"n": "a"', "got a", '"n": "b"', "got b"]
 
 
+def test_text_around_a_call_is_kept_where_the_template_would_drop_or_refuse_it(model_of):
+    template = REFUSE.format("messages[-2:] | map(attribute='role') | list == ['tool', 'user']")
+    template += (
+        TEMPLATES["hermes"][0]
+        .replace("{% if m.tool_calls %}", "{% if m.tool_calls and not m.content %}")
+        .replace("m.reasoning_content", "false")
+    )
+    messages = [*history("{}", content="Let me see."), *said(("user", "Hurry."))]
+    text = render(model_of("own", template), messages, tools=TOOLS)
+    assert "assistant:Let me see.<end><user>assistant:<tool_call>" in text
+    assert "tool:42\n\nHurry." in text
+
+
+def test_a_template_that_loops_over_tools_takes_a_chat_without_any(model_of):
+    model = model_of("own", "{% for tool in tools %}{% endfor %}" + chat_ml(""))
+    assert render(model, HI) == "[user]Hi[assistant]"
+
+
 def test_arguments_that_were_cut_short_do_not_end_the_conversation(model_of):
     assert '{\\"lake\\": \\"Bai' in render(
         model_of("hermes"), history('{"lake": "Bai'), tools=TOOLS

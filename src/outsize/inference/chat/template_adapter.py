@@ -45,6 +45,9 @@ class TemplateAdapter:
         adapted = self._place_system_messages(adapted)
         if not self._shows_repeated_roles:
             adapted = _join_repeated_roles(adapted)
+        has_results = any(message["role"] == "tool" for message in adapted)
+        if has_results and not self._probe.takes_user_after_result:
+            adapted = _join_user_to_results(adapted)
         return [
             self._probe.fit_answer(message) if message["role"] == "assistant" else message
             for message in adapted
@@ -67,11 +70,24 @@ class TemplateAdapter:
         probe = self._probe
         if not writes_calls:
             return tool_prompt.inline_results(list(map(tool_prompt.inline_calls, messages)))
+        messages = [part for message in messages for part in self._keep_content(message)]
         if probe.needs_short_ids:
             messages = [_with_short_ids(message) for message in messages]
         if not probe.shows_parallel_calls:
             messages = _with_one_call_a_turn(messages)
         return messages if probe.shows_results else tool_prompt.inline_results(messages)
+
+    def _keep_content(self, message: Message) -> list[Message]:
+        """Move the text of a turn with calls to where it shows, if the template would drop it."""
+        if "tool_calls" not in message or not message["content"]:
+            return [message]
+        if self._probe.shows_content_with_calls["reasoning_content" in message]:
+            return [message]
+        calls = message | {"content": ""}
+        if self._probe.shows_reasoning_with_calls:
+            thought = {"role": "assistant", "content": "", "reasoning_content": message["content"]}
+            return [join_messages(calls, thought)]
+        return [{key: value for key, value in message.items() if key != "tool_calls"}, calls]
 
     def _require_known_roles(self, messages: Sequence[Message]) -> None:
         for role in {message["role"] for message in messages}.difference(STANDARD_ROLES):
@@ -87,8 +103,10 @@ class TemplateAdapter:
         placed = _join_leading_system_messages(messages)
         result: list[Message] = []
         previous_was_moved = False
+        shows_first = self._shows_first_system[placed[-1]["role"] == "user"]
         for index, message in enumerate(placed):
-            is_moved = message["role"] == "system" and not self._shows_system(is_first=index == 0)
+            is_shown = self._shows_later_system if index else shows_first
+            is_moved = message["role"] == "system" and not is_shown
             if is_moved:
                 message = {"role": "user", "content": message["content"]}
             follows_user = bool(result) and result[-1]["role"] == message["role"] == "user"
@@ -99,12 +117,13 @@ class TemplateAdapter:
             previous_was_moved = is_moved
         return result
 
-    def _shows_system(self, *, is_first: bool) -> bool:
-        return self._shows_first_system if is_first else self._shows_later_system
-
     @cached_property
-    def _shows_first_system(self) -> bool:
-        return self._shows("system", "user")
+    def _shows_first_system(self) -> dict[bool, bool]:
+        """By whether the user speaks last. Mistral Nemo's shows it only with those last words."""
+        return {
+            True: self._shows("system", "user"),
+            False: self._shows("system", "user", "assistant"),
+        }
 
     @cached_property
     def _shows_later_system(self) -> bool:
@@ -132,6 +151,17 @@ def _join_repeated_roles(messages: Sequence[Message]) -> list[Message]:
     for message in messages:
         role = message["role"]
         if joined and joined[-1]["role"] == role and role in ("user", "assistant"):
+            joined[-1] = join_messages(joined[-1], message)
+        else:
+            joined.append(message)
+    return joined
+
+
+def _join_user_to_results(messages: Sequence[Message]) -> list[Message]:
+    """Add to a tool's result whatever the user says right after it."""
+    joined: list[Message] = []
+    for message in messages:
+        if joined and joined[-1]["role"] == "tool" and message["role"] == "user":
             joined[-1] = join_messages(joined[-1], message)
         else:
             joined.append(message)

@@ -23,6 +23,7 @@ ARGUMENTS = dict(zip(KEYS, VALUES, strict=True))
 
 _RESULT = "ProbeResult"
 _USER = {"role": "user", "content": QUESTION}
+_THANKS = {"role": "user", "content": "Thanks."}
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "tool_plan")
 _PARAMETERS = {
     "type": "object",
@@ -74,17 +75,14 @@ class TemplateProbe:
         answer = _make_answer(content, calls)
         if reasoning:
             answer["reasoning_content"] = reasoning
-        later = [] if is_last else [{"role": "user", "content": "Thanks."}]
+        later = [] if is_last else [_THANKS]
         return self._after_question([self.fit_answer(answer), *later]) or ""
 
     def fit_answer(self, message: Message) -> Message:
         """Return an assistant's message with its reasoning and its calls as the template reads."""
         fitted = self._answer_defaults | message
         if "reasoning_content" in message:
-            key = self._reasoning_key
-            # gpt-oss's template has one place for the text and the reasoning that go with a call.
-            if not (key == "thinking" and message["content"] and "tool_calls" in message):
-                fitted[key] = message["reasoning_content"]
+            fitted[self._reasoning_key] = message["reasoning_content"]
         if "tool_calls" in message and self._takes_arguments_as_text:
             return _with_arguments_as_text(fitted)
         return fitted
@@ -105,6 +103,25 @@ class TemplateProbe:
         return self.render_answer(calls=[ARGUMENTS] * 2).count(VALUES[0]) >= 2
 
     @cached_property
+    def shows_reasoning_with_calls(self) -> bool:
+        """Whether the template writes out the reasoning of a turn that has calls."""
+        return REASONING in self.render_answer(reasoning=REASONING, calls=[ARGUMENTS])
+
+    @cached_property
+    def shows_content_with_calls(self) -> dict[bool, bool]:
+        """Whether the template writes out both, by whether the turn has reasoning too."""
+        shown = {}
+        for reasoning in ("", REASONING):
+            text = self.render_answer(reasoning=reasoning, content=CONTENT, calls=[ARGUMENTS])
+            shown[bool(reasoning)] = CONTENT in text and VALUES[0] in text
+        return shown
+
+    @cached_property
+    def takes_user_after_result(self) -> bool:
+        """Whether the user may speak before the assistant has answered a tool's result."""
+        return not self.shows_results or self._render_result(CALL_IDS[0], _THANKS) is not None
+
+    @cached_property
     def shows_results(self) -> bool:
         """Whether the template shows a message of the role `tool`."""
         return _RESULT in (self._render_result(CALL_IDS[0]) or "")
@@ -114,11 +131,12 @@ class TemplateProbe:
         """Whether the template takes only call ids of nine letters and digits, as Mistral's do."""
         return self.shows_results and self._render_result("call_with_a_long_id") is None
 
-    def _render_result(self, call_id: str) -> str | None:
+    def _render_result(self, call_id: str, *later: Message) -> str | None:
         answer = _make_answer("", [ARGUMENTS])
         answer["tool_calls"][0]["id"] = call_id
         result = {"role": "tool", "content": _RESULT, "tool_call_id": call_id}
-        return self._after_question([self.fit_answer(answer), result | {"name": TOOL_NAMES[0]}])
+        result["name"] = TOOL_NAMES[0]
+        return self._after_question([self.fit_answer(answer), result, *later])
 
     @cached_property
     def _answer_defaults(self) -> Message:
@@ -128,6 +146,7 @@ class TemplateProbe:
 
     @cached_property
     def _takes_arguments_as_text(self) -> bool:
+        """Whether the template fails on a mapping, or would print it as Python does."""
         answer = self._answer_defaults | _make_answer("", [ARGUMENTS])
         as_text = self._after_question([_with_arguments_as_text(answer)]) or ""
         if json.dumps(ARGUMENTS) not in as_text:

@@ -4,6 +4,7 @@ import inspect
 import json
 import re
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -123,7 +124,7 @@ class ChatTemplate:
         try:
             text = self._backend.apply_chat_template(
                 list(messages),
-                tools=tools,
+                tools=self._no_tools if tools is None else tools,
                 tokenize=False,
                 add_generation_prompt=add_generation_prompt,
                 **variables,
@@ -157,6 +158,17 @@ class ChatTemplate:
         )
         _texts, [spans] = rendered
         return [range(start, stop) for start, stop in spans]
+
+    @cached_property
+    def _no_tools(self) -> list[Any] | None:
+        """What stands for no tools. A template that was written for tools may fail on None."""
+        try:
+            self._backend.apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False)
+        except TypeError:
+            return []
+        except Exception:  # It may take only messages of a form of its own.
+            pass
+        return None
 
     def _close_reasoning(self, text: str) -> str:
         """Add empty reasoning to the text of a template that cannot turn reasoning off."""
