@@ -58,6 +58,7 @@ PROSE = "\n".join(text for _, text in sorted(pydoc_data.topics.topics.items()))
 WITH_TOKENIZERS = ("llama 3", "mistral", "qwen2", "gemma 3", "phi3", "gpt-oss in MXFP4")
 CHUNKS = 4
 CHUNK_TOKENS = 512
+# Kimi's and Aya's own patterns end a word where the case changes. llama.cpp's do not.
 OTHER_PRE_TOKENIZERS = (
     "gpt-4o",
     "tekken",
@@ -65,10 +66,8 @@ OTHER_PRE_TOKENIZERS = (
     "dbrx",
     "deepseek-v3",
     "glm4",
-    "kimi-k2",
     "minimax-m2",
     "lfm2",
-    "tiny_aya",
 )
 _ODD_PIECES = (
     " ",
