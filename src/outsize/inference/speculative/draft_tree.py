@@ -47,7 +47,8 @@ class DraftNode:
         """
         for child in self.children.values():
             conditional = max(
-                stats.chance(source, confidence) for source, confidence in child.confidences.items()
+                _chance(source, confidence, stats[source])
+                for source, confidence in child.confidences.items()
             )
             child.probability = self.probability * min(_MAX_PROBABILITY, conditional)
         children = likeliest_first(self.children.values())
@@ -64,6 +65,18 @@ class DraftNode:
         return [*self.parent.path(), self]
 
 
+def _chance(source: str, confidence: float, reliability: float) -> float:
+    """Return the probability that a token is accepted, given its source's confidence in it.
+
+    A good record raises only the odds of n-grams. Otherwise one lucky guess would make a whole
+    chain look certain, which is costly where each token brings its own experts.
+    """
+    scaled = reliability * confidence
+    if source == NGRAM_SOURCE and reliability > 1:
+        return scaled / (scaled + 1 - confidence)
+    return scaled
+
+
 class AcceptanceStats:
     """How often each source's tokens were accepted in one request, beside how often it expected."""
 
@@ -76,18 +89,6 @@ class AcceptanceStats:
         hits = self._hits.get(source, 0) + _PRIOR_HITS
         expected_hits = self._expected_hits.get(source, 0) + _PRIOR_HITS
         return hits / expected_hits
-
-    def chance(self, source: str, confidence: float) -> float:
-        """Return the probability that a token is accepted, given its source's confidence in it.
-
-        A good record raises only the odds of n-grams. Otherwise one lucky guess would make a whole
-        chain look certain, which is costly where each token brings its own experts.
-        """
-        reliability = self[source]
-        scaled = reliability * confidence
-        if source == NGRAM_SOURCE and reliability > 1:
-            return scaled / (scaled + 1 - confidence)
-        return scaled
 
     def update(self, root: DraftNode, actual_tokens: Iterable[int]) -> None:
         """Score the tree of one forward step against the tokens that really followed its root.
