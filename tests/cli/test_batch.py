@@ -271,7 +271,7 @@ def test_a_spreadsheet_gets_its_fields_and_continues(command, tmp_path, llama):
     words += "--keep-columns -o out.csv"
     err = command(words)
     assert read_table(tmp_path / "out.csv", ";") == expected
-    assert err.count("Windows-1252") == 1 and "do not change any answer: system." in err
+    assert err.count("is not UTF-8") == 1 and "do not change any answer: system." in err
 
     progress = tmp_path / "out.csv.jsonl"
     lines = progress.read_bytes().splitlines(keepends=True)

@@ -48,7 +48,7 @@ def test_a_read_error_names_the_file(copy_of_llama, io):
     with parity.start(parity.prepare(copy_of_llama), Placement((Tier.DISK,), io=io)) as engine:
         parity.run(engine, Recorder(PROMPTS[2]))
         os.truncate(copy_of_llama / "model.safetensors", 300_000)
-        with pytest.raises(OutsizeError, match=r"Cannot read .*model\.safetensors"):
+        with pytest.raises(OutsizeError, match=r"model\.safetensors was changed"):
             parity.run(engine, Recorder([5]))
 
 
