@@ -158,7 +158,8 @@ def test_what_a_template_lacks_is_written_out_or_reported(example_of, tokenizer_
     assert not warnings
     example_of({"messages": REASONED})
     assert "leaves out reasoning" in warnings[0]
-    forgetful = tokenizer_with(PLAIN.replace("in m.tool_calls", "in m.tool_calls if false"))
+    some_calls = "in m.tool_calls if call.function.name != 'weather'"
+    forgetful = tokenizer_with(PLAIN.replace("in m.tool_calls", some_calls))
     with pytest.raises(InputError, match="leaves out its call of weather"):
         example_of(CASES["openai call"][0], tokenizer=forgetful)
 
