@@ -48,7 +48,7 @@ class MemoryTracker(TorchDispatchMode):
         for tensor in inputs:
             self._on_input(tensor)
         if function in _PRODUCTS:
-            is_outer_product = inputs[-1].shape[-2] == 1  # as of positions and rotary frequencies
+            is_outer_product = args[-1].shape[-2] == 1  # as of positions and rotary frequencies
             self.has_multiplied |= not is_outer_product
         try:
             result = function(*args, **kwargs)
