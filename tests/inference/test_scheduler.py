@@ -53,7 +53,7 @@ def test_any_mix_of_prompts_in_any_layout(model_type, seed, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "tokens_saved"), [("llama", 5 * 64), ("qwen3_next", 4 * 70), ("phi3", 0)]
+    ("model_type", "tokens_saved"), [("llama", 5 * 64), ("qwen3_next", 4 * 64), ("phi3", 0)]
 )
 @pytest.mark.parametrize("kv_tiers", [(Tier.RAM,), ON_DISK])
 def test_an_equal_prefix_is_computed_once_where_that_is_exact(

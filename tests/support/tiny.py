@@ -4,6 +4,7 @@ Every window and RoPE threshold ends up below the length of the test prompts, an
 large enough for a mistake to show in the logits.
 """
 
+import copy
 import dataclasses
 import json
 
@@ -241,7 +242,8 @@ def tiny_fields(config_class):
 def tiny_model(model_type, **changes):
     """Return a tiny float32 model with seeded random weights. `changes` are to its config."""
     config_class = CONFIG_MAPPING[model_type]
-    config = config_class(**tiny_fields(config_class) | changes)
+    # A config writes into the dictionaries that it is given.
+    config = config_class(**copy.deepcopy(tiny_fields(config_class) | changes))
     factory = auto_class(model_type)
     with torch.device("meta"):
         size = sum(parameter.numel() for parameter in factory.from_config(config).parameters())
