@@ -117,6 +117,16 @@ class TestPromptCache:
         paths = [tmp_path / "prompt-cache", *self.entries(tmp_path)]
         assert not any(path.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO) for path in paths)
 
+    def test_a_restored_hybrid_rounds_as_it_did_the_first_time(self, checkpoint, tmp_path):
+        folder, _ = checkpoint("qwen3_5_moe_text")
+        requests = []
+        for _ in range(2):
+            with self.restart(folder, tmp_path, dtype="bfloat16") as engine:
+                requests.append(parity.run(engine, parity.Recorder(TOKENS[:104], first_logit=-1)))
+        first, second = requests
+        assert (first.reused_tokens, second.reused_tokens) == (0, 96)
+        assert torch.equal(first.logits, second.logits)
+
     def test_a_window_that_drops_its_pages_is_restored(self, checkpoint, tmp_path, monkeypatch):
         monkeypatch.setattr("outsize.planner.kv.WINDOW_PASS_TOKENS", 32)
         folder, model = checkpoint("gemma2")

@@ -37,7 +37,7 @@ class Request(ABC):
         """The length of `token_ids` when the request was last scheduled."""
         self.last_step_at = 0.0
         self.snapshot_at: int | None = None
-        """The length at which to copy the cache, for later prompts that start alike."""
+        """The length at which a step has to end, so that the cache is kept as it is there."""
         self._num_reported = len(token_ids)
 
     @property

@@ -74,6 +74,10 @@ class StateCacheManager(PagedCacheManager):
         if request.num_computed > states.length_in_memory:  # Its states came from disk.
             self._set_source(states, request.seq_cache.state_slot)
         states.wanted_lengths = self._snapshot_lengths(request, running)
+        if self._prompt_cache:
+            # A restored prompt runs its last tokens in a step of their own. The first run does the
+            # same, so that both round alike and give the same answer.
+            request.snapshot_at = max(states.wanted_lengths, default=None)
         self._last_prompt = list(request.token_ids)
         return True
 
@@ -176,6 +180,8 @@ class StateCacheManager(PagedCacheManager):
     def after_step(self, request: Request) -> None:
         """Offer the snapshots that the step has computed to other requests."""
         super().after_step(request)
+        if request.snapshot_at == request.num_computed:
+            request.snapshot_at = None
         snapshots = self._running[request.seq_cache].snapshots
         for length in [length for length in snapshots if length <= request.num_computed]:
             snapshot = SequenceCache(state_slot=snapshots.pop(length))
