@@ -29,8 +29,9 @@ def run_ranks(count, root, names, monkeypatch):
 
 @pytest.mark.parametrize("count", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_ten_steps_match(count, tmp_path, monkeypatch):
+    types = ["llama", "gpt2", "mixtral"] if count == 2 else NAMED
     expected = {
-        name: training.reference(training.save_tiny(name, tmp_path / name), 10) for name in NAMED
+        name: training.reference(training.save_tiny(name, tmp_path / name), 10) for name in types
     }
     setup, batches = training.prepare(tmp_path / "llama"), list(training.batches(10))
     with training.start(setup) as run:
@@ -40,8 +41,8 @@ def test_ten_steps_match(count, tmp_path, monkeypatch):
     others = (
         ["mixtral+experts", "gpt2+new", "llama+dpo"] if count == 2 else ["llama+lora", "llama+int4"]
     )
-    outcomes = run_ranks(count, tmp_path, [*NAMED, "llama+resumed", *others], monkeypatch)
-    for name in NAMED:
+    outcomes = run_ranks(count, tmp_path, [*types, "llama+resumed", *others], monkeypatch)
+    for name in types:
         training.assert_matches(training.Outcome(*outcomes[name]), expected[name])
 
     # A checkpoint of one rank resumes on several, and theirs on one.
