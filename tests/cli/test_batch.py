@@ -17,7 +17,7 @@ from benchmarks.checkpoints import OPT_6_7B
 from outsize.checkpoint import scratch_file
 from outsize.cli.main import app
 from outsize.errors import BudgetError, InputError, OutsizeError
-from outsize.planner import planner
+from outsize.planner import batch_size, planner
 from outsize.tools.batch.results import ResultsFile
 from tests.support import ggufs
 
@@ -132,8 +132,9 @@ def test_results_of_format_1_can_be_continued(batch, tmp_path, answers):
 
 def test_it_continues_after_a_kill_and_leaves_no_scratch(llama, tmp_path):
     spilling = """if True:
-        from outsize.planner import placement, planner
-        placement._move, planner.slab_bytes, planner._BATCHES = lambda *_: 0, lambda _: 99999, (8,)
+        from outsize.planner import batch_size, placement, planner
+        placement._move, planner.slab_bytes = lambda *_: 0, lambda _: 99999
+        batch_size._BATCHES = (8,)
         from outsize.cli.main import main
         main()"""
     flags = (
@@ -214,7 +215,8 @@ def test_finished_rows_are_safe_if_the_scratch_disk_fills_anyway(batch, tmp_path
 
     with (
         mock.patch("outsize.planner.placement._move", return_value=0),
-        mock.patch.multiple(planner, slab_bytes=lambda _: 1, _BATCHES=(2,)),
+        mock.patch.object(planner, "slab_bytes", lambda _: 1),
+        mock.patch.object(batch_size, "_BATCHES", (2,)),
         mock.patch.multiple(scratch_file, _DIRTY_BYTES=0),
         mock.patch.object(scratch_file.ScratchFile, "flush", fill_up),
         pytest.raises(

@@ -93,7 +93,7 @@ def prepare(folder, gpu=None, slab_bytes=13_000, workers=None, **options):
 def start(builder, placement, rows=1, batch=None):
     """An engine for any `rows` prompts, of which `batch` run at once."""
     workload = replace(Workload.any_prompt(builder.setup.options.context), rows=rows)
-    with mock.patch("outsize.planner.planner._BATCHES", (batch or rows,)):
+    with mock.patch("outsize.planner.batch_size._BATCHES", (batch or rows,)):
         plan = builder.plan(workload)
     members = tuple(
         member._replace(plan=_placed(member.plan, builder, placement, rows, _part(builder, member)))

@@ -7,6 +7,7 @@ plans are then made to agree on the size of a forward step, and combined into on
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from outsize.planner.batch_size import first_fast_enough, with_best_batch
 from outsize.planner.hardware import Hardware
 from outsize.planner.inputs import (
     UNLIMITED_BYTES,
@@ -26,7 +27,7 @@ from outsize.planner.plan import (
     VerifyCosts,
     merge_items,
 )
-from outsize.planner.planner import first_fast_enough, plan_batch, with_best_batch
+from outsize.planner.planner import plan_batch
 
 # The share of a disk's rate that a rank gets when it reads only its slice of each row.
 _SLICED_READ_SHARE = 0.25

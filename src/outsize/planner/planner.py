@@ -6,10 +6,11 @@ prefill gets a fixed fraction of what is spare until it has all it can use, and 
 slabs become resident in one fixed order.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from outsize.planner import speculation
+from outsize.planner.batch_size import SPEED_TOLERANCE, with_best_batch
 from outsize.planner.cost_model import CostModel
 from outsize.planner.hardware import Hardware
 from outsize.planner.inputs import InferenceJob, MemoryUsage, ModelShapes, Overheads
@@ -33,12 +34,6 @@ from outsize.utils.units import MiB
 RING_SLOTS = 4
 
 GPU_SLAB_BYTES = 32 * MiB
-
-# The batch sizes that are tried.
-_BATCHES = (1, 2, 4, 6, 8, 12, 16, 20, 24, 32, 40, 48, 64, 96, 128, 192, 256)
-
-# A choice that takes less memory wins if it is within this factor of the fastest.
-_SPEED_TOLERANCE = 1.01
 
 # The most that prefill may take of the device's spare memory.
 _PREFILL_SHARE = 1 / 3
@@ -75,40 +70,6 @@ def make_plan(
         return plan_batch(shapes, sized_job, hardware, overheads, budget)
 
     return with_best_batch(shapes, job, plan_for)
-
-
-def with_best_batch(
-    shapes: ModelShapes, job: InferenceJob, plan_for: Callable[[InferenceJob], Plan]
-) -> Plan:
-    """Plan the job at each batch size, and return the smallest that is about as fast as any."""
-    # A chunk keeps half of its tokens for prompts.
-    max_decoding = max(1, shapes.chunks[-1].num_tokens // 2)
-    max_batch = min(job.rows, max_decoding, _BATCHES[-1])
-    batches = [batch for batch in _BATCHES if batch < max_batch]
-    batches.append(max_batch)
-
-    if job.is_served:
-        # Clients would rather share a step than wait, so a server takes the largest that fits.
-        for batch in reversed(batches):
-            plan = plan_for(replace(job, batch=batch, rows=batch))
-            if plan.fits:
-                break
-        return plan
-    plans = [plan_for(replace(job, batch=batch)) for batch in batches]
-    return first_fast_enough(plans, _SPEED_TOLERANCE)
-
-
-def first_fast_enough(plans: Sequence[Plan], slack: float) -> Plan:
-    """Return the first plan that fits and is within a factor of `slack` of the fastest that does.
-
-    If none fits, return the first of all.
-    """
-    fitting = [plan for plan in plans if plan.fits]
-    fastest_rate = max((plan.tokens_per_second for plan in fitting), default=0)
-    for plan in fitting:
-        if plan.tokens_per_second * slack >= fastest_rate:
-            return plan
-    return plans[0]
 
 
 def plan_batch(
@@ -307,7 +268,7 @@ class _PlanBuilder:
         """Return the memory above its minimum past which prefill gets hardly any faster."""
         options = self._prefill_options
         seconds = {option: option.fastest_step(costs, self._job).seconds for option in options}
-        max_seconds = min(seconds.values()) * _SPEED_TOLERANCE
+        max_seconds = min(seconds.values()) * SPEED_TOLERANCE
         smallest = next(option for option in options if seconds[option] <= max_seconds)
         return smallest.num_bytes - self._min_prefill_bytes
 

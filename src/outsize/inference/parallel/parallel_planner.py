@@ -13,13 +13,13 @@ from outsize.inference.startup.rank_loader import RankResources, rank_resources,
 from outsize.inference.startup.setup import Setup
 from outsize.inference.startup.workload import Workload
 from outsize.model.compatibility import ExecutionMode, ParallelSupport
+from outsize.planner.batch_size import first_fast_enough
 from outsize.planner.catalog.machines import NETWORK
 from outsize.planner.gpu_info import GpuInfo
 from outsize.planner.hardware import Link
 from outsize.planner.inputs import InferenceJob, MemoryUsage, ModelShapes, ShardSpec
 from outsize.planner.parallel import ParallelSplit, stage_shards
 from outsize.planner.plan import Plan, Tier
-from outsize.planner.planner import first_fast_enough
 
 _WEIGHTS_SHARE_OF_VRAM = 0.85  # that the weights can expect to get
 _SPEEDUP_WORTH_MORE_RANKS = 1.1
